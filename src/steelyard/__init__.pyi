@@ -1,0 +1,12 @@
+from . import app as app
+from . import circuits as circuits
+from . import cli as cli
+from . import core as core
+from . import models as models
+from . import tasks as tasks
+from .core.errors import SteelyardError as SteelyardError
+from .core.errors import SteelyardWarning as SteelyardWarning
+from .core.result import Result as Result
+from .core.result import Score as Score
+from .core.version import __version__ as __version__
+from .models.loading import load_model as load_model

@@ -1,0 +1,161 @@
+"""Other people's files, pinned by commit or checksum, and where they are kept on this machine."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from steelyard.core.errors import DownloadError, SteelyardError, first_line
+from steelyard.core.files import write_atomically
+
+DATA_VARIABLE = "STEELYARD_DATA"
+
+
+class RemoteFile(Protocol):
+    @property
+    def name(self) -> str:
+        """Its path under the data folder."""
+
+    @property
+    def url(self) -> str: ...
+
+    def matches(self, folder: Path) -> Iterator[Path]:
+        """Its copies under `folder`."""
+
+    def cached(self) -> Path | None: ...
+
+    def download(self) -> Path: ...
+
+
+@dataclass(frozen=True)
+class HubFile:
+    """A file of a Hugging Face dataset at a commit. It shares the hub's cache and `HF_TOKEN`."""
+
+    repo: str
+    commit: str
+    filename: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.repo}/{self.filename}"
+
+    @property
+    def url(self) -> str:
+        from huggingface_hub import hf_hub_url
+
+        return hf_hub_url(self.repo, self.filename, repo_type="dataset", revision=self.commit)
+
+    def matches(self, folder: Path) -> Iterator[Path]:
+        # With no checksum to go by, `train.json` alone could be anything: ask for the whole name.
+        return folder.rglob(self.name)
+
+    def cached(self) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(
+            self.repo, self.filename, repo_type="dataset", revision=self.commit
+        )
+        return Path(found) if isinstance(found, str) else None
+
+    def download(self) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        return Path(
+            hf_hub_download(self.repo, self.filename, repo_type="dataset", revision=self.commit)
+        )
+
+
+@dataclass(frozen=True)
+class WebFile:
+    """A file at a plain address, known by its checksum."""
+
+    name: str
+    url: str
+    sha256: str
+
+    def matches(self, folder: Path) -> Iterator[Path]:
+        return filter(self._is_copy, folder.rglob(Path(self.name).name))
+
+    def cached(self) -> Path | None:
+        path = _web_cache() / self.name
+        return path if self._is_copy(path) else None
+
+    def download(self) -> Path:
+        import pooch
+
+        path = _web_cache() / self.name
+        pooch.retrieve(self.url, f"sha256:{self.sha256}", fname=path.name, path=path.parent)
+        return path
+
+    def _is_copy(self, path: Path) -> bool:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() == self.sha256
+
+
+def data_folder() -> Path | None:
+    value = os.environ.get(DATA_VARIABLE)
+    return Path(value).expanduser() if value else None
+
+
+def locate(file: RemoteFile) -> Path | None:
+    """A copy in the data folder, else in the cache. Never uses the network."""
+    return _in_data_folder(file) or file.cached()
+
+
+def fetch(file: RemoteFile) -> Path:
+    """A local copy, downloaded if there is none."""
+    if path := locate(file):
+        return path
+    try:
+        return file.download()
+    except Exception as error:  # the HTTP clients share no base class
+        raise DownloadError(
+            f"Cannot download {file.name} from {file.url} ({explain(error)}). "
+            f"Without a network, set {DATA_VARIABLE} to a folder that holds {file.name}, "
+            "or run on the built-in items with --data starter."
+        ) from error
+
+
+def store(file: RemoteFile) -> Path:
+    """As `fetch`, and leave a copy in the data folder if one is set."""
+    folder = data_folder()
+    if folder is None:
+        return fetch(file)
+    if path := _in_data_folder(file):
+        return path
+    target = folder / file.name
+    if target.exists():
+        raise SteelyardError(f"{target} is not the pinned file. Move it away and fetch again.")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SteelyardError(
+            f"Cannot write to {DATA_VARIABLE} ({folder}): {error.strerror}."
+        ) from error
+    write_atomically(target, fetch(file).read_bytes())
+    return target
+
+
+def explain(error: BaseException) -> str:
+    """The cause of a failed download. The hub's client wraps it in general advice."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    response = getattr(error, "response", None)
+    if response is not None:
+        return f"the server answered {response.status_code}"
+    return first_line(error).rstrip(".")
+
+
+def _in_data_folder(file: RemoteFile) -> Path | None:
+    folder = data_folder()
+    return min(file.matches(folder), default=None) if folder else None
+
+
+def _web_cache() -> Path:
+    import pooch
+
+    return Path(pooch.os_cache("steelyard"))

@@ -1,0 +1,104 @@
+"""Reading a user's file within a size limit, and writing one without ever leaving half of it."""
+
+import codecs
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from steelyard.core.errors import SteelyardError
+
+StrPath = str | os.PathLike[str]
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+FALLBACK_ENCODING = "Windows-1252"
+
+
+def read_bytes(path: Path, *, limit_mb: int) -> bytes:
+    limit = limit_mb * 2**20
+    try:
+        # A pipe has no size until it is read, so the read is bounded as well.
+        too_large = path.stat().st_size > limit
+        with path.open("rb") as file:
+            data = b"" if too_large else file.read(limit + 1)
+    except OSError as error:
+        raise SteelyardError(f"Cannot read {path}: {error.strerror}.") from error
+    if too_large or len(data) > limit:
+        raise SteelyardError(f"{path} is larger than the limit of {limit_mb} MB.")
+    if not data.strip():
+        raise SteelyardError(f"{path} is empty.")
+    return data
+
+
+def decode(data: bytes, path: Path) -> tuple[str, str]:
+    """The text of a file as editors and spreadsheets save it, and the encoding it was in."""
+    encodings = [name for mark, name in _MARKS if data.startswith(mark)][:1]
+    if not encodings and b"\0" in data[:64]:
+        # UTF-16 without a mark: every ASCII character has a zero in its high byte.
+        little_endian = data[1:64:2].count(0) > data[0:64:2].count(0)
+        encodings = ["utf-16-le" if little_endian else "utf-16-be"]
+    for encoding in encodings or ["utf-8", FALLBACK_ENCODING]:
+        with suppress(UnicodeDecodeError):
+            text = data.decode(encoding)
+            if "\0" not in text:
+                # DOS tools end a file with Ctrl-Z; joined files carry a mark at each seam.
+                return text.rstrip("\x1a").replace("\ufeff", ""), encoding
+    raise SteelyardError(f"{path} is not text in any encoding that we know. Save it as UTF-8.")
+
+
+def check_writable(path: StrPath) -> None:
+    """Fail now rather than after the work whose output goes to `path`."""
+    target = Path(path).expanduser()
+    with _explained(path):
+        if target.is_dir():
+            raise SteelyardError(f"Cannot write {path}: it is a folder. Give a file name.")
+        if target.exists() and not os.access(target, os.W_OK):
+            raise SteelyardError(f"Cannot write {path}: the file is read-only.")
+        if _is_stream(target):
+            return
+        if not target.resolve().parent.is_dir():
+            raise SteelyardError(f"Cannot write {path}: there is no folder {target.parent}.")
+        tempfile.TemporaryFile(dir=target.resolve().parent).close()
+
+
+def write_atomically(path: StrPath, data: bytes | str) -> None:
+    """Replace `path` in one step, so that an interrupted write leaves the old file whole."""
+    check_writable(path)
+    target = Path(path).expanduser()
+    content = data.encode(errors="backslashreplace") if isinstance(data, str) else data
+    with _explained(path):
+        if _is_stream(target):
+            target.write_bytes(content)
+            return
+        target = target.resolve()
+        draft = target.with_name(f".steelyard-{secrets.token_hex(8)}.part")
+        try:
+            with draft.open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _is_stream(path: Path) -> bool:
+    """A device or a pipe is written to; renaming a file over it would destroy it."""
+    return path.exists() and not path.is_file()
+
+
+@contextmanager
+def _explained(path: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SteelyardError(f"Cannot write {path}: {error.strerror}.") from error

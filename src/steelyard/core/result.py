@@ -1,0 +1,99 @@
+"""The one record that every run returns."""
+
+import json
+import platform
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, Literal, Self, cast, get_args
+
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
+
+from steelyard.core.errors import SteelyardError, choose
+from steelyard.core.files import StrPath, decode, read_bytes, write_atomically
+
+FORMAT = 1
+MAX_MB = 512
+
+ProtocolName = Literal["corrected", "upstream"]
+
+
+def choose_protocol(name: str) -> ProtocolName:
+    return cast(ProtocolName, choose("protocol", name, get_args(ProtocolName)))
+
+
+def _versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in ("steelyard", "torch", "transformers", "numpy", "scipy"):
+        try:
+            found[package] = version(package)
+        except PackageNotFoundError:
+            continue
+    return found
+
+
+class Score(BaseModel, frozen=True):
+    """A measured value and its 95% interval; the bounds are null where there is none."""
+
+    value: FiniteFloat
+    low: FiniteFloat | None = None
+    high: FiniteFloat | None = None
+
+
+class Provenance(BaseModel):
+    """What a Result was measured on, and how to measure it again."""
+
+    model: str | None = None
+    model_commit: str | None = None
+    """Null for a model from a folder or from memory."""
+    task: str | None = None
+    data: str | None = None
+    """`official`, `starter`, or the user's path."""
+    data_hash: str | None = None
+    """SHA-256 of the examples that were used, whatever their order or file format."""
+    split: str | None = None
+    protocol: ProtocolName = "corrected"
+    settings: dict[str, Any] = Field(default_factory=dict)
+    seed: int | None = None
+    dtype: str | None = None
+    device: str | None = None
+    versions: dict[str, str] = Field(default_factory=_versions)
+    command: str | None = None
+    """Null when an input existed only in memory."""
+
+
+class Result(BaseModel):
+    format: int = FORMAT
+    benchmark: str
+    scores: dict[str, Score]
+    details: dict[str, Any] = Field(default_factory=dict)
+    provenance: Provenance
+
+    def to_json(self) -> str:
+        # pydantic would write a NaN in `details` as null; a NaN is a bug and must be loud.
+        return json.dumps(self.model_dump(), indent=2, allow_nan=False)
+
+    def save(self, path: StrPath) -> None:
+        write_atomically(path, self.to_json() + "\n")
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        file = Path(path).expanduser()
+        text, _ = decode(read_bytes(file, limit_mb=MAX_MB), file)
+        try:
+            record = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise SteelyardError(f"{path} is not valid JSON: {error}.") from error
+        written = record.get("format") if isinstance(record, dict) else None
+        if not isinstance(written, int):
+            raise SteelyardError(f"{path} is not a Steelyard result: it has no format number.")
+        if written > FORMAT:
+            raise SteelyardError(
+                f"{path} is in result format {written}, and this version reads up to {FORMAT}. "
+                "Upgrade Steelyard."
+            )
+        try:
+            return cls.model_validate(record)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            field = ".".join(map(str, problem["loc"]))
+            raise SteelyardError(f"{path}, field {field}: {problem['msg']}.") from error

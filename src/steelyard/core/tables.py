@@ -1,0 +1,194 @@
+"""The one reader of users' tables: delimited text, JSON, JSON Lines and Parquet."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from steelyard.core.errors import SteelyardError, first_line, quote
+from steelyard.core.files import FALLBACK_ENCODING, StrPath, decode, read_bytes
+from steelyard.core.rows import Row, column_key, is_blank
+
+MAX_MB = 256
+MAX_ROWS = 1_000_000
+MAX_TITLE_ROWS = 50
+SEPARATORS = ",\t;|"
+SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet")
+
+Columns = Mapping[str, Sequence[str]]
+"""The columns that a table must have, each with its other accepted names."""
+
+_Records = Iterator[tuple[str, Any]]  # where a record stands, and the record
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: list[Row]
+    notes: list[str]
+    """What had to be guessed to read the file."""
+
+
+def read_table(path: StrPath, columns: Columns) -> Table:
+    """Read a table as it was saved. The content decides the format, not the file's name.
+
+    The header of delimited text is the first row that names all of `columns`, which also settles
+    the separator. Rows above it and blank rows are passed over.
+    """
+    file = Path(path).expanduser()
+    data = read_bytes(file, limit_mb=MAX_MB)
+    notes = []
+    if data.startswith(b"PAR1"):
+        records = _parquet_records(data, file)
+    elif data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise SteelyardError(f"{file} is a workbook or an archive. Save it as CSV or JSON Lines.")
+    else:
+        text, encoding = decode(data, file)
+        if encoding == FALLBACK_ENCODING:
+            notes.append(f"{file} is not UTF-8, so it was read as {encoding}.")
+        is_json = (
+            re.match(r"\s*(\{\s*[\"'}]|\[\s*[{\]])", text) or file.suffix.lower() in SUFFIXES[:3]
+        )
+        header = _find_header(text, columns)
+        if is_json and (header is None or text.lstrip()[:1] in "[{"):
+            records = _json_records(text, file)
+        else:
+            records = _delimited_records(text, file, columns, header)
+
+    rows = []
+    for place, record in records:
+        if len(rows) == MAX_ROWS:
+            raise SteelyardError(f"{file} has more than the limit of {MAX_ROWS:,} rows.")
+        where = f"{file}, {place}"
+        if not isinstance(record, dict):
+            raise SteelyardError(f"{where}: expected a JSON object, found {quote(record)}.")
+        if not all(map(is_blank, record.values())):
+            rows.append(Row(where, dict(zip(_keys(record, where), record.values(), strict=True))))
+    if not rows:
+        raise SteelyardError(f"{file} has no rows.")
+    found = list(dict.fromkeys(key for row in rows for key in row.cells))
+    if _missing(found, columns):
+        raise _missing_columns(file, found, columns)
+    return Table(rows, notes)
+
+
+def _keys(names: Iterable[str], where: str) -> list[str]:
+    keys: dict[str, None] = {}
+    for name in names:
+        key = column_key(name) or name
+        if key in keys:
+            raise SteelyardError(f"{where}: the column {quote(name)} appears twice.")
+        keys[key] = None
+    return list(keys)
+
+
+def _missing(found: Sequence[str], columns: Columns) -> list[str]:
+    keys = set(map(column_key, found))
+    return [
+        name
+        for name, others in columns.items()
+        if keys.isdisjoint(map(column_key, [name, *others]))
+    ]
+
+
+def _missing_columns(file: Path, found: Sequence[str], columns: Columns) -> SteelyardError:
+    return SteelyardError(
+        f"{file} has no column {', '.join(map(repr, _missing(found, columns)))}. "
+        f"It needs {', '.join(columns)}; found {quote(', '.join(found), 200)}."
+    )
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    separator: str
+    names: list[str]
+
+
+def _header_candidates(text: str) -> Iterator[_Header]:
+    # Line by line, so that a stray quote in a title cannot swallow the header.
+    lines = enumerate(io.StringIO(text[: 2**20], newline=""))
+    for number, line in islice((item for item in lines if item[1].strip()), MAX_TITLE_ROWS + 1):
+        for separator in SEPARATORS:
+            with suppress(csv.Error):
+                yield _Header(number, separator, next(csv.reader([line], delimiter=separator)))
+
+
+def _find_header(text: str, columns: Columns) -> _Header | None:
+    return next((h for h in _header_candidates(text) if not _missing(h.names, columns)), None)
+
+
+def _delimited_records(text: str, file: Path, columns: Columns, header: _Header | None) -> _Records:
+    if header is None:
+        nearest = min(
+            (candidate.names for candidate in _header_candidates(text)),
+            key=lambda names: len(_missing(names, columns)),
+            default=[],
+        )
+        raise _missing_columns(file, nearest, columns)
+    named = [i for i, name in enumerate(header.names) if name.strip()]
+    keys = _keys((header.names[i] for i in named), f"{file}, line {header.line + 1}")
+    lines = islice(io.StringIO(text, newline=""), header.line + 1, None)
+    # Where the header has a space after each separator, the cells have one too.
+    padded = all(header.names[i].startswith(" ") for i in named[1:])
+    reader = csv.reader(
+        lines, delimiter=header.separator, skipinitialspace=padded, strict=not padded
+    )
+    while True:
+        place = f"line {header.line + reader.line_num + 2}"
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise SteelyardError(f"{file}, {place}: {error}. Check its quotation marks.") from error
+        if any(cell.strip() for cell in cells[named[-1] + 1 :]):
+            raise SteelyardError(
+                f"{file}, {place}: there are more cells than the header has names. "
+                f"Put quotation marks around text that holds {header.separator!r}."
+            )
+        record = {key: cells[i] for key, i in zip(keys, named, strict=True) if i < len(cells)}
+        # Joined files repeat their header.
+        if list(record.values()) != [header.names[i] for i in named]:
+            yield place, record
+
+
+def _json_records(text: str, file: Path) -> _Records:
+    """One array of objects, or objects one after another, on a line each or not."""
+    decoder = json.JSONDecoder()
+    gap = re.compile(r"(?:[\s,]+|(?:#|//)[^\n]*)*+")
+    line, counted, end = 1, 0, 0
+    while (start := gap.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # A cut-off object is only noticed on the line after it.
+            at = error.lineno if text[start] == "[" else line
+            raise SteelyardError(f"{file}, line {at}: not valid JSON ({error.msg}).") from error
+        except (ValueError, RecursionError) as error:
+            raise SteelyardError(f"{file}, line {line}: {first_line(error)}.") from error
+        if isinstance(value, list):
+            yield from _numbered(value)
+        else:
+            yield f"line {line}", value
+
+
+def _parquet_records(data: bytes, file: Path) -> _Records:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        parquet = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
+        yield from _numbered(row for batch in parquet.iter_batches() for row in batch.to_pylist())
+    except (pyarrow.ArrowException, OSError) as error:
+        raise SteelyardError(f"{file} is not a whole Parquet file: {first_line(error)}") from error
+
+
+def _numbered(records: Iterable[Any]) -> _Records:
+    return ((f"row {number}", record) for number, record in enumerate(records, 1))

@@ -1,0 +1,188 @@
+"""From a hub id, a folder or a model in memory to a checked Model."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from huggingface_hub.errors import GatedRepoError, HFValidationError
+
+from steelyard.core.downloads import explain
+from steelyard.core.errors import DownloadError, SteelyardError, choose, first_line
+from steelyard.core.files import StrPath
+from steelyard.models.check import check_forward
+from steelyard.models.families import family_of
+from steelyard.models.model import Model
+
+_DTYPES = ("float32", "bfloat16", "float16", "float64")
+_DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A model that is named but not yet loaded. Its config can be read without its weights."""
+
+    name: str
+    revision: str | None = None
+    device: str | torch.device | None = None
+    dtype: str | torch.dtype | None = None
+
+    @cached_property
+    def config(self) -> Any:
+        with self._explained():
+            record = json.loads(self._config_file.read_bytes())
+            family_of(record.get("model_type"), self.name)
+            if record.get("quantization_config"):
+                raise SteelyardError(f"{self.name} is quantised; Steelyard needs plain weights.")
+            return transformers.AutoConfig.from_pretrained(self._config_file.parent)
+
+    def load(self) -> Model:
+        device, dtype, config = _device(self.device), _dtype(self.dtype), self.config
+        # A snapshot in the hub's cache is named for its commit.
+        commit = None if self._folder else self._config_file.parent.name
+        source = self._folder or self.name
+        with self._explained(), _quiet_transformers():
+            module, report = transformers.AutoModelForCausalLM.from_pretrained(
+                source, config=config, revision=commit, dtype=dtype, output_loading_info=True
+            )
+            if missing := sorted(report["missing_keys"]):
+                raise SteelyardError(
+                    f"The checkpoint of {self.name} lacks {len(missing)} of the model's weights, "
+                    f"such as {missing[0]}."
+                )
+            module.to(device)
+            tokenizer = self._tokenizer(source, commit)
+        return _checked(self.name, module, tokenizer, commit=commit)
+
+    @cached_property
+    def _folder(self) -> Path | None:
+        path = Path(self.name).expanduser()
+        if path.is_file():
+            raise SteelyardError(f"{self.name} is a file. Name the model's folder.")
+        return path if path.is_dir() else None
+
+    @cached_property
+    def _config_file(self) -> Path:
+        if self._folder is None:
+            return Path(
+                huggingface_hub.hf_hub_download(self.name, "config.json", revision=self.revision)
+            )
+        if self.revision is not None:
+            raise SteelyardError(f"{self.name} is a folder, so it has no revision to choose.")
+        if not (self._folder / "config.json").is_file():
+            raise SteelyardError(f"{self.name} is not a model's folder: it has no config.json.")
+        return self._folder / "config.json"
+
+    def _tokenizer(self, source: StrPath, commit: str | None) -> Any:
+        # Given no files, transformers makes up an empty tokenizer rather than failing.
+        if self._folder and not any((self._folder / name).exists() for name in _TOKENIZER_FILES):
+            return None
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, revision=commit)
+        return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except SteelyardError:
+            raise
+        except Exception as error:  # a broken checkpoint can fail in any of several libraries
+            raise self._failure(error) from error
+
+    def _failure(self, error: Exception) -> SteelyardError:
+        if isinstance(error, HFValidationError):
+            return SteelyardError(f"The model {self.name!r} is neither a folder nor a hub id.")
+        if isinstance(error, torch.OutOfMemoryError):
+            return SteelyardError(f"{self.name} does not fit the device. Try --dtype bfloat16.")
+        if self._folder:
+            return SteelyardError(f"Cannot load the model in {self.name}: {first_line(error)}")
+        page = f"{huggingface_hub.constants.ENDPOINT}/{self.name}"
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            return DownloadError(
+                f"{self.name} is gated. Ask for access at {page}, then set HF_TOKEN to a token of "
+                "that account."
+            )
+        at = f" at revision {self.revision}" if self.revision else ""
+        return DownloadError(
+            f"Cannot load the model {self.name}{at} from {page} ({explain(error)}). Check the name "
+            "and the network, set HF_TOKEN if it is private or gated, or name a local folder."
+        )
+
+
+def load_model(
+    model: StrPath | transformers.PreTrainedModel,
+    *,
+    revision: str | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    tokenizer: Any = None,
+) -> Model:
+    """Load a causal language model and check our forward pass against its own.
+
+    Args:
+        model: a hub id, a folder, or a transformers model, which is used as it is and not changed.
+        revision: a branch, tag or commit on the hub.
+        device: any torch device. By default a GPU if CUDA finds one, else the CPU.
+        dtype: float32 by default.
+        tokenizer: for a transformers model. Without one, prompts must be token ids.
+    """
+    if isinstance(model, str | os.PathLike):
+        if tokenizer is not None:
+            raise SteelyardError("A model that is loaded by name brings its own tokenizer.")
+        return ModelSpec(os.fspath(model), revision, device, dtype).load()
+    if (revision, device, dtype) != (None, None, None):
+        raise SteelyardError("A model in memory keeps its own revision, device and dtype.")
+    name = model.config.name_or_path or type(model).__name__
+    return _checked(name, model, tokenizer, reloadable=False)
+
+
+def _checked(name: str, module: Any, tokenizer: Any, **origin: Any) -> Model:
+    family = family_of(module.config.model_type, name)
+    if getattr(module, "lm_head", None) is None:
+        raise SteelyardError(f"{name} has no language-modelling head. Use AutoModelForCausalLM.")
+    if len({parameter.device for parameter in module.parameters()}) > 1:
+        raise SteelyardError(f"{name} is spread over several devices; Steelyard runs on one.")
+    model = Model(name, family(module), module, tokenizer, **origin)
+    check_forward(model)
+    return model
+
+
+def _device(name: str | torch.device | None) -> torch.device:
+    if name in (None, "auto"):
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise SteelyardError(f"Cannot use the device {str(name)!r}: {first_line(error)}") from error
+    return probe.device
+
+
+def _dtype(name: str | torch.dtype | None) -> torch.dtype:
+    spelled = str(name or "float32").removeprefix("torch.")
+    dtype: torch.dtype = getattr(torch, choose("dtype", spelled, _DTYPES, _DTYPE_ALIASES))
+    return dtype
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Its load report would repeat what we raise as one error, and its bars would fill a log."""
+    logging = transformers.utils.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(
+        lambda bar, args, options: bar(*args, **options | {"disable": None, "leave": False})
+    )
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(hook)
+        logging.set_verbosity(verbosity)

@@ -1,0 +1,56 @@
+"""How much memory a batch may use, and large buffers for it."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from steelyard.models.model import Model
+
+_LEAST_CPU_CAP = 256 * 2**20
+
+# A container's limit and its usage, in cgroup v2 and v1. psutil reports the host's memory.
+_CGROUP_FILES = (
+    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
+    (
+        "/sys/fs/cgroup/memory/memory.limit_in_bytes",
+        "/sys/fs/cgroup/memory/memory.stat",
+        "total_rss",
+    ),
+)
+
+
+def batch_budget(model: Model) -> int:
+    """Bytes for the activations of one batch: half of what is free.
+
+    Main memory is shared with the user's other work and larger batches gain little there, so off
+    CUDA the budget also stops at one and a half times the size of the weights.
+    """
+    device = model.decoder.device
+    if device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(device)
+        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return (free + reusable) // 2
+    weights = sum(parameter.nbytes for parameter in model.module.parameters())
+    return min(available_memory() // 2, max(weights * 3 // 2, _LEAST_CPU_CAP))
+
+
+def available_memory() -> int:
+    available = psutil.virtual_memory().available
+    for limit, statistics, counter in _CGROUP_FILES:
+        with suppress(OSError, ValueError, KeyError):  # no such cgroup, or a limit of "max"
+            used = dict(line.split() for line in Path(statistics).read_text().splitlines())
+            available = min(available, int(Path(limit).read_text()) - int(used[counter]))
+    return max(available, 0)
+
+
+def scratch(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """An uninitialised buffer. NumPy asks Linux for huge pages, which spares most page faults."""
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    buffer = np.empty(math.prod(shape) * dtype.itemsize + 64, dtype=np.uint8)
+    start = -buffer.ctypes.data % 64  # torch's own alignment, a cache line
+    return torch.from_numpy(buffer[start : start - 64]).view(dtype).view(shape)
