@@ -1,0 +1,5 @@
+"""MIB's circuit track: which edges of a model do a task?"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

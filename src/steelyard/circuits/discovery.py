@@ -1,0 +1,118 @@
+"""Finding a circuit: a score for every edge."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from steelyard.circuits import records
+from steelyard.circuits.attribution import edge_scores
+from steelyard.circuits.batching import map_batches
+from steelyard.circuits.circuit import Circuit
+from steelyard.circuits.graph import Graph
+from steelyard.core.errors import SteelyardError, choose, require_at_least
+from steelyard.core.result import Result, choose_protocol
+from steelyard.models.model import Model
+from steelyard.tasks.pairs import Pair, Pairs
+from steelyard.tasks.tokens import TokenPair, tokenise
+
+
+@dataclass(frozen=True)
+class Settings:
+    steps: int
+    seed: int
+    batch_size: int | None
+    progress: bool
+
+
+Method = Callable[[Model, Sequence[TokenPair], Settings], Tensor]
+"""Gives the scores [sources, receivers]."""
+
+
+def eap(model: Model, pairs: Sequence[TokenPair], settings: Settings) -> Tensor:
+    return _attribute(model, pairs, settings, [1.0])
+
+
+def eap_ig_inputs(model: Model, pairs: Sequence[TokenPair], settings: Settings) -> Tensor:
+    return _attribute(model, pairs, settings, [k / settings.steps for k in range(settings.steps)])
+
+
+def random(model: Model, pairs: Sequence[TokenPair], settings: Settings) -> Tensor:
+    generator = torch.Generator().manual_seed(settings.seed)
+    return 2 * torch.rand(Graph.of(model).shape, generator=generator) - 1
+
+
+METHODS: dict[str, Method] = {"eap": eap, "eap-ig-inputs": eap_ig_inputs, "random": random}
+
+
+def discover(
+    model: Model,
+    pairs: Iterable[Pair],
+    method: str = "eap-ig-inputs",
+    *,
+    steps: int = 5,
+    seed: int = 0,
+    batch_size: int | None = None,
+    protocol: str = "corrected",
+    progress: bool = True,
+) -> Circuit:
+    """Score every edge by how much it helps the model prefer the correct answers.
+
+    Args:
+        method: `eap`, `eap-ig-inputs` or `random`.
+        steps: of the integral in `eap-ig-inputs`.
+        seed: of `random`.
+        batch_size: in pairs; by default, what memory allows. It does not change the scores.
+        protocol: recorded in `Circuit.discovery`; both give the same scores.
+    """
+    method, protocol = choose("method", method, METHODS), choose_protocol(protocol)
+    require_at_least("number of steps", steps, 1)
+    require_at_least("seed", seed, 0)
+    require_at_least("batch size", batch_size, 1)
+    pairs = Pairs.of(pairs)
+    tokens = tokenise(model, pairs)
+    scores = METHODS[method](model, tokens.kept, Settings(steps, seed, batch_size, progress))
+    circuit = Circuit(Graph.of(model), scores)
+    options = {
+        "method": method,
+        "steps": steps if method == "eap-ig-inputs" else None,
+        "batch_size": batch_size,
+    }
+    result = Result(
+        benchmark="circuits",
+        scores={},
+        details={
+            "n_edges": circuit.graph.n_edges,
+            "strongest_edges": records.strongest_edges(circuit),
+            "pairs": tokens.counts(),
+            "warnings": tokens.warnings,
+        },
+        provenance=records.provenance(
+            model, pairs, tokens, words=["discover"], options=options, seed=seed, protocol=protocol
+        ),
+    )
+    return replace(circuit, discovery=result)
+
+
+def _attribute(
+    model: Model, pairs: Sequence[TokenPair], settings: Settings, path: Sequence[float]
+) -> Tensor:
+    graph = Graph.of(model)
+    total = torch.zeros(graph.shape, dtype=torch.float64)
+    # Gradients are needed even if the caller has switched them off.
+    with torch.inference_mode(False):
+        for _, scores in map_batches(
+            model,
+            pairs,
+            partial(edge_scores, model.decoder, graph, path),
+            description="Scoring edges",
+            gradient_passes=len(path),
+            batch_size=settings.batch_size,
+            progress=settings.progress,
+        ):
+            total = total + scores.cpu()
+    if not total.isfinite().all():
+        raise SteelyardError("The model gave gradients that are not finite. Try --dtype float32.")
+    return total / len(pairs)

@@ -1,0 +1,78 @@
+"""The parts of a Result that discovery and evaluation have in common."""
+
+import shlex
+from typing import Any
+
+from steelyard.circuits.circuit import Circuit
+from steelyard.circuits.selection import top_n_order
+from steelyard.core.result import ProtocolName, Provenance
+from steelyard.models.model import Model
+from steelyard.tasks.pairs import Pairs
+from steelyard.tasks.tokens import TokenPairs
+
+STRONGEST_EDGES = 60
+
+
+def strongest_edges(circuit: Circuit) -> list[dict[str, Any]]:
+    graph, scores = circuit.graph, circuit.scores
+    edges = top_n_order(graph, scores.abs(), STRONGEST_EDGES).tolist()
+    return [
+        {"source": graph.sources[u], "receiver": graph.receivers[v], "score": float(scores[u, v])}
+        for u, v in (divmod(edge, graph.shape[1]) for edge in edges)
+        if scores[u, v] != 0
+    ]
+
+
+def provenance(
+    model: Model,
+    pairs: Pairs,
+    tokens: TokenPairs,
+    *,
+    words: list[str] | None,
+    options: dict[str, Any],
+    seed: int,
+    protocol: ProtocolName,
+) -> Provenance:
+    """`words` follow `steelyard circuits` in the command, and `options` are its own flags."""
+    device = str(model.decoder.device)
+    flags = {
+        "model": model.name,
+        "revision": model.commit,
+        "task": pairs.task,
+        "data": pairs.data,
+        "split": pairs.split,
+        **pairs.options,
+        **options,
+        "seed": seed,
+        "protocol": protocol,
+        "dtype": model.dtype_name,
+        "device": device,
+    }
+    command = None
+    if words is not None and pairs.data is not None and model.reloadable:
+        command = shlex.join(["steelyard", "circuits", *words, *_arguments(flags)])
+    return Provenance(
+        model=model.name,
+        model_commit=model.commit,
+        task=pairs.task,
+        data=pairs.data,
+        data_hash=tokens.hash,
+        split=pairs.split,
+        protocol=protocol,
+        settings={"level": "edge", "ablation": "patching", "metric": "logit_difference"}
+        | pairs.options
+        | options,
+        seed=seed,
+        dtype=model.dtype_name,
+        device=device,
+        command=command,
+    )
+
+
+def _arguments(flags: dict[str, Any]) -> list[str]:
+    arguments = []
+    for name, value in flags.items():
+        if value is not None and value is not False:
+            flag = "--" + name.replace("_", "-")
+            arguments += [flag] if value is True else [flag, str(value)]
+    return arguments

@@ -1,0 +1,5 @@
+"""MIB's tasks as pairs of a prompt and its counterfactual."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

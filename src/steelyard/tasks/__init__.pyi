@@ -1,0 +1,3 @@
+from .loading import load as load
+from .pairs import Pair as Pair
+from .pairs import Pairs as Pairs

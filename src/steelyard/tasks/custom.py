@@ -1,0 +1,132 @@
+"""A user's own pairs: rows of clean, counterfactual, correct and incorrect, as text or ids."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from steelyard.core.errors import quote
+from steelyard.core.rows import Row
+from steelyard.tasks.pairs import Pair
+from steelyard.tasks.task import Task
+
+# The other names are those of EAP-IG's CSV files. Columns that end in _idx or _id hold ids.
+COLUMNS = {
+    "clean": (),
+    "counterfactual": ("corrupted",),
+    "correct": ("correct_idx", "correct_id"),
+    "incorrect": ("incorrect_idx", "incorrect_id"),
+}
+
+_ID = r"-?\d{1,12}(?:\.0+)?"  # spreadsheets and pandas turn 49 into 49.0
+_IDS = rf"{_ID}(?:[\s,;]++{_ID})*+"
+_BRACKETED = re.compile(rf"\s*\[\s*({_IDS})\s*\]\s*")
+_BARE = re.compile(rf"\s*({_IDS})\s*")
+# Scripts that put spaces between words all lie below the CJK blocks; Thai to Myanmar do not.
+_LETTER = r"[^\W\d_\u0e00-\u109f\u2e80-\U0010ffff]"
+_NEEDS_SPACE = re.compile(rf"{_LETTER}\d|(?:{_LETTER}|[\d.,;:!?]){_LETTER}")
+
+_GUESSES = {
+    "space": "A space was put before answers that would run into the prompt's last word. "
+    "--verbatim takes them as written.",
+    "bare ids": "Prompts that hold only numbers were read as token ids. Put ids in brackets, "
+    "as in [1, 42, 19], or use --verbatim to read them as text.",
+    "digits as text": "Answers that are numbers were read as text, like their prompts. If they are "
+    "token ids, name the columns correct_idx and incorrect_idx.",
+    "numbers as ids": "Answers that are JSON numbers were read as token ids, though their prompts "
+    "are text. If they are text too, put them in quotation marks.",
+}
+
+
+def to_pairs(
+    rows: Sequence[Row], *, counterfactual: str | None, verbatim: bool
+) -> tuple[list[Pair], list[str]]:
+    # One prompt of words shows that the file's "2 4 6" is text too.
+    prompts = (row.get("clean") for row in rows)
+    all_numbers = all(isinstance(cell, str) and _BARE.fullmatch(cell) for cell in prompts)
+    reader = _Reader(verbatim, bare_ids=all_numbers and not verbatim)
+    pairs = [reader.pair(row) for row in rows]
+    return pairs, [f"{where}: {_GUESSES[guess]}" for guess, where in reader.guesses.items()]
+
+
+@dataclass
+class _Reader:
+    verbatim: bool
+    bare_ids: bool
+    guesses: dict[str, str] = field(default_factory=dict)
+    """Where each was first made."""
+
+    def pair(self, row: Row) -> Pair:
+        clean, counterfactual = self._prompt(row, "clean"), self._prompt(row, "counterfactual")
+        if isinstance(clean, str) != isinstance(counterfactual, str):
+            raise row.error("one prompt is text and the other is token ids")
+        correct, incorrect = (self._answer(row, name, clean) for name in ("correct", "incorrect"))
+        return Pair(
+            self._tidy(clean), self._tidy(counterfactual), correct, incorrect, where=row.where
+        )
+
+    def _tidy(self, prompt: str | list[int]) -> str | list[int]:
+        return (
+            prompt.strip(" \t\xa0").replace("\r\n", "\n")
+            if isinstance(prompt, str) and not self.verbatim
+            else prompt
+        )
+
+    def _prompt(self, row: Row, name: str) -> str | list[int]:
+        column = _column(row, name)
+        cell = row.require(column)
+        if not isinstance(cell, str):
+            return _ids(row, column)
+        if _BRACKETED.fullmatch(cell) and not self.verbatim:
+            return _ids(row, column)
+        if self.bare_ids:
+            self.guesses.setdefault("bare ids", row.where)
+            return _ids(row, column)
+        return cell
+
+    def _answer(self, row: Row, name: str, prompt: str | list[int]) -> str | int:
+        column = _column(row, name)
+        cell = row.require(column)
+        if column != name:
+            return _id(row, column)
+        if not isinstance(cell, str):
+            if isinstance(prompt, str) and not isinstance(cell, list):
+                self.guesses.setdefault("numbers as ids", row.where)
+            return _id(row, column)
+        if self.verbatim:
+            return cell
+        is_number = _BARE.fullmatch(cell)
+        if _BRACKETED.fullmatch(cell) or (is_number and not isinstance(prompt, str)):
+            return _id(row, column)
+        if is_number:
+            self.guesses.setdefault("digits as text", row.where)
+        word = cell.strip(" \t\xa0")
+        ending = prompt[-1] if isinstance(prompt, str) else "a"
+        # Tokenizers attach a space to the word after it, so a prompt's last space moves here.
+        if cell[0] in " \xa0" or ending in " \xa0":
+            return " " + word
+        if _NEEDS_SPACE.fullmatch(ending + word[0]):
+            self.guesses.setdefault("space", row.where)
+            return " " + word
+        return word
+
+
+def _column(row: Row, name: str) -> str:
+    return next((other for other in (name, *COLUMNS[name]) if row.get(other) is not None), name)
+
+
+def _ids(row: Row, column: str) -> list[int]:
+    cell = row.require(column)
+    match = _BRACKETED.fullmatch(str(cell)) or _BARE.fullmatch(str(cell))
+    if match is None:
+        raise row.error(f"{column!r} should be text or token ids, not {quote(cell)}")
+    return [int(float(number)) for number in re.findall(_ID, match[1])]
+
+
+def _id(row: Row, column: str) -> int:
+    ids = _ids(row, column)
+    if len(ids) != 1:
+        raise row.error(f"{column!r} should be one token id, not {quote(row.get(column))}")
+    return ids[0]
+
+
+TASK = Task(columns=COLUMNS, to_pairs=to_pairs)

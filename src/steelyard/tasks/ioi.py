@@ -1,0 +1,39 @@
+"""Indirect object identification: "Ann and Bob met. Bob gave a pen to" should go on with Ann."""
+
+from collections.abc import Sequence
+
+from steelyard.core.downloads import HubFile
+from steelyard.core.rows import Row
+from steelyard.tasks import ioi_starter
+from steelyard.tasks.pairs import Pair
+from steelyard.tasks.task import Task
+
+_REPO = "mib-bench/ioi"
+_COMMIT = "e5f3468f3af4c0883be35cd3bced8c711c95d286"
+_FILES = {"train": "train.json", "validation": "dev.json", "test": "test.json"}
+
+
+def to_pairs(
+    rows: Sequence[Row], *, counterfactual: str | None, verbatim: bool
+) -> tuple[list[Pair], list[str]]:
+    def pair(row: Row) -> Pair:
+        prompts = row.text("prompt"), row.text(f"{counterfactual}_counterfactual.prompt")
+        clean, other = prompts if verbatim else (prompt.strip() for prompt in prompts)
+        # MIB asks the third name to match in length too, whichever counterfactual is used.
+        names = tuple(
+            " " + row.text(f"metadata.{role}").strip()
+            for role in ("indirect_object", "subject", "random_c")
+        )
+        return Pair(clean, other, names[0], names[1], alike=names, where=row.where)
+
+    return [pair(row) for row in rows], []
+
+
+TASK = Task(
+    columns={"prompt": ()},
+    to_pairs=to_pairs,
+    counterfactuals=tuple(ioi_starter.COUNTERFACTUALS),
+    official={split: HubFile(_REPO, _COMMIT, name) for split, name in _FILES.items()},
+    starter=ioi_starter.generate,
+    credit="MIB (Mueller et al., 2025), MIT licence",
+)

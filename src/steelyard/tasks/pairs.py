@@ -1,0 +1,70 @@
+"""A task as the circuit track sees it: prompts, their counterfactuals and two answers each."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, overload
+
+from steelyard.core.errors import SteelyardError, quote
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Text is tokenised as it stands, prompts after one BOS. Token ids are used as they are."""
+
+    clean: str | Sequence[int]
+    counterfactual: str | Sequence[int]
+    correct: str | int
+    incorrect: str | int
+    alike: tuple[str, ...] = ()
+    """Texts that must have equal token counts for the pair to be kept."""
+    where: str = field(default="", compare=False)
+    """The file and the line, for messages."""
+
+    def __post_init__(self) -> None:
+        # Plain ints, whether the ids came in a list, an array or a tensor.
+        for name in ("clean", "counterfactual", "correct", "incorrect"):
+            value = getattr(self, name)
+            if isinstance(value, str):
+                continue
+            try:
+                is_answer = name.endswith("correct")
+                ids = operator.index(value) if is_answer else tuple(map(operator.index, value))
+            except TypeError:
+                raise SteelyardError(
+                    f"A pair's {name!r} should be text or token ids, not {quote(value)}."
+                ) from None
+            object.__setattr__(self, name, ids)
+
+
+@dataclass(frozen=True)
+class Pairs(Sequence[Pair]):
+    """A sequence of pairs, and where they came from."""
+
+    items: tuple[Pair, ...] = field(repr=False)
+    reserve: tuple[Pair, ...] = field(default=(), repr=False)
+    """The rows past a limit. Which pairs are usable depends on the tokenizer, and MIB filters
+    before it takes the first N, so one of these steps in for each pair that is dropped."""
+    task: str = "custom"
+    data: str | None = None
+    """`official`, `starter` or a path; None for pairs that cannot be loaded again by name."""
+    split: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    """The other arguments of `load` that chose these pairs."""
+    warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, pairs: Iterable[Pair]) -> Self:
+        return pairs if isinstance(pairs, cls) else cls(tuple(pairs))
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @overload
+    def __getitem__(self, index: int) -> Pair: ...
+    @overload
+    def __getitem__(self, index: slice) -> Self: ...
+    def __getitem__(self, index: int | slice) -> Pair | Self:
+        if isinstance(index, slice):
+            return replace(self, items=self.items[index], reserve=(), data=None)
+        return self.items[index]
