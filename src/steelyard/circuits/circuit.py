@@ -24,7 +24,7 @@ class Circuit:
     extras: dict[str, Tensor] = field(repr=False)
     """What a file says of nodes and neurons, under the keys of the `.pt` format."""
     path: str | None
-    """The file that it was read from."""
+    """The file that it was read from or first saved to."""
     discovery: Result | None = field(repr=False)
     """The record of the run that found it."""
 

@@ -55,7 +55,7 @@ class Differences:
         self._append(parts * norm.gain, weights)
 
     def read(self, receivers: Tensor, residual: Tensor, rows: slice) -> Tensor:
-        """What the receivers read, [rows, receivers, d_model], given the counterfactual residual."""
+        """What the receivers read, [rows, receivers, d_model], from a counterfactual residual."""
         values = self._values[rows]
         values[:, 0] = residual[rows]
         by_token = len(self._weights) > 1

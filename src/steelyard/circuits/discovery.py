@@ -1,5 +1,6 @@
 """Finding a circuit: a score for every edge."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,8 +12,10 @@ from steelyard.circuits import records
 from steelyard.circuits.attribution import edge_scores
 from steelyard.circuits.batching import map_batches
 from steelyard.circuits.circuit import Circuit
+from steelyard.circuits.files import check_destination, save_circuit
 from steelyard.circuits.graph import Graph
 from steelyard.core.errors import SteelyardError, choose, require_at_least
+from steelyard.core.files import StrPath
 from steelyard.core.result import Result, choose_protocol
 from steelyard.models.model import Model
 from steelyard.tasks.pairs import Pair, Pairs
@@ -52,6 +55,7 @@ def discover(
     pairs: Iterable[Pair],
     method: str = "eap-ig-inputs",
     *,
+    out: StrPath | None = None,
     steps: int = 5,
     seed: int = 0,
     batch_size: int | None = None,
@@ -62,6 +66,7 @@ def discover(
 
     Args:
         method: `eap`, `eap-ig-inputs` or `random`.
+        out: a `.json` or `.pt` file to save the circuit to.
         steps: of the integral in `eap-ig-inputs`.
         seed: of `random`.
         batch_size: in pairs; by default, what memory allows. It does not change the scores.
@@ -71,6 +76,8 @@ def discover(
     require_at_least("number of steps", steps, 1)
     require_at_least("seed", seed, 0)
     require_at_least("batch size", batch_size, 1)
+    if out is not None:
+        check_destination(out)
     pairs = Pairs.of(pairs)
     tokens = tokenise(model, pairs)
     scores = METHODS[method](model, tokens.kept, Settings(steps, seed, batch_size, progress))
@@ -90,10 +97,18 @@ def discover(
             "warnings": tokens.warnings,
         },
         provenance=records.provenance(
-            model, pairs, tokens, words=["discover"], options=options, seed=seed, protocol=protocol
+            model,
+            pairs,
+            tokens,
+            words=None if out is None else ["discover", "--out", os.fspath(out)],
+            options=options,
+            seed=seed,
+            protocol=protocol,
         ),
     )
-    return replace(circuit, discovery=result)
+    if out is not None:
+        save_circuit(circuit, out)
+    return replace(circuit, discovery=result, path=None if out is None else os.fspath(out))
 
 
 def _attribute(

@@ -124,8 +124,8 @@ def _doubts(circuit: Circuit, found: Curves) -> Iterator[str]:
     if mostly_negative and cpr < CHANCE_CPR + 0.1 and by_magnitude > cpr + 0.25:
         yield (
             f"The signs of the scores look reversed: ranked by sign they are near chance (CPR "
-            f"{cpr:.2f}), yet ranked by magnitude the same area is {by_magnitude:.2f}. An edge that "
-            "helps should have a positive score. CMD is not affected."
+            f"{cpr:.2f}), yet ranked by magnitude the same area is {by_magnitude:.2f}. An edge "
+            "that helps should have a positive score. CMD is not affected."
         )
     effect = found.effect
     if effect.low is not None and effect.high is not None and effect.low <= 0 <= effect.high:

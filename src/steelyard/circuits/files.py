@@ -183,7 +183,8 @@ def _from_tensors(value: Any) -> Circuit:
         for found, name in zip(given, names, strict=True):
             if not isinstance(found, str) or found != name:
                 raise SteelyardError(
-                    f"{key!r} has the unknown or misplaced node {quote(found)} where {name} belongs."
+                    f"{key!r} has the unknown or misplaced node {quote(found)} where "
+                    f"{name} belongs."
                 )
 
     def tensor(key: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -198,7 +199,8 @@ def _from_tensors(value: Any) -> Circuit:
             raise SteelyardError(f"{key!r} should be a dense tensor of real numbers.")
         if found.shape != shape:
             raise SteelyardError(
-                f"{key!r} has shape {list(found.shape)}, and a graph of {graph} needs {list(shape)}."
+                f"{key!r} has shape {list(found.shape)}, and a graph of {graph} needs "
+                f"{list(shape)}."
             )
         return found.detach().to(dtype)
 

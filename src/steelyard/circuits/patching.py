@@ -28,7 +28,7 @@ from steelyard.tasks.tokens import TokenPair
 _SITES: tuple[Site, ...] = ("attention_in", "q", "k", "v", "z", "mlp_in", "mlp_out")
 
 # On a CPU the heads' inputs are formed this many at a time, which stay in the cache.
-_CPU_CHUNK_BYTES = 8 * 2**20
+_CPU_CHUNK_BYTES = 18 * 2**20
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,9 @@ def run_circuits(
     decoder: Decoder, plans: Sequence[Plan], pairs: Sequence[TokenPair], advance: Advance
 ) -> Tensor:
     """The logit difference [pairs, plans] of each circuit."""
-    post_norms = decoder.blocks[0].attention_post_norm is not None
-    sites: tuple[Site, ...] = (*_SITES, "attention_out") if post_norms else _SITES
+    sites: tuple[Site, ...] = (*_SITES, "attention_out") if decoder.has_post_norms else _SITES
     batch = Batch.run(decoder, pairs, sites, clean=False)
-    differences = Differences(plans[0].graph, batch.clean, post_norms=post_norms)
+    differences = Differences(plans[0].graph, batch.clean, post_norms=decoder.has_post_norms)
     residuals: list[Tensor] = []
     for index, plan in enumerate(plans):
         same = next(i for i, other in enumerate(plans) if torch.equal(other.kept, plan.kept))

@@ -10,7 +10,7 @@ from steelyard.models.model import Model
 from steelyard.tasks.pairs import Pairs
 from steelyard.tasks.tokens import TokenPairs
 
-STRONGEST_EDGES = 60
+STRONGEST_EDGES = 40
 
 
 def strongest_edges(circuit: Circuit) -> list[dict[str, Any]]:

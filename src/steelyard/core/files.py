@@ -4,7 +4,7 @@ import codecs
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -68,6 +68,19 @@ def check_writable(path: StrPath) -> None:
         if not target.resolve().parent.is_dir():
             raise SteelyardError(f"Cannot write {path}: there is no folder {target.parent}.")
         tempfile.TemporaryFile(dir=target.resolve().parent).close()
+
+
+def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath] = ()) -> None:
+    """Each output can be written, and would overwrite neither an input nor another output."""
+    taken = {os.path.realpath(Path(path).expanduser()) for path in inputs}
+    for path in outputs:
+        if path is None:
+            continue
+        check_writable(path)
+        target = os.path.realpath(Path(path).expanduser())
+        if target in taken:
+            raise SteelyardError(f"Cannot write {path}: this command also reads or writes it.")
+        taken.add(target)
 
 
 def write_atomically(path: StrPath, data: bytes | str) -> None:

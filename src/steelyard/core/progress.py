@@ -1,6 +1,7 @@
 """Progress with time left, on stderr: a bar in a terminal, an occasional line in a log."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,10 @@ from rich.progress import (
 Advance = Callable[[float], None]
 
 LOG_EVERY_SECONDS = 5.0
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -47,14 +52,17 @@ def _log_lines(description: str, total: float) -> Advance:
     started = logged = time.monotonic()
     done = 0.0
 
+    lock = threading.Lock()
+
     def advance(amount: float) -> None:
         nonlocal done, logged
-        done += amount
+        with lock:
+            done += amount
         now = time.monotonic()
         # Lines thin out as the run grows long, so that hours of work do not flood a log.
         if 0 < done < total and now - logged >= max(LOG_EVERY_SECONDS, (now - started) / 10):
             logged = now
             left = timedelta(seconds=round((now - started) * (total - done) / done))
-            print(f"{description}: {done / total:.0%}, {left} left", file=sys.stderr, flush=True)
+            note(f"{description}: {done / total:.0%}, {left} left")
 
     return advance

@@ -58,7 +58,7 @@ class Provenance(BaseModel):
     device: str | None = None
     versions: dict[str, str] = Field(default_factory=_versions)
     command: str | None = None
-    """Null when an input existed only in memory."""
+    """Null when the model, the data or a circuit existed only in memory."""
 
 
 class Result(BaseModel):

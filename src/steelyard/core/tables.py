@@ -60,7 +60,7 @@ def read_table(path: StrPath, columns: Columns) -> Table:
         else:
             records = _delimited_records(text, file, columns, header)
 
-    rows = []
+    rows: list[Row] = []
     for place, record in records:
         if len(rows) == MAX_ROWS:
             raise SteelyardError(f"{file} has more than the limit of {MAX_ROWS:,} rows.")

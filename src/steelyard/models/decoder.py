@@ -76,6 +76,10 @@ class Decoder:
         return len(self.blocks[0].k.weight) // self.d_head
 
     @property
+    def has_post_norms(self) -> bool:
+        return self.blocks[0].attention_post_norm is not None
+
+    @property
     def device(self) -> torch.device:
         return self.embedding.device
 

@@ -59,9 +59,7 @@ class Norm:
 
     def inverse_scale(self, centred: Tensor) -> Tensor:
         """One over the divisor, [..., 1]."""
-        length: Tensor = torch.linalg.vector_norm(
-            centred, dim=-1, keepdim=True, dtype=wide(centred.dtype)
-        )
+        length = torch.linalg.vector_norm(centred, dim=-1, keepdim=True, dtype=wide(centred.dtype))
         return torch.rsqrt(length.square() / centred.shape[-1] + self.eps)
 
 
@@ -82,10 +80,7 @@ def gelu_tanh(x: Tensor) -> Tensor:
     """GELU's tanh approximation. torch's own is twice as slow on a CPU, where tanh is dear."""
     if not x.is_cpu or x.dtype != wide(x.dtype):
         return functional.gelu(x, approximate="tanh")
-    if not x.requires_grad:
-        return _gelu_gate(x).mul_(x)
-    activation: Tensor = _GeluTanh.apply(x)
-    return activation
+    return _GeluTanh.apply(x) if x.requires_grad else _gelu_gate(x).mul_(x)
 
 
 # gelu(x) = x sigmoid(A x + B x^3), since 1 + tanh(u) = 2 sigmoid(2u).
@@ -110,5 +105,5 @@ class _GeluTanh(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        slope: Tensor = ctx.saved_tensors[0]
+        (slope,) = ctx.saved_tensors
         return gradient * slope

@@ -28,15 +28,17 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A model that is named but not yet loaded. Its config can be read without its weights."""
+    """A model that is named but not yet loaded."""
 
     name: str
     revision: str | None = None
     device: str | torch.device | None = None
     dtype: str | torch.dtype | None = None
 
-    @cached_property
-    def config(self) -> Any:
+    def check(self) -> Any:
+        """Refuse what can be refused without the weights, and give the model's config."""
+        _device(self.device)
+        _dtype(self.dtype)
         with self._explained():
             record = json.loads(self._config_file.read_bytes())
             family_of(record.get("model_type"), self.name)
@@ -45,14 +47,15 @@ class ModelSpec:
             return transformers.AutoConfig.from_pretrained(self._config_file.parent)
 
     def load(self) -> Model:
-        device, dtype, config = _device(self.device), _dtype(self.dtype), self.config
+        device, dtype, config = _device(self.device), _dtype(self.dtype), self.check()
         # A snapshot in the hub's cache is named for its commit.
         commit = None if self._folder else self._config_file.parent.name
         source = self._folder or self.name
         with self._explained(), _quiet_transformers():
-            module, report = transformers.AutoModelForCausalLM.from_pretrained(
+            loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 source, config=config, revision=commit, dtype=dtype, output_loading_info=True
             )
+            module, report = loaded
             if missing := sorted(report["missing_keys"]):
                 raise SteelyardError(
                     f"The checkpoint of {self.name} lacks {len(missing)} of the model's weights, "
@@ -168,8 +171,7 @@ def _device(name: str | torch.device | None) -> torch.device:
 
 def _dtype(name: str | torch.dtype | None) -> torch.dtype:
     spelled = str(name or "float32").removeprefix("torch.")
-    dtype: torch.dtype = getattr(torch, choose("dtype", spelled, _DTYPES, _DTYPE_ALIASES))
-    return dtype
+    return getattr(torch, choose("dtype", spelled, _DTYPES, _DTYPE_ALIASES))
 
 
 @contextmanager

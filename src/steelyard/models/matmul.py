@@ -5,6 +5,7 @@ fast, and on others half, so the two are timed once. oneDNN's operator is privat
 has no backward, so nothing outside this module knows of it.
 """
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -26,14 +27,12 @@ _MARGIN = 1.25
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x [rows, in] times weight [out, in], which may be a transposed view and is not copied."""
     if x.is_cpu and x.dtype == torch.float32 and _use_onednn(transposed=weight.stride(1) != 1):
-        product: Tensor = _OneDnnLinear.apply(x, weight, bias)
-        return product
+        return _OneDnnLinear.apply(x, weight, bias)
     return functional.linear(x, weight, bias)
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return product
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -49,31 +48,38 @@ class _OneDnnLinear(torch.autograd.Function):
 
 
 def _use_onednn(*, transposed: bool) -> bool:
-    return _choose(os.environ.get(BACKEND_VARIABLE) or "auto", transposed)
+    return transposed in _onednn_layouts(os.environ.get(BACKEND_VARIABLE) or "auto")
 
 
 @cache
-def _choose(setting: str, transposed: bool) -> bool:
+def _onednn_layouts(setting: str) -> frozenset[bool]:
+    """The ways of storing a weight, transposed or not, for which oneDNN is to be used."""
     setting = choose(BACKEND_VARIABLE, setting, ("auto", "torch", "onednn"))
     if setting == "torch":
-        return False
+        return frozenset()
     generator = torch.Generator().manual_seed(0)
-    x, weight = torch.rand(
-        320 + 1536, 1536, generator=generator, device="cpu", dtype=torch.float32
-    ).split([320, 1536])
-    weight = weight.T if transposed else weight
+    numbers = torch.rand(320 + 1024, 1024, generator=generator, device="cpu", dtype=torch.float32)
+    x, weight = numbers.split([320, 1024])
+    return frozenset(
+        transposed
+        for transposed, layout in ((False, weight), (True, weight.T))
+        if _works(x, layout) and (setting == "onednn" or _is_faster(x, layout))
+    )
+
+
+def _works(x: Tensor, weight: Tensor) -> bool:
     try:
-        if not torch.allclose(_onednn(x, weight), functional.linear(x, weight), rtol=1e-4):
-            return False
+        return torch.allclose(_onednn(x, weight), functional.linear(x, weight), rtol=1e-4)
     except (AttributeError, RuntimeError):  # this build of torch lacks the operator
         return False
-    if setting == "onednn":
-        return True
-    rounds = [
-        (_seconds(_onednn, x, weight), _seconds(functional.linear, x, weight)) for _ in range(5)
-    ]
-    onednn, default = map(min, zip(*rounds, strict=True))
-    return bool(onednn * _MARGIN < default)
+
+
+def _is_faster(x: Tensor, weight: Tensor) -> bool:
+    onednn = default = math.inf
+    for _ in range(5):
+        onednn = min(onednn, _seconds(_onednn, x, weight))
+        default = min(default, _seconds(functional.linear, x, weight))
+    return onednn * _MARGIN < default
 
 
 def _seconds(product: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor) -> float:

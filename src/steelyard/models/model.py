@@ -29,8 +29,7 @@ class Model:
             raise SteelyardError(
                 f"{self.name} has no tokenizer, so it needs token ids in place of text."
             )
-        tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return tokens
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def encode_prompt(self, text: str) -> list[int]:
         """The text's tokens after exactly one BOS. A model without one uses its end-of-text."""

@@ -25,10 +25,10 @@ TEMPLATES = {
     "train": (
         "Around noon, {name_A} and {name_B} stopped by the {place}. {name_C} tossed a {object} to",
         "Just as {name_A} and {name_B} were leaving the {place}, {name_C} slipped a {object} to",
-        "That winter {name_A} and {name_B} worked at the {place}, and {name_C} mailed a {object} to",
+        "That winter {name_A} and {name_B} worked at the {place}. {name_C} mailed a {object} to",
         "With {name_A} and {name_B} stuck at the {place}, {name_C} loaned a {object} to",
         "The day {name_A} and {name_B} toured the {place}, {name_C} presented a {object} to",
-        "For an hour {name_A} and {name_B} sat outside the {place}. Then {name_C} gave the {object} to",
+        "All day {name_A} and {name_B} sat by the {place}. Then {name_C} gave the {object} to",
         "Although {name_A} and {name_B} had argued at the {place}, {name_C} brought a {object} to",
         "At dusk {name_A} and {name_B} locked up the {place}. {name_C} carried the {object} to",
         "Soon after {name_A} and {name_B} found the {place}, {name_C} showed a {object} to",
@@ -48,7 +48,7 @@ TEMPLATES = {
         "Years ago {name_A} and {name_B} ran the {place}, and {name_C} promised a {object} to",
         "Now that {name_A} and {name_B} lived near the {place}, {name_C} lent the {object} to",
         "At sunrise, {name_A} and {name_B} cycled past the {place}. {name_C} offered the {object} to",
-        "Even though {name_A} and {name_B} were late for the {place}, {name_C} sold a {object} to",
+        "Even though {name_A} and {name_B} hated the {place}, {name_C} sold a {object} to",
     ),
 }
 

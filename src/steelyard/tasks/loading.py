@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.downloads import fetch
 from steelyard.core.errors import SteelyardError, choose, require_at_least, warn
 from steelyard.core.files import StrPath
@@ -16,7 +17,6 @@ TASKS: dict[str, Task] = {"ioi": ioi.TASK, "custom": custom.TASK}
 
 SPLITS = ("train", "validation", "test")
 _SPLIT_ALIASES = {"dev": "validation", "val": "validation", "valid": "validation"}
-BUILT_IN_DATA = ("official", "starter")
 
 
 def load(
@@ -44,6 +44,7 @@ def load(
     counterfactual = _counterfactual(name, counterfactual)
     source = os.fspath(data)
 
+    used_split: str | None
     if isinstance(data, str) and data in BUILT_IN_DATA:
         tables, used_split = [_built_in(name, data, split)], split
     else:
@@ -66,7 +67,7 @@ def load(
         task=name,
         data=source,
         split=used_split,
-        options={"limit": limit, "counterfactual": counterfactual, "verbatim": verbatim},
+        options={"limit": cut, "counterfactual": counterfactual, "verbatim": verbatim},
         warnings=tuple(map(warn, notes)),
     )
 
@@ -96,7 +97,7 @@ def _built_in(name: str, data: str, split: str) -> Table:
 
 
 def _split_files(folder: Path, split: str) -> list[Path]:
-    """`dev.json`, `validation.csv`, or the hub's shards `data/validation-00000-of-00002.parquet`."""
+    """`dev.json`, `validation.csv`, or shards such as `data/validation-00000-of-00002.parquet`."""
     names = [split, *(alias for alias, full in _SPLIT_ALIASES.items() if full == split)]
     tables = sorted(
         path

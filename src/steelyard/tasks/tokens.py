@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steelyard.core.errors import SteelyardError, warn
@@ -59,11 +60,12 @@ def tokenise(model: "Model", pairs: Pairs) -> TokenPairs:
         raise SteelyardError("There are no pairs to run.")
     kept: list[TokenPair] = []
     dropped: dict[str, list[int]] = {}
+    encode = cache(model.encode)  # the same few names and answers come again and again
     for index, pair in enumerate((*pairs.items, *pairs.reserve)):
         if len(kept) == len(pairs):
             break
-        tokens = _encode(model, pair, pair.where or f"Pair {index}")
-        if len({len(model.encode(text)) for text in pair.alike}) > 1:
+        tokens = _encode(model, encode, pair, pair.where or f"Pair {index}")
+        if len({len(encode(text)) for text in pair.alike}) > 1:
             dropped.setdefault("unequal_name_length", []).append(index)
         elif len(tokens.clean) != len(tokens.counterfactual):
             dropped.setdefault("unequal_length", []).append(index)
@@ -86,7 +88,9 @@ def tokenise(model: "Model", pairs: Pairs) -> TokenPairs:
     return result
 
 
-def _encode(model: "Model", pair: Pair, where: str) -> TokenPair:
+def _encode(
+    model: "Model", encode: Callable[[str], list[int]], pair: Pair, where: str
+) -> TokenPair:
     vocabulary, max_length = len(model.decoder.embedding), model.decoder.max_length
 
     def checked(name: str, tokens: Sequence[int]) -> tuple[int, ...]:
@@ -109,7 +113,7 @@ def _encode(model: "Model", pair: Pair, where: str) -> TokenPair:
         return checked(name, model.encode_prompt(value) if isinstance(value, str) else value)
 
     def answer(name: str, value: str | int) -> int:
-        return checked(name, model.encode(value) if isinstance(value, str) else [value])[0]
+        return checked(name, encode(value) if isinstance(value, str) else [value])[0]
 
     return TokenPair(
         prompt("clean", pair.clean),

@@ -1,0 +1,83 @@
+"""Time the circuit jobs in units of one plain transformers forward pass over the same prompts.
+
+Each job is timed between two plain passes and divided by their mean, so a machine whose speed
+drifts still gives a fair ratio. Run it on an otherwise idle machine.
+"""
+
+import argparse
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import transformers
+
+import steelyard
+from steelyard import circuits
+
+
+def plain_pass(name: str, prompts: list[str]) -> Callable[[], object]:
+    """float32, all logits, one padded batch, transformers' own defaults."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.eos_token
+    texts = [tokenizer.bos_token + prompt for prompt in prompts]
+    batch = tokenizer(texts, padding=True, add_special_tokens=False, return_tensors="pt")
+    return torch.no_grad()(lambda: model(**batch))
+
+
+def seconds(job: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    job()
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--data", default="starter", help="IOI rows, of which 64 are used")
+    parser.add_argument(
+        "--circuit", help="the circuit to score; by default EAP-IG-inputs finds one"
+    )
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+    warnings.simplefilter("ignore", steelyard.SteelyardWarning)
+
+    model = steelyard.load_model(args.model, device="cpu")
+    pairs = steelyard.tasks.load("ioi", args.data, limit=64)
+    discover = partial(circuits.discover, model, pairs, progress=False)
+    circuit = circuits.load_circuit(args.circuit) if args.circuit else discover()
+    jobs = {
+        "CPR and CMD together": partial(circuits.evaluate, model, pairs, circuit, progress=False),
+        "EAP-IG-inputs, 5 steps": partial(discover, "eap-ig-inputs"),
+        "EAP": partial(discover, "eap"),
+    }
+    unit = plain_pass(args.model, [str(pair.clean) for pair in pairs])
+    unit()  # the first call pays for loading and for starting threads
+
+    units = [seconds(unit)]
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    ratios: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(args.rounds):
+        for name, job in jobs.items():
+            times[name].append(seconds(job))
+            units.append(seconds(unit))
+            ratios[name].append(times[name][-1] / statistics.mean(units[-2:]))
+
+    print(f"torch {torch.__version__}, transformers {transformers.__version__}")
+    print(f"{torch.get_num_threads()} threads, {len(pairs)} pairs, {args.rounds} rounds")
+    print(
+        f"One plain pass: {statistics.median(units):.2f} s ({min(units):.2f} to {max(units):.2f})\n"
+    )
+    print("| Job | Seconds | Plain passes, median | Range |\n|---|---|---|---|")
+    for name, values in ratios.items():
+        print(
+            f"| {name} | {statistics.median(times[name]):.1f} | {statistics.median(values):.2f} "
+            f"| {min(values):.2f} to {max(values):.2f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

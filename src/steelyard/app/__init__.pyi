@@ -1,0 +1,3 @@
+from .data import fetch_data as fetch_data
+from .data import list_data as list_data
+from .demo import run_demo as run_demo

@@ -1,0 +1,8 @@
+"""Defaults that the command line must know without importing the code that uses them."""
+
+MODEL = "openai-community/gpt2"
+BUILT_IN_DATA = ("official", "starter")
+DEMO_PAIRS = 64
+DEMO_REPORT = "steelyard-demo.html"
+DISCOVERY_PAIRS = 100
+"""How many pairs of the official or the starter data MIB finds a circuit on."""
