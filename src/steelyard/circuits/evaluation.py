@@ -118,18 +118,24 @@ def check_circuit(circuit: Circuit, graph: Graph, model_name: str) -> None:
 
 
 def _doubts(circuit: Circuit, found: Curves) -> Iterator[str]:
-    cpr, by_magnitude = found.scores["cpr"].value, area(found.curves["cmd"]["faithfulness"])
-    # Random scores are at chance too, but they are no better by magnitude.
-    mostly_negative = (circuit.scores.double() * circuit.scores.abs()).sum() < 0
-    if mostly_negative and cpr < CHANCE_CPR + 0.1 and by_magnitude > cpr + 0.25:
-        yield (
-            f"The signs of the scores look reversed: ranked by sign they are near chance (CPR "
-            f"{cpr:.2f}), yet ranked by magnitude the same area is {by_magnitude:.2f}. An edge "
-            "that helps should have a positive score. CMD is not affected."
-        )
     effect = found.effect
     if effect.low is not None and effect.high is not None and effect.low <= 0 <= effect.high:
         yield (
             "The counterfactuals do not clearly change the model's logit difference. Faithfulness "
             "divides by that change, so the scores and their intervals are unreliable."
+        )
+    elif effect.value < 0:
+        yield (
+            "The model favours the correct answers more on the counterfactuals than on the clean "
+            "prompts. Check that the answers, or the prompts, are not swapped."
+        )
+    cpr, by_magnitude = found.scores["cpr"].value, area(found.curves["cmd"]["faithfulness"])
+    # Random scores are at chance too, but they are no better by magnitude.
+    at_chance_by_sign_alone = cpr < CHANCE_CPR + 0.1 and by_magnitude > cpr + 0.25
+    mostly_negative = (circuit.scores.double() * circuit.scores.abs()).sum() < 0
+    if effect.value > 0 and at_chance_by_sign_alone and mostly_negative:
+        yield (
+            f"The signs of the scores look reversed: ranked by sign they do no better than chance "
+            f"(CPR {cpr:.2f}), yet ranked by magnitude the same area is {by_magnitude:.2f}. An "
+            "edge that helps should have a positive score. CMD is not affected."
         )

@@ -38,7 +38,8 @@ def circuit_picture(edges: Sequence[Edge]) -> Chart:
     ]
     for edge, (source, target, kind) in zip(edges, ends, strict=True):
         label, colour, bow = _KINDS[kind]
-        x, y = _arc(places[source], places[target], bow)
+        others = [place for node, place in places.items() if node not in (source, target)]
+        x, y = _route(places[source], places[target], bow, others)
         traces.append(
             {
                 "x": x,
@@ -114,9 +115,23 @@ def _layout(links: Sequence[tuple[str, str]]) -> dict[str, Point]:
     return {node: (x[node], y) for y, row in enumerate(rows) for node in row}
 
 
-def _arc(start: Point, end: Point, bow: float) -> tuple[list[float], list[float]]:
-    along = [step / 16 for step in range(17)]
-    return (
-        [round(start[0] + t * (end[0] - start[0]) + 4 * t * (1 - t) * bow, 4) for t in along],
-        [round(start[1] + t * (end[1] - start[1]), 4) for t in along],
-    )
+def _route(start: Point, end: Point, bow: float, others: Sequence[Point]) -> list[list[float]]:
+    """The x and the y of the flattest arc that passes behind the fewest other nodes."""
+
+    def arc(extra: float) -> list[Point]:
+        return [
+            (
+                start[0] + t * (end[0] - start[0]) + 4 * t * (1 - t) * (bow + extra),
+                start[1] + t * (end[1] - start[1]),
+            )
+            for t in (step / 40 for step in range(41))
+        ]
+
+    def collisions(points: Sequence[Point]) -> int:
+        hidden = sum(
+            any(abs(x - a) < 0.045 and abs(y - b) < 0.3 for x, y in points) for a, b in others
+        )
+        return hidden + any(not 0 < x < 1 for x, _ in points)
+
+    best = min((arc(0.02 * k) for k in sorted(range(-8, 9), key=abs)), key=collisions)
+    return [[round(value, 4) for value in axis] for axis in zip(*best, strict=True)]

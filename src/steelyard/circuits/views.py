@@ -115,7 +115,7 @@ def _curve_chart(ranking: str, runs: Mapping[str, Result]) -> Chart:
                 "x": sizes,
                 "y": curve["faithfulness"],
                 "customdata": curve["edges"],
-                "name": escape(name),
+                "name": escape(name, quote=False),
                 "legendgroup": index,
                 "mode": "lines+markers",
                 "line": {"color": colour},

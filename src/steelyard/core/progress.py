@@ -2,10 +2,10 @@
 
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from time import monotonic
 
 from rich.console import Console
 from rich.progress import (
@@ -49,7 +49,7 @@ def track(description: str, total: float, *, show: bool = True) -> Iterator[Adva
 
 
 def _log_lines(description: str, total: float) -> Advance:
-    started = logged = time.monotonic()
+    started = logged = monotonic()
     done = 0.0
 
     lock = threading.Lock()
@@ -58,7 +58,7 @@ def _log_lines(description: str, total: float) -> Advance:
         nonlocal done, logged
         with lock:
             done += amount
-        now = time.monotonic()
+        now = monotonic()
         # Lines thin out as the run grows long, so that hours of work do not flood a log.
         if 0 < done < total and now - logged >= max(LOG_EVERY_SECONDS, (now - started) / 10):
             logged = now

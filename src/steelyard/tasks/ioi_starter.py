@@ -47,7 +47,7 @@ TEMPLATES = {
         "The moment {name_A} and {name_B} saw the {place}, {name_C} threw the {object} to",
         "Years ago {name_A} and {name_B} ran the {place}, and {name_C} promised a {object} to",
         "Now that {name_A} and {name_B} lived near the {place}, {name_C} lent the {object} to",
-        "At sunrise, {name_A} and {name_B} cycled past the {place}. {name_C} offered the {object} to",
+        "At dawn, {name_A} and {name_B} rode past the {place}. {name_C} offered the {object} to",
         "Even though {name_A} and {name_B} hated the {place}, {name_C} sold a {object} to",
     ),
 }
