@@ -1,0 +1,155 @@
+import random
+import threading
+
+import pytest
+import torch
+
+import steelyard
+from steelyard import SteelyardError
+from steelyard.circuits import Graph, batching, discover, evaluate
+from steelyard.circuits.attribution import edge_scores
+from steelyard.circuits.patching import Plan, run_circuits
+from steelyard.models import memory
+from steelyard.models.families import FAMILIES
+from steelyard.models.workers import side_by_side
+from steelyard.tasks import Pairs
+from steelyard.tasks.tokens import tokenise
+from tests.support import tiny
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::steelyard.SteelyardWarning"
+)  # random models do no task
+
+
+def tokens(model, n=12):
+    return tokenise(model, Pairs.of(tiny.pairs(n))).kept
+
+
+@pytest.mark.parametrize("batch_size", [1, 5, 100])
+def test_batch_size_changes_nothing(model, batch_size):
+    pairs = tiny.pairs()
+    circuit = discover(model, pairs)
+    torch.testing.assert_close(discover(model, pairs, batch_size=batch_size).scores, circuit.scores)
+    usual, sized = (evaluate(model, pairs, circuit, batch_size=size) for size in (None, batch_size))
+    torch.testing.assert_close(
+        sized.details["per_example"], usual.details["per_example"], atol=2e-5, rtol=0
+    )
+
+
+def test_row_order_changes_nothing_not_even_an_interval(model):
+    pairs = tiny.pairs(30)
+    order = random.Random(0).sample(range(30), 30)
+    shuffled = [pairs[i] for i in order]
+    circuit = discover(model, pairs)
+    assert torch.equal(discover(model, shuffled).scores, circuit.scores)
+    usual, other = evaluate(model, pairs, circuit), evaluate(model, shuffled, circuit)
+    assert other.scores == usual.scores
+    assert other.provenance.data_hash == usual.provenance.data_hash
+    full = usual.details["per_example"]["full"]
+    assert other.details["per_example"]["full"] == [full[i] for i in order]
+
+
+def test_batches_shrink_with_the_memory_there_is(llama, monkeypatch):
+    pairs, counts = tokens(llama, 60), []
+    for available in (2**34, 2**21, 0):
+        monkeypatch.setattr(memory, "available_memory", lambda available=available: available)
+        batches = batching.plan_batches(llama, pairs, 5, None)
+        assert sorted(i for batch in batches for i in batch) == list(range(60))
+        counts.append(len(batches))
+    assert counts[0] < counts[1] < counts[2] == 60
+
+
+def test_batches_do_not_grow_with_the_number_of_pairs(llama):
+    pairs = tokens(llama, 2000)
+    for batch in batching.plan_batches(llama, pairs, 0, None):
+        assert sum(len(pairs[i].clean) - pairs[i].start for i in batch) <= batching.CPU_ROWS
+
+
+def test_a_containers_limit_is_honoured(tmp_path, monkeypatch):
+    limit, statistics = tmp_path / "memory.max", tmp_path / "memory.stat"
+    statistics.write_text("anon 3000\nfile 9000\n")
+    monkeypatch.setattr(memory, "_CGROUP_FILES", [(limit, statistics, "anon")])
+    limit.write_text("10000\n")
+    assert memory.available_memory() == 7000
+    limit.write_text("max\n")
+    assert memory.available_memory() > 2**20
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved(llama):
+    def run(most):
+        def work(batch, advance):
+            if len(batch) > most:
+                raise torch.OutOfMemoryError
+            return batch
+
+        return list(batching.map_batches(llama, tokens(llama), work, description="", batch_size=12))
+
+    done = run(most=4)
+    assert [len(batch) for _, batch in done] == [3, 3, 3, 3]
+    assert sorted(i for indices, _ in done for i in indices) == list(range(12))
+    with pytest.raises(SteelyardError, match="Not even one pair"):
+        run(most=0)
+
+
+def test_a_failure_stops_the_other_worker_and_restores_the_threads():
+    threads, both_running, stopped = torch.get_num_threads(), threading.Barrier(2), []
+
+    def work(item, checkpoint):
+        both_running.wait(timeout=30)
+        if item == 0:
+            raise KeyError(item)
+        try:
+            for _ in range(3000):
+                checkpoint()
+                threading.Event().wait(0.01)
+        except BaseException:
+            stopped.append(item)
+            raise
+
+    torch.set_num_threads(2)
+    try:
+        with pytest.raises(KeyError):
+            list(side_by_side(work, [0, 1], workers=2))
+        assert stopped == [1]
+        assert list(side_by_side(lambda *_: torch.get_num_threads(), range(3), 2)) == [1, 1, 1]
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_every_tensor_follows_the_models_device(model):
+    """The meta device holds no numbers, but like a GPU it refuses to mix with CPU tensors."""
+    module = tiny.build(model.module.config.model_type).to("meta")
+    decoder = FAMILIES[module.config.model_type](module)
+    graph, pairs = Graph.of(model), tokens(model)
+    mask = torch.rand(graph.shape, generator=torch.Generator().manual_seed(0)) < 0.3
+    plans = [Plan.of(graph, kept) for kept in (mask, graph.real, ~graph.real)]
+    metric = run_circuits(decoder, plans, pairs, lambda share: None)
+    scores = edge_scores(decoder, graph, [0, 0.5], pairs, lambda share: None)
+    assert (metric.device.type, metric.shape) == ("meta", (12, 3))
+    assert (scores.device.type, scores.shape) == ("meta", graph.shape)
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"dtype": "float64"}, 1e-5),
+        ({"dtype": "float16"}, 0.02),
+        ({"dtype": "bfloat16"}, 0.15),
+        pytest.param(
+            {"device": "cuda"},
+            1e-4,
+            marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+        ),
+    ],
+    ids=str,
+)
+def test_other_dtypes_and_devices_agree_with_float32(model, options, error):
+    other, pairs = steelyard.load_model(model.name, **{"device": "cpu"} | options), tiny.pairs(30)
+    circuit = discover(model, pairs)
+    assert (discover(other, pairs).scores - circuit.scores).norm() < error * circuit.scores.norm()
+    usual, found = (
+        torch.tensor(evaluate(m, pairs, circuit).details["per_example"]["cmd"])
+        for m in (model, other)
+    )
+    assert (found - usual).norm() < error * usual.norm()

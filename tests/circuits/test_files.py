@@ -1,0 +1,151 @@
+import json
+import os
+import pickle
+import random
+
+import pytest
+import torch
+
+from steelyard import SteelyardError
+from steelyard.circuits import Circuit, Graph, files, load_circuit, save_circuit
+
+GRAPH = Graph(n_layers=2, n_heads=2, d_model=4)
+
+
+@pytest.fixture
+def circuit():
+    scores = torch.randn(GRAPH.shape, generator=torch.Generator().manual_seed(0))
+    return Circuit(GRAPH, scores).top_n(20)
+
+
+@pytest.fixture
+def edited(circuit, tmp_path):
+    """Loads the circuit after `edit` has changed what its file holds."""
+
+    def load(suffix, edit):
+        path = tmp_path / f"circuit.{suffix}"
+        save_circuit(circuit, path)
+        record = json.loads(path.read_text()) if suffix == "json" else torch.load(path)
+        edit(record)
+        path.write_text(json.dumps(record)) if suffix == "json" else torch.save(record, path)
+        return load_circuit(path)
+
+    return load
+
+
+@pytest.mark.parametrize("suffix", ["json", "pt"])
+def test_a_round_trip_is_exact(circuit, edited, suffix):
+    loaded = edited(suffix, lambda record: None)
+    assert loaded.graph == GRAPH
+    for name in ("scores", "in_graph", "nodes_in_graph"):
+        assert torch.equal(getattr(loaded, name), getattr(circuit, name))
+
+
+def test_omitted_edges_and_scores_are_zero(edited):
+    edges = {"input->m0": {"in_graph": True}, "m0->logits": {"score": 2}}
+    loaded = edited("json", lambda record: record.update(edges=edges))
+    assert loaded.edges() == {"input->m0": 0}
+    assert loaded.scores.abs().sum() == 2
+
+
+def test_entries_of_edges_that_do_not_exist_are_ignored(circuit, edited):
+    def edit(record):
+        record["edges_scores"][~GRAPH.real] = torch.nan
+        record["edges_in_graph"][~GRAPH.real] = True
+
+    assert edited("pt", edit).edges() == circuit.edges()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_windows_saves_it(circuit, tmp_path, encoding):
+    path = tmp_path / "circuit.JSON"
+    save_circuit(circuit, path)
+    text = json.dumps(json.loads(path.read_text()), indent=2, sort_keys=True)
+    path.write_text(text, encoding=encoding, newline="\r\n")
+    assert torch.equal(load_circuit(path).scores, circuit.scores)
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "message"),
+    [
+        ("edges", {"a7.h0->logits": {"score": 1}}, "'a7.h0', which is unknown"),
+        ("edges", {"input->a1.h0": {"score": 1}}, "'a1.h0', which is unknown"),
+        ("edges", {"m1->m0": {"score": 1}}, "m1 does not come before m0"),
+        ("edges", {"input": {"score": 1}}, "not of the form"),
+        ("edges", {"input -> m0": {"score": 1}}, "input->m0 appears twice"),
+        ("edges", {"m0->m1": {"score": float("nan")}}, "NaN or infinite.*m0->m1"),
+        ("edges", {"m0->m1": {"score": 1e60}}, "NaN or infinite.*m0->m1"),
+        ("edges", {"m0->m1": {"score": None}}, "score of m0->m1 should be a number"),
+        ("edges", {"m0->m1": {"in_graph": "false"}}, "true or false"),
+        ("edges", {"m0->m1": {"Score": 1}}, "should have a 'score'"),
+        ("nodes", {"mlp0": {"in_graph": True}}, "node 'mlp0' is unknown"),
+        ("nodes", {"m0": {"neurons": [True]}}, "'neurons' of m0"),
+        ("cfg", {"n_heads": 0}, "positive integer"),
+        ("cfg", {"n_heads": float("nan")}, "positive integer"),
+        ("cfg", {"n_layers": 10**9}, "past the limit"),
+    ],
+)
+def test_bad_json(edited, part, change, message):
+    with pytest.raises(SteelyardError, match=f"circuit.json: .*{message}"):
+        edited("json", lambda record: record[part].update(change))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"edges_scores": torch.zeros(3, 3)}, r"shape \[3, 3\]"),
+        ({"edges_scores": torch.full(GRAPH.shape, torch.nan)}, "46 of the edge scores are NaN"),
+        ({"edges_scores": [1.0]}, "dense tensor"),
+        ({"src_nodes": GRAPH.sources[::-1]}, "unknown or misplaced node 'm1'"),
+        ({"cfg": None}, "'cfg' should be a mapping"),
+    ],
+)
+def test_bad_tensors(edited, change, message):
+    with pytest.raises(SteelyardError, match=message):
+        edited("pt", lambda record: record.update(change))
+
+
+@pytest.mark.parametrize("suffix", ["json", "pt"])
+def test_a_truncated_file(circuit, tmp_path, suffix):
+    path = tmp_path / f"circuit.{suffix}"
+    save_circuit(circuit, path)
+    path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(SteelyardError, match="truncated"):
+        load_circuit(path)
+
+
+@pytest.mark.parametrize("suffix", ["json", "pt"])
+def test_damage_anywhere_gives_a_circuit_or_a_message(circuit, tmp_path, suffix):
+    path, rng, refused = tmp_path / f"circuit.{suffix}", random.Random(0), 0
+    save_circuit(circuit, path)
+    whole = path.read_bytes()
+    for _ in range(300):
+        at = rng.randrange(len(whole))
+        path.write_bytes(whole[:at] + rng.randbytes(1) + whole[at + 1 :])
+        try:
+            assert load_circuit(path).scores.isfinite().all()
+        except SteelyardError:
+            refused += 1
+    assert refused > 50
+
+
+@pytest.mark.parametrize("dump", [torch.save, pickle.dump])
+def test_a_pickle_that_would_run_code_is_refused_unopened(tmp_path, dump):
+    marker = tmp_path / "ran"
+
+    class Call:
+        def __reduce__(self):
+            return os.mkdir, (str(marker),)
+
+    with (tmp_path / "circuit.pt").open("wb") as file:
+        dump({"cfg": Call()}, file)
+    with pytest.raises(SteelyardError, match="plain tensors"):
+        load_circuit(tmp_path / "circuit.pt")
+    assert not marker.exists()
+
+
+def test_a_file_past_the_limit_is_not_read(tmp_path):
+    with (tmp_path / "circuit.pt").open("wb") as file:
+        file.truncate(files.MAX_MB * 2**20 + 1)
+    with pytest.raises(SteelyardError, match="larger than the limit"):
+        load_circuit(tmp_path / "circuit.pt")

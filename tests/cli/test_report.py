@@ -1,0 +1,89 @@
+"""The demo and the reports, in a real browser."""
+
+import json
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from steelyard import circuits
+from steelyard.core import write_report
+from tests.support import tiny
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = os.environ.get("STEELYARD_BROWSER") or shutil.which("chromium")
+    if not path:
+        pytest.skip("needs chromium on PATH, or STEELYARD_BROWSER")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def open_report(browser):
+    """Opens a report, and afterwards checks that it fetched nothing and logged no error."""
+    page, problems = browser.new_page(offline=True), []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda line: line.type == "error" and problems.append(line.text))
+    page.on(
+        "request", lambda request: request.is_navigation_request() or problems.append(request.url)
+    )
+
+    def open_(path):
+        page.goto(path.as_uri())
+        page.wait_for_selector(".chart .annotation")
+        return page
+
+    yield open_
+    page.close()
+    assert problems == []
+
+
+def test_the_demo_finds_the_known_circuit(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, out, _ = cli("demo", "--limit", 16, "--out", "result.json")
+    result = json.loads((tmp_path / "result.json").read_text())
+    found, chance = result["scores"], result["details"]["baselines"]["Random"]["scores"]
+    assert code == 0
+    assert (result["provenance"]["data"], result["provenance"]["split"]) == (
+        "starter",
+        "validation",
+    )
+    assert found["cpr"]["low"] > 1.5
+    assert chance["cpr"]["high"] < 0.4
+    assert found["cmd"]["high"] < 0.1 < 0.5 < chance["cmd"]["low"]
+    # A name mover head helps and a negative name mover hurts (Wang et al., 2022).
+    edges = {(e["source"], e["receiver"]): e["score"] for e in result["details"]["strongest_edges"]}
+    assert edges["a9.h9", "logits"] > 0 > edges["a10.h7", "logits"]
+    assert all(word in out for word in ("EAP-IG-inputs", "Random", "model-written"))
+    assert (tmp_path / "steelyard-demo.html").exists()
+
+
+def test_a_report_draws_both_curves_and_the_circuit(llama, open_report, tmp_path):
+    pairs = tiny.task(llama)
+    result = circuits.evaluate(llama, pairs, circuits.discover(llama, pairs))
+    hostile = '</script><img src=x onerror="document.title=1"><a href="x">&amp;'
+    result.provenance.model = result.details["label"] = hostile
+    result.details["baselines"] = {"Other": result.model_dump()}
+    write_report(circuits.view(result), tmp_path / "report.html")
+    page = open_report(tmp_path / "report.html")
+    signed, absolute, picture = page.locator(".chart").all()
+    for chart, name in ((signed, "cpr"), (absolute, "cmd")):
+        assert chart.locator(".scatterlayer .point").count() == 20
+        assert chart.evaluate("c => c.data[1].y") == result.details["curves"][name]["faithfulness"]
+        assert chart.locator(".legendtext").first.text_content() == hostile
+    assert picture.locator(".scatterlayer .js-line").count() == 40
+    assert {"input", "logits"} <= set(picture.locator(".annotation-text").all_text_contents())
+    assert f"{result.scores['cpr'].value:.4f}" in page.inner_text("table")
+    assert hostile in page.inner_text("h1 + p")
+    assert page.locator("img, a").count() == 0
+
+
+def test_the_report_of_a_discovery(cli, llama, pairs_file, open_report, tmp_path):
+    inputs = ["--model", llama.name, "--task", "custom", "--data", pairs_file]
+    cli(
+        "circuits", "discover", *inputs, "--out", tmp_path / "c.pt", "--report", tmp_path / "r.html"
+    )
+    assert open_report(tmp_path / "r.html").inner_text("h1") == "Edge scores by eap-ig-inputs"

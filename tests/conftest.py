@@ -1,0 +1,88 @@
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+import steelyard
+from steelyard.cli.main import main
+from tests.support import tiny
+from tests.support.server import serve
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Upstream's values and other people's data, which are not in the repository."""
+    named = os.environ.get("STEELYARD_SHARED")
+    folder = Path(named) if named else Path(__file__).parents[2] / "shared"
+    if not (folder / "expected" / "circuits").is_dir():
+        if named:
+            pytest.fail(f"STEELYARD_SHARED names {folder}, which holds no expected/circuits")
+        pytest.skip("needs upstream's reference values; set STEELYARD_SHARED")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def expected(shared):
+    return shared / "expected" / "circuits"
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return steelyard.load_model("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    @cache
+    def save(family):
+        folder = tmp_path_factory.mktemp(family)
+        tiny.build(family).save_pretrained(folder)
+        return folder
+
+    return save
+
+
+@pytest.fixture(scope="session", params=list(tiny.CONFIGS))
+def model(request, tiny_folder):
+    """A tiny random model of each family in turn."""
+    return steelyard.load_model(tiny_folder(request.param), device="cpu")
+
+
+@pytest.fixture(scope="session")
+def llama(tiny_folder):
+    return steelyard.load_model(tiny_folder("llama"), device="cpu")
+
+
+@pytest.fixture
+def pairs_file(llama, tmp_path):
+    path = tmp_path / "pairs.jsonl"
+    fields = ("clean", "counterfactual", "correct", "incorrect")
+    rows = [{name: getattr(pair, name) for name in fields} for pair in tiny.task(llama)]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture
+def server():
+    with serve() as running:
+        yield running
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process; gives its exit status, stdout and stderr."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def _no_data_folder(monkeypatch):
+    monkeypatch.delenv("STEELYARD_DATA", raising=False)

@@ -1,0 +1,123 @@
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from steelyard import SteelyardError
+from steelyard.core import read_table, tables
+
+COLUMNS = {"name": (), "home_town": ("city",)}
+RECORDS = [{"name": "Zoë", "home_town": "Ghent, BE"}, {"name": 'Al "B"', "home_town": "Oslo"}]
+CSV = 'name,home_town\nZoë,"Ghent, BE"\n"Al ""B""",Oslo\n'
+LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="table.txt"):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_table(path, COLUMNS)
+
+    return read
+
+
+def records(table):
+    return [{name: row.get(name) for name in COLUMNS} for row in table.rows]
+
+
+FORMS = {
+    "plain": CSV,
+    "semicolons": 'name;home_town\nZoë;Ghent, BE\n"Al ""B""";Oslo',
+    "tabs": 'name\thome_town\nZoë\tGhent, BE\nAl "B"\tOslo\n',
+    "pipes": 'name|home_town\nZoë|Ghent, BE\nAl "B"|Oslo\n',
+    "windows line ends": CSV.replace("\n", "\r\n"),
+    "old mac line ends": CSV.replace("\n", "\r"),
+    "header case": CSV.replace("name,home_town", " NAME ,Home Town"),
+    "title rows": 'sep=,\nMy "best, table;\n,\n\n' + CSV,
+    "title in brackets": "[draft] people\n" + CSV,
+    "blank rows": CSV.replace("\n", "\n\n,\n  \n"),
+    "spaces after commas": 'name, home_town\nZoë, "Ghent, BE"\n"Al ""B""", Oslo\n',
+    "index and empty columns": ',name,home_town,,\n0,Zoë,"Ghent, BE",,\n1,"Al ""B""",Oslo,,\n',
+    "joined files": CSV.replace('"Al', '\ufeffname,home_town\n"Al'),
+    **{
+        name: CSV.encode(name)
+        for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+    },
+    "json lines": "\r\n\r\n".join(LINES),
+    "json lines in capitals": "\n".join(LINES).replace("home_town", "Home-Town"),
+    "json array": json.dumps(RECORDS, indent=2),
+    "indented objects": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_file_as_people_save_it(read, form):
+    table = read(FORMS[form])
+    assert (records(table), table.notes) == (RECORDS, [])
+
+
+def test_a_guessed_encoding_is_reported(read):
+    table = read(CSV.encode("cp1252"))
+    assert records(table) == RECORDS
+    assert "Windows-1252" in table.notes[0]
+
+
+def test_parquet(read, tmp_path):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), tmp_path / "t.parquet")
+    data = (tmp_path / "t.parquet").read_bytes()
+    assert records(read(data)) == RECORDS
+    with pytest.raises(SteelyardError, match="not a whole Parquet file"):
+        read(data[:-20])
+
+
+def test_a_row_knows_its_line(read):
+    rows = read('Title\nname,city\n\n"two\nlines",a\nb,c\n').rows
+    assert [row.where.split(", ")[-1] for row in rows] == ["line 4", "line 6"]
+    with pytest.raises(SteelyardError, match="line 3: 'home_town' is missing"):
+        read(f'{LINES[0]}\n\n{{"name": "x"}}').rows[1].text("home_town")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"name": 1, "city": 2, "Meta": {"Age": "7"}}',
+        "name,city,meta.age\n1,2,7",
+        'name,city,meta\n1,2,"{""age"": ""7""}"',
+        "name,city,meta\n1,2,{'age': '7'}",
+    ],
+)
+def test_nested_fields(read, content):
+    assert read(content).rows[0].get("meta.age") == "7"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("\n \n", "is empty"),
+        ("name,city\n", "has no rows"),
+        ("[]", "has no rows"),
+        ("Title\nname;town\na;b", "no column 'home_town'.*found 'name, town'"),
+        ('{"name": "a"}', "no column 'home_town'"),
+        ("name,city,Name\na,b,c", "line 1: the column 'Name' appears twice"),
+        ("name,city\na,b\nc,Ghent, BE", "line 3: there are more cells"),
+        ('name,city\na,"b\nc,d\n', "line 2: .*quotation marks"),
+        (f"{LINES[0]}\n{LINES[1][:-1]}\n{LINES[0]}", "line 2: not valid JSON"),
+        (f"{LINES[0]}\n7", "line 2: expected a JSON object"),
+        (b"PK\x03\x04...", "workbook"),
+        (bytes(range(256)) * 3 + b"\0\0\0", "not text"),
+    ],
+)
+def test_bad_files_get_their_cause(read, content, message):
+    with pytest.raises(SteelyardError, match=message):
+        read(content)
+
+
+def test_limits(read, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_ROWS", 1)
+    with pytest.raises(SteelyardError, match="limit of 1 rows"):
+        read(CSV)
+    monkeypatch.setattr(tables, "MAX_MB", 1)
+    with pytest.raises(SteelyardError, match="limit of 1 MB"):
+        read(CSV + " " * 2**20)

@@ -1,0 +1,57 @@
+"""A real HTTP server on loopback that serves files as the Hugging Face hub does."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.server.requests.append((self.command, self.path, self.headers.get("Authorization")))
+        content = self.server.files.get(self.path)
+        if content is None:
+            gated = "/gated/" in self.path
+            self.send_response(403 if gated else 404)
+            self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
+        else:
+            self.send_response(200)
+            self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
+            self.send_header("X-Repo-Commit", self.path.split("/")[-2])
+        self.send_header("Content-Length", str(len(content or b"")))
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.wfile.write(self.server.files.get(self.path, b""))
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextmanager
+def serve():
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.files, server.requests = {}, []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+def python_with_hub(server, home, *arguments, **variables):
+    """Python in a process of its own, since the hub's client reads its settings on import."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    settings = {"HF_ENDPOINT": server.url, "HF_HOME": home, "XDG_CACHE_HOME": home, **variables}
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=inherited | {name: str(value) for name, value in settings.items()},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )

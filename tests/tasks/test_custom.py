@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+import torch
+
+from steelyard import SteelyardError, SteelyardWarning, tasks
+from steelyard.tasks import Pair, Pairs
+from steelyard.tasks.tokens import tokenise
+
+HEADER = "clean,counterfactual,correct,incorrect\n"
+IDS = Pair((1, 42, 19), (1, 42, 20), 49, 8)
+TEXT = Pair("Rome is in", "Oslo is in", " Italy", " Norway")
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, **options):
+        (tmp_path / "pairs").write_text(text)
+        return tasks.load("custom", tmp_path / "pairs", **options)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("text", "pair"),
+    [
+        (HEADER + "Rome is in,Oslo is in, Italy, Norway", TEXT),
+        (HEADER + " Rome is in ,Oslo is in ,Italy ,Norway ", TEXT),
+        (
+            '{"clean": "Rome is in", "Corrupted": "Oslo is in", '
+            '"correct": " Italy", "incorrect": " Norway"}',
+            TEXT,
+        ),
+        (
+            '{"clean": [1, 42, 19], "counterfactual": [1, 42, 20], '
+            '"correct": 49, "incorrect": [8]}',
+            IDS,
+        ),
+        (HEADER + '"[1, 42, 19]",[1 42 20],49.0,8', IDS),
+        (
+            "clean,corrupted,correct_idx,incorrect_idx\nRome is in,Oslo is in,49,8",
+            Pair(TEXT.clean, TEXT.counterfactual, 49, 8),
+        ),
+        (HEADER + "Rome (,Oslo (,Italy,Norway", Pair("Rome (", "Oslo (", "Italy", "Norway")),
+        (HEADER + "罗马在,东京在,意,日", Pair("罗马在", "东京在", "意", "日")),
+    ],
+)
+def test_rows_that_need_no_guess(load, text, pair):
+    assert list(load(text)) == [pair]
+
+
+@pytest.mark.parametrize(
+    ("text", "pair", "guess"),
+    [
+        (HEADER + "Rome is in,Oslo is in,Italy,Norway", TEXT, "line 2: A space was put"),
+        (HEADER + "1 42 19,1 42 20,49,8", IDS, "read as token ids"),
+        (HEADER + "2+2=,2+3=,4,5", Pair("2+2=", "2+3=", "4", "5"), "read as text"),
+        (
+            '{"clean": "a", "counterfactual": "b", "correct": 4, "incorrect": 5}',
+            Pair("a", "b", 4, 5),
+            "JSON numbers",
+        ),
+    ],
+)
+def test_every_guess_is_reported(load, text, pair, guess):
+    with pytest.warns(SteelyardWarning, match=guess):
+        pairs = load(text)
+    assert list(pairs) == [pair]
+    assert len(pairs.warnings) == 1
+
+
+def test_verbatim_guesses_nothing(load):
+    pairs = load(HEADER + "He walk,He talk,ed,s\n1 2 ,2 3 ,3,4", verbatim=True)
+    assert list(pairs) == [Pair("He walk", "He talk", "ed", "s"), Pair("1 2 ", "2 3 ", "3", "4")]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (HEADER + "a,b, c,", "line 2: 'incorrect' is missing"),
+        (HEADER + "[1 2],b,3,4", "one prompt is text and the other is token ids"),
+        (HEADER + "[1 2],[1 3],[3 4],4", "'correct' should be one token id"),
+        (
+            '{"clean": [1.5], "counterfactual": [1], "correct": 4, "incorrect": 5}',
+            "'clean' should be text or token ids",
+        ),
+        (
+            '{"clean": [1], "counterfactual": [2], "correct": true, "incorrect": 5}',
+            "'correct' should be",
+        ),
+    ],
+)
+def test_bad_rows(load, text, message):
+    with pytest.raises(SteelyardError, match=message):
+        load(text)
+
+
+def test_text_and_its_ids_are_the_same_pair(gpt2):
+    clean, other = ([50256, *gpt2.encode(text)] for text in ("I saw Rome in", "I saw Oslo in"))
+    ids = Pair(np.array(clean), torch.tensor(other), *gpt2.encode(" Italy Norway"))
+    text = Pair("I saw Rome in", "I saw Oslo in", " Italy today", " Norway")
+    one, two = tokenise(gpt2, Pairs.of([text, ids])).kept
+    assert one == two
+    assert one.start == 3
+
+
+@pytest.mark.parametrize(
+    ("pair", "message"),
+    [
+        (Pair([1, 50], [1, 2], 3, 4), "Pair 0: 'clean' has the token id 50.*0 to 49"),
+        (Pair([1, 3], [1, 2], -1, 4), "'correct' has the token id -1"),
+        (Pair([1] * 33, [2] * 33, 3, 4), "33 tokens.*at most 32"),
+        (Pair([], [], 3, 4), "no tokens"),
+        (Pair([1, 3], [1], 3, 4), "No pair is usable.*differ in length"),
+        (Pair([1, 3], [1, 2], 4, 4), "No pair is usable.*same token"),
+        (Pair([1, 3], [1, 3], 3, 4), "nothing to patch"),
+    ],
+)
+def test_pairs_that_the_model_cannot_run(llama, pair, message):
+    with pytest.raises(SteelyardError, match=message):
+        tokenise(llama, Pairs.of([pair]))
