@@ -47,6 +47,7 @@ FORMS = {
     },
     "json lines": "\r\n\r\n".join(LINES),
     "json lines in capitals": "\n".join(LINES).replace("home_town", "Home-Town"),
+    "markdown fence": f"```csv\n{CSV}```\n",
     "json array": json.dumps(RECORDS, indent=2),
     "indented objects": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
 }

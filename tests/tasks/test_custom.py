@@ -52,6 +52,7 @@ def test_rows_that_need_no_guess(load, text, pair):
     ("text", "pair", "guess"),
     [
         (HEADER + "Rome is in,Oslo is in,Italy,Norway", TEXT, "line 2: A space was put"),
+        (HEADER + "Rome\xa0is in,Oslo is in, Italy, Norway", TEXT, "No-break spaces"),
         (HEADER + "1 42 19,1 42 20,49,8", IDS, "read as token ids"),
         (HEADER + "2+2=,2+3=,4,5", Pair("2+2=", "2+3=", "4", "5"), "read as text"),
         (
@@ -77,15 +78,17 @@ def test_verbatim_guesses_nothing(load):
     ("text", "message"),
     [
         (HEADER + "a,b, c,", "line 2: 'incorrect' is missing"),
+        (HEADER + "[1 2],[1 3],4.9E+03,4", "'correct' should hold token ids"),
+        (HEADER + "[1 2],[1 3],n/a,4", "'correct' should hold token ids"),
         (HEADER + "[1 2],b,3,4", "one prompt is text and the other is token ids"),
         (HEADER + "[1 2],[1 3],[3 4],4", "'correct' should be one token id"),
         (
             '{"clean": [1.5], "counterfactual": [1], "correct": 4, "incorrect": 5}',
-            "'clean' should be text or token ids",
+            "'clean' should hold token ids",
         ),
         (
             '{"clean": [1], "counterfactual": [2], "correct": true, "incorrect": 5}',
-            "'correct' should be",
+            "'correct' should hold",
         ),
     ],
 )

@@ -49,6 +49,8 @@ def read_table(path: StrPath, columns: Columns) -> Table:
         raise SteelyardError(f"{file} is a workbook or an archive. Save it as CSV or JSON Lines.")
     else:
         text, encoding = decode(data, file)
+        if fenced := re.fullmatch(r"\s*```\w*(.*)```\s*", text, re.DOTALL):  # pasted from Markdown
+            text = fenced[1]
         if encoding == FALLBACK_ENCODING:
             notes.append(f"{file} is not UTF-8, so it was read as {encoding}.")
         is_json = (

@@ -25,7 +25,10 @@ _BARE = re.compile(rf"\s*({_IDS})\s*")
 _LETTER = r"[^\W\d_\u0e00-\u109f\u2e80-\U0010ffff]"
 _NEEDS_SPACE = re.compile(rf"{_LETTER}\d|(?:{_LETTER}|[\d.,;:!?]){_LETTER}")
 
+_SPACES = " \t\xa0"
+
 _GUESSES = {
+    "no-break space": "No-break spaces were read as plain ones. --verbatim keeps them.",
     "space": "A space was put before answers that would run into the prompt's last word. "
     "--verbatim takes them as written.",
     "bare ids": "Prompts that hold only numbers were read as token ids. Put ids in brackets, "
@@ -60,16 +63,16 @@ class _Reader:
         if isinstance(clean, str) != isinstance(counterfactual, str):
             raise row.error("one prompt is text and the other is token ids")
         correct, incorrect = (self._answer(row, name, clean) for name in ("correct", "incorrect"))
-        return Pair(
-            self._tidy(clean), self._tidy(counterfactual), correct, incorrect, where=row.where
-        )
+        clean, counterfactual = self._tidy(row, clean), self._tidy(row, counterfactual)
+        return Pair(clean, counterfactual, correct, incorrect, where=row.where)
 
-    def _tidy(self, prompt: str | list[int]) -> str | list[int]:
-        return (
-            prompt.strip(" \t\xa0").replace("\r\n", "\n")
-            if isinstance(prompt, str) and not self.verbatim
-            else prompt
-        )
+    def _tidy(self, row: Row, prompt: str | list[int]) -> str | list[int]:
+        if self.verbatim or not isinstance(prompt, str):
+            return prompt
+        prompt = prompt.strip(_SPACES).replace("\r\n", "\n")
+        if "\xa0" in prompt:
+            self.guesses.setdefault("no-break space", row.where)
+        return prompt.replace("\xa0", " ")
 
     def _prompt(self, row: Row, name: str) -> str | list[int]:
         column = _column(row, name)
@@ -92,17 +95,18 @@ class _Reader:
             if isinstance(prompt, str) and not isinstance(cell, list):
                 self.guesses.setdefault("numbers as ids", row.where)
             return _id(row, column)
+        if not isinstance(prompt, str):
+            # Beside ids, "4.9E+03" or "n/a" is a damaged id. Only " word" is surely text.
+            return cell if re.match(rf" {_LETTER}", cell) else _id(row, column)
         if self.verbatim:
             return cell
-        is_number = _BARE.fullmatch(cell)
-        if _BRACKETED.fullmatch(cell) or (is_number and not isinstance(prompt, str)):
+        if _BRACKETED.fullmatch(cell):
             return _id(row, column)
-        if is_number:
+        if _BARE.fullmatch(cell):
             self.guesses.setdefault("digits as text", row.where)
-        word = cell.strip(" \t\xa0")
-        ending = prompt[-1] if isinstance(prompt, str) else "a"
+        word, ending = cell.strip(_SPACES), prompt[-1]
         # Tokenizers attach a space to the word after it, so a prompt's last space moves here.
-        if cell[0] in " \xa0" or ending in " \xa0":
+        if cell[0] in _SPACES or ending in _SPACES:
             return " " + word
         if _NEEDS_SPACE.fullmatch(ending + word[0]):
             self.guesses.setdefault("space", row.where)
@@ -116,9 +120,10 @@ def _column(row: Row, name: str) -> str:
 
 def _ids(row: Row, column: str) -> list[int]:
     cell = row.require(column)
-    match = _BRACKETED.fullmatch(str(cell)) or _BARE.fullmatch(str(cell))
+    text = f"[{', '.join(map(str, cell))}]" if isinstance(cell, list) else str(cell)
+    match = _BRACKETED.fullmatch(text) or _BARE.fullmatch(text)
     if match is None:
-        raise row.error(f"{column!r} should be text or token ids, not {quote(cell)}")
+        raise row.error(f"{column!r} should hold token ids, not {quote(cell)}")
     return [int(float(number)) for number in re.findall(_ID, match[1])]
 
 
