@@ -37,7 +37,8 @@ def main() -> None:
     few, many = args.pairs
 
     print(
-        f"| Job | GB, {few:,} pairs | GB, {many:,} | Growth | ms a pair, {few:,} | ms a pair, {many:,} |"
+        f"| Job | GB, {few:,} pairs | GB, {many:,} | Growth "
+        f"| ms a pair, {few:,} | ms a pair, {many:,} |"
     )
     print("|---|---|---|---|---|---|")
     spawn = multiprocessing.get_context("spawn")

@@ -46,12 +46,16 @@ def test_gemmas_head_scores_by_finite_differences(tiny_folder, method):
         )
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
 @pytest.mark.parametrize("batch_size", [None, 100])
-def test_it_works_where_the_caller_has_switched_gradients_off(llama, mode, batch_size):
+def test_the_callers_torch_mode_changes_nothing(llama, mode, batch_size):
     wanted = discover(llama, tiny.pairs(), batch_size=batch_size).scores
     with mode():
-        found = discover(llama, tiny.pairs(), batch_size=batch_size).scores
+        found = discover(
+            steelyard.load_model(llama.name, device="cpu"), tiny.pairs(), batch_size=batch_size
+        ).scores
     assert torch.equal(found, wanted)
     assert all(parameter.grad is None for parameter in llama.module.parameters())
 

@@ -4,12 +4,13 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from dataclasses import replace
 
 import pytest
 import torch
 
-from steelyard import Result
-from steelyard.circuits import Circuit, Graph, discover, load_circuit, save_circuit
+from steelyard import Result, tasks
+from steelyard.circuits import Circuit, Graph, discover, evaluate, load_circuit, save_circuit
 from steelyard.models import ModelSpec
 from tests.support import tiny
 
@@ -49,6 +50,15 @@ def test_evaluate_prints_saves_and_can_be_repeated(cli, inputs, circuit_file, tm
     assert Result(**json.loads(again)) == result
 
 
+def test_changed_scores_have_no_command(llama, pairs_file, circuit_file):
+    pairs, circuit = tasks.load("custom", pairs_file), load_circuit(circuit_file)
+    assert str(circuit_file) in evaluate(llama, pairs, circuit_file).provenance.command
+    assert (
+        evaluate(llama, pairs, replace(circuit, scores=circuit.scores.abs())).provenance.command
+        is None
+    )
+
+
 def test_dropped_pairs_are_counted_and_stdout_stays_json(cli, inputs, circuit_file, pairs_file):
     with pairs_file.open("a") as file:
         file.write('{"clean": [1, 2], "counterfactual": [1], "correct": 3, "incorrect": 4}')
@@ -69,6 +79,9 @@ def test_dropped_pairs_are_counted_and_stdout_stays_json(cli, inputs, circuit_fi
         ("evaluate circuit.pt --out .", "it is a folder"),
         ("evaluate circuit.pt --out ./circuit.pt", "also reads or writes it"),
         ("evaluate circuit.pt --out a --report a", "also reads or writes it"),
+        ("evaluate circuit.pt --data . --out dev.jsonl", "also reads or writes it"),
+        ("evaluate circuit.pt --data ~results.csv", "no file or folder"),
+        (f"evaluate circuit.pt --model {'x' * 300}", "neither a folder nor a hub id"),
         ("evaluate circuit.pt --data absent.csv", "no file or folder"),
         ("evaluate circuit.pt --task ioi", "no column 'prompt'"),
         ("evaluate circuit.pt --selection best", "Unknown selection"),
@@ -88,6 +101,7 @@ def test_a_mistake_gets_one_line_before_the_weights_are_loaded(
     graph = Graph(2, 4, 24)
     save_circuit(Circuit(graph, torch.rand(graph.shape)), "other.pt")
     (tmp_path / "cut.pt").write_bytes(circuit_file.read_bytes()[:500])
+    (tmp_path / "dev.jsonl").write_text("{}")
     (tmp_path / "bert").mkdir()
     (tmp_path / "bert/config.json").write_text('{"model_type": "bert"}')
     verb, *rest = command.split()

@@ -48,6 +48,8 @@ FORMS = {
     "json lines": "\r\n\r\n".join(LINES),
     "json lines in capitals": "\n".join(LINES).replace("home_town", "Home-Town"),
     "markdown fence": f"```csv\n{CSV}```\n",
+    "joined in another order": 'name,home_town\nZoë,"Ghent, BE"\nHOME_TOWN,NAME\nOslo,"Al ""B"""',
+    "a separator after each row": 'name,home_town\nZoë,"Ghent, BE",\n"Al ""B""",Oslo,',
     "json array": json.dumps(RECORDS, indent=2),
     "indented objects": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
 }
@@ -106,6 +108,8 @@ def test_nested_fields(read, content):
         ('name,city\na,"b\nc,d\n', "line 2: .*quotation marks"),
         (f"{LINES[0]}\n{LINES[1][:-1]}\n{LINES[0]}", "line 2: not valid JSON"),
         (f"{LINES[0]}\n7", "line 2: expected a JSON object"),
+        ("name,city,note\nc,Ghent, BE,\na,b,", "line 2: there are more cells"),
+        ('name, city\n"Al" B, c', "line 2: .*quotation marks"),
         (b"PK\x03\x04...", "workbook"),
         (bytes(range(256)) * 3 + b"\0\0\0", "not text"),
     ],

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from steelyard import SteelyardError, load_model
+from steelyard.models import Packing
 from tests.support import tiny
 
 
@@ -117,3 +118,20 @@ def test_paths_that_hold_no_model(tmp_path):
 def test_text_needs_a_tokenizer(llama):
     with pytest.raises(SteelyardError, match="no tokenizer"):
         llama.encode_prompt("Hello")
+
+
+def test_a_fault_behind_gpt2s_logit_offset_is_caught_in_bfloat16(gpt2):
+    module = load_model(gpt2.name, dtype="bfloat16").module
+    for layer in module.transformer.h[5:11]:
+        layer.attn.c_proj.register_forward_hook(lambda part, inputs, output: output * 0)
+    with pytest.raises(SteelyardError, match="does not match"):
+        load_model(module)
+
+
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+def test_the_decoder_follows_an_update_of_the_weights(family):
+    model = load_model(tiny.build(family))
+    model.module.load_state_dict({name: 0.5 * x for name, x in model.module.state_dict().items()})
+    decoder = model.decoder
+    ours = decoder.logits(decoder.forward(decoder.context(Packing.of([[1, 7]], decoder.device))))
+    torch.testing.assert_close(ours[0], model.module(torch.tensor([[1, 7]])).logits[0, -1])

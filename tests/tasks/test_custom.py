@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from steelyard import SteelyardError, SteelyardWarning, tasks
+from steelyard import SteelyardError, SteelyardWarning, load_model, tasks
 from steelyard.tasks import Pair, Pairs
 from steelyard.tasks.tokens import tokenise
 
@@ -53,6 +53,12 @@ def test_rows_that_need_no_guess(load, text, pair):
     [
         (HEADER + "Rome is in,Oslo is in,Italy,Norway", TEXT, "line 2: A space was put"),
         (HEADER + "Rome\xa0is in,Oslo is in, Italy, Norway", TEXT, "No-break spaces"),
+        (
+            HEADER + "Al (a vet),Al (a cat),is,are",
+            Pair("Al (a vet)", "Al (a cat)", " is", " are"),
+            "space",
+        ),
+        (HEADER + 'A "no",A "yes",is,are', Pair('A "no"', 'A "yes"', " is", " are"), "space"),
         (HEADER + "1 42 19,1 42 20,49,8", IDS, "read as token ids"),
         (HEADER + "2+2=,2+3=,4,5", Pair("2+2=", "2+3=", "4", "5"), "read as text"),
         (
@@ -80,6 +86,10 @@ def test_verbatim_guesses_nothing(load):
         (HEADER + "a,b, c,", "line 2: 'incorrect' is missing"),
         (HEADER + "[1 2],[1 3],4.9E+03,4", "'correct' should hold token ids"),
         (HEADER + "[1 2],[1 3],n/a,4", "'correct' should hold token ids"),
+        (
+            '{"clean": "\\ud83d", "counterfactual": "b", "correct": " c", "incorrect": " d"}',
+            "line 1.*half",
+        ),
         (HEADER + "[1 2],b,3,4", "one prompt is text and the other is token ids"),
         (HEADER + "[1 2],[1 3],[3 4],4", "'correct' should be one token id"),
         (
@@ -101,7 +111,8 @@ def test_text_and_its_ids_are_the_same_pair(gpt2):
     clean, other = ([50256, *gpt2.encode(text)] for text in ("I saw Rome in", "I saw Oslo in"))
     ids = Pair(np.array(clean), torch.tensor(other), *gpt2.encode(" Italy Norway"))
     text = Pair("I saw Rome in", "I saw Oslo in", " Italy today", " Norway")
-    one, two = tokenise(gpt2, Pairs.of([text, ids])).kept
+    with pytest.warns(SteelyardWarning, match="In 1 of the pairs an answer has several tokens"):
+        one, two = tokenise(gpt2, Pairs.of([text, ids])).kept
     assert one == two
     assert one.start == 3
 
@@ -114,10 +125,28 @@ def test_text_and_its_ids_are_the_same_pair(gpt2):
         (Pair([1] * 33, [2] * 33, 3, 4), "33 tokens.*at most 32"),
         (Pair([], [], 3, 4), "no tokens"),
         (Pair([1, 3], [1], 3, 4), "No pair is usable.*differ in length"),
-        (Pair([1, 3], [1, 2], 4, 4), "No pair is usable.*same token"),
+        (Pair([1, 3], [1, 2], 4, 4), "every pair .*same token"),
         (Pair([1, 3], [1, 3], 3, 4), "nothing to patch"),
     ],
 )
 def test_pairs_that_the_model_cannot_run(llama, pair, message):
     with pytest.raises(SteelyardError, match=message):
         tokenise(llama, Pairs.of([pair]))
+
+
+def test_a_space_that_is_a_token_of_its_own_joins_the_prompts(load):
+    model = load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    with pytest.warns(SteelyardWarning, match="read as text"):
+        (pair,) = tokenise(model, load(HEADER + "2 + 2 = ,2 + 3 = ,4,5")).kept
+    decode = model.tokenizer.decode
+    assert [decode(pair.clean[1:]), decode(pair.correct), decode(pair.incorrect)] == [
+        "2 + 2 = ",
+        "4",
+        "5",
+    ]
+
+
+def test_tied_answers_are_kept_as_in_mib_with_a_warning(llama):
+    with pytest.warns(SteelyardWarning, match="In 1 of the pairs both answers"):
+        tokens = tokenise(llama, Pairs.of([Pair([1], [2], 3, 3), Pair([1], [2], 3, 4)]))
+    assert len(tokens.kept) == 2

@@ -154,3 +154,21 @@ def test_a_bad_row_names_its_line_and_field(tmp_path):
 def test_bad_arguments(arguments, message):
     with pytest.raises(SteelyardError, match=message):
         tasks.load(**{"task": "ioi", "data": "starter"} | arguments)
+
+
+def test_a_slice_keeps_its_label_and_gives_up_its_command():
+    pairs = tasks.load("ioi", "starter")[3:5]
+    assert (len(pairs), pairs.data, pairs.reloadable, pairs.options["limit"]) == (
+        2,
+        "starter",
+        False,
+        None,
+    )
+
+
+def test_a_file_that_only_has_the_official_name_is_exposed(tmp_path, monkeypatch):
+    (tmp_path / "mib-bench/ioi").mkdir(parents=True)
+    write(tmp_path / "mib-bench/ioi/test.json", generate("test", 3))
+    monkeypatch.setenv("STEELYARD_DATA", str(tmp_path))
+    with pytest.warns(SteelyardWarning, match="has 3 rows, and the official test split has 1,000"):
+        tasks.load("ioi", split="test")

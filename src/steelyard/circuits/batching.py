@@ -11,7 +11,7 @@ from steelyard.core.progress import Advance, track
 from steelyard.models.layers import wide
 from steelyard.models.memory import batch_budget
 from steelyard.models.model import Model
-from steelyard.models.workers import Checkpoint, n_workers, side_by_side
+from steelyard.models.workers import Checkpoint, default_modes, n_workers, side_by_side
 from steelyard.tasks.tokens import TokenPair
 
 T = TypeVar("T")
@@ -50,7 +50,8 @@ def map_batches(
             advance(share * _cost(batch))
 
         try:
-            return [(indices, work(batch, step))]
+            with default_modes(model.decoder.device):
+                return [(indices, work(batch, step))]
         except torch.OutOfMemoryError:
             if len(batch) == 1:
                 raise SteelyardError(

@@ -1,5 +1,6 @@
 """A score and a membership flag for each edge of a graph."""
 
+import hashlib
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -23,8 +24,8 @@ class Circuit:
     """bool [sources, receivers]. Evaluation ranks by `scores` and does not read this."""
     extras: dict[str, Tensor] = field(repr=False)
     """What a file says of nodes and neurons, under the keys of the `.pt` format."""
-    path: str | None
-    """The file that it was read from or first saved to."""
+    saved: tuple[str, str] | None = field(repr=False)
+    """The file that it was read from or first saved to, and its hash at that time."""
     discovery: Result | None = field(repr=False)
     """The record of the run that found it."""
 
@@ -33,8 +34,9 @@ class Circuit:
         graph: Graph,
         scores: Tensor,
         in_graph: Tensor | None = None,
+        *,
         extras: dict[str, Tensor] | None = None,
-        path: str | None = None,
+        saved: tuple[str, str] | None = None,
         discovery: Result | None = None,
     ) -> None:
         scores = torch.as_tensor(scores).detach().to("cpu", torch.float32)
@@ -56,9 +58,19 @@ class Circuit:
             scores=scores,
             in_graph=flags.to("cpu", torch.bool) & graph.real,
             extras=extras or {},
-            path=path,
+            saved=saved,
             discovery=discovery,
         )
+
+    @property
+    def hash(self) -> str:
+        """The SHA-256 of the scores."""
+        return hashlib.sha256(self.scores.numpy().tobytes()).hexdigest()
+
+    @property
+    def path(self) -> str | None:
+        """The file that holds these scores; None once they have been changed."""
+        return self.saved[0] if self.saved and self.saved[1] == self.hash else None
 
     @property
     def nodes_in_graph(self) -> Tensor:
@@ -71,7 +83,7 @@ class Circuit:
         return dict(zip(names, self.scores[self.in_graph].tolist(), strict=True))
 
     def top_n(self, n: int, *, absolute: bool = True, prune: bool = True) -> Self:
-        """The circuit of the `n` best edges, by magnitude or by signed score."""
+        """With the `n` best edges flagged, by magnitude or by signed score. All scores are kept."""
         return self._select(top_n_order, n, absolute, prune)
 
     def greedy(self, n: int, *, absolute: bool = True, prune: bool = True) -> Self:

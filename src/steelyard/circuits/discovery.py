@@ -78,10 +78,10 @@ def discover(
     require_at_least("batch size", batch_size, 1)
     if out is not None:
         check_destination(out)
-    pairs = Pairs.of(pairs)
+    graph, pairs = Graph.of(model), Pairs.of(pairs)
     tokens = tokenise(model, pairs)
     scores = METHODS[method](model, tokens.kept, Settings(steps, seed, batch_size, progress))
-    circuit = Circuit(Graph.of(model), scores)
+    circuit = Circuit(graph, scores)
     options = {
         "method": method,
         "steps": steps if method == "eap-ig-inputs" else None,
@@ -108,7 +108,9 @@ def discover(
     )
     if out is not None:
         save_circuit(circuit, out)
-    return replace(circuit, discovery=result, path=None if out is None else os.fspath(out))
+    return replace(
+        circuit, discovery=result, saved=None if out is None else (os.fspath(out), circuit.hash)
+    )
 
 
 def _attribute(
@@ -116,18 +118,16 @@ def _attribute(
 ) -> Tensor:
     graph = Graph.of(model)
     total = torch.zeros(graph.shape, dtype=torch.float64)
-    # Gradients are needed even if the caller has switched them off.
-    with torch.inference_mode(False):
-        for _, scores in map_batches(
-            model,
-            pairs,
-            partial(edge_scores, model.decoder, graph, path),
-            description="Scoring edges",
-            gradient_passes=len(path),
-            batch_size=settings.batch_size,
-            progress=settings.progress,
-        ):
-            total = total + scores.cpu()
+    for _, scores in map_batches(
+        model,
+        pairs,
+        partial(edge_scores, model.decoder, graph, path),
+        description="Scoring edges",
+        gradient_passes=len(path),
+        batch_size=settings.batch_size,
+        progress=settings.progress,
+    ):
+        total += scores.cpu()
     if not total.isfinite().all():
         raise SteelyardError("The model gave gradients that are not finite. Try --dtype float32.")
     return total / len(pairs)

@@ -1,6 +1,5 @@
 """Scoring a circuit: MIB's two faithfulness curves and their areas, from one run."""
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from functools import partial
 
@@ -10,11 +9,13 @@ import torch
 from steelyard.circuits import records
 from steelyard.circuits.batching import map_batches
 from steelyard.circuits.circuit import Circuit
+from steelyard.circuits.files import load_circuit
 from steelyard.circuits.graph import Graph
 from steelyard.circuits.patching import Plan, run_circuits
 from steelyard.circuits.scoring import CHANCE_CPR, SIZES, Curves, area, budgets, score_curves
 from steelyard.circuits.selection import ORDERINGS, as_mask
 from steelyard.core.errors import SteelyardError, choose, require_at_least, warn
+from steelyard.core.files import StrPath
 from steelyard.core.result import Result, choose_protocol
 from steelyard.models.model import Model
 from steelyard.tasks.pairs import Pair, Pairs
@@ -24,7 +25,7 @@ from steelyard.tasks.tokens import tokenise
 def evaluate(
     model: Model,
     pairs: Iterable[Pair],
-    circuit: Circuit,
+    circuit: Circuit | StrPath,
     *,
     selection: str = "top-n",
     seed: int = 0,
@@ -35,6 +36,7 @@ def evaluate(
     """Cut a circuit's scores at ten sizes, by sign and by magnitude, and run each under patching.
 
     Args:
+        circuit: a Circuit or its file. Its scores are read, and its flags are not.
         selection: `top-n`, as on the leaderboard, or `greedy`.
         seed: of the resampling behind the intervals.
         batch_size: in pairs; by default, what memory allows. It does not change the scores.
@@ -44,6 +46,7 @@ def evaluate(
     require_at_least("seed", seed, 0)
     require_at_least("batch size", batch_size, 1)
     graph = Graph.of(model)
+    circuit = circuit if isinstance(circuit, Circuit) else load_circuit(circuit)
     check_circuit(circuit, graph, model.name)
     pairs = Pairs.of(pairs)
     tokens = tokenise(model, pairs)
@@ -77,7 +80,7 @@ def evaluate(
                 "empty": found.empty.model_dump(),
             },
             "n_edges": graph.n_edges,
-            "circuit_hash": hashlib.sha256(circuit.scores.numpy().tobytes()).hexdigest(),
+            "circuit_hash": circuit.hash,
             "strongest_edges": records.strongest_edges(circuit),
             "pairs": tokens.counts(),
             "warnings": [*tokens.warnings, *map(warn, _doubts(circuit, found))],

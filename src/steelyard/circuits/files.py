@@ -18,7 +18,14 @@ from torch import Tensor
 from steelyard.circuits.circuit import Circuit
 from steelyard.circuits.graph import LOGITS, Graph
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.files import StrPath, check_writable, decode, read_bytes, write_atomically
+from steelyard.core.files import (
+    StrPath,
+    as_path,
+    check_writable,
+    decode,
+    read_bytes,
+    write_atomically,
+)
 
 MAX_MB = 1024
 MAX_CELLS = 2**27  # sources x receivers, or sources x width; Llama-3.1-70B has 80 million
@@ -34,14 +41,14 @@ _NODE_FIELDS: dict[str, tuple[str, torch.dtype, float]] = {
 
 def load_circuit(path: StrPath) -> Circuit:
     """Read a circuit file. The content decides the format, and nothing in it is executed."""
-    file = Path(path).expanduser()
+    file = as_path(path)
     data = read_bytes(file, limit_mb=MAX_MB)
     text = None if data.startswith((b"PK", b"\x80")) else decode(data, file)[0]
     try:
         circuit = _from_tensors(_unpickle(data)) if text is None else _from_json(_parse(text))
     except SteelyardError as error:
         raise SteelyardError(f"{path}: {error}") from error
-    return replace(circuit, path=os.fspath(path))
+    return replace(circuit, saved=(os.fspath(path), circuit.hash))
 
 
 def save_circuit(circuit: Circuit, path: StrPath) -> None:
@@ -145,7 +152,7 @@ def _from_json(value: Any) -> Circuit:
         list(edges.values()), dtype=values.dtype
     ).view(-1, 2)
     extras = _nodes_from_json(graph, _mapping(record.get("nodes", {}), "'nodes'"))
-    return Circuit(graph, values[..., 0], values[..., 1], extras)
+    return Circuit(graph, values[..., 0], values[..., 1], extras=extras)
 
 
 def _nodes_from_json(graph: Graph, nodes: dict[str, Any]) -> dict[str, Tensor]:
@@ -210,7 +217,7 @@ def _from_tensors(value: Any) -> Circuit:
         if record.get(key) is not None
     }
     scores = tensor("edges_scores", graph.shape, torch.float32)
-    return Circuit(graph, scores, tensor("edges_in_graph", graph.shape, torch.bool), extras)
+    return Circuit(graph, scores, tensor("edges_in_graph", graph.shape, torch.bool), extras=extras)
 
 
 def _node_shape(graph: Graph, key: str) -> tuple[int, ...]:

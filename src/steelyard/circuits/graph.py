@@ -31,6 +31,8 @@ class Graph:
 
     @classmethod
     def of(cls, model: "Model") -> Self:
+        if not hasattr(model, "decoder"):
+            raise SteelyardError("Pass the model through steelyard.load_model first.")
         return cls.from_config(model.module.config)
 
     @classmethod

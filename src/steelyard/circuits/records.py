@@ -49,7 +49,7 @@ def provenance(
         "device": device,
     }
     command = None
-    if words is not None and pairs.data is not None and model.reloadable:
+    if words is not None and pairs.reloadable and model.reloadable:
         command = shlex.join(["steelyard", "circuits", *words, *_arguments(flags)])
     return Provenance(
         model=model.name,

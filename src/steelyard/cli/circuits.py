@@ -42,7 +42,7 @@ def discover(
 
     Without --limit, it uses the first 100 official or starter pairs, or all of your own.
     """
-    check_outputs([out, report], [data])
+    check_outputs([out, report], tasks.local_files(data))
     from steelyard.circuits.jobs import discover_to_file
     from steelyard.cli.output import show
 
@@ -94,7 +94,7 @@ def evaluate(
     report: o.Report = None,
 ) -> None:
     """Measure a circuit's CPR and CMD under patching, with intervals."""
-    check_outputs([out, report], [file, data])
+    check_outputs([out, report], [file, *tasks.local_files(data)])
     from steelyard.circuits.jobs import evaluate_file
     from steelyard.cli.output import show
 

@@ -42,6 +42,7 @@ def demo(
     dtype: o.Dtype = "float32",
     limit: o.Limit = defaults.DEMO_PAIRS,
     seed: o.Seed = 0,
+    protocol: o.Protocol = "corrected",
     as_json: o.Json = False,
     out: o.Out = None,
     report: o.Report = Path(defaults.DEMO_REPORT),
@@ -49,10 +50,14 @@ def demo(
     """Find a circuit on starter IOI, score it beside a random one, and write a report."""
     check_outputs([out, report])
     from steelyard.cli.output import show
+    from steelyard.core.result import choose_protocol
 
+    protocol = choose_protocol(protocol)
     note(f"Loading {model}")
     loaded = steelyard.load_model(model, revision=revision, device=device, dtype=dtype)
-    result = steelyard.app.run_demo(loaded, limit=limit or defaults.DEMO_PAIRS, seed=seed)
+    result = steelyard.app.run_demo(
+        loaded, limit=limit or defaults.DEMO_PAIRS, seed=seed, protocol=protocol
+    )
     show(result, steelyard.circuits.view(result), as_json=as_json, out=out, report=report)
 
 

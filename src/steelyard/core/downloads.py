@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from steelyard.core.errors import DownloadError, SteelyardError, first_line
-from steelyard.core.files import write_atomically
+from steelyard.core.files import as_path, write_atomically
 
 DATA_VARIABLE = "STEELYARD_DATA"
 
@@ -98,7 +98,7 @@ class WebFile:
 
 def data_folder() -> Path | None:
     value = os.environ.get(DATA_VARIABLE)
-    return Path(value).expanduser() if value else None
+    return as_path(value) if value else None
 
 
 def locate(file: RemoteFile) -> Path | None:

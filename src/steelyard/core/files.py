@@ -23,6 +23,16 @@ _MARKS = (
 FALLBACK_ENCODING = "Windows-1252"
 
 
+def as_path(path: StrPath) -> Path:
+    """With `~` expanded, unless it only begins a file's name."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for those)
+
+
+def is_folder(path: Path) -> bool:
+    """False, not an error, for a name that no file could have."""
+    return os.path.isdir(path)  # noqa: PTH112
+
+
 def read_bytes(path: Path, *, limit_mb: int) -> bytes:
     limit = limit_mb * 2**20
     try:
@@ -57,7 +67,7 @@ def decode(data: bytes, path: Path) -> tuple[str, str]:
 
 def check_writable(path: StrPath) -> None:
     """Fail now rather than after the work whose output goes to `path`."""
-    target = Path(path).expanduser()
+    target = as_path(path)
     with _explained(path):
         if target.is_dir():
             raise SteelyardError(f"Cannot write {path}: it is a folder. Give a file name.")
@@ -65,19 +75,20 @@ def check_writable(path: StrPath) -> None:
             raise SteelyardError(f"Cannot write {path}: the file is read-only.")
         if _is_stream(target):
             return
-        if not target.resolve().parent.is_dir():
+        folder = Path(os.path.realpath(target)).parent
+        if not folder.is_dir():
             raise SteelyardError(f"Cannot write {path}: there is no folder {target.parent}.")
-        tempfile.TemporaryFile(dir=target.resolve().parent).close()
+        tempfile.TemporaryFile(dir=folder).close()
 
 
 def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath] = ()) -> None:
     """Each output can be written, and would overwrite neither an input nor another output."""
-    taken = {os.path.realpath(Path(path).expanduser()) for path in inputs}
+    taken = {os.path.realpath(as_path(path)) for path in inputs}
     for path in outputs:
         if path is None:
             continue
         check_writable(path)
-        target = os.path.realpath(Path(path).expanduser())
+        target = os.path.realpath(as_path(path))
         if target in taken:
             raise SteelyardError(f"Cannot write {path}: this command also reads or writes it.")
         taken.add(target)
@@ -86,13 +97,13 @@ def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath] =
 def write_atomically(path: StrPath, data: bytes | str) -> None:
     """Replace `path` in one step, so that an interrupted write leaves the old file whole."""
     check_writable(path)
-    target = Path(path).expanduser()
+    target = as_path(path)
     content = data.encode(errors="backslashreplace") if isinstance(data, str) else data
     with _explained(path):
         if _is_stream(target):
             target.write_bytes(content)
             return
-        target = target.resolve()
+        target = Path(os.path.realpath(target))
         draft = target.with_name(f".steelyard-{secrets.token_hex(8)}.part")
         try:
             with draft.open("xb") as file:

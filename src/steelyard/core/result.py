@@ -3,13 +3,12 @@
 import json
 import platform
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from typing import Any, Literal, Self, cast, get_args
 
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from steelyard.core.errors import SteelyardError, choose
-from steelyard.core.files import StrPath, decode, read_bytes, write_atomically
+from steelyard.core.files import StrPath, as_path, decode, read_bytes, write_atomically
 
 FORMAT = 1
 MAX_MB = 512
@@ -77,7 +76,7 @@ class Result(BaseModel):
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        file = Path(path).expanduser()
+        file = as_path(path)
         text, _ = decode(read_bytes(file, limit_mb=MAX_MB), file)
         try:
             record = json.loads(text)

@@ -11,7 +11,7 @@ from typing import Any
 from steelyard.core.errors import SteelyardError, quote
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def column_key(name: str) -> str:
     """What is left of a column's name once case, spacing and punctuation are set aside."""
     return ".".join(re.sub(r"[\W_]+", "", part) for part in name.casefold().split("."))

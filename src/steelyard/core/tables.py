@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.core.errors import SteelyardError, first_line, quote
-from steelyard.core.files import FALLBACK_ENCODING, StrPath, decode, read_bytes
+from steelyard.core.files import FALLBACK_ENCODING, StrPath, as_path, decode, read_bytes
 from steelyard.core.rows import Row, column_key, is_blank
 
 MAX_MB = 256
@@ -40,7 +40,7 @@ def read_table(path: StrPath, columns: Columns) -> Table:
     The header of delimited text is the first row that names all of `columns`, which also settles
     the separator. Rows above it and blank rows are passed over.
     """
-    file = Path(path).expanduser()
+    file = as_path(path)
     data = read_bytes(file, limit_mb=MAX_MB)
     notes = []
     if data.startswith(b"PAR1"):
@@ -133,14 +133,12 @@ def _delimited_records(text: str, file: Path, columns: Columns, header: _Header 
             default=[],
         )
         raise _missing_columns(file, nearest, columns)
-    named = [i for i, name in enumerate(header.names) if name.strip()]
-    keys = _keys((header.names[i] for i in named), f"{file}, line {header.line + 1}")
+    named = _named(header.names, f"{file}, line {header.line + 1}")
     lines = islice(io.StringIO(text, newline=""), header.line + 1, None)
     # Where the header has a space after each separator, the cells have one too.
-    padded = all(header.names[i].startswith(" ") for i in named[1:])
-    reader = csv.reader(
-        lines, delimiter=header.separator, skipinitialspace=padded, strict=not padded
-    )
+    padded = all(name.startswith(" ") for name in header.names[1:] if name.strip())
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=padded, strict=True)
+    first_of: dict[bool, str] = {}  # the first row that is wider than the header, and that is not
     while True:
         place = f"line {header.line + reader.line_num + 2}"
         try:
@@ -149,15 +147,25 @@ def _delimited_records(text: str, file: Path, columns: Columns, header: _Header 
             return
         except csv.Error as error:
             raise SteelyardError(f"{file}, {place}: {error}. Check its quotation marks.") from error
-        if any(cell.strip() for cell in cells[named[-1] + 1 :]):
+        if all(map(is_blank, cells)):
+            continue
+        if not _missing(cells, columns):  # where two files were joined
+            named = _named(cells, f"{file}, {place}")
+            continue
+        # Blank cells past the header are harmless on every row; on a few, the cells have shifted.
+        first_of.setdefault(len(cells) > len(header.names), place)
+        if len(first_of) == 2 or not all(map(is_blank, cells[max(named.values()) + 1 :])):
             raise SteelyardError(
-                f"{file}, {place}: there are more cells than the header has names. "
-                f"Put quotation marks around text that holds {header.separator!r}."
+                f"{file}, {first_of.get(True, place)}: there are more cells than the header has "
+                f"names. Put quotation marks around text that holds {header.separator!r}."
             )
-        record = {key: cells[i] for key, i in zip(keys, named, strict=True) if i < len(cells)}
-        # Joined files repeat their header.
-        if list(record.values()) != [header.names[i] for i in named]:
-            yield place, record
+        yield place, {key: cells[i] for key, i in named.items() if i < len(cells)}
+
+
+def _named(names: Sequence[str], where: str) -> dict[str, int]:
+    """The place of each column that has a name."""
+    places = [i for i, name in enumerate(names) if name.strip()]
+    return dict(zip(_keys((names[i] for i in places), where), places, strict=True))
 
 
 def _json_records(text: str, file: Path) -> _Records:

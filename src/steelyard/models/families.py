@@ -1,4 +1,4 @@
-"""Where each model family keeps the parts of a Decoder. Matrices are shared, never copied."""
+"""Where each model family keeps the parts of a Decoder. Weights are shared, never copied."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +10,7 @@ from transformers.activations import ACT2FN
 from steelyard.core.errors import SteelyardError
 from steelyard.models.attention import Attention
 from steelyard.models.decoder import Block, Decoder
-from steelyard.models.layers import MLP, Linear, Norm, gelu_tanh, wide
+from steelyard.models.layers import MLP, Linear, Norm, gelu_tanh
 
 Family = Callable[[Any], Decoder]
 """Describes a transformers model with a language-modelling head."""
@@ -58,8 +58,7 @@ def llama(model: Any) -> Decoder:
 
 def gemma2(model: Any) -> Decoder:
     def norm(module: Any) -> Norm:
-        offset = module.weight.detach()
-        return Norm(1 + offset.to(wide(offset.dtype)), None, module.eps, centred=False)
+        return Norm(module.weight.detach(), None, module.eps, centred=False, offset=1.0)
 
     config = model.config
     decoder = _rotary_decoder(model, norm, config.hidden_activation)

@@ -44,10 +44,16 @@ class Linear:
 class Norm:
     """LayerNorm if `centred`, else RMSNorm."""
 
-    gain: Tensor  # [d_model]
+    weight: Tensor  # [d_model]
     bias: Tensor | None  # [d_model]
     eps: float
     centred: bool
+    offset: float = 0.0
+    """Gemma stores its gains less one."""
+
+    @property
+    def gain(self) -> Tensor:
+        return self.weight.to(wide(self.weight.dtype)) + self.offset if self.offset else self.weight
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.centred:

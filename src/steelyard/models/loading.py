@@ -15,8 +15,8 @@ import transformers
 from huggingface_hub.errors import GatedRepoError, HFValidationError
 
 from steelyard.core.downloads import explain
-from steelyard.core.errors import DownloadError, SteelyardError, choose, first_line
-from steelyard.core.files import StrPath
+from steelyard.core.errors import DownloadError, SteelyardError, choose, first_line, quote
+from steelyard.core.files import StrPath, as_path, is_folder
 from steelyard.models.check import check_forward
 from steelyard.models.families import family_of
 from steelyard.models.model import Model
@@ -44,8 +44,11 @@ class ModelSpec:
             family_of(record.get("model_type"), self.name)
             if record.get("quantization_config"):
                 raise SteelyardError(f"{self.name} is quantised; Steelyard needs plain weights.")
-            return transformers.AutoConfig.from_pretrained(self._config_file.parent)
+            return transformers.AutoConfig.from_pretrained(
+                self._config_file.parent, trust_remote_code=False
+            )
 
+    @torch.inference_mode(False)  # weights made in that mode could never pass a gradient on
     def load(self) -> Model:
         device, dtype, config = _device(self.device), _dtype(self.dtype), self.check()
         # A snapshot in the hub's cache is named for its commit.
@@ -53,7 +56,12 @@ class ModelSpec:
         source = self._folder or self.name
         with self._explained(), _quiet_transformers():
             loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                source, config=config, revision=commit, dtype=dtype, output_loading_info=True
+                source,
+                config=config,
+                revision=commit,
+                dtype=dtype,
+                output_loading_info=True,
+                trust_remote_code=False,
             )
             module, report = loaded
             if missing := sorted(report["missing_keys"]):
@@ -67,10 +75,10 @@ class ModelSpec:
 
     @cached_property
     def _folder(self) -> Path | None:
-        path = Path(self.name).expanduser()
-        if path.is_file():
+        path = as_path(self.name)
+        if os.path.lexists(path) and not is_folder(path):
             raise SteelyardError(f"{self.name} is a file. Name the model's folder.")
-        return path if path.is_dir() else None
+        return path if is_folder(path) else None
 
     @cached_property
     def _config_file(self) -> Path:
@@ -88,7 +96,9 @@ class ModelSpec:
         # Given no files, transformers makes up an empty tokenizer rather than failing.
         if self._folder and not any((self._folder / name).exists() for name in _TOKENIZER_FILES):
             return None
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, revision=commit)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source, revision=commit, trust_remote_code=False
+        )
         return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
 
     @contextmanager
@@ -102,7 +112,9 @@ class ModelSpec:
 
     def _failure(self, error: Exception) -> SteelyardError:
         if isinstance(error, HFValidationError):
-            return SteelyardError(f"The model {self.name!r} is neither a folder nor a hub id.")
+            return SteelyardError(
+                f"The model {quote(self.name, 200)} is neither a folder nor a hub id."
+            )
         if isinstance(error, torch.OutOfMemoryError):
             return SteelyardError(f"{self.name} does not fit the device. Try --dtype bfloat16.")
         if self._folder:
@@ -153,6 +165,8 @@ def _checked(name: str, module: Any, tokenizer: Any, **origin: Any) -> Model:
         raise SteelyardError(f"{name} has no language-modelling head. Use AutoModelForCausalLM.")
     if len({parameter.device for parameter in module.parameters()}) > 1:
         raise SteelyardError(f"{name} is spread over several devices; Steelyard runs on one.")
+    if any(".lora_" in key for key, _ in module.named_parameters()):
+        raise SteelyardError(f"{name} has an adapter. Merge it into the weights first.")
     model = Model(name, family(module), module, tokenizer, **origin)
     check_forward(model)
     return model

@@ -23,7 +23,7 @@ _BRACKETED = re.compile(rf"\s*\[\s*({_IDS})\s*\]\s*")
 _BARE = re.compile(rf"\s*({_IDS})\s*")
 # Scripts that put spaces between words all lie below the CJK blocks; Thai to Myanmar do not.
 _LETTER = r"[^\W\d_\u0e00-\u109f\u2e80-\U0010ffff]"
-_NEEDS_SPACE = re.compile(rf"{_LETTER}\d|(?:{_LETTER}|[\d.,;:!?]){_LETTER}")
+_NEEDS_SPACE = re.compile(rf"{_LETTER}\d|(?:{_LETTER}|[\d.,;:!?%)\]}}\u201d]){_LETTER}")
 
 _SPACES = " \t\xa0"
 
@@ -108,6 +108,8 @@ class _Reader:
         # Tokenizers attach a space to the word after it, so a prompt's last space moves here.
         if cell[0] in _SPACES or ending in _SPACES:
             return " " + word
+        if ending == '"' and prompt.count('"') % 2 == 0:
+            ending = "\u201d"  # it closes a quotation
         if _NEEDS_SPACE.fullmatch(ending + word[0]):
             self.guesses.setdefault("space", row.where)
             return " " + word

@@ -34,6 +34,7 @@ TASK = Task(
     to_pairs=to_pairs,
     counterfactuals=tuple(ioi_starter.COUNTERFACTUALS),
     official={split: HubFile(_REPO, _COMMIT, name) for split, name in _FILES.items()},
+    official_rows={"train": 10_000, "validation": 10_000, "test": 1000},
     starter=ioi_starter.generate,
     credit="MIB (Mueller et al., 2025), MIT licence",
 )

@@ -6,7 +6,7 @@ from pathlib import Path
 from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.downloads import fetch
 from steelyard.core.errors import SteelyardError, choose, require_at_least, warn
-from steelyard.core.files import StrPath
+from steelyard.core.files import StrPath, as_path, is_folder
 from steelyard.core.rows import Row, column_key
 from steelyard.core.tables import SUFFIXES, Table, read_table
 from steelyard.tasks import custom, ioi
@@ -48,13 +48,15 @@ def load(
     if isinstance(data, str) and data in BUILT_IN_DATA:
         tables, used_split = [_built_in(name, data, split)], split
     else:
-        path = Path(source).expanduser()
+        path = as_path(source)
         source = f"./{source}" if source in BUILT_IN_DATA else source
         if not source or not os.path.lexists(path):
             raise SteelyardError(
                 f"There is no file or folder {source!r}. The data is official, starter or a path."
             )
-        files, used_split = (_split_files(path, split), split) if path.is_dir() else ([path], None)
+        files, used_split = (
+            (_split_files(path, split), split) if is_folder(path) else ([path], None)
+        )
         tables = [read_table(file, TASKS[name].columns) for file in files]
 
     rows = [row for table in tables for row in table.rows]
@@ -68,6 +70,7 @@ def load(
         data=source,
         split=used_split,
         options={"limit": cut, "counterfactual": counterfactual, "verbatim": verbatim},
+        reloadable=True,
         warnings=tuple(map(warn, notes)),
     )
 
@@ -84,7 +87,14 @@ def _counterfactual(task: str, name: str | None) -> str | None:
 def _built_in(name: str, data: str, split: str) -> Table:
     task = TASKS[name]
     if data == "official" and task.official:
-        return read_table(fetch(task.official[split]), task.columns)
+        path = fetch(task.official[split])
+        table = read_table(path, task.columns)
+        if len(table.rows) != task.official_rows[split]:
+            table.notes.append(
+                f"{path} has {len(table.rows):,} rows, and the official {split} split has "
+                f"{task.official_rows[split]:,}. These scores are not official ones."
+            )
+        return table
     if data == "starter" and task.starter:
         rows = [
             Row(f"starter {split}, row {number}", {column_key(k): v for k, v in record.items()})
@@ -96,16 +106,27 @@ def _built_in(name: str, data: str, split: str) -> Table:
     )
 
 
-def _split_files(folder: Path, split: str) -> list[Path]:
-    """`dev.json`, `validation.csv`, or shards such as `data/validation-00000-of-00002.parquet`."""
+def local_files(data: StrPath) -> list[Path]:
+    """The user's files that `data` stands for, in any split."""
+    path = as_path(data)
+    if not is_folder(path):
+        return [path]
+    return [file for split in SPLITS for files in _candidates(path, split) for file in files]
+
+
+def _candidates(folder: Path, split: str) -> tuple[list[Path], list[Path]]:
+    """Files such as `dev.json`, and shards such as `data/validation-00000-of-00002.parquet`."""
     names = [split, *(alias for alias, full in _SPLIT_ALIASES.items() if full == split)]
-    tables = sorted(
-        path
-        for path in (*folder.glob("*"), *folder.glob("data/*"))
-        if path.suffix.lower() in SUFFIXES
+    paths = sorted((*folder.glob("*"), *folder.glob("data/*")))
+    tables = [path for path in paths if path.suffix.lower() in SUFFIXES]
+    return (
+        [path for path in tables if path.stem.lower() in names],
+        [path for path in tables if path.match(f"{split}-[0-9]*-of-[0-9]*")],
     )
-    whole = [path for path in tables if path.stem.lower() in names]
-    shards = [path for path in tables if path.match(f"{split}-[0-9]*-of-[0-9]*")]
+
+
+def _split_files(folder: Path, split: str) -> list[Path]:
+    whole, shards = _candidates(folder, split)
     if len(whole) + bool(shards) > 1:
         found = ", ".join(path.name for path in whole + shards)
         raise SteelyardError(f"{folder} has several {split} files ({found}). Name one of them.")

@@ -1,6 +1,7 @@
 """A task as the circuit track sees it: prompts, their counterfactuals and two answers each."""
 
 import operator
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, overload
@@ -22,17 +23,20 @@ class Pair:
     """The file and the line, for messages."""
 
     def __post_init__(self) -> None:
+        where = self.where or "A pair"
         # Plain ints, whether the ids came in a list, an array or a tensor.
         for name in ("clean", "counterfactual", "correct", "incorrect"):
             value = getattr(self, name)
             if isinstance(value, str):
+                if re.search("[\ud800-\udfff]", value):
+                    raise SteelyardError(f"{where}: {name!r} holds half of a character.")
                 continue
             try:
                 is_answer = name.endswith("correct")
                 ids = operator.index(value) if is_answer else tuple(map(operator.index, value))
             except TypeError:
                 raise SteelyardError(
-                    f"A pair's {name!r} should be text or token ids, not {quote(value)}."
+                    f"{where}: {name!r} should be text or token ids, not {quote(value)}."
                 ) from None
             object.__setattr__(self, name, ids)
 
@@ -47,15 +51,24 @@ class Pairs(Sequence[Pair]):
     before it takes the first N, so one of these steps in for each pair that is dropped."""
     task: str = "custom"
     data: str | None = None
-    """`official`, `starter` or a path; None for pairs that cannot be loaded again by name."""
+    """`official`, `starter` or a path; None for pairs that were made in memory."""
     split: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     """The other arguments of `load` that chose these pairs."""
+    reloadable: bool = False
+    """Whether `load` would give exactly these pairs again."""
     warnings: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, pairs: Iterable[Pair]) -> Self:
-        return pairs if isinstance(pairs, cls) else cls(tuple(pairs))
+        if isinstance(pairs, cls):
+            return pairs
+        items = tuple(pairs)
+        if not all(isinstance(item, Pair) for item in items):
+            raise SteelyardError(
+                "Pairs come from steelyard.tasks.load, or are steelyard.tasks.Pair."
+            )
+        return cls(items)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -66,5 +79,8 @@ class Pairs(Sequence[Pair]):
     def __getitem__(self, index: slice) -> Self: ...
     def __getitem__(self, index: int | slice) -> Pair | Self:
         if isinstance(index, slice):
-            return replace(self, items=self.items[index], reserve=(), data=None)
+            options = self.options | {"limit": None}
+            return replace(
+                self, items=self.items[index], reserve=(), options=options, reloadable=False
+            )
         return self.items[index]

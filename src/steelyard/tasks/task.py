@@ -24,7 +24,8 @@ class Task:
     counterfactuals: Sequence[str] = ()
     """The kinds that a row holds; the first is the benchmark's."""
     official: Mapping[str, RemoteFile] = field(default_factory=dict)
-    """By split."""
+    official_rows: Mapping[str, int] = field(default_factory=dict)
+    """Both by split. The count exposes a file that only has the official name."""
     starter: Callable[[str], list[dict[str, Any]]] | None = None
     """Makes a split's rows in the official layout."""
     credit: str = ""

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,7 +15,6 @@ if TYPE_CHECKING:
 _REASONS = {
     "unequal_length": "the two prompts differ in length",
     "unequal_name_length": "the names differ in length",
-    "same_answer_token": "both answers begin with the same token",
 }
 
 
@@ -60,40 +58,67 @@ def tokenise(model: "Model", pairs: Pairs) -> TokenPairs:
         raise SteelyardError("There are no pairs to run.")
     kept: list[TokenPair] = []
     dropped: dict[str, list[int]] = {}
-    encode = cache(model.encode)  # the same few names and answers come again and again
+    n_cut = 0
+    n_tokens = cache(
+        lambda text: len(model.encode(text))
+    )  # the same few names come again and again
     for index, pair in enumerate((*pairs.items, *pairs.reserve)):
         if len(kept) == len(pairs):
             break
-        tokens = _encode(model, encode, pair, pair.where or f"Pair {index}")
-        if len({len(encode(text)) for text in pair.alike}) > 1:
+        clean, counterfactual, correct, incorrect = _encode(
+            model, pair, pair.where or f"Pair {index}"
+        )
+        if len(set(map(n_tokens, pair.alike))) > 1:
             dropped.setdefault("unequal_name_length", []).append(index)
-        elif len(tokens.clean) != len(tokens.counterfactual):
+        elif len(clean) != len(counterfactual):
             dropped.setdefault("unequal_length", []).append(index)
-        elif tokens.correct == tokens.incorrect:
-            dropped.setdefault("same_answer_token", []).append(index)
         else:
-            kept.append(tokens)
+            kept.append(TokenPair(tuple(clean), tuple(counterfactual), correct[0], incorrect[0]))
+            n_cut += len(correct) > 1 or len(incorrect) > 1
 
     reasons = "; ".join(f"in {len(rows)}, {_REASONS[reason]}" for reason, rows in dropped.items())
+    n_tied = sum(pair.correct == pair.incorrect for pair in kept)
     if not kept:
         raise SteelyardError(f"No pair is usable in the tokens of {model.name}: {reasons}.")
+    if n_tied == len(kept):
+        raise SteelyardError("In every pair both answers begin with the same token.")
     if all(pair.clean == pair.counterfactual for pair in kept):
         raise SteelyardError(
             "Every counterfactual equals its prompt, so there is nothing to patch."
         )
-    result = TokenPairs(kept, dropped, list(pairs.warnings))
-    if dropped:
-        note = "Dropped {dropped} of {total} pairs".format_map(result.counts())
-        result.warnings.append(warn(f"{note}: {reasons}."))
-    return result
+    n_dropped = sum(map(len, dropped.values()))
+    notes = (
+        (n_dropped, f"Dropped {n_dropped} of {len(kept) + n_dropped} pairs: {reasons}."),
+        (n_cut, f"In {n_cut} of the pairs an answer has several tokens; only its first is scored."),
+        (n_tied, f"In {n_tied} of the pairs both answers begin with the same token and score 0."),
+    )
+    return TokenPairs(kept, dropped, [*pairs.warnings, *(warn(text) for n, text in notes if n)])
 
 
-def _encode(
-    model: "Model", encode: Callable[[str], list[int]], pair: Pair, where: str
-) -> TokenPair:
+def _encode(model: "Model", pair: Pair, where: str) -> list[list[int]]:
+    """The tokens of the two prompts and of the two answers."""
+    clean, counterfactual = (
+        model.encode_prompt(prompt) if isinstance(prompt, str) else list(prompt)
+        for prompt in (pair.clean, pair.counterfactual)
+    )
+
+    def answer(value: str | int) -> list[int]:
+        if not isinstance(value, str):
+            return [value]
+        # After its prompt, since some tokenizers put a space before any text that stands alone.
+        whole = model.encode_prompt(pair.clean + value) if isinstance(pair.clean, str) else []
+        return whole[len(clean) :] if whole[: len(clean)] == clean else model.encode(value)
+
+    correct, incorrect = answer(pair.correct), answer(pair.incorrect)
+    # Some tokenizers make a token of the space before a number. The choice comes after it.
+    is_shared = min(len(correct), len(incorrect)) > 1 and correct[0] == incorrect[0]
+    if is_shared and not model.tokenizer.decode(correct[:1]).strip():
+        clean.append(correct.pop(0))
+        counterfactual.append(incorrect.pop(0))
+
     vocabulary, max_length = len(model.decoder.embedding), model.decoder.max_length
-
-    def checked(name: str, tokens: Sequence[int]) -> tuple[int, ...]:
+    parts = [clean, counterfactual, correct, incorrect]
+    for name, tokens in zip(TokenPair._fields, parts, strict=True):
         if not tokens:
             raise SteelyardError(f"{where}: {name!r} has no tokens.")
         if len(tokens) > max_length:
@@ -101,23 +126,9 @@ def _encode(
                 f"{where}: {name!r} has {len(tokens):,} tokens, and {model.name} takes at most "
                 f"{max_length:,}."
             )
-        for token in tokens:
-            if not 0 <= token < vocabulary:
-                raise SteelyardError(
-                    f"{where}: {name!r} has the token id {token}, and {model.name} has ids 0 to "
-                    f"{vocabulary - 1}."
-                )
-        return tuple(tokens)
-
-    def prompt(name: str, value: str | Sequence[int]) -> tuple[int, ...]:
-        return checked(name, model.encode_prompt(value) if isinstance(value, str) else value)
-
-    def answer(name: str, value: str | int) -> int:
-        return checked(name, encode(value) if isinstance(value, str) else [value])[0]
-
-    return TokenPair(
-        prompt("clean", pair.clean),
-        prompt("counterfactual", pair.counterfactual),
-        answer("correct", pair.correct),
-        answer("incorrect", pair.incorrect),
-    )
+        if unknown := [token for token in tokens if not 0 <= token < vocabulary]:
+            raise SteelyardError(
+                f"{where}: {name!r} has the token id {unknown[0]}, and {model.name} has ids 0 to "
+                f"{vocabulary - 1}."
+            )
+    return parts
