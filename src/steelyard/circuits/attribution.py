@@ -16,7 +16,7 @@ from steelyard.circuits.graph import INPUT, LOGITS, Graph
 from steelyard.core.progress import Advance
 from steelyard.models.decoder import Decoder, Site
 from steelyard.models.layers import Norm, head_slices, wide
-from steelyard.models.memory import scratch
+from steelyard.models.memory import release_freed_memory, scratch
 from steelyard.tasks.tokens import TokenPair
 
 _OUTPUTS: tuple[Site, ...] = ("z", "mlp_out")
@@ -44,6 +44,9 @@ def edge_scores(
         for fraction in group:
             gradients.add_run(batch.counterfactual.lerp(batch.clean, fraction), changes.record)
             advance(1 / (len(path) + 1))
+        if batch.clean.is_cpu and len(group) > 1:
+            # Repeated runs fragment the heap, and the expanded changes would come on top of it.
+            release_freed_memory()
         scores += _products(graph, changes.expand(), gradients)
     return scores / len(path)
 

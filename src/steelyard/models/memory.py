@@ -1,6 +1,8 @@
-"""How much memory a batch may use, and large buffers for it."""
+"""How much memory a batch may use, and how it gets and returns large amounts."""
 
+import ctypes
 import math
+import platform
 from contextlib import suppress
 from pathlib import Path
 
@@ -54,3 +56,9 @@ def scratch(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
     buffer = np.empty(math.prod(shape) * dtype.itemsize + 64, dtype=np.uint8)
     start = -buffer.ctypes.data % 64  # torch's own alignment, a cache line
     return torch.from_numpy(buffer[start : start - 64]).view(dtype).view(shape)
+
+
+def release_freed_memory() -> None:
+    """Hand back the holes that freed activations leave in glibc's heap, which it would keep."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
