@@ -3,72 +3,117 @@
 It calls transformers' own modules and shares no code with the package.
 """
 
+from types import SimpleNamespace
+
 import torch
 from transformers.models.llama.modeling_llama import rotate_half
 
 
-def run(module, tokens, see=lambda source, receiver, output: output, embedded=None):
-    """Every source's output, and the last logits. `see` gives what a receiver gets of a source."""
-    config = module.config
-    is_gpt2, is_gemma = config.model_type == "gpt2", config.model_type == "gemma2"
-    body, n_heads = module.base_model, config.num_attention_heads
+def _same(x):
+    return x
+
+
+def _parts(config, layer):
+    """One layer's modules under common names. `project` gives all heads' q, k or v."""
+    if config.model_type == "gpt2":
+        own = layer.attn
+        return SimpleNamespace(
+            attention=own,
+            norm=layer.ln_1,
+            project=lambda x, c: own.c_attn(x).chunk(3, -1)[c].split(own.head_dim, -1),
+            out=(own.c_proj.weight, own.c_proj.bias),
+            post_norm=_same,
+            mlp=lambda x: layer.mlp(layer.ln_2(x)),
+        )
+    parts = SimpleNamespace(
+        norm=layer.input_layernorm,
+        post_norm=_same,
+        mlp=lambda x: layer.mlp(layer.post_attention_layernorm(x)),
+    )
+    if config.model_type == "gpt_neox":
+        own, out = layer.attention, layer.attention.dense
+        parts.project = lambda x, c: own.query_key_value(x).split(own.head_size, -1)[c::3]
+    else:
+        own, out = layer.self_attn, layer.self_attn.o_proj
+        linears = own.q_proj, own.k_proj, own.v_proj
+        parts.project = lambda x, c: linears[c](x).split(own.head_dim, -1)
+    if config.model_type == "gemma2":
+        parts.post_norm = layer.post_attention_layernorm
+        parts.mlp = torch.nn.Sequential(
+            layer.pre_feedforward_layernorm, layer.mlp, layer.post_feedforward_layernorm
+        )
+    parts.attention, parts.out = own, (out.weight.T, out.bias)
+    return parts
+
+
+def _layers(module):
+    body = module.base_model
+    return [
+        _parts(module.config, layer) for layer in (body.h if hasattr(body, "h") else body.layers)
+    ]
+
+
+def _head(parts, letter, head, n_heads, normed):
+    slices = parts.project(normed, "qkv".index(letter))
+    return slices[head * len(slices) // n_heads]
+
+
+def _rotate(x, cos, sin):
+    turning, rest = x.split([cos.shape[1], x.shape[1] - cos.shape[1]], -1)
+    return torch.cat([turning * cos + rotate_half(turning) * sin, rest], -1)
+
+
+def run(module, tokens, see=lambda source, receiver, output: output, embedded=None, inputs=None):
+    """Every source's output, and the last logits. `see` gives what a receiver gets of a source.
+
+    `inputs` is filled with what each receiver read.
+    """
+    config, body = module.config, module.base_model
+    is_gpt2, n_heads = config.model_type == "gpt2", config.num_attention_heads
     positions = torch.arange(len(tokens))
     own = module.get_input_embeddings()(torch.tensor(tokens))
     outputs = {"input": own if embedded is None else embedded}
-    sublayers = [(["input"], body.wpe(positions) if is_gpt2 else 0, lambda x: x)]
+    sublayers = [(["input"], body.wpe(positions) if is_gpt2 else 0, _same)]
+    inputs = {} if inputs is None else inputs
 
-    def read(receiver):
-        return sum(
+    def read(receiver, skip=0):
+        inputs[receiver] = sum(
             post_norm(constant + sum(see(name, receiver, outputs[name]) for name in names))
-            for names, constant, post_norm in sublayers
+            for names, constant, post_norm in sublayers[: len(sublayers) - skip]
         )
+        return inputs[receiver]
 
-    for index, layer in enumerate(body.h if is_gpt2 else body.layers):
-        attention = layer.attn if is_gpt2 else layer.self_attn
-        out = attention.c_proj if is_gpt2 else attention.o_proj
-        d_head, heads = attention.head_dim, [f"a{index}.h{head}" for head in range(n_heads)]
+    for index, parts in enumerate(_layers(module)):
+        attention, (weight, bias) = parts.attention, parts.out
+        heads = [f"a{index}.h{head}" for head in range(n_heads)]
         for head, name in enumerate(heads):
-            q, k, v = (_project(layer, read(f"{name}<{c}>"), c, head, n_heads) for c in "qkv")
+            q, k, v = (
+                _head(parts, c, head, n_heads, parts.norm(read(f"{name}<{c}>"))) for c in "qkv"
+            )
+            if config.model_type == "qwen3":
+                q, k = attention.q_norm(q), attention.k_norm(k)
             if not is_gpt2:
                 cos, sin = (angle[0] for angle in body.rotary_emb(q, positions[None]))
-                q, k = (x * cos + rotate_half(x) * sin for x in (q, k))
+                q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
             scores = q @ k.T * attention.scaling
-            if is_gemma:
-                cap = config.attn_logit_softcapping
+            if cap := getattr(config, "attn_logit_softcapping", None):
                 scores = torch.tanh(scores / cap) * cap
             distance = positions[:, None] - positions
-            window = getattr(attention, "sliding_window", None) or len(tokens)
-            pattern = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf).softmax(
-                -1
-            )
-            weight = out.weight if is_gpt2 else out.weight.T
-            outputs[name] = pattern @ v @ weight[head * d_head : (head + 1) * d_head]
-        bias = 0 if out.bias is None else out.bias
-        sublayers.append((heads, bias, layer.post_attention_layernorm if is_gemma else lambda x: x))
+            holder = config if config.model_type == "mistral" else attention
+            window = getattr(holder, "sliding_window", None) or len(tokens)
+            hidden = (distance < 0) | (distance >= window)
+            pattern = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            outputs[name] = pattern @ v @ weight.chunk(n_heads)[head]
+        sublayers.append((heads, 0 if bias is None else bias, parts.post_norm))
+        skip = getattr(config, "use_parallel_residual", False)
+        outputs[f"m{index}"] = parts.mlp(read(f"m{index}", skip))
+        sublayers.append(([f"m{index}"], 0, _same))
 
-        x = read(f"m{index}")
-        if is_gemma:
-            output = layer.post_feedforward_layernorm(layer.mlp(layer.pre_feedforward_layernorm(x)))
-        else:
-            output = layer.mlp((layer.ln_2 if is_gpt2 else layer.post_attention_layernorm)(x))
-        outputs[f"m{index}"] = output
-        sublayers.append(([f"m{index}"], 0, lambda x: x))
-
-    logits = module.lm_head((body.ln_f if is_gpt2 else body.norm)(read("logits")[-1]))
-    if is_gemma:
-        logits = (
-            torch.tanh(logits / config.final_logit_softcapping) * config.final_logit_softcapping
-        )
+    norm = next(getattr(body, n) for n in ("ln_f", "norm", "final_layer_norm") if hasattr(body, n))
+    logits = module.lm_head(norm(read("logits")[-1]))
+    if cap := getattr(config, "final_logit_softcapping", None):
+        logits = torch.tanh(logits / cap) * cap
     return outputs, logits
-
-
-def _project(layer, x, letter, head, n_heads):
-    if hasattr(layer, "attn"):
-        whole = layer.attn.c_attn(layer.ln_1(x)).chunk(3, -1)["qkv".index(letter)]
-        return whole.chunk(n_heads, -1)[head]
-    whole = getattr(layer.self_attn, f"{letter}_proj")(layer.input_layernorm(x))
-    slices = whole.split(layer.self_attn.head_dim, -1)
-    return slices[head * len(slices) // n_heads]
 
 
 @torch.no_grad()

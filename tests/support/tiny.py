@@ -51,6 +51,18 @@ CONFIGS = {
         "final_logit_softcapping": 4.0,
         "attention_bias": True,
     },
+    "gpt_neox": _SIZES
+    | {
+        "intermediate_size": 40,
+        "hidden_size": 32,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 100.0,
+            "partial_rotary_factor": 0.5,
+        },
+    },
+    "mistral": _ROTARY | {"head_dim": 4, "sliding_window": 3},
+    "qwen3": _ROTARY | {"head_dim": 8},
 }
 
 

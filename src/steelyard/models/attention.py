@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from steelyard.models.layers import soft_cap, wide
+from steelyard.models.layers import Norm, soft_cap, wide
 from steelyard.models.packing import Packing
 
 
 class KeysValues(NamedTuple):
-    """One layer's cache of the tokens before a Packing's rows. The keys are rotated."""
+    """One layer's cache of the tokens before a Packing's rows. The keys are ready to use."""
 
     keys: Tensor  # [kv_heads, sequences, length, d_head]
     values: Tensor  # [kv_heads, sequences, length, d_head]
@@ -22,6 +22,9 @@ class Attention:
     scale: float
     cap: float | None = None
     window: int | None = None
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    """Both act on each head's own coordinates, before the rotary embedding."""
 
 
 class Context:
@@ -35,28 +38,30 @@ class Context:
     ) -> None:
         self.packing = packing
         self.past = past
-        self._angles = angles  # cos and sin, [rows, d_head]
+        self._angles = angles  # cos and sin, [rows, the leading coordinates of a head that turn]
         self._masks: dict[int | None, Tensor] = {}
 
-    def rotate(self, x: Tensor) -> Tensor:
-        """Apply the rotary embedding to x [heads, rows, d_head]."""
+    def prepare(self, x: Tensor, norm: Norm | None) -> Tensor:
+        """Queries or keys [heads, rows, d_head] after their norm and the rotary embedding."""
+        x = norm(x) if norm else x
         if self._angles is None:
             return x
         cos, sin = self._angles
-        first, second = x.chunk(2, dim=-1)
-        return x * cos + torch.cat([-second, first], dim=-1) * sin
+        turning, rest = x[..., : cos.shape[1]], x[..., cos.shape[1] :]
+        first, second = turning.chunk(2, dim=-1)
+        turned = turning * cos + torch.cat([-second, first], dim=-1) * sin
+        return torch.cat([turned, rest], dim=-1) if rest.numel() else turned
 
     def attend(
         self, attention: Attention, q: Tensor, k: Tensor, v: Tensor, past: KeysValues | None
     ) -> Tensor:
-        """Attention-weighted values [heads, rows, d_head] from unrotated q, k and v.
+        """Attention-weighted values [heads, rows, d_head] from q, k and v as projected.
 
         k, v and `past` may each have fewer heads than q, one for each group of queries.
         """
-        q = on_grid(self.rotate(q) * attention.scale, self.packing.grid)
-        parts = [
-            KeysValues(on_grid(self.rotate(k), self.packing.grid), on_grid(v, self.packing.grid))
-        ]
+        grid = self.packing.grid
+        q = on_grid(self.prepare(q, attention.q_norm) * attention.scale, grid)
+        parts = [KeysValues(on_grid(self.prepare(k, attention.k_norm), grid), on_grid(v, grid))]
         if past is not None:
             parts.insert(0, past)
         # The scores are joined, not the keys: that would copy the whole cache on every pass.

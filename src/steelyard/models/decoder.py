@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from steelyard.models.attention import Attention, Context, KeysValues
-from steelyard.models.layers import MLP, Linear, Norm, soft_cap, wide
+from steelyard.models.layers import MLP, Linear, Norm, Projection, soft_cap, wide
 from steelyard.models.packing import Packing
 
 Site = Literal["attention_in", "q", "k", "v", "z", "attention_out", "mlp_in", "mlp_out", "residual"]
 """Where a block's activations can be read or replaced, in the order they are reached.
 
-`q`, `k`, `v` (before the rotary embedding) and `z` (the attention-weighted values) are
+`q`, `k`, `v` (as projected) and `z` (the attention-weighted values) are
 [heads, rows, d_head]; the others are [rows, d_model]. The two inputs are the residual before the
 norm, as that sublayer alone reads it. `attention_out` comes before any post-norm and `mlp_out`
 after it. `residual` is the block's output.
@@ -24,12 +24,16 @@ Tap = Callable[[int, Site, Tensor], Tensor]
 """Called with the layer, the site and the activation; the pass goes on with what it returns."""
 
 
+def no_tap(layer: int, site: Site, x: Tensor) -> Tensor:
+    return x
+
+
 @dataclass(frozen=True)
 class Block:
     attention_norm: Norm
-    q: Linear
-    k: Linear
-    v: Linear
+    q: Projection
+    k: Projection
+    v: Projection
     attention: Attention
     out: Linear
     mlp_norm: Norm
@@ -38,8 +42,13 @@ class Block:
     mlp_post_norm: Norm | None = None
 
     @property
-    def qkv(self) -> dict[Site, Linear]:
+    def qkv(self) -> dict[Site, Projection]:
         return {"q": self.q, "k": self.k, "v": self.v}
+
+    @property
+    def head_outputs(self) -> Tensor:
+        """[heads, d_head, d_model]: each head's part of `out`."""
+        return self.out.weight.T.unflatten(0, self.q.weight.shape[:2])
 
     def feed_forward(self, residual: Tensor) -> Tensor:
         output = self.mlp(self.mlp_norm(residual))
@@ -52,12 +61,16 @@ class Decoder:
     blocks: Sequence[Block]
     final_norm: Norm
     unembedding: Linear
-    n_heads: int
     max_length: int
     embedding_scale: float = 1.0
     position_embedding: Tensor | None = None  # [max_length, d_model]
     rotary: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
     logit_cap: float | None = None
+    parallel: bool = False
+    """Whether a block's MLP reads the block's input, beside the attention and not after it."""
+    folded: bool = True
+    """Whether MIB sees the model with TransformerLens's rewriting of the weights, as it does all
+    but InterpBench. Outputs are then centred under LayerNorm, and heads lose their constant."""
 
     @property
     def n_layers(self) -> int:
@@ -68,12 +81,16 @@ class Decoder:
         return self.embedding.shape[1]
 
     @property
+    def n_heads(self) -> int:
+        return len(self.blocks[0].q.weight)
+
+    @property
     def d_head(self) -> int:
-        return len(self.blocks[0].q.weight) // self.n_heads
+        return self.blocks[0].q.weight.shape[1]
 
     @property
     def n_kv_heads(self) -> int:
-        return len(self.blocks[0].k.weight) // self.d_head
+        return len(self.blocks[0].k.weight)
 
     @property
     def has_post_norms(self) -> bool:
@@ -87,9 +104,25 @@ class Decoder:
     def dtype(self) -> torch.dtype:
         return self.embedding.dtype
 
-    def serving(self, projection: Linear, heads: Tensor) -> Tensor:
+    @property
+    def n_bytes(self) -> int:
+        """Of the embedding and the blocks' matrices."""
+        return self.embedding.nbytes + sum(
+            part.weight.nbytes
+            for block in self.blocks
+            for part in (
+                *block.qkv.values(),
+                block.out,
+                block.mlp.up,
+                block.mlp.down,
+                block.mlp.gate,
+            )
+            if part is not None
+        )
+
+    def serving(self, projection: Projection, heads: Tensor) -> Tensor:
         """Which head of a q, k or v projection serves each of these query heads."""
-        return heads // (self.n_heads * self.d_head // len(projection.weight))
+        return heads // (self.n_heads // len(projection.weight))
 
     def embed(self, tokens: Tensor) -> Tensor:
         """The token embedding alone, [rows, d_model]."""
@@ -107,7 +140,7 @@ class Decoder:
         context: Context,
         embedded: Tensor | None = None,
         *,
-        tap: Tap = lambda layer, site, x: x,
+        tap: Tap = no_tap,
         last_only: bool = False,
     ) -> Tensor:
         """The residual [rows, d_model] before the final norm.
@@ -119,20 +152,26 @@ class Decoder:
         x = self.embed(packing.tokens) if embedded is None else embedded
         if self.position_embedding is not None:
             x = x + self.position_embedding[packing.positions]
-        for layer, block in enumerate(self.blocks):
+        return self.resume(context, x, 0, tap=tap, last_only=last_only)
+
+    def resume(
+        self, context: Context, x: Tensor, first_layer: int, *, tap: Tap = no_tap, last_only: bool
+    ) -> Tensor:
+        """As `forward`, from the residual `x` that enters `first_layer`."""
+        n_last = context.packing.n_sequences
+        for layer in range(first_layer, self.n_layers):
+            block = self.blocks[layer]
             normed = block.attention_norm(tap(layer, "attention_in", x))
-            q = tap(layer, "q", self._split_heads(block.q(normed)))
-            k = tap(layer, "k", self._split_heads(block.k(normed)))
-            v = tap(layer, "v", self._split_heads(block.v(normed)))
+            q, k, v = (tap(layer, site, project(normed)) for site, project in block.qkv.items())
             past = context.past[layer] if context.past else None
             z = context.attend(block.attention, q, k, v, past)
             if last_only and layer == self.n_layers - 1:
-                x, z = x[: packing.n_sequences], z[:, : packing.n_sequences]
+                x, z = x[:n_last], z[:, :n_last]
             z = tap(layer, "z", z)
             heads = tap(layer, "attention_out", block.out(z.transpose(0, 1).flatten(1)))
-            x = x + (block.attention_post_norm(heads) if block.attention_post_norm else heads)
-            x = x + tap(layer, "mlp_out", block.feed_forward(tap(layer, "mlp_in", x)))
-            x = tap(layer, "residual", x)
+            after = x + (block.attention_post_norm(heads) if block.attention_post_norm else heads)
+            mlp = block.feed_forward(tap(layer, "mlp_in", x if self.parallel else after))
+            x = tap(layer, "residual", after + tap(layer, "mlp_out", mlp))
         return x
 
     def logits(self, residual: Tensor) -> Tensor:
@@ -147,6 +186,3 @@ class Decoder:
         if self.unembedding.bias is not None:
             logits = logits + self.unembedding.bias[tokens]
         return soft_cap(logits, self.logit_cap)
-
-    def _split_heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, (-1, self.d_head)).transpose(0, 1)

@@ -10,7 +10,7 @@ from transformers.activations import ACT2FN
 from steelyard.core.errors import SteelyardError
 from steelyard.models.attention import Attention
 from steelyard.models.decoder import Block, Decoder
-from steelyard.models.layers import MLP, Linear, Norm, gelu_tanh
+from steelyard.models.layers import MLP, Linear, Norm, Projection, gelu_tanh
 
 Family = Callable[[Any], Decoder]
 """Describes a transformers model with a language-modelling head."""
@@ -24,11 +24,12 @@ def gpt2(model: Any) -> Decoder:
 
     def block(index: int, layer: Any) -> Block:
         fused = layer.attn.c_attn
-        q, k, v = map(Linear, fused.weight.detach().T.chunk(3), fused.bias.detach().chunk(3))
+        thirds = map(Linear, fused.weight.detach().T.chunk(3), fused.bias.detach().chunk(3))
+        q, k, v = (Projection.of(third, layer.attn.head_dim) for third in thirds)
         scale = layer.attn.head_dim**-0.5 if config.scale_attn_weights else 1.0
         if config.scale_attn_by_inverse_layer_idx:
             scale /= index + 1
-        activation = _activation(config.activation_function)
+        activation = activation_named(config.activation_function)
         return Block(
             attention_norm=_layer_norm(layer.ln_1),
             q=q,
@@ -46,7 +47,6 @@ def gpt2(model: Any) -> Decoder:
         blocks=[block(index, layer) for index, layer in enumerate(body.h)],
         final_norm=_layer_norm(body.ln_f),
         unembedding=_linear(model.lm_head),
-        n_heads=config.n_head,
         max_length=config.n_positions,
     )
 
@@ -54,6 +54,58 @@ def gpt2(model: Any) -> Decoder:
 def llama(model: Any) -> Decoder:
     """Llama, and Qwen2, which adds only biases and windows."""
     return _rotary_decoder(model, _rms_norm, model.config.hidden_act)
+
+
+def mistral(model: Any) -> Decoder:
+    """Llama with one window for every layer."""
+    decoder, window = llama(model), model.config.sliding_window
+    blocks = [replace(b, attention=replace(b.attention, window=window)) for b in decoder.blocks]
+    return replace(decoder, blocks=blocks)
+
+
+def qwen3(model: Any) -> Decoder:
+    """Llama with a norm on each head's queries and keys."""
+
+    def normed(block: Block, own: Any) -> Block:
+        q_norm, k_norm = _rms_norm(own.q_norm), _rms_norm(own.k_norm)
+        return replace(block, attention=replace(block.attention, q_norm=q_norm, k_norm=k_norm))
+
+    decoder, layers = llama(model), model.model.layers
+    blocks = [normed(b, layer.self_attn) for b, layer in zip(decoder.blocks, layers, strict=True)]
+    return replace(decoder, blocks=blocks)
+
+
+def gpt_neox(model: Any) -> Decoder:
+    """Pythia's family: a partial rotary embedding, and as a rule the MLP beside the attention."""
+    body, config = model.gpt_neox, model.config
+
+    def block(layer: Any) -> Block:
+        attention, d_head = layer.attention, layer.attention.head_size
+        # Each head's query, key and value lie together.
+        fused = Projection.of(_linear(attention.query_key_value), 3 * d_head)
+        biases = [None] * 3 if fused.bias is None else fused.bias.chunk(3, dim=1)
+        q, k, v = map(Projection, fused.weight.chunk(3, dim=1), biases)
+        up, down = _linear(layer.mlp.dense_h_to_4h), _linear(layer.mlp.dense_4h_to_h)
+        return Block(
+            attention_norm=_layer_norm(layer.input_layernorm),
+            q=q,
+            k=k,
+            v=v,
+            attention=Attention(attention.scaling),
+            out=_linear(attention.dense),
+            mlp_norm=_layer_norm(layer.post_attention_layernorm),
+            mlp=MLP(up, down, activation_named(config.hidden_act)),
+        )
+
+    return Decoder(
+        embedding=body.embed_in.weight.detach(),
+        rotary=body.rotary_emb,
+        blocks=[block(layer) for layer in body.layers],
+        final_norm=_layer_norm(body.final_layer_norm),
+        unembedding=_linear(model.lm_head),
+        max_length=_rotary_length(config),
+        parallel=config.use_parallel_residual,
+    )
 
 
 def gemma2(model: Any) -> Decoder:
@@ -80,7 +132,15 @@ def gemma2(model: Any) -> Decoder:
     )
 
 
-FAMILIES: dict[str, Family] = {"gpt2": gpt2, "llama": llama, "qwen2": llama, "gemma2": gemma2}
+FAMILIES: dict[str, Family] = {
+    "gpt2": gpt2,
+    "llama": llama,
+    "qwen2": llama,
+    "gemma2": gemma2,
+    "gpt_neox": gpt_neox,
+    "mistral": mistral,
+    "qwen3": qwen3,
+}
 """By the `model_type` of a model's config."""
 
 
@@ -98,9 +158,9 @@ def _rotary_decoder(model: Any, norm: Callable[[Any], Norm], activation: str) ->
         attention, mlp = layer.self_attn, layer.mlp
         return Block(
             attention_norm=norm(layer.input_layernorm),
-            q=_linear(attention.q_proj),
-            k=_linear(attention.k_proj),
-            v=_linear(attention.v_proj),
+            q=Projection.of(_linear(attention.q_proj), attention.head_dim),
+            k=Projection.of(_linear(attention.k_proj), attention.head_dim),
+            v=Projection.of(_linear(attention.v_proj), attention.head_dim),
             attention=Attention(
                 attention.scaling, window=getattr(attention, "sliding_window", None)
             ),
@@ -109,25 +169,27 @@ def _rotary_decoder(model: Any, norm: Callable[[Any], Norm], activation: str) ->
             mlp=MLP(
                 _linear(mlp.up_proj),
                 _linear(mlp.down_proj),
-                _activation(activation),
+                activation_named(activation),
                 gate=_linear(mlp.gate_proj),
             ),
         )
 
-    body, config = model.model, model.config
-    rope = config.rope_parameters
+    body = model.model
     return Decoder(
         embedding=body.embed_tokens.weight.detach(),
         rotary=body.rotary_emb,
         blocks=[block(layer) for layer in body.layers],
         final_norm=norm(body.norm),
         unembedding=_linear(model.lm_head),
-        n_heads=config.num_attention_heads,
-        # Past its original length, LongRoPE's angles depend on the longest prompt in the batch.
-        max_length=rope["original_max_position_embeddings"]
-        if rope["rope_type"] == "longrope"
-        else config.max_position_embeddings,
+        max_length=_rotary_length(model.config),
     )
+
+
+def _rotary_length(config: Any) -> int:
+    # Past its original length, LongRoPE's angles depend on the longest prompt in the batch.
+    if config.rope_parameters["rope_type"] == "longrope":
+        return config.rope_parameters["original_max_position_embeddings"]
+    return config.max_position_embeddings
 
 
 def _linear(module: Any) -> Linear:
@@ -142,5 +204,5 @@ def _rms_norm(module: Any) -> Norm:
     return Norm(module.weight.detach(), None, module.variance_epsilon, centred=False)
 
 
-def _activation(name: str) -> Callable[[Tensor], Tensor]:
+def activation_named(name: str) -> Callable[[Tensor], Tensor]:
     return gelu_tanh if name in ("gelu_new", "gelu_pytorch_tanh") else ACT2FN[name]

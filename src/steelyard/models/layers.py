@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -20,15 +20,12 @@ def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     return x if cap is None else torch.tanh(x / cap) * cap
 
 
-def head_slices(matrix: Tensor, d_head: int, heads: Tensor | None = None) -> Tensor:
-    """matrix [all heads * d_head, n] as [heads, d_head, n]: a view, or a copy of some heads."""
-    slices = matrix.unflatten(0, (-1, d_head))
-    if heads is None:
-        return slices
+def select_heads(weight: Tensor, heads: Tensor) -> Tensor:
+    """A copy of some heads of weight [heads, d_head, d_model]."""
     # Copy along the stored order; a transposing copy is four times slower.
-    if matrix.stride(1) == 1:
-        return slices.index_select(0, heads)
-    return slices.mT.index_select(0, heads).mT
+    if weight.stride(2) == 1:
+        return weight.index_select(0, heads)
+    return weight.mT.index_select(0, heads).mT
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,41 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A layer's queries, keys or values, head by head."""
+
+    weight: Tensor  # [heads, d_head, d_model]
+    bias: Tensor | None = None  # [heads, d_head]
+
+    @classmethod
+    def of(cls, whole: Linear, d_head: int) -> Self:
+        bias = None if whole.bias is None else whole.bias.view(-1, d_head)
+        return cls(whole.weight.unflatten(0, (-1, d_head)), bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """From x [rows, d_model] to [heads, rows, d_head]."""
+        n_heads, d_head, _ = self.weight.shape
+        if self.weight.stride(0) != d_head * self.weight.stride(1):  # not one matrix in memory
+            return self.each(x.expand(n_heads, -1, -1))
+        bias = None if self.bias is None else self.bias.flatten()
+        return linear(x, self.weight.flatten(0, 1), bias).unflatten(1, (-1, d_head)).transpose(0, 1)
+
+    def each(self, x: Tensor) -> Tensor:
+        """From an input of its own for each head, or each query head, [heads, rows, d_model]."""
+        n_heads, d_head, d_model = self.weight.shape
+        grouped = x.reshape(n_heads, -1, d_model) if len(x) != n_heads else x
+        if self.bias is None:
+            projected = grouped @ self.weight.mT
+        else:
+            projected = torch.baddbmm(self.bias[:, None], grouped, self.weight.mT)
+        return projected.view(*x.shape[:2], d_head)
+
+    def select(self, heads: Tensor) -> Self:
+        bias = None if self.bias is None else self.bias[heads]
+        return type(self)(select_heads(self.weight, heads), bias)
 
 
 @dataclass(frozen=True)

@@ -36,8 +36,7 @@ def batch_budget(model: Model) -> int:
         free, _ = torch.cuda.mem_get_info(device)
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return (free + reusable) // 2
-    weights = sum(parameter.nbytes for parameter in model.module.parameters())
-    return min(available_memory() // 2, max(weights * 3 // 2, _LEAST_CPU_CAP))
+    return min(available_memory() // 2, max(model.decoder.n_bytes * 3 // 2, _LEAST_CPU_CAP))
 
 
 def available_memory() -> int:
