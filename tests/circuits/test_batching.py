@@ -6,9 +6,10 @@ import torch
 
 import steelyard
 from steelyard import SteelyardError
-from steelyard.circuits import Graph, batching, discover, evaluate
-from steelyard.circuits.attribution import edge_scores
-from steelyard.circuits.patching import Plan, run_circuits
+from steelyard.circuits import Graph, discover, evaluate
+from steelyard.circuits.engine import batching
+from steelyard.circuits.engine.patching import Plan, run_circuits
+from steelyard.circuits.methods.attribution import edge_scores
 from steelyard.models import memory
 from steelyard.models.families import FAMILIES
 from steelyard.models.workers import side_by_side

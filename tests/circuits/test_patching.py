@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from steelyard.circuits import Graph, patching
-from steelyard.circuits.patching import Plan, run_circuits
+from steelyard.circuits import Graph
+from steelyard.circuits.engine import patching
+from steelyard.circuits.engine.patching import Plan, run_circuits
 from steelyard.tasks import Pairs
 from steelyard.tasks.tokens import tokenise
 from tests.support import reference, tiny

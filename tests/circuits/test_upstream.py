@@ -10,7 +10,7 @@ import torch
 import steelyard
 from steelyard import SteelyardWarning, circuits, tasks
 from steelyard.circuits import Circuit, Graph
-from steelyard.circuits.patching import Plan, run_circuits
+from steelyard.circuits.engine.patching import Plan, run_circuits
 from steelyard.tasks.tokens import tokenise
 
 METHODS = ["eap", "eap-ig-inputs"]

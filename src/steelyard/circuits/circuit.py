@@ -1,4 +1,4 @@
-"""A score and a membership flag for each edge of a graph."""
+"""A score and a membership flag for each edge of a graph, or for each node or neuron."""
 
 import hashlib
 from dataclasses import dataclass, field, replace
@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from steelyard.circuits.graph import Graph
-from steelyard.circuits.selection import Ordering, as_mask, greedy_order, prune, top_n_order
+from steelyard.circuits.levels import Level, choose_level
+from steelyard.circuits.selection import Members, cut, prune
 from steelyard.core.errors import SteelyardError
 from steelyard.core.result import Result
+
+_SCORE_KEYS = {"node": "nodes_scores", "neuron": "neurons_scores"}
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -21,9 +24,9 @@ class Circuit:
     scores: Tensor = field(repr=False)
     """float32 [sources, receivers]. A positive score says that the edge helps the task."""
     in_graph: Tensor = field(repr=False)
-    """bool [sources, receivers]. Evaluation ranks by `scores` and does not read this."""
+    """bool [sources, receivers]. `evaluate` ranks by scores and does not read this."""
     extras: dict[str, Tensor] = field(repr=False)
-    """What a file says of nodes and neurons, under the keys of the `.pt` format."""
+    """The scores and flags of nodes and neurons, under the keys of the `.pt` format."""
     saved: tuple[str, str] | None = field(repr=False)
     """The file that it was read from or first saved to, and its hash at that time."""
     discovery: Result | None = field(repr=False)
@@ -39,15 +42,8 @@ class Circuit:
         saved: tuple[str, str] | None = None,
         discovery: Result | None = None,
     ) -> None:
-        scores = torch.as_tensor(scores).detach().to("cpu", torch.float32)
-        flags = torch.zeros_like(graph.real) if in_graph is None else torch.as_tensor(in_graph)
-        for name, tensor in (("scores", scores), ("flags", flags)):
-            if tensor.shape != graph.shape:
-                raise SteelyardError(
-                    f"The edge {name} have shape {list(tensor.shape)}, and a graph of {graph} "
-                    f"needs {list(graph.shape)}."
-                )
-        scores = scores.where(graph.real, 0)
+        scores = _checked(graph, "edge", "scores", scores).float().where(graph.real, 0)
+        flags = torch.zeros_like(graph.real) if in_graph is None else in_graph
         if len(bad := (~scores.isfinite()).nonzero()):
             raise SteelyardError(
                 f"{len(bad):,} of the edge scores are NaN or infinite, the first being that of "
@@ -56,16 +52,58 @@ class Circuit:
         vars(self).update(
             graph=graph,
             scores=scores,
-            in_graph=flags.to("cpu", torch.bool) & graph.real,
+            in_graph=_checked(graph, "edge", "flags", flags).bool() & graph.real,
             extras=extras or {},
             saved=saved,
             discovery=discovery,
         )
 
+    @classmethod
+    def at_level(cls, graph: Graph, level: str, scores: Tensor) -> Self:
+        """From scores of edges [sources, receivers], nodes [sources] or neurons [sources, d_model].
+
+        A node or a neuron whose score is NaN is in every circuit.
+        """
+        level = choose_level(level)
+        if level == "edge":
+            return cls(graph, scores)
+        extras = {_SCORE_KEYS[level]: _checked(graph, level, "scores", scores).float()}
+        if level == "neuron":  # MIB reads a neuron's score only beside its flag
+            extras["neurons_in_graph"] = torch.zeros(graph.shape_at(level), dtype=torch.bool)
+        return cls(graph, torch.zeros(graph.shape), extras=extras)
+
+    @property
+    def level(self) -> Level:
+        """The finest level at which it ranks anything; failing that, the level of its flags."""
+        for level in ("edge", "neuron", "node"):
+            if self.has_ranking(level):
+                return level
+        if "neurons_in_graph" in self.extras:
+            return "neuron"
+        return "node" if self.nodes_in_graph.any() and not self.in_graph.any() else "edge"
+
+    def scores_at(self, level: str) -> Tensor:
+        """As `at_level` takes them. Nodes and neurons that have no score get NaN."""
+        level = choose_level(level)
+        if level == "edge":
+            return self.scores
+        scores = self.extras.get(_SCORE_KEYS[level])
+        return torch.full(self.graph.shape_at(level), torch.nan) if scores is None else scores
+
+    def has_ranking(self, level: str) -> bool:
+        """Whether its scores at this level differ at all."""
+        scores = self.scores_at(level)
+        scored = scores[self.graph.real if level == "edge" else ~scores.isnan()]
+        return len(scored) > 0 and bool(scored.min() < scored.max())
+
     @property
     def hash(self) -> str:
-        """The SHA-256 of the scores."""
-        return hashlib.sha256(self.scores.numpy().tobytes()).hexdigest()
+        """The SHA-256 of the scores at every level."""
+        digest = hashlib.sha256(self.scores.contiguous().numpy())
+        for key in _SCORE_KEYS.values():
+            if key in self.extras:
+                digest.update(self.extras[key].contiguous().numpy())
+        return digest.hexdigest()
 
     @property
     def path(self) -> str | None:
@@ -77,30 +115,64 @@ class Circuit:
         """bool [sources]."""
         return self.extras.get("nodes_in_graph", self.in_graph.any(1))
 
+    def members(self, level: str | None = None) -> Members:
+        """What its flags keep, before pruning.
+
+        Above the edge level, a circuit that flags no edge keeps all those between flagged nodes.
+        """
+        level = self.level if level is None else choose_level(level)
+        neurons = self.extras.get("neurons_in_graph") if level == "neuron" else None
+        if level == "edge" or self.in_graph.any():
+            return Members.of(self.in_graph, neurons)
+        nodes = self.nodes_in_graph if neurons is None else neurons.any(1)
+        return Members.of(self.graph.between(nodes), neurons)
+
     def edges(self) -> dict[str, float]:
         """The names and scores of the edges that are in the graph."""
         names = (self.graph.edge_name(*edge) for edge in self.in_graph.nonzero().tolist())
         return dict(zip(names, self.scores[self.in_graph].tolist(), strict=True))
 
-    def top_n(self, n: int, *, absolute: bool = True, prune: bool = True) -> Self:
-        """With the `n` best edges flagged, by magnitude or by signed score. All scores are kept."""
-        return self._select(top_n_order, n, absolute, prune)
+    def top_n(
+        self, n: int, *, absolute: bool = True, prune: bool = True, level: str | None = None
+    ) -> Self:
+        """With the `n` best items flagged, by magnitude or by signed score. All scores are kept."""
+        level = self.level if level is None else choose_level(level)
+        return self._select("top-n", level, n, absolute, prune)
 
     def greedy(self, n: int, *, absolute: bool = True, prune: bool = True) -> Self:
         """The circuit grown backwards from the logits, one best edge at a time."""
-        return self._select(greedy_order, n, absolute, prune)
+        return self._select("greedy", "edge", n, absolute, prune)
 
     def pruned(self) -> Self:
         """Without the edges that lie on no path from the input to the logits."""
-        return self._with_edges(prune(self.graph, self.in_graph))
+        members = self.members()
+        return self._flagged(Members.of(prune(self.graph, members.edges), members.neurons))
 
-    def _select(self, ordering: Ordering, n: int, absolute: bool, pruning: bool) -> Self:
-        if not 0 <= n <= self.graph.n_edges:
-            raise SteelyardError(f"Cannot take {n:,} edges from a graph of {self.graph.n_edges:,}.")
-        edges = ordering(self.graph, self.scores.abs() if absolute else self.scores, n)
-        circuit = self._with_edges(as_mask(self.graph, edges))
-        return circuit.pruned() if pruning else circuit
+    def _select(self, selection: str, level: Level, n: int, absolute: bool, pruning: bool) -> Self:
+        scores = self.scores_at(level)
+        (members,) = cut(self.graph, level, scores.abs() if absolute else scores, [n], selection)
+        edges = prune(self.graph, members.edges) if pruning else members.edges
+        return self._flagged(Members.of(edges, members.neurons))
 
-    def _with_edges(self, in_graph: Tensor) -> Self:
+    def _flagged(self, members: Members) -> Self:
         extras = {key: value for key, value in self.extras.items() if key != "nodes_in_graph"}
-        return replace(self, in_graph=in_graph, extras=extras)
+        if members.neurons is not None:
+            extras["neurons_in_graph"] = members.neurons
+        elif "neurons_in_graph" in extras:  # whole nodes were chosen
+            extras["neurons_in_graph"] = members.edges.any(1)[:, None].repeat(1, self.graph.d_model)
+        return replace(self, in_graph=members.edges, extras=extras)
+
+
+def _checked(graph: Graph, level: Level, name: str, values: Tensor) -> Tensor:
+    try:
+        tensor = torch.as_tensor(values).detach().cpu()
+    except (TypeError, ValueError, RuntimeError):
+        raise SteelyardError(
+            f"The {level} {name} should be a tensor, not {type(values).__name__}."
+        ) from None
+    if tensor.shape != graph.shape_at(level):
+        raise SteelyardError(
+            f"The {level} {name} have shape {list(tensor.shape)}, and a graph of {graph} "
+            f"needs {list(graph.shape_at(level))}."
+        )
+    return tensor

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from steelyard.circuits import records
-from steelyard.circuits.attribution import edge_scores
-from steelyard.circuits.batching import map_batches
 from steelyard.circuits.circuit import Circuit
+from steelyard.circuits.engine.batching import map_batches
 from steelyard.circuits.files import check_destination, save_circuit
 from steelyard.circuits.graph import Graph
+from steelyard.circuits.methods.attribution import edge_scores
 from steelyard.core.errors import SteelyardError, choose, require_at_least
 from steelyard.core.files import StrPath
 from steelyard.core.result import Result, choose_protocol

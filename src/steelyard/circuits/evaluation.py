@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from steelyard.circuits import records
-from steelyard.circuits.batching import map_batches
 from steelyard.circuits.circuit import Circuit
+from steelyard.circuits.engine.batching import map_batches
+from steelyard.circuits.engine.patching import Plan, run_circuits
 from steelyard.circuits.files import load_circuit
 from steelyard.circuits.graph import Graph
-from steelyard.circuits.patching import Plan, run_circuits
 from steelyard.circuits.scoring import CHANCE_CPR, SIZES, Curves, area, budgets, score_curves
 from steelyard.circuits.selection import ORDERINGS, as_mask
 from steelyard.core.errors import SteelyardError, choose, require_at_least, warn

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
+from steelyard.circuits.levels import Level
 from steelyard.core.errors import SteelyardError, quote
 
 if TYPE_CHECKING:
@@ -33,12 +34,14 @@ class Graph:
     def of(cls, model: "Model") -> Self:
         if not hasattr(model, "decoder"):
             raise SteelyardError("Pass the model through steelyard.load_model first.")
-        return cls.from_config(model.module.config)
+        decoder = model.decoder
+        return cls(decoder.n_layers, decoder.n_heads, decoder.d_model, decoder.parallel)
 
     @classmethod
     def from_config(cls, config: Any) -> Self:
         """From a transformers config, which is to hand before any weights are."""
-        return cls(config.num_hidden_layers, config.num_attention_heads, config.hidden_size)
+        sizes = config.num_hidden_layers, config.num_attention_heads, config.hidden_size
+        return cls(*sizes, getattr(config, "use_parallel_residual", False))
 
     def __str__(self) -> str:
         parallel = ", parallel attention and MLP" if self.parallel_attn_mlp else ""
@@ -47,6 +50,13 @@ class Graph:
     @property
     def shape(self) -> tuple[int, int]:
         return 1 + self.n_layers * (self.n_heads + 1), self.n_layers * (3 * self.n_heads + 1) + 1
+
+    def shape_at(self, level: Level) -> tuple[int, ...]:
+        """Of a tensor with an entry for each edge, node or neuron."""
+        n_sources = self.shape[0]
+        return {"edge": self.shape, "node": (n_sources,), "neuron": (n_sources, self.d_model)}[
+            level
+        ]
 
     def head_sources(self, layer: int) -> slice:
         start = 1 + layer * (self.n_heads + 1)
@@ -99,6 +109,10 @@ class Graph:
     @cached_property
     def n_edges(self) -> int:
         return int(self.real.sum())
+
+    def between(self, nodes: Tensor) -> Tensor:
+        """[sources, receivers]: the edges among these nodes [sources] and the logits."""
+        return self.real & nodes[:, None] & torch.cat([nodes, nodes.new_ones(1)])[self.owners]
 
     def edge_name(self, source: int, receiver: int) -> str:
         return f"{self.sources[source]}->{self.receivers[receiver]}"

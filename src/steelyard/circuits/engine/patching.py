@@ -15,14 +15,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from steelyard.circuits.batch import Batch
-from steelyard.circuits.differences import Differences
+from steelyard.circuits.engine.batch import Batch
+from steelyard.circuits.engine.differences import Differences
 from steelyard.circuits.graph import INPUT, Graph
 from steelyard.circuits.selection import prune
 from steelyard.core.progress import Advance
 from steelyard.models.attention import KeysValues
 from steelyard.models.decoder import Decoder, Site
-from steelyard.models.layers import head_slices
+from steelyard.models.layers import select_heads
 from steelyard.tasks.tokens import TokenPair
 
 _SITES: tuple[Site, ...] = ("attention_in", "q", "k", "v", "z", "mlp_in", "mlp_out")
@@ -108,7 +108,7 @@ class _PatchedRun:
         rows = self._rows(sources)
         z = self.batch.context.attend(block.attention, q, k, v, past)[:, rows]
         z = z - self.counterfactual["z"][layer][heads, rows]
-        outputs = (z @ head_slices(block.out.weight.T, self.decoder.d_head, heads)).transpose(0, 1)
+        outputs = (z @ select_heads(block.head_outputs, heads)).transpose(0, 1)
         if block.attention_post_norm is None:
             self.differences.add(sources.start + heads, outputs)
         else:
@@ -119,7 +119,7 @@ class _PatchedRun:
 
     def _qkv(self, layer: int, heads: Tensor) -> list[Tensor]:
         """q, k and v [heads, rows, d_head], each projected from that receiver's own input."""
-        block, d_head = self.decoder.blocks[layer], self.decoder.d_head
+        block = self.decoder.blocks[layer]
         receivers = self.graph.head_receivers(layer)
         fed = self.fed[receivers].view(3, -1)[:, self.live[self.graph.head_sources(layer)]]
         outputs, projections = [], []
@@ -127,9 +127,7 @@ class _PatchedRun:
             serving = self.decoder.serving(linear, heads)
             outputs.append(self.counterfactual[site][layer].index_select(0, serving))
             places = self._index(is_fed.nonzero()[:, 0])
-            weight = head_slices(linear.weight, d_head, serving[places]).mT
-            bias = None if linear.bias is None else linear.bias.view(-1, 1, d_head)[serving[places]]
-            projections.append((places, weight, bias))
+            projections.append((places, linear.select(serving[places])))
 
         reading = self._index(receivers.start + self.fed[receivers].nonzero()[:, 0])
         residual = self.counterfactual["attention_in"][layer]
@@ -140,10 +138,8 @@ class _PatchedRun:
             rows = slice(start, start + step)
             normed = block.attention_norm(self.differences.read(reading, residual, rows))
             inputs = normed.transpose(0, 1).split(fed.sum(1).tolist())
-            for output, x, (places, weight, bias) in zip(outputs, inputs, projections, strict=True):
-                output[:, rows].index_copy_(
-                    0, places, x @ weight if bias is None else torch.baddbmm(bias, x, weight)
-                )
+            for output, x, (places, projection) in zip(outputs, inputs, projections, strict=True):
+                output[:, rows].index_copy_(0, places, projection.each(x))
         return outputs
 
     def _mlp(self, layer: int) -> None:

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from steelyard.circuits.batch import Batch
-from steelyard.circuits.gradients import Gradients
+from steelyard.circuits.engine.batch import Batch
+from steelyard.circuits.engine.gradients import Gradients
 from steelyard.circuits.graph import INPUT, LOGITS, Graph
 from steelyard.core.progress import Advance
 from steelyard.models.decoder import Decoder, Site
-from steelyard.models.layers import Norm, head_slices, wide
+from steelyard.models.layers import Norm, wide
 from steelyard.models.memory import release_freed_memory, scratch
 from steelyard.tasks.tokens import TokenPair
 
@@ -76,7 +76,7 @@ class _Changes:
         for layer, block in enumerate(decoder.blocks):
             z, heads = self._changes["z", layer], graph.head_sources(layer)
             n_rows = z.shape[1]  # fewer in the last layer
-            weight = head_slices(block.out.weight.T, decoder.d_head).to(self.dtype)
+            weight = block.head_outputs.to(self.dtype)
             outputs = torch.bmm(z, weight, out=changes[heads, :n_rows])
             if block.attention_post_norm is not None:
                 _through_norm(outputs, block.attention_post_norm, self._head_sums[layer])

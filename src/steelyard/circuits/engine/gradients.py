@@ -15,9 +15,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from steelyard.circuits.batch import Batch
+from steelyard.circuits.engine.batch import Batch
 from steelyard.models.decoder import Block, Site, Tap
-from steelyard.models.layers import head_slices, wide
+from steelyard.models.layers import wide
 
 
 class Gradients:
@@ -25,7 +25,7 @@ class Gradients:
 
     def __init__(self, batch: Batch) -> None:
         self.batch, decoder = batch, batch.decoder
-        self.heads = [HeadGradients(block, decoder.d_head) for block in decoder.blocks]
+        self.heads = [HeadGradients(block) for block in decoder.blocks]
         shape = (decoder.n_layers + 1, batch.n_rows, decoder.d_model)
         self.others = batch.clean.new_zeros(shape, dtype=wide(decoder.dtype))
         """[each MLP and then the logits, rows, d_model]"""
@@ -63,16 +63,14 @@ class Gradients:
 class HeadGradients:
     """Those of one layer's heads, in factored form."""
 
-    def __init__(self, block: Block, d_head: int) -> None:
-        self.block, self.d_head = block, d_head
+    def __init__(self, block: Block) -> None:
+        self.block = block
         self._normalised: list[Tensor] = []  # each run's n, [rows, d_model]
         self._scaled: dict[Site, Tensor] = {}  # the sum of g / s, [heads, rows, d_head]
         self._along: dict[Site, list[Tensor]] = {}  # each run's (Wn . g) / s, [heads, rows, 1]
         # What a projection gives for n = 0. Taken off its output, it leaves Wn.
-        origin = block.attention_norm(torch.zeros_like(block.q.weight[:1]))
-        self._offsets = {
-            site: linear(origin).view(-1, 1, d_head) for site, linear in block.qkv.items()
-        }
+        origin = block.attention_norm(torch.zeros_like(block.q.weight[0, :1]))
+        self._offsets = {site: project(origin) for site, project in block.qkv.items()}
 
     def begin_run(self, residual: Tensor) -> None:
         norm = self.block.attention_norm
@@ -91,7 +89,7 @@ class HeadGradients:
         """Write the gradients into `out` [3 * heads, rows, d_model]."""
         norm = self.block.attention_norm
         for (site, linear), part in zip(self.block.qkv.items(), out.chunk(3), strict=True):
-            weight = head_slices(norm.centre(linear.weight.to(out.dtype) * norm.gain), self.d_head)
+            weight = norm.centre(linear.weight.to(out.dtype) * norm.gain)
             torch.bmm(self._scaled[site], _per_query_head(weight, len(part)), out=part)
             for along, normalised in zip(self._along[site], self._normalised, strict=True):
                 part.addcmul_(along, normalised, value=-1 / out.shape[-1])

@@ -1,4 +1,4 @@
-"""`steelyard circuits`. Heavy imports wait inside the commands, so that `--help` is quick."""
+"""Finding a circuit and scoring it."""
 
 from functools import partial
 from pathlib import Path
@@ -12,9 +12,7 @@ from steelyard.core import defaults
 from steelyard.core.files import check_outputs
 from steelyard.core.progress import note
 
-app = Typer(
-    help="Which edges of the model do the task? (MIB's circuit track)", no_args_is_help=True
-)
+app = Typer()
 
 
 @app.command()

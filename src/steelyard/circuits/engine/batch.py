@@ -51,7 +51,10 @@ class Batch:
 
         def record(layer: int, site: Site, x: Tensor) -> Tensor:
             if site in ("k", "v"):
-                cache[site].append(on_grid(context.rotate(x) if site == "k" else x, prefixes))
+                norm = decoder.blocks[layer].attention.k_norm
+                cache[site].append(
+                    on_grid(context.prepare(x, norm) if site == "k" else x, prefixes)
+                )
             if site in sites:
                 activations[site].append(
                     x.index_select(-2, rows) if x.shape[-2] == whole.n_rows else x

@@ -1,0 +1,1 @@
+"""Running a model with its edges ablated, forwards and backwards."""

@@ -1,0 +1,5 @@
+"""Scoring against a known circuit."""
+
+from typer import Typer
+
+app = Typer()

@@ -1,0 +1,5 @@
+"""Comparing, combining and drawing circuits."""
+
+from typer import Typer
+
+app = Typer()

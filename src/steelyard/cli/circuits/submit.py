@@ -1,0 +1,5 @@
+"""Submissions to MIB's leaderboard."""
+
+from typer import Typer
+
+app = Typer()
