@@ -50,7 +50,7 @@ def test_random_masks(model):
         "input->logits",
         "input->m0 m0->m2 m2->logits",
         "input->a0.h1<q> a0.h1->a1.h3<q> a1.h3->logits",
-        "input->m0 m0->a2.h2<k> a2.h2->m2 m2->logits",
+        "input->m0 m0->a1.h2<k> a1.h2->m2 m2->logits",
         "input->a0.h0<v> input->a0.h3<k> a0.h0->logits a0.h3->a1.h1<v> a1.h1->logits",
     ],
 )

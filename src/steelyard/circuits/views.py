@@ -1,12 +1,12 @@
 """A circuit Result as tables and charts."""
 
 from collections.abc import Mapping
-from html import escape
 from typing import Any
 
+from steelyard.circuits.curves import curve_chart, percent
 from steelyard.circuits.picture import circuit_picture
 from steelyard.core.result import Result, Score
-from steelyard.core.view import GREY, PALETTE, Chart, Grid, View, format_score, provenance_grid
+from steelyard.core.view import Chart, Grid, View, format_score, provenance_grid
 
 _DATA = {"starter": "starter data (model-written)", "official": "official data"}
 _LABELS = {
@@ -14,18 +14,6 @@ _LABELS = {
     "cmd": "CMD (lower is better)",
     "cpr_log": "CPR, log axis",
     "cmd_log": "CMD, log axis",
-}
-_CHARTS = {
-    "cpr": (
-        "Faithfulness, edges ranked by signed score",
-        "CPR is the area under this curve on a linear axis. It passes 1 when a circuit leaves out "
-        "edges that hurt the task, and so outdoes the full model.",
-    ),
-    "cmd": (
-        "Faithfulness, edges ranked by magnitude",
-        "CMD is the area between this curve and 1 on a linear axis: how far the circuits are from "
-        "behaving like the full model.",
-    ),
 }
 
 
@@ -49,7 +37,7 @@ def view(result: Result) -> View:
 
     runs = {details.get("label", "Circuit"): result}
     runs |= {name: Result(**record) for name, record in details.get("baselines", {}).items()}
-    charts = [_curve_chart(ranking, runs) for ranking in _CHARTS]
+    charts = [curve_chart(ranking, runs) for ranking in ("cpr", "cmd")]
     return View(
         "Circuit faithfulness",
         subtitle,
@@ -69,7 +57,7 @@ def _score_grid(runs: Mapping[str, Result]) -> Grid:
 
 def _curve_grid(result: Result) -> Grid:
     curves = result.details["curves"]
-    rows = [[_percent(size)] for size in curves["cpr"]["sizes"]]
+    rows = [[percent(size)] for size in curves["cpr"]["sizes"]]
     for curve in (curves["cpr"], curves["cmd"]):
         for i, row in enumerate(rows):
             point = Score(
@@ -89,63 +77,3 @@ def _curve_grid(result: Result) -> Grid:
 def _edge_grid(edges: list[dict[str, Any]]) -> Grid:
     rows = [[f"{edge['source']}->{edge['receiver']}", f"{edge['score']:+.4g}"] for edge in edges]
     return Grid("Strongest edges", ["Edge", "Score"], rows)
-
-
-def _curve_chart(ranking: str, runs: Mapping[str, Result]) -> Chart:
-    traces: list[dict[str, Any]] = []
-    for index, (name, run) in enumerate(runs.items()):
-        curve, colour = run.details["curves"][ranking], PALETTE[index % len(PALETTE)]
-        sizes = curve["sizes"]
-        if None not in curve["low"]:
-            traces.append(
-                {
-                    "x": sizes + sizes[::-1],
-                    "y": curve["high"] + curve["low"][::-1],
-                    "fill": "toself",
-                    "fillcolor": colour,
-                    "opacity": 0.18,
-                    "mode": "none",
-                    "hoverinfo": "skip",
-                    "legendgroup": index,
-                    "showlegend": False,
-                }
-            )
-        traces.append(
-            {
-                "x": sizes,
-                "y": curve["faithfulness"],
-                "customdata": curve["edges"],
-                "name": escape(name, quote=False),
-                "legendgroup": index,
-                "mode": "lines+markers",
-                "line": {"color": colour},
-                "hovertemplate": "%{y:.3f} with %{customdata:,} edges",
-            }
-        )
-    full_model = {
-        "type": "line",
-        "xref": "paper",
-        "x0": 0,
-        "x1": 1,
-        "y0": 1,
-        "y1": 1,
-        "line": {"color": GREY, "width": 1, "dash": "dot"},
-        "label": {"text": "full model", "textposition": "start", "font": {"color": GREY}},
-    }
-    layout = {
-        "height": 380,
-        "shapes": [full_model],
-        "xaxis": {
-            "type": "log",
-            "title": {"text": "Share of all edges"},
-            "tickvals": sizes,
-            "ticktext": list(map(_percent, sizes)),
-        },
-        "yaxis": {"title": {"text": "Faithfulness"}, "rangemode": "tozero"},
-    }
-    title, caption = _CHARTS[ranking]
-    return Chart(title, traces, layout, f"{caption} Bands are 95% intervals.")
-
-
-def _percent(size: float) -> str:
-    return f"{100 * size:g}%"

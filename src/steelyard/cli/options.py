@@ -34,7 +34,13 @@ BatchSize = Annotated[
 ]
 
 Task = Annotated[
-    str, Option("--task", help="ioi, or custom for your own pairs.", rich_help_panel=_DATA)
+    str,
+    Option(
+        "--task",
+        help="ioi, mcqa, arithmetic_addition, arithmetic_subtraction, arc_easy, arc_challenge, "
+        "or custom for your own pairs.",
+        rich_help_panel=_DATA,
+    ),
 ]
 Data = Annotated[
     str,
@@ -67,10 +73,27 @@ Verbatim = Annotated[
     ),
 ]
 
+Level = Annotated[
+    str | None,
+    Option("--level", help="edge, node or neuron; by default the method's or the file's own."),
+]
+Ablation = Annotated[
+    str,
+    Option(
+        "--ablation",
+        help="What stands in for an absent edge: patching, zero, mean, mean-positional or optimal.",
+    ),
+]
+AblationFile = Annotated[
+    Path | None,
+    Option("--ablation-file", help="The vectors of the optimal ablation, from train-ablation."),
+]
+Metric = Annotated[str, Option("--metric", help="logit-difference, probability-difference or kl.")]
+
 Seed = Annotated[int, Option("--seed", min=0, max=2**63 - 1, help="For everything random.")]
 Protocol = Annotated[
     str,
-    Option("--protocol", help="corrected or upstream. The circuit scores are the same in both."),
+    Option("--protocol", help="corrected or upstream. In this track only AUROC differs."),
 ]
 
 Json = Annotated[

@@ -19,6 +19,8 @@ class Pair:
     incorrect: str | int
     alike: tuple[str, ...] = ()
     """Texts that must have equal token counts for the pair to be kept."""
+    rivals: tuple[str, ...] = ()
+    """The wrong answers that a model which does the task ranks lower; by default `incorrect`."""
     where: str = field(default="", compare=False)
     """The file and the line, for messages."""
 

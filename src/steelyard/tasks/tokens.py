@@ -23,6 +23,7 @@ class TokenPair(NamedTuple):
     counterfactual: tuple[int, ...]
     correct: int
     incorrect: int
+    rivals: tuple[int, ...] = ()
 
     @property
     def start(self) -> int:
@@ -118,7 +119,7 @@ def _encode(model: "Model", pair: Pair, where: str) -> list[list[int]]:
 
     vocabulary, max_length = len(model.decoder.embedding), model.decoder.max_length
     parts = [clean, counterfactual, correct, incorrect]
-    for name, tokens in zip(TokenPair._fields, parts, strict=True):
+    for name, tokens in zip(TokenPair._fields[:4], parts, strict=True):
         if not tokens:
             raise SteelyardError(f"{where}: {name!r} has no tokens.")
         if len(tokens) > max_length:
