@@ -96,11 +96,18 @@ def test_gelu_equals_torchs_in_value_and_gradient():
 def test_onednn_equals_the_plain_product(monkeypatch, transposed):
     monkeypatch.setenv(matmul.BACKEND_VARIABLE, "onednn")
     torch.manual_seed(0)
-    weight = torch.randn(20, 90).T[30:60] if transposed else torch.randn(90, 20)[30:60]
+    weight = torch.randn(20, 30).T if transposed else torch.randn(90, 20)[30:60]
     x, bias = torch.randn(7, 40)[:, ::2], torch.randn(30)
     ours = value_and_gradient(lambda x: matmul.linear(x, weight, bias), x)
     assert "OneDnn" in ours[0].grad_fn.name()
     torch.testing.assert_close(ours, value_and_gradient(lambda x: x @ weight.T + bias, x))
+
+
+def test_a_slice_with_gaps_is_kept_from_onednn(monkeypatch):
+    monkeypatch.setenv(matmul.BACKEND_VARIABLE, "onednn")
+    x, wide = torch.ones(7, 20, requires_grad=True), torch.ones(20, 90)
+    for weight in (wide[:, :30].T, wide[:, :20]):
+        assert "OneDnn" not in matmul.linear(x, weight).grad_fn.name()
 
 
 def test_without_the_private_operator_the_plain_product_is_used(monkeypatch):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -40,6 +41,8 @@ class Block:
     mlp: MLP
     attention_post_norm: Norm | None = None
     mlp_post_norm: Norm | None = None
+    fused_qkv: Callable[[Tensor], Sequence[Tensor]] | None = None
+    """All three from one product, where they are views of one matrix."""
 
     @property
     def qkv(self) -> dict[Site, Projection]:
@@ -49,6 +52,10 @@ class Block:
     def head_outputs(self) -> Tensor:
         """[heads, d_head, d_model]: each head's part of `out`."""
         return self.out.weight.T.unflatten(0, self.q.weight.shape[:2])
+
+    def project(self, normed: Tensor) -> Sequence[Tensor]:
+        """q, k and v."""
+        return self.fused_qkv(normed) if self.fused_qkv else [p(normed) for p in self.qkv.values()]
 
     def feed_forward(self, residual: Tensor) -> Tensor:
         output = self.mlp(self.mlp_norm(residual))
@@ -162,7 +169,7 @@ class Decoder:
         for layer in range(first_layer, self.n_layers):
             block = self.blocks[layer]
             normed = block.attention_norm(tap(layer, "attention_in", x))
-            q, k, v = (tap(layer, site, project(normed)) for site, project in block.qkv.items())
+            q, k, v = map(partial(tap, layer), block.qkv, block.project(normed))
             past = context.past[layer] if context.past else None
             z = context.attend(block.attention, q, k, v, past)
             if last_only and layer == self.n_layers - 1:

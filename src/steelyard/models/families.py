@@ -23,9 +23,8 @@ def gpt2(model: Any) -> Decoder:
         return Linear(module.weight.detach().T, module.bias.detach())
 
     def block(index: int, layer: Any) -> Block:
-        fused = layer.attn.c_attn
-        thirds = map(Linear, fused.weight.detach().T.chunk(3), fused.bias.detach().chunk(3))
-        q, k, v = (Projection.of(third, layer.attn.head_dim) for third in thirds)
+        fused = Projection.of(conv(layer.attn.c_attn), layer.attn.head_dim)
+        q, k, v = fused.thirds(dim=0)
         scale = layer.attn.head_dim**-0.5 if config.scale_attn_weights else 1.0
         if config.scale_attn_by_inverse_layer_idx:
             scale /= index + 1
@@ -39,6 +38,7 @@ def gpt2(model: Any) -> Decoder:
             out=conv(layer.attn.c_proj),
             mlp_norm=_layer_norm(layer.ln_2),
             mlp=MLP(conv(layer.mlp.c_fc), conv(layer.mlp.c_proj), activation),
+            fused_qkv=lambda x: fused(x).chunk(3, dim=0),
         )
 
     return Decoder(
@@ -83,8 +83,7 @@ def gpt_neox(model: Any) -> Decoder:
         attention, d_head = layer.attention, layer.attention.head_size
         # Each head's query, key and value lie together.
         fused = Projection.of(_linear(attention.query_key_value), 3 * d_head)
-        biases = [None] * 3 if fused.bias is None else fused.bias.chunk(3, dim=1)
-        q, k, v = map(Projection, fused.weight.chunk(3, dim=1), biases)
+        q, k, v = fused.thirds(dim=1)
         up, down = _linear(layer.mlp.dense_h_to_4h), _linear(layer.mlp.dense_4h_to_h)
         return Block(
             attention_norm=_layer_norm(layer.input_layernorm),
@@ -95,6 +94,7 @@ def gpt_neox(model: Any) -> Decoder:
             out=_linear(attention.dense),
             mlp_norm=_layer_norm(layer.post_attention_layernorm),
             mlp=MLP(up, down, activation_named(config.hidden_act)),
+            fused_qkv=lambda x: fused(x).chunk(3, dim=2),
         )
 
     return Decoder(

@@ -67,6 +67,10 @@ class Projection:
             projected = torch.baddbmm(self.bias[:, None], grouped, self.weight.mT)
         return projected.view(*x.shape[:2], d_head)
 
+    def thirds(self, dim: int) -> list[Self]:
+        biases = [None] * 3 if self.bias is None else self.bias.chunk(3, dim)
+        return list(map(type(self), self.weight.chunk(3, dim), biases))
+
     def select(self, heads: Tensor) -> Self:
         bias = None if self.bias is None else self.bias[heads]
         return type(self)(select_heads(self.weight, heads), bias)

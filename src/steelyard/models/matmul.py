@@ -26,7 +26,7 @@ _MARGIN = 1.25
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x [rows, in] times weight [out, in], which may be a transposed view and is not copied."""
-    if x.is_cpu and x.dtype == torch.float32 and _use_onednn(transposed=weight.stride(1) != 1):
+    if x.is_cpu and x.dtype == torch.float32 and _use_onednn(weight):
         return _OneDnnLinear.apply(x, weight, bias)
     return functional.linear(x, weight, bias)
 
@@ -47,7 +47,11 @@ class _OneDnnLinear(torch.autograd.Function):
         return linear(gradient, weight.T), None, None
 
 
-def _use_onednn(*, transposed: bool) -> bool:
+def _use_onednn(weight: Tensor) -> bool:
+    transposed = not weight.is_contiguous()
+    # Given a slice with gaps, oneDNN falls back to a kernel that is a hundred times slower.
+    if transposed and not weight.T.is_contiguous():
+        return False
     return transposed in _onednn_layouts(os.environ.get(BACKEND_VARIABLE) or "auto")
 
 
