@@ -20,6 +20,7 @@ from steelyard.core.files import StrPath, as_path, is_folder
 from steelyard.models.check import check_forward
 from steelyard.models.families import family_of
 from steelyard.models.model import Model
+from steelyard.models.names import hub_id
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
@@ -31,9 +32,15 @@ class ModelSpec:
     """A model that is named but not yet loaded."""
 
     name: str
+    """A folder, a hub id, or one of MIB's short names, which becomes its hub id."""
     revision: str | None = None
     device: str | torch.device | None = None
     dtype: str | torch.dtype | None = None
+    track: str = "circuits"
+
+    def __post_init__(self) -> None:
+        if not is_folder(as_path(self.name)):
+            object.__setattr__(self, "name", hub_id(self.name, self.track))
 
     def check(self) -> Any:
         """Refuse what can be refused without the weights, and give the model's config."""
@@ -139,20 +146,23 @@ def load_model(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     tokenizer: Any = None,
+    track: str = "circuits",
 ) -> Model:
     """Load a causal language model and check our forward pass against its own.
 
     Args:
-        model: a hub id, a folder, or a transformers model, which is used as it is and not changed.
+        model: one of MIB's short names, a hub id, a folder, or a transformers model, which is used
+            as it is and not changed.
         revision: a branch, tag or commit on the hub.
         device: any torch device. By default a GPU if CUDA finds one, else the CPU.
         dtype: float32 by default.
         tokenizer: for a transformers model. Without one, prompts must be token ids.
+        track: "circuits" or "causal", whose `llama3` is the Instruct model.
     """
     if isinstance(model, str | os.PathLike):
         if tokenizer is not None:
             raise SteelyardError("A model that is loaded by name brings its own tokenizer.")
-        return ModelSpec(os.fspath(model), revision, device, dtype).load()
+        return ModelSpec(os.fspath(model), revision, device, dtype, track).load()
     if (revision, device, dtype) != (None, None, None):
         raise SteelyardError("A model in memory keeps its own revision, device and dtype.")
     name = model.config.name_or_path or type(model).__name__

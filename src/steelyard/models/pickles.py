@@ -1,0 +1,75 @@
+"""Tensors from a file of `torch.save` or of `pickle.dump`, read onto the CPU with no code run."""
+
+import io
+import pickle
+import warnings
+import zipfile
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steelyard.core.errors import SteelyardError
+from steelyard.core.files import StrPath, as_path, read_bytes
+from steelyard.core.pickles import unpickle
+
+MAX_MB = 1024
+
+# torch.save's older format is a run of pickles, the first being this number.
+_LEGACY_MARK = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
+
+
+def load_pickle(path: StrPath) -> Any:
+    """Plain data and tensors, whichever device they were saved on."""
+    data = read_bytes(as_path(path), limit_mb=MAX_MB)
+    try:
+        if data.startswith((b"PK", _LEGACY_MARK)):
+            return load_saved(data)
+        return unpickle(data, _TENSOR_PARTS)
+    except SteelyardError as error:
+        raise SteelyardError(f"{path}: {error}") from error
+
+
+def load_saved(data: bytes) -> Any:
+    """What `torch.save` wrote."""
+    try:
+        if data.startswith(b"PK"):
+            members = zipfile.ZipFile(io.BytesIO(data)).infolist()
+            if sum(member.file_size for member in members) > MAX_MB * 2**20:
+                raise SteelyardError(f"The file unpacks to more than the limit of {MAX_MB} MB.")
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except SteelyardError:
+        raise
+    except pickle.UnpicklingError as error:
+        raise SteelyardError(
+            "The file is a pickle of more than plain tensors, and opening it could run code. "
+            "Save a dict of tensors with torch.save."
+        ) from error
+    except Exception as error:  # damage shows as almost any kind of error
+        raise SteelyardError("The file is truncated or is not a .pt file.") from error
+
+
+def _storage(data: bytes) -> Tensor:
+    """A pickled tensor nests its numbers as a saved file, which torch would open unrestricted."""
+    storage = load_saved(data)
+    with warnings.catch_warnings(action="ignore"):  # torch still pickles its deprecated storages
+        return torch.empty(0, dtype=storage.dtype).set_(storage)
+
+
+def _tensor(
+    storage: Tensor, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *autograd: Any
+) -> Tensor:
+    return storage.as_strided(shape, strides, offset)
+
+
+def _parameter(tensor: Tensor, *autograd: Any) -> Tensor:
+    return tensor
+
+
+_TENSOR_PARTS = {
+    "torch.storage._load_from_bytes": _storage,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_parameter": _parameter,
+    "torch._utils._rebuild_parameter_with_state": _parameter,
+}
