@@ -31,11 +31,13 @@ class RemoteFile(Protocol):
 
 @dataclass(frozen=True)
 class HubFile:
-    """A file of a Hugging Face dataset at a commit. It shares the hub's cache and `HF_TOKEN`."""
+    """A file of a hub repository at a commit. It shares the hub's cache and `HF_TOKEN`."""
 
     repo: str
     commit: str
     filename: str
+    kind: str = "dataset"
+    """Or `model`."""
 
     @property
     def name(self) -> str:
@@ -45,7 +47,7 @@ class HubFile:
     def url(self) -> str:
         from huggingface_hub import hf_hub_url
 
-        return hf_hub_url(self.repo, self.filename, repo_type="dataset", revision=self.commit)
+        return hf_hub_url(self.repo, self.filename, repo_type=self.kind, revision=self.commit)
 
     def matches(self, folder: Path) -> Iterator[Path]:
         # With no checksum to go by, `train.json` alone could be anything: ask for the whole name.
@@ -55,7 +57,7 @@ class HubFile:
         from huggingface_hub import try_to_load_from_cache
 
         found = try_to_load_from_cache(
-            self.repo, self.filename, repo_type="dataset", revision=self.commit
+            self.repo, self.filename, repo_type=self.kind, revision=self.commit
         )
         return Path(found) if isinstance(found, str) else None
 
@@ -63,7 +65,7 @@ class HubFile:
         from huggingface_hub import hf_hub_download
 
         return Path(
-            hf_hub_download(self.repo, self.filename, repo_type="dataset", revision=self.commit)
+            hf_hub_download(self.repo, self.filename, repo_type=self.kind, revision=self.commit)
         )
 
 
@@ -106,8 +108,8 @@ def locate(file: RemoteFile) -> Path | None:
     return _in_data_folder(file) or file.cached()
 
 
-def fetch(file: RemoteFile) -> Path:
-    """A local copy, downloaded if there is none."""
+def fetch(file: RemoteFile, instead: str = "run on the built-in items with --data starter") -> Path:
+    """A local copy, downloaded if there is none. A failure advises the user to do `instead`."""
     if path := locate(file):
         return path
     try:
@@ -116,7 +118,7 @@ def fetch(file: RemoteFile) -> Path:
         raise DownloadError(
             f"Cannot download {file.name} from {file.url} ({explain(error)}). "
             f"Without a network, set {DATA_VARIABLE} to a folder that holds {file.name}, "
-            "or run on the built-in items with --data starter."
+            f"or {instead}."
         ) from error
 
 
