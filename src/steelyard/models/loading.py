@@ -17,14 +17,18 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError
 from steelyard.core.downloads import explain
 from steelyard.core.errors import DownloadError, SteelyardError, choose, first_line, quote
 from steelyard.core.files import StrPath, as_path, is_folder
+from steelyard.models import interpbench
 from steelyard.models.check import check_forward
 from steelyard.models.families import family_of
+from steelyard.models.lens import load_decoder
+from steelyard.models.lens_config import LensConfig
 from steelyard.models.model import Model
-from steelyard.models.names import hub_id
+from steelyard.models.names import MODELS, hub_id
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_GPT2_VOCABULARY = 50257
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class ModelSpec:
         """Refuse what can be refused without the weights, and give the model's config."""
         _device(self.device)
         _dtype(self.dtype)
+        if self._interpbench:
+            return LensConfig.load(self._interpbench.config)
         with self._explained():
             record = json.loads(self._config_file.read_bytes())
             family_of(record.get("model_type"), self.name)
@@ -58,6 +64,10 @@ class ModelSpec:
     @torch.inference_mode(False)  # weights made in that mode could never pass a gradient on
     def load(self) -> Model:
         device, dtype, config = _device(self.device), _dtype(self.dtype), self.check()
+        if files := self._interpbench:
+            with self._explained():
+                decoder = load_decoder(config, files.weights(), device, dtype)
+            return Model(self.name, decoder, None, self._lens_tokenizer(config), files.commit)
         # A snapshot in the hub's cache is named for its commit.
         commit = None if self._folder else self._config_file.parent.name
         source = self._folder or self.name
@@ -85,7 +95,14 @@ class ModelSpec:
         path = as_path(self.name)
         if os.path.lexists(path) and not is_folder(path):
             raise SteelyardError(f"{self.name} is a file. Name the model's folder.")
+        if is_folder(path) and self.revision is not None:
+            raise SteelyardError(f"{self.name} is a folder, so it has no revision to choose.")
         return path if is_folder(path) else None
+
+    @cached_property
+    def _interpbench(self) -> interpbench.Files | None:
+        with self._explained():
+            return interpbench.find_files(self.name, self._folder, self.revision)
 
     @cached_property
     def _config_file(self) -> Path:
@@ -93,8 +110,6 @@ class ModelSpec:
             return Path(
                 huggingface_hub.hf_hub_download(self.name, "config.json", revision=self.revision)
             )
-        if self.revision is not None:
-            raise SteelyardError(f"{self.name} is a folder, so it has no revision to choose.")
         if not (self._folder / "config.json").is_file():
             raise SteelyardError(f"{self.name} is not a model's folder: it has no config.json.")
         return self._folder / "config.json"
@@ -107,6 +122,16 @@ class ModelSpec:
             source, revision=commit, trust_remote_code=False
         )
         return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+
+    def _lens_tokenizer(self, config: LensConfig) -> Any:
+        """The folder's own, else GPT-2's if the vocabulary is of its size."""
+        with self._explained():
+            own = self._tokenizer(self._folder, None) if self._folder else None
+        if own is not None or config.d_vocab != _GPT2_VOCABULARY:
+            return own
+        gpt2 = ModelSpec(MODELS["gpt2"])
+        with gpt2._explained():
+            return gpt2._tokenizer(gpt2.name, None)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ class Model:
     """The hub id or the folder."""
     decoder: Decoder = field(repr=False)
     module: Any = field(repr=False)
-    """The transformers model whose weights the decoder shares."""
+    """The transformers model whose weights the decoder shares; None for InterpBench's layout."""
     tokenizer: Any = field(default=None, repr=False)
     commit: str | None = None
     reloadable: bool = True
