@@ -10,13 +10,9 @@ import pytest
 
 from steelyard import SteelyardError, SteelyardWarning, tasks
 from steelyard.tasks.ioi_starter import COUNTERFACTUALS, NAMES, generate
-from steelyard.tasks.loading import SPLITS
+from steelyard.tasks.splits import SPLITS
 from steelyard.tasks.tokens import tokenise
-
-
-def write(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
+from tests.support.rows import write_jsonl
 
 
 def pattern(row, prompt):
@@ -98,7 +94,7 @@ def test_rows_are_filtered_first_and_then_limited(gpt2, tmp_path):
     rows[1]["metadata"]["random_c"] = "Wolfeschlegelstein"
     rows[2]["s2_io_flip_counterfactual"]["prompt"] += " the"
     rows[7]["prompt"] += " the"  # past the limit, so never counted
-    path = write(tmp_path / "rows.jsonl", rows)
+    path = write_jsonl(tmp_path / "rows.jsonl", rows)
     with pytest.warns(SteelyardWarning, match="Dropped 2 of 6 pairs"):
         tokens = tokenise(gpt2, tasks.load("ioi", path, limit=4))
     assert tokens.dropped == {"unequal_name_length": [1], "unequal_length": [2]}
@@ -109,7 +105,7 @@ def test_rows_are_filtered_first_and_then_limited(gpt2, tmp_path):
 
 def test_the_hubs_layout_in_every_container(tmp_path):
     rows = generate("train", 6)
-    wanted = list(tasks.load("ioi", write(tmp_path / "rows.jsonl", rows), split="test"))
+    wanted = list(tasks.load("ioi", write_jsonl(tmp_path / "rows.jsonl", rows), split="test"))
     (tmp_path / "dev.json").write_text(json.dumps(rows))
     with (tmp_path / "TEST.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, rows[0], delimiter=";")
@@ -128,7 +124,7 @@ def test_a_folder_with_no_file_or_two_for_the_split(tmp_path):
     with pytest.raises(SteelyardError, match="no file for the validation split"):
         tasks.load("ioi", tmp_path)
     for name in ("dev.json", "validation.jsonl"):
-        write(tmp_path / name, generate("train", 1))
+        write_jsonl(tmp_path / name, generate("train", 1))
     with pytest.raises(SteelyardError, match="several validation files"):
         tasks.load("ioi", tmp_path)
 
@@ -137,7 +133,7 @@ def test_a_bad_row_names_its_line_and_field(tmp_path):
     rows = generate("train", 3)
     del rows[2]["metadata"]["subject"]
     with pytest.raises(SteelyardError, match=r"line 3: 'metadata\.subject' is missing"):
-        tasks.load("ioi", write(tmp_path / "rows.jsonl", rows))
+        tasks.load("ioi", write_jsonl(tmp_path / "rows.jsonl", rows))
 
 
 @pytest.mark.parametrize(
@@ -168,7 +164,7 @@ def test_a_slice_keeps_its_label_and_gives_up_its_command():
 
 def test_a_file_that_only_has_the_official_name_is_exposed(tmp_path, monkeypatch):
     (tmp_path / "mib-bench/ioi").mkdir(parents=True)
-    write(tmp_path / "mib-bench/ioi/test.json", generate("test", 3))
+    write_jsonl(tmp_path / "mib-bench/ioi/test.json", generate("test", 3))
     monkeypatch.setenv("STEELYARD_DATA", str(tmp_path))
     with pytest.warns(SteelyardWarning, match="has 3 rows, and the official test split has 1,000"):
         tasks.load("ioi", split="test")

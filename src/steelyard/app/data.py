@@ -8,7 +8,7 @@ from steelyard.core.downloads import DATA_VARIABLE, RemoteFile, WebFile, data_fo
 from steelyard.core.errors import choose
 from steelyard.core.result import Provenance, Result
 from steelyard.core.view import Grid, View
-from steelyard.tasks.loading import TASKS
+from steelyard.tasks.loading import TASK_ALIASES, TASKS
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ def list_data() -> Result:
 
 def fetch_data(names: Sequence[str] = ()) -> Result:
     """Download these datasets, or all, into `STEELYARD_DATA` if it is set and else the cache."""
-    return _inventory([choose("dataset", name, DATASETS) for name in names or DATASETS], store)
+    chosen = [choose("dataset", name, DATASETS, TASK_ALIASES) for name in names or DATASETS]
+    return _inventory(chosen, store)
 
 
 def view(result: Result) -> View:

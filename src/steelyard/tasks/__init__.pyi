@@ -1,4 +1,5 @@
+from .loading import choose_task as choose_task
 from .loading import load as load
-from .loading import local_files as local_files
 from .pairs import Pair as Pair
 from .pairs import Pairs as Pairs
+from .splits import local_files as local_files

@@ -4,8 +4,9 @@ No template or name is in two splits, so a score on one split says how a circuit
 generalises. Every name is one GPT-2 token.
 """
 
-import random
 from typing import Any
+
+from steelyard.tasks.draws import Draws
 
 ROWS = 1000
 
@@ -68,12 +69,7 @@ OBJECTS = ("blanket", "candle", "coin", "hammer", "letter", "map", "peach", "sca
 
 def generate(split: str, n: int = ROWS) -> list[dict[str, Any]]:
     """The split's first `n` rows, the same on every machine."""
-    rng = random.Random(f"ioi/{split}")
-
-    def draw(words: tuple[str, ...], count: int) -> list[str]:
-        # Only `random()` itself is promised to stay the same across Python versions.
-        return sorted(words, key=lambda _: rng.random())[:count]
-
+    draw = Draws(f"ioi/{split}").several
     rows = []
     for index in range(n):
         # Templates take turns, each in both orders of the names, so any first N rows are balanced.

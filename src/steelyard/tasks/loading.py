@@ -1,22 +1,48 @@
 """A task's pairs from the official files, the starter generator or a user's rows."""
 
 import os
-from pathlib import Path
+from collections import Counter
+from collections.abc import Sequence
 
 from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.downloads import fetch
 from steelyard.core.errors import SteelyardError, choose, require_at_least, warn
 from steelyard.core.files import StrPath, as_path, is_folder
 from steelyard.core.rows import Row, column_key
-from steelyard.core.tables import SUFFIXES, Table, read_table
-from steelyard.tasks import custom, ioi
-from steelyard.tasks.pairs import Pairs
+from steelyard.core.tables import Table, read_table
+from steelyard.tasks import arithmetic, custom, ioi, multiple_choice
+from steelyard.tasks.pairs import Dropped, Pair, Pairs, explain_drops
+from steelyard.tasks.splits import choose_split, split_files
 from steelyard.tasks.task import Task
 
-TASKS: dict[str, Task] = {"ioi": ioi.TASK, "custom": custom.TASK}
+TASKS: dict[str, Task] = {
+    "ioi": ioi.TASK,
+    "mcqa": multiple_choice.MCQA,
+    "arithmetic_addition": arithmetic.ADDITION,
+    "arithmetic_subtraction": arithmetic.SUBTRACTION,
+    "arc_easy": multiple_choice.ARC_EASY,
+    "arc_challenge": multiple_choice.ARC_CHALLENGE,
+    "custom": custom.TASK,
+}
 
-SPLITS = ("train", "validation", "test")
-_SPLIT_ALIASES = {"dev": "validation", "val": "validation", "valid": "validation"}
+# As MIB's hub datasets, its causal track and its paper's tables spell them.
+TASK_ALIASES = {
+    "ioi_task": "ioi",
+    "copycolors_mcqa": "mcqa",
+    "4_answer_mcqa": "mcqa",
+    "simple_mcqa": "mcqa",
+    "arithmetic": "arithmetic_addition",
+    "addition": "arithmetic_addition",
+    "subtraction": "arithmetic_subtraction",
+    "arc_e": "arc_easy",
+    "arc_c": "arc_challenge",
+}
+_SUFFIX = "_counterfactual"
+
+
+def choose_task(name: str) -> str:
+    """The key in `TASKS` that `name` spells, in any case and in any of MIB's spellings."""
+    return choose("task", name.strip().removeprefix("mib-bench/"), TASKS, TASK_ALIASES)
 
 
 def load(
@@ -31,17 +57,16 @@ def load(
     """Load a task's pairs.
 
     Args:
-        task: `ioi`, or `custom` for rows of clean, counterfactual, correct and incorrect.
+        task: `ioi`, `mcqa`, `arithmetic_addition`, `arithmetic_subtraction`, `arc_easy`,
+            `arc_challenge`, or `custom` for rows of clean, counterfactual, correct and incorrect.
         data: `official`, `starter`, a file (used whole, whatever the split), or a folder of files
             named for their splits.
         limit: use the first so many pairs that the model's tokenizer does not rule out.
-        counterfactual: which of the row's counterfactuals; by default the benchmark's.
+        counterfactual: X for any column `X_counterfactual` of the rows; by default the benchmark's.
         verbatim: take text exactly as written, with no space trimmed or added.
     """
-    name = choose("task", task, TASKS)
-    split = choose("split", split, SPLITS, _SPLIT_ALIASES)
+    name, split = choose_task(task), choose_split(split)
     require_at_least("limit", limit, 1)
-    counterfactual = _counterfactual(name, counterfactual)
     source = os.fspath(data)
 
     used_split: str | None
@@ -54,18 +79,23 @@ def load(
             raise SteelyardError(
                 f"There is no file or folder {source!r}. The data is official, starter or a path."
             )
-        files, used_split = (
-            (_split_files(path, split), split) if is_folder(path) else ([path], None)
-        )
+        files, used_split = (split_files(path, split), split) if is_folder(path) else ([path], None)
         tables = [read_table(file, TASKS[name].columns) for file in files]
 
     rows = [row for table in tables for row in table.rows]
-    pairs, guesses = TASKS[name].to_pairs(rows, counterfactual=counterfactual, verbatim=verbatim)
+    counterfactual = _counterfactual(name, counterfactual, rows)
+    read, guesses = TASKS[name].to_pairs(rows, counterfactual=counterfactual, verbatim=verbatim)
+    pairs = [item for item in read if isinstance(item, Pair)]
+    dropped = {index: item for index, item in enumerate(read) if isinstance(item, Dropped)}
+    if not pairs:
+        reasons = explain_drops(Counter(dropped.values()))
+        raise SteelyardError(f"No row of the data {source!r} is usable for {name}: {reasons}.")
     notes = [*(note for table in tables for note in table.notes), *guesses]
     cut = limit or len(pairs)
     return Pairs(
         tuple(pairs[:cut]),
         tuple(pairs[cut:]),
+        dropped=dropped,
         task=name,
         data=source,
         split=used_split,
@@ -75,13 +105,28 @@ def load(
     )
 
 
-def _counterfactual(task: str, name: str | None) -> str | None:
-    kinds = TASKS[task].counterfactuals
-    if name is None:
-        return next(iter(kinds), None)
-    if not kinds:
+def _counterfactual(task: str, name: str | None, rows: Sequence[Row]) -> str | None:
+    known = TASKS[task].counterfactuals
+    if not known:
+        if name is None:
+            return None
         raise SteelyardError(f"The task {task} has one counterfactual a row, so none to choose.")
-    return choose("counterfactual", name, kinds, {f"{kind}_counterfactual": kind for kind in kinds})
+    name = known[0] if name is None else name
+    suffix = column_key(_SUFFIX)
+    columns = dict.fromkeys(key.split(".")[0] for row in rows for key in row.cells)
+    held = [key.removesuffix(suffix) for key in columns if key.endswith(suffix) and key != suffix]
+    # Column keys have lost their underscores and capitals, which the known names bring back.
+    spelled = {column_key(kind): kind for kind in known}
+    wanted = column_key(name).removesuffix(suffix)
+    if wanted in held:
+        return spelled.get(wanted, name.strip().removesuffix(_SUFFIX))
+    kinds = [spelled.get(key, key) for key in held]
+    if kinds and wanted not in spelled:
+        return choose("counterfactual", name, kinds)
+    raise rows[0].error(
+        f"there is no column {spelled.get(wanted, wanted) + _SUFFIX!r}"
+        + (f". Choose with --counterfactual from: {', '.join(kinds)}" if kinds else "")
+    )
 
 
 def _built_in(name: str, data: str, split: str) -> Table:
@@ -89,7 +134,7 @@ def _built_in(name: str, data: str, split: str) -> Table:
     if data == "official" and task.official:
         path = fetch(task.official[split])
         table = read_table(path, task.columns)
-        if len(table.rows) != task.official_rows[split]:
+        if len(table.rows) != task.official_rows.get(split, len(table.rows)):
             table.notes.append(
                 f"{path} has {len(table.rows):,} rows, and the official {split} split has "
                 f"{task.official_rows[split]:,}. These scores are not official ones."
@@ -101,37 +146,8 @@ def _built_in(name: str, data: str, split: str) -> Table:
             for number, record in enumerate(task.starter(split), 1)
         ]
         return Table(rows, [])
+    others = ", ".join(key for key, other in TASKS.items() if other.starter)
+    hint = f", or choose a task that has some: {others}" if task.official else ""
     raise SteelyardError(
-        f"The task {name} has no {data} data. Name your own rows with --data FILE."
+        f"The task {name} has no {data} data. Name your own rows with --data FILE{hint}."
     )
-
-
-def local_files(data: StrPath) -> list[Path]:
-    """The user's files that `data` stands for, in any split."""
-    path = as_path(data)
-    if not is_folder(path):
-        return [path]
-    return [file for split in SPLITS for files in _candidates(path, split) for file in files]
-
-
-def _candidates(folder: Path, split: str) -> tuple[list[Path], list[Path]]:
-    """Files such as `dev.json`, and shards such as `data/validation-00000-of-00002.parquet`."""
-    names = [split, *(alias for alias, full in _SPLIT_ALIASES.items() if full == split)]
-    paths = sorted((*folder.glob("*"), *folder.glob("data/*")))
-    tables = [path for path in paths if path.suffix.lower() in SUFFIXES]
-    return (
-        [path for path in tables if path.stem.lower() in names],
-        [path for path in tables if path.match(f"{split}-[0-9]*-of-[0-9]*")],
-    )
-
-
-def _split_files(folder: Path, split: str) -> list[Path]:
-    whole, shards = _candidates(folder, split)
-    if len(whole) + bool(shards) > 1:
-        found = ", ".join(path.name for path in whole + shards)
-        raise SteelyardError(f"{folder} has several {split} files ({found}). Name one of them.")
-    if not whole and not shards:
-        raise SteelyardError(
-            f"{folder} has no file for the {split} split, such as {split}.jsonl or {split}.csv."
-        )
-    return whole or shards

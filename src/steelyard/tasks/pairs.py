@@ -2,11 +2,27 @@
 
 import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, overload
+from enum import Enum
+from typing import Any, Literal, Self, overload
 
 from steelyard.core.errors import SteelyardError, quote
+
+
+class Dropped(Enum):
+    """Why a row gives no pair. A Result counts each under its name in lower case."""
+
+    OTHER_OPERATOR = "the operator is not the task's"
+    NO_COUNTERFACTUAL = "the row lacks this counterfactual"
+    UNEQUAL_NAME_LENGTH = "the names differ in length"
+    UNEQUAL_ANSWER_LENGTH = "the two answers differ in length"
+    MULTI_TOKEN_ANSWER = "an answer is more than one token"
+    UNEQUAL_LENGTH = "the two prompts differ in length"
+
+
+def explain_drops(counts: Mapping[Dropped, int]) -> str:
+    return "; ".join(f"in {count}, {reason.value}" for reason, count in counts.items())
 
 
 @dataclass(frozen=True)
@@ -21,6 +37,9 @@ class Pair:
     """Texts that must have equal token counts for the pair to be kept."""
     rivals: tuple[str, ...] = ()
     """The wrong answers that a model which does the task ranks lower; by default `incorrect`."""
+    labels: Literal["equal_length", "single_token"] | None = None
+    """If set, the answers are tokenised alone rather than after the prompt, as MIB does with
+    letters and numbers, and the pair is kept only when both of them meet this condition."""
     where: str = field(default="", compare=False)
     """The file and the line, for messages."""
 
@@ -51,6 +70,8 @@ class Pairs(Sequence[Pair]):
     reserve: tuple[Pair, ...] = field(default=(), repr=False)
     """The rows past a limit. Which pairs are usable depends on the tokenizer, and MIB filters
     before it takes the first N, so one of these steps in for each pair that is dropped."""
+    dropped: Mapping[int, Dropped] = field(default_factory=dict, repr=False, kw_only=True)
+    """By index, the rows that give no pair whatever the tokenizer."""
     task: str = "custom"
     data: str | None = None
     """`official`, `starter` or a path; None for pairs that were made in memory."""
@@ -81,8 +102,8 @@ class Pairs(Sequence[Pair]):
     def __getitem__(self, index: slice) -> Self: ...
     def __getitem__(self, index: int | slice) -> Pair | Self:
         if isinstance(index, slice):
-            options = self.options | {"limit": None}
+            items, options = self.items[index], self.options | {"limit": None}
             return replace(
-                self, items=self.items[index], reserve=(), options=options, reloadable=False
+                self, items=items, reserve=(), dropped={}, options=options, reloadable=False
             )
         return self.items[index]

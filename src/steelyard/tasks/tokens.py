@@ -2,20 +2,25 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steelyard.core.errors import SteelyardError, warn
-from steelyard.tasks.pairs import Pair, Pairs
+from steelyard.tasks.pairs import Dropped, Pair, Pairs, explain_drops
 
 if TYPE_CHECKING:
     from steelyard.models.model import Model
 
-_REASONS = {
-    "unequal_length": "the two prompts differ in length",
-    "unequal_name_length": "the names differ in length",
+_ADVICE = {
+    Dropped.MULTI_TOKEN_ANSWER: "MIB scores only numbers that are one token, so this task needs "
+    "a tokenizer that keeps whole numbers together, such as Llama 3's or GPT-2's.",
+    Dropped.UNEQUAL_ANSWER_LENGTH: "Try a --counterfactual that keeps the labels, such as "
+    "answerPosition.",
 }
+
+_Encode = Callable[[str], list[int]]
 
 
 class TokenPair(NamedTuple):
@@ -36,12 +41,14 @@ class TokenPair(NamedTuple):
 class TokenPairs:
     kept: list[TokenPair]
     dropped: dict[str, list[int]]
-    """For each reason, the indices of the pairs that it removed."""
+    """For each reason, the indices of the rows that it removed."""
     warnings: list[str]
 
     @property
     def hash(self) -> str:
-        return hashlib.sha256(json.dumps(sorted(self.kept)).encode()).hexdigest()
+        """Of what is scored, in any order. Rivals enter no score."""
+        scored = sorted(pair[:4] for pair in self.kept)
+        return hashlib.sha256(json.dumps(scored).encode()).hexdigest()
 
     def counts(self) -> dict[str, Any]:
         dropped = sum(map(len, self.dropped.values()))
@@ -51,6 +58,8 @@ class TokenPairs:
             "dropped": dropped,
             "dropped_by_reason": {reason: len(rows) for reason, rows in self.dropped.items()},
             "dropped_indices": self.dropped,
+            # Two runs with one hash may list the pairs differently; this lines their values up.
+            "hash_order": sorted(range(len(self.kept)), key=lambda index: self.kept[index][:4]),
         }
 
 
@@ -58,46 +67,69 @@ def tokenise(model: "Model", pairs: Pairs) -> TokenPairs:
     if not pairs:
         raise SteelyardError("There are no pairs to run.")
     kept: list[TokenPair] = []
-    dropped: dict[str, list[int]] = {}
+    dropped: dict[Dropped, list[int]] = {}
     n_cut = 0
-    n_tokens = cache(
-        lambda text: len(model.encode(text))
-    )  # the same few names come again and again
-    for index, pair in enumerate((*pairs.items, *pairs.reserve)):
-        if len(kept) == len(pairs):
+    alone = cache(model.encode)  # the same few names and labels come again and again
+    candidates = iter((*pairs.items, *pairs.reserve))
+    for index in range(len(pairs.items) + len(pairs.reserve) + len(pairs.dropped)):
+        if pairs.reserve and len(kept) == len(pairs):
             break
-        clean, counterfactual, correct, incorrect = _encode(
-            model, pair, pair.where or f"Pair {index}"
-        )
-        if len(set(map(n_tokens, pair.alike))) > 1:
-            dropped.setdefault("unequal_name_length", []).append(index)
-        elif len(clean) != len(counterfactual):
-            dropped.setdefault("unequal_length", []).append(index)
-        else:
-            kept.append(TokenPair(tuple(clean), tuple(counterfactual), correct[0], incorrect[0]))
-            n_cut += len(correct) > 1 or len(incorrect) > 1
+        reason = pairs.dropped.get(index)
+        if reason is None:
+            pair = next(candidates)
+            reason = _ruled_out(pair, alone)
+        if reason is None:
+            tokens, is_cut = _encode(model, pair, alone, pair.where or f"Pair {index}")
+            if len(tokens.clean) == len(tokens.counterfactual):
+                kept.append(tokens)
+                n_cut += is_cut
+                continue
+        dropped.setdefault(reason or Dropped.UNEQUAL_LENGTH, []).append(index)
 
-    reasons = "; ".join(f"in {len(rows)}, {_REASONS[reason]}" for reason, rows in dropped.items())
-    n_tied = sum(pair.correct == pair.incorrect for pair in kept)
+    notes = _review(kept, {reason: len(rows) for reason, rows in dropped.items()}, model.name)
+    if n_cut:
+        notes.append(
+            f"In {n_cut} of the pairs an answer has several tokens; only its first is scored."
+        )
+    by_name = {reason.name.lower(): rows for reason, rows in dropped.items()}
+    return TokenPairs(kept, by_name, [*pairs.warnings, *map(warn, notes)])
+
+
+def _review(kept: list[TokenPair], dropped: dict[Dropped, int], model: str) -> list[str]:
+    """Refuses pairs on which nothing can be measured; else gives what the user should know."""
+    reasons = f"{explain_drops(dropped)}." + "".join(
+        f" {advice}" for reason, advice in _ADVICE.items() if dropped.get(reason, 0) > len(kept)
+    )
+    n_dropped, n_tied = sum(dropped.values()), sum(p.correct == p.incorrect for p in kept)
     if not kept:
-        raise SteelyardError(f"No pair is usable in the tokens of {model.name}: {reasons}.")
+        raise SteelyardError(f"No pair is usable in the tokens of {model}: {reasons}")
     if n_tied == len(kept):
         raise SteelyardError("In every pair both answers begin with the same token.")
     if all(pair.clean == pair.counterfactual for pair in kept):
         raise SteelyardError(
             "Every counterfactual equals its prompt, so there is nothing to patch."
         )
-    n_dropped = sum(map(len, dropped.values()))
     notes = (
-        (n_dropped, f"Dropped {n_dropped} of {len(kept) + n_dropped} pairs: {reasons}."),
-        (n_cut, f"In {n_cut} of the pairs an answer has several tokens; only its first is scored."),
+        (n_dropped, f"Dropped {n_dropped} of {len(kept) + n_dropped} pairs: {reasons}"),
         (n_tied, f"In {n_tied} of the pairs both answers begin with the same token and score 0."),
     )
-    return TokenPairs(kept, dropped, [*pairs.warnings, *(warn(text) for n, text in notes if n)])
+    return [text for n, text in notes if n]
 
 
-def _encode(model: "Model", pair: Pair, where: str) -> list[list[int]]:
-    """The tokens of the two prompts and of the two answers."""
+def _ruled_out(pair: Pair, alone: _Encode) -> Dropped | None:
+    """MIB's filters, which look at names and answers only."""
+    if len({len(alone(text)) for text in pair.alike}) > 1:
+        return Dropped.UNEQUAL_NAME_LENGTH
+    if pair.labels is None:
+        return None
+    lengths = {len(alone(a)) if isinstance(a, str) else 1 for a in (pair.correct, pair.incorrect)}
+    if pair.labels == "single_token" and max(lengths) > 1:
+        return Dropped.MULTI_TOKEN_ANSWER
+    return Dropped.UNEQUAL_ANSWER_LENGTH if len(lengths) > 1 else None
+
+
+def _encode(model: "Model", pair: Pair, alone: _Encode, where: str) -> tuple[TokenPair, bool]:
+    """The pair's tokens, and whether an answer was cut to its first."""
     clean, counterfactual = (
         model.encode_prompt(prompt) if isinstance(prompt, str) else list(prompt)
         for prompt in (pair.clean, pair.counterfactual)
@@ -106,30 +138,41 @@ def _encode(model: "Model", pair: Pair, where: str) -> list[list[int]]:
     def answer(value: str | int) -> list[int]:
         if not isinstance(value, str):
             return [value]
+        if pair.labels or not isinstance(pair.clean, str):
+            return alone(value)
         # After its prompt, since some tokenizers put a space before any text that stands alone.
-        whole = model.encode_prompt(pair.clean + value) if isinstance(pair.clean, str) else []
-        return whole[len(clean) :] if whole[: len(clean)] == clean else model.encode(value)
+        whole = model.encode_prompt(pair.clean + value)
+        return whole[len(clean) :] if whole[: len(clean)] == clean else alone(value)
 
-    correct, incorrect = answer(pair.correct), answer(pair.incorrect)
+    correct, incorrect, *rivals = map(answer, (pair.correct, pair.incorrect, *pair.rivals))
     # Some tokenizers make a token of the space before a number. The choice comes after it.
     is_shared = min(len(correct), len(incorrect)) > 1 and correct[0] == incorrect[0]
-    if is_shared and not model.tokenizer.decode(correct[:1]).strip():
-        clean.append(correct.pop(0))
-        counterfactual.append(incorrect.pop(0))
+    if is_shared and not pair.labels and not model.tokenizer.decode(correct[:1]).strip():
+        space = correct[:1]
+        clean, counterfactual = clean + space, counterfactual + space
+        correct, incorrect = correct[1:], incorrect[1:]
+        rivals = [rival[1:] for rival in rivals if rival[:1] == space]
+    for name, tokens in zip(
+        TokenPair._fields[:4], (clean, counterfactual, correct, incorrect), strict=True
+    ):
+        _check(model, tokens, f"{where}: {name!r}")
 
+    # The first digit of 12 is no wrong answer to a question whose answer is 2.
+    rivals = [rival for rival in rivals if len(rival) == 1 or pair.labels != "single_token"]
+    firsts = dict.fromkeys(rival[0] for rival in rivals if rival and rival[0] != correct[0])
+    encoded = TokenPair(tuple(clean), tuple(counterfactual), correct[0], incorrect[0], (*firsts,))
+    return encoded, max(len(correct), len(incorrect)) > 1
+
+
+def _check(model: "Model", tokens: list[int], what: str) -> None:
     vocabulary, max_length = len(model.decoder.embedding), model.decoder.max_length
-    parts = [clean, counterfactual, correct, incorrect]
-    for name, tokens in zip(TokenPair._fields[:4], parts, strict=True):
-        if not tokens:
-            raise SteelyardError(f"{where}: {name!r} has no tokens.")
-        if len(tokens) > max_length:
-            raise SteelyardError(
-                f"{where}: {name!r} has {len(tokens):,} tokens, and {model.name} takes at most "
-                f"{max_length:,}."
-            )
-        if unknown := [token for token in tokens if not 0 <= token < vocabulary]:
-            raise SteelyardError(
-                f"{where}: {name!r} has the token id {unknown[0]}, and {model.name} has ids 0 to "
-                f"{vocabulary - 1}."
-            )
-    return parts
+    if not tokens:
+        raise SteelyardError(f"{what} has no tokens.")
+    if len(tokens) > max_length:
+        raise SteelyardError(
+            f"{what} has {len(tokens):,} tokens, and {model.name} takes at most {max_length:,}."
+        )
+    if unknown := [token for token in tokens if not 0 <= token < vocabulary]:
+        raise SteelyardError(
+            f"{what} has the token id {unknown[0]}, and {model.name} has ids 0 to {vocabulary - 1}."
+        )

@@ -1,0 +1,42 @@
+"""The cells of MIB's rows, which keep their types in JSON and Parquet and are all text in CSV."""
+
+import ast
+import re
+from contextlib import suppress
+
+from steelyard.core.errors import quote
+from steelyard.core.rows import Row
+
+_WHOLE = re.compile(r"(-?\d{1,30})(?:\.0+)?", re.ASCII)  # spreadsheets and pandas turn 49 into 49.0
+_NULLS = ("null", "none", "nan")
+
+
+def digits(value: object) -> str | None:
+    """A whole number as text; None for anything else."""
+    match = _WHOLE.fullmatch(str(value).strip().replace("\u2212", "-"))
+    return match[1] if match else None
+
+
+def labels(row: Row, name: str) -> list[str]:
+    value = cell = row.require(name)
+    if isinstance(cell, str):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            value = ast.literal_eval(cell.strip())
+    is_list = isinstance(value, list) and all(isinstance(item, str | int | float) for item in value)
+    texts = [digits(item) or str(item) for item in value] if is_list else []
+    if len(texts) < 2 or not all(text.strip() for text in texts):
+        raise row.error(f"{name!r} should be a list of two or more labels, not {quote(cell)}")
+    return texts
+
+
+def prompt(row: Row, name: str, verbatim: bool) -> str:
+    """Never trimmed: the answer has no space of its own, so the prompt's last one matters."""
+    return row.text(name) if verbatim else row.text(name).replace("\r\n", "\n")
+
+
+def has_version(row: Row, column: str) -> bool:
+    """Whether the row holds this counterfactual. The hub leaves it, or only its fields, null."""
+    cell = row.get(column)
+    if isinstance(cell, str | float) and str(cell).strip().casefold() in _NULLS:
+        return False
+    return row.get(f"{column}.prompt") is not None

@@ -1,0 +1,97 @@
+"""Multiple choice, on colours or on ARC's science questions: the answer is an option's label."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from steelyard.core.errors import quote
+from steelyard.core.rows import Row
+from steelyard.tasks import cells, mcqa_starter
+from steelyard.tasks.pairs import Dropped, Pair
+from steelyard.tasks.splits import hub_splits
+from steelyard.tasks.task import Task
+
+_NO_SPACE = (
+    "As in MIB, an answer is the token of the bare label ('A'), though a model would go on from "
+    "these prompts with a space (' A')."
+)
+_SAME_ANSWER = (
+    "The counterfactual {} never changes the answer, so the wrong answer is the next option's "
+    "label. Patching will barely move the logit difference."
+)
+
+
+def to_pairs(
+    rows: Sequence[Row], *, counterfactual: str | None, verbatim: bool
+) -> tuple[list[Pair | Dropped], list[str]]:
+    column = f"{counterfactual}_counterfactual"
+
+    def pair(row: Row) -> Pair | Dropped:
+        if not cells.has_version(row, column):
+            return Dropped.NO_COUNTERFACTUAL
+        correct, *rivals = _labels(row, "")
+        return Pair(
+            cells.prompt(row, "prompt", verbatim),
+            cells.prompt(row, f"{column}.prompt", verbatim),
+            correct,
+            _labels(row, f"{column}.")[0],
+            rivals=tuple(rivals),
+            labels="equal_length",
+            where=row.where,
+        )
+
+    read = [pair(row) for row in rows]
+    pairs = [item for item in read if isinstance(item, Pair)]
+    notes = [_NO_SPACE] if any(str(p.clean).endswith((":", "?", ".")) for p in pairs) else []
+    if pairs and all(p.correct == p.incorrect for p in pairs):
+        # MIB's metric is then 0 whatever the circuit, so there is no figure to stay true to.
+        read = [replace(p, incorrect=p.rivals[0]) if isinstance(p, Pair) else p for p in read]
+        notes.append(_SAME_ANSWER.format(counterfactual))
+    return read, notes
+
+
+def _labels(row: Row, version: str) -> list[str]:
+    """The options' labels, from the answer's onward and round to the one before it."""
+    labels = cells.labels(row, f"{version}choices.label")
+    key = row.require(f"{version}answerKey")
+    number = cells.digits(key)
+    # Datasets other than MIB's give the letter itself.
+    if number is None and str(key).strip() in labels:
+        index = labels.index(str(key).strip())
+    elif number is not None and 0 <= int(number) < len(labels):
+        index = int(number)
+    else:
+        raise row.error(
+            f"'{version}answerKey' should be an option's index, 0 to {len(labels) - 1}, "
+            f"not {quote(key)}"
+        )
+    return labels[index:] + labels[:index]
+
+
+MCQA = Task(
+    columns={"prompt": (), "answerKey": ()},
+    to_pairs=to_pairs,
+    counterfactuals=mcqa_starter.COUNTERFACTUALS,
+    official=hub_splits(
+        "mib-bench/copycolors_mcqa", "682676b0e80d3a80e847a21810157710c1f23e27", "4_answer_choices"
+    ),
+    official_rows={"train": 110, "validation": 50, "test": 50},
+    starter=mcqa_starter.generate,
+    credit="MIB (Mueller et al., 2025), Apache-2.0 licence",
+)
+
+ARC_EASY = Task(
+    columns=MCQA.columns,
+    to_pairs=to_pairs,
+    counterfactuals=[
+        kind for kind in MCQA.counterfactuals if "noun" not in kind and "color" not in kind
+    ],
+    official=hub_splits("mib-bench/arc_easy", "be6999b975e8348387cc9a21f3c8b6be8021e7d6"),
+    official_rows={"train": 2251, "validation": 570, "test": 1188},
+    credit="MIB (Mueller et al., 2025), Apache-2.0 licence, from ARC (Clark et al., 2018)",
+)
+
+ARC_CHALLENGE = replace(
+    ARC_EASY,
+    official=hub_splits("mib-bench/arc_challenge", "ab946b6cf3e2543e590adbeebd531c52b8eb4ff8"),
+    official_rows={"train": 1119},
+)
