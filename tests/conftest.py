@@ -84,5 +84,6 @@ def cli(capsys):
 
 
 @pytest.fixture(autouse=True)
-def _no_data_folder(monkeypatch):
+def _no_state_from_this_machine(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("STEELYARD_CHECKPOINTS", str(tmp_path_factory.getbasetemp() / "checkpoints"))
     monkeypatch.delenv("STEELYARD_DATA", raising=False)

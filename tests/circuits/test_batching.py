@@ -6,12 +6,10 @@ import torch
 
 import steelyard
 from steelyard import SteelyardError
-from steelyard.circuits import Graph, discover, evaluate
+from steelyard.circuits import discover, evaluate
 from steelyard.circuits.engine import batching
-from steelyard.circuits.engine.patching import Plan, run_circuits
-from steelyard.circuits.methods.attribution import edge_scores
+from steelyard.circuits.engine.runner import Runner
 from steelyard.models import memory
-from steelyard.models.families import FAMILIES
 from steelyard.models.workers import side_by_side
 from steelyard.tasks import Pairs
 from steelyard.tasks.tokens import tokenise
@@ -54,7 +52,7 @@ def test_batches_shrink_with_the_memory_there_is(llama, monkeypatch):
     pairs, counts = tokens(llama, 60), []
     for available in (2**34, 2**21, 0):
         monkeypatch.setattr(memory, "available_memory", lambda available=available: available)
-        batches = batching.plan_batches(llama, pairs, 5, None)
+        batches = batching.plan_batches(llama, pairs, batching.Load(gradient_passes=5), None)
         assert sorted(i for batch in batches for i in batch) == list(range(60))
         counts.append(len(batches))
     assert counts[0] < counts[1] < counts[2] == 60
@@ -62,7 +60,7 @@ def test_batches_shrink_with_the_memory_there_is(llama, monkeypatch):
 
 def test_batches_do_not_grow_with_the_number_of_pairs(llama):
     pairs = tokens(llama, 2000)
-    for batch in batching.plan_batches(llama, pairs, 0, None):
+    for batch in batching.plan_batches(llama, pairs, batching.Load(), None):
         assert sum(len(pairs[i].clean) - pairs[i].start for i in batch) <= batching.CPU_ROWS
 
 
@@ -81,13 +79,11 @@ def test_a_batch_that_runs_out_of_memory_is_halved(llama):
         def work(batch, advance):
             if len(batch) > most:
                 raise torch.OutOfMemoryError
-            return batch
+            return torch.tensor([[len(batch), pair.correct] for pair in batch])
 
-        return list(batching.map_batches(llama, tokens(llama), work, description="", batch_size=12))
+        return Runner(llama, batch_size=12).stack(tokens(llama), work, batching.Load(), "")
 
-    done = run(most=4)
-    assert [len(batch) for _, batch in done] == [3, 3, 3, 3]
-    assert sorted(i for indices, _ in done for i in indices) == list(range(12))
+    assert run(most=4).tolist() == [[3, pair.correct] for pair in tokens(llama)]
     with pytest.raises(SteelyardError, match="Not even one pair"):
         run(most=0)
 
@@ -95,13 +91,13 @@ def test_a_batch_that_runs_out_of_memory_is_halved(llama):
 def test_a_failure_stops_the_other_worker_and_restores_the_threads():
     threads, both_running, stopped = torch.get_num_threads(), threading.Barrier(2), []
 
-    def work(item, checkpoint):
+    def work(item, poll):
         both_running.wait(timeout=30)
         if item == 0:
             raise KeyError(item)
         try:
             for _ in range(3000):
-                checkpoint()
+                poll()
                 threading.Event().wait(0.01)
         except BaseException:
             stopped.append(item)
@@ -116,19 +112,6 @@ def test_a_failure_stops_the_other_worker_and_restores_the_threads():
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(threads)
-
-
-def test_every_tensor_follows_the_models_device(model):
-    """The meta device holds no numbers, but like a GPU it refuses to mix with CPU tensors."""
-    module = tiny.build(model.module.config.model_type).to("meta")
-    decoder = FAMILIES[module.config.model_type](module)
-    graph, pairs = Graph.of(model), tokens(model)
-    mask = torch.rand(graph.shape, generator=torch.Generator().manual_seed(0)) < 0.3
-    plans = [Plan.of(graph, kept) for kept in (mask, graph.real, ~graph.real)]
-    metric = run_circuits(decoder, plans, pairs, lambda share: None)
-    scores = edge_scores(decoder, graph, [0, 0.5], pairs, lambda share: None)
-    assert (metric.device.type, metric.shape) == ("meta", (12, 3))
-    assert (scores.device.type, scores.shape) == ("meta", graph.shape)
 
 
 @pytest.mark.parametrize(

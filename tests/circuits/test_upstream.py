@@ -10,14 +10,15 @@ import torch
 import steelyard
 from steelyard import SteelyardWarning, circuits, tasks
 from steelyard.circuits import Circuit, Graph
-from steelyard.circuits.engine.patching import Plan, run_circuits
+from steelyard.circuits.engine.batch import Setup
+from steelyard.circuits.engine.patching import Plan, prepare, run_circuits
 from steelyard.tasks.tokens import tokenise
 
 METHODS = ["eap", "eap-ig-inputs"]
 
 
 def assert_curve(result, name, wanted, metric_tolerance):
-    curve, ends = result.details["curves"][name], result.details["logit_difference"]
+    curve, ends = result.details["curves"][name], result.details["metric"]
     assert ends["full"]["value"] == pytest.approx(wanted["baseline"], abs=metric_tolerance)
     assert ends["empty"]["value"] == pytest.approx(wanted["corrupted"], abs=metric_tolerance)
     assert curve["metric"] == pytest.approx(wanted["circuit_metric"], abs=metric_tolerance)
@@ -133,7 +134,9 @@ class TestTinyModels:
     def test_masks(self, mask):
         plan = Plan.of(self.graph, torch.tensor(self.arrays[mask]))
         tokens = tokenise(self.model, self.pairs).kept
-        metric = run_circuits(self.model.decoder, [plan], tokens, lambda share: None)
+        metric = run_circuits(
+            prepare(Setup(self.model.decoder), tokens), [plan], lambda share: None
+        )
         assert plan.n_edges == self.values[mask]["edges_after_pruning"]
         assert metric[:, 0].tolist() == pytest.approx(self.values[mask]["patching"], abs=1e-4)
 

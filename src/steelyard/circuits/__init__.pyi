@@ -1,7 +1,11 @@
 from .circuit import Circuit as Circuit
 from .discovery import discover as discover
 from .evaluation import evaluate as evaluate
+from .evaluation import evaluate_members as evaluate_members
 from .files import load_circuit as load_circuit
 from .files import save_circuit as save_circuit
 from .graph import Graph as Graph
+from .methods.registry import Method as Method
+from .optimal import train_ablation as train_ablation
+from .problem import Problem as Problem
 from .views import view as view

@@ -99,10 +99,10 @@ class Circuit:
     @property
     def hash(self) -> str:
         """The SHA-256 of the scores at every level."""
-        digest = hashlib.sha256(self.scores.contiguous().numpy())
+        digest = hashlib.sha256(self.scores.numpy().tobytes())
         for key in _SCORE_KEYS.values():
             if key in self.extras:
-                digest.update(self.extras[key].contiguous().numpy())
+                digest.update(self.extras[key].numpy().tobytes())
         return digest.hexdigest()
 
     @property

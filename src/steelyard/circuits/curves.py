@@ -67,7 +67,7 @@ def curve_chart(ranking: str, runs: Mapping[str, Result]) -> Chart:
         "shapes": [full_model],
         "xaxis": {
             "type": "log",
-            "title": {"text": "Share of all edges"},
+            "title": {"text": f"Share of all {run.provenance.settings['level']}s"},
             "tickvals": sizes,
             "ticktext": list(map(percent, sizes)),
         },

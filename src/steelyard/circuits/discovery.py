@@ -1,109 +1,119 @@
-"""Finding a circuit: a score for every edge."""
+"""Finding a circuit: a score for every edge, node or neuron."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import replace
 
-import torch
-from torch import Tensor
-
-from steelyard.circuits import records
+from steelyard.circuits import accuracy, records
+from steelyard.circuits.ablations import Vectors, choose_ablation
 from steelyard.circuits.circuit import Circuit
-from steelyard.circuits.engine.batching import map_batches
+from steelyard.circuits.engine.batch import Setup
+from steelyard.circuits.engine.metrics import choose_metric
 from steelyard.circuits.files import check_destination, save_circuit
-from steelyard.circuits.graph import Graph
-from steelyard.circuits.methods.attribution import edge_scores
-from steelyard.core.errors import SteelyardError, choose, require_at_least
+from steelyard.circuits.levels import choose_level
+from steelyard.circuits.methods.registry import METHODS, Method, Scorer, choose_method
+from steelyard.circuits.problem import Problem
+from steelyard.circuits.trial import Trial
+from steelyard.core.errors import SteelyardError, choose, require_at_least, warn
 from steelyard.core.files import StrPath
-from steelyard.core.result import Result, choose_protocol
+from steelyard.core.result import Result
 from steelyard.models.model import Model
-from steelyard.tasks.pairs import Pair, Pairs
-from steelyard.tasks.tokens import TokenPair, tokenise
-
-
-@dataclass(frozen=True)
-class Settings:
-    steps: int
-    seed: int
-    batch_size: int | None
-    progress: bool
-
-
-Method = Callable[[Model, Sequence[TokenPair], Settings], Tensor]
-"""Gives the scores [sources, receivers]."""
-
-
-def eap(model: Model, pairs: Sequence[TokenPair], settings: Settings) -> Tensor:
-    return _attribute(model, pairs, settings, [1.0])
-
-
-def eap_ig_inputs(model: Model, pairs: Sequence[TokenPair], settings: Settings) -> Tensor:
-    return _attribute(model, pairs, settings, [k / settings.steps for k in range(settings.steps)])
-
-
-def random(model: Model, pairs: Sequence[TokenPair], settings: Settings) -> Tensor:
-    generator = torch.Generator().manual_seed(settings.seed)
-    return 2 * torch.rand(Graph.of(model).shape, generator=generator) - 1
-
-
-METHODS: dict[str, Method] = {"eap": eap, "eap-ig-inputs": eap_ig_inputs, "random": random}
+from steelyard.tasks.pairs import Pair
 
 
 def discover(
     model: Model,
     pairs: Iterable[Pair],
-    method: str = "eap-ig-inputs",
+    method: str | Method | Scorer = "eap-ig-inputs",
     *,
     out: StrPath | None = None,
-    steps: int = 5,
+    level: str | None = None,
+    ablation: str = "patching",
+    ablation_file: Vectors | None = None,
+    metric: str = "logit-difference",
+    objective: str | None = None,
+    steps: int | None = None,
     seed: int = 0,
     batch_size: int | None = None,
     protocol: str = "corrected",
     progress: bool = True,
+    announce: bool = False,
+    resume: bool = True,
 ) -> Circuit:
-    """Score every edge by how much it helps the model prefer the correct answers.
+    """Score every edge, node or neuron by how much it helps the model do the task.
 
     Args:
-        method: `eap`, `eap-ig-inputs` or `random`.
+        method: a built-in method's name, or a function from a `Problem` to scores.
         out: a `.json` or `.pt` file to save the circuit to.
-        steps: of the integral in `eap-ig-inputs`.
-        seed: of `random`.
-        batch_size: in pairs; by default, what memory allows. It does not change the scores.
+        level: `edge`, `node` or `neuron`; by default the method's own.
+        ablation: `patching`, `zero`, `mean`, `mean-positional` or `optimal`.
+        ablation_file: for `optimal`, its file or its vectors.
+        metric: `logit-difference`, `probability-difference` or `kl`.
+        objective: for `mask`, `cpr` (the default) or `cmd`.
+        steps: of an integral or of training; by default the method's own.
+        batch_size: in pairs; by default, what memory allows. It changes only learned masks.
         protocol: recorded in `Circuit.discovery`; both give the same scores.
+        announce: first say how well the model does the task.
+        resume: keep what is finished if the run is stopped, and carry on from there.
     """
-    method, protocol = choose("method", method, METHODS), choose_protocol(protocol)
+    chosen = choose_method(method)
+    chosen.check(level=level, ablation=ablation, metric=metric, objective=objective)
     require_at_least("number of steps", steps, 1)
-    require_at_least("seed", seed, 0)
-    require_at_least("batch size", batch_size, 1)
     if out is not None:
         check_destination(out)
-    graph, pairs = Graph.of(model), Pairs.of(pairs)
-    tokens = tokenise(model, pairs)
-    scores = METHODS[method](model, tokens.kept, Settings(steps, seed, batch_size, progress))
-    circuit = Circuit(graph, scores)
+    level, ablation = choose_level(level or chosen.levels[0]), choose_ablation(ablation)
+    measure, steps = chosen.own_metric or choose_metric(metric), steps or chosen.steps or 1
+    if chosen.objectives:
+        objective = choose("objective", objective or chosen.objectives[0], chosen.objectives)
+    trial = Trial(
+        model,
+        pairs,
+        ablation=ablation,
+        vectors=ablation_file,
+        seed=seed,
+        batch_size=batch_size,
+        protocol=protocol,
+        progress=progress,
+    )
+    tokens, details = trial.tokens, {}
+    warnings = list(tokens.warnings)
+    if announce:
+        details["task"] = accuracy.announce(tokens.kept, trial.runner)
+        warnings += map(warn, accuracy.doubts(details["task"]))
+
     options = {
-        "method": method,
-        "steps": steps if method == "eap-ig-inputs" else None,
-        "batch_size": batch_size,
+        "method": chosen.name,
+        "level": level,
+        "ablation": ablation if chosen.ablates else None,
+        "metric": measure.name if chosen.metrics or chosen.own_metric else None,
+        "objective": objective,
+        "steps": steps if chosen.steps else None,
     }
+    # A user's own function may have been edited since, so it always starts again.
+    is_known = METHODS.get(chosen.name) is chosen
+    work = ["discover", options, seed, batch_size if chosen.learns else None]
+    with trial.running(work if resume and is_known else None) as runner:
+        setup = trial.setup(measure, runner) if chosen.ablates else Setup(model.decoder)
+        scores = chosen.score(
+            Problem(model, trial.graph, tokens.kept, level, steps, objective, seed, setup, runner)
+        )
+    if is_known and not scores.isfinite().all():
+        raise SteelyardError("The model gave gradients that are not finite. Try --dtype float32.")
+    circuit = Circuit.at_level(trial.graph, level, scores)
+
+    is_named = out is not None and (is_known or ":" in chosen.name)
     result = Result(
         benchmark="circuits",
         scores={},
         details={
+            **details,
             "n_edges": circuit.graph.n_edges,
-            "strongest_edges": records.strongest_edges(circuit),
+            **records.strongest(circuit, level),
             "pairs": tokens.counts(),
-            "warnings": tokens.warnings,
+            "warnings": warnings,
         },
-        provenance=records.provenance(
-            model,
-            pairs,
-            tokens,
-            words=None if out is None else ["discover", "--out", os.fspath(out)],
-            options=options,
-            seed=seed,
-            protocol=protocol,
+        provenance=trial.provenance(
+            ["discover", "--out", os.fspath(out)] if out and is_named else None, options
         ),
     )
     if out is not None:
@@ -111,23 +121,3 @@ def discover(
     return replace(
         circuit, discovery=result, saved=None if out is None else (os.fspath(out), circuit.hash)
     )
-
-
-def _attribute(
-    model: Model, pairs: Sequence[TokenPair], settings: Settings, path: Sequence[float]
-) -> Tensor:
-    graph = Graph.of(model)
-    total = torch.zeros(graph.shape, dtype=torch.float64)
-    for _, scores in map_batches(
-        model,
-        pairs,
-        partial(edge_scores, model.decoder, graph, path),
-        description="Scoring edges",
-        gradient_passes=len(path),
-        batch_size=settings.batch_size,
-        progress=settings.progress,
-    ):
-        total += scores.cpu()
-    if not total.isfinite().all():
-        raise SteelyardError("The model gave gradients that are not finite. Try --dtype float32.")
-    return total / len(pairs)

@@ -1,25 +1,31 @@
 """Scoring a circuit: MIB's two faithfulness curves and their areas, from one run."""
 
-from collections.abc import Iterable, Iterator
-from functools import partial
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from steelyard.circuits import records
+from steelyard.circuits import accuracy, records
+from steelyard.circuits.ablations import Vectors, choose_ablation
 from steelyard.circuits.circuit import Circuit
-from steelyard.circuits.engine.batching import map_batches
-from steelyard.circuits.engine.patching import Plan, run_circuits
+from steelyard.circuits.engine.batching import Load
+from steelyard.circuits.engine.metrics import Metric, choose_metric
+from steelyard.circuits.engine.patching import Plan, prepare, run_circuits
 from steelyard.circuits.files import load_circuit
 from steelyard.circuits.graph import Graph
+from steelyard.circuits.levels import Level, choose_level
 from steelyard.circuits.scoring import CHANCE_CPR, SIZES, Curves, area, budgets, score_curves
-from steelyard.circuits.selection import ORDERINGS, as_mask
-from steelyard.core.errors import SteelyardError, choose, require_at_least, warn
+from steelyard.circuits.selection import ORDERINGS, Members, cut, n_scored
+from steelyard.circuits.trial import Trial
+from steelyard.core.errors import SteelyardError, choose, warn
 from steelyard.core.files import StrPath
-from steelyard.core.result import Result, choose_protocol
+from steelyard.core.progress import Advance
+from steelyard.core.result import Result
 from steelyard.models.model import Model
-from steelyard.tasks.pairs import Pair, Pairs
-from steelyard.tasks.tokens import tokenise
+from steelyard.tasks.pairs import Pair
+from steelyard.tasks.tokens import TokenPair
 
 
 def evaluate(
@@ -27,116 +33,223 @@ def evaluate(
     pairs: Iterable[Pair],
     circuit: Circuit | StrPath,
     *,
+    level: str | None = None,
+    ablation: str = "patching",
+    ablation_file: Vectors | None = None,
+    metric: str = "logit-difference",
     selection: str = "top-n",
     seed: int = 0,
     batch_size: int | None = None,
     protocol: str = "corrected",
     progress: bool = True,
+    announce: bool = False,
+    resume: bool = True,
 ) -> Result:
-    """Cut a circuit's scores at ten sizes, by sign and by magnitude, and run each under patching.
+    """Cut a circuit's scores at ten sizes, by sign and by magnitude, and run each cut.
 
     Args:
         circuit: a Circuit or its file. Its scores are read, and its flags are not.
+        level: `edge`, `node` or `neuron`; by default the circuit's own.
+        ablation: `patching`, as on the leaderboard, `zero`, `mean`, `mean-positional` or `optimal`.
+        ablation_file: for `optimal`, its file or its vectors.
+        metric: `logit-difference`, as on the leaderboard, `probability-difference` or `kl`.
         selection: `top-n`, as on the leaderboard, or `greedy`.
         seed: of the resampling behind the intervals.
         batch_size: in pairs; by default, what memory allows. It does not change the scores.
         protocol: recorded in the Result; both give the same scores.
+        announce: first say how well the model does the task.
+        resume: keep what is finished if the run is stopped, and carry on from there.
     """
-    selection, protocol = choose("selection", selection, ORDERINGS), choose_protocol(protocol)
-    require_at_least("seed", seed, 0)
-    require_at_least("batch size", batch_size, 1)
+    selection, measure = choose("selection", selection, ORDERINGS), choose_metric(metric)
     graph = Graph.of(model)
     circuit = circuit if isinstance(circuit, Circuit) else load_circuit(circuit)
-    check_circuit(circuit, graph, model.name)
-    pairs = Pairs.of(pairs)
-    tokens = tokenise(model, pairs)
-
-    plans = [Plan.of(graph, torch.zeros_like(graph.real))]
-    for scores in (circuit.scores, circuit.scores.abs()):
-        order = ORDERINGS[selection](graph, scores, graph.n_edges)
-        plans += [Plan.of(graph, as_mask(graph, order[:n])) for n in budgets(graph.n_edges)]
-    metric = np.empty((len(tokens.kept), len(plans)))
-    for indices, values in map_batches(
+    level = check_circuit(circuit, graph, model.name, level, selection)
+    scores = circuit.scores_at(level)
+    sizes = budgets(n_scored(graph, level, scores))
+    signed, absolute = (cut(graph, level, s, sizes, selection) for s in (scores, scores.abs()))
+    trial = Trial(
         model,
-        tokens.kept,
-        partial(run_circuits, model.decoder, plans),
-        description="Running circuits",
+        pairs,
+        ablation=choose_ablation(ablation),
+        vectors=ablation_file,
+        seed=seed,
         batch_size=batch_size,
+        protocol=protocol,
         progress=progress,
-    ):
-        metric[indices] = values.cpu().numpy()
-
-    rankings = {"cpr": slice(1, 1 + len(SIZES)), "cmd": slice(1 + len(SIZES), None)}
-    found = score_curves(metric[:, 0], *(metric[:, s] for s in rankings.values()), seed=seed)
-    for name, columns in rankings.items():
-        found.curves[name]["edges"] = [plan.n_edges for plan in plans[columns]]
+    )
+    options = {"level": level, "selection": selection}
+    found, details = _curves(
+        trial, signed, absolute, measure, [circuit.hash, options], announce, resume
+    )
+    details["warnings"] += map(warn, _reversed_signs(scores, found, measure))
     return Result(
         benchmark="circuits",
         scores=found.scores,
-        details={
-            "curves": found.curves,
-            "logit_difference": {
-                "full": found.full.model_dump(),
-                "empty": found.empty.model_dump(),
-            },
-            "n_edges": graph.n_edges,
-            "circuit_hash": circuit.hash,
-            "strongest_edges": records.strongest_edges(circuit),
-            "pairs": tokens.counts(),
-            "warnings": [*tokens.warnings, *map(warn, _doubts(circuit, found))],
-            "per_example": {
-                "full": metric[:, -1].tolist(),
-                "empty": metric[:, 0].tolist(),
-                **{name: metric[:, columns].T.tolist() for name, columns in rankings.items()},
-            },
-        },
-        provenance=records.provenance(
-            model,
-            pairs,
-            tokens,
-            words=None if circuit.path is None else ["evaluate", circuit.path],
-            options={"selection": selection, "batch_size": batch_size},
-            seed=seed,
-            protocol=protocol,
+        details=details | {"circuit_hash": circuit.hash} | records.strongest(circuit, level),
+        provenance=trial.provenance(
+            None if circuit.path is None else ["evaluate", circuit.path],
+            options | {"ablation": trial.ablation, "metric": measure.name},
         ),
     )
 
 
-def check_circuit(circuit: Circuit, graph: Graph, model_name: str) -> None:
-    name = circuit.path or "The circuit"
+def evaluate_members(
+    model: Model,
+    pairs: Iterable[Pair],
+    circuits: Sequence[Circuit | StrPath],
+    *,
+    level: str | None = None,
+    ablation: str = "patching",
+    ablation_file: Vectors | None = None,
+    metric: str = "logit-difference",
+    seed: int = 0,
+    batch_size: int | None = None,
+    protocol: str = "corrected",
+    progress: bool = True,
+    announce: bool = False,
+    resume: bool = True,
+) -> Result:
+    """Run nine circuits by their flags, smallest first, as the nine sizes below the full model.
+
+    Each must fit its size. Both areas come from the one curve. The options are those of `evaluate`.
+    """
+    graph, measure = Graph.of(model), choose_metric(metric)
+    if len(circuits) != len(SIZES) - 1:
+        raise SteelyardError(f"Expected {len(SIZES) - 1} circuits, not {len(circuits)}.")
+    loaded = [c if isinstance(c, Circuit) else load_circuit(c) for c in circuits]
+    for circuit in loaded:
+        _check_shape(circuit, graph, model.name)
+    level = None if level is None else choose_level(level)
+    loaded.sort(key=lambda circuit: circuit.members(level).weighted_edges)
+    members, digest = [circuit.members(level) for circuit in loaded], hashlib.sha256()
+    for circuit, kept, size in zip(loaded, members, SIZES, strict=False):
+        if kept.weighted_edges > size * graph.n_edges:
+            raise SteelyardError(
+                f"{circuit.path or 'A circuit'} keeps {kept.weighted_edges:,g} edges, and its "
+                f"size of {100 * size:g}% allows {int(size * graph.n_edges):,}."
+            )
+        for flags in kept:
+            digest.update(b"" if flags is None else flags.numpy().tobytes())
+    trial = Trial(
+        model,
+        pairs,
+        ablation=choose_ablation(ablation),
+        vectors=ablation_file,
+        seed=seed,
+        batch_size=batch_size,
+        protocol=protocol,
+        progress=progress,
+    )
+    curve = [*members, Members(graph.real)]
+    found, details = _curves(trial, curve, curve, measure, digest.hexdigest(), announce, resume)
+    options = {"level": level or loaded[-1].level, "ablation": trial.ablation}
+    return Result(
+        benchmark="circuits",
+        scores=found.scores,
+        details=details | {"circuit_hash": digest.hexdigest(), "strongest_edges": []},
+        provenance=trial.provenance(None, options | {"metric": measure.name}),
+    )
+
+
+def check_circuit(
+    circuit: Circuit,
+    graph: Graph,
+    model_name: str,
+    level: str | None = None,
+    selection: str = "top-n",
+) -> Level:
+    """Refuse a circuit whose scores cannot be cut for this model, and give their level."""
+    _check_shape(circuit, graph, model_name)
+    level = choose_level(level or circuit.level)
+    if not circuit.has_ranking(level):
+        hint = "A folder of nine circuits is evaluated by their flags."
+        if circuit.has_ranking(circuit.level):
+            hint = f"It does rank {circuit.level}s: use --level {circuit.level}."
+        raise SteelyardError(
+            f"{circuit.path or 'The circuit'} gives every {level} the same score or none, so there "
+            f"is no ranking to evaluate. {hint}"
+        )
+    if selection != "top-n" and level != "edge":
+        raise SteelyardError(f"The {selection} selection takes edges, not {level}s.")
+    return level
+
+
+def _check_shape(circuit: Circuit, graph: Graph, model_name: str) -> None:
     if circuit.graph != graph:
         raise SteelyardError(
-            f"{name} is for a model of another shape: {circuit.graph}. {model_name} has {graph}."
-        )
-    scores = circuit.scores[graph.real]
-    if scores.min() == scores.max():
-        others = (
-            " Scores of nodes and neurons cannot be evaluated."
-            if circuit.extras.keys() - {"nodes_in_graph"}
-            else ""
-        )
-        raise SteelyardError(
-            f"{name} gives every edge the same score, so there is no ranking to evaluate.{others}"
+            f"{circuit.path or 'The circuit'} is for a model of another shape: {circuit.graph}. "
+            f"{model_name} has {graph}."
         )
 
 
-def _doubts(circuit: Circuit, found: Curves) -> Iterator[str]:
-    effect = found.effect
+def _curves(
+    trial: Trial,
+    signed: Sequence[Members],
+    absolute: Sequence[Members],
+    metric: Metric,
+    identity: object,
+    announce: bool,
+    resume: bool,
+) -> tuple[Curves, dict[str, Any]]:
+    """Run the two rankings' circuits, and give the scores and the details of a Result."""
+    graph, pairs = trial.graph, trial.tokens.kept
+    plans = [Plan.of(graph, *kept) for kept in (Members(~graph.real), *signed, *absolute)]
+    if announce:
+        accuracy.announce(pairs, trial.runner)
+    with trial.running(["evaluate", identity, metric.name] if resume else None) as runner:
+        setup = trial.setup(metric, runner)
+
+        def work(some: list[TokenPair], advance: Advance) -> Tensor:
+            batch = prepare(setup, some)
+            values = run_circuits(batch, plans, advance)
+            right = accuracy.is_right(setup.decoder, some, batch.clean_residual)
+            return torch.cat([metric.sign * values, right[:, None]], dim=1)
+
+        table = runner.stack(pairs, work, Load(setup.constants is None), "Running circuits")
+
+    values, task = table[:, :-1].numpy(), accuracy.summary(pairs, table[:, -1])
+    rankings = {"cpr": slice(1, 1 + len(SIZES)), "cmd": slice(1 + len(SIZES), None)}
+    found = score_curves(values[:, 0], *(values[:, s] for s in rankings.values()), seed=trial.seed)
+    for name, columns in rankings.items():
+        found.curves[name]["edges"] = [plan.n_edges for plan in plans[columns]]
+    doubts = [*_weak_effect(found, metric, trial.ablation), *accuracy.doubts(task)]
+    return found, {
+        "curves": found.curves,
+        "task": task,
+        "metric": {"full": found.full.model_dump(), "empty": found.empty.model_dump()},
+        "n_edges": graph.n_edges,
+        "pairs": trial.tokens.counts(),
+        "warnings": [*trial.tokens.warnings, *map(warn, doubts)],
+        "per_example": {
+            "full": values[:, -1].tolist(),
+            "empty": values[:, 0].tolist(),
+            **{name: values[:, columns].T.tolist() for name, columns in rankings.items()},
+        },
+    }
+
+
+def _weak_effect(found: Curves, metric: Metric, ablation: str) -> Iterator[str]:
+    effect, is_patching = found.effect, ablation == "patching"
     if effect.low is not None and effect.high is not None and effect.low <= 0 <= effect.high:
+        cause = "The counterfactuals do" if is_patching else f"The {ablation} ablation does"
         yield (
-            "The counterfactuals do not clearly change the model's logit difference. Faithfulness "
+            f"{cause} not clearly change the model's {metric.name.replace('-', ' ')}. Faithfulness "
             "divides by that change, so the scores and their intervals are unreliable."
         )
-    elif effect.value < 0:
+    elif metric.sign * effect.value < 0:
+        where = "on the counterfactuals" if is_patching else "with every edge ablated"
         yield (
-            "The model favours the correct answers more on the counterfactuals than on the clean "
-            "prompts. Check that the answers, or the prompts, are not swapped."
+            f"The model favours the correct answers more {where} than on the clean prompts. "
+            "Check that the answers, or the prompts, are not swapped."
         )
+
+
+def _reversed_signs(scores: Tensor, found: Curves, metric: Metric) -> Iterator[str]:
     cpr, by_magnitude = found.scores["cpr"].value, area(found.curves["cmd"]["faithfulness"])
     # Random scores are at chance too, but they are no better by magnitude.
     at_chance_by_sign_alone = cpr < CHANCE_CPR + 0.1 and by_magnitude > cpr + 0.25
-    mostly_negative = (circuit.scores.double() * circuit.scores.abs()).sum() < 0
-    if effect.value > 0 and at_chance_by_sign_alone and mostly_negative:
+    mostly_negative = (scores.double() * scores.abs()).nansum() < 0
+    if metric.sign * found.effect.value > 0 and at_chance_by_sign_alone and mostly_negative:
         yield (
             f"The signs of the scores look reversed: ranked by sign they do no better than chance "
             f"(CPR {cpr:.2f}), yet ranked by magnitude the same area is {by_magnitude:.2f}. An "

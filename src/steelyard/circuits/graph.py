@@ -65,6 +65,15 @@ class Graph:
     def mlp_source(self, layer: int) -> int:
         return self.head_sources(layer).stop
 
+    @property
+    def sublayers(self) -> list[slice]:
+        """The sources that are written at once: the input, then each layer's heads and its MLP."""
+        slices = [slice(INPUT, INPUT + 1)]
+        for layer in range(self.n_layers):
+            mlp = self.mlp_source(layer)
+            slices += [self.head_sources(layer), slice(mlp, mlp + 1)]
+        return slices
+
     def head_receivers(self, layer: int) -> slice:
         start = layer * (3 * self.n_heads + 1)
         return slice(start, start + 3 * self.n_heads)

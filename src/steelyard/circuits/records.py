@@ -1,9 +1,11 @@
 """The parts of a Result that discovery and evaluation have in common."""
 
+import math
 import shlex
 from typing import Any
 
 from steelyard.circuits.circuit import Circuit
+from steelyard.circuits.levels import Level
 from steelyard.circuits.selection import top_n_order
 from steelyard.core.result import ProtocolName, Provenance
 from steelyard.models.model import Model
@@ -11,6 +13,18 @@ from steelyard.tasks.pairs import Pairs
 from steelyard.tasks.tokens import TokenPairs
 
 STRONGEST_EDGES = 40
+
+
+def strongest(circuit: Circuit, level: Level) -> dict[str, Any]:
+    """The strongest edges, or else every node with its score or the sum of its neurons' scores."""
+    if level == "edge":
+        return {"strongest_edges": strongest_edges(circuit)}
+    scores = circuit.scores_at(level).view(circuit.graph.shape[0], -1)
+    nodes = zip(circuit.graph.sources, scores.nansum(1).tolist(), strict=True)
+    return {
+        "strongest_edges": [],
+        "nodes": [{"node": name, "score": score} for name, score in nodes if math.isfinite(score)],
+    }
 
 
 def strongest_edges(circuit: Circuit) -> list[dict[str, Any]]:
@@ -59,9 +73,7 @@ def provenance(
         data_hash=tokens.hash,
         split=pairs.split,
         protocol=protocol,
-        settings={"level": "edge", "ablation": "patching", "metric": "logit_difference"}
-        | pairs.options
-        | options,
+        settings=pairs.options | options,
         seed=seed,
         dtype=model.dtype_name,
         device=device,

@@ -10,7 +10,7 @@ from steelyard.core.intervals import Floats, bootstrap_means
 from steelyard.core.result import Score
 
 SIZES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
-"""The shares of all edges at which a circuit is cut."""
+"""The shares of all edges, nodes or neurons at which a circuit is cut."""
 
 CHANCE_CPR = 0.25
 """The CPR of circuits that do nothing until they hold every edge."""
@@ -18,8 +18,8 @@ CHANCE_CPR = 0.25
 _AREAS = ("cpr", "cmd", "cpr_log", "cmd_log")
 
 
-def budgets(n_edges: int) -> list[int]:
-    return [int(size * n_edges) for size in SIZES]
+def budgets(n_items: int) -> list[int]:
+    return [int(size * n_items) for size in SIZES]
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ def score_curves(empty: Floats, signed: Floats, absolute: Floats, *, seed: int) 
     full = signed[:, -1]
     if abs(full.mean() - empty.mean()) <= 1e-6 * np.abs([full, empty]).mean():
         raise SteelyardError(
-            "The model's mean logit difference is the same on the prompts and on their "
-            "counterfactuals, so faithfulness is undefined."
+            "The metric is the same for the full model and for the empty circuit, so "
+            "faithfulness is undefined."
         )
     found = iter(bootstrap_means(values, _statistics, seed=seed))
     scores = {name: next(found) for name in _AREAS}

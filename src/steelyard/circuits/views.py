@@ -18,9 +18,8 @@ _LABELS = {
 
 
 def view(result: Result) -> View:
-    """For the Result of `evaluate`, or for a circuit's `discovery`."""
+    """For the Result of `evaluate`, a circuit's `discovery` or an ablation's `training`."""
     details, source = result.details, result.provenance
-    edges = details["strongest_edges"]
     parts = (
         source.model,
         source.task,
@@ -28,12 +27,17 @@ def view(result: Result) -> View:
         source.split and f"{source.split} split",
         "{kept:,} of {total:,} pairs used".format_map(details["pairs"]),
     )
-    subtitle = " · ".join(filter(None, parts))
-    picture = [circuit_picture(edges)] if edges else []
+    subtitle, warnings = " · ".join(filter(None, parts)), details["warnings"]
+    if "losses" in details:
+        losses = [_loss_grid(details["losses"])]
+        return View("Optimal ablation", subtitle, losses, [provenance_grid(source)], warnings)
+
+    task = [_task_grid(details["task"])] if "task" in details else []
+    pictures = _pictures(details)
     if "curves" not in details:
-        title = f"Edge scores by {source.settings['method']}"
-        rest: list[Chart | Grid] = [*picture, provenance_grid(source)]
-        return View(title, subtitle, [_edge_grid(edges[:10])], rest, details["warnings"])
+        title = f"{source.settings['level'].capitalize()} scores by {source.settings['method']}"
+        summary = [*task, *_strongest(details, 10)]
+        return View(title, subtitle, summary, [*pictures, provenance_grid(source)], warnings)
 
     runs = {details.get("label", "Circuit"): result}
     runs |= {name: Result(**record) for name, record in details.get("baselines", {}).items()}
@@ -41,10 +45,31 @@ def view(result: Result) -> View:
     return View(
         "Circuit faithfulness",
         subtitle,
-        [_score_grid(runs), _curve_grid(result)],
-        [*charts, *picture, _edge_grid(edges), provenance_grid(source)],
-        details["warnings"],
+        [*task, _score_grid(runs), _curve_grid(result)],
+        [*charts, *pictures, *_strongest(details, 40), provenance_grid(source)],
+        warnings,
     )
+
+
+def _pictures(details: Mapping[str, Any]) -> list[Chart]:
+    edges = details["strongest_edges"]
+    return [circuit_picture(edges)] if edges else []
+
+
+def _task_grid(task: Mapping[str, Any]) -> Grid:
+    row = [
+        "Correct answer ranked first",
+        format_score(Score(**task["accuracy"]), 2),
+        f"{task['chance']:.2f}",
+        f"{task['pairs']:,}",
+    ]
+    return Grid("The model on the task", ["The whole model", "Share", "Guessing", "Pairs"], [row])
+
+
+def _loss_grid(losses: list[dict[str, Any]]) -> Grid:
+    rows = [[row["sublayer"], f"{row['mean']:.3f}", f"{row['optimal']:.3f}"] for row in losses]
+    caption = "Next-token cross-entropy with that sublayer alone ablated."
+    return Grid("Losses", ["Sublayer", "Mean ablation", "Optimal ablation"], rows, caption)
 
 
 def _score_grid(runs: Mapping[str, Result]) -> Grid:
@@ -63,17 +88,24 @@ def _curve_grid(result: Result) -> Grid:
             point = Score(
                 value=curve["faithfulness"][i], low=curve["low"][i], high=curve["high"][i]
             )
-            row += [f"{curve['edges'][i]:,}", format_score(point, 2)]
-    full, empty = (result.details["logit_difference"][end]["value"] for end in ("full", "empty"))
+            row += [f"{round(curve['edges'][i], 1):,}", format_score(point, 2)]
+    full, empty = (result.details["metric"][end]["value"] for end in ("full", "empty"))
+    settings = result.provenance.settings
+    metric = settings["metric"].replace("-", " ").replace("kl", "KL")
+    weighted = ", by the share of neurons that they carry" * (settings["level"] == "neuron")
     return Grid(
         "Faithfulness",
         ["Size", "Edges", "By sign (CPR)", "Edges", "By magnitude (CMD)"],
         rows,
-        f"1 is the full model (logit difference {full:.2f}) and 0 is the empty circuit "
-        f"({empty:.2f}). Edges are counted after pruning.",
+        f"1 is the full model ({metric} {full:z.2f}) and 0 is the empty circuit ({empty:z.2f}, "
+        f"under {settings['ablation']}). Edges are counted after pruning{weighted}.",
     )
 
 
-def _edge_grid(edges: list[dict[str, Any]]) -> Grid:
-    rows = [[f"{edge['source']}->{edge['receiver']}", f"{edge['score']:+.4g}"] for edge in edges]
-    return Grid("Strongest edges", ["Edge", "Score"], rows)
+def _strongest(details: Mapping[str, Any], n: int) -> list[Grid]:
+    scores = {f"{e['source']}->{e['receiver']}": e["score"] for e in details["strongest_edges"]}
+    kind = "edge" if scores else "node"
+    scores = scores or {node["node"]: node["score"] for node in details.get("nodes", ())}
+    best = sorted(scores, key=lambda name: -abs(scores[name]))[:n]
+    rows = [[name, f"{scores[name]:+.4g}"] for name in best]
+    return [Grid(f"Strongest {kind}s", [kind.capitalize(), "Score"], rows)] if rows else []

@@ -55,3 +55,9 @@ def bootstrap_means(
         else Score(value=value)
         for value, lower, upper in zip(estimates, low, high, strict=True)
     ]
+
+
+def proportion(successes: int, n: int) -> Score:
+    """A rate with Wilson's interval, which unlike resampling holds at 0 and at 1."""
+    low, high = stats.binomtest(successes, n).proportion_ci(CONFIDENCE, method="wilson")
+    return Score(value=successes / n, low=low, high=high)

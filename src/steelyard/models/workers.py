@@ -16,7 +16,7 @@ import torch
 A = TypeVar("A")
 B = TypeVar("B")
 
-Checkpoint = Callable[[], None]
+Poll = Callable[[], None]
 """For long work to call now and then. It raises once nobody waits for the result."""
 
 
@@ -31,9 +31,7 @@ def default_modes(device: torch.device) -> Iterator[None]:
         yield
 
 
-def side_by_side(
-    work: Callable[[A, Checkpoint], B], items: Iterable[A], workers: int
-) -> Iterator[B]:
+def side_by_side(work: Callable[[A, Poll], B], items: Iterable[A], workers: int) -> Iterator[B]:
     """`map`, in order, with torch's threads shared out among the workers."""
     if workers == 1:
         yield from (work(item, lambda: None) for item in items)
@@ -47,7 +45,7 @@ def side_by_side(
         torch.set_num_threads(threads // workers)
         started.wait()
 
-    def checkpoint() -> None:
+    def poll() -> None:
         if abandoned.is_set():
             raise CancelledError
 
@@ -55,7 +53,7 @@ def side_by_side(
     try:
         wait([pool.submit(take_share) for _ in range(workers)])
         torch.set_num_threads(threads)  # the workers' calls also set the default for new threads
-        futures: deque[Future[B]] = deque(pool.submit(work, item, checkpoint) for item in items)
+        futures: deque[Future[B]] = deque(pool.submit(work, item, poll) for item in items)
         while futures:
             yield futures.popleft().result()
     finally:

@@ -1,20 +1,14 @@
 """Splitting pairs into batches that fit the memory there is."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import torch
-
-from steelyard.core.errors import SteelyardError
-from steelyard.core.progress import Advance, track
 from steelyard.models.layers import wide
 from steelyard.models.memory import batch_budget
 from steelyard.models.model import Model
-from steelyard.models.workers import Checkpoint, default_modes, n_workers, side_by_side
+from steelyard.models.workers import n_workers
 from steelyard.tasks.tokens import TokenPair
-
-T = TypeVar("T")
 
 # With this many rows under way, a CPU's matrix products are near their full rate.
 CPU_ROWS = 384
@@ -22,54 +16,22 @@ CPU_ROWS = 384
 _PASSES = 15
 
 
-def map_batches(
-    model: Model,
-    pairs: Sequence[TokenPair],
-    work: Callable[[list[TokenPair], Advance], T],
-    *,
-    description: str,
-    gradient_passes: int = 0,
-    batch_size: int | None = None,
-    progress: bool = True,
-) -> Iterator[tuple[list[int], T]]:
-    """Yield the indices of each batch and what `work` makes of it.
+@dataclass(frozen=True)
+class Load:
+    """What a kind of work asks of each pair."""
 
-    `work` reports the share of its batch that each step finishes. A batch that runs out of GPU
-    memory is tried again in halves.
-    """
-    batches = plan_batches(model, pairs, gradient_passes, batch_size)
-    workers = min(n_workers(model.decoder.device), len(batches))
+    skips_prefix: bool = True
+    gradient_passes: int = 0
 
-    def run(indices: list[int], checkpoint: Checkpoint) -> list[tuple[list[int], T]]:
-        batch = [pairs[i] for i in indices]
-        shares: list[float] = []
+    def rows(self, pair: TokenPair) -> int:
+        return len(pair.clean) - pair.start * self.skips_prefix
 
-        def step(share: float) -> None:
-            checkpoint()
-            shares.append(share)
-            advance(share * _cost(batch))
-
-        try:
-            with default_modes(model.decoder.device):
-                return [(indices, work(batch, step))]
-        except torch.OutOfMemoryError:
-            if len(batch) == 1:
-                raise SteelyardError(
-                    f"Not even one pair of {len(batch[0].clean)} tokens fits on "
-                    f"{model.decoder.device}. Try --dtype bfloat16 or --device cpu."
-                ) from None
-        # Outside the handler, whose traceback holds on to the failed attempt's tensors.
-        advance(-sum(shares) * _cost(batch))
-        half = len(indices) // 2
-        return run(indices[:half], checkpoint) + run(indices[half:], checkpoint)
-
-    with track(description, _cost(pairs), show=progress) as advance:
-        for results in side_by_side(run, batches, workers):
-            yield from results
+    def cost(self, pair: TokenPair) -> int:
+        return len(pair.clean) + (_PASSES - 1) * self.rows(pair)
 
 
 def plan_batches(
-    model: Model, pairs: Sequence[TokenPair], gradient_passes: int, batch_size: int | None
+    model: Model, pairs: Sequence[TokenPair], load: Load, batch_size: int | None
 ) -> list[list[int]]:
     # Like lengths pad least and like prompts share prefixes; the order of the rows plays no part.
     order = sorted(range(len(pairs)), key=lambda i: (len(pairs[i].clean), pairs[i]))
@@ -84,12 +46,10 @@ def plan_batches(
         batches: list[list[int]] = [[]]
         rows = width = spent = 0
         for i in order:
-            length = len(pairs[i].clean)
-            own = length - pairs[i].start
+            length, own, cost = len(pairs[i].clean), load.rows(pairs[i]), load.cost(pairs[i])
             rows, width = rows + own, max(width, own)
-            need = _bytes(model, len(batches[-1]) + 1, length, rows, width, gradient_passes)
+            need = _bytes(model, len(batches[-1]) + 1, length, rows, width, load.gradient_passes)
             full = rows > most_rows or need > most_bytes
-            cost = _cost([pairs[i]])
             if batches[-1] and (full or spent + cost / 2 > share * len(batches)):
                 batches.append([])
                 rows = width = own
@@ -98,11 +58,8 @@ def plan_batches(
         return batches
 
     # As few batches as will fit, evened out so that no worker is left with the last one alone.
-    return fill(_cost(pairs) / (math.ceil(len(fill(math.inf)) / workers) * workers))
-
-
-def _cost(pairs: Sequence[TokenPair]) -> int:
-    return sum(pair.start + _PASSES * (len(pair.clean) - pair.start) for pair in pairs)
+    n_batches = math.ceil(len(fill(math.inf)) / workers) * workers
+    return fill(sum(map(load.cost, pairs)) / n_batches)
 
 
 def _bytes(
@@ -116,6 +73,7 @@ def _bytes(
 
     cache = pairs * length * layers * 2 * decoder.n_kv_heads * decoder.d_head
     one_layer = pairs * length * (3 * d_mlp + 4 * d_heads + 4 * heads * length)
+    cache += 4 * pairs * len(decoder.unembedding.weight)  # for the metrics that need all logits
     per_row = (sources + 6 * heads) * d_model
     if gradient_passes:
         per_row += layers * (2 * d_mlp + 5 * d_heads + (4 + gradient_passes) * d_model)

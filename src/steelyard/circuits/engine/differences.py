@@ -1,4 +1,4 @@
-"""How each source's output differs from the counterfactual run, and what receivers see of it."""
+"""How each source's output differs from its ablated output, and what receivers see of it."""
 
 import torch
 from torch import Tensor
@@ -39,23 +39,11 @@ class Differences:
         self._append(differences, self._kept[sources].T)
 
     def add_normed(self, sources: Tensor, differences: Tensor, total: Tensor, norm: Norm) -> None:
-        """Record heads whose sum passes an RMSNorm; `total` is their counterfactual sum.
-
-        Each receiver normalises a sum of its own. That sum is a mix of the same few vectors, so
-        its length follows from their Gram matrix, and the norm becomes a weight on each of them.
-        """
-        n_rows, _, d_model = differences.shape
-        parts = torch.cat([total[:n_rows, None], differences], dim=1).to(wide(total.dtype))
-        mix = functional.pad(self._kept[sources].T, (1, 0), value=1).to(parts.dtype)
-        gram = parts @ parts.mT / d_model  # [rows, parts, parts]
-        mean_square = ((mix @ gram) * mix).sum(-1, keepdim=True).clamp(min=0)
-        weights = mix * torch.rsqrt(mean_square + norm.eps)  # [rows, receivers, parts]
-        # The residual already holds the counterfactual sum, normalised.
-        weights[..., 0] -= torch.rsqrt(gram[:, :1, 0] + norm.eps)
-        self._append(parts * norm.gain, weights)
+        """Record heads whose sum passes an RMSNorm; `total` is their ablated sum."""
+        self._append(*through_post_norm(differences, total, self._kept[sources].T, norm))
 
     def read(self, receivers: Tensor, residual: Tensor, rows: slice) -> Tensor:
-        """What the receivers read, [rows, receivers, d_model], from a counterfactual residual."""
+        """What the receivers read, [rows, receivers, d_model], from an ablated residual."""
         values = self._values[rows]
         values[:, 0] = residual[rows]
         by_token = len(self._weights) > 1
@@ -75,6 +63,28 @@ class Differences:
         self._values[n_rows:, slots] = 0
         self._weights[: n_rows if weights.dim() == 3 else None, :, slots] = weights
         self._used = slots.stop
+
+
+def through_post_norm(
+    differences: Tensor, total: Tensor, mask: Tensor, norm: Norm
+) -> tuple[Tensor, Tensor]:
+    """What heads change after the RMSNorm of their sum, as vectors and each receiver's weights.
+
+    Each receiver normalises a sum of its own. That sum is a mix of the same few vectors, so its
+    length follows from their Gram matrix, and the norm becomes a weight on each of them.
+
+    From differences [rows, heads, d_model], the ablated sum `total` [rows, d_model] and a mask
+    [(rows,) receivers, heads] come [rows, 1 + heads, d_model] and [rows, receivers, 1 + heads].
+    """
+    n_rows, _, d_model = differences.shape
+    parts = torch.cat([total[:n_rows, None], differences], dim=1).to(wide(total.dtype))
+    mix = functional.pad(mask, (1, 0), value=1).to(parts.dtype)
+    gram = parts @ parts.mT / d_model  # [rows, parts, parts]
+    mean_square = ((mix @ gram) * mix).sum(-1, keepdim=True).clamp(min=0)
+    weights = mix * torch.rsqrt(mean_square + norm.eps)
+    # The residual already holds the ablated sum, normalised.
+    weights[..., 0] -= torch.rsqrt(gram[:, :1, 0] + norm.eps)
+    return (parts * norm.gain).to(total.dtype), weights
 
 
 def _sparse_mix(weights: Tensor, values: Tensor) -> Tensor:

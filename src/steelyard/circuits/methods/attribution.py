@@ -1,107 +1,120 @@
-"""Edge attribution patching (EAP), and its integrated gradients over the inputs (EAP-IG).
+"""Attribution patching: EAP, NAP, and their integrated gradients.
 
-An edge's score is (clean - counterfactual output of its source) . (gradient of the metric at its
-receiver's input), summed over tokens. The gradient is averaged over runs whose token embeddings
-lie on the line from the counterfactual prompt (0) to the clean one (1).
+A score is (clean - ablated output of a source) . (gradient of the metric), summed over tokens. For
+an edge the gradient is at its receiver's input, and for a node or a neuron at the source's output.
+The methods differ in the runs over which the gradient is averaged.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from steelyard.circuits.engine.batch import Batch
-from steelyard.circuits.engine.gradients import Gradients
-from steelyard.circuits.graph import INPUT, LOGITS, Graph
+from steelyard.circuits.engine.changes import OUTPUTS, Changes
+from steelyard.circuits.engine.clean import CleanRun, entry, shifted
+from steelyard.circuits.engine.receivers import ReceiverGradients, Run
+from steelyard.circuits.engine.sources import SourceGradients
+from steelyard.circuits.problem import Problem
 from steelyard.core.progress import Advance
-from steelyard.models.decoder import Decoder, Site
-from steelyard.models.layers import Norm, wide
-from steelyard.models.memory import release_freed_memory, scratch
+from steelyard.models.decoder import Site, Tap
 from steelyard.tasks.tokens import TokenPair
 
-_OUTPUTS: tuple[Site, ...] = ("z", "mlp_out")
+
+def eap(problem: Problem) -> Tensor:
+    """The gradient on the clean run."""
+    return _mean(problem, partial(along_inputs, problem, [1.0]), 1)
+
+
+def clean_corrupted(problem: Problem) -> Tensor:
+    """On the clean run and on the counterfactual one."""
+    return _mean(problem, partial(along_inputs, problem, [0.0, 1.0]), 2)
+
+
+def eap_ig_inputs(problem: Problem) -> Tensor:
+    """On runs whose token embeddings lie between the counterfactual (0) and the clean ones (1)."""
+    # MIB's steps include the counterfactual end for edges, and the clean end for the rest.
+    steps = range(problem.steps) if problem.level == "edge" else range(problem.steps, 0, -1)
+    path = [k / problem.steps for k in steps]
+    return _mean(problem, partial(along_inputs, problem, path), problem.steps)
+
+
+def eap_ig_activations(problem: Problem) -> Tensor:
+    """For each sublayer, on runs in which its own output lies between ablated and clean."""
+    return _mean(problem, partial(along_activations, problem), problem.steps + 1)
+
+
+def _mean(
+    problem: Problem, work: Callable[[list[TokenPair], Advance], Tensor], passes: int
+) -> Tensor:
+    description = f"Scoring {problem.level}s"
+    total = problem.runner.sum(problem.pairs, work, problem.load(passes), description)
+    return (total.sum(1) if problem.level == "node" else total) / len(problem.pairs)
 
 
 @torch.no_grad()
-def edge_scores(
-    decoder: Decoder,
-    graph: Graph,
-    path: Sequence[float],
-    pairs: Sequence[TokenPair],
-    advance: Advance,
+def along_inputs(
+    problem: Problem, path: Sequence[float], pairs: Sequence[TokenPair], advance: Advance
 ) -> Tensor:
-    """Scores [sources, receivers], summed over the pairs. `path` starts at 0 or at 1."""
+    """Scores summed over the pairs. `path` starts at 0 or at 1."""
     # The first run on the path is one of the two plain runs, so the batch is set up on the other.
-    from_clean = path[0] == 1
-    batch = Batch.run(decoder, pairs, _OUTPUTS, clean=not from_clean)
+    batch = Batch.run(problem.setup, pairs, OUTPUTS, clean=path[0] == 0)
+    changes = Changes(batch, batch_is_clean=path[0] == 0)
     advance(1 / (len(path) + 1))
-    changes = _Changes(batch, graph, from_clean=from_clean)
-    # A post-norm's Jacobian differs from run to run, so there the runs cannot be summed first.
-    groups = [[fraction] for fraction in path] if decoder.has_post_norms else [list(path)]
-    scores = batch.clean.new_zeros(graph.shape, dtype=wide(decoder.dtype))
-    for group in groups:
-        gradients = Gradients(batch)
-        for fraction in group:
-            gradients.add_run(batch.counterfactual.lerp(batch.clean, fraction), changes.record)
-            advance(1 / (len(path) + 1))
-        if batch.clean.is_cpu and len(group) > 1:
-            # Repeated runs fragment the heap, and the expanded changes would come on top of it.
-            release_freed_memory()
-        scores += _products(graph, changes.expand(), gradients)
-    return scores / len(path)
+
+    def run(fraction: float, tap: Tap) -> Tensor:
+        def record(layer: int, site: Site, x: Tensor) -> Tensor:
+            return tap(layer, site, changes.record(layer, site, x))
+
+        embedded = batch.ablated.lerp(batch.clean, fraction).requires_grad_()
+        return batch.decoder.forward(batch.context, embedded, tap=record, last_only=True)
+
+    runs, everything = [partial(run, at) for at in path], range(len(problem.graph.sublayers))
+    step = partial(advance, 1 / (len(path) + 1))
+    return _scores(problem, changes, everything, runs, step) / len(path)
 
 
-class _Changes:
-    """Each source's clean less its counterfactual output; a head's is kept at its own width."""
+@torch.no_grad()
+def along_activations(problem: Problem, pairs: Sequence[TokenPair], advance: Advance) -> Tensor:
+    """Scores summed over the pairs. Each run starts at the layer that it changes."""
+    clean, n_sublayers = CleanRun(problem.setup, pairs), len(problem.graph.sublayers)
+    batch, steps = clean.batch, problem.steps
 
-    def __init__(self, batch: Batch, graph: Graph, *, from_clean: bool) -> None:
-        self.batch, self.graph, self.from_clean = batch, graph, from_clean
-        self.dtype = wide(batch.decoder.dtype)
-        self._changes: dict[tuple[Site, int], Tensor] = {}
-        self._head_sums: dict[int, Tensor] = {}  # of the latest run
+    def run(sublayer: int, shift: Tensor, tap: Tap) -> Tensor:
+        layer, _ = entry(sublayer)
+        entering = clean.activations["attention_in"][layer]
+        x, tap = shifted(sublayer, shift.requires_grad_(), entering, tap)
+        return batch.decoder.resume(batch.context, x, layer, tap=tap, last_only=True)
 
-    def record(self, layer: int, site: Site, x: Tensor) -> Tensor:
-        if site in _OUTPUTS and (site, layer) not in self._changes:
-            change = self.batch.activations[site][layer].to(self.dtype).sub_(x)
-            self._changes[site, layer] = change.neg_() if self.from_clean else change
-        elif site == "attention_out" and self.batch.decoder.has_post_norms:
-            self._head_sums[layer] = x
-        return x
-
-    def expand(self) -> Tensor:
-        """[sources, rows, d_model], as they enter the residual stream."""
-        batch, graph, decoder = self.batch, self.graph, self.batch.decoder
-        changes = scratch((graph.shape[0], *batch.clean.shape), self.dtype, decoder.device)
-        changes[INPUT] = batch.clean.to(self.dtype) - batch.counterfactual
-        for layer, block in enumerate(decoder.blocks):
-            z, heads = self._changes["z", layer], graph.head_sources(layer)
-            n_rows = z.shape[1]  # fewer in the last layer
-            weight = block.head_outputs.to(self.dtype)
-            outputs = torch.bmm(z, weight, out=changes[heads, :n_rows])
-            if block.attention_post_norm is not None:
-                _through_norm(outputs, block.attention_post_norm, self._head_sums[layer])
-            changes[graph.mlp_source(layer), :n_rows] = self._changes["mlp_out", layer]
-            changes[heads.start : graph.mlp_source(layer) + 1, n_rows:] = 0
-        return changes
+    # A run costs as much as the sublayers that are left.
+    cost = n_sublayers + (steps - 1) * n_sublayers * (n_sublayers + 1) / 2
+    # Every sublayer's last step is the clean run, so one serves them all.
+    unchanged = [partial(run, 0, torch.zeros_like(batch.clean))]
+    step = partial(advance, n_sublayers / cost)
+    scores = _scores(problem, clean.changes, range(n_sublayers), unchanged, step)
+    for sublayer in range(n_sublayers if steps > 1 else 0):
+        change = clean.changes.of(sublayer).sum(0)
+        runs = [partial(run, sublayer, (k / steps - 1) * change) for k in range(1, steps)]
+        step = partial(advance, (n_sublayers - sublayer) / cost)
+        scores += _scores(problem, clean.changes, range(sublayer, sublayer + 1), runs, step)
+    return scores / steps
 
 
-def _through_norm(changes: Tensor, norm: Norm, total: Tensor) -> None:
-    """Multiply changes [heads, rows, d_model] in place by an RMSNorm's Jacobian at `total`."""
-    inverse_scale = norm.inverse_scale(total)
-    normalised = total * inverse_scale
-    changes.addcmul_(normalised, (changes * normalised).mean(-1, keepdim=True), value=-1)
-    changes.mul_(inverse_scale * norm.gain)
-
-
-def _products(graph: Graph, changes: Tensor, gradients: Gradients) -> Tensor:
-    """Each source's change times each receiver's gradient, [sources, receivers]."""
-    scores = changes.new_zeros(graph.shape)
-    flat = changes.flatten(1)
-    others = [*map(graph.mlp_receiver, range(graph.n_layers)), LOGITS]
-    scores[:, others] = flat @ gradients.others.flatten(1).T
-    buffer = scratch((3 * graph.n_heads, *changes.shape[1:]), changes.dtype, changes.device)
-    for layer, heads in enumerate(gradients.heads):
-        earlier = slice(graph.head_sources(layer).start)
-        expanded = heads.expand(buffer).flatten(1)
-        scores[earlier, graph.head_receivers(layer)] = flat[earlier] @ expanded.T
-    return scores.where(graph.real.to(scores.device), 0)
+def _scores(
+    problem: Problem,
+    changes: Changes,
+    sublayers: range,
+    runs: Sequence[Run],
+    after_each: Callable[[], None],
+) -> Tensor:
+    """Of these sublayers' edges or neurons, summed over the runs."""
+    kind = ReceiverGradients if problem.level == "edge" else SourceGradients
+    gradients, earlier = kind(changes.batch, problem.graph), []
+    for run in runs:
+        if gradients.is_full:
+            earlier.append(gradients.scores(changes, sublayers))
+            gradients = kind(changes.batch, problem.graph)
+        gradients.add_run(run)
+        after_each()
+    return sum(earlier, gradients.scores(changes, sublayers))

@@ -1,5 +1,6 @@
 """Finding a circuit and scoring it."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -14,12 +15,25 @@ from steelyard.core.progress import note
 
 app = Typer()
 
+_METHODS = (
+    "eap, eap-ig-inputs, eap-ig-activations, clean-corrupted, exact, nap, nap-ig, "
+    "information-flow-routes, ugs, mask, random, or your own as file.py:function."
+)
+
 
 @app.command()
 def discover(
     out: o.CircuitOut,
-    method: Annotated[str, Option(help="eap-ig-inputs, eap or random.")] = "eap-ig-inputs",
-    steps: Annotated[int, Option(min=1, max=10_000, help="Of the integral in eap-ig-inputs.")] = 5,
+    method: Annotated[str, Option(help=_METHODS)] = "eap-ig-inputs",
+    objective: Annotated[str | None, Option(help="For mask: cpr (the default) or cmd.")] = None,
+    steps: Annotated[
+        int | None,
+        Option(min=1, max=10**6, help="Of an integral or of training; by default the method's."),
+    ] = None,
+    level: o.Level = None,
+    ablation: o.Ablation = "patching",
+    ablation_file: o.AblationFile = None,
+    metric: o.Metric = "logit-difference",
     model: o.Model = defaults.MODEL,
     revision: o.Revision = None,
     device: o.Device = "auto",
@@ -36,11 +50,11 @@ def discover(
     as_json: o.Json = False,
     report: o.Report = None,
 ) -> None:
-    """Score every edge of a model, and write the scores as a circuit file.
+    """Score every edge, node or neuron of a model, and write the scores as a circuit file.
 
     Without --limit, it uses the first 100 official or starter pairs, or all of your own.
     """
-    check_outputs([out, report], tasks.local_files(data))
+    check_outputs([out, report], filter(None, [ablation_file, *tasks.local_files(data)]))
     from steelyard.circuits.jobs import discover_to_file
     from steelyard.cli.output import show
 
@@ -49,17 +63,14 @@ def discover(
     result = discover_to_file(
         out,
         models.ModelSpec(model, revision, device, dtype),
-        partial(
-            tasks.load,
-            task,
-            data,
-            split=split,
-            limit=limit,
-            counterfactual=counterfactual,
-            verbatim=verbatim,
-        ),
-        method=method,
+        _pairs(task, data, split, limit, counterfactual, verbatim),
+        method,
+        objective=objective,
         steps=steps,
+        level=level,
+        ablation=ablation,
+        ablation_file=ablation_file,
+        metric=metric,
         seed=seed,
         batch_size=batch_size,
         protocol=protocol,
@@ -70,10 +81,12 @@ def discover(
 
 @app.command()
 def evaluate(
-    file: Annotated[
-        Path, Argument(help="A circuit file with a score for each edge, .json or .pt.")
-    ],
+    file: Annotated[Path, Argument(help="A circuit file with scores, .json or .pt.")],
     selection: Annotated[str, Option(help="How edges are taken: top-n or greedy.")] = "top-n",
+    level: o.Level = None,
+    ablation: o.Ablation = "patching",
+    ablation_file: o.AblationFile = None,
+    metric: o.Metric = "logit-difference",
     model: o.Model = defaults.MODEL,
     revision: o.Revision = None,
     device: o.Device = "auto",
@@ -91,26 +104,69 @@ def evaluate(
     out: o.Out = None,
     report: o.Report = None,
 ) -> None:
-    """Measure a circuit's CPR and CMD under patching, with intervals."""
-    check_outputs([out, report], [file, *tasks.local_files(data)])
+    """Measure a circuit's CPR and CMD, with intervals."""
+    check_outputs([out, report], filter(None, [file, ablation_file, *tasks.local_files(data)]))
     from steelyard.circuits.jobs import evaluate_file
     from steelyard.cli.output import show
 
     result = evaluate_file(
         file,
         models.ModelSpec(model, revision, device, dtype),
-        partial(
-            tasks.load,
-            task,
-            data,
-            split=split,
-            limit=limit,
-            counterfactual=counterfactual,
-            verbatim=verbatim,
-        ),
+        _pairs(task, data, split, limit, counterfactual, verbatim),
         selection=selection,
+        level=level,
+        ablation=ablation,
+        ablation_file=ablation_file,
+        metric=metric,
         seed=seed,
         batch_size=batch_size,
         protocol=protocol,
     )
     show(result, circuits.view(result), as_json=as_json, out=out, report=report)
+
+
+@app.command()
+def train_ablation(
+    out: Annotated[Path, Option(help="The file to write, .safetensors.")],
+    steps: Annotated[int, Option(min=1, max=10**6, help="At most, for each sublayer.")] = 1000,
+    model: o.Model = defaults.MODEL,
+    revision: o.Revision = None,
+    device: o.Device = "auto",
+    dtype: o.Dtype = "float32",
+    batch_size: Annotated[
+        int | None, Option(min=1, help="Prompts in a step; by default 8.")
+    ] = None,
+    task: o.Task = "ioi",
+    data: o.Data = "official",
+    split: o.Split = "train",
+    limit: o.Limit = None,
+    counterfactual: o.Counterfactual = None,
+    verbatim: o.Verbatim = False,
+    seed: o.Seed = 0,
+    protocol: o.Protocol = "corrected",
+    as_json: o.Json = False,
+    report: o.Report = None,
+) -> None:
+    """Learn the vectors of the optimal ablation, for --ablation-file."""
+    check_outputs([out, report], tasks.local_files(data))
+    from steelyard.circuits.jobs import train_ablation_to_file
+    from steelyard.cli.output import show
+
+    result = train_ablation_to_file(
+        out,
+        models.ModelSpec(model, revision, device, dtype),
+        _pairs(task, data, split, limit, counterfactual, verbatim),
+        steps=steps,
+        seed=seed,
+        batch_size=batch_size,
+        protocol=protocol,
+    )
+    note(f"Saved the ablation to {out}")
+    show(result, circuits.view(result), as_json=as_json, report=report)
+
+
+def _pairs(
+    task: str, data: str, split: str, limit: int | None, counterfactual: str | None, verbatim: bool
+) -> "Callable[[], tasks.Pairs]":
+    load = partial(tasks.load, task, data, split=split, limit=limit)
+    return partial(load, counterfactual=counterfactual, verbatim=verbatim)

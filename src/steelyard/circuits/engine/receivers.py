@@ -1,0 +1,157 @@
+"""The metric's gradient at the input of every receiver, without splitting the residual stream.
+
+Gradients are taken at each head's q, k and v, summed over runs at that small width, and carried
+back through the projection and the norm only once. With g the gradient at a q, k or v, W its
+projection times the norm's gain, n the normalised residual, s the norm's divisor and d the width,
+the gradient at the receiver's input is
+
+    W'g / s  -  n (Wn . g) / (s d)
+
+centred if the norm centres.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from steelyard.circuits.engine.batch import Batch
+from steelyard.circuits.engine.changes import Changes
+from steelyard.circuits.graph import LOGITS, Graph
+from steelyard.models.decoder import Block, Site, Tap
+from steelyard.models.layers import Norm, wide
+from steelyard.models.memory import release_freed_memory, scratch
+
+Run = Callable[[Tap], Tensor]
+"""Runs the model with a tap, and gives the last residual. Gradients begin where the run makes a
+tensor require them."""
+
+
+class ReceiverGradients:
+    """Sums over the runs that have been added, and from them the scores of edges."""
+
+    def __init__(self, batch: Batch, graph: Graph) -> None:
+        self.batch, self.graph, decoder = batch, graph, batch.decoder
+        self._heads: dict[int, HeadGradients] = {}
+        shape = (decoder.n_layers + 1, batch.n_rows, decoder.d_model)
+        # [each MLP and then the logits, rows, d_model]
+        self._others = batch.clean.new_zeros(shape, dtype=wide(decoder.dtype))
+        self._head_sums: dict[int, Tensor] = {}  # of the latest run
+        self._n_runs = 0
+
+    @property
+    def is_full(self) -> bool:
+        """A post-norm's Jacobian differs from run to run, so there runs cannot be summed."""
+        return self._n_runs > 0 and self.batch.decoder.has_post_norms
+
+    def add_run(self, run: Run) -> None:
+        decoder = self.batch.decoder
+        watched: dict[int, list[Tensor]] = {}
+
+        def watch(layer: int, site: Site, x: Tensor) -> Tensor:
+            if site == "attention_out" and decoder.has_post_norms:
+                self._head_sums[layer] = x.detach()
+            if not x.requires_grad:
+                return x
+            if site == "attention_in":
+                if layer not in self._heads:
+                    self._heads[layer] = HeadGradients(decoder.blocks[layer])
+                self._heads[layer].begin_run(x.detach())
+            elif site in ("q", "k", "v"):
+                x = _per_query_head(x, decoder.n_heads)
+                x.register_hook(partial(self._heads[layer].add, site, x.detach()))
+                watched.setdefault(layer, []).append(x)
+            elif site == "mlp_in":
+                x = x.view_as(x)  # so that its gradient leaves out the skip connection's
+                x.register_hook(partial(self._add_other, layer))
+                watched.setdefault(layer, []).append(x)
+            return x
+
+        with torch.enable_grad():
+            residual = run(watch)
+            residual.register_hook(partial(self._add_other, decoder.n_layers))
+            # The hooks collect each gradient as the pass goes by on its way to the first layer.
+            earliest = next(iter(watched.values()), [residual])
+            torch.autograd.grad(self.batch.metric(residual).sum(), earliest)
+        self._n_runs += 1
+
+    def scores(self, changes: Changes, sublayers: range) -> Tensor:
+        """[sources, receivers]: each change of these sublayers times each later gradient."""
+        graph, spans = self.graph, self.graph.sublayers
+        if self._others.is_cpu and self._n_runs > 1:
+            # Repeated runs fragment the heap, and the expanded changes would come on top of it.
+            release_freed_memory()
+        first, stop = spans[sublayers[0]].start, spans[sublayers[-1]].stop
+        rest = self._others.shape[1:], self._others.dtype, self._others.device
+        expanded = scratch((stop - first, *rest[0]), *rest[1:])
+        for sublayer in sublayers:
+            out = expanded[spans[sublayer].start - first : spans[sublayer].stop - first]
+            changes.of(sublayer, out)
+            if sublayer % 2 and (total := self._head_sums.get(sublayer // 2)) is not None:
+                norm = self.batch.decoder.blocks[sublayer // 2].attention_post_norm
+                assert norm is not None
+                _through_norm(out[:, : len(total)], norm, total)
+
+        flat, scores = expanded.flatten(1), expanded.new_zeros(graph.shape)
+        others = [*map(graph.mlp_receiver, range(graph.n_layers)), LOGITS]
+        scores[first:stop, others] = flat @ self._others.flatten(1).T
+        buffer = scratch((3 * graph.n_heads, *rest[0]), *rest[1:])
+        for layer, heads in self._heads.items():
+            n_earlier = min(stop, graph.head_sources(layer).start) - first
+            if n_earlier > 0:
+                products = flat[:n_earlier] @ heads.expand(buffer).flatten(1).T
+                scores[first : first + n_earlier, graph.head_receivers(layer)] = products
+        return scores.where(graph.real.to(scores.device), 0)
+
+    def _add_other(self, index: int, gradient: Tensor) -> None:
+        self._others[index, : len(gradient)] += gradient
+
+
+class HeadGradients:
+    """Those of one layer's heads, in factored form."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self._normalised: list[Tensor] = []  # each run's n, [rows, d_model]
+        self._scaled: dict[Site, Tensor] = {}  # the sum of g / s, [heads, rows, d_head]
+        self._along: dict[Site, list[Tensor]] = {}  # each run's (Wn . g) / s, [heads, rows, 1]
+        # What a projection gives for n = 0. Taken off its output, it leaves Wn.
+        origin = block.attention_norm(torch.zeros_like(block.q.weight[0, :1]))
+        self._offsets = {site: project(origin) for site, project in block.qkv.items()}
+
+    def begin_run(self, residual: Tensor) -> None:
+        norm = self.block.attention_norm
+        centred = norm.centre(residual.to(wide(residual.dtype)))
+        self._inverse_scale = norm.inverse_scale(centred)
+        self._normalised.append(centred * self._inverse_scale)
+
+    def add(self, site: Site, projected: Tensor, gradient: Tensor) -> None:
+        scaled = gradient * self._inverse_scale
+        offsets = _per_query_head(self._offsets[site], len(projected))
+        along = (projected.to(scaled.dtype) - offsets).mul_(scaled).sum(-1, keepdim=True)
+        self._along.setdefault(site, []).append(along)
+        self._scaled[site] = self._scaled[site].add_(scaled) if site in self._scaled else scaled
+
+    def expand(self, out: Tensor) -> Tensor:
+        """Write the gradients into `out` [3 * heads, rows, d_model]."""
+        norm = self.block.attention_norm
+        for (site, linear), part in zip(self.block.qkv.items(), out.chunk(3), strict=True):
+            weight = norm.centre(linear.weight.to(out.dtype) * norm.gain)
+            torch.bmm(self._scaled[site], _per_query_head(weight, len(part)), out=part)
+            for along, normalised in zip(self._along[site], self._normalised, strict=True):
+                part.addcmul_(along, normalised, value=-1 / out.shape[-1])
+        return out
+
+
+def _through_norm(changes: Tensor, norm: Norm, total: Tensor) -> None:
+    """Multiply changes [heads, rows, d_model] in place by an RMSNorm's Jacobian at `total`."""
+    inverse_scale = norm.inverse_scale(total)
+    normalised = total * inverse_scale
+    changes.addcmul_(normalised, (changes * normalised).mean(-1, keepdim=True), value=-1)
+    changes.mul_(inverse_scale * norm.gain)
+
+
+def _per_query_head(x: Tensor, n_heads: int) -> Tensor:
+    """Under grouped attention, each query head has a k and a v receiver of its own."""
+    return x if len(x) == n_heads else x.repeat_interleave(n_heads // len(x), dim=0)

@@ -1,0 +1,154 @@
+"""The methods by name, and what each can do."""
+
+import importlib
+import runpy
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from steelyard.circuits.ablations import ABLATIONS, choose_ablation
+from steelyard.circuits.engine.metrics import KL, METRICS, Metric, choose_metric
+from steelyard.circuits.levels import LEVELS, Level, choose_level
+from steelyard.circuits.methods import attribution, exact, mask, routes, ugs
+from steelyard.circuits.problem import Problem
+from steelyard.core.errors import SteelyardError, choose, quote
+from steelyard.core.files import as_path
+
+Scorer = Callable[[Problem], Tensor]
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    label: str
+    """As the paper's tables spell it."""
+    score: Scorer
+    levels: tuple[Level, ...] = LEVELS
+    """The first is its default."""
+    ablations: tuple[str, ...] = ABLATIONS
+    metrics: tuple[str, ...] = tuple(METRICS)
+    """Empty if it has no use for the caller's choice."""
+    own_metric: Metric | None = None
+    ablates: bool = True
+    steps: int | None = None
+    """The default, if it takes steps."""
+    learns: bool = False
+    """Whether it trains on minibatches, so that the batch size matters."""
+    objectives: tuple[str, ...] = ()
+    selection: str = "top-n"
+    """How MIB cuts its scores."""
+
+    def check(
+        self,
+        *,
+        level: str | None = None,
+        ablation: str = "patching",
+        metric: str = "logit-difference",
+        objective: str | None = None,
+    ) -> None:
+        """Refuse a combination that it cannot do."""
+        if objective is not None and not self.objectives:
+            raise SteelyardError(f"The method {self.name} has no objective to choose.")
+        if objective is not None:
+            choose("objective", objective, self.objectives)
+        asked = (
+            ("level", choose_level(level or self.levels[0]), self.levels),
+            ("ablation", choose_ablation(ablation), self.ablations),
+            ("metric", choose_metric(metric).name, self.metrics),
+        )
+        for kind, name, known in asked:
+            if known and name not in known:
+                why = " The gradient of KL is zero on the clean run." if name == KL.name else ""
+                raise SteelyardError(
+                    f"The method {self.name} cannot use the {kind} {name}.{why} "
+                    f"It takes: {', '.join(known)}."
+                )
+
+
+def _random(problem: Problem) -> Tensor:
+    generator = torch.Generator().manual_seed(problem.seed)
+    return 2 * torch.rand(problem.graph.shape_at(problem.level), generator=generator) - 1
+
+
+_EDGES: tuple[Level, ...] = ("edge",)
+_NODES: tuple[Level, ...] = ("node", "neuron")
+_PATCHING = ("patching",)
+_DIFFERENCES = tuple(name for name in METRICS if name != KL.name)
+
+METHODS = {
+    method.name: method
+    for method in (
+        Method("eap", "EAP", attribution.eap, metrics=_DIFFERENCES),
+        Method(
+            "eap-ig-inputs",
+            "EAP-IG-inputs",
+            attribution.eap_ig_inputs,
+            ablations=_PATCHING,
+            steps=5,
+        ),
+        Method("eap-ig-activations", "EAP-IG-activations", attribution.eap_ig_activations, steps=5),
+        Method(
+            "clean-corrupted", "Clean-corrupted", attribution.clean_corrupted, ablations=_PATCHING
+        ),
+        Method("exact", "Exact", exact.exact),
+        Method("nap", "NAP", attribution.eap, _NODES, metrics=_DIFFERENCES),
+        Method("nap-ig", "NAP-IG", attribution.eap_ig_inputs, _NODES, _PATCHING, steps=5),
+        Method(
+            "information-flow-routes",
+            "IFR",
+            routes.information_flow_routes,
+            _EDGES,
+            metrics=(),
+            ablates=False,
+            selection="greedy",
+        ),
+        Method(
+            "ugs", "UGS", ugs.ugs, _EDGES, metrics=(), own_metric=KL, steps=ugs.STEPS, learns=True
+        ),
+        Method(
+            "mask",
+            "Mask",
+            mask.mask,
+            _EDGES,
+            steps=mask.STEPS,
+            learns=True,
+            objectives=("cpr", "cmd"),
+        ),
+        Method("random", "Random", _random, metrics=(), ablates=False),
+    )
+}
+_ALIASES = {
+    "ifr": "information-flow-routes",
+    "eap-ig": "eap-ig-inputs",
+    "eap-ig-act": "eap-ig-activations",
+    "nap-ig-inputs": "nap-ig",
+}
+
+
+def choose_method(method: str | Method | Scorer) -> Method:
+    """From a built-in method's name, a function, `file.py:function` or `module:function`."""
+    if isinstance(method, Method):
+        return method
+    if callable(method):
+        name = getattr(method, "__name__", type(method).__name__)
+        return Method(name, name, method, steps=5)
+    if ":" not in method:
+        return METHODS[choose("method", method, METHODS, _ALIASES)]
+    place, _, name = method.rpartition(":")
+    function = _names_in(place).get(name)
+    if not callable(function):
+        raise SteelyardError(f"{place} has no function {quote(name)}.")
+    return Method(method, name, function, steps=5)
+
+
+def _names_in(place: str) -> dict[str, object]:
+    if place.endswith(".py"):
+        if not as_path(place).is_file():
+            raise SteelyardError(f"There is no file {place}.")
+        return runpy.run_path(str(as_path(place)))
+    try:
+        return vars(importlib.import_module(place))
+    except (ImportError, ValueError, TypeError) as error:
+        raise SteelyardError(f"Cannot import {quote(place)} for its method: {error}.") from error
