@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import random
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -48,6 +49,43 @@ def test_omitted_edges_and_scores_are_zero(edited):
     assert loaded.scores.abs().sum() == 2
 
 
+@pytest.mark.parametrize("suffix", ["json", "pt"])
+@pytest.mark.parametrize("level", ["node", "neuron"])
+def test_a_round_trip_of_nodes_or_neurons(tmp_path, level, suffix):
+    scores = torch.randn(GRAPH.shape_at(level), generator=torch.Generator().manual_seed(0))
+    scores[0] = torch.nan
+    circuit = Circuit.at_level(GRAPH, level, scores).top_n(3)
+    save_circuit(circuit, tmp_path / f"circuit.{suffix}")
+    loaded = load_circuit(tmp_path / f"circuit.{suffix}")
+    assert (loaded.level, loaded.hash) == (level, circuit.hash)
+    assert loaded.members().weighted_edges > 0
+    torch.testing.assert_close(loaded.members(), circuit.members())
+
+
+def test_a_file_of_nodes_needs_no_edges_and_is_written_as_mib_runs_it(tmp_path):
+    nodes = {"input": {"in_graph": True}, "m1": {"in_graph": True, "neurons_scores": [1, 2, 3, 4]}}
+    path = tmp_path / "nodes.json"
+    path.write_text(json.dumps({"cfg": asdict(GRAPH), "nodes": nodes}))
+    save_circuit(load_circuit(path), path)
+    record = json.loads(path.read_text())
+    flagged = [name for name, edge in record["edges"].items() if edge["in_graph"]]
+    assert flagged == ["input->m1", "input->logits", "m1->logits"]
+    assert [record["nodes"][name]["neurons"] for name in ("m0", "m1")] == [[False] * 4, [True] * 4]
+
+
+def test_misspelled_edges_are_not_taken_for_a_file_of_nodes(edited):
+    with pytest.raises(SteelyardError, match="has no 'edges'"):
+        edited("json", lambda record: record.update(Edges=record.pop("edges")))
+
+
+def test_a_key_that_is_written_twice(circuit, tmp_path):
+    path = tmp_path / "circuit.json"
+    save_circuit(circuit, path)
+    path.write_text(path.read_text().replace('"m0->m1"', '"input->m1"'))
+    with pytest.raises(SteelyardError, match="'input->m1' appears twice"):
+        load_circuit(path)
+
+
 def test_entries_of_edges_that_do_not_exist_are_ignored(circuit, edited):
     def edit(record):
         record["edges_scores"][~GRAPH.real] = torch.nan
@@ -80,6 +118,9 @@ def test_json_as_windows_saves_it(circuit, tmp_path, encoding):
         ("edges", {"m0->m1": {"Score": 1}}, "should have a 'score'"),
         ("nodes", {"mlp0": {"in_graph": True}}, "node 'mlp0' is unknown"),
         ("nodes", {"m0": {"neurons": [True]}}, "'neurons' of m0"),
+        ("nodes", {"m0": {"neurons": [0.5] * 4}}, "'neurons' of m0"),
+        ("nodes", {"m0": {"Score": 1}}, "m0 should have a 'score'"),
+        ("nodes", {"m0": {"score": 1e60}}, "score of m0 is infinite"),
         ("cfg", {"n_heads": 0}, "positive integer"),
         ("cfg", {"n_heads": float("nan")}, "positive integer"),
         ("cfg", {"n_layers": 10**9}, "past the limit"),

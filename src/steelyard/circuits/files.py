@@ -1,13 +1,13 @@
 """MIB's two circuit formats, JSON and `.pt`, read and written."""
 
+import gc
 import io
 import json
 import math
 import os
-import pickle
-import warnings
-import zipfile
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from steelyard.circuits.circuit import Circuit
-from steelyard.circuits.graph import LOGITS, Graph
+from steelyard.circuits.graph import Graph
+from steelyard.circuits.json_edges import read_edges, read_flag, write_edges
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import (
     StrPath,
@@ -26,6 +27,7 @@ from steelyard.core.files import (
     read_bytes,
     write_atomically,
 )
+from steelyard.models.pickles import load_saved
 
 MAX_MB = 1024
 MAX_CELLS = 2**27  # sources x receivers, or sources x width; Llama-3.1-70B has 80 million
@@ -45,7 +47,11 @@ def load_circuit(path: StrPath) -> Circuit:
     data = read_bytes(file, limit_mb=MAX_MB)
     text = None if data.startswith((b"PK", b"\x80")) else decode(data, file)[0]
     try:
-        circuit = _from_tensors(_unpickle(data)) if text is None else _from_json(_parse(text))
+        if text is None:
+            circuit = _from_tensors(load_saved(data, ", or use JSON"))
+        else:
+            with _no_collection():
+                circuit = _from_json(_parse(text))
     except SteelyardError as error:
         raise SteelyardError(f"{path}: {error}") from error
     return replace(circuit, saved=(os.fspath(path), circuit.hash))
@@ -55,7 +61,7 @@ def save_circuit(circuit: Circuit, path: StrPath) -> None:
     """Write a circuit as JSON or `.pt`, as its name says."""
     check_destination(path)
     if Path(path).suffix.lower() == ".json":
-        write_atomically(path, json.dumps(_to_json(circuit)))
+        write_atomically(path, _to_json(circuit))
     else:
         buffer = io.BytesIO()
         torch.save(_to_tensors(circuit), buffer)
@@ -68,13 +74,24 @@ def check_destination(path: StrPath) -> None:
         raise SteelyardError(f"Cannot write {path}: a circuit file's name ends in .json or .pt.")
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Parsed JSON has no cycles, and searching millions of edges for one costs seconds."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def _parse(text: str) -> Any:
     def unique(items: list[tuple[str, Any]]) -> dict[str, Any]:
-        record: dict[str, Any] = {}
-        for key, value in items:
-            if key in record:
-                raise SteelyardError(f"The key {quote(key)} appears twice.")
-            record[key] = value
+        record = dict(items)
+        if len(record) < len(items):
+            ((key, _),) = Counter(key for key, _ in items).most_common(1)
+            raise SteelyardError(f"The key {quote(key)} appears twice.")
         return record
 
     try:
@@ -83,25 +100,6 @@ def _parse(text: str) -> Any:
         raise
     except (ValueError, RecursionError) as error:
         raise SteelyardError(f"The file is truncated or is not valid JSON ({error}).") from error
-
-
-def _unpickle(data: bytes) -> Any:
-    try:
-        if data.startswith(b"PK"):
-            members = zipfile.ZipFile(io.BytesIO(data)).infolist()
-            if sum(member.file_size for member in members) > MAX_MB * 2**20:
-                raise SteelyardError(f"The file unpacks to more than the limit of {MAX_MB} MB.")
-        with warnings.catch_warnings(action="ignore"):
-            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    except SteelyardError:
-        raise
-    except pickle.UnpicklingError as error:
-        raise SteelyardError(
-            "The file is a pickle of more than plain tensors, and opening it could run code. "
-            "Save a dict of tensors with torch.save, or use JSON."
-        ) from error
-    except Exception as error:  # damage shows as almost any kind of error
-        raise SteelyardError("The file is truncated or is not a .pt file.") from error
 
 
 def _mapping(value: Any, what: str, *required: str) -> dict[str, Any]:
@@ -119,40 +117,22 @@ def _graph(value: Any) -> Graph:
         if type(config[key]) not in (int, float) or config[key] < 1 or config[key] % 1 != 0:
             raise SteelyardError(f"{key!r} should be a positive integer, not {quote(config[key])}.")
     n_layers, n_heads, d_model = (int(config[key]) for key in sizes)
-    parallel = _flag(config.get("parallel_attn_mlp", False), "'parallel_attn_mlp'")
+    parallel = read_flag(config.get("parallel_attn_mlp", False), "'parallel_attn_mlp'")
     graph = Graph(n_layers, n_heads, d_model, parallel)
     if graph.shape[0] * max(graph.shape[1], d_model) > MAX_CELLS:
         raise SteelyardError(f"A graph of {graph} is past the limit of {MAX_CELLS:,} entries.")
     return graph
 
 
-def _flag(value: Any, what: str) -> bool:
-    if type(value) not in (bool, int, float) or value not in (0, 1):
-        raise SteelyardError(f"{what} should be true or false, not {quote(value)}.")
-    return bool(value)
-
-
 def _from_json(value: Any) -> Circuit:
-    record = _mapping(value, "The circuit", "cfg", "edges")
+    record = _mapping(value, "The circuit", "cfg")
+    # A file of nodes needs no edges, but beside any other key they are likelier to be misspelled.
+    if record.keys() != {"cfg", "nodes"}:
+        _mapping(record, "The circuit", "edges")
     graph = _graph(record["cfg"])
-    edges: dict[tuple[int, int], tuple[float, bool]] = {}
-    for name, entry in _mapping(record["edges"], "'edges'").items():
-        index = graph.edge_index(name)
-        if index in edges:
-            raise SteelyardError(f"The edge {graph.edge_name(*index)} appears twice.")
-        if not isinstance(entry, dict) or entry.keys().isdisjoint(("score", "in_graph")):
-            raise SteelyardError(f"{name} should have a 'score' or 'in_graph', not {quote(entry)}.")
-        score = entry.get("score", 0.0)
-        if type(score) is not float and (type(score) is not int or abs(score) > 1e300):
-            raise SteelyardError(f"The score of {name} should be a number, not {quote(score)}.")
-        edges[index] = score, _flag(entry.get("in_graph", False), f"'in_graph' of {name}")
-    places = torch.tensor(list(edges), dtype=torch.long).view(-1, 2)
-    values = torch.zeros(*graph.shape, 2)
-    values[places[:, 0], places[:, 1]] = torch.tensor(
-        list(edges.values()), dtype=values.dtype
-    ).view(-1, 2)
+    scores, flags = read_edges(graph, _mapping(record.get("edges", {}), "'edges'"))
     extras = _nodes_from_json(graph, _mapping(record.get("nodes", {}), "'nodes'"))
-    return Circuit(graph, values[..., 0], values[..., 1], extras=extras)
+    return Circuit(graph, scores, flags, extras=_finite(graph, extras))
 
 
 def _nodes_from_json(graph: Graph, nodes: dict[str, Any]) -> dict[str, Tensor]:
@@ -165,17 +145,37 @@ def _nodes_from_json(graph: Graph, nodes: dict[str, Any]) -> dict[str, Tensor]:
             raise SteelyardError(f"The node {quote(name)} is unknown in a graph of {graph}.")
         # EAP-IG's older files give a node's flag bare.
         node = {"in_graph": entry} if isinstance(entry, bool) else _mapping(entry, name)
+        if node and node.keys().isdisjoint(_NODE_FIELDS):
+            raise SteelyardError(f"{name} should have a 'score' or 'in_graph', not {quote(node)}.")
         for field in node.keys() & _NODE_FIELDS:
             key, dtype, filler = _NODE_FIELDS[field]
             shape = _node_shape(graph, key)
             if key not in extras:
                 extras[key] = torch.full(shape, filler, dtype=dtype)
-            try:
-                extras[key][sources[name]] = torch.tensor(node[field], dtype=dtype).view(shape[1:])
-            except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-                raise SteelyardError(
-                    f"The {field!r} of {name} cannot be {quote(node[field])}."
-                ) from error
+            values = _node_values(node[field], shape[1:], dtype)
+            if values is None:
+                raise SteelyardError(f"The {field!r} of {name} cannot be {quote(node[field])}.")
+            extras[key][sources[name]] = values
+    return extras
+
+
+def _node_values(given: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
+    try:
+        values = torch.tensor(given, dtype=torch.float64).view(shape)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None
+    if dtype == torch.bool and not ((values == 0) | (values == 1)).all():
+        return None
+    return values.to(dtype)
+
+
+def _finite(graph: Graph, extras: dict[str, Tensor]) -> dict[str, Tensor]:
+    for values in extras.values():
+        if len(bad := values.isinf().nonzero()):
+            raise SteelyardError(
+                f"A score of {graph.sources[int(bad[0, 0])]} is infinite. To keep a node or a "
+                "neuron in every circuit, give it NaN."
+            )
     return extras
 
 
@@ -217,7 +217,8 @@ def _from_tensors(value: Any) -> Circuit:
         if record.get(key) is not None
     }
     scores = tensor("edges_scores", graph.shape, torch.float32)
-    return Circuit(graph, scores, tensor("edges_in_graph", graph.shape, torch.bool), extras=extras)
+    flags = tensor("edges_in_graph", graph.shape, torch.bool)
+    return Circuit(graph, scores, flags, extras=_finite(graph, extras))
 
 
 def _node_shape(graph: Graph, key: str) -> tuple[int, ...]:
@@ -225,18 +226,23 @@ def _node_shape(graph: Graph, key: str) -> tuple[int, ...]:
 
 
 def _to_tensors(circuit: Circuit) -> dict[str, Any]:
+    graph, extras = circuit.graph, dict(circuit.extras)
+    # MIB runs the flagged edges at every level, so those between flagged nodes are spelled out.
+    edges = circuit.in_graph if circuit.in_graph.any() else circuit.members().edges
+    if "neurons_scores" in extras:  # MIB cannot rank neurons that have no flags
+        extras.setdefault("neurons_in_graph", edges.any(1, keepdim=True).repeat(1, graph.d_model))
     return {
-        "cfg": asdict(circuit.graph),
-        "src_nodes": circuit.graph.sources,
-        "dst_nodes": circuit.graph.receivers,
+        "cfg": asdict(graph),
+        "src_nodes": graph.sources,
+        "dst_nodes": graph.receivers,
         "edges_scores": circuit.scores,
-        "edges_in_graph": circuit.in_graph,
-        "nodes_in_graph": circuit.nodes_in_graph,
-        **circuit.extras,
+        "edges_in_graph": edges,
+        "nodes_in_graph": edges.any(1),
+        **extras,
     }
 
 
-def _to_json(circuit: Circuit) -> dict[str, Any]:
+def _to_json(circuit: Circuit) -> str:
     graph, tensors = circuit.graph, _to_tensors(circuit)
     fields = {
         field: tensors[key].tolist()
@@ -247,22 +253,7 @@ def _to_json(circuit: Circuit) -> dict[str, Any]:
         name: {field: values[index] for field, values in fields.items()}
         for index, name in enumerate(graph.sources)
     }
-    scores, flags = circuit.scores.tolist(), circuit.in_graph.tolist()
-    edges = {
-        graph.edge_name(u, v): {"score": scores[u][v], "in_graph": flags[u][v]}
-        for u, v in _written_order(graph)
-    }
-    return {"cfg": tensors["cfg"], "nodes": nodes | {"logits": {"in_graph": True}}, "edges": edges}
-
-
-def _written_order(graph: Graph) -> Iterator[tuple[int, int]]:
-    """The edges in the order in which MIB writes them."""
-    n_earlier = graph.real.sum(0).tolist()
-    groups = []
-    for layer in range(graph.n_layers):
-        first, n = graph.head_receivers(layer).start, graph.n_heads
-        heads = [first + letter * n + head for head in range(n) for letter in range(3)]
-        mlp = [graph.mlp_receiver(layer)]
-        groups += [heads + mlp] if graph.parallel_attn_mlp else [heads, mlp]
-    for receivers in [*groups, [LOGITS]]:
-        yield from ((u, v) for u in range(n_earlier[receivers[0]]) for v in receivers)
+    nodes["logits"] = {"in_graph": True}
+    edges = write_edges(graph, tensors["edges_scores"], tensors["edges_in_graph"])
+    config = json.dumps(tensors["cfg"])
+    return f'{{"cfg": {config}, "nodes": {json.dumps(nodes)}, "edges": {edges}}}'

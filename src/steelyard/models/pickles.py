@@ -30,8 +30,8 @@ def load_pickle(path: StrPath) -> Any:
         raise SteelyardError(f"{path}: {error}") from error
 
 
-def load_saved(data: bytes) -> Any:
-    """What `torch.save` wrote."""
+def load_saved(data: bytes, other_way: str = "") -> Any:
+    """What `torch.save` wrote. `other_way` ends the advice on a file that holds more."""
     try:
         if data.startswith(b"PK"):
             members = zipfile.ZipFile(io.BytesIO(data)).infolist()
@@ -44,7 +44,7 @@ def load_saved(data: bytes) -> Any:
     except pickle.UnpicklingError as error:
         raise SteelyardError(
             "The file is a pickle of more than plain tensors, and opening it could run code. "
-            "Save a dict of tensors with torch.save."
+            f"Save a dict of tensors with torch.save{other_way}."
         ) from error
     except Exception as error:  # damage shows as almost any kind of error
         raise SteelyardError("The file is truncated or is not a .pt file.") from error

@@ -1,0 +1,100 @@
+"""The `edges` of a JSON circuit. There can be millions, so they are handled column by column."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from steelyard.circuits.graph import LOGITS, Graph
+from steelyard.core.errors import SteelyardError, quote
+
+
+def read_flag(value: Any, what: str) -> bool:
+    if type(value) not in (bool, int, float) or value not in (0, 1):
+        raise SteelyardError(f"{what} should be true or false, not {quote(value)}.")
+    return bool(value)
+
+
+def read_edges(graph: Graph, edges: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """The scores and the flags, [sources, receivers]. An omitted edge has 0 and is not flagged."""
+    places = _places(graph, list(edges))
+    if not _is_plain(list(edges.values())):
+        for name, entry in edges.items():
+            _check_entry(name, entry)
+    scores, flags = np.zeros(graph.shape), np.zeros(graph.shape, dtype=bool)
+    scores.flat[places] = np.array([entry.get("score", 0) for entry in edges.values()], float)
+    flags.flat[places] = np.array([entry.get("in_graph", False) for entry in edges.values()], bool)
+    return torch.from_numpy(scores), torch.from_numpy(flags)
+
+
+def write_edges(graph: Graph, scores: Tensor, flags: Tensor) -> str:
+    """The text that `json.dumps` would give, in MIB's order. No name needs escaping."""
+    n_earlier, words, rows = graph.real.sum(0).tolist(), ("false", "true"), []
+    for receivers in _written_groups(graph):
+        names = [graph.receivers[receiver] for receiver in receivers]
+        block = slice(n_earlier[receivers[0]]), receivers
+        for source, row_scores, row_flags in zip(
+            graph.sources, scores[block].tolist(), flags[block].tolist(), strict=False
+        ):
+            entries = [
+                f'"{source}->{name}": {{"score": {score!r}, "in_graph": {words[flag]}}}'
+                for name, score, flag in zip(names, row_scores, row_flags, strict=True)
+            ]
+            rows.append(", ".join(entries))
+    return f"{{{', '.join(rows)}}}"
+
+
+def _places(graph: Graph, names: list[str]) -> NDArray[np.int64]:
+    """The flat index of each edge."""
+    n_receivers, real = graph.shape[1], graph.real.numpy().ravel()
+    unknown = -len(real)  # negative whatever the other end adds
+    rows = {name: index * n_receivers for index, name in enumerate(graph.sources)}
+    columns = {name: index for index, name in enumerate(graph.receivers)}
+    ends = (name.partition("->") for name in names)
+    places = np.array(
+        [
+            rows.get(source, unknown) + columns.get(receiver, unknown)
+            for source, _, receiver in ends
+        ],
+        np.int64,
+    )
+    # The graph reads a name that is spaced otherwise, or says what is wrong with it.
+    for index in np.flatnonzero((places < 0) | ~real[places.clip(0)]):
+        source, receiver = graph.edge_index(names[index])
+        places[index] = source * n_receivers + receiver
+    if len(twice := np.flatnonzero(np.bincount(places) > 1)):
+        name = graph.edge_name(*divmod(int(twice[0]), n_receivers))
+        raise SteelyardError(f"The edge {name} appears twice.")
+    return places
+
+
+def _is_plain(entries: list[Any]) -> bool:
+    """Whether all are as a program writes them, so that none needs a closer look."""
+    if set(map(type, entries)) != {dict}:
+        return False
+    scores = {type(entry.get("score", ...)) for entry in entries}
+    flags = {type(entry.get("in_graph", ...)) for entry in entries}
+    absent = {type(...)}
+    return (scores, flags) in (({float}, {bool}), ({float}, absent), (absent, {bool}))
+
+
+def _check_entry(name: str, entry: Any) -> None:
+    if not isinstance(entry, dict) or entry.keys().isdisjoint(("score", "in_graph")):
+        raise SteelyardError(f"{name} should have a 'score' or 'in_graph', not {quote(entry)}.")
+    score = entry.get("score", 0.0)
+    if type(score) is not float and (type(score) is not int or abs(score) > 1e300):
+        raise SteelyardError(f"The score of {name} should be a number, not {quote(score)}.")
+    read_flag(entry.get("in_graph", False), f"'in_graph' of {name}")
+
+
+def _written_groups(graph: Graph) -> Iterator[list[int]]:
+    """MIB writes each group of receivers source by source."""
+    for layer in range(graph.n_layers):
+        first, n = graph.head_receivers(layer).start, graph.n_heads
+        heads = [first + letter * n + head for head in range(n) for letter in range(3)]
+        mlp = [graph.mlp_receiver(layer)]
+        yield from [heads + mlp] if graph.parallel_attn_mlp else [heads, mlp]
+    yield [LOGITS]
