@@ -56,6 +56,23 @@ def test_a_model_that_computes_something_else_is_refused(family):
         load_model(module)
 
 
+def test_a_model_that_magnifies_rounding_as_pythia_does_is_accepted():
+    module = tiny.build("gpt_neox")
+    for layer in module.gpt_neox.layers:
+        # [heads, q k v, d_head]. Softmax ignores an offset that all keys share.
+        layer.attention.query_key_value.bias.data.view(4, 3, 8)[:, 1, -1] = 3e4
+    load_model(module)
+    with pytest.raises(SteelyardError, match="bfloat16 is too coarse"):
+        load_model(module.bfloat16())
+
+
+def test_a_slight_fault_is_not_taken_for_rounding():
+    module = tiny.build("gpt_neox")
+    module.gpt_neox.layers[1].mlp.register_forward_hook(lambda part, inputs, output: output * 1.002)
+    with pytest.raises(SteelyardError, match=r"relative error 0\.00"):
+        load_model(module)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "fp16", torch.float64])
 def test_dtypes(folder, dtype):
     model = load_model(folder, dtype=dtype)
