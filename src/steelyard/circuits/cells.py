@@ -1,0 +1,149 @@
+"""The track's cells, each a task on a model, and how folders and options name them."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from steelyard.core.errors import SteelyardError, quote
+from steelyard.core.files import StrPath, as_path, is_folder
+from steelyard.models.names import short_name
+
+INTERPBENCH = "interpbench"
+
+TRACK = {
+    "ioi": ("gpt2", "qwen2.5", "gemma2", "llama3", INTERPBENCH),
+    "mcqa": ("qwen2.5", "gemma2", "llama3"),
+    "arithmetic_addition": ("llama3",),
+    "arithmetic_subtraction": ("llama3",),
+    "arc_easy": ("gemma2", "llama3"),
+    "arc_challenge": ("llama3",),
+}
+"""Each task's models, in the order of the paper's columns."""
+
+SHAPES: dict[str, tuple[int, int, int | None]] = {
+    "gpt2": (12, 12, 768),
+    "qwen2.5": (24, 14, 896),
+    "gemma2": (26, 8, 2304),
+    "llama3": (32, 32, 4096),
+    INTERPBENCH: (6, 4, None),  # its width is unconfirmed, so any is accepted
+}
+"""Layers, heads and width."""
+
+OBJECTIVES = ("cpr", "cmd")
+OBJECTIVE_FOLDERS = {"cpr": "abs-False", "cmd": "abs-True"}
+"""The parent of a circuit that is meant for one score alone. CMD ranks by absolute value."""
+
+Names = StrPath | Iterable[StrPath]
+
+
+class Cell(NamedTuple):
+    task: str
+    model: str
+
+    def __str__(self) -> str:
+        return f"{self.task}/{self.model}"
+
+    @property
+    def folder(self) -> str:
+        """MIB's back end splits this name at the underscore, so there must be only one."""
+        return f"{self.task.replace('_', '-')}_{self.model}"
+
+    @property
+    def in_track(self) -> bool:
+        return self.model in TRACK.get(self.task, ())
+
+    @property
+    def on_leaderboard(self) -> bool:
+        return self.in_track and self.model != INTERPBENCH
+
+
+def in_order(cells: Iterable[Cell]) -> list[Cell]:
+    """As the paper's columns, and then any others by name."""
+    track = [Cell(task, model) for task, models in TRACK.items() for model in models]
+    given = set(cells)
+    return [cell for cell in track if cell in given] + sorted(given.difference(track))
+
+
+def read_cell(name: str, models: Collection[str] = ()) -> Cell:
+    """The cell in a folder's name, such as `arc-easy_llama3` or `GPT2_IOI_final`.
+
+    `models` are the labels of any beyond the track's own.
+    """
+    tasks, known = [*TRACK, "custom"], list(dict.fromkeys([*SHAPES, *models]))
+    # A label may begin like another, as gpt2-medium does, so a whole match comes first.
+    for cell in (Cell(task, model) for task in tasks for model in known):
+        if name == cell.folder:
+            return cell
+    found = []
+    for kind, choices in (("task", tasks), ("model", known)):
+        named = [choice for choice in choices if _mentions(name, choice)]
+        if len(named) > 1:
+            raise SteelyardError(f"more than one {kind} in the name: {', '.join(named)}")
+        if not named:
+            raise SteelyardError(f"none of the {kind}s {', '.join(choices)} in the name")
+        found += named
+    return Cell(*found)
+
+
+def _mentions(name: str, choice: str) -> bool:
+    """At the start of a word, with any separators or none, and not as part of a longer number."""
+    pattern = r"[-_. ]?".join(map(re.escape, re.findall(r"[^\W\d_]+|\d+", choice)))
+    return re.search(rf"(?<![^\W_]){pattern}(?!\d)", name, re.IGNORECASE) is not None
+
+
+def as_names(names: Names) -> list[str]:
+    """One name or path, or several, as a list."""
+    several = [names] if isinstance(names, str | os.PathLike) else names
+    return [str(os.fspath(name)) for name in several]
+
+
+def split_names(names: Names) -> list[str]:
+    """The items of a list that was given by commas, by repetition or both, each once."""
+    items = []
+    for name in as_names(names):
+        places = filter(None, (name, name.partition("=")[2]))
+        is_path = any(os.path.lexists(as_path(place)) for place in places)  # it may hold a comma
+        items += [name] if is_path else [part.strip() for part in name.split(",")]
+    return list(dict.fromkeys(filter(None, items)))
+
+
+def read_models(names: Names) -> dict[str, str]:
+    """From names and `LABEL=SOURCE` items, each model's label and the hub id or folder to load."""
+    models: dict[str, str] = {}
+    for item in split_names(names):
+        label, sign, source = item.partition("=")
+        if not sign or os.path.lexists(as_path(item)):
+            source = item
+            label = short_name(item) or last_name(item)
+        label = short_name(label) or slug(label)
+        if not label or not source:
+            raise SteelyardError(f"The model {quote(item)} should be a name or LABEL=SOURCE.")
+        other = models.setdefault(label, source)
+        if (short_name(other) or other) != (short_name(source) or source):
+            raise SteelyardError(
+                f"The models {other} and {source} would both be called {label}. Tell them apart "
+                "with LABEL=SOURCE."
+            )
+    return models
+
+
+def spell_models(models: Mapping[str, str]) -> list[str]:
+    """As `read_models` takes them."""
+    return [name if is_own(label, name) else f"{label}={name}" for label, name in models.items()]
+
+
+def is_own(label: str, name: str) -> bool:
+    """Whether this is the track's own model, rather than one that stands in for it."""
+    return short_name(name) == label and not is_folder(as_path(name))
+
+
+def last_name(path: str) -> str:
+    """Of a file, a folder or a hub id, even if it is written as `.`. Links are not followed."""
+    return Path(os.path.normpath(Path(path).absolute())).name
+
+
+def slug(name: str) -> str:
+    """A name that is safe as one part of a folder's name."""
+    return re.sub(r"(?:[^\w.]|_)+", "-", name).strip("-.")[:80]
