@@ -5,6 +5,8 @@ from .evaluation import evaluate_members as evaluate_members
 from .files import load_circuit as load_circuit
 from .files import save_circuit as save_circuit
 from .graph import Graph as Graph
+from .grid.results import check_finished as check_finished
+from .grid.run import run_grid as run_grid
 from .methods.registry import Method as Method
 from .optimal import train_ablation as train_ablation
 from .problem import Problem as Problem

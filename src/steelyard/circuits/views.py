@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from steelyard.circuits.curves import curve_chart, percent
+from steelyard.circuits.grid.views import run_view
 from steelyard.circuits.picture import circuit_picture
 from steelyard.core.result import Result, Score
-from steelyard.core.view import Chart, Grid, View, format_score, provenance_grid
+from steelyard.core.view import Chart, Grid, View, data_label, format_score, provenance_grid
 
-_DATA = {"starter": "starter data (model-written)", "official": "official data"}
 _LABELS = {
     "cpr": "CPR (higher is better)",
     "cmd": "CMD (lower is better)",
@@ -20,10 +20,12 @@ _LABELS = {
 def view(result: Result) -> View:
     """For the Result of `evaluate`, a circuit's `discovery` or an ablation's `training`."""
     details, source = result.details, result.provenance
+    if "methods" in details:
+        return run_view(result)
     parts = (
         source.model,
         source.task,
-        _DATA.get(source.data or "", source.data),
+        data_label(source.data),
         source.split and f"{source.split} split",
         "{kept:,} of {total:,} pairs used".format_map(details["pairs"]),
     )

@@ -4,7 +4,7 @@ import gc
 import hashlib
 import json
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -62,6 +62,11 @@ class LocalExecutor(AbstractContextManager["LocalExecutor"]):
 
     def __exit__(self, *error: object) -> None:
         _evict()
+
+
+def using(executor: Executor | None) -> AbstractContextManager[Executor]:
+    """The caller's executor, which stays open, or else a local one for this block."""
+    return LocalExecutor() if executor is None else nullcontext(executor)
 
 
 _resident: dict[Hashable, Any] = {}

@@ -42,6 +42,11 @@ class View:
     warnings: Sequence[str] = ()
 
 
+def data_label(data: str | None) -> str | None:
+    labels = {"starter": "starter data (model-written)", "official": "official data"}
+    return labels.get(data or "", data)
+
+
 def format_score(score: Score, digits: int = 3) -> str:
     value = f"{score.value:z.{digits}f}"
     if score.low is None or score.high is None:
