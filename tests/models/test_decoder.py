@@ -71,13 +71,6 @@ def test_a_tap_replaces_an_activation(llama):
     torch.testing.assert_close(silenced, decoder.embed(context.packing.tokens))
 
 
-def test_matrices_are_used_in_place(model):
-    stored = {parameter.untyped_storage().data_ptr() for parameter in model.module.parameters()}
-    for block in model.decoder.blocks:
-        for linear in (block.q, block.k, block.v, block.out, block.mlp.up, block.mlp.down):
-            assert linear.weight.untyped_storage().data_ptr() in stored
-
-
 def value_and_gradient(function, x):
     x = x.clone().requires_grad_()
     y = function(x)

@@ -1,0 +1,177 @@
+"""Time and memory of discovery and evaluation on a random-weight model of a real model's shape.
+
+Nothing is downloaded: the prompts are starter IOI's, with one token a word. Each job is timed
+between two plain transformers passes over the same prompts. Run it on an otherwise idle machine.
+"""
+
+import argparse
+import re
+import statistics
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+import transformers
+
+import steelyard
+from steelyard import circuits
+from steelyard.models.memory import release_freed_memory
+from steelyard.tasks import Pair
+
+Job = Callable[[], object]
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "qwen2.5": {  # Qwen2.5-0.5B
+        "model_type": "qwen2",
+        "num_hidden_layers": 24,
+        "num_attention_heads": 14,
+        "num_key_value_heads": 2,
+        "hidden_size": 896,
+        "intermediate_size": 4864,
+        "vocab_size": 151_936,
+        "tie_word_embeddings": True,
+    },
+    "llama3": {  # Llama-3.1-8B
+        "model_type": "llama",
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "hidden_size": 4096,
+        "intermediate_size": 14_336,
+        "vocab_size": 128_256,
+        "tie_word_embeddings": False,
+    },
+}
+
+
+def random_model(shape: str, dtype: torch.dtype, device: torch.device) -> Any:
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**SHAPES[shape])
+    with device:
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def word_pairs(n: int) -> list[Pair]:
+    vocabulary = {"<bos>": 0}
+
+    def ids(text: object) -> list[int]:
+        words = re.findall(r"\w+|\S", str(text))
+        return [vocabulary.setdefault(word, len(vocabulary)) for word in words]
+
+    return [
+        Pair([0, *ids(p.clean)], [0, *ids(p.counterfactual)], *ids(p.correct), *ids(p.incorrect))
+        for p in steelyard.tasks.load("ioi", "starter")[:n]
+    ]
+
+
+def plain_pass(module: Any, pairs: list[Pair]) -> Job:
+    """All logits, one padded batch, transformers' own defaults."""
+    prompts = [torch.tensor(pair.clean, device=module.device) for pair in pairs]
+    padded = torch.nn.utils.rnn.pad_sequence(prompts, batch_first=True, padding_value=-1)
+    return torch.no_grad()(partial(module, padded.clamp(min=0), attention_mask=padded >= 0))
+
+
+def seconds(job: Job, device: torch.device) -> float:
+    start = time.perf_counter()
+    job()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start
+
+
+def bytes_in_use(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    release_freed_memory()
+    return psutil.Process().memory_info().rss
+
+
+def peak_bytes(job: Job, device: torch.device) -> int:
+    """Of a card's tensors, or else of the process, which is sampled every millisecond."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        job()
+        return torch.cuda.max_memory_allocated(device)
+    process, done = psutil.Process(), threading.Event()
+
+    def watch() -> int:
+        peak = 0
+        while not done.wait(0.001):
+            peak = max(peak, process.memory_info().rss)
+        return peak
+
+    release_freed_memory()
+    with ThreadPoolExecutor(1) as pool:
+        peak = pool.submit(watch)
+        try:
+            job()
+        finally:
+            done.set()
+    return peak.result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="qwen2.5")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    parser.add_argument("--device", type=torch.device, default="cpu", help="cpu or a CUDA card")
+    parser.add_argument("--pairs", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    device = args.device
+    warnings.simplefilter("ignore", steelyard.SteelyardWarning)  # the model cannot do the task
+
+    module, pairs = (
+        random_model(args.shape, getattr(torch, args.dtype), device),
+        word_pairs(args.pairs),
+    )
+    model = steelyard.load_model(module)
+    at_rest = bytes_in_use(device)
+    options = {"progress": False, "resume": False}
+    discover = partial(circuits.discover, model, pairs, "eap-ig-inputs", **options)
+    found: list[circuits.Circuit] = []
+    jobs: dict[str, Job] = {
+        "EAP-IG-inputs, 5 steps": lambda: found.append(discover()),
+        "CPR and CMD together": lambda: circuits.evaluate(model, pairs, found[0], **options),
+    }
+    unit = plain_pass(module, pairs)
+    # Sampling slows a job, so memory has a round of its own, which also warms everything up.
+    extra = {name: peak_bytes(job, device) - at_rest for name, job in jobs.items()}
+    unit_extra = peak_bytes(unit, device) - at_rest
+
+    units = [seconds(unit, device)]
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    ratios: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(args.rounds):
+        for name, job in jobs.items():
+            times[name].append(seconds(job, device))
+            units.append(seconds(unit, device))
+            ratios[name].append(times[name][-1] / statistics.mean(units[-2:]))
+
+    weights = sum(parameter.nbytes for parameter in module.parameters())
+    print(f"torch {torch.__version__}, transformers {transformers.__version__}")
+    print(
+        f"{args.shape}: {module.num_parameters():,} parameters, {weights / 1e9:.2f} GB "
+        f"in {args.dtype}, {circuits.Graph.of(model).n_edges:,} edges"
+    )
+    print(
+        f"{device}, {torch.get_num_threads()} threads, {len(pairs)} pairs, {args.rounds} rounds\n"
+    )
+    print("| Job | Seconds | Plain passes, median | Range | Peak GB above the weights |")
+    print("|---|---|---|---|---|")
+    print(f"| One plain pass | {statistics.median(units):.2f} | 1 | | {unit_extra / 1e9:.2f} |")
+    for name, values in ratios.items():
+        print(
+            f"| {name} | {statistics.median(times[name]):.2f} | {statistics.median(values):.2f} "
+            f"| {min(values):.2f} to {max(values):.2f} | {extra[name] / 1e9:.2f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()
