@@ -69,14 +69,14 @@ def test_a_report_draws_both_curves_and_the_circuit(llama, open_report, tmp_path
     result.details["baselines"] = {"Other": result.model_dump()}
     write_report(circuits.view(result), tmp_path / "report.html")
     page = open_report(tmp_path / "report.html")
-    signed, absolute, picture = page.locator(".chart").all()
+    signed, absolute, picture, _ = page.locator(".chart").all()
     for chart, name in ((signed, "cpr"), (absolute, "cmd")):
         assert chart.locator(".scatterlayer .point").count() == 20
         assert chart.evaluate("c => c.data[1].y") == result.details["curves"][name]["faithfulness"]
         assert chart.locator(".legendtext").first.text_content() == hostile
     assert picture.locator(".scatterlayer .js-line").count() == 40
     assert {"input", "logits"} <= set(picture.locator(".annotation-text").all_text_contents())
-    assert f"{result.scores['cpr'].value:.4f}" in page.inner_text("table")
+    assert f"{result.scores['cpr'].value:.4f}" in page.inner_text("body")
     assert hostile in page.inner_text("h1 + p")
     assert page.locator("img, a").count() == 0
 

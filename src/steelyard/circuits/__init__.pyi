@@ -9,5 +9,6 @@ from .grid.results import check_finished as check_finished
 from .grid.run import run_grid as run_grid
 from .methods.registry import Method as Method
 from .optimal import train_ablation as train_ablation
+from .pictures.drawing import draw as draw
 from .problem import Problem as Problem
 from .views import view as view

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 
-from steelyard.circuits import accuracy, records
+from steelyard.circuits import accuracy
 from steelyard.circuits.ablations import Vectors, choose_ablation
 from steelyard.circuits.circuit import Circuit
 from steelyard.circuits.engine.batch import Setup
@@ -12,6 +12,7 @@ from steelyard.circuits.engine.metrics import choose_metric
 from steelyard.circuits.files import check_destination, save_circuit
 from steelyard.circuits.levels import choose_level
 from steelyard.circuits.methods.registry import METHODS, Method, Scorer, choose_method
+from steelyard.circuits.pictures.contents import strongest
 from steelyard.circuits.problem import Problem
 from steelyard.circuits.trial import Trial
 from steelyard.core.errors import SteelyardError, choose, require_at_least, warn
@@ -108,7 +109,7 @@ def discover(
         details={
             **details,
             "n_edges": circuit.graph.n_edges,
-            **records.strongest(circuit, level),
+            **strongest(circuit, level),
             "pairs": tokens.counts(),
             "warnings": warnings,
         },

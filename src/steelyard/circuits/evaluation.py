@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steelyard.circuits import accuracy, records
+from steelyard.circuits import accuracy
 from steelyard.circuits.ablations import Vectors, choose_ablation
 from steelyard.circuits.circuit import Circuit
 from steelyard.circuits.engine.batching import Load
@@ -16,6 +16,7 @@ from steelyard.circuits.engine.patching import Plan, prepare, run_circuits
 from steelyard.circuits.files import load_circuit
 from steelyard.circuits.graph import Graph
 from steelyard.circuits.levels import Level, choose_level
+from steelyard.circuits.pictures.contents import strongest
 from steelyard.circuits.scoring import CHANCE_CPR, SIZES, Curves, area, budgets, score_curves
 from steelyard.circuits.selection import ORDERINGS, Members, cut, n_scored
 from steelyard.circuits.trial import Trial
@@ -85,7 +86,7 @@ def evaluate(
     return Result(
         benchmark="circuits",
         scores=found.scores,
-        details=details | {"circuit_hash": circuit.hash} | records.strongest(circuit, level),
+        details=details | {"circuit_hash": circuit.hash} | strongest(circuit, level),
         provenance=trial.provenance(
             None if circuit.path is None else ["evaluate", circuit.path],
             options | {"ablation": trial.ablation, "metric": measure.name},

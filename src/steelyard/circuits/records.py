@@ -1,40 +1,12 @@
 """The parts of a Result that discovery and evaluation have in common."""
 
-import math
 import shlex
 from typing import Any
 
-from steelyard.circuits.circuit import Circuit
-from steelyard.circuits.levels import Level
-from steelyard.circuits.selection import top_n_order
 from steelyard.core.result import ProtocolName, Provenance
 from steelyard.models.model import Model
 from steelyard.tasks.pairs import Pairs
 from steelyard.tasks.tokens import TokenPairs
-
-STRONGEST_EDGES = 40
-
-
-def strongest(circuit: Circuit, level: Level) -> dict[str, Any]:
-    """The strongest edges, or else every node with its score or the sum of its neurons' scores."""
-    if level == "edge":
-        return {"strongest_edges": strongest_edges(circuit)}
-    scores = circuit.scores_at(level).view(circuit.graph.shape[0], -1)
-    nodes = zip(circuit.graph.sources, scores.nansum(1).tolist(), strict=True)
-    return {
-        "strongest_edges": [],
-        "nodes": [{"node": name, "score": score} for name, score in nodes if math.isfinite(score)],
-    }
-
-
-def strongest_edges(circuit: Circuit) -> list[dict[str, Any]]:
-    graph, scores = circuit.graph, circuit.scores
-    edges = top_n_order(graph, scores.abs(), STRONGEST_EDGES).tolist()
-    return [
-        {"source": graph.sources[u], "receiver": graph.receivers[v], "score": float(scores[u, v])}
-        for u, v in (divmod(edge, graph.shape[1]) for edge in edges)
-        if scores[u, v] != 0
-    ]
 
 
 def provenance(

@@ -5,9 +5,9 @@ from typing import Any
 
 from steelyard.circuits.curves import curve_chart, percent
 from steelyard.circuits.grid.views import run_view
-from steelyard.circuits.picture import circuit_picture
+from steelyard.circuits.pictures.views import drawing_view, pictures, strongest_grids
 from steelyard.core.result import Result, Score
-from steelyard.core.view import Chart, Grid, View, data_label, format_score, provenance_grid
+from steelyard.core.view import Grid, View, data_label, format_score, provenance_grid
 
 _LABELS = {
     "cpr": "CPR (higher is better)",
@@ -18,10 +18,12 @@ _LABELS = {
 
 
 def view(result: Result) -> View:
-    """For the Result of `evaluate`, a circuit's `discovery` or an ablation's `training`."""
+    """For the Result of a function here, a circuit's `discovery` or an ablation's `training`."""
     details, source = result.details, result.provenance
     if "methods" in details:
         return run_view(result)
+    if "ranked" in details:
+        return drawing_view(result)
     parts = (
         source.model,
         source.task,
@@ -35,11 +37,10 @@ def view(result: Result) -> View:
         return View("Optimal ablation", subtitle, losses, [provenance_grid(source)], warnings)
 
     task = [_task_grid(details["task"])] if "task" in details else []
-    pictures = _pictures(details)
+    rest = [*pictures(result), provenance_grid(source)]
     if "curves" not in details:
         title = f"{source.settings['level'].capitalize()} scores by {source.settings['method']}"
-        summary = [*task, *_strongest(details, 10)]
-        return View(title, subtitle, summary, [*pictures, provenance_grid(source)], warnings)
+        return View(title, subtitle, [*task, *strongest_grids(details)], rest, warnings)
 
     runs = {details.get("label", "Circuit"): result}
     runs |= {name: Result(**record) for name, record in details.get("baselines", {}).items()}
@@ -48,14 +49,9 @@ def view(result: Result) -> View:
         "Circuit faithfulness",
         subtitle,
         [*task, _score_grid(runs), _curve_grid(result)],
-        [*charts, *pictures, *_strongest(details, 40), provenance_grid(source)],
+        [*charts, *rest],
         warnings,
     )
-
-
-def _pictures(details: Mapping[str, Any]) -> list[Chart]:
-    edges = details["strongest_edges"]
-    return [circuit_picture(edges)] if edges else []
 
 
 def _task_grid(task: Mapping[str, Any]) -> Grid:
@@ -102,12 +98,3 @@ def _curve_grid(result: Result) -> Grid:
         f"1 is the full model ({metric} {full:z.2f}) and 0 is the empty circuit ({empty:z.2f}, "
         f"under {settings['ablation']}). Edges are counted after pruning{weighted}.",
     )
-
-
-def _strongest(details: Mapping[str, Any], n: int) -> list[Grid]:
-    scores = {f"{e['source']}->{e['receiver']}": e["score"] for e in details["strongest_edges"]}
-    kind = "edge" if scores else "node"
-    scores = scores or {node["node"]: node["score"] for node in details.get("nodes", ())}
-    best = sorted(scores, key=lambda name: -abs(scores[name]))[:n]
-    rows = [[name, f"{scores[name]:+.4g}"] for name in best]
-    return [Grid(f"Strongest {kind}s", [kind.capitalize(), "Score"], rows)] if rows else []

@@ -6,3 +6,5 @@ DEMO_PAIRS = 64
 DEMO_REPORT = "steelyard-demo.html"
 DISCOVERY_PAIRS = 100
 """How many pairs of the official or the starter data MIB finds a circuit on."""
+DRAWN_EDGES = 40
+DRAWING = "steelyard-circuit.html"

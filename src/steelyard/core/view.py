@@ -9,6 +9,7 @@ from steelyard.core.result import Provenance, Score
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 GREY = "#6b7280"
+RED = "#d92b2b"
 
 
 @dataclass(frozen=True)
