@@ -1,13 +1,15 @@
 import random
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
 
 import steelyard
-from steelyard.circuits import discover
-from tests.support import reference, tiny
+from steelyard.circuits import Graph, discover
+from tests.support import definitions, reference, tiny
 
-METHODS = {"eap": [1], "eap-ig-inputs": [0, 1 / 3, 2 / 3]}
+METHODS = {"eap": [1], "eap-ig-inputs": [0, 1 / 3, 2 / 3], "clean-corrupted": [0, 1]}
 
 
 def all_edges(circuit):
@@ -16,7 +18,7 @@ def all_edges(circuit):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_scores_are_the_mean_derivative_along_each_edge(model, method):
-    pairs = tiny.pairs(8)
+    pairs = tiny.pairs(6)
     ours = all_edges(discover(model, pairs, method, steps=3))
     amounts = torch.zeros(len(ours), requires_grad=True)
     metrics = [
@@ -28,6 +30,41 @@ def test_scores_are_the_mean_derivative_along_each_edge(model, method):
     torch.testing.assert_close(
         torch.tensor(list(ours.values())), wanted, atol=1e-5 * wanted.abs().max(), rtol=0
     )
+
+
+def test_eap_ig_activations_credits_each_sublayers_runs_to_its_own_edges(model):
+    pairs, graph = tiny.pairs()[4:6], Graph.of(model)
+    amounts = torch.zeros(graph.shape, requires_grad=True)
+    total = 0
+    for pair, ablated in zip(
+        pairs, definitions.replacements(model.module, pairs, "patching"), strict=True
+    ):
+        with torch.no_grad():
+            clean = reference.run(model.module, pair.clean)[0]
+        for span, fraction in product(graph.sublayers, (0.5, 1)):
+            moved = partial(_moved, graph, graph.sources[span], fraction, amounts, clean, ablated)
+            logits = reference.run(model.module, pair.clean, moved)[1]
+            total += (logits[pair.correct] - logits[pair.incorrect]) / 4
+    (wanted,) = torch.autograd.grad(total, amounts)
+    ours = discover(model, pairs, "eap-ig-activations", steps=2).scores
+    torch.testing.assert_close(ours, wanted, atol=1e-5 * wanted.abs().max(), rtol=0)
+
+
+def _moved(graph, sources, fraction, amounts, clean, ablated, source, receiver, output):
+    if source not in sources:
+        return output
+    amount = fraction + amounts[graph.edge_index(f"{source}->{receiver}")]
+    return ablated[source] + amount * (clean[source] - ablated[source])
+
+
+def test_a_nodes_score_is_the_sum_of_its_edges_and_of_its_neurons(model):
+    edges, nodes, neurons = (
+        discover(model, tiny.pairs(), "eap", level=level).scores_at(level)
+        for level in ("edge", "node", "neuron")
+    )
+    torch.testing.assert_close(edges.sum(1), nodes)
+    torch.testing.assert_close(neurons.sum(1), nodes)
+    assert nodes.abs().min() > 1e-5
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -1,6 +1,7 @@
 """The product against the values that MIB's own code computed, within their stated tolerances."""
 
 import json
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,9 @@ from steelyard.circuits.engine.patching import Plan, prepare, run_circuits
 from steelyard.tasks.tokens import tokenise
 
 METHODS = ["eap", "eap-ig-inputs"]
+
+# Random models do no task, and four pairs show no clear effect.
+pytestmark = pytest.mark.filterwarnings("ignore:.*(cannot do this task|not clearly|favours)")
 
 
 def assert_curve(result, name, wanted, metric_tolerance):
@@ -31,6 +35,11 @@ def assert_curve(result, name, wanted, metric_tolerance):
 def assert_scores(ours, stored, batch_size, tolerance):
     wanted = stored * batch_size  # upstream divides each batch's mean by the number of examples
     np.testing.assert_allclose(ours, wanted, atol=tolerance * np.abs(wanted).max(), rtol=0)
+
+
+def heads_and_input(graph):
+    """Upstream scores an MLP by the gradient at its input, so its values check only the rest."""
+    return [name[0] != "m" for name in graph.sources]
 
 
 class TestGpt2:
@@ -80,6 +89,32 @@ class TestGpt2:
         assert_scores(
             circuits.discover(gpt2, pairs, method).scores.numpy(), stored, batch_size, 1e-3
         )
+
+    @pytest.mark.parametrize(("method", "key"), [("nap", "eap"), ("nap-ig", "eap_ig_inputs")])
+    def test_node_scores(self, gpt2, expected, method, key):
+        found = circuits.discover(
+            gpt2, tasks.load("ioi", expected / "ioi_64.jsonl", limit=8), method
+        )
+        stored = np.load(expected / "gpt2_scores.npz")[f"node__{key}__n8_b8"]
+        rows = heads_and_input(found.graph)
+        assert_scores(found.scores_at("node").numpy()[rows], stored[rows], 8, 1e-3)
+
+    def test_information_flow_routes(self, gpt2, expected):
+        pairs = tasks.load("ioi", expected / "ioi_64.jsonl", limit=4)
+        stored = np.load(expected / "gpt2_scores.npz")["edge__ifr__n4_b1"]
+        assert_scores(circuits.discover(gpt2, pairs, "ifr").scores.numpy(), stored, 1, 1e-3)
+
+    def test_zero_ablation(self, gpt2, expected, curves, example):
+        pairs = tasks.load("ioi", expected / "ioi_64.jsonl", limit=4)
+        with warnings.catch_warnings(action="ignore", category=SteelyardWarning):
+            result = circuits.evaluate(gpt2, pairs, example, ablation="zero")
+        assert_curve(result, "cmd", curves["example__edge__zero__n4__abs"], 1e-3)
+
+    def test_node_level(self, gpt2, expected, curves):
+        pairs = tasks.load("ioi", expected / "ioi_64.jsonl", limit=4)
+        result = circuits.evaluate(gpt2, pairs, expected / "ioi_8_node_eap_ig_inputs.pt")
+        assert_curve(result, "cpr", curves["own_node__node__patching__n4__signed"], 1e-3)
+        assert_curve(result, "cmd", curves["own_node__node__patching__n4__abs"], 1e-3)
 
     def test_selection(self, expected, example):
         wanted = json.loads((expected / "selection.json").read_text())
@@ -148,10 +183,45 @@ class TestTinyModels:
         greedy = circuits.evaluate(self.model, self.pairs, circuit, selection="greedy")
         assert_curve(greedy, "cmd", self.values["edge__patching__abs__greedy"], 1e-4)
 
-    @pytest.mark.parametrize("method", METHODS)
-    def test_edge_scores(self, family, method):
-        ours = circuits.discover(self.model, self.pairs, method).scores.numpy()
-        stored = self.arrays[f"edge__{method.replace('-', '_')}"]
+    def test_zero_ablation(self):
+        circuit = Circuit(self.graph, self.arrays["edge__eap_ig_inputs"])
+        result = circuits.evaluate(self.model, self.pairs, circuit, ablation="zero")
+        assert_curve(result, "cmd", self.values["edge__zero__abs"], 1e-3)
+
+    @pytest.mark.parametrize("level", ["node", "neuron"])
+    def test_levels(self, level):
+        circuit = Circuit.at_level(self.graph, level, self.arrays[f"{level}__eap_ig_inputs"])
+        result = circuits.evaluate(self.model, self.pairs, circuit)
+        assert_curve(result, "cmd", self.values[f"{level}__patching__abs"], 1e-4)
+
+    @pytest.mark.parametrize(
+        ("method", "ablation", "key"),
+        [
+            ("eap", "patching", "eap"),
+            ("eap", "zero", "eap_zero"),
+            ("eap-ig-inputs", "patching", "eap_ig_inputs"),
+            ("clean-corrupted", "patching", "clean_corrupted"),
+        ],
+    )
+    def test_gradient_scores(self, family, method, ablation, key):
+        ours = circuits.discover(self.model, self.pairs, method, ablation=ablation).scores.numpy()
         # Upstream's scores of Gemma-2's heads are wrong; finite differences check ours.
         rows = [family != "gemma2" or name[0] != "a" for name in self.graph.sources]
-        assert_scores(ours[rows], stored[rows], 4, 1e-4)
+        assert_scores(ours[rows], self.arrays[f"edge__{key}"][rows], 4, 1e-4)
+
+    @pytest.mark.parametrize("method", ["exact", "ifr"])
+    def test_scores_that_need_no_gradient(self, method):
+        ours = circuits.discover(self.model, self.pairs, method).scores.numpy()
+        assert_scores(ours, self.arrays[f"edge__{method}"], 1, 1e-4)
+
+    @pytest.mark.parametrize(
+        ("level", "method"),
+        [("node", "eap"), ("node", "eap-ig-inputs"), ("neuron", "eap-ig-inputs")],
+    )
+    def test_node_and_neuron_scores(self, level, method):
+        ours = circuits.discover(self.model, self.pairs, method, level=level).scores_at(level)
+        stored, rows = (
+            self.arrays[f"{level}__{method.replace('-', '_')}"],
+            heads_and_input(self.graph),
+        )
+        assert_scores(ours.numpy()[rows], stored[rows], 4, 1e-4)

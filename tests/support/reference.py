@@ -46,14 +46,14 @@ def _parts(config, layer):
     return parts
 
 
-def _layers(module):
+def layers(module):
     body = module.base_model
     return [
         _parts(module.config, layer) for layer in (body.h if hasattr(body, "h") else body.layers)
     ]
 
 
-def _head(parts, letter, head, n_heads, normed):
+def project(parts, letter, head, n_heads, normed):
     slices = parts.project(normed, "qkv".index(letter))
     return slices[head * len(slices) // n_heads]
 
@@ -83,12 +83,12 @@ def run(module, tokens, see=lambda source, receiver, output: output, embedded=No
         )
         return inputs[receiver]
 
-    for index, parts in enumerate(_layers(module)):
+    for index, parts in enumerate(layers(module)):
         attention, (weight, bias) = parts.attention, parts.out
         heads = [f"a{index}.h{head}" for head in range(n_heads)]
         for head, name in enumerate(heads):
             q, k, v = (
-                _head(parts, c, head, n_heads, parts.norm(read(f"{name}<{c}>"))) for c in "qkv"
+                project(parts, c, head, n_heads, parts.norm(read(f"{name}<{c}>"))) for c in "qkv"
             )
             if config.model_type == "qwen3":
                 q, k = attention.q_norm(q), attention.k_norm(k)
