@@ -33,7 +33,7 @@ def open_report(browser):
 
     def open_(path):
         page.goto(path.as_uri())
-        page.wait_for_selector(".chart .annotation")
+        page.wait_for_function("[...document.querySelectorAll('.chart')].every(c => c.data)")
         return page
 
     yield open_
@@ -87,3 +87,17 @@ def test_the_report_of_a_discovery(cli, llama, pairs_file, open_report, tmp_path
         "circuits", "discover", *inputs, "--out", tmp_path / "c.pt", "--report", tmp_path / "r.html"
     )
     assert open_report(tmp_path / "r.html").inner_text("h1") == "Edge scores by eap-ig-inputs"
+
+
+def test_the_report_of_a_comparison(llama, open_report, tmp_path):
+    pairs, hostile = tiny.task(llama), '<a href="x">b</a></script><img src=x>&amp;'
+    first, second = (circuits.discover(llama, pairs, method) for method in ("eap", "random"))
+    result = circuits.compare({hostile: first, "random": second}, llama, pairs)
+    write_report(circuits.view(result), tmp_path / "report.html")
+    page = open_report(tmp_path / "report.html")
+    signed, absolute, overlap = page.locator(".chart").all()
+    for chart in (signed, absolute):
+        assert chart.locator(".legendtext").all_text_contents() == [hostile, "random"]
+    assert overlap.locator(".legendtext").all_text_contents() == [f"{hostile} and random", "chance"]
+    assert f"random - {hostile}" in page.inner_text("body")
+    assert page.locator("img, a").count() == 0

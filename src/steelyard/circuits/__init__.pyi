@@ -1,5 +1,7 @@
 from .circuit import Circuit as Circuit
+from .comparing.comparison import compare as compare
 from .discovery import discover as discover
+from .ensembling import ensemble as ensemble
 from .evaluation import evaluate as evaluate
 from .evaluation import evaluate_members as evaluate_members
 from .files import load_circuit as load_circuit

@@ -4,17 +4,19 @@ from collections.abc import Mapping
 from html import escape
 from typing import Any
 
+from steelyard.circuits.scoring import SIZES
 from steelyard.core.result import Result
 from steelyard.core.view import GREY, PALETTE, Chart
 
+_DASHES = ("solid", "dash", "dashdot")
 _CHARTS = {
     "cpr": (
-        "Faithfulness, edges ranked by signed score",
+        "Faithfulness, ranked by signed score",
         "CPR is the area under this curve on a linear axis. It passes 1 when a circuit leaves out "
         "edges that hurt the task, and so outdoes the full model.",
     ),
     "cmd": (
-        "Faithfulness, edges ranked by magnitude",
+        "Faithfulness, ranked by magnitude",
         "CMD is the area between this curve and 1 on a linear axis: how far the circuits are from "
         "behaving like the full model.",
     ),
@@ -24,15 +26,15 @@ _CHARTS = {
 def curve_chart(ranking: str, runs: Mapping[str, Result]) -> Chart:
     traces: list[dict[str, Any]] = []
     for index, (name, run) in enumerate(runs.items()):
-        curve, colour = run.details["curves"][ranking], PALETTE[index % len(PALETTE)]
+        curve, line = run.details["curves"][ranking], line_style(index)
         sizes = curve["sizes"]
-        if None not in curve["low"]:
+        if None not in curve["low"] + curve["high"]:
             traces.append(
                 {
                     "x": sizes + sizes[::-1],
                     "y": curve["high"] + curve["low"][::-1],
                     "fill": "toself",
-                    "fillcolor": colour,
+                    "fillcolor": line["color"],
                     "opacity": 0.18,
                     "mode": "none",
                     "hoverinfo": "skip",
@@ -48,7 +50,7 @@ def curve_chart(ranking: str, runs: Mapping[str, Result]) -> Chart:
                 "name": escape(name, quote=False),
                 "legendgroup": index,
                 "mode": "lines+markers",
-                "line": {"color": colour},
+                "line": line,
                 "hovertemplate": "%{y:.3f} with %{customdata:,} edges",
             }
         )
@@ -62,19 +64,26 @@ def curve_chart(ranking: str, runs: Mapping[str, Result]) -> Chart:
         "line": {"color": GREY, "width": 1, "dash": "dot"},
         "label": {"text": "full model", "textposition": "start", "font": {"color": GREY}},
     }
+    levels = dict.fromkeys(f"{run.provenance.settings['level']}s" for run in runs.values())
     layout = {
         "height": 380,
         "shapes": [full_model],
-        "xaxis": {
-            "type": "log",
-            "title": {"text": f"Share of all {run.provenance.settings['level']}s"},
-            "tickvals": sizes,
-            "ticktext": list(map(percent, sizes)),
-        },
+        "xaxis": size_axis(f"Share of all {' or '.join(levels)}"),
         "yaxis": {"title": {"text": "Faithfulness"}, "rangemode": "tozero"},
     }
     title, caption = _CHARTS[ranking]
     return Chart(title, traces, layout, f"{caption} Bands are 95% intervals.")
+
+
+def line_style(index: int) -> dict[str, str]:
+    """Once the colours run out, they come round again with other dashes."""
+    lap, colour = divmod(index, len(PALETTE))
+    return {"color": PALETTE[colour], "dash": _DASHES[lap % len(_DASHES)]}
+
+
+def size_axis(title: str) -> dict[str, Any]:
+    labels = list(map(percent, SIZES))
+    return {"type": "log", "title": {"text": title}, "tickvals": SIZES, "ticktext": labels}
 
 
 def percent(size: float) -> str:

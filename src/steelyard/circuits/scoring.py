@@ -15,7 +15,7 @@ SIZES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 CHANCE_CPR = 0.25
 """The CPR of circuits that do nothing until they hold every edge."""
 
-_AREAS = ("cpr", "cmd", "cpr_log", "cmd_log")
+AREAS = ("cpr", "cmd", "cpr_log", "cmd_log")
 
 
 def budgets(n_items: int) -> list[int]:
@@ -46,7 +46,7 @@ def score_curves(empty: Floats, signed: Floats, absolute: Floats, *, seed: int) 
             "faithfulness is undefined."
         )
     found = iter(bootstrap_means(values, _statistics, seed=seed))
-    scores = {name: next(found) for name in _AREAS}
+    scores = {name: next(found) for name in AREAS}
     curves = {}
     for name, metric in (("cpr", signed), ("cmd", absolute)):
         points = [next(found) for _ in SIZES]
@@ -66,9 +66,14 @@ def area(heights: Any, *, log: bool = False) -> Any:
     return np.trapezoid(heights, np.log(SIZES) if log else SIZES)
 
 
+def areas(faithfulness: Floats) -> Floats:
+    """The four `AREAS` [..., 4] of the signed curve followed by the absolute [..., 2 x sizes]."""
+    signed, absolute = np.split(faithfulness, 2, axis=-1)
+    heights = signed, np.abs(1 - absolute)
+    return np.stack([area(y, log=log) for log in (False, True) for y in heights], -1)
+
+
 def _statistics(means: Floats) -> Floats:
     empty, full = means[..., :1], means[..., -1:]
     faithfulness = (means[..., 1:] - empty) / (full - empty)
-    signed, absolute = np.split(faithfulness, 2, axis=-1)
-    areas = [area(y, log=log) for log in (False, True) for y in (signed, np.abs(1 - absolute))]
-    return np.concatenate([np.stack(areas, -1), faithfulness, full, empty, full - empty], axis=-1)
+    return np.concatenate([areas(faithfulness), faithfulness, full, empty, full - empty], axis=-1)

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from steelyard.circuits.comparing.views import comparison_view
 from steelyard.circuits.curves import curve_chart, percent
 from steelyard.circuits.grid.views import run_view
-from steelyard.circuits.pictures.views import drawing_view, pictures, strongest_grids
+from steelyard.circuits.pictures.views import drawing_view, ensemble_view, pictures, strongest_grids
 from steelyard.core.result import Result, Score
 from steelyard.core.view import Grid, View, data_label, format_score, provenance_grid
 
@@ -24,6 +25,10 @@ def view(result: Result) -> View:
         return run_view(result)
     if "ranked" in details:
         return drawing_view(result)
+    if "members" in details:
+        return ensemble_view(result)
+    if "differences" in details:
+        return comparison_view(result)
     parts = (
         source.model,
         source.task,

@@ -31,6 +31,22 @@ def drawing_view(result: Result) -> View:
     )
 
 
+def ensemble_view(result: Result) -> View:
+    """For the `discovery` of an ensemble."""
+    details, settings = result.details, result.provenance.settings
+    rows = [
+        [member["name"], f"{member['weight']:.3g}", f"{member['mean_magnitude']:.3g}"]
+        for member in details["members"]
+    ]
+    return View(
+        f"Ensemble of {len(rows)} circuits",
+        f"{details['graph']} · {settings['level']} level · scale: {settings['scale']}",
+        [Grid("Members", ["Circuit", "Weight", "Mean magnitude"], rows), *strongest_grids(details)],
+        [*pictures(result), provenance_grid(result.provenance)],
+        details["warnings"],
+    )
+
+
 def pictures(result: Result) -> list[Chart | Grid]:
     """The drawing of the edges, the map of the nodes, and the numbers behind the first of them."""
     details, level = result.details, result.provenance.settings["level"]

@@ -1,0 +1,1 @@
+"""Several circuits side by side: curves, paired differences and overlap."""

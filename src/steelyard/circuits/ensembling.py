@@ -1,0 +1,161 @@
+"""One circuit from several: the mean of their scores on a common scale."""
+
+import math
+import os
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import combinations
+
+import torch
+from scipy.stats import rankdata
+from torch import Tensor
+
+from steelyard.circuits.circuit import Circuit
+from steelyard.circuits.files import check_destination, save_circuit
+from steelyard.circuits.inputs import name_inputs, read_input
+from steelyard.circuits.levels import Level, choose_level
+from steelyard.circuits.pictures.contents import node_totals, strongest
+from steelyard.core.errors import SteelyardError, choose, quote, warn
+from steelyard.core.files import StrPath
+from steelyard.core.result import Provenance, Result
+
+
+def _signed_ranks(scores: Tensor) -> Tensor:
+    return scores.sign() * torch.from_numpy(rankdata(scores.abs())) / len(scores)
+
+
+# Each maps one member's scores [items] to the common scale. All keep signs, zeros and the order.
+SCALES: dict[str, Callable[[Tensor], Tensor]] = {
+    "magnitude": lambda scores: scores / scores.abs().mean(),
+    "rank": _signed_ranks,
+    "none": lambda scores: scores,
+}
+
+
+def ensemble(
+    circuits: Sequence[Circuit | StrPath] | Mapping[str, Circuit | StrPath],
+    *,
+    scale: str = "magnitude",
+    weights: Sequence[float] | None = None,
+    level: str | None = None,
+    out: StrPath | None = None,
+) -> Circuit:
+    """Average the scores of two or more circuits of one graph.
+
+    Args:
+        scale: `magnitude` divides each circuit's scores by their mean magnitude, `rank` replaces
+            each by the rank of its magnitude and keeps its sign, and `none` takes the plain mean.
+        weights: one for each circuit; by default all count the same.
+        level: by default the circuits' own, which must then agree. At `node`, a circuit of
+            edges or neurons gives each node the sum of its own.
+        out: a `.json` or `.pt` file to save the circuit to.
+    """
+    scale = choose("scale", scale, SCALES, {"plain": "none", "ranks": "rank"})
+    named = name_inputs(circuits)
+    shares = _shares(weights, len(named))
+    if out is not None:
+        check_destination(out)
+    members = {name: _circuit(name, read_input(item)) for name, item in named.items()}
+    level = _common_level(members, level)
+    graph = next(iter(members.values())).graph
+
+    exists = graph.real if level == "edge" else torch.ones(graph.shape_at(level), dtype=torch.bool)
+    raw = torch.stack([_scores(name, c, level)[exists] for name, c in members.items()])
+    scored, scaled = ~raw.isnan(), torch.zeros_like(raw)  # [members, items]
+    for index, row in enumerate(scored):
+        scaled[index, row] = SCALES[scale](raw[index, row])
+    # An item that no member scores comes out as 0 / 0, and so stays in every circuit.
+    mean = (shares @ scaled / (shares @ scored.double())).float()
+    circuit = Circuit.at_level(graph, level, torch.zeros(exists.shape).masked_scatter(exists, mean))
+    if not circuit.has_ranking(level):
+        raise SteelyardError("These circuits' scores cancel, so their mean ranks nothing.")
+
+    listed = [
+        {"name": name, "hash": member.hash, "weight": share, "mean_magnitude": magnitude}
+        for (name, member), share, magnitude in zip(
+            members.items(), shares.tolist(), raw.abs().nanmean(1).tolist(), strict=True
+        )
+    ]
+    notes = list(map(warn, _doubts(list(members), scaled)))
+    paths = [member.path for member in members.values() if member.path]
+    command = None
+    if out is not None and len(paths) == len(members):
+        flags = ["--scale", scale, "--level", level, "--out", os.fspath(out)]
+        flags += [word for weight in weights or () for word in ("--weight", str(weight))]
+        command = shlex.join(["steelyard", "circuits", "ensemble", *paths, *flags])
+    record = Result(
+        benchmark="circuits",
+        scores={},
+        details={
+            "graph": str(graph),
+            "members": listed,
+            **strongest(circuit, level),
+            "warnings": notes,
+        },
+        provenance=Provenance(
+            settings={"method": "ensemble", "level": level, "scale": scale}, command=command
+        ),
+    )
+    if out is None:
+        return replace(circuit, discovery=record)
+    save_circuit(circuit, out)
+    return replace(circuit, discovery=record, saved=(os.fspath(out), circuit.hash))
+
+
+def _shares(weights: Sequence[float] | None, n: int) -> Tensor:
+    weights = [1.0] * n if weights is None else list(weights)
+    if len(weights) != n or not all(0 < weight < math.inf for weight in weights):
+        raise SteelyardError(f"{n} circuits need {n} positive weights, not {quote(weights)}.")
+    shares = torch.tensor(weights, dtype=torch.float64) / max(weights)
+    return shares / shares.sum()
+
+
+def _circuit(name: str, item: Circuit | Result) -> Circuit:
+    if isinstance(item, Result):
+        raise SteelyardError(f"{name} is a saved Result. An ensemble is made of circuit files.")
+    return item
+
+
+def _common_level(members: Mapping[str, Circuit], wanted: str | None) -> Level:
+    first_name, first = next(iter(members.items()))
+    level = first.level if wanted is None else choose_level(wanted)
+    for name, member in members.items():
+        if member.graph != first.graph:
+            raise SteelyardError(
+                f"{first_name} is for a model of {first.graph}, and {name} for one of "
+                f"{member.graph}."
+            )
+        if wanted is None and member.level != level and member.has_ranking(member.level):
+            raise SteelyardError(
+                f"{first_name} scores {level}s and {name} scores {member.level}s. An ensemble is "
+                "of one level; --level node sums edges and neurons to nodes."
+            )
+    return level
+
+
+def _scores(name: str, member: Circuit, level: Level) -> Tensor:
+    scores = member.scores_at(level).double()
+    if not member.has_ranking(level):
+        if level != "node" or not member.has_ranking(member.level):
+            raise SteelyardError(f"{name} ranks no {level}s, so it has no scores to average.")
+        scores = node_totals(member.scores_at(member.level))
+    if scores.isinf().any() or not scores.nan_to_num().any():
+        raise SteelyardError(f"The {level} scores of {name} are infinite or all 0.")
+    return scores
+
+
+def _doubts(names: Sequence[str], scaled: Tensor) -> Iterator[str]:
+    unsigned = [name for name, scores in zip(names, scaled, strict=True) if scores.min() >= 0]
+    if 0 < len(unsigned) < len(names):
+        yield (
+            f"There is no negative score in {', '.join(unsigned)}, as there is in the others. "
+            "Magnitudes and signed scores cancel on what hurts the task, which can spoil CMD."
+        )
+    for (one, a), (other, b) in combinations(zip(names, scaled, strict=True), 2):
+        cosine = float(a @ b / (a.norm() * b.norm()))
+        if cosine < -0.5:
+            yield (
+                f"The scores of {one} and {other} mostly cancel (cosine {cosine:.2f}). One may "
+                "have its signs reversed: what helps should have a positive score."
+            )
