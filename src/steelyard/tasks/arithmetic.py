@@ -11,6 +11,10 @@ from steelyard.tasks.splits import hub_splits
 from steelyard.tasks.task import Task
 
 _NEAR_MISSES = (-1, 1, -2, 2, -10, 10)
+_NO_SPACE = (
+    "As in MIB, the answer follows the prompt with no space, and here it runs into the last word. "
+    "If a spreadsheet trimmed the prompts, put their last space back."
+)
 
 
 def to_pairs(
@@ -19,6 +23,7 @@ def to_pairs(
     column = f"{counterfactual}_counterfactual"
 
     def pair(row: Row) -> Pair | Dropped:
+        clean = cells.prompt(row, "prompt", verbatim)
         if str(row.get("operator") or operator).strip().replace("\u2212", "-") != operator:
             return Dropped.OTHER_OPERATOR
         if not cells.has_version(row, column):
@@ -26,7 +31,7 @@ def to_pairs(
         correct = _number(row, "label")
         misses = (int(correct) + step for step in _NEAR_MISSES)
         return Pair(
-            cells.prompt(row, "prompt", verbatim),
+            clean,
             cells.prompt(row, f"{column}.prompt", verbatim),
             correct,
             _number(row, f"{column}.label"),
@@ -35,7 +40,9 @@ def to_pairs(
             where=row.where,
         )
 
-    return [pair(row) for row in rows], []
+    read = [pair(row) for row in rows]
+    joined = [p.where for p in read if isinstance(p, Pair) and str(p.clean)[-1].isalnum()]
+    return read, [f"{where}: {_NO_SPACE}" for where in joined[:1]]
 
 
 def _number(row: Row, name: str) -> str:

@@ -25,10 +25,9 @@ _BARE = re.compile(rf"\s*({_IDS})\s*")
 _LETTER = r"[^\W\d_\u0e00-\u109f\u2e80-\U0010ffff]"
 _NEEDS_SPACE = re.compile(rf"{_LETTER}\d|(?:{_LETTER}|[\d.,;:!?%)\]}}\u201d]){_LETTER}")
 
-_SPACES = " \t\xa0"
+_SPACES = " \t"
 
 _GUESSES = {
-    "no-break space": "No-break spaces were read as plain ones. --verbatim keeps them.",
     "space": "A space was put before answers that would run into the prompt's last word. "
     "--verbatim takes them as written.",
     "bare ids": "Prompts that hold only numbers were read as token ids. Put ids in brackets, "
@@ -63,16 +62,13 @@ class _Reader:
         if isinstance(clean, str) != isinstance(counterfactual, str):
             raise row.error("one prompt is text and the other is token ids")
         correct, incorrect = (self._answer(row, name, clean) for name in ("correct", "incorrect"))
-        clean, counterfactual = self._tidy(row, clean), self._tidy(row, counterfactual)
+        clean, counterfactual = self._tidy(clean), self._tidy(counterfactual)
         return Pair(clean, counterfactual, correct, incorrect, where=row.where)
 
-    def _tidy(self, row: Row, prompt: str | list[int]) -> str | list[int]:
+    def _tidy(self, prompt: str | list[int]) -> str | list[int]:
         if self.verbatim or not isinstance(prompt, str):
             return prompt
-        prompt = prompt.strip(_SPACES).replace("\r\n", "\n")
-        if "\xa0" in prompt:
-            self.guesses.setdefault("no-break space", row.where)
-        return prompt.replace("\xa0", " ")
+        return prompt.strip(_SPACES).replace("\r\n", "\n")
 
     def _prompt(self, row: Row, name: str) -> str | list[int]:
         column = _column(row, name)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from steelyard.core.downloads import HubFile
+from steelyard.core.errors import quote
 from steelyard.core.rows import Row
 from steelyard.tasks import ioi_starter
 from steelyard.tasks.pairs import Pair
@@ -26,7 +27,14 @@ def to_pairs(
         )
         return Pair(clean, other, names[0], names[1], alike=names, where=row.where)
 
-    return [pair(row) for row in rows], []
+    pairs = [pair(row) for row in rows]
+    # A name that is spelled otherwise than in the prompt is another token, and no answer.
+    strays = [(p, name) for p in pairs for name in p.alike[:2] if name[1:] not in str(p.clean)]
+    return pairs, [
+        f"{first.where}: the prompt does not hold the name {quote(name[1:])}, which is scored as "
+        "an answer. Check the metadata."
+        for first, name in strays[:1]
+    ]
 
 
 TASK = Task(

@@ -14,6 +14,7 @@ from steelyard.tasks import arithmetic, custom, ioi, multiple_choice
 from steelyard.tasks.pairs import Dropped, Pair, Pairs, explain_drops
 from steelyard.tasks.splits import choose_split, split_files
 from steelyard.tasks.task import Task
+from steelyard.tasks.typography import RepairedRow
 
 TASKS: dict[str, Task] = {
     "ioi": ioi.TASK,
@@ -63,7 +64,7 @@ def load(
             named for their splits.
         limit: use the first so many pairs that the model's tokenizer does not rule out.
         counterfactual: X for any column `X_counterfactual` of the rows; by default the benchmark's.
-        verbatim: take text exactly as written, with no space trimmed or added.
+        verbatim: take text exactly as written, with nothing trimmed, added or repaired.
     """
     name, split = choose_task(task), choose_split(split)
     require_at_least("limit", limit, 1)
@@ -83,6 +84,9 @@ def load(
         tables = [read_table(file, TASKS[name].columns) for file in files]
 
     rows = [row for table in tables for row in table.rows]
+    repairs: dict[str, str] = {}
+    if not verbatim and source not in BUILT_IN_DATA:  # official text must stay MIB's
+        rows = [RepairedRow(row.where, row.cells, repairs) for row in rows]
     counterfactual = _counterfactual(name, counterfactual, rows)
     read, guesses = TASKS[name].to_pairs(rows, counterfactual=counterfactual, verbatim=verbatim)
     pairs = [item for item in read if isinstance(item, Pair)]
@@ -90,7 +94,7 @@ def load(
     if not pairs:
         reasons = explain_drops(Counter(dropped.values()))
         raise SteelyardError(f"No row of the data {source!r} is usable for {name}: {reasons}.")
-    notes = [*(note for table in tables for note in table.notes), *guesses]
+    notes = [*(note for table in tables for note in table.notes), *repairs.values(), *guesses]
     cut = limit or len(pairs)
     return Pairs(
         tuple(pairs[:cut]),

@@ -26,11 +26,12 @@ def to_pairs(
     column = f"{counterfactual}_counterfactual"
 
     def pair(row: Row) -> Pair | Dropped:
+        clean = cells.prompt(row, "prompt", verbatim)
         if not cells.has_version(row, column):
             return Dropped.NO_COUNTERFACTUAL
         correct, *rivals = _labels(row, "")
         return Pair(
-            cells.prompt(row, "prompt", verbatim),
+            clean,
             cells.prompt(row, f"{column}.prompt", verbatim),
             correct,
             _labels(row, f"{column}.")[0],
