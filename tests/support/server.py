@@ -1,18 +1,21 @@
 """A real HTTP server on loopback that serves files as the Hugging Face hub does."""
 
 import hashlib
+import json
 import os
+import re
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.requests.append((self.command, self.path, self.headers.get("Authorization")))
-        content = self.server.files.get(self.path)
+        content = self._content
         if content is None:
             gated = "/gated/" in self.path
             self.send_response(403 if gated else 404)
@@ -20,13 +23,18 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self.send_response(200)
             self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
-            self.send_header("X-Repo-Commit", self.path.split("/")[-2])
+            commit = re.search("/resolve/([^/]+)/", self.path)
+            self.send_header("X-Repo-Commit", commit[1] if commit else "none")
         self.send_header("Content-Length", str(len(content or b"")))
         self.end_headers()
 
     def do_GET(self):
         self.do_HEAD()
-        self.wfile.write(self.server.files.get(self.path, b""))
+        self.wfile.write(self._content or b"")
+
+    @property
+    def _content(self):
+        return self.server.files.get(unquote(urlsplit(self.path).path))
 
     def log_message(self, *arguments):
         pass
@@ -42,6 +50,18 @@ def serve():
             yield server
         finally:
             server.shutdown()
+
+
+def publish(server, repo, folder, commit, sizes=None):
+    """Serve a folder as a model repository whose main branch is at `commit`."""
+    siblings = []
+    for path in filter(os.path.isfile, sorted(folder.rglob("*"))):
+        name, content = path.relative_to(folder).as_posix(), path.read_bytes()
+        server.files[f"/{repo}/resolve/{commit}/{name}"] = content
+        siblings.append({"rfilename": name, "size": (sizes or {}).get(name, len(content))})
+    listing = json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode()
+    for revision in ("main", commit):
+        server.files[f"/api/models/{repo}/revision/{revision}"] = listing
 
 
 def python_with_hub(server, home, *arguments, **variables):

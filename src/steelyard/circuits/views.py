@@ -7,6 +7,7 @@ from steelyard.circuits.comparing.views import comparison_view
 from steelyard.circuits.curves import curve_chart, percent
 from steelyard.circuits.grid.views import run_view
 from steelyard.circuits.pictures.views import drawing_view, ensemble_view, pictures, strongest_grids
+from steelyard.circuits.submissions.views import submission_view
 from steelyard.core.result import Result, Score
 from steelyard.core.view import Grid, View, data_label, format_score, provenance_grid
 
@@ -29,6 +30,8 @@ def view(result: Result) -> View:
         return ensemble_view(result)
     if "differences" in details:
         return comparison_view(result)
+    if "submission" in details and "curves" not in details:
+        return submission_view(result)
     parts = (
         source.model,
         source.task,

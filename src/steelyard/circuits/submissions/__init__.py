@@ -1,0 +1,1 @@
+"""Submissions to MIB's circuit track: a folder of circuits for each task and model."""

@@ -1,0 +1,166 @@
+"""Which folder holds which cell's circuits, read from the names alone."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from steelyard.circuits.cells import INTERPBENCH, OBJECTIVES, TRACK, Cell, read_cell
+from steelyard.circuits.submissions.problems import Problem, count
+from steelyard.circuits.submissions.sources import Source, is_circuit_file
+from steelyard.core.errors import SteelyardError
+
+N_MEMBERS = 9
+TOP = PurePosixPath()
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One cell's folder."""
+
+    cell: Cell
+    folder: PurePosixPath
+    files: Sequence[PurePosixPath]
+    objectives: tuple[str, ...] = OBJECTIVES
+
+    @property
+    def form(self) -> str:
+        return "scores" if len(self.files) == 1 else "members"
+
+    def clashes(self, other: "Entry") -> bool:
+        return self.cell == other.cell and not set(self.objectives).isdisjoint(other.objectives)
+
+
+@dataclass
+class Layout:
+    entries: list[Entry] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def add(
+        self,
+        cell: Cell,
+        folder: PurePosixPath,
+        files: Sequence[PurePosixPath],
+        objectives: tuple[str, ...] = OBJECTIVES,
+    ) -> None:
+        if len(files) > N_MEMBERS:
+            unused = ", ".join(file.name for file in files[N_MEMBERS:][:5])
+            self.warnings.append(
+                f"{'The folder' if folder == TOP else folder} has {len(files)} circuit files. The "
+                f"first nine in name order are used, and not {unused}"
+                f"{'...' if len(files) > N_MEMBERS + 5 else '.'}"
+            )
+        elif len(files) not in (1, N_MEMBERS):
+            expected = "one file of scores or nine of membership flags, each .json or .pt"
+            names = f" ({', '.join(file.name for file in files)})" if files else ""
+            self.problems.append(Problem(str(folder), expected, count(len(files), "file") + names))
+        entry = Entry(cell, folder, files[:N_MEMBERS], objectives)
+        if other := next(filter(entry.clashes, self.entries), None):
+            found = f"a second, beside {other.folder}"
+            self.problems.append(Problem(str(folder), f"one folder for {cell}", found))
+        self.entries.append(entry)
+
+
+def circuit_files(source: Source) -> dict[PurePosixPath, list[PurePosixPath]]:
+    """The circuit files of every folder, in name order."""
+    folders: dict[PurePosixPath, list[PurePosixPath]] = {TOP: []}
+    for path, size in sorted(source.entries.items()):
+        if size is None:
+            folders[path] = []
+        elif is_circuit_file(path):
+            folders[path.parent].append(path)
+    return folders
+
+
+def is_one_cell(source: Source, models: Collection[str] = ()) -> bool:
+    """Whether its circuit files are at the top, with no cell's folder below."""
+    return bool(circuit_files(source)[TOP]) and not read_layout(source, models).entries
+
+
+def one_cell(source: Source, cell: Cell) -> Layout:
+    layout = Layout()
+    layout.add(cell, TOP, circuit_files(source)[TOP])
+    return layout
+
+
+def read_layout(source: Source, models: Collection[str] = ()) -> Layout:
+    layout, folders = Layout(), circuit_files(source)
+    loose = folders.pop(TOP)
+    parents = {parent for folder, files in folders.items() if files for parent in folder.parents}
+    for folder, files in folders.items():
+        if files:
+            try:
+                layout.add(read_cell(folder.name, models), folder, files, _objectives(folder))
+            except SteelyardError as error:
+                expected = "a folder named for one task and one model, such as ioi_gpt2"
+                layout.problems.append(Problem(str(folder), expected, str(error)))
+        elif folder not in parents:
+            with suppress(SteelyardError):  # an empty folder matters only if it names a cell
+                layout.add(read_cell(folder.name, models), folder, files, _objectives(folder))
+
+    if not layout.entries:
+        found = f"{count(len(loose), 'circuit file')} at the top" if loose else "none"
+        expected = "a folder of circuits for each task and model, such as ioi_gpt2"
+        layout.problems.append(Problem(str(TOP), expected, found))
+    elif loose:
+        names = ", ".join(file.name for file in loose[:5])
+        layout.warnings.append(f"Files outside the cells' folders are not read: {names}.")
+    for entry in layout.entries:
+        task, model = entry.cell
+        if not entry.cell.in_track:
+            tasks = ", ".join(name for name, its in TRACK.items() if model in its)
+            found = f"{task}, while {model} has {tasks}" if tasks else f"the model {model}"
+            layout.problems.append(Problem(str(entry.folder), "a cell of the track", found, True))
+    layout.warnings += _half_cells(layout.entries)
+    return layout
+
+
+def coverage(cells: Collection[Cell]) -> Iterator[Problem]:
+    """The leaderboard wants two tasks and two models among the valid cells that it scores."""
+    counted = [cell for cell in cells if cell.on_leaderboard]
+    for kind in Cell._fields:
+        names = sorted({getattr(cell, kind) for cell in counted})
+        if len(names) < 2:
+            found = f"only {names[0]}" if names else "none"
+            yield Problem(str(TOP), f"valid circuits for at least 2 {kind}s", found, True)
+
+
+def back_end_warnings(entries: Sequence[Entry]) -> Iterator[str]:
+    """Names that we read, and that the published code of MIB's back end may not."""
+    scored = [entry for entry in entries if entry.cell.on_leaderboard and entry.folder != TOP]
+    if odd := [str(entry.folder) for entry in scored if not _is_plain(entry)]:
+        yield (
+            f"MIB's back end may skip or misread {', '.join(odd)}. It expects names such as "
+            "arc-easy_llama3/importances.pt, which `steelyard circuits export` writes."
+        )
+    if any(entry.cell.model == INTERPBENCH for entry in entries):
+        yield "MIB's back end does not score the InterpBench cell, so it counts for no rule."
+
+
+def _is_plain(entry: Entry) -> bool:
+    return (
+        entry.folder.name == entry.cell.folder
+        and all(map(_marks, entry.folder.parts[:-1]))
+        and all(file.suffix.islower() for file in entry.files)
+    )
+
+
+def _marks(name: str) -> set[str]:
+    name = name.lower()
+    words = {"true": "cmd", "false": "cpr"} if "abs" in name else {}
+    return {objective for word, objective in words.items() if word in name}
+
+
+def _objectives(folder: PurePosixPath) -> tuple[str, ...]:
+    marked = {objective for part in folder.parts for objective in _marks(part)}
+    if len(marked) > 1:
+        raise SteelyardError("`abs` with both true and false in the path")
+    return tuple(marked) or OBJECTIVES
+
+
+def _half_cells(entries: Sequence[Entry]) -> Iterator[str]:
+    for entry in entries:
+        served = {name for e in entries if e.cell == entry.cell for name in e.objectives}
+        for missing in set(OBJECTIVES) - served:
+            yield f"{entry.cell} has no circuit for {missing.upper()}, so it gets no such score."
