@@ -13,6 +13,7 @@ from .methods.registry import Method as Method
 from .optimal import train_ablation as train_ablation
 from .pictures.drawing import draw as draw
 from .problem import Problem as Problem
+from .submissions.export import export_submission as export_submission
 from .submissions.verification import check_valid as check_valid
 from .submissions.verification import verify_submission as verify_submission
 from .views import view as view

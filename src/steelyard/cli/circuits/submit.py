@@ -1,5 +1,6 @@
 """Submissions to MIB's leaderboard."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option, Typer
@@ -7,6 +8,7 @@ from typer import Argument, Option, Typer
 from steelyard import circuits
 from steelyard.cli import options as o
 from steelyard.core.files import check_outputs
+from steelyard.core.progress import note
 
 app = Typer()
 
@@ -38,3 +40,43 @@ def verify(
     result = circuits.verify_submission(source, level=level, model=model or ())
     show(result, circuits.view(result), as_json=as_json, out=out, report=report)
     circuits.check_valid(result)
+
+
+@app.command()
+def export(
+    sources: Annotated[
+        list[str],
+        Argument(help="A run's method folder, or circuit files as CELL=PATH, as in ioi_gpt2=a.pt."),
+    ],
+    out: Annotated[Path, Option(help="A new folder.", rich_help_panel="Output")],
+    form: Annotated[
+        str | None, Option(help="scores, or members to cut nine circuits; by default as they are.")
+    ] = None,
+    objective: Annotated[
+        str | None, Option(help="Only the circuits for cpr, or for cmd; by default both.")
+    ] = None,
+    selection: Annotated[str, Option(help="How edges are cut: top-n or greedy.")] = "top-n",
+    format: Annotated[str, Option(help="pt or json.", rich_help_panel="Output")] = "pt",
+    partial: Annotated[
+        bool, Option("--partial", help="Allow fewer than 2 tasks or 2 models.")
+    ] = False,
+    level: o.Level = None,
+    model: StandIns = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write circuits as a submission folder for MIB's leaderboard."""
+    from steelyard.cli.output import show
+
+    verdict = circuits.export_submission(
+        sources,
+        out,
+        form=form,
+        objective=objective,
+        selection=selection,
+        format=format,
+        level=level,
+        model=model or (),
+        partial=partial,
+    )
+    note(f"Wrote the submission to {out}")
+    show(verdict, circuits.view(verdict), as_json=as_json)
