@@ -13,7 +13,9 @@ from .methods.registry import Method as Method
 from .optimal import train_ablation as train_ablation
 from .pictures.drawing import draw as draw
 from .problem import Problem as Problem
+from .submissions.evaluation import evaluate_submission as evaluate_submission
 from .submissions.export import export_submission as export_submission
+from .submissions.leaderboard import export_leaderboard as export_leaderboard
 from .submissions.verification import check_valid as check_valid
 from .submissions.verification import verify_submission as verify_submission
 from .views import view as view

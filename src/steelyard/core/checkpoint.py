@@ -75,7 +75,7 @@ def checkpointed(key: object, slow_key: Callable[[], str]) -> Iterator[Checkpoin
     `slow_key` is asked for only if there is something to save or to resume.
     """
     digest = hashlib.sha256(json.dumps([__version__, key], sort_keys=True).encode()).hexdigest()
-    path, stamp = _folder() / f"{digest[:32]}.npz", cache(slow_key)
+    path, stamp = checkpoint_folder() / f"{digest[:32]}.npz", cache(slow_key)
 
     def save(arrays: State) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -98,7 +98,7 @@ def checkpointed(key: object, slow_key: Callable[[], str]) -> Iterator[Checkpoin
     _remove(path)
 
 
-def _folder() -> Path:
+def checkpoint_folder() -> Path:
     if named := os.environ.get(FOLDER_VARIABLE):
         return as_path(named)
     import platformdirs

@@ -4,7 +4,7 @@ import gc
 import hashlib
 import json
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -119,6 +119,12 @@ class Store:
             return None
         intact = all(file_hash(path) == path.stem for path in files.values())
         return (body["value"], files) if intact else None
+
+    def forget(self, units: Iterable[Unit]) -> None:
+        """Delete these units' records. Their files stay, since other units may share them."""
+        for unit in units:
+            with suppress(OSError):
+                (self.folder / f"{_key(unit)}.json").unlink()
 
     def holds(self, path: Path) -> bool:
         """Whether some unit made a file of this content."""

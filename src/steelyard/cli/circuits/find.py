@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
@@ -81,18 +81,37 @@ def discover(
 
 @app.command()
 def evaluate(
-    file: Annotated[Path, Argument(help="A circuit file with scores, .json or .pt.")],
+    source: Annotated[
+        str,
+        Argument(
+            help="A circuit file with scores (.json or .pt), one cell's folder, or a submission: "
+            "a folder or a hub repository."
+        ),
+    ],
     selection: Annotated[str, Option(help="How edges are taken: top-n or greedy.")] = "top-n",
     level: o.Level = None,
     ablation: o.Ablation = "patching",
     ablation_file: o.AblationFile = None,
     metric: o.Metric = "logit-difference",
-    model: o.Model = defaults.MODEL,
+    model: Annotated[
+        list[str] | None,
+        Option(
+            help="A hub id or a folder; by default gpt2. For a submission, only these models, "
+            "where LABEL=SOURCE loads one from elsewhere.",
+            rich_help_panel="Model",
+        ),
+    ] = None,
     revision: o.Revision = None,
     device: o.Device = "auto",
     dtype: o.Dtype = "float32",
     batch_size: o.BatchSize = None,
-    task: o.Task = "ioi",
+    task: Annotated[
+        list[str] | None,
+        Option(
+            help="As for discover; by default ioi. For a submission, only these tasks.",
+            rich_help_panel="Data",
+        ),
+    ] = None,
     data: o.Data = "official",
     split: o.Split = "validation",
     limit: o.Limit = None,
@@ -104,25 +123,45 @@ def evaluate(
     out: o.Out = None,
     report: o.Report = None,
 ) -> None:
-    """Measure a circuit's CPR and CMD, with intervals."""
-    check_outputs([out, report], filter(None, [file, ablation_file, *tasks.local_files(data)]))
+    """Measure the CPR and CMD of a circuit, or of each cell of a submission, with intervals."""
+    check_outputs([out, report], filter(None, [source, ablation_file, *tasks.local_files(data)]))
     from steelyard.circuits.jobs import evaluate_file
+    from steelyard.circuits.submissions.sources import check_outside, is_submission
     from steelyard.cli.output import show
 
-    result = evaluate_file(
-        file,
-        models.ModelSpec(model, revision, device, dtype),
-        _pairs(task, data, split, limit, counterfactual, verbatim),
-        selection=selection,
-        level=level,
-        ablation=ablation,
-        ablation_file=ablation_file,
-        metric=metric,
-        seed=seed,
-        batch_size=batch_size,
-        protocol=protocol,
-    )
+    scoring: dict[str, Any] = {
+        "selection": selection,
+        "level": level,
+        "ablation": ablation,
+        "ablation_file": ablation_file,
+        "metric": metric,
+        "seed": seed,
+        "batch_size": batch_size,
+        "protocol": protocol,
+    }
+    if is_submission(source):
+        check_outside(source, [out, report])
+        result = circuits.evaluate_submission(
+            source,
+            model=model,
+            task=task,
+            revision=revision,
+            device=device,
+            dtype=dtype,
+            data=data,
+            split=split,
+            limit=limit,
+            counterfactual=counterfactual,
+            verbatim=verbatim,
+            **scoring,
+        )
+    else:
+        # As with any other option, the last one given counts.
+        spec = models.ModelSpec(model[-1] if model else defaults.MODEL, revision, device, dtype)
+        pairs = _pairs(task[-1] if task else "ioi", data, split, limit, counterfactual, verbatim)
+        result = evaluate_file(source, spec, pairs, **scoring)
     show(result, circuits.view(result), as_json=as_json, out=out, report=report)
+    circuits.check_finished(result)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """Submissions to MIB's leaderboard."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -80,3 +81,23 @@ def export(
     )
     note(f"Wrote the submission to {out}")
     show(verdict, circuits.view(verdict), as_json=as_json)
+
+
+@app.command()
+def export_leaderboard(
+    result: Annotated[Path, Argument(help="The saved Result of a run or of an evaluation.")],
+    out: Annotated[Path, Option(help="The JSON file to write.", rich_help_panel="Output")],
+    method: Annotated[str | None, Option(help="Which of a run's methods.")] = None,
+    name: Annotated[str | None, Option(help="The method's name on the board.")] = None,
+    description: Annotated[str, Option(help="Of the method.")] = "",
+    as_json: Annotated[
+        bool, Option("--json", help="Also print what is written.", rich_help_panel="Output")
+    ] = False,
+) -> None:
+    """Write faithfulness curves as the JSON that MIB's leaderboard reads."""
+    record = circuits.export_leaderboard(
+        result, out, method=method, name=name, description=description
+    )
+    note(f"Wrote the leaderboard's JSON to {out}")
+    if as_json:
+        print(json.dumps(record, indent=2))
