@@ -7,9 +7,8 @@ import torch
 from scipy import special, stats
 
 from steelyard import SteelyardError, SteelyardWarning
-from steelyard.circuits import Circuit, Graph, load_circuit, save_circuit
-from steelyard.circuits.auroc import auroc
-from steelyard.circuits.auroc_scoring import Roc
+from steelyard.circuits import Circuit, Graph, auroc, load_circuit, save_circuit
+from steelyard.circuits.truth.roc import Roc
 from steelyard.models import interpbench
 
 GRAPH = Graph(n_layers=6, n_heads=4, d_model=64)

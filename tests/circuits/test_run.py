@@ -12,6 +12,7 @@ from steelyard import Result, SteelyardError, load_model, tasks
 from steelyard.circuits import (
     Circuit,
     Graph,
+    auroc,
     check_finished,
     discover,
     evaluate,
@@ -21,7 +22,6 @@ from steelyard.circuits import (
     train_ablation,
     view,
 )
-from steelyard.circuits.auroc import auroc
 from steelyard.circuits.cells import Cell
 from steelyard.circuits.grid.results import average
 from steelyard.circuits.grid.rows import read_rows

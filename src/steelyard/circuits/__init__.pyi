@@ -18,4 +18,5 @@ from .submissions.export import export_submission as export_submission
 from .submissions.leaderboard import export_leaderboard as export_leaderboard
 from .submissions.verification import check_valid as check_valid
 from .submissions.verification import verify_submission as verify_submission
+from .truth.recovery import auroc as auroc
 from .views import view as view

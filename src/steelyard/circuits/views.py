@@ -8,6 +8,7 @@ from steelyard.circuits.curves import curve_chart, percent
 from steelyard.circuits.grid.views import run_view
 from steelyard.circuits.pictures.views import drawing_view, ensemble_view, pictures, strongest_grids
 from steelyard.circuits.submissions.views import submission_view
+from steelyard.circuits.truth.views import auroc_view
 from steelyard.core.result import Result, Score
 from steelyard.core.view import Grid, View, data_label, format_score, provenance_grid
 
@@ -24,6 +25,8 @@ def view(result: Result) -> View:
     details, source = result.details, result.provenance
     if "methods" in details:
         return run_view(result)
+    if "roc" in details:
+        return auroc_view(result)
     if "ranked" in details:
         return drawing_view(result)
     if "members" in details:

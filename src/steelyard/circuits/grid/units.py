@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from steelyard.circuits.ablations import choose_ablation, read_vectors
-from steelyard.circuits.auroc import auroc
 from steelyard.circuits.cells import INTERPBENCH, Cell
 from steelyard.circuits.discovery import discover
 from steelyard.circuits.engine.metrics import choose_metric
@@ -18,6 +17,7 @@ from steelyard.circuits.files import load_circuit, save_circuit
 from steelyard.circuits.grid.inputs import PinnedModel, PinnedPairs
 from steelyard.circuits.grid.rows import MethodChoice, Row
 from steelyard.circuits.selection import ORDERINGS
+from steelyard.circuits.truth.recovery import auroc
 from steelyard.core.errors import choose, require_at_least
 from steelyard.core.executor import Output, Unit
 from steelyard.core.result import choose_protocol

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+from steelyard import circuits
 from steelyard.cli import options as o
 from steelyard.core.files import check_outputs
 
@@ -25,9 +26,7 @@ def score_against_truth(
 ) -> None:
     """Measure how well a circuit's scores find the edges of a known circuit. No model is run."""
     check_outputs([out, report], [file] if truth is None else [file, truth])
-    from steelyard.circuits.auroc import auroc
-    from steelyard.circuits.auroc_view import auroc_view
     from steelyard.cli.output import show
 
-    result = auroc(file, truth, protocol=protocol)
-    show(result, auroc_view(result), as_json=as_json, out=out, report=report)
+    result = circuits.auroc(file, truth, protocol=protocol)
+    show(result, circuits.view(result), as_json=as_json, out=out, report=report)

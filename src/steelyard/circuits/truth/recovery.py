@@ -1,4 +1,4 @@
-"""Scoring a circuit against one that is known to be true, as MIB does on InterpBench."""
+"""How well a circuit's scores recover the true edges, as MIB measures it on InterpBench."""
 
 import hashlib
 import math
@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steelyard.circuits.auroc_scoring import Roc
 from steelyard.circuits.circuit import Circuit
 from steelyard.circuits.files import load_circuit
 from steelyard.circuits.graph import Graph
 from steelyard.circuits.scoring import SIZES
 from steelyard.circuits.selection import cut, prune
+from steelyard.circuits.truth.roc import Roc
 from steelyard.core.downloads import fetch
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.files import StrPath, as_path
@@ -40,7 +40,8 @@ def auroc(
     Args:
         circuit: a Circuit or its file. Its scores are read, and its flags are not.
         truth: a Circuit or its file, whose flags mark the true edges. By default InterpBench's.
-        protocol: recorded in the Result; both give the same scores.
+        protocol: recorded in the Result. Both give the same scores: MIB's pruning, which can stop
+            early after top-n, always runs to its end after a greedy search.
     """
     protocol = choose_protocol(protocol)
     circuit = circuit if isinstance(circuit, Circuit) else load_circuit(circuit)

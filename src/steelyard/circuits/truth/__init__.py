@@ -1,0 +1,1 @@
+"""Scoring a circuit against one that is known to be true."""
