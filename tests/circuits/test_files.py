@@ -73,6 +73,36 @@ def test_a_file_of_nodes_needs_no_edges_and_is_written_as_mib_runs_it(tmp_path):
     assert [record["nodes"][name]["neurons"] for name in ("m0", "m1")] == [[False] * 4, [True] * 4]
 
 
+def test_null_is_a_node_or_a_neuron_without_a_score(edited):
+    nodes = {"m0": {"score": None, "neurons_scores": [1, None, 3, 4]}, "m1": {"score": 2}}
+    loaded, m0 = edited("json", lambda record: record.update(nodes=nodes)), GRAPH.mlp_source(0)
+    assert loaded.scores_at("node")[m0].isnan()
+    assert loaded.scores_at("neuron")[m0].isnan().tolist() == [False, True, False, False]
+
+
+def test_flags_as_numbers_and_sources_as_a_mapping(circuit, edited):
+    flags = circuit.in_graph.float().where(GRAPH.real, torch.nan)
+    change = {"edges_in_graph": flags, "src_nodes": dict.fromkeys(GRAPH.sources, True)}
+    assert edited("pt", lambda record: record.update(change)).edges() == circuit.edges()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("```json\n{}\n```", "line 1, column 1, at '```json"),
+        ('{\n// scores\n"cfg": {}}', "line 2, column 1, at '// scores"),
+        ('{"cfg": {"n_layers": 2', "at the end"),
+        ("[" * 10**5, "not a circuit"),
+        ("version https://git-lfs.github.com/spec/v1\nsize 12\n", "git lfs pull"),
+    ],
+    ids=["fence", "comment", "cut", "nested", "pointer"],
+)
+def test_text_that_is_not_json_is_shown(tmp_path, text, message):
+    (tmp_path / "circuit.json").write_text(text)
+    with pytest.raises(SteelyardError, match=message):
+        load_circuit(tmp_path / "circuit.json")
+
+
 def test_misspelled_edges_are_not_taken_for_a_file_of_nodes(edited):
     with pytest.raises(SteelyardError, match="has no 'edges'"):
         edited("json", lambda record: record.update(Edges=record.pop("edges")))
@@ -117,7 +147,11 @@ def test_json_as_windows_saves_it(circuit, tmp_path, encoding):
         ("edges", {"m0->m1": {"in_graph": "false"}}, "true or false"),
         ("edges", {"m0->m1": {"Score": 1}}, "should have a 'score'"),
         ("nodes", {"mlp0": {"in_graph": True}}, "node 'mlp0' is unknown"),
-        ("nodes", {"m0": {"neurons": [True]}}, "'neurons' of m0"),
+        ("nodes", {"m0": {"neurons": [True]}}, "'neurons' of m0 should list 4"),
+        ("nodes", {"m0": {"neurons_scores": [[1, 2], [3, 4]]}}, "should list 4"),
+        ("nodes", {"m0": {"neurons_scores": [1, 2, 3, "n/a"]}}, "a number, not 'n/a'"),
+        ("nodes", {"m0": {"in_graph": None}}, "true or false, not None"),
+        ("nodes", {"m0": {"score": True}}, "a number, not True"),
         ("nodes", {"m0": {"neurons": [0.5] * 4}}, "'neurons' of m0"),
         ("nodes", {"m0": {"Score": 1}}, "m0 should have a 'score'"),
         ("nodes", {"m0": {"score": 1e60}}, "score of m0 is infinite"),
@@ -136,6 +170,7 @@ def test_bad_json(edited, part, change, message):
     [
         ({"edges_scores": torch.zeros(3, 3)}, r"shape \[3, 3\]"),
         ({"edges_scores": torch.full(GRAPH.shape, torch.nan)}, "46 of the edge scores are NaN"),
+        ({"edges_in_graph": torch.full(GRAPH.shape, 0.25)}, "true or false, not 0.25"),
         ({"edges_scores": [1.0]}, "dense tensor"),
         ({"src_nodes": GRAPH.sources[::-1]}, "unknown or misplaced node 'm1'"),
         ({"cfg": None}, "'cfg' should be a mapping"),

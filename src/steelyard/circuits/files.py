@@ -17,7 +17,7 @@ from torch import Tensor
 
 from steelyard.circuits.circuit import Circuit
 from steelyard.circuits.graph import Graph
-from steelyard.circuits.json_edges import read_edges, read_flag, write_edges
+from steelyard.circuits.json_edges import read_edges, read_flag, read_score, write_edges
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import (
     StrPath,
@@ -98,8 +98,16 @@ def _parse(text: str) -> Any:
         return json.loads(text, object_pairs_hook=unique)
     except SteelyardError:
         raise
-    except (ValueError, RecursionError) as error:
-        raise SteelyardError(f"The file is truncated or is not valid JSON ({error}).") from error
+    except json.JSONDecodeError as error:
+        rest = text[error.pos : error.pos + 30]
+        place = (
+            f"line {error.lineno}, column {error.colno}, at {quote(rest) if rest else 'the end'}"
+        )
+        raise SteelyardError(
+            f"The file is truncated or is not valid JSON ({error.msg}: {place})."
+        ) from error
+    except (ValueError, RecursionError) as error:  # an endless number, or endless nesting
+        raise SteelyardError(f"The file is not a circuit ({error}).") from error
 
 
 def _mapping(value: Any, what: str, *required: str) -> dict[str, Any]:
@@ -152,21 +160,20 @@ def _nodes_from_json(graph: Graph, nodes: dict[str, Any]) -> dict[str, Tensor]:
             shape = _node_shape(graph, key)
             if key not in extras:
                 extras[key] = torch.full(shape, filler, dtype=dtype)
-            values = _node_values(node[field], shape[1:], dtype)
-            if values is None:
-                raise SteelyardError(f"The {field!r} of {name} cannot be {quote(node[field])}.")
-            extras[key][sources[name]] = values
+            what = f"The {field!r} of {name}"
+            extras[key][sources[name]] = _node_values(node[field], shape[1:], dtype, what)
     return extras
 
 
-def _node_values(given: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
-    try:
-        values = torch.tensor(given, dtype=torch.float64).view(shape)
-    except (TypeError, ValueError, RuntimeError, OverflowError):
-        return None
-    if dtype == torch.bool and not ((values == 0) | (values == 1)).all():
-        return None
-    return values.to(dtype)
+def _node_values(given: Any, shape: tuple[int, ...], dtype: torch.dtype, what: str) -> Tensor:
+    """One value for a node, or one for each of its neurons."""
+    if shape and not (isinstance(given, list) and len(given) == shape[0]):
+        raise SteelyardError(f"{what} should list {shape[0]} values, not {quote(given)}.")
+    read = read_flag if dtype == torch.bool else read_score
+    # Most JSON writers spell NaN, which marks what has no score, as null.
+    unscored = math.nan if dtype.is_floating_point else None
+    values = [read(unscored if x is None else x, what) for x in (given if shape else [given])]
+    return torch.tensor(values, dtype=dtype).view(shape)
 
 
 def _finite(graph: Graph, extras: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -185,7 +192,7 @@ def _from_tensors(value: Any) -> Circuit:
     # MIB never reads the names, but other names would mean that the scores are in another order.
     for key, names in (("src_nodes", graph.sources), ("dst_nodes", graph.receivers)):
         given = record.get(key, names)
-        if not isinstance(given, list | tuple) or len(given) != len(names):
+        if not isinstance(given, list | tuple | dict) or len(given) != len(names):
             raise SteelyardError(f"{key!r} should list {len(names)} names for a graph of {graph}.")
         for found, name in zip(given, names, strict=True):
             if not isinstance(found, str) or found != name:
@@ -209,6 +216,10 @@ def _from_tensors(value: Any) -> Circuit:
                 f"{key!r} has shape {list(found.shape)}, and a graph of {graph} needs "
                 f"{list(shape)}."
             )
+        if dtype == torch.bool and found.dtype != dtype:
+            flags = found[graph.real] if key == "edges_in_graph" else found
+            if len(soft := flags[(flags != 0) & (flags != 1)]):
+                raise SteelyardError(f"{key!r} should be true or false, not {soft[0].item():g}.")
         return found.detach().to(dtype)
 
     extras = {

@@ -18,6 +18,12 @@ def read_flag(value: Any, what: str) -> bool:
     return bool(value)
 
 
+def read_score(value: Any, what: str) -> float:
+    if type(value) is not float and (type(value) is not int or abs(value) > 1e300):
+        raise SteelyardError(f"{what} should be a number, not {quote(value)}.")
+    return float(value)
+
+
 def read_edges(graph: Graph, edges: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """The scores and the flags, [sources, receivers]. An omitted edge has 0 and is not flagged."""
     places = _places(graph, list(edges))
@@ -84,9 +90,7 @@ def _is_plain(entries: list[Any]) -> bool:
 def _check_entry(name: str, entry: Any) -> None:
     if not isinstance(entry, dict) or entry.keys().isdisjoint(("score", "in_graph")):
         raise SteelyardError(f"{name} should have a 'score' or 'in_graph', not {quote(entry)}.")
-    score = entry.get("score", 0.0)
-    if type(score) is not float and (type(score) is not int or abs(score) > 1e300):
-        raise SteelyardError(f"The score of {name} should be a number, not {quote(score)}.")
+    read_score(entry.get("score", 0.0), f"The score of {name}")
     read_flag(entry.get("in_graph", False), f"'in_graph' of {name}")
 
 

@@ -46,6 +46,8 @@ def read_bytes(path: Path, *, limit_mb: int) -> bytes:
         raise SteelyardError(f"{path} is larger than the limit of {limit_mb} MB.")
     if not data.strip():
         raise SteelyardError(f"{path} is empty.")
+    if data.startswith(b"version https://git-lfs"):
+        raise SteelyardError(f"{path} is only a Git LFS pointer. Run `git lfs pull` for the file.")
     return data
 
 
