@@ -155,6 +155,16 @@ def test_what_is_not_a_submission(cli, folder, monkeypatch):
         verify_submission(folder)
 
 
+def test_names_stay_text(cli, folder, tmp_path):
+    (folder / "ioi_gpt2").rename(odd := folder / "ioi_gpt2 [red]<img src=x>")
+    code, out, _ = cli("circuits", "verify", folder, "--report", tmp_path / "r.html")
+    assert (code, odd.name in out) == (0, True)
+    assert "<img src=x>" not in (tmp_path / "r.html").read_text()
+    odd.rename(folder / "ioi_gpt2\x1b[2J")
+    code, out, err = cli("circuits", "verify", folder)
+    assert (code, "\x1b" in out + err, "not plain text" in err) == (2, False, True)
+
+
 def test_an_address_off_the_hub_is_refused_without_a_request(server):
     with pytest.raises(SteelyardError, match="not on the Hugging Face hub"):
         verify_submission(f"{server.url}/lab/circuits")

@@ -15,6 +15,7 @@ from steelyard.core.files import StrPath, as_path, is_folder
 SUFFIXES = (".json", ".pt")
 MAX_ENTRIES = 10_000
 
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 _HUB_PATH = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
@@ -57,7 +58,7 @@ def open_source(source: StrPath) -> Source:
     """List the files. Nothing is downloaded until it is fetched."""
     name, path = os.fspath(source), as_path(source)
     if name and is_folder(path):
-        return Source(name, _limited(name, _walk(path, PurePosixPath(), ())), path.joinpath)
+        return Source(name, _checked(name, _walk(path, PurePosixPath(), ())), path.joinpath)
     if name and os.path.lexists(path):
         raise SteelyardError(f"{name} is a file. A submission is a folder; unpack any archive.")
     return _on_hub(name)
@@ -113,7 +114,7 @@ def _on_hub(name: str) -> Source:
                 "The files that did arrive are kept."
             ) from error
 
-    listed = _limited(name, iter(dict(entries()).items()))
+    listed = _checked(name, iter(dict(entries()).items()))
     if not listed and folder.parts:
         raise SteelyardError(f"The repository {repo} has no folder {folder} at {revision}.")
     address = "/".join([endpoint, repo, "tree", str(info.sha), *map(quote, folder.parts)])
@@ -143,7 +144,7 @@ def _hub_address(name: str, endpoint: str) -> tuple[str, str, PurePosixPath]:
     return match["repo"], revision, PurePosixPath(folder)
 
 
-def _limited(
+def _checked(
     name: str, entries: Iterator[tuple[PurePosixPath, int | None]]
 ) -> dict[PurePosixPath, int | None]:
     found = dict(islice(entries, MAX_ENTRIES + 1))
@@ -152,6 +153,10 @@ def _limited(
             f"{name} has more than the limit of {MAX_ENTRIES:,} files and folders. Name the "
             "folder that holds the circuits."
         )
+    # A stranger's names are printed, and must not be able to drive the terminal.
+    shown = (str(path) for path, size in found.items() if size is None or is_circuit_file(path))
+    if odd := next(filter(_UNPRINTABLE.search, shown), None):
+        raise SteelyardError(f"The name {odd!r} in {name} is not plain text. Rename it.")
     return found
 
 
