@@ -30,7 +30,7 @@ def noise(seed, level="edge", graph=GRAPH):
         ({}, [1.25, -1, 0.75, 1]),
         ({"weights": [3, 1]}, [1.625, -0.75, 0.375, 1.25]),
         ({"scale": "none"}, [52, -150.5, 150, 51.5]),
-        # In quarters, the ranks are 4, -2, 0, 3 and 1.5, -3.5, 3.5, 1.5.
+        # In quarters, the ranks are 4, 2, 0, 3 and 1.5, 3.5, 3.5, 1.5.
         ({"scale": "rank"}, [5.5 / 8, -5.5 / 8, 3.5 / 8, 4.5 / 8]),
     ],
 )
@@ -47,6 +47,11 @@ def test_a_members_units_do_not_matter(level, scale):
     one, other = (ensemble([first, member], scale=scale) for member in (second, larger))
     assert one.level == level
     torch.testing.assert_close(one.scores_at(level), other.scores_at(level))
+
+
+def test_ranks_keep_a_strong_node_whose_sign_is_in_dispute():
+    found = ensemble([nodes(9, 1, -2, NAN), nodes(-6, 4, -5, NAN)], scale="rank")
+    assert found.scores_at("node").tolist() == pytest.approx([1, 1 / 3, -2 / 3, NAN], nan_ok=True)
 
 
 def test_edges_that_are_not_real_do_not_dilute_the_scale():

@@ -3,7 +3,7 @@
 import math
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 
@@ -20,17 +20,7 @@ from steelyard.core.errors import SteelyardError, choose, quote, warn
 from steelyard.core.files import StrPath
 from steelyard.core.result import Provenance, Result
 
-
-def _signed_ranks(scores: Tensor) -> Tensor:
-    return scores.sign() * torch.from_numpy(rankdata(scores.abs())) / len(scores)
-
-
-# Each maps one member's scores [items] to the common scale. All keep signs, zeros and the order.
-SCALES: dict[str, Callable[[Tensor], Tensor]] = {
-    "magnitude": lambda scores: scores / scores.abs().mean(),
-    "rank": _signed_ranks,
-    "none": lambda scores: scores,
-}
+SCALES = ("magnitude", "rank", "none")
 
 
 def ensemble(
@@ -44,8 +34,9 @@ def ensemble(
     """Average the scores of two or more circuits of one graph.
 
     Args:
-        scale: `magnitude` divides each circuit's scores by their mean magnitude, `rank` replaces
-            each by the rank of its magnitude and keeps its sign, and `none` takes the plain mean.
+        scale: `magnitude` divides each circuit's scores by their mean magnitude, and `none`
+            takes the plain mean. `rank` averages the ranks of the magnitudes, and takes the signs
+            that `magnitude` gives.
         weights: one for each circuit; by default all count the same.
         level: by default the circuits' own, which must then agree. At `node`, a circuit of
             edges or neurons gives each node the sum of its own.
@@ -62,11 +53,7 @@ def ensemble(
 
     exists = graph.real if level == "edge" else torch.ones(graph.shape_at(level), dtype=torch.bool)
     raw = torch.stack([_scores(name, c, level)[exists] for name, c in members.items()])
-    scored, scaled = ~raw.isnan(), torch.zeros_like(raw)  # [members, items]
-    for index, row in enumerate(scored):
-        scaled[index, row] = SCALES[scale](raw[index, row])
-    # An item that no member scores comes out as 0 / 0, and so stays in every circuit.
-    mean = (shares @ scaled / (shares @ scored.double())).float()
+    mean = _mean(raw, shares, scale).float()
     circuit = Circuit.at_level(graph, level, torch.zeros(exists.shape).masked_scatter(exists, mean))
     if not circuit.has_ranking(level):
         raise SteelyardError("These circuits' scores cancel, so their mean ranks nothing.")
@@ -77,7 +64,7 @@ def ensemble(
             members.items(), shares.tolist(), raw.abs().nanmean(1).tolist(), strict=True
         )
     ]
-    notes = list(map(warn, _doubts(list(members), scaled)))
+    notes = list(map(warn, _doubts(list(members), raw.nan_to_num(), scale)))
     paths = [member.path for member in members.values() if member.path]
     command = None
     if out is not None and len(paths) == len(members):
@@ -101,6 +88,22 @@ def ensemble(
         return replace(circuit, discovery=record)
     save_circuit(circuit, out)
     return replace(circuit, discovery=record, saved=(os.fspath(out), circuit.hash))
+
+
+def _mean(raw: Tensor, shares: Tensor, scale: str) -> Tensor:
+    """[items], from `raw` [members, items]. An item that no member scores stays NaN."""
+
+    def over_members(scores: Tensor) -> Tensor:
+        return shares @ scores.nan_to_num() / (shares @ (~raw.isnan()).double())
+
+    if scale == "none":
+        return over_members(raw)
+    mean = over_members(raw / raw.abs().nanmean(1, keepdim=True))
+    if scale == "magnitude":
+        return mean
+    # Signed ranks would cancel on a strong edge whose sign is in dispute, and lose it.
+    ranks = torch.from_numpy(rankdata(raw.abs(), axis=1, nan_policy="omit")) * (raw != 0)
+    return mean.sign() * over_members(ranks / (~raw.isnan()).sum(1, keepdim=True))
 
 
 def _shares(weights: Sequence[float] | None, n: int) -> Tensor:
@@ -145,14 +148,15 @@ def _scores(name: str, member: Circuit, level: Level) -> Tensor:
     return scores
 
 
-def _doubts(names: Sequence[str], scaled: Tensor) -> Iterator[str]:
-    unsigned = [name for name, scores in zip(names, scaled, strict=True) if scores.min() >= 0]
-    if 0 < len(unsigned) < len(names):
+def _doubts(names: Sequence[str], raw: Tensor, scale: str) -> Iterator[str]:
+    unsigned = [name for name, scores in zip(names, raw, strict=True) if scores.min() >= 0]
+    if 0 < len(unsigned) < len(names) and scale != "rank":
         yield (
             f"There is no negative score in {', '.join(unsigned)}, as there is in the others. "
-            "Magnitudes and signed scores cancel on what hurts the task, which can spoil CMD."
+            "Magnitudes and signed scores cancel on what hurts the task, which can spoil CMD; "
+            "--scale rank keeps them from it."
         )
-    for (one, a), (other, b) in combinations(zip(names, scaled, strict=True), 2):
+    for (one, a), (other, b) in combinations(zip(names, raw, strict=True), 2):
         cosine = float(a @ b / (a.norm() * b.norm()))
         if cosine < -0.5:
             yield (

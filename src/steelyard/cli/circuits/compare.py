@@ -79,7 +79,7 @@ def ensemble(
     scale: Annotated[
         str,
         Option(
-            help="magnitude divides each file by its mean magnitude, rank takes signed ranks, "
+            help="magnitude divides each file by its mean magnitude, rank averages ranks, "
             "and none leaves the scores as they are."
         ),
     ] = "magnitude",
