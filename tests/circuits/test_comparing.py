@@ -93,8 +93,9 @@ def test_pairing_finds_a_steady_gain_under_large_noise():
 
 def test_the_table_names_a_winner_only_when_the_interval_does(llama, pairs, found):
     three = {"random": found["random"], "eap": found["eap"], "again": found["eap"]}
-    rows = view(compare(three, llama, pairs)).summary[1].rows
-    assert [(row[0], row[2], row[4]) for row in rows] == [
+    _, grid, overlap = view(compare(three, llama, pairs)).summary
+    assert overlap.rows[2] == ["eap and again", "-", "100.0%", "100.0%", "100.0%"]
+    assert [(row[0], row[2], row[4]) for row in grid.rows] == [
         ("eap - random", "eap", "eap"),
         ("again - random", "again", "again"),
         ("again - eap", "unclear", "unclear"),

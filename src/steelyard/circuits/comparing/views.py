@@ -10,6 +10,7 @@ from steelyard.core.result import Result, Score
 from steelyard.core.view import GREY, Chart, Grid, View, data_label, format_score, provenance_grid
 
 _RANKINGS = {"cpr": "sign", "cmd": "magnitude"}
+_FEW_SIZES = (0.001, 0.01, 0.1, 0.5)
 
 
 def comparison_view(result: Result) -> View:
@@ -35,6 +36,7 @@ def comparison_view(result: Result) -> View:
             scores,
             _difference_grid(result),
             *map(_size_grid, differences[:in_terminal]),
+            *([_overlap_grid(overlaps)] if overlaps and not in_terminal else []),
         ],
         [
             *(curve_chart(ranking, runs) for ranking in _RANKINGS),
@@ -53,17 +55,12 @@ def _difference_grid(result: Result) -> Grid:
             return [format_score(score), "unclear"]
         return [format_score(score), second if (score.value > 0) == (ranking == "cpr") else first]
 
-    rows = []
-    for difference in result.details["differences"]:
-        a, b, overlap = difference["first"], difference["second"], difference["overlap"]
-        shared = _share(overlap and overlap["cmd"]["share"][SIZES.index(0.01)])
-        rows.append([f"{b} - {a}", *cells(a, b, "cpr"), *cells(a, b, "cmd"), shared])
+    names = [(d["first"], d["second"]) for d in result.details["differences"]]
     return Grid(
         "Differences",
-        ["Difference", "CPR", "Better", "CMD", "Better", "Shared"],
-        rows,
-        "Paired 95% intervals, each taken alone. One that holds 0 leaves the order unclear. "
-        "Shared: the edges that both have at a size of 1%, ranked by magnitude.",
+        ["Difference", "CPR", "Better", "CMD", "Better"],
+        [[f"{b} - {a}", *cells(a, b, "cpr"), *cells(a, b, "cmd")] for a, b in names],
+        "Paired 95% intervals, each taken alone. One that holds 0 leaves the order unclear.",
     )
 
 
@@ -72,15 +69,29 @@ def _size_grid(difference: Mapping[str, Any]) -> Grid:
     columns = {"Size": [percent(size) for size in SIZES]}
     for ranking, by in _RANKINGS.items():
         points = difference["faithfulness"][ranking]
-        columns[f"By {by}"] = [format_score(Score(**point), 2) for point in points]
+        columns[f"By {by} ({ranking.upper()})"] = [
+            format_score(Score(**point), 2) for point in points
+        ]
     caption = f"The faithfulness of {label}."
     if overlap := difference["overlap"]:
-        shares = {f"Shared, by {by}": overlap[r]["share"] for r, by in _RANKINGS.items()}
+        shares = {f"Shared\n({r.upper()})": overlap[r]["share"] for r in _RANKINGS}
         for name, values in (shares | {"Chance": overlap["cmd"]["chance"]}).items():
             columns[name] = list(map(_share, values))
         caption += " Shared: the smaller circuit's edges that are in both, before pruning."
     rows = list(zip(*columns.values(), strict=True))
     return Grid(f"At each size: {label}", list(columns), rows, caption)
+
+
+def _overlap_grid(differences: Sequence[Mapping[str, Any]]) -> Grid:
+    rows = [
+        [
+            f"{d['first']} and {d['second']}",
+            *(_share(d["overlap"]["cmd"]["share"][SIZES.index(size)]) for size in _FEW_SIZES),
+        ]
+        for d in differences
+    ]
+    caption = "The share of edges that both have at these sizes, ranked by magnitude."
+    return Grid("Edge overlap", ["Circuits", *map(percent, _FEW_SIZES)], rows, caption)
 
 
 def _share(value: float | None) -> str:
