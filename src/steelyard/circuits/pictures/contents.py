@@ -14,12 +14,12 @@ from steelyard.core.defaults import DRAWN_EDGES
 
 
 def strongest(circuit: Circuit, level: Level) -> dict[str, Any]:
-    """The edges of the largest magnitude, if edges are scored, and a total for every node."""
+    """The edges of the largest magnitude, if edges are scored, and a score for every node."""
     graph, scores = circuit.graph, circuit.scores_at(level)
     shown = largest(graph, scores.abs(), scores != 0, DRAWN_EDGES) if level == "edge" else None
     return {
         "strongest_edges": [] if shown is None else edge_list(graph, scores, shown),
-        "nodes": node_list(graph, scores),
+        "nodes": node_list(graph, level, scores),
     }
 
 
@@ -37,8 +37,10 @@ def edge_list(graph: Graph, scores: Tensor, edges: Tensor) -> list[dict[str, Any
     ]
 
 
-def node_list(graph: Graph, scores: Tensor) -> list[dict[str, Any]]:
-    """Each source's total of `scores` [sources, ...]; None where that is not finite."""
+def node_list(graph: Graph, level: Level, scores: Tensor) -> list[dict[str, Any]]:
+    """Each source's strongest edge, or its total of `scores` [sources, ...]; None if not finite."""
+    if level == "edge":  # a sum of masks or ranks would only show how many edges a source has
+        scores = scores.gather(1, scores.abs().argmax(1, keepdim=True))
     return [
         {"node": node, "score": total if math.isfinite(total) else None}
         for node, total in zip(graph.sources, node_totals(scores).tolist(), strict=True)

@@ -45,6 +45,7 @@ def draw(
     if level != "edge" and (signed or pruned or top != DRAWN_EDGES):
         notes.append(f"{name} is a circuit of {level}s, so the options for edges change nothing.")
     shares = kept.any(1) if neurons is None else neurons.float().mean(1)  # [sources]
+    scores = circuit.scores_at(level) if is_ranked else shares[:, None].float()
     flags = ["--top", str(top), *["--signed"] * signed, *["--pruned"] * pruned]
     return Result(
         benchmark="circuits",
@@ -56,7 +57,7 @@ def draw(
             "ranked": is_ranked,
             "n_flagged": n_flagged,
             "strongest_edges": _edges(circuit, top, signed, pruned) if level == "edge" else [],
-            "nodes": node_list(circuit.graph, circuit.scores_at(level) if is_ranked else shares),
+            "nodes": node_list(circuit.graph, level, scores),
             "warnings": list(map(warn, notes)),
         },
         provenance=Provenance(

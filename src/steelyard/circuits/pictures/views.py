@@ -10,7 +10,7 @@ from steelyard.core.view import Chart, Grid, View, provenance_grid
 
 _NODE_ROWS = 40
 _NODE_TITLES = {
-    "edge": "Heads and MLPs, by the sum of their outgoing edges' scores",
+    "edge": "Heads and MLPs, by their strongest outgoing edge",
     "node": "Heads and MLPs, by their scores",
     "neuron": "Heads and MLPs, by the sum of their neurons' scores",
 }
