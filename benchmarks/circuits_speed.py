@@ -10,6 +10,7 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import transformers
@@ -34,34 +35,45 @@ def seconds(job: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def arguments(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--data", default="starter", help="IOI rows, of which 64 are used")
     parser.add_argument(
         "--circuit", help="the circuit to score; by default EAP-IG-inputs finds one"
     )
-    parser.add_argument("--rounds", type=int, default=7)
-    args = parser.parse_args()
-    warnings.simplefilter("ignore", steelyard.SteelyardWarning)
+    parser.add_argument("--dtype", default="float32", help="of the jobs")
+    parser.add_argument("--rounds", type=int, default=5)
+    return parser.parse_args()
 
-    model = steelyard.load_model(args.model, device="cpu")
-    pairs = steelyard.tasks.load("ioi", args.data, limit=64)
+
+def ioi(args: argparse.Namespace) -> steelyard.tasks.Pairs:
+    return steelyard.tasks.load("ioi", args.data, limit=64)
+
+
+def jobs(args: argparse.Namespace) -> dict[str, Callable[[], Any]]:
+    warnings.simplefilter("ignore", steelyard.SteelyardWarning)
+    model, pairs = steelyard.load_model(args.model, device="cpu", dtype=args.dtype), ioi(args)
     discover = partial(circuits.discover, model, pairs, progress=False)
     circuit = circuits.load_circuit(args.circuit) if args.circuit else discover()
-    jobs = {
+    return {
         "CPR and CMD together": partial(circuits.evaluate, model, pairs, circuit, progress=False),
         "EAP-IG-inputs, 5 steps": partial(discover, "eap-ig-inputs"),
         "EAP": partial(discover, "eap"),
     }
+
+
+def main() -> None:
+    args = arguments(__doc__)
+    timed, pairs = jobs(args), ioi(args)
     unit = plain_pass(args.model, [str(pair.clean) for pair in pairs])
     unit()  # the first call pays for loading and for starting threads
 
     units = [seconds(unit)]
-    times: dict[str, list[float]] = {name: [] for name in jobs}
-    ratios: dict[str, list[float]] = {name: [] for name in jobs}
+    times: dict[str, list[float]] = {name: [] for name in timed}
+    ratios: dict[str, list[float]] = {name: [] for name in timed}
     for _ in range(args.rounds):
-        for name, job in jobs.items():
+        for name, job in timed.items():
             times[name].append(seconds(job))
             units.append(seconds(unit))
             ratios[name].append(times[name][-1] / statistics.mean(units[-2:]))
