@@ -5,7 +5,7 @@ import pytest
 
 from steelyard import SteelyardError, SteelyardWarning
 from steelyard.circuits import Circuit, Graph, discover, evaluate
-from steelyard.circuits.scoring import budgets, score_curves
+from steelyard.circuits.scoring import area, budgets, score_curves
 from steelyard.tasks import Pair
 from tests.support import tiny
 
@@ -78,6 +78,25 @@ def test_reversed_signs_get_a_warning_and_leave_cmd_alone(llama):
     assert wrong.scores["cmd"].value == pytest.approx(right.scores["cmd"].value)
 
 
+def test_wrong_signs_deep_in_the_model_are_not_called_reversed(llama):
+    pairs = tiny.task(llama)
+    circuit = discover(llama, pairs)
+    scores = -2 * circuit.scores
+    scores[:, -1] = circuit.scores[:, -1]
+    assert (scores * scores.abs()).sum() < 0
+    result = evaluate(llama, pairs, Circuit(circuit.graph, scores))
+    assert result.scores["cpr"].value < 0.35
+    assert area(result.details["curves"]["cmd"]["faithfulness"]) > 0.6
+    assert not result.details["warnings"]
+
+
+def test_negative_nodes_are_called_reversed_or_wrong(llama):
+    pairs = tiny.task(llama)
+    nodes = discover(llama, pairs, "nap-ig").scores_at("node")
+    with pytest.warns(SteelyardWarning, match="look reversed, or are wrong for nodes"):
+        evaluate(llama, pairs, Circuit.at_level(Graph.of(llama), "node", -nodes))
+
+
 def test_random_scores_are_not_called_reversed(llama):
     pairs = tiny.task(llama)
     for seed in range(10):
@@ -88,9 +107,10 @@ def test_random_scores_are_not_called_reversed(llama):
 
 def test_swapped_answers_are_named_and_the_signs_are_not_blamed(llama):
     pairs = [Pair(p.clean, p.counterfactual, p.incorrect, p.correct) for p in tiny.task(llama)]
-    with pytest.warns(SteelyardWarning, match="not swapped"):
-        result = evaluate(llama, pairs, discover(llama, pairs))
-    assert len(result.details["warnings"]) == 1
+    with pytest.warns(SteelyardWarning):
+        swapped, unable = evaluate(llama, pairs, discover(llama, pairs)).details["warnings"]
+    assert "not swapped" in swapped
+    assert "cannot do this task" in unable
 
 
 def test_counterfactuals_with_no_clear_effect_get_a_warning(llama):
@@ -98,8 +118,9 @@ def test_counterfactuals_with_no_clear_effect_get_a_warning(llama):
     mixed = pairs[::2] + [
         Pair(p.clean, p.counterfactual, p.incorrect, p.correct) for p in pairs[1::2]
     ]
-    with pytest.warns(SteelyardWarning, match="do not clearly change"):
-        evaluate(llama, mixed, discover(llama, pairs))
+    with pytest.warns(SteelyardWarning):
+        result = evaluate(llama, mixed, discover(llama, pairs))
+    assert "do not clearly change" in result.details["warnings"][0]
 
 
 def test_a_circuit_without_a_ranking_is_refused(llama):

@@ -82,7 +82,7 @@ def evaluate(
     found, details = _curves(
         trial, signed, absolute, measure, [circuit.hash, options], announce, resume
     )
-    details["warnings"] += map(warn, _reversed_signs(scores, found, measure))
+    details["warnings"] += map(warn, _reversed_signs(scores, level, found, measure))
     return Result(
         benchmark="circuits",
         scores=found.scores,
@@ -245,14 +245,23 @@ def _weak_effect(found: Curves, metric: Metric, ablation: str) -> Iterator[str]:
         )
 
 
-def _reversed_signs(scores: Tensor, found: Curves, metric: Metric) -> Iterator[str]:
+def _reversed_signs(scores: Tensor, level: Level, found: Curves, metric: Metric) -> Iterator[str]:
     cpr, by_magnitude = found.scores["cpr"].value, area(found.curves["cmd"]["faithfulness"])
     # Random scores are at chance too, but they are no better by magnitude.
-    at_chance_by_sign_alone = cpr < CHANCE_CPR + 0.1 and by_magnitude > cpr + 0.25
-    mostly_negative = (scores.double() * scores.abs()).nansum() < 0
-    if metric.sign * found.effect.value > 0 and at_chance_by_sign_alone and mostly_negative:
+    if metric.sign * found.effect.value <= 0 or cpr >= min(CHANCE_CPR + 0.1, by_magnitude - 0.25):
+        return
+    if level == "edge":
+        # The whole effect passes through the edges into the logits, so together they help. Even a
+        # method that mistakes the signs of deeper edges gets these right.
+        last = scores[:, -1].double()
+        is_suspect, verdict = last.sum() < -0.15 * last.abs().sum(), "look reversed"
+    else:
+        # Nodes have no such sum, and honest gradients often give the largest a negative score.
+        is_suspect = (scores.double() * scores.abs()).nansum() < 0
+        verdict = f"look reversed, or are wrong for {level}s that matter"
+    if is_suspect:
         yield (
-            f"The signs of the scores look reversed: ranked by sign they do no better than chance "
-            f"(CPR {cpr:.2f}), yet ranked by magnitude the same area is {by_magnitude:.2f}. An "
-            "edge that helps should have a positive score. CMD is not affected."
+            f"The signs of the scores {verdict}: ranked by sign they do about as well as chance "
+            f"(CPR {cpr:.2f}), yet ranked by magnitude the same area is {by_magnitude:.2f}. What "
+            "helps should have a positive score. CMD is not affected."
         )
