@@ -41,6 +41,10 @@ def read_vectors(ablation: str, vectors: Vectors | None, graph: Graph) -> Tensor
             "The optimal ablation needs --ablation-file. Make one with "
             "`steelyard circuits train-ablation`."
         )
+    if not isinstance(vectors, Tensor | str | os.PathLike):
+        raise SteelyardError(
+            f"Expected an ablation's file or its `vectors`, not {type(vectors).__name__}."
+        )
     name = "The ablation" if isinstance(vectors, Tensor) else os.fspath(vectors)
     found = vectors if isinstance(vectors, Tensor) else _from_file(vectors, graph)
     if found.shape != graph.shape_at("neuron"):

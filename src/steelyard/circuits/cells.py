@@ -95,7 +95,10 @@ def _mentions(name: str, choice: str) -> bool:
 
 def as_names(names: Names) -> list[str]:
     """One name or path, or several, as a list."""
-    several = [names] if isinstance(names, str | os.PathLike) else names
+    several = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
+    for name in several:
+        if not isinstance(name, str | os.PathLike):
+            raise SteelyardError(f"Expected a name or a path, not {type(name).__name__}.")
     return [str(os.fspath(name)) for name in several]
 
 

@@ -13,7 +13,7 @@ from steelyard.circuits.circuit import Circuit
 from steelyard.circuits.engine.batching import Load
 from steelyard.circuits.engine.metrics import Metric, choose_metric
 from steelyard.circuits.engine.patching import Plan, prepare, run_circuits
-from steelyard.circuits.files import load_circuit
+from steelyard.circuits.files import as_circuit
 from steelyard.circuits.graph import Graph
 from steelyard.circuits.levels import Level, choose_level
 from steelyard.circuits.pictures.contents import strongest
@@ -63,7 +63,7 @@ def evaluate(
     """
     selection, measure = choose("selection", selection, ORDERINGS), choose_metric(metric)
     graph = Graph.of(model)
-    circuit = circuit if isinstance(circuit, Circuit) else load_circuit(circuit)
+    circuit = as_circuit(circuit)
     level = check_circuit(circuit, graph, model.name, level, selection)
     scores = circuit.scores_at(level)
     sizes = budgets(n_scored(graph, level, scores))
@@ -115,9 +115,11 @@ def evaluate_members(
     Each must fit its size. Both areas come from the one curve. The options are those of `evaluate`.
     """
     graph, measure = Graph.of(model), choose_metric(metric)
+    if isinstance(circuits, str) or not isinstance(circuits, Sequence):
+        raise SteelyardError("Expected a list of circuits. `evaluate_submission` reads a folder.")
     if len(circuits) != len(SIZES) - 1:
         raise SteelyardError(f"Expected {len(SIZES) - 1} circuits, not {len(circuits)}.")
-    loaded = [c if isinstance(c, Circuit) else load_circuit(c) for c in circuits]
+    loaded = [as_circuit(c) for c in circuits]
     for circuit in loaded:
         _check_shape(circuit, graph, model.name)
     level = None if level is None else choose_level(level)

@@ -24,6 +24,7 @@ from steelyard.core.files import (
     as_path,
     check_writable,
     decode,
+    is_folder,
     read_bytes,
     write_atomically,
 )
@@ -44,6 +45,11 @@ _NODE_FIELDS: dict[str, tuple[str, torch.dtype, float]] = {
 def load_circuit(path: StrPath) -> Circuit:
     """Read a circuit file. The content decides the format, and nothing in it is executed."""
     file = as_path(path)
+    if is_folder(file):
+        raise SteelyardError(
+            f"{path} is a folder. Name one circuit file in it, or score the folder with "
+            "`steelyard circuits evaluate` (in Python, `evaluate_submission`)."
+        )
     data = read_bytes(file, limit_mb=MAX_MB)
     text = None if data.startswith((b"PK", b"\x80")) else decode(data, file)[0]
     try:
@@ -55,6 +61,15 @@ def load_circuit(path: StrPath) -> Circuit:
     except SteelyardError as error:
         raise SteelyardError(f"{path}: {error}") from error
     return replace(circuit, saved=(os.fspath(path), circuit.hash))
+
+
+def as_circuit(given: Circuit | StrPath) -> Circuit:
+    if isinstance(given, Circuit):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        hint = " Circuit(Graph.of(model), scores) makes one." if hasattr(given, "shape") else ""
+        raise SteelyardError(f"Expected a Circuit or its file, not {type(given).__name__}.{hint}")
+    return load_circuit(given)
 
 
 def save_circuit(circuit: Circuit, path: StrPath) -> None:
@@ -133,6 +148,8 @@ def _graph(value: Any) -> Graph:
 
 
 def _from_json(value: Any) -> Circuit:
+    if isinstance(value, dict) and value.keys() >= {"benchmark", "provenance"}:
+        raise SteelyardError("This is a saved Result. A circuit is what `discover --out` writes.")
     record = _mapping(value, "The circuit", "cfg")
     # A file of nodes needs no edges, but beside any other key they are likelier to be misspelled.
     if record.keys() != {"cfg", "nodes"}:

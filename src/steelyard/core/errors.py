@@ -27,6 +27,8 @@ def choose(
     kind: str, name: str, known: Collection[str], aliases: Mapping[str, str] | None = None
 ) -> str:
     """The member of `known` that `name` spells, whatever its case, hyphens or underscores."""
+    if not isinstance(name, str):
+        raise SteelyardError(f"The {kind} should be one of {', '.join(known)}, not {quote(name)}.")
     spellings = {_fold(key): key for key in known}
     spellings |= {_fold(alias): key for alias, key in (aliases or {}).items()}
     if _fold(name) in spellings:

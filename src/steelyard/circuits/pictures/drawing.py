@@ -4,7 +4,7 @@ import shlex
 from typing import Any
 
 from steelyard.circuits.circuit import Circuit
-from steelyard.circuits.files import load_circuit
+from steelyard.circuits.files import as_circuit
 from steelyard.circuits.pictures.contents import edge_list, largest, node_list
 from steelyard.circuits.selection import as_mask, prune
 from steelyard.core.defaults import DRAWN_EDGES
@@ -32,7 +32,7 @@ def draw(
     """
     if not 1 <= top <= MAX_EDGES:
         raise SteelyardError(f"A picture holds 1 to {MAX_EDGES} edges, not {top:,}.")
-    circuit = circuit if isinstance(circuit, Circuit) else load_circuit(circuit)
+    circuit = as_circuit(circuit)
     name, level = circuit.path or "The circuit", circuit.level
     is_ranked, (kept, neurons) = circuit.has_ranking(level), circuit.members()
     n_flagged = int(kept.sum())

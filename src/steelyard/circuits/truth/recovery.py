@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from steelyard.circuits.circuit import Circuit
-from steelyard.circuits.files import load_circuit
+from steelyard.circuits.files import as_circuit, load_circuit
 from steelyard.circuits.graph import Graph
 from steelyard.circuits.scoring import SIZES
 from steelyard.circuits.selection import cut, prune
@@ -44,12 +44,12 @@ def auroc(
             early after top-n, always runs to its end after a greedy search.
     """
     protocol = choose_protocol(protocol)
-    circuit = circuit if isinstance(circuit, Circuit) else load_circuit(circuit)
+    circuit = as_circuit(circuit)
     strengths = _strengths(circuit)
     official = truth is None
     if truth is None:
         truth = fetch(interpbench.TRUTH, "name a file of true edges with --truth")
-    truth = truth if isinstance(truth, Circuit) else load_circuit(truth)
+    truth = as_circuit(truth)
     graph, is_true = circuit.graph, _true_edges(truth, circuit)
 
     budgets = [math.ceil(size * graph.n_edges) for size in SIZES]
