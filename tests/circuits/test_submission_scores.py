@@ -224,3 +224,27 @@ def test_what_the_board_cannot_hold_is_refused(alone, tmp_path, change, message)
     with pytest.raises(SteelyardError, match=message):
         export_leaderboard(result, tmp_path / "bad.json", name="Mine")
     assert not (tmp_path / "bad.json").exists()
+
+
+@pytest.mark.parametrize("place", ["mcqa_best", "mcqa_gemma2", "mcqa_gemma2/a.pt"])
+def test_a_lone_circuit_is_scored_on_its_folders_task(cli, readers, tmp_path, place):
+    model = readers["gemma2"]
+    write(tmp_path / place.removesuffix("/a.pt") / "a.pt", scores(Graph.of(model)))
+    words = ["--model", model.name, "--data", "starter", "--limit", 4, "--json"]
+    for more, task in [([], "mcqa"), (["--task", "ioi"], "ioi")]:
+        _, out, _ = cli("circuits", "evaluate", tmp_path / place, *words, *more)
+        assert json.loads(out)["provenance"]["task"] == task
+
+
+def test_a_lone_folder_of_two_tasks_is_refused_until_one_is_chosen(readers, tmp_path):
+    model, folder = readers["gpt2"], tmp_path / "ioi_mcqa_gpt2"
+    write(folder / "a.pt", scores(Graph.of(model)))
+    with pytest.raises(SteelyardError, match="more than one task in the name: ioi, mcqa"):
+        evaluate_submission(folder, model=model.name, **ROWS)
+    assert evaluate_submission(folder, model=model.name, task="ioi", **ROWS).scores["cpr"]
+
+
+@pytest.mark.parametrize("place", ["abs-False", "abs-False/mcqa_gemma2"])
+def test_half_a_submission_says_which_score_it_is_for(readers, folder, place):
+    result = evaluate_submission(folder / place, model=f"gemma2={readers['gemma2'].name}", **ROWS)
+    assert any("for CPR alone. The CMD here" in text for text in result.details["warnings"])

@@ -59,6 +59,9 @@ class Cell(NamedTuple):
         return self.in_track and self.model != INTERPBENCH
 
 
+_DEFAULT = Cell("ioi", "gpt2")
+
+
 def in_order(cells: Iterable[Cell]) -> list[Cell]:
     """As the paper's columns, and then any others by name."""
     track = [Cell(task, model) for task, models in TRACK.items() for model in models]
@@ -76,15 +79,37 @@ def read_cell(name: str, models: Collection[str] = ()) -> Cell:
     for cell in (Cell(task, model) for task in tasks for model in known):
         if name == cell.folder:
             return cell
-    found = []
-    for kind, choices in (("task", tasks), ("model", known)):
-        named = [choice for choice in choices if _mentions(name, choice)]
-        if len(named) > 1:
-            raise SteelyardError(f"more than one {kind} in the name: {', '.join(named)}")
-        if not named:
-            raise SteelyardError(f"none of the {kind}s {', '.join(choices)} in the name")
-        found += named
-    return Cell(*found)
+    return Cell(_named("task", name, tasks), _named("model", name, known))
+
+
+def cell_for(path: str, task: str | None, model: str | None) -> Cell:
+    """What a lone circuit's folder is scored on: as asked, else as named, else IOI on GPT-2."""
+    name = last_name(path)
+    try:
+        return Cell(
+            task or _named("task", name, TRACK, _DEFAULT.task),
+            model or _named("model", name, SHAPES, _DEFAULT.model),
+        )
+    except SteelyardError as error:
+        raise SteelyardError(
+            f"The folder {name} has {error}. Choose with --task and --model."
+        ) from error
+
+
+def cell_of_file(path: str) -> Cell:
+    """A circuit file's default cell. It may lie anywhere, so only a cell's exact name counts."""
+    folder = as_path(path).absolute().parent.name
+    cells = (Cell(name, label) for name, labels in TRACK.items() for label in labels)
+    return next((cell for cell in cells if cell.folder == folder), _DEFAULT)
+
+
+def _named(kind: str, name: str, choices: Collection[str], default: str | None = None) -> str:
+    named = [choice for choice in choices if _mentions(name, choice)]
+    if len(named) > 1:
+        raise SteelyardError(f"more than one {kind} in the name: {', '.join(named)}")
+    if found := next(iter(named), default):
+        return found
+    raise SteelyardError(f"none of the {kind}s {', '.join(choices)} in the name")
 
 
 def _mentions(name: str, choice: str) -> bool:

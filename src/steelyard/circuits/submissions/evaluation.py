@@ -6,7 +6,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from steelyard.circuits.cells import Cell, Names, in_order, read_models, spell_models, split_names
+from steelyard.circuits.cells import (
+    Names,
+    cell_for,
+    in_order,
+    read_models,
+    spell_models,
+    split_names,
+)
 from steelyard.circuits.grid import results
 from steelyard.circuits.grid.inputs import PinnedModel, PinnedPairs, ablation_files
 from steelyard.circuits.grid.units import Settings, Site, scoring_unit
@@ -23,8 +30,6 @@ from steelyard.core.files import StrPath
 from steelyard.core.progress import note
 from steelyard.core.result import Result
 from steelyard.tasks.loading import choose_task
-
-_DEFAULT_CELL = Cell("ioi", "gpt2")
 
 
 def evaluate_submission(
@@ -85,7 +90,7 @@ def evaluate_submission(
     cells = in_order(item.entry.cell for item in found.valid)
     broken = [*found.problems, *(() if alone or models or tasks else folders.coverage(cells))]
     notes = [*layout.warnings, *(f"Not valid for the leaderboard. {rule}" for rule in broken)]
-    notes = [warn(text) for text in notes]
+    notes = [warn(text) for text in (*notes, *folders.meant_for_one(opened.name))]
     vectors = ablation_files(ablation_file, cells, needed=settings.ablation == "optimal")
     pinned = {
         label: PinnedModel.of(name, revision, device, dtype) for label, name in sources.items()
@@ -140,9 +145,10 @@ def _store() -> Iterator[Store]:
 def _own_cell(source: Source, models: Mapping[str, str], tasks: list[str]) -> Layout:
     if len(models) > 1 or len(tasks) > 1:
         raise SteelyardError(f"{source.name} holds one cell's circuits: name one task and model.")
-    named = named_cell(source.name, models) or _DEFAULT_CELL
-    cell = Cell(next(iter(tasks), named.task), next(iter(models), named.model))
-    return folders.one_cell(source, cell)
+    named = named_cell(source.name, models)
+    task = next(iter(tasks), named.task if named else None)
+    model = next(iter(models), named.model if named else None)
+    return folders.one_cell(source, cell_for(source.name, task, model))
 
 
 def _restrict(layout: Layout, models: Mapping[str, str], tasks: list[str], name: str) -> Layout:

@@ -138,6 +138,17 @@ def back_end_warnings(entries: Sequence[Entry]) -> Iterator[str]:
         yield "MIB's back end does not score the InterpBench cell, so it counts for no rule."
 
 
+def meant_for_one(name: str) -> Iterator[str]:
+    """The `abs` folders at and above the top are no part of a layout, but still say something."""
+    marked = {objective for part in PurePosixPath(name).parts[-2:] for objective in _marks(part)}
+    if len(marked) == 1:
+        (meant,), (other,) = marked, set(OBJECTIVES) - marked
+        yield (
+            f"{name} is named for {meant.upper()} alone. The {other.upper()} here is of the same "
+            "circuits, and not the one that the whole submission gets."
+        )
+
+
 def _is_plain(entry: Entry) -> bool:
     return (
         entry.folder.name == entry.cell.folder

@@ -96,8 +96,8 @@ def evaluate(
     model: Annotated[
         list[str] | None,
         Option(
-            help="A hub id or a folder; by default gpt2. For a submission, only these models, "
-            "where LABEL=SOURCE loads one from elsewhere.",
+            help="A hub id or a folder; by default the one in the folder's name, or gpt2. For a "
+            "submission, only these models, where LABEL=SOURCE loads one from elsewhere.",
             rich_help_panel="Model",
         ),
     ] = None,
@@ -108,7 +108,8 @@ def evaluate(
     task: Annotated[
         list[str] | None,
         Option(
-            help="As for discover; by default ioi. For a submission, only these tasks.",
+            help="As for discover; by default the one in the folder's name, or ioi. For a "
+            "submission, only these tasks.",
             rich_help_panel="Data",
         ),
     ] = None,
@@ -125,9 +126,11 @@ def evaluate(
 ) -> None:
     """Measure the CPR and CMD of a circuit, or of each cell of a submission, with intervals."""
     check_outputs([out, report], filter(None, [source, ablation_file, *tasks.local_files(data)]))
+    from steelyard.circuits.cells import cell_of_file
     from steelyard.circuits.jobs import evaluate_file
     from steelyard.circuits.submissions.sources import check_outside, is_submission
     from steelyard.cli.output import show
+    from steelyard.models.names import hub_id
 
     scoring: dict[str, Any] = {
         "selection": selection,
@@ -156,9 +159,12 @@ def evaluate(
             **scoring,
         )
     else:
+        cell = cell_of_file(source)
         # As with any other option, the last one given counts.
-        spec = models.ModelSpec(model[-1] if model else defaults.MODEL, revision, device, dtype)
-        pairs = _pairs(task[-1] if task else "ioi", data, split, limit, counterfactual, verbatim)
+        spec = models.ModelSpec(model[-1] if model else hub_id(cell.model), revision, device, dtype)
+        pairs = _pairs(
+            task[-1] if task else cell.task, data, split, limit, counterfactual, verbatim
+        )
         result = evaluate_file(source, spec, pairs, **scoring)
     show(result, circuits.view(result), as_json=as_json, out=out, report=report)
     circuits.check_finished(result)
