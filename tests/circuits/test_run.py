@@ -14,6 +14,7 @@ from steelyard.circuits import (
     Graph,
     auroc,
     check_finished,
+    compare,
     discover,
     evaluate,
     load_circuit,
@@ -260,3 +261,18 @@ def test_an_average_adds_errors_within_a_task_and_in_quadrature_across():
     cells = [Cell("ioi", "a"), Cell("ioi", "b"), Cell("mcqa", "a")]
     mean = average(dict(zip(cells, [score(1, 3), score(2, 6), score(6, 12)], strict=True)))
     assert (mean.value, mean.low, mean.high) == pytest.approx((3, 3 - 5, 3 + 10))
+
+
+def test_the_results_of_a_run_are_compared_with_their_overlap(run, tmp_path):
+    run("eap,mask:steps=2")
+    folder = (tmp_path / "run").rename(tmp_path / "moved")
+    saved = sorted(folder.glob("results/*/*.json"))
+    (difference,) = compare(saved).details["differences"]
+    eap = load_circuit(folder / "eap_patching_edge/custom_net/importances.pt")
+    for name, parent in (("cpr", "abs-False"), ("cmd", "abs-True")):
+        (file,) = folder.glob(f"mask*/{parent}/*/*.pt")
+        halves = (
+            circuit.top_n(131, absolute=name == "cmd", prune=False).in_graph
+            for circuit in (eap, load_circuit(file))
+        )
+        assert difference["overlap"][name]["edges"][8] == torch.logical_and(*halves).sum()

@@ -1,20 +1,18 @@
 """Several circuits side by side: their curves, their paired differences and their overlap."""
 
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from steelyard.circuits.ablations import Vectors
+from steelyard.circuits.cells import OBJECTIVES
 from steelyard.circuits.circuit import Circuit
 from steelyard.circuits.comparing import checks, paired
+from steelyard.circuits.comparing.origins import circuits_of
 from steelyard.circuits.comparing.overlap import cuts, overlap
-from steelyard.circuits.files import load_circuit
 from steelyard.circuits.inputs import Input, name_inputs, path_of, read_input
 from steelyard.circuits.scoring import AREAS
 from steelyard.core.errors import SteelyardError, require_at_least, warn
-from steelyard.core.files import as_path
 from steelyard.core.result import Provenance, Result
 from steelyard.tasks.pairs import Pair, Pairs
 
@@ -88,9 +86,10 @@ def compare(
         runs = {name: (saved | fresh)[name] for name in given}
 
     found = paired.differences(checks.aligned(runs), seed=seed)
+    ranked = {name: dict.fromkeys(OBJECTIVES, circuit) for name, circuit in known.items()}
     for name, run in saved.items():
-        if circuit := _circuit_of(run, path_of(given[name])):
-            known[name] = circuit
+        if origins := circuits_of(run, path_of(given[name])):
+            ranked[name] = origins
     scores = {f"{name}/{key}": run.scores[key] for name, run in runs.items() for key in AREAS}
     for first, second, areas, _ in found:
         scores |= {f"{second} - {first}/{key}": score for key, score in areas.items()}
@@ -99,39 +98,26 @@ def compare(
         scores=scores,
         details={
             "runs": {name: run.model_dump() for name, run in runs.items()},
-            "differences": list(_by_size(found, runs, known)),
-            "warnings": [*_inherited(runs, saved), *map(warn, _doubts(runs, known))],
+            "differences": list(_by_size(found, runs, ranked)),
+            "warnings": [*_inherited(runs, saved), *map(warn, _doubts(runs, ranked))],
         },
         provenance=source,
     )
 
 
 def _by_size(
-    found: Sequence[paired.Difference], runs: Mapping[str, Result], known: Mapping[str, Circuit]
+    found: Sequence[paired.Difference],
+    runs: Mapping[str, Result],
+    ranked: Mapping[str, Mapping[str, Circuit]],
 ) -> Iterator[dict[str, Any]]:
-    taken = {name: cuts(circuit, runs[name].provenance.settings) for name, circuit in known.items()}
+    taken = {name: cuts(each, runs[name].provenance.settings) for name, each in ranked.items()}
     for first, second, _, curves in found:
         shared = None
         if first in taken and second in taken:
-            n_edges = known[first].graph.n_edges
+            n_edges = ranked[first]["cpr"].graph.n_edges
             shared = {r: overlap(taken[first][r], taken[second][r], n_edges) for r in curves}
         points = {r: [point.model_dump() for point in curve] for r, curve in curves.items()}
         yield {"first": first, "second": second, "faithfulness": points, "overlap": shared}
-
-
-def _circuit_of(run: Result, saved_at: str | None) -> Circuit | None:
-    """The file that was evaluated, if it is still there or beside the Result, and unchanged."""
-    try:
-        file = as_path(shlex.split(run.provenance.command or "")[3])  # steelyard circuits evaluate
-    except (ValueError, IndexError):
-        return None
-    folder = as_path(saved_at).parent if saved_at else Path()
-    for path in dict.fromkeys((file, folder / file, folder / file.name)):
-        with suppress(SteelyardError, OSError):
-            circuit = load_circuit(path) if path.is_file() else None
-            if circuit and circuit.hash == run.details.get("circuit_hash"):
-                return circuit
-    return None
 
 
 def _inherited(runs: Mapping[str, Result], saved: Mapping[str, Result]) -> Iterator[str]:
@@ -145,7 +131,7 @@ def _inherited(runs: Mapping[str, Result], saved: Mapping[str, Result]) -> Itera
         yield warn(named) if saved.keys() >= set(names) else named  # `evaluate` gave the others
 
 
-def _doubts(runs: Mapping[str, Result], known: Mapping[str, Circuit]) -> Iterator[str]:
+def _doubts(runs: Mapping[str, Result], known: Container[str]) -> Iterator[str]:
     if lost := [name for name in runs if name not in known]:
         yield (
             f"There is no overlap for {', '.join(lost)}: it needs the file of scores that was "

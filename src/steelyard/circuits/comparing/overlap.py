@@ -9,16 +9,18 @@ from steelyard.circuits.selection import ORDERINGS, Members, cut, n_scored
 from steelyard.core.errors import choose
 
 
-def cuts(circuit: Circuit, settings: Mapping[str, Any]) -> dict[str, list[Members]]:
-    """What each ranking took at each size, before pruning, in a run with these settings."""
+def cuts(circuits: Mapping[str, Circuit], settings: Mapping[str, Any]) -> dict[str, list[Members]]:
+    """What each ranking took from its circuit at each size, before pruning, with these settings."""
     level = settings["level"]
     selection = choose("selection", str(settings.get("selection")), ORDERINGS)
-    graph, scores = circuit.graph, circuit.scores_at(level)
-    sizes = budgets(n_scored(graph, level, scores))
-    return {
-        "cpr": cut(graph, level, scores, sizes, selection),
-        "cmd": cut(graph, level, scores.abs(), sizes, selection),
-    }
+    taken = {}
+    for ranking, circuit in circuits.items():
+        graph, scores = circuit.graph, circuit.scores_at(level)
+        scores = scores.abs() if ranking == "cmd" else scores
+        taken[ranking] = cut(
+            graph, level, scores, budgets(n_scored(graph, level, scores)), selection
+        )
+    return taken
 
 
 def overlap(first: Sequence[Members], second: Sequence[Members], n_edges: int) -> dict[str, Any]:
