@@ -248,3 +248,15 @@ def test_a_lone_folder_of_two_tasks_is_refused_until_one_is_chosen(readers, tmp_
 def test_half_a_submission_says_which_score_it_is_for(readers, folder, place):
     result = evaluate_submission(folder / place, model=f"gemma2={readers['gemma2'].name}", **ROWS)
     assert any("for CPR alone. The CMD here" in text for text in result.details["warnings"])
+
+
+def test_the_exports_take_the_usual_output_options(cli, folder, models, tmp_path):
+    words = ["--model", models, "--partial", "--out", tmp_path / "out", "--report"]
+    assert cli("circuits", "export", folder, *words, tmp_path / "no" / "a.html")[0] == 2
+    assert cli("circuits", "export", folder, *words, report := tmp_path / "a.html")[0] == 0
+    assert "mcqa_gemma2" in report.read_text()
+
+    evaluate_submission(folder, model=models, **ROWS).save(saved := tmp_path / "r.json")
+    words = ["--name", "Mine", "--json", "--out", board := tmp_path / "board.json"]
+    printed = Result(**json.loads(cli("circuits", "export-leaderboard", saved, *words)[1]))
+    assert printed.details["leaderboard"] == json.loads(board.read_text())

@@ -147,3 +147,12 @@ assert "torch" not in sys.modules and "transformers" not in sys.modules
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert all(word in done.stdout for word in ("demo", "--selection", "dev.json", "steelyard 0."))
+
+
+def test_mibs_spellings_of_options(cli, inputs, llama, pairs_file, tmp_path):
+    words = ["--ig-steps", 2, "--out", tmp_path / "a.pt", "--json"]
+    _, out, _ = cli("circuits", "discover", *inputs, *words)
+    assert json.loads(out)["provenance"]["settings"]["steps"] == 2
+    words = ["--methods", "random", "--tasks", "custom", "--models", f"net={llama.name}", "--json"]
+    _, out, _ = cli("circuits", "run", *words, "--data", pairs_file, "--out", tmp_path / "run")
+    assert "random/custom/net/cpr" in json.loads(out)["scores"]

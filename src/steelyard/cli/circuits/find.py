@@ -28,7 +28,13 @@ def discover(
     objective: Annotated[str | None, Option(help="For mask: cpr (the default) or cmd.")] = None,
     steps: Annotated[
         int | None,
-        Option(min=1, max=10**6, help="Of an integral or of training; by default the method's."),
+        Option(
+            "--steps",
+            "--ig-steps",
+            min=1,
+            max=10**6,
+            help="Of an integral or of training; by default the method's.",
+        ),
     ] = None,
     level: o.Level = None,
     ablation: o.Ablation = "patching",

@@ -22,16 +22,21 @@ def run(
     method: Annotated[
         list[str] | None,
         Option(
+            "--method",
+            "--methods",
             help="Methods, by commas or repetition; by default eap-ig-inputs. Options for "
-            "finding the circuit follow colons: eap:mean, eap:node, exact:pairs=4, mask:steps=200."
+            "finding the circuit follow colons: eap:mean, eap:node, exact:pairs=4, mask:steps=200.",
         ),
     ] = None,
     task: Annotated[
-        list[str] | None, Option(help="Tasks; by default ioi.", rich_help_panel="Data")
+        list[str] | None,
+        Option("--task", "--tasks", help="Tasks; by default ioi.", rich_help_panel="Data"),
     ] = None,
     model: Annotated[
         list[str] | None,
         Option(
+            "--model",
+            "--models",
             help="MIB's names, hub ids or folders; by default gpt2. LABEL=SOURCE names one.",
             rich_help_panel="Model",
         ),

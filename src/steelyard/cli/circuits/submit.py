@@ -1,6 +1,5 @@
 """Submissions to MIB's leaderboard."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -64,8 +63,11 @@ def export(
     level: o.Level = None,
     model: StandIns = None,
     as_json: o.Json = False,
+    report: o.Report = None,
 ) -> None:
     """Write circuits as a submission folder for MIB's leaderboard."""
+    # A source may be given as CELL=PATH.
+    check_outputs([report], [*sources, *(source.partition("=")[2] for source in sources)])
     from steelyard.cli.output import show
 
     verdict = circuits.export_submission(
@@ -80,7 +82,7 @@ def export(
         partial=partial,
     )
     note(f"Wrote the submission to {out}")
-    show(verdict, circuits.view(verdict), as_json=as_json)
+    show(verdict, circuits.view(verdict), as_json=as_json, report=report)
 
 
 @app.command()
@@ -90,9 +92,7 @@ def export_leaderboard(
     method: Annotated[str | None, Option(help="Which of a run's methods.")] = None,
     name: Annotated[str | None, Option(help="The method's name on the board.")] = None,
     description: Annotated[str, Option(help="Of the method.")] = "",
-    as_json: Annotated[
-        bool, Option("--json", help="Also print what is written.", rich_help_panel="Output")
-    ] = False,
+    as_json: o.Json = False,
 ) -> None:
     """Write faithfulness curves as the JSON that MIB's leaderboard reads."""
     record = circuits.export_leaderboard(
@@ -100,4 +100,8 @@ def export_leaderboard(
     )
     note(f"Wrote the leaderboard's JSON to {out}")
     if as_json:
-        print(json.dumps(record, indent=2))
+        from steelyard.core.result import Provenance, Result
+
+        details = {"leaderboard": record}
+        written = Result(benchmark="circuits", scores={}, details=details, provenance=Provenance())
+        print(written.to_json())
