@@ -13,7 +13,7 @@ from steelyard.models.packing import Packing
 class KeysValues(NamedTuple):
     """One layer's cache of the tokens before a Packing's rows. The keys are ready to use."""
 
-    keys: Tensor  # [kv_heads, sequences, length, d_head]
+    keys: Tensor  # [kv_heads, sequences, d_head, length]
     values: Tensor  # [kv_heads, sequences, length, d_head]
 
 
@@ -52,6 +52,10 @@ class Context:
         turned = turning * cos + torch.cat([-second, first], dim=-1) * sin
         return torch.cat([turned, rest], dim=-1) if rest.numel() else turned
 
+    def keys(self, k: Tensor, attention: Attention, grid: Tensor) -> Tensor:
+        """As `KeysValues` holds them. Small products are three times faster in that order."""
+        return on_grid(self.prepare(k, attention.k_norm), grid).mT.contiguous()
+
     def attend(
         self, attention: Attention, q: Tensor, k: Tensor, v: Tensor, past: KeysValues | None
     ) -> Tensor:
@@ -61,16 +65,16 @@ class Context:
         """
         grid = self.packing.grid
         q = on_grid(self.prepare(q, attention.q_norm) * attention.scale, grid)
-        parts = [KeysValues(on_grid(self.prepare(k, attention.k_norm), grid), on_grid(v, grid))]
+        parts = [KeysValues(self.keys(k, attention, grid), on_grid(v, grid))]
         if past is not None:
             parts.insert(0, past)
         # The scores are joined, not the keys: that would copy the whole cache on every pass.
-        scores = torch.cat([_grouped_product(q, part.keys.mT) for part in parts], dim=-1)
+        scores = torch.cat([_grouped_product(q, part.keys) for part in parts], dim=-1)
         scores = soft_cap(scores, attention.cap).masked_fill(
             self._hidden(attention.window), -torch.inf
         )
         pattern = scores.softmax(-1, dtype=wide(q.dtype)).to(q.dtype)
-        shares = pattern.split([part.keys.shape[2] for part in parts], dim=-1)
+        shares = pattern.split([part.values.shape[2] for part in parts], dim=-1)
         z = _grouped_product(shares[-1], parts[-1].values)
         if past is not None:
             z = z + _grouped_product(shares[0], past.values)
@@ -80,7 +84,7 @@ class Context:
         """[sequences, queries, cached + own keys]: true where a query may not look."""
         if window not in self._masks:
             starts = self.packing.starts[:, None]
-            n_cached = self.past[0].keys.shape[2] if self.past else 0
+            n_cached = self.past[0].values.shape[2] if self.past else 0
             own = starts + torch.arange(self.packing.grid.shape[1], device=starts.device)
             cached = torch.arange(n_cached, device=starts.device)
             # The cache's padding is given a position after every query's.
@@ -98,6 +102,9 @@ def on_grid(x: Tensor, grid: Tensor) -> Tensor:
 
 def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
     """a [heads, sequences, i, j] times b [groups, sequences, j, k], without repeating b."""
+    if a.shape[1] != b.shape[1]:  # the copies of a sequence share its cache
+        joined = a.reshape(len(a), b.shape[1], -1, a.shape[3])
+        return _grouped_product(joined, b).reshape(*a.shape[:3], -1)
     if len(a) == len(b):
         return a @ b
     return torch.einsum("ghsij,gsjk->ghsik", a.unflatten(0, (len(b), -1)), b).flatten(0, 1)

@@ -56,6 +56,18 @@ class Packing:
     def n_sequences(self) -> int:
         return len(self.grid)
 
+    def repeated(self, n: int) -> Self:
+        """With n copies in place of each sequence, and so of each row."""
+        copy, width = torch.arange(n, device=self.grid.device), self.grid.shape[1]
+        sequence, place = (self.cells // width)[:, None], (self.cells % width)[:, None]
+        return type(self)(
+            self.tokens.repeat_interleave(n),
+            self.positions.repeat_interleave(n),
+            (self.grid[:, None] * n + copy[:, None]).flatten(0, 1),
+            ((sequence * n + copy) * width + place).flatten(),
+            self.starts.repeat_interleave(n),
+        )
+
     def rows_in(self, whole: "Packing") -> Tensor:
         """For each row, the row of `whole` that is at the same position of the same sequence."""
         return whole.grid[self.cells // self.grid.shape[1], self.positions]

@@ -69,10 +69,10 @@ class Batch:
         cache: Activations = defaultdict(list)
 
         def record(layer: int, site: Site, x: Tensor) -> Tensor:
-            if site in ("k", "v") and max(starts):
-                norm = decoder.blocks[layer].attention.k_norm
-                ready = context.prepare(x, norm) if site == "k" else x
-                cache[site].append(on_grid(ready, prefixes))
+            if site == "k" and max(starts):
+                cache[site].append(context.keys(x, decoder.blocks[layer].attention, prefixes))
+            elif site == "v" and max(starts):
+                cache[site].append(on_grid(x, prefixes))
             if site in sites:
                 kept = x.index_select(-2, rows) if x.shape[-2] == whole.n_rows else x.clone()
                 activations[site].append(kept)
@@ -106,6 +106,10 @@ class Batch:
     @property
     def n_rows(self) -> int:
         return self.context.packing.n_rows
+
+    def stacked(self, n: int) -> Context:
+        """For n runs as one pass, in which run r of row i is row i * n + r."""
+        return self.decoder.context(self.context.packing.repeated(n), self.context.past)
 
     @cached_property
     def clean_residual(self) -> Tensor:

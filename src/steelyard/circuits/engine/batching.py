@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from steelyard.models.decoder import Decoder
 from steelyard.models.layers import wide
 from steelyard.models.memory import batch_budget
 from steelyard.models.model import Model
@@ -14,6 +15,20 @@ from steelyard.tasks.tokens import TokenPair
 CPU_ROWS = 384
 # Roughly how many passes run a token that follows the prefix; a prefix token gets one.
 _PASSES = 15
+
+
+def runs_in_a_pass(decoder: Decoder) -> int:
+    """How many runs of a batch go through the model together.
+
+    A CPU's batches are small, and its products are faster with more rows. A post-norm needs each
+    run's gradient apart.
+    """
+    return 3 if decoder.device.type == "cpu" and not decoder.has_post_norms else 1
+
+
+def circuits_at_once(decoder: Decoder) -> int:
+    """How many circuits of the largest size are run in step, for the same reason."""
+    return 2 if decoder.device.type == "cpu" else 1
 
 
 @dataclass(frozen=True)
@@ -76,10 +91,15 @@ def _bytes(
     cache += 4 * pairs * len(decoder.unembedding.weight)  # for the metrics that need all logits
     per_row = (sources + 6 * heads) * d_model
     if gradient_passes:
-        per_row += layers * (2 * d_mlp + 5 * d_heads + (4 + gradient_passes) * d_model)
-        cache += pairs * width * layers * (3 * d_heads + 2 * heads * length)
+        runs = min(gradient_passes, runs_in_a_pass(decoder))
+        n_saved = 1 if decoder.blocks[0].mlp.gate is None else 3
+        # What the backward pass needs is freed before the sources' changes are expanded.
+        per_row = max(per_row, runs * layers * (n_saved * d_mlp + 3 * d_heads + 2 * d_model))
+        per_row += layers * (4 * d_heads + (2 + gradient_passes) * d_model)
+        cache += runs * pairs * width * layers * (3 * d_heads + 2 * heads * length)
     else:
-        per_row += layers * (3 * d_model + 4 * d_heads)
+        circuits = circuits_at_once(decoder)
+        per_row += (circuits - 1) * sources * d_model + layers * (3 * d_model + 4 * d_heads)
         if decoder.has_post_norms:
-            per_row += sources * layers * (3 * heads + 1)
+            per_row += circuits * sources * layers * (3 * heads + 1)
     return (cache + one_layer + rows * per_row) * wide(decoder.dtype).itemsize

@@ -19,10 +19,11 @@ class Changes:
         self._batch_is_clean = batch_is_clean
         self._changes: dict[tuple[Site, int], Tensor] = {}  # a head's at its own width
 
-    def record(self, layer: int, site: Site, x: Tensor) -> Tensor:
-        """Only the first run that it sees counts."""
+    def record(self, layer: int, site: Site, x: Tensor, n_runs: int = 1) -> Tensor:
+        """Only the first run that it sees counts, also of several in one pass."""
         if site in OUTPUTS and (site, layer) not in self._changes:
-            change = self.batch.activations[site][layer].to(self.dtype).sub_(x.detach())
+            first = x.detach()[..., ::n_runs, :]
+            change = self.batch.activations[site][layer].to(self.dtype).sub_(first)
             self._changes[site, layer] = change if self._batch_is_clean else change.neg_()
         return x
 

@@ -6,33 +6,30 @@ from torch.nn import functional
 
 from steelyard.circuits.graph import Graph
 from steelyard.models.layers import Norm, wide
-from steelyard.models.memory import scratch
 
 # Up to this share of kept edges, a CPU is faster adding those than multiplying by the whole mask.
 _SPARSE_BELOW = 0.5
 
 
-class Differences:
-    """One buffer for a batch, which serves one circuit after another.
+def n_slots(graph: Graph, n_sources: int, *, post_norms: bool) -> int:
+    """For a circuit that runs so many sources."""
+    return 1 + n_sources + graph.n_layers * post_norms
 
-    Only the sources that a circuit runs take a slot, in the order they are reached. Slot 0 holds
-    the residual to which the differences are added.
+
+class Differences:
+    """Those of one circuit, with the edges `kept` [sources, receivers], on one batch.
+
+    Only the sources that it runs take a slot, in the order they are reached. Slot 0 holds the
+    residual to which the differences are added.
     """
 
-    def __init__(self, graph: Graph, like: Tensor, *, post_norms: bool) -> None:
-        n_rows, n_slots = len(like), 1 + graph.shape[0] + graph.n_layers * post_norms
+    def __init__(self, kept: Tensor, buffer: Tensor, *, post_norms: bool) -> None:
         # [rows, slots, d_model]: one token's slots lie together, and fit a core's cache.
-        self._values = scratch((n_rows, n_slots, graph.d_model), like.dtype, like.device)
+        self._values, self._kept, self._used = buffer, kept.to(buffer), 1
         # [rows, receivers, slots]: what each receiver takes of each slot. Only a post-norm makes
         # that depend on the token.
-        self._weights = like.new_ones(n_rows if post_norms else 1, graph.shape[1], n_slots)
-        self._kept = like.new_zeros(graph.shape)
-        self._used = 1
-
-    def begin(self, kept: Tensor) -> None:
-        """Start on the circuit with the edges `kept` [sources, receivers]."""
-        self._kept.copy_(kept)
-        self._used = 1
+        n_rows, slots, _ = buffer.shape
+        self._weights = buffer.new_ones(n_rows if post_norms else 1, kept.shape[1], slots)
 
     def add(self, sources: Tensor, differences: Tensor) -> None:
         """Record differences [rows, sources, d_model], on all rows or on the last tokens' only."""

@@ -8,21 +8,23 @@ output now is from its ablated output. So only kept edges cost anything:
 3. A node that reaches no key and no value is run on each prompt's last token only.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from steelyard.circuits.engine.batch import Batch, Setup
+from steelyard.circuits.engine.batching import circuits_at_once
 from steelyard.circuits.engine.constants import centred
-from steelyard.circuits.engine.differences import Differences
+from steelyard.circuits.engine.differences import Differences, n_slots
 from steelyard.circuits.graph import INPUT, Graph
 from steelyard.circuits.selection import Members, prune
 from steelyard.core.progress import Advance
 from steelyard.models.attention import KeysValues
 from steelyard.models.decoder import Site
 from steelyard.models.layers import select_heads
+from steelyard.models.memory import scratch
 from steelyard.tasks.tokens import TokenPair
 
 _SITES: tuple[Site, ...] = ("attention_in", "q", "k", "v", "z", "mlp_in", "mlp_out")
@@ -73,20 +75,47 @@ def prepare(setup: Setup, pairs: Sequence[TokenPair]) -> Batch:
 @torch.no_grad()
 def run_circuits(batch: Batch, plans: Sequence[Plan], advance: Advance) -> Tensor:
     """The metric [pairs, plans] of each circuit."""
-    differences = Differences(plans[0].graph, batch.clean, post_norms=batch.decoder.has_post_norms)
-    metrics: list[Tensor] = []
-    for index, plan in enumerate(plans):
-        same = next(i for i, other in enumerate(plans) if other.equals(plan))
-        if same < index:
-            metrics.append(metrics[same])
-        elif plan.n_edges == 0:
-            metrics.append(batch.metric(batch.residual))
-        elif plan.n_edges == plan.graph.n_edges:
-            metrics.append(batch.metric(batch.clean_residual))
-        else:
-            metrics.append(batch.metric(_PatchedRun(batch, plan, differences).residual()))
-        advance(1 / len(plans))
-    return torch.stack(metrics, dim=1)
+    graph = plans[0].graph
+    firsts = [next(i for i, other in enumerate(plans) if other.equals(plan)) for plan in plans]
+    residuals = {i: batch.residual for i in firsts if plans[i].n_edges == 0}
+    residuals |= {i: batch.clean_residual for i in firsts if plans[i].n_edges == graph.n_edges}
+    left = {i: plans[i] for i in firsts if i not in residuals}
+    advance(1 - len(left) / len(plans))
+    for runs in _groups(batch, graph, left):
+        residuals.update(zip(runs, _in_step(batch, list(runs.values())), strict=True))
+        advance(len(runs) / len(plans))
+    return torch.stack([batch.metric(residuals[i]) for i in firsts], dim=1)
+
+
+def _groups(
+    batch: Batch, graph: Graph, plans: dict[int, Plan]
+) -> Iterator[dict[int, "_PatchedRun"]]:
+    """As many at a time as fit one buffer, which the next group then takes over."""
+    like, post_norms = batch.clean, batch.decoder.has_post_norms
+    size = circuits_at_once(batch.decoder) * n_slots(graph, graph.shape[0], post_norms=post_norms)
+    free = buffer = scratch((size, *like.shape), like.dtype, like.device)
+    group: dict[int, _PatchedRun] = {}
+    for index, plan in plans.items():
+        slots = n_slots(graph, int(plan.kept.any(1).sum()), post_norms=post_norms)
+        if slots > len(free):
+            yield group
+            group, free = {}, buffer
+        own, free = free[:slots].view(len(like), slots, -1), free[slots:]
+        group[index] = _PatchedRun(batch, plan, Differences(plan.kept, own, post_norms=post_norms))
+    yield group
+
+
+def _in_step(batch: Batch, runs: Sequence["_PatchedRun"]) -> list[Tensor]:
+    """What the logits read in each run, [pairs, d_model]. The runs share each MLP's products."""
+    for layer, block in enumerate(batch.decoder.blocks):
+        for run in runs:
+            run.attend(layer)
+        live = [run for run in runs if run.live[run.graph.mlp_source(layer)]]
+        if inputs := [run.mlp_input(layer) for run in live]:
+            outputs = block.feed_forward(torch.cat(inputs)).split([len(x) for x in inputs])
+            for run, output in zip(live, outputs, strict=True):
+                run.add_mlp(layer, output)
+    return [run.residual() for run in runs]
 
 
 class _PatchedRun:
@@ -95,17 +124,22 @@ class _PatchedRun:
         self.decoder, self.graph, self.ablated = batch.decoder, plan.graph, batch.activations
         self.live, self.fed = plan.kept.any(1), plan.kept.any(0)
         self.neurons = None if plan.neurons is None else plan.neurons.to(self.decoder.device)
+        self._add(self._index([INPUT]), (batch.clean - batch.ablated)[:, None])
+
+    def attend(self, layer: int) -> None:
+        if self.live[self.graph.head_sources(layer)].any():
+            self._heads(layer)
+
+    def mlp_input(self, layer: int) -> Tensor:
+        receiver, rows = self.graph.mlp_receiver(layer), self._rows(self.graph.mlp_source(layer))
+        residual = self.ablated["mlp_in"][layer]
+        return self.differences.read(self._index([receiver]), residual, rows)[:, 0]
+
+    def add_mlp(self, layer: int, output: Tensor) -> None:
+        difference = output - self.ablated["mlp_out"][layer][: len(output)]
+        self._add(self._index([self.graph.mlp_source(layer)]), difference[:, None])
 
     def residual(self) -> Tensor:
-        """What the logits read, [pairs, d_model]."""
-        self.differences.begin(self.plan.kept)
-        embedding = self.batch.clean - self.batch.ablated
-        self._add(self._index([INPUT]), embedding[:, None])
-        for layer in range(self.graph.n_layers):
-            if self.live[self.graph.head_sources(layer)].any():
-                self._heads(layer)
-            if self.live[self.graph.mlp_source(layer)]:
-                self._mlp(layer)
         logits = self._index([self.graph.shape[1] - 1])
         return self.differences.read(logits, self.batch.residual, slice(self.batch.n_pairs))[:, 0]
 
@@ -152,14 +186,6 @@ class _PatchedRun:
             for output, x, (places, projection) in zip(outputs, inputs, projections, strict=True):
                 output[:, rows].index_copy_(0, places, projection.each(x))
         return outputs
-
-    def _mlp(self, layer: int) -> None:
-        source, receiver = self.graph.mlp_source(layer), self.graph.mlp_receiver(layer)
-        rows = self._rows(source)
-        x = self.differences.read(self._index([receiver]), self.ablated["mlp_in"][layer], rows)
-        output = self.decoder.blocks[layer].feed_forward(x[:, 0])
-        difference = output - self.ablated["mlp_out"][layer][rows]
-        self._add(self._index([source]), difference[:, None])
 
     def _add(self, sources: Tensor, differences: Tensor) -> None:
         self.differences.add(sources, self._carried(sources, differences))

@@ -12,6 +12,7 @@ centred if the norm centres.
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,9 +24,18 @@ from steelyard.models.decoder import Block, Site, Tap
 from steelyard.models.layers import Norm, wide
 from steelyard.models.memory import release_freed_memory, scratch
 
-Run = Callable[[Tap], Tensor]
-"""Runs the model with a tap, and gives the last residual. Gradients begin where the run makes a
-tensor require them."""
+
+class Runs(NamedTuple):
+    """One pass that holds several runs of a batch, laid out as `Batch.stacked` says."""
+
+    n: int
+    call: Callable[[Tap], Tensor]
+    """Gives the last residual. Gradients begin where it makes a tensor require them."""
+
+    def metric(self, batch: Batch, residual: Tensor) -> Tensor:
+        """Summed over pairs and runs."""
+        each = residual.unflatten(0, (-1, self.n)).unbind(1)
+        return torch.stack([batch.metric(run) for run in each]).sum()
 
 
 class ReceiverGradients:
@@ -45,7 +55,7 @@ class ReceiverGradients:
         """A post-norm's Jacobian differs from run to run, so there runs cannot be summed."""
         return self._n_runs > 0 and self.batch.decoder.has_post_norms
 
-    def add_run(self, run: Run) -> None:
+    def add(self, runs: Runs) -> None:
         decoder = self.batch.decoder
         watched: dict[int, list[Tensor]] = {}
 
@@ -57,24 +67,24 @@ class ReceiverGradients:
             if site == "attention_in":
                 if layer not in self._heads:
                     self._heads[layer] = HeadGradients(decoder.blocks[layer])
-                self._heads[layer].begin_run(x.detach())
+                self._heads[layer].begin(x.detach(), runs.n)
             elif site in ("q", "k", "v"):
                 x = _per_query_head(x, decoder.n_heads)
                 x.register_hook(partial(self._heads[layer].add, site, x.detach()))
                 watched.setdefault(layer, []).append(x)
             elif site == "mlp_in":
                 x = x.view_as(x)  # so that its gradient leaves out the skip connection's
-                x.register_hook(partial(self._add_other, layer))
+                x.register_hook(partial(self._add_other, layer, runs.n))
                 watched.setdefault(layer, []).append(x)
             return x
 
         with torch.enable_grad():
-            residual = run(watch)
-            residual.register_hook(partial(self._add_other, decoder.n_layers))
+            residual = runs.call(watch)
+            residual.register_hook(partial(self._add_other, decoder.n_layers, runs.n))
             # The hooks collect each gradient as the pass goes by on its way to the first layer.
             earliest = next(iter(watched.values()), [residual])
-            torch.autograd.grad(self.batch.metric(residual).sum(), earliest)
-        self._n_runs += 1
+            torch.autograd.grad(runs.metric(self.batch, residual), earliest)
+        self._n_runs += runs.n
 
     def scores(self, changes: Changes, sublayers: range) -> Tensor:
         """[sources, receivers]: each change of these sublayers times each later gradient."""
@@ -104,8 +114,9 @@ class ReceiverGradients:
                 scores[first : first + n_earlier, graph.head_receivers(layer)] = products
         return scores.where(graph.real.to(scores.device), 0)
 
-    def _add_other(self, index: int, gradient: Tensor) -> None:
-        self._others[index, : len(gradient)] += gradient
+    def _add_other(self, index: int, n_runs: int, gradient: Tensor) -> None:
+        for run in gradient.unflatten(0, (-1, n_runs)).unbind(1):
+            self._others[index, : len(run)] += run
 
 
 class HeadGradients:
@@ -113,34 +124,40 @@ class HeadGradients:
 
     def __init__(self, block: Block) -> None:
         self.block = block
-        self._normalised: list[Tensor] = []  # each run's n, [rows, d_model]
+        self._normalised: list[Tensor] = []  # each pass's n, [rows, runs, d_model]
         self._scaled: dict[Site, Tensor] = {}  # the sum of g / s, [heads, rows, d_head]
-        self._along: dict[Site, list[Tensor]] = {}  # each run's (Wn . g) / s, [heads, rows, 1]
+        self._along: dict[Site, list[Tensor]] = {}  # each pass's (Wn . g) / s, [heads, rows, runs]
         # What a projection gives for n = 0. Taken off its output, it leaves Wn.
         origin = block.attention_norm(torch.zeros_like(block.q.weight[0, :1]))
         self._offsets = {site: project(origin) for site, project in block.qkv.items()}
 
-    def begin_run(self, residual: Tensor) -> None:
+    def begin(self, residual: Tensor, n_runs: int) -> None:
         norm = self.block.attention_norm
         centred = norm.centre(residual.to(wide(residual.dtype)))
         self._inverse_scale = norm.inverse_scale(centred)
-        self._normalised.append(centred * self._inverse_scale)
+        self._normalised.append((centred * self._inverse_scale).unflatten(0, (-1, n_runs)))
 
     def add(self, site: Site, projected: Tensor, gradient: Tensor) -> None:
         scaled = gradient * self._inverse_scale
         offsets = _per_query_head(self._offsets[site], len(projected))
-        along = (projected.to(scaled.dtype) - offsets).mul_(scaled).sum(-1, keepdim=True)
-        self._along.setdefault(site, []).append(along)
+        along = (projected.to(scaled.dtype) - offsets).mul_(scaled).sum(-1)
+        shape = self._normalised[-1].shape[:2]
+        self._along.setdefault(site, []).append(along.unflatten(1, shape))
+        scaled = scaled if shape[1] == 1 else scaled.unflatten(1, shape).sum(2)
         self._scaled[site] = self._scaled[site].add_(scaled) if site in self._scaled else scaled
 
     def expand(self, out: Tensor) -> Tensor:
         """Write the gradients into `out` [3 * heads, rows, d_model]."""
-        norm = self.block.attention_norm
+        norm, d_model, shares = self.block.attention_norm, out.shape[-1], []
         for (site, linear), part in zip(self.block.qkv.items(), out.chunk(3), strict=True):
-            weight = norm.centre(linear.weight.to(out.dtype) * norm.gain)
-            torch.bmm(self._scaled[site], _per_query_head(weight, len(part)), out=part)
-            for along, normalised in zip(self._along[site], self._normalised, strict=True):
-                part.addcmul_(along, normalised, value=-1 / out.shape[-1])
+            weight = _per_query_head(linear.weight.to(out.dtype) * norm.gain, len(part))
+            torch.bmm(self._scaled[site], weight, out=part)
+            total = self._scaled[site] @ weight.sum(-1, keepdim=True) * norm.centred
+            shares.append(torch.cat([*self._along[site], total], dim=2))
+        # Centring takes off a multiple of the ones, as each run does of its n.
+        directions = torch.cat([*self._normalised, out.new_ones(out.shape[1], 1, d_model)], dim=1)
+        amounts = torch.cat(shares).transpose(0, 1)  # [rows, 3 * heads, runs + 1]
+        out.transpose(0, 1).baddbmm_(amounts, directions, alpha=-1 / d_model)
         return out
 
 

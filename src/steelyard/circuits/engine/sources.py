@@ -7,7 +7,7 @@ from steelyard.circuits.engine.batch import Batch
 from steelyard.circuits.engine.changes import Changes
 from steelyard.circuits.engine.clean import entry
 from steelyard.circuits.engine.constants import centred
-from steelyard.circuits.engine.receivers import Run
+from steelyard.circuits.engine.receivers import Runs
 from steelyard.circuits.graph import Graph
 from steelyard.models.decoder import Site
 from steelyard.models.layers import wide
@@ -23,7 +23,7 @@ class SourceGradients:
         self._sublayers = {entry(index): index for index in range(len(graph.sublayers))}
         self._sums: dict[int, Tensor] = {}  # by sublayer, [rows, d_model]
 
-    def add_run(self, run: Run) -> None:
+    def add(self, runs: Runs) -> None:
         outputs: dict[int, Tensor] = {}
 
         def watch(layer: int, site: Site, x: Tensor) -> Tensor:
@@ -32,10 +32,11 @@ class SourceGradients:
             return x
 
         with torch.enable_grad():
-            metric = self.batch.metric(run(watch)).sum()
+            metric = runs.metric(self.batch, runs.call(watch))
             gradients = torch.autograd.grad(metric, list(outputs.values()))
         for sublayer, gradient in zip(outputs, gradients, strict=True):
-            self._sums[sublayer] = gradient.to(wide(gradient.dtype)) + self._sums.get(sublayer, 0)
+            total = gradient.unflatten(0, (-1, runs.n)).sum(1, dtype=wide(gradient.dtype))
+            self._sums[sublayer] = total + self._sums.get(sublayer, 0)
 
     def scores(self, changes: Changes, sublayers: range) -> Tensor:
         """[sources, d_model]: each change of these sublayers times its gradient."""

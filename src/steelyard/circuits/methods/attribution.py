@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from steelyard.circuits.engine.batch import Batch
+from steelyard.circuits.engine.batching import runs_in_a_pass
 from steelyard.circuits.engine.changes import OUTPUTS, Changes
 from steelyard.circuits.engine.clean import CleanRun, entry, shifted
-from steelyard.circuits.engine.receivers import ReceiverGradients, Run
+from steelyard.circuits.engine.receivers import ReceiverGradients, Runs
 from steelyard.circuits.engine.sources import SourceGradients
 from steelyard.circuits.problem import Problem
 from steelyard.core.progress import Advance
@@ -63,16 +64,17 @@ def along_inputs(
     changes = Changes(batch, batch_is_clean=path[0] == 0)
     advance(1 / (len(path) + 1))
 
-    def run(fraction: float, tap: Tap) -> Tensor:
+    def run(fractions: Sequence[float], tap: Tap) -> Tensor:
         def record(layer: int, site: Site, x: Tensor) -> Tensor:
-            return tap(layer, site, changes.record(layer, site, x))
+            return tap(layer, site, changes.record(layer, site, x, len(fractions)))
 
-        embedded = batch.ablated.lerp(batch.clean, fraction).requires_grad_()
-        return batch.decoder.forward(batch.context, embedded, tap=record, last_only=True)
+        embedded = _stack([batch.ablated.lerp(batch.clean, at) for at in fractions])
+        context = batch.stacked(len(fractions))
+        return batch.decoder.forward(context, embedded.requires_grad_(), tap=record, last_only=True)
 
-    runs, everything = [partial(run, at) for at in path], range(len(problem.graph.sublayers))
-    step = partial(advance, 1 / (len(path) + 1))
-    return _scores(problem, changes, everything, runs, step) / len(path)
+    passes = [Runs(len(part), partial(run, part)) for part in _in_passes(problem, path)]
+    everything, share = range(len(problem.graph.sublayers)), 1 / (len(path) + 1)
+    return _scores(problem, changes, everything, passes, advance, share) / len(path)
 
 
 @torch.no_grad()
@@ -81,40 +83,51 @@ def along_activations(problem: Problem, pairs: Sequence[TokenPair], advance: Adv
     clean, n_sublayers = CleanRun(problem.setup, pairs), len(problem.graph.sublayers)
     batch, steps = clean.batch, problem.steps
 
-    def run(sublayer: int, shift: Tensor, tap: Tap) -> Tensor:
-        layer, _ = entry(sublayer)
-        entering = clean.activations["attention_in"][layer]
+    def run(sublayer: int, fractions: Sequence[float], tap: Tap) -> Tensor:
+        (layer, _), change = entry(sublayer), clean.changes.of(sublayer).sum(0)
+        entering = _stack([clean.activations["attention_in"][layer]] * len(fractions))
+        shift = _stack([(at - 1) * change for at in fractions])
         x, tap = shifted(sublayer, shift.requires_grad_(), entering, tap)
-        return batch.decoder.resume(batch.context, x, layer, tap=tap, last_only=True)
+        context = batch.stacked(len(fractions))
+        return batch.decoder.resume(context, x, layer, tap=tap, last_only=True)
 
     # A run costs as much as the sublayers that are left.
     cost = n_sublayers + (steps - 1) * n_sublayers * (n_sublayers + 1) / 2
     # Every sublayer's last step is the clean run, so one serves them all.
-    unchanged = [partial(run, 0, torch.zeros_like(batch.clean))]
-    step = partial(advance, n_sublayers / cost)
-    scores = _scores(problem, clean.changes, range(n_sublayers), unchanged, step)
-    for sublayer in range(n_sublayers if steps > 1 else 0):
-        change = clean.changes.of(sublayer).sum(0)
-        runs = [partial(run, sublayer, (k / steps - 1) * change) for k in range(1, steps)]
-        step = partial(advance, (n_sublayers - sublayer) / cost)
-        scores += _scores(problem, clean.changes, range(sublayer, sublayer + 1), runs, step)
+    unchanged, everything = [Runs(1, partial(run, 0, [1.0]))], range(n_sublayers)
+    scores = _scores(problem, clean.changes, everything, unchanged, advance, n_sublayers / cost)
+    parts = _in_passes(problem, [k / steps for k in range(1, steps)])
+    for sublayer in range(n_sublayers if parts else 0):
+        passes = [Runs(len(part), partial(run, sublayer, part)) for part in parts]
+        own, share = range(sublayer, sublayer + 1), (n_sublayers - sublayer) / cost
+        scores += _scores(problem, clean.changes, own, passes, advance, share)
     return scores / steps
+
+
+def _in_passes(problem: Problem, path: Sequence[float]) -> list[Sequence[float]]:
+    n = runs_in_a_pass(problem.setup.decoder)
+    return [path[i : i + n] for i in range(0, len(path), n)]
+
+
+def _stack(runs: list[Tensor]) -> Tensor:
+    return torch.stack(runs, dim=1).flatten(0, 1)
 
 
 def _scores(
     problem: Problem,
     changes: Changes,
     sublayers: range,
-    runs: Sequence[Run],
-    after_each: Callable[[], None],
+    passes: Sequence[Runs],
+    advance: Advance,
+    share: float,
 ) -> Tensor:
-    """Of these sublayers' edges or neurons, summed over the runs."""
+    """Of these sublayers' edges or neurons, summed over the runs, each `share` of the work."""
     kind = ReceiverGradients if problem.level == "edge" else SourceGradients
     gradients, earlier = kind(changes.batch, problem.graph), []
-    for run in runs:
+    for runs in passes:
         if gradients.is_full:
             earlier.append(gradients.scores(changes, sublayers))
             gradients = kind(changes.batch, problem.graph)
-        gradients.add_run(run)
-        after_each()
+        gradients.add(runs)
+        advance(runs.n * share)
     return sum(earlier, gradients.scores(changes, sublayers))

@@ -12,13 +12,13 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from steelyard.circuits.engine.batch import Batch
 from steelyard.circuits.engine.clean import CleanRun, entry, shifted
 from steelyard.circuits.engine.constants import centred
 from steelyard.circuits.graph import LOGITS
 from steelyard.circuits.problem import Problem
 from steelyard.core.progress import Advance
 from steelyard.models.decoder import Site, no_tap
-from steelyard.models.packing import Packing
 from steelyard.tasks.tokens import TokenPair
 
 # The rows of the copies that run at once. A GPU needs more to be kept busy.
@@ -54,24 +54,15 @@ def exact(problem: Problem) -> Tensor:
 class _Copies:
     """One pair several times over, as the rows of one batch."""
 
-    def __init__(self, clean: CleanRun, pair: TokenPair, n: int) -> None:
-        own, decoder = clean.batch.context, clean.batch.decoder
-        start = len(pair.clean) - own.packing.n_rows
-        packing = Packing.of([pair.clean] * n, decoder.device, [start] * n)
-        self.n, self.context = n, decoder.context(packing, own.past)  # the cache broadcasts
-        width = packing.grid.shape[1]
-        self.copy = packing.cells // width  # [rows]: which copy each row belongs to
-        self.row = own.packing.grid[0, packing.cells % width]  # [rows]: and which row of the pair
+    def __init__(self, batch: Batch, n: int) -> None:
+        self.n, self.context = n, batch.stacked(n)
+        rows = torch.arange(batch.n_rows * n, device=batch.decoder.device)
+        self.copy, self.row = rows % n, rows // n  # of each row, and its row in the pair
 
 
 class _Ablations:
     def __init__(self, problem: Problem, pair: TokenPair, advance: Advance) -> None:
-        self.graph, self.level, self.pair, self.advance = (
-            problem.graph,
-            problem.level,
-            pair,
-            advance,
-        )
+        self.graph, self.level, self.advance = problem.graph, problem.level, advance
         self.clean = CleanRun(problem.setup, [pair], _SITES)
         self.batch, self.decoder = self.clean.batch, problem.setup.decoder
         self.full = self.batch.metric(self.clean.residual)
@@ -118,7 +109,7 @@ class _Ablations:
             -(-rows // self.batch.n_rows)
         ):
             if copies is None or copies.n != len(numbers):
-                copies = _Copies(self.clean, self.pair, len(numbers))
+                copies = _Copies(self.batch, len(numbers))
             yield copies, numbers
 
     def _into_heads(
