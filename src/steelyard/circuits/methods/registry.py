@@ -1,6 +1,7 @@
 """The methods by name, and what each can do."""
 
 import importlib
+import inspect
 import runpy
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -120,6 +121,7 @@ METHODS = {
     )
 }
 _ALIASES = {
+    "exact-patching": "exact",
     "ifr": "information-flow-routes",
     "eap-ig": "eap-ig-inputs",
     "eap-ig-act": "eap-ig-activations",
@@ -133,14 +135,26 @@ def choose_method(method: str | Method | Scorer) -> Method:
         return method
     if callable(method):
         name = getattr(method, "__name__", type(method).__name__)
-        return Method(name, name, method, steps=5)
+        return _own(name, name, method)
+    if not isinstance(method, str):
+        raise SteelyardError(f"A method is a name or a function, not {type(method).__name__}.")
+    if method.endswith(".py"):
+        raise SteelyardError(f"Name the function too, as in {method}:my_method.")
     if ":" not in method:
         return METHODS[choose("method", method, METHODS, _ALIASES)]
     place, _, name = method.rpartition(":")
     function = _names_in(place).get(name)
     if not callable(function):
         raise SteelyardError(f"{place} has no function {quote(name)}.")
-    return Method(method, name, function, steps=5)
+    return _own(method, name, function)
+
+
+def _own(name: str, label: str, function: Scorer) -> Method:
+    try:
+        inspect.signature(function).bind(None)
+    except (TypeError, ValueError):
+        raise SteelyardError(f"The method {label} should take one argument, a Problem.") from None
+    return Method(name, label, function, steps=5)
 
 
 def _names_in(place: str) -> dict[str, object]:
