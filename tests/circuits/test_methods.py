@@ -8,7 +8,7 @@ import torch
 
 from steelyard import SteelyardError
 from steelyard.circuits import Circuit, Graph, discover, evaluate, load_circuit
-from steelyard.circuits.methods import ugs
+from steelyard.circuits.methods import mask, ugs
 from tests.support import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model cannot do this task")
@@ -21,6 +21,14 @@ def test_a_mask_beats_its_starting_point_on_either_objective(llama):
     assert evaluate(llama, pairs, cpr).scores["cpr"].value > 1.05 * start.scores["cpr"].value
     assert evaluate(llama, pairs, cmd).scores["cmd"].value < 0.95 * start.scores["cmd"].value
     assert cmd.scores.min() >= 0  # so that magnitude ranks as the sign does
+
+
+def test_a_soft_cut_spends_its_budget_whatever_the_scores_do():
+    scores = torch.randn(300, generator=torch.Generator().manual_seed(0)).mul(4).requires_grad_()
+    kept = mask.keep_best(scores, torch.tensor([1.0, 30, 299]), mask.RECIPES["cpr"])
+    assert kept.sum(1).tolist() == pytest.approx([1, 30, 299], abs=0.01)
+    assert torch.autograd.grad(kept.sum(), scores, retain_graph=True)[0].abs().max() < 1e-4
+    assert torch.autograd.grad(kept[:, ::2].sum(), scores)[0][::2].min() > 0
 
 
 def test_ugs_keeps_the_edges_that_keep_the_models_answers(llama):
@@ -37,9 +45,9 @@ def test_ugs_keeps_the_edges_that_keep_the_models_answers(llama):
 
 def test_ugs_samples_are_binary_outside_a_window_in_which_their_slope_is_one():
     kept = torch.full((4,), 0.6, requires_grad=True)  # the window is 0.48 to 0.72
-    mask = ugs.sample(kept, torch.tensor([0.47, 0.54, 0.66, 0.73]))
-    assert mask.tolist() == pytest.approx([1, 0.75, 0.25, 0])
-    assert torch.autograd.grad(mask.sum(), kept)[0].tolist() == [0, 1, 1, 0]
+    sample = ugs.sample(kept, torch.tensor([0.47, 0.54, 0.66, 0.73]))
+    assert sample.tolist() == pytest.approx([1, 0.75, 0.25, 0])
+    assert torch.autograd.grad(sample.sum(), kept)[0].tolist() == [0, 1, 1, 0]
 
 
 @pytest.mark.parametrize("method", ["mask", "ugs"])

@@ -5,6 +5,7 @@ of the objective back to the edges near the cut. One set of scores under random 
 idea. Here training starts from integrated gradients, and small budgets get their share of it.
 """
 
+import random
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,7 +19,7 @@ from steelyard.circuits.problem import Problem
 
 STEPS = 400
 
-_PAIRS = 8
+_PAIRS, _STARTING_PAIRS = 8, 100
 # Shares of the edges. Budgets are log-uniform between these two, and uniform above.
 _SMALLEST, _MIDDLE = 0.0007, 0.05
 # An error below this share of the ablation's whole effect is squared, and a larger one is not.
@@ -34,6 +35,8 @@ class Recipe:
     """Of the sigmoid at the cut."""
     binary: bool
     """Whether the model sees only zeros and ones, and the sigmoid gives just the gradient."""
+    dropout: float
+    """The share of the kept edges that each run loses, against overfitting."""
     small: float
     """The share of the budgets that lie below the middle."""
     largest: float
@@ -41,17 +44,16 @@ class Recipe:
 
 RECIPES = {
     # The edges that overshoot most are not those that attribution finds, so scores must move far.
-    "cpr": Recipe(trust=0.1, rate=0.4, width=0.5, binary=False, small=0.25, largest=1.0),
+    "cpr": Recipe(0.1, rate=0.25, width=0.5, binary=False, dropout=0.04, small=0.25, largest=1.0),
     # Attribution is nearly right already, and a soft mask would err by more than is left to gain.
-    "cmd": Recipe(trust=1.0, rate=0.03, width=0.4, binary=True, small=0.5, largest=0.6),
+    "cmd": Recipe(1.0, rate=0.03, width=0.4, binary=True, dropout=0.0, small=0.5, largest=0.6),
 }
 
 
 def mask(problem: Problem) -> Tensor:
     real = problem.graph.real.to(problem.setup.decoder.device)
     recipe, is_cmd = RECIPES[problem.objective or "cpr"], problem.objective == "cmd"
-    attribute = eap_ig_inputs if problem.setup.constants is None else eap_ig_activations
-    start = attribute(replace(problem, steps=5)).to(real.device)[real]
+    start = _attribution(problem).to(real.device)[real]
     ranks = (start.abs() if is_cmd else start).argsort(descending=True, stable=True).argsort() + 1
     scores = (-recipe.trust * ranks.log()).requires_grad_()
     adam = torch.optim.Adam([scores], betas=(0.9, 0.99))
@@ -60,12 +62,22 @@ def mask(problem: Problem) -> Tensor:
         adam.param_groups[0]["lr"] = recipe.rate * min(1, 2 * (1 - step / problem.steps))
         shares = draw_shares(recipe, masked.n_pairs, generator).to(real.device)
         kept = keep_best(scores, (shares * len(scores)).clamp(1, len(scores) - 1), recipe)
+        lost = torch.rand(kept.shape, generator=generator) < recipe.dropout
+        kept = kept - kept.detach() * lost.to(real.device)
         metric = masked(kept.new_zeros(len(kept), *real.shape).masked_scatter(real, kept))
         (_distance(metric, masked) if is_cmd else -metric.mean()).backward()
 
     train(problem, adam, _PAIRS, backward)
     learned = scores.detach() - scores.detach().min()  # so that magnitude ranks as the sign does
     return learned.new_zeros(real.shape).masked_scatter(real, learned)
+
+
+def _attribution(problem: Problem) -> Tensor:
+    """From a sample of the pairs, so that the time does not grow with their number."""
+    pairs = sorted(problem.pairs)
+    sample = random.Random(problem.seed).sample(pairs, min(len(pairs), _STARTING_PAIRS))
+    attribute = eap_ig_inputs if problem.setup.constants is None else eap_ig_activations
+    return attribute(replace(problem, pairs=sample, steps=5))
 
 
 def draw_shares(recipe: Recipe, n: int, generator: torch.Generator) -> Tensor:
