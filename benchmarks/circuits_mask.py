@@ -20,9 +20,8 @@ def main() -> None:
     model = steelyard.load_model("openai-community/gpt2")
     train = tasks.load("ioi", args.data, split="train", limit=100)
     held_out = tasks.load("ioi", "starter", split=args.split, limit=128)
-    print(
-        "| Score | Method | Seconds | Value | Faithfulness from 0.1% to 50% |\n|---|---|---|---|---|"
-    )
+    print("| Score | Method | Seconds | Value | Faithfulness from 0.1% to 50% |")
+    print("|---|---|---|---|---|")
     for method, objective in (("eap-ig-inputs", None), ("mask", "cpr"), ("mask", "cmd")):
         start = time.perf_counter()
         circuit = circuits.discover(

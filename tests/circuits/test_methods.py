@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from steelyard import SteelyardError
-from steelyard.circuits import Circuit, Graph, discover, evaluate, load_circuit
+from steelyard import SteelyardError, tasks
+from steelyard.circuits import Circuit, Graph, compare, discover, evaluate, load_circuit
 from steelyard.circuits.methods import mask, ugs
 from tests.support import tiny
 
@@ -16,11 +16,18 @@ pytestmark = pytest.mark.filterwarnings("ignore:The model cannot do this task")
 
 def test_a_mask_beats_its_starting_point_on_either_objective(llama):
     pairs = tiny.task(llama, 24)
-    start = evaluate(llama, pairs, discover(llama, pairs))
     cpr, cmd = (discover(llama, pairs, "mask", objective=o, steps=150) for o in ("cpr", "cmd"))
-    assert evaluate(llama, pairs, cpr).scores["cpr"].value > 1.05 * start.scores["cpr"].value
-    assert evaluate(llama, pairs, cmd).scores["cmd"].value < 0.95 * start.scores["cmd"].value
+    found = compare({"start": discover(llama, pairs), "cpr": cpr, "cmd": cmd}, llama, pairs).scores
+    assert found["cpr - start/cpr"].low > 0
+    assert found["cmd - start/cmd"].high < 0
     assert cmd.scores.min() >= 0  # so that magnitude ranks as the sign does
+
+
+def test_a_few_steps_on_gpt2_double_the_cpr_on_templates_and_names_it_never_saw(gpt2):
+    train, unseen = (tasks.load("ioi", "starter", split=s, limit=8) for s in ("train", "test"))
+    found = discover(gpt2, train), discover(gpt2, train, "mask", steps=20)
+    start, learned = (evaluate(gpt2, unseen, circuit).scores["cpr"].value for circuit in found)
+    assert learned > 2 * start > 2
 
 
 def test_a_soft_cut_spends_its_budget_whatever_the_scores_do():
