@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The model cannot do this task")
 
 def test_a_mask_beats_its_starting_point_on_either_objective(llama):
     pairs = tiny.task(llama, 24)
-    cpr, cmd = (discover(llama, pairs, "mask", objective=o, steps=150) for o in ("cpr", "cmd"))
+    cpr, cmd = (discover(llama, pairs, "mask", objective=o) for o in ("cpr", "cmd"))
     found = compare({"start": discover(llama, pairs), "cpr": cpr, "cmd": cmd}, llama, pairs).scores
     assert found["cpr - start/cpr"].low > 0
     assert found["cmd - start/cmd"].high < 0

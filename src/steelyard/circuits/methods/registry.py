@@ -4,6 +4,7 @@ import importlib
 import inspect
 import runpy
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -151,8 +152,9 @@ def choose_method(method: str | Method | Scorer) -> Method:
 
 def _own(name: str, label: str, function: Scorer) -> Method:
     try:
-        inspect.signature(function).bind(None)
-    except (TypeError, ValueError):
+        with suppress(ValueError):  # a compiled function may not tell its signature
+            inspect.signature(function).bind(None)
+    except TypeError:
         raise SteelyardError(f"The method {label} should take one argument, a Problem.") from None
     return Method(name, label, function, steps=5)
 
