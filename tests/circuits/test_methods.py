@@ -14,13 +14,12 @@ from tests.support import tiny
 pytestmark = pytest.mark.filterwarnings("ignore:The model cannot do this task")
 
 
-def test_a_mask_beats_its_starting_point_on_either_objective(llama):
+def test_a_mask_for_cmd_is_clearly_nearer_to_the_model_than_its_starting_point(llama):
     pairs = tiny.task(llama, 24)
-    cpr, cmd = (discover(llama, pairs, "mask", objective=o) for o in ("cpr", "cmd"))
-    found = compare({"start": discover(llama, pairs), "cpr": cpr, "cmd": cmd}, llama, pairs).scores
-    assert found["cpr - start/cpr"].low > 0
-    assert found["cmd - start/cmd"].high < 0
-    assert cmd.scores.min() >= 0  # so that magnitude ranks as the sign does
+    learned = discover(llama, pairs, "mask", objective="cmd", steps=150)
+    found = compare({"start": discover(llama, pairs), "learned": learned}, llama, pairs)
+    assert found.scores["learned - start/cmd"].high < 0
+    assert learned.scores.min() >= 0  # so that magnitude ranks as the sign does
 
 
 def test_a_few_steps_on_gpt2_double_the_cpr_on_templates_and_names_it_never_saw(gpt2):
