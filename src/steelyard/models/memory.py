@@ -29,14 +29,14 @@ def batch_budget(model: Model) -> int:
     """Bytes for the activations of one batch: half of what is free.
 
     Main memory is shared with the user's other work and larger batches gain little there, so off
-    CUDA the budget also stops at 1.75 times the size of the weights.
+    CUDA the budget also stops at one and a half times the size of the weights.
     """
     device = model.decoder.device
     if device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(device)
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return (free + reusable) // 2
-    return min(available_memory() // 2, max(model.decoder.n_bytes * 7 // 4, _LEAST_CPU_CAP))
+    return min(available_memory() // 2, max(model.decoder.n_bytes * 3 // 2, _LEAST_CPU_CAP))
 
 
 def available_memory() -> int:

@@ -23,7 +23,7 @@ def runs_in_a_pass(decoder: Decoder) -> int:
     A CPU's batches are small, and its products are faster with more rows. A post-norm needs each
     run's gradient apart.
     """
-    return 3 if decoder.device.type == "cpu" and not decoder.has_post_norms else 1
+    return 2 if decoder.device.type == "cpu" and not decoder.has_post_norms else 1
 
 
 def circuits_at_once(decoder: Decoder) -> int:
