@@ -12,7 +12,7 @@ from steelyard.models.workers import n_workers
 from steelyard.tasks.tokens import TokenPair
 
 # With this many rows under way, a CPU's matrix products are near their full rate.
-CPU_ROWS = 384
+CPU_ROWS = 340
 # Roughly how many passes run a token that follows the prefix; a prefix token gets one.
 _PASSES = 15
 
