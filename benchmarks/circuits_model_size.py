@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 import torch
 import transformers
+from circuits_speed import in_turns
 
 import steelyard
 from steelyard import circuits
@@ -145,14 +146,7 @@ def main() -> None:
     extra = {name: peak_bytes(job, device) - at_rest for name, job in jobs.items()}
     unit_extra = peak_bytes(unit, device) - at_rest
 
-    units = [seconds(unit, device)]
-    times: dict[str, list[float]] = {name: [] for name in jobs}
-    ratios: dict[str, list[float]] = {name: [] for name in jobs}
-    for _ in range(args.rounds):
-        for name, job in jobs.items():
-            times[name].append(seconds(job, device))
-            units.append(seconds(unit, device))
-            ratios[name].append(times[name][-1] / statistics.mean(units[-2:]))
+    units, times, ratios = in_turns(jobs, unit, args.rounds, partial(seconds, device=device))
 
     weights = sum(parameter.nbytes for parameter in module.parameters())
     print(f"torch {torch.__version__}, transformers {transformers.__version__}")

@@ -35,6 +35,24 @@ def seconds(job: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def in_turns(
+    timed: dict[str, Callable[[], Any]],
+    unit: Callable[[], object],
+    rounds: int,
+    clock: Callable[[Callable[[], object]], float] = seconds,
+) -> tuple[list[float], dict[str, list[float]], dict[str, list[float]]]:
+    """The unit's seconds, each job's, and each job's ratios to the units on either side of it."""
+    units = [clock(unit)]
+    times: dict[str, list[float]] = {name: [] for name in timed}
+    ratios: dict[str, list[float]] = {name: [] for name in timed}
+    for _ in range(rounds):
+        for name, job in timed.items():
+            times[name].append(clock(job))
+            units.append(clock(unit))
+            ratios[name].append(times[name][-1] / statistics.mean(units[-2:]))
+    return units, times, ratios
+
+
 def arguments(description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default="openai-community/gpt2")
@@ -69,14 +87,7 @@ def main() -> None:
     unit = plain_pass(args.model, [str(pair.clean) for pair in pairs])
     unit()  # the first call pays for loading and for starting threads
 
-    units = [seconds(unit)]
-    times: dict[str, list[float]] = {name: [] for name in timed}
-    ratios: dict[str, list[float]] = {name: [] for name in timed}
-    for _ in range(args.rounds):
-        for name, job in timed.items():
-            times[name].append(seconds(job))
-            units.append(seconds(unit))
-            ratios[name].append(times[name][-1] / statistics.mean(units[-2:]))
+    units, times, ratios = in_turns(timed, unit, args.rounds)
 
     print(f"torch {torch.__version__}, transformers {transformers.__version__}")
     print(f"{torch.get_num_threads()} threads, {len(pairs)} pairs, {args.rounds} rounds")
