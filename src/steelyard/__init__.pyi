@@ -1,8 +1,13 @@
+from . import agreement as agreement
 from . import app as app
+from . import bat as bat
+from . import causal as causal
 from . import circuits as circuits
 from . import cli as cli
 from . import core as core
+from . import humanlike as humanlike
 from . import models as models
+from . import robustness as robustness
 from . import tasks as tasks
 from .core.errors import SteelyardError as SteelyardError
 from .core.errors import SteelyardWarning as SteelyardWarning

@@ -1,21 +1,25 @@
 """Everything that Steelyard can download, and which of it is on this machine."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from steelyard.core.downloads import DATA_VARIABLE, RemoteFile, WebFile, data_folder, locate, store
+from steelyard.agreement import downloads as agreement
+from steelyard.causal import downloads as causal
+from steelyard.core.downloads import (
+    DATA_VARIABLE,
+    Dataset,
+    RemoteFile,
+    WebFile,
+    data_folder,
+    locate,
+    store,
+)
 from steelyard.core.errors import choose
 from steelyard.core.result import Provenance, Result
 from steelyard.core.view import Grid, View
+from steelyard.humanlike import downloads as humanlike
+from steelyard.robustness import downloads as robustness
 from steelyard.tasks.loading import TASK_ALIASES, TASKS
-
-
-@dataclass(frozen=True)
-class Dataset:
-    files: Sequence[RemoteFile]
-    credit: str
-
 
 _EXAMPLE_CIRCUIT = WebFile(
     "circuits/ioi-eap-ig.json",
@@ -31,6 +35,10 @@ DATASETS = {
         if task.official
     },
     "example-circuit": Dataset([_EXAMPLE_CIRCUIT], "MIB-circuit-track, Apache-2.0 licence"),
+    **causal.DATASETS,
+    **robustness.DATASETS,
+    **humanlike.DATASETS,
+    **agreement.DATASETS,
 }
 
 

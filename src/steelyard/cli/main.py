@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 import steelyard
-from steelyard.cli import circuits, data
+from steelyard.cli import agreement, causal, circuits, data, humanlike, robustness
 from steelyard.cli import options as o
 from steelyard.cli.messages import plain_messages
 from steelyard.core import defaults
@@ -16,6 +16,10 @@ from steelyard.core.progress import note
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(circuits.app, name="circuits")
+app.add_typer(causal.app, name="causal")
+app.add_typer(robustness.app, name="robustness")
+app.add_typer(humanlike.app, name="humanlike")
+app.add_typer(agreement.app, name="agreement")
 app.add_typer(data.app, name="data")
 
 

@@ -93,7 +93,7 @@ Metric = Annotated[str, Option("--metric", help="logit-difference, probability-d
 Seed = Annotated[int, Option("--seed", min=0, max=2**63 - 1, help="For everything random.")]
 Protocol = Annotated[
     str,
-    Option("--protocol", help="corrected or upstream. In this track the scores are the same."),
+    Option("--protocol", help="corrected, or upstream for the published definitions."),
 ]
 
 Json = Annotated[

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -96,6 +96,14 @@ class WebFile:
             return False
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest() == self.sha256
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """What `steelyard data` lists and fetches under one name."""
+
+    files: Sequence[RemoteFile]
+    credit: str
 
 
 def data_folder() -> Path | None:

@@ -1,0 +1,1 @@
+"""BenchBench's Python interface, on top of `steelyard.agreement`."""

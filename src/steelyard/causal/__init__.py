@@ -1,0 +1,5 @@
+"""Where does the model hold a variable? (MIB's causal variable track)"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
