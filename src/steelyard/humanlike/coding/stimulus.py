@@ -1,11 +1,10 @@
 """One cell of an experiment, and the fields that its prompt and its coder read."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.rows import is_blank
+from steelyard.core.rows import column_key, is_blank
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,9 @@ class Fields:
                 f"not {quote(stimulus)}."
             )
         self.experiment = experiment
-        self._values = {_key(name): value for name, value in given.items() if _is_used(value)}
+        self._values = {
+            column_key(str(name)): value for name, value in given.items() if _is_used(value)
+        }
 
     def get(self, name: str) -> str:
         """A field as text; empty if it is absent."""
@@ -87,17 +88,13 @@ class Fields:
         )
 
     def _find(self, name: str) -> object | None:
-        columns = (_key(name), *_UPSTREAM_COLUMNS.get(self.experiment, {}).get(name, ()))
+        columns = (column_key(name), *_UPSTREAM_COLUMNS.get(self.experiment, {}).get(name, ()))
         return next((self._values[key] for key in columns if key in self._values), None)
 
 
 def stem(fragment: str) -> str:
     """A fragment without the dots or the blank that mark where it breaks off."""
     return fragment.strip().rstrip("._\u2026 ")
-
-
-def _key(name: object) -> str:
-    return re.sub(r"[\s_-]", "", str(name).casefold())
 
 
 def _is_used(value: object) -> bool:

@@ -90,6 +90,7 @@ QUIZ = Wording(
 )
 INFERENCE = Wording(
     "Read the passage below and answer the question about it.\n\n"
-    'Reply with "{first}", "{second}" or "Don\'t know" only.\n\nThe passage:\n{passage}\n{question}',
+    'Reply with "{first}", "{second}" or "Don\'t know" only.\n\n'
+    "The passage:\n{passage}\n{question}",
     "{passage}\nQuestion: {question} {first}, {second} or Don't know?\nAnswer:",
 )
