@@ -1,0 +1,93 @@
+"""How options are labelled, and whether a piece of text begins with one label."""
+
+import re
+import string
+from typing import Literal
+
+LabelStyle = Literal["letter", "numeral", "roman"]
+
+LETTERS = string.ascii_uppercase
+LABELS: dict[LabelStyle, tuple[str, ...]] = {
+    "letter": tuple(LETTERS),
+    "numeral": tuple(str(number) for number in range(1, len(LETTERS) + 1)),
+    "roman": ("I", "II", "III", "IV", "V", "VI", "VII", "VIII", "IX", "X"),
+}
+
+# Words that can follow a label, and cannot follow the article "a" or the pronoun "I".
+_AFTER_A_LABEL = re.compile(
+    r" (?:because|since|as|which|and|or|but|is|the|a|an|for|with|in|on|at|by|from|if|so|given|"
+    r"based|due|according|here|then|therefore|though|although|however|where|when|while|whereas|"
+    r"not|rather|instead|after|that|this|it|to|of|only|too|again|overall|considering|assuming|"
+    r"meaning|corresponding|representing)\b(?!-)",
+    re.IGNORECASE,
+)
+# As in H2O, C++, D-glucose, I'm, e.g., F = ma, 3.5 and 1/2.
+_PART_OF_SOMETHING = re.compile(
+    r"[A-Za-z0-9+#^%]|-[A-Za-z]{2}|'[a-z]|\.[a-z]\.|\. coli\b| ?[=+^] ?[A-Za-z]|\([a-z]\)"
+)
+_PART_OF_A_NUMBER = re.compile(r"[.,/:]\d| ?[-+*/=] ?\d")
+_HEDGE = r"(?:(?:maybe|perhaps|possibly|also|even|option|choice) ){0,2}"
+
+
+def label_style(options_format: str) -> LabelStyle:
+    """The labels that a template's `options_format` shows to the model."""
+    if "{roman_numeral" in options_format:
+        return "roman"
+    return "numeral" if "{numeral" in options_format else "letter"
+
+
+class Labels:
+    """The labels of one question. Text must have been through `markup.plain`."""
+
+    def __init__(self, style: LabelStyle, count: int) -> None:
+        # A model that is shown numerals may still be asked for, and give, a letter.
+        self._letters = dict(zip(LETTERS[:count], LETTERS, strict=False))
+        self._letters |= dict(zip(LABELS[style][:count], LETTERS, strict=False))
+        own = {"letter": "", "numeral": r"\d\d?|", "roman": "[IVX]{2,4}|"}[style]
+        self.pattern = f"(?:{own}[A-Za-z])"
+        self._first = re.compile(rf"(\( ?)?({self.pattern})( ?\))?")
+        self._joined = re.compile(
+            rf"(?:,? \(?(?P<either>or|and/or) |,? and | ?[,/&] ?| to | through |-){_HEDGE}"
+        )
+        self._later = re.compile(rf"[^.\n]{{0,80}}? or {_HEDGE}\(({self.pattern})\)")
+
+    def letter(self, label: str) -> str | None:
+        return self._letters.get(label.upper())
+
+    def at(self, text: str, start: int = 0) -> tuple[str, int] | None:
+        """The letter of the label that begins at `start`, and where it ends."""
+        found = self._first.match(text, start)
+        if found is None or (letter := self.letter(found[2])) is None:
+            return None
+        label, end = found[2], found.end()
+        if found[3]:
+            return letter, end
+        if _PART_OF_SOMETHING.match(text, end):
+            return None
+        if label.isdigit() and _PART_OF_A_NUMBER.match(text, end):
+            return None
+        could_be_a_word = label in ("A", "I") or not label.isupper()
+        goes_on = text[end : end + 1] == " " and text[end + 1 : end + 2].isalnum()
+        if could_be_a_word and goes_on and not _AFTER_A_LABEL.match(text, end):
+            return None
+        return letter, end
+
+    def alone(self, text: str, start: int = 0) -> str | None:
+        """As `at`, unless the label is one of several, as in "A or B", or only a question."""
+        found = self.at(text, start)
+        if found is None:
+            return None
+        letter, end = found
+        return None if text[end : end + 1] == "?" or self._joins(text, end, letter) else letter
+
+    def _joins(self, text: str, end: int, letter: str) -> bool:
+        if joint := self._joined.match(text, end):
+            if re.match(r"(?:II|III|IV)\b", text[joint.end() :]):
+                return True
+            other = self.at(text, joint.end())
+            if other and other[0] != letter:
+                # "B, and A is wrong" goes on to a new clause.
+                clause = re.match(r" (?:is|was|does|has|can|would)", text[other[1] :])
+                return bool(joint["either"]) or not clause
+        later = self._later.match(text, end)
+        return later is not None and self.letter(later[1]) not in (None, letter)

@@ -1,0 +1,6 @@
+"""Generated questions and templates of our own, with which SCORE runs without a download."""
+
+from steelyard.robustness.starter.prompts import templates
+from steelyard.robustness.starter.rows import questions
+
+__all__ = ["questions", "templates"]
