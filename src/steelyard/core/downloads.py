@@ -2,10 +2,13 @@
 
 import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+
+from platformdirs import user_cache_path
 
 from steelyard.core.errors import DownloadError, SteelyardError, first_line
 from steelyard.core.files import as_path, write_atomically
@@ -78,11 +81,11 @@ class WebFile:
     sha256: str
 
     def matches(self, folder: Path) -> Iterator[Path]:
-        return filter(self._is_copy, folder.rglob(Path(self.name).name))
+        return filter(self.is_copy, folder.rglob(Path(self.name).name))
 
     def cached(self) -> Path | None:
         path = _web_cache() / self.name
-        return path if self._is_copy(path) else None
+        return path if self.is_copy(path) else None
 
     def download(self) -> Path:
         import pooch
@@ -91,7 +94,7 @@ class WebFile:
         pooch.retrieve(self.url, f"sha256:{self.sha256}", fname=path.name, path=path.parent)
         return path
 
-    def _is_copy(self, path: Path) -> bool:
+    def is_copy(self, path: Path) -> bool:
         if not path.is_file():
             return False
         with path.open("rb") as file:
@@ -118,8 +121,26 @@ def locate(file: RemoteFile) -> Path | None:
 
 def fetch(file: RemoteFile, instead: str = "run on the built-in items with --data starter") -> Path:
     """A local copy, downloaded if there is none. A failure advises the user to do `instead`."""
-    if path := locate(file):
-        return path
+    return locate(file) or _download(file, instead)
+
+
+def fetch_all(files: Sequence[WebFile], instead: str) -> list[Path]:
+    """As `fetch` for each, with at most one walk of the data folder."""
+    folder = data_folder()
+    found = {file: folder / file.name for file in files} if folder else {}
+    found = {file: path for file, path in found.items() if file.is_copy(path)}
+    if folder and len(found) < len(files):
+        wanted = defaultdict(list)
+        for file in set(files) - set(found):
+            wanted[Path(file.name).name].append(file)
+        for parent, _, names in os.walk(folder):
+            for name in wanted.keys() & names:
+                path = Path(parent, name)
+                found |= {file: path for file in wanted[name] if file.is_copy(path)}
+    return [found.get(file) or file.cached() or _download(file, instead) for file in files]
+
+
+def _download(file: RemoteFile, instead: str) -> Path:
     try:
         return file.download()
     except Exception as error:  # the HTTP clients share no base class
@@ -166,6 +187,4 @@ def _in_data_folder(file: RemoteFile) -> Path | None:
 
 
 def _web_cache() -> Path:
-    import pooch
-
-    return Path(pooch.os_cache("steelyard"))
+    return user_cache_path("steelyard")

@@ -1,4 +1,4 @@
-"""The one reader of users' tables: delimited text, JSON, JSON Lines and Parquet."""
+"""The one reader of users' tables: delimited text, Excel, JSON, JSON Lines and Parquet."""
 
 import csv
 import io
@@ -11,15 +11,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from steelyard.core.csv_export import unprotect
 from steelyard.core.errors import SteelyardError, first_line, quote
 from steelyard.core.files import FALLBACK_ENCODING, StrPath, as_path, decode, read_bytes
 from steelyard.core.rows import Row, column_key, is_blank
+from steelyard.core.workbooks import Sheet, is_archive, read_workbook
 
 MAX_MB = 256
 MAX_ROWS = 1_000_000
 MAX_TITLE_ROWS = 50
 SEPARATORS = ",\t;|"
-SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet")
+SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".xlsx")
 
 Columns = Mapping[str, Sequence[str]]
 """The columns that a table must have, each with its other accepted names."""
@@ -42,11 +44,11 @@ def read_table(path: StrPath, columns: Columns) -> Table:
     """
     file = as_path(path)
     data = read_bytes(file, limit_mb=MAX_MB)
-    notes = []
+    notes: list[str] = []
     if data.startswith(b"PAR1"):
         records = _parquet_records(data, file)
-    elif data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise SteelyardError(f"{file} is a workbook or an archive. Save it as CSV or JSON Lines.")
+    elif is_archive(data):
+        records = _workbook_records(read_workbook(data, file), file, columns, notes)
     else:
         text, encoding = decode(data, file)
         if fenced := re.fullmatch(r"\s*```\w*(.*)```\s*", text, re.DOTALL):  # pasted from Markdown
@@ -159,7 +161,24 @@ def _delimited_records(text: str, file: Path, columns: Columns, header: _Header 
                 f"{file}, {first_of.get(True, place)}: there are more cells than the header has "
                 f"names. Put quotation marks around text that holds {header.separator!r}."
             )
-        yield place, {key: cells[i] for key, i in named.items() if i < len(cells)}
+        yield place, {key: unprotect(cells[i]) for key, i in named.items() if i < len(cells)}
+
+
+def _workbook_records(
+    sheets: Sequence[Sheet], file: Path, columns: Columns, notes: list[str]
+) -> _Records:
+    """The rows of the first sheet that has the header."""
+    tops = [(sheet, *line) for sheet in sheets for line in sheet.lines[: MAX_TITLE_ROWS + 1]]
+    sheet, start, names = min(tops, key=lambda top: len(_missing(top[2], columns)))
+    if _missing(names, columns):
+        raise _missing_columns(file, names, columns)
+    if others := [quote(other.name) for other in sheets if other is not sheet]:
+        notes.append(f"Read {sheet.where}, and not {', '.join(others)}.")
+    named = _named(names, sheet.place(start))
+    for number, cells in sheet.lines:
+        if number > start and cells != names:
+            record = {key: cells[i] if i < len(cells) else "" for key, i in named.items()}
+            yield f"sheet {quote(sheet.name)}, row {number}", record
 
 
 def _named(names: Sequence[str], where: str) -> dict[str, int]:

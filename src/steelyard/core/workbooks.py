@@ -1,0 +1,126 @@
+"""An Excel workbook as sheets of text, so that it reads as its CSV export would."""
+
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import datetime, time
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from steelyard.core.errors import SteelyardError, first_line, quote
+
+MAX_CELLS = 10_000_000
+MAX_UNPACKED_MB = 512
+
+Line = tuple[int, tuple[str, ...]]
+"""A row's number in its file, from 1, and its cells."""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Rows of text in which no header has been looked for yet. Blank rows are left out."""
+
+    where: str
+    """The file, and the sheet of a workbook, for messages."""
+    lines: list[Line]
+    unit: str = "line"
+    """Or `row`: what the numbers count."""
+    name: str = ""
+
+    def place(self, number: int) -> str:
+        return f"{self.where}, {self.unit} {number}"
+
+
+def is_archive(data: bytes) -> bool:
+    return data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b"))
+
+
+def filled(lines: Iterator[Line], where: str) -> list[Line]:
+    """The lines that are not blank, within the limit."""
+    kept, cells = [], 0
+    for line in lines:
+        cells += len(line[1])
+        if cells > MAX_CELLS:
+            raise SteelyardError(f"{where} has more than the limit of {MAX_CELLS:,} cells.")
+        if any(map(str.strip, line[1])):
+            kept.append(line)
+    return kept
+
+
+def read_workbook(data: bytes, file: Path) -> list[Sheet]:
+    """The visible sheets that hold something."""
+    _check_archive(data, file)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about styles and extensions, which we do not read
+            sheets = [sheet for sheet in _sheets(data, file) if sheet.lines]
+    except SteelyardError:
+        raise
+    except Exception as error:  # openpyxl passes on whatever its parsers raise
+        raise SteelyardError(f"{file} is not a whole workbook: {first_line(error)}") from error
+    if not sheets:
+        raise SteelyardError(f"{file} is empty.")
+    return sheets
+
+
+def _check_archive(data: bytes, file: Path) -> None:
+    try:
+        members = zipfile.ZipFile(io.BytesIO(data)).infolist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        members = []
+    if not any(member.filename.endswith("workbook.xml") for member in members):
+        raise SteelyardError(
+            f"{file} is an archive, or a workbook that is damaged, locked or not .xlsx. "
+            "Save the table as .xlsx or CSV."
+        )
+    if sum(member.file_size for member in members) > MAX_UNPACKED_MB * 2**20:
+        raise SteelyardError(f"{file} unpacks to more than the limit of {MAX_UNPACKED_MB} MB.")
+
+
+def _sheets(data: bytes, file: Path) -> Iterator[Sheet]:
+    from openpyxl import load_workbook
+
+    with (
+        closing(load_workbook(io.BytesIO(data), read_only=True)) as written,
+        closing(load_workbook(io.BytesIO(data), read_only=True, data_only=True)) as computed,
+    ):
+        for sheet in written.worksheets:
+            if sheet.sheet_state == "visible":
+                where = f"{file}, sheet {quote(sheet.title)}"
+                lines = filled(_lines(sheet, computed[sheet.title]), where)
+                yield Sheet(where, lines, "row", sheet.title)
+
+
+def _lines(written: Any, computed: Any) -> Iterator[Line]:
+    # Some programs state a wrong size, and rows past it would be lost.
+    written.reset_dimensions()
+    computed.reset_dimensions()
+    results = enumerate(computed.iter_rows(), 1)  # parsed only as far as there are formulas
+    for number, cells in enumerate(written.iter_rows(), 1):
+        if any(cell.data_type == "f" for cell in cells):
+            values = next(row for at, row in results if at == number)
+            # A formula that no spreadsheet has computed stays as written, not blank.
+            cells = [
+                cell if value.value is None and value.data_type == "n" else value
+                for cell, value in zip(cells, values, strict=True)
+            ]
+        yield number, tuple(map(_text, cells))
+
+
+def _text(cell: Any) -> str:
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, datetime) and value.time() == time():
+        return value.date().isoformat()
+    if type(value) not in (int, float):
+        return str(value)
+    # A per cent sign in quotation marks or after a backslash is only decoration.
+    if "%" in cell.number_format and "%" in re.sub(r'"[^"]*"|\\.', "", cell.number_format):
+        return f"{Decimal(repr(value)).scaleb(2):f}%"
+    return repr(value).removesuffix(".0")
