@@ -1,0 +1,192 @@
+"""Users' tables and a catalog as one table, with a row for each model."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from steelyard.agreement.catalogs.catalog import Catalog
+from steelyard.agreement.catalogs.repeats import find_repeats
+from steelyard.agreement.names import match_names, near_misses
+from steelyard.agreement.names.spelling import plain
+from steelyard.agreement.tables.entries import Entries, gather
+from steelyard.agreement.tables.table import Column, ScoreTable, listing
+from steelyard.core.errors import choose, quote
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """A catalog's copy of a benchmark that another source has too."""
+
+    benchmark: str
+    source: str
+    kept_source: str
+
+
+@dataclass(frozen=True, eq=False)
+class Joined:
+    table: ScoreTable
+    """Models in the order of their keys, and no benchmark's name twice. A model has the user's
+    spelling, if there is one. The notes are those about the user's tables."""
+    keys: tuple[str, ...]
+    """For each model."""
+    merged: dict[str, list[str]]
+    """Every spelling of each model that has more than one."""
+    dropped: list[Dropped]
+    catalog_notes: tuple[str, ...]
+    """What was merged, kept apart or left out within the catalog."""
+
+    @cached_property
+    def unmatched(self) -> dict[str, list[str]]:
+        """The user's models that the catalog lacks, each with its near misses there."""
+        from_user = np.array([column.from_user for column in self.table.columns])
+        if from_user.all():
+            return {}
+        present, models = ~np.isnan(self.table.scores), np.array(self.table.models, dtype=object)
+        own, known = present[:, from_user].any(axis=1), present[:, ~from_user].any(axis=1)
+        return near_misses(models[own & ~known].tolist(), models[known & ~own].tolist())
+
+
+def join_tables(
+    tables: Sequence[ScoreTable],
+    catalog: Catalog | None = None,
+    *,
+    protocol: str = "corrected",
+    aliases: Mapping[str, str] | None = None,
+    keep_repeats: bool = False,
+) -> Joined:
+    """Join the user's `tables`, which may be none, to each other and to a catalog."""
+    catalog = catalog or Catalog("none")
+    upstream = choose("protocol", protocol, ("corrected", "upstream")) == "upstream"
+    if upstream:
+        catalog = catalog.as_published()
+    sources = [*tables, *catalog.tables]
+    names = list(dict.fromkeys(name for table in sources for name in table.models))
+    key_of = _keys(names, aliases or {}, catalog.upstream_key if upstream else None)
+    chosen = {plain(name) for pair in (aliases or {}).items() for name in pair}
+
+    keys, notes = [], []
+    for table in sources:
+        own, said = _keys_within(table, key_of, lambda name: upstream or plain(name) in chosen)
+        keys.append(own)
+        notes.append([*table.notes, *said])
+    spellings: dict[str, dict[str, None]] = defaultdict(dict)
+    for table, own in zip(sources, keys, strict=True):
+        for name, key in zip(table.models, own, strict=True):
+            spellings[key][name] = None
+    order = sorted(spellings)
+    models = _distinct([next(iter(spellings[key])) for key in order])
+    joined = _stack(sources, keys, order, models)
+
+    own_notes = [note for said in notes[: len(tables)] for note in said]
+    if unused := _unused(aliases or {}, names):
+        own_notes.append(f"No table has a model for the aliases {listing(unused)}.")
+    repeats = {} if keep_repeats else find_repeats(joined, catalog.members)
+    joined, dropped = _without(replace(joined, notes=tuple(own_notes)), repeats)
+    merged = {
+        m: list(spellings[k]) for m, k in zip(models, order, strict=True) if len(spellings[k]) > 1
+    }
+    catalog_notes = tuple(note for said in notes[len(tables) :] for note in said)
+    return Joined(joined, tuple(order), merged, dropped, catalog_notes)
+
+
+def _keys(
+    names: list[str], aliases: Mapping[str, str], upstream_key: Callable[[str], str] | None
+) -> dict[str, str]:
+    targets = {plain(alias): model for alias, model in aliases.items()}
+    meant = [targets.get(plain(name), name) for name in names] if targets else names
+    keys = {name: upstream_key(name) for name in meant} if upstream_key else match_names(meant)
+    return {name: keys[model] for name, model in zip(names, meant, strict=True)}
+
+
+def _unused(aliases: Mapping[str, str], names: list[str]) -> list[str]:
+    known = set(map(plain, names)) if aliases else set()
+    return [alias for alias in aliases if plain(alias) not in known]
+
+
+def _keys_within(
+    table: ScoreTable, key_of: Mapping[str, str], settled: Callable[[str], bool]
+) -> tuple[list[str], list[str]]:
+    """A table that gives two spellings different scores on one benchmark means two models."""
+    keys = [key_of[name] for name in table.models]
+    if len(set(keys)) == len(keys):
+        return keys, []
+    groups = defaultdict(list)
+    for row, key in enumerate(keys):
+        groups[key].append(row)
+    source, notes = table.columns[0].source, []
+    for key, rows in groups.items():
+        if len(rows) == 1:
+            continue
+        names = [table.models[row] for row in rows]
+        scores = table.scores[rows]
+        differ = (np.fmax.reduce(scores) > np.fmin.reduce(scores)).any()
+        if not differ or len(set(map(plain, names))) == 1 or all(map(settled, names)):
+            best = "; the best score was kept" if differ else ""
+            notes.append(f"{source}: {listing(names, 50)} were taken for one model{best}.")
+            continue
+        first = min(names, key=lambda name: (len(name), name))
+        for row, name in zip(rows, names, strict=True):
+            if plain(name) != plain(first):
+                keys[row] = f"{key} as {plain(name)}"
+        notes.append(
+            f"{source}: {listing(names, 50)} look like one model but have different scores, so "
+            f"they were kept apart. Other tables' scores go with {quote(first, 80)}."
+        )
+    return keys, notes
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """A spelling that one table kept apart may be the first of another model's too."""
+    seen: Counter[str] = Counter()
+    numbered = []
+    for name in names:
+        seen[name] += 1
+        numbered.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
+    return numbered
+
+
+def _stack(
+    tables: Sequence[ScoreTable], keys: list[list[str]], order: list[str], models: list[str]
+) -> ScoreTable:
+    row_of = {key: row for row, key in enumerate(order)}
+    columns: list[Column] = []
+    blocks = []
+    for table, own in zip(tables, keys, strict=True):
+        rows = np.array([row_of[key] for key in own], dtype=np.intp)
+        places = len(columns) + np.arange(len(table.columns))
+        blocks.append(Entries.of_block(rows, places, table.scores, table.errors))
+        columns += table.columns
+    entries = Entries(
+        np.concatenate([block.rows for block in blocks]),
+        np.concatenate([block.columns for block in blocks]),
+        np.concatenate([block.scores for block in blocks]),
+        np.concatenate([b.scores * np.nan if b.errors is None else b.errors for b in blocks]),
+    )
+    return gather(models, _told_apart(columns), entries, "The joined table")
+
+
+def _told_apart(columns: list[Column]) -> list[Column]:
+    """Where two of the user's tables use one name, both stay, each with its source."""
+    counts = Counter(column.name for column in columns if column.from_user)
+    return [
+        replace(c, name=f"{c.name} ({c.source})") if c.from_user and counts[c.name] > 1 else c
+        for c in columns
+    ]
+
+
+def _without(table: ScoreTable, repeats: Mapping[int, int]) -> tuple[ScoreTable, list[Dropped]]:
+    columns, notes, dropped = list(table.columns), list(table.notes), []
+    for place, kept in repeats.items():
+        lost, winner = columns[place], columns[kept]
+        dropped.append(Dropped(lost.name, lost.source, winner.source))
+        if winner.from_user:
+            columns[kept] = replace(winner, aliases=(*winner.aliases, lost.name, *lost.aliases))
+            notes.append(
+                f"Your {quote(winner.name)} replaces the catalog's {quote(lost.name)} from "
+                f"{lost.source}. Rename your column to keep both."
+            )
+    table = replace(table, columns=tuple(columns), notes=tuple(notes))
+    return table.select([i for i in range(len(columns)) if i not in repeats]), dropped

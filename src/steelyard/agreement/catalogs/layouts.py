@@ -1,0 +1,145 @@
+"""The catalogs' files. They are pinned by checksum, so nothing about them has to be inferred."""
+
+import csv
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from steelyard.agreement.names import scenario_key
+from steelyard.agreement.tables.entries import Entries, gather, numbered
+from steelyard.agreement.tables.table import Column, ScoreTable
+
+_JULY_LABELS = {
+    "arena_elo": "LMSys Arena",
+    "alpacav1": "AlpacaEval V1",
+    "alpacav2": "AlpacaEval V2",
+    "alpacaeval2_lc": "AlpacaEval V2 Length Adjusted",
+    "hugging_6": "HF OpenLLM V1",
+}
+# Every other file of Epoch's calls its headline column `Score`.
+_EPOCH_HEADLINES = {
+    "aider_polyglot": "Percent correct",
+    "arc_ai2": "Challenge score",
+    "balrog": "Average progress",
+    "bbh": "Average",
+    "cadeval": "Overall pass (%)",
+    "cybench": "Unguided % Solved",
+    "deepresearch": "Average score",
+    "factorio_learning_environment": "Lab Success %",
+    "fictionlivebench": "16k token score",
+    "geobench": "ACW Country %",
+    "gsm8k": "EM",
+    "gso_bench": "Score OPT@1",
+    "hellaswag": "Overall accuracy",
+    "lech_mazur_writing": "Mean score",
+    "livebench": "Global average",
+    "mcbench": "ELO",
+    "metr": "Time horizon",
+    "mmlu": "EM",
+    "openbookqa": "Accuracy",
+    "osuniverse": "Weighted Score",
+    "simple_bench": "Score (AVG@5)",
+    "terminal_bench": "Accuracy mean",
+    "the_agent_company": "% Resolved",
+    "triviaqa": "EM",
+    "videomme": "Overall (no subtitles)",
+    "vpct": "Correct",
+    "weirdml": "Accuracy",
+    "winogrande": "Accuracy",
+}
+
+_Score = tuple[str, str, str]  # model, benchmark, score
+
+
+def november(paths: Sequence[Path]) -> list[ScoreTable]:
+    *tables, labels_file = paths
+    labels = json.loads(labels_file.read_bytes())
+
+    def column(name: str, path: Path) -> Column:
+        key = scenario_key(name)
+        if key == "average":  # of which benchmark, only the file's name says
+            key = f"{path.stem.partition('_')[0]}_average"
+        tag, refusals = path.stem.rpartition("_")[2], path.name.startswith("helm_airbench")
+        return Column(labels.get(key, key), path.name, tag, refusals, aliases=(key,))
+
+    read = [(path, _wide(path)) for path in tables]
+    return [
+        _table(scores, {name: column(name, path) for name in names}, path.name)
+        for path, (names, scores) in read
+    ]
+
+
+def july(paths: Sequence[Path]) -> list[ScoreTable]:
+    sources: dict[str, list[dict[str, str]]] = {}
+    for path in paths:
+        for row in _records(path):
+            sources.setdefault(row["source"], []).append(row)
+
+    def column(name: str, source: str, tag: str) -> Column:
+        key = scenario_key(name)
+        return Column(key, source, tag, aliases=(_JULY_LABELS.get(key, key),))
+
+    tables = []
+    for source, rows in sorted(sources.items()):
+        tags = {row["scenario"]: row.get("tag", "holistic") for row in rows}
+        scores = [(row["model"], row["scenario"], row["score"]) for row in rows]
+        tables.append(
+            _table(scores, {n: column(n, source, tag) for n, tag in tags.items()}, source)
+        )
+    return tables
+
+
+def epoch(paths: Sequence[Path]) -> list[ScoreTable]:
+    tables = []
+    for path in paths:
+        if path.name == "benchmarks_runs.csv":
+            headline = "Best score (across scorers)"
+            scores = [(row["model"], row["task"], row[headline]) for row in _records(path)]
+        else:
+            name = path.stem.removeprefix("external_benchmark_")
+            headline = _EPOCH_HEADLINES.get(name, "Score")
+            scores = [(row["Model version"], name, row[headline]) for row in _records(path)]
+        # Each of Epoch's own runs is a benchmark in its own right, not a sub-score.
+        for name in dict.fromkeys(score[1] for score in scores):
+            own = [score for score in scores if score[1] == name]
+            source = f"epoch/{name}"
+            tables.append(_table(own, {name: Column(name, source)}, source))
+    return tables
+
+
+def livebench(paths: Sequence[Path]) -> list[ScoreTable]:
+    categories, path = paths
+    tags = {
+        task: tag for tag, tasks in json.loads(categories.read_bytes()).items() for task in tasks
+    }
+    names, scores = _wide(path)
+    source = "livebench_2026_01_08"
+    return [_table(scores, {name: Column(name, source, tags[name]) for name in names}, source)]
+
+
+def _records(path: Path) -> list[dict[str, str]]:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def _wide(path: Path) -> tuple[list[str], list[_Score]]:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        (_, *names), *rows = csv.reader(file)
+    return names, [(row[0], *cell) for row in rows for cell in zip(names, row[1:], strict=False)]
+
+
+def _table(scores: Sequence[_Score], columns: Mapping[str, Column], source: str) -> ScoreTable:
+    given = [score for score in scores if score[2].strip() not in ("", "-")]
+    named = [score for score in given if score[0].strip()]
+    nameless = len(given) - len(named)
+    notes = [f"{source}: {nameless} scores name no model and were left out."] if nameless else []
+    models, rows = numbered(score[0].strip() for score in named)
+    place = {name: i for i, name in enumerate(columns)}
+    entries = Entries(
+        rows,
+        np.array([place[score[1]] for score in named]),
+        np.array([float(score[2].rstrip("%")) for score in named]),
+    )
+    return gather(models, list(columns.values()), entries, source, notes)

@@ -1,0 +1,181 @@
+"""A model's name taken apart, so that spellings of one model meet and nothing else does."""
+
+import re
+import unicodedata
+from typing import NamedTuple
+
+from steelyard.agreement.names.makers import EDITIONS, HOSTS, MAKERS
+from steelyard.agreement.names.upstream import scenario_key
+
+_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
+_YEAR, _MONTH, _DAY = r"20[23]\d", r"(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
+_DATE = re.compile(
+    rf"(?=\d)(?<!\d)(?<!\d\.)(?:(?P<y>{_YEAR})[-_./ ]?(?P<m>{_MONTH})[-_./ ]?(?P<d>{_DAY})"
+    rf"|(?P<m1>{_MONTH})[-_/](?P<d1>{_DAY})[-_/](?P<y1>{_YEAR})"
+    rf"|(?P<y2>2[2-9])(?P<m2>{_MONTH})(?P<d2>{_DAY})"
+    rf"|(?P<y3>{_YEAR})[-_/](?P<m3>{_MONTH})|(?P<m4>{_MONTH})[-_/](?P<y4>{_YEAR})"
+    rf"|(?P<m5>{_MONTH})[-_/]?(?P<d5>{_DAY}))(?![a-z\d]|\.\d)"
+)
+_WRITTEN_DATE = re.compile(
+    rf"(?<![a-z])({_MONTHS.replace(' ', '|')})(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
+    r"[-_. ]+(?:(\d\d?),?[-_ ]+20|20|')([23]\d)(?!\d)"
+)
+_FOOTNOTE = re.compile(r"(?:\s*(?:[*†‡§¶¹²³⁰⁴-⁹]|\[\d\d?\]))+$")
+_OWNER = re.compile(r"(?:https?://)?((?:[\w.-]+/)+)(?=[^\W\d]|\d+[^\W\d_])")
+# A size keeps its point, since Qwen-1.8B is not Qwen1-8B. A version does not: 3.5 is 3-5.
+_SIZE = r"(?:\d+x)?\d+(?:\.\d+)?[bmkt](?![a-z])"
+_TOKEN = re.compile(
+    rf"({_SIZE})|(?:(?<![a-z\d])v)?(\d+(?:(?:\.|[-_ ](?!{_SIZE}))\d+(?![\dx]))*)"
+    r"|([a-z]+|[^\W\d_a-z]+|[+#])"
+)
+_POINTS = str.maketrans("-_ ", "...")
+_SIGNS = str.maketrans(
+    {"\u03b1": "-alpha", "β": "-beta", "\u00d7": "x", "\u2212": "-"}
+    | dict.fromkeys(map(chr, range(0x2010, 0x2016)), "-")
+)
+_WORDS = {"it": "instruct", "ins": "instruct", "inst": "instruct", "+": "plus", "hf": ""}
+_RESPELLINGS = [
+    (hint, re.compile(pattern), spelling)
+    for hint, pattern, spelling in [
+        ("omni", r"gpt[-_ ]?4[-_ ]?omni", "gpt-4o"),
+        ("0-2024", r"gpt-4-?0(?=-2024-?05-?13)", "gpt-4o"),  # a zero for the letter
+        ("35", r"gpt[-_ ]?35(?=[-_ ]turbo)", "gpt-3.5"),
+        ("tuned", r"instruct(?:ion)?[-_ ]tuned", "instruct"),
+        ("v0", r"(?<![a-z])v0([1-9])(?!\d)", r"v0.\1"),
+        ("p", r"(?<=\d)p(?=\d(?!\d))", "."),  # v3p1, where a host allows no point
+        ("_", r"(?<=-\d)_(?=\db(?![a-z]))", "."),  # Qwen-1_8B
+        ("c4ai", r"c4ai[-_ ](?=command|aya)", ""),
+        ("__", r"^([a-z\d-]+)__(?=[a-z])", r"\1/"),  # as harnesses name their folders
+    ]
+]
+_TUNINGS = ("instruct", "chat")
+_FREE_ORDER = ("claude", "gemini")  # Claude 4 Opus and Claude Opus 4
+
+
+class ModelName(NamedTuple):
+    stem: str
+    """Family, version, edition, size and tuning."""
+    owner: str = ""
+    """Empty for the family's maker and for hosts."""
+    year: str = ""
+    day: str = ""
+    """MMDD."""
+    lookalike: bool = False
+    """Without its owner it would name the maker's original."""
+
+    @property
+    def key(self) -> str:
+        dated = f"{self.stem}-{self.year}{self.day}" if self.day else self.stem
+        return f"{self.owner}/{dated}" if self.owner else dated
+
+
+def model_key(name: str) -> str:
+    """Equal for spellings of one model. The key of a key is that key."""
+    return parse(name).key
+
+
+def benchmark_key(name: str) -> str:
+    key = re.sub(r"(?<=\d)\.(?=\d)", "point", scenario_key(name))
+    return re.sub(r"[^\w+#]|_", "", key) or name
+
+
+def plain(name: str) -> str:
+    """With only letter case and the choice of separator set aside."""
+    return re.sub(r"[\s_-]+", "-", name.strip().casefold())
+
+
+def parse(name: str) -> ModelName:
+    text = _respell(name)
+    owners: list[str] = []
+    if "/" in text and (path := _OWNER.match(text)):
+        owners, text = re.sub(r"[-_.]", "", path[1]).split("/")[:-1], text[path.end() :]
+    text, year, day = _take_date(text)
+    words, sizes, tunings = _tokens(text)
+    if not words:
+        return ModelName(name.strip().casefold())
+    words = _without_maker(words)
+    makers = MAKERS.get(words[0], frozenset())
+    owner = "/".join(part for part in owners if part not in makers and part not in HOSTS)
+    lookalike = bool(owner and makers) and all(w in EDITIONS or w[0].isdigit() for w in words[1:])
+    if words[0] in _FREE_ORDER and len(words) > 2 and _is_late_version(words):
+        words[1:3] = words[2], words[1]
+    return ModelName("-".join([_stem(words), *sizes, *tunings]), owner, year, day, lookalike)
+
+
+def _respell(name: str) -> str:
+    text = name.strip()
+    if not text[-1:].isascii() or text.endswith(("*", "]")):
+        text = _FOOTNOTE.sub("", text)
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", re.sub("[™®]", "", text)).casefold().translate(_SIGNS)
+    text = text.lower()
+    for hint, pattern, spelling in _RESPELLINGS:
+        if hint in text:
+            text = pattern.sub(spelling, text)
+    return text
+
+
+def _take_date(text: str) -> tuple[str, str, str]:
+    """The rest of the name, the year and the day. A month alone stays, as YYMM."""
+    if "20" in text or "'" in text:
+        text = _WRITTEN_DATE.sub(_in_figures, text)
+    dates = list(_DATE.finditer(text))
+    if len(dates) != 1:
+        return text, "", ""
+    date = dates[0]
+    parts = {name[0]: value for name, value in date.groupdict().items() if value}
+    before, after = text[: date.start()], text[date.end() :]
+    if "d" not in parts:
+        return f"{before}{parts['y'][2:]}{parts['m']}{after}", "", ""
+    return (
+        f"{before},{after}",
+        "20" + parts["y"][-2:] if "y" in parts else "",
+        parts["m"] + parts["d"],
+    )
+
+
+def _in_figures(date: re.Match[str]) -> str:
+    month = f"20{date[3]}-{_MONTHS.index(date[1]) // 4 + 1:02}"
+    return f"{month}-{int(date[2]):02}" if date[2] else month
+
+
+def _tokens(text: str) -> tuple[list[str], list[str], list[str]]:
+    """Words and versions in their order; sizes and tunings apart, since they stand anywhere."""
+    words: list[str] = []
+    sizes, tunings = [], []
+    for size, number, word in _TOKEN.findall(text):
+        if size:
+            sizes.append(size.replace(".0b", "b"))
+        elif number:
+            number = number.translate(_POINTS)
+            while number.endswith(".0"):
+                number = number[:-2]
+            words.append(number)
+        elif not words:
+            words.append(word)
+        elif (word := _WORDS.get(word, word)) in _TUNINGS:
+            tunings.append(word)
+        elif word:
+            words.append(word)
+    return words, sizes, tunings
+
+
+def _without_maker(words: list[str]) -> list[str]:
+    """`Meta Llama 3` as `Llama 3`."""
+    for count in (1, 2):
+        if count < len(words) and "".join(words[:count]) in MAKERS.get(words[count], ()):
+            return _without_maker(words[count:])
+    return words
+
+
+def _is_late_version(words: list[str]) -> bool:
+    return words[1] in EDITIONS and re.fullmatch(r"[1-9](\.\d)?", words[2]) is not None
+
+
+def _stem(words: list[str]) -> str:
+    """Neighbouring words run together (Code Llama), and neighbouring numbers never do."""
+    stem = words[0]
+    for word in words[1:]:
+        after_number, is_number = stem[-1].isdigit(), word[0].isdigit()
+        stem += ("-v" if after_number and is_number else "-" * (after_number or is_number)) + word
+    return stem
