@@ -1,3 +1,4 @@
+from . import generation as generation
 from .decoder import Decoder as Decoder
 from .loading import ModelSpec as ModelSpec
 from .loading import load_model as load_model

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from steelyard.models.decoder import Decoder
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def fingerprint(decoder: Decoder) -> str:
+def fingerprint(weights: Decoder | Sequence[Tensor]) -> str:
     """A checksum of the weights and settings. It guards against accidents, not forgery."""
-    return hashlib.sha256(repr(list(_parts(decoder))).encode()).hexdigest()
+    return hashlib.sha256(repr(list(_parts(weights))).encode()).hexdigest()
 
 
 def _parts(value: object) -> Iterator[object]:

@@ -13,6 +13,7 @@ import huggingface_hub
 import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError, HFValidationError
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from steelyard.core.downloads import explain
 from steelyard.core.errors import DownloadError, SteelyardError, choose, first_line, quote
@@ -57,9 +58,30 @@ class ModelSpec:
             family_of(record.get("model_type"), self.name)
             if record.get("quantization_config"):
                 raise SteelyardError(f"{self.name} is quantised; Steelyard needs plain weights.")
+        return self.config()
+
+    def config(self) -> Any:
+        """The config of any causal model that transformers can run without the model's own code."""
+        with self._explained():
+            kind = json.loads(self._config_file.read_bytes()).get("model_type")
+            if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+                raise SteelyardError(
+                    f"{self.name} has the architecture {kind!r}, which transformers "
+                    f"{transformers.__version__} does not know as a causal language model. "
+                    "Code in a model's repository is never run."
+                )
             return transformers.AutoConfig.from_pretrained(
                 self._config_file.parent, trust_remote_code=False
             )
+
+    def placement(self) -> tuple[torch.device, torch.dtype]:
+        return _device(self.device), _dtype(self.dtype)
+
+    @property
+    def commit(self) -> str | None:
+        """A snapshot in the hub's cache is named for its commit."""
+        with self._explained():
+            return None if self.folder else self._config_file.parent.name
 
     @torch.inference_mode(False)  # weights made in that mode could never pass a gradient on
     def load(self) -> Model:
@@ -68,14 +90,18 @@ class ModelSpec:
             with self._explained():
                 decoder = load_decoder(config, files.weights(), device, dtype)
             return Model(self.name, decoder, None, self._lens_tokenizer(config), files.commit)
-        # A snapshot in the hub's cache is named for its commit.
-        commit = None if self._folder else self._config_file.parent.name
-        source = self._folder or self.name
+        module = self.load_module(config)
+        return _checked(self.name, module, self.load_tokenizer(), commit=self.commit)
+
+    @torch.inference_mode(False)
+    def load_module(self, config: Any) -> Any:
+        """The transformers model, of whatever family."""
+        device, dtype = self.placement()
         with self._explained(), _quiet_transformers():
             loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                source,
+                self.folder or self.name,
                 config=config,
-                revision=commit,
+                revision=self.commit,
                 dtype=dtype,
                 output_loading_info=True,
                 trust_remote_code=False,
@@ -86,12 +112,15 @@ class ModelSpec:
                     f"The checkpoint of {self.name} lacks {len(missing)} of the model's weights, "
                     f"such as {missing[0]}."
                 )
-            module.to(device)
-            tokenizer = self._tokenizer(source, commit)
-        return _checked(self.name, module, tokenizer, commit=commit)
+            return module.to(device)
+
+    def load_tokenizer(self) -> Any:
+        """None if the model has none."""
+        with self._explained(), _quiet_transformers():
+            return self._tokenizer(self.folder or self.name, self.commit)
 
     @cached_property
-    def _folder(self) -> Path | None:
+    def folder(self) -> Path | None:
         path = as_path(self.name)
         if os.path.lexists(path) and not is_folder(path):
             raise SteelyardError(f"{self.name} is a file. Name the model's folder.")
@@ -102,21 +131,21 @@ class ModelSpec:
     @cached_property
     def _interpbench(self) -> interpbench.Files | None:
         with self._explained():
-            return interpbench.find_files(self.name, self._folder, self.revision)
+            return interpbench.find_files(self.name, self.folder, self.revision)
 
     @cached_property
     def _config_file(self) -> Path:
-        if self._folder is None:
+        if self.folder is None:
             return Path(
                 huggingface_hub.hf_hub_download(self.name, "config.json", revision=self.revision)
             )
-        if not (self._folder / "config.json").is_file():
+        if not (self.folder / "config.json").is_file():
             raise SteelyardError(f"{self.name} is not a model's folder: it has no config.json.")
-        return self._folder / "config.json"
+        return self.folder / "config.json"
 
     def _tokenizer(self, source: StrPath, commit: str | None) -> Any:
         # Given no files, transformers makes up an empty tokenizer rather than failing.
-        if self._folder and not any((self._folder / name).exists() for name in _TOKENIZER_FILES):
+        if self.folder and not any((self.folder / name).exists() for name in _TOKENIZER_FILES):
             return None
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             source, revision=commit, trust_remote_code=False
@@ -126,7 +155,7 @@ class ModelSpec:
     def _lens_tokenizer(self, config: LensConfig) -> Any:
         """The folder's own, else GPT-2's if the vocabulary is of its size."""
         with self._explained():
-            own = self._tokenizer(self._folder, None) if self._folder else None
+            own = self._tokenizer(self.folder, None) if self.folder else None
         if own is not None or config.d_vocab != _GPT2_VOCABULARY:
             return own
         gpt2 = ModelSpec(MODELS["gpt2"])
@@ -149,7 +178,7 @@ class ModelSpec:
             )
         if isinstance(error, torch.OutOfMemoryError):
             return SteelyardError(f"{self.name} does not fit the device. Try --dtype bfloat16.")
-        if self._folder:
+        if self.folder:
             return SteelyardError(f"Cannot load the model in {self.name}: {first_line(error)}")
         page = f"{huggingface_hub.constants.ENDPOINT}/{self.name}"
         if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):

@@ -1,0 +1,109 @@
+"""The options of the commands that generate text, and the back end that they describe."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+if TYPE_CHECKING:
+    from steelyard.models.generation import Backend
+
+_MODEL, _ENDPOINT = "Model", "Endpoint"
+
+Model = Annotated[
+    str,
+    Option(
+        "--model",
+        help="A hub id or a folder; with --endpoint, the server's name for the model.",
+        rich_help_panel=_MODEL,
+    ),
+]
+ChatTemplate = Annotated[
+    bool,
+    Option(
+        "--chat-template/--no-chat-template",
+        help="Whether a local model that has a chat template gets it.",
+        rich_help_panel=_MODEL,
+    ),
+]
+CacheMb = Annotated[
+    int | None,
+    Option(
+        "--cache-mb",
+        min=1,
+        help="Memory for a local model's keys and values; by default, what is free allows.",
+        rich_help_panel=_MODEL,
+    ),
+]
+Endpoint = Annotated[
+    str | None,
+    Option(
+        "--endpoint",
+        help="An OpenAI-compatible address, such as http://localhost:8000/v1.",
+        rich_help_panel=_ENDPOINT,
+    ),
+]
+KeyVariable = Annotated[
+    str | None,
+    Option(
+        "--key-variable",
+        help="The environment variable that holds the key; by default OPENAI_API_KEY.",
+        rich_help_panel=_ENDPOINT,
+    ),
+]
+Concurrency = Annotated[
+    int | None,
+    Option(
+        "--concurrency",
+        min=1,
+        help="Requests under way at once; by default 8.",
+        rich_help_panel=_ENDPOINT,
+    ),
+]
+RequestsPerMinute = Annotated[
+    float | None,
+    Option("--requests-per-minute", help="Send no faster than this.", rich_help_panel=_ENDPOINT),
+]
+Timeout = Annotated[
+    float | None,
+    Option(
+        "--timeout",
+        help="Seconds to wait for one reply; by default 600.",
+        rich_help_panel=_ENDPOINT,
+    ),
+]
+Responses = Annotated[
+    Path | None,
+    Option(
+        "--responses",
+        help="The folder that keeps responses, so that none is asked for twice.",
+        rich_help_panel="Output",
+    ),
+]
+
+
+def backend(
+    model: str,
+    *,
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "float32",
+    chat_template: bool = True,
+    cache_mb: int | None = None,
+    endpoint: str | None = None,
+    key_variable: str | None = None,
+    concurrency: int | None = None,
+    requests_per_minute: float | None = None,
+    timeout: float | None = None,
+) -> "Backend":
+    """Each argument is the option of that name. No weights are loaded, and nothing is sent."""
+    from steelyard.models import generation
+
+    return generation.LocalModel(
+        model,
+        revision=revision,
+        device=device,
+        dtype=dtype,
+        chat_template=chat_template,
+        cache_mb=cache_mb,
+    )

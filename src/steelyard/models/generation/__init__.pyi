@@ -1,0 +1,15 @@
+from .backend import Backend as Backend
+from .backend import Description as Description
+from .backend import as_backend as as_backend
+from .backend import describe as describe
+from .continuations import Continuations as Continuations
+from .local import LocalModel as LocalModel
+from .requests import Failure as Failure
+from .requests import Outcome as Outcome
+from .requests import Request as Request
+from .requests import Response as Response
+from .requests import Stop as Stop
+from .running import Estimate as Estimate
+from .running import estimate as estimate
+from .running import generate as generate
+from .store import ResponseStore as ResponseStore

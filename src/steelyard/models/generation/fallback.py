@@ -1,0 +1,96 @@
+"""Any causal model that our decoder does not know, through transformers' `generate`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from steelyard.models.generation.continuations import Tokens
+from steelyard.models.generation.replies import Reply, Writer
+from steelyard.models.generation.requests import Response
+
+_MAX_BATCH = 16
+
+
+class TransformersEngine:
+    name = "transformers"
+
+    def __init__(self, module: Any, writer: Writer, cache_bytes: int) -> None:
+        self._module, self._writer, self._cache_bytes = module, writer, cache_bytes
+
+    def write(self, replies: Sequence[Reply]) -> Iterator[tuple[int, Response]]:
+        for batch in self._batches(replies):
+            yield from self._write_batch(batch).items()
+
+    def logits_after(
+        self, queries: Sequence[tuple[Tokens, Sequence[Tokens]]]
+    ) -> Iterator[dict[Tokens, Tensor]]:
+        """For each prompt, the logits after every beginning of each of its continuations."""
+        for prompt, continuations in queries:
+            found: dict[Tokens, Tensor] = {}
+            for tokens in sorted(continuations, key=len, reverse=True):
+                if tokens not in found:
+                    ids = torch.tensor([prompt + tokens], device=self._module.device)
+                    with self._plain(), torch.no_grad():
+                        logits = self._module(ids).logits[0, len(prompt) - 1 :].clone()
+                    found |= {tokens[:i]: row for i, row in enumerate(logits)}
+            yield found
+
+    def _batches(self, replies: Sequence[Reply]) -> Iterator[list[Reply]]:
+        """Prompts of one length go together, since not every architecture can ignore padding."""
+        config = self._module.config.get_text_config()
+        width = getattr(config, "hidden_size", 4096) * getattr(config, "num_hidden_layers", 32)
+        n_tokens = self._cache_bytes // (2 * width * self._module.dtype.itemsize)
+        batch: list[Reply] = []
+        for reply in sorted(replies, key=lambda reply: len(reply.prompt.tokens)):
+            length = len(reply.prompt.tokens)
+            size = min(_MAX_BATCH, n_tokens // (length + reply.room))
+            if batch and (len(batch) >= size or len(batch[0].prompt.tokens) != length):
+                yield batch
+                batch = []
+            batch.append(reply)
+        if batch:
+            yield batch
+
+    def _write_batch(self, batch: Sequence[Reply]) -> dict[int, Response]:
+        done: dict[int, Response] = {}
+
+        def choose(ids: Tensor, logits: Tensor) -> Tensor:
+            """Leaves `generate` no choice but our own."""
+            forced = torch.zeros_like(logits)
+            for row, reply in enumerate(batch):
+                if reply.index not in done:
+                    if response := self._writer.advance([reply], logits[row])[0]:
+                        done[reply.index] = response
+                    forced[row, reply.tokens[-1]] = 1
+            return forced
+
+        def are_done(ids: Tensor, *scores: Any, **more: Any) -> Tensor:
+            return torch.tensor([reply.index in done for reply in batch], device=ids.device)
+
+        ids = torch.tensor([reply.prompt.tokens for reply in batch], device=self._module.device)
+        with self._plain():
+            self._module.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=max(reply.room for reply in batch),
+                logits_processor=transformers.LogitsProcessorList([choose]),
+                stopping_criteria=transformers.StoppingCriteriaList([are_done]),
+            )
+        return done
+
+    @contextmanager
+    def _plain(self) -> Iterator[None]:
+        """No dropout, and none of the checkpoint's own penalties or sampling."""
+        module = self._module
+        own, modes = module.generation_config, [(part, part.training) for part in module.modules()]
+        module.eval().generation_config = transformers.GenerationConfig(do_sample=False)
+        try:
+            yield
+        finally:
+            module.generation_config = own
+            for part, training in modes:
+                part.training = training

@@ -1,0 +1,182 @@
+"""A model that runs on this machine."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from steelyard.core.errors import SteelyardError, require_at_least
+from steelyard.models.generation.backend import Description
+from steelyard.models.generation.continuations import Continuations, Tokens
+from steelyard.models.generation.fallback import TransformersEngine
+from steelyard.models.generation.prompts import Prompter
+from steelyard.models.generation.replies import Reply, Writer
+from steelyard.models.generation.requests import Failure, Outcome, Request, digest
+from steelyard.models.generation.sampling import log_distribution
+from steelyard.models.generation.sources import InMemory, Named
+from steelyard.models.loading import ModelSpec
+
+REVISION = 1
+"""Of the way that replies are made. A change keeps stored ones from being mixed with new ones."""
+
+_WINDOW = 8192  # requests whose tokens are held at once
+
+
+class LocalModel:
+    """A causal language model as a back end. Its weights are loaded when they are first needed.
+
+    Args:
+        model: a hub id, a folder, a `Model`, or a transformers model with its `tokenizer`.
+        revision, device, dtype: as for `load_model`, for a model that is named.
+        chat_template: False gives the bare prompt even to a model that has a template.
+        cache_mb: the memory for keys and values. By default, what is free allows.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        revision: str | None = None,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        tokenizer: Any = None,
+        chat_template: bool = True,
+        cache_mb: int | None = None,
+    ) -> None:
+        require_at_least("cache budget in MB", cache_mb, 1)
+        self._source: Named | InMemory
+        if isinstance(model, str | os.PathLike):
+            if tokenizer is not None:
+                raise SteelyardError("A model that is loaded by name brings its own tokenizer.")
+            self._source = Named(ModelSpec(os.fspath(model), revision, device, dtype))
+        elif (revision, device, dtype) != (None, None, None):
+            raise SteelyardError("A model in memory keeps its own revision, device and dtype.")
+        else:
+            self._source = InMemory(model, tokenizer)
+        self.name, self.tokenizer = self._source.name, self._source.tokenizer
+        if self.tokenizer is None:
+            raise SteelyardError(f"{self.name} has no tokenizer, so it cannot generate text.")
+        self._prompter = Prompter(self.tokenizer, self.name, chat_template=chat_template)
+        self._cache_mb = cache_mb
+
+    @property
+    def context_length(self) -> int | None:
+        """The most tokens of a prompt and its reply together."""
+        config = self._source.config.get_text_config()
+        names = ("max_position_embeddings", "max_seq_len", "seq_length")
+        return next((n for name in names if (n := getattr(config, name, None) or 0) > 0), None)
+
+    def identity(self) -> Mapping[str, Any]:
+        template = self._prompter.template
+        return {
+            "weights": self._source.weights,
+            "dtype": str(self._source.dtype),
+            "chat_template": digest(template) if template else None,
+            "revision": REVISION,
+        }
+
+    def describe(self) -> Description:
+        source = self._source
+        return Description(
+            model=self.name,
+            commit=source.commit,
+            dtype=str(source.dtype).removeprefix("torch."),
+            device=str(source.device),
+            chat_template=bool(self._prompter.template),
+            reloadable=source.reloadable,
+        )
+
+    def render(self, request: Request) -> str:
+        """The text that the model reads: the request under its chat template."""
+        return self._prompter.prompt(request).text
+
+    def count_tokens(self, request: Request) -> int:
+        return len(self._prompter.prompt(request).tokens)
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
+        for start in range(0, len(requests), _WINDOW):
+            replies = []
+            for index, request in enumerate(requests[start : start + _WINDOW], start):
+                prompt = self._prompter.prompt(request)
+                if failure := self._refusal(len(prompt.tokens), 1):
+                    yield index, failure
+                    continue
+                left = self.context_length and self.context_length - len(prompt.tokens)
+                room = min(request.max_tokens, left or request.max_tokens)
+                replies.append(Reply(index, request, prompt, room))
+            if replies:
+                yield from self._engine.write(replies)
+
+    def continuations(
+        self, queries: Sequence[tuple[Request, Sequence[str | Sequence[int]]]]
+    ) -> Iterator[Continuations | Failure]:
+        """For each request in turn, how likely its reply is to begin with each text or token list.
+
+        The probabilities are those that `generate` samples from, so the request's temperature must
+        be above zero. Give all queries in one call: they are batched, and share their beginnings.
+        """
+        tokenized = [self._tokenized(*query) for query in queries]
+        failures = [self._refusal(len(prompt), max(map(len, ends))) for prompt, ends in tokenized]
+        fitting = [query for query, bad in zip(tokenized, failures, strict=True) if not bad]
+        found = self._engine.logits_after(fitting)
+        for (request, _), (_, ends), failure in zip(queries, tokenized, failures, strict=True):
+            if failure:
+                yield failure
+                continue
+            logits = next(found)
+            rows = log_distribution(torch.stack(list(logits.values())), request).float().cpu()
+            after = dict(zip(logits, rows.numpy(), strict=True))
+            yield Continuations.of(ends, after, self._ends_word[: rows.shape[1]])
+
+    def _tokenized(
+        self, request: Request, texts: Sequence[str | Sequence[int]]
+    ) -> tuple[Tokens, list[Tokens]]:
+        if request.is_greedy:
+            raise SteelyardError("Exact probabilities need a temperature above 0.")
+        if isinstance(texts, str) or not texts:
+            raise SteelyardError("Each request needs a list of one or more continuations.")
+        prompt = self._prompter.prompt(request)
+        ends = [
+            self._prompter.continuation(prompt, text) if isinstance(text, str) else tuple(text)
+            for text in texts
+        ]
+        if any(not 0 <= token < len(self.tokenizer) for end in ends for token in end):
+            raise SteelyardError(f"A continuation has a token that {self.name} does not know.")
+        return prompt.tokens, ends
+
+    def _refusal(self, n_prompt: int, n_more: int) -> Failure | None:
+        if n_prompt == 0:
+            return Failure("rejected", "The prompt is empty.")
+        if self.context_length is None or n_prompt + n_more <= self.context_length:
+            return None
+        return Failure(
+            "too_long",
+            f"A prompt of {n_prompt:,} tokens leaves no room for a reply in the context of "
+            f"{self.name}, which is {self.context_length:,} tokens.",
+        )
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any]:
+        return self._source.load()
+
+    @cached_property
+    def _end_tokens(self) -> frozenset[int]:
+        module, _ = self._loaded
+        named = getattr(module.generation_config, "eos_token_id", None)
+        ends = [*(named if isinstance(named, list) else [named]), self.tokenizer.eos_token_id]
+        return frozenset(token for token in ends if token is not None)
+
+    @cached_property
+    def _ends_word(self) -> NDArray[np.bool_]:
+        ends_word = self._prompter.ends_word
+        return ends_word | np.isin(np.arange(len(ends_word)), list(self._end_tokens))
+
+    @cached_property
+    def _engine(self) -> TransformersEngine:
+        module, _ = self._loaded
+        writer = Writer(self._prompter, self._end_tokens)
+        return TransformersEngine(module, writer, (self._cache_mb or 1024) * 2**20)

@@ -1,0 +1,95 @@
+"""From a request to the tokens that a local model reads, and from its tokens back to text."""
+
+from collections.abc import Sequence
+from datetime import date
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steelyard.core.errors import SteelyardError, first_line
+from steelyard.models.generation.requests import Request
+
+# Some templates tell the model today's date, and then no reply could be had again tomorrow.
+_TEMPLATE_DATE = date(2024, 7, 26)
+
+
+class Prompt(NamedTuple):
+    text: str
+    tokens: tuple[int, ...]
+    ignored: tuple[str, ...]
+    """`system`, if the template has no place for that message."""
+
+
+class Prompter:
+    def __init__(self, tokenizer: Any, name: str, *, chat_template: bool) -> None:
+        self.tokenizer, self._name = tokenizer, name
+        self.template = tokenizer.chat_template if chat_template else None
+        # The samples of one prompt come together.
+        self._prompt = lru_cache(maxsize=4096)(self._build)
+
+    def prompt(self, request: Request) -> Prompt:
+        return self._prompt(request.system, request.prompt)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def continuation(self, prompt: Prompt, text: str) -> tuple[int, ...]:
+        """The tokens of `text` where it follows the prompt, which may differ from its own."""
+        alone, joined = self._encode(prompt.text), self._encode(prompt.text + text)
+        return tuple(joined[len(alone) :] if joined[: len(alone)] == alone else self._encode(text))
+
+    @cached_property
+    def ends_word(self) -> NDArray[np.bool_]:
+        """For each token, whether the word before it is complete."""
+        # After a letter, since a tokenizer may drop the space that a text begins with.
+        letter = self._encode("a")
+        start = len(self.tokenizer.decode(letter))
+        pairs = [[*letter, token] for token in range(len(self.tokenizer))]
+        firsts = [text[start : start + 1] for text in self.tokenizer.batch_decode(pairs)]
+        return np.array([not first.isalnum() and first != "\ufffd" for first in firsts])
+
+    @cached_property
+    def _bos(self) -> list[int]:
+        """The BOS, if the model's tokenizer puts one in front of a text."""
+        bos = self.tokenizer.bos_token_id
+        return [bos] if self.tokenizer.encode("a")[:1] == [bos] else []
+
+    def _build(self, system: str | None, user: str) -> Prompt:
+        joined = f"{system}\n\n{user}" if system else user
+        if not self.template:
+            text, ignored = joined, False
+        elif system and (whole := self._with_system(system, user)):
+            text, ignored = whole, False
+        else:
+            text, ignored = self._render(Request(joined)), bool(system)
+        tokens = self._encode(text)
+        if tokens[:1] != self._bos:
+            tokens = self._bos + tokens
+        return Prompt(text, tuple(tokens), ("system",) if ignored else ())
+
+    def _with_system(self, system: str, user: str) -> str | None:
+        """None if the template refuses a system message, or drops it."""
+        try:
+            text = self._render(Request(user, system))
+        except SteelyardError:
+            return None
+        return text if system.strip() in text else None
+
+    def _render(self, request: Request) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                request.messages,
+                tokenize=False,
+                add_generation_prompt=True,
+                strftime_now=_TEMPLATE_DATE.strftime,
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise SteelyardError(
+                f"The chat template of {self._name} fails: {first_line(error)}"
+            ) from error
+
+    def _encode(self, text: str) -> list[int]:
+        text = text.encode(errors="replace").decode()  # a tokenizer cannot take a lone surrogate
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
