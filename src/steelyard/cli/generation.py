@@ -1,9 +1,11 @@
 """The options of the commands that generate text, and the back end that they describe."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
+
+from steelyard.core.errors import SteelyardError
 
 if TYPE_CHECKING:
     from steelyard.models.generation import Backend
@@ -99,6 +101,28 @@ def backend(
     """Each argument is the option of that name. No weights are loaded, and nothing is sent."""
     from steelyard.models import generation
 
+    remote: dict[str, Any] = {
+        "key_variable": key_variable,
+        "concurrency": concurrency,
+        "requests_per_minute": requests_per_minute,
+        "timeout": timeout,
+    }
+    remote = {name: value for name, value in remote.items() if value is not None}
+    if endpoint is not None:
+        local = {
+            "--revision": revision is not None,
+            "--device": device != "auto",
+            "--dtype": dtype != "float32",
+            "--no-chat-template": not chat_template,
+            "--cache-mb": cache_mb is not None,
+        }
+        if given := [name for name, is_given in local.items() if is_given]:
+            raise SteelyardError(f"{given[0]} is for a local model, not for an --endpoint.")
+        return generation.Endpoint(endpoint, model, **remote)
+    if remote:
+        raise SteelyardError(f"--{next(iter(remote)).replace('_', '-')} needs an --endpoint.")
+    if model.startswith(("http://", "https://")):
+        raise SteelyardError("Give the address as --endpoint, and the model's name as --model.")
     return generation.LocalModel(
         model,
         revision=revision,

@@ -3,6 +3,7 @@ from .backend import Description as Description
 from .backend import as_backend as as_backend
 from .backend import describe as describe
 from .continuations import Continuations as Continuations
+from .endpoint import Endpoint as Endpoint
 from .local import LocalModel as LocalModel
 from .requests import Failure as Failure
 from .requests import Outcome as Outcome

@@ -57,13 +57,13 @@ class Prompter:
         return [bos] if self.tokenizer.encode("a")[:1] == [bos] else []
 
     def _build(self, system: str | None, user: str) -> Prompt:
-        joined = f"{system}\n\n{user}" if system else user
+        joined = Request(user, system).without_system()
         if not self.template:
-            text, ignored = joined, False
+            text, ignored = joined.prompt, False
         elif system and (whole := self._with_system(system, user)):
             text, ignored = whole, False
         else:
-            text, ignored = self._render(Request(joined)), bool(system)
+            text, ignored = self._render(joined), bool(system)
         tokens = self._encode(text)
         if tokens[:1] != self._bos:
             tokens = self._bos + tokens

@@ -4,8 +4,8 @@ import hashlib
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 from steelyard.core.errors import SteelyardError, require_at_least
 
@@ -50,6 +50,11 @@ class Request:
     def messages(self) -> list[dict[str, str]]:
         system = [{"role": "system", "content": self.system}] if self.system else []
         return [*system, {"role": "user", "content": self.prompt}]
+
+    def without_system(self) -> Self:
+        """For a model that takes no system message: that text goes in front of the user's."""
+        joined = f"{self.system}\n\n{self.prompt}" if self.system else self.prompt
+        return replace(self, prompt=joined, system=None)
 
     @property
     def key(self) -> str:
