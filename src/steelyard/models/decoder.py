@@ -149,6 +149,7 @@ class Decoder:
         *,
         tap: Tap = no_tap,
         last_only: bool = False,
+        stop: int | None = None,
     ) -> Tensor:
         """The residual [rows, d_model] before the final norm.
 
@@ -159,14 +160,21 @@ class Decoder:
         x = self.embed(packing.tokens) if embedded is None else embedded
         if self.position_embedding is not None:
             x = x + self.position_embedding[packing.positions]
-        return self.resume(context, x, 0, tap=tap, last_only=last_only)
+        return self.resume(context, x, 0, tap=tap, last_only=last_only, stop=stop)
 
     def resume(
-        self, context: Context, x: Tensor, first_layer: int, *, tap: Tap = no_tap, last_only: bool
+        self,
+        context: Context,
+        x: Tensor,
+        first_layer: int,
+        *,
+        tap: Tap = no_tap,
+        last_only: bool,
+        stop: int | None = None,
     ) -> Tensor:
-        """As `forward`, from the residual `x` that enters `first_layer`."""
+        """As `forward`, from the residual `x` that enters `first_layer` to that entering `stop`."""
         n_last = context.packing.n_sequences
-        for layer in range(first_layer, self.n_layers):
+        for layer in range(first_layer, self.n_layers if stop is None else stop):
             block = self.blocks[layer]
             normed = block.attention_norm(tap(layer, "attention_in", x))
             q, k, v = map(partial(tap, layer), block.qkv, block.project(normed))

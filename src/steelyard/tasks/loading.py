@@ -1,20 +1,16 @@
 """A task's pairs from the official files, the starter generator or a user's rows."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 
-from steelyard.core.defaults import BUILT_IN_DATA
-from steelyard.core.downloads import fetch
 from steelyard.core.errors import SteelyardError, choose, require_at_least, warn
-from steelyard.core.files import StrPath, as_path, is_folder
+from steelyard.core.files import StrPath
 from steelyard.core.rows import Row, column_key
-from steelyard.core.tables import Table, read_table
 from steelyard.tasks import arithmetic, custom, ioi, multiple_choice
 from steelyard.tasks.pairs import Dropped, Pair, Pairs, explain_drops
-from steelyard.tasks.splits import choose_split, split_files
+from steelyard.tasks.sources import counterfactual_keys, read_rows
+from steelyard.tasks.splits import choose_split
 from steelyard.tasks.task import Task
-from steelyard.tasks.typography import RepairedRow
 
 TASKS: dict[str, Task] = {
     "ioi": ioi.TASK,
@@ -68,25 +64,8 @@ def load(
     """
     name, split = choose_task(task), choose_split(split)
     require_at_least("limit", limit, 1)
-    source = os.fspath(data)
-
-    used_split: str | None
-    if isinstance(data, str) and data in BUILT_IN_DATA:
-        tables, used_split = [_built_in(name, data, split)], split
-    else:
-        path = as_path(source)
-        source = f"./{source}" if source in BUILT_IN_DATA else source
-        if not source or not os.path.lexists(path):
-            raise SteelyardError(
-                f"There is no file or folder {source!r}. The data is official, starter or a path."
-            )
-        files, used_split = (split_files(path, split), split) if is_folder(path) else ([path], None)
-        tables = [read_table(file, TASKS[name].columns) for file in files]
-
-    rows = [row for table in tables for row in table.rows]
-    repairs: dict[str, str] = {}
-    if not verbatim and source not in BUILT_IN_DATA:  # official text must stay MIB's
-        rows = [RepairedRow(row.where, row.cells, repairs) for row in rows]
+    found = read_rows(name, TASKS[name], data, split, verbatim=verbatim)
+    rows, source = found.rows, found.data
     counterfactual = _counterfactual(name, counterfactual, rows)
     read, guesses = TASKS[name].to_pairs(rows, counterfactual=counterfactual, verbatim=verbatim)
     pairs = [item for item in read if isinstance(item, Pair)]
@@ -94,7 +73,7 @@ def load(
     if not pairs:
         reasons = explain_drops(Counter(dropped.values()))
         raise SteelyardError(f"No row of the data {source!r} is usable for {name}: {reasons}.")
-    notes = [*(note for table in tables for note in table.notes), *repairs.values(), *guesses]
+    notes = [*found.notes, *guesses]
     cut = limit or len(pairs)
     return Pairs(
         tuple(pairs[:cut]),
@@ -102,7 +81,7 @@ def load(
         dropped=dropped,
         task=name,
         data=source,
-        split=used_split,
+        split=found.split,
         options={"limit": cut, "counterfactual": counterfactual, "verbatim": verbatim},
         reloadable=True,
         warnings=tuple(map(warn, notes)),
@@ -116,9 +95,7 @@ def _counterfactual(task: str, name: str | None, rows: Sequence[Row]) -> str | N
             return None
         raise SteelyardError(f"The task {task} has one counterfactual a row, so none to choose.")
     name = known[0] if name is None else name
-    suffix = column_key(_SUFFIX)
-    columns = dict.fromkeys(key.split(".")[0] for row in rows for key in row.cells)
-    held = [key.removesuffix(suffix) for key in columns if key.endswith(suffix) and key != suffix]
+    suffix, held = column_key(_SUFFIX), counterfactual_keys(rows)
     # Column keys have lost their underscores and capitals, which the known names bring back.
     spelled = {column_key(kind): kind for kind in known}
     wanted = column_key(name).removesuffix(suffix)
@@ -130,28 +107,4 @@ def _counterfactual(task: str, name: str | None, rows: Sequence[Row]) -> str | N
     raise rows[0].error(
         f"there is no column {spelled.get(wanted, wanted) + _SUFFIX!r}"
         + (f". Choose with --counterfactual from: {', '.join(kinds)}" if kinds else "")
-    )
-
-
-def _built_in(name: str, data: str, split: str) -> Table:
-    task = TASKS[name]
-    if data == "official" and task.official:
-        path = fetch(task.official[split])
-        table = read_table(path, task.columns)
-        if len(table.rows) != task.official_rows.get(split, len(table.rows)):
-            table.notes.append(
-                f"{path} has {len(table.rows):,} rows, and the official {split} split has "
-                f"{task.official_rows[split]:,}. These scores are not official ones."
-            )
-        return table
-    if data == "starter" and task.starter:
-        rows = [
-            Row(f"starter {split}, row {number}", {column_key(k): v for k, v in record.items()})
-            for number, record in enumerate(task.starter(split), 1)
-        ]
-        return Table(rows, [])
-    others = ", ".join(key for key, other in TASKS.items() if other.starter)
-    hint = f", or choose a task that has some: {others}" if task.official else ""
-    raise SteelyardError(
-        f"The task {name} has no {data} data. Name your own rows with --data FILE{hint}."
     )

@@ -53,19 +53,22 @@ def to_pairs(
 def _labels(row: Row, version: str) -> list[str]:
     """The options' labels, from the answer's onward and round to the one before it."""
     labels = cells.labels(row, f"{version}choices.label")
+    index = answer_index(row, version, labels)
+    return labels[index:] + labels[:index]
+
+
+def answer_index(row: Row, version: str, labels: Sequence[str]) -> int:
     key = row.require(f"{version}answerKey")
     number = cells.digits(key)
     # Datasets other than MIB's give the letter itself.
     if number is None and str(key).strip() in labels:
-        index = labels.index(str(key).strip())
-    elif number is not None and 0 <= int(number) < len(labels):
-        index = int(number)
-    else:
-        raise row.error(
-            f"'{version}answerKey' should be an option's index, 0 to {len(labels) - 1}, "
-            f"not {quote(key)}"
-        )
-    return labels[index:] + labels[:index]
+        return labels.index(str(key).strip())
+    if number is not None and 0 <= int(number) < len(labels):
+        return int(number)
+    raise row.error(
+        f"'{version}answerKey' should be an option's index, 0 to {len(labels) - 1}, "
+        f"not {quote(key)}"
+    )
 
 
 MCQA = Task(

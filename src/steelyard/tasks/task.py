@@ -1,13 +1,12 @@
 """What a task is made of."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
-from steelyard.core.downloads import RemoteFile
 from steelyard.core.rows import Row
-from steelyard.core.tables import Columns
 from steelyard.tasks.pairs import Dropped, Pair
+from steelyard.tasks.sources import RowSource
 
 
 class ToPairs(Protocol):
@@ -17,15 +16,8 @@ class ToPairs(Protocol):
         """For each row its pair or why it has none, and a note on anything that was guessed."""
 
 
-@dataclass(frozen=True)
-class Task:
-    columns: Columns
+@dataclass(frozen=True, kw_only=True)
+class Task(RowSource):
     to_pairs: ToPairs
     counterfactuals: Sequence[str] = ()
     """The kinds that MIB's rows hold; the first is the benchmark's."""
-    official: Mapping[str, RemoteFile] = field(default_factory=dict)
-    official_rows: Mapping[str, int] = field(default_factory=dict)
-    """Both by split. A known count exposes a file that only has the official name."""
-    starter: Callable[[str], list[dict[str, Any]]] | None = None
-    """Makes a split's rows in the official layout."""
-    credit: str = ""

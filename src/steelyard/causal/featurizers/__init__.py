@@ -1,0 +1,1 @@
+"""Invertible maps from a hidden vector to features and a remainder."""

@@ -1,0 +1,1 @@
+"""The track's tasks: causal models, counterfactual sets, token positions and checkers."""

@@ -1,0 +1,96 @@
+"""A task's rows from the official files, the starter generator or a user's files."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from steelyard.core.defaults import BUILT_IN_DATA
+from steelyard.core.downloads import RemoteFile, fetch
+from steelyard.core.errors import SteelyardError
+from steelyard.core.files import StrPath, as_path, is_folder
+from steelyard.core.rows import Row, column_key
+from steelyard.core.tables import Columns, Table, read_table
+from steelyard.tasks.splits import split_files
+from steelyard.tasks.typography import RepairedRow
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowSource:
+    columns: Columns
+    official: Mapping[str, RemoteFile] = field(default_factory=dict)
+    official_rows: Mapping[str, int] = field(default_factory=dict)
+    """Both by split. A known count exposes a file that only has the official name."""
+    starter: Callable[[str], list[dict[str, Any]]] | None = None
+    """Makes a split's rows in the official layout."""
+    credit: str = ""
+
+
+@dataclass(frozen=True)
+class Rows:
+    rows: Sequence[Row]
+    data: str
+    """`official`, `starter`, or the user's path."""
+    split: str | None
+    """None for a single file, which is used whole."""
+    guesses: Sequence[str] = ()
+    repairs: Mapping[str, str] = field(default_factory=dict)
+    """Grows as the cells are read."""
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.guesses, *self.repairs.values()]
+
+
+def read_rows(
+    task: str, source: RowSource, data: StrPath, split: str, *, verbatim: bool = False
+) -> Rows:
+    if isinstance(data, str) and data in BUILT_IN_DATA:
+        table = _built_in(task, source, data, split)
+        return Rows(table.rows, data, split, table.notes)  # official text must stay MIB's
+    name = os.fspath(data)
+    path = as_path(name)
+    name = f"./{name}" if name in BUILT_IN_DATA else name
+    if not name or not os.path.lexists(path):
+        raise SteelyardError(
+            f"There is no file or folder {name!r}. The data is official, starter or a path."
+        )
+    files, used_split = (split_files(path, split), split) if is_folder(path) else ([path], None)
+    tables = [read_table(file, source.columns) for file in files]
+    rows = [row for table in tables for row in table.rows]
+    repairs: dict[str, str] = {}
+    if not verbatim:
+        rows = [RepairedRow(row.where, row.cells, repairs) for row in rows]
+    return Rows(rows, name, used_split, [n for table in tables for n in table.notes], repairs)
+
+
+def as_rows(records: Iterable[Mapping[str, Any]], origin: str) -> list[Row]:
+    return [
+        Row(f"{origin}, row {number}", {column_key(key): cell for key, cell in record.items()})
+        for number, record in enumerate(records, 1)
+    ]
+
+
+def counterfactual_keys(rows: Iterable[Row]) -> list[str]:
+    """The column key of X for each column `X_counterfactual`."""
+    suffix = column_key("counterfactual")
+    columns = dict.fromkeys(key.split(".")[0] for row in rows for key in row.cells)
+    return [key.removesuffix(suffix) for key in columns if key.endswith(suffix) and key != suffix]
+
+
+def _built_in(task: str, source: RowSource, data: str, split: str) -> Table:
+    if data == "official" and source.official:
+        path = fetch(source.official[split])
+        table = read_table(path, source.columns)
+        if len(table.rows) != source.official_rows.get(split, len(table.rows)):
+            table.notes.append(
+                f"{path} has {len(table.rows):,} rows, and the official {split} split has "
+                f"{source.official_rows[split]:,}. These scores are not official ones."
+            )
+        return table
+    if data == "starter" and source.starter:
+        return Table(as_rows(source.starter(split), f"starter {split}"), [])
+    hint = ", or choose a task that has some, such as ioi or mcqa" if source.official else ""
+    raise SteelyardError(
+        f"The task {task} has no {data} data. Name your own rows with --data FILE{hint}."
+    )
