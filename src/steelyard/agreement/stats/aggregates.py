@@ -1,0 +1,123 @@
+"""One score a model from several benchmarks, with any one of them left out."""
+
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from steelyard.agreement.stats import bradley_terry
+from steelyard.agreement.stats.ranks import Flags, Floats, Ints, runs
+
+Kind = Literal["mean-win-rate", "bradley-terry"]
+
+
+class _Entered(NamedTuple):
+    models: Flags
+    """Those with scores in enough members."""
+    sizes: Ints
+    """How many of them each member scores; 0 for a member that does not count."""
+    wins: Floats
+    """Each model's win rates, summed over the members."""
+    played: Floats
+    """How many win rates that is."""
+
+
+class Members:
+    """The benchmarks [members, models] that make an aggregate, sorted once for all its variants.
+
+    A model needs scores in `least` of them, or in all if there are fewer; that is settled before
+    any win is counted. A tie earns `tie` of a win.
+    """
+
+    def __init__(self, scores: Floats, least: int = 1, tie: float = 0.5) -> None:
+        self._present = ~np.isnan(scores)
+        self._least, self._tie = max(least, 1), tie
+        order = np.argsort(scores, axis=1)
+        ordered = np.take_along_axis(scores, order, axis=1)
+        scored = ~np.isnan(ordered)
+        # From here on, one entry a score: by member, and from its worst model to its best.
+        self._model, self._member = order[scored], np.nonzero(scored)[0]
+        self._edges = np.concatenate([[0], scored.sum(1).cumsum()])
+        start, length = runs(ordered)
+        self._first_equal = start[scored] + self._edges[self._member]
+        self._next_better = self._first_equal + length[scored]
+
+    @property
+    def models(self) -> Flags:
+        return self._all.models
+
+    @property
+    def counted(self) -> Flags:
+        """The members with two models or more to compare."""
+        return self._all.sizes > 0
+
+    @property
+    def empty_share(self) -> float:
+        cells = self._present[self.counted][:, self.models]
+        return 1 - float(cells.mean()) if cells.size else 0.0
+
+    def aggregate(self, kind: Kind, without: int | None = None) -> Floats:
+        """[models], NaN for those that it does not hold."""
+        entered = self._all if without is None else self._enter(without)
+        if kind == "bradley-terry":
+            whole = self._strengths
+            return _settled(whole if without is None else self._fit(entered, whole), 1e-9)
+        with np.errstate(invalid="ignore"):
+            return _settled(entered.wins / entered.played, 1e-12)
+
+    @cached_property
+    def _all(self) -> _Entered:
+        return self._enter(None)
+
+    @cached_property
+    def _strengths(self) -> Floats:
+        return self._fit(self._all, np.zeros(self._present.shape[1]))
+
+    def _enter(self, without: int | None) -> _Entered:
+        used = np.arange(len(self._present)) != without
+        models = self._present[used].sum(0) >= max(1, min(self._least, used.sum()))
+        if without is not None and (models == self._all.models).all():
+            # The others' win rates stand, so this member's are simply taken off.
+            sizes, wins, played = self._count(models, without, without + 1)
+            whole = self._all
+            left = whole.played - played
+            return _Entered(models, whole.sizes * used, (whole.wins - wins) * (left > 0), left)
+        sizes, wins, played = self._count(models, 0, len(used), without)
+        return _Entered(models, sizes, wins, played)
+
+    def _count(
+        self, models: Flags, first: int, stop: int, without: int | None = None
+    ) -> tuple[Ints, Floats, Floats]:
+        """Sizes, wins and games of the members from `first` to `stop`, among `models`."""
+        begin = self._edges[first]
+        part = slice(begin, self._edges[stop])
+        model, member = self._model[part], self._member[part] - first
+        active = models[model] if without is None else models[model] & (member != without)
+        before = np.concatenate([[0], active.cumsum()])
+        edges = before[self._edges[first : stop + 1] - begin]
+        sizes = np.where(np.diff(edges) > 1, np.diff(edges), 0)
+        lower = before[self._first_equal[part] - begin]
+        level = before[self._next_better[part] - begin] - lower - 1
+        counts = active & (sizes > 0)[member]
+        rates = (lower - edges[member] + self._tie * level) / np.maximum(sizes - 1, 1)[member]
+        wins, played = (np.bincount(model, v, len(models)) for v in (rates * counts, counts))
+        return sizes, wins.astype(float), played.astype(float)
+
+    def _fit(self, entered: _Entered, start: Floats) -> Floats:
+        rated = entered.played > 0
+        strengths = np.full(len(rated), np.nan)
+        if rated.any():
+            present = self._present[entered.sizes > 0][:, rated]
+            guess = np.nan_to_num(start[rated])
+            strengths[rated] = bradley_terry.fit(present, entered.wins[rated], guess)
+        return strengths
+
+
+def _settled(values: Floats, tolerance: float) -> Floats:
+    """Values that differ only by rounding error become equal, so that they tie."""
+    order = np.argsort(values)
+    ordered = values[order]
+    opens = ~(np.diff(ordered, prepend=-np.inf) < tolerance)
+    settled = np.empty_like(values)
+    settled[order] = ordered[opens][opens.cumsum() - 1]
+    return settled

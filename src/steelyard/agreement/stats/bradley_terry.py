@@ -1,0 +1,114 @@
+"""Bradley-Terry strengths: model i beats model j with chance sigmoid(strength i - strength j).
+
+Every two of a benchmark's N models play one game of weight 1 / (N - 1), so a model's weighted wins
+are the sum of its win rates, and nothing else about the scores matters. The fit maximises the log
+likelihood less RIDGE / 2 times the squared strengths, by Newton's method with conjugate gradients.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.polynomial import chebyshev
+from numpy.typing import NDArray
+
+from steelyard.agreement.stats.ranks import Flags, Floats
+
+RIDGE = 0.01
+FEW_MODELS = 500
+"""Up to here a table of every two models is small, and quickest."""
+_LAST_STEP = 1e-8
+_STEPS = 200
+
+_Array = NDArray[np.floating[Any]]
+Product = Callable[[Floats], Floats]
+Games = Callable[[Floats], tuple[Floats, Product]]
+"""From strengths to the expected wins, and to the product with the games' variances."""
+
+
+def fit(present: Flags, wins: Floats, start: Floats) -> Floats:
+    """`present` is [benchmarks, models], and a tie counts half in `wins`."""
+    plays = present / np.sqrt(present.sum(1, keepdims=True) - 1)
+    games = _tabulated(plays) if len(wins) <= FEW_MODELS else _interpolated(plays)
+    # The sums include each model's game against itself, which is a draw.
+    wins = wins + (plays * plays).sum(0) / 2
+    strengths = start.copy()
+    for _ in range(_STEPS):
+        expected, coupling = games(strengths)
+        step = _newton_step(coupling, wins - expected - RIDGE * strengths)
+        reach = float(np.ptp(step))
+        # This much of a step is sure to raise a logistic likelihood.
+        strengths += step * (math.log1p(reach) / reach if reach > 0.1 else 1)
+        if np.abs(step).max() < _LAST_STEP:
+            # Adding a constant changes no game, so the ridge centres the strengths.
+            return strengths - strengths.mean()
+    raise ArithmeticError("The Bradley-Terry fit did not converge.")
+
+
+def _newton_step(coupling: Product, gradient: Floats) -> Floats:
+    diagonal = coupling(np.ones_like(gradient)) + RIDGE
+    step, residual = np.zeros_like(gradient), gradient.copy()
+    direction = residual / diagonal
+    size, error = residual @ direction, np.abs(direction).max()
+    # Far from the answer a rough step will do.
+    enough = max(error * np.clip(error, 1e-4, 0.1), 1e-13)
+    for _ in range(10 * len(gradient)):
+        if error <= enough:
+            break
+        curved = diagonal * direction - coupling(direction)
+        length = size / (direction @ curved)
+        step += length * direction
+        residual -= length * curved
+        scaled = residual / diagonal
+        previous, size, error = size, residual @ scaled, np.abs(scaled).max()
+        direction = scaled + size / previous * direction
+    return step
+
+
+def _chances(strengths: Floats) -> Floats:
+    odds = np.exp(strengths)
+    return odds[:, None] / (odds[:, None] + odds)
+
+
+def _tabulated(plays: Floats) -> Games:
+    weights = plays.T @ plays  # [models, models]
+
+    def games(strengths: Floats) -> tuple[Floats, Product]:
+        chances = _chances(strengths)
+        won = weights * chances
+        return won.sum(1), (won * (1 - chances)).dot
+
+    return games
+
+
+def _interpolated(plays: Floats) -> Games:
+    """The same expected wins to rounding error, in time and memory linear in the models.
+
+    The sigmoid is smooth, so over the range of the strengths it is a short Chebyshev series in
+    each of its two arguments.
+    """
+    rough_plays = plays.astype(np.float32)
+
+    def games(strengths: Floats) -> tuple[Floats, Product]:
+        centre, half = (strengths.max() + strengths.min()) / 2, max(np.ptp(strengths) / 2, 1)
+        # The sigmoid's poles lie pi from the real line, which sets how fast the terms shrink.
+        terms = math.ceil(30 / math.asinh(math.pi / half))
+        nodes = chebyshev.chebpts1(terms)
+        to_series = np.linalg.inv(chebyshev.chebvander(nodes, terms - 1))
+        basis = chebyshev.chebvander((strengths - centre) / half, terms - 1).T  # [terms, models]
+        chances = _chances(half * nodes)
+        wins, variances = (to_series @ f @ to_series.T for f in (chances, chances * (1 - chances)))
+        # The variances only steer the steps, so five digits of them are plenty.
+        few = math.ceil(terms * 0.45)
+        short, rough = (part.astype(np.float32) for part in (variances[:few, :few], basis[:few]))
+        return (
+            _against_all(wins, basis, basis, plays),
+            lambda v: _against_all(short, rough, rough * v.astype(np.float32), rough_plays),
+        )
+
+    return games
+
+
+def _against_all(series: _Array, own: _Array, rivals: _Array, plays: _Array) -> Floats:
+    return np.einsum("tm,tm->m", own, series @ (rivals @ plays.T) @ plays).astype(float)
