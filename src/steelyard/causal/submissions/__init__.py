@@ -1,0 +1,1 @@
+"""Folders of trained featurizers, ours and MIB's: reading, checking, scoring and export."""

@@ -1,0 +1,87 @@
+"""`cell.json`, which describes one method's sites for one task, model and variable."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, PositiveInt, StrictInt, ValidationError
+
+from steelyard.causal.linear_model import LinearModel
+from steelyard.core.errors import SteelyardError
+from steelyard.core.files import decode, read_bytes
+
+FILE_NAME = "cell.json"
+FORMAT = 1
+
+Text = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
+
+
+class Shape(BaseModel, frozen=True):
+    n_layers: PositiveInt
+    n_heads: PositiveInt
+    d_model: PositiveInt
+    d_head: PositiveInt
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        """From a transformers config."""
+        n_heads = config.num_attention_heads
+        return cls(
+            n_layers=config.num_hidden_layers,
+            n_heads=n_heads,
+            d_model=config.hidden_size,
+            d_head=getattr(config, "head_dim", None) or config.hidden_size // n_heads,
+        )
+
+
+class ModelRecord(BaseModel, frozen=True):
+    name: Text
+    """The hub id or the folder."""
+    commit: Text | None = None
+    architecture: Text
+    """The transformers class, which is all that MIB's folders say of a model."""
+    shape: Shape
+
+
+class SiteRecord(BaseModel, frozen=True):
+    featurizer: Literal["identity", "subspace", "coupling", "sae"]
+    tensors: Annotated[str, Field(pattern=r"^\w[\w.-]*\.safetensors$")] | None = None
+    """A file beside the manifest."""
+    settings: dict[str, StrictInt | None] = Field(default_factory=dict)
+    indices: list[StrictInt] | None = None
+
+
+class Manifest(BaseModel, frozen=True):
+    format: int = FORMAT
+    task: Text
+    variable: Text
+    method: Text
+    model: ModelRecord
+    coefficients: LinearModel | None = None
+    sites: dict[Text, SiteRecord]
+
+    @classmethod
+    def load(cls, file: Path) -> Self:
+        record = read_json(file)
+        written = record.get("format") if isinstance(record, dict) else None
+        if not isinstance(written, int):
+            raise SteelyardError(f"{file} is not a Steelyard cell: it has no format number.")
+        if written > FORMAT:
+            raise SteelyardError(
+                f"{file} is in cell format {written}, and this version reads up to {FORMAT}. "
+                "Upgrade Steelyard."
+            )
+        try:
+            return cls.model_validate(record)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            field = ".".join(map(str, problem["loc"]))
+            raise SteelyardError(f"{file}, field {field!r}: {problem['msg']}.") from error
+
+
+def read_json(file: Path) -> Any:
+    text, _ = decode(read_bytes(file, limit_mb=64), file)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SteelyardError(f"{file} is not valid JSON: {error}.") from error

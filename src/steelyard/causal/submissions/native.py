@@ -1,0 +1,219 @@
+"""Our own format: a manifest, and beside it a safetensors file for each site that has weights.
+
+Weights are named for their content and the manifest is replaced last, so an interrupted run
+leaves the cell as it was.
+"""
+
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import fields, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from steelyard.causal.featurizers.coupling import Coupling
+from steelyard.causal.featurizers.featurizer import Featurizer, Intervention, tensors_of
+from steelyard.causal.featurizers.linear import Identity, Subspace
+from steelyard.causal.featurizers.sae import SparseAutoencoder
+from steelyard.causal.linear_model import LinearModel
+from steelyard.causal.sites import Site
+from steelyard.causal.submissions.manifest import (
+    FILE_NAME,
+    Manifest,
+    ModelRecord,
+    Shape,
+    SiteRecord,
+)
+from steelyard.core.errors import SteelyardError, first_line
+from steelyard.core.executor import make_folder
+from steelyard.core.files import (
+    StrPath,
+    as_path,
+    check_writable,
+    is_folder,
+    read_bytes,
+    write_atomically,
+)
+from steelyard.models.model import Model
+
+MAX_MB = 4096
+KINDS: dict[str, Any] = {
+    "identity": Identity,
+    "subspace": Subspace,
+    "coupling": Coupling,
+    "sae": SparseAutoencoder,
+}
+
+
+def check_destination(folder: StrPath) -> None:
+    """Fail now rather than after training. Nothing is made."""
+    path = as_path(folder).absolute()
+    nearest = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
+    if not is_folder(nearest):
+        raise SteelyardError(f"Cannot save featurizers in {folder}: {nearest} is not a folder.")
+    check_writable(nearest / FILE_NAME)
+
+
+def save_cell(
+    folder: StrPath,
+    *,
+    task: str,
+    variable: str,
+    method: str,
+    model: Model,
+    interventions: Sequence[Intervention],
+    coefficients: LinearModel | None = None,
+) -> Path:
+    """Add trained sites to the submission in `folder`, and give the subfolder that holds them.
+
+    The method's earlier residual sites are kept unless they are given again. Its earlier heads
+    are replaced, since heads are trained and scored together.
+    """
+    check_destination(folder)
+    stored = {str(item.site): _stored(reduced(item)) for item in interventions}
+    cell = Manifest(
+        task=task,
+        variable=variable,
+        method=method,
+        model=_record(model),
+        coefficients=coefficients,
+        sites={name: record for name, (record, _) in stored.items()},
+    )
+    parent = as_path(folder) / "_".join(map(_slug, (task, Path(cell.model.name).name, variable)))
+    make_folder(parent)
+    with _locked(parent):
+        target, earlier = _place(parent, cell)
+        make_folder(target)
+        for record, content in stored.values():
+            if record.tensors:
+                write_atomically(target / record.tensors, content)
+        kept = {name: site for name, site in earlier.items() if Site.parse(name).head is None}
+        cell = cell.model_copy(update={"sites": kept | cell.sites})
+        write_atomically(target / FILE_NAME, cell.model_dump_json(indent=2) + "\n")
+        used = {site.tensors for site in cell.sites.values()}
+        for site in earlier.values():
+            if site.tensors and site.tensors not in used:
+                (target / site.tensors).unlink(missing_ok=True)
+    return target
+
+
+def load_cell(folder: StrPath) -> list[Intervention]:
+    """The interventions in a subfolder that `save_cell` gave."""
+    path = as_path(folder)
+    return [
+        Intervention(
+            Site.parse(name),
+            load_featurizer(site, path / site.tensors if site.tensors else None),
+            site.indices,
+        )
+        for name, site in Manifest.load(path / FILE_NAME).sites.items()
+    ]
+
+
+def load_featurizer(site: SiteRecord, file: Path | None) -> Featurizer:
+    data = read_bytes(file, limit_mb=MAX_MB) if file else None
+    try:
+        tensors = safetensors.torch.load(data) if data else {}
+    except Exception as error:  # the library's own error is not its only one
+        raise SteelyardError(f"{file} is not a safetensors file: {first_line(error)}.") from error
+    try:
+        return KINDS[site.featurizer](**tensors, **site.settings)
+    except TypeError as error:
+        wanted = ", ".join(field.name for field in fields(KINDS[site.featurizer])) or "nothing"
+        raise SteelyardError(
+            f"{file or FILE_NAME} should hold {wanted} for the featurizer {site.featurizer!r}, "
+            f"and holds {sorted([*tensors, *site.settings])}."
+        ) from error
+
+
+def reduced(item: Intervention) -> Intervention:
+    """The same intervention without the features that it leaves alone: they join the error."""
+    if item.indices is None:
+        return item
+    featurizer, kept = item.featurizer, sorted(set(map(int, item.indices)))
+    if not kept:
+        return Intervention(item.site, Identity(), [])
+    if isinstance(featurizer, Subspace | Coupling):
+        return Intervention(item.site, replace(featurizer, rotation=featurizer.rotation[:, kept]))
+    if isinstance(featurizer, SparseAutoencoder) and featurizer.top_k is None:
+        return Intervention(item.site, featurizer.only(kept))
+    return replace(item, indices=kept)
+
+
+def _stored(item: Intervention) -> tuple[SiteRecord, bytes]:
+    kind = next((name for name, cls in KINDS.items() if type(item.featurizer) is cls), None)
+    if kind is None:
+        raise SteelyardError(
+            f"Cannot save the {type(item.featurizer).__name__} at {item.site}: only the built-in "
+            "featurizers are plain data. Submit it with a script, in MIB's layout."
+        )
+    tensors = {
+        k: v.detach().cpu().contiguous().clone() for k, v in tensors_of(item.featurizer).items()
+    }
+    content = safetensors.torch.save(tensors)
+    head = "" if item.site.head is None else f"-head{item.site.head}"
+    name = f"layer{item.site.layer}{head}-{hashlib.sha256(content).hexdigest()[:12]}.safetensors"
+    record = {
+        "featurizer": kind,
+        "tensors": name if tensors else None,
+        "settings": {k: v for k, v in vars(item.featurizer).items() if k not in tensors},
+        "indices": item.indices,
+    }
+    return SiteRecord.model_validate(record), content
+
+
+def _record(model: Model) -> ModelRecord:
+    folder = as_path(model.name)
+    decoder = model.decoder
+    return ModelRecord(
+        name=str(folder.resolve()) if is_folder(folder) else model.name,
+        commit=model.commit,
+        architecture=type(model.module or model.decoder).__name__,
+        shape=Shape(
+            n_layers=decoder.n_layers,
+            n_heads=decoder.n_heads,
+            d_model=decoder.d_model,
+            d_head=decoder.d_head,
+        ),
+    )
+
+
+def _place(parent: Path, cell: Manifest) -> tuple[Path, dict[str, SiteRecord]]:
+    """The method's subfolder and its sites so far. One that holds anything else is passed over."""
+    same = {"task", "variable", "method", "model"}
+    for number in count(1):
+        target = parent / (_slug(cell.method) + (f"-{number}" if number > 1 else ""))
+        if not os.path.lexists(target / FILE_NAME if is_folder(target) else target):
+            break
+        with suppress(SteelyardError):
+            earlier = Manifest.load(target / FILE_NAME)
+            if earlier.model_dump(include=same) == cell.model_dump(include=same):
+                return target, earlier.sites
+    return target, {}
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Runs that train different layers side by side take turns at the manifest."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(handle)
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^\w.+-]+", "-", name).strip(".-")[:60] or "unnamed"
