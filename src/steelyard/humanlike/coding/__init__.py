@@ -3,10 +3,11 @@
 from steelyard.humanlike.coding.coders import (
     code_closed,
     code_reply,
-    match_code,
+    code_trial,
     read_closed,
     read_reply,
 )
+from steelyard.humanlike.coding.priming import match_code
 from steelyard.humanlike.coding.reading import OTHER, Reading
 from steelyard.humanlike.coding.stimulus import Stimulus
 
@@ -16,6 +17,7 @@ __all__ = [
     "Stimulus",
     "code_closed",
     "code_reply",
+    "code_trial",
     "match_code",
     "read_closed",
     "read_reply",

@@ -1,66 +1,91 @@
 """The coder of each experiment."""
 
-import re
 from collections.abc import Callable, Mapping
 
-from steelyard.core.errors import choose
+from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.humanlike.coding import options
-from steelyard.humanlike.coding.reading import OTHER, Reading
-from steelyard.humanlike.coding.stimulus import Fields, Stimulus, stem
+from steelyard.humanlike.coding.associates import read_associate
+from steelyard.humanlike.coding.closed import read_choice
+from steelyard.humanlike.coding.illusions import read_objection
+from steelyard.humanlike.coding.priming import read_structure, read_trial
+from steelyard.humanlike.coding.pronouns import read_cause, read_gender
+from steelyard.humanlike.coding.reading import Reading
+from steelyard.humanlike.coding.stimulus import Fields, Stimulus
+
+Coder = Callable[[Fields, str], Reading]
+MAX_ANSWERS = 1000
 
 
-def _first(answers: Mapping[str, str], reply: str) -> Reading:
-    codes = {text.casefold(): code for text, code in answers.items()}
-    found = re.search(rf"\b({'|'.join(map(re.escape, codes))})\b", reply.casefold())
-    return Reading(codes[found[1]], found.end() < len(reply)) if found else Reading(OTHER)
+def _closed(
+    answers: Callable[[Fields], dict[str, str]], *echoed: str, numbered: bool = False
+) -> Coder:
+    def read(fields: Fields, reply: str) -> Reading:
+        return read_choice(answers(fields), reply, shown=map(fields.get, echoed), numbered=numbered)
+
+    return read
 
 
-def _dative(fields: Fields, reply: str) -> Reading:
-    rest = reply.split(stem(fields.text("fragment")))[-1]
-    double = re.search(r"\w (?:a|an|the|his|her) ", rest)
-    return Reading("PO" if " to " in rest else "DO" if double else OTHER)
-
-
-def _associate(fields: Fields, reply: str) -> Reading:
-    senses = dict.fromkeys(fields.words("unprimed_words"), "0")
-    return _first(senses | dict.fromkeys(fields.words("primed_words"), "1"), reply)
-
-
-CODERS: dict[str, Callable[[Fields, str], Reading]] = {
-    "E1": lambda fields, reply: _first(options.shapes(fields), reply),
-    "E2": lambda fields, reply: _first(options.name_pronouns(fields), reply),
-    "E3": lambda fields, reply: _first(options.word_forms(fields), reply),
-    "E4": _associate,
-    "E5": _dative,
-    "E6": lambda fields, reply: _first(options.holders(fields), reply),
-    "E7": lambda fields, reply: _first(options.yes_no(fields), reply),
-    "E8": lambda _, reply: Reading("1" if "wrong" in reply.lower() else "0" if reply else OTHER),
-    "E9": lambda fields, reply: _first(options.role_pronouns(fields), reply),
-    "E10": lambda fields, reply: _first(options.yes_no_unknown(fields), reply),
+CODERS: dict[str, Coder] = {
+    "E1": _closed(options.shapes),
+    "E2": read_gender,
+    "E3": _closed(options.word_forms, "fragment", numbered=True),
+    "E4": read_associate,
+    "E5": read_structure,
+    "E6": _closed(options.holders, "sentence", "question"),
+    "E7": _closed(options.yes_no, "sentence", "question"),
+    "E8": read_objection,
+    "E9": read_cause,
+    "E10": _closed(options.yes_no_unknown, "passage", "question"),
 }
+
+
+def code_reply(experiment: str, stimulus: Stimulus | Mapping[str, object], reply: str) -> str:
+    """The code of one reply to a stimulus of the experiment `E1` to `E10`.
+
+    >>> code_reply("E1", {"word": "bolumo"}, "Not spiky: I'd say **round**.")
+    'Round'
+    """
+    return read_reply(experiment, stimulus, reply).code
 
 
 def read_reply(experiment: str, stimulus: Stimulus | Mapping[str, object], reply: str) -> Reading:
     """The code of a reply, and whether more text could still change it."""
-    key = choose("experiment", experiment, CODERS)
-    return CODERS[key](Fields(key, stimulus), reply)
+    known = isinstance(experiment, str) and experiment in CODERS
+    key = experiment if known else choose("experiment", experiment, CODERS)
+    return CODERS[key](Fields(key, stimulus), _text(reply))
 
 
-def code_reply(experiment: str, stimulus: Stimulus | Mapping[str, object], reply: str) -> str:
-    """The code of one reply to a stimulus of the experiment `E1` to `E10`."""
-    return read_reply(experiment, stimulus, reply).code
-
-
-def read_closed(answers: Mapping[str, str], reply: str) -> Reading:
-    """Read a reply to any closed question, given its answers as text -> code."""
-    return _first(answers, reply)
+def code_trial(stimulus: Stimulus | Mapping[str, object], reply: str) -> tuple[str, str]:
+    """The structures of the prime and the target, in a reply that completes both of E5's."""
+    trial = read_trial(Fields("E5", stimulus), _text(reply))
+    return trial.prime, trial.target
 
 
 def code_closed(answers: Mapping[str, str], reply: str) -> str:
-    """The code of the answer that a reply asserts, given the answers as text -> code."""
+    """The code of the answer that a reply asserts, given any question's answers as text -> code."""
     return read_closed(answers, reply).code
 
 
-def match_code(prime: str, target: str) -> str:
-    """Upstream's code for a priming trial: whether both completions have the same structure."""
-    return "1" if prime == target else "0"
+def read_closed(answers: Mapping[str, str], reply: str) -> Reading:
+    """As `code_closed`, with whether more text could still change the code."""
+    if not 0 < len(answers) <= MAX_ANSWERS:
+        raise SteelyardError(
+            f"A closed question has 1 to {MAX_ANSWERS:,} answers, not {len(answers):,}."
+        )
+    codes: dict[str, str] = {}
+    for text, code in answers.items():
+        if not isinstance(text, str) or not any(map(str.isalnum, text)):
+            raise SteelyardError(
+                f"An answer needs a letter or a digit, and {quote(text)} has none."
+            )
+        if codes.setdefault(text.strip().casefold(), code) != code:
+            raise SteelyardError(f"The answer {quote(text)} is listed twice, with different codes.")
+    return read_choice(answers, _text(reply))
+
+
+def _text(reply: object) -> str:
+    if reply is None:
+        return ""
+    if not isinstance(reply, str):
+        raise SteelyardError(f"A reply should be text, not {quote(reply)}.")
+    return reply

@@ -88,6 +88,8 @@ class Fields:
         )
 
     def _find(self, name: str) -> object | None:
+        if name == "prime_fragment" and "stimuli2" in self._values:
+            return self._values.get("primefragment") or self._values.get("stimuli1")
         columns = (column_key(name), *_UPSTREAM_COLUMNS.get(self.experiment, {}).get(name, ()))
         return next((self._values[key] for key in columns if key in self._values), None)
 

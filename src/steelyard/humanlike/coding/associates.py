@@ -1,0 +1,114 @@
+"""Codes an associate of an ambiguous word by the sense that it belongs to (E4)."""
+
+import re
+from functools import lru_cache
+
+from steelyard.humanlike.coding.reading import OTHER, Reading
+from steelyard.humanlike.coding.stimulus import Fields
+from steelyard.humanlike.coding.text import (
+    clean,
+    sentences,
+    visible,
+    vocabulary,
+    without_echoes,
+    words,
+)
+
+_CLOSING_QUOTE = re.compile(r'\A([^"\n]*[^"\s:(*])"')
+_LEAD_IN = re.compile(
+    r":|\b(?:mind|word|associat\w+|answer|of|with \w+) (?:is|was|would be)\b|"
+    r"\b(?:think of|thought of|reminds me of|i'd say|would say|go with|associate \w+ with)\b"
+)
+_COMMENTARY = re.compile(r"[(;]| - |\b(?:because|since|as in|which|although|though)\b")
+_DENIED = re.compile(r"(?:\b(?:not|rather than|instead of)|n't)\b(?:(?!\bbut\b)[^,;:]){0,60}")
+_EMPTY = vocabulary("""
+    a an the i i'd i'm my me it it's is of to for and or but so that this sure ok okay certainly
+    course well hmm um alright here here's word words first comes mind associate associated
+    association answer response sentence cue got understood thanks great maybe probably
+""")
+_IRREGULAR = {
+    "men": "man", "women": "woman", "children": "child", "feet": "foot", "teeth": "tooth",
+    "mice": "mouse", "geese": "goose", "people": "person",
+}  # fmt: skip
+_LONGEST_ASSOCIATE = 3
+
+
+def read_associate(fields: Fields, reply: str) -> Reading:
+    primed, unprimed = fields.words("primed_words"), fields.words("unprimed_words")
+    if not primed and not unprimed:
+        raise fields.missing("primed_words", "unprimed_words")
+    cue = _singulars(fields.text("cue").casefold())
+    senses = _senses(primed, unprimed)
+    # A base model continues an open quotation, which its closing mark ends.
+    text = clean(_CLOSING_QUOTE.sub("\\1\n", visible(reply)))
+    in_passing: set[str] = set()
+    for sentence in sentences(without_echoes(text, [fields.get("prime")]).casefold()):
+        said, introduced = _offered(sentence.text, cue)
+        codes = _codes(said, cue, senses)
+        content = [word for word in said if _is_content(word, cue)]
+        if (
+            (codes
+            and introduced)
+            or (0 < len(content) <= _LONGEST_ASSOCIATE
+            and (introduced or len(said) <= _LONGEST_ASSOCIATE + 1))
+        ):
+            return Reading(_only(codes), sentence.finished)
+        in_passing |= codes
+    return Reading(_only(in_passing))
+
+
+def _offered(sentence: str, cue: frozenset[str]) -> tuple[list[str], bool]:
+    """The words that a sentence offers as its associate, and whether a lead-in announces them."""
+    for part in _COMMENTARY.split(_DENIED.sub(" ", sentence)):
+        *lead_in, offer = _LEAD_IN.split(part)
+        if any(_is_content(word, cue) for word in words(offer)):
+            return words(offer), bool(lead_in)
+        if lead_in and len(words(lead_in[0])) == 1 and _is_content(words(lead_in[0])[0], cue):
+            return words(lead_in[0]), False
+    return [], False
+
+
+def _is_content(word: str, cue: frozenset[str]) -> bool:
+    return word not in _EMPTY and not word.isdigit() and cue.isdisjoint(_singulars(word))
+
+
+def _codes(said: list[str], cue: frozenset[str], senses: dict[str, set[str]]) -> set[str]:
+    said = [part for word in said for part in word.removesuffix("'s").split("-")]
+    codes: set[str] = set()
+    index = 0
+    while index < len(said):
+        for length in range(_LONGEST_ASSOCIATE, 0, -1):
+            forms = _singulars(" ".join(said[index : index + length]))
+            if listed := forms & senses.keys() if cue.isdisjoint(forms) else None:
+                codes.update(*(senses[form] for form in listed))
+                break
+        index += length
+    return codes
+
+
+@lru_cache(maxsize=1024)
+def _senses(primed: tuple[str, ...], unprimed: tuple[str, ...]) -> dict[str, set[str]]:
+    senses: dict[str, set[str]] = {}
+    for code, listed in (("1", primed), ("0", unprimed)):
+        for entry in listed:
+            for form in _singulars(" ".join(words(entry.replace("-", " ")))):
+                senses.setdefault(form, set()).add(code)
+    return senses
+
+
+def _singulars(word: str) -> frozenset[str]:
+    """The word, and whatever it may be the plural of."""
+    forms = {word, _IRREGULAR.get(word, word)}
+    if word.endswith("s") and not word.endswith("ss") and len(word) > 3:
+        forms.add(word[:-1])
+        if word.endswith(("ses", "xes", "zes", "ches", "shes", "oes")):
+            forms.add(word[:-2])
+        if word.endswith("ies"):
+            forms.add(word[:-3] + "y")
+        if word.endswith("ves"):
+            forms |= {word[:-3] + "f", word[:-3] + "fe"}
+    return frozenset(forms)
+
+
+def _only(codes: set[str]) -> str:
+    return next(iter(codes)) if len(codes) == 1 else OTHER
