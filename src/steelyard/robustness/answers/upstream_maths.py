@@ -6,12 +6,13 @@ from functools import lru_cache
 from math import isclose
 
 from steelyard.core.errors import SteelyardError, quote
+from steelyard.robustness.answers.algebra.limit import OutOfTimeError, check_time, time_limit
+from steelyard.robustness.answers.algebra.upstream import symbolically_equal
 from steelyard.robustness.answers.boxes import closing_braces, outermost
 from steelyard.robustness.answers.upstream_normal_form import normal_form
 
 _TOLERANCE = 1e-4
 _LONGEST = 1000
-_DEEPEST = 50
 _BOX = re.compile(r"\\boxed\{")
 _ASKS_FOR_EQUATION = re.compile("(?:Find|Enter|What is|described by) the equation|Find an equation")
 _INTERVALS = {"": "[]", ".Ropen": "[)", ".Lopen": "(]", ".open": "()"}
@@ -42,13 +43,18 @@ def same_math(prediction: str | None, reference: str | None) -> bool:
     """lm-eval's verdict, which is neither symmetric nor transitive."""
     if prediction is None:
         return False
-    if reference is None:
-        # lm-eval compares with the word that Python prints for a missing answer.
-        return _same_structure(_prepared(prediction)[:_LONGEST].strip(), "None", 0)
-    return _same(prediction, reference, 0)
+    try:
+        with time_limit():
+            if reference is None:
+                # lm-eval compares with the word that Python prints for a missing answer.
+                return _same_structure(_prepared(prediction)[:_LONGEST].strip(), "None")
+            return _same(prediction, reference)
+    except (OutOfTimeError, RecursionError):
+        return False
 
 
-def _same(prediction: str, reference: str, depth: int) -> bool:
+def _same(prediction: str, reference: str) -> bool:
+    check_time()
     prediction, reference = _prepared(prediction)[:_LONGEST], _prepared(reference)
     if prediction.strip().lower() == reference.strip().lower():
         return True
@@ -56,10 +62,10 @@ def _same(prediction: str, reference: str, depth: int) -> bool:
     if given is not None and wanted is not None:
         scaled = (wanted / 100, wanted, wanted * 100)
         return any(isclose(given, value, rel_tol=_TOLERANCE) for value in scaled)
-    return depth < _DEEPEST and _same_structure(prediction.strip(), reference.strip(), depth)
+    return _same_structure(prediction.strip(), reference.strip())
 
 
-def _same_structure(prediction: str, reference: str, depth: int) -> bool:
+def _same_structure(prediction: str, reference: str) -> bool:
     if not prediction:
         return False
     if interval := re.fullmatch(r"Interval(|\.Ropen|\.Lopen|\.open)\((.*)\)", prediction):
@@ -68,29 +74,27 @@ def _same_structure(prediction: str, reference: str, depth: int) -> bool:
         return True
     ends = prediction[0] + prediction[-1]
     bracketed = ends in _INTERVALS.values() and ends == reference[:1] + reference[-1:]
-    if bracketed and _same_parts(prediction[1:-1], reference[1:-1], depth):
+    if bracketed and _same_parts(prediction[1:-1], reference[1:-1]):
         return True
     if 0 < prediction.count(",") == reference.count(","):
-        return _same_parts(prediction, reference, depth)
+        return _same_parts(prediction, reference)
     point = prediction.startswith("Point") and reference[:1] + reference[-1:] == "()"
-    if point and _same_parts(prediction[prediction.find("(") + 1 : -1], reference[1:-1], depth):
+    if point and _same_parts(prediction[prediction.find("(") + 1 : -1], reference[1:-1]):
         return True
-    return False
+    return symbolically_equal(prediction, reference, _TOLERANCE)
 
 
 def _same_without_brackets(prediction: str, reference: str) -> bool:
-    if (prediction[0] + prediction[-1], reference[:1]) not in (("[]", "("), ("()", "[")) and (
-        prediction[0] + prediction[-1] in ("[]", "()")
-    ):
+    other_bracket = {"[]": "(", "()": "["}.get(prediction[0] + prediction[-1])
+    if other_bracket and not reference.startswith(other_bracket):
         prediction, reference = prediction.strip("[]()"), reference.strip("[]()")
     return re.sub("[{}()]", "", prediction) == re.sub("[{}()]", "", reference)
 
 
-def _same_parts(prediction: str, reference: str, depth: int) -> bool:
+def _same_parts(prediction: str, reference: str) -> bool:
     given, wanted = prediction.split(","), reference.split(",")
     return len(given) == len(wanted) and all(
-        _same(one.strip(), other.strip(), depth + 1)
-        for one, other in zip(given, wanted, strict=True)
+        _same(one.strip(), other.strip()) for one, other in zip(given, wanted, strict=True)
     )
 
 

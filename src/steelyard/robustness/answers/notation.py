@@ -1,0 +1,128 @@
+"""One spelling for the many ways in which an answer is typeset."""
+
+import re
+import unicodedata
+
+from steelyard.robustness.answers.boxes import closing_braces
+
+_SIGNS = str.maketrans(
+    {
+        **dict.fromkeys("\u2212\u2013\u2014\u2010\u2011", "-"),
+        **dict.fromkeys("\u00d7\u00b7\u22c5\u2219\u2217", "*"),
+        **dict.fromkeys("\u00f7\u2044\u2215", "/"),
+        **dict.fromkeys("\u00b0\u00ba", "^\\circ "),
+        **dict.fromkeys("\u20ac\u00a3\u00a5\u200b", ""),
+        "\u00b1": "\\pm ",
+        "\u2213": "\\mp ",
+        "\u221a": "\\sqrt ",
+        "\u221b": "\\sqrt[3]",
+        "\u221e": "\\infty ",
+        "\u222a": "\\cup ",
+        "\u2208": "\\in ",
+        "\u2205": "\\emptyset ",
+        "\u2264": "\\le ",
+        "\u2265": "\\ge ",
+        "\u2260": "\\ne ",
+        "\u2248": "\\approx ",
+        "\u211d": "\\mathbb{R}",
+        "\u27e8": "(",
+        "\u27e9": ")",
+    }
+)
+_SUPERSCRIPT = re.compile("[\u207a\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207f]+")
+_SUBSCRIPT = re.compile("[\u2080-\u2089]+")
+_VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
+_GREEK = re.compile("[\u03b1-\u03c9]")
+
+_STYLE = re.compile(
+    r"\\(?:boxed|fbox|mathbf|mathit|mathsf|mathtt|boldsymbol|bm|operatorname|underline|mathcal|"
+    r"(?P<text>text(?:bf|it|rm|sf|tt|normal)?|mbox|mathrm))\s*\{"
+)
+_FUNCTION = r"(?:arc)?(?:sin|cos|tan|sec|csc|cot)h?|sqrt|log|ln|exp|pi"
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        # A line break is set aside first, or `\\,` would lose its second backslash to `\,`.
+        (r"\\\\(?:\[\d+\w\w\])?|\\cr\b", "\n"),
+        (r"(?<=\d)(?:,\\! ?|\{,\}|\\[,;] ?)(?=\d{3}(?!\d))", ""),
+        (r"\\(?:left|right|[bB]igg?[lr]?)(?![A-Za-z])\.?|\\(?:display|text)style|\\!", ""),
+        (r"\\[,;: ]|\\q?quad\b|~", " "),
+        (r"\\?\$|\\[()\[\]]|\\(?:pounds|euro|textdollar)\b|`", ""),
+        (r" +", " "),
+        (r"\\[dtc]frac", r"\\frac"),
+        (r"\\?%|\bper ?cent\b", "%"),
+        (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\(?:text)?degree|\\circ\b|\bdeg(?:rees?)?\b", "\u00b0"),
+        (r"(?<=\d) ?(?:\^\{? ?(?:st|nd|rd|th) ?\}?|(?:st|nd|rd|th)\b)", ""),
+        (r"\\(?:[lr]?vert|mid)\b", "|"),
+        (r"\\langle", "("),
+        (r"\\rangle", ")"),
+        (r"\\lbrace", r"\\{"),
+        (r"\\rbrace", r"\\}"),
+        (r"\\le(?:q|qslant)?(?![A-Za-z])|<=", "\u2264"),
+        (r"\\ge(?:q|qslant)?(?![A-Za-z])|>=", "\u2265"),
+        (r"\\neq?(?![A-Za-z])|\\not ?=", "\u2260"),
+        (r"\\lt\b", "<"),
+        (r"\\gt\b", ">"),
+        (r"\+/?-", r"\\pm "),
+        (r"\*\*", "^"),
+        (r"(?<!\\)\b(?i:infinity|inf)\b", r"\\infty "),
+        (rf"(?<![A-Za-z\\])({_FUNCTION})(?![A-Za-z])", r"\\\1 "),
+        (r"(?<=[)\]]) ?U ?(?=[(\[])", r"\\cup "),
+        (r"\{([^{}]+)\\choose([^{}]+)\}", r"\\binom{\1}{\2}"),
+        (r"\{([^{}]+)\\over(?![a-z])([^{}]+)\}", r"\\frac{\1}{\2}"),
+        (r" +", " "),
+    )
+]
+_NUMBER_WORDS = re.findall(
+    r"\w+",
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
+    "sixteen seventeen eighteen nineteen twenty",
+)
+_SYNONYMS = {
+    r"\\emptyset|\\varnothing|no (?:real )?solutions?|(?:the )?empty set": "\\{\\}",
+    r"\\mathbb ?\{?R\}?|all real(?:s| numbers)": "(-\\infty,\\infty)",
+} | {word: str(number) for number, word in enumerate(_NUMBER_WORDS)}
+
+
+def tidy(answer: str) -> str:
+    """The answer without fonts, spacing, currency or delimiters; rows of a matrix end in `\\n`."""
+    text = " ".join(answer.split())
+    if not text.isascii():
+        text = _spelled_out(text)
+    text = _unstyled(text.strip("* "))
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return text.strip().rstrip(".,; ")
+
+
+def standard_name(text: str) -> str:
+    """`3` for "three", and one spelling each for the empty set and the real line."""
+    for pattern, name in _SYNONYMS.items():
+        if re.fullmatch(pattern, text, re.IGNORECASE):
+            return name
+    return text
+
+
+def _spelled_out(text: str) -> str:
+    def plain(found: re.Match[str]) -> str:
+        return unicodedata.normalize("NFKC", found[0])
+
+    text = _SUPERSCRIPT.sub(lambda found: f"^{{{plain(found)}}}", text)
+    text = _SUBSCRIPT.sub(lambda found: f"_{{{plain(found)}}}", text)
+    text = _VULGAR_FRACTION.sub(
+        lambda found: "\\frac{" + plain(found).replace("\u2044", "}{") + "}", text
+    )
+    text = _GREEK.sub(lambda found: f"\\{unicodedata.name(found[0]).split()[-1].lower()} ", text)
+    return unicodedata.normalize("NFKC", text.translate(_SIGNS))
+
+
+def _unstyled(text: str) -> str:
+    """Text is set off by spaces, so that `5\\text{m}` is a length and `5m` a product."""
+    characters, closing = list(text), closing_braces(text)
+    for found in _STYLE.finditer(text):
+        if (end := closing.get(found.end() - 1)) is not None:
+            characters[found.start() : found.end()] = [""] * len(found[0])
+            characters[found.start()] = characters[end] = " " if found["text"] else ""
+            if re.search(r"\\[a-z]+$", text[: found.start()]):
+                characters[found.start()] = " "
+    return "".join(characters)
