@@ -136,11 +136,15 @@ class Decoder:
         return self.embedding[tokens] * self.embedding.new_tensor(self.embedding_scale)
 
     def context(self, packing: Packing, past: list[KeysValues] | None = None) -> Context:
+        return Context(packing, self.angles(packing.positions), past)
+
+    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The rotary embedding's cosines and sines, each [rows, the coordinates that turn]."""
         if self.rotary is None:
-            return Context(packing, None, past)
+            return None
         # The module takes only the dtype and the device from its first argument.
-        cos, sin = self.rotary(self.embedding, packing.positions[None])
-        return Context(packing, (cos[0], sin[0]), past)
+        cos, sin = self.rotary(self.embedding, positions[None])
+        return cos[0], sin[0]
 
     def forward(
         self,

@@ -22,6 +22,9 @@ BACKEND_VARIABLE = "STEELYARD_MATMUL"
 
 # oneDNN must win clearly, so that noise does not change the route from run to run.
 _MARGIN = 1.25
+_TYPICAL_ROWS = 128
+
+Product = Callable[[Tensor], Tensor]
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -29,6 +32,46 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.is_cpu and x.dtype == torch.float32 and _use_onednn(weight):
         return _OneDnnLinear.apply(x, weight, bias)
     return functional.linear(x, weight, bias)
+
+
+def prepacked(weight: Tensor, bias: Tensor | None) -> Product | None:
+    """`linear` with a copy of the weight in the kernel's own layout, and no backward.
+
+    A product of few rows otherwise spends most of its time rearranging the weight. None where
+    there is no such kernel.
+    """
+    is_plain = weight.is_cpu and weight.dtype == torch.float32
+    pack = _packer(os.environ.get(BACKEND_VARIABLE) or "auto") if is_plain else None
+    return pack(weight.contiguous(), bias) if pack else None
+
+
+def _pack_onednn(weight: Tensor, bias: Tensor | None) -> Product:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+    return lambda x: _onednn(x, packed, bias)
+
+
+def _pack_mkl(weight: Tensor, bias: Tensor | None) -> Product:
+    packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, _TYPICAL_ROWS)
+    # The layout serves any number of rows. Told so, torch reads only the original's shape.
+    shape = weight.new_zeros(()).expand(weight.shape)
+    return lambda x: torch.ops.mkl._mkl_linear(x, packed, shape, bias, len(x))
+
+
+@cache
+def _packer(setting: str) -> Callable[[Tensor, Tensor | None], Product] | None:
+    pack = _pack_onednn if False in _onednn_layouts(setting) else _pack_mkl
+    generator = torch.Generator().manual_seed(0)
+    numbers = torch.rand(1400, 700, generator=generator, device="cpu", dtype=torch.float32)
+    weight, bias = numbers[:700], numbers[-1]
+    try:
+        product = pack(weight, bias)
+        works = all(
+            torch.allclose(product(x), functional.linear(x, weight, bias), rtol=1e-4)
+            for x in numbers[700:].split([1, 19, 680])
+        )
+    except (AttributeError, RuntimeError):  # this build of torch lacks the operator
+        return None
+    return pack if works else None
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

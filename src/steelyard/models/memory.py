@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 import platform
 from contextlib import suppress
 from pathlib import Path
@@ -32,11 +33,17 @@ def batch_budget(model: Model) -> int:
     CUDA the budget also stops at one and a half times the size of the weights.
     """
     device = model.decoder.device
+    half = free_memory(device) // 2
     if device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(device)
-        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return (free + reusable) // 2
-    return min(available_memory() // 2, max(model.decoder.n_bytes * 3 // 2, _LEAST_CPU_CAP))
+        return half
+    return min(half, max(model.decoder.n_bytes * 3 // 2, _LEAST_CPU_CAP))
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return available_memory()
+    free, _ = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def available_memory() -> int:
@@ -55,6 +62,16 @@ def scratch(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
     buffer = np.empty(math.prod(shape) * dtype.itemsize + 64, dtype=np.uint8)
     start = -buffer.ctypes.data % 64  # torch's own alignment, a cache line
     return torch.from_numpy(buffer[start : start - 64]).view(dtype).view(shape)
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """On a CPU, only the pages that come to be written take up memory."""
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # only Linux has huge pages to ask for
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
 def release_freed_memory() -> None:

@@ -16,8 +16,6 @@ _MAX_BATCH = 16
 
 
 class TransformersEngine:
-    name = "transformers"
-
     def __init__(self, module: Any, writer: Writer, cache_bytes: int) -> None:
         self._module, self._writer, self._cache_bytes = module, writer, cache_bytes
 
@@ -27,9 +25,9 @@ class TransformersEngine:
 
     def logits_after(
         self, queries: Sequence[tuple[Tokens, Sequence[Tokens]]]
-    ) -> Iterator[dict[Tokens, Tensor]]:
+    ) -> Iterator[tuple[int, dict[Tokens, Tensor]]]:
         """For each prompt, the logits after every beginning of each of its continuations."""
-        for prompt, continuations in queries:
+        for index, (prompt, continuations) in enumerate(queries):
             found: dict[Tokens, Tensor] = {}
             for tokens in sorted(continuations, key=len, reverse=True):
                 if tokens not in found:
@@ -37,7 +35,7 @@ class TransformersEngine:
                     with self._plain(), torch.no_grad():
                         logits = self._module(ids).logits[0, len(prompt) - 1 :].clone()
                     found |= {tokens[:i]: row for i, row in enumerate(logits)}
-            yield found
+            yield index, found
 
     def _batches(self, replies: Sequence[Reply]) -> Iterator[list[Reply]]:
         """Prompts of one length go together, since not every architecture can ignore padding."""

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from steelyard.core.errors import SteelyardError, require_at_least
 from steelyard.models.generation.backend import Description
 from steelyard.models.generation.continuations import Continuations, Tokens
+from steelyard.models.generation.engine.scheduler import Engine
 from steelyard.models.generation.fallback import TransformersEngine
 from steelyard.models.generation.prompts import Prompter
 from steelyard.models.generation.replies import Reply, Writer
@@ -19,11 +20,16 @@ from steelyard.models.generation.requests import Failure, Outcome, Request, dige
 from steelyard.models.generation.sampling import log_distribution
 from steelyard.models.generation.sources import InMemory, Named
 from steelyard.models.loading import ModelSpec
+from steelyard.models.memory import free_memory
 
 REVISION = 1
 """Of the way that replies are made. A change keeps stored ones from being mixed with new ones."""
 
 _WINDOW = 8192  # requests whose tokens are held at once
+_SCORING_WINDOW = 64  # queries whose distributions are
+_LEAST_CPU_CACHE = 2 * 2**30
+
+Query = tuple[Request, Sequence[str | Sequence[int]]]
 
 
 class LocalModel:
@@ -111,26 +117,30 @@ class LocalModel:
             if replies:
                 yield from self._engine.write(replies)
 
-    def continuations(
-        self, queries: Sequence[tuple[Request, Sequence[str | Sequence[int]]]]
-    ) -> Iterator[Continuations | Failure]:
+    def continuations(self, queries: Sequence[Query]) -> Iterator[Continuations | Failure]:
         """For each request in turn, how likely its reply is to begin with each text or token list.
 
         The probabilities are those that `generate` samples from, so the request's temperature must
         be above zero. Give all queries in one call: they are batched, and share their beginnings.
         """
+        for start in range(0, len(queries), _SCORING_WINDOW):
+            yield from self._score(queries[start : start + _SCORING_WINDOW])
+
+    def _score(self, queries: Sequence[Query]) -> list[Continuations | Failure]:
         tokenized = [self._tokenized(*query) for query in queries]
-        failures = [self._refusal(len(prompt), max(map(len, ends))) for prompt, ends in tokenized]
-        fitting = [query for query, bad in zip(tokenized, failures, strict=True) if not bad]
-        found = self._engine.logits_after(fitting)
-        for (request, _), (_, ends), failure in zip(queries, tokenized, failures, strict=True):
-            if failure:
-                yield failure
-                continue
-            logits = next(found)
-            rows = log_distribution(torch.stack(list(logits.values())), request).float().cpu()
-            after = dict(zip(logits, rows.numpy(), strict=True))
-            yield Continuations.of(ends, after, self._ends_word[: rows.shape[1]])
+        outcomes: dict[int, Continuations | Failure] = {
+            index: failure
+            for index, (prompt, ends) in enumerate(tokenized)
+            if (failure := self._refusal(len(prompt), max(map(len, ends))))
+        }
+        fitting = [index for index in range(len(queries)) if index not in outcomes]
+        for place, logits in self._engine.logits_after([tokenized[index] for index in fitting]):
+            index = fitting[place]
+            rows = log_distribution(torch.stack(list(logits.values())), queries[index][0])
+            after = dict(zip(logits, rows.float().cpu().numpy(), strict=True))
+            ends_word = self._ends_word[: rows.shape[1]]
+            outcomes[index] = Continuations.of(tokenized[index][1], after, ends_word)
+        return [outcomes[index] for index in range(len(queries))]
 
     def _tokenized(
         self, request: Request, texts: Sequence[str | Sequence[int]]
@@ -176,7 +186,19 @@ class LocalModel:
         return ends_word | np.isin(np.arange(len(ends_word)), list(self._end_tokens))
 
     @cached_property
-    def _engine(self) -> TransformersEngine:
-        module, _ = self._loaded
+    def _engine(self) -> Engine | TransformersEngine:
+        module, decoder = self._loaded
         writer = Writer(self._prompter, self._end_tokens)
-        return TransformersEngine(module, writer, (self._cache_mb or 1024) * 2**20)
+        budget = self._cache_mb * 2**20 if self._cache_mb else _default_cache_bytes(module)
+        if decoder is None:
+            return TransformersEngine(module, writer, budget)
+        return Engine(decoder, writer, budget)
+
+
+def _default_cache_bytes(module: Any) -> int:
+    """Main memory is shared with the user's other work, and larger batches gain little there."""
+    if module.device.type == "cuda":
+        return free_memory(module.device) * 2 // 3
+    return min(
+        free_memory(module.device) // 2, max(module.get_memory_footprint(), _LEAST_CPU_CACHE)
+    )
