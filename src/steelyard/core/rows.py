@@ -1,14 +1,46 @@
-"""One row of a user's table, which knows where it came from."""
+"""The rows of a user's table, which know where they came from."""
 
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from steelyard.core.errors import SteelyardError, quote
+
+MAX_CELLS = 12_000_000
+
+Line = tuple[int, tuple[str, ...]]
+"""A row's number in its file, from 1, and its cells."""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Rows of text in which no header has been looked for yet. Blank rows are left out."""
+
+    where: str
+    """The file, and the sheet of a workbook, for messages."""
+    lines: list[Line]
+    unit: str = "line"
+    """Or `row`: what the numbers count."""
+    name: str = ""
+
+    def place(self, number: int) -> str:
+        return f"{self.where}, {self.unit} {number}"
+
+
+def filled(lines: Iterable[Line], where: str) -> list[Line]:
+    """The lines that are not blank, within the limit."""
+    kept, cells = [], 0
+    for line in lines:
+        cells += len(line[1])
+        if cells > MAX_CELLS:
+            raise SteelyardError(f"{where} has more than the limit of {MAX_CELLS:,} cells.")
+        if any(map(str.strip, line[1])):
+            kept.append(line)
+    return kept
 
 
 @lru_cache(maxsize=1024)

@@ -2,31 +2,28 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from steelyard.core.csv_export import unprotect
-from steelyard.core.errors import SteelyardError, first_line, quote
+from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import FALLBACK_ENCODING, StrPath, as_path, decode, read_bytes
-from steelyard.core.rows import Row, column_key, is_blank
-from steelyard.core.workbooks import Sheet, is_archive, read_workbook
+from steelyard.core.records import JSON_SUFFIXES, Records, is_json, json_records, parquet_records
+from steelyard.core.rows import Row, Sheet, column_key, is_blank
+from steelyard.core.workbooks import is_archive, read_workbook
 
 MAX_MB = 256
 MAX_ROWS = 1_000_000
 MAX_TITLE_ROWS = 50
 SEPARATORS = ",\t;|"
-SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".xlsx")
+SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".xlsx")
 
 Columns = Mapping[str, Sequence[str]]
 """The columns that a table must have, each with its other accepted names."""
-
-_Records = Iterator[tuple[str, Any]]  # where a record stands, and the record
 
 
 @dataclass(frozen=True)
@@ -46,21 +43,14 @@ def read_table(path: StrPath, columns: Columns) -> Table:
     data = read_bytes(file, limit_mb=MAX_MB)
     notes: list[str] = []
     if data.startswith(b"PAR1"):
-        records = _parquet_records(data, file)
+        records = parquet_records(data, file)
     elif is_archive(data):
         records = _workbook_records(read_workbook(data, file), file, columns, notes)
     else:
-        text, encoding = decode(data, file)
-        if fenced := re.fullmatch(r"\s*```\w*(.*)```\s*", text, re.DOTALL):  # pasted from Markdown
-            text = fenced[1]
-        if encoding == FALLBACK_ENCODING:
-            notes.append(f"{file} is not UTF-8, so it was read as {encoding}.")
-        is_json = (
-            re.match(r"\s*(\{\s*[\"'}]|\[\s*[{\]])", text) or file.suffix.lower() in SUFFIXES[:3]
-        )
+        text = table_text(data, file, notes)
         header = _find_header(text, columns)
-        if is_json and (header is None or text.lstrip()[:1] in "[{"):
-            records = _json_records(text, file)
+        if is_json(text, file) and (header is None or text.lstrip()[:1] in "[{"):
+            records = json_records(text, file)
         else:
             records = _delimited_records(text, file, columns, header)
 
@@ -79,6 +69,14 @@ def read_table(path: StrPath, columns: Columns) -> Table:
     if _missing(found, columns):
         raise _missing_columns(file, found, columns)
     return Table(rows, notes)
+
+
+def table_text(data: bytes, file: Path, notes: list[str]) -> str:
+    text, encoding = decode(data, file)
+    if encoding == FALLBACK_ENCODING:
+        notes.append(f"{file} is not UTF-8, so it was read as {encoding}.")
+    fenced = re.fullmatch(r"\s*```\w*(.*)```\s*", text, re.DOTALL)  # pasted from Markdown
+    return fenced[1] if fenced else text
 
 
 def _keys(names: Iterable[str], where: str) -> list[str]:
@@ -127,7 +125,7 @@ def _find_header(text: str, columns: Columns) -> _Header | None:
     return next((h for h in _header_candidates(text) if not _missing(h.names, columns)), None)
 
 
-def _delimited_records(text: str, file: Path, columns: Columns, header: _Header | None) -> _Records:
+def _delimited_records(text: str, file: Path, columns: Columns, header: _Header | None) -> Records:
     if header is None:
         nearest = min(
             (candidate.names for candidate in _header_candidates(text)),
@@ -166,7 +164,7 @@ def _delimited_records(text: str, file: Path, columns: Columns, header: _Header 
 
 def _workbook_records(
     sheets: Sequence[Sheet], file: Path, columns: Columns, notes: list[str]
-) -> _Records:
+) -> Records:
     """The rows of the first sheet that has the header."""
     tops = [(sheet, *line) for sheet in sheets for line in sheet.lines[: MAX_TITLE_ROWS + 1]]
     sheet, start, names = min(tops, key=lambda top: len(_missing(top[2], columns)))
@@ -185,39 +183,3 @@ def _named(names: Sequence[str], where: str) -> dict[str, int]:
     """The place of each column that has a name."""
     places = [i for i, name in enumerate(names) if name.strip()]
     return dict(zip(_keys((names[i] for i in places), where), places, strict=True))
-
-
-def _json_records(text: str, file: Path) -> _Records:
-    """One array of objects, or objects one after another, on a line each or not."""
-    decoder = json.JSONDecoder()
-    gap = re.compile(r"(?:[\s,]+|(?:#|//)[^\n]*)*+")
-    line, counted, end = 1, 0, 0
-    while (start := gap.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, start), start
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            # A cut-off object is only noticed on the line after it.
-            at = error.lineno if text[start] == "[" else line
-            raise SteelyardError(f"{file}, line {at}: not valid JSON ({error.msg}).") from error
-        except (ValueError, RecursionError) as error:
-            raise SteelyardError(f"{file}, line {line}: {first_line(error)}.") from error
-        if isinstance(value, list):
-            yield from _numbered(value)
-        else:
-            yield f"line {line}", value
-
-
-def _parquet_records(data: bytes, file: Path) -> _Records:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        parquet = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
-        yield from _numbered(row for batch in parquet.iter_batches() for row in batch.to_pylist())
-    except (pyarrow.ArrowException, OSError) as error:
-        raise SteelyardError(f"{file} is not a whole Parquet file: {first_line(error)}") from error
-
-
-def _numbered(records: Iterable[Any]) -> _Records:
-    return ((f"row {number}", record) for number, record in enumerate(records, 1))

@@ -6,50 +6,19 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from datetime import datetime, time
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from steelyard.core.errors import SteelyardError, first_line, quote
+from steelyard.core.rows import Line, Sheet, filled
 
-MAX_CELLS = 10_000_000
 MAX_UNPACKED_MB = 512
-
-Line = tuple[int, tuple[str, ...]]
-"""A row's number in its file, from 1, and its cells."""
-
-
-@dataclass(frozen=True)
-class Sheet:
-    """Rows of text in which no header has been looked for yet. Blank rows are left out."""
-
-    where: str
-    """The file, and the sheet of a workbook, for messages."""
-    lines: list[Line]
-    unit: str = "line"
-    """Or `row`: what the numbers count."""
-    name: str = ""
-
-    def place(self, number: int) -> str:
-        return f"{self.where}, {self.unit} {number}"
 
 
 def is_archive(data: bytes) -> bool:
     return data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b"))
-
-
-def filled(lines: Iterator[Line], where: str) -> list[Line]:
-    """The lines that are not blank, within the limit."""
-    kept, cells = [], 0
-    for line in lines:
-        cells += len(line[1])
-        if cells > MAX_CELLS:
-            raise SteelyardError(f"{where} has more than the limit of {MAX_CELLS:,} cells.")
-        if any(map(str.strip, line[1])):
-            kept.append(line)
-    return kept
 
 
 def read_workbook(data: bytes, file: Path) -> list[Sheet]:

@@ -50,7 +50,7 @@ def gather(
     where: str,
     notes: Iterable[str] = (),
 ) -> ScoreTable:
-    _check_size(len(models), len(columns), where)
+    check_size(len(models), len(columns), where)
     signs = np.array([-1.0 if column.lower_is_better else 1.0 for column in columns])
     cells = entries.rows * len(columns) + entries.columns
     order = np.flatnonzero(~np.isnan(entries.scores))
@@ -71,7 +71,7 @@ def gather(
     return ScoreTable(tuple(models), tuple(columns), spread(entries.scores), errors, tuple(notes))
 
 
-def _check_size(models: int, benchmarks: int, where: str) -> None:
+def check_size(models: int, benchmarks: int, where: str) -> None:
     if models > MAX_MODELS or benchmarks > MAX_BENCHMARKS or models * benchmarks > MAX_SCORES:
         raise SteelyardError(
             f"{where} has {models:,} models and {benchmarks:,} benchmarks. The limits are "

@@ -1,0 +1,47 @@
+"""Cells under a header, before anything is known of what they mean."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Self
+
+from steelyard.agreement.tables.cells import split_cell
+from steelyard.agreement.tables.markup import visible
+from steelyard.core.rows import Sheet
+
+LEAST_NUMBERS = 0.2
+"""With this share of numbers a column holds scores, and its text is a mistake."""
+_SAMPLE = 100
+
+
+@dataclass(frozen=True)
+class Frame:
+    sheet: Sheet
+    names: list[str]
+    columns: list[Sequence[str]]
+    lines: list[int]
+    """Each row's number in the file."""
+    say: Callable[[str], None]
+    """Takes note of something that was inferred."""
+
+    def place(self, row: int) -> str:
+        return self.sheet.place(self.lines[row])
+
+    def texts(self, column: int) -> list[str]:
+        """The cells less their markup."""
+        seen = {cell: visible(cell) for cell in set(self.columns[column])}
+        return [seen[cell] for cell in self.columns[column]]
+
+    def kind(self, column: int) -> str:
+        """`numbers`, `text` or `empty`, by the first cells that hold something."""
+        parts = map(split_cell, filter(None, self.columns[column]))
+        sample = list(islice((part for part in parts if part is None or part.score), _SAMPLE))
+        if not sample:
+            return "empty"
+        return "numbers" if 1 - sample.count(None) / len(sample) >= LEAST_NUMBERS else "text"
+
+    def keep(self, rows: Sequence[int]) -> Self:
+        if len(rows) == len(self.lines):
+            return self
+        columns: list[Sequence[str]] = [[column[row] for row in rows] for column in self.columns]
+        return replace(self, columns=columns, lines=[self.lines[row] for row in rows])

@@ -1,0 +1,72 @@
+"""A row for each model and a column for each benchmark, or the other way round."""
+
+from collections.abc import Collection
+from functools import partial
+
+from steelyard.agreement.tables import headings
+from steelyard.agreement.tables.cells import is_number
+from steelyard.agreement.tables.entries import numbered
+from steelyard.agreement.tables.frame import Frame
+from steelyard.agreement.tables.long import directions
+from steelyard.agreement.tables.roles import model_rows, score_columns, told_apart
+from steelyard.agreement.tables.table import Column, listing
+from steelyard.agreement.tables.values import Written
+from steelyard.core.errors import SteelyardError, quote
+
+
+def read_wide(
+    frame: Frame, label: int, source: str, wanted: Collection[str]
+) -> tuple[list[str], list[Written]]:
+    scores = score_columns(frame, [label], wanted)
+    names = told_apart(frame, label, headings.EDITION)
+    kept = model_rows(frame, names, scores)
+    frame, names = frame.keep(kept), [names[row] for row in kept]
+    models, rows = numbered(names)
+
+    def place(column: int, row: int) -> str:
+        return f"{frame.place(row)} ({quote(names[row])}), column {quote(frame.names[column])}"
+
+    return models, [
+        Written(
+            Column(frame.names[column], source),
+            rows,
+            frame.columns[column],
+            partial(place, column),
+            None if errors is None else frame.columns[errors],
+        )
+        for column, errors in scores.items()
+    ]
+
+
+def read_transposed(
+    frame: Frame, label: int, source: str, wanted: Collection[str]
+) -> tuple[list[str], list[Written]]:
+    scores = score_columns(frame, [label])
+    if summaries := [i for i in scores if headings.is_summary(frame.names[i])]:
+        frame.say(f"left out as summaries: {listing(frame.names[i] for i in summaries)}")
+    places = [i for i in scores if i not in summaries]
+    models, rows = numbered(frame.names[i] for i in places)
+    names = told_apart(frame, label, headings.BENCHMARK + headings.SETTING)
+    lower = directions(frame)
+    forced = {name.casefold() for name in wanted}
+
+    def place(row: int, model: int) -> str:
+        return (
+            f"{frame.place(row)} ({quote(names[row])}), column {quote(frame.names[places[model]])}"
+        )
+
+    written, others = [], []
+    for row, name in enumerate(names):
+        cells = [frame.columns[i][row] for i in places]
+        describes = headings.describes_models(name) and name.casefold() not in forced
+        if describes or not any(map(is_number, cells)):
+            others.append(name)
+        elif not name:
+            raise SteelyardError(f"{frame.place(row)} has scores and names no benchmark.")
+        else:
+            errors = ["" if (at := scores[i]) is None else frame.columns[at][row] for i in places]
+            column = Column(name, source, lower_is_better=bool(lower and lower[row]))
+            written.append(Written(column, rows, cells, partial(place, row), errors))
+    if any(others):
+        frame.say(f"left out as rows that hold no scores: {listing(filter(None, others), 50)}")
+    return models, written
