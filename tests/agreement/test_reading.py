@@ -101,7 +101,8 @@ FORMS = {
     "sections": (CLEAN.replace("Llama", "Open weights,,\nLlama"), "'Open weights'"),
     "a repeated header": (CLEAN.replace("Llama", LINES[0] + "\nLlama"), ""),
     "a table under another": (
-        "model,MMLU\nGPT-4,86.4\nLlama 2 (70B),68.9\nMistral-7B,60.1\n\nModel,GSM8K\nGPT-4,92\nMistral-7B,52.2\n",
+        "model,MMLU\nGPT-4,86.4\nLlama 2 (70B),68.9\nMistral-7B,60.1\n\n"
+        "Model,GSM8K\nGPT-4,92\nMistral-7B,52.2\n",
         "further table",
     ),
     "groups above": (",Knowledge,Maths\n" + CLEAN, "line 2"),
@@ -119,7 +120,8 @@ FORMS = {
     "transposed with no heading": (FRAME.set_index("model").T.to_csv(), "in rows"),
     "transposed under Model": (FRAME.set_index("model").T.to_csv(index_label="Model"), "in rows"),
     "transposed with settings": (
-        "Category,Task,Shots,GPT-4,Llama 2 (70B),Mistral-7B\n,Params,,?,70,7\nGeneral,MMLU,5,86.4,68.9,60.1\nMath,GSM8K,8,92,-,52.2\n",
+        "Category,Task,Shots,GPT-4,Llama 2 (70B),Mistral-7B\n,Params,,?,70,7\n"
+        "General,MMLU,5,86.4,68.9,60.1\nMath,GSM8K,8,92,-,52.2\n",
         "Params",
     ),
     "long": (LONG.to_csv(), "one score"),
@@ -351,6 +353,6 @@ def test_options_settle_what_the_file_leaves_open(read):
 
 
 def test_the_example_says_that_it_is_simulated():
-    table = read_scores("example")
+    table = read_scores("starter")
     assert table.scores.shape == (24, 8)
     assert "simulated" in table.notes[0]

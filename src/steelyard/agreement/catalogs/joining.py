@@ -10,10 +10,11 @@ import numpy as np
 from steelyard.agreement.catalogs.catalog import Catalog
 from steelyard.agreement.catalogs.repeats import find_repeats
 from steelyard.agreement.names import match_names, near_misses
+from steelyard.agreement.names.aliases import alias_targets
 from steelyard.agreement.names.spelling import plain
 from steelyard.agreement.tables.entries import Entries, gather
 from steelyard.agreement.tables.table import Column, ScoreTable, listing
-from steelyard.core.errors import choose, quote
+from steelyard.core.errors import SteelyardError, choose, quote
 
 
 @dataclass(frozen=True)
@@ -63,53 +64,66 @@ def join_tables(
     if upstream:
         catalog = catalog.as_published()
     sources = [*tables, *catalog.tables]
-    names = list(dict.fromkeys(name for table in sources for name in table.models))
-    key_of = _keys(names, aliases or {}, catalog.upstream_key if upstream else None)
-    chosen = {plain(name) for pair in (aliases or {}).items() for name in pair}
-
-    keys, notes = [], []
-    for table in sources:
-        own, said = _keys_within(table, key_of, lambda name: upstream or plain(name) in chosen)
-        keys.append(own)
-        notes.append([*table.notes, *said])
-    spellings: dict[str, dict[str, None]] = defaultdict(dict)
-    for table, own in zip(sources, keys, strict=True):
-        for name, key in zip(table.models, own, strict=True):
-            spellings[key][name] = None
-    order = sorted(spellings)
-    models = _distinct([next(iter(spellings[key])) for key in order])
-    joined = _stack(sources, keys, order, models)
-
+    if not sources:
+        raise SteelyardError("There is neither a table nor a catalog.")
+    keys, notes = _keys(sources, aliases or {}, catalog.upstream_key if upstream else None)
+    spellings = _spellings(sources, keys)
+    models = _distinct([names[0] for names in spellings.values()])
     own_notes = [note for said in notes[: len(tables)] for note in said]
-    if unused := _unused(aliases or {}, names):
-        own_notes.append(f"No table has a model for the aliases {listing(unused)}.")
-    repeats = {} if keep_repeats else find_repeats(joined, catalog.members)
-    joined, dropped = _without(replace(joined, notes=tuple(own_notes)), repeats)
+    own_notes += _unused(aliases or {}, sources)
+    joined = replace(_stack(sources, keys, list(spellings), models), notes=tuple(own_notes))
+    joined, dropped = _without(
+        joined, {} if keep_repeats else find_repeats(joined, catalog.members)
+    )
     merged = {
-        m: list(spellings[k]) for m, k in zip(models, order, strict=True) if len(spellings[k]) > 1
+        m: names for m, names in zip(models, spellings.values(), strict=True) if len(names) > 1
     }
     catalog_notes = tuple(note for said in notes[len(tables) :] for note in said)
-    return Joined(joined, tuple(order), merged, dropped, catalog_notes)
+    return Joined(joined, tuple(spellings), merged, dropped, catalog_notes)
 
 
 def _keys(
-    names: list[str], aliases: Mapping[str, str], upstream_key: Callable[[str], str] | None
-) -> dict[str, str]:
-    targets = {plain(alias): model for alias, model in aliases.items()}
+    tables: Sequence[ScoreTable],
+    aliases: Mapping[str, str],
+    upstream_key: Callable[[str], str] | None,
+) -> tuple[list[list[str]], list[list[str]]]:
+    """For each table, its models' keys and its notes."""
+    names = list(dict.fromkeys(name for table in tables for name in table.models))
+    targets = alias_targets(aliases)
     meant = [targets.get(plain(name), name) for name in names] if targets else names
-    keys = {name: upstream_key(name) for name in meant} if upstream_key else match_names(meant)
-    return {name: keys[model] for name, model in zip(names, meant, strict=True)}
+    found = {name: upstream_key(name) for name in meant} if upstream_key else match_names(meant)
+    key_of = {name: found[model] for name, model in zip(names, meant, strict=True)}
+
+    def identity(name: str) -> str:
+        return key_of[name] if upstream_key else plain(targets.get(plain(name), name))
+
+    within = [_keys_within(table, key_of, identity) for table in tables]
+    notes = [[*table.notes, *said] for table, (_, said) in zip(tables, within, strict=True)]
+    return [keys for keys, _ in within], notes
 
 
-def _unused(aliases: Mapping[str, str], names: list[str]) -> list[str]:
-    known = set(map(plain, names)) if aliases else set()
-    return [alias for alias in aliases if plain(alias) not in known]
+def _spellings(tables: Sequence[ScoreTable], keys: list[list[str]]) -> dict[str, list[str]]:
+    """In the order of the keys."""
+    spellings: dict[str, dict[str, None]] = defaultdict(dict)
+    for table, own in zip(tables, keys, strict=True):
+        for name, key in zip(table.models, own, strict=True):
+            spellings[key][name] = None
+    return {key: list(spellings[key]) for key in sorted(spellings)}
+
+
+def _unused(aliases: Mapping[str, str], tables: Sequence[ScoreTable]) -> list[str]:
+    known = {plain(name) for table in tables for name in table.models} if aliases else set()
+    unused = [alias for alias in aliases if plain(alias) not in known]
+    return [f"No table has a model for the aliases {listing(unused)}."] if unused else []
 
 
 def _keys_within(
-    table: ScoreTable, key_of: Mapping[str, str], settled: Callable[[str], bool]
+    table: ScoreTable, key_of: Mapping[str, str], identity: Callable[[str], str]
 ) -> tuple[list[str], list[str]]:
-    """A table that gives two spellings different scores on one benchmark means two models."""
+    """A table that gives two spellings different scores on one benchmark means two models.
+
+    Names of one `identity` are merged whatever their scores.
+    """
     keys = [key_of[name] for name in table.models]
     if len(set(keys)) == len(keys):
         return keys, []
@@ -123,14 +137,14 @@ def _keys_within(
         names = [table.models[row] for row in rows]
         scores = table.scores[rows]
         differ = (np.fmax.reduce(scores) > np.fmin.reduce(scores)).any()
-        if not differ or len(set(map(plain, names))) == 1 or all(map(settled, names)):
+        if not differ or len(set(map(identity, names))) == 1:
             best = "; the best score was kept" if differ else ""
             notes.append(f"{source}: {listing(names, 50)} were taken for one model{best}.")
             continue
         first = min(names, key=lambda name: (len(name), name))
         for row, name in zip(rows, names, strict=True):
-            if plain(name) != plain(first):
-                keys[row] = f"{key} as {plain(name)}"
+            if identity(name) != identity(first):
+                keys[row] = f"{key} as {identity(name)}"
         notes.append(
             f"{source}: {listing(names, 50)} look like one model but have different scores, so "
             f"they were kept apart. Other tables' scores go with {quote(first, 80)}."
@@ -139,7 +153,7 @@ def _keys_within(
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """A spelling that one table kept apart may be the first of another model's too."""
+    """With a number after each repeat."""
     seen: Counter[str] = Counter()
     numbered = []
     for name in names:
@@ -171,10 +185,11 @@ def _stack(
 def _told_apart(columns: list[Column]) -> list[Column]:
     """Where two of the user's tables use one name, both stay, each with its source."""
     counts = Counter(column.name for column in columns if column.from_user)
-    return [
-        replace(c, name=f"{c.name} ({c.source})") if c.from_user and counts[c.name] > 1 else c
-        for c in columns
-    ]
+    own = [c for c in columns if c.from_user]
+    names = iter(
+        _distinct([f"{c.name} ({c.source})" if counts[c.name] > 1 else c.name for c in own])
+    )
+    return [replace(c, name=next(names)) if c.from_user else c for c in columns]
 
 
 def _without(table: ScoreTable, repeats: Mapping[int, int]) -> tuple[ScoreTable, list[Dropped]]:

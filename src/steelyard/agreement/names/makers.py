@@ -4,6 +4,7 @@ import re
 
 _FAMILIES = {
     "meta metallama metaai facebook": "llama codellama opt",
+    "huggingfaceh4": "zephyr",
     "openai openaicommunity": "gpt chatgpt o",
     "anthropic": "claude",
     "google googledeepmind deepmind": "gemini gemma palm flan ul codegemma recurrentgemma",
@@ -34,14 +35,16 @@ MAKERS = {
     for makers, families in _FAMILIES.items()
     for family in families.split()
 }
+MAKERS["codellama"] |= {"codellama"}
 # EleutherAI's GPT-J and GPT-NeoX begin as OpenAI's models do.
 MAKERS["gpt"] |= {"eleutherai"}
 
 HOSTS = frozenset(
     re.findall(
         r"\S+",
-        "accounts anyscale azure bedrock deepinfra fireworks fireworksai groq hf huggingface "
-        "huggingfaceco models openrouter replicate together togetherai vertex vertexai vllm",
+        "accounts anyscale azure bedrock chutes deepinfra fireworks fireworksai groq hf "
+        "huggingface huggingfaceco models openrouter replicate together togetherai vertex "
+        "vertexai vllm",
     )
 )
 """They serve other makers' models under the makers' names."""

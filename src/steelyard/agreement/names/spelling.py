@@ -14,6 +14,7 @@ _DATE = re.compile(
     rf"|(?P<m1>{_MONTH})[-_/](?P<d1>{_DAY})[-_/](?P<y1>{_YEAR})"
     rf"|(?P<y2>2[2-9])(?P<m2>{_MONTH})(?P<d2>{_DAY})"
     rf"|(?P<y3>{_YEAR})[-_/](?P<m3>{_MONTH})|(?P<m4>{_MONTH})[-_/](?P<y4>{_YEAR})"
+    rf"|(?P<y6>2[2-9])/(?P<m6>{_MONTH})(?![-_/.]\d)"
     rf"|(?P<m5>{_MONTH})[-_/]?(?P<d5>{_DAY}))(?![a-z\d]|\.\d)"
 )
 _WRITTEN_DATE = re.compile(
@@ -21,7 +22,7 @@ _WRITTEN_DATE = re.compile(
     r"[-_. ]+(?:(\d\d?),?[-_ ]+20|20|')([23]\d)(?!\d)"
 )
 _FOOTNOTE = re.compile(r"(?:\s*(?:[*†‡§¶¹²³⁰⁴-⁹]|\[\d\d?\]))+$")
-_OWNER = re.compile(r"(?:https?://)?((?:[\w.-]+/)+)(?=[^\W\d]|\d+[^\W\d_])")
+_OWNER = re.compile(r"(?:https?://)?((?:[\w.-]+/)+)(?=[^\W\d]|\d+-?[^\W\d_]|(?<!\d/)\d)")
 # A size keeps its point, since Qwen-1.8B is not Qwen1-8B. A version does not: 3.5 is 3-5.
 _SIZE = r"(?:\d+x)?\d+(?:\.\d+)?[bmkt](?![a-z])"
 _TOKEN = re.compile(
@@ -126,7 +127,7 @@ def _take_date(text: str) -> tuple[str, str, str]:
     parts = {name[0]: value for name, value in date.groupdict().items() if value}
     before, after = text[: date.start()], text[date.end() :]
     if "d" not in parts:
-        return f"{before}{parts['y'][2:]}{parts['m']}{after}", "", ""
+        return f"{before},{parts['y'][-2:]}{parts['m']}{after}", "", ""
     return (
         f"{before},{after}",
         "20" + parts["y"][-2:] if "y" in parts else "",
@@ -162,7 +163,7 @@ def _tokens(text: str) -> tuple[list[str], list[str], list[str]]:
 
 def _without_maker(words: list[str]) -> list[str]:
     """`Meta Llama 3` as `Llama 3`."""
-    for count in (1, 2):
+    for count in (2, 1):
         if count < len(words) and "".join(words[:count]) in MAKERS.get(words[count], ()):
             return _without_maker(words[count:])
     return words
@@ -177,5 +178,5 @@ def _stem(words: list[str]) -> str:
     stem = words[0]
     for word in words[1:]:
         after_number, is_number = stem[-1].isdigit(), word[0].isdigit()
-        stem += ("-v" if after_number and is_number else "-" * (after_number or is_number)) + word
+        stem += (":" if after_number and is_number else "-" * (after_number or is_number)) + word
     return stem

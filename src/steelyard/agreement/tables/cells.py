@@ -49,5 +49,9 @@ def is_number(written: str) -> bool:
     return bool(cell and cell.score)
 
 
+def is_missing(written: str) -> bool:
+    return split_cell(written) == Cell("")
+
+
 def is_text(written: str) -> bool:
     return split_cell(written) is None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Self
 
-from steelyard.agreement.tables.cells import split_cell
+from steelyard.agreement.tables.cells import is_missing, is_text
 from steelyard.agreement.tables.markup import visible
 from steelyard.core.rows import Sheet
 
@@ -34,11 +34,14 @@ class Frame:
 
     def kind(self, column: int) -> str:
         """`numbers`, `text` or `empty`, by the first cells that hold something."""
-        parts = map(split_cell, filter(None, self.columns[column]))
-        sample = list(islice((part for part in parts if part is None or part.score), _SAMPLE))
-        if not sample:
-            return "empty"
-        return "numbers" if 1 - sample.count(None) / len(sample) >= LEAST_NUMBERS else "text"
+        cells = (cell for cell in self.columns[column] if cell and not is_missing(cell))
+        sample = list(islice(cells, _SAMPLE))
+        texts = list(filter(is_text, sample))
+        if len(texts) == len(sample):
+            return "text" if sample else "empty"
+        # One word again and again among numbers is someone's way of writing a gap.
+        few = len(texts) <= (1 - LEAST_NUMBERS) * len(sample) or len(set(texts)) <= 2
+        return "numbers" if few else "text"
 
     def keep(self, rows: Sequence[int]) -> Self:
         if len(rows) == len(self.lines):

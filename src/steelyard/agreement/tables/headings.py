@@ -1,6 +1,7 @@
 """What a column's name says of its content."""
 
 import re
+from collections.abc import Iterable, Sequence
 
 from steelyard.agreement.names.makers import MAKERS
 
@@ -24,6 +25,7 @@ BENCHMARK = _words(
     "dataset datasets datasetname task tasks taskname eval evals evalname evaluation "
     "evaluationname test testset metric metrics metricname variable"
 )
+LABEL = MODEL + MODEL_OR_NOT + BENCHMARK
 SCORE = _words("score scores value metricvalue result")
 SOURCE = _words("source datasource")
 TAG = _words("tag category")
@@ -39,18 +41,24 @@ EDITION = _words(
     "organisation owner"
 )
 """What tells two models of one name apart."""
-_ABOUT = _words(
-    "rank ranking rankub rankstylectrl position pos place no nr index idx id row level0 year date "
-    "released releasedate submissiondate timestamp knowledgecutoff cutoff nparams numparams "
-    "numparameters parametercount activeparams totalparams paramsm sizegb contextlength "
-    "contextwindow contextsize ctx maxtokens trainingtokens votes likes downloads hub n count "
-    "samples nsamples numsamples nexamples nitems nquestions ntotal seed run runid trial price "
-    "cost costusd license licence url link notes note comment comments provider type modeltype "
-    "aggragatedfrom aggregatedfrom ci cilow cihigh cilower ciupper lowerbound upperbound "
-    "lowerisbetter higherisbetter direction shots shot nshot nshots numfewshot source"
+_NEVER_SCORES = {*EDITION} - {"precision"} | {
+    *_words(
+        "rank rankub rankstylectrl sizegb releasedate submissiondate timestamp knowledgecutoff "
+        "cutoff trainingtokens license licence url notes provider modeltype aggragatedfrom "
+        "aggregatedfrom lowerbound upperbound lowerisbetter higherisbetter source temperature"
+    )
+}
+# With fractions in them these are benchmarks: POS is a tagging task, and Date is one of BBH's.
+_WHOLE_NUMBERS = _words(
+    "ranking position pos place no nr index idx id row level0 year releaseyear date released "
+    "context contextlength contextwindow contextsize ctx maxtokens votes likes downloads hub n "
+    "count samples nsamples numsamples nexamples nitems nquestions ntotal seed run runid trial "
+    "link note comment comments type direction shots shot nshot nshots numfewshot"
 )
-_ABOUT_SET = frozenset(_ABOUT + EDITION) - {"precision"}  # also a metric
-_INTERVAL = re.compile(r"(?:^|[\W_])(?:ci(?:95)?|confidence interval)(?:$|[\W_])", re.IGNORECASE)
+_ABOUT = re.compile(
+    r"(?<![a-z])(?:n?params?|parameters?|price|cost|ci(?:95)?|confidence interval)(?![a-z])",
+    re.IGNORECASE,
+)
 _ERROR = re.compile(
     r"(?:^|[\W_]+)(?:std[\W_]?(?:err(?:or)?|dev)?|stdev|standard[\W_](?:error|deviation)"
     r"|s\.?e\.?m?|sd)(?:,none)?\W*$|\W*(?:±|\+/-)\W*$",
@@ -59,13 +67,12 @@ _ERROR = re.compile(
 _LOWER = re.compile(r"[↓⬇▼]|(?:lower|smaller|less)[\W_]+(?:is[\W_]+)?better", re.IGNORECASE)
 _HIGHER = re.compile(r"[↑⬆▲]|higher[\W_]+(?:is[\W_]+)?better", re.IGNORECASE)
 _OFTEN_LOWER = re.compile(
-    r"(?<![a-z])(perplexity|ppl|loss|errors?|wer|cer|latency|mae|r?mse|ece|fid|bpb|brier|cost|"
-    r"price|rank|toxicity|hallucinations?)(?![a-z])",
+    r"(?<![a-z])(perplexity|ppl|loss|errors?|wer|cer|latency|mae|r?mse|ece|fid|bpb|brier|"
+    r"cost|rank|toxicity|hallucinations?)(?![a-z])",
     re.IGNORECASE,
 )
-_SUMMARY = _words(
-    "average avg mean median total overall sum std stdev sd min max minimum maximum grandtotal"
-)
+_SUMMARY = _words("average avg mean median total overall grandtotal")
+_BESIDE_SUMMARY = _words("sum std stdev sd min max minimum maximum")
 _FAMILIES = "|".join(family for family in MAKERS if len(family) > 3)
 _LIKE_MODEL = re.compile(
     rf"(?<![a-z])(?:{_FAMILIES}|(?:gpt|phi|yi|opt|glm|mpt|llm)[\W_]?\d|o[134]\b|model(?![a-z]))"
@@ -84,7 +91,7 @@ def word(name: str) -> str:
     return re.sub(r"[\W_]+", "", re.split(r"[\\/]", name.casefold(), maxsplit=1)[0])
 
 
-def first_of(names: list[str], words: tuple[str, ...]) -> int | None:
+def first_of(names: Sequence[str], words: tuple[str, ...]) -> int | None:
     """The column that has the most preferred of `words` as its name, less any brackets."""
     spelled = [word(name.partition("(")[0]) for name in names]
     return next((spelled.index(wanted) for wanted in words if wanted in spelled), None)
@@ -94,10 +101,12 @@ def is_nameless(name: str) -> bool:
     return not name or re.fullmatch(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__", name) is not None
 
 
-def describes_models(name: str) -> bool:
+def describes_models(name: str, cells: Sequence[str] = ()) -> bool:
     """A column that may hold numbers, but no scores."""
     bare = word(name.partition("(")[0])
-    return name in ("#", "№") or bare in _ABOUT_SET or bool(_INTERVAL.search(name))
+    if bare in _WHOLE_NUMBERS:
+        return not any(re.fullmatch(r"\d\d?[.,]\d*[1-9]%?|.*%", cell) for cell in cells[:200])
+    return name in ("#", "№") or bare in _NEVER_SCORES or bool(_ABOUT.search(name))
 
 
 def error_of(name: str) -> str | None:
@@ -114,8 +123,12 @@ def hints_lower(name: str) -> bool:
     return bool(_OFTEN_LOWER.search(name)) and not _HIGHER.search(name)
 
 
-def is_summary(name: str) -> bool:
-    return len(name) < 20 and name.casefold().replace(" ", "").rstrip(".:") in _SUMMARY
+def summaries(names: Iterable[str]) -> set[str]:
+    """Those that sum up the models. Max or SD alone may be a model."""
+    spelled = {name: name.casefold().replace(" ", "").rstrip(".:") for name in set(names)}
+    if set(_SUMMARY).isdisjoint(spelled.values()):
+        return set()
+    return {name for name, text in spelled.items() if text in _SUMMARY + _BESIDE_SUMMARY}
 
 
 def model_likeness(names: list[str]) -> float:

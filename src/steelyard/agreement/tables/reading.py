@@ -39,15 +39,13 @@ def read_scores(
 ) -> ScoreTable:
     """Read a table of scores as it was saved. Its `notes` say what had to be inferred.
 
-    The word `example` stands for a small simulated table. The options settle what a file leaves
+    The word `starter` stands for a small simulated table. The options settle what a file leaves
     open: `columns` keeps only those benchmarks, `layout` is `wide`, `long` or `transposed`, and
     `decimal` is `point` or `comma`.
     """
-    file = (
-        EXAMPLE
-        if path in ("example", Path("example")) and not Path("example").is_file()
-        else as_path(path)
-    )
+    file = as_path(path)
+    if file == Path("starter") and not file.is_file():
+        file = EXAMPLE
     layout = layout and choose("layout", layout, LAYOUTS)
     mark = (
         decimal

@@ -33,7 +33,7 @@ def score_columns(
         elif (owner := _owner_of_errors(frame, place, scores)) is not None and kind != "text":
             scores[owner] = place
             others["read as standard errors"].append(name)
-        elif kind == "numbers" and not headings.describes_models(name):
+        elif kind == "numbers" and not headings.describes_models(name, frame.columns[place]):
             scores[place] = None
         else:
             others[_WHY[kind]].append(name)
@@ -100,7 +100,7 @@ def _no_scores(frame: Frame, others: dict[str, list[str]]) -> SteelyardError:
 
 def model_rows(frame: Frame, names: Sequence[str], scores: Collection[int]) -> list[int]:
     """Without headings of sections, summaries, and the odd row that names nothing."""
-    summaries = {name for name in set(names) if headings.is_summary(name)}
+    summaries = headings.summaries(names)
     written = [
         any(map(str.strip, cells))
         for cells in zip(*(frame.columns[i] for i in scores), strict=True)

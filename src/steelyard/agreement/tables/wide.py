@@ -42,9 +42,9 @@ def read_transposed(
     frame: Frame, label: int, source: str, wanted: Collection[str]
 ) -> tuple[list[str], list[Written]]:
     scores = score_columns(frame, [label])
-    if summaries := [i for i in scores if headings.is_summary(frame.names[i])]:
-        frame.say(f"left out as summaries: {listing(frame.names[i] for i in summaries)}")
-    places = [i for i in scores if i not in summaries]
+    if summaries := headings.summaries(frame.names[i] for i in scores):
+        frame.say(f"left out as summaries of the other columns: {listing(sorted(summaries))}")
+    places = [i for i in scores if frame.names[i] not in summaries]
     models, rows = numbered(frame.names[i] for i in places)
     names = told_apart(frame, label, headings.BENCHMARK + headings.SETTING)
     lower = directions(frame)
@@ -58,7 +58,7 @@ def read_transposed(
     written, others = [], []
     for row, name in enumerate(names):
         cells = [frame.columns[i][row] for i in places]
-        describes = headings.describes_models(name) and name.casefold() not in forced
+        describes = headings.describes_models(name, cells) and name.casefold() not in forced
         if describes or not any(map(is_number, cells)):
             others.append(name)
         elif not name:

@@ -16,7 +16,7 @@ _READING = "Where the file leaves it open"
 
 @app.command()
 def clean(
-    table: Annotated[Path, Argument(help="Your scores, or `example` for a simulated table.")],
+    table: Annotated[Path, Argument(help="Your scores, or starter for a simulated table.")],
     lower_is_better: Annotated[
         list[str] | None,
         Option(
