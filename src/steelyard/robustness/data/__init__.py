@@ -1,0 +1,1 @@
+"""Questions and templates, from the official files, the starter set or a user."""

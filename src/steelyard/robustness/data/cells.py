@@ -1,0 +1,122 @@
+"""The options and the level of a question, however a table spells them."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import product, takewhile
+from typing import Any
+
+from steelyard.core.errors import quote
+from steelyard.core.rows import Row, column_key, is_blank
+from steelyard.robustness.answers.labels import LETTERS
+
+_LIST_COLUMNS = ("options", "choices", "answer_options", "answer_choices", "alternatives")
+_PREFIXES = ("", "option", "choice", "answer", "opt", "op", "alternative")
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_LABEL = re.compile(r"\(([A-Za-z])\)\s*|([A-Za-z])(?:\)\s*|[.:]\s+)")
+
+
+def as_text(value: object) -> str:
+    """A cell as it was typed. Spreadsheets and pandas turn 49 into 49.0."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return "" if value is None else str(value).replace("\r\n", "\n").strip()
+
+
+def whole_number(value: object) -> int | None:
+    match = re.fullmatch(r"(\d{1,9})(?:[.,]0+)?", as_text(value), re.ASCII)
+    return int(match[1]) if match else None
+
+
+def first_column(rows: Sequence[Row], names: Sequence[str]) -> str | None:
+    """The first of `names` that holds anything."""
+    return next((name for name in names if any(row.get(name) is not None for row in rows)), None)
+
+
+def level(row: Row) -> int | None:
+    found = re.search(r"\d{1,3}", as_text(row.get("level")))
+    return int(found[0]) if found else None
+
+
+def listed(row: Row, name: str) -> list[Any]:
+    """A cell that holds a list: as one, or written out as JSON, Python or NumPy do."""
+    value = row.require(name)
+    items = _parsed(value.strip()) if isinstance(value, str) else value
+    if isinstance(items, dict):
+        # ARC keeps parallel lists of texts and labels; others map each label to its text.
+        items = items["text"] if "text" in items else [items[k] for k in sorted(items, key=_rank)]
+    if not isinstance(items, list | tuple):
+        raise row.error(
+            f'{name!r} should be a list, such as ["red", "blue"] or red|blue, not {quote(value)}'
+        )
+    return [item.get("text", item) if isinstance(item, dict) else item for item in items]
+
+
+def checked_options(row: Row, name: str, options: Sequence[Any]) -> tuple[str, ...]:
+    if not 2 <= len(options) <= len(LETTERS):
+        raise row.error(f"{name!r} should hold 2 to {len(LETTERS)} options, not {len(options)}")
+    if any(option is None or isinstance(option, list | dict) for option in options):
+        raise row.error(f"each option in {name!r} should be text, not {quote(options)}")
+    return tuple(option if isinstance(option, str) else as_text(option) for option in options)
+
+
+def option_columns(rows: Sequence[Row]) -> list[str]:
+    """One column that lists the options, or a column for each: A, B, ... or option 1, 2, ..."""
+    if name := first_column(rows, _LIST_COLUMNS):
+        return [name]
+    present = {key for row in rows for key in row.cells}
+    for prefix, labels in product(_PREFIXES, (LETTERS, range(27), range(1, 27))):
+        names = [f"{prefix} {label}".strip() for label in labels]
+        found = list(takewhile(lambda name: column_key(name) in present, names))
+        if len(found) < 2:
+            continue
+        gap, *later = names[len(found) :] or [""]
+        if later and column_key(later[0]) in present:
+            raise rows[0].error(f"there is a column {later[0]!r} but none for {gap!r}")
+        return found
+    return []
+
+
+def own_options(row: Row, columns: Sequence[str]) -> tuple[str, ...]:
+    """Trimmed, and without their labels if each has the one that is its due."""
+    cells = listed(row, columns[0]) if len(columns) == 1 else [row.get(name) for name in columns]
+    while cells and is_blank(cells[-1]):
+        cells.pop()
+    for index, cell in enumerate([*cells, None, None][: max(2, len(cells))]):
+        if is_blank(cell) and len(columns) > 1:
+            raise row.error(f"the option {columns[index]!r} is empty")
+        if is_blank(cell) and index < len(cells):
+            raise row.error(f"option {LETTERS[index % 26]} in {columns[0]!r} is empty")
+    options = [as_text(option) for option in checked_options(row, columns[0], cells)]
+    labelled = [split_label(option) for option in options]
+    if all(label == due and text for (label, text), due in zip(labelled, LETTERS, strict=False)):
+        return tuple(text for _, text in labelled)
+    return tuple(options)
+
+
+def split_label(option: str) -> tuple[str | None, str]:
+    """`(b) red` gives B and `red`."""
+    match = _LABEL.match(option)
+    return ((match[1] or match[2]).upper(), option[match.end() :]) if match else (None, option)
+
+
+def _rank(label: object) -> tuple[int, str]:
+    return len(str(label)), str(label).casefold()
+
+
+def _parsed(text: str) -> object:
+    # NumPy prints no commas, and Python would read its strings as one.
+    if re.fullmatch(rf"\[\s*(?:(?:{_QUOTED})\s*)+\]", text):
+        text = f"[{','.join(re.findall(_QUOTED, text))}]"
+    if text[0] + text[-1] in ("[]", "{}"):
+        for parse in (json.loads, ast.literal_eval):
+            failures = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+            with suppress(*failures), warnings.catch_warnings(action="ignore"):
+                return parse(text)
+        if re.match(r"""[\[{]\s*["'\u201c\u2018]""", text):
+            return None
+    # Commas are too common inside options to be trusted as a separator.
+    return next((text.split(mark) for mark in ("\n", "|", ";") if mark in text), None)

@@ -1,0 +1,1 @@
+"""Reading what lm-eval's SCORE tasks write with --log_samples."""

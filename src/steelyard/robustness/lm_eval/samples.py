@@ -1,0 +1,123 @@
+"""The lines of one dataset's samples files, as questions, variants and replies."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from steelyard.core.errors import SteelyardError, first_line, quote
+from steelyard.core.progress import Advance
+from steelyard.robustness.answers import maths, upstream_maths
+from steelyard.robustness.answers.labels import LETTERS
+from steelyard.robustness.benchmark import TASKS
+from steelyard.robustness.data.cells import whole_number
+from steelyard.robustness.data.questions import Question, QuestionSet
+from steelyard.robustness.data.templates import Template
+from steelyard.robustness.lm_eval.files import SamplesFile
+from steelyard.robustness.scoring.responses import Reply, Responses
+from steelyard.robustness.variants import Variant
+
+_Doc = Mapping[str, Any]
+
+
+class Samples:
+    """Collects files line by line, since one can be gigabytes of repeated questions."""
+
+    def __init__(self, dataset: str) -> None:
+        self._dataset = dataset
+        self._questions: dict[str, Question] = {}
+        self._variants: dict[tuple[str, str], Variant] = {}
+        self._replies: dict[tuple[str, str], dict[str, Reply]] = {}
+        self.decoding: dict[str, Mapping[str, Any]] = {}
+        """lm-eval's settings, by task."""
+
+    def add(self, file: SamplesFile, advance: Advance) -> None:
+        seed = file.seed
+        for number, line in _lines(file, advance):
+            where = f"{file.path}, line {number}"
+            try:
+                self._add(json.loads(line), file, seed)
+            except KeyError as error:
+                raise SteelyardError(f"{where}: the field {error} is missing.") from error
+            except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise SteelyardError(f"{where}: not valid JSON. Was the file cut short?") from error
+            except (TypeError, ValueError, IndexError, AttributeError) as error:
+                raise SteelyardError(f"{where}: {first_line(error).rstrip('.')}.") from error
+
+    def responses(self) -> Responses:
+        order = sorted(self._variants, key=lambda k: (list(TASKS).index(k[0]), len(k[1]), k[1]))
+        return Responses(
+            QuestionSet.whole(self._dataset, list(self._questions.values())),
+            [self._variants[key] for key in order],
+            [[self._replies[key].get(name) for key in order] for name in self._questions],
+        )
+
+    def _add(self, sample: _Doc, file: SamplesFile, seed: str) -> None:
+        doc = sample["doc"]
+        name = f"{file.subset}/{doc['question_id']}".removeprefix("/")
+        if name not in self._questions:
+            read = _problem if self._dataset == "math" else _choice_question
+            self._questions[name] = read(doc, name, file.subset)
+        elif self._questions[name].text != doc["question"]:
+            raise SteelyardError(f"question {name} is not the same as in the other files")
+        label = seed or str(doc["prompt_id" if file.task == "prompt" else "always_same_option"])
+        if (key := (file.task, label)) not in self._variants:
+            if file.task == "choice_order" and label not in tuple(LETTERS):
+                raise SteelyardError(f"'always_same_option' should be a letter, not {quote(label)}")
+            template = Template(str(doc["prompt"]), str(doc.get("options_format") or ""))
+            self._variants[key], self._replies[key] = Variant(*key, template), {}
+            self.decoding[file.task] = _settings(sample)
+        self._replies[key][name] = Reply(_text(sample["resps"]), None)
+
+
+def _lines(file: SamplesFile, advance: Advance) -> Iterator[tuple[int, bytes]]:
+    try:
+        # As bytes, which split at newlines alone. The text holds other line separators unescaped.
+        with file.path.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                advance(len(line))
+                if not line.isspace():
+                    yield number, line
+    except OSError as error:
+        raise SteelyardError(f"Cannot read {file.path}: {error.strerror}.") from error
+
+
+def _text(responses: Any) -> str:
+    while isinstance(responses, list) and responses:
+        responses = responses[0]
+    if not isinstance(responses, str | None):
+        raise SteelyardError(f"'resps' should hold the response, not {quote(responses)}")
+    return responses or ""
+
+
+def _settings(sample: _Doc) -> Mapping[str, Any]:
+    found: Any = sample
+    for key in ("arguments", "gen_args_0", "arg_1"):
+        found = found.get(key) if isinstance(found, dict) else None
+    return found if isinstance(found, dict) else {}
+
+
+def _choice_question(doc: _Doc, name: str, subset: str) -> Question:
+    """As it stood before any exchange."""
+    options = list(map(str, doc["options"]))
+    shown = _index(doc, "answer_index", options)
+    gold = _index(doc, "original_answer_index", options) if "always_same_option" in doc else shown
+    options[shown], options[gold] = options[gold], options[shown]
+    category = "" if subset else str(doc["category"])
+    letter = LETTERS[gold]
+    text = str(doc["question"])
+    return Question(name, subset or category, text, letter, letter, tuple(options), category)
+
+
+def _index(doc: _Doc, field: str, options: Sequence[str]) -> int:
+    index = whole_number(doc[field])
+    if index is None or index >= len(options):
+        raise SteelyardError(f"{field!r} is {quote(doc[field])}, with {len(options)} options")
+    return index
+
+
+def _problem(doc: _Doc, name: str, subset: str) -> Question:
+    text, solution, answer = (str(doc[field]) for field in ("question", "solution", "answer"))
+    # Where lm-eval's answer is not the solution's own, it came from upstream's list of fixes.
+    is_fixed = upstream_maths.math_gold(solution, text) != answer
+    fixes = [{"problem": text, "answer": answer}] if is_fixed else []
+    return Question(name, subset, text, maths.math_gold(solution, text, fixes), answer)

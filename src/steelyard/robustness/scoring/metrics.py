@@ -1,0 +1,149 @@
+"""Accuracy and consistency from marks, with intervals over the questions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steelyard.core.intervals import CONFIDENCE, Floats, bootstrap_means, proportion
+from steelyard.core.result import ProtocolName, Score
+from steelyard.robustness.scoring.marks import MISSING, RIGHT, Marks
+
+HEADLINES = ("accuracy", "min", "max", "consistency")
+
+Key = tuple[str, ...]
+"""(name,) for the dataset, (task, name) for a task, and (task, "variants", label)."""
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Each variant's accuracy and each task's consistency, as ratios of sums over questions."""
+
+    keys: list[Key]
+    columns: Floats
+    """[questions, 2 * rates]: the numerators, then the denominators."""
+
+    @classmethod
+    def of(
+        cls,
+        marks: Marks,
+        subjects: Sequence[str],
+        available: Mapping[str, int],
+        *,
+        macro: bool,
+        protocol: ProtocolName,
+    ) -> "Rates":
+        """`subjects` has each question's. A rate that no response bears on is left out."""
+        names, member, drawn = np.unique(subjects, return_inverse=True, return_counts=True)
+        # How many questions of its subject each drawn one stands for.
+        weight = (np.array([available[name] for name in names]) / drawn)[member]
+        ratios: dict[Key, tuple[Floats, Floats]] = {}
+        for task, sheet in marks.items():
+            answered, right = ~sheet.where(MISSING), sheet.where(RIGHT)
+            for label, has, is_right in zip(sheet.variants, answered.T, right.T, strict=True):
+                share = 1 / np.bincount(member, has).clip(1)[member] if macro else weight
+                ratios[task, "variants", label] = share * is_right, share * has
+            agreeing, pairs = np.array(sheet.agreeing), np.array(sheet.pairs)
+            # Upstream pools the pairs, which differs only where responses are missing.
+            share = weight if protocol == "upstream" else weight / pairs.clip(1)
+            ratios[task, "consistency"] = share * agreeing, share * pairs
+        kept = {key: ratio for key, ratio in ratios.items() if ratio[1].any()}
+        columns = [ratio[side] for side in (0, 1) for ratio in kept.values()]
+        return cls(list(kept), np.array(columns).reshape(len(columns), len(member)).T)
+
+    def only(self, rows: NDArray[np.bool_]) -> "Rates":
+        """The same rates over some of the questions."""
+        columns = self.columns[rows]
+        kept = np.count_nonzero(np.split(columns, 2, axis=1)[1], axis=0) > 0
+        keys = [key for key, is_kept in zip(self.keys, kept, strict=True) if is_kept]
+        return Rates(keys, columns[:, np.tile(kept, 2)])
+
+    def averages(self, means: Floats) -> dict[Key, Floats]:
+        """Accuracy and consistency, by task and in all, from the columns' means [..., columns]."""
+        numerators, denominators = np.split(means, 2, axis=-1)
+        rates = numerators / denominators
+        found: dict[Key, Floats] = {}
+        for name, kind in (("accuracy", "variants"), ("consistency", "consistency")):
+            of_tasks: dict[Key, Floats] = {
+                (task, name): rates[..., indices].mean(axis=-1)
+                for task, indices in self._by_task(kind).items()
+            }
+            if of_tasks:
+                found |= {(name,): np.mean(list(of_tasks.values()), axis=0), **of_tasks}
+        return found
+
+    def scores(self, seed: int) -> dict[Key, Score]:
+        if not self.keys:
+            return {}
+        averages = _resampled(self.columns, self.averages, seed)
+        scores = {key: _opened(score, len(self.columns)) for key, score in averages.items()}
+        numerators, weights = np.split(self.columns, 2, axis=1)
+        rates = (numerators.sum(axis=0) / weights.sum(axis=0)).clip(0, 1)
+        sizes = weights.sum(axis=0) ** 2 / (weights**2).sum(axis=0)  # Kish's effective ones
+        low, high = _wilson(rates, sizes)
+        by_task = self._by_task("variants")
+        every = [index for indices in by_task.values() for index in indices]
+        scores |= {self.keys[i]: Score(value=rates[i], low=low[i], high=high[i]) for i in every}
+        for prefix, indices in [((), every), *(((task,), own) for task, own in by_task.items())]:
+            scores[*prefix, "min"], scores[*prefix, "max"] = _extremes(
+                rates[indices], sizes[indices]
+            )
+        return scores
+
+    def _by_task(self, kind: str) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for index, key in enumerate(self.keys):
+            if key[1] == kind:
+                found.setdefault(key[0], []).append(index)
+        return found
+
+
+def differences(first: Rates, second: Rates, seed: int) -> dict[Key, Score]:
+    """The second's averages less the first's. Each resample takes the same questions from both."""
+
+    def gaps(means: Floats) -> dict[Key, Floats]:
+        own, other = np.split(means, [first.columns.shape[1]], axis=-1)
+        before, after = first.averages(own), second.averages(other)
+        return {key: after[key] - before[key] for key in before if key in after}
+
+    return _resampled(np.hstack([first.columns, second.columns]), gaps, seed)
+
+
+def _resampled(
+    columns: Floats, figures: Callable[[Floats], Mapping[Key, Floats]], seed: int
+) -> dict[Key, Score]:
+    def stacked(means: Floats) -> Floats:
+        return np.stack(list(figures(means).values()), axis=-1)
+
+    keys = figures(columns.mean(axis=0))
+    return dict(zip(keys, bootstrap_means(columns, stacked, seed=seed), strict=True))
+
+
+def _wilson(rates: Floats, sizes: Floats, tests: int = 1) -> tuple[Floats, Floats]:
+    """Wilson's bounds for weighted rates. They hold for so many `tests` at once."""
+    prior = NormalDist().inv_cdf((1 - CONFIDENCE) / 2 / tests) ** 2 / sizes
+    centre = (rates + prior / 2) / (1 + prior)
+    arm = np.sqrt(prior * rates * (1 - rates) + prior**2 / 4) / (1 + prior)
+    return (centre - arm).clip(0, rates), (centre + arm).clip(rates, 1)
+
+
+def _extremes(rates: Floats, sizes: Floats) -> tuple[Score, Score]:
+    """The lowest and the highest rate.
+
+    The lowest of many noisy rates is too low, and resampling would only make it lower. The true
+    lowest is under every rate's upper bound, so those bounds must hold together.
+    """
+    low, high = _wilson(rates, sizes)
+    joint_low, joint_high = _wilson(rates, sizes, len(rates))
+    return (
+        Score(value=rates.min(), low=low.min(), high=joint_high.min()),
+        Score(value=rates.max(), low=joint_low.max(), high=high.max()),
+    )
+
+
+def _opened(score: Score, n: int) -> Score:
+    """Resampling finds no doubt in a rate of exactly 0 or 1, so that gets Wilson's interval."""
+    end = round(score.value)
+    return proportion(end * n, n) if abs(score.value - end) < 1e-12 else score

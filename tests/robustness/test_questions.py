@@ -1,0 +1,215 @@
+"""Users' questions and templates in the forms that people write them, and the official layouts."""
+
+import json
+
+import openpyxl
+import pytest
+
+from steelyard.core import SteelyardError
+from steelyard.robustness.data.loading import load_data
+from steelyard.robustness.data.templates import load_templates
+from tests.support import quiz
+
+WANTED = [("Sky?", ("red", "blue", "green"), "B"), ("Blood?", ("red", "blue"), "A")]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read_(content, name="questions.csv"):
+        if isinstance(content, str):
+            (tmp_path / name).write_text(content)
+        else:
+            quiz.write(tmp_path / (name := "questions.jsonl"), content)
+        (found,) = load_data(tmp_path / name).sets
+        return [(q.text, q.options, q.gold) for q in found.questions]
+
+    return read_
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "question,A,B,C,answer\nSky?,red,blue,green,B\nBlood?,red,blue,,A",
+        "Quiz\n\nQuestion;Option A;Option B;Option C;Correct answer\n"
+        "Sky? ; red;blue;green;(b)\n;;;;\nBlood?;red;blue;;a.",
+        "question,choice_1,choice_2,choice_3,key\nSky?,red,blue,green,Blue\nBlood?,red,blue,,red",
+        "question,option0,option1,option2,label\nSky?,red,blue,green,1\nBlood?,red,blue,,0",
+        "question,options,answer_number\nSky?,red|blue|green,2\nBlood?,red | blue,1.0",
+        "question,options,answer\nSky?,A) red; B) blue; C) green,B) blue\nBlood?,a. red;b. blue,red",
+        "question,choices,answer\nSky?,\"['red', 'blue', 'green']\",B\nBlood?,['red' 'blue'],A",
+        'question,options,answer\nSky?,"red\nblue\ngreen",Option B\nBlood?,"[""red"",""blue""]",A',
+    ],
+)
+def test_delimited_forms(read, text):
+    assert read(text) == WANTED
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        list,
+        lambda options: dict(reversed(list(zip("ABC", options, strict=False)))),
+        lambda options: {"text": options, "label": list("ABC"[: len(options)])},
+        lambda options: [{"text": option} for option in options],
+    ],
+)
+def test_json_forms(read, shape):
+    assert (
+        read([{"question": q, "choices": shape(o), "answerKey": a} for q, o, a in WANTED]) == WANTED
+    )
+
+
+def test_a_workbook_with_numbers_for_options(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["Question", "A", "B", "Answer"], ["Half of 5?", 2.5, 10, 2.5], ["0?", 7, 0, "B"]]:
+        book.active.append(row)
+    book.save(tmp_path / "quiz.xlsx")
+    (found,) = load_data(tmp_path / "quiz.xlsx").sets
+    assert [(q.options, q.gold) for q in found.questions] == [
+        (("2.5", "10"), "A"),
+        (("7", "0"), "B"),
+    ]
+
+
+def test_the_right_answer_is_shuffled_among_distractors(read):
+    rows = [
+        {"question": "?", "correct": f"r{i}", "distractor1": "x", "distractor2": "y"}
+        for i in range(30)
+    ]
+    found = read(rows)
+    assert all(o["ABC".index(gold)] == f"r{i}" for i, (_, o, gold) in enumerate(found))
+    assert {gold for *_, gold in found} == set("ABC")
+
+
+def test_an_initial_is_not_a_label(read):
+    ((_, options, _),) = read("question,A,B,answer\nWhich?,E. coli,B. subtilis,A")
+    assert options == ("E. coli", "B. subtilis")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("question,A,B,C,answer\nq,x,y,z,1\nq,x,y,z,2", "line 2: .*answer_index or answer_number"),
+        ("question,A,B,answer\nq,B,A,A", "line 2: .*answer_letter or answer_text"),
+        ("question,A,B,answer\nq,x,y,A\nq,x,y,C", "line 3: 'answer' is 'C', .* of the 2 options"),
+        ("question,A,B,answer\nq,x,y,x\nq,x,y,z", "line 3: 'answer' is 'z', .*option's text"),
+        ("question,A,B,answer\nq,x,x,x", "line 2: 'answer' is 'x'"),
+        ("question,A,B,answer\nq,x,y,A\nq,x,y,", "line 3: 'answer' is missing"),
+        ("question,A,B,answer\nq,x,y,A\n,x,y,A", "line 3: 'question' is missing"),
+        ("question,A,B,C,answer\nq,x,,z,A", "line 2: the option 'B' is empty"),
+        ("question,A,B,answer\nq,x,,A", "line 2: the option 'B' is empty"),
+        ("question,A,B,D,answer\nq,x,y,z,A", "a column 'D' but none for 'C'"),
+        ('question,options,answer\nq,"1,000, 2,000",A', "line 2: 'options' should be a list"),
+        ("question,options,answer\nq,['x'],A", "line 2: 'options' should hold 2 to 26 options"),
+        ("question,first,second,answer\nq,x,y,B", "holds letters, but no column holds options"),
+        ("question,A,B\nq,x,y", "has no column 'answer'"),
+        ("query,choices,gold\nq,x|y,[2]", "line 2: 'gold' should be a position from 0 to 1"),
+        ("problem,solution,level,type\nq,five,1,Algebra", "line 2: 'solution' has no"),
+    ],
+)
+def test_a_bad_or_ambiguous_row_is_named(read, text, message):
+    with pytest.raises(SteelyardError, match=message):
+        read(text)
+
+
+def test_a_problem_takes_the_value_of_a_worked_solution(read):
+    rows = ["18", "9 + 9 = 18\n#### 18", "Twice nine is $\\boxed{18}$."]
+    assert read([{"question": "?", "solution": row} for row in rows]) == [("?", (), "18")] * 3
+
+
+def test_agievals_own_files_read_as_the_hubs_do(read):
+    choices = ["(A)one ", "B two", "C? three", "Don"]
+    query = "A tale.Q: Who? Answer Choices: (A)one\nA: Among A through D, the answer is"
+    original = {
+        "passage": "A tale.",
+        "question": "Who?",
+        "options": choices,
+        "label": "C",
+        "other": None,
+    }
+    wanted = [("A tale.Q: Who?", ("one ", "two", "three", "Don"), "C")]
+    assert read([{"query": query, "choices": choices, "gold": [2]}]) == read([original]) == wanted
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name, level in [("algebra", 1), ("number_theory", 5)]:
+        for split in ("train", "test"):
+            row = {
+                "problem": split,
+                "solution": "\\boxed{1}",
+                "level": f"Level {level}",
+                "type": name,
+            }
+            quiz.write(tmp_path / "hendrycks_math" / name / f"{split}-00000-of-00001.jsonl", [row])
+    row = {"query": "Q: Who?", "choices": ["x", "y"], "gold": [0]}
+    quiz.write(tmp_path / "agieval" / "agieval-sat-en" / "data" / "test.jsonl", [row])
+    quiz.write(tmp_path / "responses" / "math.jsonl", [{"response": "not a question"}])
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [
+        ({}, ["sat_en/0", "algebra/0", "number_theory/0"]),
+        ({"datasets": "MATH"}, ["algebra/0", "number_theory/0"]),
+        ({"subjects": "Number Theory,sat-en"}, ["sat_en/0", "number_theory/0"]),
+        ({"levels": ["5"]}, ["sat_en/0", "number_theory/0"]),
+    ],
+)
+def test_choosing_from_a_folder(folder, options, wanted):
+    found = [q for questions in load_data(folder, **options).sets for q in questions.questions]
+    assert [q.id for q in found] == wanted
+    assert "train" not in [q.text for q in found]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"datasets": "mmlu_pro"}, "has no mmlu_pro questions"),
+        ({"subjects": "algebr"}, "Did you mean 'algebra'"),
+        ({"levels": "3"}, "Choose from: 1, 5"),
+    ],
+)
+def test_choosing_what_is_not_there(folder, options, message):
+    with pytest.raises(SteelyardError, match=message):
+        load_data(folder, **options)
+
+
+def test_samples_are_stratified_nested_and_blind_to_the_order_of_rows(tmp_path):
+    rows = quiz.rows(100, subject=lambda i: "big" if i < 70 else "middle" if i < 99 else "small")
+    (forwards,), (backwards,) = (
+        load_data(quiz.write(tmp_path / "rows.jsonl", order)).sets for order in (rows, rows[::-1])
+    )
+
+    def drawn(questions, size, seed=0):
+        return {(q.subject, q.text) for q in questions.sample(size, seed).questions}
+
+    assert sorted(subject for subject, _ in drawn(forwards, 3)) == ["big", "middle", "small"]
+    assert [subject for subject, _ in drawn(forwards, 21)].count("big") == 14
+    assert drawn(forwards, 3) < drawn(forwards, 21) == drawn(backwards, 21)
+    assert drawn(forwards, 21) != drawn(forwards, 21, seed=1)
+
+
+def test_a_list_of_strings_is_a_template_file(tmp_path):
+    (tmp_path / "custom.json").write_text(json.dumps(["{{{category}}} {question}{options}"]))
+    templates = load_templates("custom", tmp_path)
+    assert templates.non_greedy.render("{x}?", ["{0}", "b"], "law") == "{law} {x}?\nA: {0}\nB: b"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (["{question}{options}", "{options}"], "prompt 1 has no {question}"),
+        (["{question}"], "has no {options}, so it does not fit custom"),
+        (["{question}{options} \\boxed{}"], "cannot fill in '{}'.*double any other brace"),
+        (["{question.title}{options}"], "cannot fill in"),
+        (["{question}{options}}"], "a brace without its partner"),
+        ([{"prompt": "{question}{options}", "options_format": "{option}"}], "needs a label"),
+        ([{"text": "{question}"}], "'prompt' should be text"),
+        ({"prompts": []}, "should hold a list"),
+    ],
+)
+def test_a_bad_template_is_named(tmp_path, content, message):
+    with pytest.raises(SteelyardError, match=message):
+        load_templates("custom", quiz.write(tmp_path / "templates.json", [content]))
