@@ -1,1 +1,12 @@
 from . import downloads as downloads
+from .catalogs import CATALOGS as CATALOGS
+from .catalogs import Catalog as Catalog
+from .catalogs import load_catalog as load_catalog
+from .pairwise import matrix as matrix
+from .ranking import rank as rank
+from .recommending import recommend as recommend
+from .settings import Settings as Settings
+from .tables import Column as Column
+from .tables import ScoreTable as ScoreTable
+from .tables import read_scores as read_scores
+from .views import view as view

@@ -12,7 +12,7 @@ from steelyard.agreement.stats.ranks import Floats
 Sets = float | Floats
 
 Z = 1.959963984540054
-_HALVINGS = 24
+_HALVINGS = 20
 
 
 def jackknife(without_each: Floats) -> Floats:
@@ -27,15 +27,18 @@ def kendall(tau: Floats, n: int, variance: Floats | None = None, sets: Sets = 1)
 
     `sets` is for a mean over so many independent sets of n models.
     """
-    scale = np.ones_like(tau) / sets
-    if variance is not None:
-        scale = np.maximum(scale, variance / np.maximum(_normal_variance(tau, n), 1e-12))
+    usual = np.maximum(_normal_variance(tau, n), 1e-12)
+    excess = 0 if variance is None else np.maximum(variance / usual - 1, 0)
     inside = np.stack([tau, tau])
     step = np.array([[-1.0], [1.0]]) - inside
     for _ in range(_HALVINGS):
         step /= 2
         trial = inside + step
-        near = (trial - tau) ** 2 <= Z**2 * scale * _normal_variance(trial, n)
+        normal = _normal_variance(trial, n)
+        # Under independence the shape of the scores hardly matters, so the excess fades towards 0.
+        faded = normal * np.clip(trial * tau / np.maximum(tau**2, 1e-12), 0, 1)
+        added = excess * np.maximum(faded, np.minimum(normal, usual))
+        near = (trial - tau) ** 2 <= Z**2 * (normal + added) / sets
         inside = np.where(near, trial, inside)
     return inside
 

@@ -1,8 +1,12 @@
-"""`steelyard agreement`."""
+"""`steelyard agreement`. Heavy imports wait inside the commands, so that `--help` is quick."""
 
 from typer import Typer
+
+from steelyard.cli.agreement import compare
 
 app = Typer(
     help="Does a benchmark rank models as the others do? (BenchBench)",
     no_args_is_help=True,
 )
+for group in (compare,):
+    app.add_typer(group.app)

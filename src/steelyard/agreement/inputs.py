@@ -1,0 +1,142 @@
+"""The user's tables and a catalog, joined and put in an order that no file's layout can change."""
+
+import hashlib
+import json
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from steelyard.agreement.catalogs import Catalog, Joined, join_tables, load_catalog
+from steelyard.agreement.names import read_aliases
+from steelyard.agreement.settings import Settings
+from steelyard.agreement.stats.ranks import Flags, Floats
+from steelyard.agreement.tables import ScoreTable, read_scores
+from steelyard.core.errors import SteelyardError
+from steelyard.core.files import StrPath
+from steelyard.core.result import Provenance, choose_protocol
+
+DEFAULT_CATALOG = "2024-11"
+
+Tables = StrPath | ScoreTable | Sequence[StrPath | ScoreTable] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    settings: Settings
+    own: list[ScoreTable]
+    paths: list[str] | None
+    """None if a table exists only in memory."""
+    catalog: Catalog
+    aliases: Mapping[str, str]
+
+    @cached_property
+    def joined(self) -> Joined:
+        return self._join(keep_repeats=False)
+
+    @cached_property
+    def table(self) -> ScoreTable:
+        """Benchmarks by name and models by key."""
+        return self._arranged(self.joined.table)
+
+    @cached_property
+    def with_repeats(self) -> ScoreTable:
+        """The same models, with every source's copy of a benchmark."""
+        return self._arranged(self._join(keep_repeats=True).table)
+
+    @cached_property
+    def scores(self) -> Floats:
+        """[benchmarks, models], higher for better."""
+        return np.ascontiguousarray(self.table.oriented.T)
+
+    @cached_property
+    def yours(self) -> Flags:
+        return np.array([column.from_user for column in self.table.columns])
+
+    def describe(self, place: int) -> dict[str, Any]:
+        column = self.table.columns[place]
+        return {
+            "name": column.name,
+            "source": column.source,
+            "tag": column.tag,
+            "yours": column.from_user,
+            "lower_is_better": column.lower_is_better,
+        }
+
+    def record(self) -> dict[str, Any]:
+        """All that was inferred, merged or dropped on the way."""
+        return {
+            "notes": list(self.table.notes),
+            "unmatched": self.joined.unmatched,
+            "merged": self.joined.merged,
+            "dropped": [asdict(dropped) for dropped in self.joined.dropped],
+            "catalog_notes": list(self.joined.catalog_notes),
+            "credit": self.catalog.credit,
+        }
+
+    def provenance(self, command: str, settings: dict[str, Any], *extra: str) -> Provenance:
+        digest = hashlib.sha256(json.dumps([self.joined.keys, self.table.benchmarks]).encode())
+        digest.update(np.nan_to_num(self.scores + 0.0, nan=np.inf).tobytes())
+        options, repeat = self.settings.options(), None
+        if options is not None and self.paths is not None:
+            words = [command, *map(shlex.quote, self.paths), *options, *extra]
+            repeat = f"steelyard agreement {' '.join(words)}"
+        sources = dict.fromkeys(table.columns[0].source for table in self.own)
+        return Provenance(
+            data=", ".join(self.paths or sources) or "official",
+            data_hash=digest.hexdigest(),
+            protocol=choose_protocol(self.settings.protocol),
+            settings={"catalog": self.catalog.name, **settings},
+            seed=self.settings.seed,
+            command=repeat,
+        )
+
+    def _join(self, *, keep_repeats: bool) -> Joined:
+        return join_tables(
+            self.own,
+            self.catalog,
+            protocol=self.settings.protocol,
+            aliases=self.aliases,
+            keep_repeats=keep_repeats,
+        )
+
+    def _arranged(self, table: ScoreTable) -> ScoreTable:
+        lower = set(find_all(table, self.settings.lower_is_better))
+        columns = tuple(
+            replace(column, lower_is_better=True) if place in lower else column
+            for place, column in enumerate(table.columns)
+        )
+        order = sorted(range(len(columns)), key=lambda i: (columns[i].name, columns[i].source))
+        return replace(table, columns=columns).select(order)
+
+
+def load_inputs(tables: Tables, settings: Settings) -> Inputs:
+    given = [tables] if isinstance(tables, str | os.PathLike | ScoreTable) else list(tables or ())
+    own = [table if isinstance(table, ScoreTable) else read_scores(table) for table in given]
+    paths = [os.fspath(table) for table in given if not isinstance(table, ScoreTable)]
+    aliases, catalog = settings.aliases or {}, settings.catalog
+    if not isinstance(aliases, Mapping):
+        aliases = read_aliases(aliases)
+    if not isinstance(catalog, Catalog):
+        catalog = load_catalog(catalog or DEFAULT_CATALOG)
+    if not own and not catalog.tables:
+        raise SteelyardError("Without a catalog there is nothing to test. Give a table of scores.")
+    return Inputs(settings, own, paths if len(paths) == len(own) else None, catalog, aliases)
+
+
+def find_all(table: ScoreTable, names: str | Sequence[str]) -> list[int]:
+    """The places of these benchmarks. Commas part names, except within a benchmark's own."""
+    places = []
+    for text in [names] if isinstance(names, str) else names:
+        parts = text.split(",")
+        while parts:
+            stops = range(len(parts), 1, -1)
+            stop = next((i for i in stops if ",".join(parts[:i]).strip() in table.benchmarks), 1)
+            if name := ",".join(parts[:stop]).strip():
+                places.append(table.index(name))
+            del parts[:stop]
+    return list(dict.fromkeys(places))

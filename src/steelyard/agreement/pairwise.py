@@ -1,0 +1,97 @@
+"""Every benchmark against every other."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from steelyard.agreement import diagnostics
+from steelyard.agreement.inputs import Inputs, Tables, find_all, load_inputs
+from steelyard.agreement.records import measure_settings, nulls
+from steelyard.agreement.settings import Settings, repeated
+from steelyard.agreement.stats.pairs import Measure, agree_both_ways, overlaps
+from steelyard.agreement.tables.table import listing
+from steelyard.core.errors import SteelyardError, warn
+from steelyard.core.progress import track
+from steelyard.core.result import Result, Score
+
+MAX_BENCHMARKS = 500
+
+
+def matrix(
+    table: Tables = None, *, only: str | Sequence[str] = (), progress: bool = False, **settings: Any
+) -> Result:
+    """Correlate every two benchmarks of `table` and of a catalog; see `rank` for the arguments.
+
+    `only` keeps these benchmarks and no others. The scores are named `first vs second`.
+    """
+    inputs = load_inputs(table, Settings(**settings))
+    places = sorted(find_all(inputs.table, only)) or list(range(len(inputs.scores)))
+    if not 2 <= len(places) <= MAX_BENCHMARKS:
+        raise SteelyardError(
+            f"A matrix takes from 2 to {MAX_BENCHMARKS} benchmarks, not {len(places):,}. "
+            "Choose them with --only and --catalog."
+        )
+    measure = inputs.settings.measure
+    found = tabulate(inputs, places, measure, progress=progress)
+    names = [benchmark["name"] for benchmark in found["benchmarks"]]
+    scores = {
+        f"{names[i]} vs {names[j]}": Score(
+            value=value, low=found["low"][i][j], high=found["high"][i][j]
+        )
+        for i, row in enumerate(found["value"])
+        for j, value in enumerate(row)
+        if i < j and value is not None
+    }
+    missed = _untested(inputs, places, found)
+    reasons = [f"{listing([row['name']])} {row['reason']}." for row in missed if row["yours"]]
+    own = int(inputs.yours[places].sum())
+    if not scores or 0 < own == len(reasons):
+        why = reasons or [f"no two benchmarks share {measure.needed} models that they tell apart."]
+        raise SteelyardError(f"Nothing to test: {' '.join(why[:3])}")
+    suite = [place for place in places if inputs.yours[place]] or places
+    details = {
+        "kind": "matrix",
+        **found,
+        "untested": missed,
+        "diversity": diagnostics.diversity(inputs, suite),
+        "separability": diagnostics.separability(inputs),
+        **inputs.record(),
+        "warnings": [warn(f"Not tested: {reason}") for reason in reasons[:5]],
+    }
+    provenance = inputs.provenance("matrix", measure_settings(measure), *repeated("--only", only))
+    return Result(benchmark="agreement", scores=scores, details=details, provenance=provenance)
+
+
+def tabulate(
+    inputs: Inputs, places: list[int], measure: Measure, *, progress: bool = False
+) -> dict[str, Any]:
+    """Square tables. The diagonal is null, but for `shared`, where it counts a benchmark's own."""
+    scores = inputs.scores[places]
+    shared = overlaps(scores)
+    pairs = np.argwhere(np.triu(shared >= measure.needed, 1))
+    with track("Comparing", len(pairs), show=progress) as advance:
+        found = agree_both_ways(scores, pairs, measure, advance)
+    record = {"benchmarks": [inputs.describe(place) for place in places], "shared": shared.tolist()}
+    for name in ("value", "low", "high", "p", "sampling_error"):
+        square = np.full(shared.shape, None)
+        square[*pairs.T] = square[*pairs.T[::-1]] = nulls(getattr(found, name).tolist())
+        record[name] = square.tolist()
+    return record
+
+
+def _untested(inputs: Inputs, places: list[int], found: dict[str, Any]) -> list[dict[str, Any]]:
+    rows, needed = [], inputs.settings.measure.needed
+    for i, place in enumerate(places):
+        if any(value is not None for value in found["value"][i]):
+            continue
+        most = max(n for j, n in enumerate(found["shared"][i]) if j != i)
+        own = inputs.scores[place]
+        if most < needed:
+            reason = f"shares at most {most} models with another benchmark, and {needed} are needed"
+        elif np.nanmin(own) == np.nanmax(own):
+            reason = "is constant: all its models have the same score"
+        else:
+            reason = "or its partner is constant on the models that they share"
+        rows.append({**inputs.describe(place), "shared": most, "reason": reason, "add": []})
+    return rows

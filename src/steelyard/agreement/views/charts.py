@@ -1,0 +1,185 @@
+"""Charts of a ranking and of a matrix."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from steelyard.agreement.views.words import Row, interval, label, marked
+from steelyard.core.view import GREY, PALETTE, RED, Chart
+
+OTHERS, YOURS = PALETTE[:2]
+_DIVERGING = [[0, "#b35806"], [0.5, "#f7f7f7"], [1, "#0b5394"]]
+_OVERLAP_CAP = 20
+_ANNOTATED_UP_TO = 16
+
+
+def axis(title: str, **more: Any) -> dict[str, Any]:
+    return {"title": {"text": title}, "automargin": True, **more}
+
+
+def named_axis(names: Sequence[str], size: int = 12) -> dict[str, Any]:
+    """Places 0, 1, ... with names, which unlike categories are never read as numbers or dates."""
+    return {
+        "tickvals": list(range(len(names))),
+        "ticktext": [label(name, 40) for name in names],
+        "tickfont": {"size": size},
+        "automargin": True,
+        "zeroline": False,
+    }
+
+
+def _upright(x: float, colour: str, dash: str) -> dict[str, Any]:
+    line = {"color": colour, "dash": dash, "width": 2}
+    return {"type": "line", "x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper", "line": line}
+
+
+def menu(names: Sequence[str], updates: Sequence[list[Any]]) -> list[dict[str, Any]]:
+    buttons = [
+        {"label": label(name, 50), "method": "update", "args": update}
+        for name, update in zip(names, updates, strict=True)
+    ]
+    return [{"buttons": buttons, "x": 0, "xanchor": "left", "y": 1.02, "yanchor": "bottom"}]
+
+
+def forest(rows: Sequence[Row], peers: Row | None, correlation: str) -> Chart:
+    def trace(yours: bool) -> dict[str, Any]:
+        places = [i for i, row in enumerate(rows) if row["yours"] == yours]
+        own = [rows[i] for i in places]
+        above, below = (
+            [0 if row[end] is None else abs(row[end] - row["value"]) for row in own]
+            for end in ("high", "low")
+        )
+        return {
+            "x": [row["value"] for row in own],
+            "y": places,
+            "text": [f"{label(row['name'])}: {interval(row)}" for row in own],
+            "hoverinfo": "text",
+            "mode": "markers",
+            "marker": {"color": YOURS if yours else OTHERS, "size": 10 if yours else 7},
+            "error_x": {"array": above, "arrayminus": below, "thickness": 1.2, "width": 0},
+        }
+
+    layout = {
+        "height": 110 + 17 * len(rows),
+        "showlegend": False,
+        "xaxis": axis(f"{correlation} with the aggregate"),
+        "yaxis": named_axis([marked(row) for row in rows], 11) | {"range": [len(rows), -1]},
+        "shapes": [_upright(peers["cut"], RED, "dot")] if peers else [],
+    }
+    caption = "95% intervals." + " The dotted line is z = -1." * bool(peers)
+    return Chart("Agreement with the aggregate", [trace(False), trace(True)], layout, caption)
+
+
+def histogram(
+    rows: Sequence[Row], choices: Sequence[Row], peers: Row | None, correlation: str
+) -> Chart:
+    cut = [_upright(peers["cut"], RED, "dot")] if peers else []
+    lines = [[_upright(row["value"], YOURS, "dash"), *cut] for row in choices]
+    trace = {
+        "type": "histogram",
+        "x": [row["value"] for row in rows],
+        "xbins": {"start": -1, "end": 1.001, "size": 0.10001},
+        "marker": {"color": OTHERS, "opacity": 0.7},
+        "hovertemplate": "%{y} benchmarks<extra></extra>",
+    }
+    layout = {
+        "height": 360,
+        "bargap": 0.05,
+        "xaxis": axis(f"{correlation} with the aggregate"),
+        "yaxis": axis("Benchmarks"),
+        "shapes": lines[0],
+        "updatemenus": menu([marked(row) for row in choices], [[{}, {"shapes": s}] for s in lines]),
+    }
+    caption = "The dashed line is the chosen benchmark." + " The dotted line is z = -1." * bool(
+        peers
+    )
+    return Chart("Among its peers", [trace], layout, caption)
+
+
+def scatter(rows: Sequence[Row]) -> Chart:
+    def data(row: Row) -> dict[str, Any]:
+        ranks, named = row["ranks"], {far["model"] for far in row["disagreements"]}
+        ends = [1, row["shared"]]
+        return {
+            "x": [ends, ranks["aggregate"]],
+            "y": [ends, ranks["own"]],
+            "hovertext": ["", [label(model) for model in ranks["models"]]],
+            "text": ["", [label(model, 32) if model in named else "" for model in ranks["models"]]],
+        }
+
+    updates = [data(row) for row in rows]
+    diagonal = {
+        "mode": "lines",
+        "line": {"color": GREY, "width": 1, "dash": "dot"},
+        "hoverinfo": "skip",
+    }
+    points = {
+        "mode": "markers+text",
+        "textposition": "top center",
+        "textfont": {"size": 11},
+        "cliponaxis": False,
+        "marker": {"color": OTHERS, "size": 8, "opacity": 0.8},
+        "hovertemplate": "%{hovertext}: %{y} here, %{x} in the aggregate<extra></extra>",
+    }
+    traces = [
+        style | {key: values[i] for key, values in updates[0].items()}
+        for i, style in enumerate((diagonal, points))
+    ]
+    layout = {
+        "height": 520,
+        "showlegend": False,
+        "xaxis": axis("Rank in the aggregate", autorange="reversed", zeroline=False),
+        "yaxis": axis("Rank in the benchmark", autorange="reversed", zeroline=False),
+        "updatemenus": menu([marked(row) for row in rows], [[update] for update in updates]),
+    }
+    caption = "The benchmark rates the models above the line higher than the aggregate does."
+    return Chart("Rank against rank", traces, layout, caption)
+
+
+def heat_maps(matrix: Row, order: Sequence[int], correlation: str) -> list[Chart]:
+    names = [marked(matrix["benchmarks"][i]) for i in order]
+    value, shared = ([[matrix[k][i][j] for j in order] for i in order] for k in ("value", "shared"))
+    caption = f"{correlation}. A blank pair could not be tested."
+    return [agreement_map(names, names, value, caption), overlap_map(names, shared)]
+
+
+def overlap_map(names: list[str], shared: list[list[int]]) -> Chart:
+    scale = {"colorscale": [[0, "#ffffff"], [1, "#00735a"]], "zmin": 0, "zmax": _OVERLAP_CAP}
+    caption = f"The number of models that both score. The colour stops at {_OVERLAP_CAP}."
+    return _heat_map("Shared models", (names, names, shared), scale, ",d", caption)
+
+
+def agreement_map(
+    rows: list[str], columns: list[str], values: list[list[Any]], caption: str
+) -> Chart:
+    scale = {"colorscale": _DIVERGING, "zmin": -1, "zmax": 1}
+    return _heat_map("Agreement of every pair", (rows, columns, values), scale, ".2f", caption)
+
+
+def _heat_map(
+    title: str,
+    cells: tuple[list[str], list[str], list[list[Any]]],
+    scale: Row,
+    digits: str,
+    caption: str,
+) -> Chart:
+    rows, columns, values = cells
+    most = max(len(rows), len(columns))
+    short = [[label(name, 40) for name in names] for names in (rows, columns)]
+    trace = {
+        "type": "heatmap",
+        "z": values,
+        "hovertext": [[f"{row} vs {column}" for column in short[1]] for row in short[0]],
+        "hovertemplate": f"%{{hovertext}}: %{{z:{digits}}}<extra></extra>",
+        "hoverongaps": False,
+        "texttemplate": f"%{{z:{digits}}}" if most <= _ANNOTATED_UP_TO else "",
+        "colorbar": {"thickness": 12},
+        **scale,
+    }
+    size = 12 if most <= 40 else 8
+    layout = {
+        "height": min(1000, 200 + 36 * len(rows)),
+        "xaxis": named_axis(columns, size)
+        | {"showgrid": False, "tickangle": -90 if most > 8 else -30},
+        "yaxis": named_axis(rows, size) | {"showgrid": False, "autorange": "reversed"},
+    }
+    return Chart(title, [trace], layout, caption)
