@@ -4,9 +4,9 @@ import hashlib
 import json
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,9 @@ from steelyard.agreement.catalogs import Catalog, Joined, join_tables, load_cata
 from steelyard.agreement.names import read_aliases
 from steelyard.agreement.settings import Settings
 from steelyard.agreement.stats.ranks import Flags, Floats
-from steelyard.agreement.tables import ScoreTable, read_scores
+from steelyard.agreement.tables import EXAMPLE, ScoreTable, read_scores
 from steelyard.core.errors import SteelyardError
-from steelyard.core.files import StrPath
+from steelyard.core.files import StrPath, as_path
 from steelyard.core.result import Provenance, choose_protocol
 
 DEFAULT_CATALOG = "2024-11"
@@ -116,27 +116,55 @@ class Inputs:
 
 def load_inputs(tables: Tables, settings: Settings) -> Inputs:
     given = [tables] if isinstance(tables, str | os.PathLike | ScoreTable) else list(tables or ())
-    own = [table if isinstance(table, ScoreTable) else read_scores(table) for table in given]
+    own = [table if isinstance(table, ScoreTable) else _read(table, settings) for table in given]
     paths = [os.fspath(table) for table in given if not isinstance(table, ScoreTable)]
     aliases, catalog = settings.aliases or {}, settings.catalog
     if not isinstance(aliases, Mapping):
         aliases = read_aliases(aliases)
+    if catalog is None:
+        # The example's models are made up, so no catalog has them.
+        simulated = any(table.columns[0].source == EXAMPLE.name for table in own)
+        catalog = "none" if simulated else DEFAULT_CATALOG
     if not isinstance(catalog, Catalog):
-        catalog = load_catalog(catalog or DEFAULT_CATALOG)
+        catalog = load_catalog(catalog)
     if not own and not catalog.tables:
         raise SteelyardError("Without a catalog there is nothing to test. Give a table of scores.")
     return Inputs(settings, own, paths if len(paths) == len(own) else None, catalog, aliases)
 
 
+def _read(path: StrPath, settings: Settings) -> ScoreTable:
+    read = partial(
+        read_scores,
+        path,
+        columns=_listed(settings.column),
+        model_column=settings.model_column,
+        layout=settings.layout,
+        sheet=settings.sheet,
+        decimal=settings.decimal,
+    )
+    table = read()
+    # The reader keeps a model's best score, so it must know the direction, but the names given
+    # may be another table's. A pipe cannot be read again.
+    lower = [n for n in _split(settings.lower_is_better, table) if table.find(n) is not None]
+    return read(lower_is_better=lower) if lower and as_path(path).is_file() else table
+
+
 def find_all(table: ScoreTable, names: str | Sequence[str]) -> list[int]:
-    """The places of these benchmarks. Commas part names, except within a benchmark's own."""
-    places = []
-    for text in [names] if isinstance(names, str) else names:
+    return list(dict.fromkeys(map(table.index, _split(names, table))))
+
+
+def _listed(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _split(names: str | Sequence[str], table: ScoreTable) -> Iterator[str]:
+    """Commas part names, except within a benchmark's own."""
+    known = set(table.benchmarks)
+    for text in _listed(names):
         parts = text.split(",")
         while parts:
             stops = range(len(parts), 1, -1)
-            stop = next((i for i in stops if ",".join(parts[:i]).strip() in table.benchmarks), 1)
+            stop = next((i for i in stops if ",".join(parts[:i]).strip() in known), 1)
             if name := ",".join(parts[:stop]).strip():
-                places.append(table.index(name))
+                yield name
             del parts[:stop]
-    return list(dict.fromkeys(places))

@@ -38,6 +38,12 @@ class Settings:
     aliases: StrPath | Mapping[str, str] | None = None
     """From a model's name as some table writes it to the name that it stands for."""
     lower_is_better: str | Sequence[str] = ()
+    column: str | Sequence[str] = ()
+    """This and the next four settle what a file leaves open; see `read_scores`."""
+    model_column: str | None = None
+    layout: str | None = None
+    sheet: str | None = None
+    decimal: str | None = None
     members: str | Sequence[str] = ()
     """The benchmarks of the aggregate, or `all`; by default the catalog's own choice."""
     min_members: int | None = None

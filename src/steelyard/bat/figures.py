@@ -22,7 +22,8 @@ def draw_bars(agreements: pd.DataFrame, path: StrPath | None) -> Path:
     for setting, rows in agreements.groupby(SETTINGS):
         means = rows.groupby("ref_scenario")["correlation"].mean().sort_values()
         trace = {"type": "bar", "y": means.tolist(), "marker": {"color": charts.OTHERS}}
-        layout = {"xaxis": charts.named_axis(means.index), "yaxis": charts.axis("Mean correlation")}
+        names = charts.named_axis(means.index) | {"automargin": True}
+        layout = {"xaxis": names, "yaxis": charts.axis("Mean correlation")}
         drawn.append(Chart("Agreement with each reference", [trace], layout, _caption(setting)))
     return _save(drawn, path, "agreements")
 

@@ -129,15 +129,19 @@ def _moments(scores: Floats, pairs: Ints, seed: int) -> Floats:
     methods: tuple[Method, ...] = ("kendall", "pearson")
     for which, x, y in batches(scores, pairs, _ABLATION_SHARED, best_first=True):
         n, counts = x.shape[1], concordance(x, y)
+        shuffles = np.random.default_rng([seed, n]).random((_DRAWS, n)).argsort(1)
         for size, k in enumerate(k for k in _ABLATION_SIZES if k <= n):
-            drawn = subsets.on_subsets(x, y, subsets.random_subsets(n, k, seed, _DRAWS), "pearson")
-            found[which, 0, 0, size] = np.c_[counts.tau, np.sqrt(subset_variance(counts, k))]
-            found[which, 1, 0, size] = np.c_[subsets.spread(drawn)[:2]]
+            drawn = subsets.spread(subsets.on_subsets(x, y, shuffles[:, :k], "pearson"))
+            at_random = (counts.tau, np.sqrt(subset_variance(counts, k))), drawn[:2]
             for metric, method in enumerate(methods):
                 values = subsets.on_subsets(x, y, subsets.windows(n, k), method)
-                found[which, metric, 1, size] = np.c_[subsets.spread(values)[:2]]
-                tiers = values[:, [0, subsets.window_start("middle", n, k), -1]]
-                found[which, metric, 2:, size] = np.stack([tiers, 0 * tiers], axis=-1)
+                tiers = values[:, [0, subsets.window_start("middle", n, k), -1]].T
+                cells = [
+                    at_random[metric],
+                    subsets.spread(values)[:2],
+                    *((t, 0 * t) for t in tiers),
+                ]
+                found[which, metric, :, size] = np.transpose(cells, (2, 0, 1))
     return found
 
 

@@ -18,7 +18,7 @@ from steelyard.agreement.stats.ranks import Flags, Floats
 RIDGE = 0.01
 FEW_MODELS = 500
 """Up to here a table of every two models is small, and quickest."""
-_LAST_STEP = 1e-8
+_LAST_STEP = 1e-7
 _STEPS = 200
 
 _Array = NDArray[np.floating[Any]]
@@ -66,18 +66,16 @@ def _newton_step(coupling: Product, gradient: Floats) -> Floats:
     return step
 
 
-def _chances(strengths: Floats) -> Floats:
-    odds = np.exp(strengths)
-    return odds[:, None] / (odds[:, None] + odds)
-
-
 def _tabulated(plays: Floats) -> Games:
     weights = plays.T @ plays  # [models, models]
+    totals, shares = np.empty((2, *weights.shape))
 
     def games(strengths: Floats) -> tuple[Floats, Product]:
-        chances = _chances(strengths)
-        won = weights * chances
-        return won.sum(1), (won * (1 - chances)).dot
+        odds = np.exp(strengths)
+        np.add(odds[:, None], odds, out=totals)
+        expected = odds * np.divide(weights, totals, out=shares).sum(1)
+        np.divide(shares, totals, out=shares)
+        return expected, lambda v: odds * (shares @ (odds * v))
 
     return games
 
@@ -97,7 +95,7 @@ def _interpolated(plays: Floats) -> Games:
         nodes = chebyshev.chebpts1(terms)
         to_series = np.linalg.inv(chebyshev.chebvander(nodes, terms - 1))
         basis = chebyshev.chebvander((strengths - centre) / half, terms - 1).T  # [terms, models]
-        chances = _chances(half * nodes)
+        chances = 1 / (1 + np.exp(half * (nodes - nodes[:, None])))
         wins, variances = (to_series @ f @ to_series.T for f in (chances, chances * (1 - chances)))
         # The variances only steer the steps, so five digits of them are plenty.
         few = math.ceil(terms * 0.45)

@@ -12,7 +12,8 @@ from steelyard.agreement.stats.ranks import Floats
 Sets = float | Floats
 
 Z = 1.959963984540054
-_HALVINGS = 20
+_PARTS, _ROUNDS = 8, 5
+"""The search for an end cuts its range into so many parts so many times, for four decimals."""
 
 
 def jackknife(without_each: Floats) -> Floats:
@@ -31,15 +32,16 @@ def kendall(tau: Floats, n: int, variance: Floats | None = None, sets: Sets = 1)
     excess = 0 if variance is None else np.maximum(variance / usual - 1, 0)
     inside = np.stack([tau, tau])
     step = np.array([[-1.0], [1.0]]) - inside
-    for _ in range(_HALVINGS):
-        step /= 2
-        trial = inside + step
+    multiples = np.arange(1, _PARTS)[:, None, None]
+    for _ in range(_ROUNDS):
+        step /= _PARTS
+        trial = inside + multiples * step  # [parts, 2, batch]
         normal = _normal_variance(trial, n)
         # Under independence the shape of the scores hardly matters, so the excess fades towards 0.
         faded = normal * np.clip(trial * tau / np.maximum(tau**2, 1e-12), 0, 1)
         added = excess * np.maximum(faded, np.minimum(normal, usual))
         near = (trial - tau) ** 2 <= Z**2 * (normal + added) / sets
-        inside = np.where(near, trial, inside)
+        inside += step * (multiples * near).max(0)
     return inside
 
 

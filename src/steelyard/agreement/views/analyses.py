@@ -102,7 +102,8 @@ def _ablation(found: Row, basis: str) -> Chart:
     layout = {
         "height": 300,
         "xaxis": axis("Standard deviation of one benchmark's correlations"),
-        "yaxis": named_axis(list(_REMEDIES.values()), 13) | {"autorange": "reversed"},
+        "yaxis": named_axis(list(_REMEDIES.values()), 13)
+        | {"autorange": "reversed", "automargin": True},
     }
     caption = (
         "With no remedy, any reference, Kendall or Pearson, and 5 to 15 top, middle, bottom or "

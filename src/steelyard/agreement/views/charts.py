@@ -8,6 +8,7 @@ from steelyard.core.view import GREY, PALETTE, RED, Chart
 
 OTHERS, YOURS = PALETTE[:2]
 _DIVERGING = [[0, "#b35806"], [0.5, "#f7f7f7"], [1, "#0b5394"]]
+_WIDTH = 40
 _OVERLAP_CAP = 20
 _ANNOTATED_UP_TO = 16
 
@@ -20,11 +21,15 @@ def named_axis(names: Sequence[str], size: int = 12) -> dict[str, Any]:
     """Places 0, 1, ... with names, which unlike categories are never read as numbers or dates."""
     return {
         "tickvals": list(range(len(names))),
-        "ticktext": [label(name, 40) for name in names],
+        "ticktext": [label(name, _WIDTH) for name in names],
         "tickfont": {"size": size},
-        "automargin": True,
         "zeroline": False,
     }
+
+
+def room(names: Sequence[str], size: int = 12) -> int:
+    """The margin for such an axis. Plotly would find it by drawing a large chart several times."""
+    return 20 + round(0.62 * size * min(_WIDTH, max(map(len, names))))
 
 
 def _upright(x: float, colour: str, dash: str) -> dict[str, Any]:
@@ -58,11 +63,13 @@ def forest(rows: Sequence[Row], peers: Row | None, correlation: str) -> Chart:
             "error_x": {"array": above, "arrayminus": below, "thickness": 1.2, "width": 0},
         }
 
+    names = [marked(row) for row in rows]
     layout = {
         "height": 110 + 17 * len(rows),
+        "margin": {"l": room(names, 11), "r": 20, "t": 20, "b": 50},
         "showlegend": False,
         "xaxis": axis(f"{correlation} with the aggregate"),
-        "yaxis": named_axis([marked(row) for row in rows], 11) | {"range": [len(rows), -1]},
+        "yaxis": named_axis(names, 11) | {"range": [len(rows), -1]},
         "shapes": [_upright(peers["cut"], RED, "dot")] if peers else [],
     }
     caption = "95% intervals." + " The dotted line is z = -1." * bool(peers)
@@ -164,22 +171,24 @@ def _heat_map(
 ) -> Chart:
     rows, columns, values = cells
     most = max(len(rows), len(columns))
-    short = [[label(name, 40) for name in names] for names in (rows, columns)]
+    short = [[label(name, _WIDTH) for name in names] for names in (rows, columns)]
     trace = {
         "type": "heatmap",
         "z": values,
         "hovertext": [[f"{row} vs {column}" for column in short[1]] for row in short[0]],
         "hovertemplate": f"%{{hovertext}}: %{{z:{digits}}}<extra></extra>",
         "hoverongaps": False,
-        "texttemplate": f"%{{z:{digits}}}" if most <= _ANNOTATED_UP_TO else "",
         "colorbar": {"thickness": 12},
         **scale,
     }
+    if most <= _ANNOTATED_UP_TO:
+        trace["text"] = [["" if v is None else format(v, digits) for v in row] for row in values]
+        trace["texttemplate"] = "%{text}"
     size = 12 if most <= 40 else 8
     layout = {
-        "height": min(1000, 200 + 36 * len(rows)),
-        "xaxis": named_axis(columns, size)
-        | {"showgrid": False, "tickangle": -90 if most > 8 else -30},
+        "height": min(760, 40 + 36 * len(rows)) + room(columns, size),
+        "margin": {"l": room(rows, size), "r": 20, "t": 20, "b": room(columns, size)},
+        "xaxis": named_axis(columns, size) | {"showgrid": False, "tickangle": -90},
         "yaxis": named_axis(rows, size) | {"showgrid": False, "autorange": "reversed"},
     }
     return Chart(title, [trace], layout, caption)

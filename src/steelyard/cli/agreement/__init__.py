@@ -2,11 +2,11 @@
 
 from typer import Typer
 
-from steelyard.cli.agreement import compare
+from steelyard.cli.agreement import clean, compare
 
 app = Typer(
     help="Does a benchmark rank models as the others do? (BenchBench)",
     no_args_is_help=True,
 )
-for group in (compare,):
+for group in (compare, clean):
     app.add_typer(group.app)

@@ -1,9 +1,10 @@
 """Ranking benchmarks, comparing them in pairs, and choosing models for them."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-from typer import Option, Typer
+from typer import Context, Option, Typer
 
 from steelyard import agreement
 from steelyard.cli import options as o
@@ -11,19 +12,22 @@ from steelyard.cli.agreement import options as a
 from steelyard.core.files import check_outputs
 from steelyard.core.progress import note
 
-if TYPE_CHECKING:
-    from steelyard.core.result import Result
-
 app = Typer()
 
 
 @app.command()
 def rank(
+    context: Context,
     tables: a.Tables = None,
     data: a.Data = "official",
     catalog: a.Catalog = None,
     aliases: a.Aliases = None,
     lower_is_better: a.LowerIsBetter = None,
+    column: a.Column = None,
+    model_column: a.ModelColumn = None,
+    layout: a.Layout = None,
+    sheet: a.Sheet = None,
+    decimal: a.Decimal = None,
     members: a.Members = None,
     min_members: a.MinMembers = None,
     aggregate: a.Aggregate = "auto",
@@ -41,32 +45,22 @@ def rank(
     report: o.Report = None,
 ) -> None:
     """Test each benchmark against an aggregate of the others, and give a verdict."""
-    result = agreement.rank(
-        **_inputs(tables, data, catalog, aliases, [out, report]),
-        lower_is_better=lower_is_better or (),
-        members=members or (),
-        min_members=min_members,
-        aggregate=aggregate,
-        correlation=correlation,
-        strategy=strategy,
-        k=k,
-        min_shared=min_shared,
-        one_vote_per_source=one_vote_per_source,
-        protocol=protocol,
-        seed=seed,
-        analyses=report is not None,
-        progress=True,
-    )
-    _show(result, as_json, out, report)
+    _run("rank", **context.params, analyses=report is not None, progress=True)
 
 
 @app.command()
 def matrix(
+    context: Context,
     tables: a.Tables = None,
     data: a.Data = "official",
     catalog: a.Catalog = None,
     aliases: a.Aliases = None,
     lower_is_better: a.LowerIsBetter = None,
+    column: a.Column = None,
+    model_column: a.ModelColumn = None,
+    layout: a.Layout = None,
+    sheet: a.Sheet = None,
+    decimal: a.Decimal = None,
     only: Annotated[
         list[str] | None, Option(metavar="A,B", help="These benchmarks and no others.")
     ] = None,
@@ -81,23 +75,12 @@ def matrix(
     report: o.Report = None,
 ) -> None:
     """Correlate every benchmark with every other."""
-    result = agreement.matrix(
-        **_inputs(tables, data, catalog, aliases, [out, report]),
-        lower_is_better=lower_is_better or (),
-        only=only or (),
-        correlation=correlation,
-        strategy=strategy,
-        k=k,
-        min_shared=min_shared,
-        protocol=protocol,
-        seed=seed,
-        progress=True,
-    )
-    _show(result, as_json, out, report)
+    _run("matrix", **context.params, progress=True)
 
 
 @app.command()
 def recommend(
+    context: Context,
     tables: a.Tables = None,
     count: Annotated[int, Option("--count", "--limit", min=1, help="How many models.")] = 20,
     allowed: Annotated[
@@ -107,6 +90,11 @@ def recommend(
     catalog: a.Catalog = None,
     aliases: a.Aliases = None,
     lower_is_better: a.LowerIsBetter = None,
+    column: a.Column = None,
+    model_column: a.ModelColumn = None,
+    layout: a.Layout = None,
+    sheet: a.Sheet = None,
+    decimal: a.Decimal = None,
     members: a.Members = None,
     min_members: a.MinMembers = None,
     aggregate: a.Aggregate = "auto",
@@ -116,36 +104,27 @@ def recommend(
     report: o.Report = None,
 ) -> None:
     """Choose the models to evaluate next, beyond those already in your table."""
-    check_outputs([out, report], [allowed] if allowed else [])
-    result = agreement.recommend(
-        **_inputs(tables, data, catalog, aliases, [out, report]),
-        count=count,
-        allowed=allowed,
-        lower_is_better=lower_is_better or (),
-        members=members or (),
-        min_members=min_members,
-        aggregate=aggregate,
-        protocol=protocol,
-    )
-    _show(result, as_json, out, report)
+    _run("recommend", **context.params)
 
 
-def _inputs(
-    tables: list[Path] | None,
+def _run(
+    command: str,
+    tables: Sequence[str] | None,
     data: str,
-    catalog: str | None,
-    aliases: Path | None,
-    outputs: list[Path | None],
-) -> dict[str, Any]:
-    given: list[str | Path] = [*(tables or ()), *([] if data == "official" else [data])]
-    check_outputs(outputs, [*given, aliases] if aliases else given)
-    return {"table": given, "catalog": catalog, "aliases": aliases}
-
-
-def _show(result: "Result", as_json: bool, out: Path | None, report: Path | None) -> None:
+    as_json: bool,
+    out: Path | None,
+    report: Path | None,
+    **options: Any,
+) -> None:
+    """Every other option has the name of its argument in Python."""
+    given = [*(tables or ()), *{"official": [], "starter": ["example"]}.get(data, [data])]
+    options = {name: value for name, value in options.items() if value not in (None, ())}
+    lists = [options[name] for name in ("aliases", "allowed") if name in options]
+    check_outputs([out, report], [*given, *lists])
     from steelyard.agreement.views import remarks
     from steelyard.cli.output import show
 
+    result = getattr(agreement, command)(given, **options)
     for remark in remarks(result):
         note(remark)
     show(result, agreement.view(result), as_json=as_json, out=out, report=report)

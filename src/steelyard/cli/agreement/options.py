@@ -6,12 +6,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 _DATA, _AGGREGATE, _MEASURE = "Data", "Aggregate", "Correlation"
+_READING = "Where the file leaves it open"
 
 Tables = Annotated[
     list[Path] | None,
     Argument(
         metavar="[TABLE]...",
-        help="Your scores, wide or long: CSV, TSV or xlsx.",
+        help="Your scores, wide or long: CSV, TSV or xlsx. `example` is a simulated table.",
         show_default=False,
     ),
 ]
@@ -48,6 +49,34 @@ LowerIsBetter = Annotated[
         help="Benchmarks on which the lowest score is best.",
         rich_help_panel=_DATA,
     ),
+]
+
+Column = Annotated[
+    list[str] | None,
+    Option(
+        "--column",
+        help="Keep only this benchmark, whatever it is called. Repeat for several.",
+        rich_help_panel=_READING,
+    ),
+]
+ModelColumn = Annotated[
+    str | None,
+    Option("--model-column", help="The column of models' names.", rich_help_panel=_READING),
+]
+Layout = Annotated[
+    str | None,
+    Option(
+        "--layout",
+        help="wide, long, or transposed for benchmarks in rows.",
+        rich_help_panel=_READING,
+    ),
+]
+Sheet = Annotated[
+    str | None, Option("--sheet", help="A workbook's sheet.", rich_help_panel=_READING)
+]
+Decimal = Annotated[
+    str | None,
+    Option("--decimal", help="The decimal mark: point or comma.", rich_help_panel=_READING),
 ]
 
 Members = Annotated[
