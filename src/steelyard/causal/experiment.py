@@ -37,7 +37,7 @@ class Experiment:
     filter: bool = True
     """Keep only the pairs whose base and source the model answers correctly."""
     balance: bool | None = None
-    """In RAVEL, let half the pairs ask about the variable; by default, unless data is used whole."""
+    """In RAVEL, let half the pairs ask about the variable; by default, in a split."""
     new_tokens: int | None = None
     positions: Mapping[str, Position] = field(default_factory=dict)
     """Token positions besides the task's, or in place of those of the same name."""

@@ -1,8 +1,8 @@
 """The parts of a Result that discovery and evaluation have in common."""
 
-import shlex
 from typing import Any
 
+from steelyard.core.commands import command_line
 from steelyard.core.result import ProtocolName, Provenance
 from steelyard.models.model import Model
 from steelyard.tasks.pairs import Pairs
@@ -36,7 +36,7 @@ def provenance(
     }
     command = None
     if words is not None and pairs.reloadable and model.reloadable:
-        command = shlex.join(["steelyard", "circuits", *words, *_arguments(flags)])
+        command = command_line(["circuits", *words], flags)
     return Provenance(
         model=model.name,
         model_commit=model.commit,
@@ -51,12 +51,3 @@ def provenance(
         device=device,
         command=command,
     )
-
-
-def _arguments(flags: dict[str, Any]) -> list[str]:
-    arguments = []
-    for name, value in flags.items():
-        if value is not None and value is not False:
-            flag = "--" + name.replace("_", "-")
-            arguments += [flag] if value is True else [flag, str(value)]
-    return arguments

@@ -51,11 +51,16 @@ class Checkpoint:
             if self._save is not None:
                 self._arrays = self._arrays | {prefix + key: state[key] for key in state}
                 self._is_saved = False
-                if time.monotonic() - self._saved_at >= SAVE_EVERY_SECONDS:
+                if self.is_due:
                     self.flush()
 
         own = {k.removeprefix(prefix): v for k, v in self._arrays.items() if k.startswith(prefix)}
         return own, update
+
+    @property
+    def is_due(self) -> bool:
+        """Whether a newer state would be written at once, for states that are dear to make."""
+        return self._save is not None and time.monotonic() - self._saved_at >= SAVE_EVERY_SECONDS
 
     def flush(self) -> None:
         if self._save is None or self._is_saved:

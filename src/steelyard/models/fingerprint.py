@@ -12,7 +12,7 @@ from steelyard.models.decoder import Decoder
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def fingerprint(weights: Decoder | Sequence[Tensor]) -> str:
+def fingerprint(weights: Decoder | Sequence[object]) -> str:
     """A checksum of the weights and settings. It guards against accidents, not forgery."""
     return hashlib.sha256(repr(list(_parts(weights))).encode()).hexdigest()
 

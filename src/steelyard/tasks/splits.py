@@ -25,6 +25,10 @@ def local_files(data: StrPath) -> list[Path]:
     return [file for split in SPLITS for files in _candidates(path, split) for file in files]
 
 
+def has_split(folder: Path, split: str) -> bool:
+    return any(_candidates(folder, split))
+
+
 def split_files(folder: Path, split: str) -> list[Path]:
     whole, shards = _candidates(folder, split)
     if len(whole) + bool(shards) > 1:

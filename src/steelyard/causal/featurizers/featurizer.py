@@ -1,8 +1,8 @@
 """What a featurizer is, and the interchange of features that it allows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Protocol
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ class Featurizer(Protocol):
 
     def inverse_featurize(self, features: Tensor, error: Tensor | None) -> Tensor:
         """Back to x."""
+
+
+F = TypeVar("F", bound=Featurizer)
 
 
 def interchange(
@@ -40,6 +43,18 @@ def tensors_of(featurizer: Featurizer) -> dict[str, Tensor]:
     names = [entry.name for entry in fields(featurizer)] if is_dataclass(featurizer) else []
     values = {name: getattr(featurizer, name) for name in names}
     return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+
+
+def is_built_in(featurizer: Featurizer) -> bool:
+    return type(featurizer).__module__.startswith(f"{__package__}.")
+
+
+def moved(featurizer: F, device: torch.device | str) -> F:
+    """A built-in featurizer with its weights on the device. Any other looks after its own."""
+    if not is_built_in(featurizer):
+        return featurizer
+    tensors = {name: tensor.to(device) for name, tensor in tensors_of(featurizer).items()}
+    return replace(featurizer, **tensors)  # type: ignore[type-var]
 
 
 @dataclass(frozen=True, eq=False)

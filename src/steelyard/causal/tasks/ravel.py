@@ -83,7 +83,7 @@ def _read(
             return row.text(prefix + attribute).strip()
         if entity not in table():
             raise row.error(
-                f"{quote(entity)} is not in MIB's table of cities, so it needs '{prefix}{attribute}'"
+                f"{quote(entity)} is not in MIB's city table, so it needs '{prefix}{attribute}'"
             )
         return table()[entity][attribute]
 

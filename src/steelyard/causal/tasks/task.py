@@ -1,5 +1,6 @@
 """What a task of the causal variable track is made of."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -27,6 +28,17 @@ class Recipe:
     """Of a DAS subspace: a number, or as a float a share of the site's width."""
     penalty: float = 1e-4
     """On the sum of a mask's gates."""
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "batch_size", "learning_rate", "n_features"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise SteelyardError(f"The {name.replace('_', ' ')} must be above 0 and finite.")
+        if not 0 <= self.penalty < math.inf:
+            raise SteelyardError("The penalty must be finite and not negative.")
+
+    def features_at(self, width: int) -> int:
+        share = isinstance(self.n_features, float)
+        return min(width, max(1, int(self.n_features * width if share else self.n_features)))
 
 
 @dataclass(frozen=True, kw_only=True)

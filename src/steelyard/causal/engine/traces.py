@@ -1,0 +1,153 @@
+"""What the unpatched runs of a base and a source leave behind for the patched ones."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from steelyard.causal.engine.plan import Plan, TokenPair, Tokens
+from steelyard.causal.sites import Site
+from steelyard.models.attention import KeysValues, on_grid
+from steelyard.models.decoder import Decoder
+from steelyard.models.packing import Packing
+
+
+class Trace(NamedTuple):
+    """One pair's. The first two tensors are shared by the pairs that were recorded together."""
+
+    keys_values: Tensor  # [rows, cached layers * 2, kv_heads, d_head], as projected
+    stream: Tensor  # [rows, entries, d_model]: the residual that enters each entry layer
+    rows: Tensor  # [the base's tokens]
+    sources: Mapping[Site, Tensor]  # [the position's tokens, width]
+
+
+@torch.no_grad()
+def record(decoder: Decoder, plan: Plan, pairs: Sequence[TokenPair]) -> list[Trace]:
+    packing = Packing.of([pair.base for pair in pairs], decoder.device)
+    n_planes = 2 * (plan.n_layers - plan.first_cached_layer)
+    new = decoder.embedding.new_empty
+    keys_values = new(packing.n_rows, n_planes, decoder.n_kv_heads, decoder.d_head)
+    stream = new(packing.n_rows, len(plan.entries), decoder.d_model)
+
+    def tap(layer: int, site: str, x: Tensor) -> Tensor:
+        if site in ("k", "v") and layer >= plan.first_cached_layer:
+            keys_values[:, 2 * (layer - plan.first_cached_layer) + (site == "v")] = x.transpose(
+                0, 1
+            )
+        elif site == "attention_in" and layer in plan.entries:
+            stream[:, plan.entries.index(layer)] = x
+        return x
+
+    # Past the last block only the last token is read, unless teacher forcing reads a few more.
+    reads_final = plan.n_layers in plan.entries
+    last_only = not reads_final or not plan.sites
+    final = decoder.forward(decoder.context(packing), tap=tap, last_only=last_only)
+    if reads_final:
+        stream[: len(final), -1] = final
+
+    places = [{name: place.source for name, place in pair.places.items()} for pair in pairs]
+    sources = read_sites(decoder, plan.sites, [pair.source for pair in pairs], places)
+    return [
+        Trace(keys_values, stream, packing.grid[index, : len(pair.base)], sources[index])
+        for index, pair in enumerate(pairs)
+    ]
+
+
+@torch.no_grad()
+def read_sites(
+    decoder: Decoder,
+    sites: Sequence[Site],
+    prompts: Sequence[Tokens],
+    places: Sequence[Mapping[str, Tokens]],
+) -> list[dict[Site, Tensor]]:
+    """Each prompt's vectors at the sites. Nothing after the last of them is computed."""
+    found: list[dict[Site, Tensor]] = [{} for _ in prompts]
+    if not sites:
+        return found
+    tokens = {site.position: [place[site.position] for place in places] for site in sites}
+    ends = [1 + max(map(max, own)) for own in zip(*tokens.values(), strict=True)]
+    packing = Packing.of([p[:end] for p, end in zip(prompts, ends, strict=True)], decoder.device)
+    rows = {position: rows_at(packing, own) for position, own in tokens.items()}
+
+    def tap(layer: int, name: str, x: Tensor) -> Tensor:
+        for site in sites if name in ("residual", "z") else ():
+            if site.layer == layer and (name == "residual") == (site.head is None):
+                vectors = (x if site.head is None else x[site.head])[rows[site.position]]
+                parts = vectors.split([len(own) for own in tokens[site.position]])
+                for own, part in zip(found, parts, strict=True):
+                    own[site] = part
+        return x
+
+    decoder.forward(decoder.context(packing), tap=tap, stop=1 + max(site.layer for site in sites))
+    return found
+
+
+def rows_at(packing: Packing, tokens: Sequence[Sequence[int]]) -> Tensor:
+    """The rows of these tokens of each sequence, one sequence after another."""
+    sequence = packing.grid.new_tensor([i for i, own in enumerate(tokens) for _ in own])
+    token = packing.grid.new_tensor([index for own in tokens for index in own])
+    return packing.grid[sequence, token - packing.starts[sequence]]
+
+
+class Batch:
+    """Pairs with their traces, which may have been recorded at different times."""
+
+    def __init__(
+        self, decoder: Decoder, plan: Plan, pairs: Sequence[TokenPair], traces: Sequence[Trace]
+    ) -> None:
+        self.decoder, self.plan, self.pairs, self._traces = decoder, plan, pairs, traces
+        self.bases = [pair.base for pair in pairs]
+        self._offsets = traces[0].rows.new_tensor([0, *accumulate(map(len, self.bases))])
+        self._keys_values = torch.cat([trace.keys_values[trace.rows] for trace in traces])
+        self._stream = torch.cat([trace.stream[trace.rows] for trace in traces])
+
+    def source(self, site: Site) -> Tensor:
+        return torch.cat([trace.sources[site] for trace in self._traces])
+
+    def stream(self, packing: Packing, layer: int) -> Tensor:
+        """[rows, d_model]: the unpatched residual that enters the layer."""
+        return self._stream[self._tokens(packing), self.plan.entries.index(layer)]
+
+    def projected(self, packing: Packing, layer: int) -> list[Tensor]:
+        """The unpatched keys and values, both [kv_heads, rows, d_head]."""
+        plane, tokens = 2 * (layer - self.plan.first_cached_layer), self._tokens(packing)
+        return [self._keys_values[tokens, plane + i].transpose(0, 1) for i in (0, 1)]
+
+    def past(self, length: int) -> list[KeysValues] | None:
+        """Of each base's first `length` tokens. Layers that are never run get a stand-in."""
+        first, decoder = self.plan.first_cached_layer, self.decoder
+        if length == 0 or first == decoder.n_layers:
+            return None
+        starts = [base[:length] for base in self.bases]
+        packing = Packing.of(starts, decoder.device, [0] * len(starts))
+        context, past = decoder.context(packing), []
+        for layer in range(first, decoder.n_layers):
+            keys, values = self.projected(packing, layer)
+            ready = context.keys(keys, decoder.blocks[layer].attention, packing.grid)
+            past.append(KeysValues(ready, on_grid(values, packing.grid)))
+        return [past[0]] * first + past
+
+    def _tokens(self, packing: Packing) -> Tensor:
+        return self._offsets[packing.cells // packing.grid.shape[1]] + packing.positions
+
+
+class TraceCache:
+    """Keeps the first traces that fit. Epochs visit all pairs, so evicting gains nothing."""
+
+    def __init__(self, decoder: Decoder, plan: Plan, n_bytes: int) -> None:
+        self._decoder, self._plan, self._room = decoder, plan, n_bytes
+        self._traces: dict[TokenPair, Trace] = {}
+
+    def batch(self, pairs: Sequence[TokenPair]) -> Batch:
+        missing = [pair for pair in pairs if pair not in self._traces]
+        traces = record(self._decoder, self._plan, missing) if missing else []
+        fresh = dict(zip(missing, traces, strict=True))
+        size = sum(trace.keys_values.nbytes + trace.stream.nbytes for trace in traces[:1])
+        size += sum(part.nbytes for trace in traces for part in trace.sources.values())
+        if size <= self._room:
+            self._room -= size
+            self._traces |= fresh
+        found = [fresh.get(pair) or self._traces[pair] for pair in pairs]
+        return Batch(self._decoder, self._plan, pairs, found)

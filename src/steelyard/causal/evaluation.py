@@ -1,0 +1,147 @@
+"""Scoring interventions: given ones beside their controls, or the full vector at every site."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from steelyard.causal.engine.runner import Runner
+from steelyard.causal.experiment import Experiment
+from steelyard.causal.featurizers.checks import check_intervention
+from steelyard.causal.featurizers.featurizer import Intervention
+from steelyard.causal.featurizers.linear import Subspace
+from steelyard.causal.inputs import Inputs
+from steelyard.causal.measuring import Run, measure
+from steelyard.causal.placing import Head, check_sites, choose_sites, runs_of, subsets_of
+from steelyard.causal.records import provenance
+from steelyard.causal.sites import Site
+from steelyard.causal.study import Study
+from steelyard.core.errors import SteelyardError
+from steelyard.core.result import Result
+from steelyard.models.loading import ModelSpec
+from steelyard.models.model import Model
+from steelyard.models.workers import default_modes
+
+
+def sweep(
+    model: Model | ModelSpec,
+    experiment: Experiment,
+    *,
+    layers: Iterable[int] | None = None,
+    positions: Iterable[str] | None = None,
+    heads: Iterable[Head] | None = None,
+    search: bool = False,
+    batch_size: int | None = None,
+    progress: bool = True,
+) -> Result:
+    """Swap the whole vector at each site.
+
+    Args:
+        layers, positions: of the residual stream; by default all.
+        heads: (layer, head) sites, patched together. IOI has MIB's four by default.
+        search: score every subset of the heads.
+        batch_size: pairs run at once, which changes only speed and memory.
+    """
+    inputs = Inputs(experiment, model.name)
+    sites = choose_sites(inputs.task, *shape_of(model), layers, positions, heads)
+    runs = subsets_of(sites) if search else runs_of(sites)
+    with opened(model, inputs, sites, batch_size, progress) as study:
+        scores, details = measure(study, [tuple(map(Intervention, run)) for run in runs], {})
+        options = site_flags(sites) | {"search": search}
+        return result_of(study, "full_vector", scores, details, "sweep", options)
+
+
+def evaluate(
+    model: Model | ModelSpec,
+    experiment: Experiment,
+    interventions: Iterable[Intervention],
+    *,
+    method: str = "submission",
+    baselines: bool = True,
+    batch_size: int | None = None,
+    progress: bool = True,
+) -> Result:
+    """Score each residual site alone, or all the heads together.
+
+    Args:
+        method: the interventions' name in the Result.
+        baselines: also score, at each site, the full vector and a random subspace with as many
+            dimensions as the intervention has features.
+    """
+    inputs, given = Inputs(experiment, model.name), list(interventions)
+    sites = [intervention.site for intervention in given]
+    check_sites(inputs.task, sites, *shape_of(model))
+    with opened(model, inputs, sites, batch_size, progress) as study:
+        scores, details = compared(study, given, baselines=baselines)
+        return result_of(study, method, scores, details, None, site_flags(sites))
+
+
+def compared(
+    study: Study, interventions: Sequence[Intervention], *, baselines: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    by_site = {intervention.site: intervention for intervention in interventions}
+    runs: list[Run] = [tuple(map(by_site.__getitem__, run)) for run in runs_of(by_site)]
+    for intervention in interventions:
+        check_intervention(intervention, study.probe(intervention.site))
+    others = {
+        "control": [tuple(_control(study, own) for own in run) for run in runs if baselines],
+        "full_vector": [tuple(Intervention(own.site) for own in run) for run in runs],
+    }
+    return measure(study, runs, others if baselines else {})
+
+
+@contextmanager
+def opened(
+    model: Model | ModelSpec,
+    inputs: Inputs,
+    sites: Sequence[Site],
+    batch_size: int | None,
+    progress: bool,
+) -> Iterator[Study]:
+    inputs.test  # noqa: B018 (a mistake in the data is reported before the weights are loaded)
+    loaded = model.load() if isinstance(model, ModelSpec) else model
+    with default_modes(loaded.decoder.device), Runner(loaded, batch_size, progress) as runner:
+        yield Study(runner, inputs, sites)
+
+
+def shape_of(model: Model | ModelSpec) -> tuple[int, int]:
+    """Its layers and heads, without loading weights."""
+    if isinstance(model, Model):
+        return model.decoder.n_layers, model.decoder.n_heads
+    config = model.check()
+    if not hasattr(config, "num_hidden_layers"):
+        raise SteelyardError(f"{model.name} belongs to the circuit track.")
+    return config.num_hidden_layers, config.num_attention_heads
+
+
+def site_flags(sites: Sequence[Site]) -> dict[str, str]:
+    def listed(values: Iterable[object]) -> str:
+        return ",".join(map(str, dict.fromkeys(values)))
+
+    positions = {"positions": listed(site.position for site in sites)}
+    if sites[0].head is None:
+        return {"layers": listed(site.layer for site in sites)} | positions
+    return {"heads": listed(f"{site.layer}.{site.head}" for site in sites)} | positions
+
+
+def result_of(
+    study: Study,
+    method: str,
+    scores: dict[str, Any],
+    details: Mapping[str, Any],
+    command: str | None,
+    options: Mapping[str, Any],
+) -> Result:
+    return Result(
+        benchmark="causal",
+        scores=scores,
+        details={"method": method, **details, "warnings": study.warnings},
+        provenance=provenance(study, command, options),
+    )
+
+
+def _control(study: Study, intervention: Intervention) -> Intervention:
+    site, width = intervention.site, study.width(intervention.site)
+    n_features = min(width, intervention.n_swapped(study.probe(site)))
+    if n_features in (0, width):
+        return Intervention(site, indices=None if n_features else [])
+    return Intervention(site, Subspace.random(width, n_features, study.generator(site, "control")))

@@ -1,0 +1,75 @@
+"""Which rows an experiment scores, chooses its site on, and trains on."""
+
+import os
+from collections import Counter
+from dataclasses import replace
+from functools import cached_property
+
+from steelyard.causal.experiment import Data, Experiment
+from steelyard.causal.pairs import Pairs, load_pairs
+from steelyard.core.defaults import BUILT_IN_DATA
+from steelyard.core.files import as_path, is_folder
+from steelyard.tasks.splits import has_split
+
+
+class Inputs:
+    """Each is read on first use. None needs the model's weights."""
+
+    def __init__(self, experiment: Experiment, model: str) -> None:
+        self.experiment, self.task = experiment, experiment.task_for(model)
+        self.variable = str(experiment.variable)
+
+    @cached_property
+    def test(self) -> Pairs:
+        return self._load(self.experiment.data, self.experiment.split, self.experiment.limit)
+
+    @cached_property
+    def validation(self) -> Pairs | None:
+        """None unless the data has a validation split that is neither scored nor trained on."""
+        data, taken = self.experiment.data, (self.experiment.split, *self.task.train_splits)
+        if "validation" in taken or not _has_split(data, "validation"):
+            return None
+        return self._load(data, "validation", self.experiment.limit)
+
+    @cached_property
+    def train(self) -> Pairs:
+        experiment = self.experiment
+        limit = experiment.train_limit or experiment.limit
+        if experiment.train_data is None and self.test.split is None and limit == experiment.limit:
+            return self.test
+        data = experiment.data if experiment.train_data is None else experiment.train_data
+        first, *others = self.task.train_splits
+        pairs = self._load(data, first, limit)
+        for split in others:
+            if split != experiment.split and _has_split(data, split):
+                pairs = _joined(pairs, self._load(data, split, limit))
+        return pairs
+
+    @property
+    def overlap(self) -> float:
+        """The share of the scored pairs that are also trained on."""
+
+        def prompts(pairs: Pairs) -> list[tuple[str, str]]:
+            return [(pair.base["raw_input"], pair.source["raw_input"]) for pair in pairs.pairs]
+
+        seen, scored = set(prompts(self.train)), prompts(self.test)
+        return sum(pair in seen for pair in scored) / len(scored)
+
+    def _load(self, data: Data, split: str, limit: int | None) -> Pairs:
+        return load_pairs(self.task, data, split=split, limit=limit, sets=self.experiment.sets)
+
+
+def _has_split(data: Data, split: str) -> bool:
+    if not isinstance(data, str | os.PathLike):
+        return False
+    return data in BUILT_IN_DATA or (is_folder(as_path(data)) and has_split(as_path(data), split))
+
+
+def _joined(first: Pairs, second: Pairs) -> Pairs:
+    offset = 1 + max(pair.row for pair in first.pairs)
+    return replace(
+        first,
+        pairs=[*first.pairs, *(replace(pair, row=pair.row + offset) for pair in second.pairs)],
+        totals=dict(Counter(first.totals) + Counter(second.totals)),
+        notes=[*first.notes, *second.notes],
+    )

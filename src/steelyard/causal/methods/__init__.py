@@ -1,0 +1,1 @@
+"""Ways of learning which features of a site hold a variable."""

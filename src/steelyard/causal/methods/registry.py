@@ -1,0 +1,46 @@
+"""The built-in methods by name."""
+
+from functools import partial
+
+from steelyard.causal.featurizers.featurizer import Featurizer
+from steelyard.causal.methods import das, dbm
+from steelyard.causal.methods.method import Method
+from steelyard.core.errors import choose
+
+FULL_VECTOR = "full_vector"
+"""Swaps the whole vector, and so has nothing to train."""
+
+SAE = Method("dbm-sae", dbm.over_latents, lambda width, _: 16 * width**2)
+
+METHODS = {
+    method.name: method
+    for method in (
+        Method("das", das.Das),
+        Method("dbm", dbm.over_coordinates, lambda width, _: 4 * width),
+        Method(
+            "dbm-pca", partial(dbm.over_singular_vectors, standardised=True), lambda d, _: 3 * d**2
+        ),
+        Method(
+            "dbm-svd", partial(dbm.over_singular_vectors, standardised=False), lambda d, _: 3 * d**2
+        ),
+        SAE,
+        Method("nonlinear", das.NonlinearDas, lambda d, k: 4 * d * (k + 4 * das.COUPLING_HIDDEN)),
+    )
+}
+
+_ALIASES = {
+    **{name.replace("-", "+"): name for name in METHODS},
+    "full": FULL_VECTOR,
+    "non-linear": "nonlinear",
+    "coupling": "nonlinear",
+}
+
+
+def choose_method(method: str | Method | Featurizer) -> Method | None:
+    """None for the full vector. A featurizer stands for a mask over its features."""
+    if isinstance(method, str):
+        return METHODS.get(choose("method", method, [*METHODS, FULL_VECTOR], _ALIASES))
+    if isinstance(method, Method):
+        return method
+    name = f"dbm-{type(method).__name__.lower()}"
+    return Method(name, partial(dbm.Mask, featurizer=method))

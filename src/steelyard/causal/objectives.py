@@ -1,0 +1,173 @@
+"""The two measures of an intervention, each as a score to report and as a loss to train on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import takewhile
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from steelyard.causal.engine.branches import Branches
+from steelyard.causal.engine.plan import Branch, Plan, TokenPair, Tokens
+from steelyard.causal.engine.runner import Runner
+from steelyard.causal.examples import Example
+from steelyard.causal.linear_model import LinearModel
+from steelyard.causal.tasks.task import CausalTask
+from steelyard.core.errors import SteelyardError
+from steelyard.core.intervals import Floats
+from steelyard.models.layers import wide
+
+
+class Objective(Protocol):
+    def scores(
+        self, description: str, examples: Sequence[Example], branches: Sequence[Branch]
+    ) -> Floats:
+        """[examples, branches]."""
+
+    def target(self, example: Example) -> Sequence[float]:
+        """The numbers that the loss depends on, besides the prompts."""
+
+    def for_training(self, example: Example) -> tuple[TokenPair, int]:
+        """What is run, and how many terms it adds to the loss."""
+
+    def loss(self, branches: Branches, examples: Sequence[Example]) -> Tensor:
+        """[branches]: the sum of the terms."""
+
+
+def generate(
+    runner: Runner, description: str, pairs: Sequence[TokenPair], plan: Plan
+) -> list[list[str]]:
+    """The greedy continuation of each pair under each branch."""
+
+    def read(branches: Branches, span: slice) -> Tensor:
+        tokens, logits = branches.generate()
+        return tokens.where(logits.isfinite(), -1).int()
+
+    tokens = runner.map(description, plan, pairs, read)
+    _require_finite(runner, plan, (tokens >= 0).all((0, 2)))
+    tokenizer = runner.model.tokenizer
+    ends = getattr(getattr(runner.model.module, "generation_config", None), "eos_token_id", None)
+    stops = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+
+    @cache
+    def text(output: Tokens) -> str:
+        said = takewhile(lambda token: token not in stops, output)
+        return tokenizer.decode(list(said), skip_special_tokens=True)
+
+    return [[text(tuple(output)) for output in outputs.tolist()] for outputs in tokens]
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Interchange-intervention accuracy, trained by cross-entropy on the label's tokens."""
+
+    runner: Runner
+    task: CausalTask
+
+    def scores(
+        self, description: str, examples: Sequence[Example], branches: Sequence[Branch]
+    ) -> Floats:
+        plan = Plan(branches, self.runner.decoder.n_layers, self.task.new_tokens)
+        outputs = generate(self.runner, description, [e.tokens for e in examples], plan)
+        passes = cache(self.task.checker)
+        labels = [str(example.label["raw_output"]) for example in examples]
+        verdicts = [
+            [not label or passes(output, label) for output in own]
+            for own, label in zip(outputs, labels, strict=True)
+        ]
+        return np.array(verdicts, dtype=np.float64)
+
+    def target(self, example: Example) -> list[int]:
+        return self.runner.model.encode(str(example.label["raw_output"]))[: self.task.new_tokens]
+
+    def for_training(self, example: Example) -> tuple[TokenPair, int]:
+        label = self.target(example)
+        return replace(example.tokens, base=(*example.tokens.base, *label[:-1])), len(label)
+
+    def loss(self, branches: Branches, examples: Sequence[Example]) -> Tensor:
+        labels = [self.target(example) for example in examples]
+        residuals = branches.residuals(list(map(len, labels)))  # [tokens, branches, d_model]
+        logits = self.runner.decoder.logits(residuals.flatten(0, 1))
+        wanted = torch.tensor([token for label in labels for token in label], device=logits.device)
+        terms = functional.cross_entropy(
+            logits.to(wide(logits.dtype)),
+            wanted.repeat_interleave(residuals.shape[1]),
+            reduction="none",
+        )
+        return terms.view(residuals.shape[:2]).sum(0)
+
+
+@dataclass(frozen=True)
+class LogitDifference:
+    """The logit of the base's answer less that of its rival, each by its first token."""
+
+    runner: Runner
+    task: CausalTask
+
+    def tokens(self, example: Example) -> list[int]:
+        assert self.task.rivals is not None
+        rivals = self.task.rivals(self.task.causal_model.run(example.pair.base))
+        return [self.runner.model.encode(text)[0] for text in rivals]
+
+    def of(self, branches: Branches, examples: Sequence[Example]) -> Tensor:
+        """[examples, branches]."""
+        residuals = branches.residuals()
+        tokens = torch.tensor(list(map(self.tokens, examples)), device=residuals.device)
+        logits = self.runner.decoder.logits_of(
+            residuals.flatten(0, 1), tokens.repeat_interleave(residuals.shape[1], 0)
+        )
+        return (logits[:, 0] - logits[:, 1]).view(residuals.shape[:2])
+
+    def observe(
+        self, description: str, examples: Sequence[Example], branches: Sequence[Branch]
+    ) -> Floats:
+        plan = Plan(branches, self.runner.decoder.n_layers)
+        values = self.runner.map(
+            description,
+            plan,
+            [example.tokens for example in examples],
+            lambda run, span: self.of(run, examples[span]),
+            key=list(map(self.tokens, examples)),
+        )
+        _require_finite(self.runner, plan, np.isfinite(values).all(0))
+        return values.astype(np.float64)
+
+
+@dataclass(frozen=True)
+class SquaredError:
+    """Of the logit difference, against what the linear model makes of the label."""
+
+    difference: LogitDifference
+    linear_model: LinearModel
+
+    def scores(
+        self, description: str, examples: Sequence[Example], branches: Sequence[Branch]
+    ) -> Floats:
+        wanted = np.array([self.linear_model(example.label) for example in examples])
+        return (self.difference.observe(description, examples, branches) - wanted[:, None]) ** 2
+
+    def target(self, example: Example) -> list[float]:
+        # Rounded, since a refit on another batching differs in its last digits.
+        return [*self.difference.tokens(example), round(self.linear_model(example.label), 3)]
+
+    def for_training(self, example: Example) -> tuple[TokenPair, int]:
+        return example.tokens, 1
+
+    def loss(self, branches: Branches, examples: Sequence[Example]) -> Tensor:
+        observed = self.difference.of(branches, examples)
+        wanted = observed.new_tensor([self.linear_model(example.label) for example in examples])
+        return (observed - wanted[:, None]).square().sum(0)
+
+
+def _require_finite(runner: Runner, plan: Plan, finite: Sequence[bool]) -> None:
+    for branch, is_finite in zip(plan.branches, finite, strict=True):
+        if not is_finite:
+            patch = f" with a patch at {next(iter(branch))}" if branch else ""
+            raise SteelyardError(
+                f"The logits of {runner.model.name} are not finite{patch}, in "
+                f"{runner.model.dtype_name}. Check the featurizer, or try a wider --dtype."
+            )

@@ -1,0 +1,185 @@
+"""An experiment on one model: its filtered pairs for each purpose, and its measure."""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from steelyard.causal.causal_model import Setting
+from steelyard.causal.engine.plan import Plan, TokenPair, Tokens
+from steelyard.causal.engine.runner import Runner
+from steelyard.causal.examples import Example, Tokeniser
+from steelyard.causal.featurizers.featurizer import Intervention
+from steelyard.causal.inputs import Inputs
+from steelyard.causal.linear_model import LinearModel
+from steelyard.causal.objectives import Accuracy, LogitDifference, Objective, SquaredError, generate
+from steelyard.causal.pairs import Pair, Pairs, balanced, blamed_on
+from steelyard.causal.sites import Site
+from steelyard.core.errors import SteelyardError, warn
+from steelyard.models.layers import wide
+
+_POOR_FIT = 0.3
+"""Below this R², heads carry too little of the two signals for a low error to mean much."""
+
+
+@dataclass(frozen=True)
+class Split:
+    pairs: Pairs
+    """As read."""
+    passed: Pairs
+    """After the filter."""
+    examples: Sequence[Example]
+    """After balancing too."""
+
+    def counts(self) -> dict[str, dict[str, int]]:
+        used = [example.pair.set for example in self.examples]
+        return {
+            name: {"total": self.pairs.totals[name], "kept": kept, "used": used.count(name)}
+            for name, kept in self.passed.counts.items()
+        }
+
+
+class Study:
+    def __init__(self, runner: Runner, inputs: Inputs, sites: Collection[Site]) -> None:
+        self.runner, self.model, self.inputs = runner, runner.model, inputs
+        self.experiment, self.task, self.variable = inputs.experiment, inputs.task, inputs.variable
+        self.warnings: list[str] = []
+        self._sites, self._tokeniser = sites, Tokeniser(runner.model, self.task)
+        self._outputs: dict[Tokens, str] = {}
+
+    @cached_property
+    def test(self) -> Split:
+        return self._split(self.inputs.test)
+
+    @cached_property
+    def validation(self) -> Split | None:
+        return None if self.inputs.validation is None else self._split(self.inputs.validation)
+
+    @cached_property
+    def train(self) -> Split:
+        return (
+            self.test if self.inputs.train is self.inputs.test else self._split(self.inputs.train)
+        )
+
+    @cached_property
+    def objective(self) -> Objective:
+        if self.linear_model is None:
+            return Accuracy(self.runner, self.task)
+        return SquaredError(LogitDifference(self.runner, self.task), self.linear_model)
+
+    @cached_property
+    def linear_model(self) -> LinearModel | None:
+        """The given one, or else the fit to a swap of the whole of every head under study."""
+        given = self.experiment.coefficients
+        if self.task.rivals is None or isinstance(given, LinearModel):
+            return given  # type: ignore[return-value]
+        if given is not None:
+            return LinearModel.load(given, self.model_class)
+        pairs = [example.pair for example in self.train.examples]
+        pairs += {
+            p.row: replace(p, set="same", source=p.base) for p in self._sound_bases()
+        }.values()
+        examples = self._examples(pairs)
+        swap = {site: Intervention(site) for site in self._sites}
+        difference = LogitDifference(self.runner, self.task)
+        observed = difference.observe("Fitting the linear model", examples, [swap])[:, 0]
+        labels = [
+            self.task.causal_model.interchange(pair.base, pair.source, self.task.variables)
+            for pair in pairs
+        ]
+        fitted = LinearModel.fit(labels, observed.tolist())
+        if (fitted.score or 0) < _POOR_FIT:
+            self.warn(
+                f"The linear model explains little of what these heads do "
+                f"(R² {fitted.score or 0:.2f}), so a low error does not show that they hold "
+                "the variable."
+            )
+        return fitted
+
+    @property
+    def model_class(self) -> str:
+        return type(self.model.module).__name__
+
+    def width(self, site: Site) -> int:
+        decoder = self.model.decoder
+        if site.by_token:
+            return decoder.d_model if site.head is None else decoder.d_head
+        return decoder.d_model * len(self.test.examples[0].tokens.places[site.position].base)
+
+    def generator(self, site: Site, purpose: str) -> torch.Generator:
+        name = f"{self.experiment.seed}/{site}/{purpose}".encode()
+        return torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(name).digest()[:7]))
+
+    def probe(self, site: Site) -> torch.Tensor:
+        """A few vectors [rows, width] of the kind that the site's featurizer will be given."""
+        x = torch.randn(4, self.width(site), generator=self.generator(site, "probe"))
+        return x.to(self.model.decoder.device, wide(self.model.decoder.dtype))
+
+    def balances(self, pairs: Pairs) -> bool:
+        wanted = self.experiment.balance
+        return pairs.split is not None if wanted is None else wanted
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(warn(message))
+
+    def _sound_bases(self) -> Sequence[Pair]:
+        pairs = self.train.pairs
+        return self._passing(pairs, "base").pairs if self.experiment.filter else pairs.pairs
+
+    def _split(self, pairs: Pairs) -> Split:
+        for note in pairs.notes:
+            self.warn(note)
+        passed = pairs
+        if self.experiment.filter:
+            passed = self._passing(self._passing(pairs, "base"), "source")
+            _require_sets(
+                passed,
+                f"{self.model.name} answers both the base and the source in none of them. Use more "
+                "rows or another model, leave the set out with --sets, or score every pair with "
+                "--no-filter",
+            )
+        used = passed
+        if self.task.asked and self.balances(pairs):
+            variables, seed = self.task.variables, self.experiment.seed
+            used = balanced(passed, self.task.asked, self.variable, variables, seed)
+            _require_sets(used, f"none that is left asks about {self.variable}. Use more rows")
+        return Split(pairs, passed, self._examples(used.pairs))
+
+    def _examples(self, pairs: Sequence[Pair]) -> list[Example]:
+        positions = {site.position for site in self._sites}
+        return self._tokeniser.examples(pairs, self.variable, positions)
+
+    def _passing(self, pairs: Pairs, side: str) -> Pairs:
+        """Those whose base or source the unpatched model answers, or has nothing to answer."""
+        questions: dict[Pair, tuple[Tokens, str]] = {}
+        for pair in pairs.pairs:
+            with blamed_on(pair):
+                setting: Setting = getattr(pair, side)
+                answer: Any = self.task.causal_model.run(setting)["raw_output"]
+                questions[pair] = self._tokeniser.prompt(setting), str(answer)
+        # Sorted, so that prompts with a common beginning meet in one batch and share it.
+        new = sorted({prompt for prompt, answer in questions.values() if answer} - {*self._outputs})
+        if new:
+            plan = Plan([{}], self.model.decoder.n_layers, self.task.new_tokens)
+            description = f"Filtering the {side}s of {pairs.origin}"
+            outputs = generate(self.runner, description, list(map(TokenPair, new)), plan)
+            self._outputs |= {prompt: own[0] for prompt, own in zip(new, outputs, strict=True)}
+
+        def passes(pair: Pair) -> bool:
+            prompt, answer = questions[pair]
+            return not answer or self.task.checker(self._outputs[prompt], answer)
+
+        return pairs.only(passes)
+
+
+def _require_sets(pairs: Pairs, reason: str) -> None:
+    for name, count in pairs.counts.items():
+        if count == 0:
+            raise SteelyardError(
+                f"In {pairs.origin}, the set {name} keeps 0 of its {pairs.totals[name]:,} pairs: "
+                f"{reason}."
+            )
