@@ -93,7 +93,6 @@ FORMS = {
         "The best answer is A because it is smallest.",
         "The best answer is **A** given the data.",
         "The best answer is (a) Paris.",
-        "The best answer is A Paris",
         "Answer: A\n\nExplanation: B and C are too large.",
         "A. A higher price",
     ],

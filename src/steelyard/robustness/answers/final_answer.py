@@ -22,16 +22,15 @@ _STATEMENT = re.compile(
     r"\bfinal answer[* ]{0,4}(?=\n)|\bfinal (?:result|value) is\b|<answer>|^####(?= ?-?[\d,.]+$))",
     re.IGNORECASE | re.MULTILINE,
 )
-_DELIMITED = re.compile(
-    r"\$\$(.+?)\$\$|(?<!\\)\$(.+?)(?<!\\)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL
-)
+_DELIMITED = re.compile(r"(?s)\$\$(.+?)\$\$|(?<!\\)\$(.+?)(?<!\\)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]")
 _END = re.compile(
-    r"\.(?:\s|$)|\n|</answer>|\*\*(?!\w)|,? (?:because|since|which|as|where|when|so|but|I hope)\b"
-    r"| \((?=[a-z]{4})"
+    r"\.(?:\s|$)|\n|</answer>|\*\*(?!\w)| \((?=[a-z]{4})"
+    r"|,? (?:because|since|which|as|where|when|so|but|(?:and )?not|I (?:hope|think|believe))\b"
 )
 _LEAD = re.compile(
     r"(?:[\s:*]|(?:therefore|thus|just|simply|exactly|approximately|about|equal to)\b)*+"
 )
+_NO_VALUE = re.compile(r"boxed|n't|\b(?:not|cannot|than|at least|at most|between)\b", re.I)
 _ONLY_MATHS = re.compile(r"(?:\\[A-Za-z]+|sqrt|pi|[A-Za-z](?![A-Za-z])|[^A-Za-z\n])++")
 
 
@@ -57,8 +56,8 @@ def _last_box(text: str) -> str | None:
 
 
 def _last_statement(text: str) -> str | None:
-    for statement in reversed(list(_STATEMENT.finditer(text))):
-        rest = text[statement.end() : statement.end() + _WINDOW]
+    windows = [text[found.end() : found.end() + _WINDOW] for found in _STATEMENT.finditer(text)]
+    for rest in dict.fromkeys(reversed(windows)):
         if value := _stated_value(_LEAD.sub("", rest, count=1)):
             return value
     return None
@@ -66,25 +65,23 @@ def _last_statement(text: str) -> str | None:
 
 def _stated_value(rest: str) -> str | None:
     """The value that `rest` begins with, or the only one in its first sentence."""
-    rest = _DELIMITED.sub(
-        lambda maths: "$" + " ".join("".join(maths.groups("")).split()) + "$", rest
-    )
+    rest = _DELIMITED.sub(lambda maths: f"${_inside(maths)}$", rest)
     sentence = _END.split(rest, maxsplit=1)[0].strip(" *,")
-    words = re.findall(r"(?<![\\A-Za-z])[A-Za-z]{2,}", _DELIMITED.sub("", sentence))
-    if (
-        "boxed" in sentence
-        or _PLACEHOLDER.fullmatch(sentence)
-        or re.search(r"(?i)\bnot\b|n't", sentence)
-    ):
+    if _NO_VALUE.search(sentence) or _PLACEHOLDER.fullmatch(sentence):
         return None
+    words = re.findall(r"(?<![\\A-Za-z])[A-Za-z]{2,}", _DELIMITED.sub("", sentence))
     if not words or re.match(r"[-\d$\\]", sentence):
         return re.sub(r"(?<!\\)\$", "", sentence).strip()
     if len(words) <= 2 and not re.search(r"[\d$]", sentence):
         vague = re.match(r"(?i)(?:the|as|an?|in|to|that|given|correct|unknown|unclear)\b", sentence)
         return None if vague else sentence
-    values = ["".join(maths.groups("")) for maths in _DELIMITED.finditer(sentence)]
+    values = [_inside(maths) for maths in _DELIMITED.finditer(sentence)]
     values = values or re.findall(r"(?<![\w.])-?\d(?:[\d,./]*\d)?%?", sentence)
     return values[0] if len(values) == 1 else None
+
+
+def _inside(maths: re.Match[str]) -> str:
+    return " ".join("".join(maths.groups("")).split())
 
 
 def _bare_value(text: str) -> str | None:

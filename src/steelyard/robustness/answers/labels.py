@@ -13,17 +13,20 @@ LABELS: dict[LabelStyle, tuple[str, ...]] = {
     "roman": ("I", "II", "III", "IV", "V", "VI", "VII", "VIII", "IX", "X"),
 }
 
+REJECTED = re.compile(r"(?:\b(?:is|are)|[-:.]) (?:incorrect|wrong|false)\b", re.IGNORECASE)
+
 # Words that can follow a label, and cannot follow the article "a" or the pronoun "I".
 _AFTER_A_LABEL = re.compile(
     r" (?:because|since|as|which|and|or|but|is|the|a|an|for|with|in|on|at|by|from|if|so|given|"
     r"based|due|according|here|then|therefore|though|although|however|where|when|while|whereas|"
     r"not|rather|instead|after|that|this|it|to|of|only|too|again|overall|considering|assuming|"
-    r"meaning|corresponding|representing)\b(?!-)",
+    r"I|meaning|corresponding|representing)\b(?!-)",
     re.IGNORECASE,
 )
 # As in H2O, C++, D-glucose, I'm, e.g., F = ma, 3.5 and 1/2.
 _PART_OF_SOMETHING = re.compile(
-    r"[A-Za-z0-9+#^%]|-[A-Za-z]{2}|'[a-z]|\.[a-z]\.|\. coli\b| ?[=+^] ?[A-Za-z]|\([a-z]\)"
+    r"[A-Za-z0-9+#^%]|-[A-Za-z]{2}|'[a-z]|\.[A-Za-z]\.|\. (?:coli|pylori|elegans)\b| ?[=+^] ?[A-Za-z]|"
+    r"\([a-z]\)"
 )
 _PART_OF_A_NUMBER = re.compile(r"[.,/:]\d| ?[-+*/=] ?\d")
 _HEDGE = r"(?:(?:maybe|perhaps|possibly|also|even|option|choice) ){0,2}"
@@ -47,9 +50,13 @@ class Labels:
         self.pattern = f"(?:{own}[A-Za-z])"
         self._first = re.compile(rf"(\( ?)?({self.pattern})( ?\))?")
         self._joined = re.compile(
-            rf"(?:,? \(?(?P<either>or|and/or) |,? and | ?[,/&] ?| to | through |-){_HEDGE}"
+            rf"(?:,? \(?(?P<either>or|and/or) |,? and | ?[,/&] ?|(?=\([A-Z]\))| to | through |-){_HEDGE}"
         )
-        self._later = re.compile(rf"[^.\n]{{0,80}}? or {_HEDGE}\(({self.pattern})\)")
+        self._heading = re.compile(
+            rf"[->\s]*(?i:option |choice |answer )?"
+            rf"(?:\(({self.pattern})\)|({self.pattern})(?:[.:)](?= |$)| - |$))"
+        )
+        self._later = re.compile(rf"[^.\n]{{0,80}}? or {_HEDGE}\(?({self.pattern})[):]")
 
     def letter(self, label: str) -> str | None:
         return self._letters.get(label.upper())
@@ -61,7 +68,7 @@ class Labels:
             return None
         label, end = found[2], found.end()
         if found[3]:
-            return letter, end
+            return None if label.islower() and text[end : end + 1] in set("(^+/") else (letter, end)
         if _PART_OF_SOMETHING.match(text, end):
             return None
         if label.isdigit() and _PART_OF_A_NUMBER.match(text, end):
@@ -73,12 +80,27 @@ class Labels:
         return letter, end
 
     def alone(self, text: str, start: int = 0) -> str | None:
-        """As `at`, unless the label is one of several, as in "A or B", or only a question."""
+        """As `at`, unless the label is one of several, as in "A or B", doubted or ruled out."""
         found = self.at(text, start)
         if found is None:
             return None
         letter, end = found
-        return None if text[end : end + 1] == "?" or self._joins(text, end, letter) else letter
+        doubted = re.match(r"\?| is (?:not|incorrect|wrong)\b", text[end:])
+        return None if doubted or self._joins(text, end, letter) else letter
+
+    def heading(self, line: str) -> str | None:
+        """The letter of a line that is laid out as an option: `C`, `C. Paris` or `(C) Paris`."""
+        found = self._heading.match(line.rstrip())
+        return self.letter(found[1] or found[2]) if found else None
+
+    def begin_a_list(self, text: str) -> bool:
+        """Whether the first two lines are successive options, as when the question is repeated."""
+        lines = [line for line in map(str.strip, text.split("\n")) if line][:2]
+        if len(lines) < 2 or REJECTED.search(lines[1]):
+            return False
+        first, second = map(self.heading, lines)
+        alike = (len(lines[0]) <= 4) == (len(lines[1]) <= 4)
+        return bool(first and second and alike and ord(second) == ord(first) + 1)
 
     def _joins(self, text: str, end: int, letter: str) -> bool:
         if joint := self._joined.match(text, end):

@@ -73,7 +73,10 @@ def _same(a: str, b: str) -> bool:
 
 
 def _readings(answer: str) -> list[str]:
-    """`1,234` is one number or two."""
+    """`1,234` is one number or two, `2e-1` may hold Euler's, and `(C) 12` is a label or a value."""
     text = tidy(answer)
-    joined = _GROUPED_DIGITS.sub(lambda digits: digits[0].replace(",", ""), text)
-    return list(dict.fromkeys([joined, text])) if text else []
+    readings = [_GROUPED_DIGITS.sub(lambda digits: digits[0].replace(",", ""), text), text]
+    readings.append(re.sub(r"(?<=\d)[eE]([-+]?\d+)", r"*10^{\1}", text))
+    if labelled := re.fullmatch(r"(\([A-E]\)) (.+)", text):
+        readings += labelled.groups()
+    return [reading for reading in dict.fromkeys(readings) if reading]

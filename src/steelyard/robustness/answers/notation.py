@@ -5,6 +5,9 @@ import unicodedata
 
 from steelyard.robustness.answers.boxes import closing_braces
 
+UNIT_MARK = "\u2063"
+"""Stands before text that follows a value: `5\\text{m}` is a length, and `5m` a product."""
+
 _SIGNS = str.maketrans(
     {
         **dict.fromkeys("\u2212\u2013\u2014\u2010\u2011", "-"),
@@ -38,6 +41,8 @@ _STYLE = re.compile(
     r"\\(?:boxed|fbox|mathbf|mathit|mathsf|mathtt|boldsymbol|bm|operatorname|underline|mathcal|"
     r"(?P<text>text(?:bf|it|rm|sf|tt|normal)?|mbox|mathrm))\s*\{"
 )
+_SYSTEM = re.compile(r"\\begin\{(?:cases|aligned|gathered)\}(.*)\\end\{\w+\}")
+_UNIT_TEXT = re.compile(r"[ ~]*(?!(?:or|and|i|e|st|nd|rd|th|per ?cent|deg\w*|base|mod)\b)[A-Za-z]")
 _FUNCTION = r"(?:arc)?(?:sin|cos|tan|sec|csc|cot)h?|sqrt|log|ln|exp|pi"
 _REWRITES = [
     (re.compile(pattern), replacement)
@@ -49,6 +54,11 @@ _REWRITES = [
         (r"\\[,;: ]|\\q?quad\b|~", " "),
         (r"\\?\$|\\[()\[\]]|\\(?:pounds|euro|textdollar)\b|`", ""),
         (r" +", " "),
+        (r"(?i)^ ?(?:the )?(?:final )?answer ?(?:is ?:?|:)", ""),
+        (r"(?<=\d) (?=\d{3}(?![\d/]))", ""),
+        (r"(\.\d*?)(\d{1,6}?)\2+ ?(?:\.\.\.|\\[lc]?dots)", r"\1\\overline{\2}"),
+        (r"\\equiv", "="),
+        (r"\\mathbb ?\{R\} ?(?:\\setminus|\\backslash|-) ?\\\{([^,]+)\\\}", "x\u2260\\1"),
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\?%|\bper ?cent\b", "%"),
         (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\(?:text)?degree|\\circ\b|\bdeg(?:rees?)?\b", "\u00b0"),
@@ -89,7 +99,9 @@ def tidy(answer: str) -> str:
     text = " ".join(answer.split())
     if not text.isascii():
         text = _spelled_out(text)
-    text = _unstyled(text.strip("* "))
+    if lines := _SYSTEM.fullmatch(text):
+        text = lines[1].replace("\\\\", ",").replace("&", "")
+    text = _unstyled(re.sub(r"\\(?:text)?color\{\w+\}", "", text.strip("* ")))
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     return text.strip().rstrip(".,; ")
@@ -117,12 +129,17 @@ def _spelled_out(text: str) -> str:
 
 
 def _unstyled(text: str) -> str:
-    """Text is set off by spaces, so that `5\\text{m}` is a length and `5m` a product."""
-    characters, closing = list(text), closing_braces(text)
+    characters, closing, last_text = list(text), closing_braces(text), -1
     for found in _STYLE.finditer(text):
-        if (end := closing.get(found.end() - 1)) is not None:
-            characters[found.start() : found.end()] = [""] * len(found[0])
-            characters[found.start()] = characters[end] = " " if found["text"] else ""
-            if re.search(r"\\[a-z]+$", text[: found.start()]):
-                characters[found.start()] = " "
+        if (end := closing.get(found.end() - 1)) is None:
+            continue
+        before = re.sub(r"(?:[ ~$]|\\[,;: ])+$", "", text[: found.start()])
+        opening = " " if found["text"] or before[-1:].isalpha() else ""
+        follows_value = re.search(r"[^\W_]$|[})\]!]$", before) and len(before) > last_text + 1
+        if found["text"] and follows_value and _UNIT_TEXT.match(text, found.end()):
+            opening = UNIT_MARK
+        if found["text"] and re.search("[A-Za-z]", text[found.end() : end]):
+            last_text = end
+        characters[found.start() : found.end()] = [opening, *[""] * (len(found[0]) - 1)]
+        characters[end] = " " if found["text"] else ""
     return "".join(characters)

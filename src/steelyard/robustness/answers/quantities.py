@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from steelyard.robustness.answers.algebra.latex import parse
 from steelyard.robustness.answers.algebra.tree import NoValueError, Tree
 from steelyard.robustness.answers.algebra.values import equal
+from steelyard.robustness.answers.notation import UNIT_MARK, standard_name
 
 _UNITS = {
     "mm": "mm|millimet(?:er|re)s?",
@@ -33,23 +34,24 @@ _UNITS = {
     "dollar": "dollars?|usd",
     "am": r"a\.?m",
     "pm": r"p\.?m",
-    "mph": "mph",
     "rad": "rad|radians?",
-    "sq": "sq",
 }
-_UNIT = re.compile(
-    "|".join(f"(?P<_{name}>{spellings})" for name, spellings in _UNITS.items()), re.I
-)
+_UNIT = re.compile("|".join(f"(?P<{name}>{spellings})" for name, spellings in _UNITS.items()))
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 # Words that make the number before them something other than the answer.
 _NOT_A_UNIT = re.compile(
     r"\b(?:not|or|more|less|fewer|least|most|than|plus|minus|squared|cubed|factorial|halves|"
     r"thirds?|quarters|fourths?|fifths?|tenths?|hundredths?)\b"
 )
-_TRAILING_WORDS = re.compile(
-    r"(?P<value>.*?[\d})\]!%\u00b0]|.*?\\pi) ?(?P<words>[A-Za-z](?:[A-Za-z ./'-]|\^ ?\{?[23]\}?)*)"
+_WORDS = r"(?P<words>[A-Za-z](?:[A-Za-z ./'-]|\^ ?\{?-?[123]\}?)*)"
+_MARKED_UNIT = re.compile(rf"(?P<value>.+?){UNIT_MARK} ?{_WORDS}")
+_BARE_UNIT = re.compile(rf"(?P<value>.*?(?:[\d}})\]!%\u00b0]|\\pi)) ?{_WORDS}")
+# A run of letters that is more likely a word than a product such as `abc` or `xy`.
+_WORD = re.compile(r"(?i:no|(?=\w{3})\w*[eiou]\w*|(?=\w{4})\w+a\w*)|[A-Z][a-z]{2,}")
+_MODULUS = re.compile(r"(.+?) ?\(?(?:\\[pb]?mod|\bmod) ?\{?(\d+)\}?\)?")
+_BASE = re.compile(
+    r"\(?(-?[0-9A-Za-f]+(?:\.[0-9A-Z]+)?)\)? ?(?:_ ?\{? ?(\w+) ?\}?|\(?base (\d+)\)?)"
 )
-_BASE = re.compile(r"\(?(-?[0-9A-Z]+(?:\.[0-9A-Z]+)?)\)? ?(?:_ ?\{? ?(\w+) ?\}?|\(?base (\d+)\)?)")
 _REPEATING = re.compile(r"(?<!\d)(\d*)\.(\d*) ?\\(?:overline|bar|dot) ?(?:\{(\d+)\}|(\d))")
 _MIXED = re.compile(
     r"(?<![\w.^_/}])(\d+)(?: ?\\frac ?(?:\{(\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))| (\d+)/(\d+))"
@@ -61,18 +63,19 @@ class Quantity:
     text: str
     """Without its unit."""
     unit: str | None = None
-    """Only a unit that we know, or the base of a numeral."""
+    """Only a unit that we know, a modulus, or the base of a numeral."""
 
 
 def same_quantity(first: str, second: str) -> bool:
     """A unit or a base may be left out, but two that are given must be the same."""
     if _is_prose(first) or _is_prose(second):
         return _letters(first) == _letters(second)
-    if first.replace(" ", "") == second.replace(" ", ""):
-        return True
     a, b = _quantity(first), _quantity(second)
     if a.unit and b.unit and a.unit != b.unit:
         return False
+    if any((one.unit or "").startswith("base") for one in (a, b)):
+        # As a product, the numeral 1A2 would equal 2A1.
+        return a.text.upper().lstrip("0") == b.text.upper().lstrip("0")
     if ":" in a.text and ":" in b.text:
         # As quotients, the times 4:30 and 2:15 would be equal.
         left, right = a.text.split(":"), b.text.split(":")
@@ -85,11 +88,12 @@ def expression(text: str) -> Tree:
     text = _MIXED.sub(_mixed_number, _REPEATING.sub(_repeating_decimal, text))
     # Whoever writes 3/4x means three quarters of x.
     text = re.sub(r"(?<![\w.^/])(\d+)/(\d+)(?= ?(?:[a-z(]|\\pi|\\sqrt))", r"(\1/\2)", text)
+    text = text.replace(UNIT_MARK, " ")
     return parse(text.replace("%", "(1/100)").replace("\u00b0", "(\\pi/180)"))
 
 
 def _same_value(a: str, b: str) -> bool:
-    if a.replace(" ", "") == b.replace(" ", ""):
+    if _squeezed(a) == _squeezed(b):
         return True
     readings = [(a, b)]
     # 50% is 1/2, and also 50 where the question asks for a percentage; so too for degrees.
@@ -108,34 +112,44 @@ def _equal(a: str, b: str) -> bool:
 
 def _quantity(text: str) -> Quantity:
     if (numeral := _BASE.fullmatch(text)) and re.search(r"\d|[A-F]{2}", numeral[1]):
-        return Quantity(numeral[1], f"base {numeral[2] or numeral[3]}")
-    found = _TRAILING_WORDS.fullmatch(text)
+        return Quantity(numeral[1], f"base {standard_name(numeral[2] or numeral[3])}")
+    if residue := _MODULUS.fullmatch(text):
+        return Quantity(residue[1], f"mod {residue[2]}")
+    found = _MARKED_UNIT.fullmatch(text) or _BARE_UNIT.fullmatch(text)
     if found is None:
         return Quantity(text)
     value, words = found["value"], re.findall(r"[a-z]+(?:\.m)?", found["words"].lower())
     if words[0] in _SCALES:
         return Quantity(f"({value})*10^{_SCALES[words[0]]}")
     units = [unit.lastgroup for word in words if (unit := _UNIT.fullmatch(word))]
-    set_off = text[len(value)] == " " or len(words[0]) > 1
-    is_unit = (units and set_off) or _is_prose(words[0]) or value.endswith("\u00b0")
-    if not is_unit or (not units and _NOT_A_UNIT.search(" ".join(words))):
+    if not units and _NOT_A_UNIT.search(" ".join(words)):
         return Quantity(text)
-    return Quantity(value, next((unit for unit in units if unit not in ("_sq", "_mph")), None))
+    if found.re is _BARE_UNIT and not _is_unit(text, words, len(units)):
+        return Quantity(text)
+    return Quantity(value, units[0] if units else None)
+
+
+def _is_unit(text: str, words: list[str], known: int) -> bool:
+    """`5 m`, `5cm` and `5 apples` have units; `5m` and `\\frac12 m v^2` are products."""
+    if _WORD.fullmatch(words[0]) or words[0] in ("sq", "mph") or "\u00b0" in text:
+        return True
+    return known == len(words) and (len(words[0]) > 1 or bool(re.match(r"-?[\d.]+ [a-z]", text)))
 
 
 def _is_prose(text: str) -> bool:
-    """Words, or the label of an option; `abc` and `xy` are products, and `east` is not `seat`."""
-    if re.fullmatch(r"\( ?[A-Za-z] ?\)|[A-H]", text):
+    """Words, or the label of an option. As products, `east` and `seat` would be equal."""
+    if re.fullmatch(r"\( ?[A-Za-z] ?\)|[A-D]", text):
         return True
-    words = re.fullmatch(r"[A-Za-z][A-Za-z' -]*", text) and re.findall("[A-Za-z]+", text)
-    return any(
-        (re.search("[eiou]", word, re.I) and len(word) > 2) or word.lower() == "no"
-        for word in words or ()
-    )
+    words = text.split() if re.fullmatch(r"[A-Za-z][A-Za-z' -]*", text) else []
+    return any(map(_WORD.fullmatch, words))
 
 
 def _letters(text: str) -> str:
-    return re.sub(r"^(?:an?|the|option) |[\s()'-]", "", text.casefold())
+    return re.sub(r"^(?:an?|the|option) +|[\s()'-]", "", text.casefold())
+
+
+def _squeezed(text: str) -> str:
+    return re.sub(r"(?<!\d) | (?!\d)", "", text.replace(UNIT_MARK, ""))
 
 
 def _mixed_number(found: re.Match[str]) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import permutations
 
 from steelyard.robustness.answers.algebra.limit import check_time
 from steelyard.robustness.answers.notation import standard_name
@@ -27,6 +28,7 @@ Shape = str | Collection | Relation
 
 _COMMA = r"[,;](?: ?(?:and|or)\b)?|\b(?:and|or)\b|\\(?:lor|vee)\b"
 _RELATION = r"[=<>\u2264\u2265\u2260]|\\(?:approx|in)(?![A-Za-z])"
+_INTERVALS = ("()", "(]", "[)", "[]")
 _TURNED = {">": "<", "\u2265": "\u2264"}
 _MATRIX = re.compile(
     r"(?P<factor>.*?)[(\[]? ?\\begin\{(?:[pbB]?matrix|smallmatrix|array\} ?\{[lcr| ]*)\}"
@@ -43,12 +45,12 @@ def shape(text: str) -> Shape:
     items = _items(text)
     if len(items) > 1:
         shapes = tuple(map(shape, items))
-        return _union(shapes) if _are_ranges(text, shapes) else Collection("list", shapes)
+        return _ranges(text, shapes) or Collection("list", shapes)
     sides, signs = _split(text, _RELATION)
     if signs:
         return _relation(sides, signs)
     if len(pieces := _split(text, r"\\cup(?![A-Za-z])")[0]) > 1:
-        return _union(tuple(map(shape, pieces)))
+        return Collection("union", tuple(map(shape, pieces)))
     if matrix := _MATRIX.fullmatch(text):
         return _matrix(matrix["factor"].strip(), matrix["rows"])
     return _bracketed(text)
@@ -91,7 +93,7 @@ def _bracketed(text: str) -> Shape:
         # Set-builder notation stands for its condition.
         if builder := re.fullmatch(r"[a-z] ?(?:\\in[^|:]*)?[|:](.*[<>\u2264\u2265].*)", inside):
             return shape(builder[1])
-        return Collection("set", tuple(map(shape, _items(inside))) if inside else ())
+        return Collection("set", tuple(dict.fromkeys(map(shape, _items(inside)))) if inside else ())
     entries = _split(inside, "[,;]")[0]
     return Collection(found[1] + found[3], tuple(map(shape, entries))) if entries[1:] else text
 
@@ -106,11 +108,13 @@ def _balanced(text: str) -> bool:
 
 
 def _matrix(factor: str, body: str) -> Shape:
-    scale = f"({'-1' if factor == '-' else factor.removesuffix('*')})*" if factor else ""
+    scale = "-1" if factor == "-" else factor.removesuffix("*")
+
+    def scaled(entry: str) -> str:
+        return f"({scale})*({entry})" if scale else entry.strip()
+
     rows = [
-        Collection(
-            "row", tuple(f"{scale}({cell})" if scale else cell.strip() for cell in row.split("&"))
-        )
+        Collection("row", tuple(map(scaled, row.split("&"))))
         for row in body.split("\n")
         if row.strip()
     ]
@@ -151,11 +155,14 @@ def _interval(sides: list[str], signs: list[str]) -> Collection | None:
     return Collection(brackets, (sides[0], sides[2]))
 
 
-def _are_ranges(text: str, shapes: tuple[Shape, ...]) -> bool:
+def _ranges(text: str, shapes: tuple[Shape, ...]) -> Collection | None:
     """As in `x < 1 or x > 2`. Without a sign of that, `(1,2), (3,4)` is two points."""
-    ranges = all(isinstance(one, Collection) and len(one.kind) == 2 for one in shapes)
-    return ranges and "and" not in text and bool(re.search(r"[<>\u2264\u2265\[\]]|\\in", text))
-
-
-def _union(shapes: tuple[Shape, ...]) -> Collection:
-    return Collection("union", shapes)
+    ranges = [one for one in shapes if isinstance(one, Collection) and one.kind in _INTERVALS]
+    if len(ranges) < len(shapes) or not re.search(r"[<>\u2264\u2265\[\]]|\\in", text):
+        return None
+    if "and" not in text:
+        return Collection("union", shapes)
+    for low, high in permutations(ranges[:2]):
+        if len(ranges) == 2 and (low.items[-1], high.items[0]) == ("\\infty", "-\\infty"):
+            return Collection(low.kind[0] + high.kind[1], (low.items[0], high.items[-1]))
+    return None

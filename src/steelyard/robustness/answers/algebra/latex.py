@@ -33,6 +33,10 @@ _NAMED_FUNCTIONS = {"\\log": "ln", "\\lg": "ln"} | {
 }
 
 
+class UnknownCharacterError(NoValueError):
+    pass
+
+
 def parse(text: str) -> Tree:
     return Parser(text).parse()
 
@@ -40,7 +44,7 @@ def parse(text: str) -> Tree:
 class Parser:
     """Reads as a mathematician would. The public methods are where lm-eval's reading differs."""
 
-    token = re.compile(r"\s*(\d+(?:\.\d*)?(?:[eE][-+]?\d{1,3}(?!\d))?|\.\d+|\\[A-Za-z]+|\\?\S|)")
+    token = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+|\\[A-Za-z]+|\\?\S|)")
     constants: ClassVar[Mapping[str, str]] = {
         "\\pi": "pi",
         "\\infty": "infinity",
@@ -64,7 +68,7 @@ class Parser:
 
     def symbol(self, name: str) -> Tree:
         if self._take("_"):
-            return Variable(f"{name}_{self.script()}")
+            return Variable(f"{name}_{{{self.script()}}}")
         return call(self.constants[name]) if name in self.constants else Variable(name)
 
     def script(self) -> Tree:
@@ -86,7 +90,7 @@ class Parser:
         return call("^", tree, self._tower()) if self._take("^") else tree
 
     def root(self, degree: Tree) -> Tree:
-        return call("root", self.script(), degree)
+        return call("^", self.script(), call("/", Fraction(1), degree))
 
     def _tower(self) -> Tree:
         exponent = self.script()
@@ -185,7 +189,7 @@ class Parser:
     def _peek(self) -> str:
         found = self.token.match(self._text, self._position)
         if found is None:
-            raise NoValueError
+            raise UnknownCharacterError
         self._end_of_token = found.end()
         return found[1]
 

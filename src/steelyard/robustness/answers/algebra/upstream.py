@@ -5,10 +5,11 @@ import operator
 import re
 from collections.abc import Callable, Mapping
 from fractions import Fraction
-from math import isclose
+from math import inf, isclose
 from typing import ClassVar
 
-from steelyard.robustness.answers.algebra.latex import LONGEST, Parser
+from steelyard.robustness.answers.algebra.latex import LONGEST, Parser, UnknownCharacterError
+from steelyard.robustness.answers.algebra.limit import check_time
 from steelyard.robustness.answers.algebra.tree import (
     Call,
     NoValueError,
@@ -40,6 +41,7 @@ _BITWISE: dict[type, Callable[[int, int], int]] = {
 # Strings, backslashes and a digit before a keyword would make Python's parser print warnings.
 _NOT_PYTHON = re.compile(r"""["'\\#]|\d\.?(?:and|else|for|if|in|is|not|or)""")
 _FACTORIAL = re.compile(r"(?<![\w.])(\w+|\([^()]*\))!(?![!=])")
+_IGNORED = re.compile(r"""(?<!\\)\\(?:[,:;!*\-./"(=]|q?quad(?![A-Za-z]))""")
 _OBJECT = Call("object")
 """What Python accepts but is not a number: a tuple, a set, a truth value. It equals nothing."""
 
@@ -50,11 +52,12 @@ def symbolically_equal(prediction: str, reference: str, tolerance: float) -> boo
         a, b = _parse(prediction), _parse(reference)
         if _OBJECT in (a, b):
             return False
+        x, y = map(inexact, samples(a, b)[0])
+        if any(variables(a)) or any(variables(b)):
+            # Infinity less infinity does not simplify to zero.
+            return abs(x) < inf and equal(a, b)
         if equal(a, b):
             return True
-        if any(variables(a)) or any(variables(b)):
-            return False
-        x, y = map(inexact, samples(a, b)[0])
         return x.imag == y.imag == 0 and isclose(float(x.real), float(y.real), rel_tol=tolerance)
     except NoValueError:
         return False
@@ -64,7 +67,21 @@ def _parse(text: str) -> Tree:
     try:
         return _as_python(text)
     except NoValueError:
-        return _SympyLatex(text).parse()
+        return _as_latex(text)
+
+
+def _as_latex(text: str) -> Tree:
+    """SymPy reads the longest beginning that makes sense, so `1,2` and `1+` are both 1."""
+    text = re.sub(r"(?<=\d) +(?=\d)", "", _IGNORED.sub(" ", text))
+    while True:
+        check_time()
+        parser = _SympyLatex(text)
+        try:
+            return parser.parse()
+        except NoValueError as error:
+            text = parser.read_before_last_token()
+            if isinstance(error, UnknownCharacterError) or not text:
+                raise
 
 
 def _as_python(text: str) -> Tree:
@@ -120,13 +137,11 @@ def _applied(name: str, arguments: list[Tree]) -> Tree:
 
 
 def _bitwise(operation: Callable[[int, int], int], left: ast.expr, right: ast.expr) -> Tree:
-    """`2^3` is 1. With a variable on one side, `^` is SymPy's exclusive or, which is no number."""
+    """`2^3` is 1. Between two variables, `^` is SymPy's exclusive or, which is no number."""
     trees = [_tree(left), _tree(right)]
-    if any(isinstance(tree, Variable) for tree in trees) or _OBJECT in trees:
-        if isinstance(left, ast.Set) or isinstance(right, ast.Set):
-            raise NoValueError
+    if all(isinstance(tree, Variable) for tree in trees):
         return _OBJECT
-    if any(any(variables(tree)) for tree in trees):
+    if _OBJECT in trees or any(any(variables(tree)) for tree in trees):
         raise NoValueError
     a, b = samples(*trees)[0]
     if not all(isinstance(value, Fraction) and value.denominator == 1 for value in (a, b)):
@@ -135,11 +150,11 @@ def _bitwise(operation: Callable[[int, int], int], left: ast.expr, right: ast.ex
 
 
 class _SympyLatex(Parser):
-    """SymPy's grammar: it stops where it can go no further, and pi, e and i are mere variables."""
+    """SymPy's grammar, in which pi, e and i are mere variables and `x(x+1)` is a function."""
 
     token = re.compile(
-        r"(?:\s|\\[,:;!*\-./\"(=]|\\q?quad(?![A-Za-z]))*+"
-        r"(\d+(?:,\d{3})*(?:\.\d+)?|\\[A-Za-z]+|\\[{}]|[-+*/(){}\[\]|_^:=<>!',.A-Za-z]|&=|$)"
+        r"\s*+(\d++(?:,\d{3})*+(?:\.\d+|(?!\.))|\\[A-Za-z]+|d?[A-Za-z]|"
+        r"\\[{}]|[-+*/(){}\[\]|_^:=<>!',.]|&=|$)"
     )
     constants: ClassVar[Mapping[str, str]] = {"\\infty": "infinity"}
 
@@ -148,9 +163,12 @@ class _SympyLatex(Parser):
         relation = re.fullmatch(r"&?=|[<>]|\\[lg]eq?|\\[lg]eqslant|\\neq", self._peek())
         return _OBJECT if relation else tree
 
+    def read_before_last_token(self) -> str:
+        return re.sub(r"(?:\\[A-Za-z]+|\\?.)$", "", self._text[: self._position + 1].rstrip())
+
     def number(self, digits: str) -> Tree:
         if re.fullmatch(r"0+[1-9]\d*", digits := digits.replace(",", "")):
-            raise NoValueError
+            raise UnknownCharacterError
         return Fraction(digits)
 
     def symbol(self, name: str) -> Tree:
@@ -158,6 +176,8 @@ class _SympyLatex(Parser):
         if not isinstance(tree, Variable):
             return tree
         name = tree.name.removeprefix("\\")
+        while self._take("'"):
+            name += "'"
         if not self._take("("):
             return Variable(name)
         arguments = [self._sum()]
@@ -183,7 +203,7 @@ class _SympyLatex(Parser):
     def root(self, degree: Tree) -> Tree:
         if self._peek() != "{":
             raise NoValueError
-        return call("^", self.script(), call("/", Fraction(1), degree))
+        return super().root(degree)
 
     def bare_argument(self) -> Tree:
         return self._product(in_argument=True)

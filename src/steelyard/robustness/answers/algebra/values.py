@@ -143,13 +143,10 @@ def _power(base: Value, exponent: Value) -> Value:
         if (_bits(base) - 1) * abs(exponent) > _MAX_BITS:
             raise NoValueError
         return base**exponent.numerator
+    if _exact(exponent) and exponent.denominator % 2 and base.imag == 0 and base.real < 0:
+        # An odd root of a negative number is the real one.
+        return _multiply(Fraction(-1) ** (exponent.numerator % 2), _power(-base, exponent))
     return _mp().power(inexact(base), _moderate(exponent))
-
-
-def _real_root(radicand: Value, degree: Value) -> Value:
-    if _exact(degree) and degree % 2 == 1 and radicand.imag == 0 and radicand.real < 0:
-        return -_power(-radicand, 1 / degree)
-    return _power(radicand, _divide(Fraction(1), degree))
 
 
 def _factorial(value: Value) -> Value:
@@ -189,7 +186,6 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "/": _divide,
     "^": _power,
     "!": _factorial,
-    "root": _real_root,
     "abs": abs,
     "binomial": _binomial,
     "floor": _floor,
