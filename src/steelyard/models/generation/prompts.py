@@ -1,5 +1,7 @@
 """From a request to the tokens that a local model reads, and from its tokens back to text."""
 
+import json
+import re
 from collections.abc import Sequence
 from datetime import date
 from functools import cached_property, lru_cache
@@ -12,7 +14,8 @@ from steelyard.core.errors import SteelyardError, first_line
 from steelyard.models.generation.requests import Request
 
 # Some templates tell the model today's date, and then no reply could be had again tomorrow.
-_TEMPLATE_DATE = date(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_DATE = date(2024, 7, 26)
 
 
 class Prompt(NamedTuple):
@@ -25,7 +28,7 @@ class Prompt(NamedTuple):
 class Prompter:
     def __init__(self, tokenizer: Any, name: str, *, chat_template: bool) -> None:
         self.tokenizer, self._name = tokenizer, name
-        self.template = tokenizer.chat_template if chat_template else None
+        self.template = _template_of(tokenizer) if chat_template else None
         # The samples of one prompt come together.
         self._prompt = lru_cache(maxsize=4096)(self._build)
 
@@ -83,7 +86,7 @@ class Prompter:
                 request.messages,
                 tokenize=False,
                 add_generation_prompt=True,
-                strftime_now=_TEMPLATE_DATE.strftime,
+                chat_template=self.template,
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise SteelyardError(
@@ -93,3 +96,10 @@ class Prompter:
     def _encode(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()  # a tokenizer cannot take a lone surrogate
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def _template_of(tokenizer: Any) -> str | None:
+    template = tokenizer.chat_template
+    if isinstance(template, dict):
+        template = template.get("default")
+    return template and _TODAY.sub(lambda call: json.dumps(_DATE.strftime(call[2])), template)

@@ -1,8 +1,9 @@
 """Getting a reply to every request, from the store where it has one."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import chain
 
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import StrPath
@@ -38,28 +39,43 @@ def generate(
         with ExitStack() as stack:
             append = stack.enter_context(store.appending(backend.identity())) if store else None
             advance = stack.enter_context(track(label, len(missing), show=progress))
-            for key, outcome in stack.enter_context(closing(_ask(backend, missing))):
+
+            def keep(key: str, outcome: Outcome) -> None:
                 if append and isinstance(outcome, Response):
                     append(key, outcome)
                 found[key] = outcome
                 advance(1)
+
+            _ask(backend, missing, keep)
     return [found[key] for key in keys]
 
 
-def _ask(backend: Backend, requests: Mapping[str, Request]) -> Generator[tuple[str, Outcome]]:
-    """The back end's outcomes by key. It may be a user's own, so it is held to the protocol."""
-    waiting = dict(enumerate(requests))
-    name = type(backend).__name__
-    stream: Iterator[tuple[int, Outcome]] = backend.generate(list(requests.values()))
+def _ask(
+    backend: Backend, requests: Mapping[str, Request], keep: Callable[[str, Outcome], None]
+) -> None:
+    """The back end may be a user's own, so it is held to the protocol."""
+    waiting, name = dict(enumerate(requests)), type(backend).__name__
+
+    def receive(index: int, outcome: Outcome) -> None:
+        if index not in waiting:
+            raise SteelyardError(f"{name} gave the index {quote(index)} twice or out of range.")
+        if not isinstance(outcome, Failure) and not _is_response(outcome):
+            raise SteelyardError(f"{name} gave {quote(outcome)}, not a Response with text.")
+        keep(waiting[index], outcome)
+        del waiting[index]
+
+    stream, item = backend.generate(list(requests.values())), None
     try:
-        for index, outcome in stream:
-            if index not in waiting:
-                raise SteelyardError(f"{name} gave the index {quote(index)} twice or out of range.")
-            if not isinstance(outcome, Failure) and not _is_response(outcome):
-                raise SteelyardError(
-                    f"{name} gave {quote(outcome)}, not a Response with text or a Failure."
-                )
-            yield waiting.pop(index), outcome
+        for item in stream:
+            receive(*item)
+    except KeyboardInterrupt as interrupt:
+        if item and item[0] in waiting:
+            receive(*item)
+        if isinstance(stream, Generator):  # it may hand over what has already arrived
+            with suppress(StopIteration):
+                for item in chain([stream.throw(interrupt)], stream):
+                    receive(*item)
+        raise
     finally:
         if isinstance(stream, Generator):
             stream.close()

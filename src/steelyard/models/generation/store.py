@@ -12,11 +12,11 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from steelyard.core.errors import SteelyardError
 from steelyard.core.executor import make_folder
@@ -30,6 +30,7 @@ SYNC_EVERY_SECONDS = 10.0
 
 class _Header(BaseModel):
     format: int
+    backend: Any = None
 
 
 class _Line(BaseModel):
@@ -95,19 +96,19 @@ def _encoded(record: Mapping[str, Any]) -> bytes:
 def _intact_lines(file: BinaryIO, path: Path) -> Iterator[_Line]:
     """A damaged line is passed over, and so its request is asked again."""
     try:
-        written = _Header.model_validate_json(file.readline()).format
-    except ValidationError:
+        header = _Header.model_validate(json.loads(file.readline()))
+    except (ValueError, RecursionError):
         return
-    if written > FORMAT:
+    if header.format > FORMAT:
         raise SteelyardError(
-            f"{path} is in response format {written}, and this version reads up to {FORMAT}. "
-            "Upgrade Steelyard."
+            f"{path} is in response format {header.format}, and this version reads up to "
+            f"{FORMAT}. Upgrade Steelyard."
         )
+    if digest(header.backend) != path.parent.name:  # moved here from another model's folder
+        return
     for line in file:
-        try:
-            yield _Line.model_validate_json(line)
-        except ValidationError:
-            continue
+        with suppress(ValueError, RecursionError):
+            yield _Line.model_validate(json.loads(line))
 
 
 @contextmanager

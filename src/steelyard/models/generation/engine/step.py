@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from steelyard.models.attention import Attention, Context, KeysValues
 from steelyard.models.decoder import Decoder
-from steelyard.models.layers import soft_cap, wide
+from steelyard.models.layers import Norm, soft_cap, wide
 from steelyard.models.packing import Packing
 
 # What one more call of the attention kernel costs, in pairs of a query and a key.
@@ -144,7 +144,8 @@ class _Step(Context):
         tokens, positions, self._slots, self._entries, self._cells = table
         read = torch.arange(max(sum(is_read), 1), device=decoder.device)
         packing = Packing(tokens, positions, read[:, None], self._cells, positions[read])
-        super().__init__(packing, decoder.angles(positions))
+        super().__init__(packing, angles := decoder.angles(positions))
+        self._turn = angles and [both_halves.chunk(2, dim=1)[0] for both_halves in angles]
 
         # A group's heads count as further queries, so that their keys are fetched once.
         heads = (decoder.n_kv_heads, decoder.d_head)
@@ -159,6 +160,17 @@ class _Step(Context):
             )
             for call, queries in zip(self._calls, self._queries.split(sizes), strict=True)
         ]
+
+    def prepare(self, x: Tensor, norm: Norm | None) -> Tensor:
+        """Turns in place, with half the passes over memory, since no gradient is wanted."""
+        x = norm(x) if norm else x
+        if self._turn is not None:
+            cos, sin = self._turn
+            first, second = x[..., : 2 * cos.shape[1]].chunk(2, dim=-1)
+            carried = first * sin
+            first.mul_(cos).addcmul_(second, sin, value=-1)
+            torch.addcmul(carried, second, cos, out=second)
+        return x
 
     def attend(
         self, attention: Attention, q: Tensor, k: Tensor, v: Tensor, past: KeysValues | None

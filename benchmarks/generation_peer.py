@@ -1,0 +1,122 @@
+"""Time lm-eval beside Steelyard on the same greedy requests, and check that the text is the same.
+
+lm-eval needs an environment of its own, with the same torch and transformers as ours:
+
+    python -m venv PEER
+    PEER/bin/pip install lm-eval==0.4.13 accelerate
+
+The requests are read from lm-eval's samples files for SmolLM2-135M-Instruct. lm-eval runs once at
+each batch size and is credited with its fastest run; Steelyard runs after each and is credited with
+its median. Both use the CPU, float32 and the same threads. Loading, which for Steelyard includes
+packing the weights, is not timed. Use an idle machine.
+"""
+
+import argparse
+import json
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import steelyard
+from steelyard.models.generation import LocalModel, Request, generate
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORKER = Path(__file__).with_name("generation_peer_worker.py")
+LEAST_SAME = 0.95  # below this the two did not do the same work, and a time ratio means nothing
+
+Ask = Callable[..., Any]
+
+
+@contextmanager
+def started(python: str, clock: str) -> Iterator[Ask]:
+    """A function that has the peer generate, and gives its seconds and texts."""
+    command = [python, WORKER, MODEL, str(torch.get_num_threads()), clock]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stderr=log, **pipes) as peer,
+    ):
+
+        def ask(**job: Any) -> Any:
+            try:
+                print(json.dumps(job), file=peer.stdin, flush=True)
+                return json.loads(peer.stdout.readline())
+            except (BrokenPipeError, json.JSONDecodeError):
+                log.seek(0)
+                raise SystemExit(f"The peer stopped:\n{log.read()[-2000:]}") from None
+
+        yield ask
+
+
+def user_messages(files: list[Path], model: LocalModel) -> list[str]:
+    """The files hold each prompt under the chat template."""
+    before, after = model.render(Request("\0")).split("\0")
+    rows = [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
+    prompts = [row["arguments"]["gen_args_0"]["arg_0"] for row in rows]
+    if not all(prompt.startswith(before) and prompt.endswith(after) for prompt in prompts):
+        raise SystemExit(f"These samples were not made with the chat template of {MODEL}.")
+    return [prompt[len(before) : -len(after)] for prompt in prompts]
+
+
+def race(ask: Ask, model: LocalModel, requests: list[Request], args: argparse.Namespace) -> bool:
+    """Prints a row of the table, and says whether the texts agree."""
+    clock, prompts = getattr(time, args.clock), list(map(model.render, requests))
+    n_new, ours, theirs, same = requests[0].max_tokens, [], {}, len(requests)
+    for size in args.batch_sizes:
+        theirs[size], texts = ask(prompts=prompts, n_new=n_new, batch_size=size)
+        start = clock()
+        responses = generate(requests, model, progress=False)
+        ours.append(clock() - start)
+        same = min(same, sum(r.text == text for r, text in zip(responses, texts, strict=True)))
+    own = statistics.median(ours)
+    peer = ", ".join(f"{seconds:.1f} ({size})" for size, seconds in theirs.items())
+    print(
+        f"| {n_new} | {own:.1f} ({min(ours):.1f} to {max(ours):.1f}) | {peer} "
+        f"| {min(theirs.values()) / own:.1f} | {same} of {len(requests)} |",
+        flush=True,
+    )
+    return same >= LEAST_SAME * len(requests)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("python", help="of the environment that holds lm-eval")
+    parser.add_argument("samples", type=Path, nargs="+", help="lm-eval's samples_*.jsonl files")
+    parser.add_argument("--new-tokens", type=int, nargs="+", default=(48, 192))
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=(10, 20, 30))
+    parser.add_argument("--clock", choices=("perf_counter", "process_time"), default="perf_counter")
+    args = parser.parse_args()
+    if shutil.which(args.python) is None:
+        parser.error(f"{args.python} is not a program")
+
+    model = LocalModel(MODEL, device="cpu")
+    messages = user_messages(args.samples, model)
+    generate([Request("Warm up.", max_tokens=2)], model, progress=False)
+    print(f"Steelyard {steelyard.__version__}, torch {torch.__version__}")
+    print(f"{torch.get_num_threads()} threads, {len(messages)} requests, by {args.clock}\n")
+    print(
+        "| New tokens | Our seconds | lm-eval's seconds (batch) | Ratio to its best | Same text |"
+    )
+    print("|---|---|---|---|---|", flush=True)
+    with started(args.python, args.clock) as ask:
+        ask(prompts=["Warm up."], n_new=2, batch_size=1)
+        agree = [
+            race(ask, model, [Request(message, max_tokens=n) for message in messages], args)
+            for n in args.new_tokens
+        ]
+    if not all(agree):
+        raise SystemExit("The texts differ, so the times do not compare.")
+
+
+if __name__ == "__main__":
+    main()
