@@ -127,8 +127,21 @@ x + y < 1  |  2 > 2y + 2x
 \begin{bmatrix} 1 & 0.5 \\ 0 & 1 \end{bmatrix}  |  \begin{pmatrix}1&1/2\\0&1\end{pmatrix}
 \left(\begin{array}{c} 1 \\ 2 \\ \end{array}\right)  |  \begin{pmatrix}1\\2\end{pmatrix}
 \frac12\begin{pmatrix}2\\4\end{pmatrix}  |  \begin{pmatrix}1\\2\end{pmatrix}
+\begin{cases}x=1\\y=2\end{cases}  |  (1,2)
+x \geq 1 \text{ and } x < 3  |  [1,3)
+\mathbb{R}\setminus\{1\}  |  x \ne 1
+0.333\ldots  |  \frac13
+2e-1  |  -1+2e
+(-8)^{1/3}  |  -2
+42_{\text{seven}}  |  42_7
+152a_{11}  |  152A_{11}
+x \equiv 3 \pmod{5}  |  3
+\textbf{(D) } 12  |  12
+\color{red}{5}  |  5
+10 \text{ cats}  |  10
 (1, 2)  |  \begin{pmatrix}1\\2\end{pmatrix}
-""") + [
+""")
+SAME += [
     ("\u22125", "-5"),
     ("2\u221a3", r"2\sqrt3"),
     ("\u03c0/2", r"\frac{\pi}{2}"),
@@ -199,6 +212,11 @@ x + y < 1  |  x + y > 1
 (1,2),(3,4)  |  (1,2)\cup(3,4)
 \begin{pmatrix}1&2\\3&4\end{pmatrix}  |  \begin{pmatrix}1&3\\2&4\end{pmatrix}
 \begin{pmatrix}1&2\\3&4\end{pmatrix}  |  (1,2,3,4)
+2\pi r h  |  2\pi
+\frac{1}{2} b h  |  \frac12
+1A2_{16}  |  2A1_{16}
+3 \pmod 5  |  3 \pmod 7
+1\text{ hour }30\text{ minutes}  |  1
 len([1,2,3])  |  3
 """)
 
@@ -235,5 +253,6 @@ RESPONSES = [
     (r"\boxed{\text{your answer here}}", None),
     ("The answer is not 5.", None),
     ("The answer is", None),
+    ("The final answer is greater than 5.", None),
     ("First we add 3 and 4 to get 7, and then", None),
 ]

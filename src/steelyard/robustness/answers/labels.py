@@ -19,14 +19,14 @@ REJECTED = re.compile(r"(?:\b(?:is|are)|[-:.]) (?:incorrect|wrong|false)\b", re.
 _AFTER_A_LABEL = re.compile(
     r" (?:because|since|as|which|and|or|but|is|the|a|an|for|with|in|on|at|by|from|if|so|given|"
     r"based|due|according|here|then|therefore|though|although|however|where|when|while|whereas|"
-    r"not|rather|instead|after|that|this|it|to|of|only|too|again|overall|considering|assuming|"
-    r"I|meaning|corresponding|representing)\b(?!-)",
+    r"not|rather|instead|after|that|this|it|to|of|only|too|again|overall|considering|"
+    r"assuming|I|meaning|corresponding|representing)\b(?!-)",
     re.IGNORECASE,
 )
 # As in H2O, C++, D-glucose, I'm, e.g., F = ma, 3.5 and 1/2.
 _PART_OF_SOMETHING = re.compile(
-    r"[A-Za-z0-9+#^%]|-[A-Za-z]{2}|'[a-z]|\.[A-Za-z]\.|\. (?:coli|pylori|elegans)\b| ?[=+^] ?[A-Za-z]|"
-    r"\([a-z]\)"
+    r"[A-Za-z0-9+#^%]|-[A-Za-z]{2}|'[a-z]|\.[A-Za-z]\.|\. (?:coli|pylori|elegans)\b|"
+    r" ?[=+^] ?[A-Za-z]|\([a-z]\)"
 )
 _PART_OF_A_NUMBER = re.compile(r"[.,/:]\d| ?[-+*/=] ?\d")
 _HEDGE = r"(?:(?:maybe|perhaps|possibly|also|even|option|choice) ){0,2}"
@@ -50,7 +50,8 @@ class Labels:
         self.pattern = f"(?:{own}[A-Za-z])"
         self._first = re.compile(rf"(\( ?)?({self.pattern})( ?\))?")
         self._joined = re.compile(
-            rf"(?:,? \(?(?P<either>or|and/or) |,? and | ?[,/&] ?|(?=\([A-Z]\))| to | through |-){_HEDGE}"
+            rf"(?:,? \(?(?P<either>or|and/or) |,? and |"
+            rf" ?[,/&] ?|(?=\([A-Z]\))| to | through |-){_HEDGE}"
         )
         self._heading = re.compile(
             rf"[->\s]*(?i:option |choice |answer )?"

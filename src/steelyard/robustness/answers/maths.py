@@ -72,11 +72,12 @@ def _same(a: str, b: str) -> bool:
         return False
 
 
-def _readings(answer: str) -> list[str]:
+@lru_cache(maxsize=1 << 12)
+def _readings(answer: str) -> tuple[str, ...]:
     """`1,234` is one number or two, `2e-1` may hold Euler's, and `(C) 12` is a label or a value."""
     text = tidy(answer)
     readings = [_GROUPED_DIGITS.sub(lambda digits: digits[0].replace(",", ""), text), text]
     readings.append(re.sub(r"(?<=\d)[eE]([-+]?\d+)", r"*10^{\1}", text))
     if labelled := re.fullmatch(r"(\([A-E]\)) (.+)", text):
         readings += labelled.groups()
-    return [reading for reading in dict.fromkeys(readings) if reading]
+    return tuple(filter(None, dict.fromkeys(readings)))

@@ -80,7 +80,8 @@ def _trains(draws: Draws) -> Choice:
 
 def _discount(draws: Draws) -> Choice:
     price, cut = 20 * between(draws, 2, 25), 5 * between(draws, 1, 10)
-    text = f"After {cut}% off, a coat costs {price * (100 - cut) // 100} euros. What did it cost?"
+    reduced = price * (100 - cut) // 100
+    text = f"After {cut}% off, a coat costs {reduced} euros. What did it cost before?"
     return numeric(draws, text, price, " euros")
 
 

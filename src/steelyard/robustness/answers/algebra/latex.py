@@ -51,6 +51,7 @@ class Parser:
         "e": "e",
         "i": "i",
     }
+    exponentiation = "^"
 
     def __init__(self, text: str) -> None:
         if len(text) > LONGEST:
@@ -87,14 +88,14 @@ class Parser:
             if self._peek() == "!":
                 raise NoValueError
             tree = call("!", tree)
-        return call("^", tree, self._tower()) if self._take("^") else tree
+        return call(self.exponentiation, tree, self._tower()) if self._take("^") else tree
 
     def root(self, degree: Tree) -> Tree:
-        return call("^", self.script(), call("/", Fraction(1), degree))
+        return call(self.exponentiation, self.script(), call("/", Fraction(1), degree))
 
     def _tower(self) -> Tree:
         exponent = self.script()
-        return call("^", exponent, self._tower()) if self._take("^") else exponent
+        return call(self.exponentiation, exponent, self._tower()) if self._take("^") else exponent
 
     def _sum(self) -> Tree:
         tree = self._product()
@@ -165,7 +166,7 @@ class Parser:
         tree = call(name, argument)
         if base is not None:
             tree = call("/", tree, call("ln", base))
-        return tree if exponent is None else call("^", tree, exponent)
+        return tree if exponent is None else call(self.exponentiation, tree, exponent)
 
     def bare_argument(self) -> Tree:
         """The argument of a function that has no parentheses."""

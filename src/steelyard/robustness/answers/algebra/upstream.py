@@ -32,7 +32,7 @@ _FUNCTIONS = {name: name for name in FUNCTIONS} | {
     "binomial": "binomial",
     "Rational": "/",
 }
-_ARITHMETIC = {ast.Add: "+", ast.Mult: "*", ast.Div: "/", ast.Pow: "^"}
+_ARITHMETIC = {ast.Add: "+", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 _BITWISE: dict[type, Callable[[int, int], int]] = {
     ast.BitXor: operator.xor,
     ast.BitOr: operator.or_,
@@ -130,7 +130,7 @@ def _operand(node: ast.expr) -> Tree:
 
 def _applied(name: str, arguments: list[Tree]) -> Tree:
     if name == "sqrt":
-        return call("^", *arguments, Fraction(1, 2))
+        return call("**", *arguments, Fraction(1, 2))
     if name == "log" and len(arguments) == 2:
         return call("/", *(call("ln", argument) for argument in arguments))
     return call(_FUNCTIONS.get(name, f"{name}()"), *arguments)
@@ -157,6 +157,7 @@ class _SympyLatex(Parser):
         r"\\[{}]|[-+*/(){}\[\]|_^:=<>!',.]|&=|$)"
     )
     constants: ClassVar[Mapping[str, str]] = {"\\infty": "infinity"}
+    exponentiation = "**"
 
     def parse(self) -> Tree:
         tree = self._sum()
@@ -195,7 +196,7 @@ class _SympyLatex(Parser):
     def power(self) -> Tree:
         tree = self._primary()
         while self._take("^"):
-            tree = call("^", tree, self.script())
+            tree = call("**", tree, self.script())
         while self._take("!"):
             tree = call("!", tree)
         return tree

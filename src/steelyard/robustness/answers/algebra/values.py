@@ -103,7 +103,9 @@ def _unknown_function(name: str, arguments: list[Value]) -> Value:
     value = _arbitrary(name, 0)
     for argument in arguments:
         shifted = _add(_multiply(value, argument), _arbitrary(name, 1))
-        value = _multiply(shifted, shifted)
+        value = _multiply(shifted, _add(argument, _arbitrary(name, 2)))
+        if _bits(value) > _MAX_BITS:
+            raise NoValueError
     return value
 
 
@@ -143,10 +145,14 @@ def _power(base: Value, exponent: Value) -> Value:
         if (_bits(base) - 1) * abs(exponent) > _MAX_BITS:
             raise NoValueError
         return base**exponent.numerator
-    if _exact(exponent) and exponent.denominator % 2 and base.imag == 0 and base.real < 0:
-        # An odd root of a negative number is the real one.
-        return _multiply(Fraction(-1) ** (exponent.numerator % 2), _power(-base, exponent))
     return _mp().power(inexact(base), _moderate(exponent))
+
+
+def _real_power(base: Value, exponent: Value) -> Value:
+    """An odd root of a negative number is the real one."""
+    if _exact(exponent) and exponent.denominator % 2 and base.imag == 0 and base.real < 0:
+        return _multiply(Fraction(-1) ** (exponent.numerator % 2), _power(-base, exponent))
+    return _power(base, exponent)
 
 
 def _factorial(value: Value) -> Value:
@@ -184,7 +190,8 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "+": _add,
     "*": _multiply,
     "/": _divide,
-    "^": _power,
+    "^": _real_power,
+    "**": _power,
     "!": _factorial,
     "abs": abs,
     "binomial": _binomial,
