@@ -16,7 +16,7 @@ def knowing(tenths, name):
 
 
 def test_pairing_finds_a_lead_that_separate_intervals_hide(cli, sums):
-    options = {"data": sums(60), "tasks": "choice-order"}
+    options = {"data": sums(80), "tasks": "choice-order"}
     weak, strong = (quiz.run(knowing(n, f"m{n}"), out=f"m{n}", **options) for n in (5, 6))
     assert weak.scores["custom/accuracy"].high > strong.scores["custom/accuracy"].value
     code, out, _ = cli("robustness", "compare", "m5", "m6/result.json", "--json")

@@ -20,6 +20,11 @@ def test_a_model_that_is_always_right_still_has_an_interval(sums):
     assert all(0.2 < score.low < 0.6 and score.high == 1 for score in result.scores.values())
 
 
+def test_a_few_like_questions_give_a_wide_interval(sums):
+    score = quiz.run(lambda prompt: "A", sums(3), tasks="choice-order").scores["custom/accuracy"]
+    assert (score.value, score.low < 0.15, score.high > 0.5) == (0.25, True, True)
+
+
 def test_always_the_same_letter_is_not_the_same_option(sums):
     result = quiz.run(lambda prompt: "A", sums(1), tasks="choice-order")
     assert both(result, "consistency") == (0, 1)

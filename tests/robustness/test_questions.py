@@ -35,7 +35,7 @@ def read(tmp_path):
         "question,choice_1,choice_2,choice_3,key\nSky?,red,blue,green,Blue\nBlood?,red,blue,,red",
         "question,option0,option1,option2,label\nSky?,red,blue,green,1\nBlood?,red,blue,,0",
         "question,options,answer_number\nSky?,red|blue|green,2\nBlood?,red | blue,1.0",
-        "question,options,answer\nSky?,A) red; B) blue; C) green,B) blue\nBlood?,a. red;b. blue,red",
+        "question,options,answer\nSky?,A) red;B) blue;C) green,B) blue\nBlood?,a. red;b. blue,red",
         "question,choices,answer\nSky?,\"['red', 'blue', 'green']\",B\nBlood?,['red' 'blue'],A",
         'question,options,answer\nSky?,"red\nblue\ngreen",Option B\nBlood?,"[""red"",""blue""]",A',
     ],

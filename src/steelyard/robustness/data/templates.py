@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from importlib.util import find_spec
 from itertools import zip_longest
 from pathlib import Path
@@ -43,10 +44,7 @@ class Template:
         return "roman" if "{roman_numeral}" in self.options_format else "numeral"
 
     def render(self, question: str, options: Sequence[str], category: str) -> str:
-        listed = "".join(
-            self.options_format.format(option=option, **labels)
-            for option, labels in zip(options, _LABELS, strict=False)
-        )
+        listed = _listed(self.options_format, tuple(options))
         return self.prompt.format(question=question, options=listed, category=category)
 
 
@@ -100,6 +98,13 @@ def read_json(path: Path, limit_mb: int = MAX_MB) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise SteelyardError(f"{path} is not valid JSON: {first_line(error)}.") from error
+
+
+@lru_cache(maxsize=64)
+def _listed(options_format: str, options: tuple[str, ...]) -> str:
+    """Most variants of a question list its options alike."""
+    pairs = zip(options, _LABELS, strict=False)
+    return "".join(options_format.format(option=option, **labels) for option, labels in pairs)
 
 
 def _below_score(file: WebFile) -> str:

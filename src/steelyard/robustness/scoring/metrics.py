@@ -1,5 +1,6 @@
 """Accuracy and consistency from marks, with intervals over the questions."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -7,7 +8,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.core.intervals import CONFIDENCE, Floats, bootstrap_means, proportion
+from steelyard.core.intervals import CONFIDENCE, Floats, bootstrap_means
 from steelyard.core.result import ProtocolName, Score
 from steelyard.robustness.scoring.marks import MISSING, RIGHT, Marks
 
@@ -60,6 +61,12 @@ class Rates:
         keys = [key for key, is_kept in zip(self.keys, kept, strict=True) if is_kept]
         return Rates(keys, columns[:, np.tile(kept, 2)])
 
+    @property
+    def outliers(self) -> Floats:
+        """[2, columns]: a question of average weight with every rate at 0, and one at 1."""
+        weights = np.split(_sums(self.columns), 2)[1] / len(self.columns)
+        return np.array([[*0 * weights, *weights], [*weights, *weights]])
+
     def averages(self, means: Floats) -> dict[Key, Floats]:
         """Accuracy and consistency, by task and in all, from the columns' means [..., columns]."""
         numerators, denominators = np.split(means, 2, axis=-1)
@@ -77,11 +84,11 @@ class Rates:
     def scores(self, seed: int) -> dict[Key, Score]:
         if not self.keys:
             return {}
-        averages = _resampled(self.columns, self.averages, seed)
-        scores = {key: _opened(score, len(self.columns)) for key, score in averages.items()}
+        scores = _resampled(self.columns, self.outliers, self.averages, seed)
         numerators, weights = np.split(self.columns, 2, axis=1)
-        rates = (numerators.sum(axis=0) / weights.sum(axis=0)).clip(0, 1)
-        sizes = weights.sum(axis=0) ** 2 / (weights**2).sum(axis=0)  # Kish's effective ones
+        totals = _sums(weights)
+        rates = _sums(numerators) / totals
+        sizes = totals**2 / _sums(weights**2)  # Kish's effective ones
         low, high = _wilson(rates, sizes)
         by_task = self._by_task("variants")
         every = [index for indices in by_task.values() for index in indices]
@@ -108,17 +115,38 @@ def differences(first: Rates, second: Rates, seed: int) -> dict[Key, Score]:
         before, after = first.averages(own), second.averages(other)
         return {key: after[key] - before[key] for key in before if key in after}
 
-    return _resampled(np.hstack([first.columns, second.columns]), gaps, seed)
+    outliers = np.hstack([first.outliers, second.outliers[::-1]])
+    return _resampled(np.hstack([first.columns, second.columns]), outliers, gaps, seed)
 
 
 def _resampled(
-    columns: Floats, figures: Callable[[Floats], Mapping[Key, Floats]], seed: int
+    columns: Floats, outliers: Floats, figures: Callable[[Floats], Mapping[Key, Floats]], seed: int
 ) -> dict[Key, Score]:
+    """The intervals, but not the values, count in the two outliers, as Agresti's do for a rate.
+
+    Resampling alone finds no doubt in a few questions that happen to be alike.
+    """
+
     def stacked(means: Floats) -> Floats:
         return np.stack(list(figures(means).values()), axis=-1)
 
-    keys = figures(columns.mean(axis=0))
-    return dict(zip(keys, bootstrap_means(columns, stacked, seed=seed), strict=True))
+    values = figures(_sums(columns))
+    intervals = bootstrap_means(np.vstack([columns, outliers]), stacked, seed=seed)
+    return {
+        key: _around(float(value), interval)
+        for (key, value), interval in zip(values.items(), intervals, strict=True)
+    }
+
+
+def _sums(columns: Floats) -> Floats:
+    """Free of rounding error, and so of the order of the questions."""
+    return np.array([math.fsum(column) for column in columns.T.tolist()])
+
+
+def _around(value: float, interval: Score) -> Score:
+    if interval.low is None or interval.high is None:
+        return Score(value=value)
+    return Score(value=value, low=min(interval.low, value), high=max(interval.high, value))
 
 
 def _wilson(rates: Floats, sizes: Floats, tests: int = 1) -> tuple[Floats, Floats]:
@@ -141,9 +169,3 @@ def _extremes(rates: Floats, sizes: Floats) -> tuple[Score, Score]:
         Score(value=rates.min(), low=low.min(), high=joint_high.min()),
         Score(value=rates.max(), low=joint_low.max(), high=high.max()),
     )
-
-
-def _opened(score: Score, n: int) -> Score:
-    """Resampling finds no doubt in a rate of exactly 0 or 1, so that gets Wilson's interval."""
-    end = round(score.value)
-    return proportion(end * n, n) if abs(score.value - end) < 1e-12 else score

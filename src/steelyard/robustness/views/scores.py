@@ -60,7 +60,7 @@ def _standing(details: Mapping[str, Any]) -> str:
 
 
 def _row(datasets: Mapping[str, _Dataset], standing: str) -> Grid:
-    header = [name for title in datasets for name in (f"{title} Mean (Min, Max)", f"{title} CR")]
+    header = [name for title in datasets for name in (f"{title} mean", f"{title} CR")]
 
     def cells(protocol: str) -> Iterator[str]:
         for figures in (dataset[protocol] for dataset in datasets.values()):
@@ -68,7 +68,8 @@ def _row(datasets: Mapping[str, _Dataset], standing: str) -> Grid:
             yield bare(figures, "consistency")
 
     rows = [[protocol, *cells(protocol)] for protocol in _PROTOCOLS]
-    return Grid("Leaderboard row", ["Protocol", *header], rows, standing)
+    caption = f"Mean (Min, Max) accuracy and consistency rate (CR), in percent. {standing}"
+    return Grid("Leaderboard row", ["Protocol", *header], rows, caption.strip())
 
 
 def _scores(datasets: Mapping[str, _Dataset]) -> Grid:
@@ -83,7 +84,7 @@ def _scores(datasets: Mapping[str, _Dataset]) -> Grid:
         if dataset["cut_off"] is not None:
             rows.append([f"{title}: cut off", *[percent(dataset["cut_off"])] * 2])
     caption = (
-        "Percentages, with 95% intervals over the questions. Consistency (CR) is the share of "
+        "Percentages, with 95% intervals over the questions. Consistency is the share of "
         "pairs of answers to one question that agree."
     )
     return Grid("Both protocols", ["Score", "Corrected", "Upstream"], rows, caption)

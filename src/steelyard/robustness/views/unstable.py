@@ -35,5 +35,7 @@ def unstable_grids(title: str, dataset: Mapping[str, Any]) -> Iterator[Grid]:
 
 
 def _answer(answer: str | None, options: Mapping[str, str]) -> str:
-    """An option by its text, since its letter changes from slot to slot."""
-    return "(unreadable)" if answer is None else options.get(answer, answer)
+    """An option has the letter of its own place, which under a slot may not be the response's."""
+    if answer is None:
+        return "(unreadable)"
+    return f"{answer}: {options[answer]}" if answer in options else answer
