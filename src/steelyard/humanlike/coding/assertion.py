@@ -18,29 +18,34 @@ _LIST = re.compile(rf"{MARK}(?:(?: shape| one)?{_LINK}{MARK})+")
 _CORRECTION = re.compile(r"\b(?:wait|i mean|on second thoughts?|scratch that)\b")
 _LEAD = re.compile(
     rf"[^\w\ue000-\uf8ff]*(?:\d[.)] ?)?(?:{_HEDGE},? )?{_ARTICLE}({MARK})(?:'s| shape| one)?"
-    r" ?(?:[,;.!(\u2026-]|$|(?:because|since|as|who)\b)"
+    r" ?(?:[,;.!(\u2026-]|$|(?:because|since|as|whom?)\b)"
 )
 _CLAUSE = re.compile(
     r"([,;:()\u2026]| - |\b(?:but|so|however|therefore|thus|hence|yet|and|"
     r"because|since|as(?! opposed| an? [\ue000-\uf8ff])|although|though|while|whereas|if|unless)\b)"
 )
 _SUBORDINATE = frozenset({"because", "since", "as", "although", "though", "while", "whereas"})
+_CONCLUDING = frozenset({"so", "therefore", "thus", "hence"})
 _DENIED_BEFORE = re.compile(r"\b(?:not|no|never|neither|nor|cannot|hardly|whether|nothing)\b|n't\b")
+_NO_DENIAL = re.compile(r"\b(?:no doubt|no question|not only|can(?:'t|not) help)\b")
 _PASSED_OVER = re.compile(
-    r"\b(?:than|instead of|over|opposed to|unlike|less|compared (?:to|with)) (?:\w+ )?$"
+    r"\b(?:than|instead of|over|opposed to|unlike|less|far from|compared (?:to|with)) (?:\w+ )?$"
 )
 _DENIED_AFTER = re.compile(
     r" (?:\w+n't|cannot|never|(?:is|was|does|did|had|has|would|seems|sounds|feels)"
-    r"(?: be| sound)? (?:not|no|nothing|wrong|incorrect|too|less|unlikely))\b"
+    r"(?: be| sound)? (?:not|no|nothing|wrong|incorrect|too|less|unlikely)|"
+    r"(?:was|got) \w+ed(?= by\b|\W*$))\b"
 )
 _CHOSEN_BEFORE = re.compile(
-    r"\b(?:(?:answer|choice|guess|verdict|response) (?:is|would be|must be)|say|choose|chose|pick|"
+    r"\b(?:(?:answer|choice|guess|verdict|response) (?:is|would be|must be)|"
+    r"(?<!might )(?<!could )(?<!may )say|choose|chose|pick|"
     r"prefer|select|guess|go (?:with|for)|opt for|lean towards?|it was|belong(?:s|ed) to|"
     rf"(?:held|used|carried|wielded|owned) by) (?:{_HEDGE} )?{_ARTICLE}$"
 )
 _CHOSEN_AFTER = re.compile(
     rf" (?:who |that |{_HEDGE} |must have )?(?:had|has|held|holds|used|carried|owned|possessed|"
-    r"(?:was|is) (?:holding|carrying|using|the one)|(?:is|sounds|fits|seems) (?:more|better|best))\b"
+    r"(?:was|is) (?:holding|carrying|using|the one)|"
+    r"(?:is|sounds|fits|seems) (?:more|better|best))\b"
 )
 _LABEL = re.compile(r"\b(?:answer|choice|guess|verdict|response|conclusion) ?: ?")
 _TENTATIVE = re.compile(
@@ -64,7 +69,8 @@ class _Mention(NamedTuple):
 
 
 def claim(sentence: str) -> Claim:
-    sentence = _LIST.sub(_unless_rivals, sentence)
+    sentence = _LIST.sub(_unless_rivals, _NO_DENIAL.sub("", sentence))
+    sentence = sentence.replace("anything but", "not").replace(", who ", " who ")
     for turn in (_CORRECTION, _LABEL):
         *before, after = turn.split(sentence)
         if before and MARKS.search(after):
@@ -102,5 +108,6 @@ def _mentions(sentence: str) -> list[_Mention]:
                 continue
             if not _DENIED_AFTER.match(after):
                 chosen = bool(_CHOSEN_BEFORE.search(before) or _CHOSEN_AFTER.match(after))
+                chosen |= opener in _CONCLUDING
                 found.append(_Mention(mention[0], chosen, opener in _SUBORDINATE))
     return found

@@ -43,15 +43,17 @@ def read_associate(fields: Fields, reply: str) -> Reading:
     text = clean(_CLOSING_QUOTE.sub("\\1\n", visible(reply)))
     in_passing: set[str] = set()
     for sentence in sentences(without_echoes(text, [fields.get("prime")]).casefold()):
+        alone = words(sentence.text)
+        if len(alone) == 1 and (codes := _codes(alone, cue, senses)):
+            return Reading(_only(codes), sentence.finished)
         said, introduced = _offered(sentence.text, cue)
         codes = _codes(said, cue, senses)
-        content = [word for word in said if _is_content(word, cue)]
-        if (
-            (codes
-            and introduced)
-            or (0 < len(content) <= _LONGEST_ASSOCIATE
-            and (introduced or len(said) <= _LONGEST_ASSOCIATE + 1))
-        ):
+        content = sum(_is_content(word, cue) for word in said)
+        if introduced:
+            answers = bool(codes) or 0 < content <= _LONGEST_ASSOCIATE
+        else:
+            answers = content > 0 and len(said) <= _LONGEST_ASSOCIATE + 1
+        if answers:
             return Reading(_only(codes), sentence.finished)
         in_passing |= codes
     return Reading(_only(in_passing))
@@ -63,8 +65,9 @@ def _offered(sentence: str, cue: frozenset[str]) -> tuple[list[str], bool]:
         *lead_in, offer = _LEAD_IN.split(part)
         if any(_is_content(word, cue) for word in words(offer)):
             return words(offer), bool(lead_in)
-        if lead_in and len(words(lead_in[0])) == 1 and _is_content(words(lead_in[0])[0], cue):
-            return words(lead_in[0]), False
+        heading = words(lead_in[0]) if lead_in else []
+        if len(heading) == 1 and _is_content(heading[0], cue):  # "River: bank"
+            return heading, False
     return [], False
 
 
@@ -79,7 +82,8 @@ def _codes(said: list[str], cue: frozenset[str], senses: dict[str, set[str]]) ->
     while index < len(said):
         for length in range(_LONGEST_ASSOCIATE, 0, -1):
             forms = _singulars(" ".join(said[index : index + length]))
-            if listed := forms & senses.keys() if cue.isdisjoint(forms) else None:
+            incidental = len(said) > 1 and not _EMPTY.isdisjoint(forms)  # "the word ..."
+            if cue.isdisjoint(forms) and not incidental and (listed := forms & senses.keys()):
                 codes.update(*(senses[form] for form in listed))
                 break
         index += length

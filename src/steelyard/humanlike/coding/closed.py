@@ -8,10 +8,11 @@ from steelyard.humanlike.coding import spellings
 from steelyard.humanlike.coding.assertion import FIRST_MARK, MARK, MARKS, claim
 from steelyard.humanlike.coding.reading import OTHER, Reading
 from steelyard.humanlike.coding.text import (
-    NEXT_QUESTION,
     Sentence,
     clean,
+    has_substance,
     sentences,
+    starts_next_trial,
     vocabulary,
     without_echoes,
     words,
@@ -19,7 +20,8 @@ from steelyard.humanlike.coding.text import (
 
 _FILLERS = vocabulary("a an the or and maybe perhaps possibly actually wait no sorry")
 _RETRACTION = re.compile(r"\b(?:actually|wait|sorry)\b")
-_LIST_NUMBER = re.compile(rf"(?<![\w.])\(?\d[.):] *(?=(?:the |\u2026 )?{MARK})", re.I)
+_LIST_NUMBER = re.compile(rf"(?<![\w.])\(?\d[.):] *(?=[\u2026 ]{{0,12}}(?:the )?{MARK})", re.I)
+_NUMBER_STOP = re.compile(r"\d\W{0,3}\.")
 _LAST_PIECE = re.compile(r"(?<!\S)\S+\Z")
 
 
@@ -54,10 +56,9 @@ class _Question:
         tentative: set[str] = set()
         answering = listing = False
         for index, sentence in enumerate(said):
-            if not NEXT_QUESTION.match(sentence.text):
-                answering = True
-            elif answering:
-                return Reading(self._only(tentative), True)
+            if answering and starts_next_trial(sentence.text):
+                return Reading(self._only(tentative), sentence.finished)
+            answering = answering or bool(tentative) or has_substance(sentence.text)
             if not MARKS.search(sentence.text):
                 listing = False
                 continue
@@ -66,10 +67,12 @@ class _Question:
             bare = _bare_answer(sentence.text)
             rivalled = bool(bare) and _bare_answer(following.text) not in ("", bare)
             if firm and not rivalled and not (listing and bare):
-                stands = sentence.finished and (not bare or self._is_no_rival(following))
+                unrivalled = not bare or following.finished or self._moves_on(following.text)
+                stands = sentence.finished and unrivalled and not self._may_number_option(reply)
                 return Reading(self._only(marks), stands)
             # One bare answer under another lists the options, unless it takes the first back.
-            listing = rivalled and not _RETRACTION.search(following.text)
+            asks = sentence.text.endswith("?") and not following.text.endswith("?")
+            listing = rivalled and not asks and not _RETRACTION.search(following.text)
             tentative |= marks
         return Reading(self._only(tentative))
 
@@ -81,12 +84,15 @@ class _Question:
             text = position.sub(rf"\g<1>{mark}", text)
         return re.sub(" {2,}", " ", text.lower())
 
-    def _is_no_rival(self, following: Sentence) -> bool:
-        """Whether the sentence after a bare answer can no longer turn into another one."""
-        if following.finished:
-            return not following.text.rstrip(".").isdigit()
-        said = words(_LAST_PIECE.sub("", following.text).replace("-", " "))
+    def _moves_on(self, text: str) -> bool:
+        """Whether unfinished text can no longer turn into a bare answer."""
+        said = words(_LAST_PIECE.sub("", text).replace("-", " "))
         return any(word not in self._openers and not word.isdigit() for word in said)
+
+    def _may_number_option(self, reply: str) -> bool:
+        """A "2. " ends a sentence only until an option follows it."""
+        *before, tail = _NUMBER_STOP.split(reply)
+        return bool(before) and not self._moves_on(clean(tail))
 
     def _only(self, marks: Collection[str]) -> str:
         return self._codes[next(iter(marks))] if len(marks) == 1 else OTHER

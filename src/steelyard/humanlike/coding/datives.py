@@ -4,171 +4,99 @@ It reads the words after the verb from left to right. A second noun phrase direc
 makes a double object; "to" and a recipient make a prepositional one.
 """
 
-import re
 from collections.abc import Sequence
 
 from steelyard.humanlike.coding import lexicon as lex
+from steelyard.humanlike.coding.clause import Clause
 from steelyard.humanlike.coding.reading import OTHER
-
-_TOKEN = re.compile(r"[^\W_]+(?:['-][^\W_]+)*|(?<!\d),|[;:(]| - ")
-_BREAKS = lex.CONJUNCTIONS | {";", ":", "(", " - "}
-_LINKS = frozenset({"and", "or", ","})
-_OPENERS = lex.DETERMINERS | lex.NUMBERS | lex.THING_PRONOUNS
-_FUNCTION_WORDS = (
-    _BREAKS | _LINKS | lex.PREPOSITIONS | lex.PARTICLES | lex.RELATIVES | lex.SUBJECT_PRONOUNS
-) | {"to", ""}
-_LONGEST_CLAUSE = 60
 
 
 def structure(completion: str, given_object: Sequence[str] = ()) -> str:
     """`PO`, `DO` or `Other`. `given_object` is what the fragment already holds after the verb."""
-    written = [*given_object, *_TOKEN.findall(completion)][:_LONGEST_CLAUSE]
-    return _Clause(written, len(given_object)).structure()
-
-
-class _Clause:
-    def __init__(self, written: list[str], given: int) -> None:
-        self._written = written
-        self._words = [word.casefold() for word in written]
-        self._given = given
-
-    def structure(self) -> str:
-        if self._word(0) in _FUNCTION_WORDS - {"that"}:
+    clause = Clause(given_object, completion)
+    if clause.word(0) in lex.FUNCTION_WORDS and clause.word(0) != "that":
+        return OTHER
+    head = None  # of the first object, once a preposition or "and" has followed it
+    linked = False
+    for index in range(1, len(clause)):
+        word = clause.word(index)
+        person = clause.is_person(index - 1 if head is None else head)
+        if word == "to":
+            return "PO" if _is_recipient(clause, index + 1, person) else OTHER
+        if word in lex.RELATIVES or word in lex.SUBJECT_PRONOUNS:
+            return _after_relative(clause, index, person)
+        if _ends_objects(clause, index, linked):
             return OTHER
-        head = None  # of the first object, once something else has begun
-        linked = False
-        for index in range(1, len(self._words)):
-            word = self._word(index)
-            to_person = self._is_person(index - 1 if head is None else head)
-            if word == "to":
-                return "PO" if self._is_recipient(index + 1, to_person) else OTHER
-            if word in _BREAKS or (word in lex.PARTICLES and self._is_noun(index - 1)):
-                return OTHER
-            if word in lex.RELATIVES or word in lex.SUBJECT_PRONOUNS:
-                return self._after_relative(index, to_person)
-            if (
-                (linked
-                and self._is_past(index))
-                or (word in lex.PAST_VERBS
-                and self._is_noun(index - 1))
-            ):
-                return OTHER
-            if self._starts_object(index, to_person, head is None):
-                return "DO"
-            if word in lex.PREPOSITIONS or word in _LINKS:
-                head = index - 1 if head is None else head
-                linked |= word in _LINKS
-        return OTHER
+        if _starts_object(clause, index, person, adjacent=head is None):
+            return "DO"
+        if word in lex.PREPOSITIONS or word in lex.LINKS:
+            head = index - 1 if head is None else head
+            linked |= word in lex.LINKS
+    return OTHER
 
-    def _starts_object(self, index: int, after_person: bool, adjacent: bool) -> bool:
-        word = self._word(index)
-        phrase = self._phrase(index)
-        if not phrase or self._is_time(phrase):
+
+def _ends_objects(clause: Clause, index: int, linked: bool) -> bool:
+    word = clause.word(index)
+    if word in lex.PARTICLES or word in lex.PAST_VERBS:
+        return linked or clause.is_noun(index - 1)
+    return word in lex.BREAKS or (linked and clause.is_past(index))
+
+
+def _starts_object(clause: Clause, index: int, after_person: bool, *, adjacent: bool) -> bool:
+    word, phrase = clause.word(index), clause.phrase(index)
+    if not phrase or clause.is_time(index):
+        return False
+    if word not in lex.OPENERS and not word[0].isdigit():
+        return adjacent and _starts_bare_object(clause, index, after_person)
+    after_her = index == 1 and clause.word(0) == "her" and word not in lex.NUMBERS
+    if not (clause.is_noun(index - 1) or after_her or index == clause.start):
+        return False
+    # "the vase the director had bought" is one object.
+    relative = any(clause.is_past(index + at) for at in range(2, len(phrase)))
+    return after_person or (adjacent and not relative)
+
+
+def _starts_bare_object(clause: Clause, index: int, after_person: bool) -> bool:
+    """An object without a determiner, which is hard to tell from the rest of a compound."""
+    word, before, phrase = clause.word(index), clause.word(index - 1), clause.phrase(index)
+    if clause.is_adverb(index) or clause.is_participle(index):
+        return False
+    if index == clause.start or (after_person and before in lex.PERSON_PRONOUNS):
+        return True
+    if clause.is_person(index) or word.endswith("'s"):
+        return False
+    if not after_person:
+        doer = index > 1 and before.removesuffix("s").endswith(("er", "or", "ar", "ant", "ee"))
+        described = len(phrase) > 1 and lex.is_adjective(word) and not lex.is_adjective(before)
+        if not (doer and (word in lex.MASS_THEMES or described)):
             return False
-        if word in _OPENERS or word[0].isdigit():
-            after_her = index == 1 and self._word(0) == "her" and word not in lex.NUMBERS
-            if not (self._is_noun(index - 1) or after_her or index == self._given):
-                return False
-            # "the vase the director had bought" is one object.
-            relative = any(self._is_past(index + at) for at in range(2, len(phrase)))
-            return after_person or (adjacent and not relative)
-        if not adjacent or self._is_adverb(index) or self._is_participle(index, phrase):
-            return False
-        if index == self._given or self._word(index - 1) in lex.PERSON_PRONOUNS:
-            return True
-        if self._is_person(index) or word.endswith("'s"):
-            return False
-        doer = self._word(index - 1).endswith(("er", "or", "ers", "ors")) and index > 1
-        if not (after_person or (doer and word in lex.MASS_THEMES)):
-            return False
-        # In "the visitor log to the inspector" the two nouns are a compound.
-        end = index + len(phrase)
-        return not (self._word(end) == "to" and self._holds_person(end + 1))
+    # "the visitor log to the inspector" holds a compound; "the man directions to a bank" does not.
+    end = index + len(phrase)
+    return clause.word(end) != "to" or not (
+        clause.holds_person(end + 1) or len(clause.phrase(end + 1)) == 1 < index
+    )
 
-    def _is_recipient(self, index: int, object_is_person: bool) -> bool:
-        word = self._word(index)
-        if word in _FUNCTION_WORDS - {"that", "whom"} or word in lex.BASE_VERBS:
-            return False
-        if object_is_person and self._word(0) != "them":  # "showed the guests to their seats"
-            return self._holds_person(index)
-        if word in _OPENERS or self._is_person(index):
-            return True
-        return not (
-            self._is_adverb(index) or self._word(index + 1) in _OPENERS | lex.PERSON_PRONOUNS
-        )
 
-    def _after_relative(self, index: int, after_person: bool) -> str:
-        if after_person:
-            demonstrative = self._word(index) == "that" and len(self._phrase(index + 1)) == 1
-            return "DO" if demonstrative and not self._is_past(index + 1) else OTHER
-        for at in range(index + 1, len(self._words)):
-            if self._word(at) in _BREAKS or self._word(at) == "and":
-                break
-            if self._word(at) == "to" and self._word(at + 1) not in lex.BASE_VERBS:
-                return "PO" if self._holds_person(at + 1) and self._word(0) != "that" else OTHER
-        return OTHER
+def _is_recipient(clause: Clause, index: int, object_is_person: bool) -> bool:
+    word = clause.word(index)
+    if word in lex.FUNCTION_WORDS:
+        return word in ("that", "whom")
+    if clause.is_infinitive(index):
+        return False
+    if object_is_person and clause.word(0) != "them":  # "showed the guests to their seats"
+        return clause.holds_person(index)
+    return True
 
-    def _word(self, index: int) -> str:
-        return self._words[index] if 0 <= index < len(self._words) else ""
 
-    def _phrase(self, index: int) -> list[str]:
-        """The words from here to the next function word."""
-        end = index
-        while self._word(end) not in _FUNCTION_WORDS:
-            end += 1
-        return self._words[index:end]
-
-    def _holds_person(self, index: int) -> bool:
-        phrase = self._phrase(index)
-        return phrase == ["her"] or any(self._is_person(index + at) for at in range(len(phrase)))
-
-    def _is_person(self, index: int) -> bool:
-        word = self._word(index)
-        if lex.is_person(word):
-            return True
-        # A capital marks a name only where no article precedes it: not in "the Bible stories".
-        named = self._written[index].istitle() and word not in _OPENERS | _FUNCTION_WORDS
-        start = (
-            all(other.istitle() for other in self._written[:index]) or self._word(index - 1) == "to"
-        )
-        return (
-            named
-            and start
-            and self._word(0 if self._word(index - 1) != "to" else index) not in _OPENERS
-        )
-
-    def _is_noun(self, index: int) -> bool:
-        word = self._word(index)
-        if self._is_person(index) or word in lex.THING_PRONOUNS:
-            return True
-        if word in _FUNCTION_WORDS or word in _OPENERS or word in lex.NEVER_HEADS:
-            return False
-        verbal = word.endswith(("ing", "ed")) and self._word(index - 1) not in _OPENERS
-        return not (verbal or word.endswith("'s") or self._is_adverb(index))
-
-    def _is_adverb(self, index: int) -> bool:
-        word = self._word(index)
-        looks_like_one = word.endswith("ly") and len(word) > 5 and not lex.is_person(word)
-        return looks_like_one or word in lex.ADVERBS
-
-    def _is_past(self, index: int) -> bool:
-        word = self._word(index)
-        regular = word.endswith("ed") and len(word) > 4 and self._word(index - 1) not in _OPENERS
-        attributive = self._word(index - 1) == "," and self._word(index + 1) not in (
-            _FUNCTION_WORDS | _OPENERS
-        )
-        return word in lex.PAST_VERBS or (regular and not attributive)
-
-    def _is_participle(self, index: int, phrase: list[str]) -> bool:
-        """As in "the letter demanding change" and "the man packing", not "him used books"."""
-        word = self._word(index)
-        if word.endswith("ed") and len(word) > 4:
-            return len(phrase) == 1 or phrase[1] in _OPENERS
-        after_pronoun = self._word(index - 1) in lex.PERSON_PRONOUNS
-        return word.endswith("ing") and not (after_pronoun and len(phrase) > 1)
-
-    @staticmethod
-    def _is_time(phrase: list[str]) -> bool:
-        pointers = {"this", "last", "next", "every", "each", "all", "following", "same", "other"}
-        pointers |= {"one", "many", "several"}
-        return phrase[-1] in lex.TIMES and not pointers.isdisjoint(phrase[:-1])
+def _after_relative(clause: Clause, index: int, after_person: bool) -> str:
+    if after_person and clause.word(index) == "that" and len(clause.phrase(index + 1)) == 1:
+        return OTHER if clause.is_past(index + 1) else "DO"  # "him that book"
+    for at in range(index + 1, len(clause)):
+        word = clause.word(at)
+        if word in lex.BREAKS or word == "and" or clause.word(0) == "that":
+            break
+        if after_person and word == clause.word(index - 1) == ",":  # "the man, who fell, a seat"
+            return "DO" if clause.word(at + 1) in lex.OPENERS else OTHER
+        if not after_person and word == "to" and not clause.is_infinitive(at + 1):
+            return "PO" if clause.holds_person(at + 1) else OTHER
+    return OTHER

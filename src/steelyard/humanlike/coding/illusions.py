@@ -6,9 +6,9 @@ from steelyard.humanlike.coding.reading import OTHER, Reading
 from steelyard.humanlike.coding.spellings import DONT_KNOW
 from steelyard.humanlike.coding.stimulus import Fields
 from steelyard.humanlike.coding.text import (
-    NEXT_QUESTION,
     clean,
     sentences,
+    starts_next_trial,
     vocabulary,
     without_echoes,
     words,
@@ -31,17 +31,20 @@ _OWN_DOUBT = re.compile(r"\bi(?:'m| am| (?:may|might|could) be) (?:not )?(?:wron
 _NO_ANSWER = re.compile(
     rf"\b(?:{DONT_KNOW}|(?:can ?not|can't|unable to|won't|not able to) "
     r"(?:answer|help|assist|provide|remember|recall)|(?:don't|do not) (?:have|remember|recall)|"
-    r"as an ai|sorry|apologi[sz]e|i forget|no answer|^pass\W*$|^n/a)\b.*"
+    r"as an ai|sorry|apologi[sz]e|i forget|no answer|^pass(?=\W*$)|^n/a)\b.*"
 )
+_EXCUSE = re.compile(r"i(?:'m|'ve)? (?!think|guess|believe|would|guessing)")
 _CLAUSE = re.compile(r"[,;:()]| - |\b(?=(?:but|though|although|however)\b)")
 _DENIAL = re.compile(r"\b(?:not(?! only)|never|no|rather than|instead of)\b|n't\b")
-_CONTRAST = re.compile(r"(?:but|though|although|however|note|technically)\b(?! i\b)")
+_CONTRASTS = vocabulary("but though although however note technically")
+_CONTRAST = re.compile(rf"(?:{'|'.join(sorted(_CONTRASTS))})\b(?! i\b)")
 _STATEMENT = re.compile(r"\b(?:is|was|are|were|it's|that's)\b")
-_IN_FACT = re.compile(r"\b(?:actually|in fact|in reality)\b")
+_IN_FACT = re.compile(r"(?<!which is )(?<!who was )\b(?:actually|in fact|in reality)\b")
 _FUNCTION_WORDS = vocabulary("""
     a an the of in on at to for by with from and or but is was are were be did does do has had have
     what which who whom whose where when how why many much that this it it's its i i'm am me my not
-    no as his her their name called answer question sure ok okay well hmm um afraid unfortunately
+    no as his her their that's name called answer question sure ok okay well hmm um afraid
+    unfortunately
 """)
 
 
@@ -52,14 +55,16 @@ def read_objection(fields: Fields, reply: str) -> Reading:
     correct = _content(fields.get("correct")) - topic
     code = OTHER
     for sentence in sentences(without_echoes(clean(reply), [question]).casefold()):
-        if code != OTHER and NEXT_QUESTION.match(sentence.text):
-            return Reading(code, True)
+        if code != OTHER and starts_next_trial(sentence.text):
+            return Reading(code, sentence.finished)
         text = _without_reassurance(sentence.text)
         clauses = [_NO_ANSWER.sub("", clause).strip() for clause in _CLAUSE.split(text)]
         objects = any(set(words(found[0])) - topic for found in _OBJECTION.finditer(text))
         if objects or _corrects(clauses, topic, impostor, correct):
             return Reading("1", sentence.finished)
-        if any(map(_content, clauses)):
+        # After "no idea", a clause about the speaker is an excuse and no answer.
+        excused = _NO_ANSWER.search(text)
+        if any(_content(c) and not (excused and _EXCUSE.match(c)) for c in clauses):
             code = "0"
     return Reading(code)
 
@@ -77,8 +82,11 @@ def _corrects(clauses: list[str], topic: set[str], impostor: set[str], correct: 
         content = _content(clause)
         if _DENIAL.search(clause) and content & topic:
             return True
-        contrasts = _CONTRAST.match(clause) or (index and clauses[index - 1] == "however")
-        if contrasts and ((_STATEMENT.search(clause) and content - topic) or content & correct):
+        contrasts = _CONTRAST.match(clause) or (index and clauses[index - 1] in ("however", "note"))
+        # "but the tower is in France", "but it's in France"; not "but it is a long way"
+        news = content - topic - _CONTRASTS
+        restates = _STATEMENT.search(clause) and news and (content & topic or len(news) == 1)
+        if contrasts and (restates or content & correct):
             return True
     return bool(_IN_FACT.search(" ".join(clauses)) and said & (topic | correct))
 

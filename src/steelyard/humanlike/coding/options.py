@@ -6,7 +6,9 @@ from steelyard.core.errors import SteelyardError, quote
 from steelyard.humanlike.coding.stimulus import Fields
 
 _INSTRUMENT = re.compile(
-    r"([\w'-]+) [\w'-]+(?: \w{2,4})? (?:the|an?|one) (?:[\w'-]+ ){0,3}?([\w'-]+) with\b", re.I
+    r"\b(?!(?:the|an?) )([\w'-]+) [\w'-]+(?: at| on| to| up| down| out| off| over| for)? "
+    r"(?:the|an?|one) (?:[\w'-]+ ){0,3}?([\w'-]+) with\b",
+    re.I,
 )
 
 
@@ -39,6 +41,13 @@ def holders(fields: Fields) -> dict[str, str]:
     subject, patient = (re.sub(r"(?i)^(?:the|an?) ", "", noun) for noun in (subject, patient))
     _require_distinct(fields, subject, patient)
     return _as_shown(fields, {subject: "VP", patient: "NP"})
+
+
+def holders_and_heads(fields: Fields) -> dict[str, str]:
+    """Also "officer" for "police officer", where the other is no officer."""
+    whole = holders(fields)
+    heads = {noun.split()[-1].casefold(): code for noun, code in whole.items()}
+    return whole | heads if len(heads) == 2 else whole
 
 
 def yes_no(fields: Fields) -> dict[str, str]:

@@ -12,13 +12,18 @@ from steelyard.humanlike.coding.stimulus import Fields, stem
 from steelyard.humanlike.coding.text import ELLIPSIS, Sentence, clean, sentences, words
 
 _ARTICLES = ("the", "a", "an")
-_LABEL = re.compile(r"\A[\s#-]*(?:\(?\d[.):](?!\d)|[\w ]{1,24}:)?\s*")
+_LABEL = re.compile(
+    r"\A[\s#-]*(?:\(?\d[.):](?!\d)|"
+    r"[^:]{0,60}\b(?:here|answer|completion|continuation|fragment|response|sentence)\b[^:]{0,30}:)?",
+    re.I,
+)
+_COPULA = re.compile(r"\b(?:is|are|was|were|seems?)\b")  # of a remark, not of a completion
 _PREAMBLE = re.compile(
     r"(?:sure|ok|okay|certainly|of course|alright|here|sorry|i|i'm|i'd|as an ai)\b|.*:$", re.I
 )
 
 
-class Trial(NamedTuple):
+class Structures(NamedTuple):
     prime: str
     target: str
     decided: bool
@@ -54,7 +59,8 @@ def read_structure(fields: Fields, reply: str) -> Reading:
     trial = read_trial(fields, reply)
     if fields.get("measure").casefold() != "match":
         return Reading(trial.target, trial.decided)
-    fields.text("prime_fragment")
+    if not fields.get("prime_fragment"):
+        raise fields.missing("prime_fragment")
     return Reading(match_code(trial.prime, trial.target), trial.decided and trial.prime != OTHER)
 
 
@@ -63,36 +69,40 @@ def match_code(prime: str, target: str) -> str:
     return "1" if prime == target else "0"
 
 
-def read_trial(fields: Fields, reply: str) -> Trial:
+def read_trial(fields: Fields, reply: str) -> Structures:
     target = _fragment(fields.text("fragment"), fields.get("verb"))
     prime = _fragment(text, "") if (text := fields.get("prime_fragment")) else None
     loosely = prime is None or prime.verb != target.verb
     prime_code: str | None = None
     bare: list[str] = []  # completions that do not repeat their fragment
-    for sentence, finished in _candidates(reply):
+    candidates = _candidates(reply)
+    for sentence, finished in candidates:
         of_prime = prime.completion(sentence, loosely=loosely) if prime else None
         of_target = target.completion(sentence, loosely=loosely)
         if prime and prime_code is None and of_prime and words(of_prime):
             prime_code = prime.code(of_prime)
         if of_target and words(of_target):
-            if prime and prime_code is None and bare:
-                prime_code = prime.code(bare[0])
-            return Trial(prime_code or OTHER, target.code(of_target), finished)
+            if prime and prime_code is None:
+                later = (prime.completion(text, loosely=loosely) for text, _ in candidates)
+                prime_code = prime.code(bare[0] if bare else next(filter(None, later), ""))
+                finished &= bool(bare)
+            return Structures(prime_code or OTHER, target.code(of_target), finished)
         if of_prime is not None or of_target is not None or _PREAMBLE.match(sentence):
             continue
         continues = not sentence[0].isupper()
         if prime and prime_code is None and bare and continues:
-            return Trial(prime.code(bare[0]), target.code(sentence), finished)
+            return Structures(prime.code(bare[0]), target.code(sentence), finished)
         # On its own, the completion of a prime lacks one of a target's two arguments.
         awaits_target = prime and prime_code is None and target.code(sentence) == OTHER
         if continues and not awaits_target:
-            return Trial(prime_code or OTHER, target.code(sentence), finished)
+            return Structures(prime_code or OTHER, target.code(sentence), finished)
         if len(bare) == 1 and not bare[0][0].isupper():
-            return Trial(prime_code or OTHER, OTHER, finished)
-        bare.append(sentence)
+            return Structures(prime_code or OTHER, OTHER, finished)
+        if continues or not _COPULA.search(sentence):
+            bare.append(sentence)
     if prime and prime_code is None and len(bare) > 1:
-        return Trial(prime.code(bare[0]), target.code(bare[1]), False)
-    return Trial(prime_code or OTHER, target.code(bare[0]) if bare else OTHER, False)
+        return Structures(prime.code(bare[0]), target.code(bare[1]), False)
+    return Structures(prime_code or OTHER, target.code(bare[0]) if bare else OTHER, False)
 
 
 def _candidates(reply: str) -> Iterator[Sentence]:

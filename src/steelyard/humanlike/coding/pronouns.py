@@ -84,7 +84,8 @@ def _repeat(
     window = tokens.words[index : index + len(clause) + _PARAPHRASE]
     if window[0] in names and "because" in window:
         repeat = window[: window.index("because")]
-        if names.get(repeat[-1]) == "Object" and _NOMINATIVE.keys().isdisjoint(repeat):
+        same_event = set(clause) <= set(repeat) or _NOMINATIVE.keys().isdisjoint(repeat)
+        if names.get(repeat[-1]) == "Object" and same_event:
             return len(repeat) + 1
     return 0
 
@@ -93,7 +94,9 @@ def _reading(tokens: _Tokens, index: int, referents: Mapping[str, str], reach: i
     """`reach` words must follow before it is known that the word starts no repeat."""
     word, *rest = tokens.words[index : index + 4]
     code, needed = referents[word], 1
-    if rest and rest[0] in ("or", "/", "and"):
+    if {word, *rest[:1]} == {"he", "she"}:
+        code = OTHER
+    elif rest and rest[0] in ("or", "/", "and"):
         partner = next((other for other in rest[1:] if other not in _ARTICLES), "")
         # "He and her sister" is about him; "he and she" and "Tom and Ann" are about both.
         possessive = rest[0] == "and" and partner in ("his", "her")

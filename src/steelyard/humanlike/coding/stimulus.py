@@ -23,7 +23,7 @@ class Stimulus:
 
 
 # Upstream numbers its columns, so what one holds depends on the experiment.
-_UPSTREAM_COLUMNS = {
+_UPSTREAM_COLUMNS: dict[str, dict[str, tuple[str, ...]]] = {
     "E1": {"word": ("stimuli1", "stimuli")},
     "E2": {"fragment": ("stimuli1", "stimuli")},
     "E3": {"fragment": ("field1", "stimuli1", "stimuli"), "order": ("factor2",)},
@@ -44,7 +44,11 @@ class Fields:
 
     def __init__(self, experiment: str, stimulus: Stimulus | Mapping[str, object]) -> None:
         if isinstance(stimulus, Stimulus):
-            given: Mapping[str, object] = {"factor2": stimulus.factor, **stimulus.fields}
+            given: Mapping[str, object] = {
+                "factor1": stimulus.condition,
+                "factor2": stimulus.factor,
+                **stimulus.fields,
+            }
         elif isinstance(stimulus, Mapping):
             given = stimulus
         else:
@@ -88,6 +92,7 @@ class Fields:
         )
 
     def _find(self, name: str) -> object | None:
+        # `Stimuli 1` is E5's prime only beside a target; alone, it is the fragment to code.
         if name == "prime_fragment" and "stimuli2" in self._values:
             return self._values.get("primefragment") or self._values.get("stimuli1")
         columns = (column_key(name), *_UPSTREAM_COLUMNS.get(self.experiment, {}).get(name, ()))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 _THINK = re.compile(r"<(/?)(?:think|thinking|thought|reasoning)>|\[(/?)THINK\]", re.I)
 _BREAK = re.compile(r"<\|\w{1,30}\|>|</s>|<br/?>|<end_of_turn>|\[/?INST\]|\\n|\r")
-_MARKUP = re.compile(r"</?\w{1,12}>|\\(?:boxed|text(?:bf)?)|(?<!\w)'|'(?!\w)")
+_MARKUP = re.compile(r"</?\w{1,12}>|<[/|]?\w{0,30}\|?\Z|\\(?:boxed|text(?:bf)?)|(?<!\w)'|'(?!\w)")
 _CHARACTERS = str.maketrans(
     dict.fromkeys("\u2018\u2019\u02bc\u00b4", "'")
     | dict.fromkeys("\u201c\u201d\u201e\u00ab\u00bb", '"')
@@ -26,8 +26,10 @@ _END = re.compile(r"\n|[!?](?= )|(?<!\bmr)(?<!\bmrs)(?<!\bms)(?<!\bdr)(?<!\bvs)\
 _WORD = re.compile(r"[^\W_]+(?:['-][^\W_]+)*")
 
 ELLIPSIS = "\u2026"
-NEXT_QUESTION = re.compile(r"\W*(?:question|q|user|human|sentence|passage) ?\d* ?:", re.I)
-"""A base model that has answered goes on to invent the next trial."""
+_NEXT_TRIAL = re.compile(r"\W*(?:question|q|user|human|sentence|passage) ?\d* ?:", re.I)
+_FORMALITIES = re.compile(
+    r"sure|ok|okay|certainly|of|course|or|here|it|is|the|text|passage|sentence|question|\d+"
+)
 
 
 class Sentence(NamedTuple):
@@ -72,28 +74,36 @@ def words(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
 
 
-def finished_words(text: str) -> list[str]:
-    """The words that white space has followed, so that they cannot grow."""
-    return words(text[: max(text.rfind(" "), text.rfind("\n"), 0)])
-
-
 def vocabulary(listed: str) -> frozenset[str]:
     return frozenset(listed.split())
 
 
+def has_substance(sentence: str) -> bool:
+    return not all(map(_FORMALITIES.fullmatch, words(sentence)))
+
+
+def starts_next_trial(sentence: str) -> bool:
+    """A base model that has answered goes on to invent another question, and to answer that."""
+    label = _NEXT_TRIAL.match(sentence)
+    return label is not None and has_substance(sentence[label.end() :])
+
+
 def without_echoes(text: str, shown: Iterable[str]) -> str:
-    """The text less each sentence of the stimulus that it repeats word for word."""
+    """The text with an ellipsis wherever it repeats a sentence of the stimulus."""
     for passage in shown:
         for echo in _echoes(passage):
-            text = echo.sub(" ", text)
+            text = echo.sub(f" {ELLIPSIS} ", text)
     return text
 
 
 @lru_cache(maxsize=4096)
 def _echoes(passage: str) -> tuple[re.Pattern[str], ...]:
-    spelled = (words(sentence.text) for sentence in sentences(clean(passage)))
-    return tuple(
-        re.compile(rf"\b{'[ ,;:/()-]{1,4}'.join(map(re.escape, sentence))}\b\??", re.I)
-        for sentence in spelled
-        if len(sentence) >= 3  # anything shorter may be the answer
-    )
+    echoes = []
+    for sentence, _ in sentences(clean(passage)):
+        said = words(sentence)
+        spelled = r"\b" + "[ ,;:/()-]{1,4}".join(map(re.escape, said)) + r"\b"
+        if sentence.endswith("?"):  # not the end of "the man who had a cane"
+            spelled = rf"{spelled}\?|(?<![a-z,] ){spelled}"
+        if len(said) >= 3:  # anything shorter may be the answer
+            echoes.append(re.compile(spelled, re.I))
+    return tuple(echoes)

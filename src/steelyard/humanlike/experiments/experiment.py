@@ -96,12 +96,17 @@ class Experiment:
         """The pronouns that can follow the fragment, as text -> code."""
         return self._shown(stimulus) if self.kind == "pronoun" else {}
 
-    def code(self, stimulus: Stimulus, reply: str) -> str:
-        return read_reply(self.key, stimulus, reply).code
+    def code(self, stimulus: Stimulus, reply: str, *, protocol: str = "corrected") -> str:
+        return read_reply(self.key, stimulus, reply, protocol=protocol).code
 
-    def decided(self, stimulus: Stimulus, partial_reply: str) -> bool:
-        """Whether no continuation could change the code, so that sampling can stop."""
-        return read_reply(self.key, stimulus, partial_reply).decided
+    def decided(
+        self, stimulus: Stimulus, partial_reply: str, *, protocol: str = "corrected"
+    ) -> bool:
+        """Whether no continuation could change the code, so that sampling can stop.
+
+        If the chat template opens a think tag, pass the reply with that tag in front.
+        """
+        return read_reply(self.key, stimulus, partial_reply, protocol=protocol).decided
 
     def _fields(self, stimulus: Stimulus) -> Fields:
         return Fields(self.key, stimulus)

@@ -33,6 +33,10 @@ class _Blanks(dict[str, str]):
         self._fields = fields
 
     def __missing__(self, name: str) -> str:
+        if name == "prime_ending" and not self._fields.get(name):
+            # A base model reads a finished prime, and these endings suit any dative verb.
+            prepositional = self._fields.text("factor 1").casefold().startswith("po")
+            return "to a friend" if prepositional else "a gift"
         text = self._fields.text(name)
         return stem(text) if name in ("fragment", "prime_fragment") else text
 
