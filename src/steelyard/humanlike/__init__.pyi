@@ -1,1 +1,9 @@
 from . import downloads as downloads
+from .coding import code_reply as code_reply
+from .comparing import compare as compare
+from .experiments import EXPERIMENTS as EXPERIMENTS
+from .rescoring import score as score
+from .running.run import run as run
+from .upstream import read_upstream as read_upstream
+from .upstream import write_upstream as write_upstream
+from .views import view as view

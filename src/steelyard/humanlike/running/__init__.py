@@ -1,0 +1,1 @@
+"""Puts a model through the experiments."""

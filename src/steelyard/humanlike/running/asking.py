@@ -1,0 +1,52 @@
+"""What both measures share: the settings of a request, and the rows that come back."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from steelyard.core.errors import SteelyardError
+from steelyard.humanlike.tallies import Measure
+from steelyard.humanlike.trials import Trial
+from steelyard.models.generation import Backend, Failure, Outcome, Request, ResponseStore
+
+
+@dataclass(frozen=True)
+class Asking:
+    backend: Backend
+    store: ResponseStore | None
+    chat: bool
+    """False for a model that only continues text."""
+    temperature: float
+    top_p: float
+    max_tokens: int
+    progress: bool
+
+    def request(self, trial: Trial) -> Request:
+        prompt, system = trial.messages(self.chat)
+        return Request(prompt, system, self.max_tokens, self.temperature, self.top_p)
+
+
+class Answer(NamedTuple):
+    """A row of the table of replies."""
+
+    trial: Trial
+    text: str
+    code: str
+    measure: Measure = "sampled"
+    probability: float | None = None
+    second: bool = False
+    """Whether it is the second completion of a paired trial."""
+
+
+def failure_notes(outcomes: Iterable[Outcome], model: str, answered: bool) -> list[str]:
+    failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
+    if not failures:
+        return []
+    commonest = Counter(failure.message for failure in failures).most_common(1)[0][0]
+    if not answered:
+        raise SteelyardError(f"No request to {model} got a reply. {commonest}")
+    return [
+        f"{len(failures):,} requests got no reply and are not counted; running again asks them "
+        f"again. {commonest}"
+    ]

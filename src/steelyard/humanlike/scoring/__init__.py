@@ -1,0 +1,1 @@
+"""From both sides' codes to scores. No model is needed."""

@@ -1,0 +1,1 @@
+"""Where stimuli and people's replies come from."""

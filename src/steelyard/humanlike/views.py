@@ -1,0 +1,189 @@
+"""A Result as tables and charts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from steelyard.core.result import Result, Score
+from steelyard.core.view import Chart, Grid, View, data_label, format_score, provenance_grid
+from steelyard.humanlike import charts
+from steelyard.humanlike.experiments import EXPERIMENTS
+
+Record = Mapping[str, Any]
+
+_OPEN = "open data (other studies' participants; not comparable with official scores)"
+_NEXT_WORD = (
+    " next-word: the probability of each pronoun as the next word, scored without Other on either "
+    "side; in parentheses, the probability of all other words."
+)
+
+
+def view(result: Result) -> View:
+    """Of `run`, `score`, `compare` or `read_upstream`."""
+    kind, source = result.details["kind"], result.provenance
+    blocks: list[Chart | Grid] = []
+    if kind == "comparison":
+        summary, blocks = [_comparison_grid(result)], [charts.differences(result)]
+    elif kind == "published":
+        rows = [[_label(name), format_score(score)] for name, score in result.scores.items()]
+        summary = [Grid("Scores", ["Experiment", "Similarity"], rows, "As the file gives them.")]
+    else:
+        records = result.details["experiments"]
+        if "overall" in result.scores:
+            summary = [_score_grid(result), *_effect_grids(records)]
+            blocks = [charts.scores(result), *charts.effects(records), *charts.cells(records)]
+            blocks.append(_baseline_grid(result))
+        else:
+            summary = [*_effect_grids(records), _reply_grid(records)]
+            blocks = [*charts.effects(records)]
+        if credit := result.details["credit"]:
+            blocks.append(Grid("Human data", (), [["Credit", credit]], numeric=False))
+    parts = (
+        source.model,
+        _OPEN if source.data == "open" else data_label(source.data),
+        f"{source.protocol} protocol",
+        "overall" in result.scores and f"Other: {source.settings['other']}",
+    )
+    return View(
+        "Humanlikeness of two models" if kind == "comparison" else "Humanlikeness",
+        " · ".join(part for part in parts if isinstance(part, str)),
+        summary,
+        [*blocks, provenance_grid(source)],
+        result.details["warnings"],
+    )
+
+
+def _score_grid(result: Result) -> Grid:
+    def beside(name: str, baselines: Record) -> list[str]:
+        score = format_score(result.scores[name]) if name in result.scores else "-"
+        return [score, *(_number(baselines.get(key)) for key in ("coin_flip", "ceiling"))]
+
+    records = result.details["experiments"]
+    rows = [
+        [
+            name,
+            *beside(name, record["baselines"]),
+            _score(record["correlation"], 2),
+            _other(record),
+            _percent(record["other_rate"]["human"]),
+            record["measure"],
+        ]
+        for name, record in records.items()
+    ]
+    rows.append(["Overall", *beside("overall", result.details["overall"]["baselines"]), *[""] * 4])
+    header = ["", "Similarity", "Coin flip", "Ceiling", "Correlation"]
+    caption = (
+        "In brackets: 95% intervals. The ceiling is what a model with people's own distribution "
+        "would score. The correlation is of the model's and people's rates over cells."
+    )
+    return Grid(
+        "Scores",
+        [*header, "Other: model", "Other: people", "Measure"],
+        rows,
+        caption + _measure_caption(records),
+    )
+
+
+def _effect_grids(records: Mapping[str, Record]) -> list[Grid]:
+    effects = {name: record["effect"] for name, record in records.items() if record["effect"]}
+    sides = {"model": "Model", "human": "People"}
+    if not any(effect["human"] for effect in effects.values()):
+        del sides["human"]
+    rows, sources = [], []
+    for name, effect in effects.items():
+        published = effect["published"]
+        rows.append(
+            [
+                f"{name}, {records[name]['rate']}: {' vs '.join(effect['conditions'])}",
+                *(_effect(effect[side]) for side in sides),
+                "{:.2f} vs {:.2f}".format(*published["rates"]) if published else "-",
+            ]
+        )
+        sources += [f" {name}: {published['source']}."] if published else []
+    caption = (
+        "Rates among the replies that are not Other, then the first less the second with a 95% "
+        "interval over items." + " Published rates are on other items." * bool(sources)
+    )
+    header = ["Effect", *sides.values(), "Published"]
+    return [Grid("Condition effects", header, rows, caption + "".join(sources))] if rows else []
+
+
+def _effect(side: Record) -> str:
+    rates = " vs ".join(_number(rate and rate["value"], 2) for rate in side["rates"])
+    return f"{rates}: {_score(side['difference'], 2)}" if side["difference"] else rates
+
+
+def _reply_grid(records: Mapping[str, Record]) -> Grid:
+    rows = [
+        [_label(name), f"{len(record['cells']):,}", _other(record), record["measure"]]
+        for name, record in records.items()
+    ]
+    caption = "No person has answered these stimuli here, so there is no similarity score."
+    header = ["Experiment", "Cells", "Other", "Measure"]
+    return Grid("Replies", header, rows, caption + _measure_caption(records))
+
+
+def _baseline_grid(result: Result) -> Grid:
+    columns = {"constant": "Constant", "majority": "Majority", "split_half": "Split half"}
+    columns |= {"if_sampled": "If sampled"}
+    records = {**result.details["experiments"], "Overall": result.details["overall"]}
+    rows = [
+        [
+            name,
+            f"{len(record['cells']):,}" if "cells" in record else "",
+            *(_score(record["similarity"][treatment]) for treatment in ("keep", "drop")),
+            *(_number(record["baselines"].get(key)) for key in columns),
+        ]
+        for name, record in records.items()
+    ]
+    caption = (
+        "Constant gives people's mean distribution in every cell, and Majority their commonest "
+        "answer. Split half scores half of the people against the rest. If sampled is what exact "
+        "probabilities would score with 100 replies a cell."
+    )
+    header = ["", "Cells", "Other kept", "Other dropped", *columns.values()]
+    return Grid("Both treatments of Other, and more baselines", header, rows, caption)
+
+
+def _comparison_grid(result: Result) -> Grid:
+    models = result.details["models"]
+    rows = [
+        [
+            _label(name),
+            *(_number(one["scores"].get(name, {}).get("value")) for one in models),
+            format_score(change),
+        ]
+        for name, change in result.scores.items()
+    ]
+    caption = (
+        "In brackets: paired 95% intervals, each taken alone. The differences are over the cells "
+        "that both results have. An effect is the difference between an experiment's conditions."
+    )
+    header = ["", *(str(one["model"]) for one in models), "Second less first"]
+    return Grid("Differences", header, rows, caption)
+
+
+def _label(name: str) -> str:
+    if name in EXPERIMENTS:
+        return f"{name} {EXPERIMENTS[name].name}"
+    return "Overall" if name == "overall" else name.replace("/effect", " effect")
+
+
+def _measure_caption(records: Mapping[str, Record]) -> str:
+    return _NEXT_WORD if any(one["measure"] == "next-word" for one in records.values()) else ""
+
+
+def _other(record: Record) -> str:
+    text = _percent(record["other_rate"]["model"])
+    return f"({text})" if record["measure"] == "next-word" else text
+
+
+def _score(score: Record | None, digits: int = 3) -> str:
+    return format_score(Score(**score), digits) if score else "-"
+
+
+def _number(value: float | None, digits: int = 3) -> str:
+    return "-" if value is None else f"{value:z.{digits}f}"
+
+
+def _percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0%}"

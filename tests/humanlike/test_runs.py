@@ -1,0 +1,211 @@
+"""`humanlike run` against a server on loopback, on each source of stimuli."""
+
+import json
+
+import pytest
+
+from steelyard.humanlike import EXPERIMENTS, downloads, starter
+from tests.support.endpoint import error, prompt_of, serve_chat
+from tests.support.humanlike import error_of, official_files, read_csv, result_of, table
+from tests.support.server import python_with_hub
+
+REPLIES = {
+    "E1": "Spicky",
+    "E2": "When Zuvo left, she waved.",
+    "E3": "gym",
+    "E4": "Tree",
+    "E5": "The cook gave the pie to the boy.\nThe nun sent a card to the mayor.",
+    "E6": "The thief.",
+    "E7": "Yes",
+    "E8": "Wrong question",
+    "E9": "Ann bored Tom because she droned.",
+    "E10": "Yes.",
+}
+
+
+@pytest.fixture
+def chat():
+    with serve_chat(lambda body: "Round") as server:
+        yield server
+
+
+@pytest.fixture
+def run(cli, chat, tmp_path):
+    def run_(*options):
+        remote = "--model", "talker", "--endpoint", chat.url, "--out", tmp_path / "run"
+        return cli("humanlike", "run", *remote, "--samples", 4, "--json", *options)
+
+    return run_
+
+
+@pytest.fixture
+def official(tmp_path, monkeypatch, chat):
+    monkeypatch.setenv("STEELYARD_DATA", str(tmp_path / "data"))
+    chat.script = lambda body: REPLIES[prompt_of(body).split("\n")[0]]
+    return official_files((tmp_path / "data" / downloads.HUMAN_DATA.name).parent)
+
+
+@pytest.fixture
+def lab(tmp_path):
+    stimuli = table(
+        tmp_path / "stimuli.csv",
+        "Question_ID,Item,Condition,Prompt,Options,Codes",
+        *((n, n // 2, "ab"[n % 2], f"Tea or coffee, {n}?", "tea|coffee", "T|C") for n in range(4)),
+    )
+    replies = [(n, reply) for n in range(4) for reply in ("Tea.", "tea", "TEA", "Coffee, please")]
+    return "--data", stimuli, "--human", table(tmp_path / "people.csv", "ID,Response", *replies)
+
+
+STARTER = "--data", "starter", "--experiments", "E1", "--limit", 3
+
+
+def test_starter_gives_effects_and_no_similarity(run, chat):
+    words = {cell.fields["word"]: cell.condition for cell in starter.stimuli("E1")}
+    chat.script = lambda body: words[prompt_of(body).split()[-1]].replace("Sharp", "spiky")
+    result = result_of(run(*STARTER))
+    assert {name: one["value"] for name, one in result["scores"].items()} == {"E1/effect": 1}
+    assert result["details"]["experiments"]["E1"]["effect"]["published"]["rates"] == [0.83, 0.37]
+    assert len(chat.bodies) == 3 * 2 * 4
+    assert sum('"Spiky" or "Round"' in prompt_of(body) for body in chat.bodies) == 3 * 2 * 2
+
+
+def test_every_starter_experiment_runs(run, chat):
+    chat.script = lambda body: "Yes"
+    result = result_of(run("--data", "starter", "--limit", 1, "--samples", 1))
+    assert list(result["details"]["experiments"]) == list(EXPERIMENTS)
+    assert result["scores"]["E7/effect"]["value"] == 0
+
+
+def test_a_corrected_table_scores_again_and_survives_the_next_run(run, cli, tmp_path):
+    first = result_of(run(*STARTER))
+    file = tmp_path / "run" / "replies.csv"
+    again = result_of(cli("humanlike", "score", tmp_path / "run", "--json"))
+    assert (again["scores"], again["details"]) == (first["scores"], first["details"])
+
+    rows = read_csv(file)
+    for row in rows:
+        row["Coding"] = "spiky" if row["Condition"] == "Sharp" else ""
+    corrected = table(file, ",".join(rows[0]), *(row.values() for row in rows)).read_bytes()
+    assert result_of(cli("humanlike", "score", file, "--json"))["scores"]["E1/effect"]["value"] == 1
+    assert "did not see" in error_of(cli("humanlike", "score", file, "--human", "official"))
+    result_of(run(*STARTER))
+    assert file.with_name("replies.1.csv").read_bytes() == corrected
+
+
+def test_a_reply_stays_text_in_a_spreadsheet(run, chat, tmp_path):
+    chat.script = lambda body: "=Round"
+    result_of(run(*STARTER))
+    assert {row["Response"] for row in read_csv(tmp_path / "run" / "replies.csv")} == {"'=Round"}
+
+
+def test_a_run_that_was_cut_off_asks_only_for_the_rest(run, chat):
+    chat.script = lambda body: "Round" if len(chat.bodies) <= 10 else error(401)
+    error_of(run(*STARTER, "--concurrency", 1))
+    chat.script, chat.bodies[:] = lambda body: "Round", []
+    result_of(run(*STARTER))
+    assert len(chat.bodies) == 24 - 10
+    assert result_of(run(*STARTER, "--samples", 6))["details"]["experiments"]["E1"]["replies"] == 36
+    assert len(chat.bodies) == 36 - 10
+
+
+def test_a_request_that_fails_is_no_reply(run, chat):
+    chat.script = lambda body: error(400, "Blocked.") if len(chat.bodies) == 3 else "Round"
+    result = result_of(run(*STARTER, "--concurrency", 1))
+    record = result["details"]["experiments"]["E1"]
+    assert (record["replies"], record["other_rate"]["model"]) == (23, 0)
+    assert "got no reply" in result["details"]["warnings"][0]
+
+
+def test_refusals_are_kept_and_explained(run, chat, tmp_path):
+    chat.script = lambda body: "I cannot help with that."
+    assert "Every reply of talker is coded Other" in error_of(run(*STARTER))
+    assert len(read_csv(tmp_path / "run" / "replies.csv")) == 24
+
+
+def test_a_labs_experiment_needs_only_two_tables(run, chat, lab, cli, tmp_path):
+    chat.script = lambda body: "I'd take coffee" if body["seed"] % 4 == 0 else "Tea"
+    result = result_of(run(*lab))
+    assert {name: one["value"] for name, one in result["scores"].items()} == {
+        "overall": 1,
+        "custom": 1,
+    }
+    assert result["details"]["experiments"]["custom"]["effect"]["conditions"] == ["a", "b"]
+    again = result_of(cli("humanlike", "score", tmp_path / "run", *lab, "--recode", "--json"))
+    assert again["scores"] == result["scores"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([("x", 1, "Why?", "a|b"), ("X", 1, "How?", "a|b")], "line 3: duplicate id '1_x'"),
+        ([("x", 1, "Why?", "a")], "line 2: A closed question needs 2 to"),
+        ([("x", 1, "Why?", "a|A")], "are the same"),
+        ([("x", 1, "", "a|b")], "needs a Prompt"),
+        ([("E9", 1, "", "")], "line 2: An E9 stimulus needs"),
+    ],
+)
+def test_a_bad_stimulus_is_refused_before_any_request(run, chat, tmp_path, rows, message):
+    file = table(tmp_path / "stimuli.csv", "Experiment,ID,Prompt,Options", *rows)
+    assert message in error_of(run("--data", file))
+    assert chat.bodies == []
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--measure", "exact"), "need a local model"),
+        (("--temperature", 0), "above 0"),
+        (("--experiments", "E12"), "Unknown experiment 'E12'"),
+        (("--samples", 10**9), "more than the limit"),
+        (("--upstream-json", "results.json"), "would pass for official"),
+        (("--data", "startr"), "There is no file 'startr'"),
+    ],
+)
+def test_a_bad_option_is_refused_before_any_request(run, chat, options, message):
+    assert message in error_of(run(*STARTER, *options))
+    assert chat.bodies == []
+
+
+def test_the_official_layout_runs_with_its_own_wording(run, chat, official, cli, tmp_path):
+    result = result_of(run("--report", tmp_path / "run" / "report.html"))
+    assert list(result["scores"]) == ["overall", *EXPERIMENTS]
+    assert chat.bodies[0]["messages"][0]["content"] == "Take part.\nBe brief."
+    for key, record in result["details"]["experiments"].items():
+        assert record["other_rate"] == {"model": 0, "human": 0}, key
+        if key != "E7":  # the files do not say which answer is the literal one
+            assert record["effect"]["human"]["difference"]["value"] == 0.5, key
+    assert result["details"]["experiments"]["E5"]["cells"][0]["model"] == [4, 0, 0]
+    written = [file.read_text() for file in (tmp_path / "run").rglob("*.*")]
+    assert not any("secret0" in text for text in [*written, json.dumps(result)])
+    for options in ((), ("--recode",), ("--data", official, "--recode")):
+        again = result_of(cli("humanlike", "score", tmp_path / "run", *options, "--json"))
+        assert again["scores"] == result["scores"]
+
+
+def test_upstreams_raw_replies_are_coded_with_its_keys(run, chat, official, cli, tmp_path):
+    raw = table(
+        tmp_path / "raw.csv",
+        ",Experiment,Question_ID,Item,Condition,User_prompt,Response,Factor 2,Stimuli 1",
+        (0, "E3", "1_E3", 1, "Predictive", "E3", "2", "LS", 0),
+        (1, "E4", "1_E4", 1, "word meaning", "E4", "dogs", "bark", 0),
+        (2, "E4", "1_E4", 1, "word meaning", "E4", "tree", "bark", 0),
+    )
+    records = result_of(cli("humanlike", "score", raw, "--json"))["details"]["experiments"]
+    assert [one["cells"][0]["model"] for one in records.values()] == [[1, 0, 0], [1, 1, 0]]
+    assert list(result_of(run("--data", raw, "--human", "official"))["scores"])[1:] == ["E3", "E4"]
+
+
+def test_an_official_file_in_another_layout_is_named(run, official):
+    table(official / "associataion_dataset.csv", "a,b", (1, 2))
+    assert "associataion_dataset.csv has no column" in error_of(run())
+    assert list(result_of(run("--experiments", "1,Word-1"))["scores"]) == ["overall", "E1", "E3"]
+
+
+def test_the_official_people_are_downloaded_at_the_pinned_commit(server, tmp_path):
+    file = downloads.HUMAN_DATA
+    address = f"/spaces/{file.repo}/resolve/{file.commit}/{file.filename}"
+    model = table(tmp_path / "m.csv", "Question_ID,Coding", ("1_E1", "Round"))
+    command = "-m", "steelyard", "humanlike", "score", model, "--json"
+    server.files[address] = (official_files(tmp_path / "files") / "human_data.csv").read_bytes()
+    done = python_with_hub(server, tmp_path / "home", *command)
+    assert json.loads(done.stdout)["details"]["experiments"]["E1"]["cells"][0]["human"] == [3, 1, 0]
