@@ -87,6 +87,9 @@ FORMS = {
         CLEAN + "\n* as reported, not rerun\nSource: our runs, 2024\nThanks\n",
         "remarks",
     ),
+    "a closing sentence": (CLEAN + "All scores are accuracies, and more is better.\n", "remarks"),
+    "each line in one cell": ("".join(f'"{line}"\r\n' for line in LINES), ""),
+    "votes": (with_column("Votes", '"70,123"', '"9,100"', 5), "'Votes'"),
     "another heading": (CLEAN.replace("model", "Model Name"), "'Model Name'"),
     "an unknown heading": (CLEAN.replace("model", "Contestant"), "'Contestant'"),
     "no heading": (CLEAN.replace("model", ""), "column 1"),
@@ -253,6 +256,7 @@ def test_three_digits_after_a_mark(read, content, options, first):
         ("model,x,\na,85,2\nb,70,1\n", "column 3 holds numbers and has no name"),
         ('model,x\n"a,1\nb,2\n', "line 2: .*quotation marks"),
         ("model;x\na;1,287\nb;1,100\n", "may be 1.287 or 1287"),
+        ("model;x;y\na;7.125;0,5\nb;9;1\n", "may be 7.125 or 7125"),
         ("model,x\na,85%\nb,0.7\n", "line 3 .*may be a fraction"),
         ("model,x\na,-\nb,-\n", "no column that holds scores"),
         ("model,rank\na,1\nb,2\n", "If 'rank' does"),
@@ -334,6 +338,14 @@ def test_metrics_and_sources_divide_a_benchmark(read):
         ("y (t)", "t", ""),
         ("z", "scores.txt", ""),
     ]
+
+
+def test_a_long_table_of_one_benchmark_goes_by_that_benchmark(read):
+    assert read("model,task,accuracy\na,x,1\nb,x,2").benchmarks == ("x",)
+
+
+def test_a_column_with_fractions_is_a_benchmark_whatever_its_name(read):
+    assert read("model,POS,NER,Year\na,97.1,90,2023\nb,96,91,2024").benchmarks == ("POS", "NER")
 
 
 def test_a_constant_column_stays_and_is_reported(read):

@@ -21,6 +21,7 @@ MAX_LINES = 2_000_000
 
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}  # rarest in text first
 _NUMERIC = re.compile(r"[\s*+\-\u2212]*[.,]?\d(?:[\d\s.,%±()*+/\-e]*[\d%)*])?\s*")
+_ONE_COLUMN = re.compile(r'(?:"(?:[^"\r\n]|"")*+"(?:[\r\n]++|$))++')
 _SAMPLE_LINES = 300
 
 
@@ -53,6 +54,9 @@ def _of_text(text: str, file: Path, notes: list[str]) -> Sheet:
         raise SteelyardError(
             f"{file} is a web page. Copy its table into a spreadsheet, and save that."
         )
+    if _ONE_COLUMN.fullmatch(text[: 2**16].rpartition("\n")[0] or text):
+        # A spreadsheet that expected another separator saves each line as one cell.
+        text = "\n".join("".join(cells) for _, cells in _delimited(text, ",", file))
     if pasted := pasted_lines(text):
         form, lines = pasted
         notes.append(f"{file} was read as a {form} table.")

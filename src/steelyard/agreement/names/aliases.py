@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping
 from steelyard.agreement.names.spelling import plain
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import StrPath
+from steelyard.core.markup import visible
 from steelyard.core.sheets import read_sheets
+from steelyard.core.tables import MAX_TITLE_ROWS
 
 _HEADING = re.compile(
     r"(?:(?:alias(?:es)?|canonical|catalog|from|key|model|my|name|new|old|raw|same|as|to|your|yours)"
@@ -22,22 +24,31 @@ def read_aliases(path: StrPath) -> dict[str, str]:
     """
     sheet = read_sheets(path)[0][0]
     lines = [(number, cells) for number, cells in sheet.lines if not cells[0].startswith("#")]
-    has_header = bool(lines) and all(_HEADING.fullmatch(cell.strip()) for cell in lines[0][1][:2])
-    if sheet.unit == "record" and len(lines) == 2 and not has_header:
+    header = next((i for i, line in enumerate(lines[:MAX_TITLE_ROWS]) if _is_header(line[1])), None)
+    order = (0, 1)
+    if header is not None:
+        named = [place for place, cell in enumerate(lines[header][1]) if cell.strip()]
+        is_reversed = "alias" in lines[header][1][named[1]].casefold()
+        order = (named[1], named[0]) if is_reversed else (named[0], named[1])
+        lines = lines[header + 1 :]
+    elif sheet.unit == "record" and len(lines) == 2:
         lines = [(1, pair) for pair in zip(lines[0][1], lines[1][1], strict=True)]
-    step = -1 if has_header and "alias" in "".join(lines[0][1][1:2]).casefold() else 1
     pairs = []
-    for number, cells in lines[has_header:]:
-        names = [" ".join(cell.split()) for cell in cells[:2]]
-        if len(names) < 2 or not all(names) or (not has_header and any(map(str.strip, cells[2:]))):
+    for number, cells in lines:
+        alias, model = (visible(cells[i]) if i < len(cells) else "" for i in order)
+        if not alias or not model or (header is None and any(map(str.strip, cells[2:]))):
             raise SteelyardError(
                 f"{sheet.place(number)}: expected a name and the model that it stands for, found "
                 f"{quote(', '.join(cells))}."
             )
-        alias, model = names[::step]
         pairs.append((alias, model))
     _follow(pairs)  # to fail here, on contradictions that a dict would hide
     return dict(pairs)
+
+
+def _is_header(cells: tuple[str, ...]) -> bool:
+    names = [cell.strip() for cell in cells if cell.strip()][:2]
+    return len(names) == 2 and all(len(name) < 40 and _HEADING.fullmatch(name) for name in names)
 
 
 def alias_targets(aliases: Mapping[str, str]) -> dict[str, str]:

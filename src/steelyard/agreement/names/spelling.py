@@ -82,7 +82,7 @@ def benchmark_key(name: str) -> str:
 
 def plain(name: str) -> str:
     """With only letter case and the choice of separator set aside."""
-    return re.sub(r"[\s_-]+", "-", name.strip().casefold())
+    return re.sub(r"[\s_-]+", "-", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def parse(name: str) -> ModelName:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from steelyard.agreement.tables import headings
 from steelyard.agreement.tables.cells import is_number, is_text
 from steelyard.agreement.tables.frame import Frame
-from steelyard.agreement.tables.markup import visible
 from steelyard.agreement.tables.table import listing
 from steelyard.core.errors import SteelyardError, quote
+from steelyard.core.markup import visible
 from steelyard.core.rows import MAX_CELLS, Line, Sheet
 
 _COMMENT = re.compile(r"\s*(?:#\s+\D|(?:notes?|sources?|(?:last )?updated)\s*:)", re.IGNORECASE)
 _FOOTNOTE = re.compile(r"\s*(?:[*†‡#¹²³]|//)")
+_SENTENCE = 7  # words
 _Say = Callable[[str], None]
 
 
@@ -48,18 +49,23 @@ def _without_remarks(body: list[Line], say: _Say) -> list[Line]:
         first = visible(cells[0])
         return (len(first.split()) > 2 or first.endswith(":")) and not any(map(is_number, cells))
 
+    firsts = {cells[0] for _, cells in body}
+    marked = {cell for cell in firsts if _COMMENT.match(cell) or _FOOTNOTE.match(cell)}
     remarks = {
         number: cells[0]
         for number, cells in body
-        if _COMMENT.match(cells[0]) or (_FOOTNOTE.match(cells[0]) and is_prose(cells))
+        if cells[0] in marked and (_COMMENT.match(cells[0]) or is_prose(cells))
     }
-    # Unmarked prose counts only at the end, and set off by a blank line.
+    # Unmarked prose counts only at the end, after a blank line or as a whole sentence.
     end = len(body)
     while end and (body[end - 1][0] in remarks or is_prose(body[end - 1][1])):
         end -= 1
-    start = next(
-        (i for i in range(max(end, 1), len(body)) if body[i][0] > body[i - 1][0] + 1), None
+    apart = (
+        i
+        for i in range(max(end, 1), len(body))
+        if body[i][0] > body[i - 1][0] + 1 or len(" ".join(body[i][1]).split()) >= _SENTENCE
     )
+    start = next(apart, None)
     if start is not None:
         remarks |= {number: cells[0] for number, cells in body[start:]}
     if not remarks:

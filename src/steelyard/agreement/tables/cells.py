@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from steelyard.agreement.tables.markup import visible
+from steelyard.core.markup import visible
 
 _MISSING = re.compile(
     r"[-\u2010-\u2015\u2212_./?]{0,3}|#?n[/.]?a\.?|<na>|nan%?|null|none|nil|missing|tb[ad]|pending"
@@ -18,7 +18,8 @@ _SCORE = re.compile(
     rf"(?P<aside>\([^()]*\)|\[[^\[\]]*\]|\+{_NUMBER} ?/ ?-{_NUMBER})?{_MARKS}"
 )
 _GROUPING_SPACE = re.compile(r"(?<=\d)[\xa0\u2009\u202f'\u2019](?=\d{3}(?!\d))")
-_MINUS = str.maketrans("\u2212\u2013\uff05", "--%")
+# Minus signs, and the full-width forms of ASCII that East Asian keyboards type.
+_TO_ASCII = {0x2212: 0x2D, 0x2013: 0x2D} | {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _LONGEST = 200
 
 
@@ -35,7 +36,7 @@ def split_cell(written: str) -> Cell | None:
     """None if the cell is text."""
     found = _SCORE.fullmatch(written) if len(written) < _LONGEST else None
     if not found:
-        text = visible(_GROUPING_SPACE.sub("", written)).translate(_MINUS)
+        text = visible(_GROUPING_SPACE.sub("", written)).translate(_TO_ASCII)
         if _MISSING.fullmatch(text):
             return Cell("")
         found = _SCORE.fullmatch(text) if len(text) < _LONGEST else None

@@ -8,8 +8,8 @@ from steelyard.agreement.tables import headings
 from steelyard.agreement.tables.body import count_filled, fit, line_up
 from steelyard.agreement.tables.cells import is_number, is_text
 from steelyard.agreement.tables.frame import Frame
-from steelyard.agreement.tables.markup import visible
 from steelyard.core.errors import SteelyardError, quote
+from steelyard.core.markup import visible
 from steelyard.core.rows import Sheet
 from steelyard.core.tables import MAX_TITLE_ROWS
 

@@ -56,7 +56,8 @@ _WHOLE_NUMBERS = _words(
     "link note comment comments type direction shots shot nshot nshots numfewshot"
 )
 _ABOUT = re.compile(
-    r"(?<![a-z])(?:n?params?|parameters?|price|cost|ci(?:95)?|confidence interval)(?![a-z])",
+    r"(?<![a-z])(?:n?params?|parameters?|price|cost|sha|hash|revision|ci(?:95)?"
+    r"|confidence interval)(?![a-z])",
     re.IGNORECASE,
 )
 _ERROR = re.compile(
@@ -105,7 +106,9 @@ def describes_models(name: str, cells: Sequence[str] = ()) -> bool:
     """A column that may hold numbers, but no scores."""
     bare = word(name.partition("(")[0])
     if bare in _WHOLE_NUMBERS:
-        return not any(re.fullmatch(r"\d\d?[.,]\d*[1-9]%?|.*%", cell) for cell in cells[:200])
+        return not any(
+            re.fullmatch(r"\d\d?(\.\d*[1-9]0*|,\d\d?)|0,\d+|.*%", cell) for cell in cells[:200]
+        )
     return name in ("#", "№") or bare in _NEVER_SCORES or bool(_ABOUT.search(name))
 
 

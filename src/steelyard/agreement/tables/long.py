@@ -1,12 +1,13 @@
 """A row for each score, with columns that name its model and its benchmark."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from steelyard.agreement.names.spelling import plain
 from steelyard.agreement.tables import headings
-from steelyard.agreement.tables.entries import MAX_BENCHMARKS, Places, numbered
+from steelyard.agreement.tables.entries import Places, check_size, numbered
 from steelyard.agreement.tables.frame import Frame
 from steelyard.agreement.tables.roles import model_rows, score_columns, told_apart
 from steelyard.agreement.tables.table import Column, listing
@@ -31,28 +32,26 @@ def benchmark_column(frame: Frame, label: int) -> int | None:
     """The column that names each row's benchmark, if the table is long."""
     names = ["" if place == label else name for place, name in enumerate(frame.names)]
     named = headings.first_of(names, headings.BENCHMARK)
-    if (
-        named is not None
-        and frame.kind(named) == "text"
-        and headings.first_of(names, headings.SCORE) is not None
-    ):
-        return named
+    has_score = headings.first_of(names, headings.SCORE) is not None
     models = frame.columns[label]
     distinct = len(set(models))
-    if distinct == len(models):
+    if named is None and distinct == len(models):
         return None
-    # Whatever it is called, a column whose few values recur for model after model.
-    texts = [
-        place
+    kinds = {
+        place: frame.kind(place)
         for place, name in enumerate(names)
-        if name and not headings.describes_models(name) and frame.kind(place) == "text"
-    ]
-    has_scores = headings.first_of(names, headings.SCORE) is not None
-    for place in [named, *texts] if named is not None and (named in texts or has_scores) else texts:
+        if name and not headings.describes_models(name)
+    }
+    if named is not None and kinds.get(named) == "text":
+        # One task for all, beside several columns of scores, only describes a wide table.
+        several = list(kinds.values()).count("numbers") > 1
+        return named if has_score or not several or len(set(frame.columns[named])) > 1 else None
+    if named is not None and has_score and distinct < len(models):
+        return named  # the benchmarks are numbered
+    # Whatever it is called, a column whose few values recur for model after model.
+    for place in (place for place, kind in kinds.items() if kind == "text"):
         pairs = len(set(zip(models, frame.columns[place], strict=True)))
-        if pairs >= (1.5 * distinct if place != named else distinct + 1) and (
-            place == named or pairs >= 2 * len(set(frame.columns[place]))
-        ):
+        if pairs >= max(1.5 * distinct, 2 * len(set(frame.columns[place]))):
             return place
     return None
 
@@ -60,19 +59,10 @@ def benchmark_column(frame: Frame, label: int) -> int | None:
 def read_long(
     frame: Frame, label: int, benchmark: int, source: str
 ) -> tuple[list[str], list[Written]]:
-    qualifiers = [
-        place
-        for place, name in enumerate(frame.names)
-        if place not in (label, benchmark)
-        and headings.first_of([name], headings.BENCHMARK + headings.SETTING + headings.SOURCE)
-        is not None
-        and (frame.kind(place) == "text" or headings.describes_models(name))
-    ]
-    tag = headings.first_of(frame.names, headings.TAG)
-    understood = (tag, headings.first_of(frame.names, tuple(_DIRECTIONS)))
-    scores = _scores(
-        frame, [label, benchmark, *qualifiers, *(i for i in understood if i is not None)]
-    )
+    qualifiers = [place for place in _qualifiers(frame) if place not in (label, benchmark)]
+    about = (headings.first_of(frame.names, words) for words in (headings.TAG, tuple(_DIRECTIONS)))
+    scores = _scores(frame, [label, benchmark, *qualifiers, *(i for i in about if i is not None)])
+    # Here a column `version` is likelier the task's than the model's.
     names = told_apart(frame, label, tuple(w for w in headings.EDITION if w != "version"))
     kept = model_rows(frame, names, scores)
     frame, names = frame.keep(kept), [names[row] for row in kept]
@@ -80,34 +70,47 @@ def read_long(
     groups = _groups(frame, benchmark)
     for qualifier in qualifiers:
         groups = _split(frame, groups, qualifier, rows)
-    if len(groups) > MAX_BENCHMARKS:
-        raise SteelyardError(
-            f"{frame.sheet.where} has more than the limit of {MAX_BENCHMARKS:,} benchmarks."
-        )
-    origin, lower = headings.first_of(frame.names, headings.SOURCE), directions(frame)
+    check_size(len(models), len(groups), frame.sheet.where)
 
     def place(group: Sequence[int], column: int, at: int) -> str:
         row = group[at]
         which = f"{quote(names[row])} on {quote(frame.columns[benchmark][row])}"
         return f"{frame.place(row)} ({which}), column {quote(frame.names[column])}"
 
-    written = []
-    for name, group in groups.items():
-        said = {lower[row] for row in group} - {None} if lower else set()
+    return models, [
+        Written(
+            own if len(scores) == 1 else replace(own, name=f"{own.name} ({frame.names[column]})"),
+            rows[group],
+            [frame.columns[column][row] for row in group],
+            partial(place, group, column),
+            None if errors is None else [frame.columns[errors][row] for row in group],
+        )
+        for own, group in zip(_benchmarks(frame, groups, source), groups.values(), strict=True)
+        for column, errors in scores.items()
+    ]
+
+
+def _qualifiers(frame: Frame) -> list[int]:
+    """The columns that may tell two scores of a model on a benchmark apart."""
+    words = headings.BENCHMARK + headings.SETTING + headings.SOURCE
+    return [
+        place
+        for place, name in enumerate(frame.names)
+        if headings.first_of([name], words) is not None
+        and (frame.kind(place) == "text" or headings.describes_models(name))
+    ]
+
+
+def _benchmarks(frame: Frame, groups: _Groups, source: str) -> Iterator[Column]:
+    origin, tag = (headings.first_of(frame.names, w) for w in (headings.SOURCE, headings.TAG))
+    lower = directions(frame)
+    for name, rows in groups.items():
+        said = {lower[row] for row in rows} - {None} if lower else set()
         if len(said) > 1:
             raise SteelyardError(f"{frame.sheet.where} gives both directions for {quote(name)}.")
-        about = _shared(frame, origin, group) or source, _shared(frame, tag, group), True in said
-        for column, errors in scores.items():
-            written.append(
-                Written(
-                    Column(name if len(scores) == 1 else f"{name} ({frame.names[column]})", *about),
-                    rows[group],
-                    [frame.columns[column][row] for row in group],
-                    partial(place, group, column),
-                    None if errors is None else [frame.columns[errors][row] for row in group],
-                )
-            )
-    return models, written
+        yield Column(
+            name, _shared(frame, origin, rows) or source, _shared(frame, tag, rows), True in said
+        )
 
 
 def directions(frame: Frame) -> list[bool | None] | None:
@@ -131,7 +134,7 @@ def directions(frame: Frame) -> list[bool | None] | None:
 
 def _scores(frame: Frame, taken: Collection[int]) -> dict[int, int | None]:
     named = headings.first_of(frame.names, headings.SCORE)
-    if named is None:
+    if named is None or frame.kind(named) != "numbers":
         return score_columns(frame, taken)
     scores = score_columns(frame, taken, [frame.names[named]])
     if others := [frame.names[i] for i in scores if i != named]:
@@ -151,7 +154,7 @@ def _groups(frame: Frame, benchmark: int) -> _Groups:
     groups: _Groups = defaultdict(list)
     first: dict[str, str] = {}
     for name, rows in spelled.items():
-        if (same := first.setdefault(plain(name), name)) != name:
+        if (same := first.setdefault(plain(name).rstrip("."), name)) != name:
             frame.say(f"{quote(name)} and {quote(same)} were taken for one benchmark")
         groups[same] += rows
     return groups
@@ -159,7 +162,10 @@ def _groups(frame: Frame, benchmark: int) -> _Groups:
 
 def _split(frame: Frame, groups: _Groups, qualifier: int, models: Places) -> _Groups:
     """Two metrics are two benchmarks; two sources or settings are if a model has both."""
-    details, split = frame.texts(qualifier), {}
+    if len(set(frame.columns[qualifier])) == 1:
+        return groups
+    details = frame.texts(qualifier)
+    split: _Groups = {}
     is_metric = headings.word(frame.names[qualifier]) in headings.METRIC
     divided = []
     for name, rows in groups.items():

@@ -1,6 +1,5 @@
 """Columns of score cells to numbers. A cell that could mean two numbers stops the reading."""
 
-import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -13,11 +12,13 @@ from steelyard.agreement.tables.entries import Places
 from steelyard.agreement.tables.table import Column, Floats, listing
 from steelyard.core.errors import SteelyardError, quote
 
-_BARE = re.compile(r"[0-9.eE+\- \n]*")
+_BARE = re.compile(r"[0-9.,eE+\- \n]*")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,287 is 1287 or 1.287
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _RATING = re.compile(r"(?<![a-z])(elo|rating|arena|codeforces)", re.IGNORECASE)
 _OTHER = {".": ",", ",": "."}
+_DIGITS = str.maketrans("23456789", "1" * 8)
+_Value = tuple[float, float, bool]  # score, standard error, and whether it has a % sign
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,20 @@ def _decimal_mark(number: str) -> str:
     return _OTHER[number[last]] if number.count(number[last]) > 1 else number[last]
 
 
-def _marks(cells: Iterable[Cell | None]) -> set[str]:
-    return {_decimal_mark(part) for cell in cells if cell for part in cell[:2]} - {""}  # type: ignore[arg-type]
+def _forms(cells: Sequence[str]) -> list[Cell]:
+    """The ways in which a column writes its numbers: few, however long it is."""
+    forms = set("\n".join(cells).translate(_DIGITS).split("\n"))
+    return [part for part in map(split_cell, forms) if part]
+
+
+def _marks(forms: Iterable[Cell]) -> set[str]:
+    return {_decimal_mark(number) for form in forms for number in (form.score, form.error)} - {""}
 
 
 def _marks_in_use(columns: Sequence[Written]) -> set[str]:
     if not any("," in "".join(column.cells) for column in columns):
         return {"."}
-    return _marks(split_cell(cell) for column in columns for cell in set(column.cells))
+    return _marks(form for column in columns for form in _forms(column.cells))
 
 
 class _Reader:
@@ -81,38 +88,29 @@ class _Reader:
         return scores, errors
 
     def _column(self, written: Written, cells: Sequence[str]) -> tuple[Floats, Floats]:
-        points_only = self.decimal == "." or (not self.decimal and self.in_table == {"."})
-        if points_only and _BARE.fullmatch("\n".join(cells)):
-            with suppress(ValueError):
-                bare = np.array([float(cell or "nan") for cell in cells])
-                return bare, np.full(len(cells), np.nan)
+        forms = _forms(cells)
+        mark = self.decimal or self._mark(written.column.name, forms)
+        self._remark_on(written.column.name, forms, mark)
+        if mark and (bare := _bare_numbers(cells, mark)) is not None:
+            return bare, np.full(len(cells), np.nan)
+        values: dict[str, _Value] = {}
+        cell = ""
+        try:
+            for cell in dict.fromkeys(cells):
+                values[cell] = self._cell(cell, mark)
+            if cell := _fraction_among_percentages(values):
+                raise ValueError("has no % sign, as others in its column do, and may be a fraction")
+        except ValueError as problem:
+            what = quote(cell) if cells is written.cells else f"the standard error {quote(cell)}"
+            raise SteelyardError(f"{written.place(cells.index(cell))}: {what} {problem}.") from None
+        numbers = np.array([values[cell][:2] for cell in cells]).reshape(len(cells), 2)
+        return numbers[:, 0], numbers[:, 1]
 
-        def fail(cell: str, problem: str) -> SteelyardError:
-            what = "" if cells is written.cells else "the standard error "
-            return SteelyardError(
-                f"{written.place(cells.index(cell))}: {what}{quote(cell)} {problem}."
-            )
-
-        parts: dict[str, Cell] = {}
-        for cell in dict.fromkeys(cells):
-            if (part := split_cell(cell)) is None:
-                raise fail(cell, "is not a number. Leave the cell empty if there is no score")
-            parts[cell] = part
-        mark = self.decimal or self._mark(written.column.name, list(parts.values()))
-        values = {}
-        for cell, part in parts.items():
-            try:
-                values[cell] = self._value(part.score, mark), self._value(part.error, mark)
-            except ValueError as problem:
-                raise fail(cell, str(problem)) from None
-        if fraction := _fraction_among_percentages(parts, values):
-            raise fail(
-                fraction,
-                "has no % sign, as others in its column do, and may be a fraction",
-            )
-        self._remark_on(written.column.name, list(parts.values()), mark)
-        pairs = np.array([values[cell] for cell in cells]).reshape(len(cells), 2)
-        return pairs[:, 0], pairs[:, 1]
+    def _cell(self, cell: str, mark: str) -> _Value:
+        part = split_cell(cell)
+        if part is None:
+            raise ValueError("is not a number. Leave the cell empty if there is no score")
+        return self._value(part.score, mark), self._value(part.error, mark), part.percent
 
     def _mark(self, name: str, parts: list[Cell]) -> str:
         """The decimal mark for numbers such as 1,287. Empty where nothing settles it."""
@@ -121,12 +119,16 @@ class _Reader:
         scores = [part.score for part in parts if part.score]
         written = {mark for score in scores for mark in ".," if mark in score}
         if len(written) != 1:
-            return ""
+            return "" if written else "."
         mark = written.pop()
         if any(part.percent for part in parts):
             return mark
-        if len(self.in_table) == 1:
-            return next(iter(self.in_table))
+        if self.in_table == {mark}:
+            return mark
+        if any(re.fullmatch(r"\d\d?", score) for score in scores):
+            return ""  # beside a 9, a thousand would be odd
+        if self.in_table == {_OTHER[mark]}:
+            return _OTHER[mark]
         in_thousands = _RATING.search(name) or any(re.fullmatch(r"\d{3}", s) for s in scores)
         return "." if mark == "," and in_thousands else ""
 
@@ -163,14 +165,17 @@ class _Reader:
             self.remarks.setdefault(remark, []).append(name)
 
 
-def _fraction_among_percentages(
-    parts: dict[str, Cell], values: dict[str, tuple[float, float]]
-) -> str | None:
-    if (
-        max((values[cell][0] for cell, part in parts.items() if part.percent), default=-math.inf)
-        <= 1
-    ):
-        return None
-    return next(
-        (c for c, part in parts.items() if not part.percent and 0 < values[c][0] <= 1), None
-    )
+def _bare_numbers(cells: Sequence[str], mark: str) -> Floats | None:
+    """The quick way, for a column of nothing but numbers and blanks."""
+    text = "\n".join(cells)
+    if _OTHER[mark] not in text and _BARE.fullmatch(text):
+        with suppress(ValueError):
+            return np.array([float(cell.replace(",", ".") or "nan") for cell in cells])
+    return None
+
+
+def _fraction_among_percentages(values: dict[str, _Value]) -> str:
+    if not any(percent and score > 1 for score, _, percent in values.values()):
+        return ""
+    fractions = (c for c, (score, _, percent) in values.items() if not percent and 0 < score <= 1)
+    return next(fractions, "")

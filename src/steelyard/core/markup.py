@@ -2,6 +2,7 @@
 
 import html
 import re
+import unicodedata
 
 MAX_LENGTH = 2_000
 """A longer cell is no name or score, and is left as it is."""
@@ -69,7 +70,7 @@ def visible(cell: str) -> str:
     if len(cell) > MAX_LENGTH:
         return cell.strip()
     text = cell if cell.isprintable() else _INVISIBLE.sub("", cell)
-    text = " ".join(text.split())
+    text = unicodedata.normalize("NFC", " ".join(text.split()))
     if not _MARKED.search(text):
         return text
     for pattern, replacement in _WEB_RULES + (_LATEX_RULES if _IS_LATEX.search(text) else []):
