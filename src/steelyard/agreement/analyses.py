@@ -1,5 +1,6 @@
 """What a report shows beyond the ranking: all against all, and the paper's three analyses."""
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from steelyard.agreement.inputs import Inputs
 from steelyard.agreement.pairwise import tabulate
 from steelyard.agreement.records import nulls
 from steelyard.agreement.stats import analyses
-from steelyard.agreement.stats.ranks import Floats
+from steelyard.agreement.stats.ranks import Floats, Ints
 
 MAPPED = 80
 """More benchmarks than this cannot be read on a heat map."""
@@ -22,10 +23,8 @@ POOLED_MODELS = 200
 def analyse(
     inputs: Inputs, ranked: list[int], references: Floats, members: Collection[int]
 ) -> dict[str, Any]:
-    """Of too many benchmarks, the user's are taken first, then members, then the largest."""
     present = ~np.isnan(inputs.scores)
-    sizes = (present & ~np.isnan(references)).sum(1)
-    first = sorted(ranked, key=lambda i: (not inputs.yours[i], i not in members, -sizes[i], i))
+    first = _by_priority(inputs, ranked, (present & ~np.isnan(references)).sum(1), members)
     mapped = [place for place in ranked if place in first[:MAPPED]]
     names, seed = inputs.table.benchmarks, inputs.settings.seed
 
@@ -46,3 +45,14 @@ def analyse(
         "granularity": granularity and nulls(granularity._asdict()),
         "ablation": ablation and ablation._asdict(),
     }
+
+
+def _by_priority(inputs: Inputs, places: list[int], shared: Ints, members: Collection[int]) -> list[int]:
+    """The user's, the members, and then each source's largest, so that no sub-scores crowd in."""
+    seen: Counter[str] = Counter()
+    turn = {}
+    for place in sorted(places, key=lambda place: (-shared[place], place)):
+        source = inputs.table.columns[place].source
+        turn[place] = seen[source]
+        seen[source] += 1
+    return sorted(turn, key=lambda i: (not inputs.yours[i], i not in members, turn[i]))

@@ -24,6 +24,7 @@ Row = dict[str, Any]
 
 _RANKS_KEPT = 30_000
 """A Result keeps each model's two ranks for as many benchmarks as fit, the user's first."""
+_ADVISED = 20
 _FEW_PEERS = 5
 
 
@@ -85,7 +86,8 @@ def _test(inputs: Inputs, references: Floats, progress: bool) -> tuple[dict[int,
     rows, missed = {}, []
     for place, row in enumerate(agreement_rows(found)):
         if row["value"] is None:
-            missed.append(untested.explain(inputs, place, references[place]))
+            advise = sum(bool(earlier["add"]) for earlier in missed) < _ADVISED
+            missed.append(untested.explain(inputs, place, references[place], advise=advise))
         else:
             rows[place] = inputs.describe(place) | row
     return rows, missed
@@ -96,7 +98,7 @@ def _require_a_result(inputs: Inputs, rows: list[Row], missed: list[Row]) -> Non
         return
     # A constant column is the cause of its neighbours' having nothing to be tested against.
     wanted = [row for row in missed if row["yours"] or not inputs.own]
-    wanted.sort(key=lambda row: ("constant" not in row["reason"], -row["shared"]))
+    wanted.sort(key=lambda row: ("constant" not in row["reason"], not row["add"], -row["shared"]))
     more = f" {len(wanted) - 2:,} more cannot be tested either." if len(wanted) > 2 else ""
     reasons = " ".join(map(untested.message, wanted[:2]))
     hint = untested.spelling_hint(inputs.joined.unmatched)

@@ -11,7 +11,7 @@ from steelyard.agreement.tables.table import listing
 from steelyard.core.errors import quote
 
 
-def explain(inputs: Inputs, place: int, reference: Floats) -> dict[str, Any]:
+def explain(inputs: Inputs, place: int, reference: Floats, *, advise: bool) -> dict[str, Any]:
     own, needed = inputs.scores[place], inputs.settings.measure.needed
     scored, held = ~np.isnan(own), ~np.isnan(reference)
     both = scored & held
@@ -22,7 +22,7 @@ def explain(inputs: Inputs, place: int, reference: Floats) -> dict[str, Any]:
         reason = "has no other benchmark to be tested against"
     elif n < needed:
         reason = f"shares {n} model{'s' * (n != 1)} with the aggregate, and {needed} are needed"
-        if inputs.yours[place]:
+        if advise and inputs.yours[place]:
             add = _to_add(inputs, place, reference, max(needed, ENOUGH) - n)
     elif np.ptp(own[both]) == 0:
         reason = f"is constant on the {n} models that it shares with the aggregate"

@@ -15,6 +15,7 @@ from steelyard.agreement.tables.table import listing
 from steelyard.bat import figures, frames
 from steelyard.core.errors import SteelyardError, choose, quote, warn
 from steelyard.core.files import StrPath, as_path
+from steelyard.core.progress import note
 
 _PACKAGED_CATALOG = "assets/benchmarks"
 
@@ -91,7 +92,7 @@ class Benchmark:
         if by_wins:
             values = members.aggregate("mean-win-rate")
             if idle := np.compress(~members.counted, scenarios).tolist():
-                warn(f"Members with under two of the aggregate's models: {listing(idle)}.")
+                note(f"Members with under two of the aggregate's models: {listing(idle)}.")
         else:
             values = np.where(members.models, np.nanmean(scores, axis=0), np.nan)
         added = pd.DataFrame({"model": models, "scenario": new_col_name, "score": values}).dropna()

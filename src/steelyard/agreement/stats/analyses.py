@@ -1,5 +1,6 @@
 """The paper's analyses of what a correlation depends on. Scores are [benchmarks, models]."""
 
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ def top_models(own: Floats, reference: Floats, seed: int) -> TopModels:
     sizes = [k for k in TOP if k < len(x)]
     rho = np.sin(np.pi / 2 * coefficient(x, y, "kendall"))
     generator = np.random.default_rng(seed)
-    best = -np.sort(generator.normal(size=(_SIMULATIONS, len(x))))[:, : TOP[-1]]
+    best = _best_normals(generator, len(x), min(len(x), TOP[-1]))
     noisy = rho * best + np.sqrt(1 - rho**2) * generator.normal(size=best.shape)
     simulated = [coefficient(noisy[:, :k], best[:, :k], "kendall") for k in sizes]
     return TopModels(
@@ -65,6 +66,13 @@ def top_models(own: Floats, reference: Floats, seed: int) -> TopModels:
         [float(np.quantile(taus, 0.025)) for taus in simulated],
         [float(np.quantile(taus, 0.975)) for taus in simulated],
     )
+
+
+def _best_normals(generator: np.random.Generator, n: int, k: int) -> Floats:
+    """[simulations, k]: the highest of n normal scores, from the gaps between sorted uniforms."""
+    gaps = generator.exponential(size=(_SIMULATIONS, k)).cumsum(1)
+    total = gaps[:, -1:] + generator.gamma(n + 1 - k, size=(_SIMULATIONS, 1))
+    return -np.vectorize(NormalDist().inv_cdf)(gaps / total)
 
 
 def granularity(scores: Floats) -> Granularity | None:

@@ -145,7 +145,7 @@ def scatter(rows: Sequence[Row]) -> Chart:
 def heat_maps(matrix: Row, order: Sequence[int], correlation: str) -> list[Chart]:
     names = [marked(matrix["benchmarks"][i]) for i in order]
     value, shared = ([[matrix[k][i][j] for j in order] for i in order] for k in ("value", "shared"))
-    caption = f"{correlation}. A blank pair could not be tested."
+    caption = f"{correlation}. A grey pair could not be tested."
     return [agreement_map(names, names, value, caption), overlap_map(names, shared)]
 
 
@@ -187,6 +187,7 @@ def _heat_map(
     size = 12 if most <= 40 else 8
     layout = {
         "height": min(760, 40 + 36 * len(rows)) + room(columns, size),
+        "plot_bgcolor": "#cfd3da",
         "margin": {"l": room(rows, size), "r": 20, "t": 20, "b": room(columns, size)},
         "xaxis": named_axis(columns, size) | {"showgrid": False, "tickangle": -90},
         "yaxis": named_axis(rows, size) | {"showgrid": False, "autorange": "reversed"},

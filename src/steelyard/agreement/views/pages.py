@@ -15,6 +15,7 @@ from steelyard.core.view import Chart, Grid, View, provenance_grid
 
 Block = TypeVar("Block", bound=Chart | Grid)
 
+_DATA = {"official": None, "example": "the simulated example"}
 _SINGLED_OUT = 3
 _SQUARE_UP_TO = 8
 
@@ -54,7 +55,7 @@ def _filled(blocks: Iterable[Block]) -> list[Block]:
 
 def _subtitle(result: Result) -> str:
     source = result.provenance
-    settings, parts = source.settings, [] if source.data == "official" else [source.data]
+    settings, parts = source.settings, [_DATA.get(source.data or "", source.data)]
     parts.append(
         "no catalog" if settings["catalog"] == "none" else f"catalog {settings['catalog']}"
     )
@@ -80,10 +81,10 @@ def _rank(result: Result) -> tuple[str, list[Grid], list[Chart | Grid]]:
     summary = [
         grids.standings("All benchmarks", rows, correlation, caption),
         grids.standings("Your benchmarks", own, correlation),
-        grids.disagreements((own or rows * (len(rows) <= _SQUARE_UP_TO))[-_SINGLED_OUT:]),
+        grids.disagreements(own[-_SINGLED_OUT:] or rows[-1:]),
         grids.suite(details),
     ]
-    choices = sorted(rows, key=lambda row: (not row["yours"], -row["shared"]))
+    choices = sorted(rows, key=lambda row: (not row["yours"], row["value"]))
     figures: list[Chart | Grid] = [
         charts.histogram(rows, choices, peers, correlation),
         charts.scatter([row for row in choices if "ranks" in row]),
@@ -93,7 +94,11 @@ def _rank(result: Result) -> tuple[str, list[Grid], list[Chart | Grid]]:
         matrix = analyses["matrix"]
         figures += charts.heat_maps(_marked(matrix), range(len(matrix["benchmarks"])), correlation)
         figures += analysis_charts(analyses)
-    return "Benchmark agreement", summary, [*figures, grids.subsets(rows), grids.sources(rows)]
+    title = "Benchmark agreement"
+    if len(own) == 1 and peers:
+        doubt = "" if own[0]["firm"] else ", but not beyond doubt"
+        title = f"{own[0]['name']} {own[0]['verdict']} with the other benchmarks{doubt}"
+    return title, summary, [*figures, grids.subsets(rows), grids.sources(rows)]
 
 
 def _matrix(result: Result) -> tuple[str, list[Grid], list[Chart | Grid]]:
