@@ -7,7 +7,6 @@ import torch
 
 from steelyard import SteelyardError
 from steelyard.circuits import Circuit, verify_submission
-from steelyard.circuits.submissions import sources
 from steelyard.circuits.submissions.sources import is_submission
 from steelyard.core import SteelyardWarning
 from tests.support.server import publish, python_with_hub
@@ -150,7 +149,7 @@ def test_what_is_not_a_submission(cli, folder, monkeypatch):
     before = file.read_bytes()
     assert cli("circuits", "verify", folder, "--out", file)[0] == 2
     assert file.read_bytes() == before
-    monkeypatch.setattr(sources, "MAX_ENTRIES", 3)
+    monkeypatch.setattr("steelyard.core.sources.MAX_ENTRIES", 3)
     with pytest.raises(SteelyardError, match="limit of 3 files"):
         verify_submission(folder)
 

@@ -14,7 +14,16 @@ from .methods.method import Learner as Learner
 from .methods.method import Method as Method
 from .methods.method import Start as Start
 from .pairs import load_pairs as load_pairs
+from .sandbox.policy import CodePolicy as CodePolicy
 from .sites import Site as Site
+from .submissions.evaluation import check_finished as check_finished
+from .submissions.evaluation import evaluate_submission as evaluate_submission
+from .submissions.evaluation import write_cell_results as write_cell_results
+from .submissions.export import export_submission as export_submission
+from .submissions.native import load_cell as load_cell
+from .submissions.native import save_cell as save_cell
+from .submissions.verification import check_valid as check_valid
+from .submissions.verification import verify_submission as verify_submission
 from .tasks.positions import ending_at as ending_at
 from .tasks.positions import last_token as last_token
 from .tasks.registry import load_task as load_task

@@ -112,6 +112,7 @@ def train(
                 model=study.model,
                 interventions=interventions,
                 coefficients=study.linear_model,
+                protocol=experiment.protocol,
             )
             if progress:
                 note(f"Saved the featurizers to {cell}")

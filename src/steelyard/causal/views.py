@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from steelyard.causal.submissions.views import submission_view
 from steelyard.causal.tables import cell_blocks
 from steelyard.core.result import Result
 from steelyard.core.view import Grid, View, data_label, provenance_grid
@@ -11,6 +12,8 @@ from steelyard.core.view import Grid, View, data_label, provenance_grid
 
 def view(result: Result) -> View:
     details, source = result.details, result.provenance
+    if "submission" in details:
+        return submission_view(result)
     if "aggregated" in details:
         subtitle = "private sets" if source.settings["private"] else "public sets"
         grid = _aggregate_grid(details["aggregated"])

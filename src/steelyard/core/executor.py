@@ -4,12 +4,14 @@ import gc
 import hashlib
 import json
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Protocol, TypeVar
 
+from steelyard.core.checkpoint import FOLDER_VARIABLE, checkpoint_folder
 from steelyard.core.errors import SteelyardError, first_line
 from steelyard.core.files import check_writable, write_atomically
 from steelyard.core.progress import note
@@ -129,6 +131,18 @@ class Store:
     def holds(self, path: Path) -> bool:
         """Whether some unit made a file of this content."""
         return (self.folder / f"{file_hash(path)}{path.suffix}").exists()
+
+
+@contextmanager
+def cell_store() -> Iterator[Store]:
+    """Beside the checkpoints. Like them, it is not worth refusing a run for."""
+    with ExitStack() as stack:
+        try:
+            store = Store(checkpoint_folder() / "cells")
+        except SteelyardError as error:
+            note(f"{error} Set {FOLDER_VARIABLE} to be able to resume this run.")
+            store = Store(Path(stack.enter_context(TemporaryDirectory())))
+        yield store
 
 
 def run_units(

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, PositiveInt, StrictInt, ValidationError
 from steelyard.causal.linear_model import LinearModel
 from steelyard.core.errors import SteelyardError
 from steelyard.core.files import decode, read_bytes
+from steelyard.core.result import ProtocolName
 
 FILE_NAME = "cell.json"
 FORMAT = 1
@@ -57,6 +58,8 @@ class Manifest(BaseModel, frozen=True):
     variable: Text
     method: Text
     model: ModelRecord
+    protocol: ProtocolName | None = None
+    """That of the latest training run."""
     coefficients: LinearModel | None = None
     sites: dict[Text, SiteRecord]
 

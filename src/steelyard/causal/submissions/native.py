@@ -40,6 +40,7 @@ from steelyard.core.files import (
     read_bytes,
     write_atomically,
 )
+from steelyard.core.result import choose_protocol
 from steelyard.models.model import Model
 
 MAX_MB = 4096
@@ -56,7 +57,7 @@ def check_destination(folder: StrPath) -> None:
     path = as_path(folder).absolute()
     nearest = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
     if not is_folder(nearest):
-        raise SteelyardError(f"Cannot save featurizers in {folder}: {nearest} is not a folder.")
+        raise SteelyardError(f"Cannot write in {folder}: {nearest} is not a folder.")
     check_writable(nearest / FILE_NAME)
 
 
@@ -69,6 +70,7 @@ def save_cell(
     model: Model,
     interventions: Sequence[Intervention],
     coefficients: LinearModel | None = None,
+    protocol: str | None = None,
 ) -> Path:
     """Add trained sites to the submission in `folder`, and give the subfolder that holds them.
 
@@ -82,6 +84,7 @@ def save_cell(
         variable=variable,
         method=method,
         model=_record(model),
+        protocol=None if protocol is None else choose_protocol(protocol),
         coefficients=coefficients,
         sites={name: record for name, (record, _) in stored.items()},
     )

@@ -3,11 +3,9 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
-
-import huggingface_hub
 
 from steelyard import tasks
 from steelyard.circuits.cells import Cell
@@ -15,57 +13,32 @@ from steelyard.circuits.graph import Graph
 from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.downloads import fetch
 from steelyard.core.errors import SteelyardError
-from steelyard.core.executor import file_hash, resident
 from steelyard.core.files import StrPath, as_path, is_folder
 from steelyard.models import interpbench
 from steelyard.models.loading import ModelSpec
-from steelyard.models.model import Model
+from steelyard.models.pinning import Pinned, pin
 from steelyard.tasks.pairs import Pairs
-
-_MODEL_FILES = ("*.json", "*.safetensors", "*.bin", "*.model", "*.txt", "*.pkl", "*.pth", "*/*.pth")
 
 
 @dataclass(frozen=True)
-class PinnedModel:
-    spec: ModelSpec
+class PinnedModel(Pinned):
     graph: Graph
-    version: str
-    """A commit on the hub, or a stamp of the files on this machine."""
 
     @classmethod
     def of(cls, name: str, revision: str | None, device: str | None, dtype: str | None) -> Self:
         spec = ModelSpec(name, revision, device or "auto", dtype or "float32")
         graph = Graph.from_config(spec.check())
-        if folder := _folder(spec):
-            return cls(spec, graph, _stamp(folder))
-        if files := interpbench.find_files(spec.name, None, revision):
-            return cls(spec, graph, f"{file_hash(files.config)} {file_hash(files.weights())}")
-        # `check` has just put the config in the cache, where a snapshot is named for its commit.
-        config = huggingface_hub.try_to_load_from_cache(spec.name, "config.json", revision=revision)
-        commit = Path(str(config)).parent.name
-        return cls(replace(spec, revision=commit), graph, commit)
-
-    @property
-    def key(self) -> tuple[str, ...]:
-        return self.spec.name, self.version, str(self.spec.device), str(self.spec.dtype)
-
-    def load(self) -> Model:
-        return resident(self.key, self._load)
+        pinned = pin(spec)
+        return cls(pinned.spec, pinned.version, graph)
 
     def truth(self) -> Path:
         """InterpBench's true circuit, which lies beside its weights."""
-        folder = _folder(self.spec)
+        folder = self.spec.folder
         if folder is None:
             return fetch(interpbench.TRUTH, "name a folder with --model interpbench=FOLDER")
         if not (path := folder / interpbench.TRUTH.filename).is_file():
             raise SteelyardError(f"{self.spec.name} has no {path.name} with the true edges.")
         return path
-
-    def _load(self) -> Model:
-        model, folder = self.spec.load(), _folder(self.spec)
-        if folder and _stamp(folder) != self.version:
-            raise SteelyardError(f"The files of {self.spec.name} changed during the run.")
-        return model
 
 
 @dataclass(frozen=True)
@@ -110,14 +83,3 @@ def ablation_files(
             f"named for each. It lacks {', '.join(missing)}."
         )
     return {cell: found[cell.folder] for cell in cells}
-
-
-def _folder(spec: ModelSpec) -> Path | None:
-    return path if is_folder(path := as_path(spec.name)) else None
-
-
-def _stamp(folder: Path) -> str:
-    """Reading every weight would take minutes. No write leaves a file's change time as it was."""
-    files = sorted(file for kind in _MODEL_FILES for file in folder.glob(kind) if file.is_file())
-    marks = [(str(f.relative_to(folder)), f.stat().st_size, f.stat().st_ctime_ns) for f in files]
-    return hashlib.sha256(ascii(marks).encode()).hexdigest()

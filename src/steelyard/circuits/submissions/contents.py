@@ -12,9 +12,9 @@ from steelyard.circuits.graph import Graph
 from steelyard.circuits.levels import LEVELS, Level
 from steelyard.circuits.scoring import SIZES
 from steelyard.circuits.submissions.layout import N_MEMBERS, Entry
-from steelyard.circuits.submissions.problems import Problem
-from steelyard.circuits.submissions.sources import Source
 from steelyard.core.errors import SteelyardError
+from steelyard.core.problems import Problem
+from steelyard.core.sources import Source
 
 
 @dataclass

@@ -1,9 +1,6 @@
 """Scoring a submission, cell by cell."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from collections.abc import Mapping
 from typing import Any
 
 from steelyard.circuits.cells import (
@@ -20,15 +17,14 @@ from steelyard.circuits.grid.units import Settings, Site, scoring_unit
 from steelyard.circuits.levels import choose_level
 from steelyard.circuits.submissions import layout as folders
 from steelyard.circuits.submissions.layout import Layout
-from steelyard.circuits.submissions.problems import refuse
-from steelyard.circuits.submissions.sources import Source, open_source
+from steelyard.circuits.submissions.sources import open_source
 from steelyard.circuits.submissions.verification import describe, examine, graphs_of, named_cell
-from steelyard.core.checkpoint import FOLDER_VARIABLE, checkpoint_folder
 from steelyard.core.errors import SteelyardError, warn
-from steelyard.core.executor import Executor, Store, run_units, using
+from steelyard.core.executor import Executor, cell_store, run_units, using
 from steelyard.core.files import StrPath
-from steelyard.core.progress import note
+from steelyard.core.problems import refuse
 from steelyard.core.result import Result
+from steelyard.core.sources import Source
 from steelyard.tasks.loading import choose_task
 
 
@@ -106,7 +102,7 @@ def evaluate_submission(
         site = Site(cell, pinned[cell.model], pairs[cell.task], vectors[cell])
         work.append(scoring_unit(str(cell), objectives, site, item.paths, settings, curves=alone))
     sheet = results.Sheet()
-    with using(executor) as running, _store() as store:
+    with using(executor) as running, cell_store() as store:
         for outcome in run_units(work, store, running, progress=progress):
             entry = items[outcome.index].entry
             sheet.enter(None, entry.cell, entry.objectives, outcome)
@@ -128,18 +124,6 @@ def evaluate_submission(
     result = sheet.only(notes, command) if alone else sheet.result([None], cells, notes, command)
     result.details["submission"] = describe(opened, found)
     return result
-
-
-@contextmanager
-def _store() -> Iterator[Store]:
-    """Beside the checkpoints. Like them, it is not worth refusing a run for."""
-    with ExitStack() as stack:
-        try:
-            store = Store(checkpoint_folder() / "cells")
-        except SteelyardError as error:
-            note(f"{error} Set {FOLDER_VARIABLE} to be able to resume this run.")
-            store = Store(Path(stack.enter_context(TemporaryDirectory())))
-        yield store
 
 
 def _own_cell(source: Source, models: Mapping[str, str], tasks: list[str]) -> Layout:

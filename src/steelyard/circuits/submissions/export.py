@@ -1,7 +1,6 @@
 """Writing circuits as a folder that MIB's leaderboard accepts."""
 
 import os
-import tempfile
 from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,18 +20,20 @@ from steelyard.circuits.selection import ORDERINGS, Members, cut, n_scored, prun
 from steelyard.circuits.submissions import layout as folders
 from steelyard.circuits.submissions.contents import Contents
 from steelyard.circuits.submissions.layout import N_MEMBERS, Layout
-from steelyard.circuits.submissions.problems import Problem, refuse
-from steelyard.circuits.submissions.sources import Source, is_submission, open_source
+from steelyard.circuits.submissions.sources import is_submission, open_source
 from steelyard.circuits.submissions.verification import (
     examine,
     graphs_of,
     named_cell,
     verify_submission,
 )
+from steelyard.core.drafts import check_vacant, drafting
 from steelyard.core.errors import SteelyardError, choose, warn
 from steelyard.core.executor import make_folder
-from steelyard.core.files import StrPath, as_path, check_writable
+from steelyard.core.files import StrPath, as_path
+from steelyard.core.problems import Problem, refuse
 from steelyard.core.result import Result
+from steelyard.core.sources import Source
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ def export_submission(
         choose("format", format, ("pt", "json")),
         None if level is None else choose_level(level),
     )
-    target, models = _vacant(out), cells.read_models(model)
+    check_vacant(out)
+    models = cells.read_models(model)
     names = cells.as_names(sources)
     items = _read(names, models, options, progress)
     if not partial and (short := list(folders.coverage([item.entry.cell for item in items]))):
@@ -85,10 +87,7 @@ def export_submission(
     if options.format == "json" and any(item.level == "neuron" for item in items):
         raise SteelyardError("MIB's back end misreads the neurons in JSON files. Use --format pt.")
 
-    make_folder(target.parent)
-    check_writable(target.with_name(f".{target.name}.part"))
-    with tempfile.TemporaryDirectory(prefix=".steelyard-", dir=target.parent) as scratch:
-        draft = Path(scratch) / "submission"
+    with drafting(out) as draft:
         for item in items:
             for path, circuit in _files(item, options):
                 make_folder((draft / path).parent)
@@ -96,22 +95,11 @@ def export_submission(
         result = verify_submission(draft, level=level, model=model, progress=progress)
         problems = [Problem(**record) for record in result.details["problems"]]
         refuse("The submission", [p for p in problems if not (partial and p.file == ".")])
-        try:
-            draft.rename(target)  # which fails rather than replace a folder that holds anything
-        except OSError as error:
-            raise SteelyardError(f"Cannot write {out}: {error.strerror}.") from error
     result.details["submission"]["source"] = os.fspath(out)
     result.details["warnings"] += [warn(f"Not yet valid. {problem}") for problem in problems]
     flags = {"out": out, **vars(options), "model": cells.spell_models(models), "partial": partial}
     result.provenance.command = command(["export", *names], flags)
     return result
-
-
-def _vacant(out: StrPath) -> Path:
-    target = as_path(out).resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise SteelyardError(f"{out} is already there. Move it away, or name a new folder.")
-    return target
 
 
 def _read(

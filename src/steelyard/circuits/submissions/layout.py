@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from steelyard.circuits.cells import INTERPBENCH, OBJECTIVES, TRACK, Cell, read_cell
-from steelyard.circuits.submissions.problems import Problem, count
-from steelyard.circuits.submissions.sources import Source, is_circuit_file
+from steelyard.circuits.submissions.sources import is_circuit_file
 from steelyard.core.errors import SteelyardError
+from steelyard.core.problems import Problem, count
+from steelyard.core.sources import Source
 
 N_MEMBERS = 9
 TOP = PurePosixPath()

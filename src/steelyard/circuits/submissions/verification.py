@@ -20,12 +20,13 @@ from steelyard.circuits.levels import Level, choose_level
 from steelyard.circuits.submissions import layout as folders
 from steelyard.circuits.submissions.contents import Contents, read_contents
 from steelyard.circuits.submissions.layout import Entry, Layout
-from steelyard.circuits.submissions.problems import Problem, refuse
-from steelyard.circuits.submissions.sources import Source, open_source
+from steelyard.circuits.submissions.sources import open_source
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.files import StrPath
+from steelyard.core.problems import Problem, refuse
 from steelyard.core.progress import track
 from steelyard.core.result import Provenance, Result
+from steelyard.core.sources import Source
 
 MAX_TOTAL_GB = 32
 

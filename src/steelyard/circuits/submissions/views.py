@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from steelyard.circuits.cells import INTERPBENCH, OBJECTIVES, Cell
 from steelyard.circuits.grid import views as grid
-from steelyard.circuits.submissions.problems import count
+from steelyard.core.problems import count
 from steelyard.core.result import Result
 from steelyard.core.view import Grid, View, provenance_grid
 

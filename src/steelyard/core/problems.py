@@ -13,7 +13,7 @@ class Problem:
     expected: str
     found: str
     rule: bool = False
-    """It breaks a rule of the leaderboard, and the circuits can be evaluated all the same."""
+    """It breaks a rule of the leaderboard, and the submission can be evaluated all the same."""
 
     def __str__(self) -> str:
         where = "The folder" if self.file == "." else self.file

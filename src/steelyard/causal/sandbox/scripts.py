@@ -1,0 +1,160 @@
+"""A submission's scripts as featurizers and positions that the rest of the track can call."""
+
+import secrets
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+from typing import Any, TypeGuard
+
+from torch import Tensor
+
+from steelyard.causal.causal_model import Setting
+from steelyard.causal.official import TASK_NAMES
+from steelyard.causal.sandbox import bubblewrap
+from steelyard.causal.sandbox.policy import CodePolicy
+from steelyard.causal.sandbox.process import STARTUP_SECONDS, Answer, Child, Stopped
+from steelyard.causal.sandbox.wire import Message
+from steelyard.causal.tasks.positions import Encode, Position
+from steelyard.causal.tasks.task import CausalTask
+from steelyard.core.errors import SteelyardError, first_line, quote
+
+
+class ScriptError(SteelyardError):
+    def __init__(self, script: str, what: str) -> None:
+        super().__init__(f"{script} {what}.")
+        self.script, self.what = script, what
+
+
+def check_runnable(script: str, policy: CodePolicy) -> None:
+    if not policy.trusted and (reason := bubblewrap.why_unavailable()):
+        raise SteelyardError(
+            f"{script} is code, and there is no sandbox to run it in: {reason}. If you trust "
+            "its author with all that you can read and write, pass --trust-code."
+        )
+
+
+@contextmanager
+def running(files: Mapping[PurePosixPath, Path], policy: CodePolicy) -> Iterator["Scripts"]:
+    """The child works on copies of `files`, so even trusted code leaves no trace beside them."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="steelyard-"))).resolve()
+        (folder / "sites").mkdir()
+        for name, file in files.items():
+            (folder / "scripts" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, folder / "scripts" / name)
+        child = Child(folder, policy)
+        stack.callback(child.close)
+        try:
+            child.start()
+        except Stopped as stop:
+            said = _plain(child.printed.decode(errors="replace"))
+            raise SteelyardError(f"The Python that runs scripts {stop}: {said}") from None
+        yield Scripts(child, folder)
+
+
+class Scripts:
+    def __init__(self, child: Child, folder: Path) -> None:
+        self._child, self._folder = child, folder
+        self._has_tokenizers = False
+        self.is_alive = True
+
+    def run(self, script: str) -> None:
+        self.step(script, "run_script", {"script": script})
+
+    def build(self, script: str, files: Mapping[str, Path], width: int) -> str:
+        """Make the featurizer of these archives, by role, and give its key."""
+        key = secrets.token_hex(8)
+        copies = [
+            shutil.copyfile(file, self._folder / "sites" / f"{key}_{role}")
+            for role, file in files.items()
+        ]
+        try:
+            self.step(script, "build", {"script": script, "key": key, "width": width})
+        finally:
+            for copy in copies:
+                copy.unlink(missing_ok=True)
+        return key
+
+    def positions(
+        self, script: str, task: CausalTask, tokenizer: Callable[[], Any]
+    ) -> dict[str, Position]:
+        """By id. They hold until the next call."""
+        model = task.causal_model
+
+        def answer(asked: dict[str, Any]) -> Any:
+            if asked["ask"] == "tokenizer":
+                return saved()
+            try:
+                return model.run(asked["setting"])
+            except Exception as error:
+                self.is_alive = False  # it is still waiting for the answer
+                what = "gave run_forward an input that it cannot run"
+                raise self.error(script, what, first_line(error)) from None
+
+        @cache
+        def saved() -> str:
+            name = f"tokenizer-{secrets.token_hex(8)}"
+            with self._child.paused():
+                tokenizer().save_pretrained(self._folder / name)
+            return name
+
+        def position(name: str, setting: Setting, encode: Encode) -> list[int]:
+            if not self._has_tokenizers:
+                self.step(script, "import_tokenizers", {}, seconds=STARTUP_SECONDS)
+                self._has_tokenizers = True
+            inputs = {key: value for key, value in setting.items() if key not in model.mechanisms}
+            fields = {"position": name, "setting": inputs}
+            found = self.step(script, "index", fields, answer=answer).fields.get("indices")
+            length = len(encode(setting["raw_input"]))
+            inside = _is_list(found, int) and all(-length <= index < length for index in found)
+            if not inside or not found or len({index % length for index in found}) < len(found):
+                what = "gave a position that is not distinct tokens of the prompt"
+                raise self.error(script, what, f"{name} is {quote(found)}, among {length}")
+            return found
+
+        label = TASK_NAMES[task.name].result if task.name in TASK_NAMES else task.name
+        fields = {"script": script, "task": label, "variables": model.variables}
+        ids = self.step(script, "list_positions", fields, answer=answer).fields.get("ids")
+        if not _is_list(ids, str) or len(set(ids)) < len(ids):
+            raise self.error(script, "did not give each position an id of its own", quote(ids))
+        return {name: partial(position, name) for name in ids}
+
+    def step(
+        self,
+        script: str,
+        name: str,
+        fields: Mapping[str, Any],
+        tensors: Mapping[str, Tensor] | None = None,
+        answer: Answer | None = None,
+        seconds: float | None = None,
+    ) -> Message:
+        try:
+            message = Message({"step": name, **fields}, tensors or {})
+            reply = self._child.call(message, answer, seconds)
+        except Stopped as stop:
+            self.is_alive = False
+            said = self._child.printed.decode(errors="replace").strip().rpartition("\n")[2]
+            raise self.error(
+                script, str(stop), said and f"its last line was {quote(said)}"
+            ) from None
+        if "raised" in reply.fields:
+            raise self.error(script, "raised an error", str(reply.fields["raised"]))
+        return reply
+
+    def error(self, script: str, what: str, detail: str) -> ScriptError:
+        """`what` is in our words. `detail` is anything that the script had a say in."""
+        if self._child.policy.private:
+            return ScriptError(script, f"{what}; the data is private, so no more is shown")
+        return ScriptError(script, f"{what}: {_plain(detail)}" if detail else what)
+
+
+def _is_list(value: Any, kind: type) -> TypeGuard[list[Any]]:
+    return isinstance(value, list) and all(type(item) is kind for item in value)
+
+
+def _plain(text: str) -> str:
+    """A stranger's text must not be able to drive the terminal."""
+    return "".join(c for c in " ".join(text.split())[:600] if c.isprintable()).rstrip(".")

@@ -1,0 +1,128 @@
+"""A submission's verdict and its scores as tables."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from steelyard.causal.tables import cell_blocks
+from steelyard.core.problems import count
+from steelyard.core.result import Result
+from steelyard.core.view import Chart, Grid, View, data_label, format_score, provenance_grid
+
+_COLUMNS = {
+    "best": "Best",
+    "average": "Mean over layers",
+    "control/best": "Random subspace",
+    "full_vector/best": "Full vector",
+}
+_COEFFICIENTS = ("bias", "token_coeff", "position_coeff", "score")
+
+
+def submission_view(result: Result) -> View:
+    return _verdict(result) if "problems" in result.details else _scores(result)
+
+
+def _scores(result: Result) -> View:
+    details, source = result.details, result.provenance
+    scored = {name: Result.model_validate(record) for name, record in details["cells"].items()}
+    cells = [cell for cell in details["submission"]["cells"] if cell["name"] in scored]
+    columns = [key for key in _COLUMNS if any(key in own.scores for own in scored.values())]
+
+    def row(cell: Mapping[str, Any]) -> list[str]:
+        own = scored[cell["name"]]
+        sets = own.details["sets"].values()
+        kept, total = (sum(counts[key] for counts in sets) for key in ("kept", "total"))
+        return [
+            cell["name"],
+            own.details["metric"].upper(),
+            *(format_score(own.scores[key]) for key in columns),
+            _layers(cell),
+            f"{own.details['sites'][own.details['best']]['parameters']:,}",
+            f"{kept:,} of {total:,}",
+        ]
+
+    header = [
+        "Cell",
+        "Metric",
+        *map(_COLUMNS.__getitem__, columns),
+        "Layers",
+        "Parameters",
+        "Pairs kept",
+    ]
+    caption = (
+        "IIA: higher is better. MSE: lower is better. In brackets: 95% intervals over the rows."
+    )
+    summary = [Grid("Scores", header, list(map(row, cells)), caption)]
+    fits = [
+        [cell["name"], origin, *(_number(values[key]) for key in _COEFFICIENTS)]
+        for cell in cells
+        if cell["coefficients"]
+        for origin, values in _linear_models(cell, scored[cell["name"]]).items()
+    ]
+    if fits:
+        header = ["Cell", "IOI's target", "Bias", "Token", "Position", "R²"]
+        summary.append(Grid("Linear models", header, fits))
+
+    blocks: list[Chart | Grid] = []
+    if failures := details["failures"]:
+        rows = list(failures.items())
+        blocks.append(Grid("Cells that failed", ["Cell", "Reason"], rows, numeric=False))
+    for name, own in scored.items():
+        top, rest = cell_blocks(own)
+        shown: list[Chart | Grid] = [*top, *rest]
+        blocks += [replace(block, title=f"{name}: {block.title}") for block in shown]
+    parts = (
+        details["submission"]["source"],
+        source.model,
+        data_label(source.data),
+        source.split and f"{source.split} split",
+        f"{source.protocol} protocol",
+        None if source.settings["filter"] else "unfiltered",
+    )
+    subtitle = " · ".join(filter(None, parts))
+    blocks.append(provenance_grid(source))
+    return View("Causal variable submission", subtitle, summary, blocks, details["warnings"])
+
+
+def _linear_models(cell: Mapping[str, Any], result: Result) -> dict[str, Mapping[str, Any]]:
+    if result.provenance.protocol == "upstream":
+        return {"submitted, used": cell["coefficients"]}
+    return {"fitted, used": result.details["linear_model"], "submitted": cell["coefficients"]}
+
+
+def _verdict(result: Result) -> View:
+    submission, problems = result.details["submission"], result.details["problems"]
+    cells = [
+        [
+            cell["name"],
+            cell["model"],
+            cell["method"],
+            f"{len(cell['sites']):,}",
+            _layers(cell),
+            f"{cell['n_parameters']:,}",
+            "yes" if cell["official"] else "no",
+        ]
+        for cell in submission["cells"]
+    ]
+    header = ["Valid cell", "Model", "Method", "Sites", "Layers", "Parameters", "On MIB's board"]
+    caption = "Only a cell that covers every layer may be ranked on the mean over layers."
+    # A terminal gets the problems as the command's error.
+    rows = [[problem["file"], problem["expected"], problem["found"]] for problem in problems]
+    wrong = [Grid("Problems", ["File", "Expected", "Found"], rows, numeric=False)] if rows else []
+    return View(
+        f"Not a valid submission: {count(len(rows), 'problem')}" if rows else "A valid submission",
+        " · ".join([submission["source"], *submission["scripts"]]),
+        [Grid("Valid cells", header, cells, caption, numeric=False)] if cells else [],
+        [*wrong, provenance_grid(result.provenance)],
+        result.details["warnings"],
+    )
+
+
+def _layers(cell: Mapping[str, Any]) -> str:
+    if cell["sites"][0].startswith("AttentionHead"):
+        return count(len(cell["sites"]), "head")
+    return f"{len(cell['layers'])} of {cell['n_layers']}"
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:z.3f}"
