@@ -1,9 +1,11 @@
 import json
 import os
+import shutil
 from functools import cache
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 import steelyard
 from steelyard.cli.main import main
@@ -31,6 +33,11 @@ def expected(shared):
 @pytest.fixture(scope="session")
 def gpt2():
     return steelyard.load_model("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return steelyard.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="session")
@@ -81,6 +88,35 @@ def cli(capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = os.environ.get("STEELYARD_BROWSER") or shutil.which("chromium")
+    if not path:
+        pytest.skip("needs chromium on PATH, or STEELYARD_BROWSER")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def open_report(browser):
+    """Opens a report, and afterwards checks that it fetched nothing and logged no error."""
+    page, problems = browser.new_page(offline=True), []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda line: line.type == "error" and problems.append(line.text))
+    page.on(
+        "request", lambda request: request.is_navigation_request() or problems.append(request.url)
+    )
+
+    def open_(path):
+        page.goto(path.as_uri())
+        page.wait_for_function("[...document.querySelectorAll('.chart')].every(c => c.data)")
+        return page
+
+    yield open_
+    page.close()
+    assert problems == []
 
 
 @pytest.fixture(autouse=True)

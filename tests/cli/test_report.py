@@ -1,44 +1,10 @@
 """The demo and the reports, in a real browser."""
 
 import json
-import os
-import shutil
-
-import pytest
-from playwright.sync_api import sync_playwright
 
 from steelyard import circuits
 from steelyard.core import write_report
 from tests.support import tiny
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = os.environ.get("STEELYARD_BROWSER") or shutil.which("chromium")
-    if not path:
-        pytest.skip("needs chromium on PATH, or STEELYARD_BROWSER")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def open_report(browser):
-    """Opens a report, and afterwards checks that it fetched nothing and logged no error."""
-    page, problems = browser.new_page(offline=True), []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("console", lambda line: line.type == "error" and problems.append(line.text))
-    page.on(
-        "request", lambda request: request.is_navigation_request() or problems.append(request.url)
-    )
-
-    def open_(path):
-        page.goto(path.as_uri())
-        page.wait_for_function("[...document.querySelectorAll('.chart')].every(c => c.data)")
-        return page
-
-    yield open_
-    page.close()
-    assert problems == []
 
 
 def test_the_demo_finds_the_known_circuit(cli, tmp_path, monkeypatch):

@@ -1,0 +1,166 @@
+"""The cached engine against hooks on transformers' own model, rerun whole for every token."""
+
+import random
+from contextlib import ExitStack
+from functools import partial
+
+import pytest
+import torch
+
+from steelyard.causal import Intervention, Site, Subspace
+from steelyard.causal.engine.branches import Branches
+from steelyard.causal.engine.plan import Places, Plan, TokenPair
+from steelyard.causal.engine.runner import Runner
+from steelyard.causal.engine.traces import TraceCache
+from steelyard.causal.examples import _aligned
+from tests.support import tiny
+
+
+def token_pairs():
+    rng, pairs = random.Random(0), []
+    for index in range(6):
+        base = tuple(rng.randrange(3, tiny.VOCABULARY) for _ in range(rng.randint(3, 8)))
+        source = tuple(rng.randrange(3, tiny.VOCABULARY) for _ in range(rng.randint(3, 8)))
+        source = (*base[:2], *[4] * (len(base) - 2)) if index % 2 else source
+        places = {
+            "last": Places((len(base) - 1,), (len(source) - 1,)),
+            "early": Places((index % 3,), (rng.randrange(3),)),
+            "two": Places((2, 0), (0, 1)),
+            "all": _aligned(base, source),
+        }
+        pairs.append(TokenPair(base, source, places))
+    return [*pairs, pairs[0]]
+
+
+def hooked(module, site, change):
+    """`change` maps the site's vectors [tokens, width] to new ones."""
+    body = module.base_model
+    block = (body.h if hasattr(body, "h") else body.layers)[site.layer]
+    if site.head is None:
+        return block.register_forward_hook(lambda _, inputs, output: change(output[0])[None])
+    names = ("attn.c_proj", "attention.dense", "self_attn.o_proj")
+    projection = next(part for name, part in block.named_modules() if name in names)
+
+    def before(_, inputs):
+        heads = list(inputs[0][0].chunk(module.config.num_attention_heads, -1))
+        heads[site.head] = change(heads[site.head])
+        return torch.cat(heads, -1)[None]
+
+    return projection.register_forward_pre_hook(before)
+
+
+def reference(model, pair, branch, appended=()):
+    """The logits [tokens, vocabulary] of the patched base. `all` takes every aligned token."""
+    sources = {}
+    with ExitStack() as hooks:
+        for site in branch:
+            hooks.enter_context(hooked(model.module, site, partial(sources.setdefault, site)))
+        model.module(torch.tensor([pair.source]))
+
+    def patch(site, x):
+        own, theirs = map(list, pair.places[site.position])
+        if site.position == "all":
+            n = min(len(pair.base), len(pair.source))
+            own, theirs = (list(range(len(p) - n, len(p))) for p in (pair.base, pair.source))
+        shape = (len(own), -1) if site.by_token else (1, -1)
+        swapped = branch[site](x[own].view(shape), sources[site][theirs].view(shape))
+        return x.index_put((torch.tensor(own),), swapped.view(len(own), -1))
+
+    with ExitStack() as hooks:
+        for site in branch:
+            hooks.enter_context(hooked(model.module, site, partial(patch, site)))
+        return model.module(torch.tensor([[*pair.base, *appended]])).logits[0]
+
+
+def subspace(site, width):
+    return Intervention(site, Subspace.random(width, 3, torch.Generator().manual_seed(site.layer)))
+
+
+def some_branches(model):
+    d_model, d_head = model.decoder.d_model, model.decoder.d_head
+    runs = [
+        [Intervention(Site(2, "last"))],
+        [Intervention(Site(0, "early"))],
+        [subspace(Site(0, "last"), d_model)],
+        [Intervention(Site(1, "early"), indices=[0, 5, 6])],
+        [Intervention(Site(2, "early"))],
+        [subspace(Site(1, "two"), 2 * d_model)],
+        [subspace(Site(0, "all"), d_model)],
+        [Intervention(Site(2, head=3)), subspace(Site(1, head=0), d_head)],
+        [Intervention(Site(0, head=1)), Intervention(Site(0, head=2))],
+        [Intervention(Site(1, "last", head=2))],
+        [],
+    ]
+    return [{own.site: own for own in run} for run in runs]
+
+
+@torch.no_grad()
+def test_every_generated_token_sees_the_patch(model):
+    pairs, plan = token_pairs(), Plan(some_branches(model), 3, new_tokens=3)
+    with Runner(model, batch_size=4, progress=False) as runner:
+        found = runner.map("", plan, pairs, lambda run, _: torch.stack(run.generate(), -1))
+    for pair, own in zip(pairs, torch.tensor(found), strict=True):
+        for branch, steps in zip(plan.branches, own, strict=True):
+            tokens = steps[:, 0].long().tolist()
+            wanted = reference(model, pair, branch, tokens[:-1])[-3:].max(-1)
+            assert tokens == wanted.indices.tolist()
+            torch.testing.assert_close(steps[:, 1], wanted.values, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("site", [Site(1, "two"), Site(0, "early"), Site(2, head=1)], ids=str)
+def test_gradients_through_teacher_forced_tokens(model, site):
+    width = (
+        model.decoder.d_head
+        if site.head
+        else model.decoder.d_model * (1 + (site.position == "two"))
+    )
+    intervention = subspace(site, width)
+    rotation = intervention.featurizer.rotation.requires_grad_()
+    pairs, counts = token_pairs()[:4], [1, 2, 3, 1]
+    forced = [
+        TokenPair((*p.base, *[7] * (n - 1)), p.source, p.places)
+        for p, n in zip(pairs, counts, strict=True)
+    ]
+    plan = Plan([{site: intervention}], 3)
+
+    traces = TraceCache(model.decoder, plan, 2**30)
+    traces.batch(forced[1::2])  # so that the batch mixes two recordings
+    residuals = Branches(traces.batch(forced), site.position).residuals(counts)
+    ours = model.decoder.logits(residuals[:, 0])
+    theirs = torch.cat(
+        [
+            reference(model, p, {site: intervention}, [7] * (n - 1))[-n:]
+            for p, n in zip(pairs, counts, strict=True)
+        ]
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    gradients = [
+        torch.autograd.grad(x.log_softmax(-1)[:, 9].sum(), rotation)[0] for x in (ours, theirs)
+    ]
+    assert gradients[1].abs().max() > 1e-4
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+def test_the_cache_of_traces_stops_at_its_budget(llama, monkeypatch):
+    from steelyard.causal.engine import traces
+
+    recorded, record = [], traces.record
+    monkeypatch.setattr(
+        traces, "record", lambda *given: recorded.append(given[2]) or record(*given)
+    )
+    site, pairs = Site(0, "last"), token_pairs()[:6]
+    cache = TraceCache(llama.decoder, Plan([{site: Intervention(site)}], 3), n_bytes=6000)
+    for _ in range(2):
+        for half in (pairs[:3], pairs[3:]):
+            cache.batch(half)
+    assert recorded == [pairs[:3], pairs[3:], pairs[3:]]
+
+
+def test_batches_do_not_grow_with_the_number_of_pairs(llama):
+    plan, runner = Plan(some_branches(llama), 3), Runner(llama)
+    runner.budget = 2**22
+    sizes = [
+        max(span.stop - span.start for span in runner.batches(plan, token_pairs() * n))
+        for n in (100, 1000)
+    ]
+    assert 1 < sizes[0] == sizes[1] < 100
