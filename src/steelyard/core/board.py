@@ -1,0 +1,174 @@
+"""What a leaderboard server knows of a benchmark.
+
+A board's module loads no torch. `verify` and `run` are jobs: they run in a child process or on a
+cluster's worker, and import what they need there.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from pydantic import BaseModel, Field
+
+from steelyard.core.problems import Problem
+from steelyard.core.result import ProtocolName, Result, Score
+from steelyard.core.view import View
+
+DRAWS = 1000
+"""Bootstrap draws of every measure."""
+
+Form = Literal["files", "repository", "model", "responses"]
+"""An uploaded folder, a folder on the hub, a model on the hub, or a model's uploaded responses."""
+
+
+@dataclass(frozen=True)
+class About:
+    """Plain text; a blank line starts a paragraph."""
+
+    question: str
+    method: str
+    submitting: str
+    citation: str
+    """Of the benchmark's own authors, as BibTeX."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One of a board's tables, such as CPR."""
+
+    key: str
+    label: str
+    caption: str
+    percent: bool = False
+    digits: int = 2
+    """Shown, and all that is ever published of a score on private data."""
+    squashed: bool = False
+    """Also show the mean of 1 / (1 + e^-x), which is MIB's "Score"."""
+
+
+class Column(BaseModel, frozen=True):
+    metric: str
+    key: str
+    label: str
+    task: str | None = None
+    model: str | None = None
+    """`task` and `model` are what the filters match."""
+    better: Literal["higher", "lower"] = "higher"
+    role: Literal["averaged", "apart", "overall"] = "averaged"
+    """A row's average leaves out columns that stand `apart`, such as an error among accuracies.
+    An `overall` column stands for the average while no filter hides a column."""
+
+
+class Measure(BaseModel, frozen=True):
+    """What one Result puts in one column."""
+
+    column: Column
+    score: Score
+    spread: tuple[float, float] | None = None
+    """The lowest and the highest of what the score is a mean of."""
+    items: str | None = None
+    """A hash of the items. Measures of different items are never ranked together."""
+    draws: Sequence[float] | None = None
+    """The score on `DRAWS` resamples of the items. The same `items` give the same resamples, so
+    that draws are paired across rows. None without per-item scores."""
+
+
+class Offer(BaseModel, frozen=True, extra="forbid"):
+    """What an operator offers on one board."""
+
+    cells: Sequence[str] = ()
+    """As the board spells them. None named means the board's own default, which a CPU can run."""
+    models: Sequence[str] = ()
+    """The models that may be submitted, as shell patterns. None named means any."""
+    data: str = "generated"
+    """`generated` from the server's secret, `starter`, `official`, `open`, or a private folder."""
+    protocol: ProtocolName = "corrected"
+    limit: int | None = Field(default=None, gt=0)
+    min_models: int = Field(default=1, ge=1)
+    min_tasks: int = Field(default=1, ge=1)
+    allow_code: bool = False
+    device: str | None = None
+    dtype: str | None = None
+    settings: Mapping[str, Any] = Field(default_factory=dict)
+    """The board's own, such as the number of samples."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A submission's frozen content, as a job finds it."""
+
+    form: Form
+    folder: Path | None = None
+    """Of `files` and `responses`."""
+    address: str | None = None
+    """The hub's id of a `model`, or of a `repository` followed by the folder in it, if any."""
+    commit: str | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    cells: Sequence[str]
+    """One job each."""
+    problems: Sequence[Problem] = ()
+    """Any of them rejects the submission."""
+    warnings: Sequence[str] = ()
+    runs_code: bool = False
+
+
+@dataclass(frozen=True)
+class Workplace:
+    """What the server gives a job besides the submission."""
+
+    seed: int
+    """Derived from the server's secret. It generates the private split and must reach no Result."""
+    private: Path | None
+    """The operator's folder, where `Offer.data` names one."""
+    scratch: Path
+    """Outlives an attempt where it can, so that the next one resumes."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """A row that was read from a file."""
+
+    name: str
+    results: Sequence[Result]
+    description: str = ""
+
+
+class Board(Protocol):
+    name: str
+    """`Result.benchmark`, and the path of its page."""
+    title: str
+    subject: Literal["method", "model"]
+    """What a row is."""
+    about: About
+    metrics: Sequence[Metric]
+    forms: Sequence[Form]
+    default: Offer
+
+    def columns(self, offer: Offer) -> Sequence[Column]:
+        """What a complete row has, in order. Raises if the board cannot serve the offer."""
+
+    def is_private(self, offer: Offer, form: Form) -> bool:
+        """Whether `run` opens items that nobody but the operator may see."""
+
+    def verify(self, entry: Entry, offer: Offer) -> Verdict:
+        """The command line's own verifier, on public data alone."""
+
+    def run(self, entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result: ...
+
+    def measures(self, result: Result) -> Sequence[Measure]: ...
+
+    def conditions(self, result: Result) -> str:
+        """Protocol, data, split and limit, in a few public words. Only equals rank together."""
+
+    def redact(self, result: Result) -> Result:
+        """Rounded aggregates of a Result on private items, with no item, seed or path."""
+
+    def view(self, result: Result) -> View:
+        """Of a whole or a redacted Result."""
+
+    def read(self, path: Path) -> Sequence[Row]:
+        """Our own Results, or the published board's result files: one file or a folder."""
