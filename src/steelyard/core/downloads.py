@@ -125,7 +125,13 @@ def fetch(file: RemoteFile, instead: str = "run on the built-in items with --dat
 
 
 def fetch_all(files: Sequence[WebFile], instead: str) -> list[Path]:
-    """As `fetch` for each, with at most one walk of the data folder."""
+    """As `fetch` for each."""
+    found = zip(files, locate_all(files), strict=True)
+    return [path or _download(file, instead) for file, path in found]
+
+
+def locate_all(files: Sequence[WebFile]) -> list[Path | None]:
+    """As `locate` for each, with at most one walk of the data folder."""
     folder = data_folder()
     found = {file: folder / file.name for file in files} if folder else {}
     found = {file: path for file, path in found.items() if file.is_copy(path)}
@@ -137,7 +143,7 @@ def fetch_all(files: Sequence[WebFile], instead: str) -> list[Path]:
             for name in wanted.keys() & names:
                 path = Path(parent, name)
                 found |= {file: path for file in wanted[name] if file.is_copy(path)}
-    return [found.get(file) or file.cached() or _download(file, instead) for file in files]
+    return [found.get(file) or file.cached() for file in files]
 
 
 def _download(file: RemoteFile, instead: str) -> Path:
