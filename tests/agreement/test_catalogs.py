@@ -4,11 +4,12 @@ import hashlib
 import numpy as np
 import pytest
 
-from steelyard import DownloadError, SteelyardError
+from steelyard import SteelyardError
 from steelyard.agreement.catalogs import join_tables, load_catalog
 from steelyard.agreement.downloads import FILES
 from steelyard.agreement.tables import read_scores
 from steelyard.core.downloads import WebFile
+from steelyard.core.errors import DownloadError
 
 
 @pytest.fixture

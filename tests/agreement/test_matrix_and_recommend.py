@@ -25,7 +25,9 @@ def test_the_matrix_does_not_depend_on_order(tmp_path):
     table = simulate(dict.fromkeys("abcd", 0.7), empty=0.1)
     table = replace(table, scores=table.scores.round())
     first, second = (
-        agreement.matrix(save(table, tmp_path / "t.csv", seed), catalog="none", strategy="top", k=12)
+        agreement.matrix(
+            save(table, tmp_path / "t.csv", seed), catalog="none", strategy="top", k=12
+        )
         for seed in (1, 2)
     )
     assert first == second

@@ -84,7 +84,9 @@ def test_an_upload_leaves_the_others_correlations_alone(name):
     before = agreement.rank(catalog=catalog())
     after = agreement.rank(simulate({name: 5}), catalog=catalog())
     assert [row["name"] for row in rows(after).values() if row["yours"]] == [name]
-    assert after.details["aggregate"]["scores"] == pytest.approx(before.details["aggregate"]["scores"])
+    assert after.details["aggregate"]["scores"] == pytest.approx(
+        before.details["aggregate"]["scores"]
+    )
     assert after.scores["essay"] == before.scores["essay"]
     assert after.scores[name].value < 0.4
 
@@ -137,7 +139,7 @@ def test_separability_needs_standard_errors():
 def test_too_few_shared_models_are_counted_and_the_advice_works():
     whole = simulate({"mine": 0.5})
     few = replace(whole, models=whole.models[:3], scores=whole.scores[:3])
-    with pytest.raises(SteelyardError, match="'mine' shares 3 models .* 5 are needed") as error:
+    with pytest.raises(SteelyardError, match=r"'mine' shares 3 models .* 5 are needed") as error:
         agreement.rank(few, catalog=catalog())
     kept = [i for i, model in enumerate(whole.models) if i < 3 or model in str(error.value)]
     more = replace(whole, models=tuple(whole.models[i] for i in kept), scores=whole.scores[kept])
@@ -148,7 +150,7 @@ def test_misspelt_models_are_pointed_out_and_aliases_mend_them():
     table = simulate({"mine": 0.5})
     names = {f"{model}-x": model for model in table.models}
     table = replace(table, models=tuple(names))
-    with pytest.raises(SteelyardError, match="shares 0 models.*'net-000-x' may be 'net-000'"):
+    with pytest.raises(SteelyardError, match=r"shares 0 models.*'net-000-x' may be 'net-000'"):
         agreement.rank(table, catalog=catalog())
     assert rows(agreement.rank(table, catalog=catalog(), aliases=names))["mine"]["shared"] == 30
 
@@ -220,7 +222,7 @@ def test_the_example_runs_offline_and_says_that_it_is_simulated(cli):
 def test_the_command_loads_nothing_heavy():
     script = (
         "import sys; from steelyard.cli.main import app\n"
-        "app(['agreement', 'rank', 'example'], standalone_mode=False)\n"
+        "app(['agreement', 'rank', 'starter'], standalone_mode=False)\n"
         "print(*{'torch', 'scipy', 'pandas', 'plotly'} & set(sys.modules), 'only')"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)

@@ -11,7 +11,6 @@ from steelyard import Result, agreement
 from steelyard.agreement.stats import analyses
 from steelyard.agreement.stats.correlation import coefficient
 from steelyard.core import write_report
-from tests.cli.test_report import browser, open_report  # noqa: F401
 from tests.support.scores import catalog, save, simulate
 
 MARKUP = '=1+"</script><img src=x>&amp;%{x}'
@@ -20,13 +19,16 @@ MARKUP = '=1+"</script><img src=x>&amp;%{x}'
 def test_the_simulated_top_is_what_normal_scores_give():
     best = -np.sort(np.random.default_rng(0).normal(size=(4000, 60)))
     noise = np.random.default_rng(1).normal(size=best.shape)
-    found = analyses.top_models(best[0] + noise[0] / 2, best[0], seed=0)
+    runs = [analyses.top_models(best[0] + noise[0] / 2, best[0], seed) for seed in range(10)]
+    found, means = runs[0], np.mean([run.expected for run in runs], axis=0)
     rho = np.sin(np.pi / 2 * stats.kendalltau(best[0] + noise[0] / 2, best[0])[0])
     others = rho * best + np.sqrt(1 - rho**2) * noise
-    for k, expected in zip(found.sizes, found.expected, strict=True):
+    for k, expected in zip(found.sizes, means, strict=True):
         taus = coefficient(others[:, :k], best[:, :k], "kendall")
-        assert expected == pytest.approx(taus.mean(), abs=3 * taus.std() / np.sqrt(400))
-    assert found.tau[0] == pytest.approx(stats.kendalltau((best + noise / 2)[0, :5], best[0, :5])[0])
+        assert expected == pytest.approx(taus.mean(), abs=3 * taus.std() * np.sqrt(2 / 4000))
+    assert found.tau[0] == pytest.approx(
+        stats.kendalltau((best + noise / 2)[0, :5], best[0, :5])[0]
+    )
 
 
 def test_granularity_holds_the_pairs_fixed():
@@ -71,7 +73,7 @@ def test_the_ablation_pools_every_choice():
     assert found.all_three == pytest.approx(np.mean(remedied))
 
 
-def test_the_report_is_drawn_from_a_saved_result_and_keeps_names_as_text(open_report, tmp_path):  # noqa: F811
+def test_the_report_is_drawn_from_a_saved_result_and_keeps_names_as_text(open_report, tmp_path):
     table = simulate({MARKUP: 0.5})
     table.scores[0] = -9
     table = replace(table, models=(MARKUP, *table.models[1:]))
@@ -84,7 +86,9 @@ def test_the_report_is_drawn_from_a_saved_result_and_keeps_names_as_text(open_re
     assert len(charts) == 8
     assert page.inner_text("h1").startswith(MARKUP)
     assert f"{MARKUP} (yours)" in page.locator("tbody").first.inner_text()
-    assert MARKUP in charts["Agreement with the aggregate"].locator(".yaxislayer-above").text_content()
+    assert (
+        MARKUP in charts["Agreement with the aggregate"].locator(".yaxislayer-above").text_content()
+    )
     assert charts["Shared models"].evaluate("c => c.data[0].z") == [[30] * 8] * 8
     assert page.locator("img, a").count() == 0
 
@@ -99,6 +103,8 @@ def test_the_report_is_drawn_from_a_saved_result_and_keeps_names_as_text(open_re
 @pytest.mark.parametrize(("command", "charts"), [("rank", 8), ("matrix", 2), ("recommend", 0)])
 def test_each_command_writes_its_report(cli, tmp_path, command, charts):
     path = save(simulate({f"b{i}": 0.5 for i in range(9)}, models=22), tmp_path / "t.csv")
-    code, _, _ = cli("agreement", command, path, "--catalog", "none", "--report", tmp_path / "r.html")
+    code, _, _ = cli(
+        "agreement", command, path, "--catalog", "none", "--report", tmp_path / "r.html"
+    )
     assert code == 0
     assert (tmp_path / "r.html").read_text().count('<div class="chart"') == charts

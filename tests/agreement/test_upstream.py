@@ -141,7 +141,10 @@ def test_every_subset_and_every_window(values):
 @pytest.mark.parametrize(("folder", "catalog"), [("2024-07", "holistic"), ("2024-11", "2024-11")])
 def test_the_recommended_models(values, folder, catalog):
     result = agreement.recommend(catalog=catalog, count=40, protocol="upstream")
-    key, theirs = agreement.load_catalog(catalog).upstream_key, values(f"{folder}/recommended_models")
+    key, theirs = (
+        agreement.load_catalog(catalog).upstream_key,
+        values(f"{folder}/recommended_models"),
+    )
     ours = {key(name): score.value for name, score in result.scores.items()}
     assert list(ours.values()) == theirs.n_scenarios.tolist()
     above_the_cut = theirs[theirs.n_scenarios > theirs.n_scenarios.min()]

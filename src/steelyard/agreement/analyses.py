@@ -47,7 +47,9 @@ def analyse(
     }
 
 
-def _by_priority(inputs: Inputs, places: list[int], shared: Ints, members: Collection[int]) -> list[int]:
+def _by_priority(
+    inputs: Inputs, places: list[int], shared: Ints, members: Collection[int]
+) -> list[int]:
     """The user's, the members, and then each source's largest, so that no sub-scores crowd in."""
     seen: Counter[str] = Counter()
     turn = {}

@@ -18,6 +18,7 @@ _SCORE = re.compile(
     rf"(?P<aside>\([^()]*\)|\[[^\[\]]*\]|\+{_NUMBER} ?/ ?-{_NUMBER})?{_MARKS}"
 )
 _GROUPING_SPACE = re.compile(r"(?<=\d)[\xa0\u2009\u202f'\u2019](?=\d{3}(?!\d))")
+_SPACED = re.compile(r"-?[1-9]\d? \d{3}(?:[.,]\d+)?")  # a plain space may also part two numbers
 # Minus signs, and the full-width forms of ASCII that East Asian keyboards type.
 _TO_ASCII = {0x2212: 0x2D, 0x2013: 0x2D} | {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _LONGEST = 200
@@ -39,6 +40,8 @@ def split_cell(written: str) -> Cell | None:
         text = visible(_GROUPING_SPACE.sub("", written)).translate(_TO_ASCII)
         if _MISSING.fullmatch(text):
             return Cell("")
+        if _SPACED.fullmatch(text):
+            text = text.replace(" ", "")
         found = _SCORE.fullmatch(text) if len(text) < _LONGEST else None
     if not found:
         return None

@@ -71,7 +71,10 @@ def _label(frame: Frame, *, settled: bool) -> tuple[int, bool]:
         models = headings.first_of(frame.names, headings.MODEL)
     if models is not None:
         # Papers put `Model` in the corner of a table whose columns are the models, too.
-        return models, len(heads) > 1 and across > _CLEAR and down(models) < 0
+        transposed = len(heads) > 1 and across > _CLEAR and down(models) < 0
+        if len(heads) > 1 and across - down(models) > _CLEAR and not (transposed or settled):
+            frame.say("the rows were taken for models; if they are not, use --layout transposed")
+        return models, transposed
     benchmarks = headings.first_of(texts, headings.BENCHMARK)
     maybe = headings.first_of(texts, headings.MODEL_OR_NOT)
     if maybe is not None and across <= _CLEAR:

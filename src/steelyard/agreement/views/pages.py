@@ -15,7 +15,7 @@ from steelyard.core.view import Chart, Grid, View, provenance_grid
 
 Block = TypeVar("Block", bound=Chart | Grid)
 
-_DATA = {"official": None, "example": "the simulated example"}
+_DATA = {"official": None, "starter": "the simulated example"}
 _SINGLED_OUT = 3
 _SQUARE_UP_TO = 8
 

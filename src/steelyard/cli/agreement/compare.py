@@ -117,7 +117,7 @@ def _run(
     **options: Any,
 ) -> None:
     """Every other option has the name of its argument in Python."""
-    given = [*(tables or ()), *{"official": [], "starter": ["example"]}.get(data, [data])]
+    given = [*(tables or ()), *([] if data == "official" else [data])]
     options = {name: value for name, value in options.items() if value not in (None, ())}
     lists = [options[name] for name in ("aliases", "allowed") if name in options]
     check_outputs([out, report], [*given, *lists])

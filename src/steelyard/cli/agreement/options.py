@@ -12,7 +12,7 @@ Tables = Annotated[
     list[Path] | None,
     Argument(
         metavar="[TABLE]...",
-        help="Your scores, wide or long: CSV, TSV or xlsx. `example` is a simulated table.",
+        help="Your scores, wide or long: CSV, TSV or xlsx. `starter` is a simulated table.",
         show_default=False,
     ),
 ]
