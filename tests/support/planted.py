@@ -29,7 +29,7 @@ class Planted:
 
 @torch.no_grad()
 def plant(embeddings, places, rules, readout, length):
-    """`embeddings` and `readout` map words to features. A feature f at place p is copied as `p:f`."""
+    """`embeddings` and `readout` map words to features. Place p's feature f is copied as `p:f`."""
     words = list(dict.fromkeys(["<unk>", *embeddings, *readout]))
     config = transformers.GPT2Config(
         vocab_size=len(words),
@@ -60,6 +60,8 @@ def plant(embeddings, places, rules, readout, length):
     for index, word in enumerate(words):
         body.wte.weight[index] = along(embeddings.get(word, ()))
         module.lm_head.weight[index] = 10 * along(readout.get(word, ()))
+    # Without this a prompt that fires no rule has logits that are all rounding error.
+    body.ln_f.bias[:], module.lm_head.weight[0] = along(["on"]), -along(["on"])
     attention = body.h[0].attn
     for head, (place, copied) in enumerate(places.items()):
         first = head * D_HEAD
