@@ -50,20 +50,26 @@ def hooked(module, site, change):
 
 
 def reference(model, pair, branch, appended=()):
-    """The logits [tokens, vocabulary] of the patched base. `all` takes every aligned token."""
-    sources = {}
-    with ExitStack() as hooks:
-        for site in branch:
-            hooks.enter_context(hooked(model.module, site, partial(sources.setdefault, site)))
-        model.module(torch.tensor([pair.source]))
+    """The logits [tokens, vocabulary] of the patched base. `all` takes every token."""
+
+    def read(tokens, first_position):
+        found, positions = {}, torch.arange(len(tokens))[None] + first_position
+        with ExitStack() as hooks:
+            for site in branch:
+                hooks.enter_context(hooked(model.module, site, partial(found.setdefault, site)))
+            model.module(torch.tensor([tokens]), position_ids=positions)
+        return found
+
+    sources, padding = read(pair.source, 0), read([pair.pad_token], 1)
 
     def patch(site, x):
         own, theirs = map(list, pair.places[site.position])
+        taken = sources[site][theirs]
         if site.position == "all":
-            n = min(len(pair.base), len(pair.source))
-            own, theirs = (list(range(len(p) - n, len(p))) for p in (pair.base, pair.source))
+            own = list(range(len(pair.base)))
+            taken = torch.cat([padding[site].expand(len(own), -1), sources[site]])[-len(own) :]
         shape = (len(own), -1) if site.by_token else (1, -1)
-        swapped = branch[site](x[own].view(shape), sources[site][theirs].view(shape))
+        swapped = branch[site](x[own].view(shape), taken.view(shape))
         return x.index_put((torch.tensor(own),), swapped.view(len(own), -1))
 
     with ExitStack() as hooks:

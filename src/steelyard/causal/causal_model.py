@@ -10,6 +10,8 @@ from steelyard.core.errors import SteelyardError
 Setting = Mapping[str, Any]
 """Values of variables. `raw_input` is the prompt and `raw_output` the expected continuation."""
 
+Mechanisms = dict[str, Callable[..., Any]]
+
 
 class CausalModel:
     """A mechanism's parameters name its parents. A parent with no mechanism is an input.

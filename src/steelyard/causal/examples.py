@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from steelyard.causal.causal_model import Setting
-from steelyard.causal.engine.plan import Places, TokenPair, Tokens
+from steelyard.causal.engine.plan import PADDING, Places, TokenPair, Tokens
 from steelyard.causal.pairs import Pair, blamed_on
 from steelyard.causal.sites import ALL
 from steelyard.causal.tasks.task import CausalTask
@@ -41,6 +41,7 @@ class Tokeniser:
         self, pairs: Sequence[Pair], variable: str, positions: Collection[str]
     ) -> list[Example]:
         made: list[Example] = []
+        pad_token = self._model.tokenizer.eos_token_id or 0
         for pair in pairs:
             with blamed_on(pair):
                 base, source = self.prompt(pair.base), self.prompt(pair.source)
@@ -55,7 +56,7 @@ class Tokeniser:
                 label = self._task.causal_model.interchange(pair.base, pair.source, variable)
                 if label["raw_output"] is None:
                     raise SteelyardError(f"the rows do not give a value for {variable}")
-            made.append(Example(pair, TokenPair(base, source, places), label))
+            made.append(Example(pair, TokenPair(base, source, places, pad_token), label))
         return made
 
     def _encode(self, text: str) -> Tokens:
@@ -78,11 +79,12 @@ class Tokeniser:
 
 
 def _aligned(base: Tokens, source: Tokens) -> Places:
-    """Every token that has a counterpart, counting from the ends.
+    """Every token of the base, against the source's at the same distance from the end.
 
     A shared beginning is left out: its vectors are the same in both, so a swap changes nothing.
     """
-    count = min(len(base), len(source))
-    if len(base) == len(source):
-        count -= next((i for i in range(count) if base[i] != source[i]), count - 1)
-    return Places(*(tuple(range(len(side) - count, len(side))) for side in (base, source)))
+    first, shift = 0, len(source) - len(base)
+    if not shift:
+        first = next((i for i in range(len(base)) if base[i] != source[i]), len(base) - 1)
+    own = range(first, len(base))
+    return Places(tuple(own), tuple(max(index + shift, PADDING) for index in own))

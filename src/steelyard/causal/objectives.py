@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
@@ -48,7 +49,7 @@ def generate(
         return tokens.where(logits.isfinite(), -1).int()
 
     tokens = runner.map(description, plan, pairs, read)
-    _require_finite(runner, plan, (tokens >= 0).all((0, 2)))
+    _require_finite(runner, plan, (tokens >= 0).all(2))
     tokenizer = runner.model.tokenizer
     ends = getattr(getattr(runner.model.module, "generation_config", None), "eos_token_id", None)
     stops = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
@@ -133,7 +134,7 @@ class LogitDifference:
             lambda run, span: self.of(run, examples[span]),
             key=list(map(self.tokens, examples)),
         )
-        _require_finite(self.runner, plan, np.isfinite(values).all(0))
+        _require_finite(self.runner, plan, np.isfinite(values))
         return values.astype(np.float64)
 
 
@@ -163,9 +164,10 @@ class SquaredError:
         return (observed - wanted[:, None]).square().sum(0)
 
 
-def _require_finite(runner: Runner, plan: Plan, finite: Sequence[bool]) -> None:
-    for branch, is_finite in zip(plan.branches, finite, strict=True):
-        if not is_finite:
+def _require_finite(runner: Runner, plan: Plan, finite: ArrayLike) -> None:
+    """`finite` is [pairs, branches]."""
+    for branch, own in zip(plan.branches, np.transpose(finite), strict=True):
+        if not own.all():
             patch = f" with a patch at {next(iter(branch))}" if branch else ""
             raise SteelyardError(
                 f"The logits of {runner.model.name} are not finite{patch}, in "

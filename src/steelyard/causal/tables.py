@@ -58,7 +58,7 @@ def _score_grid(result: Result) -> Grid:
         METRICS[details["metric"]],
         "Site",
         details["method"],
-        *map(_BASELINES.get, baselines),
+        *(_BASELINES[name] for name in baselines),
     ]
     return Grid("Scores", header, rows, caption)
 

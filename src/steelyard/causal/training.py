@@ -78,7 +78,7 @@ def train(
     changes |= {"n_features": n_features, "penalty": penalty}
     given: dict[str, Any] = {key: value for key, value in changes.items() if value is not None}
     recipe = replace(inputs.task.recipe(inputs.variable), **given)
-    autoencoders = Autoencoders(sae and os.fspath(sae), model.name)
+    autoencoders = Autoencoders(None if sae is None else os.fspath(sae), model.name)
     if chosen is SAE:
         autoencoders.check(sites)
     elif sae is not None:
@@ -95,7 +95,8 @@ def train(
                 "good. Give --train-data, or a folder with a train and a test file."
             )
         interventions: list[Intervention] = list(map(Intervention, sites))
-        record, options = None, {"method": name} | site_flags(sites)
+        options: dict[str, Any] = {"method": name} | site_flags(sites)
+        record = None
         if chosen is not None:
             if batch_size is None:
                 recipe = _for_the_data(recipe, study)

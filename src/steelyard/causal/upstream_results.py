@@ -94,7 +94,8 @@ def aggregate_upstream_results(*paths: StrPath, private: bool = False) -> Result
         kind = "private sets" if private else "public sets; --private takes the others"
         raise SteelyardError(f"These files hold no scores on {kind}.")
 
-    cells, scores, warnings = [], {}, []
+    scores: dict[str, Score] = {}
+    cells, warnings = [], []
     for cell, runs in sorted(found.items()):
         task = _TASKS.get(cell.task_name, cell.task_name)
         name = f"{task}/{cell.target_variables}"

@@ -13,6 +13,9 @@ Tokens = tuple[int, ...]
 Swap = Callable[[Tensor, Tensor], Tensor]
 """From the base's and the source's vectors at a site, both [rows, width], to the patched ones."""
 
+PADDING = -1
+"""A place before the source's first token. MIB pads on the left, and swaps column for column."""
+
 
 class Places(NamedTuple):
     """The tokens that a position stands for. They correspond one to one."""
@@ -26,6 +29,7 @@ class TokenPair:
     base: Tokens
     source: Tokens = ()
     places: Mapping[str, Places] = field(default_factory=dict)
+    pad_token: int = 0
 
     def start(self, position: str | None) -> int:
         """The first token of the base that a patch at this position can change."""

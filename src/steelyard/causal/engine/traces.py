@@ -1,13 +1,14 @@
 """What the unpatched runs of a base and a source leave behind for the patched ones."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from steelyard.causal.engine.plan import Plan, TokenPair, Tokens
+from steelyard.causal.engine.plan import PADDING, Plan, TokenPair, Tokens
 from steelyard.causal.sites import Site
 from steelyard.models.attention import KeysValues, on_grid
 from steelyard.models.decoder import Decoder
@@ -48,7 +49,8 @@ def record(decoder: Decoder, plan: Plan, pairs: Sequence[TokenPair]) -> list[Tra
         stream[: len(final), -1] = final
 
     places = [{name: place.source for name, place in pair.places.items()} for pair in pairs]
-    sources = read_sites(decoder, plan.sites, [pair.source for pair in pairs], places)
+    prompts = [pair.source for pair in pairs]
+    sources = read_sites(decoder, plan.sites, prompts, places, pairs[0].pad_token)
     return [
         Trace(keys_values, stream, packing.grid[index, : len(pair.base)], sources[index])
         for index, pair in enumerate(pairs)
@@ -61,23 +63,36 @@ def read_sites(
     sites: Sequence[Site],
     prompts: Sequence[Tokens],
     places: Sequence[Mapping[str, Tokens]],
+    pad_token: int,
 ) -> list[dict[Site, Tensor]]:
     """Each prompt's vectors at the sites. Nothing after the last of them is computed."""
-    found: list[dict[Site, Tensor]] = [{} for _ in prompts]
     if not sites:
-        return found
-    tokens = {site.position: [place[site.position] for place in places] for site in sites}
-    ends = [1 + max(map(max, own)) for own in zip(*tokens.values(), strict=True)]
+        return [{} for _ in prompts]
+    wanted = {site.position: [place[site.position] for place in places] for site in sites}
+    ends = [1 + max(map(max, own)) for own in zip(*wanted.values(), strict=True)]
     packing = Packing.of([p[:end] for p, end in zip(prompts, ends, strict=True)], decoder.device)
-    rows = {position: rows_at(packing, own) for position, own in tokens.items()}
+    flat = {position: [i for own in each for i in own] for position, each in wanted.items()}
+    vectors = _read(decoder, sites, packing, {p: rows_at(packing, wanted[p]) for p in wanted})
+    if any(PADDING in indices for indices in flat.values()):
+        # In MIB a padding token attends only to itself, and has the position 1.
+        alone = Packing.of([[pad_token]], decoder.device)
+        alone = replace(alone, positions=alone.positions + 1)
+        padding = _read(decoder, sites, alone, dict.fromkeys(wanted, alone.cells))
+        for site in sites:
+            vectors[site][alone.cells.new_tensor(flat[site.position]) == PADDING] = padding[site]
+    parts = [vectors[site].split(list(map(len, wanted[site.position]))) for site in sites]
+    return [dict(zip(sites, own, strict=True)) for own in zip(*parts, strict=True)]
+
+
+def _read(
+    decoder: Decoder, sites: Sequence[Site], packing: Packing, rows: Mapping[str, Tensor]
+) -> dict[Site, Tensor]:
+    found = {}
 
     def tap(layer: int, name: str, x: Tensor) -> Tensor:
         for site in sites if name in ("residual", "z") else ():
             if site.layer == layer and (name == "residual") == (site.head is None):
-                vectors = (x if site.head is None else x[site.head])[rows[site.position]]
-                parts = vectors.split([len(own) for own in tokens[site.position]])
-                for own, part in zip(found, parts, strict=True):
-                    own[site] = part
+                found[site] = (x if site.head is None else x[site.head])[rows[site.position]]
         return x
 
     decoder.forward(decoder.context(packing), tap=tap, stop=1 + max(site.layer for site in sites))

@@ -1,8 +1,8 @@
 """What a featurizer is, and the interchange of features that it allows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Protocol, TypeVar
+from dataclasses import Field, dataclass, field, fields, is_dataclass, replace
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -40,8 +40,8 @@ def tensors_of(featurizer: Featurizer) -> dict[str, Tensor]:
     """The weights of a built-in featurizer or of a torch module; of anything else, none."""
     if isinstance(featurizer, torch.nn.Module):
         return dict(featurizer.state_dict())
-    names = [entry.name for entry in fields(featurizer)] if is_dataclass(featurizer) else []
-    values = {name: getattr(featurizer, name) for name in names}
+    entries: tuple[Field[Any], ...] = fields(featurizer) if is_dataclass(featurizer) else ()
+    values = {entry.name: getattr(featurizer, entry.name) for entry in entries}
     return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
 

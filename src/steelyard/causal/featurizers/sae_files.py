@@ -46,7 +46,8 @@ def read_sae(
         if config is None:
             with np.load(path, allow_pickle=False) as arrays:
                 tensors = {name: torch.from_numpy(arrays[name]).float() for name in arrays}
-            sae = SparseAutoencoder(*(tensors[name] for name in (*_WEIGHTS, "threshold")))
+            W_enc, b_enc, W_dec, b_dec = (tensors[name] for name in _WEIGHTS)
+            sae = SparseAutoencoder(W_enc, b_enc, W_dec, b_dec, tensors["threshold"])
         else:
             tensors = {name: tensor.float() for name, tensor in load_file(path).items()}
             settings = json.loads(read_bytes(config, limit_mb=1))

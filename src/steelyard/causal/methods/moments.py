@@ -50,7 +50,7 @@ def measure_moments(
                 for pair in own
                 for side in (0, 1)
             ]
-            vectors = read_sites(runner.decoder, plan.sites, prompts, places)
+            vectors = read_sites(runner.decoder, plan.sites, prompts, places, own[0].pad_token)
             for site, moments in found.items():
                 x = (
                     torch.cat([read[site] for read in vectors])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from steelyard.causal.causal_model import CausalModel, Setting
+from steelyard.causal.causal_model import CausalModel, Mechanisms, Setting
 from steelyard.causal.tasks import checkers
 from steelyard.causal.tasks.positions import ending_at, last_token
 from steelyard.causal.tasks.task import CausalTask, Recipe
@@ -27,9 +27,9 @@ def _pointer(
     return (choice0, choice1, choice2, choice3).index(question[0])
 
 
-_ANSWERING = {"answer": _answer, "raw_output": lambda answer: answer}
-MCQA_MODEL = CausalModel({"answer_pointer": _pointer} | _ANSWERING)
-ARC_MODEL = CausalModel({"answer_pointer": lambda answerKey: answerKey} | _ANSWERING)
+_ANSWERING: Mechanisms = {"answer": _answer, "raw_output": lambda answer: answer}
+MCQA_MODEL = CausalModel({"answer_pointer": _pointer, **_ANSWERING})
+ARC_MODEL = CausalModel({"answer_pointer": lambda answerKey: answerKey, **_ANSWERING})
 
 
 def mcqa(protocol: ProtocolName, model: str | None) -> CausalTask:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from functools import cache, partial
 
-from steelyard.causal.causal_model import CausalModel, Setting
+from steelyard.causal.causal_model import CausalModel, Mechanisms, Setting
 from steelyard.causal.tasks import checkers
 from steelyard.causal.tasks.positions import ending_at, last_token
 from steelyard.causal.tasks.task import CausalTask, Reader, Recipe
@@ -30,13 +30,9 @@ def _fact(attribute: str) -> Callable[..., str | None]:
     return lambda facts: facts.get(attribute)
 
 
-CAUSAL_MODEL = CausalModel(
-    {
-        **{attribute: _fact(attribute) for attribute in ATTRIBUTES},
-        "answer": _answer,
-        "raw_output": lambda answer: answer and f" {answer}",
-    }
-)
+_FACTS: Mechanisms = {attribute: _fact(attribute) for attribute in ATTRIBUTES}
+_ANSWERING: Mechanisms = {"answer": _answer, "raw_output": lambda answer: answer and f" {answer}"}
+CAUSAL_MODEL = CausalModel(_FACTS | _ANSWERING)
 
 
 def task(protocol: ProtocolName, model: str | None) -> CausalTask:
