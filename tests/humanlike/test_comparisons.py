@@ -5,7 +5,6 @@ import pytest
 from scipy import stats
 
 from steelyard import SteelyardError, humanlike
-from tests.cli.test_report import browser, open_report  # noqa: F401
 from tests.support.humanlike import error_of, result_of, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.core.errors.SteelyardWarning")
@@ -72,7 +71,7 @@ def test_upstreams_results_are_paired_by_experiment(scored, cli, tmp_path):
     assert "Score it" in error_of(cli("humanlike", "compare", files[0], tmp_path / "model.csv"))
 
 
-def test_reports_plot_the_model_against_people(scored, cli, open_report, tmp_path):  # noqa: F811
+def test_reports_plot_the_model_against_people(scored, cli, open_report, tmp_path):
     scored(np.full(30, 50)).save(first := tmp_path / "first.json")
     scored(100 - PEOPLE).save(second := tmp_path / "second.json")
     report, tables = tmp_path / "report.html", (tmp_path / "model.csv", tmp_path / "human.csv")

@@ -48,7 +48,7 @@ def save_talker(folder):
     words = tokenizers.Tokenizer(model)
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, bos_token="<s>", eos_token="</s>"
+        tokenizer_object=words, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
     )
     tokenizer.chat_template = "{% for m in messages %}<s> {{ m.content }} </s> {% endfor %}<s> "
     tokenizer.save_pretrained(folder)

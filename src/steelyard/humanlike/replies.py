@@ -162,7 +162,7 @@ def _weight(row: Row, counted: bool) -> tuple[Measure, float]:
         return cast(Measure, named if named in get_args(Measure)[1:] else "exact"), share
     if not counted:
         return "sampled", 1
-    text = text_of(row, *_COUNT)
+    text = str(next((cell for name in _COUNT if (cell := row.get(name)) is not None), "")).strip()
     # 1,000 and 1.000 may each be a thousand or one.
     count = math.nan if re.search(r"[.,]\d{3}$", text) else _number(text)
     if not (0 <= count <= MAX_COUNT and count.is_integer()):

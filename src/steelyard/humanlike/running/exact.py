@@ -42,8 +42,9 @@ class Query:
     def texts(self) -> list[str]:
         return [self.lead + text for text in self.spellings] + [self.lead] * bool(self.lead)
 
-    def probabilities(self, found: Continuations) -> dict[str, float]:
-        given = found.log_probability[-1] if self.lead else 0.0
+    def probabilities(self, found: Continuations, unknown: int | None) -> dict[str, float]:
+        """A spelling that needs the `unknown` token is one that the model cannot write."""
+        given, said = (found.log_probability[-1], len(found.tokens[-1])) if self.lead else (0.0, 0)
         shares = dict.fromkeys(self.spellings.values(), 0.0)
         if not np.isfinite(given):  # top-p has ruled the fragment out
             return shares
@@ -51,7 +52,7 @@ class Query:
         entries = zip(self.spellings, found.tokens, np.exp(found.as_word - given), strict=False)
         # Longest first, since "agree" must not also claim the replies "agree strongly".
         for text, tokens, probability in sorted(entries, key=lambda entry: -len(entry[1])):
-            if tokens not in own:
+            if tokens not in own and unknown not in tokens[said:]:
                 longer = sum(
                     share
                     for other, (words, share) in own.items()
@@ -144,4 +145,5 @@ class _Probabilities:
             if isinstance(found, Failure):
                 yield index, found
             else:
-                yield index, Response(json.dumps(queries[index].probabilities(found)))
+                shares = queries[index].probabilities(found, self.model.tokenizer.unk_token_id)
+                yield index, Response(json.dumps(shares))

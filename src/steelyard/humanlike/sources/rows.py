@@ -97,6 +97,8 @@ def trial_of(row: Row, cell: Cell, keys: Keys) -> Trial:
         fields.setdefault("stimuli", record)
     prompt, factor = text_of(row, *PROMPT_COLUMNS), text_of(row, "Factor 2", "Factor")
     if column_key("Stimuli 1") in row.cells:
+        if prompt and text_of(row, "Stimuli 1") in ("", "0"):  # a prompt ends with its stimulus
+            fields["stimuli1"] = line_breaks(prompt).strip().rpartition("\n")[2]
         if cell.experiment == "E3" and not fields.keys() & {"options", "short", "field2"}:
             fields |= keys.word_forms(cell, prompt)
         elif cell.experiment == "E4" and "primedwords" not in fields:

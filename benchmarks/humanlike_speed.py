@@ -1,0 +1,120 @@
+"""Time both measures beside 100 samples a cell through transformers' `generate`, on the CPU.
+
+The cells are the first of each closed-answer experiment of the starter stimuli. All three see the
+same prompts in float32 at temperature 1, and start from a loaded model with nothing stored.
+transformers draws a prompt's samples as one batch. Use an idle machine.
+"""
+
+import argparse
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import steelyard
+from steelyard.humanlike.running import exact, sampled
+from steelyard.humanlike.running.asking import Answer, Asking
+from steelyard.humanlike.sources.loading import load_stimuli
+from steelyard.humanlike.trials import Trial
+from steelyard.models import Model
+from steelyard.models.generation import LocalModel
+
+CLOSED = ("E1", "E3", "E6", "E7", "E10")
+
+
+def first_cells(experiments: list[str], n_cells: int) -> list[list[Trial]]:
+    """Each cell's trials: one for each order of its options."""
+    cells = defaultdict(list)
+    for trial in load_stimuli("starter", experiments, "corrected").trials:
+        cells[trial.cell].append(trial)
+    by_experiment = ([c for c in cells if c.experiment == name] for name in experiments)
+    return [cells[cell] for own in by_experiment for cell in own[:n_cells]]
+
+
+def with_transformers(
+    model: Model, local: LocalModel, asking: Asking, cells: list[list[Trial]], samples: int
+) -> list[Answer]:
+    answers = []
+    for orders in cells:
+        for trial in orders:
+            prompt = local.render(asking.request(trial))
+            inputs = model.tokenizer(prompt, add_special_tokens=False, return_tensors="pt")
+            tokens = model.module.generate(
+                **inputs,
+                do_sample=True,
+                temperature=1.0,
+                top_k=0,
+                top_p=1.0,
+                max_new_tokens=asking.max_tokens,
+                num_return_sequences=samples // len(orders),
+                pad_token_id=model.tokenizer.eos_token_id,
+            )[:, inputs["input_ids"].shape[1] :]
+            replies = model.tokenizer.batch_decode(tokens, skip_special_tokens=True)
+            answers += [Answer(trial, reply, trial.read(reply).code) for reply in replies]
+    return answers
+
+
+def share_of_other(answers: list[Answer]) -> float:
+    weights: Counter[str] = Counter()
+    for answer in answers:
+        weights[answer.code] += 1 if answer.probability is None else answer.probability
+    return weights["Other"] / weights.total()
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    done = work()
+    return time.perf_counter() - start, done
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--experiments", nargs="+", default=CLOSED)
+    parser.add_argument("--cells", type=int, default=1, help="of each experiment")
+    parser.add_argument("--samples", type=int, default=100)
+    parser.add_argument("--max-tokens", type=int, default=8, help="few, which favours transformers")
+    args = parser.parse_args()
+
+    torch.manual_seed(0)
+    model = steelyard.load_model(args.model, device="cpu")
+    local = LocalModel(model)
+    chat = bool(local.describe().chat_template)
+    asking = Asking(local, None, chat, 1.0, 1.0, args.max_tokens, progress=False)
+
+    def measures(cells: list[list[Trial]], samples: int) -> dict[str, Callable[[], list[Answer]]]:
+        trials = [trial for orders in cells for trial in orders]
+
+        def sample() -> list[Answer]:
+            planned = sampled.plan(trials, asking, samples=samples, seed=0, whole=False)
+            return sampled.sample(planned, asking, "corrected")[0]
+
+        return {
+            "transformers": lambda: with_transformers(model, local, asking, cells, samples),
+            "sampled": sample,
+            "exact": lambda: exact.measure(trials, asking, local)[0],
+        }
+
+    for warm_up in measures(first_cells(["E2"], 1), 2).values():
+        warm_up()
+    cells = first_cells(list(args.experiments), args.cells)
+    print(
+        f"{args.model}, {len(cells)} cells, {args.samples} samples of at most {args.max_tokens} "
+        f"tokens, {torch.get_num_threads()} threads\n"
+    )
+    print("| Measure | Seconds | Times faster | Other |\n|---|---|---|---|")
+    baseline = None
+    for name, work in measures(cells, args.samples).items():
+        seconds, answers = timed(work)
+        baseline = baseline or seconds
+        print(
+            f"| {name} | {seconds:.2f} | {baseline / seconds:.1f} "
+            f"| {share_of_other(answers):.0%} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
