@@ -8,6 +8,7 @@ from . import core as core
 from . import humanlike as humanlike
 from . import models as models
 from . import robustness as robustness
+from . import server as server
 from . import tasks as tasks
 from .core.errors import SteelyardError as SteelyardError
 from .core.errors import SteelyardWarning as SteelyardWarning

@@ -14,7 +14,7 @@ from steelyard.core.files import StrPath, as_path, is_folder
 
 MAX_ENTRIES = 10_000
 
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 _HUB_PATH = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
@@ -59,7 +59,7 @@ def _walk(
     try:
         for child in sorted(here.iterdir()):
             path = folder / child.name
-            if _is_hidden(path):
+            if is_hidden(path):
                 continue
             if child.is_dir():
                 yield path, None
@@ -74,7 +74,7 @@ def _on_hub(name: str, reads: Reads) -> Source:
     from huggingface_hub import HfApi, constants, hf_hub_download
 
     endpoint = constants.ENDPOINT
-    repo, revision, folder = _hub_address(name, endpoint, reads)
+    repo, revision, folder = hub_address(name, endpoint, reads)
     try:
         info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=30)
     except Exception as error:  # the HTTP clients share no base class
@@ -87,7 +87,7 @@ def _on_hub(name: str, reads: Reads) -> Source:
     def entries() -> Iterator[tuple[PurePosixPath, int | None]]:
         for file in info.siblings or ():
             path = PurePosixPath(file.rfilename)
-            if folder in path.parents and not _is_hidden(inner := path.relative_to(folder)):
+            if folder in path.parents and not is_hidden(inner := path.relative_to(folder)):
                 yield from ((parent, None) for parent in inner.parents[:-1])
                 yield inner, file.size or 0
 
@@ -107,7 +107,7 @@ def _on_hub(name: str, reads: Reads) -> Source:
     return Source(address, listed, fetch, info.sha)
 
 
-def _hub_address(name: str, endpoint: str, reads: Reads) -> tuple[str, str, PurePosixPath]:
+def hub_address(name: str, endpoint: str, reads: Reads) -> tuple[str, str, PurePosixPath]:
     """The repository, the revision and the folder. Requests go only to the configured hub."""
     path = name
     if _is_url(name):
@@ -141,12 +141,12 @@ def _checked(
         )
     # A stranger's names are printed, and must not be able to drive the terminal.
     shown = (str(path) for path, size in found.items() if size is None or reads(path))
-    if odd := next(filter(_UNPRINTABLE.search, shown), None):
+    if odd := next(filter(UNPRINTABLE.search, shown), None):
         raise SteelyardError(f"The name {odd!r} in {name} is not plain text. Rename it.")
     return found
 
 
-def _is_hidden(path: PurePosixPath) -> bool:
+def is_hidden(path: PurePosixPath) -> bool:
     return any(part.startswith(".") or part == "__MACOSX" for part in path.parts)
 
 

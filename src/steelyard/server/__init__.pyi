@@ -1,0 +1,16 @@
+from .config import Config as Config
+from .content.archives import Upload as Upload
+from .records import Account as Account
+from .records import Admitted as Admitted
+from .records import BoardInfo as BoardInfo
+from .records import Draft as Draft
+from .records import Health as Health
+from .records import PublishedCell as PublishedCell
+from .records import PublishedRow as PublishedRow
+from .records import Queue as Queue
+from .records import Quota as Quota
+from .records import State as State
+from .records import Submission as Submission
+from .refusals import QuotaExceeded as QuotaExceeded
+from .refusals import Refusal as Refusal
+from .service import Server as Server

@@ -1,0 +1,1 @@
+"""What is submitted, frozen: uploads by their hashes, hub addresses by their commits."""

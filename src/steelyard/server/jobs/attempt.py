@@ -1,0 +1,49 @@
+"""One claimed job on its way through an executor."""
+
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from time import monotonic
+
+from steelyard.core.executor import Executor
+from steelyard.server.jobs.calls import Call, Failure, Report
+from steelyard.server.jobs.children import ChildDied
+
+
+class Attempt:
+    def __init__(
+        self,
+        executor: AbstractContextManager[Executor],
+        make_call: Callable[[], Call],
+        minutes: float,
+        on_report: Callable[[], None],
+    ) -> None:
+        self._stack, self._minutes, self._started = ExitStack(), minutes, monotonic()
+        self._report: Report | None = None
+        arguments = (self._stack.enter_context(executor), make_call, on_report)
+        threading.Thread(target=self._run, args=arguments, daemon=True).start()
+
+    @property
+    def seconds(self) -> float:
+        return monotonic() - self._started
+
+    def report(self) -> Report | None:
+        """None while it runs within its time."""
+        if self._report is None and self.seconds > self._minutes * 60:
+            return Failure(f"past the time limit of {self._minutes:g} minutes")
+        return self._report
+
+    def stop(self) -> None:
+        self._stack.close()
+
+    def _run(
+        self, executor: Executor, make_call: Callable[[], Call], on_report: Callable[[], None]
+    ) -> None:
+        try:
+            (self._report,) = executor.map([make_call()])
+        except ChildDied as error:
+            self._report = Failure(str(error))
+        except Exception:
+            self._report = Failure("the server could not run it", traceback.format_exc())
+        on_report()

@@ -1,0 +1,139 @@
+"""What a job does. A call carries all that it needs, and raises nothing."""
+
+import json
+import os
+import shutil
+import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from steelyard.core.board import Board, Entry, Offer, Verdict, Workplace
+from steelyard.core.errors import DownloadError, SteelyardError
+from steelyard.core.problems import Problem
+from steelyard.core.result import Result
+from steelyard.server.content.archives import unpack
+from steelyard.server.scored import Scored
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: str
+    """Public."""
+    traceback: str | None = None
+    """For the operator alone."""
+
+
+Report = Verdict | Scored | Failure
+
+
+@dataclass(frozen=True)
+class Call:
+    board: Board
+    offer: Offer
+    entry: Entry
+    """Without its folder, which comes from `upload`."""
+    digest: str
+    scratch: Path
+    """On the server. A worker that lacks the server's home uses a folder of its own."""
+    upload: bytes | None = field(default=None, repr=False)
+    cell: str | None = None
+    """None for the check, which is given neither the seed nor the private files."""
+    seed: int = field(default=0, repr=False)
+    private_files: bytes | None = field(default=None, repr=False)
+
+    def __call__(self) -> Report:
+        is_private = False
+        try:
+            with self._workspace() as scratch:
+                try:
+                    entry = self._entry(scratch)
+                    if self.cell is None:
+                        return self._check(entry, scratch)
+                    is_private = self.board.is_private(self.offer, entry.form)
+                    return self._run(entry, self.cell, scratch, is_private)
+                except SteelyardError as error:
+                    if is_private:
+                        raise
+                    said = _without_paths(str(error), scratch)
+                    return Failure(f"{_category(error)}: {said}", traceback.format_exc())
+        except Exception as error:
+            return Failure(_category(error), traceback.format_exc())
+
+    @contextmanager
+    def _workspace(self) -> Iterator[Path]:
+        scratch = self.scratch
+        if not os.access(scratch.parent, os.W_OK):
+            own = Path(tempfile.gettempdir(), f"steelyard-jobs-{os.getuid()}")
+            own.mkdir(mode=0o700, exist_ok=True)
+            scratch = own / scratch.name
+        (scratch / "work").mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(scratch / "files", ignore_errors=True)
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch / "files", ignore_errors=True)
+
+    def _entry(self, scratch: Path) -> Entry:
+        if self.upload is None:
+            return self.entry
+        folder, digest = unpack(self.upload, scratch / "files" / "upload")
+        if digest != self.digest:
+            raise SteelyardError("The stored files are not those that were submitted.")
+        return replace(self.entry, folder=folder)
+
+    def _check(self, entry: Entry, scratch: Path) -> Verdict:
+        adapter = TypeAdapter(Verdict)
+        text = json.dumps(adapter.dump_python(check(self.board, entry, self.offer)))
+        return adapter.validate_python(json.loads(_without_paths(text, scratch)))
+
+    def _run(self, entry: Entry, cell: str, scratch: Path, is_private: bool) -> Scored:
+        private = None
+        if self.private_files is not None:
+            private, _ = unpack(self.private_files, scratch / "files" / "private")
+        workplace = Workplace(self.seed, private, scratch / "work")
+        result = self.board.run(entry, cell, self.offer, workplace)
+        result = Result.model_validate(json.loads(_without_paths(result.to_json(), scratch)))
+        scored = Scored.of(self.board, result, private=is_private)
+        if str(self.seed) in scored.public.to_json() + scored.conditions:
+            raise RuntimeError(f"The {self.board.name} board would publish the private seed.")
+        return scored
+
+
+def check(board: Board, entry: Entry, offer: Offer) -> Verdict:
+    """The board's verdict, with the rules that hold whatever a board says."""
+    try:
+        verdict = board.verify(entry, offer)
+    except DownloadError:
+        raise
+    except SteelyardError as error:
+        return Verdict((), [Problem(".", "a valid submission", str(error).rstrip("."))])
+    if verdict.problems:
+        return verdict
+    if verdict.runs_code and not offer.allow_code:
+        problem = Problem(".", "data alone, as this server runs no submitted code", "Python")
+        return replace(verdict, problems=[problem])
+    if not verdict.cells:
+        return replace(verdict, problems=[Problem(".", "a cell that this server offers", "none")])
+    return verdict
+
+
+def _category(error: Exception) -> str:
+    """One of a few fixed phrases, since even an exception's name can be made to carry an item."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return "out of memory"
+    if isinstance(error, DownloadError):
+        return "a download failed"
+    return "could not be evaluated" if isinstance(error, SteelyardError) else "internal error"
+
+
+def _without_paths(text: str, scratch: Path) -> str:
+    """Plain or JSON text, with the server's paths made relative to the job's folder."""
+    for folder in (scratch / "files", scratch):
+        for spelling in (f"{folder}/", json.dumps(f"{folder}/")[1:-1]):
+            text = text.replace(spelling, "")
+    return text

@@ -1,0 +1,174 @@
+"""All that the site, the command line and the demo ask of a leaderboard."""
+
+import hmac
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+
+from sqlalchemy import func, select
+from sqlalchemy.exc import SQLAlchemyError
+
+from steelyard.core.board import Board, Offer
+from steelyard.core.errors import SteelyardError, choose, first_line, quote
+from steelyard.core.files import StrPath
+from steelyard.core.result import Result
+from steelyard.core.version import __version__
+from steelyard.server import admission, records, submissions
+from steelyard.server.accounts import Accounts, hash_secret, owner_of
+from steelyard.server.admin import Admin
+from steelyard.server.config import read_config
+from steelyard.server.content.archives import Upload
+from steelyard.server.home import Home
+from steelyard.server.jobs.dispatcher import Dispatcher, Executors
+from steelyard.server.published import Published
+from steelyard.server.records import OPEN, State
+from steelyard.server.refusals import Conflict, Forbidden, NotFound, Unauthorised
+from steelyard.server.store import tables as t
+from steelyard.server.store.database import Database
+from steelyard.server.store.states import log, move
+
+
+class Server(AbstractContextManager["Server"]):
+    """A home folder, made at first use. Safe to share among threads; every call may block.
+
+    What it refuses, it refuses with a `Refusal`. No job runs until `start`.
+    """
+
+    def __init__(
+        self, home: StrPath, boards: Mapping[str, Board], *, database: str | None = None
+    ) -> None:
+        self.home = Home(home)
+        is_new = not self.home.config.exists()
+        self.home.furnish(boards, database)
+        self.config = read_config(self.home.config, boards)
+        try:
+            self.database = Database(database or self.config.database or self.home.sqlite)
+        except SteelyardError:
+            if is_new:  # it would remember a wrong address
+                self.home.config.unlink(missing_ok=True)
+            raise
+        self.boards: Mapping[str, Board] = {name: boards[name] for name in self.config.boards}
+        """Those that the operator offers."""
+        self.offers: Mapping[str, Offer] = {n: b.offer for n, b in self.config.boards.items()}
+        """With the operator's paths and settings. `board_info` is the public form."""
+        self.accounts = Accounts(self.database)
+        self.admin = Admin(self.database, self.boards)
+        self._published = Published(self.database)
+        self._dispatcher: Dispatcher | None = None
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+        self.database.close()
+
+    def start(self, executors: Executors | None = None) -> None:
+        """Run jobs in the background, in child processes unless `executors` says otherwise."""
+        if self._dispatcher is None:
+            self._dispatcher = Dispatcher(
+                self.database, self.home, self.config, self.boards, executors
+            )
+
+    def stop(self) -> None:
+        """Running jobs go back to the queue, and lose no attempt."""
+        if self._dispatcher is not None:
+            self._dispatcher.stop()
+            self._dispatcher = None
+
+    def key(self, purpose: str) -> bytes:
+        """32 secret bytes that stay the same across restarts, as for signing a form."""
+        return self.home.key(purpose)
+
+    def health(self) -> records.Health:
+        try:
+            with self.database.read() as session:
+                waiting = session.scalar(select(func.count()).where(t.Submission.state.in_(OPEN)))
+                ok, alive = True, submissions.is_worker_alive(session)
+        except SQLAlchemyError as error:
+            log.error("The database does not answer: %s", first_line(error))
+            ok, alive, waiting = False, False, None
+        return records.Health(
+            ok=ok, version=__version__, worker_alive=alive, open_submissions=waiting
+        )
+
+    def board_info(self, name: str) -> records.BoardInfo:
+        board = self._board(name)
+        table = self.config.boards[board.name]
+        data = "private" if table.private_folder else table.data
+        offer = table.offer.model_copy(update={"data": data, "settings": {}, "device": None})
+        return records.BoardInfo(
+            name=board.name, title=board.title, forms=board.forms, quota=table.quota, offer=offer
+        )
+
+    def authenticate(self, token: str | None) -> records.Account:
+        with self.database.read() as session:
+            name = owner_of(session, token)
+            quotas = {
+                board: admission.quota_of(session, name, board, table.quota)
+                for board, table in self.config.boards.items()
+            }
+        return records.Account(name=name, quotas=quotas)
+
+    def submit(
+        self, token: str | None, draft: records.Draft, uploads: Sequence[Upload] = ()
+    ) -> records.Admitted:
+        with self.database.read() as session:
+            owner = owner_of(session, token)
+        board = self._board(draft.board)
+        uploads = [upload for upload in uploads if upload.name]  # a form's empty file field
+        id, receipt = admission.admit(
+            self.database, self.home, self.config, board, owner, draft, uploads
+        )
+        return records.Admitted(submission=self.submission(id), receipt=receipt)
+
+    def withdraw(
+        self, id: str, *, token: str | None = None, receipt: str | None = None
+    ) -> records.Submission:
+        if not (token or receipt):
+            raise Unauthorised("Withdrawing takes the owner's token or the submission's receipt.")
+        with self.database.write() as session:
+            found = submissions.find(session, id)
+            has_receipt = hmac.compare_digest(hash_secret(receipt or ""), found.receipt_digest)
+            if not (has_receipt or (token and owner_of(session, token) == found.owner)):
+                raise Forbidden(f"Only its owner's token or its receipt withdraws {found.id}.")
+            if found.state in OPEN:
+                move(found, State.WITHDRAWN, "Withdrawn by its owner.")
+            elif found.state != State.WITHDRAWN:
+                raise Conflict(f"{found.id} is {found.state}, and can no longer be withdrawn.")
+        return self.submission(id)
+
+    def submission(self, id: str) -> records.Submission:
+        with self.database.read() as session:
+            return submissions.describe(session, [submissions.find(session, id)])[0]
+
+    def queue(
+        self,
+        *,
+        board: str | None = None,
+        owner: str | None = None,
+        offset: int = 0,
+        limit: int = 50,
+    ) -> records.Queue:
+        """`offset` and `limit` page through the closed submissions."""
+        with self.database.read() as session:
+            return submissions.read_queue(session, board, owner, offset, limit)
+
+    def revision(self) -> int:
+        """Changes whenever any process changes a published row. One small query."""
+        return self._published.revision()
+
+    def rows(self, board: str) -> Sequence[records.PublishedRow]:
+        """Oldest first, without hidden ones. The same object until `revision` changes."""
+        return self._published.rows(self._board(board).name)
+
+    def result(self, cell: str) -> Result:
+        """The public Result of a `PublishedCell`: redacted, if its items are private."""
+        query = select(t.Cell.result).join(t.Row).where(t.Cell.id == cell, t.Row.hidden.is_(None))
+        with self.database.read() as session:
+            text = session.scalar(query.where(t.Row.board.in_(self.boards)))
+        if text is None:
+            raise NotFound(f"There is no cell {quote(cell)}.")
+        return Result.model_validate_json(text)
+
+    def _board(self, name: str) -> Board:
+        try:
+            return self.boards[choose("board", name, self.boards)]
+        except SteelyardError as error:
+            raise NotFound(str(error)) from error
