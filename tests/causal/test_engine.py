@@ -13,6 +13,7 @@ from steelyard.causal.engine.plan import Places, Plan, TokenPair
 from steelyard.causal.engine.runner import Runner
 from steelyard.causal.engine.traces import TraceCache
 from steelyard.causal.examples import _aligned
+from steelyard.models.families import FAMILIES
 from tests.support import tiny
 
 
@@ -170,3 +171,16 @@ def test_batches_do_not_grow_with_the_number_of_pairs(llama):
         for n in (100, 1000)
     ]
     assert 1 < sizes[0] == sizes[1] < 100
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_every_tensor_follows_the_model(family):
+    """The meta device holds no numbers, but like a GPU it refuses to mix with CPU tensors."""
+    decoder = FAMILIES[family](tiny.build(family).to("meta"))
+    runs = [Intervention(Site(0, "early"), indices=[1]), subspace(Site(1, "last"), decoder.d_model)]
+    runs += [subspace(Site(1, head=0), decoder.d_head)]
+    plan = Plan([{own.site: own} for own in runs], 3, new_tokens=2)
+    batch = TraceCache(decoder, plan, 0).batch(token_pairs())
+    for position in plan.groups:
+        tokens, _ = Branches(batch, position).generate()
+        assert (tokens.device.type, tokens.shape) == ("meta", (7, 1, 2))

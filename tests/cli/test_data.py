@@ -7,7 +7,7 @@ import pytest
 
 from steelyard.tasks import arithmetic_starter, mcqa_starter
 from steelyard.tasks.ioi_starter import generate
-from tests.support.server import python_with_hub
+from tests.support.server import publish_dataset, python_with_hub
 
 FOLDER = "/datasets/mib-bench/ioi/resolve/e5f3468f3af4c0883be35cd3bced8c711c95d286"
 SPLITS = {"train": "train.json", "validation": "dev.json", "test": "test.json"}
@@ -62,26 +62,6 @@ def test_a_fetched_folder_serves_a_machine_without_a_network(hub, python, tmp_pa
     assert done.stdout.splitlines() == WANTED
 
 
-def publish(server, repo, commit, files):
-    """A dataset with its listing. Unlike an unknown dataset, it names the file that it lacks."""
-
-    class Handler(server.RequestHandlerClass):
-        def send_header(self, name, value):
-            is_ours = name == "X-Error-Code" and f"/mib-bench/{repo}/" in self.path
-            super().send_header(name, "EntryNotFound" if is_ours else value)
-
-        def do_GET(self):
-            self.path = self.path.partition("?")[0]
-            super().do_GET()
-
-    server.RequestHandlerClass = Handler
-    listing = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
-    server.files[f"/api/datasets/mib-bench/{repo}/tree/{commit}"] = json.dumps(listing).encode()
-    for name, row in files.items():
-        path = f"/datasets/mib-bench/{repo}/resolve/{commit}/{name}"
-        server.files[path] = json.dumps(row).encode()
-
-
 def test_every_task_is_read_from_its_own_dataset(server, python):
     colors, easy, hard = mcqa_starter.generate("test", 3)
     plus, minus = (arithmetic_starter.generate(sign, "test", 1)[0] for sign in "+-")
@@ -94,7 +74,7 @@ def test_every_task_is_read_from_its_own_dataset(server, python):
     ]
     for repo, commit, row in datasets:
         config = "4_answer_choices/" if row is colors else ""
-        publish(server, repo, commit, {f"{config}test.jsonl": row})
+        publish_dataset(server, repo, commit, {f"{config}test.jsonl": row})
     done = python("-c", PROMPTS_OF, "test", *(repo for repo, _, _ in datasets))
     assert json.loads(done.stdout) == [row["prompt"] for _, _, row in datasets]
     assert "has 1 rows, and the official test split has 1,188" in done.stderr
@@ -104,7 +84,7 @@ def test_a_split_under_another_name_is_found_in_the_listing(server, python, tmp_
     rows = mcqa_starter.generate("test", 3)
     names = ("train.jsonl", "dev.json", "test.jsonl")
     commit = "ab946b6cf3e2543e590adbeebd531c52b8eb4ff8"
-    publish(server, "arc_challenge", commit, dict(zip(names, rows, strict=True)))
+    publish_dataset(server, "arc_challenge", commit, dict(zip(names, rows, strict=True)))
     folder = {"STEELYARD_DATA": tmp_path / "data"}
     assert python("-m", "steelyard", "data", "fetch", "ARC-Challenge", **folder).returncode == 0
     server.requests.clear()
@@ -115,7 +95,9 @@ def test_a_split_under_another_name_is_found_in_the_listing(server, python, tmp_
 
 
 def test_a_split_that_the_dataset_lacks(server, python):
-    publish(server, "arc_easy", "be6999b975e8348387cc9a21f3c8b6be8021e7d6", {"README.md": ""})
+    publish_dataset(
+        server, "arc_easy", "be6999b975e8348387cc9a21f3c8b6be8021e7d6", {"README.md": ""}
+    )
     done = python("-m", "steelyard", "data", "fetch", "arc_easy")
     assert done.returncode == 2
     assert "Cannot download mib-bench/arc_easy/train.jsonl" in done.stderr

@@ -64,6 +64,26 @@ def publish(server, repo, folder, commit, sizes=None):
         server.files[f"/api/models/{repo}/revision/{revision}"] = listing
 
 
+def publish_dataset(server, repo, commit, files):
+    """A dataset with its listing. Unlike an unknown dataset, it names the file that it lacks."""
+
+    class Handler(server.RequestHandlerClass):
+        def send_header(self, name, value):
+            is_ours = name == "X-Error-Code" and f"/mib-bench/{repo}/" in self.path
+            super().send_header(name, "EntryNotFound" if is_ours else value)
+
+        def do_GET(self):
+            self.path = self.path.partition("?")[0]
+            super().do_GET()
+
+    server.RequestHandlerClass = Handler
+    listing = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
+    server.files[f"/api/datasets/mib-bench/{repo}/tree/{commit}"] = json.dumps(listing).encode()
+    for name, row in files.items():
+        path = f"/datasets/mib-bench/{repo}/resolve/{commit}/{name}"
+        server.files[path] = json.dumps(row).encode()
+
+
 def python_with_hub(server, home, *arguments, **variables):
     """Python in a process of its own, since the hub's client reads its settings on import."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}

@@ -27,7 +27,7 @@ def _parts(value: object) -> Iterator[object]:
         yield from _parts(list(value.buffers()))
     elif is_dataclass(value):
         yield from _parts([getattr(value, field.name) for field in fields(value)])
-    elif isinstance(value, Sequence):
+    elif isinstance(value, Sequence) and not isinstance(value, str):
         for item in value:
             yield from _parts(item)
     elif not callable(value):

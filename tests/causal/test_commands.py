@@ -1,0 +1,163 @@
+"""`sweep` and `train` from the command line: results, reports, resuming and mistakes."""
+
+import json
+import shlex
+
+import pytest
+import torch
+
+import steelyard
+from steelyard import causal
+from steelyard.causal.methods.optimising import Trainer
+from steelyard.core import checkpoint
+from tests.support import planted
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("adder"), planted.adder().model
+    model.module.save_pretrained(folder / "model")
+    model.tokenizer.save_pretrained(folder / "model")
+    (folder / "data").mkdir()
+    for seed, (split, n) in enumerate({"train": 300, "validation": 20, "test": 30}.items()):
+        (folder / "data" / f"{split}.json").write_text(json.dumps(planted.sum_rows(n, seed)))
+    return folder
+
+
+@pytest.fixture
+def adding(cli, folder):
+    usual = ["--task", "arithmetic", "--model", folder / "model", "--data", folder / "data"]
+    return lambda command, *more: cli("causal", command, *usual, "--new-tokens", 1, *more)
+
+
+def test_a_sweep_chooses_its_site_on_validation_and_can_be_repeated(adding, cli):
+    code, printed, _ = adding("sweep", "--json")
+    result = json.loads(printed)
+    assert code == 0
+    assert {"best", "average", "selected"} <= result["scores"].keys()
+    selection = result["details"]["selection"]
+    assert selection["on"] == "validation"
+    assert selection["sets"]["random"] == {"total": 20, "kept": 20, "used": 20}
+    assert selection["scores"][selection["sites"][0]] == max(selection["scores"])
+    again = cli(*shlex.split(result["provenance"]["command"])[1:], "--json")[1]
+    assert json.loads(again)["scores"] == result["scores"]
+
+
+def test_what_training_saves_scores_the_same(adding, cli, folder, tmp_path, open_report):
+    out, report = tmp_path / "featurizers", tmp_path / "report.html"
+    code, printed, _ = adding("train", "--epochs", 2, "--out", out, "--report", report, "--json")
+    trained = json.loads(printed)["scores"]
+    assert code == 0
+    assert trained["best"]["value"] > 0.9 > trained["control/best"]["high"]
+    assert {path.suffix for path in out.rglob("*.*")} == {".json", ".safetensors"}
+
+    given = ["--model", folder / "model", "--data", folder / "data", "--new-tokens", 1]
+    scores = json.loads(cli("causal", "evaluate", out, *given, "--json")[1])["scores"]
+    assert scores["arithmetic_addition/ones_carry/best"] == trained["best"]
+
+    page = open_report(report)
+    assert page.evaluate("document.querySelector('.chart').data[0].y") == ["op2_last", "last"]
+    assert "1,536 parameters" in page.inner_text("body")
+
+
+def test_the_batch_size_changes_no_score(adding):
+    sites = [
+        json.loads(adding("sweep", "--json", *more)[1])["details"]["sites"]
+        for more in ([], ["--batch-size", 1])
+    ]
+    assert sites[0] == sites[1]
+
+
+@pytest.mark.parametrize("method", ["das", "dbm"])
+def test_interrupted_training_ends_as_if_it_had_not_been(folder, method, monkeypatch, tmp_path):
+    model = steelyard.load_model(folder / "model")
+    experiment = causal.Experiment("arithmetic", None, folder / "data", new_tokens=1)
+
+    def losses():
+        return causal.train(model, experiment, method, layers=[0]).result.details["training"]
+
+    def step(trainer, number):
+        steps.append(number)
+        if len(steps) == 10:
+            raise KeyboardInterrupt
+        return real(trainer, number)
+
+    whole, steps, real = losses(), [], Trainer.step
+    monkeypatch.setenv("STEELYARD_CHECKPOINTS", str(tmp_path))
+    monkeypatch.setattr(checkpoint, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(Trainer, "step", step)
+    with pytest.raises(KeyboardInterrupt):
+        losses()
+    assert losses() == whole
+    assert len(steps) == whole["steps"] + 1
+
+
+@pytest.mark.parametrize("method", ["das", "nonlinear", "dbm-pca"])
+def test_training_in_half_precision_keeps_featurizers_in_full(folder, method):
+    model = steelyard.load_model(folder / "model", dtype="bfloat16")
+    experiment = causal.Experiment("arithmetic", None, folder / "data", new_tokens=1)
+    trained = causal.train(model, experiment, method, layers=[0], positions=["last"], epochs=2)
+    assert trained.interventions[0].featurizer.rotation.dtype == torch.float32
+    assert trained.result.scores["best_minus_full_vector"].value > 0
+
+
+def test_training_on_the_scored_pairs_is_said(folder):
+    model = steelyard.load_model(folder / "model")
+    experiment = causal.Experiment("arithmetic", None, folder / "data" / "test.json", new_tokens=1)
+    with pytest.warns(steelyard.SteelyardWarning, match="100% of the scored pairs"):
+        causal.train(model, experiment, layers=[0])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["sweep", "--layers", 2], "layer"),
+        (["sweep", "--heads", "0.3"], "head"),
+        (["sweep", "--positions", "lst"], "last"),
+        (["sweep", "--variable", "carry_ones"], "ones_carry"),
+        (["sweep", "--sets", "rando"], "random"),
+        (["sweep", "--task", "ravel"], "--variable"),
+        (["sweep", "--task", "mcqa", "--variable", "answer"], "test.json"),
+        (["sweep", "--task", "arc_easy", "--variable", "answer", "--data", "starter"], "--data"),
+        (["train", "--method", "dsa"], "das"),
+        (["train", "--n-features", 97], "width 96"),
+        (["train", "--learning-rate", "nan"], "learning rate"),
+        (["train", "--method", "dbm-sae"], "--sae"),
+    ],
+)
+def test_a_mistake_gets_one_message(adding, arguments, message):
+    code, printed, error = adding(*arguments)
+    assert (code, printed) == (2, "")
+    assert message in error
+
+
+def test_a_set_that_the_filter_empties_is_named(adding, tmp_path):
+    rows = [
+        row | {"random_counterfactual": {"prompt": "77 + 88 ="}} for row in planted.sum_rows(5, 0)
+    ]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    code, _, error = adding("sweep", "--data", tmp_path / "rows.json")
+    assert code == 2
+    assert "rows.json, the set random keeps 0 of its 5 pairs" in " ".join(error.split())
+    assert adding("sweep", "--data", tmp_path / "rows.json", "--no-filter")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("task", "variable", "name"),
+    [("ioi", "output_position", "gpt2"), ("ravel", "Country", "smollm2")],
+)
+def test_real_models_on_starter_data(request, task, variable, name):
+    model = request.getfixturevalue(name)
+    experiment = causal.Experiment(task, variable, "starter", limit=9)
+    if task == "ioi":
+        result = causal.sweep(model, experiment)
+        assert result.details["linear_model"]["score"] > 0.5
+        assert result.details["linear_model"]["position_coeff"] > 1
+    else:
+        result = causal.sweep(model, experiment, layers=[5, 29], positions=["entity_last_token"])
+        assert all(
+            0 < counts["used"] <= counts["kept"] for counts in result.details["sets"].values()
+        )
+        early, last = result.details["sites"]
+        assert early["value"] != last["value"]
+    assert result.scores["best"].low < result.scores["best"].value < result.scores["best"].high

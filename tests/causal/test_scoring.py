@@ -1,0 +1,38 @@
+"""Aggregation, its intervals, and the choice of a site without the pairs that it is scored on."""
+
+import numpy as np
+import pytest
+
+from steelyard.causal.scoring import Items, summarise
+
+
+def two_sets(n_rows):
+    return Items(np.repeat(np.arange(n_rows), 2), np.tile([0, 1], n_rows))
+
+
+def test_sets_weigh_the_same_and_a_layer_keeps_its_best_position():
+    items = Items(np.arange(4), np.array([0, 0, 0, 1]))
+    scores = np.array([[1, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 0.5]])
+    found = summarise(items, scores, [0, 0, 1], "iia")
+    assert [site.value for site in found.sites] == pytest.approx([1 / 2, 2 / 3, 1 / 4])
+    assert found.scores["best"].value == pytest.approx(2 / 3)
+    assert found.scores["average"].value == pytest.approx((2 / 3 + 1 / 4) / 2)
+    assert summarise(items, scores, [0, 0, 1], "mse").scores["best"].value == 1 / 4
+
+
+def test_the_pairs_of_a_row_count_as_one():
+    rows = (np.random.default_rng(0).random(400) < 0.5).astype(float)
+    best = summarise(two_sets(400), np.repeat(rows, 2)[:, None], [0], "iia").scores["best"]
+    assert best.high - best.low == pytest.approx(2 * 1.96 * 0.5 / 400**0.5, rel=0.1)
+
+
+def test_choosing_on_other_pairs_removes_the_winners_luck():
+    rng, items, best, honest = np.random.default_rng(0), two_sets(25), [], []
+    for seed in range(40):
+        scores = (rng.random((50, 24)) < 0.5).astype(float)
+        chosen = items.cross_selected(scores, "iia", seed)
+        found = summarise(items, scores, list(range(24)), "iia", selected=chosen).scores
+        best.append(found["best"].value)
+        honest.append(found["selected"].value)
+    assert np.mean(best) > 0.6
+    assert np.mean(honest) == pytest.approx(0.5, abs=0.04)
