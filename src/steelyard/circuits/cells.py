@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import StrPath, as_path, is_folder
+from steelyard.core.result import Result
 from steelyard.models.names import short_name
+from steelyard.tasks.loading import TASKS, choose_task
 
 INTERPBENCH = "interpbench"
 
@@ -74,12 +76,15 @@ def read_cell(name: str, models: Collection[str] = ()) -> Cell:
 
     `models` are the labels of any beyond the track's own.
     """
-    tasks, known = [*TRACK, "custom"], list(dict.fromkeys([*SHAPES, *models]))
+    tasks, known = list(TASKS), list(dict.fromkeys([*SHAPES, *models]))
     # A label may begin like another, as gpt2-medium does, so a whole match comes first.
     for cell in (Cell(task, model) for task in tasks for model in known):
         if name == cell.folder:
             return cell
-    return Cell(_named("task", name, tasks), _named("model", name, known))
+    # Failing its whole label, a model's first word will do, as in ioi_smollm2.
+    begun = [label for label in known if _mentions(name, label.partition("-")[0])]
+    default = begun[0] if len(begun) == 1 else None
+    return Cell(_named("task", name, tasks), _named("model", name, known, default))
 
 
 def cell_for(path: str, task: str | None, model: str | None) -> Cell:
@@ -155,6 +160,28 @@ def read_models(names: Names) -> dict[str, str]:
                 "with LABEL=SOURCE."
             )
     return models
+
+
+def read_cells(names: Names) -> tuple[list[Cell], dict[str, str]]:
+    """From `TASK/MODEL` items, the cells in order and their models, as `read_models` takes them."""
+    parts = [name.partition("/") for name in split_names(names)]
+    if odd := [task for task, _, model in parts if not model]:
+        raise SteelyardError(f"The cell {quote(odd[0])} should be TASK/MODEL, as in ioi/gpt2.")
+    cells = [Cell(choose_task(task), next(iter(read_models(model)))) for task, _, model in parts]
+    return in_order(cells), read_models([model for _, _, model in parts])
+
+
+def cell_of_result(result: Result) -> Cell:
+    """Of one circuit's Result."""
+    details, source = result.details, result.provenance
+    if "cell" in details:
+        return Cell(*details["cell"].split("/"))
+    if "roc" in details:
+        return Cell("ioi", INTERPBENCH)
+    for circuit in details.get("submission", {}).get("circuits", ()):
+        return Cell(str(source.task), circuit["model"])
+    model = source.model or "model"
+    return Cell(str(source.task), short_name(model) or slug(last_name(model)))
 
 
 def spell_models(models: Mapping[str, str]) -> list[str]:

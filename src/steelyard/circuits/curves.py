@@ -64,7 +64,9 @@ def curve_chart(ranking: str, runs: Mapping[str, Result]) -> Chart:
         "line": {"color": GREY, "width": 1, "dash": "dot"},
         "label": {"text": "full model", "textposition": "start", "font": {"color": GREY}},
     }
-    levels = dict.fromkeys(f"{run.provenance.settings['level']}s" for run in runs.values())
+    levels = dict.fromkeys(
+        f"{run.provenance.settings.get('level', 'edge')}s" for run in runs.values()
+    )
     layout = {
         "height": 380,
         "shapes": [full_model],
@@ -72,7 +74,8 @@ def curve_chart(ranking: str, runs: Mapping[str, Result]) -> Chart:
         "yaxis": {"title": {"text": "Faithfulness"}, "rangemode": "tozero"},
     }
     title, caption = _CHARTS[ranking]
-    return Chart(title, traces, layout, f"{caption} Bands are 95% intervals.")
+    has_bands = len(traces) > len(runs)
+    return Chart(title, traces, layout, caption + " Bands are 95% intervals." * has_bands)
 
 
 def line_style(index: int) -> dict[str, str]:

@@ -222,6 +222,7 @@ def _curves(
         "metric": {"full": found.full.model_dump(), "empty": found.empty.model_dump()},
         "n_edges": graph.n_edges,
         "pairs": trial.tokens.counts(),
+        "whole": trial.pairs.is_whole,
         "warnings": [*trial.tokens.warnings, *map(warn, doubts)],
         "per_example": {
             "full": values[:, -1].tolist(),

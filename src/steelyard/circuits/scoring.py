@@ -66,11 +66,15 @@ def area(heights: Any, *, log: bool = False) -> Any:
     return np.trapezoid(heights, np.log(SIZES) if log else SIZES)
 
 
+def curve_area(objective: str, faithfulness: Floats, *, log: bool = False) -> Any:
+    """The CPR or the CMD of curves [..., sizes]."""
+    return area(faithfulness if objective == "cpr" else np.abs(1 - faithfulness), log=log)
+
+
 def areas(faithfulness: Floats) -> Floats:
     """The four `AREAS` [..., 4] of the signed curve followed by the absolute [..., 2 x sizes]."""
-    signed, absolute = np.split(faithfulness, 2, axis=-1)
-    heights = signed, np.abs(1 - absolute)
-    return np.stack([area(y, log=log) for log in (False, True) for y in heights], -1)
+    curves = list(zip(("cpr", "cmd"), np.split(faithfulness, 2, axis=-1), strict=True))
+    return np.stack([curve_area(*curve, log=log) for log in (False, True) for curve in curves], -1)
 
 
 def _statistics(means: Floats) -> Floats:

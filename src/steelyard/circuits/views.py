@@ -7,6 +7,7 @@ from steelyard.circuits.comparing.views import comparison_view
 from steelyard.circuits.curves import curve_chart, percent
 from steelyard.circuits.grid.views import run_view
 from steelyard.circuits.pictures.views import drawing_view, ensemble_view, pictures, strongest_grids
+from steelyard.circuits.scoring import SIZES
 from steelyard.circuits.submissions.views import submission_view
 from steelyard.circuits.truth.views import auroc_view
 from steelyard.core.result import Result, Score
@@ -18,6 +19,7 @@ _LABELS = {
     "cpr_log": "CPR, log axis",
     "cmd_log": "CMD, log axis",
 }
+_RANKINGS = {"cpr": "By sign (CPR)", "cmd": "By magnitude (CMD)"}
 
 
 def view(result: Result) -> View:
@@ -40,7 +42,7 @@ def view(result: Result) -> View:
         source.task,
         data_label(source.data),
         source.split and f"{source.split} split",
-        "{kept:,} of {total:,} pairs used".format_map(details["pairs"]),
+        details.get("pairs") and "{kept:,} of {total:,} pairs used".format_map(details["pairs"]),
     )
     subtitle, warnings = " · ".join(filter(None, parts)), details["warnings"]
     if "losses" in details:
@@ -48,18 +50,18 @@ def view(result: Result) -> View:
         return View("Optimal ablation", subtitle, losses, [provenance_grid(source)], warnings)
 
     task = [_task_grid(details["task"])] if "task" in details else []
-    rest = [*pictures(result), provenance_grid(source)]
+    rest = [*(pictures(result) if "strongest_edges" in details else ()), provenance_grid(source)]
     if "curves" not in details:
         title = f"{source.settings['level'].capitalize()} scores by {source.settings['method']}"
         return View(title, subtitle, [*task, *strongest_grids(details)], rest, warnings)
 
     runs = {details.get("label", "Circuit"): result}
     runs |= {name: Result(**record) for name, record in details.get("baselines", {}).items()}
-    charts = [curve_chart(ranking, runs) for ranking in ("cpr", "cmd")]
+    charts = [curve_chart(ranking, runs) for ranking in details["curves"]]
     return View(
         "Circuit faithfulness",
         subtitle,
-        [*task, _score_grid(runs), _curve_grid(result)],
+        [*task, _score_grid(runs, details.get("digits")), _curve_grid(result)],
         [*charts, *rest],
         warnings,
     )
@@ -81,30 +83,38 @@ def _loss_grid(losses: list[dict[str, Any]]) -> Grid:
     return Grid("Losses", ["Sublayer", "Mean ablation", "Optimal ablation"], rows, caption)
 
 
-def _score_grid(runs: Mapping[str, Result]) -> Grid:
+def _score_grid(runs: Mapping[str, Result], digits: int | None) -> Grid:
+    """`digits` are those that a redacted Result keeps, of which CMD has one more."""
     rows = [
-        [label, *(format_score(run.scores[name], 4) for run in runs.values())]
+        [label, *(format_score(run.scores[name], shown) for run in runs.values())]
         for name, label in _LABELS.items()
+        if all(name in run.scores for run in runs.values())
+        for shown in [4 if digits is None else digits + (name == "cmd")]
     ]
-    return Grid("Scores", ["Score", *runs], rows, "In brackets: 95% intervals over the pairs.")
+    has_intervals = any(s.low is not None for run in runs.values() for s in run.scores.values())
+    caption = "In brackets: 95% intervals over the pairs." * has_intervals
+    return Grid("Scores", ["Score", *runs], rows, caption)
 
 
 def _curve_grid(result: Result) -> Grid:
     curves = result.details["curves"]
-    rows = [[percent(size)] for size in curves["cpr"]["sizes"]]
-    for curve in (curves["cpr"], curves["cmd"]):
+    rows = [[percent(size)] for size in SIZES]
+    for curve in curves.values():
         for i, row in enumerate(rows):
             point = Score(
                 value=curve["faithfulness"][i], low=curve["low"][i], high=curve["high"][i]
             )
             row += [f"{round(curve['edges'][i], 1):,}", format_score(point, 2)]
+    header = ["Size", *(name for ranking in curves for name in ("Edges", _RANKINGS[ranking]))]
+    if "metric" not in result.details:
+        return Grid("Faithfulness", header, rows, "1 is the full model and 0 the empty circuit.")
     full, empty = (result.details["metric"][end]["value"] for end in ("full", "empty"))
     settings = result.provenance.settings
     metric = settings["metric"].replace("-", " ").replace("kl", "KL")
     weighted = ", by the share of neurons that they carry" * (settings["level"] == "neuron")
     return Grid(
         "Faithfulness",
-        ["Size", "Edges", "By sign (CPR)", "Edges", "By magnitude (CMD)"],
+        header,
         rows,
         f"1 is the full model ({metric} {full:z.2f}) and 0 is the empty circuit ({empty:z.2f}, "
         f"under {settings['ablation']}). Edges are counted after pruning{weighted}.",

@@ -44,7 +44,13 @@ class View:
 
 
 def data_label(data: str | None) -> str | None:
-    labels = {"starter": "starter data (model-written)", "official": "official data"}
+    labels = {
+        "starter": "starter data (model-written)",
+        "official": "official data",
+        "generated": "generated private data",
+        "private": "private data",
+        "published": "as published",
+    }
     return labels.get(data or "", data)
 
 

@@ -11,6 +11,13 @@ MODELS = {
 }
 """The hub id of each model of the circuit track."""
 
+_TITLES = {
+    "gpt2": "GPT-2",
+    "qwen2.5": "Qwen-2.5",
+    "gemma2": "Gemma-2",
+    "llama3": "Llama-3.1",
+    "interpbench": "InterpBench",
+}
 _TRACKS = {
     "circuits": MODELS,
     "causal": MODELS | {"llama3": "meta-llama/Llama-3.1-8B-Instruct"},
@@ -31,6 +38,11 @@ def hub_id(name: str, track: str = "circuits") -> str:
     """The repository that a short name stands for. Any other name is given back as it is."""
     short = short_name(name, track)
     return name if short is None else _TRACKS[choose("track", track, _TRACKS)][short]
+
+
+def model_title(label: str) -> str:
+    """A short name as MIB's paper spells it. Any other is given back as it is."""
+    return _TITLES.get(label, label)
 
 
 def _letters(name: str) -> str:

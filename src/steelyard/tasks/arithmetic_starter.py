@@ -48,9 +48,11 @@ TEMPLATES = {
 Problem = tuple[int, int]
 
 
-def generate(sign: str, split: str, n: int = ROWS) -> list[dict[str, Any]]:
+def generate(
+    sign: str, split: str, n: int = ROWS, *, secret: int | None = None
+) -> list[dict[str, Any]]:
     """The split's first `n` rows, of sums for `+` and of differences for `-`."""
-    draws = Draws(f"arithmetic/{sign}/{split}")
+    draws = Draws(f"arithmetic/{sign}/{split}", secret)
     return [_row(sign, split, index, draws) for index in range(n)]
 
 

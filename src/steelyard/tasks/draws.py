@@ -10,8 +10,8 @@ T = TypeVar("T")
 class Draws:
     """Built on `random()` alone, the one method promised to stay the same across Pythons."""
 
-    def __init__(self, seed: str) -> None:
-        self._random = random.Random(seed).random
+    def __init__(self, seed: str, secret: int | None = None) -> None:
+        self._random = random.Random(seed if secret is None else f"{seed}/{secret}").random
 
     def one(self, items: Sequence[T]) -> T:
         return items[int(self._random() * len(items))]

@@ -67,9 +67,9 @@ PLACES = ("cinema", "clinic", "farm", "factory", "gallery", "gym", "hotel", "the
 OBJECTS = ("blanket", "candle", "coin", "hammer", "letter", "map", "peach", "scarf", "towel")
 
 
-def generate(split: str, n: int = ROWS) -> list[dict[str, Any]]:
+def generate(split: str, n: int = ROWS, *, secret: int | None = None) -> list[dict[str, Any]]:
     """The split's first `n` rows, the same on every machine."""
-    draw = Draws(f"ioi/{split}").several
+    draw = Draws(f"ioi/{split}", secret).several
     rows = []
     for index in range(n):
         # Templates take turns, each in both orders of the names, so any first N rows are balanced.

@@ -57,9 +57,9 @@ NOUNS = {split: tuple(nouns.split()) for split, nouns in _NOUNS.items()}
 COLORS = ("black", "blue", "brown", "gold", "gray", "green", "pink", "red", "silver", "white")
 
 
-def generate(split: str, n: int = ROWS) -> list[dict[str, Any]]:
+def generate(split: str, n: int = ROWS, *, secret: int | None = None) -> list[dict[str, Any]]:
     """The split's first `n` rows."""
-    draws = Draws(f"mcqa/{split}")
+    draws = Draws(f"mcqa/{split}", secret)
     return [_row(split, index, draws) for index in range(n)]
 
 

@@ -93,6 +93,11 @@ class Pairs(Sequence[Pair]):
             )
         return cls(items)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether they are as they would be with no limit."""
+        return not self.reserve and self.options.get("limit") in (None, len(self))
+
     def __len__(self) -> int:
         return len(self.items)
 

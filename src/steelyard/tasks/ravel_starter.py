@@ -101,9 +101,11 @@ def cities(split: str) -> list[dict[str, str]]:
     return found
 
 
-def generate(split: str, n: int | None = None) -> list[dict[str, Any]]:
+def generate(
+    split: str, n: int | None = None, *, secret: int | None = None
+) -> list[dict[str, Any]]:
     """The split's first `n` rows. Attributes take turns, so any first N rows are balanced."""
-    draws = Draws(f"ravel/{split}")
+    draws = Draws(f"ravel/{split}", secret)
 
     def version(city: dict[str, str], attribute: str) -> dict[str, Any]:
         template = draws.one(TEMPLATES[split][attribute])

@@ -1,9 +1,9 @@
 """A task's rows from the official files, the starter generator or a user's files."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.downloads import RemoteFile, fetch
@@ -15,15 +15,24 @@ from steelyard.tasks.splits import split_files
 from steelyard.tasks.typography import RepairedRow
 
 
+class Generator(Protocol):
+    def __call__(self, split: str, *, secret: int | None = None) -> list[dict[str, Any]]:
+        """A split's rows in the official layout: the public ones, or others for each secret."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class RowSource:
     columns: Columns
     official: Mapping[str, RemoteFile] = field(default_factory=dict)
     official_rows: Mapping[str, int] = field(default_factory=dict)
     """Both by split. A known count exposes a file that only has the official name."""
-    starter: Callable[[str], list[dict[str, Any]]] | None = None
-    """Makes a split's rows in the official layout."""
+    starter: Generator | None = None
     credit: str = ""
+
+    @property
+    def built_in(self) -> list[str]:
+        """The kinds of data that need no files of the user's."""
+        return ["official"] * bool(self.official) + ["starter", "generated"] * bool(self.starter)
 
 
 @dataclass(frozen=True)

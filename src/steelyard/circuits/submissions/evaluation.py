@@ -1,6 +1,6 @@
 """Scoring a submission, cell by cell."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from steelyard.circuits.cells import (
@@ -33,6 +33,7 @@ def evaluate_submission(
     *,
     model: Names | None = None,
     task: Names | None = None,
+    labels: Collection[str] = (),
     revision: str | None = None,
     device: str | None = None,
     dtype: str | None = None,
@@ -62,6 +63,7 @@ def evaluate_submission(
         source: a folder, a hub repository's id, or the address of a folder in one.
         model: only these models. `LABEL=SOURCE` loads one from a folder or from another hub id.
         task: only these tasks.
+        labels: of further models that have folders here, which are then passed over.
         data: as for `tasks.load`. A folder may hold a folder for each task.
     """
     declared = None if level is None else choose_level(level)
@@ -70,8 +72,9 @@ def evaluate_submission(
     models = read_models(model or ())
     tasks = [choose_task(name) for name in split_names(task or ())]
     opened = open_source(source)
-    alone = folders.is_one_cell(opened, models)
-    layout = _own_cell(opened, models, tasks) if alone else folders.read_layout(opened, models)
+    known = [*models, *labels]
+    alone = folders.is_one_cell(opened, known)
+    layout = _own_cell(opened, models, tasks) if alone else folders.read_layout(opened, known)
     layout = _restrict(layout, models, tasks, opened.name)
     sources = {entry.cell.model: entry.cell.model for entry in layout.entries} | models
     if revision is not None and len(sources) > 1:

@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from steelyard.circuits.cells import INTERPBENCH, OBJECTIVES, TRACK, Cell, read_cell
 from steelyard.circuits.submissions.sources import is_circuit_file
 from steelyard.core.errors import SteelyardError
+from steelyard.core.hosting import offers
 from steelyard.core.problems import Problem, count
 from steelyard.core.sources import Source
 
@@ -85,7 +86,10 @@ def one_cell(source: Source, cell: Cell) -> Layout:
     return layout
 
 
-def read_layout(source: Source, models: Collection[str] = ()) -> Layout:
+def read_layout(
+    source: Source, models: Collection[str] = (), offered: Collection[Cell] = ()
+) -> Layout:
+    """`offered` are a server's cells, in place of the track's."""
     layout, folders = Layout(), circuit_files(source)
     loose = folders.pop(TOP)
     parents = {parent for folder, files in folders.items() if files for parent in folder.parents}
@@ -107,24 +111,18 @@ def read_layout(source: Source, models: Collection[str] = ()) -> Layout:
     elif loose:
         names = ", ".join(file.name for file in loose[:5])
         layout.warnings.append(f"Files outside the cells' folders are not read: {names}.")
-    for entry in layout.entries:
-        task, model = entry.cell
-        if not entry.cell.in_track:
-            tasks = ", ".join(name for name, its in TRACK.items() if model in its)
-            found = f"{task}, while {model} has {tasks}" if tasks else f"the model {model}"
-            layout.problems.append(Problem(str(entry.folder), "a cell of the track", found, True))
+    layout.problems += _outside(layout.entries, offered)
     layout.warnings += _half_cells(layout.entries)
     return layout
 
 
-def coverage(cells: Collection[Cell]) -> Iterator[Problem]:
-    """The leaderboard wants two tasks and two models among the valid cells that it scores."""
-    counted = [cell for cell in cells if cell.on_leaderboard]
-    for kind in Cell._fields:
-        names = sorted({getattr(cell, kind) for cell in counted})
-        if len(names) < 2:
-            found = f"only {names[0]}" if names else "none"
-            yield Problem(str(TOP), f"valid circuits for at least 2 {kind}s", found, True)
+def coverage(
+    cells: Collection[Cell], offered: Collection[Cell] = (), min_tasks: int = 2, min_models: int = 2
+) -> Iterator[Problem]:
+    """A leaderboard wants so many tasks and models among the valid cells that it scores."""
+    scored = [cell for cell in offered if cell.model != INTERPBENCH] or offered
+    counted = [cell for cell in cells if (cell in scored if offered else cell.on_leaderboard)]
+    return offers.coverage(counted, "circuits", min_tasks, min_models)
 
 
 def back_end_warnings(entries: Sequence[Entry]) -> Iterator[str]:
@@ -148,6 +146,18 @@ def meant_for_one(name: str) -> Iterator[str]:
             f"{name} is named for {meant.upper()} alone. The {other.upper()} here is of the same "
             "circuits, and not the one that the whole submission gets."
         )
+
+
+def _outside(entries: Sequence[Entry], offered: Collection[Cell]) -> Iterator[Problem]:
+    for entry in entries:
+        task, model = entry.cell
+        if offered and entry.cell not in offered:
+            expected = f"one of the offered cells ({', '.join(cell.folder for cell in offered)})"
+            yield Problem(str(entry.folder), expected, entry.cell.folder, True)
+        elif not offered and not entry.cell.in_track:
+            tasks = ", ".join(name for name, its in TRACK.items() if model in its)
+            found = f"{task}, while {model} has {tasks}" if tasks else f"the model {model}"
+            yield Problem(str(entry.folder), "a cell of the track", found, True)
 
 
 def _is_plain(entry: Entry) -> bool:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
-from steelyard.circuits.cells import Cell
+from steelyard.circuits.cells import Cell, cell_of_result
 from steelyard.circuits.scoring import SIZES
 from steelyard.core.errors import SteelyardError, choose, warn
 from steelyard.core.files import StrPath, check_outputs, write_atomically
@@ -71,14 +71,11 @@ def _by_model(cells: dict[Cell, Result]) -> dict[str, dict[str, Any]]:
 
 
 def _cells(result: Result, method: str | None) -> tuple[str | None, dict[Cell, Result]]:
-    details, source = result.details, result.provenance
+    details = result.details
     if result.benchmark != "circuits" or not details.keys() & {"cells", "curves"}:
         raise SteelyardError(_NO_CURVES)
     if "curves" in details:
-        label = short_name(source.model or "") or str(source.model)
-        for circuit in details.get("submission", {}).get("circuits", ()):
-            label = circuit["model"]
-        return method, {Cell(str(source.task), label): result}
+        return method, {cell_of_result(result): result}
     rows = [row for row in details["rows"] if row is not None]
     if len(rows) > 1 and method is None:
         raise SteelyardError(

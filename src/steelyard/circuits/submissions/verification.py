@@ -11,8 +11,10 @@ from steelyard.circuits.cells import (
     is_own,
     last_name,
     read_cell,
+    read_cells,
     read_models,
     spell_models,
+    split_names,
 )
 from steelyard.circuits.graph import Graph
 from steelyard.circuits.grid.results import command
@@ -40,7 +42,14 @@ class Findings:
 
 
 def verify_submission(
-    source: StrPath, *, level: str | None = None, model: Names = (), progress: bool = True
+    source: StrPath,
+    *,
+    level: str | None = None,
+    model: Names = (),
+    cells: Names = (),
+    min_tasks: int = 2,
+    min_models: int = 2,
+    progress: bool = True,
 ) -> Result:
     """Check a submission against the leaderboard's rules, and list all that is wrong with it.
 
@@ -51,22 +60,33 @@ def verify_submission(
         source: a folder, a hub repository's id, or the address of a folder in one.
         level: the declared level; by default that of the files.
         model: `LABEL=SOURCE` items, which hold a model's cells to another model's shape.
+        cells: `TASK/MODEL` items that a server offers, in place of MIB's cells.
+        min_tasks, min_models: how many of each the valid cells must cover.
     """
     declared = None if level is None else choose_level(level)
-    opened, models = open_source(source), read_models(model)
-    layout = folders.read_layout(opened, models)
+    offered, models = read_cells(cells)
+    opened, models = open_source(source), models | read_models(model)
+    layout = folders.read_layout(opened, models, offered)
     if folders.is_one_cell(opened, models) and (cell := named_cell(opened.name, models)):
         layout = folders.one_cell(opened, cell)
     found = examine(opened, layout, layout.entries, graphs_of(models), declared, progress)
-    problems = [*found.problems, *folders.coverage([item.entry.cell for item in found.valid])]
-    notes = [*layout.warnings, *folders.back_end_warnings(layout.entries)]
+    valid = [item.entry.cell for item in found.valid]
+    problems = [*found.problems, *folders.coverage(valid, offered, min_tasks, min_models)]
+    notes = [*layout.warnings, *(() if offered else folders.back_end_warnings(layout.entries))]
     notes += [
         f"MIB's back end misreads the neurons in JSON files, as in {item.entry.folder}. "
         "`steelyard circuits export` writes them as .pt."
         for item in found.valid
-        if item.has_neurons_in_json
+        if item.has_neurons_in_json and not offered
     ]
-    flags = {"level": declared, "model": spell_models(models)}
+    flags: dict[str, Any] = {
+        "level": declared,
+        "model": spell_models(read_models(model)),
+        "cells": split_names(cells),
+    }
+    flags |= {
+        name: n for name, n in (("min_tasks", min_tasks), ("min_models", min_models)) if n != 2
+    }
     return Result(
         benchmark="circuits",
         scores={},

@@ -19,7 +19,10 @@ def auroc_view(result: Result) -> View:
     scores = Grid(
         "Scores",
         ["Score", "Circuit"],
-        [[label, format_score(result.scores[name], 4)] for name, label in _LABELS.items()],
+        [
+            [label, format_score(result.scores[name], details.get("digits", 4))]
+            for name, label in _LABELS.items()
+        ],
         "In brackets: 95% intervals over the edges, taken as independent.",
     )
     return View(

@@ -27,6 +27,12 @@ def verify(
     ],
     level: o.Level = None,
     model: StandIns = None,
+    cells: Annotated[
+        list[str] | None,
+        Option(help="A server's cells in place of MIB's, as TASK/MODEL with commas between."),
+    ] = None,
+    min_tasks: Annotated[int, Option(min=1, help="Tasks that the cells must cover.")] = 2,
+    min_models: Annotated[int, Option(min=1, help="Models that the cells must cover.")] = 2,
     as_json: o.Json = False,
     out: o.Out = None,
     report: o.Report = None,
@@ -37,7 +43,14 @@ def verify(
     from steelyard.cli.output import show
 
     check_outside(source, [out, report])
-    result = circuits.verify_submission(source, level=level, model=model or ())
+    result = circuits.verify_submission(
+        source,
+        level=level,
+        model=model or (),
+        cells=cells or (),
+        min_tasks=min_tasks,
+        min_models=min_models,
+    )
     show(result, circuits.view(result), as_json=as_json, out=out, report=report)
     circuits.check_valid(result)
 

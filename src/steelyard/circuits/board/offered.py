@@ -1,0 +1,39 @@
+"""The cells and the settings of an offer."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from pydantic import BaseModel, PositiveInt
+
+from steelyard.circuits.cells import INTERPBENCH, Cell, read_cells
+from steelyard.core.board import Offer
+from steelyard.core.hosting import offers
+from steelyard.tasks.loading import TASKS
+
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+DEFAULT = Offer(
+    cells=("ioi/gpt2", f"ioi/{_SMOLLM2}", f"mcqa/{_SMOLLM2}"), limit=64, min_models=2, min_tasks=2
+)
+
+
+class Settings(BaseModel, frozen=True):
+    split: Literal["train", "validation", "test"] = "test"
+    batch_size: PositiveInt | None = None
+
+
+@dataclass(frozen=True)
+class Offered:
+    cells: list[Cell]
+    models: dict[str, str]
+    """Each label's hub id or folder."""
+    settings: Settings
+
+    @classmethod
+    def of(cls, offer: Offer) -> Self:
+        cells, models = read_cells(offer.cells or DEFAULT.cells)
+        counted = [cell for cell in cells if cell.model != INTERPBENCH]
+        for cell in counted:
+            offers.require_data(offer, TASKS[cell.task].built_in, f"The task {cell.task}")
+        offers.require_satisfiable(counted or cells, offer)
+        return cls(cells, models, offers.read_settings(Settings, offer))

@@ -1,0 +1,1 @@
+"""What the benchmarks' boards share: offers, redaction, resampling and reading result files."""

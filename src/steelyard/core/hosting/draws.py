@@ -1,0 +1,39 @@
+"""Bootstrap draws that pair up across the rows of a board."""
+
+import hashlib
+import json
+from collections.abc import Callable
+
+import numpy as np
+
+from steelyard.core.board import DRAWS
+from steelyard.core.intervals import Floats
+
+_BLOCK = 50
+"""Draws at a time, which bounds the memory that a large split takes."""
+
+
+def items_hash(*identity: object) -> str:
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+
+
+def generator_for(items: str) -> np.random.Generator:
+    return np.random.default_rng(int(items_hash(items), 16))
+
+
+def resampled_means(values: Floats, items: str) -> Floats:
+    """[DRAWS, columns] of `values` [items, columns], which every Result must order alike."""
+    n, generator = len(values), generator_for(items)
+    counts = (generator.multinomial(n, np.full(n, 1 / n), _BLOCK) for _ in range(DRAWS // _BLOCK))
+    return np.vstack([block @ values / n for block in counts])
+
+
+def paired_draws(
+    values: Floats, statistic: Callable[[Floats], Floats], items: str
+) -> list[float] | None:
+    """A function of the column means on each resample; None if one of them leaves it undefined."""
+    if len(values) < 2:
+        return None
+    with np.errstate(divide="ignore", invalid="ignore"):
+        draws = statistic(resampled_means(values, items))
+    return draws.tolist() if np.isfinite(draws).all() else None
