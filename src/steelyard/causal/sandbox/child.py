@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import chdir
 from functools import cache
+from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -31,9 +32,9 @@ class Steps:
 
     def run_script(self, script: str) -> None:
         path = self._folder / "scripts" / script
-        # A sibling may import it by its name, unless a library that we need has that name.
-        name = path.stem if path.stem not in sys.modules else f"submitted_{len(self._scripts)}"
-        spec: Any = importlib.util.spec_from_file_location(name, path)
+        # A sibling may import it by its name, unless a library has that name.
+        name = path.stem if _is_importable(path) else f"submitted_{len(self._scripts)}"
+        spec: Any = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(path)))
         self._scripts[script] = sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(self._scripts[script])
 
@@ -55,9 +56,6 @@ class Steps:
     def invert(self, key: str, features: Tensor, error: Tensor | None = None) -> Message:
         return _tensors(x=self._featurizers[key].inverse_featurize(features, error))
 
-    def import_tokenizers(self) -> None:
-        from transformers import AutoTokenizer  # noqa: F401 (ahead of any step with a time limit)
-
     def list_positions(self, script: str, task: str, variables: list[str]) -> Message:
         pipeline = names.LMPipeline(cache(self._tokenizer))
         model = names.CausalModel(task, variables, lambda given: self._ask("run", setting=given))
@@ -69,7 +67,10 @@ class Steps:
 
     def index(self, position: str, setting: dict[str, Any]) -> Message:
         found = self._positions[position].index(setting)
-        return Message({"indices": torch.as_tensor(found).flatten().tolist()})
+        try:
+            return Message({"indices": torch.as_tensor(found).flatten().tolist()})
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(f"{position} must be a list of token indices, not {found!r}") from None
 
     def _tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -88,12 +89,17 @@ def main() -> None:
 
     def ask(what: str, **fields: Any) -> Any:
         wire.send(replies, Message({"ask": what, **fields}))
-        return wire.receive(requests).fields["answer"]
+        reply = wire.receive(requests).fields
+        if "refusal" in reply:
+            raise ValueError(reply["refusal"])
+        return reply["answer"]
 
     settings = wire.receive(requests).fields
     folder = Path(settings["folder"])
     torch.set_num_threads(settings["threads"])
     names.install()
+    if settings["tokenizes"]:
+        from transformers import AutoTokenizer  # noqa: F401 (ahead of the limits)
     sys.path.append(str(folder / "scripts"))
     if settings["memory"]:
         _limit(settings["memory"])
@@ -105,8 +111,16 @@ def main() -> None:
             try:
                 reply = getattr(steps, fields.pop("step"))(**fields, **tensors) or Message({})
             except BaseException as error:  # sys.exit() too
-                reply = Message({"raised": _describe(error, folder / "scripts")})
+                said = _describe(error, folder / "scripts")
+                is_full = isinstance(error, MemoryError) or "can't allocate memory" in said
+                reply = Message({"raised": said, "out_of_memory": is_full})
             wire.send(replies, reply)
+
+
+def _is_importable(path: Path) -> bool:
+    found = PathFinder.find_spec(path.stem) if path.stem.isidentifier() else None
+    taken = path.stem in sys.modules or path.stem in sys.builtin_module_names
+    return found is not None and found.origin == str(path) and not taken
 
 
 def _limit(memory: int) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from steelyard.causal.featurizers.checks import TOLERANCE
+from steelyard.causal.featurizers.checks import TOLERANCE, worst_miss
 from steelyard.causal.sandbox.scripts import ScriptError, Scripts
 
 
@@ -28,8 +28,8 @@ class ScriptFeaturizer:
         reply = self._step("featurize", {"x": self._outward(x)})
         features = self._checked(reply, "features", len(x), None).to(x)
         error = reply["error"].to(x) if "error" in reply else None
-        missed = _worst_miss(x, self.inverse_featurize(features, error))
-        if missed > TOLERANCE:
+        missed = worst_miss(x, self.inverse_featurize(features, error))
+        if not missed <= TOLERANCE:
             what = f"has a featurizer that does not invert at {self.site}"
             raise self.scripts.error(self.script, what, f"G(F(x)) misses x by {missed:.1%}")
         return features, error
@@ -37,9 +37,8 @@ class ScriptFeaturizer:
     def inverse_featurize(self, features: Tensor, error: Tensor | None) -> Tensor:
         given = {"features": self._outward(features)}
         given |= {} if error is None else {"error": error.float()}
-        return self._checked(self._step("invert", given), "x", len(features), self.width).to(
-            features
-        )
+        reply = self._step("invert", given)
+        return self._checked(reply, "x", len(features), self.width).to(features)
 
     def forget(self) -> None:
         with suppress(ScriptError):
@@ -64,8 +63,3 @@ class ScriptFeaturizer:
             what = f"returned numbers that are not finite floats at {self.site}"
             raise self.scripts.error(self.script, what, "")
         return found.reshape(rows, found.shape[-1])
-
-
-def _worst_miss(x: Tensor, back: Tensor) -> float:
-    """As a share of its row's length."""
-    return float(((back - x).norm(dim=-1) / x.norm(dim=-1).clamp(min=1e-3)).max())

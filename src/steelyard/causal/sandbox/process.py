@@ -26,7 +26,7 @@ _START = (
     "from steelyard.causal.sandbox.child import main; main()"
 )
 
-Answer = Callable[[dict[str, Any]], Any]
+Answer = Callable[[dict[str, Any]], dict[str, Any]]
 """The parent's reply to something that the child asks in the middle of a step."""
 
 
@@ -61,10 +61,11 @@ class Child:
             threading.Thread(target=job, daemon=True).start()
         self._folder = str(folder) if policy.trusted else bubblewrap.FOLDER
 
-    def start(self) -> None:
+    def start(self, tokenizes: bool) -> None:
         """Wait for its imports, after which it limits itself. No script has run yet."""
         settings = {
             "folder": self._folder,
+            "tokenizes": tokenizes,
             "threads": min(torch.get_num_threads(), 8),
             "memory": None if self.policy.trusted else int(self.policy.memory_gb * 2**30),
         }
@@ -83,7 +84,7 @@ class Child:
                 reply = self._exchange(message)
                 if answer is None or "ask" not in reply.fields:
                     return reply
-                message = Message({"answer": answer(reply.fields)})
+                message = Message(answer(reply.fields))
         finally:
             self._deadline = float("inf")
 

@@ -97,7 +97,9 @@ def rebuild(script: ModuleType, stem: str, width: int) -> Any:
     for wrapper in wrappers:
         with suppress(_NoFit):
             return _construct(wrapper, clues[0], load)
-    classes = {cls.__name__: cls for cls in names.FEATURIZERS} | vars(script)
+    classes: dict[str, Any] = {cls.__name__: cls for cls in names.FEATURIZERS}
+    for module in (*(v for v in vars(script).values() if isinstance(v, ModuleType)), script):
+        classes |= {name: vars(module)[name] for name in wanted if name in vars(module)}
     if absent := [name for name in wanted if name not in classes]:
         raise NameError(f"the files name the class {absent[0]}, which is not defined")
     pair = [
@@ -132,6 +134,8 @@ def _construct(cls: type, clues: _Clues, load: Callable[[Any], Any]) -> Any:
         arguments = {name: guesses[name][i] for name, i in zip(guesses, chosen, strict=True)}
         try:
             made = load(cls(**arguments))
+        except MemoryError:
+            raise
         except Exception as error:
             failures.append(error)
             continue
@@ -158,10 +162,9 @@ def _check_determined(
         return
     if name == "shape" or value is clues.state.get(name):
         return
-    if isinstance(value, int):
-        others = [value + 2, 2 * value + 4]  # far enough apart to survive halving
-    else:
-        others = [0, 1]  # a layer or a tensor that a number can stand in for was never needed
+    # Sizes far enough apart to survive halving. A layer or a tensor that a number can stand in
+    # for was never needed.
+    others = [value + 2, 2 * value + 4] if isinstance(value, int) else [0, 1]
     for other in others:
         try:
             load(cls(**arguments | {name: other}))

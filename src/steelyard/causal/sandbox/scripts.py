@@ -1,5 +1,6 @@
 """A submission's scripts as featurizers and positions that the rest of the track can call."""
 
+import json
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +16,7 @@ from steelyard.causal.causal_model import Setting
 from steelyard.causal.official import TASK_NAMES
 from steelyard.causal.sandbox import bubblewrap
 from steelyard.causal.sandbox.policy import CodePolicy
-from steelyard.causal.sandbox.process import STARTUP_SECONDS, Answer, Child, Stopped
+from steelyard.causal.sandbox.process import Answer, Child, Stopped
 from steelyard.causal.sandbox.wire import Message
 from steelyard.causal.tasks.positions import Encode, Position
 from steelyard.causal.tasks.task import CausalTask
@@ -37,7 +38,9 @@ def check_runnable(script: str, policy: CodePolicy) -> None:
 
 
 @contextmanager
-def running(files: Mapping[PurePosixPath, Path], policy: CodePolicy) -> Iterator["Scripts"]:
+def running(
+    files: Mapping[PurePosixPath, Path], policy: CodePolicy, *, tokenizes: bool
+) -> Iterator["Scripts"]:
     """The child works on copies of `files`, so even trusted code leaves no trace beside them."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="steelyard-"))).resolve()
@@ -48,7 +51,7 @@ def running(files: Mapping[PurePosixPath, Path], policy: CodePolicy) -> Iterator
         child = Child(folder, policy)
         stack.callback(child.close)
         try:
-            child.start()
+            child.start(tokenizes)
         except Stopped as stop:
             said = _plain(child.printed.decode(errors="replace"))
             raise SteelyardError(f"The Python that runs scripts {stop}: {said}") from None
@@ -58,8 +61,6 @@ def running(files: Mapping[PurePosixPath, Path], policy: CodePolicy) -> Iterator
 class Scripts:
     def __init__(self, child: Child, folder: Path) -> None:
         self._child, self._folder = child, folder
-        self._has_tokenizers = False
-        self.is_alive = True
 
     def run(self, script: str) -> None:
         self.step(script, "run_script", {"script": script})
@@ -84,15 +85,13 @@ class Scripts:
         """By id. They hold until the next call."""
         model = task.causal_model
 
-        def answer(asked: dict[str, Any]) -> Any:
+        def answer(asked: dict[str, Any]) -> dict[str, Any]:
             if asked["ask"] == "tokenizer":
-                return saved()
+                return {"answer": saved()}
             try:
-                return model.run(asked["setting"])
-            except Exception as error:
-                self.is_alive = False  # it is still waiting for the answer
-                what = "gave run_forward an input that it cannot run"
-                raise self.error(script, what, first_line(error)) from None
+                return {"answer": model.run(asked["setting"])}
+            except Exception as error:  # mechanisms may raise anything on a stranger's input
+                return {"refusal": f"run_forward cannot run this input: {first_line(error)}"}
 
         @cache
         def saved() -> str:
@@ -101,13 +100,14 @@ class Scripts:
                 tokenizer().save_pretrained(self._folder / name)
             return name
 
+        @cache  # so a prompt's position cannot depend on the prompt that it is paired with
+        def indices(name: str, inputs: str) -> Any:
+            fields = {"position": name, "setting": json.loads(inputs)}
+            return self.step(script, "index", fields, answer=answer).fields.get("indices")
+
         def position(name: str, setting: Setting, encode: Encode) -> list[int]:
-            if not self._has_tokenizers:
-                self.step(script, "import_tokenizers", {}, seconds=STARTUP_SECONDS)
-                self._has_tokenizers = True
             inputs = {key: value for key, value in setting.items() if key not in model.mechanisms}
-            fields = {"position": name, "setting": inputs}
-            found = self.step(script, "index", fields, answer=answer).fields.get("indices")
+            found = indices(name, json.dumps(inputs, default=str))
             length = len(encode(setting["raw_input"]))
             inside = _is_list(found, int) and all(-length <= index < length for index in found)
             if not inside or not found or len({index % length for index in found}) < len(found):
@@ -129,17 +129,19 @@ class Scripts:
         fields: Mapping[str, Any],
         tensors: Mapping[str, Tensor] | None = None,
         answer: Answer | None = None,
-        seconds: float | None = None,
     ) -> Message:
         try:
             message = Message({"step": name, **fields}, tensors or {})
-            reply = self._child.call(message, answer, seconds)
+            reply = self._child.call(message, answer)
         except Stopped as stop:
-            self.is_alive = False
             said = self._child.printed.decode(errors="replace").strip().rpartition("\n")[2]
             raise self.error(
                 script, str(stop), said and f"its last line was {quote(said)}"
             ) from None
+        policy = self._child.policy
+        if reply.fields.get("out_of_memory") and not policy.trusted:
+            what = f"asked for more than {policy.memory_gb:g} GB of memory (--code-memory)"
+            raise self.error(script, what, "")
         if "raised" in reply.fields:
             raise self.error(script, "raised an error", str(reply.fields["raised"]))
         return reply

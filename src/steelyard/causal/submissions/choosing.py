@@ -92,7 +92,7 @@ def _for_model(layout: Layout, cells: Sequence[Cell], name: str) -> list[Cell]:
     if not own and not alike:
         held = ", ".join(dict.fromkeys(cell.model.architecture for cell in cells))
         raise SteelyardError(
-            f"{name} is a {model.architecture}, and the cells of {layout.source.name} are for {held}."
+            f"{name} is a {model.architecture}, and {layout.source.name} is for {held}."
         )
     chosen = [c for c in alike if c.manifest is None or c in own or not own]
     layout.warnings += [

@@ -2,10 +2,11 @@
 
 import ast
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+from steelyard.causal.sites import ALL
 from steelyard.causal.submissions.cells import Flaw
 from steelyard.causal.submissions.layout import Layout
 from steelyard.core.errors import first_line
@@ -22,13 +23,18 @@ class Code:
     positions: str | None = None
     classes: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The scripts that define a class of this name."""
+    mentions: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """By script, the names that it uses."""
     files: Mapping[PurePosixPath, Path] = field(default_factory=dict)
     """All that a script may import or open: whatever is in no cell's folder."""
 
     def script_for(self, name: str, file: str) -> str:
         """The one to build the class `name` from. `file` is the archive that names the class."""
         defining = self.classes.get(name, ())
-        found = [script for script in defining if script in self.featurizers] or defining
+        # The Featurizer comes first even if it imports the class: it knows the arguments.
+        own = [script for script in self.featurizers if script in defining]
+        using = [script for script in self.featurizers if name in self.mentions[script]]
+        found = own or using or defining
         chosen = _one(found or self.featurizers, "featurizer.py")
         if chosen is None:
             wanted = f"one script at the top of the submission that defines {name}"
@@ -37,15 +43,17 @@ class Code:
 
 
 def find_code(layout: Layout) -> Code:
-    scripts = [f for f in layout.files if f.parent == layout.home and f.suffix == ".py"]
+    scripts = [f for f in layout.files if f.parent == layout.home and f.suffix.lower() == ".py"]
     featurizers, positions, others = [], [], []
     classes: dict[str, list[str]] = {}
+    mentions = {}
     for file in scripts:
         with layout.collecting():
             nodes = list(ast.walk(_parse(file, layout.local(file, may_be_empty=True))))
             defined = [node for node in nodes if isinstance(node, ast.ClassDef)]
             for node in defined:
                 classes.setdefault(node.name, []).append(file.name)
+            mentions[file.name] = {getattr(n, "id", getattr(n, "attr", "")) for n in nodes}
             bases = (ast.unparse(base) for node in defined for base in node.bases)
             if file.name == "featurizer.py" or any(base.endswith("Featurizer") for base in bases):
                 featurizers.append(file.name)
@@ -62,8 +70,14 @@ def find_code(layout: Layout) -> Code:
     with layout.collecting():
         if positions and chosen is None:
             raise Flaw(layout.home, f"one script that defines {_FUNCTION}", ", ".join(positions))
+    placed = (entry.site for cell in layout.cells if not cell.manifest for entry in cell.entries)
+    if chosen and all(site.position == ALL for site in placed):
+        layout.warnings.append(
+            f"No site takes its position from {chosen}: `{ALL}` is always every token, and cells "
+            "in Steelyard's format use the task's own positions."
+        )
     needed = featurizers or positions or classes
-    return Code(featurizers, chosen, classes, _beside(layout) if needed else {})
+    return Code(featurizers, chosen, classes, mentions, _beside(layout) if needed else {})
 
 
 def _one(scripts: Sequence[str], usual: str) -> str | None:

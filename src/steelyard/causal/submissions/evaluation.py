@@ -112,7 +112,7 @@ def check_finished(result: Result) -> None:
     """Raise one error that lists the cells of a submission that failed, if any did."""
     if failures := result.details["failures"]:
         raise SteelyardError(
-            f"Some cells failed. The others are kept, and running again tries these:{_listed(failures)}"
+            f"The other cells are kept. Running again tries those that failed:{_listed(failures)}"
         )
 
 

@@ -1,6 +1,5 @@
 """Which cells a folder holds, from the names of its files and from our manifests."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
+from steelyard.causal import linear_model
 from steelyard.causal.sites import Site
 from steelyard.causal.submissions import manifest
 from steelyard.causal.submissions.cells import Cell, Entry, Flaw, ModelChoice, expecting, named_cell
@@ -58,7 +58,7 @@ class Layout:
 
 
 def read_layout(name: StrPath) -> Layout:
-    source = list_source(name, lambda path: path.suffix in (".py", ".json") or _is_site_file(path))
+    source = _from_the_top(list_source(name, _is_read))
     layout = Layout(source, _home(source))
     folders = defaultdict(list)
     for file in layout.files:
@@ -96,6 +96,28 @@ def check_outside(source: StrPath, outputs: Sequence[StrPath | None]) -> None:
             raise SteelyardError(f"Cannot write {output}: it lies in the submission {source}.")
 
 
+def _from_the_top(source: Source) -> Source:
+    """One of MIB's cells, named alone, as a submission of it and IOI's coefficients."""
+    is_cell = any(map(_is_site_file, source.entries)) and not any(map(named_cell, source.entries))
+    if source.commit is not None or not is_cell:
+        return source
+    here = as_path(source.name).resolve()
+    cell = next((own for own in (here, here.parent) if named_cell(PurePosixPath(own.name))), None)
+    if cell is None:
+        return source
+    top, inside = cell.parent, PurePosixPath(here.relative_to(cell.parent))
+    if script := next(top.glob("*.py"), None):
+        raise SteelyardError(
+            f"{source.name} is one cell of {top}, whose {script.name!r} may bear on it. Name that "
+            "folder, and choose the cell with --task and --variable."
+        )
+    entries: dict[PurePosixPath, int | None] = dict.fromkeys((*inside.parents[:-1], inside))
+    entries |= {inside / path: size for path, size in source.entries.items()}
+    if (coefficients := top / linear_model.FILE_NAME).is_file():
+        entries[PurePosixPath(coefficients.name)] = coefficients.stat().st_size
+    return replace(source, entries=entries, fetch=top.joinpath)
+
+
 def _home(source: Source) -> PurePosixPath:
     """Unpacking an archive often leaves the submission one folder down."""
     named = [path for path, size in source.entries.items() if size is None and named_cell(path)]
@@ -125,13 +147,6 @@ def _mib_cell(layout: Layout, folder: PurePosixPath) -> Cell:
     inside = folder.relative_to(layout.home).parts if folder.is_relative_to(layout.home) else ()
     cell = named_cell(layout.home / inside[0]) if inside else None
     if cell is None:
-        above = Path(os.path.abspath(layout.source.name))  # noqa: PTH100 (links keep their names)
-        if any(named_cell(PurePosixPath(name)) for name in above.parts[-2:]):
-            raise Flaw(
-                folder,
-                "the whole submission, since scripts and coefficients lie at its top",
-                "one cell's folder (choose a cell with --task and --variable)",
-            )
         raise Flaw(folder, f"sites in {_CELL_NAME}", "a name that tells no cell")
     if len(inside) > 2:
         raise Flaw(folder, "sites in a cell's folder or one level down", "them deeper")
@@ -171,6 +186,10 @@ def _site(name: str, file: PurePosixPath) -> Site:
     except SteelyardError:
         examples = f"{Site(7, 'last_token')} or {Site(7, head=3)}"
         raise Flaw(file, f"a site such as {examples}", quote(name, 100)) from None
+
+
+def _is_read(path: PurePosixPath) -> bool:
+    return path.suffix.lower() in (".py", ".json") or _is_site_file(path)
 
 
 def _is_site_file(path: PurePosixPath) -> bool:

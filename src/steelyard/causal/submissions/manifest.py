@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, PositiveInt, StrictInt, ValidationError
+from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from steelyard.causal.linear_model import LinearModel
 from steelyard.core.errors import SteelyardError
@@ -14,14 +14,15 @@ from steelyard.core.result import ProtocolName
 FILE_NAME = "cell.json"
 FORMAT = 1
 
+Size = Annotated[int, Field(gt=0, le=2**16)]
 Text = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
 
 
 class Shape(BaseModel, frozen=True):
-    n_layers: PositiveInt
-    n_heads: PositiveInt
-    d_model: PositiveInt
-    d_head: PositiveInt
+    n_layers: Size
+    n_heads: Size
+    d_model: Size
+    d_head: Size
 
     @classmethod
     def of(cls, config: Any) -> Self:

@@ -137,9 +137,14 @@ def load_featurizer(site: SiteRecord, file: Path | None) -> Featurizer:
 
 def reduced(item: Intervention) -> Intervention:
     """The same intervention without the features that it leaves alone: they join the error."""
-    if item.indices is None:
+    featurizer = item.featurizer
+    kept = None if item.indices is None else sorted(set(map(int, item.indices)))
+    if isinstance(featurizer, Subspace):
+        width, n_features = featurizer.rotation.shape
+        if (n_features if kept is None else len(kept)) == width:  # any basis swaps the same
+            return Intervention(item.site)
+    if kept is None:
         return item
-    featurizer, kept = item.featurizer, sorted(set(map(int, item.indices)))
     if not kept:
         return Intervention(item.site, Identity(), [])
     if isinstance(featurizer, Subspace | Coupling):

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from steelyard.causal.causal_model import Setting
-from steelyard.causal.featurizers.checks import check_intervention
+from steelyard.causal.featurizers import checks
 from steelyard.causal.featurizers.featurizer import Featurizer, Intervention, is_built_in
 from steelyard.causal.featurizers.linear import Identity, Subspace
 from steelyard.causal.sandbox.featurizer import ScriptFeaturizer
 from steelyard.causal.sandbox.policy import CodePolicy
 from steelyard.causal.sandbox.scripts import ScriptError, Scripts, check_runnable, running
 from steelyard.causal.sites import ALL
-from steelyard.causal.submissions import archives, checks, native
+from steelyard.causal.submissions import archives, native
 from steelyard.causal.submissions.archives import ROLES, Archive
 from steelyard.causal.submissions.cells import Cell, Entry, Flaw, expecting
 from steelyard.causal.submissions.code import Code
@@ -29,6 +29,9 @@ from steelyard.models.loading import ModelSpec
 
 MAX_TOKENS = 8
 """That a position may join into one vector."""
+
+_SOUND = "a sound featurizer"
+_WITH_WEIGHTS = "the featurizer's weights (`steelyard causal train --method dbm-sae` saves them)"
 
 
 @dataclass(frozen=True)
@@ -52,27 +55,40 @@ class Reader(ExitStack):
     def __init__(self, paths: Mapping[PurePosixPath, Path], code: Code, policy: CodePolicy) -> None:
         super().__init__()
         self._paths, self._code, self._policy = paths, code, policy
-        self._children: dict[tuple[str, str], Scripts] = {}
+        self._children: dict[tuple[str, str], Scripts | ScriptError] = {}
 
     def scripts(self, script: str, purpose: str) -> Scripts:
+        """A script that fails on import is not run again, and gives the same error each time."""
         if (script, purpose) not in self._children:
             check_runnable(script, self._policy)
-            child = self.enter_context(running(self._code.files, self._policy))
-            self._children[script, purpose] = child
-            child.run(script)
-        return self._children[script, purpose]
+            tokenizes = purpose == "positions"
+            child = self.enter_context(running(self._code.files, self._policy, tokenizes=tokenizes))
+            try:
+                child.run(script)
+                self._children[script, purpose] = child
+            except ScriptError as error:
+                self._children[script, purpose] = error
+        if isinstance(found := self._children[script, purpose], ScriptError):
+            raise found
+        return found
 
     def positions(self, cell: Cell, task: CausalTask) -> dict[str, Position]:
         """The submitted ones that this cell's sites are at."""
         script, used = self._code.positions, {entry.site.position for entry in cell.entries} - {ALL}
         if script is None or not used or cell.manifest:
             return {}
-        found = self.scripts(script, "positions").positions(script, task, partial(_tokenizer, cell))
+        found = self.scripts(script, "positions").positions(
+            script, task, partial(tokenizer_of, cell)
+        )
         return {name: position for name, position in found.items() if name in used}
 
-    def counted(self, name: str, position: Position, count: int) -> Position:
-        """The submitted position, held to the number of tokens that its featurizers take."""
-        script = str(self._code.positions)
+    def held_to(self, cell: Cell, claim: Claim, position: Position) -> Position:
+        """The submitted position, which must give as many tokens as the featurizer takes."""
+        site, script = claim.intervention.site, str(self._code.positions)
+        if claim.is_full_vector or site.by_token:
+            return position
+        assert cell.model.shape is not None
+        name, count = site.position, claim.width // cell.model.shape.d_model
 
         def find(setting: Setting, encode: Encode) -> Sequence[int]:
             if len(found := position(setting, encode)) != count:
@@ -96,15 +112,16 @@ class Reader(ExitStack):
         else:
             indices, file = entry.record.indices, entry.files.get("tensors")
             local = self._paths[file] if file else None
-            with expecting("a featurizer's weights", file or entry.name, local):
+            with expecting(_SOUND, file or entry.name, local):
                 featurizer = native.load_featurizer(entry.record, local)
-            width = checks.check_built_in(file or entry.name, featurizer, widths)
+                width = checks.check_weights(featurizer, widths)
         intervention = Intervention(site, featurizer, indices)
         n_features = intervention.n_features(checks.probe(width))
-        checks.check_indices(entry.files.get("indices", entry.name), indices, n_features)
+        with expecting("indices of its features", entry.files.get("indices", entry.name)):
+            checks.check_indices(indices, n_features)
         if is_built_in(featurizer):  # a script's is checked on every batch
-            with expecting("a featurizer that inverts", entry.name):
-                check_intervention(intervention, checks.probe(width))
+            with expecting(_SOUND, entry.files.get("tensors", entry.name)):
+                checks.check_inverse(featurizer, checks.probe(width))
         return Claim(intervention, width)
 
     def _required(self, entry: Entry, role: str) -> PurePosixPath:
@@ -154,9 +171,6 @@ class Reader(ExitStack):
         raise failures[0]
 
 
-_WITH_WEIGHTS = "the featurizer's weights (`steelyard causal train --method dbm-sae` saves them)"
-
-
 def may_join(entry: Entry, task: CausalTask, submitted: Collection[str]) -> bool:
     """Whether the site's position may be several tokens. No built-in position is."""
     return not entry.site.by_token and (entry.site.position in submitted or task.name not in TASKS)
@@ -175,7 +189,8 @@ def _check_not_latents(cell: Cell, entry: Entry, indices: Sequence[int] | None, 
 
 def _subspace(forward: Archive, inverse: Archive, widths: Sequence[int]) -> tuple[Subspace, int]:
     rotation = forward.rotations["rotation_matrix"].detach()
-    width = checks.check_built_in(forward.file, Subspace(rotation), widths)
+    with expecting(_SOUND, forward.file):
+        width = checks.check_weights(Subspace(rotation), widths)
     for archive in (forward, inverse):
         for form, other in archive.rotations.items():
             if other.shape != rotation.shape or not torch.allclose(
@@ -200,7 +215,7 @@ def _n_parameters(forward: Archive, inverse: Archive) -> int:
     )
 
 
-def _tokenizer(cell: Cell) -> Any:
+def tokenizer_of(cell: Cell) -> Any:
     spec = ModelSpec(str(cell.model.name), cell.model.revision, track="causal")
     if (tokenizer := spec.load_tokenizer()) is None:
         raise SteelyardError(f"{spec.name} has no tokenizer, which token positions need.")

@@ -107,9 +107,8 @@ def _score(
         positions, interventions = dict(submitted), []
         for claim in claims:
             own, name = claim.intervention, claim.intervention.site.position
-            if name in submitted and not (claim.is_full_vector or own.site.by_token):
-                count = claim.width // model.decoder.d_model
-                positions[name] = reader.counted(name, positions[name], count)
+            if name in submitted:
+                positions[name] = reader.held_to(cell, claim, positions[name])
             interventions.append(
                 replace(own, featurizer=moved(own.featurizer, model.decoder.device))
             )

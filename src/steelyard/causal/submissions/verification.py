@@ -1,24 +1,28 @@
 """Every problem of a submission, found without any model's weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from steelyard.causal import linear_model
+from steelyard.causal.experiment import Data
 from steelyard.causal.linear_model import LinearModel
+from steelyard.causal.pairs import load_pairs
 from steelyard.causal.placing import check_sites
 from steelyard.causal.sandbox.featurizer import ScriptFeaturizer
 from steelyard.causal.sandbox.policy import CodePolicy
 from steelyard.causal.sandbox.scripts import ScriptError
 from steelyard.causal.sites import ALL
 from steelyard.causal.submissions import manifest
-from steelyard.causal.submissions.cells import Cell, Entry, Flaw, expecting
+from steelyard.causal.submissions.cells import SHAPES, Cell, Entry, Flaw, expecting
 from steelyard.causal.submissions.choosing import Choice, narrow, score_names
 from steelyard.causal.submissions.code import Code, find_code
+from steelyard.causal.submissions.coefficients import read_coefficients
 from steelyard.causal.submissions.layout import Layout, read_layout
-from steelyard.causal.submissions.reading import Reader, may_join
+from steelyard.causal.submissions.reading import Reader, may_join, tokenizer_of
+from steelyard.causal.tasks.positions import Position
 from steelyard.causal.tasks.registry import TASKS, load_task
 from steelyard.causal.tasks.task import CausalTask
 from steelyard.core.commands import command_line
@@ -29,6 +33,10 @@ from steelyard.core.progress import track
 from steelyard.core.result import Provenance, Result
 
 MAX_TOTAL_GB = 256
+_TRIAL_ROWS = 3
+
+Trial = Callable[[Position], object]
+"""Runs a submitted position on a few prompts."""
 
 
 @dataclass(frozen=True)
@@ -66,16 +74,20 @@ def verify_submission(
     method: str | None = None,
     model: str | None = None,
     code: CodePolicy | None = None,
+    data: Data = "starter",
     progress: bool = True,
 ) -> Result:
     """Check every site of a submission, and list all that is wrong with it.
 
     `details["valid"]` is the verdict and `details["problems"]` the list; nothing is raised for
-    them. `check_valid` turns them into an error. The options are `evaluate_submission`'s.
+    them. `check_valid` turns them into an error. The options are `evaluate_submission`'s, but
+    `data` only gives a few training prompts to try submitted positions on.
     """
     choice, policy = Choice(task, variable, method, model), code or CodePolicy()
-    found = examine(source, choice, policy, progress)
-    return verdict(found, ["verify", found.layout.source.name], choice.flags | policy.flags)
+    found = examine(source, choice, policy, progress, data)
+    named = isinstance(data, str | os.PathLike) and data != "starter"
+    flags = choice.flags | {"data": named and data} | policy.flags
+    return verdict(found, ["verify", found.layout.source.name], flags)
 
 
 def verdict(found: Findings, words: Sequence[str], flags: Mapping[str, object]) -> Result:
@@ -99,7 +111,10 @@ def check_valid(result: Result) -> None:
     refuse(result.details["submission"]["source"], problems)
 
 
-def examine(source: StrPath, choice: Choice, policy: CodePolicy, progress: bool) -> Findings:
+def examine(
+    source: StrPath, choice: Choice, policy: CodePolicy, progress: bool, data: Data | None = None
+) -> Findings:
+    """Submitted positions are tried only if there is `data`."""
     layout = read_layout(source)
     code = find_code(layout)
     narrow(layout, choice)
@@ -111,9 +126,10 @@ def examine(source: StrPath, choice: Choice, policy: CodePolicy, progress: bool)
     paths: dict[PurePosixPath, Path] = {}
     valid = []
     n_sites = sum(len(cell.entries) for cell in layout.cells)
-    # Scripts see only random vectors here, so what they say may be shown.
+    # What scripts say may be shown unless they have seen data that could be private.
+    private = policy.private and data not in (None, "starter")
     with (
-        Reader(paths, code, replace(policy, private=False)) as reader,
+        Reader(paths, code, replace(policy, private=private)) as reader,
         track("Checking sites", n_sites, show=progress) as advance,
     ):
         for script in code.featurizers:
@@ -126,12 +142,13 @@ def examine(source: StrPath, choice: Choice, policy: CodePolicy, progress: bool)
             with _collecting(layout):
                 task, sizes = _task(cell, choice), []
                 submitted = reader.positions(cell, task)
+                trial = _trial(layout, cell, task, data) if submitted and data else None
                 for entry in cell.entries:
                     with _collecting(layout):
                         paths |= {file: layout.local(file) for file in entry.files.values()}
-                        sizes.append(_check_site(reader, cell, entry, task, submitted))
+                        sizes.append(_check_site(reader, cell, entry, task, submitted, trial))
                     advance(1)
-                coefficients = _coefficients(layout, cell) if task.rivals else None
+                coefficients = read_coefficients(layout, cell) if task.rivals else None
                 if sizes and len(sizes) == len(cell.entries):
                     _check_together(cell, replace(task, positions={**task.positions, **submitted}))
                     own = {f: paths[f] for entry in cell.entries for f in entry.files.values()}
@@ -155,6 +172,8 @@ def _task(cell: Cell, choice: Choice) -> CausalTask:
     if cell.model.shape is None:
         found = f"{cell.model.architecture} (name the model with --model)"
         raise Flaw(file, "the class of one of MIB's models", found)
+    if (known := SHAPES.get(str(cell.model.short))) and cell.model.shape != known:
+        raise Flaw(file, f"the shape of {cell.model.name}, {known}", str(cell.model.shape))
     if not isinstance(choice.task, CausalTask) and cell.task not in TASKS:
         raise Flaw(file, "a built-in task, or your own passed from Python", quote(cell.task))
     task = choice.task if isinstance(choice.task, CausalTask) else load_task(cell.task)
@@ -164,16 +183,23 @@ def _task(cell: Cell, choice: Choice) -> CausalTask:
 
 
 def _check_site(
-    reader: Reader, cell: Cell, entry: Entry, task: CausalTask, submitted: Mapping[str, object]
+    reader: Reader,
+    cell: Cell,
+    entry: Entry,
+    task: CausalTask,
+    submitted: Mapping[str, Position],
+    trial: Trial | None,
 ) -> int:
     """Gives its number of parameters."""
     position, known = entry.site.position, [*task.positions, *submitted, ALL]
     if position not in known:
         raise Flaw(entry.name, f"a position among {', '.join(known)}", quote(position))
-    intervention = reader.claim(cell, entry, may_join=may_join(entry, task, submitted)).intervention
-    if isinstance(intervention.featurizer, ScriptFeaturizer):
-        intervention.featurizer.forget()
-    return intervention.n_parameters
+    claim = reader.claim(cell, entry, may_join=may_join(entry, task, submitted))
+    if isinstance(claim.intervention.featurizer, ScriptFeaturizer):
+        claim.intervention.featurizer.forget()
+    if trial and position in submitted:
+        trial(reader.held_to(cell, claim, submitted[position]))
+    return claim.intervention.n_parameters
 
 
 def _check_together(cell: Cell, task: CausalTask) -> None:
@@ -183,15 +209,17 @@ def _check_together(cell: Cell, task: CausalTask) -> None:
         check_sites(task, [entry.site for entry in cell.entries], shape.n_layers, shape.n_heads)
 
 
-def _coefficients(layout: Layout, cell: Cell) -> LinearModel:
-    if cell.manifest and cell.manifest.coefficients:
-        return cell.manifest.coefficients
-    file = layout.home / linear_model.FILE_NAME
-    if file not in layout.source.entries:
-        raise Flaw(file, "this file of coefficients, which every IOI cell needs", "none")
-    local = layout.local(file)
-    with expecting(f"IOI's coefficients for {cell.model.architecture}", file, local):
-        return LinearModel.load(local, cell.model.architecture)
+def _trial(layout: Layout, cell: Cell, task: CausalTask, data: Data) -> Trial | None:
+    try:
+        encode = tokenizer_of(cell).encode
+        pairs = load_pairs(task, data, split="train", limit=_TRIAL_ROWS).pairs
+    except SteelyardError as error:
+        if data != "starter":
+            raise
+        layout.warnings.append(f"The positions of {cell.folder} were not tried. {error}")
+        return None
+    prompts = [task.causal_model.run(side) for pair in pairs for side in (pair.base, pair.source)]
+    return lambda position: [position(prompt, encode) for prompt in prompts]
 
 
 def _for_the_board(found: Findings) -> Iterator[str]:

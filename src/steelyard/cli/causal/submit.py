@@ -139,6 +139,9 @@ def verify(
     variable: Variable = None,
     method: Method = None,
     model: Model = None,
+    data: Annotated[
+        str, Option(help="The rows to try a script's positions on.", rich_help_panel=_CODE)
+    ] = "starter",
     trust_code: Trust = False,
     code_seconds: Seconds = _USUAL.seconds,
     code_memory: Memory = _USUAL.memory_gb,
@@ -149,12 +152,13 @@ def verify(
     """Check every site of a submission, and list every problem. No weights are needed."""
     from steelyard.causal.submissions.layout import check_outside
     from steelyard.cli.output import show
+    from steelyard.tasks.splits import local_files
 
     check_outside(source, [out, report])
-    check_outputs([out, report])
+    check_outputs([out, report], local_files(data))
     code = causal.CodePolicy(trusted=trust_code, seconds=code_seconds, memory_gb=code_memory)
     result = causal.verify_submission(
-        source, task=task, variable=variable, method=method, model=model, code=code
+        source, task=task, variable=variable, method=method, model=model, code=code, data=data
     )
     show(result, causal.view(result), as_json=as_json, out=out, report=report)
     causal.check_valid(result)
