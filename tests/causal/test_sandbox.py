@@ -14,7 +14,7 @@ from steelyard.causal.sandbox.scripts import ScriptError, running
 from tests.support import featurizers as f
 from tests.support.featurizers import HEAD, IOI, MCQA, STREAM
 
-pytestmark = pytest.mark.filterwarnings("default::steelyard.core.errors.SteelyardWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::steelyard.core.errors.SteelyardWarning")
 
 FEATURIZER = """
 import pyvene as pv
@@ -91,11 +91,6 @@ class Flattens(torch.nn.Module):
 class Greedy(torch.nn.Module):
     def forward(self, x):
         return torch.empty(2**29), None
-
-class Hangs(torch.nn.Module):
-    def forward(self, x):
-        while True:
-            pass
 """
 
 REACH = """
@@ -217,12 +212,11 @@ def test_each_faulty_featurizer_is_a_problem_of_its_script(sandbox, tmp_path):
         "Flattens": "wrong shape",
         "Same": "must return two values",
         "Greedy": "more than 1 GB",
-        "Hangs": "did not finish a step in 2 seconds",
     }
     (f.write_ioi(tmp_path) / "faulty.py").write_text(FAULTY)
     for head, name in enumerate(causes):
         f.write_site(tmp_path / IOI, HEAD.replace("-3", f"-{head}"), (name, "Same"))
-    policy = causal.CodePolicy(seconds=2, memory_gb=1)
+    policy = causal.CodePolicy(memory_gb=1)
     problems = causal.verify_submission(tmp_path, code=policy).details["problems"]
     for problem, cause in zip(problems, causes.values(), strict=True):
         assert problem["file"] == "faulty.py"
@@ -245,6 +239,11 @@ def test_verify_tries_the_positions(sandbox, cli, chooser, tmp_path):
     for problem, cause in zip(json.loads(out)["details"]["problems"], causes.values(), strict=True):
         assert problem["file"] == "where.py"
         assert cause in problem["found"]
+
+
+def test_a_script_that_hangs_is_stopped(sandbox, tmp_path):
+    said = failure(tmp_path, "while True: pass", seconds=0.2)
+    assert said == "mine.py did not finish a step in 0.2 seconds (--code-seconds)."
 
 
 def test_endless_printing_is_stopped_and_private_data_is_not_repeated(sandbox, tmp_path):

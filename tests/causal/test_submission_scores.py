@@ -11,7 +11,7 @@ from tests.support import featurizers as f
 from tests.support import planted
 from tests.support.featurizers import MCQA, STREAM
 
-pytestmark = pytest.mark.filterwarnings("default::steelyard.core.errors.SteelyardWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::steelyard.core.errors.SteelyardWarning")
 POINTER = "mcqa/answer_pointer"
 
 

@@ -13,11 +13,11 @@ import steelyard
 from steelyard.core.errors import first_line
 
 VARIABLE = "STEELYARD_SANDBOX"
-FOLDER = "/work"
-"""Where the child finds the folder that it is given."""
+FOLDER = "/run/steelyard/given"
+"""Where the child finds its folder. No Python is installed there, so the mount hides none."""
 SCRATCH_BYTES = 2**28
 
-_PACKAGE = "/runtime"
+_PACKAGE = "/run/steelyard/source"
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib32", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
 _ISOLATION = (
     *("--unshare-all", "--die-with-parent", "--new-session", "--clearenv", "--cap-drop", "ALL"),
