@@ -22,6 +22,7 @@ FORMS = {
         "The best answer is 'C'.",
         "The best answer is \u201cC\u201d.",
         "The best answer is option (C).",
+        "The best answer is the option labeled C.",
         "The best answer is __C__",
         "The best answer is `C`",
         "The best answer is - C",

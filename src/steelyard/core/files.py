@@ -1,14 +1,16 @@
 """Reading a user's file within a size limit, and writing one without ever leaving half of it."""
 
 import codecs
+import json
 import os
 import secrets
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from steelyard.core.errors import SteelyardError
+from steelyard.core.errors import SteelyardError, first_line
 
 StrPath = str | os.PathLike[str]
 
@@ -65,6 +67,14 @@ def decode(data: bytes, path: Path) -> tuple[str, str]:
                 # DOS tools end a file with Ctrl-Z; joined files carry a mark at each seam.
                 return text.rstrip("\x1a").replace("\ufeff", ""), encoding
     raise SteelyardError(f"{path} is not text in any encoding that we know. Save it as UTF-8.")
+
+
+def read_json(path: Path, *, limit_mb: int) -> Any:
+    text, _ = decode(read_bytes(path, limit_mb=limit_mb), path)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SteelyardError(f"{path} is not valid JSON: {first_line(error)}.") from error
 
 
 def check_writable(path: StrPath) -> None:

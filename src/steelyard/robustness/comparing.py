@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from steelyard.core.commands import command_line
 from steelyard.core.errors import SteelyardError, SteelyardWarning, require_at_least, warn
 from steelyard.core.files import StrPath, as_path, is_folder
 from steelyard.core.result import ProtocolName, Provenance, Result, choose_protocol
+from steelyard.models.generation.requests import digest
 from steelyard.robustness.benchmark import DESIGNS
-from steelyard.robustness.commands import command
-from steelyard.robustness.data.questions import digest
 from steelyard.robustness.rescoring import rescore
 from steelyard.robustness.scoring.marks import MISSING, Marks, TaskMarks
 from steelyard.robustness.scoring.metrics import HEADLINES, Rates, differences
@@ -83,7 +83,7 @@ def compare(
             "The runs have no question and task in common. Give both the same --data and --seed."
         )
     paths = [os.fspath(source) for source in (first, second) if not isinstance(source, Result)]
-    flags = {"seed": seed, "protocol": protocol}
+    command = command_line(["robustness", "compare", *paths], {"seed": seed, "protocol": protocol})
     return Result(
         benchmark=BENCHMARK,
         scores={
@@ -103,7 +103,7 @@ def compare(
             data_hash=digest(sorted(used)),
             protocol=protocol,
             seed=seed,
-            command=command(["compare", *paths], flags) if len(paths) == 2 else None,
+            command=command if len(paths) == 2 else None,
         ),
     )
 

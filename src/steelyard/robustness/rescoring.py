@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from steelyard.core.commands import command_line
 from steelyard.core.errors import SteelyardError, require_at_least
 from steelyard.core.files import StrPath, as_path
 from steelyard.core.progress import track
 from steelyard.core.result import ProtocolName, Provenance, Result, choose_protocol
 from steelyard.core.version import __version__
 from steelyard.robustness.benchmark import MAX_NEW_TOKENS, OFFICIAL, TEMPERATURE
-from steelyard.robustness.commands import command
 from steelyard.robustness.lm_eval.files import SamplesFile, samples_files
 from steelyard.robustness.lm_eval.samples import Samples
 from steelyard.robustness.run_folder import RunFolder
@@ -41,7 +41,7 @@ def rescore(
     else:
         result = _lm_evals(path, protocol, seed or 0, progress)
     flags = {"seed": result.provenance.seed, "protocol": protocol}
-    result.provenance.command = command(["rescore", os.fspath(folder)], flags)
+    result.provenance.command = command_line(["robustness", "rescore", os.fspath(folder)], flags)
     return result
 
 

@@ -15,10 +15,9 @@ from pydantic import ValidationError
 
 from steelyard.core.errors import SteelyardError
 from steelyard.core.executor import make_folder
-from steelyard.core.files import StrPath, as_path, write_atomically
+from steelyard.core.files import StrPath, as_path, read_json, write_atomically
+from steelyard.models.generation.requests import digest
 from steelyard.models.generation.store import FOLDER_VARIABLE, ResponseStore
-from steelyard.robustness.data.questions import digest
-from steelyard.robustness.data.templates import read_json
 from steelyard.robustness.plans import FORMAT, Plan
 
 DEFAULT_PARENT = "steelyard-runs"
@@ -64,7 +63,7 @@ class RunFolder:
         write_atomically(self.plan_file, json.dumps(plan.model_dump()) + "\n")
 
     def read_plan(self) -> Plan:
-        record = read_json(self.plan_file, MAX_MB)
+        record = read_json(self.plan_file, limit_mb=MAX_MB)
         written = record.get("format") if isinstance(record, dict) else None
         if isinstance(written, int) and written > FORMAT:
             raise SteelyardError(

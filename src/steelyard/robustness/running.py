@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from steelyard.core.commands import command_line
 from steelyard.core.errors import SteelyardError, require_at_least
 from steelyard.core.files import StrPath, as_path, is_folder
 from steelyard.core.progress import note
@@ -21,7 +22,6 @@ from steelyard.robustness.benchmark import (
     choose_tasks,
     split_names,
 )
-from steelyard.robustness.commands import command
 from steelyard.robustness.data.loading import Data, load_data
 from steelyard.robustness.data.templates import load_templates
 from steelyard.robustness.plans import Decoding, Part, Plan
@@ -195,5 +195,5 @@ def _provenance(
         seed=seed,
         dtype=model.dtype,
         device=model.device,
-        command=command(["run"], flags) if model.reloadable else None,
+        command=command_line(["robustness", "run"], flags) if model.reloadable else None,
     )

@@ -1,6 +1,5 @@
 """The fast path against transformers, and the work that it promises to save."""
 
-import json
 import random
 
 import pytest
@@ -176,16 +175,3 @@ def test_a_packed_weight_serves_any_number_of_rows(route, monkeypatch):
         pytest.skip("this build of torch cannot pack weights")
     for n in (1, 2, 129, 700):
         torch.testing.assert_close(product(x[:n]), x[:n] @ weight.T + bias, atol=1e-3, rtol=0)
-
-
-def test_smollm2_gives_lm_evals_prompts_and_text(shared):
-    """A few of each file's; benchmarks/generation_peer.py compares them all."""
-    files = sorted(shared.glob("expected/score/smollm2/output/*/samples_*mmlu_pro*"))
-    rows = [json.loads(line) for file in files for line in file.read_bytes().splitlines()[:2]]
-    rendered = [row["arguments"]["gen_args_0"]["arg_0"] for row in rows]
-    messages = [text.split("user\n", 1)[1].rsplit("<|im_end|>", 1)[0] for text in rendered]
-    model = LocalModel("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
-    requests = [Request(message, max_tokens=48) for message in messages]
-    assert len(requests) == 4
-    assert list(map(model.render, requests)) == rendered
-    assert [r.text for r in generate(requests, model)] == [row["resps"][0][0] for row in rows]

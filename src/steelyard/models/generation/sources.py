@@ -1,11 +1,10 @@
 """Where a local model comes from: its name, which is enough for a dry run, or memory."""
 
-import hashlib
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from steelyard.core.errors import SteelyardError
+from steelyard.core.executor import file_hash
 from steelyard.core.progress import note
 from steelyard.models.decoder import Decoder
 from steelyard.models.families import FAMILIES
@@ -32,7 +31,7 @@ class Named:
         if self._spec.folder is None:
             return f"{self.name}@{self.commit}"
         paths = sorted({path for names in _MODEL_FILES for path in self._spec.folder.glob(names)})
-        return digest([(path.name, _file_digest(path)) for path in paths])
+        return digest([(path.name, file_hash(path)) for path in paths])
 
     def load(self) -> tuple[Any, Decoder | None]:
         note(f"Loading {self.name}")
@@ -81,11 +80,3 @@ def _decoder_of(module: Any) -> Decoder | None:
     except SteelyardError as error:
         note(f"{error} Generating through transformers instead, which is slower.")
         return None
-
-
-def _file_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise SteelyardError(f"Cannot read {path}: {error.strerror}.") from error

@@ -25,7 +25,9 @@ _REFUSAL = re.compile(
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|(prompt|input) is too long|maximum model length"
 )
-_NO_ACCESS = re.compile(r"api[ _]key|model_not_found|invalid[ _]model|model\b.*not (found|exist)")
+_NO_ACCESS = re.compile(
+    r"api[ _]key|model_not_found|invalid[ _]model|model\b.*not (found|exist)|server is pinned to"
+)
 
 
 def body(request: Request, model: str, refused: Set[str]) -> tuple[dict[str, Any], tuple[str, ...]]:

@@ -32,13 +32,6 @@ _PART_OF_A_NUMBER = re.compile(r"[.,/:]\d| ?[-+*/=] ?\d")
 _HEDGE = r"(?:(?:maybe|perhaps|possibly|also|even|option|choice) ){0,2}"
 
 
-def label_style(options_format: str) -> LabelStyle:
-    """The labels that a template's `options_format` shows to the model."""
-    if "{roman_numeral" in options_format:
-        return "roman"
-    return "numeral" if "{numeral" in options_format else "letter"
-
-
 class Labels:
     """The labels of one question. Text must have been through `markup.plain`."""
 

@@ -21,7 +21,7 @@ DENIAL = re.compile(r"\b(?:not|none|neither|either|no|cannot|one of|between|exce
 
 _FILLER = re.compile(
     rf"(?:[-\s:=,>\u2192\u2022]|\.\.\.|{ADVERB}\b|as follows|\(?(?:the )?answer letter\b\)?|"
-    r"\(?(?:the )?(?:option|choice|letter|answer|statement)\b)*+",
+    r"\(?(?:the )?(?:option|choice|letter|answer|statement)\b(?: (?:labell?ed|marked)\b)?)*+",
     re.IGNORECASE,
 )
 _CONDITION = re.compile(

@@ -10,7 +10,7 @@ from pathlib import Path
 from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.downloads import fetch
 from steelyard.core.errors import DownloadError, SteelyardError, choose, quote
-from steelyard.core.files import StrPath, as_path, is_folder
+from steelyard.core.files import StrPath, as_path, is_folder, read_json
 from steelyard.core.rows import Row, column_key
 from steelyard.core.tables import read_table
 from steelyard.robustness import downloads, starter
@@ -18,7 +18,7 @@ from steelyard.robustness.benchmark import DESIGNS, OFFICIAL, Names, choose_data
 from steelyard.robustness.data import folders, layouts, own
 from steelyard.robustness.data.cells import whole_number
 from steelyard.robustness.data.questions import Question, QuestionSet
-from steelyard.robustness.data.templates import find_pinned, read_json
+from steelyard.robustness.data.templates import find_pinned
 from steelyard.tasks.splits import choose_split
 
 _COLUMNS = {"question": own.QUESTION_COLUMNS, "answer": own.ANSWER_COLUMNS}
@@ -122,7 +122,7 @@ def _math_fixes(source: str, notes: list[str]) -> layouts.Fixes:
     path = as_path(source)
     near = path if source not in BUILT_IN_DATA and is_folder(path) else None
     try:
-        return read_json(find_pinned(downloads.MATH_FIXES, near))
+        return read_json(find_pinned(downloads.MATH_FIXES, near), limit_mb=1)
     except DownloadError:
         if source == "official":
             raise

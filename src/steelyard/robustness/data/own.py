@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from steelyard.core.errors import SteelyardError
 from steelyard.core.rows import Row
+from steelyard.models.generation.requests import digest
 from steelyard.robustness.answers.labels import LETTERS
 from steelyard.robustness.answers.maths import read_math
 from steelyard.robustness.data import cells
 from steelyard.robustness.data.answer_key import READINGS, right_options
-from steelyard.robustness.data.questions import Question, digest
+from steelyard.robustness.data.questions import Question
 
 QUESTION_COLUMNS = ("question", "question_text", "problem", "query", "prompt", "stem", "input")
 ANSWER_COLUMNS = (

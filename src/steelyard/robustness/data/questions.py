@@ -1,18 +1,13 @@
 """A question, and the questions of one dataset."""
 
-import hashlib
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+from steelyard.models.generation.requests import digest
 from steelyard.robustness.benchmark import DESIGNS, Design
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 @dataclass(frozen=True)

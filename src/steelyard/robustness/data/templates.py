@@ -1,6 +1,5 @@
 """The wordings of a question: SCORE's, the starter ones or a user's."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,9 +11,9 @@ from typing import Any
 
 from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.downloads import WebFile, fetch, locate
-from steelyard.core.errors import SteelyardError, first_line, quote
+from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.executor import file_hash
-from steelyard.core.files import StrPath, as_path, decode, is_folder, read_bytes
+from steelyard.core.files import StrPath, as_path, is_folder, read_json
 from steelyard.robustness import downloads, starter
 from steelyard.robustness.answers.labels import LABELS, LETTERS, LabelStyle
 from steelyard.robustness.benchmark import DESIGNS
@@ -64,7 +63,7 @@ def load_templates(dataset: str, source: StrPath, near: Path | None = None) -> T
     if source == "starter":
         return _parse(starter.templates(design.wording), "starter", dataset)
     if source == "official":
-        return _parse(read_json(find_pinned(pinned, near)), "official", dataset)
+        return _parse(read_json(find_pinned(pinned, near), limit_mb=MAX_MB), "official", dataset)
     path = as_path(source)
     if is_folder(path):
         names = (f"{dataset}.json", f"{dataset}/prompt_templates.json", _below_score(pinned))
@@ -77,7 +76,7 @@ def load_templates(dataset: str, source: StrPath, near: Path | None = None) -> T
             f"There is no file or folder {str(source)!r}. "
             f"The templates are {', '.join(BUILT_IN_DATA)} or a path."
         )
-    record = read_json(path)
+    record = read_json(path, limit_mb=MAX_MB)
     return _parse(record, "official" if file_hash(path) == pinned.sha256 else str(path), dataset)
 
 
@@ -90,14 +89,6 @@ def find_pinned(file: WebFile, near: Path | None = None) -> Path:
     copies = (copy for folder in folders for copy in file.matches(folder))
     advice = "install lm-eval 0.4.13, or use our wording with --templates starter or --data starter"
     return next(copies, None) or locate(file) or fetch(file, advice)
-
-
-def read_json(path: Path, limit_mb: int = MAX_MB) -> Any:
-    text, _ = decode(read_bytes(path, limit_mb=limit_mb), path)
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise SteelyardError(f"{path} is not valid JSON: {first_line(error)}.") from error
 
 
 @lru_cache(maxsize=64)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.core.errors import SteelyardError
+from steelyard.core.files import read_json
 from steelyard.robustness.benchmark import choose_tasks
-from steelyard.robustness.data.templates import read_json
 
 MAX_MB = 256
 
@@ -96,5 +96,5 @@ def samples_files(path: Path) -> tuple[list[SamplesFile], list[str]]:
 
 
 def _run(path: Path) -> Mapping[str, Any]:
-    record = read_json(path, MAX_MB) if path.is_file() else {}
+    record = read_json(path, limit_mb=MAX_MB) if path.is_file() else {}
     return record if isinstance(record, dict) else {}

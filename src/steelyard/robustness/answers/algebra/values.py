@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-import mpmath  # type: ignore[import-untyped, unused-ignore]
+import mpmath
 
 from steelyard.robustness.answers.algebra.limit import check_time
 from steelyard.robustness.answers.algebra.tree import NoValueError, Tree, Variable, variables
