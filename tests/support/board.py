@@ -46,7 +46,7 @@ class Guesses:
     def verify(self, entry, offer):
         if entry.folder is None:
             return Verdict(offer.cells or TASKS)
-        files = sorted(entry.folder.glob("*.json"))
+        files = sorted(entry.folder.rglob("*.json"))
         problems = [
             Problem(file.name, "a task's name", file.stem)
             for file in files
@@ -54,7 +54,7 @@ class Guesses:
         ]
         orders = [json.loads(file.read_text()) for file in files]
         problems += [
-            Problem(file.name, "a guess", f"none in {file}")
+            Problem(file.name, "a guess", "none")
             for file, order in zip(files, orders, strict=True)
             if "guess" not in order
         ]
@@ -64,7 +64,7 @@ class Guesses:
     def run(self, entry, cell, offer, workplace):
         order = {"guess": 0.5}
         if entry.folder:
-            order = json.loads((entry.folder / f"{cell}.json").read_text())
+            order = json.loads(next(entry.folder.rglob(f"{cell}.json")).read_text())
         if workplace.private:
             items = json.loads((workplace.private / f"{cell}.json").read_text())
         else:

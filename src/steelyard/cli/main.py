@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 import steelyard
-from steelyard.cli import agreement, causal, circuits, data, humanlike, robustness
+from steelyard.cli import agreement, causal, circuits, data, humanlike, robustness, server
 from steelyard.cli import options as o
 from steelyard.cli.messages import plain_messages
 from steelyard.core import defaults
@@ -21,6 +21,7 @@ app.add_typer(robustness.app, name="robustness")
 app.add_typer(humanlike.app, name="humanlike")
 app.add_typer(agreement.app, name="agreement")
 app.add_typer(data.app, name="data")
+app.add_typer(server.app)
 
 
 def _print_version(wanted: bool) -> None:

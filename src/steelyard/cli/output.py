@@ -25,7 +25,7 @@ def show(
         if as_json:
             print(result.to_json(), flush=True)
         else:
-            _print_view(view)
+            print_view(view)
     finally:
         if out is not None:
             result.save(out)
@@ -37,7 +37,7 @@ def show(
             note(f"Wrote the report to {report}")
 
 
-def _print_view(view: View) -> None:
+def print_view(view: View) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 400  # a pipe gets whole lines

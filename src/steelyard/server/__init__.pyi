@@ -1,3 +1,6 @@
+from .backup import back_up as back_up
+from .backup import restore as restore
+from .client import Client as Client
 from .config import Config as Config
 from .content.archives import Upload as Upload
 from .records import Account as Account
@@ -14,3 +17,4 @@ from .records import Submission as Submission
 from .refusals import QuotaExceeded as QuotaExceeded
 from .refusals import Refusal as Refusal
 from .service import Server as Server
+from .serving import serve as serve

@@ -40,7 +40,7 @@ class Admin:
         board: str,
         rows: Sequence[Row],
         *,
-        origin: Origin = "imported",
+        origin: str = "imported",
         baseline: bool = False,
         private: bool = False,
         parameters: int | None = None,
@@ -52,7 +52,10 @@ class Admin:
         Results on `private` items are published redacted.
         """
         target = self._boards[choose("board", board, self._boards)]
-        shared = {"board": target.name, "origin": choose("origin", origin, get_args(Origin))}
+        shared = {
+            "board": target.name,
+            "origin": choose("origin", origin, get_args(Origin), {"run-here": "run here"}),
+        }
         facts = {"baseline": baseline, "parameters": parameters, "licence": licence}
         cells = []
         for row in rows:

@@ -59,7 +59,7 @@ def admit(
     with ExitStack() as stack:
         packed = None
         if uploads:
-            packed, new.digest = _stage(stack, home, config, uploads)
+            packed, new.digest = _stage(stack, home, config, form, uploads)
         else:
             found = resolve(form, address, draft.revision.strip(), config.limits)
             new.address, new.commit = found.address, found.commit
@@ -113,12 +113,12 @@ def clean_text(what: str, text: str, limit: int = MAX_DESCRIPTION) -> str:
 
 
 def _stage(
-    stack: ExitStack, home: Home, config: Config, uploads: Sequence[Upload]
+    stack: ExitStack, home: Home, config: Config, form: Form, uploads: Sequence[Upload]
 ) -> tuple[Path, str]:
     try:
         folder = stack.enter_context(TemporaryDirectory(prefix="incoming-", dir=home.scratch))
         with (packed := Path(folder, "upload.zip")).open("wb") as file:
-            digest = pack(uploads, file, config.limits)
+            digest = pack(uploads, file, form, config.limits)
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:

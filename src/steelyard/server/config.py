@@ -13,7 +13,8 @@ from steelyard.core.errors import SteelyardError, choose
 from steelyard.core.files import as_path, decode, is_folder, read_bytes
 
 FORMAT = 1
-NAMED_DATA = ("generated", "starter", "official", "open")
+PUBLIC_DATA = ("starter", "open", "official")
+NAMED_DATA = ("generated", *PUBLIC_DATA)
 
 
 class _Section(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):

@@ -1,6 +1,7 @@
 """The folder that holds everything of one server, apart from a PostgreSQL database."""
 
 import hmac
+import os
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,6 +23,10 @@ class Home:
         self.uploads = self.folder / "uploads"
         self.scratch = self.folder / "scratch"
         self.logs = self.folder / "logs"
+
+    @property
+    def is_furnished(self) -> bool:
+        return os.path.lexists(self.config)
 
     def upload(self, submission: str) -> Path:
         return self.uploads / f"{submission}.zip"

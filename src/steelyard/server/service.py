@@ -37,7 +37,7 @@ class Server(AbstractContextManager["Server"]):
         self, home: StrPath, boards: Mapping[str, Board], *, database: str | None = None
     ) -> None:
         self.home = Home(home)
-        is_new = not self.home.config.exists()
+        is_new = not self.home.is_furnished
         self.home.furnish(boards, database)
         self.config = read_config(self.home.config, boards)
         try:
@@ -89,7 +89,7 @@ class Server(AbstractContextManager["Server"]):
         )
 
     def board_info(self, name: str) -> records.BoardInfo:
-        board = self._board(name)
+        board = self.board(name)
         table = self.config.boards[board.name]
         data = "private" if table.private_folder else table.data
         offer = table.offer.model_copy(update={"data": data, "settings": {}, "device": None})
@@ -111,7 +111,7 @@ class Server(AbstractContextManager["Server"]):
     ) -> records.Admitted:
         with self.database.read() as session:
             owner = owner_of(session, token)
-        board = self._board(draft.board)
+        board = self.board(draft.board)
         uploads = [upload for upload in uploads if upload.name]  # a form's empty file field
         id, receipt = admission.admit(
             self.database, self.home, self.config, board, owner, draft, uploads
@@ -156,7 +156,7 @@ class Server(AbstractContextManager["Server"]):
 
     def rows(self, board: str) -> Sequence[records.PublishedRow]:
         """Oldest first, without hidden ones. The same object until `revision` changes."""
-        return self._published.rows(self._board(board).name)
+        return self._published.rows(self.board(board).name)
 
     def result(self, cell: str) -> Result:
         """The public Result of a `PublishedCell`: redacted, if its items are private."""
@@ -167,7 +167,7 @@ class Server(AbstractContextManager["Server"]):
             raise NotFound(f"There is no cell {quote(cell)}.")
         return Result.model_validate_json(text)
 
-    def _board(self, name: str) -> Board:
+    def board(self, name: str) -> Board:
         try:
             return self.boards[choose("board", name, self.boards)]
         except SteelyardError as error:

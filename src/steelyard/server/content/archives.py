@@ -8,12 +8,13 @@ import re
 import stat
 import tarfile
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Self
 
+from steelyard.core.board import Form
 from steelyard.core.errors import first_line, quote
 from steelyard.core.executor import file_hash
 from steelyard.core.sources import UNPRINTABLE, is_hidden, list_source
@@ -34,7 +35,7 @@ class Upload:
     """Seekable."""
 
 
-def pack(uploads: Sequence[Upload], target: IO[bytes], limits: Limits) -> str:
+def pack(uploads: Sequence[Upload], target: IO[bytes], form: Form, limits: Limits) -> str:
     """Writes the zip, and gives a digest that is the same however the files were sent."""
     if sum(upload.file.seek(0, os.SEEK_END) for upload in uploads) > limits.upload_mb * MB:
         raise TooLarge(f"The upload is larger than this server's limit of {limits.upload_mb} MB.")
@@ -57,38 +58,40 @@ def pack(uploads: Sequence[Upload], target: IO[bytes], limits: Limits) -> str:
         raise BadInput("The upload holds no files.")
     if both := {parent for path in hashes for parent in path.parents} & hashes.keys():
         raise BadInput(f"The upload has {quote(str(min(both)))} as a file and as a folder.")
-    return _digest(hashes)
+    return _digest(hashes, form)
 
 
 def pack_folder(folder: Path, target: IO[bytes]) -> None:
     """A folder of one's own under its name, as `unpack` expects it. Links are followed."""
-    top = folder.resolve().name or "submission"
+    top = folder.resolve().name.lstrip(".") or "submission"
     with zipfile.ZipFile(
         target, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
     ) as packed:
         for path, size in list_source(folder, lambda path: True).entries.items():
             if size is not None and (folder / path).is_file():
-                packed.write(folder / path, f"{top.lstrip('.')}/{path}")
+                packed.write(folder / path, f"{top}/{path}")
 
 
-def unpack(data: bytes, folder: Path) -> tuple[Path, str]:
+def unpack(data: bytes, folder: Path, form: Form | None = None) -> tuple[Path, str]:
     """One of our own zips into a new folder: the top of its content, and its digest."""
     with zipfile.ZipFile(io.BytesIO(data)) as packed:
         paths = [PurePosixPath(name) for name in packed.namelist()]
         folder.mkdir(parents=True)
         packed.extractall(folder)
     hashes = {path: str(file_hash(folder / path)) for path in paths}
-    return folder / _top(paths), _digest(hashes)
+    return folder / _top(paths, form), _digest(hashes, form)
 
 
-def _top(paths: Iterable[PurePosixPath]) -> str:
+def _top(paths: Collection[PurePosixPath], form: Form | None) -> str:
     """The one folder that holds everything, as when a folder is zipped or chosen in a browser."""
+    if form == "files" and all(len(path.parts) <= 2 for path in paths):
+        return ""  # such a submission has a folder for each cell, and this is its only cell
     firsts = {path.parts[0] if len(path.parts) > 1 else "" for path in paths}
     return firsts.pop() if len(firsts) == 1 else ""
 
 
-def _digest(hashes: Mapping[PurePosixPath, str]) -> str:
-    top = _top(hashes)
+def _digest(hashes: Mapping[PurePosixPath, str], form: Form | None) -> str:
+    top = _top(hashes, form)
     listing = sorted((str(path.relative_to(top)), value) for path, value in hashes.items())
     return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
 

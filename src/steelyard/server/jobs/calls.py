@@ -1,6 +1,5 @@
 """What a job does. A call carries all that it needs, and raises nothing."""
 
-import json
 import os
 import shutil
 import tempfile
@@ -10,12 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
 from steelyard.core.board import Board, Entry, Offer, Verdict, Workplace
 from steelyard.core.errors import DownloadError, SteelyardError
 from steelyard.core.problems import Problem
-from steelyard.core.result import Result
 from steelyard.server.content.archives import unpack
 from steelyard.server.scored import Scored
 
@@ -47,22 +43,19 @@ class Call:
     private_files: bytes | None = field(default=None, repr=False)
 
     def __call__(self) -> Report:
-        is_private = False
+        is_private, scratch = False, self.scratch
         try:
             with self._workspace() as scratch:
-                try:
-                    entry = self._entry(scratch)
-                    if self.cell is None:
-                        return self._check(entry, scratch)
-                    is_private = self.board.is_private(self.offer, entry.form)
-                    return self._run(entry, self.cell, scratch, is_private)
-                except SteelyardError as error:
-                    if is_private:
-                        raise
-                    said = _without_paths(str(error), scratch)
-                    return Failure(f"{_category(error)}: {said}", traceback.format_exc())
+                entry = self._entry(scratch)
+                if self.cell is None:
+                    return self._check(entry)
+                is_private = self.board.is_private(self.offer, entry.form)
+                return self._run(entry, self.cell, scratch, is_private)
         except Exception as error:
-            return Failure(_category(error), traceback.format_exc())
+            said = _category(error)
+            if isinstance(error, SteelyardError) and not is_private:
+                said += ": " + str(error).replace(f"{scratch}/", "")
+            return Failure(said, traceback.format_exc())
 
     @contextmanager
     def _workspace(self) -> Iterator[Path]:
@@ -81,15 +74,22 @@ class Call:
     def _entry(self, scratch: Path) -> Entry:
         if self.upload is None:
             return self.entry
-        folder, digest = unpack(self.upload, scratch / "files" / "upload")
+        folder, digest = unpack(self.upload, scratch / "files" / "upload", self.entry.form)
         if digest != self.digest:
             raise SteelyardError("The stored files are not those that were submitted.")
         return replace(self.entry, folder=folder)
 
-    def _check(self, entry: Entry, scratch: Path) -> Verdict:
-        adapter = TypeAdapter(Verdict)
-        text = json.dumps(adapter.dump_python(check(self.board, entry, self.offer)))
-        return adapter.validate_python(json.loads(_without_paths(text, scratch)))
+    def _check(self, entry: Entry) -> Verdict:
+        """The board's verdict, with the rules that hold whatever a board says."""
+        verdict = self.board.verify(entry, self.offer)
+        if verdict.problems:
+            return verdict
+        if verdict.runs_code and not self.offer.allow_code:
+            problem = Problem(".", "data alone, as this server runs no submitted code", "Python")
+            return replace(verdict, problems=[problem])
+        if not verdict.cells:
+            return replace(verdict, problems=[Problem(".", "a cell that is offered", "none")])
+        return verdict
 
     def _run(self, entry: Entry, cell: str, scratch: Path, is_private: bool) -> Scored:
         private = None
@@ -97,29 +97,10 @@ class Call:
             private, _ = unpack(self.private_files, scratch / "files" / "private")
         workplace = Workplace(self.seed, private, scratch / "work")
         result = self.board.run(entry, cell, self.offer, workplace)
-        result = Result.model_validate(json.loads(_without_paths(result.to_json(), scratch)))
         scored = Scored.of(self.board, result, private=is_private)
-        if str(self.seed) in scored.public.to_json() + scored.conditions:
+        if is_private and str(self.seed) in scored.public.to_json() + scored.conditions:
             raise RuntimeError(f"The {self.board.name} board would publish the private seed.")
         return scored
-
-
-def check(board: Board, entry: Entry, offer: Offer) -> Verdict:
-    """The board's verdict, with the rules that hold whatever a board says."""
-    try:
-        verdict = board.verify(entry, offer)
-    except DownloadError:
-        raise
-    except SteelyardError as error:
-        return Verdict((), [Problem(".", "a valid submission", str(error).rstrip("."))])
-    if verdict.problems:
-        return verdict
-    if verdict.runs_code and not offer.allow_code:
-        problem = Problem(".", "data alone, as this server runs no submitted code", "Python")
-        return replace(verdict, problems=[problem])
-    if not verdict.cells:
-        return replace(verdict, problems=[Problem(".", "a cell that this server offers", "none")])
-    return verdict
 
 
 def _category(error: Exception) -> str:
@@ -129,11 +110,3 @@ def _category(error: Exception) -> str:
     if isinstance(error, DownloadError):
         return "a download failed"
     return "could not be evaluated" if isinstance(error, SteelyardError) else "internal error"
-
-
-def _without_paths(text: str, scratch: Path) -> str:
-    """Plain or JSON text, with the server's paths made relative to the job's folder."""
-    for folder in (scratch / "files", scratch):
-        for spelling in (f"{folder}/", json.dumps(f"{folder}/")[1:-1]):
-            text = text.replace(spelling, "")
-    return text

@@ -22,7 +22,7 @@ from steelyard.server.jobs.attempt import Attempt
 from steelyard.server.jobs.calls import Call, Failure
 from steelyard.server.jobs.children import ChildExecutor
 from steelyard.server.jobs.ledger import Claim, Ledger
-from steelyard.server.records import OPEN, State
+from steelyard.server.records import State
 from steelyard.server.store.database import Database
 from steelyard.server.store.states import log
 from steelyard.server.store.turns import turn_at
@@ -33,7 +33,7 @@ Executors = Callable[[], AbstractContextManager[Executor]]
 
 TICK_SECONDS = 0.25
 BEAT_SECONDS = SILENCE.total_seconds() / 4
-_ABANDONED_SECONDS = 86_400
+_DAY_SECONDS = 86_400
 
 
 class Dispatcher:
@@ -173,10 +173,6 @@ class Dispatcher:
                 path.unlink(missing_ok=True)
         for path, id in folders.items():
             with suppress(OSError):
-                abandoned = time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
-                if (
-                    abandoned
-                    if id == "incoming"
-                    else states.get(id) not in (*OPEN, State.FAILED, None)
-                ):
+                is_stale = id == "incoming" and time.time() - path.stat().st_mtime > _DAY_SECONDS
+                if is_stale or states.get(id) in (State.FINISHED, State.REJECTED, State.WITHDRAWN):
                     shutil.rmtree(path)

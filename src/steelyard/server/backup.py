@@ -1,0 +1,113 @@
+"""A whole server in one zip. Its database is a SQLite file, whichever kind the server uses."""
+
+import json
+import os
+import zipfile
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import tomlkit
+from sqlalchemy import insert, select
+
+from steelyard.core.drafts import check_vacant, drafting
+from steelyard.core.errors import SteelyardError, first_line
+from steelyard.core.files import StrPath, as_path, check_writable, decode
+from steelyard.server.home import Home
+from steelyard.server.publishing import touch
+from steelyard.server.service import Server
+from steelyard.server.store import tables as t
+from steelyard.server.store.database import Database
+
+FORMAT = 1
+_MANIFEST = "backup.json"
+_BATCH = 50
+
+
+def back_up(server: Server, path: StrPath) -> None:
+    """Safe while the server runs. The file holds the secret, so only its owner can read it."""
+    target, home = as_path(path), server.home
+    check_writable(target)
+    if target.exists():
+        raise SteelyardError(f"{path} is already there. Move it away, or name a new file.")
+    try:
+        with TemporaryDirectory(prefix=".steelyard-", dir=target.parent) as scratch:
+            copy, draft = Path(scratch, home.sqlite.name), Path(scratch, "backup.zip")
+            with closing(Database(copy)) as database:
+                _copy(server.database, database)
+            with draft.open("wb") as file:
+                with zipfile.ZipFile(
+                    file, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
+                ) as packed:
+                    packed.writestr(_MANIFEST, json.dumps({"format": FORMAT}))
+                    packed.write(copy, copy.name)
+                    for own in _files(server):
+                        packed.write(own, own.relative_to(home.folder))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.chmod(0o600)
+            draft.replace(target)
+    except OSError as error:
+        raise SteelyardError(f"Cannot write the backup {path}: {error}.") from error
+
+
+def restore(path: StrPath, home: StrPath, *, database: str | None = None) -> None:
+    """Into a new home, with SQLite or else the empty `database`. Nothing is ever overwritten."""
+    check_vacant(home)
+    with drafting(home) as folder:
+        folder.mkdir(mode=0o700)
+        draft = Home(folder)
+        _extract(as_path(path), draft)
+        config = tomlkit.parse(decode(draft.config.read_bytes(), draft.config)[0])
+        config.pop("database", None)
+        with closing(Database(draft.sqlite)) as source:
+            if database:
+                with closing(Database(database)) as target:
+                    _copy(source, target)
+                config["database"] = database
+        if database:
+            draft.sqlite.unlink()
+        draft.config.write_bytes(tomlkit.dumps(config).encode())
+        for private in (draft.config, draft.secret):
+            private.chmod(0o600)
+
+
+def _files(server: Server) -> Iterator[Path]:
+    """Listed after the database is copied, so that every submission in it has its upload."""
+    home = server.home
+    named = (table.private_folder for table in server.config.boards.values())
+    inside = [f for f in named if f and Path(os.path.normpath(f)).is_relative_to(home.folder)]
+    yield from (home.config, home.secret)
+    yield from sorted({f for top in (home.uploads, *inside) for f in top.rglob("*") if f.is_file()})
+
+
+def _extract(path: Path, draft: Home) -> None:
+    try:
+        with zipfile.ZipFile(path) as packed:
+            written = int(json.loads(packed.read(_MANIFEST))["format"])
+            if written <= FORMAT:
+                for needed in (draft.config, draft.secret, draft.sqlite):
+                    packed.getinfo(needed.name)
+                packed.extractall(draft.folder, set(packed.namelist()) - {_MANIFEST})
+    except OSError as error:
+        raise SteelyardError(f"Cannot restore {path}: {error.strerror}.") from error
+    except Exception as error:  # zipfile and zlib share no base class
+        raise SteelyardError(f"{path} is not a whole backup: {first_line(error)}.") from error
+    if written > FORMAT:
+        raise SteelyardError(
+            f"{path} is in backup format {written}, and this version reads up to {FORMAT}. "
+            "Upgrade Steelyard."
+        )
+
+
+def _copy(source: Database, target: Database) -> None:
+    tables = [table for table in t.Base.metadata.sorted_tables if table is not t.Pulse.__table__]
+    with source.read() as reader, target.write() as writer:
+        if any(writer.execute(select(table).limit(1)).first() for table in tables):
+            raise SteelyardError(f"The database {target} is in use. Name an empty one.")
+        for table in tables:
+            rows = reader.execute(select(table).execution_options(yield_per=_BATCH))
+            for batch in rows.mappings().partitions():
+                writer.execute(insert(table), [dict(row) for row in batch])
+        touch(writer)
