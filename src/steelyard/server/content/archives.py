@@ -154,13 +154,22 @@ def _zip(upload: Upload, budget: _Budget) -> Members:
 
 
 class _TarHeader(tarfile.TarInfo):
+    """Stricter than tarfile, which takes a damaged header for the end and trusts any size."""
+
     @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
-        header = super().frombuf(buf, encoding, errors)
-        # tarfile reads a long name or an extended header into memory, whatever its size.
-        if header.size < 0 or (header.type not in tarfile.REGULAR_TYPES and header.size > MB):
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(str(error)) from error
+
+    def _proc_member(self, archive: tarfile.TarFile) -> Self:
+        # A long name or an extended header is read into memory whole.
+        if self.size < 0 or (self.type not in tarfile.REGULAR_TYPES and self.size > MB):
             raise tarfile.ReadError("a header has an impossible size")
-        return header
+        return super()._proc_member(archive)  # type: ignore[misc]
 
 
 def _tar(upload: Upload, budget: _Budget) -> Members:
@@ -171,6 +180,7 @@ def _tar(upload: Upload, budget: _Budget) -> Members:
                 yield member.name, _chunks(upload, file)
             elif not member.isdir():
                 raise _not_a_file(member.name)
+        archive.fileobj.read(MB)  # a compressed stream's checksum comes after the padding
 
 
 def _chunks(upload: Upload, file: IO[bytes]) -> Iterator[bytes]:
