@@ -368,3 +368,13 @@ def test_the_example_says_that_it_is_simulated():
     table = read_scores("starter")
     assert table.scores.shape == (24, 8)
     assert "simulated" in table.notes[0]
+
+
+def test_a_plain_space_may_group_thousands(read):
+    assert read("model;Elo\na;1 234,5\nb;987,5\n").scores.ravel().tolist() == [1234.5, 987.5]
+
+
+def test_columns_that_look_like_models_are_remarked_on(read):
+    text = "model,gpt-4,claude-2\nfirst,1,2\nsecond,3,5\n"
+    assert "--layout transposed" in read(text).notes[0]
+    assert read(text, layout="wide").notes == ()

@@ -85,7 +85,7 @@ def test_the_report_is_drawn_from_a_saved_result_and_keeps_names_as_text(open_re
     charts = {chart.get_attribute("aria-label"): chart for chart in page.locator(".chart").all()}
     assert len(charts) == 8
     assert page.inner_text("h1").startswith(MARKUP)
-    assert f"{MARKUP} (yours)" in page.locator("tbody").first.inner_text()
+    assert f"{MARKUP} (yours)" in page.locator("tr.marked").inner_text()
     assert (
         MARKUP in charts["Agreement with the aggregate"].locator(".yaxislayer-above").text_content()
     )

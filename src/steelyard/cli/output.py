@@ -56,6 +56,6 @@ def _table(grid: Grid) -> Table:
         table.add_column(
             Text(name), justify="right" if grid.numeric and index else "left", overflow="fold"
         )
-    for row in grid.rows:
-        table.add_row(*map(Text, row))
+    for index, row in enumerate(grid.rows):
+        table.add_row(*map(Text, row), style="bold" if index in grid.marked else None)
     return table

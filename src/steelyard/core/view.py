@@ -1,6 +1,6 @@
 """What a benchmark has to show, apart from where it is shown."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,8 @@ class Grid:
     rows: Sequence[Sequence[str]]
     caption: str = ""
     numeric: bool = True
+    marked: Collection[int] = ()
+    """The rows that stand out."""
 
 
 @dataclass(frozen=True)

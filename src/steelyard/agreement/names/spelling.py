@@ -122,7 +122,7 @@ def _take_date(text: str) -> tuple[str, str, str]:
         text = _WRITTEN_DATE.sub(_in_figures, text)
     dates = list(_DATE.finditer(text))
     if len(dates) != 1:
-        return text, "", ""
+        return _DATE.sub(_compact, text) if dates else text, "", ""
     date = dates[0]
     parts = {name[0]: value for name, value in date.groupdict().items() if value}
     before, after = text[: date.start()], text[date.end() :]
@@ -133,6 +133,11 @@ def _take_date(text: str) -> tuple[str, str, str]:
         "20" + parts["y"][-2:] if "y" in parts else "",
         parts["m"] + parts["d"],
     )
+
+
+def _compact(date: re.Match[str]) -> str:
+    """One of several dates, which stays where it is."""
+    return f",{re.sub('[-_./ ]', '', date[0])},"
 
 
 def _in_figures(date: re.Match[str]) -> str:

@@ -104,7 +104,7 @@ def is_nameless(name: str) -> bool:
 
 def describes_models(name: str, cells: Sequence[str] = ()) -> bool:
     """A column that may hold numbers, but no scores."""
-    bare = word(name.partition("(")[0])
+    bare = word(name.partition("(")[0].replace("/", " "))  # org/net is no organisation
     if bare in _WHOLE_NUMBERS:
         return not any(
             re.fullmatch(r"\d\d?(\.\d*[1-9]0*|,\d\d?)|0,\d+|.*%", cell) for cell in cells[:200]

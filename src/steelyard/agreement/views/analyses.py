@@ -34,8 +34,9 @@ def _top(tops: Row) -> Chart:
         )
         bar = {"type": "bar", "x": [f"Top {k}" for k in top["sizes"]], "visible": visible}
         bar["hovertemplate"] = "%{y:.2f}"
+        labelled = {"texttemplate": "%{y:.2f}", "textposition": "outside", "cliponaxis": False}
         return [
-            bar | {"y": top["tau"], "name": "Measured", "marker": {"color": OTHERS}},
+            bar | {"y": top["tau"], "name": "Measured", "marker": {"color": OTHERS}} | labelled,
             bar
             | {
                 "y": top["expected"],

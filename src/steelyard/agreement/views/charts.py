@@ -187,7 +187,7 @@ def _heat_map(
     size = 12 if most <= 40 else 8
     layout = {
         "height": min(760, 40 + 36 * len(rows)) + room(columns, size),
-        "plot_bgcolor": "#cfd3da",
+        "plot_bgcolor": "#b0b0b0",
         "margin": {"l": room(rows, size), "r": 20, "t": 20, "b": room(columns, size)},
         "xaxis": named_axis(columns, size) | {"showgrid": False, "tickangle": -90},
         "yaxis": named_axis(rows, size) | {"showgrid": False, "autorange": "reversed"},

@@ -22,7 +22,9 @@ def standings(title: str, rows: Sequence[Row], correlation: str, caption: str = 
         ]
         for row in rows
     ]
-    return Grid(title, ["Benchmark", correlation, "z", "Verdict", "Models", "p"], lines, caption)
+    header = ["Benchmark", correlation, "z", "Verdict", "Models", "p"]
+    own = [i for i, row in enumerate(rows) if row["yours"]]
+    return Grid(title, header, lines, caption, marked=own if len(own) < len(rows) else ())
 
 
 def standings_caption(details: Row) -> str:

@@ -98,6 +98,7 @@ def _rank(result: Result) -> tuple[str, list[Grid], list[Chart | Grid]]:
     if len(own) == 1 and peers:
         doubt = "" if own[0]["firm"] else ", but not beyond doubt"
         title = f"{own[0]['name']} {own[0]['verdict']} with the other benchmarks{doubt}"
+        title += f" (z = {own[0]['z']:+z.2f})"
     return title, summary, [*figures, grids.subsets(rows), grids.sources(rows)]
 
 
