@@ -1,6 +1,9 @@
 import csv
 import io
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -46,3 +49,13 @@ def test_a_mistake_exits_2_and_leaves_the_file_alone(cli, messy):
         status, out, err = cli("agreement", "clean", messy, *options)
         assert (status, out, "Traceback" in err) == (2, "", False)
     assert messy.read_text(encoding="utf-8") == MESSY
+
+
+def test_the_output_is_utf8_whatever_the_locale(tmp_path):
+    text = "model,Größe\n模型,1\nZephyr-β,2\n".encode()
+    (tmp_path / "t.csv").write_bytes(text)
+    command = [sys.executable, "-m", "steelyard", "agreement", "clean", tmp_path / "t.csv"]
+    done = subprocess.run(
+        command, capture_output=True, check=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert done.stdout == text

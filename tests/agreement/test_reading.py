@@ -378,3 +378,7 @@ def test_columns_that_look_like_models_are_remarked_on(read):
     text = "model,gpt-4,claude-2\nfirst,1,2\nsecond,3,5\n"
     assert "--layout transposed" in read(text).notes[0]
     assert read(text, layout="wide").notes == ()
+
+
+def test_a_model_is_not_taken_for_a_description_by_its_owner(read):
+    assert read("benchmark,org/net,gpt-4\nfirst,1,2\nsecond,3,5\n").models == ("org/net", "gpt-4")

@@ -118,12 +118,13 @@ def test_any_file_gives_a_table_or_a_message_that_names_it(read, header, lines, 
     try:
         table = read((header + "\n".join(map(",".join, lines))).encode() + tail)
     except SteelyardError as error:
-        assert "scores.csv" in str(error)
-    else:
-        assert table.scores.shape == (len(set(table.models)), len(set(table.benchmarks)))
-        assert np.isfinite(table.scores).any()
-        assert not np.isinf(table.scores).any()
-        assert all([*table.models, *table.benchmarks])
+        if "scores.csv" not in str(error):
+            raise
+        return
+    assert table.scores.shape == (len(set(table.models)), len(set(table.benchmarks)))
+    assert np.isfinite(table.scores).any()
+    assert not np.isinf(table.scores).any()
+    assert all([*table.models, *table.benchmarks])
 
 
 PARTS = ["Llama", "gpt", "org/", "3", "3.1", "70B", "v0.2", "it", "chat", "hf", "0613", "(05/13)"]

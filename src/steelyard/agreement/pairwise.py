@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.agreement import diagnostics
+from steelyard.agreement import diagnostics, untested
 from steelyard.agreement.inputs import Inputs, Tables, find_all, load_inputs
 from steelyard.agreement.records import measure_settings, nulls
 from steelyard.agreement.settings import Settings, repeated
+from steelyard.agreement.stats.coverage import ENOUGH
 from steelyard.agreement.stats.pairs import Measure, agree_both_ways, overlaps
-from steelyard.agreement.tables.table import listing
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.progress import track
 from steelyard.core.result import Result, Score
@@ -44,7 +44,7 @@ def matrix(
         if i < j and value is not None
     }
     missed = _untested(inputs, places, found)
-    reasons = [f"{listing([row['name']])} {row['reason']}." for row in missed if row["yours"]]
+    reasons = [untested.message(row) for row in missed if row["yours"]]
     own = int(inputs.yours[places].sum())
     if not scores or 0 < own == len(reasons):
         why = reasons or [f"no two benchmarks share {measure.needed} models that they tell apart."]
@@ -85,13 +85,17 @@ def _untested(inputs: Inputs, places: list[int], found: dict[str, Any]) -> list[
     for i, place in enumerate(places):
         if any(value is not None for value in found["value"][i]):
             continue
-        most = max(n for j, n in enumerate(found["shared"][i]) if j != i)
-        own = inputs.scores[place]
+        shared = found["shared"]
+        most, _, partner = max((n, shared[j][j], j) for j, n in enumerate(shared[i]) if j != i)
+        own, add = inputs.scores[place], []
         if most < needed:
             reason = f"shares at most {most} models with another benchmark, and {needed} are needed"
+            if inputs.yours[place]:
+                count = max(needed, ENOUGH) - most
+                add = untested.to_add(inputs, place, inputs.scores[places[partner]], count)
         elif np.nanmin(own) == np.nanmax(own):
             reason = "is constant: all its models have the same score"
         else:
             reason = "or its partner is constant on the models that they share"
-        rows.append({**inputs.describe(place), "shared": most, "reason": reason, "add": []})
+        rows.append({**inputs.describe(place), "shared": most, "reason": reason, "add": add})
     return rows

@@ -23,7 +23,7 @@ def explain(inputs: Inputs, place: int, reference: Floats, *, advise: bool) -> d
     elif n < needed:
         reason = f"shares {n} model{'s' * (n != 1)} with the aggregate, and {needed} are needed"
         if advise and inputs.yours[place]:
-            add = _to_add(inputs, place, reference, max(needed, ENOUGH) - n)
+            add = to_add(inputs, place, reference, max(needed, ENOUGH) - n)
     elif np.ptp(own[both]) == 0:
         reason = f"is constant on the {n} models that it shares with the aggregate"
     elif np.ptp(reference[both]) == 0:
@@ -45,7 +45,7 @@ def spelling_hint(unmatched: dict[str, list[str]]) -> str:
     return f" Among the unmatched names, {'; '.join(near[:3])}: see --aliases." if near else ""
 
 
-def _to_add(inputs: Inputs, place: int, reference: Floats, count: int) -> list[str]:
+def to_add(inputs: Inputs, place: int, reference: Floats, count: int) -> list[str]:
     present = ~np.isnan(inputs.scores)
     everyone = np.ones_like(present[place])
     picks = pick_models(np.delete(present, place, 0), reference, present[place], everyone, count)

@@ -1,5 +1,7 @@
 """Warnings and errors, as plain lines on stderr."""
 
+import io
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +14,8 @@ from steelyard.core.progress import note
 @contextmanager
 def plain_messages() -> Iterator[None]:
     """A user's mistake ends in one message and exit status 2; a bug keeps its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # the locale's may not hold users' names
     with warnings.catch_warnings():
         usual = warnings.showwarning
 

@@ -51,6 +51,8 @@ def find_header(sheet: Sheet, model_column: str | None) -> int | None:
         for at, following in zip(found, [*found[1:], len(top)], strict=False):
             if following == len(top) or any(numeric[at + 1 : following]):
                 return at
+            if numeric[following] and len(top[following]) == count_filled(top[at]):
+                return at  # the first model is itself called `model`
     return None
 
 
