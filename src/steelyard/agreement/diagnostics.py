@@ -49,7 +49,7 @@ def diversity(inputs: Inputs, places: Sequence[int]) -> dict[str, Any] | None:
     complete = complete[np.ptp(complete, axis=1) > 0]
     score = suites.diversity(complete) if len(complete) > 1 else None
     sizes = {"benchmarks": len(complete), "models": complete.shape[1]}
-    return score and {**score.model_dump(), **sizes}
+    return None if score is None else {**score.model_dump(), **sizes}
 
 
 def separability(inputs: Inputs) -> dict[str, dict[str, Any]]:

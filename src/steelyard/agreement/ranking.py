@@ -83,7 +83,8 @@ def _test(inputs: Inputs, references: Floats, progress: bool) -> tuple[dict[int,
         found = agree(
             np.vstack([inputs.scores, references]), pairs, inputs.settings.measure, advance
         )
-    rows, missed = {}, []
+    rows: dict[int, Row] = {}
+    missed: list[Row] = []
     for place, row in enumerate(agreement_rows(found)):
         if row["value"] is None:
             advise = sum(bool(earlier["add"]) for earlier in missed) < _ADVISED

@@ -25,7 +25,7 @@ def find_repeats(table: ScoreTable, members: Collection[str] = ()) -> dict[int, 
     present = ~np.isnan(table.scores)
     member_keys = set(map(benchmark_key, members))
     is_member = np.array([key in member_keys for key in keys])
-    repeats = {}
+    repeats: dict[int, int] = {}
     for key, group in groups.items():
         kept = (
             next((users[k] for k in columns[group[0]].keys if k in users), None) if users else None

@@ -28,14 +28,14 @@ def pick_models(
     """
     tier = tiers(aggregate)
     chosen, free = evaluated.copy(), allowed & ~evaluated & ~np.isnan(tier)
-    tier = np.nan_to_num(tier, nan=TIERS).astype(int)
+    place = np.nan_to_num(tier, nan=TIERS).astype(int)
     scored, picks = present.astype(float), []
     breadth = scored.sum(0)
     for left in range(min(count, int(free.sum())), 0, -1):
         shared = scored @ chosen
         in_reach = (shared < ENOUGH) & (shared + np.minimum(scored @ free, left) >= ENOUGH)
         gain = (in_reach * (1 + shared)) @ scored
-        crowd = np.bincount(tier[chosen], minlength=TIERS + 1)[tier]
+        crowd = np.bincount(place[chosen], minlength=TIERS + 1)[place]
         pick = int(np.lexsort((-breadth, -gain, crowd, ~free))[0])
         chosen[pick], free[pick] = True, False
         picks.append(pick)

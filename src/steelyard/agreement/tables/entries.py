@@ -58,7 +58,7 @@ def gather(
     if len(repeated):
         order = order[np.argsort(-(entries.scores * signs[entries.columns])[order], kind="stable")]
         order = order[np.unique(cells[order], return_index=True)[1]]
-        names = listing((models[cell // len(columns)] for cell in repeated), most=50)
+        names = listing((models[cell // len(columns)] for cell in repeated.tolist()), most=50)
         notes = [*notes, f"{where} repeats {names} on a benchmark; the best score was kept."]
 
     def spread(values: Floats) -> Floats:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 
 from steelyard.agreement.tables import headings
 from steelyard.agreement.tables.body import count_filled, fit, line_up
@@ -83,7 +82,10 @@ def _repeated(names: list[str]) -> list[str]:
 
 def _spread(groups: list[str], width: int) -> list[str]:
     """A group's label stands over the first of its columns only."""
-    return list(accumulate(fit(groups, width), lambda left, label: label or left))
+    labels = list(fit(groups, width))
+    for place in range(1, width):
+        labels[place] = labels[place] or labels[place - 1]
+    return labels
 
 
 def _continues_header(names: list[str], cells: Sequence[str]) -> bool:

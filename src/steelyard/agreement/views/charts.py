@@ -114,12 +114,12 @@ def scatter(rows: Sequence[Row]) -> Chart:
         }
 
     updates = [data(row) for row in rows]
-    diagonal = {
+    diagonal: dict[str, Any] = {
         "mode": "lines",
         "line": {"color": GREY, "width": 1, "dash": "dot"},
         "hoverinfo": "skip",
     }
-    points = {
+    points: dict[str, Any] = {
         "mode": "markers+text",
         "textposition": "top center",
         "textfont": {"size": 11},
