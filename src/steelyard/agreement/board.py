@@ -1,0 +1,212 @@
+"""What the agreement board's pages need. It takes no submissions, so it is not a `core.Board`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from steelyard.agreement.catalogs import Catalog, join_tables, load_catalog
+from steelyard.agreement.downloads import FILES
+from steelyard.agreement.inputs import DEFAULT_CATALOG
+from steelyard.agreement.names import match_names
+from steelyard.agreement.tables import EXAMPLE, Column, ScoreTable, read_scores
+from steelyard.agreement.tables.export import wide_csv
+from steelyard.agreement.views import charts, grids
+from steelyard.agreement.views.words import CORRELATIONS
+from steelyard.core.board import About
+from steelyard.core.downloads import DATA_VARIABLE, locate_all
+from steelyard.core.errors import SteelyardError, choose
+from steelyard.core.result import Result
+from steelyard.core.view import Chart, Grid, View
+
+NAME = "agreement"
+TITLE = "Benchmark agreement"
+PAPER = "https://arxiv.org/abs/2407.13696"
+SIMULATED = "simulated"
+NO_CATALOG = (
+    "No catalog of real benchmarks is on this server, and a visit never makes it download one. "
+    f"Its operator can run `steelyard data fetch catalog-{DEFAULT_CATALOG}`, or set "
+    f"{DATA_VARIABLE} to a folder that holds the files."
+)
+STRATEGIES = {
+    "random": "Random models",
+    "top": "Top of the aggregate",
+    "middle": "Middle of the aggregate",
+    "bottom": "Bottom of the aggregate",
+    "adjacent": "Neighbours in the aggregate",
+}
+MAX_UPLOAD_MB = 2
+MAX_UPLOAD_MODELS = 2000
+MAX_UPLOAD_BENCHMARKS = 50
+
+ABOUT = About(
+    question="Does a benchmark rank models as the others do?",
+    method="""\
+Several benchmarks, the members, are merged into one ranking of models, the aggregate. Every \
+benchmark is correlated with the aggregate on the models that they share; a member is left out of \
+the aggregate that it is tested against. Intervals are 95% intervals over the models.
+
+A correlation alone has no pass mark, so it is set among those of all the other benchmarks: \
+z = (its correlation - their mean) / their standard deviation. A benchmark agrees if z is above -1. \
+A benchmark's rank is 1 + the number of benchmarks whose whole interval lies above its own.
+
+BenchBench names four pitfalls. There is no standard method, so published tests cannot be \
+compared. A single reference is an arbitrary choice, and another one often gives another verdict; \
+that is why the reference here is an aggregate. A few models of like strength agree far less than \
+a wide sample does. And a correlation is trusted too far: Kendall's and Pearson's differ by more \
+than most thresholds allow.
+
+Low agreement need not be a fault. It may mean that a benchmark measures something new.""",
+    submitting=f"""\
+Upload a table of your benchmark's scores: CSV or xlsx, a row for each model and a column for each \
+benchmark, with up to {MAX_UPLOAD_MODELS:,} models and {MAX_UPLOAD_BENCHMARKS} benchmarks in \
+{MAX_UPLOAD_MB} MB. Put ↓ after the name of a column in which lower is better. It needs 5 models in \
+common with the aggregate, and 10 or more for a verdict worth having. The table is scored at once, \
+is shown to your browser alone, and joins neither the aggregate nor the public board.
+
+On your own machine, `pip install .` in a copy of Steelyard and `steelyard agreement rank \
+scores.csv --report report.html` give the same test with every option, and `steelyard agreement \
+recommend scores.csv` says which models to evaluate next.""",
+    citation="""\
+@misc{perlitz2024benchbench,
+  title = {Do These {LLM} Benchmarks Agree? Fixing Benchmark Evaluation with {BenchBench}},
+  author = {Perlitz, Yotam and Gera, Ariel and Arviv, Ofir and Yehudai, Asaf and Bandel, Elron
+            and Shnarch, Eyal and Shmueli-Scheuer, Michal and Choshen, Leshem},
+  year = {2024},
+  eprint = {2407.13696},
+  archivePrefix = {arXiv}
+}""",
+)
+
+
+def catalogs_here() -> list[str]:
+    """Those that need no download, the default first. The simulated one is always among them."""
+    return [*(name for name, files in FILES.items() if all(locate_all(files))), SIMULATED]
+
+
+@cache
+def catalog(name: str) -> Catalog:
+    if name != SIMULATED:
+        return load_catalog(name)
+    table = read_scores(EXAMPLE)
+    columns = tuple(replace(c, source="simulated example", from_user=False) for c in table.columns)
+    return Catalog(name, (replace(table, columns=columns),), credit="The example is simulated.")
+
+
+def catalog_for(tables: Sequence[ScoreTable], name: str) -> Catalog:
+    """Real models are not in the simulated catalog, so their tables are tested on their own."""
+    chosen = catalog(name)
+    if name == SIMULATED and tables:
+        own = {model for table in tables for model in table.models}
+        if own <= join_tables(tables, chosen).unmatched.keys():
+            return load_catalog("none")
+    return chosen
+
+
+def read_upload(path: Path) -> ScoreTable:
+    """A visitor's table. No message says where the file was kept."""
+    try:
+        table = read_scores(path)
+    except SteelyardError as error:
+        raise SteelyardError(str(error).replace(str(path), path.name)) from None
+    for size, limit, what in (
+        (len(table.models), MAX_UPLOAD_MODELS, "models"),
+        (len(table.columns), MAX_UPLOAD_BENCHMARKS, "benchmarks"),
+    ):
+        if size > limit:
+            raise SteelyardError(
+                f"{path.name} has {size:,} {what}, and this page takes up to {limit:,}. "
+                "`steelyard agreement rank` takes larger tables."
+            )
+    return replace(table, notes=tuple(n.replace(str(path), path.name) for n in table.notes))
+
+
+def table_of(columns: Mapping[Column, Mapping[str, float]]) -> ScoreTable:
+    """From each benchmark's scores by model."""
+    models = sorted({model for scores in columns.values() for model in scores})
+    scores = [[known.get(model, np.nan) for known in columns.values()] for model in models]
+    return ScoreTable(tuple(models), tuple(columns), np.array(scores, dtype=np.float64))
+
+
+def example(result: Result) -> str:
+    """A CSV to upload: a made-up benchmark on models of the Result's aggregate."""
+    best_first = list(result.details["aggregate"]["scores"])
+    models = best_first[:: max(1, len(best_first) // 20)]
+    scores = np.linspace(80, 30, len(models)) + np.random.default_rng(0).normal(0, 6, len(models))
+    column = Column("My benchmark (simulated scores)", "example")
+    return wide_csv(table_of({column: dict(zip(models, scores.round(1).tolist(), strict=True))}))
+
+
+def standings(result: Result) -> list[dict[str, Any]]:
+    """The Result's benchmarks, best first, each with its rank and without its models."""
+    rows = result.details["benchmarks"]
+    lows = np.array([row["value"] if row["low"] is None else row["low"] for row in rows])
+    return [
+        {"rank": 1 + int((lows > (row["value"] if row["high"] is None else row["high"])).sum())}
+        | {key: value for key, value in row.items() if key not in ("ranks", "disagreements")}
+        for row in rows
+    ]
+
+
+def histogram(result: Result, name: str) -> Chart:
+    """The other benchmarks' correlations, and a line at this one's."""
+    rows, chosen = result.details["benchmarks"], _benchmark(result, name)
+    others = [row for row in rows if row is not chosen]
+    return _fixed(charts.histogram(others, [chosen], result.details["peers"], _correlation(result)))
+
+
+def benchmark_view(result: Result, name: str) -> View:
+    row = _benchmark(result, name)
+    caption = grids.standings_caption(result.details)
+    blocks: list[Chart | Grid] = [histogram(result, name)]
+    if "ranks" in row:
+        blocks.append(_fixed(charts.scatter([row])))
+    if row["disagreements"]:
+        blocks.append(grids.disagreements([row]))
+    summary = grids.standings("Against the aggregate", [row], _correlation(result), caption)
+    return View(row["name"], f"From {row['source']}", [summary], blocks)
+
+
+def remarks(result: Result) -> list[Grid]:
+    """What could not be tested or matched, and how the tables were read."""
+    details = result.details
+    found = [grids.untested(details["untested"]), grids.unmatched(details), grids.notes(details)]
+    return [grid for grid in found if grid.rows]
+
+
+def model_scores(model: str, name: str) -> Grid:
+    """What a catalog holds of a model, under any spelling."""
+    table = _joined(name)
+    keys = match_names([*table.models, model])
+    lines = []
+    for row in (i for i, known in enumerate(table.models) if keys[known] == keys[model]):
+        for column, written, scores in zip(
+            table.columns, table.scores[row], table.oriented.T, strict=True
+        ):
+            if not np.isnan(written):
+                place = f"{1 + (scores > scores[row]).sum()} of {(~np.isnan(scores)).sum()}"
+                lines.append([column.name, f"{written:g}", place])
+    caption = f"As published, in the catalog {name}. {catalog(name).credit}"
+    return Grid("Other benchmarks", ["Benchmark", "Score", "Rank"], lines, caption)
+
+
+@cache
+def _joined(name: str) -> ScoreTable:
+    return join_tables([], catalog(name)).table
+
+
+def _benchmark(result: Result, name: str) -> dict[str, Any]:
+    rows = {row["name"]: row for row in result.details["benchmarks"]}
+    return rows.get(name) or rows[choose("benchmark", name, rows)]
+
+
+def _correlation(result: Result) -> str:
+    return CORRELATIONS[result.provenance.settings["correlation"]]
+
+
+def _fixed(chart: Chart) -> Chart:
+    """Without its menu of benchmarks: on the site, the address says which one is shown."""
+    return replace(chart, layout={k: v for k, v in chart.layout.items() if k != "updatemenus"})
