@@ -15,12 +15,12 @@ from steelyard.agreement.names import match_names
 from steelyard.agreement.tables import EXAMPLE, Column, ScoreTable, read_scores
 from steelyard.agreement.tables.export import wide_csv
 from steelyard.agreement.views import charts, grids
-from steelyard.agreement.views.words import CORRELATIONS
+from steelyard.agreement.views.words import CORRELATIONS, p_value
 from steelyard.core.board import About
 from steelyard.core.downloads import DATA_VARIABLE, locate_all
 from steelyard.core.errors import SteelyardError, choose
 from steelyard.core.result import Result
-from steelyard.core.view import Chart, Grid, View
+from steelyard.core.view import Chart, Grid, View, format_score
 
 NAME = "agreement"
 TITLE = "Benchmark agreement"
@@ -93,7 +93,7 @@ def catalog(name: str) -> Catalog:
         return load_catalog(name)
     table = read_scores(EXAMPLE)
     columns = tuple(replace(c, source="simulated example", from_user=False) for c in table.columns)
-    return Catalog(name, (replace(table, columns=columns),), credit="The example is simulated.")
+    return Catalog(name, (replace(table, columns=columns),), credit="Simulated data")
 
 
 def catalog_for(tables: Sequence[ScoreTable], name: str) -> Catalog:
@@ -141,14 +141,21 @@ def example(result: Result) -> str:
 
 
 def standings(result: Result) -> list[dict[str, Any]]:
-    """The Result's benchmarks, best first, each with its rank and without its models."""
+    """The Result's benchmarks, best first, each with its rank."""
     rows = result.details["benchmarks"]
     lows = np.array([row["value"] if row["low"] is None else row["low"] for row in rows])
-    return [
-        {"rank": 1 + int((lows > (row["value"] if row["high"] is None else row["high"])).sum())}
-        | {key: value for key, value in row.items() if key not in ("ranks", "disagreements")}
+    ranks = [
+        1 + int((lows > (row["value"] if row["high"] is None else row["high"])).sum())
         for row in rows
     ]
+    return [
+        row | {"rank": rank, "tied": ranks.count(rank) > 1}
+        for row, rank in zip(rows, ranks, strict=True)
+    ]
+
+
+def caption(result: Result) -> str:
+    return grids.standings_caption(result.details)
 
 
 def histogram(result: Result, name: str) -> Chart:
@@ -160,14 +167,20 @@ def histogram(result: Result, name: str) -> Chart:
 
 def benchmark_view(result: Result, name: str) -> View:
     row = _benchmark(result, name)
-    caption = grids.standings_caption(result.details)
     blocks: list[Chart | Grid] = [histogram(result, name)]
     if "ranks" in row:
         blocks.append(_fixed(charts.scatter([row])))
     if row["disagreements"]:
         blocks.append(grids.disagreements([row]))
-    summary = grids.standings("Against the aggregate", [row], _correlation(result), caption)
+    summary = grids.standings("Against the aggregate", [row], _correlation(result), caption(result))
     return View(row["name"], f"From {row['source']}", [summary], blocks)
+
+
+def pair_grid(matrix: Result) -> Grid:
+    [(name, score)] = matrix.scores.items()
+    shared, p = (matrix.details[key][0][1] for key in ("shared", "p"))
+    line = [name, format_score(score, 2), f"{shared:,}", p_value(p)]
+    return Grid("Against each other", ["Pair", _correlation(matrix), "Models", "p"], [line])
 
 
 def remarks(result: Result) -> list[Grid]:
@@ -189,8 +202,8 @@ def model_scores(model: str, name: str) -> Grid:
             if not np.isnan(written):
                 place = f"{1 + (scores > scores[row]).sum()} of {(~np.isnan(scores)).sum()}"
                 lines.append([column.name, f"{written:g}", place])
-    caption = f"As published, in the catalog {name}. {catalog(name).credit}"
-    return Grid("Other benchmarks", ["Benchmark", "Score", "Rank"], lines, caption)
+    credit = f"As published. From {catalog(name).credit}."
+    return Grid(f"In the catalog {name}", ["Benchmark", "Score", "Rank"], lines, credit)
 
 
 @cache

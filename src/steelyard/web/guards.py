@@ -23,6 +23,7 @@ _HEADERS = [
     (b"x-content-type-options", b"nosniff"),
     (b"referrer-policy", b"same-origin"),
 ]
+_PART_HEADER = 256
 _TOKEN = re.compile(r"[\w-]{43}", re.ASCII)
 
 
@@ -37,13 +38,15 @@ class Guard:
             return await self._app(scope, receive, send)
         announced = dict(scope["headers"]).get(b"content-length", b"")
         state, read = scope.setdefault("state", {}), 0
+        if scope["method"] == "HEAD":  # the server drops the body
+            scope = {**scope, "method": "GET"}
 
         async def counted() -> Message:
             nonlocal read
-            _require_room(int(announced) if announced.isdigit() else 0, state.get("upload", 0))
+            _require_room(int(announced) if announced.isdigit() else 0, *state.get("room", ()))
             message = await receive()
             read += len(message.get("body", b""))
-            _require_room(read, state.get("upload", 0))
+            _require_room(read, *state.get("room", ()))
             return message
 
         async def with_headers(message: Message) -> None:
@@ -54,16 +57,18 @@ class Guard:
         await self._app(scope, counted, with_headers)
 
 
-def _require_room(size: int, upload: int) -> None:
-    if size > upload + SMALL_BODY:
-        limit = f"{upload / 2**20:,g} MB" if upload else f"{SMALL_BODY // 1024} kB"
+def _require_room(size: int, megabytes: int = 0, files: int = 0) -> None:
+    if size > megabytes * 2**20 + files * _PART_HEADER + SMALL_BODY:
+        limit = f"{megabytes:,} MB" if megabytes else f"{SMALL_BODY // 1024} kB"
         raise HTTPException(413, f"The upload is larger than the limit of {limit}.")
 
 
 @asynccontextmanager
-async def read_form(request: Request, upload: int = 0, files: int = 1) -> AsyncIterator[FormData]:
-    """The form, with up to `upload` bytes in up to `files` files, which are deleted afterwards."""
-    request.state.upload = upload
+async def read_form(
+    request: Request, megabytes: int = 0, files: int = 0
+) -> AsyncIterator[FormData]:
+    """The form, within these limits. Its files are deleted afterwards."""
+    request.state.room = megabytes, files
     async with request.form(max_files=files, max_fields=200) as form:
         yield form
 
@@ -84,14 +89,22 @@ def for_visitor(request: Request, response: Response) -> Response:
     return response
 
 
-def require_own_page(request: Request, form: FormData | None = None) -> None:
-    """Refuse a forged form. Before `form` is read, only where it came from can be checked."""
+@asynccontextmanager
+async def read_own_form(
+    request: Request, megabytes: int = 0, files: int = 0
+) -> AsyncIterator[FormData]:
+    """As `read_form`, for a form that must come from one of our pages."""
+    forged = HTTPException(
+        403,
+        "The form lacks this site's CSRF token, so nothing was done. "
+        "Allow cookies, load the page again, and send the form from there.",
+    )
+    # A page on another port or subdomain can set our cookie, but not this header.
     foreign = request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none")
-    sent = visitor(request) if form is None else str(form.get("csrf", ""))
-    known = request.cookies.get(COOKIE, "")
-    if foreign or not known or not secrets.compare_digest(sent.encode(), visitor(request).encode()):
-        raise HTTPException(
-            403,
-            "The form lacks this site's CSRF token, so nothing was done. "
-            "Allow cookies, load the page again, and send the form from there.",
-        )
+    if foreign or COOKIE not in request.cookies:
+        raise forged
+    async with read_form(request, megabytes, files) as form:
+        sent = str(form.get("csrf", "")).encode(errors="replace")
+        if not secrets.compare_digest(sent, visitor(request).encode()):
+            raise forged
+        yield form

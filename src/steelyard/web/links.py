@@ -33,7 +33,7 @@ class FileLinks(Links):
         address = super().__call__(path, **query)
         if address not in self.files:
             suffix = PurePosixPath(path).suffix
-            if suffix not in _KEPT_SUFFIXES or path.startswith("/models/"):
+            if suffix not in _KEPT_SUFFIXES:
                 suffix = ".html"
             plain = address.removesuffix(suffix)
             stem = re.sub(r"[^a-z0-9]+", "-", plain.lower()).strip("-")[:80]

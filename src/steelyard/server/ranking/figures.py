@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from steelyard.core.board import Column, Measure, Metric
 from steelyard.core.result import Score
 
-Draws = NDArray[np.float32]
+Draws = NDArray[np.float64]
 
 TAIL = 0.025
 """On each side of a 95% interval."""
@@ -33,7 +33,7 @@ class Cell:
 
     @classmethod
     def of(cls, measure: Measure, conditions: str, *, private: bool, result: str) -> Self:
-        draws = np.asarray(() if measure.draws is None else measure.draws, np.float32)
+        draws = np.asarray(() if measure.draws is None else measure.draws, np.float64)
         usable = len(draws) > 0 and np.isfinite(draws).all()
         return cls(
             measure.column,
@@ -93,7 +93,7 @@ def mean_of(cells: Sequence[Cell], *, squashed: bool = False) -> Estimate:
     return Estimate(value, (_sigmoid(draws) if squashed else draws).mean(axis=0))
 
 
-def _sigmoid(x: NDArray[np.floating]) -> NDArray[np.floating]:
+def _sigmoid(x: Draws) -> Draws:
     return 0.5 + 0.5 * np.tanh(x / 2)  # which cannot overflow
 
 

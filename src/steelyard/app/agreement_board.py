@@ -1,0 +1,221 @@
+"""The agreement board of a server: its catalogs, the server's own columns and visitors' tables."""
+
+import secrets
+import shutil
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import IO, Any, Literal
+
+from pydantic import Field
+
+from steelyard import agreement
+from steelyard.agreement import Column, ScoreTable, board
+from steelyard.core.csv_export import to_csv
+from steelyard.core.errors import SteelyardError, SteelyardWarning, choose
+from steelyard.core.result import Result
+from steelyard.core.sources import UNPRINTABLE
+from steelyard.core.view import Grid
+from steelyard.server.refusals import NotFound
+from steelyard.server.selection import Address, Order, has_words, in_order
+from steelyard.server.standings import Boards, Standings
+
+UPLOADS_KEPT = 64
+_LOOK_AGAIN_SECONDS = 30
+_FIELDS = {
+    "Rank": "rank",
+    "Benchmark": "name",
+    "Z score": "z",
+    "Correlation": "value",
+    "Correlation low": "low",
+    "Correlation high": "high",
+    "p value": "p",
+    "Models": "shared",
+    "Verdict": "verdict",
+    "Firm": "firm",
+    "Member": "member",
+    "Tag": "tag",
+    "Source": "source",
+}
+
+
+class Setup(Address, frozen=True):
+    catalog: str = Field(default="", description="By default the first that the server has.")
+    members: tuple[str, ...] = Field(default=(), description="Benchmarks' names, or `all`.")
+    correlation: str = Field(default="kendall", description="kendall, pearson or spearman.")
+    strategy: str = Field(default="random", description="random, top, middle, bottom, adjacent.")
+    k: int = Field(default=0, description="Models in one correlation. 0: all, or 5 if not random.")
+    ours: bool = Field(default=False, description="Test the columns of the server's model boards.")
+
+
+class Choice(Setup, frozen=True):
+    upload: str = Field(default="", description="A table that this browser has uploaded.")
+    benchmark: str = Field(default="", description="The one that the histogram marks.")
+    q: str = Field(default="", max_length=200)
+    tag: tuple[str, ...] = ()
+    sort: Literal["", "rank", "name", "z", "value", "p", "shared", "source"] = ""
+    order: Order = ""
+
+    def query(self, **changes: Any) -> dict[str, Any]:
+        given = super().query(**changes)
+        return {k: v for k, v in given.items() if k not in _USUAL or v != _USUAL[k]}
+
+
+_USUAL = dict(Choice())
+
+
+@dataclass(frozen=True, eq=False)
+class Tested:
+    result: Result
+    tables: Sequence[ScoreTable]
+    settings: dict[str, Any]
+
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        return board.standings(self.result)
+
+    @cached_property
+    def summary(self) -> str:
+        return agreement.view(self.result).subtitle
+
+    @property
+    def candidates(self) -> list[str]:
+        """The benchmarks that can be members of the aggregate. A visitor's own never is."""
+        every = [*self.rows, *self.result.details["untested"]]
+        names = [row["name"] for row in every if not row["yours"]]
+        return sorted(names, key=str.casefold)
+
+    def marked(self, choice: Choice) -> str:
+        """The chosen benchmark, or else the visitor's own, the Arena, or the first."""
+        rows = sorted(self.rows, key=lambda row: (not row["yours"], row["name"] != "LMSys Arena"))
+        return choice.benchmark or rows[0]["name"]
+
+    def shown(self, choice: Choice) -> list[dict[str, Any]]:
+        rows = [
+            row
+            for row in self.rows
+            if has_words(choice.q, row["name"], row["source"])
+            and (not choice.tag or row["tag"] in choice.tag or row["yours"])
+        ]
+        sort = choice.sort or "z"
+
+        def key(row: dict[str, Any]) -> Any:
+            return row[sort].casefold() if isinstance(row[sort], str) else row[sort]
+
+        return in_order(rows, key, choice.order or usual_order(sort))
+
+    def csv(self, choice: Choice) -> str:
+        lines = ([row[key] for key in _FIELDS.values()] for row in self.shown(choice))
+        return to_csv([_FIELDS, *lines])
+
+
+def usual_order(sort: str) -> Order:
+    return "desc" if sort in ("z", "value", "shared") else "asc"
+
+
+class AgreementBoard:
+    """One test runs at a time, so that visitors' tables cannot crowd out the other boards."""
+
+    def __init__(self, boards: Boards) -> None:
+        self._boards, self._turn = boards, threading.Lock()
+        self._uploads: dict[tuple[str, str], ScoreTable] = {}
+        self._catalogs = lru_cache(1)(lambda period: board.catalogs_here())
+        self._ours = lru_cache(1)(_columns_of)
+        self._tested = lru_cache(32)(_tested)
+        self._analysed = lru_cache(None)(lambda name: _tested(Setup(catalog=name), (), True))
+
+    def catalogs(self) -> list[str]:
+        return self._catalogs(time.monotonic() // _LOOK_AGAIN_SECONDS)
+
+    def own_columns(self) -> ScoreTable | None:
+        return self._ours(*(one for one in self._boards.every() if one.board.subject == "model"))
+
+    def read(self, name: str, file: IO[bytes]) -> ScoreTable:
+        """The file's name serves as its source, and as the name of a column that has none."""
+        name = UNPRINTABLE.sub("", name.replace("\\", "/").rpartition("/")[2])[-60:].lstrip(". ")
+        with self._turn, TemporaryDirectory() as folder:
+            with (path := Path(folder, name or "upload")).open("wb") as copy:
+                shutil.copyfileobj(file, copy)
+            return board.read_upload(path)
+
+    def keep(self, visitor: str, table: ScoreTable) -> str:
+        """In memory only, until newer ones push it out."""
+        name = secrets.token_hex(8)
+        with self._turn:
+            self._uploads[visitor, name] = table
+            if len(self._uploads) > UPLOADS_KEPT:
+                del self._uploads[next(iter(self._uploads))]
+        return name
+
+    def upload(self, visitor: str, name: str) -> ScoreTable | None:
+        found = self._uploads.get((visitor, name))
+        if name and found is None:
+            raise NotFound(
+                "This address names an upload of another browser, or one that is no longer kept. "
+                "Upload the table again."
+            )
+        return found
+
+    def test(self, asked: Setup, upload: ScoreTable | None = None) -> Tested:
+        ours = self.own_columns() if asked.ours else None
+        if asked.ours and ours is None:
+            raise SteelyardError("No model has finished on this server's boards yet.")
+        here = self.catalogs()
+        name = choose("catalog", asked.catalog, here) if asked.catalog else here[0]
+        setup = Setup(**dict(asked) | {"catalog": name})
+        with self._turn:
+            return self._tested(setup, tuple(filter(None, (upload, ours))))
+
+    def analyses(self) -> Result:
+        """The paper's, on the default catalog."""
+        with self._turn:
+            return self._analysed(self.catalogs()[0]).result
+
+    def pair(self, tested: Tested, names: Sequence[str]) -> Grid | str:
+        """Two benchmarks against each other, or why they cannot be."""
+        try:
+            with self._turn:
+                found = _quietly(agreement.matrix, tested.tables, only=names, **tested.settings)
+        except SteelyardError as error:
+            return str(error)
+        return board.pair_grid(found)
+
+
+def _tested(setup: Setup, tables: tuple[ScoreTable, ...], analyses: bool = False) -> Tested:
+    catalog = board.catalog_for(tables, setup.catalog)
+    settings = {"catalog": catalog, "correlation": setup.correlation, "strategy": setup.strategy}
+    settings["k"] = setup.k or None
+    members = ("all",) if "all" in setup.members or not catalog.tables else setup.members
+    result = _quietly(agreement.rank, tables, members=members, analyses=analyses, **settings)
+    return Tested(result, tables, settings)
+
+
+def _quietly(run: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
+    """The Result keeps its warnings. They name a visitor's columns, and so are for no log."""
+    with warnings.catch_warnings(action="ignore", category=SteelyardWarning):
+        return run(*arguments, **options)
+
+
+def _columns_of(*boards: Standings) -> ScoreTable | None:
+    """As published. A benchmark is a column under one set of conditions, with two models or more."""
+    found: dict[Column, dict[str, float]] = {}
+    for standings in boards:
+        for metric in standings.board.metrics:
+            for number, table in enumerate(standings.tables(metric), 1):
+                suffix, source = f" ({number})" * (number > 1), f"this server: {table.conditions}"
+                for place, column in enumerate([table.overall, *table.columns]):
+                    scores: dict[str, float] = {}
+                    for line in table.lines:
+                        row = standings.rows[line.row]
+                        if figure := [line.average, *line.figures][place]:
+                            scores.setdefault(row.model or row.name, figure.value)
+                    if column and len(scores) > 1:
+                        name = f"{standings.board.title}: {column.label}{suffix}"
+                        lower = column.better == "lower"
+                        found[Column(name, source, lower_is_better=lower, from_user=True)] = scores
+    return board.table_of(found) if found else None

@@ -1,0 +1,2 @@
+from .application import create_app as create_app
+from .export import export_site as export_site
