@@ -25,8 +25,9 @@ class Standings:
         self.rows = {row.id: row for row in published}
         self.cells: dict[str, dict[str, Cells]] = {metric.key: {} for metric in board.metrics}
         """By metric and row."""
+        places = {(c.metric, c.key): place for place, c in enumerate(self.columns)}
         for row in published:
-            for metric, cells in _cells_of(row).items():
+            for metric, cells in _cells_of(row, places).items():
                 self.cells.get(metric, {})[row.id] = cells
         self._lock = threading.Lock()
         self._ranked = lru_cache(_RANKINGS_KEPT)(self._rank)
@@ -34,7 +35,10 @@ class Standings:
     @cached_property
     def columns(self) -> Sequence[Column]:
         """Every column that is on offer or that a row has."""
-        found = (measure.column for row in self.published for measure in row.measures)
+        # A row's Results are stored in no order, but the measures of one Result are in the board's.
+        results = (c.measures for row in self.published for c in row.cells if c.measures)
+        ordered = sorted(results, key=lambda measures: (-len(measures), measures[0].column.label))
+        found = (measure.column for measures in ordered for measure in measures)
         return list({(c.metric, c.key): c for c in (*self.offered, *found)}.values())
 
     @cached_property
@@ -106,13 +110,15 @@ class Boards:
         return [self[name] for name in self._server.boards]
 
 
-def _cells_of(row: PublishedRow) -> dict[str, dict[str, Cell]]:
+def _cells_of(row: PublishedRow, places: dict[tuple[str, str], int]) -> dict[str, dict[str, Cell]]:
+    cells = [
+        Cell.of(measure, row.conditions, private=cell.private, result=cell.id)
+        for cell in row.cells
+        for measure in cell.measures
+    ]
     found: dict[str, dict[str, Cell]] = defaultdict(dict)
-    for cell in row.cells:
-        for measure in cell.measures:
-            found[measure.column.metric][measure.column.key] = Cell.of(
-                measure, row.conditions, private=cell.private, result=cell.id
-            )
+    for cell in sorted(cells, key=lambda cell: places[cell.column.metric, cell.column.key]):
+        found[cell.column.metric][cell.column.key] = cell
     return found
 
 

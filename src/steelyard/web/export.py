@@ -1,6 +1,7 @@
 """The site as a folder of files, which any host can serve and a browser can open from disk."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -27,7 +28,8 @@ def export_site(server: Server, folder: StrPath) -> Path:
     write_atomically(manifest, "\n".join(before))
     links = FileLinks()
     try:
-        asyncio.run(_crawl(server, links, target))
+        with ThreadPoolExecutor(1) as thread:  # this one may have a loop, as in a notebook
+            thread.submit(asyncio.run, _crawl(server, links, target)).result()
         for path in [path for path in target.iterdir() if path.name in before]:
             if path.name not in links.files.values():
                 path.unlink()

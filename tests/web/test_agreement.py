@@ -1,0 +1,145 @@
+import csv
+import io
+
+import httpx
+import openpyxl
+import pytest
+
+from steelyard import agreement
+from steelyard.agreement import board
+from steelyard.server import Server
+from tests.support.board import BOARDS
+from tests.support.site import hosted, names, send_form
+
+MINE = "My benchmark (simulated scores)"
+
+
+def send(client, content, name="mine.csv", path="/agreement"):
+    return send_form(client, path, files={"file": (name, content)}, follow_redirects=True)
+
+
+def scores(client, query=""):
+    found = client.get(f"/agreement.json?{query}").json()["scores"]
+    return {name: score["value"] for name, score in found.items()}
+
+
+def test_without_a_catalog_it_shows_the_example_and_says_why(client):
+    page = client.get("/agreement").text
+    assert "This is a simulated example" in page
+    assert "steelyard data fetch catalog-2024-11" in page
+    assert names(page) == list(agreement.rank("starter").scores)
+    assert names(client.get("/agreement?q=pun").text) == ["Puns"]
+    assert names(client.get("/agreement?sort=name").text) == sorted(names(page))
+    assert client.get("/agreement?catalog=epoch").status_code == 422
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"correlation": "pearson"},
+        {"strategy": "top_aggregate", "k": 10},
+        {"members": ["Logic", "Sums", "Puns"]},
+    ],
+)
+def test_the_controls_give_the_command_lines_numbers(client, settings):
+    expected = {n: s.value for n, s in agreement.rank("starter", **settings).scores.items()}
+    query = httpx.QueryParams(settings)
+    assert scores(client, query) == pytest.approx(expected)
+    assert scores(client) != pytest.approx(expected)
+    rows = csv.DictReader(io.StringIO(client.get(f"/agreement.csv?{query}").text.lstrip("\ufeff")))
+    assert {row["Benchmark"]: float(row["Correlation"]) for row in rows} == pytest.approx(expected)
+
+
+def test_an_upload_is_highlighted_in_the_browser(client, visit):
+    page = visit(client.base_url.join("/agreement"))
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download an example").click()
+    page.get_by_label("Your benchmark").set_input_files(download.value.path())
+    page.get_by_role("button", name="Upload and test").click()
+    assert page.locator("tr.yours th a").inner_text() == MINE
+    assert f"{MINE} agrees" in page.get_by_role("status").inner_text()
+
+    page.get_by_text("Settings").click()
+    page.locator("[name=correlation]").select_option("pearson")
+    page.get_by_role("button", name="Run").click()
+    page.wait_for_url("**correlation=pearson**")
+    page.wait_for_selector(".chart .main-svg")
+    shown = float(page.locator("tr.yours .inline").inner_text().split()[0])
+    line = page.locator(".chart").evaluate("chart => chart.layout.shapes[0].x0")
+    assert line == pytest.approx(shown, abs=0.005)
+
+    for name in (MINE, "Logic"):
+        page.get_by_label(f"Compare {name}").check()
+    page.get_by_role("button", name="Compare two").click()
+    page.get_by_role("heading", name="Against each other").wait_for()
+
+
+def test_a_workbook_is_seen_by_its_sender_alone(client):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    book.active.append(["model", "<i>=mine"])
+    for model, score in list(csv.reader(io.StringIO(client.get("/agreement/example.csv").text)))[1:]:
+        book.active.append([model, float(score)])
+    book.save(file)
+    before = scores(client)
+    page = send(client, file.getvalue(), "../../<b>mine.xlsx")
+    assert any("mine" in name for name in names(page.text))
+    assert "<b>mine" not in page.text
+    query = page.url.query.decode()
+    assert "'=mine" in client.get(f"/agreement.csv?{query}").text
+    assert before.items() < scores(client, query).items()
+
+    client.cookies.clear()
+    for address in (page.url, f"/agreement.json?{query}", f"/agreement/benchmark?{query}"):
+        reply = client.get(address)
+        assert (reply.status_code, "=mine" in reply.text) == (404, False)
+    assert scores(client) == before
+
+
+@pytest.mark.parametrize(
+    ("content", "status", "words"),
+    [
+        (b"", 422, "mine.csv is empty"),
+        (b"model,a\nsim-alder-1b,1\nsim-alder-3b,2\n", 422, "shares 2 models"),
+        (b"model,a\n" + b"".join(b"m%d,%d\n" % (i, i) for i in range(2001)), 422, "up to 2,000"),
+        (bytes(3 * 2**20), 413, "limit of 2 MB"),
+    ],
+    ids=["empty", "few", "long", "large"],
+)
+def test_a_bad_upload_is_explained(client, content, status, words):
+    for reply in (
+        send(client, content),
+        client.post("/api/agreement", files={"file": ("mine.csv", content)}),
+    ):
+        assert (reply.status_code, words in reply.text) == (status, True)
+        assert "/mine.csv" not in reply.text
+
+
+def test_the_servers_own_columns_can_be_tested(client, add):
+    assert "No model has finished" in client.get("/agreement?ours=true").text
+    for size, guess in enumerate((1, 2, 3, 4, 5, 6)):
+        add(f"acme/net-{size}b", guess, 5 - guess if size < 2 else guess, board="guessers")
+    # South is guessed 4, 3, 3, 4, 5, 6: of the 15 pairs, 11 concur, 2 do not and 2 are tied.
+    found = scores(client, "ours=true")
+    assert found.keys() == {"Guessers: North", "Guessers: South"}
+    assert found["Guessers: North"] == pytest.approx((11 - 2) / (15 * 13) ** 0.5)
+    assert "tested against each other" in client.get("/agreement?ours=true").text
+
+
+def test_the_operator_can_switch_it_off(host):
+    config = host.home.config
+    config.write_text(config.read_text().replace("agreement = true", "agreement = false"))
+    with Server(config.parent, BOARDS) as server, hosted(server) as client:
+        assert client.get("/agreement").status_code == 404
+        assert "/agreement" not in client.get("/").text
+
+
+def test_a_real_catalog(client, add, shared, monkeypatch):
+    monkeypatch.setenv("STEELYARD_DATA", str(shared / "data"))
+    page = client.get("/agreement").text
+    assert "simulated example" not in page
+    assert '<option value="LMSys Arena" selected>' in page
+    assert scores(client) == {name: s.value for name, s in agreement.rank().scores.items()}
+    assert MINE in names(send(client, client.get("/agreement/example.csv").content).text)
+    add("meta-llama/Meta-Llama-3-70B-Instruct", 0.5, board="guessers")
+    assert "LMSys Arena" in client.get("/models?name=meta-llama/Meta-Llama-3-70B-Instruct").text
+    assert board.catalogs_here()[0] == "2024-11"

@@ -1,0 +1,162 @@
+import csv
+import io
+import re
+
+import pytest
+
+from steelyard.core.board import Row
+from steelyard.core.errors import SteelyardError
+from steelyard.server import standings
+from steelyard.web import export_site
+from tests.support.board import result
+from tests.support.site import crawl, links, names
+
+
+@pytest.fixture
+def rows(add):
+    return {
+        "steady": add("steady", 0.55, 0.55),
+        "northern": add("northern", 0.5, 3, baseline=True),
+        "southern": add("southern", 2, 0.5, origin="self-reported"),
+        "half": add("half", 0.6),
+    }
+
+
+def table(client, query=""):
+    return list(csv.DictReader(io.StringIO(client.get(f"/guesses.csv?{query}").text)))
+
+
+def test_an_empty_site_says_how_to_fill_it(client):
+    pages = crawl(client)
+    assert {"/guesses", "/guessers", "/agreement", "/queue"} <= links(pages["/"].text)
+    assert "steelyard admin import guesses" in pages["/guesses"].text
+    assert "@misc{g}" in pages["/guesses/about"].text
+    assert client.get("/guesses.json").json()["tables"] == []
+
+
+@pytest.mark.parametrize(
+    ("query", "expected"),
+    [
+        ("", "steady southern northern half"),
+        ("task=NORTH&sort=name", "half northern southern steady"),
+        ("sort=name&order=desc", "steady southern northern half"),
+        ("sort=south&order=asc", "northern southern steady half"),
+        ("sort=average&order=asc", "northern southern steady half"),
+        ("q=ERN+north", "northern"),
+        ("origin=self-reported", "southern"),
+    ],
+)
+def test_page_csv_and_json_follow_the_address(client, rows, query, expected):
+    [exported] = client.get(f"/guesses.json?{query}").json()["tables"]
+    assert names(client.get(f"/guesses?{query}").text) == expected.split()
+    assert [row["Method"] for row in table(client, query)] == expected.split()
+    assert [row["name"] for row in exported["rows"]] == expected.split()
+
+
+def test_numbers_ranks_and_marks(client, rows):
+    steady, southern, northern, half = table(client)
+    cells = [result("north", guess).scores["north"].value for guess in (0.5, 3)]
+    assert float(northern["Average"]) == pytest.approx(sum(cells) / 2)
+    assert float(northern["Average low"]) < sum(cells) / 2 < float(northern["Average high"])
+    assert [row["Rank"] for row in (steady, southern, northern, half)] == ["1", "2", "3", ""]
+    assert (half["South"], half["Average"], half["Coverage"]) == ("", "", "1 of 2")
+    assert (northern["Baseline"], southern["Origin"]) == ("True", "self-reported")
+    assert [row["Rank"] for row in table(client, "task=north")] == ["1", "1", "1", "4"]
+    assert table(client, "q=northern")[0]["Rank"] == "3"
+    page = client.get("/guesses").text
+    assert all(text in page for text in ("1 of 2", "imported · baseline", "self-reported"))
+
+
+def test_other_conditions_get_a_table_of_their_own(client, rows, add):
+    add("elsewhere", 9, 9, data="theirs")
+    assert [(row["Method"], row["Rank"], row["Table"]) for row in table(client)][-1] == (
+        "elsewhere",
+        "1",
+        "2",
+    )
+    assert client.get("/guesses").text.count('<table class="board">') == 2
+
+
+def test_ranks_are_computed_once_until_that_board_changes(client, host, rows, add, monkeypatch):
+    calls, rank = [], standings.rank
+    monkeypatch.setattr(standings, "rank", lambda *a, **k: calls.append(a) or rank(*a, **k))
+    tag = client.get("/guesses").headers["etag"]
+    add("another board's", 0.5, board="guessers")
+    for address in ("/guesses?sort=name", "/guesses?q=s", "/guesses.csv", "/guesses.json"):
+        assert client.get(address).is_success
+    assert client.get("/guesses", headers={"if-none-match": tag}).status_code == 304
+    assert len(calls) == 1
+    host.admin.mark(rows["steady"], "hidden", "Withdrawn paper.")
+    host.admin.mark(rows["half"], "flag", "Trained on the test.")
+    page = client.get("/guesses", headers={"if-none-match": tag}).text
+    assert (names(page), len(calls)) == (["southern", "northern", "half"], 2)
+    assert "Trained on the test." in page
+    assert client.get(f"/guesses/rows/{rows['steady']}").status_code == 404
+
+
+def test_a_long_board_has_pages(client, host):
+    many = [Row(f"row {i:03}", [result("north", 1 + i / 100)]) for i in range(105)]
+    host.admin.import_rows("guesses", many)
+    assert len(names(client.get("/guesses").text)) == 100
+    assert names(client.get("/guesses?page=2").text) == [row.name for row in many[100:]]
+    assert len(names(client.get("/guesses?page=all").text)) == len(table(client)) == 105
+
+
+def test_two_rows_side_by_side(client, rows):
+    page = client.get("/guesses/compare", params={"row": [rows["steady"], rows["southern"]]}).text
+    verdicts = re.findall(r'<td class="left wrap[^>]*>([^<]*)', page)
+    assert verdicts == ["steady is better", "steady is better", "Too close to call"]
+    assert page.count("<h3>") >= 2
+    assert "Compare two rows" in client.get("/guesses/compare", params={"row": rows["half"]}).text
+
+
+def test_model_rows_show_their_facts_and_have_a_page(client, add):
+    add("acme/small", 0.5, 0.5, board="guessers", parameters=135_000_000, licence="mit")
+    add("acme/large", 0.9, 0.9, board="guessers", parameters=8_030_000_000)
+    assert "135M" not in client.get("/guessers").text
+    page = client.get("/guessers?show=size&show=licence&sort=size").text
+    assert names(page) == ["acme/large", "acme/small"]
+    assert all(f"<td>{fact}</td>" in page for fact in ("135M", "8.03B", "mit"))
+    assert names(client.get("/guessers?model=acme/large").text) == ["acme/large"]
+    assert names(client.get("/models?name=ACME/small").text) == ["acme/small"]
+    assert crawl(client)
+
+
+@pytest.mark.parametrize(
+    ("address", "status", "words"),
+    [
+        ("/nothing", 404, "no board"),
+        ("/guesses/a/b/c", 404, "no such page"),
+        ("/guesses/cells/0", 404, "no cell"),
+        ("/models?name=0", 404, "No board has"),
+        ("/guesses?task=nort", 422, "Did you mean"),
+        ("/guesses?view=<b>", 422, "&lt;b&gt;"),
+        ("/guesses?page=0", 422, "page"),
+        ("/guesses.json?sort=x", 422, '{"error":"Unknown column'),
+        ("/static/..%2Fsite.py", 404, "no such page"),
+    ],
+)
+def test_a_wrong_address_is_explained(client, address, status, words):
+    reply = client.get(address)
+    assert (reply.status_code, words in reply.text) == (status, True)
+
+
+def test_an_export_works_from_disk_and_forgets_hidden_rows(host, rows, visit, tmp_path):
+    index = export_site(host, tmp_path / "site")
+    for file in index.parent.glob("*.html"):
+        text = file.read_text()
+        assert 'method="post"' not in text
+        for link in links(text):
+            assert link.startswith("https://arxiv.org") or (index.parent / link).is_file(), link
+    page = visit(index.as_uri())
+    page.get_by_role("link", name="Guesses").first.click()
+    page.get_by_role("link", name="Method").click()
+    assert page.locator("tbody th a").all_inner_texts() == sorted(rows)
+    page.get_by_role("link", name="Benchmark agreement").click()
+    page.wait_for_selector(".chart .main-svg")
+
+    host.admin.mark(rows["southern"], "hidden", "A mistake.")
+    export_site(host, index.parent)
+    assert not any("southern" in file.read_text() for file in index.parent.glob("guesses*"))
+    with pytest.raises(SteelyardError, match="not an export"):
+        export_site(host, tmp_path)
