@@ -77,7 +77,9 @@ def test_an_upload_is_highlighted_in_the_browser(client, visit):
 def test_a_workbook_is_seen_by_its_sender_alone(client):
     book, file = openpyxl.Workbook(), io.BytesIO()
     book.active.append(["model", "<i>=mine"])
-    for model, score in list(csv.reader(io.StringIO(client.get("/agreement/example.csv").text)))[1:]:
+    for model, score in list(csv.reader(io.StringIO(client.get("/agreement/example.csv").text)))[
+        1:
+    ]:
         book.active.append([model, float(score)])
     book.save(file)
     before = scores(client)

@@ -7,9 +7,7 @@ from steelyard.server.ranking import Cell, compare, rank
 
 METRIC = Metric("m", "M", "", digits=2, squashed=True)
 COLUMNS = {
-    f"{task}/{model}": Column(
-        metric="m", key=f"{task}/{model}", label=task, task=task, model=model
-    )
+    f"{task}/{model}": Column(metric="m", key=f"{task}/{model}", label=task, task=task, model=model)
     for task in ("a", "b")
     for model in ("x", "y")
 }
@@ -108,7 +106,9 @@ def test_a_rank_counts_the_rows_that_win_a_comparison(better):
     [table] = rank(METRIC, rows)
     for line in table.lines:
         own = np.mean([one.draws for one in rows[line.row].values()], axis=0)
-        leads = [np.mean([c.draws for c in other.values()], axis=0) - own for other in rows.values()]
+        leads = [
+            np.mean([c.draws for c in other.values()], axis=0) - own for other in rows.values()
+        ]
         signed = np.array(leads) * (1 if better == "higher" else -1)
         assert line.rank == 1 + (np.quantile(signed, 0.025, axis=1, method="higher") > 0).sum()
         verdicts = [compare(METRIC, other, rows[line.row])[0].verdict for other in rows.values()]

@@ -160,4 +160,7 @@ def test_names_stay_text(client, host, token, add, name):
 
 def test_visitors_do_not_share_a_csrf_token(client):
     with httpx.Client(base_url=client.base_url, trust_env=False) as other:
-        assert len({c.get("/guesses/submit").cookies["steelyard_visitor"] for c in (client, other)}) == 2
+        assert (
+            len({c.get("/guesses/submit").cookies["steelyard_visitor"] for c in (client, other)})
+            == 2
+        )

@@ -79,7 +79,9 @@ class Site:
     def page(self, template: str, status: int = 200, /, **context: Any) -> Response:
         return HTMLResponse(self.render(template, **context).encode(errors="replace"), status)
 
-    def form(self, request: Request, template: str, status: int = 200, /, **context: Any) -> Response:
+    def form(
+        self, request: Request, template: str, status: int = 200, /, **context: Any
+    ) -> Response:
         """A page with a form that changes something."""
         csrf = visitor(request)
         return for_visitor(request, self.page(template, status, csrf=csrf, **context))

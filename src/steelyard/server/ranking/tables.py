@@ -153,7 +153,9 @@ def _table(
             return Line(row, figures, covered)
         own = complete[row]
         secret = any(cell.private for cell in own)
-        average = means[row].figure(metric, private=secret) if own[1:] else figure_of(own[0], metric)
+        average = (
+            means[row].figure(metric, private=secret) if own[1:] else figure_of(own[0], metric)
+        )
         squashed = None
         if metric.squashed:
             squashed = mean_of(own, squashed=True).figure(metric, private=secret)

@@ -65,7 +65,9 @@ def queue(
 
 
 @router.post(api.SUBMISSIONS, status_code=201, openapi_extra={"requestBody": {"content": _BODIES}})
-async def submit(site: Here, request: Request, response: Response, token: Token) -> records.Admitted:
+async def submit(
+    site: Here, request: Request, response: Response, token: Token
+) -> records.Admitted:
     """Send files or a hub address. Content that was sent before gets 200 and no receipt."""
     server, limits = site.server, site.server.config.limits
     await run_in_threadpool(server.authenticate, token)  # before a byte of the upload is taken

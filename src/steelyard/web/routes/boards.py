@@ -118,7 +118,9 @@ def side_by_side(
                 results = (first[key].result, second[key].result)
                 shared.setdefault(results, first[key].column)
         chosen = next((r for r, column in shared.items() if column.key == cell), None)
-        views = [standings.board.view(site.server.result(id)) for id in chosen or next(iter(shared), ())]
+        views = [
+            standings.board.view(site.server.result(id)) for id in chosen or next(iter(shared), ())
+        ]
     return site.page(
         "compare",
         standings=standings,
