@@ -180,7 +180,8 @@ def _layers(state: State) -> Iterator[nn.Module]:
     """For each submodule that is a single matrix, a layer with its keys and shapes."""
     for prefix in dict.fromkeys(key.split(".")[0] for key in state):
         if (matrix := state.get(f"{prefix}.{_ORIGINAL}")) is not None:
-            yield orthogonal(names.LowRankRotateLayer(*matrix.shape[:2], False))
+            n, m = matrix.shape[:2]
+            yield orthogonal(names.LowRankRotateLayer(n, m, init_orth=False))
         elif (matrix := state.get(f"{prefix}.weight")) is not None and matrix.dim() == 2:
             n, m = matrix.shape
             has_bias = f"{prefix}.bias" in state

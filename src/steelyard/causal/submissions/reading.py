@@ -140,7 +140,7 @@ class Reader(ExitStack):
         if forward.classes != inverse.classes:
             raise Flaw(inverse.file, f"the classes {forward.classes}", str(inverse.classes))
         if forward.classes == archives.IDENTITY:
-            return Identity(), forward.n_features if forward.n_features in widths else widths[0]
+            return Identity(), next((n for n in widths if n == forward.n_features), widths[0])
         if forward.classes == archives.SUBSPACE:
             return _subspace(forward, inverse, widths)
         if forward.classes == archives.SAE:

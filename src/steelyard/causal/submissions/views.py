@@ -1,6 +1,6 @@
 """A submission's verdict and its scores as tables."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,13 +9,11 @@ from steelyard.core.problems import count
 from steelyard.core.result import Result
 from steelyard.core.view import Chart, Grid, View, data_label, format_score, provenance_grid
 
-_COLUMNS = {
-    "best": "Best",
-    "average": "Mean over layers",
-    "control/best": "Random subspace",
-    "full_vector/best": "Full vector",
-}
+_BEST = {"best": "Best", "control/best": "Random subspace", "full_vector/best": "Full vector"}
+_OTHERS = {"average": "Mean over layers", "selected": "Chosen on validation"}
 _COEFFICIENTS = ("bias", "token_coeff", "position_coeff", "score")
+
+Cells = Sequence[Mapping[str, Any]]
 
 
 def submission_view(result: Result) -> View:
@@ -26,33 +24,7 @@ def _scores(result: Result) -> View:
     details, source = result.details, result.provenance
     scored = {name: Result.model_validate(record) for name, record in details["cells"].items()}
     cells = [cell for cell in details["submission"]["cells"] if cell["name"] in scored]
-    columns = [key for key in _COLUMNS if any(key in own.scores for own in scored.values())]
-
-    def row(cell: Mapping[str, Any]) -> list[str]:
-        own = scored[cell["name"]]
-        sets = own.details["sets"].values()
-        kept, total = (sum(counts[key] for counts in sets) for key in ("kept", "total"))
-        return [
-            cell["name"],
-            own.details["metric"].upper(),
-            *(format_score(own.scores[key]) for key in columns),
-            _layers(cell),
-            f"{own.details['sites'][own.details['best']]['parameters']:,}",
-            f"{kept:,} of {total:,}",
-        ]
-
-    header = [
-        "Cell",
-        "Metric",
-        *map(_COLUMNS.__getitem__, columns),
-        "Layers",
-        "Parameters",
-        "Pairs kept",
-    ]
-    caption = (
-        "IIA: higher is better. MSE: lower is better. In brackets: 95% intervals over the rows."
-    )
-    summary = [Grid("Scores", header, list(map(row, cells)), caption)]
+    summary = [_best_sites(cells, scored), _coverage(cells, scored)]
     fits = [
         [cell["name"], origin, *(_number(values[key]) for key in _COEFFICIENTS)]
         for cell in cells
@@ -82,6 +54,41 @@ def _scores(result: Result) -> View:
     subtitle = " · ".join(filter(None, parts))
     blocks.append(provenance_grid(source))
     return View("Causal variable submission", subtitle, summary, blocks, details["warnings"])
+
+
+def _best_sites(cells: Cells, scored: Mapping[str, Result]) -> Grid:
+    titles, values = _columns(_BEST, scored)
+    rows = []
+    for name in (cell["name"] for cell in cells):
+        details = scored[name].details
+        size = details["sites"][details["best"]]["parameters"]
+        rows.append([name, details["metric"].upper(), *values[name], f"{size:,}"])
+    caption = (
+        "IIA: higher is better. MSE: lower is better. In brackets: 95% intervals over the rows."
+    )
+    return Grid("Scores", ["Cell", "Metric", *titles, "Parameters"], rows, caption)
+
+
+def _coverage(cells: Cells, scored: Mapping[str, Result]) -> Grid:
+    titles, values = _columns(_OTHERS, scored)
+    rows = []
+    for cell in cells:
+        sets = scored[cell["name"]].details["sets"].values()
+        kept, total = (sum(counts[key] for counts in sets) for key in ("kept", "total"))
+        rows.append([cell["name"], _layers(cell), *values[cell["name"]], f"{kept:,} of {total:,}"])
+    return Grid("Coverage", ["Cell", "Layers", *titles, "Pairs kept"], rows)
+
+
+def _columns(
+    titles: Mapping[str, str], scored: Mapping[str, Result]
+) -> tuple[list[str], dict[str, list[str]]]:
+    """The titles of the scores that some cell has, and each cell's values under them."""
+    keys = [key for key in titles if any(key in own.scores for own in scored.values())]
+    values = {
+        name: [format_score(own.scores[key]) if key in own.scores else "" for key in keys]
+        for name, own in scored.items()
+    }
+    return [titles[key] for key in keys], values
 
 
 def _linear_models(cell: Mapping[str, Any], result: Result) -> dict[str, Mapping[str, Any]]:
