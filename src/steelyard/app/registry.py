@@ -5,7 +5,7 @@ from importlib import import_module
 
 from steelyard.core.board import Board
 
-_BUILT_IN = ("circuits",)
+_BUILT_IN = ("circuits", "causal", "robustness", "humanlike")
 
 
 def boards() -> Mapping[str, Board]:

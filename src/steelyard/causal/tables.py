@@ -27,6 +27,15 @@ def cell_blocks(result: Result) -> tuple[list[Grid], list[Chart | Grid]]:
     return summary, [*pictures, _site_grid(details)]
 
 
+def published_blocks(result: Result) -> tuple[list[Grid], list[Chart | Grid]]:
+    """As `cell_blocks`, for what one of MIB's files says of a cell."""
+    details, labels = result.details, {"best": "Best layer", "average": "Mean over layers"}
+    rows = [[label, format_score(result.scores[key])] for key, label in labels.items()]
+    grid = Grid("Scores", ["Score", METRICS[details["metric"]]], rows, "The file has no intervals.")
+    picture = charts.heat_map(details) if details["sites"] else None
+    return [grid], [picture] if picture else []
+
+
 def _score_grid(result: Result) -> Grid:
     details, scores = result.details, result.scores
     runs, selection = details["sites"], details["selection"]

@@ -38,18 +38,23 @@ class _File(BaseModel):
     dataset: dict[str, _Set]
 
 
-class _Cell(NamedTuple):
+class UpstreamCell(NamedTuple):
     method_name: str
     model_name: str
     task_name: str
     target_variables: str
 
 
+def method_title(method: str) -> str:
+    """As MIB spells it."""
+    return _METHODS.get(method, method)
+
+
 def write_upstream_results(result: Result, folder: StrPath) -> Path:
     """The Result of one task and variable as MIB's `...__results.json`, in `folder`."""
     details, source = result.details, result.provenance
     task = TASK_NAMES[source.task].result if source.task in TASK_NAMES else str(source.task)
-    method, variable = _METHODS.get(details["method"], details["method"]), details["variable"]
+    method, variable = method_title(details["method"]), details["variable"]
 
     def unit(run: dict[str, Any], name: str) -> tuple[str, dict[str, Any]]:
         first = Site.parse(run["sites"][0])
@@ -80,9 +85,9 @@ def aggregate_upstream_results(*paths: StrPath, private: bool = False) -> Result
     The files keep no per-pair scores, so there are no intervals. `private` takes the sets of the
     private test split in place of the others.
     """
-    found: dict[_Cell, dict[tuple[Site, ...], dict[str, float]]] = defaultdict(dict)
+    found: dict[UpstreamCell, dict[tuple[Site, ...], dict[str, float]]] = defaultdict(dict)
     for file in dict.fromkeys(file for path in paths for file in _files(as_path(path))):
-        for cell, sites, name, score in _scores(file):
+        for cell, sites, name, score in site_scores(file):
             if ("private" in name) == private:
                 sets = found[cell].setdefault(sites, {})
                 if sets.setdefault(name, score) != score:
@@ -128,9 +133,11 @@ def aggregate_upstream_results(*paths: StrPath, private: bool = False) -> Result
 
 def write_upstream_aggregate(result: Result, path: StrPath) -> None:
     """As MIB's `aggregated_results.json`."""
-    fields = ("average_accuracy", "highest_accuracy", *_Cell._fields)
+    fields = ("average_accuracy", "highest_accuracy", *UpstreamCell._fields)
     record = {
-        str(tuple(cell[field] for field in _Cell._fields)): {field: cell[field] for field in fields}
+        str(tuple(cell[field] for field in UpstreamCell._fields)): {
+            field: cell[field] for field in fields
+        }
         for cell in result.details["aggregated"]
     }
     write_atomically(path, json.dumps(record, indent=2) + "\n")
@@ -143,7 +150,8 @@ def _files(path: Path) -> list[Path]:
     return files
 
 
-def _scores(file: Path) -> Iterator[tuple[_Cell, tuple[Site, ...], str, float]]:
+def site_scores(file: Path) -> Iterator[tuple[UpstreamCell, tuple[Site, ...], str, float]]:
+    """Each score in a result file, after its cell, its sites and its set."""
     text, _ = decode(read_bytes(file, limit_mb=MAX_MB), file)
     try:
         record = _File.model_validate_json(text)
@@ -168,5 +176,7 @@ def _scores(file: Path) -> Iterator[tuple[_Cell, tuple[Site, ...], str, float]]:
                     raise SteelyardError(
                         f"{file}, {name}, {sites[0]}: {quote(variable)} lacks a finite score."
                     )
-                cell = _Cell(record.method_name, record.model_name, record.task_name, variable)
+                cell = UpstreamCell(
+                    record.method_name, record.model_name, record.task_name, variable
+                )
                 yield cell, sites, name, float(score)  # type: ignore[arg-type]

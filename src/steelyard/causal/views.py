@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from steelyard.causal.submissions.views import submission_view
-from steelyard.causal.tables import cell_blocks
+from steelyard.causal.tables import cell_blocks, published_blocks
 from steelyard.core.result import Result
 from steelyard.core.view import Grid, View, data_label, provenance_grid
 
@@ -24,9 +24,9 @@ def view(result: Result) -> View:
         data_label(source.data),
         source.split and f"{source.split} split",
         f"{source.protocol} protocol",
-        None if source.settings["filter"] else "unfiltered",
+        None if source.settings.get("filter", True) else "unfiltered",
     )
-    summary, rest = cell_blocks(result)
+    summary, rest = published_blocks(result) if "published" in details else cell_blocks(result)
     return View(
         f"Causal variable {details['variable']}, by {details['method']}",
         " · ".join(filter(None, parts)),

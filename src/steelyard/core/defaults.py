@@ -8,3 +8,6 @@ DISCOVERY_PAIRS = 100
 """How many pairs of the official or the starter data MIB finds a circuit on."""
 DRAWN_EDGES = 40
 DRAWING = "steelyard-circuit.html"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CPU_PARAMETERS = 600_000_000
+"""The largest model that a server takes unless its operator says otherwise."""

@@ -61,7 +61,9 @@ def effects(records: Mapping[str, Record]) -> Iterator[Chart]:
 def cells(records: Mapping[str, Record]) -> Iterator[Chart]:
     """For each experiment, the model's rate against people's in every cell."""
     for name, record in records.items():
-        rated = [c for c in record["cells"] if None not in (c["human_rate"], c["model_rate"])]
+        rated = [
+            c for c in record.get("cells", ()) if None not in (c["human_rate"], c["model_rate"])
+        ]
         if not rated:
             continue
         conditions = sorted({cell["condition"] for cell in rated})

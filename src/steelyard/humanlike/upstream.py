@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.core.errors import SteelyardError, quote, warn
-from steelyard.core.files import StrPath, as_path, decode, read_bytes, write_atomically
+from steelyard.core.files import StrPath, as_path, read_bytes, read_json, write_atomically
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.core.tables import MAX_MB
 from steelyard.humanlike.experiments import EXPERIMENTS
 
-# The first is a similarity, whatever its name says.
-_KEYS = {"overall": ("overall_js_divergence", "overall_confidence_interval")} | {
+OVERALL_KEY = "overall_js_divergence"
+"""A similarity, whatever its name says."""
+
+_KEYS = {"overall": (OVERALL_KEY, "overall_confidence_interval")} | {
     key: (key, f"{key}_ci") for key in EXPERIMENTS
 }
 _DTYPES = {"bfloat16": "BF16", "float16": "FP16", "float32": "FP32"}
@@ -30,10 +32,10 @@ def is_results_file(path: Path) -> bool:
 def read_upstream(path: StrPath) -> Result:
     """The scores of one of upstream's `results_*.json`, as a Result."""
     file = as_path(path)
-    try:
-        record = json.loads(decode(read_bytes(file, limit_mb=MAX_MB), file)[0])
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise SteelyardError(f"{file} is not valid JSON: {error}.") from error
+    return upstream_result(read_json(file, limit_mb=MAX_MB), file)
+
+
+def upstream_result(record: Any, file: Path) -> Result:
     config, results = (
         part if isinstance(record, dict) and isinstance(part := record.get(key), dict) else {}
         for key in ("config", "results")

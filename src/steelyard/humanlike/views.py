@@ -129,7 +129,7 @@ def _baseline_grid(result: Result) -> Grid:
     rows = [
         [
             name,
-            f"{len(record['cells']):,}" if "cells" in record else "",
+            f"{n:,}" if (n := record.get("n_cells") or len(record.get("cells", ()))) else "",
             *(_score(record["similarity"][treatment]) for treatment in ("keep", "drop")),
             *(_number(record["baselines"].get(key)) for key in columns),
         ]

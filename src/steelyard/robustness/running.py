@@ -33,7 +33,7 @@ MIN_MARGIN = 0.001
 
 def run(
     model: ModelLike,
-    data: StrPath = "official",
+    data: StrPath | Data = "official",
     *,
     out: StrPath | None = None,
     responses: StrPath | None = None,
@@ -58,7 +58,7 @@ def run(
 
     Args:
         model: a hub id, a folder, a `Model`, or a back end of `steelyard.models.generation`.
-        data: `official`, `starter`, or a file or folder of questions.
+        data: `official`, `starter`, a file or folder of questions, or those already loaded.
         out: the run's folder; by default one under `steelyard-runs` for this model and data.
         responses: a folder to keep the responses in, if not the run's.
         templates: `official`, `starter` or a path. By default SCORE's datasets get SCORE's
@@ -71,7 +71,8 @@ def run(
     protocol, chosen = choose_protocol(protocol), choose_tasks(tasks)
     decoding = Decoding(max_new_tokens, temperature, top_p, top_k, seed)
     _check(decoding, limit, margin)
-    loaded = load_data(data, datasets=datasets, subjects=subjects, levels=levels, split=split)
+    if not isinstance(loaded := data, Data):
+        loaded = load_data(loaded, datasets=datasets, subjects=subjects, levels=levels, split=split)
     parts, wordings = _parts(loaded, templates, chosen)
     backend = generation.as_backend(model)
     description = backend.describe()

@@ -8,6 +8,8 @@ from steelyard.core.errors import SteelyardError
 
 @dataclass(frozen=True, kw_only=True)
 class CodePolicy:
+    allowed: bool = True
+    """If not, a submission that needs one is invalid, and none is run."""
     trusted: bool = False
     """Run them with all of the user's rights, and no limit on memory, in place of the sandbox."""
     private: bool = False

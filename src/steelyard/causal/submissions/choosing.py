@@ -7,7 +7,8 @@ from pathlib import Path, PurePosixPath
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from steelyard.causal.submissions.cells import Cell, ModelChoice, implied_model, named_cell
+from steelyard.causal.offered import OfferedCell, read_cells
+from steelyard.causal.submissions.cells import Cell, Flaw, ModelChoice, implied_model, named_cell
 from steelyard.causal.submissions.layout import Layout
 from steelyard.causal.submissions.manifest import Shape
 from steelyard.causal.tasks.registry import choose_task
@@ -26,6 +27,8 @@ class Choice:
     method: str | None = None
     model: str | None = None
     revision: str | None = None
+    cells: Sequence[str] = ()
+    """Those of a server, whose models then take the place of the submission's."""
 
     @property
     def task_name(self) -> str | None:
@@ -35,11 +38,13 @@ class Choice:
 
     @property
     def flags(self) -> dict[str, str | None]:
-        return vars(self) | {"task": self.task_name}
+        return vars(self) | {"task": self.task_name, "cells": ",".join(self.cells) or None}
 
 
 def narrow(layout: Layout, choice: Choice) -> None:
     """Keep the chosen cells, and drop the problems that lie in the others."""
+    if choice.cells:
+        _hold_to(layout, read_cells(choice.cells))
     cells = layout.cells
     for kind in ("task", "variable", "method"):
         if cells and (wanted := choice.flags[kind]):
@@ -52,7 +57,9 @@ def narrow(layout: Layout, choice: Choice) -> None:
                     f"asked for. It has {', '.join(held)}."
                 ) from None
             cells = [cell for cell in cells if getattr(cell, kind) == name]
-    if cells and choice.model is not None:
+    if choice.cells and choice.model is not None:
+        cells = [cell for cell in cells if cell.model.name == _read_model(choice.model).name]
+    elif cells and choice.model is not None:
         cells = _for_model(layout, cells, choice.model)
     if choice.revision is not None:
         if len({cell.model.name for cell in cells}) > 1:
@@ -82,6 +89,37 @@ def score_names(cells: Sequence[Cell]) -> list[str]:
         kinds = Counter(name for name, _ in set(zip(names, parts, strict=True)))
         names = [f"{n}/{part}" if kinds[n] > 1 else n for n, part in zip(names, parts, strict=True)]
     return names
+
+
+def _hold_to(layout: Layout, offered: Sequence[OfferedCell]) -> None:
+    """What a submission says of its model only ever picks one of the offered ones."""
+    models = {name: _read_model(name) for name in {own.model for own in offered}}
+    taken: dict[OfferedCell, Cell] = {}
+    for cell in layout.cells:
+        with layout.collecting():
+            named = OfferedCell(
+                cell.task, cell.variable, cell.model.name or cell.model.architecture
+            )
+            found = [own for own in offered if str(own) == str(named)]
+            if not found and cell.manifest is None:  # MIB's folders give only the class
+                alike = (
+                    o for o in offered if models[o.model].architecture == cell.model.architecture
+                )
+                found = [own for own in alike if own[:2] == named[:2]]
+            if len(found) != 1:
+                expected = f"one of the offered cells ({', '.join(map(str, offered))})"
+                raise Flaw(cell.folder, expected, str(named))
+            own, model = found[0], models[found[0].model]
+            if cell.manifest and cell.model.shape != model.shape:
+                raise Flaw(
+                    cell.folder, f"the shape of {own.label} ({model.shape})", str(cell.model.shape)
+                )
+            if own in taken:
+                raise Flaw(
+                    cell.folder, f"one method for {own}", f"a second, beside {taken[own].folder}"
+                )
+            taken[own] = replace(cell, model=model)
+    layout.cells = list(taken.values())
 
 
 def _for_model(layout: Layout, cells: Sequence[Cell], name: str) -> list[Cell]:

@@ -10,6 +10,7 @@ from steelyard.causal.sites import ALL
 from steelyard.causal.submissions.cells import Flaw
 from steelyard.causal.submissions.layout import Layout
 from steelyard.core.errors import first_line
+from steelyard.core.problems import Problem
 
 MAX_MB = 256
 """For the scripts and the files beside them."""
@@ -78,6 +79,14 @@ def find_code(layout: Layout) -> Code:
         )
     needed = featurizers or positions or classes
     return Code(featurizers, chosen, classes, mentions, _beside(layout) if needed else {})
+
+
+def refuse_code(layout: Layout, code: Code) -> Code:
+    """No code, and a problem for each script that was meant to run."""
+    for script in dict.fromkeys(filter(None, [*code.featurizers, code.positions])):
+        expected = "no Python, but built-in featurizers and positions, as this server runs no code"
+        layout.problems.append(Problem(str(layout.home / script), expected, "a script"))
+    return Code()
 
 
 def _one(scripts: Sequence[str], usual: str) -> str | None:

@@ -28,6 +28,7 @@ def evaluate_submission(
     method: str | None = None,
     model: str | None = None,
     revision: str | None = None,
+    cells: Sequence[str] = (),
     device: str | None = None,
     dtype: str | None = None,
     data: Data = "official",
@@ -47,13 +48,14 @@ def evaluate_submission(
         source: a folder, a hub repository's id, or the address of a folder in one.
         task, variable, method: only these cells. A task of your own is passed as the object.
         model: only this model's cells, or if there are none, those of its transformers class.
+        cells: a server's, as `TASK/VARIABLE/MODEL`. Any other is a problem.
         data: as in an `Experiment`. A folder may hold a file or a folder for each task.
         code: what the submission's scripts are allowed; by default they run in the sandbox.
         settings: the other fields of an `Experiment`, such as `split`, `limit` and `protocol`.
     """
     if "coefficients" in settings:
         raise SteelyardError("IOI's coefficients are fitted, or else they are the submission's.")
-    choice, policy = Choice(task, variable, method, model, revision), code or CodePolicy()
+    choice, policy = Choice(task, variable, method, model, revision, cells), code or CodePolicy()
     protocol = choose_protocol(settings.get("protocol", "corrected"))
     found = examine(source, choice, policy, progress)
     name, submission = found.layout.source.name, found.describe()
@@ -62,10 +64,10 @@ def evaluate_submission(
 
     own_task = task if isinstance(task, CausalTask) else None
     options = {"baselines": baselines, "batch_size": batch_size, "progress": progress}
-    cells = list(zip(found.valid, submission["cells"], strict=True))
-    cells.sort(key=lambda cell: repr(cell[0].cell.model))  # so that each model is loaded once
+    each = list(zip(found.valid, submission["cells"], strict=True))
+    each.sort(key=lambda cell: repr(cell[0].cell.model))  # so that each model is loaded once
     work = []
-    for item, record in cells:
+    for item, record in each:
         pinned = pinned_model(item.cell, device, dtype)
         try:
             experiment = experiment_for(item, own_task, {"data": data, **settings})

@@ -18,7 +18,7 @@ from steelyard.causal.sites import ALL
 from steelyard.causal.submissions import manifest
 from steelyard.causal.submissions.cells import SHAPES, Cell, Entry, Flaw, expecting
 from steelyard.causal.submissions.choosing import Choice, narrow, score_names
-from steelyard.causal.submissions.code import Code, find_code
+from steelyard.causal.submissions.code import Code, find_code, refuse_code
 from steelyard.causal.submissions.coefficients import read_coefficients
 from steelyard.causal.submissions.layout import Layout, read_layout
 from steelyard.causal.submissions.reading import Reader, may_join, tokenizer_of
@@ -62,6 +62,7 @@ class Findings:
             "scripts": [
                 *dict.fromkeys(filter(None, [*self.code.featurizers, self.code.positions]))
             ],
+            "runs_code": bool(self.code.files),
             "cells": [_describe(item, name) for item, name in zip(self.valid, names, strict=True)],
         }
 
@@ -73,6 +74,7 @@ def verify_submission(
     variable: str | None = None,
     method: str | None = None,
     model: str | None = None,
+    cells: Sequence[str] = (),
     code: CodePolicy | None = None,
     data: Data = "starter",
     progress: bool = True,
@@ -83,15 +85,18 @@ def verify_submission(
     them. `check_valid` turns them into an error. The options are `evaluate_submission`'s, but
     `data` only gives a few training prompts to try submitted positions on.
     """
-    choice, policy = Choice(task, variable, method, model), code or CodePolicy()
+    choice, policy = Choice(task, variable, method, model, cells=cells), code or CodePolicy()
     found = examine(source, choice, policy, progress, data)
     named = isinstance(data, str | os.PathLike) and data != "starter"
     flags = choice.flags | {"data": named and data} | policy.flags
-    return verdict(found, ["verify", found.layout.source.name], flags)
+    return verdict(found, ["verify", found.layout.source.name], flags, for_mib=not cells)
 
 
-def verdict(found: Findings, words: Sequence[str], flags: Mapping[str, object]) -> Result:
+def verdict(
+    found: Findings, words: Sequence[str], flags: Mapping[str, object], *, for_mib: bool = True
+) -> Result:
     layout = found.layout
+    notes = [*layout.warnings, *(_for_the_board(found) if for_mib else ())]
     return Result(
         benchmark="causal",
         scores={},
@@ -99,7 +104,7 @@ def verdict(found: Findings, words: Sequence[str], flags: Mapping[str, object]) 
             "submission": found.describe(),
             "valid": not layout.problems,
             "problems": [asdict(problem) for problem in layout.problems],
-            "warnings": [warn(text) for text in (*layout.warnings, *_for_the_board(found))],
+            "warnings": [warn(text) for text in notes],
         },
         provenance=Provenance(command=command_line(["causal", *words], flags)),
     )
@@ -116,7 +121,7 @@ def examine(
 ) -> Findings:
     """Submitted positions are tried only if there is `data`."""
     layout = read_layout(source)
-    code = find_code(layout)
+    code = find_code(layout) if policy.allowed else refuse_code(layout, find_code(layout))
     narrow(layout, choice)
     files = [f for cell in layout.cells for entry in cell.entries for f in entry.files.values()]
     total = sum(layout.source.entries.get(file) or 0 for file in files) / 2**30

@@ -1,6 +1,5 @@
 """Checking a submission and scoring one of its cells, for a server."""
 
-from collections.abc import Collection
 from typing import Any
 
 from steelyard.circuits.board.offered import DEFAULT, Offered
@@ -8,33 +7,28 @@ from steelyard.circuits.board.reading import cell_results
 from steelyard.circuits.cells import INTERPBENCH, Cell
 from steelyard.circuits.grid.results import check_finished
 from steelyard.circuits.submissions.evaluation import evaluate_submission
-from steelyard.circuits.submissions.verification import graphs_of, verify_submission
-from steelyard.core.board import Entry, Form, Offer, Verdict, Workplace
+from steelyard.circuits.submissions.verification import verify_submission
+from steelyard.core.board import Entry, Offer, Verdict, Workplace
 from steelyard.core.errors import choose
 from steelyard.core.hosting import offers
-from steelyard.core.hosting.entries import quietly, source_of, verdict_of
+from steelyard.core.hosting.entries import source_of
 from steelyard.core.problems import Problem
 from steelyard.core.result import Result
 from steelyard.tasks.loading import TASKS
 from steelyard.tasks.secret import secret_rows
 
 
-def verify(entry: Entry, offer: Offer, forms: Collection[Form]) -> Verdict:
-    graphs_of(Offered.of(offer).models)  # a model that cannot be had is not the submitter's fault
-
-    def check() -> Verdict:
-        found = verify_submission(
-            source_of(entry),
-            cells=offer.cells or DEFAULT.cells,
-            min_tasks=offer.min_tasks,
-            min_models=offer.min_models,
-            progress=False,
-        ).details
-        cells = (Cell(own["task"], own["model"]) for own in found["submission"]["circuits"])
-        problems = [Problem(**record) for record in found["problems"]]
-        return Verdict(list(dict.fromkeys(map(str, cells))), problems, found["warnings"])
-
-    return verdict_of(entry, forms, check)
+def verify(entry: Entry, offer: Offer) -> Verdict:
+    found = verify_submission(
+        source_of(entry),
+        cells=offer.cells or DEFAULT.cells,
+        min_tasks=offer.min_tasks,
+        min_models=offer.min_models,
+        progress=False,
+    ).details
+    cells = (Cell(own["task"], own["model"]) for own in found["submission"]["circuits"])
+    problems = [Problem(**record) for record in found["problems"]]
+    return Verdict(list(dict.fromkeys(map(str, cells))), problems, found["warnings"])
 
 
 def run(entry: Entry, name: str, offer: Offer, workplace: Workplace) -> Result:
@@ -46,28 +40,23 @@ def run(entry: Entry, name: str, offer: Offer, workplace: Workplace) -> Result:
         return {f"{cell.task}/{split}.jsonl": secret_rows(TASKS[cell.task], split, secret)}
 
     is_known = cell.model == INTERPBENCH  # scored against its true edges, on no prompts
-    with quietly():
-        scored = evaluate_submission(
-            source_of(entry),
-            model=f"{cell.model}={offered.models[cell.model]}",
-            task=cell.task,
-            labels=offered.models,
-            data="starter" if is_known else offers.locate_data(offer, workplace, generate),
-            split=split,
-            limit=offer.limit,
-            protocol=offer.protocol,
-            device=offer.device,
-            dtype=offer.dtype,
-            batch_size=offered.settings.batch_size,
-            progress=False,
-        )
+    scored = evaluate_submission(
+        source_of(entry),
+        model=f"{cell.model}={offered.models[cell.model]}",
+        task=cell.task,
+        labels=offered.models,
+        data="starter" if is_known else offers.locate_data(offer, workplace, generate),
+        split=split,
+        limit=offer.limit,
+        protocol=offer.protocol,
+        device=offer.device,
+        dtype=offer.dtype,
+        batch_size=offered.settings.batch_size,
+        progress=False,
+    )
     check_finished(scored)
     (result,) = cell_results(scored)[None]
     result.details.pop("submission", None)
-    result.details["cell"] = str(cell)
-    kind = offers.data_kind(offer)
-    result.details["conditions"] = offers.conditions(offer.protocol, kind, split, offer.limit)
-    result = offers.as_offered(result, entry, offer)
-    if is_known:
-        result.provenance.data = "official"
+    conditions = offers.conditions(offer.protocol, offers.data_kind(offer), split, offer.limit)
+    result.details |= {"cell": str(cell), "conditions": conditions}
     return result

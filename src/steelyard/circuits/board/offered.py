@@ -5,15 +5,18 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, PositiveInt
 
+from steelyard.circuits.board.scores import METRICS, column, metrics_of
 from steelyard.circuits.cells import INTERPBENCH, Cell, read_cells
-from steelyard.core.board import Offer
+from steelyard.core.board import Column, Offer
+from steelyard.core.defaults import CHAT_MODEL
 from steelyard.core.hosting import offers
 from steelyard.tasks.loading import TASKS
 
-_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 DEFAULT = Offer(
-    cells=("ioi/gpt2", f"ioi/{_SMOLLM2}", f"mcqa/{_SMOLLM2}"), limit=64, min_models=2, min_tasks=2
+    cells=("ioi/gpt2", f"ioi/{CHAT_MODEL}", f"mcqa/{CHAT_MODEL}"),
+    limit=64,
+    min_models=2,
+    min_tasks=2,
 )
 
 
@@ -37,3 +40,8 @@ class Offered:
             offers.require_data(offer, TASKS[cell.task].built_in, f"The task {cell.task}")
         offers.require_satisfiable(counted or cells, offer)
         return cls(cells, models, offers.read_settings(Settings, offer))
+
+
+def columns(offer: Offer) -> list[Column]:
+    cells = Offered.of(offer).cells
+    return [column(m.key, cell) for m in METRICS for cell in cells if m.key in metrics_of(cell)]

@@ -12,7 +12,7 @@ _LABELS = {"auroc": "AUROC (MIB's ten circuits)", "rank_auroc": "Rank AUROC (eve
 def auroc_view(result: Result) -> View:
     details, source = result.details, result.provenance
     parts = (
-        "InterpBench" if source.data == "official" else source.data,
+        "InterpBench" if source.data == "official" or "cell" in details else source.data,
         f"{details['n_true_edges']:,} true edges of {details['n_edges']:,}",
         f"ranked by the magnitude of {source.settings['level']} scores",
     )

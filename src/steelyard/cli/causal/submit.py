@@ -139,6 +139,9 @@ def verify(
     variable: Variable = None,
     method: Method = None,
     model: Model = None,
+    cells: Annotated[
+        str, Option(help="A server's cells, as TASK/VARIABLE/MODEL with commas between.")
+    ] = "",
     data: Annotated[
         str, Option(help="The rows to try a script's positions on.", rich_help_panel=_CODE)
     ] = "starter",
@@ -158,7 +161,14 @@ def verify(
     check_outputs([out, report], local_files(data))
     code = causal.CodePolicy(trusted=trust_code, seconds=code_seconds, memory_gb=code_memory)
     result = causal.verify_submission(
-        source, task=task, variable=variable, method=method, model=model, code=code, data=data
+        source,
+        task=task,
+        variable=variable,
+        method=method,
+        model=model,
+        cells=cells.split(",") if cells else (),
+        code=code,
+        data=data,
     )
     show(result, causal.view(result), as_json=as_json, out=out, report=report)
     causal.check_valid(result)

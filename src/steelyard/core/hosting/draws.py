@@ -17,13 +17,9 @@ def items_hash(*identity: object) -> str:
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
 
-def generator_for(items: str) -> np.random.Generator:
-    return np.random.default_rng(int(items_hash(items), 16))
-
-
 def resampled_means(values: Floats, items: str) -> Floats:
     """[DRAWS, columns] of `values` [items, columns], which every Result must order alike."""
-    n, generator = len(values), generator_for(items)
+    n, generator = len(values), np.random.default_rng(int(items, 16))
     counts = (generator.multinomial(n, np.full(n, 1 / n), _BLOCK) for _ in range(DRAWS // _BLOCK))
     return np.vstack([block @ values / n for block in counts])
 
@@ -35,5 +31,8 @@ def paired_draws(
     if len(values) < 2:
         return None
     with np.errstate(divide="ignore", invalid="ignore"):
-        draws = statistic(resampled_means(values, items))
+        return usable(statistic(resampled_means(values, items)))
+
+
+def usable(draws: Floats) -> list[float] | None:
     return draws.tolist() if np.isfinite(draws).all() else None

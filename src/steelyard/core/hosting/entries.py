@@ -1,5 +1,6 @@
 """From a submission's frozen content to what a benchmark's own functions take, and back."""
 
+import shlex
 import warnings
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
@@ -19,6 +20,13 @@ def source_of(entry: Entry) -> str:
     parts = (entry.address or "").strip("/").split("/")
     path = [*parts[:2], "tree", entry.commit or "main", *parts[2:]]
     return "https://huggingface.co/" + "/".join(quote(part, safe="") for part in path)
+
+
+def public_command(command: str, entry: Entry) -> str:
+    """With FOLDER for the place where the server keeps an upload."""
+    if entry.folder is None:
+        return command
+    return shlex.join(word.replace(source_of(entry), "FOLDER") for word in shlex.split(command))
 
 
 def quietly() -> AbstractContextManager[None]:

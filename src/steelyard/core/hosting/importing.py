@@ -1,6 +1,5 @@
 """The rows in a result file, or in a folder of them."""
 
-import json
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -11,7 +10,7 @@ from pydantic import ValidationError
 
 from steelyard.core.board import Board, Row
 from steelyard.core.errors import SteelyardError, first_line, warn
-from steelyard.core.files import as_path, decode, is_folder, read_bytes
+from steelyard.core.files import as_path, is_folder, read_json
 from steelyard.core.result import MAX_MB, Result
 
 MAX_FILES = 10_000
@@ -52,11 +51,7 @@ def result_files(path: Path) -> list[Path]:
 
 
 def _record(file: Path) -> Any:
-    text, _ = decode(read_bytes(file, limit_mb=MAX_MB), file)
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise SteelyardError(f"{file} is not valid JSON: {first_line(error)}.") from error
+    return read_json(file, limit_mb=MAX_MB)
 
 
 def _is_ours(record: Any) -> bool:

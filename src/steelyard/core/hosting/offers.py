@@ -1,19 +1,16 @@
 """An operator's offer, as a board reads it: its settings, its data and its rules."""
 
 import json
-import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from steelyard.core.board import Entry, Offer, Workplace
+from steelyard.core.board import Offer, Workplace
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.executor import make_folder
 from steelyard.core.files import is_folder, write_atomically
-from steelyard.core.hosting.entries import source_of
 from steelyard.core.problems import Problem, count
-from steelyard.core.result import Result
 
 PUBLIC = ("official", "starter", "open")
 GENERATED, PRIVATE, PUBLISHED = "generated", "private", "published"
@@ -96,17 +93,6 @@ def conditions(
         *others,
     )
     return ", ".join(part for part in parts if isinstance(part, str))
-
-
-def as_offered(result: Result, entry: Entry, offer: Offer) -> Result:
-    """Without the server's paths: private data goes by its kind, and an upload by a stand-in."""
-    source = result.provenance
-    if is_private(offer):
-        source.data, source.command = data_kind(offer), None
-    elif source.command and entry.folder:
-        words, folder = shlex.split(source.command), source_of(entry)
-        source.command = shlex.join(word.replace(folder, "FOLDER") for word in words)
-    return result
 
 
 def coverage(

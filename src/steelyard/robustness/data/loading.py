@@ -11,6 +11,7 @@ from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.downloads import fetch
 from steelyard.core.errors import DownloadError, SteelyardError, choose, quote
 from steelyard.core.files import StrPath, as_path, is_folder, read_json
+from steelyard.core.hosting.offers import GENERATED
 from steelyard.core.rows import Row, column_key
 from steelyard.core.tables import read_table
 from steelyard.robustness import downloads, starter
@@ -64,6 +65,11 @@ def load_data(
     return Data(source, [QuestionSet.whole(name, qs) for name, qs in sets.items() if qs], notes)
 
 
+def secret_data(dataset: str, secret: int) -> Data:
+    """A private split from the starter generators."""
+    return Data(GENERATED, [QuestionSet.whole(dataset, _numbered(_starter(dataset, secret)))], [])
+
+
 def _numbered(questions: Sequence[Question]) -> list[Question]:
     """With their own ids if all have one of their own, else with their row in their subject."""
     if len({question.id for question in questions} - {""}) == len(questions):
@@ -85,10 +91,10 @@ def _files(source: str, split: str, datasets: list[str]) -> list[Path]:
     return folders.question_files(path, split, datasets) if is_folder(path) else [path]
 
 
-def _starter(dataset: str) -> list[Question]:
+def _starter(dataset: str, secret: int | None = None) -> list[Question]:
     rows = [
         Row(f"starter {dataset}, row {number}", {column_key(k): v for k, v in record.items()})
-        for number, record in enumerate(starter.questions(dataset), 1)
+        for number, record in enumerate(starter.questions(dataset, secret), 1)
     ]
     return own.read_own(rows)[1]
 

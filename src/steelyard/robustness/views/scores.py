@@ -43,7 +43,7 @@ def scores_view(result: Result) -> View:
             *(
                 _subjects(title, dataset[source.protocol]["subjects"])
                 for title, dataset in datasets.items()
-                if len(dataset[source.protocol]["subjects"]) > 1
+                if len(dataset[source.protocol].get("subjects", ())) > 1
             ),
             *(grid for title, own in datasets.items() for grid in unstable_grids(title, own)),
             provenance_grid(source),
@@ -55,7 +55,7 @@ def scores_view(result: Result) -> View:
 def _standing(details: Mapping[str, Any]) -> str:
     leads = {"departures": "Not comparable with published scores", "gaps": "Partial"}
     return " ".join(
-        f"{lead}: {'; '.join(details[name])}." for name, lead in leads.items() if details[name]
+        f"{lead}: {'; '.join(details[name])}." for name, lead in leads.items() if details.get(name)
     )
 
 

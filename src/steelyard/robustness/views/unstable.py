@@ -10,7 +10,7 @@ _VARIANTS = {"prompt": "prompt", "choice_order": "slot", "non_greedy": "sample"}
 
 
 def unstable_grids(title: str, dataset: Mapping[str, Any]) -> Iterator[Grid]:
-    for question in dataset["least_stable"]:
+    for question in dataset.get("least_stable", ()):
         options = dict(zip(LETTERS, question["options"], strict=False))
         rows = [
             [

@@ -1,0 +1,23 @@
+"""HLB as a leaderboard."""
+
+from steelyard.core.board import Board
+from steelyard.core.hosting.assembled import AssembledBoard
+from steelyard.humanlike.board import about, offered, reading, scores
+from steelyard.humanlike.views import view
+
+BOARD: Board = AssembledBoard(
+    name="humanlike",
+    title="Humanlikeness",
+    subject="model",
+    about=about.ABOUT,
+    metrics=scores.METRICS,
+    forms=("model", "responses"),
+    default=offered.DEFAULT,
+    columns=offered.columns,
+    measures=scores.measures,
+    conditions=scores.conditions,
+    redact=scores.redact,
+    view=view,
+    readers=reading.READERS,
+    jobs=f"{__name__}.jobs",
+)

@@ -1,0 +1,55 @@
+"""A model that a stranger has named for a leaderboard."""
+
+import os
+import re
+from fnmatch import fnmatchcase
+
+import torch
+import transformers
+
+from steelyard.core.board import Entry, Offer
+from steelyard.core.errors import SteelyardError, first_line, quote
+from steelyard.core.problems import Problem, refuse
+from steelyard.models.generation import LocalModel
+from steelyard.models.loading import ModelSpec
+from steelyard.models.names import hub_id
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def naming_problems(entry: Entry, offer: Offer) -> list[Problem]:
+    """A folder on the server is a model only if the operator lists that very path."""
+    name = entry.address or ""
+    if name not in offer.models and (not _HUB_ID.fullmatch(name) or os.path.lexists(name)):
+        return [Problem(".", "a model's id on the hub, such as OWNER/NAME", quote(name, 200))]
+    spellings = {name.casefold(), hub_id(name).casefold()}
+    patterns = [hub_id(pattern).casefold() for pattern in offer.models]
+    if patterns and not any(fnmatchcase(own, pattern) for own in spellings for pattern in patterns):
+        offered = ", ".join(own for own in offer.models if not os.path.isabs(own))  # noqa: PTH117
+        return [Problem(name, f"one of the offered models ({offered})", "another", True)]
+    return []
+
+
+def loading_problems(entry: Entry, max_parameters: int | None) -> list[Problem]:
+    """From its config and its tokenizer. No weight is fetched, and none of its code is run."""
+    spec = ModelSpec(str(entry.address), entry.commit)
+    config = spec.config()
+    if spec.load_tokenizer() is None:
+        return [Problem(spec.name, "a tokenizer", "none")]
+    if max_parameters is not None and (size := _parameters(spec.name, config)) > max_parameters:
+        return [Problem(spec.name, f"at most {max_parameters:,} parameters", f"{size:,}", True)]
+    return []
+
+
+def open_submitted(entry: Entry, offer: Offer) -> LocalModel:
+    refuse("The submission", naming_problems(entry, offer))
+    return LocalModel(entry.address, revision=entry.commit, device=offer.device, dtype=offer.dtype)
+
+
+def _parameters(name: str, config: transformers.PreTrainedConfig) -> int:
+    try:
+        with torch.device("meta"):
+            empty = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except Exception as error:  # each architecture has its own way of failing
+        raise SteelyardError(f"The config of {name} makes no model: {first_line(error)}") from error
+    return empty.num_parameters()

@@ -1,0 +1,42 @@
+"""The datasets and the settings of an offer."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from pydantic import BaseModel, PositiveFloat, PositiveInt
+
+from steelyard.core.board import Column, Offer
+from steelyard.core.defaults import CPU_PARAMETERS
+from steelyard.core.hosting import offers
+from steelyard.robustness.benchmark import MAX_NEW_TOKENS, OFFICIAL, TEMPERATURE, choose_datasets
+from steelyard.robustness.board.scores import FIGURES, column
+
+DEFAULT = Offer(
+    cells=OFFICIAL, limit=8, settings={"max_new_tokens": 48, "max_parameters": CPU_PARAMETERS}
+)
+
+
+class Settings(BaseModel, frozen=True):
+    max_new_tokens: PositiveInt = MAX_NEW_TOKENS
+    temperature: PositiveFloat = TEMPERATURE
+    templates: Literal["official", "starter"] | None = None
+    """By default SCORE's for the official data, and ours for any other."""
+    max_parameters: PositiveInt | None = None
+
+
+@dataclass(frozen=True)
+class Offered:
+    datasets: list[str]
+    settings: Settings
+
+    @classmethod
+    def of(cls, offer: Offer) -> Self:
+        datasets = choose_datasets(offer.cells or DEFAULT.cells)
+        for name in datasets:
+            available = ("official", "starter", "generated") if name in OFFICIAL else ()
+            offers.require_data(offer, available, f"The dataset {name}")
+        return cls(datasets, offers.read_settings(Settings, offer))
+
+
+def columns(offer: Offer) -> list[Column]:
+    return [column(name, figure) for name in Offered.of(offer).datasets for figure in FIGURES]

@@ -1,0 +1,136 @@
+"""What a Result puts on the board, and what of it may be published."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
+
+import numpy as np
+
+from steelyard.core.board import Column, Measure, Metric
+from steelyard.core.hosting import offers, redaction
+from steelyard.core.hosting.draws import items_hash, resampled_means, usable
+from steelyard.core.hosting.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape
+from steelyard.core.result import ProtocolName, Result
+from steelyard.robustness.benchmark import DESIGNS, MAX_NEW_TOKENS, TASKS, TEMPERATURE
+from steelyard.robustness.scoring.marks import MISSING, TaskMarks
+from steelyard.robustness.scoring.metrics import HEADLINES, Rates
+
+METRICS = (
+    Metric(
+        "score",
+        "SCORE",
+        "Accuracy in percent, as the mean with the lowest and the highest variant, and the "
+        "consistency rate (CR). Higher is better.",
+        percent=True,
+        digits=1,
+    ),
+)
+FIGURES = {"accuracy": "Mean (Min, Max)", "consistency": "CR"}
+
+_DIGITS = 3
+_RATES: dict[str, Shape] = {**dict.fromkeys(HEADLINES, SCORE), "unreadable": ROUNDED}
+_TASK: dict[str, Shape] = {**_RATES, "variants": {ANY: SCORE}}
+_DATASET: dict[str, Shape] = {
+    "questions": EXACT,
+    "responses": EXACT,
+    "cut_off": ROUNDED,
+    **{name: {**_RATES, "tasks": dict.fromkeys(TASKS, _TASK)} for name in get_args(ProtocolName)},
+}
+_DETAILS: dict[str, Shape] = {
+    "conditions": WORDS,
+    "official": EXACT,
+    "partial": EXACT,
+    "published": EXACT,
+    "datasets": dict.fromkeys(DESIGNS, _DATASET),
+}
+_SETTINGS: dict[str, Shape] = dict.fromkeys(
+    ("limit", "max_new_tokens", "temperature", "top_p", "top_k", "chat_template"), EXACT
+)
+
+
+def column(dataset: str, figure: str) -> Column:
+    title = DESIGNS[dataset].title
+    label = f"{title} {FIGURES[figure]}"
+    return Column(metric=METRICS[0].key, key=f"{dataset}/{figure}", label=label, task=title)
+
+
+def measures(result: Result) -> list[Measure]:
+    return [measure for name in DESIGNS for measure in _measures(result, name)]
+
+
+def conditions(result: Result) -> str:
+    """One dataset's share of a run keeps the whole run's."""
+    if stated := result.details.get("conditions"):
+        return str(stated)
+    source, settings = result.provenance, result.provenance.settings
+    tokens = settings.get("max_new_tokens", MAX_NEW_TOKENS)
+    temperature = settings.get("temperature", TEMPERATURE)
+    usual = "official" if source.data == "official" else "starter"
+    templates = settings.get("templates") or usual
+    return offers.conditions(
+        source.protocol,
+        source.data,
+        source.split,
+        settings.get("limit"),
+        None if tokens == MAX_NEW_TOKENS else f"{tokens} new tokens",
+        None if temperature == TEMPERATURE else f"temperature {temperature}",
+        None
+        if templates == usual
+        else f"{templates if templates in offers.PUBLIC else 'own'} prompts",
+        *(f"{name} {settings[name]}" for name in ("top_p", "top_k") if _is_set(settings, name)),
+        *dict.fromkeys(_shortfalls(result)),
+    )
+
+
+def redact(result: Result) -> Result:
+    named = result.details | {"conditions": conditions(result)}
+    scores = {f"{name}/{figure}": _DIGITS for name in DESIGNS for figure in HEADLINES}
+    whole = result.model_copy(update={"details": named})
+    return redaction.redact(whole, scores, _DETAILS, _SETTINGS, _DIGITS)
+
+
+def _is_set(settings: Mapping[str, Any], name: str) -> bool:
+    return settings.get(name) is not None and (name, settings[name]) != ("top_p", 1)
+
+
+def _shortfalls(result: Result) -> Iterator[str]:
+    """A row without some of its responses is not scored on what the others are."""
+    for name, dataset in result.details.get("datasets", {}).items():
+        sheets = dataset.get("items", {}).get(result.provenance.protocol, {})
+        if sheets:
+            yield from (
+                f"no {TASKS[t].lower()} task" for t in DESIGNS[name].tasks if t not in sheets
+            )
+        if any(MISSING in row for sheet in sheets.values() for row in sheet["grades"]):
+            yield "some responses missing"
+
+
+def _measures(result: Result, name: str) -> Iterator[Measure]:
+    scores = {own: s for own in HEADLINES if (s := result.scores.get(f"{name}/{own}"))}
+    dataset = result.details.get("datasets", {}).get(name, {})
+    items, draws = _resampled(name, dataset, result.provenance.protocol)
+    spread = (scores["min"].value, scores["max"].value) if {"min", "max"} <= scores.keys() else None
+    for figure in filter(scores.__contains__, FIGURES):
+        yield Measure(
+            column=column(name, figure),
+            score=scores[figure],
+            spread=spread if figure == "accuracy" else None,
+            items=items,
+            draws=draws.get(figure),
+        )
+
+
+def _resampled(
+    name: str, dataset: Mapping[str, Any], protocol: ProtocolName
+) -> tuple[str | None, dict[str, list[float] | None]]:
+    if not (marked := dataset.get("items")):
+        return None, {}
+    marks = {task: TaskMarks(**sheet) for task, sheet in marked[protocol].items()}
+    variants = sorted((task, sheet.variants) for task, sheet in marks.items())
+    items = items_hash(sorted(marked["digest"]), variants)
+    rates = Rates.of(
+        marks, marked["subject"], dataset["available"], macro=DESIGNS[name].macro, protocol=protocol
+    )
+    # With the two outliers that the Result's own intervals count in.
+    table = np.vstack([rates.columns[np.argsort(marked["digest"], kind="stable")], rates.outliers])
+    averages = rates.averages(resampled_means(table, items))
+    return items, {own: usable(averages[(own,)]) for own in FIGURES if (own,) in averages}
