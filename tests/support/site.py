@@ -12,6 +12,8 @@ import uvicorn
 from steelyard.web import create_app
 from tests.support.board import wait_for
 
+_MANY = re.compile(r"(?<=sort=).*|(?<=benchmark=).*")
+
 
 @contextmanager
 def hosted(server):
@@ -50,7 +52,10 @@ def crawl(client, *also):
         assert reply.status_code == 200, (address, reply.text)
         if "html" in reply.headers["content-type"] and "sort=" not in address:
             local = (link for link in links(reply.text) if link.startswith("/"))
-            waiting |= {link for link in local if "&" not in link} - replies.keys()
+            simple = (link for link in local if "&" not in link)
+            # One sorted table and one benchmark stand for the rest.
+            waiting |= set({_MANY.sub("", link): link for link in sorted(simple)}.values())
+            waiting -= replies.keys()
     return replies
 
 

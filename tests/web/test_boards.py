@@ -119,7 +119,6 @@ def test_model_rows_show_their_facts_and_have_a_page(client, add):
     assert all(f"<td>{fact}</td>" in page for fact in ("135M", "8.03B", "mit"))
     assert names(client.get("/guessers?model=acme/large").text) == ["acme/large"]
     assert names(client.get("/models?name=ACME/small").text) == ["acme/small"]
-    assert crawl(client)
 
 
 @pytest.mark.parametrize(

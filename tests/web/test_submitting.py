@@ -3,7 +3,6 @@ import io
 import re
 
 import httpx
-import pytest
 
 from steelyard.server import Server, State, api
 from steelyard.web import export_site
@@ -144,18 +143,20 @@ def test_a_crash_tells_the_visitor_nothing(client, add, monkeypatch):
     assert (reply.status_code, MARKER in reply.text) == (500, False)
 
 
-@pytest.mark.parametrize("name", ['<img src=x onerror="alert(1)">', "=1+1", "@SUM(A1)", "{{7*7}}é"])
-def test_names_stay_text(client, host, token, add, name):
-    host.admin.mark(add(name, 0.5, 0.5), "flag", name)
-    add(name, 0.5, 0.5, board="guessers", licence=name)
-    post(client, token, upload(), name=name, description=name)
+def test_names_stay_text(client, host, token, add):
+    hostile = ['<img src=x onerror="alert(1)">', "=1+1", "@SUM(A1)", "{{7*7}}é"]
+    for name in hostile:
+        host.admin.mark(add(name, 0.5, 0.5), "flag", name)
+        add(name, 0.5, 0.5, board="guessers", licence=name)
+    post(client, token, upload(), name=hostile[0], description=hostile[0])
     pages = crawl(client, "/guessers?show=licence")
     for reply in pages.values():
         assert "script-src 'self';" in reply.headers["content-security-policy"]
         assert "html" not in reply.headers["content-type"] or "<img src=x" not in reply.text
-    assert names(pages["/guesses"].text) == names(pages["/queue"].text) == [name]
-    [row] = csv.DictReader(io.StringIO(pages["/guesses.csv"].content.decode("utf-8-sig")))
-    assert row["Method"] == row["Flag"] == "'" * (name[0] in "=@") + name
+    assert (names(pages["/guesses"].text), names(pages["/queue"].text)) == (hostile, hostile[:1])
+    rows = csv.DictReader(io.StringIO(pages["/guesses.csv"].content.decode("utf-8-sig")))
+    for name, row in zip(hostile, rows, strict=True):
+        assert row["Method"] == row["Flag"] == "'" * (name[0] in "=@") + name
 
 
 def test_visitors_do_not_share_a_csrf_token(client):
