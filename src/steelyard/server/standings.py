@@ -25,9 +25,8 @@ class Standings:
         self.rows = {row.id: row for row in published}
         self.cells: dict[str, dict[str, Cells]] = {metric.key: {} for metric in board.metrics}
         """By metric and row."""
-        places = {(c.metric, c.key): place for place, c in enumerate(self.columns)}
         for row in published:
-            for metric, cells in _cells_of(row, places).items():
+            for metric, cells in self._cells_of(row).items():
                 self.cells.get(metric, {})[row.id] = cells
         self._lock = threading.Lock()
         self._ranked = lru_cache(_RANKINGS_KEPT)(self._rank)
@@ -35,11 +34,9 @@ class Standings:
     @cached_property
     def columns(self) -> Sequence[Column]:
         """Every column that is on offer or that a row has."""
-        # A row's Results are stored in no order, but the measures of one Result are in the board's.
-        results = (c.measures for row in self.published for c in row.cells if c.measures)
-        ordered = sorted(results, key=lambda measures: (-len(measures), measures[0].column.label))
-        found = (measure.column for measures in ordered for measure in measures)
-        return list({(c.metric, c.key): c for c in (*self.offered, *found)}.values())
+        found = [c.column for rows in self.cells.values() for r in rows.values() for c in r.values()]
+        every = [*self.offered, *found] if "run here" in self.origins else [*found, *self.offered]
+        return list({(column.metric, column.key): column for column in every}.values())
 
     @cached_property
     def origins(self) -> list[str]:
@@ -82,6 +79,16 @@ class Standings:
     def _row_models(self) -> list[str]:
         return sorted({row.model or row.name for row in self.published}, key=str.casefold)
 
+    def _cells_of(self, row: PublishedRow) -> dict[str, dict[str, Cell]]:
+        """A row's Results are stored in no order, but the measures within one are in the board's."""
+        found: dict[str, dict[str, Cell]] = defaultdict(dict)
+        for cell in sorted(row.cells, key=lambda cell: [m.column.label for m in cell.measures[:1]]):
+            for measure in cell.measures:
+                found[measure.column.metric][measure.column.key] = Cell.of(
+                    measure, row.conditions, private=cell.private, result=cell.id
+                )
+        return found
+
     def _rank(self, metric: Metric, tasks: frozenset[str], models: frozenset[str]) -> list[Table]:
         ours = {row.id for row in self.published if row.origin == "run here"}
         rows = self.cells[metric.key]
@@ -108,18 +115,6 @@ class Boards:
 
     def every(self) -> list[Standings]:
         return [self[name] for name in self._server.boards]
-
-
-def _cells_of(row: PublishedRow, places: dict[tuple[str, str], int]) -> dict[str, dict[str, Cell]]:
-    cells = [
-        Cell.of(measure, row.conditions, private=cell.private, result=cell.id)
-        for cell in row.cells
-        for measure in cell.measures
-    ]
-    found: dict[str, dict[str, Cell]] = defaultdict(dict)
-    for cell in sorted(cells, key=lambda cell: places[cell.column.metric, cell.column.key]):
-        found[cell.column.metric][cell.column.key] = cell
-    return found
 
 
 def _distinct(names: Sequence[str | None]) -> list[str]:

@@ -1,7 +1,7 @@
 for (const chart of document.querySelectorAll(".chart")) {
   const { data, layout } = JSON.parse(chart.nextElementSibling.textContent);
   const house = {
-    font: { family: "system-ui, sans-serif", size: 13, color: "#1f2937" },
+    font: { family: getComputedStyle(chart).fontFamily, size: 13, color: "#1f2937" },
     margin: { l: 60, r: 20, t: 40, b: 50 },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
   };

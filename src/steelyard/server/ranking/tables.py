@@ -111,12 +111,12 @@ def _groups(rows: Mapping[str, Cells], run_here: Collection[str]) -> list[_Group
 def _columns(offered: Sequence[Column], rows: Iterable[Cells], *, ours: bool) -> list[Column]:
     fullest_first = sorted(rows, key=len, reverse=True)
     found = {key: cell.column for cells in fullest_first for key, cell in cells.items()}
-    asked = [column for column in offered if column.key in found]
-    if ours and asked:
+    asked = {column.key for column in offered}
+    if ours and asked & found.keys():
         # A column that is no longer on offer must not cost newer rows their rank.
-        former = (found[key] for key in found if all(column.key != key for column in asked))
+        former = (found[key] for key in found if key not in asked)
         return [*offered, *(column.model_copy(update={"role": "apart"}) for column in former)]
-    return asked if len(asked) == len(found) else list(found.values())
+    return list(found.values())
 
 
 def counted_among(columns: Sequence[Column]) -> list[Column]:
