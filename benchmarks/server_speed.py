@@ -20,6 +20,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -27,8 +28,8 @@ import numpy as np
 import psutil
 
 from steelyard import server as hosting
-from steelyard.circuits.board import CircuitsBoard
-from steelyard.core.board import DRAWS, Column, Measure, Metric, Offer, Row
+from steelyard.circuits.board import BOARD
+from steelyard.core.board import DRAWS, Column, Measure, Row
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.web import create_app
 
@@ -57,26 +58,24 @@ ADDRESSES: dict[str, Callable[[int], str]] = {
 }
 
 
-class Simulated(CircuitsBoard):
-    name = "simulated"
-    metrics = (Metric("cpr", "CPR", "Simulated.", squashed=True),)
-
-    def columns(self, offer: Offer) -> list[Column]:
-        return COLUMNS
-
-    def conditions(self, result: Result) -> str:
-        return "simulated"
-
-    def measures(self, result: Result) -> list[Measure]:
-        noise = np.random.default_rng(result.provenance.seed).normal(0, 0.1, (12, DRAWS))
-        return [
-            Measure(column=column, score=score, items="same", draws=(score.value + own).tolist())
-            for column, score, own in zip(COLUMNS, result.scores.values(), noise, strict=True)
-        ]
+def measures(result: Result) -> list[Measure]:
+    noise = np.random.default_rng(result.provenance.seed).normal(0, 0.1, (12, DRAWS))
+    return [
+        Measure(column=column, score=score, items="same", draws=(score.value + own).tolist())
+        for column, score, own in zip(COLUMNS, result.scores.values(), noise, strict=True)
+    ]
 
 
 def open_server(folder: Path) -> hosting.Server:
-    return hosting.Server(folder / "home", {"simulated": Simulated(), "circuits": CircuitsBoard()})
+    simulated = replace(
+        BOARD,
+        name="simulated",
+        metrics=BOARD.metrics[:1],
+        columns=lambda offer: COLUMNS,
+        conditions=lambda result: "simulated",
+        measures=measures,
+    )
+    return hosting.Server(folder / "home", {"simulated": simulated, "circuits": BOARD})
 
 
 def furnish(folder: Path) -> None:
