@@ -2,14 +2,13 @@
 
 The cells are the first of each closed-answer experiment of the starter stimuli. All three see the
 same prompts in float32 at temperature 1, and start from a loaded model with nothing stored.
-transformers draws a prompt's samples as one batch. Use an idle machine.
+transformers draws a prompt's samples as one batch. Times are CPU seconds of one thread.
 """
 
 import argparse
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -24,19 +23,18 @@ from steelyard.models.generation import LocalModel
 CLOSED = ("E1", "E3", "E6", "E7", "E10")
 
 
-def first_cells(experiments: list[str], n_cells: int) -> list[list[Trial]]:
+def first_cells(experiment: str, n_cells: int) -> list[list[Trial]]:
     """Each cell's trials: one for each order of its options."""
     cells = defaultdict(list)
-    for trial in load_stimuli("starter", experiments, "corrected").trials:
+    for trial in load_stimuli("starter", [experiment], "corrected").trials:
         cells[trial.cell].append(trial)
-    by_experiment = ([c for c in cells if c.experiment == name] for name in experiments)
-    return [cells[cell] for own in by_experiment for cell in own[:n_cells]]
+    return list(cells.values())[:n_cells]
 
 
 def with_transformers(
     model: Model, local: LocalModel, asking: Asking, cells: list[list[Trial]], samples: int
 ) -> list[Answer]:
-    answers = []
+    answers: list[Answer] = []
     for orders in cells:
         for trial in orders:
             prompt = local.render(asking.request(trial))
@@ -52,7 +50,8 @@ def with_transformers(
                 pad_token_id=model.tokenizer.eos_token_id,
             )[:, inputs["input_ids"].shape[1] :]
             replies = model.tokenizer.batch_decode(tokens, skip_special_tokens=True)
-            answers += [Answer(trial, reply, trial.read(reply).code) for reply in replies]
+            for reply in replies:
+                answers += sampled.coded(trial, reply, asking.chat, "corrected")
     return answers
 
 
@@ -63,10 +62,11 @@ def share_of_other(answers: list[Answer]) -> float:
     return weights["Other"] / weights.total()
 
 
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.perf_counter()
-    done = work()
-    return time.perf_counter() - start, done
+def timed(work: Callable[[], list[Answer]]) -> tuple[float, float]:
+    """The seconds taken, and the share of Other as a check that all three measure one thing."""
+    start = time.process_time()
+    answers = work()
+    return time.process_time() - start, share_of_other(answers)
 
 
 def main() -> None:
@@ -78,42 +78,40 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=8, help="few, which favours transformers")
     args = parser.parse_args()
 
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     model = steelyard.load_model(args.model, device="cpu")
     local = LocalModel(model)
     chat = bool(local.describe().chat_template)
     asking = Asking(local, None, chat, 1.0, 1.0, args.max_tokens, progress=False)
 
-    def measures(cells: list[list[Trial]], samples: int) -> dict[str, Callable[[], list[Answer]]]:
+    def measures(cells: list[list[Trial]], samples: int) -> list[Callable[[], list[Answer]]]:
         trials = [trial for orders in cells for trial in orders]
 
         def sample() -> list[Answer]:
             planned = sampled.plan(trials, asking, samples=samples, seed=0, whole=False)
             return sampled.sample(planned, asking, "corrected")[0]
 
-        return {
-            "transformers": lambda: with_transformers(model, local, asking, cells, samples),
-            "sampled": sample,
-            "exact": lambda: exact.measure(trials, asking, local)[0],
-        }
+        return [
+            lambda: with_transformers(model, local, asking, cells, samples),
+            sample,
+            lambda: exact.measure(trials, asking, local)[0],
+        ]
 
-    for warm_up in measures(first_cells(["E2"], 1), 2).values():
+    for warm_up in measures(first_cells("E3", 1), 1):
         warm_up()
-    cells = first_cells(list(args.experiments), args.cells)
-    print(
-        f"{args.model}, {len(cells)} cells, {args.samples} samples of at most {args.max_tokens} "
-        f"tokens, {torch.get_num_threads()} threads\n"
-    )
-    print("| Measure | Seconds | Times faster | Other |\n|---|---|---|---|")
-    baseline = None
-    for name, work in measures(cells, args.samples).items():
-        seconds, answers = timed(work)
-        baseline = baseline or seconds
-        print(
-            f"| {name} | {seconds:.2f} | {baseline / seconds:.1f} "
-            f"| {share_of_other(answers):.0%} |",
-            flush=True,
-        )
+    print(f"{args.model}, {args.samples} samples of at most {args.max_tokens} tokens\n")
+    print("| | `generate` | Sampled | Exact | Times faster | Other |\n" + "|---" * 6 + "|")
+    for name in args.experiments:
+        rows = map(timed, measures(first_cells(name, args.cells), args.samples))
+        (theirs, *ours), others = zip(*rows, strict=True)
+        cells = [
+            name,
+            *(f"{seconds:.2f}" for seconds in (theirs, *ours)),
+            ", ".join(f"{theirs / seconds:.1f}" for seconds in ours),
+            ", ".join(f"{share:.0%}" for share in others),
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -86,6 +86,7 @@ def test_the_open_studies(
     record = result.details["experiments"][experiment]
     assert len(record["cells"]) == len(cells)
     assert record["similarity"]["drop"]["value"] == pytest.approx(1, abs=1e-5)
+    assert record["effect"]["human"]["difference"]["value"] > 0
     found = record["baselines"]
     assert [found[key] for key in ("coin_flip", "constant", "majority")] == pytest.approx(
         floors, abs=0.001

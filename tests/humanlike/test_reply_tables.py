@@ -71,6 +71,12 @@ def test_a_mistake_is_named(score, content, message):
     assert message in error_of(score(content))
 
 
+def test_a_participant_who_answers_twice_is_reported_but_not_named(score):
+    outcome = score("Subject ID,Question_ID,Coding\nsecret,1_E1,Round\nsecret,1_E1,Round")
+    assert "model.csv, line 3" in " ".join(result_of(outcome)["details"]["warnings"])
+    assert "secret" not in outcome[1] + outcome[2]
+
+
 def test_recoding_sets_the_written_codes_aside(score):
     content = "Question_ID,Response,Coding,count\n1_E1,round,Spiky,3\n1_E1,Spicky,Other,1"
     assert result_of(score(content))["scores"]["E1"]["value"] < 0.5

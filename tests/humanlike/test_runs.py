@@ -122,6 +122,15 @@ def test_refusals_are_kept_and_explained(run, chat, tmp_path):
     assert len(read_csv(tmp_path / "run" / "replies.csv")) == 24
 
 
+def test_replies_to_a_stimulus_that_is_not_listed_are_left_out(run, chat, lab, cli, tmp_path):
+    chat.script = lambda body: "Tea"
+    with lab[-1].open("a") as people:
+        people.write("9,tea\n")
+    assert result_of(run(*lab))["details"]["missing"]["model"] == ["9_custom"]
+    coded = table(tmp_path / "coded.csv", "ID,Coding", (0, "T"), (9, "T"))
+    assert "options are not known" in error_of(cli("humanlike", "score", coded, *lab))
+
+
 def test_a_labs_experiment_needs_only_two_tables(run, chat, lab, cli, tmp_path):
     chat.script = lambda body: "I'd take coffee" if body["seed"] % 4 == 0 else "Tea"
     result = result_of(run(*lab))
@@ -201,11 +210,15 @@ def test_an_official_file_in_another_layout_is_named(run, official):
     assert list(result_of(run("--experiments", "1,Word-1"))["scores"]) == ["overall", "E1", "E3"]
 
 
-def test_the_official_people_are_downloaded_at_the_pinned_commit(server, tmp_path):
-    file = downloads.HUMAN_DATA
-    address = f"/spaces/{file.repo}/resolve/{file.commit}/{file.filename}"
-    model = table(tmp_path / "m.csv", "Question_ID,Coding", ("1_E1", "Round"))
-    command = "-m", "steelyard", "humanlike", "score", model, "--json"
-    server.files[address] = (official_files(tmp_path / "files") / "human_data.csv").read_bytes()
-    done = python_with_hub(server, tmp_path / "home", *command)
-    assert json.loads(done.stdout)["details"]["experiments"]["E1"]["cells"][0]["human"] == [3, 1, 0]
+def test_the_official_files_are_downloaded_at_the_pinned_commit(server, chat, tmp_path):
+    folder = official_files(tmp_path / "files")
+    for file in downloads.DATASETS["humanlike"].files:
+        address = f"/spaces/{file.repo}/resolve/{file.commit}/{file.filename}"
+        server.files[address] = (folder / file.filename.rpartition("/")[2]).read_bytes()
+    chat.script = lambda body: REPLIES[prompt_of(body).split("\n")[0]]
+    command = "-m", "steelyard", "humanlike", "run", "--model", "talker", "--endpoint", chat.url
+    options = "--samples", 1, "--limit", 1, "--out", tmp_path / "run", "--json"
+    done = python_with_hub(server, tmp_path / "home", *command, *options)
+    result = result_of((done.returncode, done.stdout, done.stderr))
+    assert list(result["scores"]) == ["overall", *EXPERIMENTS]
+    assert result["details"]["experiments"]["E1"]["cells"][0]["human"] == [3, 1, 0]

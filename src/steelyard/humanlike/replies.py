@@ -52,6 +52,7 @@ class Reader:
     def __init__(self, trials: Sequence[Trial], protocol: ProtocolName) -> None:
         self._names, self._protocol, self._keys = Names(), protocol, Keys()
         self._trials: dict[Cell, list[Trial]] = defaultdict(list)
+        self._uncodable: dict[Cell, SteelyardError] = {}
         self._codes = {key: _spellings(one.codes) for key, one in EXPERIMENTS.items()}
         self._codes["E5"] |= _spellings(priming.MATCH_CODES)
         self._codes[SECOND_COMPLETION] = self._codes["E5"]
@@ -71,7 +72,9 @@ class Reader:
         )
         if recode and not has_replies:
             raise SteelyardError(f"{name} has no column 'Response', so it cannot be coded again.")
+        self._uncodable = {}
         records = [self._record(row, has_replies, counted, recode) for row in table.rows]
+        repeats = [] if counted else _repeated_trials(table.rows, records)
         if counted and not has_replies:
             _refuse_repeats(table.rows, records)
         _check_probabilities(table.rows, records)
@@ -79,7 +82,13 @@ class Reader:
         found = tally(name, records)
         if not found.cells:
             raise SteelyardError(f"{name} holds no reply that can be counted.")
+        found.uncodable = self._uncodable
         found.notes += table.notes
+        if repeats:
+            found.notes.append(
+                f"Counted {len(repeats):,} duplicate rows, in which a participant answers a cell "
+                f"again. The first is at {repeats[0].where}."
+            )
         if unpaired:
             found.notes.append(
                 f"Left out {unpaired:,} rows of E5 in {name} that lack the trial's other row."
@@ -94,7 +103,13 @@ class Reader:
         if not (uncoded or (recode and measure == "sampled")):
             code = self._spelled(row, cell, written)
         elif has_replies:
-            code = self._coded(row, cell)
+            try:
+                code = self._coded(row, cell)
+            except SteelyardError as error:
+                if not self._trials or cell in self._trials or cell.experiment == SECOND_COMPLETION:
+                    raise
+                code = OTHER
+                self._uncodable.setdefault(cell, error)
         else:
             raise row.error("'Coding' is empty, and there is no 'Response' to code")
         return Coded(
@@ -187,6 +202,17 @@ def _refuse_repeats(rows: Sequence[Row], records: Sequence[Coded]) -> None:
                 f"duplicate count of {quote(record.code)} in {quote(record.cell.id)}; "
                 f"the first is at {earlier.where}"
             )
+
+
+def _repeated_trials(rows: Sequence[Row], records: Sequence[Coded]) -> list[Row]:
+    first: dict[tuple[Cell, str], Row] = {}
+    return [
+        row
+        for row, record in zip(rows, records, strict=True)
+        if record.participant
+        and record.measure == "sampled"
+        and first.setdefault((record.cell, record.participant), row) is not row
+    ]
 
 
 def _check_probabilities(rows: Sequence[Row], records: Sequence[Coded]) -> None:

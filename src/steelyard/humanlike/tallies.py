@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from steelyard.core.errors import SteelyardError
 from steelyard.humanlike.cells import Cell
 
 Measure = Literal["sampled", "exact", "next-word"]
@@ -43,6 +44,8 @@ class Tallies:
     """A number for the participant, the cell and the code, where every reply names its author."""
     respondents: dict[str, int] = field(default_factory=dict)
     """People a cell, for an experiment that published rates among its valid replies alone."""
+    uncodable: dict[Cell, SteelyardError] = field(default_factory=dict)
+    """Cells with replies but no stimulus to code them by. That is an error once one is scored."""
     notes: list[str] = field(default_factory=list)
 
 

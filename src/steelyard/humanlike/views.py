@@ -84,32 +84,30 @@ def _score_grid(result: Result) -> Grid:
 
 
 def _effect_grids(records: Mapping[str, Record]) -> list[Grid]:
-    effects = {name: record["effect"] for name, record in records.items() if record["effect"]}
-    sides = {"model": "Model", "human": "People"}
-    if not any(effect["human"] for effect in effects.values()):
-        del sides["human"]
     rows, sources = [], []
-    for name, effect in effects.items():
-        published = effect["published"]
-        rows.append(
-            [
-                f"{name}, {records[name]['rate']}: {' vs '.join(effect['conditions'])}",
-                *(_effect(effect[side]) for side in sides),
-                "{:.2f} vs {:.2f}".format(*published["rates"]) if published else "-",
-            ]
-        )
-        sources += [f" {name}: {published['source']}."] if published else []
+    for name, record in records.items():
+        if not (effect := record["effect"]):
+            continue
+        sides = [["Model", *_effect(effect["model"])]]
+        if effect["human"]:
+            sides.append(["People", *_effect(effect["human"])])
+        if published := effect["published"]:
+            high, low = published["rates"]
+            sides.append(["Published", f"{high:.2f} vs {low:.2f}", _number(high - low, 2)])
+            sources.append(f" {name}: {published['source']}.")
+        title = f"{name}, {record['rate']}: {' vs '.join(effect['conditions'])}"
+        rows += [["" if index else title, *side] for index, side in enumerate(sides)]
     caption = (
-        "Rates among the replies that are not Other, then the first less the second with a 95% "
-        "interval over items." + " Published rates are on other items." * bool(sources)
+        "Rates among the replies that are not Other. The difference has a 95% interval over items."
+        + " Published rates are on other items." * bool(sources)
     )
-    header = ["Effect", *sides.values(), "Published"]
+    header = ["Effect", "Of", "Rates", "Difference"]
     return [Grid("Condition effects", header, rows, caption + "".join(sources))] if rows else []
 
 
-def _effect(side: Record) -> str:
+def _effect(side: Record) -> list[str]:
     rates = " vs ".join(_number(rate and rate["value"], 2) for rate in side["rates"])
-    return f"{rates}: {_score(side['difference'], 2)}" if side["difference"] else rates
+    return [rates, _score(side["difference"], 2)]
 
 
 def _reply_grid(records: Mapping[str, Record]) -> Grid:

@@ -15,6 +15,7 @@ _ARTICLE = r"(?:(?:the|an?) )?"
 _HEDGE = r"(?:maybe|perhaps|possibly|probably|likely|most likely|definitely|clearly|just|also)"
 _LINK = rf"(?: ?[,/] ?| ?,? \(?(?:or|and|nor|and/or|vs\.?|versus) )(?:{_HEDGE} )?{_ARTICLE}"
 _LIST = re.compile(rf"{MARK}(?:(?: shape| one)?{_LINK}{MARK})+")
+_DENIED_THEN_GIVEN = re.compile(rf"^(not {_ARTICLE}{MARK}), (?={_ARTICLE}{MARK}[.!]?$)")
 _CORRECTION = re.compile(r"\b(?:wait|i mean|on second thoughts?|scratch that)\b")
 _LEAD = re.compile(
     rf"[^\w\ue000-\uf8ff]*(?:\d[.)] ?)?(?:{_HEDGE},? )?{_ARTICLE}({MARK})(?:'s| shape| one)?"
@@ -69,7 +70,8 @@ class _Mention(NamedTuple):
 
 
 def claim(sentence: str) -> Claim:
-    sentence = _LIST.sub(_unless_rivals, _NO_DENIAL.sub("", sentence))
+    sentence = _DENIED_THEN_GIVEN.sub(r"\1 but ", _NO_DENIAL.sub("", sentence))
+    sentence = _LIST.sub(_unless_rivals, sentence)
     sentence = sentence.replace("anything but", "not").replace(", who ", " who ")
     for turn in (_CORRECTION, _LABEL):
         *before, after = turn.split(sentence)

@@ -57,12 +57,12 @@ def sample(
         if isinstance(outcome, Response):
             key = id(trial), outcome.text
             if key not in known:
-                known[key] = list(_coded(trial, outcome.text, asking.chat, protocol))
+                known[key] = list(coded(trial, outcome.text, asking.chat, protocol))
             answers += known[key]
     return answers, outcomes
 
 
-def _coded(trial: Trial, text: str, chat: bool, protocol: ProtocolName) -> Iterator[Answer]:
+def coded(trial: Trial, text: str, chat: bool, protocol: ProtocolName) -> Iterator[Answer]:
     if trial.paired:
         for second, code in enumerate(code_trial(trial.stimulus, text)):
             yield Answer(trial, text.strip(), code, second=bool(second))

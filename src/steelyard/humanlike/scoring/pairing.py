@@ -34,6 +34,10 @@ class Paired:
 
 def pair(model: Tallies, people: Tallies | None, trials: Sequence[Trial]) -> list[Paired]:
     shared = model.cells.keys() & people.cells.keys() if people else model.cells.keys()
+    for side in filter(None, (model, people)):
+        for cell, error in side.uncodable.items():
+            if cell in shared or not shared:
+                raise error
     if people and not shared:
         raise SteelyardError(
             f"{model.name} and {people.name} have no cell in common. The first has "

@@ -114,9 +114,11 @@ def _implicit_causality() -> Study:
     trials, records = [], []
     for index, (verb, bias) in enumerate(zip(map(str.strip, verbs), biases, strict=True)):
         cell, (man, woman) = Cell("E9", verb.replace(" ", "_")), _COUPLES[index % len(_COUPLES)]
+        # The norms give no verb classes, so the sign of the bias stands in for SE and ES.
+        kind = "" if float(bias) == 0 else "NP1-biased" if float(bias) > 0 else "NP2-biased"
         for order, (first, second) in {"MF": (man, woman), "FM": (woman, man)}.items():
             fragment = f"{first} {verb} {second} because"
-            trials.append(Trial.of(cell, verb, "", order, fragment=fragment, order=order))
+            trials.append(Trial.of(cell, verb, kind, order, fragment=fragment, order=order))
         rate = (100 + float(bias)) / 200
         shares = zip(("Subject", "Object"), (rate, 1 - rate), strict=True)
         records += [Coded(cell, code, share, measure="exact") for code, share in shares]
