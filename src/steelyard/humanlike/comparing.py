@@ -34,10 +34,7 @@ def compare(first: Result | StrPath, second: Result | StrPath, *, seed: int = 0)
         raise SteelyardError(f"One of the results is damaged: it lacks {error}.") from error
     if not scores:
         raise SteelyardError("The two results have no scored cell in common.")
-    models = [
-        {"model": one.provenance.model, "scores": one.model_dump(include={"scores"})["scores"]}
-        for one in (a, b)
-    ]
+    models = [{"model": one.provenance.model, "scores": _own_scores(one)} for one in (a, b)]
     paths = [os.fspath(one) for one in (first, second) if not isinstance(one, Result)]
     command = ["steelyard", "humanlike", "compare", *paths, "--seed", str(seed)]
     return Result(
@@ -66,6 +63,14 @@ def _load(given: Result | StrPath) -> Result:
     if result.benchmark != BENCHMARK or result.details.get("kind") not in ("scores", "published"):
         raise SteelyardError(f"{name} is not from `humanlike run` or `humanlike score`.")
     return result
+
+
+def _own_scores(result: Result) -> dict[str, Any]:
+    own = {name: score.model_dump() for name, score in result.scores.items()}
+    for name, record in result.details.get("experiments", {}).items():
+        if record["effect"] and (difference := record["effect"]["model"]["difference"]):
+            own[f"{name}/effect"] = difference
+    return own
 
 
 def _rules(a: Result, b: Result, seed: int) -> Rules:
