@@ -71,7 +71,7 @@ def cells(records: Mapping[str, Record]) -> Iterator[Chart]:
             _cloud(condition, [cell for cell in rated if cell["condition"] == condition], colour)
             for condition, colour in zip(conditions, cycle(PALETTE), strict=False)
         ]
-        diagonal = {"x": [0, 1], "y": [0, 1], "mode": "lines", "hoverinfo": "skip"}
+        diagonal: dict[str, Any] = {"x": [0, 1], "y": [0, 1], "mode": "lines", "hoverinfo": "skip"}
         diagonal |= {"line": {"color": GREY, "width": 1, "dash": "dot"}, "showlegend": False}
         axis = {"range": [-0.03, 1.03], "zeroline": False}
         yield Chart(

@@ -54,7 +54,7 @@ def score(
     if source.people:
         reader.know(source.people)
     model = reader.read(str(path), table, recode=recode)
-    flags = {"human": human and os.fspath(human), "data": data and os.fspath(data)}
+    flags: dict[str, Any] = {"human": human and os.fspath(human), "data": data and os.fspath(data)}
     flags |= {"recode": recode} if recode else {}
     provenance = Provenance(
         model=_only(table, "Model") or str(path),

@@ -9,7 +9,9 @@ from steelyard.core.files import read_bytes
 from steelyard.core.result import ProtocolName
 from steelyard.core.rows import Row, column_key
 from steelyard.core.tables import MAX_MB, read_table
-from steelyard.core.workbooks import Sheet, read_workbook
+from steelyard.circuits.grid.results
+steelyard.core.rows import Sheet
+from steelyard.core.workbooks import read_workbook
 from steelyard.humanlike import downloads
 from steelyard.humanlike.cells import SECOND_COMPLETION, Cell, Names, text_of
 from steelyard.humanlike.experiments import EXPERIMENTS
