@@ -7,10 +7,8 @@ from pathlib import Path
 from steelyard.core.errors import DownloadError, SteelyardError, quote
 from steelyard.core.files import read_bytes
 from steelyard.core.result import ProtocolName
-from steelyard.core.rows import Row, column_key
+from steelyard.core.rows import Row, Sheet, column_key
 from steelyard.core.tables import MAX_MB, read_table
-from steelyard.circuits.grid.results
-steelyard.core.rows import Sheet
 from steelyard.core.workbooks import read_workbook
 from steelyard.humanlike import downloads
 from steelyard.humanlike.cells import SECOND_COMPLETION, Cell, Names, text_of
