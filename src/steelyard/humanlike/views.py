@@ -153,10 +153,11 @@ def _comparison_grid(result: Result) -> Grid:
         for name, change in result.scores.items()
     ]
     caption = (
+        f"The first is {models[0]['model']} and the second {models[1]['model']}. "
         "In brackets: paired 95% intervals, each taken alone. The differences are over the cells "
         "that both results have. An effect is the difference between an experiment's conditions."
     )
-    header = ["", *(str(one["model"]) for one in models), "Second less first"]
+    header = ["", "First", "Second", "Second less first"]
     return Grid("Differences", header, rows, caption)
 
 
