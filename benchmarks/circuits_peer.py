@@ -42,12 +42,12 @@ TOLERANCE = 1e-3  # past this the two did not do the same work, and a time ratio
 
 
 @contextmanager
-def started(python: str) -> Iterator[Ask]:
+def started(python: str, worker: Path = WORKER) -> Iterator[Ask]:
     """A function that sends the peer one message and waits for its reply."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen([python, WORKER], stderr=log, **pipes) as peer,
+        subprocess.Popen([python, worker], stderr=log, **pipes) as peer,
     ):
 
         def ask(**message: Any) -> Any:

@@ -14,6 +14,11 @@ import steelyard
 JOBS = {"eap": "EAP", "eap-ig-inputs": "EAP-IG-inputs, 5 steps", "evaluate": "CPR and CMD together"}
 
 
+def peak_gb() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
 def measure(name: str, job: str, n: int, circuit: Path) -> tuple[float, float]:
     """Seconds a pair, and the whole process's peak in GB. Evaluation scores the last circuit."""
     model = steelyard.load_model(name, device="cpu")
@@ -25,8 +30,7 @@ def measure(name: str, job: str, n: int, circuit: Path) -> tuple[float, float]:
     else:
         discover(model, pairs, job, out=circuit)
     seconds = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return seconds / len(pairs), peak * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return seconds / len(pairs), peak_gb()
 
 
 def main() -> None:
