@@ -6,12 +6,15 @@ so that positions need no correction, and the weights are frozen.
 
 import json
 import sys
+from contextlib import redirect_stdout
 from importlib.metadata import version
 from typing import Any
 
-import pyvene
 import torch
 import transformers
+
+with redirect_stdout(sys.stderr):  # it prints
+    import pyvene
 
 
 class Peer:
