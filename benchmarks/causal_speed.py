@@ -25,11 +25,10 @@ from circuits_speed import in_turns
 import steelyard
 from steelyard import causal
 from steelyard.causal.engine.plan import Plan
-from steelyard.causal.evaluation import opened
 from steelyard.causal.inputs import Inputs
 from steelyard.causal.methods.das import Das
 from steelyard.causal.methods.optimising import Trainer
-from steelyard.causal.study import Study
+from steelyard.causal.study import Study, opened
 from steelyard.tasks.sources import read_rows
 
 MODEL = "openai-community/gpt2"

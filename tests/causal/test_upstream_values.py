@@ -10,9 +10,9 @@ import torch
 import steelyard
 from steelyard import causal
 from steelyard.causal.engine.plan import Plan
-from steelyard.causal.evaluation import opened
 from steelyard.causal.inputs import Inputs
 from steelyard.causal.objectives import LogitDifference
+from steelyard.causal.study import opened
 from steelyard.causal.tasks import checkers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

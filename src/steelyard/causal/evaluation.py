@@ -1,10 +1,8 @@
 """Scoring interventions: given ones beside their controls, or the full vector at every site."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from steelyard.causal.engine.runner import Runner
 from steelyard.causal.experiment import Experiment
 from steelyard.causal.featurizers.checks import check_intervention
 from steelyard.causal.featurizers.featurizer import Intervention
@@ -14,12 +12,13 @@ from steelyard.causal.measuring import Run, measure
 from steelyard.causal.placing import Head, check_sites, choose_sites, runs_of, subsets_of
 from steelyard.causal.records import provenance
 from steelyard.causal.sites import Site
-from steelyard.causal.study import Study
+from steelyard.causal.spreading import Spread
+from steelyard.causal.study import Study, opened
 from steelyard.core.errors import SteelyardError
+from steelyard.core.executor import Executor
 from steelyard.core.result import Result
 from steelyard.models.loading import ModelSpec
 from steelyard.models.model import Model
-from steelyard.models.workers import default_modes
 
 
 def sweep(
@@ -31,6 +30,7 @@ def sweep(
     heads: Iterable[Head] | None = None,
     search: bool = False,
     batch_size: int | None = None,
+    executor: Executor | None = None,
     progress: bool = True,
 ) -> Result:
     """Swap the whole vector at each site.
@@ -40,14 +40,21 @@ def sweep(
         heads: (layer, head) sites, patched together. IOI has MIB's four by default.
         search: score every subset of the heads.
         batch_size: pairs run at once, which changes only speed and memory.
+        executor: runs the sweep, in one piece, since all sites share the unpatched runs.
     """
     inputs = Inputs(experiment, model.name)
     sites = choose_sites(inputs.task, *shape_of(model), layers, positions, heads)
     runs = subsets_of(sites) if search else runs_of(sites)
-    with opened(model, inputs, sites, batch_size, progress) as study:
+
+    def swept(study: Study) -> Result:
         scores, details = measure(study, [tuple(map(Intervention, run)) for run in runs], {})
         options = site_flags(sites) | {"search": search}
         return result_of(study, "full_vector", scores, details, "sweep", options)
+
+    if executor is not None:
+        return Spread(executor, model, inputs, sites, batch_size, progress).once(swept)
+    with opened(model, inputs, sites, batch_size, progress) as study:
+        return swept(study)
 
 
 def evaluate(
@@ -87,20 +94,6 @@ def compared(
         "full_vector": [tuple(Intervention(own.site) for own in run) for run in runs],
     }
     return measure(study, runs, others if baselines else {})
-
-
-@contextmanager
-def opened(
-    model: Model | ModelSpec,
-    inputs: Inputs,
-    sites: Sequence[Site],
-    batch_size: int | None,
-    progress: bool,
-) -> Iterator[Study]:
-    inputs.test  # noqa: B018 (a mistake in the data is reported before the weights are loaded)
-    loaded = model.load() if isinstance(model, ModelSpec) else model
-    with default_modes(loaded.decoder.device), Runner(loaded, batch_size, progress) as runner:
-        yield Study(runner, inputs, sites)
 
 
 def shape_of(model: Model | ModelSpec) -> tuple[int, int]:

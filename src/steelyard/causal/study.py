@@ -1,7 +1,8 @@
 """An experiment on one model: its filtered pairs for each purpose, and its measure."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -20,6 +21,9 @@ from steelyard.causal.pairs import Pair, Pairs, balanced, blamed_on
 from steelyard.causal.sites import Site
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.models.layers import wide
+from steelyard.models.loading import ModelSpec
+from steelyard.models.model import Model
+from steelyard.models.workers import default_modes
 
 _POOR_FIT = 0.3
 """Below this R², heads carry too little of the two signals for a low error to mean much."""
@@ -48,7 +52,8 @@ class Study:
         self.experiment, self.task, self.variable = inputs.experiment, inputs.task, inputs.variable
         self.warnings: list[str] = []
         self._sites, self._tokeniser = sites, Tokeniser(runner.model, self.task)
-        self._outputs: dict[Tokens, str] = {}
+        self.outputs: dict[Tokens, str] = {}
+        """What the unpatched model says to each prompt."""
 
     @cached_property
     def test(self) -> Split:
@@ -162,18 +167,32 @@ class Study:
                 answer: Any = self.task.causal_model.run(setting)["raw_output"]
                 questions[pair] = self._tokeniser.prompt(setting), str(answer)
         # Sorted, so that prompts with a common beginning meet in one batch and share it.
-        new = sorted({prompt for prompt, answer in questions.values() if answer} - {*self._outputs})
+        new = sorted({prompt for prompt, answer in questions.values() if answer} - {*self.outputs})
         if new:
             plan = Plan([{}], self.model.decoder.n_layers, self.task.new_tokens)
             description = f"Filtering the {side}s of {pairs.origin}"
             outputs = generate(self.runner, description, list(map(TokenPair, new)), plan)
-            self._outputs |= {prompt: own[0] for prompt, own in zip(new, outputs, strict=True)}
+            self.outputs |= {prompt: own[0] for prompt, own in zip(new, outputs, strict=True)}
 
         def passes(pair: Pair) -> bool:
             prompt, answer = questions[pair]
-            return not answer or self.task.checker(self._outputs[prompt], answer)
+            return not answer or self.task.checker(self.outputs[prompt], answer)
 
         return pairs.only(passes)
+
+
+@contextmanager
+def opened(
+    model: Model | ModelSpec,
+    inputs: Inputs,
+    sites: Sequence[Site],
+    batch_size: int | None,
+    progress: bool,
+) -> Iterator[Study]:
+    inputs.test  # noqa: B018 (a mistake in the data is reported before the weights are loaded)
+    loaded = model.load() if isinstance(model, ModelSpec) else model
+    with default_modes(loaded.decoder.device), Runner(loaded, batch_size, progress) as runner:
+        yield Study(runner, inputs, sites)
 
 
 def _require_sets(pairs: Pairs, reason: str) -> None:

@@ -1,39 +1,31 @@
 """Training a featurizer at each site, and scoring it beside its controls."""
 
-import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cache, partial
 from typing import Any
 
-import torch
-
-from steelyard.causal.evaluation import compared, opened, result_of, shape_of, site_flags
+from steelyard.causal.evaluation import compared, result_of, shape_of, site_flags
 from steelyard.causal.experiment import Experiment
-from steelyard.causal.featurizers.featurizer import Featurizer, Intervention, moved
+from steelyard.causal.featurizers.featurizer import Featurizer, Intervention
 from steelyard.causal.featurizers.sae_sources import Autoencoders
 from steelyard.causal.inputs import Inputs
 from steelyard.causal.linear_model import LinearModel
-from steelyard.causal.methods.method import Learner, Method, Start
-from steelyard.causal.methods.moments import measure_moments
-from steelyard.causal.methods.optimising import Trainer
+from steelyard.causal.methods.fitting import Fitted, Fitting
+from steelyard.causal.methods.method import Method
 from steelyard.causal.methods.registry import FULL_VECTOR, METHODS, SAE, choose_method
-from steelyard.causal.placing import Head, choose_sites, runs_of
-from steelyard.causal.sites import Site
-from steelyard.causal.study import Study
-from steelyard.causal.submissions.native import check_destination, save_cell
-from steelyard.causal.tasks.task import Recipe
-from steelyard.core.errors import SteelyardError
+from steelyard.causal.placing import Head, choose_sites
+from steelyard.causal.spreading import Spread
+from steelyard.causal.study import Study, opened
+from steelyard.causal.submissions.manifest import ModelRecord
+from steelyard.causal.submissions.native import check_destination, model_record, save_cell
+from steelyard.core.errors import SteelyardError, warn
+from steelyard.core.executor import Executor, cell_store
 from steelyard.core.files import StrPath
 from steelyard.core.progress import note
 from steelyard.core.result import Result
 from steelyard.models.loading import ModelSpec
 from steelyard.models.model import Model
-
-LEAST_STEPS = 40
-"""MIB's batch sizes suit its full data. On less, the default batch shrinks to give this many."""
-_LEAST_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -59,6 +51,7 @@ def train(
     sae: StrPath | None = None,
     out: StrPath | None = None,
     eval_batch_size: int | None = None,
+    executor: Executor | None = None,
     progress: bool = True,
 ) -> Trained:
     """Train at each site, as `sweep` chooses them, then score as `evaluate` does.
@@ -70,6 +63,7 @@ def train(
         sae: a file, folder or hub path, in which `{layer}` stands for the layer.
         eval_batch_size: pairs run at once, which changes only speed and memory.
         out: a submission folder to add the featurizers to.
+        executor: trains the layers side by side. The model must then be a ModelSpec.
     """
     chosen, inputs = choose_method(method), Inputs(experiment, model.name)
     name = FULL_VECTOR if chosen is None else chosen.name
@@ -85,115 +79,68 @@ def train(
         raise SteelyardError("Sparse autoencoders are for --method dbm-sae.")
     if out is not None:
         check_destination(out)
-    overlap = inputs.overlap if chosen else 0
+    fitting = chosen and Fitting(
+        chosen, chosen is METHODS.get(name), recipe, batch_size is None, n_features, autoencoders
+    )
+    fitted = Fitted(list(map(Intervention, sites)), [], {})
+    notes = [warn(_seen(inputs.overlap))] if chosen and inputs.overlap > 0.05 else []
 
-    with opened(model, inputs, sites, eval_batch_size, progress) as study:
-        study.test  # noqa: B018 (an emptied set is reported before the training, not after)
-        if overlap > 0.05:
-            study.warn(
-                f"{overlap:.0%} of the scored pairs were also trained on, so the scores are too "
-                "good. Give --train-data, or a folder with a train and a test file."
-            )
-        interventions: list[Intervention] = list(map(Intervention, sites))
-        options: dict[str, Any] = {"method": name} | site_flags(sites)
-        record = None
-        if chosen is not None:
-            if batch_size is None:
-                recipe = _for_the_data(recipe, study)
-            if n_features is not None and n_features > (width := study.width(sites[0])):
-                raise SteelyardError(f"A site of width {width} has no {n_features} features.")
-            interventions, record = _learn(study, chosen, sites, recipe, autoencoders)
-            options |= asdict(recipe) | {"n_features": recipe.features_at(study.width(sites[0]))}
+    def save(record: ModelRecord, coefficients: LinearModel | None) -> None:
         if out is not None:
             cell = save_cell(
                 out,
-                task=study.task.name,
-                variable=study.variable,
+                task=inputs.task.name,
+                variable=inputs.variable,
                 method=name,
-                model=study.model,
-                interventions=interventions,
-                coefficients=study.linear_model,
+                model=record,
+                interventions=fitted.interventions,
+                coefficients=coefficients,
                 protocol=experiment.protocol,
             )
             if progress:
                 note(f"Saved the featurizers to {cell}")
-        scores, details = compared(study, interventions, baselines=True)
+
+    def score(study: Study) -> tuple[Result, ModelRecord, LinearModel | None]:
+        study.warnings += notes
+        options: dict[str, Any] = {"method": name} | site_flags(sites)
+        if fitting:
+            used = fitting.recipe_for(study)
+            options |= asdict(used) | {"n_features": used.features_at(study.width(sites[0]))}
         options |= {"sae": autoencoders.pattern, "out": out and os.fspath(out)}
+        scores, details = compared(study, fitted.interventions, baselines=True)
+        details["training"] = fitting and _record(study, fitted)
         command = "train" if isinstance(method, str) else None
-        result = result_of(study, name, scores, details | {"training": record}, command, options)
-        return Trained(interventions, study.linear_model, result)
+        result = result_of(study, name, scores, details, command, options)
+        return result, model_record(study.model), study.linear_model
+
+    if executor is None:
+        with opened(model, inputs, sites, eval_batch_size, progress) as study:
+            fitted = fitting.fit(study, sites) if fitting else fitted
+            save(model_record(study.model), study.linear_model)
+            result, _, coefficients = score(study)
+    else:
+        spread = Spread(executor, model, inputs, sites, eval_batch_size, progress)
+        units = spread.training_units(fitting) if fitting else []
+        with cell_store() as store:
+            fitted = spread.fit(units, store) if units else fitted
+            result, record, coefficients = spread.once(score)
+            save(record, coefficients)
+            store.forget(units)
+    return Trained(fitted.interventions, coefficients, result)
 
 
-def _for_the_data(recipe: Recipe, study: Study) -> Recipe:
-    experiment = study.experiment
-    if study.train.pairs.data == "official" and not (experiment.train_limit or experiment.limit):
-        return recipe
-    enough = math.floor(len(study.train.examples) * recipe.epochs / LEAST_STEPS)
-    return replace(recipe, batch_size=min(recipe.batch_size, max(enough, _LEAST_BATCH)))
+def _seen(share: float) -> str:
+    return (
+        f"{share:.0%} of the scored pairs were also trained on, so the scores are too good. "
+        "Give --train-data, or a folder with a train and a test file."
+    )
 
 
-def _learn(
-    study: Study, method: Method, sites: Sequence[Site], recipe: Recipe, autoencoders: Autoencoders
-) -> tuple[list[Intervention], dict[str, Any]]:
-    examples = [e for e in study.train.examples if study.objective.for_training(e)[1]]
-    if not examples:
-        raise SteelyardError(f"No pair of {study.train.pairs.origin} has an answer to train on.")
-    groups = list(_groups(study, method, sites, recipe))
-    interventions, losses = [], []
-    for number, runs in enumerate(groups, 1):
-        learners = _learners(study, method, runs, recipe, autoencoders)
-        trainer = Trainer(
-            study.runner, study.objective, examples, learners, recipe, study.experiment.seed
-        )
-        # A user's own method may have changed between runs, so it always starts again.
-        key = [method.name, autoencoders.used] if method is METHODS.get(method.name) else None
-        part = f" ({number} of {len(groups)})" * (len(groups) > 1)
-        losses += trainer.run(f"Training {method.name}{part}", key).T.tolist()
-        with torch.no_grad():
-            for site, learner in (item for run in learners for item in run.items()):
-                featurizer, indices = learner.finished()
-                interventions.append(Intervention(site, moved(featurizer, "cpu"), indices))
-    return interventions, {
+def _record(study: Study, fitted: Fitted) -> dict[str, Any]:
+    return {
         "data_hash": study.train.pairs.hash,
         "sets": study.train.counts(),
-        "steps": len(losses[0]),
-        "losses": losses,
-        "autoencoders": autoencoders.used,
+        "steps": len(fitted.losses[0]),
+        "losses": fitted.losses,
+        "autoencoders": fitted.autoencoders,
     }
-
-
-def _groups(
-    study: Study, method: Method, sites: Sequence[Site], recipe: Recipe
-) -> Iterator[list[tuple[Site, ...]]]:
-    """As many runs at once as memory allows, since they share the unpatched passes."""
-    runs, width = runs_of(sites), max(map(study.width, sites))
-    size = max(1, study.runner.budget // (4 * method.n_floats(width, recipe.features_at(width))))
-    for first in range(0, len(runs), size):
-        yield runs[first : first + size]
-
-
-def _learners(
-    study: Study,
-    method: Method,
-    runs: Sequence[tuple[Site, ...]],
-    recipe: Recipe,
-    autoencoders: Autoencoders,
-) -> list[dict[Site, Learner]]:
-    widths = {site: study.width(site) for run in runs for site in run}
-    pairs = [example.tokens for example in study.train.examples]
-    moments = cache(partial(measure_moments, study.runner, widths, pairs))
-    sae = cache(partial(autoencoders.load, study.model.decoder))
-
-    def start(site: Site) -> Start:
-        return Start(
-            site,
-            widths[site],
-            recipe.features_at(widths[site]),
-            recipe,
-            study.model.decoder.device,
-            study.generator(site, "start"),
-            moments=lambda: moments()[site],
-            sae=lambda: sae(site.layer),
-        )
-
-    return [{site: method.learner(start(site)) for site in run} for run in runs]

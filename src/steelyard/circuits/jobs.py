@@ -3,55 +3,89 @@
 Whatever can be refused without the model's weights is refused before they are loaded.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 from steelyard.circuits import ablations, files
 from steelyard.circuits.discovery import discover
 from steelyard.circuits.engine.metrics import choose_metric
 from steelyard.circuits.evaluation import check_circuit, evaluate
 from steelyard.circuits.graph import Graph
-from steelyard.circuits.methods.registry import choose_method
+from steelyard.circuits.methods.registry import METHODS, choose_method
 from steelyard.circuits.optimal import train_ablation
 from steelyard.circuits.selection import ORDERINGS
 from steelyard.core.errors import choose
-from steelyard.core.files import StrPath
+from steelyard.core.executor import Call, Executor
+from steelyard.core.files import StrPath, existing
 from steelyard.core.result import Result, choose_protocol
 from steelyard.models.loading import ModelSpec
+from steelyard.models.model import Model
+from steelyard.models.pinning import pin
 from steelyard.tasks.pairs import Pairs
+
+T = TypeVar("T")
 
 
 def discover_to_file(
-    out: StrPath, spec: ModelSpec, load_pairs: Callable[[], Pairs], method: str, **options: Any
+    out: StrPath,
+    spec: ModelSpec,
+    load_pairs: Callable[[], Pairs],
+    method: str,
+    executor: Executor | None = None,
+    **options: Any,
 ) -> Result:
     chosen = choose_method(method)
     chosen.check(**{key: options[key] for key in ("level", "ablation", "metric", "objective")})
     files.check_destination(out)
     _check(spec, options)
-    pairs = load_pairs()
-    circuit = discover(spec.load(), pairs, chosen, out=out, announce=True, **options)
-    assert circuit.discovery is not None
-    return circuit.discovery
+    # A built-in method is known by its identity, which would not survive the journey.
+    given = method if chosen is METHODS.get(chosen.name) else chosen
+    work = partial(discover, pairs=load_pairs(), method=given, out=out, announce=True, **options)
+    found = _with_model(spec, work, executor, options, [out]).discovery
+    assert found is not None
+    return found
 
 
 def evaluate_file(
-    file: StrPath, spec: ModelSpec, load_pairs: Callable[[], Pairs], **options: Any
+    file: StrPath,
+    spec: ModelSpec,
+    load_pairs: Callable[[], Pairs],
+    executor: Executor | None = None,
+    **options: Any,
 ) -> Result:
     selection = choose("selection", options["selection"], ORDERINGS)
     choose_metric(options["metric"])
     circuit = files.load_circuit(file)
     check_circuit(circuit, _check(spec, options), spec.name, options["level"], selection)
-    pairs = load_pairs()
-    return evaluate(spec.load(), pairs, circuit, announce=True, **options)
+    work = partial(evaluate, pairs=load_pairs(), circuit=circuit, announce=True, **options)
+    return _with_model(spec, work, executor, options)
 
 
 def train_ablation_to_file(
-    out: StrPath, spec: ModelSpec, load_pairs: Callable[[], Pairs], **options: Any
+    out: StrPath,
+    spec: ModelSpec,
+    load_pairs: Callable[[], Pairs],
+    executor: Executor | None = None,
+    **options: Any,
 ) -> Result:
     ablations.check_destination(out)
     _check(spec, options)
-    pairs = load_pairs()
-    return train_ablation(spec.load(), pairs, out=out, **options).training
+    work = partial(train_ablation, pairs=load_pairs(), out=out, **options)
+    return _with_model(spec, work, executor, options, [out]).training
+
+
+def _with_model(
+    spec: ModelSpec,
+    work: Callable[[Model], T],
+    executor: Executor | None,
+    options: dict[str, Any],
+    writes: Sequence[StrPath] = (),
+) -> T:
+    if executor is None:
+        return work(spec.load())
+    model, reads = pin(spec), existing(spec.name, options.get("ablation_file"))
+    return next(executor.map([Call(lambda: work(model.load()), reads, writes, model.device)]))
 
 
 def _check(spec: ModelSpec, options: dict[str, Any]) -> Graph:

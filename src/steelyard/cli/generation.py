@@ -1,5 +1,6 @@
 """The options of the commands that generate text, and the back end that they describe."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,6 +9,7 @@ from typer import Option
 from steelyard.core.errors import SteelyardError
 
 if TYPE_CHECKING:
+    from steelyard.core.executor import Executor
     from steelyard.models.generation import Backend
 
 _MODEL, _ENDPOINT = "Model", "Endpoint"
@@ -97,6 +99,7 @@ def backend(
     concurrency: int | None = None,
     requests_per_minute: float | None = None,
     timeout: float | None = None,
+    executor: "Executor | None" = None,
 ) -> "Backend":
     """Each argument is the option of that name. No weights are loaded, and nothing is sent."""
     from steelyard.models import generation
@@ -115,6 +118,7 @@ def backend(
             "--dtype": dtype != "float32",
             "--no-chat-template": not chat_template,
             "--cache-mb": cache_mb is not None,
+            "--cluster": executor is not None,
         }
         if given := [name for name, is_given in local.items() if is_given]:
             raise SteelyardError(f"{given[0]} is for a local model, not for an --endpoint.")
@@ -123,7 +127,10 @@ def backend(
         raise SteelyardError(f"--{next(iter(remote)).replace('_', '-')} needs an --endpoint.")
     if model.startswith(("http://", "https://")):
         raise SteelyardError("Give the address as --endpoint, and the model's name as --model.")
-    return generation.LocalModel(
+    make: Any = generation.LocalModel
+    if executor is not None:
+        make = partial(generation.SpreadModel, executor=executor)
+    return make(
         model,
         revision=revision,
         device=device,

@@ -32,6 +32,15 @@ BatchSize = Annotated[
         rich_help_panel=_MODEL,
     ),
 ]
+Cluster = Annotated[
+    str | None,
+    Option(
+        "--cluster",
+        metavar="ADDRESS",
+        help="Run on the workers of this Dask scheduler, such as tcp://10.0.0.1:8786.",
+        rich_help_panel=_MODEL,
+    ),
+]
 
 Task = Annotated[
     str,

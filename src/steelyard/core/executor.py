@@ -7,13 +7,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from steelyard.core.checkpoint import FOLDER_VARIABLE, checkpoint_folder
 from steelyard.core.errors import SteelyardError, first_line
-from steelyard.core.files import check_writable, write_atomically
+from steelyard.core.files import StrPath, check_writable, write_atomically
 from steelyard.core.progress import note
 
 FORMAT = 1
@@ -39,6 +40,28 @@ class Unit:
     """Picklable: a partial of a module's function."""
     inputs: Sequence[Path] = ()
     """The files that it reads. Their content is part of the key."""
+    reads: Sequence[str] = ()
+    """Further files and folders, for which `key` already stands."""
+    device: str | None = None
+
+
+@dataclass(frozen=True)
+class Call(Generic[T]):
+    """A function, and what it needs if it is to run on another machine."""
+
+    function: Callable[[], T]
+    reads: Sequence[StrPath] = ()
+    """There a `Path` in the function becomes its copy's, and a name leads to it by `as_path`."""
+    writes: Sequence[StrPath] = ()
+    device: str | None = None
+    """Of its model, if it has one."""
+
+    def __call__(self) -> T:
+        return self.function()
+
+
+class ExecutorLost(SteelyardError):
+    """No call is at fault, and each can be made again."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +87,19 @@ class LocalExecutor(AbstractContextManager["LocalExecutor"]):
 
     def __exit__(self, *error: object) -> None:
         _evict()
+
+
+def connect(address: Any) -> AbstractContextManager[Executor]:
+    """The executor of a Dask scheduler's address, or of a cluster object."""
+    return executors_at(address)()
+
+
+def executors_at(address: Any) -> Callable[[], AbstractContextManager[Executor]]:
+    if find_spec("distributed") is None:
+        raise SteelyardError("A cluster needs Dask. Install Steelyard with its `cluster` extra.")
+    from steelyard.core.cluster.client import ClusterExecutor
+
+    return partial(ClusterExecutor, address)
 
 
 def using(executor: Executor | None) -> AbstractContextManager[Executor]:
@@ -164,8 +200,10 @@ def run_units(
 
     def calls() -> Iterator[Callable[[], tuple[int, Output | str]]]:
         for number, index in enumerate(waiting, 1):
-            say(f"{units[index].name} ({number} of {len(waiting)})")
-            yield partial(_attempt, index, units[index].function)
+            unit = units[index]
+            say(f"{unit.name} ({number} of {len(waiting)})")
+            attempt = partial(_attempt, index, unit.function)
+            yield Call(attempt, [*unit.inputs, *unit.reads], device=unit.device)
 
     for index, output in executor.map(calls()):
         unit, key = units[index], keys[index]
@@ -218,11 +256,11 @@ def _keep(unit: Unit, key: str, output: Output, store: Store) -> str | None:
 
 
 def _key(unit: Unit) -> str:
-    return _digest([_code(), unit.key, [file_hash(path) for path in unit.inputs]])
+    return _digest([code_hash(), unit.key, [file_hash(path) for path in unit.inputs]])
 
 
 @cache
-def _code() -> str:
+def code_hash() -> str:
     """Of the source rather than the version, which stays the same while a checkout changes."""
     return _digest([file_hash(path) for path in sorted(Path(__file__).parents[1].rglob("*.py"))])
 

@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -25,9 +25,33 @@ _MARKS = (
 FALLBACK_ENCODING = "Windows-1252"
 
 
+_stand_ins: dict[str, Path] = {}
+
+
 def as_path(path: StrPath) -> Path:
     """With `~` expanded, unless it only begins a file's name."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for those)
+    own = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for those)
+    return _stand_ins.get(os.fspath(path), own)
+
+
+@contextmanager
+def standing_in(copies: Mapping[str, Path]) -> Iterator[None]:
+    """On a cluster's worker a user's names lead to copies, and Results keep the names."""
+    _stand_ins.update(copies)
+    try:
+        yield
+    finally:
+        _stand_ins.clear()
+
+
+def is_stand_in(name: str) -> bool:
+    return name in _stand_ins
+
+
+def existing(*names: object) -> list[str]:
+    """Those that name a file or a folder on this machine."""
+    paths = (os.fspath(name) for name in names if isinstance(name, str | os.PathLike))
+    return [name for name in paths if name and os.path.lexists(as_path(name))]
 
 
 def is_folder(path: Path) -> bool:

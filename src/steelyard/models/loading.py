@@ -47,6 +47,10 @@ class ModelSpec:
         if not is_folder(as_path(self.name)):
             object.__setattr__(self, "name", hub_id(self.name, self.track))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the paths that it has found on this machine."""
+        return ModelSpec, (self.name, self.revision, self.device, self.dtype, self.track)
+
     def check(self) -> Any:
         """Refuse what can be refused without the weights, and give the model's config."""
         _device(self.device)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from steelyard.core.errors import SteelyardError
 from steelyard.core.executor import file_hash, resident
+from steelyard.core.files import is_stand_in
 from steelyard.models import interpbench
 from steelyard.models.loading import ModelSpec
 from steelyard.models.model import Model
@@ -23,13 +24,17 @@ class Pinned:
     def key(self) -> tuple[str, ...]:
         return self.spec.name, self.version, str(self.spec.device), str(self.spec.dtype)
 
+    @property
+    def device(self) -> str:
+        return str(self.spec.device or "auto")
+
     def load(self) -> Model:
         """Once, for all the units that follow one another with this model."""
         return resident(self.key, self._load)
 
     def _load(self) -> Model:
         model, folder = self.spec.load(), self.spec.folder
-        if folder and _stamp(folder) != self.version:
+        if folder and not is_stand_in(self.spec.name) and _stamp(folder) != self.version:
             raise SteelyardError(f"The files of {self.spec.name} changed during the run.")
         return model
 

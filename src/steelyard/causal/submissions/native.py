@@ -67,7 +67,7 @@ def save_cell(
     task: str,
     variable: str,
     method: str,
-    model: Model,
+    model: Model | ModelRecord,
     interventions: Sequence[Intervention],
     coefficients: LinearModel | None = None,
     protocol: str | None = None,
@@ -78,22 +78,22 @@ def save_cell(
     are replaced, since heads are trained and scored together.
     """
     check_destination(folder)
-    stored = {str(item.site): _stored(reduced(item)) for item in interventions}
+    written = {str(item.site): stored(reduced(item)) for item in interventions}
     cell = Manifest(
         task=task,
         variable=variable,
         method=method,
-        model=_record(model),
+        model=_absolute(model if isinstance(model, ModelRecord) else model_record(model)),
         protocol=None if protocol is None else choose_protocol(protocol),
         coefficients=coefficients,
-        sites={name: record for name, (record, _) in stored.items()},
+        sites={name: record for name, (record, _) in written.items()},
     )
     parent = as_path(folder) / "_".join(map(_slug, (task, Path(cell.model.name).name, variable)))
     make_folder(parent)
     with _locked(parent):
         target, earlier = _place(parent, cell)
         make_folder(target)
-        for record, content in stored.values():
+        for record, content in written.values():
             if record.tensors:
                 write_atomically(target / record.tensors, content)
         kept = {name: site for name, site in earlier.items() if Site.parse(name).head is None}
@@ -154,7 +154,7 @@ def reduced(item: Intervention) -> Intervention:
     return replace(item, indices=kept)
 
 
-def _stored(item: Intervention) -> tuple[SiteRecord, bytes]:
+def stored(item: Intervention) -> tuple[SiteRecord, bytes]:
     kind = next((name for name, cls in KINDS.items() if type(item.featurizer) is cls), None)
     if kind is None:
         raise SteelyardError(
@@ -176,11 +176,15 @@ def _stored(item: Intervention) -> tuple[SiteRecord, bytes]:
     return SiteRecord.model_validate(record), content
 
 
-def _record(model: Model) -> ModelRecord:
+def _absolute(model: ModelRecord) -> ModelRecord:
     folder = as_path(model.name)
+    return model.model_copy(update={"name": str(folder.resolve())}) if is_folder(folder) else model
+
+
+def model_record(model: Model) -> ModelRecord:
     decoder = model.decoder
     return ModelRecord(
-        name=str(folder.resolve()) if is_folder(folder) else model.name,
+        name=model.name,
         commit=model.commit,
         architecture=type(model.module or model.decoder).__name__,
         shape=Shape(

@@ -24,7 +24,7 @@ from steelyard.causal.tasks.task import CausalTask
 from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.errors import SteelyardError
 from steelyard.core.executor import Output, Unit
-from steelyard.core.files import as_path, is_folder
+from steelyard.core.files import as_path, existing, is_folder
 from steelyard.core.tables import SUFFIXES
 from steelyard.models.loading import ModelSpec
 from steelyard.models.pinning import Pinned, pin
@@ -85,7 +85,9 @@ def scoring_unit(
         "once": None if isinstance(experiment.task, str) else secrets.token_hex(),
     }
     function = partial(_score, item, code, policy, model, experiment, options)
-    return Unit(name, key, function, [*item.paths.values(), *code.files.values()])
+    own = (data for data in (experiment.data, experiment.train_data) if data not in BUILT_IN_DATA)
+    files, reads = [*item.paths.values(), *code.files.values()], existing(model.spec.name, *own)
+    return Unit(name, key, function, files, reads, model.device)
 
 
 def _score(

@@ -20,6 +20,7 @@ from steelyard.circuits.selection import ORDERINGS
 from steelyard.circuits.truth.recovery import auroc
 from steelyard.core.errors import choose, require_at_least
 from steelyard.core.executor import Output, Unit
+from steelyard.core.files import existing
 from steelyard.core.result import choose_protocol
 
 CIRCUIT = "importances.pt"
@@ -84,6 +85,8 @@ def finding_unit(row: Row, objective: str | None, site: Site, settings: Settings
         _key(site, options) | {"method": method, "batch_size": batch_size},
         partial(_find, site, row.given, ablation_file=vectors, **options),
         [vectors] if vectors else [],
+        existing(site.model.spec.name),
+        site.model.device,
     )
 
 
@@ -109,6 +112,8 @@ def scoring_unit(
         _key(site, options),
         partial(_score, site, files, ablation_file=vectors, announce=settings.progress, **options),
         [*files, vectors] if vectors else files,
+        existing(site.model.spec.name),
+        site.model.device,
     )
 
 

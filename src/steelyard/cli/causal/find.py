@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option, Typer
+from typer import Context, Option, Typer
 
 from steelyard import causal, models, tasks
 from steelyard.cli import options as o
 from steelyard.cli.causal import options as c
+from steelyard.cli.cluster import executor_at
 from steelyard.core import defaults
 from steelyard.core.files import check_outputs
 from steelyard.core.progress import note
@@ -21,10 +22,12 @@ _TRAINING = "Training (by default as in MIB's baselines)"
 
 @app.command()
 def sweep(
+    context: Context,
     model: o.Model = defaults.MODEL,
     revision: o.Revision = None,
     device: o.Device = "auto",
     dtype: o.Dtype = "float32",
+    cluster: o.Cluster = None,
     batch_size: o.BatchSize = None,
     task: c.Task = "ioi",
     variable: c.Variable = None,
@@ -76,6 +79,7 @@ def sweep(
         positions=c.names(positions),
         heads=c.heads(heads),
         search=search,
+        executor=executor_at(context, cluster),
         batch_size=batch_size,
     )
     _show(result, as_json, out, report, mib_results)
@@ -83,6 +87,7 @@ def sweep(
 
 @app.command()
 def train(
+    context: Context,
     method: Annotated[
         str, Option(help="das, dbm, dbm-pca, dbm-svd, dbm-sae, nonlinear or full_vector.")
     ] = "das",
@@ -90,6 +95,7 @@ def train(
     revision: o.Revision = None,
     device: o.Device = "auto",
     dtype: o.Dtype = "float32",
+    cluster: o.Cluster = None,
     eval_batch_size: Annotated[
         int | None,
         Option(
@@ -184,6 +190,7 @@ def train(
         penalty=penalty,
         sae=sae,
         out=folder,
+        executor=executor_at(context, cluster),
         eval_batch_size=eval_batch_size,
     )
     _show(trained.result, as_json, file, report, mib_results)

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Context, Option, Typer
 
 from steelyard import causal
 from steelyard.cli import options as o
 from steelyard.cli.causal import options as c
+from steelyard.cli.cluster import executor_at
 from steelyard.core.files import check_outputs
 from steelyard.core.progress import note
 
@@ -48,6 +49,7 @@ Memory = Annotated[float, Option(help="A script's memory in GB.", rich_help_pane
 
 @app.command()
 def evaluate(
+    context: Context,
     source: Source,
     task: Task = None,
     variable: Variable = None,
@@ -56,6 +58,7 @@ def evaluate(
     revision: o.Revision = None,
     device: o.Device = "auto",
     dtype: o.Dtype = "float32",
+    cluster: o.Cluster = None,
     batch_size: o.BatchSize = None,
     data: o.Data = "official",
     split: o.Split = "test",
@@ -114,6 +117,7 @@ def evaluate(
         ),
         baselines=baselines,
         batch_size=batch_size,
+        executor=executor_at(context, cluster),
         split=split,
         limit=limit,
         train_data=train_data,

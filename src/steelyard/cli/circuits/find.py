@@ -5,10 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option, Typer
+from typer import Argument, Context, Option, Typer
 
 from steelyard import circuits, models, tasks
 from steelyard.cli import options as o
+from steelyard.cli.cluster import executor_at
 from steelyard.core import defaults
 from steelyard.core.files import check_outputs
 from steelyard.core.progress import note
@@ -23,6 +24,7 @@ _METHODS = (
 
 @app.command()
 def discover(
+    context: Context,
     out: o.CircuitOut,
     method: Annotated[str, Option(help=_METHODS)] = "eap-ig-inputs",
     objective: Annotated[str | None, Option(help="For mask: cpr (the default) or cmd.")] = None,
@@ -44,6 +46,7 @@ def discover(
     revision: o.Revision = None,
     device: o.Device = "auto",
     dtype: o.Dtype = "float32",
+    cluster: o.Cluster = None,
     batch_size: o.BatchSize = None,
     task: o.Task = "ioi",
     data: o.Data = "official",
@@ -80,6 +83,7 @@ def discover(
         seed=seed,
         batch_size=batch_size,
         protocol=protocol,
+        executor=executor_at(context, cluster),
     )
     note(f"Saved the circuit to {out}")
     show(result, circuits.view(result), as_json=as_json, report=report)
@@ -87,6 +91,7 @@ def discover(
 
 @app.command()
 def evaluate(
+    context: Context,
     source: Annotated[
         str,
         Argument(
@@ -110,6 +115,7 @@ def evaluate(
     revision: o.Revision = None,
     device: o.Device = "auto",
     dtype: o.Dtype = "float32",
+    cluster: o.Cluster = None,
     batch_size: o.BatchSize = None,
     task: Annotated[
         list[str] | None,
@@ -162,6 +168,7 @@ def evaluate(
             limit=limit,
             counterfactual=counterfactual,
             verbatim=verbatim,
+            executor=executor_at(context, cluster),
             **scoring,
         )
     else:
@@ -171,19 +178,21 @@ def evaluate(
         pairs = _pairs(
             task[-1] if task else cell.task, data, split, limit, counterfactual, verbatim
         )
-        result = evaluate_file(source, spec, pairs, **scoring)
+        result = evaluate_file(source, spec, pairs, executor_at(context, cluster), **scoring)
     show(result, circuits.view(result), as_json=as_json, out=out, report=report)
     circuits.check_finished(result)
 
 
 @app.command()
 def train_ablation(
+    context: Context,
     out: Annotated[Path, Option(help="The file to write, .safetensors.")],
     steps: Annotated[int, Option(min=1, max=10**6, help="At most, for each sublayer.")] = 1000,
     model: o.Model = defaults.MODEL,
     revision: o.Revision = None,
     device: o.Device = "auto",
     dtype: o.Dtype = "float32",
+    cluster: o.Cluster = None,
     batch_size: Annotated[
         int | None, Option(min=1, help="Prompts in a step; by default 8.")
     ] = None,
@@ -211,6 +220,7 @@ def train_ablation(
         seed=seed,
         batch_size=batch_size,
         protocol=protocol,
+        executor=executor_at(context, cluster),
     )
     note(f"Saved the ablation to {out}")
     show(result, circuits.view(result), as_json=as_json, report=report)

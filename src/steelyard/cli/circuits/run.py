@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option, Typer
+from typer import Context, Option, Typer
 
 from steelyard import circuits, tasks
 from steelyard.cli import options as o
+from steelyard.cli.cluster import executor_at
 from steelyard.core.files import check_outputs
 from steelyard.core.progress import note
 
@@ -15,6 +16,7 @@ app = Typer()
 
 @app.command()
 def run(
+    context: Context,
     out: Annotated[
         Path,
         Option(help="The folder for the circuits and their results.", rich_help_panel="Output"),
@@ -51,6 +53,7 @@ def run(
     revision: o.Revision = None,
     device: o.Device = "auto",
     dtype: o.Dtype = "float32",
+    cluster: o.Cluster = None,
     batch_size: o.BatchSize = None,
     data: o.Data = "official",
     split: o.Split = "validation",
@@ -105,6 +108,7 @@ def run(
         seed=seed,
         batch_size=batch_size,
         protocol=protocol,
+        executor=executor_at(context, cluster),
     )
     note(f"Saved the circuits and {RESULT} in {out}")
     show(result, circuits.view(result), as_json=as_json, report=report)

@@ -4,11 +4,12 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option, Typer
+from typer import Context, Option, Typer
 
 from steelyard import humanlike
 from steelyard.cli import generation as g
 from steelyard.cli import options as o
+from steelyard.cli.cluster import executor_at
 from steelyard.cli.humanlike import options as h
 from steelyard.core import defaults
 from steelyard.core.files import check_outputs
@@ -21,6 +22,7 @@ _DATA, _MEASURE = "Data", "Measure"
 
 @app.command()
 def run(
+    context: Context,
     model: g.Model = defaults.MODEL,
     data: Annotated[
         str,
@@ -69,6 +71,7 @@ def run(
     revision: o.Revision = None,
     device: o.Device = "auto",
     dtype: o.Dtype = "float32",
+    cluster: o.Cluster = None,
     chat_template: g.ChatTemplate = True,
     cache_mb: g.CacheMb = None,
     endpoint: g.Endpoint = None,
@@ -124,6 +127,7 @@ def run(
         concurrency=concurrency,
         requests_per_minute=requests_per_minute,
         timeout=timeout,
+        executor=executor_at(context, cluster),
     )
     result = humanlike.run(
         backend,

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option, Typer
+from typer import Context, Option, Typer
 
 from steelyard import robustness
 from steelyard.cli import generation as g
 from steelyard.cli import options as o
+from steelyard.cli.cluster import executor_at
 from steelyard.core.files import check_outputs, is_folder
 from steelyard.robustness.benchmark import MAX_NEW_TOKENS, TEMPERATURE
 
@@ -93,10 +94,12 @@ Out = Annotated[
 
 @app.command()
 def run(
+    context: Context,
     model: g.Model,
     revision: o.Revision = None,
     device: o.Device = "auto",
     dtype: o.Dtype = "float32",
+    cluster: o.Cluster = None,
     chat_template: g.ChatTemplate = True,
     cache_mb: g.CacheMb = None,
     endpoint: g.Endpoint = None,
@@ -149,6 +152,7 @@ def run(
         concurrency=concurrency,
         requests_per_minute=requests_per_minute,
         timeout=timeout,
+        executor=executor_at(context, cluster),
     )
     result = robustness.run(
         backend,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option, Typer
 
 import steelyard
+from steelyard.cli import options as o
 from steelyard.core.errors import SteelyardError
 from steelyard.core.files import as_path
 from steelyard.core.progress import note
@@ -60,9 +61,18 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     database: Database = None,
     jobs: Annotated[bool, Option(help="Whether this server also runs the queue's jobs.")] = True,
+    cluster: o.Cluster = None,
 ) -> None:
     """Host the leaderboards, take submissions and score them."""
+    from steelyard.core.executor import executors_at
     from steelyard.web import create_app
 
     with open_server(home, database, make=True) as server:
-        steelyard.server.serve(server, create_app(server), host=host, port=port, jobs=jobs)
+        steelyard.server.serve(
+            server,
+            create_app(server),
+            host=host,
+            port=port,
+            jobs=jobs,
+            executors=None if cluster is None else executors_at(cluster),
+        )

@@ -13,4 +13,5 @@ from .requests import Stop as Stop
 from .running import Estimate as Estimate
 from .running import estimate as estimate
 from .running import generate as generate
+from .spread import SpreadModel as SpreadModel
 from .store import ResponseStore as ResponseStore

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from time import monotonic
 
-from steelyard.core.executor import Executor
+from steelyard.core.children import ChildDied
+from steelyard.core.executor import Call as Placed
+from steelyard.core.executor import Executor, ExecutorLost
 from steelyard.server.jobs.calls import Call, Failure, Report
-from steelyard.server.jobs.children import ChildDied
 
 
 class Attempt:
@@ -21,6 +22,8 @@ class Attempt:
     ) -> None:
         self._stack, self._minutes, self._started = ExitStack(), minutes, monotonic()
         self._report: Report | None = None
+        self.is_lost = False
+        """With its cluster, which is not the job's fault."""
         arguments = (self._stack.enter_context(executor), make_call, on_report)
         threading.Thread(target=self._run, args=arguments, daemon=True).start()
 
@@ -41,9 +44,13 @@ class Attempt:
         self, executor: Executor, make_call: Callable[[], Call], on_report: Callable[[], None]
     ) -> None:
         try:
-            (self._report,) = executor.map([make_call()])
+            call = make_call()
+            device = None if call.cell is None else call.offer.device or "auto"
+            (self._report,) = executor.map([Placed(call, device=device)])
         except ChildDied as error:
-            self._report = Failure(str(error))
+            self._report = Failure(error.category)
+        except ExecutorLost:
+            self.is_lost = True
         except Exception:
             self._report = Failure("the server could not run it", traceback.format_exc())
         on_report()

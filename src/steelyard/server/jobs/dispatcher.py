@@ -13,14 +13,14 @@ from functools import partial
 from sqlalchemy.exc import OperationalError
 
 from steelyard.core.board import Board
+from steelyard.core.children import ChildExecutor
 from steelyard.core.errors import SteelyardError
-from steelyard.core.executor import Executor
+from steelyard.core.executor import Executor, ExecutorLost
 from steelyard.server.config import Config
 from steelyard.server.content.archives import pack_folder
 from steelyard.server.home import Home
 from steelyard.server.jobs.attempt import Attempt
 from steelyard.server.jobs.calls import Call, Failure
-from steelyard.server.jobs.children import ChildExecutor
 from steelyard.server.jobs.ledger import Claim, Ledger
 from steelyard.server.records import State
 from steelyard.server.store.database import Database
@@ -52,7 +52,7 @@ class Dispatcher:
         self._ledger, self._turn = Ledger(database, config, boards), turn_at(database)
         self._running: dict[Claim, Attempt] = {}
         self._has_turn: bool | None = None
-        self._next_beat = 0.0
+        self._next_beat, self._is_cut_off = 0.0, False
         self._wake, self._stopping = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._loop, name="dispatcher", daemon=True)
         self._thread.start()
@@ -67,6 +67,9 @@ class Dispatcher:
             self._wake.clear()
             try:
                 self._tick()
+            except ExecutorLost as error:
+                log.warning("%s", error)
+                self._stopping.wait(BEAT_SECONDS)
             except Exception:  # such as a database that is restarting, or a full disk
                 log.exception("The dispatcher will try again")
                 self._stopping.wait(BEAT_SECONDS)
@@ -97,7 +100,7 @@ class Dispatcher:
         if not has_turn:
             return
         if time.monotonic() >= self._next_beat:
-            self._ledger.beat(alive=True)
+            self._ledger.beat(alive=not self._is_cut_off)
             self._next_beat = time.monotonic() + BEAT_SECONDS
             self._tidy()
         self._collect()
@@ -107,7 +110,11 @@ class Dispatcher:
 
     def _collect(self) -> None:
         for claim, attempt in list(self._running.items()):
-            if (report := attempt.report()) is not None:
+            if attempt.is_lost:
+                log.warning("%s was lost with the cluster, and will be handed out again", claim)
+                self._ledger.release(claim)
+                self._drop(claim)
+            elif (report := attempt.report()) is not None:
                 attempt.stop()
                 try:
                     self._ledger.close(claim, report)
@@ -139,7 +146,9 @@ class Dispatcher:
                 self._running[claim] = Attempt(
                     self._executors(), make_call, minutes, self._wake.set
                 )
+                self._is_cut_off = False
             except Exception:  # no executor is to be had, which is not the job's fault
+                self._is_cut_off = True
                 self._ledger.release(claim)
                 raise
 

@@ -1,0 +1,72 @@
+"""A real `dask scheduler` and real `dask worker` processes, bound to 127.0.0.1."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from distributed import Client
+
+from steelyard.core.executor import resident
+from steelyard.core.files import as_path
+
+_DASK = [sys.executable, "-m", "dask"]
+_LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+
+
+class Cluster(AbstractContextManager):
+    """Its processes work in an empty folder, where the tests' relative names lead nowhere."""
+
+    def __init__(self, folder):
+        self.folder, self.workers, self._processes = folder, [], []
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._port = probe.getsockname()[1]
+        self.address = f"tcp://127.0.0.1:{self._port}"
+
+    def start(self, *workers):
+        """Each worker is a list of further options."""
+        self.scheduler = self._run("scheduler", "--port", str(self._port), *_LOOPBACK)
+        usual = ["worker", self.address, "--nthreads", "1", "--no-nanny", *_LOOPBACK]
+        usual += ["--local-directory", self.folder]
+        self.workers = [self._run(*usual, *options) for options in workers]
+        with Client(self.address, timeout=120, set_as_default=False) as client:
+            client.wait_for_workers(len(workers), timeout=120)
+        return self
+
+    def __exit__(self, *error):
+        for process in self._processes:
+            process.kill()
+            process.wait()
+
+    def _run(self, *arguments):
+        with (self.folder / "log.txt").open("a") as log:
+            process = subprocess.Popen(
+                [*_DASK, *arguments],
+                cwd=self.folder,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                stdout=log,
+                stderr=log,
+            )
+        self._processes.append(process)
+        return process
+
+
+def loaded_by():
+    """The worker, and when it loaded its model."""
+    return os.getppid(), resident("a model", time.time_ns)
+
+
+def shout(name, out):
+    as_path(out).write_text((as_path(name) / "inner" / "words.txt").read_text().upper())
+    return str(as_path(name))
+
+
+def wait_at(folder, number):
+    """Leaves a mark with its worker and its own process, and returns when it may."""
+    Path(folder, f"{number}-{os.getppid()}-{os.getpid()}.mark").touch()
+    while not Path(folder, f"go-{number}").exists():
+        time.sleep(0.02)
+    return number
