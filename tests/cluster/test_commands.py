@@ -35,7 +35,7 @@ def both(cli, cluster, tmp_path, monkeypatch):
             code, printed, error = cli(*command.split(), "--json", *more)
             assert code == 0, error
             assert str(cluster.folder) not in printed
-            results.append(json.loads(printed))
+            results.append(json.loads(printed.replace(str(folder), "")))
         here, there = results
         assert there["scores"] == {
             name: pytest.approx(score, abs=1e-5) for name, score in here["scores"].items()

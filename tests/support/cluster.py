@@ -10,7 +10,7 @@ from pathlib import Path
 
 from distributed import Client
 
-from steelyard.core.executor import resident
+from steelyard.core.executor import LocalExecutor, resident
 from steelyard.core.files import as_path
 
 _DASK = [sys.executable, "-m", "dask"]
@@ -56,7 +56,8 @@ class Cluster(AbstractContextManager):
 
 def loaded_by():
     """The worker, and when it loaded its model."""
-    return os.getppid(), resident("a model", time.time_ns)
+    with LocalExecutor():  # as a server's job has one
+        return os.getppid(), resident("a model", time.time_ns)
 
 
 def shout(name, out):

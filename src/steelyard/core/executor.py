@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import json
+import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from steelyard.core.files import StrPath, check_writable, write_atomically
 from steelyard.core.progress import note
 
 FORMAT = 1
+WORKER_VARIABLE = "STEELYARD_WORKER"
 
 T = TypeVar("T")
 
@@ -86,7 +88,8 @@ class LocalExecutor(AbstractContextManager["LocalExecutor"]):
         return (call() for call in calls)
 
     def __exit__(self, *error: object) -> None:
-        _evict()
+        if not is_worker():
+            _evict()
 
 
 def connect(address: Any) -> AbstractContextManager[Executor]:
@@ -108,6 +111,11 @@ def using(executor: Executor | None) -> AbstractContextManager[Executor]:
 
 
 _resident: dict[Hashable, Any] = {}
+
+
+def is_worker() -> bool:
+    """Whether this process makes a cluster's calls, and so keeps its model for the next one."""
+    return os.environ.get(WORKER_VARIABLE) == str(os.getppid())
 
 
 def resident(key: Hashable, load: Callable[[], T]) -> T:

@@ -11,7 +11,7 @@ from distributed import Worker, get_worker
 from steelyard.core.children import ChildExecutor
 from steelyard.core.cluster.parcels import Parcel
 from steelyard.core.errors import SteelyardError
-from steelyard.core.executor import code_hash
+from steelyard.core.executor import WORKER_VARIABLE, code_hash
 
 _COMPLETE = ".complete"
 _WATCH_SECONDS = 0.25
@@ -77,4 +77,5 @@ def _child(n_threads: int) -> ChildExecutor:
     # Dask gives numerical libraries one thread, expecting a task on each of its own.
     names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
     environment = {name: value for name, value in os.environ.items() if "MALLOC_TRIM" not in name}
-    return ChildExecutor(keep=True, environment=environment | dict.fromkeys(names, str(n_threads)))
+    environment |= dict.fromkeys(names, str(n_threads)) | {WORKER_VARIABLE: str(os.getpid())}
+    return ChildExecutor(keep=True, environment=environment)
