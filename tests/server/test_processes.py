@@ -76,7 +76,7 @@ def test_a_job_needs_nothing_of_the_servers_disk(host, home, tmp_path, monkeypat
     server.stop()
     shutil.rmtree(home)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    check, run = map(pickle.loads, sent)
+    check, run = (pickle.loads(call).function for call in sent)
     assert (check.seed, check.private_files, check().cells) == (0, None, ["north"])
     assert run().whole.scores["north"].value == 0.75
     assert not home.exists()
