@@ -16,6 +16,7 @@ import json
 import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -75,6 +76,7 @@ def race(ask: Ask, model: LocalModel, requests: list[Request], args: argparse.Na
         start = clock()
         responses = generate(requests, model, progress=False)
         ours.append(clock() - start)
+        print(f"batch {size}: {theirs[size]:.1f} s, ours {ours[-1]:.1f} s", file=sys.stderr)
         same = min(same, sum(r.text == text for r, text in zip(responses, texts, strict=True)))
     own = statistics.median(ours)
     peer = ", ".join(f"{seconds:.1f} ({size})" for size, seconds in theirs.items())

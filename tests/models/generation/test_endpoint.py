@@ -217,6 +217,7 @@ def test_a_request_that_cannot_succeed_is_sent_once(chat, answer, kind):
         (error(403), "HTTP 403"),
         (error(404, "No such model."), "No such model. Check the model's name, 'm'"),
         (error(400, "API key not valid."), "API key not valid"),
+        (Answer({"detail": "Server is pinned to 'n'; requested 'm'."}, 400), "model's name"),
         (error(429, code="insufficient_quota"), "no credit left"),
         (Answer(b"", 308, {"Location": "/v2"}), "HTTP 308"),
         (Answer(b"<html>", headers={"Content-Type": "text/html"}), "a web page. Check the address"),
