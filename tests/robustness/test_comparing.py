@@ -7,6 +7,7 @@ import pytest
 from steelyard import robustness
 from steelyard.core import SteelyardError
 from steelyard.models.generation import Failure
+from steelyard.models.generation import Response
 from tests.support import quiz
 
 
@@ -53,3 +54,10 @@ def test_runs_with_nothing_in_common_are_refused(sums):
         robustness.compare(first, second)
     with pytest.raises(SteelyardError, match="is not from"):
         robustness.compare(first, quiz.run(quiz.right, sums(2), dry_run=True))
+
+
+def test_a_model_that_could_not_be_greedy_is_named(sums):
+    warm = quiz.Scripted(lambda p: Response(quiz.right(p), ignored=("temperature",)), "warm")
+    runs = [quiz.run(model, sums(2)) for model in (quiz.right, warm)]
+    (warning,) = quiz.quietly(robustness.compare, *runs).details["warnings"]
+    assert warning.startswith("warm sampled at a temperature of its own")

@@ -115,6 +115,16 @@ def test_a_prompt_beyond_the_context_is_reported(cli, chat, sums):
     assert "19 requests are longer than the model's context" in err
 
 
+@pytest.mark.parametrize("samples", [True, False])
+def test_a_server_that_does_not_sample_is_noticed(cli, chat, sums, samples):
+    def script(body):
+        return f"Well, {samples and body['seed']}. " * 12 + quiz.right(prompt_of(body))
+
+    chat.script = script
+    _, _, err = cli(*chat.command, "--data", sums(2), "--task", "non-greedy")
+    assert ("ignores the temperature" not in err) == samples
+
+
 def test_a_margin_draws_until_the_intervals_are_that_tight(sums):
     model, data = quiz.Scripted(quiz.erratic), sums(1000)
     result = quiz.run(model, data, margin=0.09, tasks="choice-order")

@@ -127,7 +127,12 @@ def _load(source: Result | StrPath, progress: bool) -> tuple[Result, dict[str, _
 
 def _unlike_settings(one: Result, other: Result) -> list[str]:
     ours, theirs = one.provenance.settings, other.provenance.settings
-    return [
+    sampled = [
+        f"{run.provenance.model} sampled at a temperature of its own, even in the greedy tasks."
+        for run in (one, other)
+        if "temperature" in run.provenance.settings.get("ignored", ())
+    ]
+    return sampled + [
         f"The runs differ in {name.replace('_', ' ')} ({ours[name]} and {theirs[name]}), so a "
         "difference need not be the models'."
         for name in _SETTINGS

@@ -12,7 +12,7 @@ from steelyard.robustness.benchmark import SEEDS
 from steelyard.robustness.data.questions import QuestionSet
 from steelyard.robustness.scoring.responses import Reply, Responses
 from steelyard.robustness.scoring.results import score_responses
-from steelyard.robustness.scoring.standing import decoding_departures
+from steelyard.robustness.scoring.standing import decoding_departures, sampling_remarks
 from steelyard.robustness.variants import Variant
 
 FORMAT = 1
@@ -100,11 +100,13 @@ class Plan(BaseModel):
         if "temperature" in model.settings.get("ignored", ()):
             departures.append("the model sampled at a temperature of its own")
         settings = {**self.provenance.settings, **model.settings}
+        every = [part.responses(own) for part, own in zip(self.parts, outcomes, strict=True)]
+        unsampled = sampling_remarks(every) if "endpoint" in model.settings else []
         return score_responses(
-            [part.responses(own) for part, own in zip(self.parts, outcomes, strict=True)],
+            every,
             self.provenance.model_copy(update={"settings": settings}),
             departures=departures,
-            notes=[*self.notes, *model.notes],
+            notes=[*self.notes, *model.notes, *unsampled],
             progress=progress,
         )
 

@@ -134,7 +134,7 @@ def _seed_remarks(every: Sequence[Responses]) -> list[str]:
         columns, title = responses.columns.get("non_greedy", []), responses.questions.design.title
         if len(columns) == 1:
             remarks.append(f"{title}: one non-greedy run gives that task no consistency rate.")
-        elif columns and all(len({row[i] for i in columns}) == 1 for row in responses.replies):
+        elif responses.unvarying_samples:
             remarks.append(
                 f"{title}: the non-greedy runs have the very same responses. lm-eval's --seed does "
                 "not reach an API or vLLM, so they may all have had one seed."

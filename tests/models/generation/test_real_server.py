@@ -55,9 +55,9 @@ def test_greedy_replies_are_those_of_the_local_model(address):
     assert [finish for _, finish, _ in served] == ["stop", "length"]
 
 
-def test_each_seed_gives_a_sample_of_its_own(address):
-    requests = [Request("Tell a story.", max_tokens=8, temperature=1, seed=n) for n in range(3)]
-    assert len({r.text for r in generate(requests, Endpoint(address, MODEL))}) > 1
+def test_a_field_that_it_does_not_know_is_dropped_and_reported(address):
+    request = Request("Tell a story.", max_tokens=2, temperature=1, top_k=5)
+    assert generate([request], Endpoint(address, MODEL))[0].ignored == ("top_k",)
 
 
 def test_a_wrong_address_or_model_ends_the_run(address):

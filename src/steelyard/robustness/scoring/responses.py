@@ -30,3 +30,11 @@ class Responses:
         for index, variant in enumerate(self.variants):
             found.setdefault(variant.task, []).append(index)
         return found
+
+    @property
+    def unvarying_samples(self) -> list[str]:
+        """If no question's samples differ, the text that each was given more than once."""
+        columns = self.columns.get("non_greedy", [])
+        rows = [[reply.text for i in columns if (reply := row[i])] for row in self.replies]
+        varies = any(len(set(texts)) > 1 for texts in rows)
+        return [] if varies else [texts[0] for texts in rows if len(texts) > 1]

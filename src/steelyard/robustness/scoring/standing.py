@@ -15,6 +15,7 @@ from steelyard.robustness.benchmark import (
 from steelyard.robustness.scoring.responses import Responses
 
 NOTABLE_SHARE = 0.1
+_LONG_SAMPLE = 100  # characters; a model that is sure may well repeat a shorter reply
 
 _FAILURES = {
     "too_long": "are longer than the model's context",
@@ -42,6 +43,15 @@ def decoding_departures(
         yield f"sampling at temperature {temperature}, not {TEMPERATURE}"
     if chat_template is False:
         yield "no chat template"
+
+
+def sampling_remarks(every: Sequence[Responses]) -> list[str]:
+    return [
+        f"{responses.questions.design.title}: every question's samples are the very same text. If "
+        "the server ignores the temperature, the non-greedy consistency means nothing."
+        for responses in every
+        if any(len(text) >= _LONG_SAMPLE for text in responses.unvarying_samples)
+    ]
 
 
 def remarks(
