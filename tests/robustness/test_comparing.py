@@ -6,8 +6,7 @@ import pytest
 
 from steelyard import robustness
 from steelyard.core import SteelyardError
-from steelyard.models.generation import Failure
-from steelyard.models.generation import Response
+from steelyard.models.generation import Failure, Response
 from tests.support import quiz
 
 
