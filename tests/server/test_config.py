@@ -58,9 +58,9 @@ def test_a_mistake_is_named(tmp_path, text, message):
         read(tmp_path, text)
 
 
-def test_the_public_offer_has_no_path_or_setting(host, home):
+def test_the_public_offer_has_no_path_or_address(host, home):
     (home / "held-out").mkdir(parents=True)
-    server = host(data="held-out", settings={"endpoint": "http://127.0.0.1:1/key"})
+    server = host(data="held-out", settings={"endpoint": "http://127.0.0.1:1/key", "samples": 3})
     assert server.offers["guesses"].data == str(home / "held-out")
     public = server.board_info("guesses").offer
-    assert (public.data, public.settings) == ("private", {})
+    assert (public.data, public.settings) == ("private", {"samples": 3})

@@ -1,5 +1,6 @@
 """The operator's `config.toml`."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -42,6 +43,18 @@ class BoardConfig(Offer, frozen=True):
     @property
     def offer(self) -> Offer:
         return Offer(**self.model_dump(exclude={"quota"}))
+
+    @property
+    def public_offer(self) -> Offer:
+        """A setting that is no number, flag or plain word could be an address, a path or a key."""
+        plain = re.compile(r"[a-z]{1,16}")
+        settings = {
+            name: value
+            for name, value in self.settings.items()
+            if isinstance(value, int | float) or plain.fullmatch(str(value))
+        }
+        data = "private" if self.private_folder else self.data
+        return self.offer.model_copy(update={"data": data, "settings": settings, "device": None})
 
     @property
     def private_folder(self) -> Path | None:

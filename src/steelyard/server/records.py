@@ -129,7 +129,7 @@ class BoardInfo(BaseModel, frozen=True):
     quota: int
     """Valid submissions an account may make in 168 hours. 0 closes the board."""
     offer: Offer
-    """Without the operator's settings, and with `private` for the name of a folder."""
+    """Without any address or key among its settings, and with `private` for the name of a folder."""
 
 
 class Health(BaseModel, frozen=True):

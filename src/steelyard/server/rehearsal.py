@@ -32,9 +32,7 @@ class Rehearsal(BaseModel):
 
 def public_offer(board: Board, served: Offer | None, data: str | None, limit: int | None) -> Offer:
     """The server's rules, or the board's default, on the nearest public data."""
-    offer = board.default
-    if served is not None:  # whose settings are not public
-        offer = served.model_copy(update={"settings": offer.settings})
+    offer = served or board.default
     offer = offer.model_copy(update={"limit": limit or offer.limit})
     wanted = choose("public data", data, PUBLIC_DATA) if data else offer.data
     *others, last = [wanted] if wanted in PUBLIC_DATA else PUBLIC_DATA

@@ -91,10 +91,12 @@ class Server(AbstractContextManager["Server"]):
     def board_info(self, name: str) -> records.BoardInfo:
         board = self.board(name)
         table = self.config.boards[board.name]
-        data = "private" if table.private_folder else table.data
-        offer = table.offer.model_copy(update={"data": data, "settings": {}, "device": None})
         return records.BoardInfo(
-            name=board.name, title=board.title, forms=board.forms, quota=table.quota, offer=offer
+            name=board.name,
+            title=board.title,
+            forms=board.forms,
+            quota=table.quota,
+            offer=table.public_offer,
         )
 
     def authenticate(self, token: str | None) -> records.Account:
