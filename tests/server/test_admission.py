@@ -132,7 +132,7 @@ def test_a_name_is_kept_as_text(host):
     name = "=1+1 <b>'; DROP TABLE jobs; -- 模型"
     assert submit(server, token, name=f" {name}\n").submission.name == name
     for bad in ("", " \u200b", "x" * 121, "a\0b", "\x1b[2J", "\ud800"):
-        with pytest.raises((r.BadInput, ValueError), match=r"name"):
+        with pytest.raises(r.BadInput, match="name"):
             submit(server, token, name=bad)
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from steelyard.core.board import Verdict
 from steelyard.core.executor import LocalExecutor
+from steelyard.core.problems import Problem
 from steelyard.server import Server, State
 from steelyard.server.jobs.calls import Failure
 from steelyard.server.jobs.ledger import MAX_LOSSES, Ledger
@@ -78,6 +79,17 @@ def test_an_invalid_one_lists_every_problem_and_costs_nothing(host, home):
     server.start(LocalExecutor)
     wait_for(
         lambda: not any((home / "uploads").iterdir()) and not any((home / "scratch").iterdir())
+    )
+
+
+@on_both
+def test_a_problem_may_quote_anything(host):
+    server = host()
+    submit(server, server.accounts.add("ada"))
+    ledger = Ledger(server.database, server.config, server.boards)
+    ledger.close(ledger.claim(check=True), Verdict([], [Problem(".", "a guess", "\0\ud800é")]))
+    assert (
+        json.loads(server.queue().model_dump_json())["closed"][0]["problems"][0]["found"] == "\0?é"
     )
 
 

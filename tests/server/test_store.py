@@ -42,7 +42,8 @@ def test_first_starts_at_the_same_moment_share_one_secret(home, database):
 
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(key, range(4)))) == 1
-    assert (home / "secret").stat().st_mode & 0o077 == 0
+    for file in ("secret", "config.toml" if database else "steelyard.db"):
+        assert (home / file).stat().st_mode & 0o077 == 0
 
 
 @on_both

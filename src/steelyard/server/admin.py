@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from steelyard.core.board import Board, Row
 from steelyard.core.errors import SteelyardError, choose, quote
+from steelyard.core.hosting.redaction import public_name
 from steelyard.core.result import Result
 from steelyard.core.view import Grid
 from steelyard.server.admission import clean_name, clean_text
@@ -66,7 +67,7 @@ class Admin:
                 made = scored.public.provenance
                 if target.subject == "model":
                     identity |= {"commit": made.model_commit, "dtype": made.dtype}
-                    own = own | {"model": made.model or row.name}
+                    own = own | {"model": public_name(made.model) if made.model else row.name}
                 cells.append((scored, identity, own))
         with self._database.write() as session:
             return list(dict.fromkeys(publish(session, *cell) for cell in cells))

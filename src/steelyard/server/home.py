@@ -3,7 +3,8 @@
 import hmac
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
@@ -31,20 +32,28 @@ class Home:
     def upload(self, submission: str) -> Path:
         return self.uploads / f"{submission}.zip"
 
-    def furnish(self, boards: Mapping[str, Board], database: str | None) -> None:
-        """Make whatever is missing. Only the operator can read it."""
+    @contextmanager
+    def opening(self, boards: Mapping[str, Board], database: str | None) -> Iterator[None]:
+        """Makes whatever is missing, for the operator's eyes alone. Other processes wait."""
         try:
             for folder in (self.folder, self.uploads, self.scratch, self.logs):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with FileLock(self.folder / "setup.lock"):
-                if not self.secret.exists():
-                    _write_privately(self.secret, secrets.token_hex(32) + "\n")
-                if not self.config.exists():
-                    _write_privately(self.config, default_text(boards, database))
+            turn = FileLock(self.folder / "opening.lock").acquire()
         except OSError as error:
             raise SteelyardError(
                 f"Cannot use {self.folder} as the server's home: {error.strerror}."
             ) from error
+        with turn:
+            if not self.secret.exists():
+                _write_privately(self.secret, secrets.token_hex(32) + "\n")
+            if is_new := not self.is_furnished:
+                _write_privately(self.config, default_text(boards, database))
+            try:
+                yield
+            except SteelyardError:
+                if is_new:  # it would remember a wrong database
+                    self.config.unlink()
+                raise
 
     def key(self, purpose: str) -> bytes:
         """Derived from the secret, which no key gives away."""

@@ -77,6 +77,7 @@ class Submission(BaseModel, frozen=True):
     position: int | None
     """From 1, while it is PENDING."""
     worker_alive: bool
+    """Whether any server would take its jobs now."""
     cells_done: int
     cells_total: int
     jobs: Sequence[Job]

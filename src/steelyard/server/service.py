@@ -37,19 +37,13 @@ class Server(AbstractContextManager["Server"]):
         self, home: StrPath, boards: Mapping[str, Board], *, database: str | None = None
     ) -> None:
         self.home = Home(home)
-        is_new = not self.home.is_furnished
-        self.home.furnish(boards, database)
-        self.config = read_config(self.home.config, boards)
-        try:
+        with self.home.opening(boards, database):
+            self.config = read_config(self.home.config, boards)
             self.database = Database(database or self.config.database or self.home.sqlite)
-        except SteelyardError:
-            if is_new:  # it would remember a wrong address
-                self.home.config.unlink(missing_ok=True)
-            raise
         self.boards: Mapping[str, Board] = {name: boards[name] for name in self.config.boards}
         """Those that the operator offers."""
         self.offers: Mapping[str, Offer] = {n: b.offer for n, b in self.config.boards.items()}
-        """With the operator's paths and settings. `board_info` is the public form."""
+        """With the operator's paths and keys. `board_info` is the public form."""
         self.accounts = Accounts(self.database)
         self.admin = Admin(self.database, self.boards)
         self._published = Published(self.database)
@@ -138,7 +132,7 @@ class Server(AbstractContextManager["Server"]):
 
     def submission(self, id: str) -> records.Submission:
         with self.database.read() as session:
-            return submissions.describe(session, [submissions.find(session, id)])[0]
+            return submissions.describe(session, [submissions.find(session, id)], self.boards)[0]
 
     def queue(
         self,
@@ -150,7 +144,7 @@ class Server(AbstractContextManager["Server"]):
     ) -> records.Queue:
         """`offset` and `limit` page through the closed submissions."""
         with self.database.read() as session:
-            return submissions.read_queue(session, board, owner, offset, limit)
+            return submissions.read_queue(session, self.boards, board, owner, offset, limit)
 
     def revision(self) -> int:
         """Changes whenever any process changes a published row. One small query."""

@@ -1,6 +1,6 @@
 """The public view of the submissions and of the queue."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from datetime import timedelta
 
 from sqlalchemy import Select, func, select
@@ -30,15 +30,22 @@ def is_worker_alive(session: Session) -> bool:
     return heard is not None and t.now() - heard < SILENCE
 
 
-def describe(session: Session, found: Sequence[t.Submission]) -> list[Submission]:
+def describe(
+    session: Session, found: Sequence[t.Submission], offered: Container[str]
+) -> list[Submission]:
     pending = select(t.Submission.id).where(t.Submission.state == State.PENDING)
     places = {id: n for n, id in enumerate(session.scalars(pending.order_by(*OLDEST_FIRST)), 1)}
     alive = is_worker_alive(session)
-    return [_describe(one, places.get(one.id), alive) for one in found]
+    return [_describe(one, places.get(one.id), alive and one.board in offered) for one in found]
 
 
 def read_queue(
-    session: Session, board: str | None, owner: str | None, offset: int, limit: int
+    session: Session,
+    offered: Container[str],
+    board: str | None,
+    owner: str | None,
+    offset: int,
+    limit: int,
 ) -> Queue:
     chosen = [t.Submission.board == board] if board else []
     chosen += [t.Submission.owner == owner] if owner else []
@@ -47,7 +54,7 @@ def read_queue(
     def described(query: Select[t.Submission]) -> list[Submission]:
         parts = (t.Submission.events, t.Submission.jobs, t.Submission.rows)
         query = query.where(*chosen).options(*map(selectinload, parts))
-        return describe(session, session.scalars(query).all())
+        return describe(session, session.scalars(query).all(), offered)
 
     total = session.scalar(select(func.count()).where(~is_open, *chosen)) or 0
     closed = select(t.Submission).where(~is_open).order_by(*(key.desc() for key in OLDEST_FIRST))

@@ -1,5 +1,6 @@
 """Claiming jobs and closing them. Each step is one transaction, so a crash leaves no half step."""
 
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -156,8 +157,9 @@ def _held(session: Session, claim: Claim) -> t.Job | None:
 
 def _judge(job: t.Job, verdict: Verdict) -> None:
     one, job.state = job.submission, "done"
-    one.problems = [asdict(problem) for problem in verdict.problems]
-    one.warnings = list(verdict.warnings)
+    found = {"problems": list(map(asdict, verdict.problems)), "warnings": verdict.warnings}
+    found = json.loads(t.storable(json.dumps(found, ensure_ascii=False)))
+    one.problems, one.warnings = found["problems"], found["warnings"]
     if verdict.problems:
         move(one, State.REJECTED, f"The check found {count(len(verdict.problems), 'problem')}.")
     else:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +94,8 @@ def _parse(address: str | Path) -> URL:
 
 
 def _sqlite(url: URL) -> Engine:
+    with suppress(OSError):  # it will hold private items, and its journals take the same mode
+        Path(str(url.database)).touch(0o600, exist_ok=False)
     engine = create_engine(url, connect_args={"timeout": 60}, max_overflow=-1, hide_parameters=True)
 
     @event.listens_for(engine, "connect")

@@ -27,6 +27,11 @@ def now() -> datetime:
     return datetime.now(UTC)
 
 
+def storable(text: str) -> str:
+    """PostgreSQL takes no NUL, and neither a database nor a page half of a surrogate pair."""
+    return text.encode(errors="replace").decode().replace("\0", "?")
+
+
 class _Utc(TypeDecorator[datetime]):
     """SQLite keeps no time zone."""
 
@@ -41,13 +46,11 @@ class _Utc(TypeDecorator[datetime]):
 
 
 class _Text(TypeDecorator[str]):
-    """PostgreSQL takes no NUL, and neither database half of a surrogate pair."""
-
     impl = Text
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
-        return value and value.encode(errors="replace").decode().replace("\0", "?")
+        return value and storable(value)
 
 
 class Base(DeclarativeBase):
