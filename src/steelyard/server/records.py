@@ -130,7 +130,7 @@ class BoardInfo(BaseModel, frozen=True):
     quota: int
     """Valid submissions an account may make in 168 hours. 0 closes the board."""
     offer: Offer
-    """Without any address or key among its settings, and with `private` for the name of a folder."""
+    """With no address or key among its settings, and `private` for the name of a folder."""
 
 
 class Health(BaseModel, frozen=True):
