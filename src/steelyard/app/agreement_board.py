@@ -22,7 +22,7 @@ from steelyard.core.result import Result
 from steelyard.core.sources import UNPRINTABLE
 from steelyard.core.view import Grid
 from steelyard.server.refusals import NotFound
-from steelyard.server.selection import Address, Order, has_words, in_order
+from steelyard.server.selection import Address, Order, in_order, matching
 from steelyard.server.standings import Boards, Standings
 
 UPLOADS_KEPT = 64
@@ -96,12 +96,9 @@ class Tested:
         return choice.benchmark or rows[0]["name"]
 
     def shown(self, choice: Choice) -> list[dict[str, Any]]:
-        rows = [
-            row
-            for row in self.rows
-            if has_words(choice.q, row["name"], row["source"])
-            and (not choice.tag or row["tag"] in choice.tag or row["yours"])
-        ]
+        texts = {i: f"{row['name']} {row['source']}".casefold() for i, row in enumerate(self.rows)}
+        found = (self.rows[i] for i in matching(choice.q, texts))
+        rows = [row for row in found if not choice.tag or row["tag"] in choice.tag or row["yours"]]
         sort = choice.sort or "z"
 
         def key(row: dict[str, Any]) -> Any:

@@ -1,6 +1,6 @@
 """What a visitor asks of a board, which is all in the address: view, filters, search and order."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeVar, get_args
 
@@ -83,17 +83,15 @@ def select(standings: Standings, asked: Selection) -> Listing:
     )
     by_row = standings.board.subject == "model"
 
-    def wanted(line: Line) -> bool:
-        row = standings.rows[line.row]
-        return (
-            (not chosen.origin or row.origin in chosen.origin)
-            and (not by_row or not chosen.model or (row.model or row.name) in chosen.model)
-            and has_words(chosen.q, row.name, row.description, row.owner, row.model)
-        )
+    wanted = set(matching(chosen.q, standings.texts))
+    if chosen.origin:
+        wanted = {id for id in wanted if standings.rows[id].origin in chosen.origin}
+    if by_row and chosen.model:
+        wanted &= {row.id for row in standings.published if (row.model or row.name) in chosen.model}
 
     parts = []
     for table in standings.tables(metric, chosen.task, () if by_row else chosen.model):
-        if lines := list(filter(wanted, table.lines)):
+        if lines := [line for line in table.lines if line.row in wanted]:
             order = chosen.order or usual_order(table, chosen.sort)
             parts.append((table, in_order(lines, _key(standings, table, chosen.sort), order)))
     return Listing(standings, chosen, metric, parts)
@@ -109,11 +107,12 @@ def usual_order(table: Table, sort: str) -> Order:
     return "desc" if (column or table.overall or table.counted[0]).better == "higher" else "asc"
 
 
-def has_words(words: str, *texts: str | None) -> bool:
-    if not words:
-        return True
-    text = " ".join(filter(None, texts)).casefold()
-    return all(word in text for word in words.casefold().split())
+def matching(words: str, texts: Mapping[Item, str]) -> list[Item]:
+    """Those whose text, which is case-folded, has every word."""
+    found = list(texts)
+    for word in words.casefold().split():
+        found = [item for item in found if word in texts[item]]
+    return found
 
 
 def in_order(items: Sequence[Item], key: Callable[[Item], Any], order: Order) -> list[Item]:

@@ -42,6 +42,14 @@ class Standings:
     def origins(self) -> list[str]:
         return sorted({row.origin for row in self.published})
 
+    @cached_property
+    def texts(self) -> dict[str, str]:
+        """What a search looks through, for each row."""
+        return {
+            id: " ".join(filter(None, (r.name, r.description, r.owner, r.model))).casefold()
+            for id, r in self.rows.items()
+        }
+
     def metric(self, key: str = "") -> Metric:
         """By default the first that a row has."""
         metrics = {metric.key: metric for metric in self.board.metrics}

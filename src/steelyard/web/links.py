@@ -16,8 +16,10 @@ class Links:
     """Whether there is a server behind the pages to take forms and filters."""
 
     def __call__(self, path: str, **query: Value) -> str:
-        given = {name: value for name, value in query.items() if value}
-        return quote(path) + "?" * bool(given) + urlencode(given, doseq=True, safe="/")
+        given = [(name, value) for name, value in query.items() if value]
+        if not given:
+            return quote(path)
+        return f"{quote(path)}?{urlencode(given, doseq=True, safe='/')}"
 
 
 class FileLinks(Links):
