@@ -31,7 +31,7 @@ _EXAMPLE_CIRCUIT = WebFile(
 DATASETS = {
     **{
         name: Dataset(list(task.official.values()), task.credit)
-        for name, task in TASKS.items()
+        for name, task in TASKS.built_in.items()
         if task.official
     },
     "example-circuit": Dataset([_EXAMPLE_CIRCUIT], "MIB-circuit-track, Apache-2.0 licence"),

@@ -80,7 +80,12 @@ def train(
     if out is not None:
         check_destination(out)
     fitting = chosen and Fitting(
-        chosen, chosen is METHODS.get(name), recipe, batch_size is None, n_features, autoencoders
+        chosen,
+        chosen is METHODS.built_in.get(name),
+        recipe,
+        batch_size is None,
+        n_features,
+        autoencoders,
     )
     fitted = Fitted(list(map(Intervention, sites)), [], {})
     notes = [warn(_seen(inputs.overlap))] if chosen and inputs.overlap > 0.05 else []

@@ -91,7 +91,7 @@ def discover(
         "steps": steps if chosen.steps else None,
     }
     # A user's own function may have been edited since, so it always starts again.
-    is_known = METHODS.get(chosen.name) is chosen
+    is_known = METHODS.built_in.get(chosen.name) is chosen
     work = ["discover", options, seed, batch_size if chosen.learns else None]
     with trial.running(work if resume and is_known else None) as runner:
         setup = trial.setup(measure, runner) if chosen.ablates else Setup(model.decoder)
@@ -102,7 +102,7 @@ def discover(
         raise SteelyardError("The model gave gradients that are not finite. Try --dtype float32.")
     circuit = Circuit.at_level(trial.graph, level, scores)
 
-    is_named = out is not None and (is_known or ":" in chosen.name)
+    is_named = out is not None and (METHODS.get(chosen.name) is chosen or ":" in chosen.name)
     result = Result(
         benchmark="circuits",
         scores={},

@@ -7,7 +7,7 @@ cluster's worker, and import what they need there.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from pydantic import BaseModel, Field
 
@@ -137,6 +137,7 @@ class Row:
     description: str = ""
 
 
+@runtime_checkable
 class Board(Protocol):
     name: str
     """`Result.benchmark`, and the path of its page."""

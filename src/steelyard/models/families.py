@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 
 from steelyard.core.errors import SteelyardError
+from steelyard.core.plugins import Registry
 from steelyard.models.attention import Attention
 from steelyard.models.decoder import Block, Decoder
 from steelyard.models.layers import MLP, Linear, Norm, Projection, gelu_tanh
@@ -132,7 +133,13 @@ def gemma2(model: Any) -> Decoder:
     )
 
 
-FAMILIES: dict[str, Family] = {
+def _plugged(name: str, value: Any) -> Family:
+    if not callable(value):
+        raise TypeError("it should be a function from a transformers model to a Decoder")
+    return value
+
+
+_BUILT_IN: dict[str, Family] = {
     "gpt2": gpt2,
     "llama": llama,
     "qwen2": llama,
@@ -141,6 +148,7 @@ FAMILIES: dict[str, Family] = {
     "mistral": mistral,
     "qwen3": qwen3,
 }
+FAMILIES = Registry("model_family", _BUILT_IN, _plugged)
 """By the `model_type` of a model's config."""
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from steelyard.core.errors import SteelyardError, choose, require_at_least, warn
 from steelyard.core.files import StrPath
+from steelyard.core.plugins import Registry, named
 from steelyard.core.rows import Row, column_key
 from steelyard.tasks import arithmetic, custom, ioi, multiple_choice
 from steelyard.tasks.pairs import Dropped, Pair, Pairs, explain_drops
@@ -12,7 +13,7 @@ from steelyard.tasks.sources import counterfactual_keys, read_rows
 from steelyard.tasks.splits import choose_split
 from steelyard.tasks.task import Task
 
-TASKS: dict[str, Task] = {
+_BUILT_IN = {
     "ioi": ioi.TASK,
     "mcqa": multiple_choice.MCQA,
     "arithmetic_addition": arithmetic.ADDITION,
@@ -21,6 +22,7 @@ TASKS: dict[str, Task] = {
     "arc_challenge": multiple_choice.ARC_CHALLENGE,
     "custom": custom.TASK,
 }
+TASKS = Registry("task", _BUILT_IN, named(Task))
 
 # As MIB's hub datasets, its causal track and its paper's tables spell them.
 TASK_ALIASES = {

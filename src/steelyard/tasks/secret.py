@@ -15,7 +15,7 @@ def secret_rows(source: RowSource, split: str, secret: int) -> list[dict[str, An
     return [row for row in source.starter(split, secret=secret) if _item(row) not in public]
 
 
-def _item(row: Mapping[str, Any]) -> tuple[str, str]:
+def _item(row: Mapping[str, Any]) -> str:
     """With its first counterfactual, since a task with few prompts has them all in public."""
-    other = next(cell for name, cell in row.items() if name.endswith("_counterfactual"))
-    return row["prompt"], other["prompt"]
+    others = [cell for name, cell in row.items() if name.endswith("_counterfactual")]
+    return repr((row["prompt"], others[0]["prompt"]) if others else row)

@@ -124,4 +124,4 @@ def _name(method: str, source: str) -> str:
     return source or method if method == _UNNAMED else method_title(method)
 
 
-READERS = Readers(_ours, _published)
+READERS = Readers("causal", _ours, _published)

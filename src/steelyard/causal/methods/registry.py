@@ -1,4 +1,4 @@
-"""The built-in methods by name."""
+"""The methods by name."""
 
 from functools import partial
 
@@ -6,13 +6,14 @@ from steelyard.causal.featurizers.featurizer import Featurizer
 from steelyard.causal.methods import das, dbm
 from steelyard.causal.methods.method import Method
 from steelyard.core.errors import choose
+from steelyard.core.plugins import Registry, named
 
 FULL_VECTOR = "full_vector"
 """Swaps the whole vector, and so has nothing to train."""
 
 SAE = Method("dbm-sae", dbm.over_latents, lambda width, _: 16 * width**2)
 
-METHODS = {
+_BUILT_IN = {
     method.name: method
     for method in (
         Method("das", das.Das),
@@ -27,9 +28,10 @@ METHODS = {
         Method("nonlinear", das.NonlinearDas, lambda d, k: 4 * d * (k + 4 * das.COUPLING_HIDDEN)),
     )
 }
+METHODS = Registry("featurizer", _BUILT_IN, named(Method))
 
 _ALIASES = {
-    **{name.replace("-", "+"): name for name in METHODS},
+    **{name.replace("-", "+"): name for name in _BUILT_IN},
     "full": FULL_VECTOR,
     "non-linear": "nonlinear",
     "coupling": "nonlinear",

@@ -173,7 +173,9 @@ class Reader(ExitStack):
 
 def may_join(entry: Entry, task: CausalTask, submitted: Collection[str]) -> bool:
     """Whether the site's position may be several tokens. No built-in position is."""
-    return not entry.site.by_token and (entry.site.position in submitted or task.name not in TASKS)
+    return not entry.site.by_token and (
+        entry.site.position in submitted or task.name not in TASKS.built_in
+    )
 
 
 def _check_not_latents(cell: Cell, entry: Entry, indices: Sequence[int] | None, width: int) -> None:

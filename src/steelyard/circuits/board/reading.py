@@ -119,4 +119,4 @@ def _published_cell(task: str, model: str, held: Mapping[str, Any]) -> Result:
     )
 
 
-READERS = Readers(_ours, _published)
+READERS = Readers("circuits", _ours, _published)

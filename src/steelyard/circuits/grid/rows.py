@@ -42,7 +42,7 @@ class Row:
 
     @property
     def is_built_in(self) -> bool:
-        return METHODS.get(self.method.name) is self.method
+        return METHODS.built_in.get(self.method.name) is self.method
 
     @property
     def name(self) -> str:

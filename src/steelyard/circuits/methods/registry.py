@@ -17,6 +17,7 @@ from steelyard.circuits.methods import attribution, exact, mask, routes, ugs
 from steelyard.circuits.problem import Problem
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.files import as_path
+from steelyard.core.plugins import Registry, named
 
 Scorer = Callable[[Problem], Tensor]
 
@@ -79,7 +80,7 @@ _NODES: tuple[Level, ...] = ("node", "neuron")
 _PATCHING = ("patching",)
 _DIFFERENCES = tuple(name for name in METRICS if name != KL.name)
 
-METHODS = {
+_BUILT_IN = {
     method.name: method
     for method in (
         Method("eap", "EAP", attribution.eap, metrics=_DIFFERENCES),
@@ -121,6 +122,13 @@ METHODS = {
         Method("random", "Random", _random, metrics=(), ablates=False),
     )
 }
+
+
+def _plugged(name: str, value: object) -> Method:
+    return _own(name, name, value) if callable(value) else named(Method)(name, value)
+
+
+METHODS = Registry("circuit_method", _BUILT_IN, _plugged)
 _ALIASES = {
     "exact-patching": "exact",
     "ifr": "information-flow-routes",

@@ -22,6 +22,7 @@ RUN_RESULT = "result.json"
 class Readers:
     """Each gives no rows for a file that is not of its kind."""
 
+    benchmark: str
     ours: Callable[[Result, Path], Iterable[Row]]
     published: Callable[[Mapping[str, Any], Path], Iterable[Row]]
 
@@ -33,7 +34,7 @@ def read_rows(board: Board, path: Path, readers: Readers) -> list[Row]:
     if not rows:
         raise SteelyardError(
             f"{path} holds no scores for the {board.name} board: neither a Result of "
-            f"`steelyard {board.name}` with scores, nor a result file of the published board."
+            f"`steelyard {readers.benchmark}` with scores, nor a published board's result file."
         )
     return _merged(board, rows)
 
@@ -63,7 +64,7 @@ def _rows(board: Board, file: Path, readers: Readers) -> list[Row]:
     try:
         if not _is_ours(record):
             rows = list(readers.published(record, file)) if isinstance(record, dict) else []
-        elif (result := Result.load(file)).benchmark == board.name and result.scores:
+        elif (result := Result.load(file)).benchmark == readers.benchmark and result.scores:
             rows = list(readers.ours(result, file))
         else:
             rows = []

@@ -23,7 +23,7 @@ def _published(record: Mapping[str, Any], file: Path) -> Iterator[Row]:
     if OVERALL_KEY in results:
         source = template_provenance(record)
         flat = {key: _bare(value) for key, value in results.items()}
-        result = upstream_result({"results": flat}, file)
+        result = upstream_result({"results": flat}, Path(file.name))  # its notes are shown
         result.provenance = source.model_copy(update={"settings": result.provenance.settings})
         yield Row(str(source.model), [result])
 
@@ -33,4 +33,4 @@ def _bare(value: Any) -> Any:
     return next(iter(value.values())) if isinstance(value, dict) and len(value) == 1 else value
 
 
-READERS = Readers(_ours, _published)
+READERS = Readers("humanlike", _ours, _published)

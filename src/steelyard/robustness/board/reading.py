@@ -75,4 +75,4 @@ def _scores(results: Mapping[str, Any], dataset: str) -> Iterator[tuple[str, Sco
             yield f"{dataset}/{figure}", Score(value=value)
 
 
-READERS = Readers(_ours, _published)
+READERS = Readers("robustness", _ours, _published)

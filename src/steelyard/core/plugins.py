@@ -1,0 +1,98 @@
+"""Other packages' methods, tasks, model families and boards, found through entry points.
+
+An entry point in the group `steelyard.plugins` is named `KIND.NAME`. It is imported only when that
+name is used, so a plug-in neither slows nor breaks a command that does not need it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, Generic, TypeVar
+
+from steelyard.core.errors import SteelyardError, first_line, warn
+
+GROUP = "steelyard.plugins"
+KINDS = ("circuit_method", "featurizer", "task", "causal_task", "model_family", "board")
+
+T = TypeVar("T")
+
+
+class Registry(Mapping[str, T], Generic[T]):
+    """The built-in things of one kind by name, and after them those of plug-ins.
+
+    `accept` takes a plug-in's name and object, and raises a TypeError if that is of no use.
+    """
+
+    def __init__(
+        self, kind: str, built_in: Mapping[str, T], accept: Callable[[str, Any], T]
+    ) -> None:
+        self.built_in, self._kind, self._accept = built_in, kind, accept
+        self._loaded: dict[str, T] = {}
+
+    def __getitem__(self, name: str) -> T:
+        if name in self.built_in:
+            return self.built_in[name]
+        if name not in self._loaded:
+            self._loaded[name] = self._load(name)
+        return self._loaded[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.built_in or name in _installed()[self._kind]
+
+    def __iter__(self) -> Iterator[str]:
+        added = _installed()[self._kind]
+        for name in added.keys() & self.built_in.keys():
+            warn(f"{_described(added[name][0])} is not used, since {name} is built in.")
+        return iter({**self.built_in, **added})
+
+    def __len__(self) -> int:
+        return len({*self.built_in, *_installed()[self._kind]})
+
+    def _load(self, name: str) -> T:
+        point, *others = _installed()[self._kind][name]
+        if others:
+            raise SteelyardError(
+                f"{_described(point)} has the name of one in {_package(others[0])}. Uninstall one "
+                "of the two packages."
+            )
+        try:
+            return self._accept(name, point.load())
+        except (Exception, SystemExit) as error:  # another package's import can do anything
+            raise SteelyardError(
+                f"{_described(point)} cannot be used ({type(error).__name__}: "
+                f"{first_line(error).rstrip('.')}). Mend or uninstall that package."
+            ) from error
+
+
+def named(kind: type[T]) -> Callable[[str, Any], T]:
+    """Accepts an instance of `kind` that, if it knows its name, has the entry point's."""
+
+    def accept(name: str, value: Any) -> T:
+        if not isinstance(value, kind):
+            wanted = f"{kind.__module__}.{kind.__name__}"
+            raise TypeError(f"it should be a {wanted}, not a {type(value).__name__}")
+        if (own := getattr(value, "name", name)) != name:
+            raise TypeError(f"its name should be {name!r}, not {own!r}")
+        return value
+
+    return accept
+
+
+@cache
+def _installed() -> dict[str, dict[str, list[EntryPoint]]]:
+    found: dict[str, dict[str, list[EntryPoint]]] = {kind: {} for kind in KINDS}
+    for point in sorted(entry_points(group=GROUP), key=lambda own: (own.name, _package(own))):
+        kind, _, name = point.name.partition(".")
+        if kind in found and name:
+            found[kind].setdefault(name, []).append(point)
+        else:
+            warn(f"{_described(point)} should be named KIND.NAME, as one of: {', '.join(KINDS)}.")
+    return found
+
+
+def _package(point: EntryPoint) -> str:
+    return point.dist.name if point.dist else point.module
+
+
+def _described(point: EntryPoint) -> str:
+    return f"The plug-in {point.name} of the package {_package(point)} ({point.value})"

@@ -1,0 +1,193 @@
+"""SCORE and Humanlikeness, whose rows are models."""
+
+import json
+import shutil
+
+import pytest
+
+from steelyard import humanlike
+from steelyard.core import downloads
+from steelyard.core.board import Entry, Offer, Workplace
+from steelyard.core.errors import DownloadError, SteelyardError, SteelyardWarning
+from steelyard.humanlike.board import BOARD as HLB
+from steelyard.robustness import starter
+from steelyard.robustness.board import BOARD as SCORE
+from tests.support import quiz
+from tests.support.boards import SEED
+from tests.support.humanlike import official_files
+
+both = pytest.mark.parametrize("board", [SCORE, HLB], ids=["SCORE", "HLB"])
+
+
+def offer_of(model, **settings):
+    return Offer(models=[str(model)], data="private", settings=settings)
+
+
+@both
+def test_a_folder_on_the_server_is_no_model(board, models, workplace):
+    entry = Entry("model", address=str(models[0]))
+    (problem,) = board.verify(entry, board.default).problems
+    assert "id on the hub" in problem.expected
+    with pytest.raises(SteelyardError, match="id on the hub"):
+        board.run(entry, "math", board.default, workplace)
+
+
+@both
+def test_only_offered_models_are_taken(board, models):
+    offer = board.default.model_copy(update={"models": ["gpt2", "HuggingFaceTB/*"]})
+    (problem,) = board.verify(Entry("model", address="lab/other"), offer).problems
+    assert problem.expected == "one of the offered models (gpt2, HuggingFaceTB/*)"
+    small = offer_of(models[0], max_parameters=1000)
+    (problem,) = board.verify(Entry("model", address=str(models[0])), small).problems
+    assert problem.expected == "at most 1,000 parameters"
+
+
+@both
+def test_a_models_own_code_is_never_run(board, models, tmp_path):
+    folder = shutil.copytree(models[0], tmp_path / "model")
+    code = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": code}))
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'trace')!r}, 'w').close()")
+    assert board.verify(Entry("model", address=str(folder)), offer_of(folder)).problems
+    assert not (tmp_path / "trace").exists()
+
+
+@pytest.mark.parametrize("dataset", ["agieval", "mmlu_pro", "math"])
+def test_generated_questions_are_not_the_public_ones(dataset):
+    public, secret, again, other = (
+        [row.get("question") or row["problem"] for row in starter.questions(dataset, seed)]
+        for seed in (None, SEED, SEED, SEED + 1)
+    )
+    assert len(secret) > 50
+    assert set(public).isdisjoint(secret)
+    assert secret == again != other
+
+
+def test_a_model_is_asked_generated_questions(models, workplace):
+    offer = Offer(models=[str(models[0])], limit=1, settings={"max_new_tokens": 2})
+    result = SCORE.run(Entry("model", address=str(models[0])), "math", offer, workplace)
+    accuracy, consistency = SCORE.measures(result)
+    assert accuracy.spread == (result.scores["math/min"].value, result.scores["math/max"].value)
+    assert consistency.spread is None
+    assert str(SEED) not in result.to_json()
+    assert SCORE.conditions(result) == (
+        "corrected protocol, generated private data, test split, limit 1, 2 new tokens"
+    )
+
+
+def test_uploaded_responses_are_graded_here(tmp_path, workplace):
+    folder = tmp_path / "upload" / "run"
+    own = quiz.run(
+        lambda _: "The best answer is A", "starter", out=folder, limit=2, datasets="agieval"
+    )
+    (folder / "result.json").write_text("forged")
+    entry = Entry("responses", folder.parent)
+    assert not SCORE.is_private(SCORE.default, entry.form)
+    assert SCORE.verify(entry, SCORE.default).cells == ["agieval"]
+    result = SCORE.run(entry, "agieval", SCORE.default, workplace)
+    assert result.scores == own.scores
+    assert str(tmp_path) not in result.to_json()
+
+    plan = json.loads((folder / "run.json").read_text())
+    (folder / "responses").rename(tmp_path / "outside")
+    (folder / "run.json").write_text(json.dumps(plan | {"store": str(tmp_path / "outside")}))
+    assert "outside the run's folder" in SCORE.verify(entry, SCORE.default).problems[0].found
+
+
+def test_a_run_with_fewer_tasks_has_other_conditions(tmp_path):
+    for name, tasks in (("whole", None), ("part", "prompt,non_greedy")):
+        quiz.run(lambda _: "A", "starter", out=tmp_path / name, limit=1, tasks=tasks)
+    part, whole = SCORE.read(tmp_path)
+    assert len(part.results) == len(whole.results) == 3
+    assert {SCORE.conditions(result) for result in part.results} == {
+        f"{SCORE.conditions(whole.results[0])}, no choice order task"
+    }
+
+
+def template(path, results, **config):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(
+        json.dumps({"config": {"model_name": "lab/model", **config}, "results": results})
+    )
+
+
+def test_the_templates_files_merge_by_model_and_commit(tmp_path):
+    first = {"agieval-acc": {"accuracy": 0.5}, "agieval-cr": {"consistency": 0.75}}
+    template(tmp_path / "results_1.json", first, model_dtype="torch.bfloat16", model_sha="")
+    template(tmp_path / "results_2.json", {"math-acc": 0.25}, model_dtype="BF16")
+    template(tmp_path / "results_3.json", first, model_dtype="float16", model_sha="abc")
+    merged, other = SCORE.read(tmp_path)
+    assert {m.column.key: m.score.value for r in merged.results for m in SCORE.measures(r)} == {
+        "agieval/accuracy": 0.5,
+        "agieval/consistency": 0.75,
+        "math/accuracy": 0.25,
+    }
+    sources = [row.results[0].provenance for row in (merged, other)]
+    assert [(s.dtype, s.model_commit) for s in sources] == [("bfloat16", None), ("float16", "abc")]
+    template(tmp_path / "results_4.json", {"math-cr": {"consistency": 45.2}})
+    with pytest.raises(SteelyardError, match=r"results_4\.json: math-cr should be a fraction"):
+        SCORE.read(tmp_path)
+
+
+@pytest.mark.parametrize("wrapped", [lambda x: x, lambda x: {"score": x}], ids=["flat", "nested"])
+def test_hlbs_result_file(tmp_path, wrapped):
+    scores = {f"E{n}": wrapped(n / 10) for n in range(1, 11)}
+    overall = {"overall_js_divergence": wrapped(0.55), "overall_confidence_interval": [0.5, 0.6]}
+    template(tmp_path / "lab" / "model" / "results.json", scores | overall, model_dtype="BF16")
+    (row,) = HLB.read(tmp_path)
+    measures = HLB.measures(row.results[0])
+    assert [m.column for m in measures] == list(HLB.columns(Offer(data="official")))
+    assert [m.column.label for m in measures[:4]] == ["Overall", "Sound-1", "Sound-2", "Word-1"]
+    assert (measures[0].score.low, measures[10].score.value) == (0.5, 1)
+
+
+def test_hlbs_published_files(shared):
+    folder = shared / "data" / "humanlike" / "published"
+    with pytest.warns(SteelyardWarning, match="before 12 September 2024"):
+        rows = HLB.read(folder)
+    assert len({HLB.conditions(row.results[0]) for row in rows}) == 2
+    assert len(rows) == len(list(folder.glob("*.json")))
+    assert {len(HLB.measures(row.results[0])) for row in rows} == {11}
+
+
+def test_the_official_layout_as_a_private_folder(models, tmp_path):
+    official_files(tmp_path / "private")
+    offer = offer_of(models[0], samples=2, max_tokens=2)
+    entry, place = (
+        Entry("model", address=str(models[0])),
+        Workplace(SEED, tmp_path / "private", tmp_path),
+    )
+    result = HLB.run(entry, HLB.verify(entry, offer).cells[0], offer, place)
+    assert [measure.column for measure in HLB.measures(result)] == list(HLB.columns(offer))
+    assert len(HLB.view(HLB.redact(result)).summary[0].rows) == 11
+
+
+def test_missing_human_data_is_the_operators_to_mend(models, monkeypatch):
+    def unreachable(file):
+        raise ConnectionError("no network")
+
+    monkeypatch.setattr(downloads.WebFile, "cached", lambda file: None)
+    monkeypatch.setattr(downloads.WebFile, "download", unreachable)
+    offer = HLB.default.model_copy(update={"models": [str(models[0])]})
+    with pytest.raises(DownloadError, match=r"lacks the human data.*STEELYARD_DATA") as caught:
+        HLB.verify(Entry("model", address=str(models[0])), offer)
+    assert "starter" not in str(caught.value)
+
+
+def test_uploaded_replies_rank_with_a_run_here(shared, monkeypatch, tmp_path, workplace):
+    monkeypatch.setenv("STEELYARD_DATA", str(shared / "data"))
+    options = {"experiments": "E9", "limit": 3, "samples": 2, "out": tmp_path / "upload"}
+    own = quiz.quietly(humanlike.run, quiz.Scripted(lambda _: "she was kind."), "open", **options)
+    table = tmp_path / "upload" / "replies.csv"
+    table.write_text(table.read_text().replace(",Subject,", ",Object,"))  # codes are not trusted
+    entry = Entry("responses", table.parent)
+    result = HLB.run(entry, HLB.verify(entry, HLB.default).cells[0], HLB.default, workplace)
+    assert HLB.measures(result) == HLB.measures(own)
+    assert HLB.conditions(result) == HLB.conditions(own)
+
+
+def test_replies_that_nobody_can_be_compared_with(tmp_path):
+    options = {"experiments": "E2", "limit": 2, "samples": 1, "out": tmp_path}
+    quiz.quietly(humanlike.run, quiz.Scripted(lambda _: "she left."), "starter", **options)
+    (problem,) = HLB.verify(Entry("responses", tmp_path), HLB.default).problems
+    assert "neither the official nor the open stimuli" in problem.found
