@@ -50,7 +50,7 @@ def test_only_full_coverage_enters_the_averaged_view(offer, models, tmp_path, wo
 
 def test_errors_stand_apart():
     roles = {c.task: (c.role, c.better) for c in BOARD.columns(BOARD.default)}
-    assert (roles["IOI"], roles["MCQA"]) == (("apart", "lower"), ("averaged", "higher"))
+    assert (roles["IOI"], roles["RAVEL"]) == (("apart", "lower"), ("averaged", "higher"))
 
 
 def test_every_breach_of_the_offer_is_listed(offer, models, tmp_path, cli):

@@ -17,10 +17,10 @@ DEFAULT = Offer(
     cells=(
         "ioi/output_token/gpt2",
         "ioi/output_position/gpt2",
-        f"mcqa/answer_pointer/{CHAT_MODEL}",
         "ravel/Country/gpt2",
+        f"ravel/Country/{CHAT_MODEL}",
     ),
-    limit=48,
+    limit=192,  # GPT-2 gets only about one pair in twenty of a RAVEL set through the filter
 )
 
 
