@@ -74,15 +74,18 @@ TEMPLATES = {
         ),
     },
     "validation": {
-        "Country": ("Quito belongs to Ecuador, and %s belongs to",),
+        "Country": ("Zurich, Switzerland. Lima, Peru. %s,",),
         "Continent": ("Dakar's continent is Africa. Manila's is Asia. %s's is",),
         "Language": ("In Prague one hears Czech, and in %s one hears",),
         "wikipedia": ("The orchestra toured %s during the winter", "Rain fell on %s all week"),
     },
     "test": {
-        "Country": ("Geneva is a town in Switzerland. %s is a town in",),
-        "Continent": ("Kampala is found in Africa, Zurich in Europe, Dhaka in Asia and %s in",),
-        "Language": ("Signs in Bucharest are in Romanian. Signs in %s are in",),
+        "Country": (
+            "Geneva is a town in Switzerland. %s is a town in",
+            "He was born in Zurich, Switzerland, and died in %s,",
+        ),
+        "Continent": ("Kampala is on the continent of Africa, and %s is on the continent of",),
+        "Language": ("The language of Prague is Czech. The language of %s is",),
         "wikipedia": ("His grandfather sold hats in %s for years", "The fair returns to %s in May"),
     },
 }
