@@ -9,10 +9,7 @@ from steelyard import circuits
 from tests.support import planted, talkers, tiny
 from tests.support.cluster import Cluster
 
-pytestmark = [
-    pytest.mark.xdist_group("commands"),
-    pytest.mark.filterwarnings("ignore::steelyard.SteelyardWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::steelyard.SteelyardWarning")
 
 
 @pytest.fixture(scope="module")

@@ -17,8 +17,6 @@ from tests.support.board import BOARDS, settled, submit, wait_for
 from tests.support.cluster import Cluster, loaded_by, shout, wait_at
 from tests.support.hosting import is_gone
 
-pytestmark = pytest.mark.xdist_group("executor")
-
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):

@@ -3,12 +3,14 @@
 import os
 import re
 from fnmatch import fnmatchcase
+from functools import partial
 
 import torch
 import transformers
 
 from steelyard.core.board import Entry, Offer
 from steelyard.core.errors import SteelyardError, first_line, quote
+from steelyard.core.executor import is_worker, resident
 from steelyard.core.problems import Problem, refuse
 from steelyard.models.generation import LocalModel
 from steelyard.models.loading import ModelSpec
@@ -43,7 +45,11 @@ def loading_problems(entry: Entry, max_parameters: int | None) -> list[Problem]:
 
 def open_submitted(entry: Entry, offer: Offer) -> LocalModel:
     refuse("The submission", naming_problems(entry, offer))
-    return LocalModel(entry.address, revision=entry.commit, device=offer.device, dtype=offer.dtype)
+    options = {"revision": entry.commit, "device": offer.device, "dtype": offer.dtype}
+    load = partial(LocalModel, entry.address, **options)
+    return (
+        resident((entry.address, *options.values(), "generating"), load) if is_worker() else load()
+    )
 
 
 def _parameters(name: str, config: transformers.PreTrainedConfig) -> int:
