@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import psutil
 
+from steelyard.core.executor import LocalExecutor
 from steelyard.server import Client, Draft, State
 from tests.support.board import archive, settled, wait_for
 from tests.support.hosting import is_gone, last_job, serving
@@ -38,7 +39,7 @@ def test_every_accepted_submission_finishes_exactly_once(host, home, tmp_path, d
             process.kill()
         wait_for(lambda orphans=orphans: all(map(is_gone, orphans)))
 
-    server.start()
+    server.start(LocalExecutor)
     for id in ids:
         assert [event.state for event in settled(server, id).history].count(State.FINISHED) == 1
     rows = server.rows("guesses")
@@ -72,5 +73,5 @@ def test_a_job_survives_being_killed_and_the_loss_of_its_server(host, home, tmp_
     assert log.count(f"{id} north was left running") == 1
 
     go.touch()
-    server.start()
+    server.start(LocalExecutor)
     assert [job.failures for job in settled(server, id).jobs] == [1, 0]
