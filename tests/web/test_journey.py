@@ -1,11 +1,14 @@
 """A real board in a real browser, served by `steelyard serve`."""
 
+import time
+
 import httpx
 import psutil
 import pytest
 
 from steelyard.app.registry import boards
 from steelyard.server import Server
+from tests.support.board import wait_for
 from tests.support.boards import MARKER, case_of, save_model
 from tests.support.hosting import serving
 from tests.support.site import crawl, links, send_form
@@ -38,7 +41,9 @@ def test_from_the_form_to_a_ranked_row_and_its_detail(case, visit, tmp_path):
         assert page.locator(".receipt").inner_text().startswith("receipt_")
         page.get_by_role("link", name="Queue").click()
         page.get_by_role("link", name="<b>Mine</b>").click()
-        page.locator("h1 .tag:is(.finished, .failed, .rejected)").wait_for(timeout=300_000)
+        page.get_by_role("link", name="Withdraw").wait_for()
+        wait_for(lambda: time.sleep(0.3) or not client.get("/api/queue").json()["open"], 300)
+        page.reload()
         page.get_by_role("link", name="See its scores").click()
 
         page.get_by_role("banner").get_by_role("link", name="Circuits").click()
@@ -60,7 +65,9 @@ def test_from_the_form_to_a_ranked_row_and_its_detail(case, visit, tmp_path):
         menu = {"/circuits", "/causal", "/robustness", "/humanlike", "/agreement"}
         assert menu <= links(pages["/"].text)
         for address, reply in pages.items():
-            assert not any(s in reply.text for s in (MARKER, "ada@", str(tmp_path))), address
+            assert not any(s in reply.text for s in (MARKER, "ada@", str(server.home.folder))), (
+                address
+            )
         example = {"file": ("mine.csv", pages["/agreement/example.csv"].content)}
         assert send_form(client, "/agreement", files=example).status_code == 303
         loaded = " ".join(part.path for part in psutil.Process(process.pid).memory_maps())

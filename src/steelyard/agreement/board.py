@@ -50,8 +50,8 @@ benchmark is correlated with the aggregate on the models that they share; a memb
 the aggregate that it is tested against. Intervals are 95% intervals over the models.
 
 A correlation alone has no pass mark, so it is set among those of all the other benchmarks: \
-z = (its correlation - their mean) / their standard deviation. A benchmark agrees if z is above -1. \
-A benchmark's rank is 1 + the number of benchmarks whose whole interval lies above its own.
+z = (its correlation - their mean) / their standard deviation. A benchmark agrees if z > -1. \
+Its rank is 1 + the number of benchmarks whose whole interval lies above its own.
 
 BenchBench names four pitfalls. There is no standard method, so published tests cannot be \
 compared. A single reference is an arbitrary choice, and another one often gives another verdict; \
@@ -63,8 +63,8 @@ Low agreement need not be a fault. It may mean that a benchmark measures somethi
     submitting=f"""\
 Upload a table of your benchmark's scores: CSV or xlsx, a row for each model and a column for each \
 benchmark, with up to {MAX_UPLOAD_MODELS:,} models and {MAX_UPLOAD_BENCHMARKS} benchmarks in \
-{MAX_UPLOAD_MB} MB. Put ↓ after the name of a column in which lower is better. It needs 5 models in \
-common with the aggregate, and 10 or more for a verdict worth having. The table is scored at once, \
+{MAX_UPLOAD_MB} MB. Put ↓ after the name of a column in which lower is better. It needs 5 models \
+in common with the aggregate, and 10 or more for a verdict worth having. The table is scored at once, \
 is shown to your browser alone, and joins neither the aggregate nor the public board.
 
 On your own machine, `pip install .` in a copy of Steelyard and `steelyard agreement rank \

@@ -199,7 +199,7 @@ def _quietly(run: Callable[..., Result], *arguments: Any, **options: Any) -> Res
 
 
 def _columns_of(*boards: Standings) -> ScoreTable | None:
-    """As published. A benchmark is a column under one set of conditions, with two models or more."""
+    """As published. A benchmark is a column of one table, with two models or more."""
     found: dict[Column, dict[str, float]] = {}
     for standings in boards:
         for metric in standings.board.metrics:

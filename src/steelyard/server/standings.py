@@ -34,7 +34,9 @@ class Standings:
     @cached_property
     def columns(self) -> Sequence[Column]:
         """Every column that is on offer or that a row has."""
-        found = [c.column for rows in self.cells.values() for r in rows.values() for c in r.values()]
+        found = [
+            c.column for rows in self.cells.values() for r in rows.values() for c in r.values()
+        ]
         every = [*self.offered, *found] if "run here" in self.origins else [*found, *self.offered]
         return list({(column.metric, column.key): column for column in every}.values())
 
@@ -88,7 +90,7 @@ class Standings:
         return sorted({row.model or row.name for row in self.published}, key=str.casefold)
 
     def _cells_of(self, row: PublishedRow) -> dict[str, dict[str, Cell]]:
-        """A row's Results are stored in no order, but the measures within one are in the board's."""
+        """A row's Results are stored in no order, but each one's measures are in the board's."""
         found: dict[str, dict[str, Cell]] = defaultdict(dict)
         for cell in sorted(row.cells, key=lambda cell: [m.column.label for m in cell.measures[:1]]):
             for measure in cell.measures:

@@ -35,7 +35,8 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+            await self._app(scope, receive, send)
+            return
         announced = dict(scope["headers"]).get(b"content-length", b"")
         state, read = scope.setdefault("state", {}), 0
         if scope["method"] == "HEAD":  # the server drops the body

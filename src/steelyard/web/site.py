@@ -1,5 +1,6 @@
 """What every route needs: the server, its standings, the templates and prepared replies."""
 
+import asyncio
 import gzip
 import hashlib
 from collections.abc import Callable, Hashable
@@ -57,6 +58,8 @@ class Site:
         self.server, self.links, self.boards = server, links, Boards(server)
         self.models = KnownModels(server, self.boards)
         self.agreement = AgreementBoard(self.boards) if server.config.agreement else None
+        self.agreement_turns = asyncio.Semaphore(8)
+        """Requests that wait for that board must not take the threads that the others need."""
         self._prepared: dict[Hashable, Prepared] = {}
         self._lock = Lock()
         self._drawn: WeakKeyDictionary[object, dict[Hashable, Markup]] = WeakKeyDictionary()

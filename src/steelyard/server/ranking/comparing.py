@@ -27,7 +27,7 @@ def compare(metric: Metric, first: Cells, second: Cells) -> list[Difference]:
     lines, comparable = [], []
     for key, column in columns.items():
         a, b = first.get(key), second.get(key)
-        shown = [cell and figure_of(cell, metric) for cell in (a, b)]
+        shown = [figure_of(cell, metric) if cell else None for cell in (a, b)]
         if a and b and a.terms == b.terms:
             comparable.append(column)
             lines.append(Difference(column, shown[0], shown[1], *_difference(metric, [a], [b])))

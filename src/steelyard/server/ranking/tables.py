@@ -132,7 +132,7 @@ def _table(
     columns: Sequence[Column],
     overall: Column | None,
 ) -> Table:
-    counted = counted_among(columns or [overall] * bool(overall))
+    counted = counted_among([overall] if overall and not columns else columns)
     basis = [overall] if overall else counted
     complete = {
         row: [cells[column.key] for column in basis]

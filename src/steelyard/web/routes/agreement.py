@@ -1,5 +1,6 @@
 """The agreement board."""
 
+from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -27,9 +28,10 @@ class Pair(Choice, frozen=True):
     row: tuple[str, ...] = ()
 
 
-async def _agreement(site: Here) -> AgreementBoard:
+async def _agreement(site: Here) -> AsyncIterator[AgreementBoard]:
     assert site.agreement, "these routes are left out without the board"
-    return site.agreement
+    async with site.agreement_turns:
+        yield site.agreement
 
 
 Agreement = Annotated[AgreementBoard, Depends(_agreement)]
