@@ -14,7 +14,9 @@ from steelyard.tasks.ravel_starter import generate
 def measure(n: int) -> float:
     """Two epochs, so that the cache of activations fills."""
     test, train = (generate(split, n // 2) for split in ("test", "train"))  # two pairs a row
-    experiment = causal.Experiment("ravel", "Country", test, train_data=train, filter=False)
+    experiment = causal.Experiment(
+        "ravel", "Country", test, train_data=train, filter=False, new_tokens=1
+    )
     model = steelyard.load_model("openai-community/gpt2", device="cpu")
     sites = {"layers": [6], "positions": ["last_token"]}
     causal.train(model, experiment, epochs=2, batch_size=128, **sites)

@@ -1,6 +1,5 @@
 """IOI's target: a logit difference that is linear in a token signal and a position signal."""
 
-import json
 from collections.abc import Sequence
 from typing import Self
 
@@ -10,7 +9,7 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 from steelyard.causal.causal_model import Setting
 from steelyard.causal.official import MODEL_CLASSES
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.files import StrPath, as_path, decode, read_bytes
+from steelyard.core.files import StrPath, as_path, read_json
 
 FILE_NAME = "ioi_linear_params.json"
 _SHORT_KEYS = dict(zip(MODEL_CLASSES.values(), ("gpt2", "qwen", "gemma", "llama"), strict=True))
@@ -45,11 +44,7 @@ class LinearModel(BaseModel, frozen=True):
     def load(cls, path: StrPath, model_class: str) -> Self:
         """The entry of MIB's file for a transformers class, such as `GPT2LMHeadModel`."""
         file = as_path(path)
-        text, _ = decode(read_bytes(file, limit_mb=1), file)
-        try:
-            record = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise SteelyardError(f"{file} is not valid JSON: {error}.") from error
+        record = read_json(file, limit_mb=1)
         entries = record if isinstance(record, dict) else {}
         keys = list(filter(None, (model_class, _SHORT_KEYS.get(model_class), "default")))
         by_key = {key.casefold(): entry for key, entry in entries.items()}

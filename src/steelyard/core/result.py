@@ -5,10 +5,11 @@ import platform
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal, Self, cast, get_args
 
-from pydantic import BaseModel, Field, FiniteFloat, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat
 
-from steelyard.core.errors import SteelyardError, choose
-from steelyard.core.files import StrPath, as_path, decode, read_bytes, write_atomically
+from steelyard.core.errors import choose
+from steelyard.core.files import StrPath, as_path, write_atomically
+from steelyard.core.formats import load_record
 
 FORMAT = 1
 MAX_MB = 512
@@ -76,23 +77,4 @@ class Result(BaseModel):
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        file = as_path(path)
-        text, _ = decode(read_bytes(file, limit_mb=MAX_MB), file)
-        try:
-            record = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise SteelyardError(f"{path} is not valid JSON: {error}.") from error
-        written = record.get("format") if isinstance(record, dict) else None
-        if not isinstance(written, int):
-            raise SteelyardError(f"{path} is not a Steelyard result: it has no format number.")
-        if written > FORMAT:
-            raise SteelyardError(
-                f"{path} is in result format {written}, and this version reads up to {FORMAT}. "
-                "Upgrade Steelyard."
-            )
-        try:
-            return cls.model_validate(record)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            field = ".".join(map(str, problem["loc"]))
-            raise SteelyardError(f"{path}, field {field}: {problem['msg']}.") from error
+        return load_record(cls, as_path(path), "result", FORMAT, limit_mb=MAX_MB)

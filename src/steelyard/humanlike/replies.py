@@ -8,6 +8,7 @@ from typing import cast, get_args
 
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import StrPath
+from steelyard.core.formats import too_new
 from steelyard.core.result import ProtocolName
 from steelyard.core.rows import Row, column_key
 from steelyard.core.tables import Table, read_table
@@ -36,10 +37,7 @@ def read_rows(path: StrPath) -> Table:
     table = read_table(path, {ID_COLUMNS[0]: ID_COLUMNS[1:], _CODE[0]: (*_CODE[1:], *_REPLY)})
     written = text_of(table.rows[0], "Steelyard format")
     if written not in ("", str(FORMAT)):
-        raise SteelyardError(
-            f"{path} is in reply format {quote(written)}, and this version reads up to {FORMAT}. "
-            "Upgrade Steelyard."
-        )
+        raise too_new(path, "reply", quote(written), FORMAT)
     return table
 
 

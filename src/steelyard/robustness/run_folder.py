@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from steelyard.core.errors import SteelyardError
 from steelyard.core.executor import make_folder
 from steelyard.core.files import StrPath, as_path, read_json, write_atomically
+from steelyard.core.formats import too_new
 from steelyard.models.generation.requests import digest
 from steelyard.models.generation.store import FOLDER_VARIABLE, ResponseStore
 from steelyard.robustness.plans import FORMAT, Plan
@@ -66,10 +67,7 @@ class RunFolder:
         record = read_json(self.plan_file, limit_mb=MAX_MB)
         written = record.get("format") if isinstance(record, dict) else None
         if isinstance(written, int) and written > FORMAT:
-            raise SteelyardError(
-                f"{self.plan_file} is in run format {written}, and this version reads up to "
-                f"{FORMAT}. Upgrade Steelyard."
-            )
+            raise too_new(self.plan_file, "run", written, FORMAT)
         try:
             return Plan.model_validate(record)
         except ValidationError as error:

@@ -14,6 +14,7 @@ from sqlalchemy import insert, select
 from steelyard.core.drafts import check_vacant, drafting
 from steelyard.core.errors import SteelyardError, first_line
 from steelyard.core.files import StrPath, as_path, check_writable, decode
+from steelyard.core.formats import too_new
 from steelyard.server.home import Home
 from steelyard.server.publishing import touch
 from steelyard.server.service import Server
@@ -95,10 +96,7 @@ def _extract(path: Path, draft: Home) -> None:
     except Exception as error:  # zipfile and zlib share no base class
         raise SteelyardError(f"{path} is not a whole backup: {first_line(error)}.") from error
     if written > FORMAT:
-        raise SteelyardError(
-            f"{path} is in backup format {written}, and this version reads up to {FORMAT}. "
-            "Upgrade Steelyard."
-        )
+        raise too_new(path, "backup", written, FORMAT)
 
 
 def _copy(source: Database, target: Database) -> None:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 from steelyard.core.board import Board, Offer
 from steelyard.core.errors import SteelyardError, choose
 from steelyard.core.files import as_path, decode, is_folder, read_bytes
+from steelyard.core.formats import too_new
 
 FORMAT = 1
 PUBLIC_DATA = ("starter", "open", "official")
@@ -93,10 +94,7 @@ def read_config(path: Path, boards: Mapping[str, Board]) -> Config:
     if not isinstance(written, int):
         raise SteelyardError(f"{path} should begin with the line `format = {FORMAT}`.")
     if written > FORMAT:
-        raise SteelyardError(
-            f"{path} is in config format {written}, and this version reads up to {FORMAT}. "
-            "Upgrade Steelyard."
-        )
+        raise too_new(path, "config", written, FORMAT)
     try:
         if isinstance(tables := record.get("boards"), dict):
             record["boards"] = dict(_filled(*item, boards, path.parent) for item in tables.items())

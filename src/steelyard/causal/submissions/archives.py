@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from steelyard.causal.submissions.cells import Flaw, expecting
-from steelyard.causal.submissions.manifest import read_json
+from steelyard.causal.submissions.manifest import MAX_JSON_MB
 from steelyard.core.errors import quote
-from steelyard.core.files import read_bytes
+from steelyard.core.files import read_bytes, read_json
 from steelyard.models.pickles import MAX_MB, load_saved
 
 ROLES = ("featurizer", "inverse_featurizer")
@@ -76,7 +76,7 @@ def read_archive(file: str, local: Path) -> Archive:
 
 def read_indices(file: str, local: Path) -> list[int] | None:
     with expecting("null or a list of whole numbers", file, local):
-        indices = read_json(local)
+        indices = read_json(local, limit_mb=MAX_JSON_MB)
     if indices is not None and not (
         isinstance(indices, list) and all(type(i) is int for i in indices)
     ):

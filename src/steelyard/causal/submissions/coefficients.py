@@ -6,8 +6,9 @@ from pathlib import PurePosixPath
 from steelyard.causal.linear_model import FILE_NAME, LinearModel
 from steelyard.causal.submissions.cells import Cell, Flaw, expecting
 from steelyard.causal.submissions.layout import Layout
-from steelyard.causal.submissions.manifest import read_json
+from steelyard.causal.submissions.manifest import MAX_JSON_MB
 from steelyard.core.errors import SteelyardError
+from steelyard.core.files import read_json
 
 
 def read_coefficients(layout: Layout, cell: Cell) -> LinearModel:
@@ -30,7 +31,7 @@ def _holds_coefficients(layout: Layout, file: PurePosixPath) -> bool:
     size = layout.source.entries[file] or 0
     if file.parent == layout.home and file.suffix == ".json" and size < 2**20:
         with suppress(SteelyardError):
-            record = read_json(layout.local(file))
+            record = read_json(layout.local(file), limit_mb=MAX_JSON_MB)
             entries = record.values() if isinstance(record, dict) else ()
             return any(isinstance(entry, dict) and "token_coeff" in entry for entry in entries)
     return False

@@ -1,18 +1,17 @@
 """`cell.json`, which describes one method's sites for one task, model and variable."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, StrictInt, ValidationError
+from pydantic import BaseModel, Field, StrictInt
 
 from steelyard.causal.linear_model import LinearModel
-from steelyard.core.errors import SteelyardError
-from steelyard.core.files import decode, read_bytes
+from steelyard.core.formats import load_record
 from steelyard.core.result import ProtocolName
 
 FILE_NAME = "cell.json"
 FORMAT = 1
+MAX_JSON_MB = 64
 
 Size = Annotated[int, Field(gt=0, le=2**16)]
 Text = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
@@ -66,26 +65,4 @@ class Manifest(BaseModel, frozen=True):
 
     @classmethod
     def load(cls, file: Path) -> Self:
-        record = read_json(file)
-        written = record.get("format") if isinstance(record, dict) else None
-        if not isinstance(written, int):
-            raise SteelyardError(f"{file} is not a Steelyard cell: it has no format number.")
-        if written > FORMAT:
-            raise SteelyardError(
-                f"{file} is in cell format {written}, and this version reads up to {FORMAT}. "
-                "Upgrade Steelyard."
-            )
-        try:
-            return cls.model_validate(record)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            field = ".".join(map(str, problem["loc"]))
-            raise SteelyardError(f"{file}, field {field!r}: {problem['msg']}.") from error
-
-
-def read_json(file: Path) -> Any:
-    text, _ = decode(read_bytes(file, limit_mb=64), file)
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise SteelyardError(f"{file} is not valid JSON: {error}.") from error
+        return load_record(cls, file, "cell", FORMAT, limit_mb=MAX_JSON_MB)

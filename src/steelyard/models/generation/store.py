@@ -21,6 +21,7 @@ from pydantic import BaseModel
 from steelyard.core.errors import SteelyardError
 from steelyard.core.executor import make_folder
 from steelyard.core.files import StrPath, as_path, check_writable
+from steelyard.core.formats import too_new
 from steelyard.models.generation.requests import Response, digest
 
 FORMAT = 1
@@ -100,10 +101,7 @@ def _intact_lines(file: BinaryIO, path: Path) -> Iterator[_Line]:
     except (ValueError, RecursionError):
         return
     if header.format > FORMAT:
-        raise SteelyardError(
-            f"{path} is in response format {header.format}, and this version reads up to "
-            f"{FORMAT}. Upgrade Steelyard."
-        )
+        raise too_new(path, "response", header.format, FORMAT)
     if digest(header.backend) != path.parent.name:  # moved here from another model's folder
         return
     for line in file:
