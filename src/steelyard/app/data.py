@@ -11,10 +11,12 @@ from steelyard.core.downloads import (
     RemoteFile,
     WebFile,
     data_folder,
+    explain,
+    fetch,
     locate,
     store,
 )
-from steelyard.core.errors import choose
+from steelyard.core.errors import DownloadError, choose
 from steelyard.core.result import Provenance, Result
 from steelyard.core.view import Grid, View
 from steelyard.humanlike import downloads as humanlike
@@ -51,6 +53,21 @@ def fetch_data(names: Sequence[str] = ()) -> Result:
     """Download these datasets, or all, into `STEELYARD_DATA` if it is set and else the cache."""
     chosen = [choose("dataset", name, DATASETS, TASK_ALIASES) for name in names or DATASETS]
     return _inventory(chosen, store)
+
+
+def why_missing(name: str) -> str | None:
+    """None once the dataset is on this machine. It gives up at the first failed download."""
+    from huggingface_hub import is_offline_mode
+
+    absent = [file for file in DATASETS[name].files if locate(file) is None]
+    if absent and is_offline_mode():
+        return f"{absent[0].name} is not on this machine, and HF_HUB_OFFLINE is set"
+    try:
+        for file in absent:
+            fetch(file)
+    except DownloadError as error:
+        return f"{file.url} cannot be reached ({explain(error)})"
+    return None
 
 
 def view(result: Result) -> View:

@@ -1,20 +1,16 @@
 """`steelyard`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option, Typer
 
 import steelyard
-from steelyard.cli import agreement, causal, circuits, data, humanlike, robustness, server
-from steelyard.cli import options as o
+from steelyard.cli import agreement, causal, circuits, data, humanlike, robustness, server, starting
 from steelyard.cli.messages import plain_messages
-from steelyard.core import defaults
-from steelyard.core.files import check_outputs
-from steelyard.core.progress import note
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(starting.app)
 app.add_typer(circuits.app, name="circuits")
 app.add_typer(causal.app, name="causal")
 app.add_typer(robustness.app, name="robustness")
@@ -37,33 +33,6 @@ def _root(
     ] = False,
 ) -> None:
     """Steelyard measures what one accuracy number hides."""
-
-
-@app.command()
-def demo(
-    model: o.Model = defaults.MODEL,
-    revision: o.Revision = None,
-    device: o.Device = "auto",
-    dtype: o.Dtype = "float32",
-    limit: o.Limit = defaults.DEMO_PAIRS,
-    seed: o.Seed = 0,
-    protocol: o.Protocol = "corrected",
-    as_json: o.Json = False,
-    out: o.Out = None,
-    report: o.Report = Path(defaults.DEMO_REPORT),
-) -> None:
-    """Find a circuit on starter IOI, score it beside a random one, and write a report."""
-    check_outputs([out, report])
-    from steelyard.cli.output import show
-    from steelyard.core.result import choose_protocol
-
-    protocol = choose_protocol(protocol)
-    note(f"Loading {model}")
-    loaded = steelyard.load_model(model, revision=revision, device=device, dtype=dtype)
-    result = steelyard.app.run_demo(
-        loaded, limit=limit or defaults.DEMO_PAIRS, seed=seed, protocol=protocol
-    )
-    show(result, steelyard.circuits.view(result), as_json=as_json, out=out, report=report)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

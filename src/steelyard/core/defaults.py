@@ -2,8 +2,10 @@
 
 MODEL = "openai-community/gpt2"
 BUILT_IN_DATA = ("official", "starter")
-DEMO_PAIRS = 64
+DEMO_PAIRS = 32
+DEMO_HOME = "steelyard-demo"
 DEMO_REPORT = "steelyard-demo.html"
+MODEL_REPORT = "steelyard-report.html"
 DISCOVERY_PAIRS = 100
 """How many pairs of the official or the starter data MIB finds a circuit on."""
 DRAWN_EDGES = 40

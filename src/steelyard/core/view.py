@@ -43,6 +43,8 @@ class View:
     details: Sequence[Chart | Grid] = ()
     """Shown only in a report."""
     warnings: Sequence[str] = ()
+    sections: Sequence["View"] = ()
+    """Whole views that follow it in a report."""
 
 
 def data_label(data: str | None) -> str | None:

@@ -240,9 +240,13 @@ def _checked(name: str, module: Any, tokenizer: Any, **origin: Any) -> Model:
     return model
 
 
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def _device(name: str | torch.device | None) -> torch.device:
     if name in (None, "auto"):
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return default_device()
     try:
         probe = torch.zeros(1, device=name)
         probe.item()

@@ -1,0 +1,134 @@
+"""One model on every benchmark that applies to it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from steelyard import causal
+from steelyard.app import steps
+from steelyard.app.survey import Part, Step, folder_name, gather, run_steps
+from steelyard.core import defaults
+from steelyard.core.commands import command_line
+from steelyard.core.errors import SteelyardError, choose, require_at_least, warn
+from steelyard.core.executor import LocalExecutor
+from steelyard.core.files import StrPath, as_path
+from steelyard.core.result import Provenance, Result, choose_protocol
+from steelyard.models.generation import Backend, Description, as_backend
+from steelyard.models.generation.backend import ModelLike
+from steelyard.models.loading import ModelSpec
+from steelyard.models.pinning import pin
+from steelyard.robustness.benchmark import MAX_NEW_TOKENS, split_names
+from steelyard.robustness.run_folder import DEFAULT_PARENT
+
+BENCHMARKS = ("circuits", "causal", "robustness", "humanlike")
+STARTER_LIMITS = {"circuits": 64, "causal": 32, "robustness": 4, "humanlike": 12}
+"""What a small model gets through in minutes on a CPU."""
+STARTER_TOKENS = 48
+
+_AGREEMENT = Part(
+    benchmark="agreement",
+    reason="It tests a benchmark across many models, and says nothing of a single one.",
+)
+
+
+def report_model(
+    model: ModelLike,
+    data: str = "starter",
+    *,
+    benchmarks: str | Sequence[str] | None = None,
+    limit: int | None = None,
+    max_new_tokens: int | None = None,
+    folder: StrPath | None = None,
+    seed: int = 0,
+    protocol: str = "corrected",
+    progress: bool = True,
+) -> Result:
+    """Each benchmark's Result, or the reason that it has none, is in `details["parts"]`.
+
+    Args:
+        model: a hub id, a folder, or a back end of `steelyard.models.generation`.
+        data: `starter`, with the open human data where it can be had, or `official`.
+        limit: pairs, questions or items in each benchmark. By default a few starter ones, or all
+            of the official ones.
+        folder: keeps the runs, so that calling this again resumes.
+    """
+    data, protocol = choose("data", data, defaults.BUILT_IN_DATA), choose_protocol(protocol)
+    chosen = [choose("benchmark", name, BENCHMARKS) for name in split_names(benchmarks)]
+    require_at_least("limit", limit, 1)
+    require_at_least("number of new tokens", max_new_tokens, 1)
+    backend = as_backend(model)
+    about, is_starter = backend.describe(), data == "starter"
+    runs = as_path(folder or Path(DEFAULT_PARENT, f"report-{folder_name(about.model, None)}"))
+    tokens = max_new_tokens or (STARTER_TOKENS if is_starter else MAX_NEW_TOKENS)
+    notes = []
+
+    def parts() -> Iterator[Part]:
+        for name in BENCHMARKS:
+            if chosen and name not in chosen:
+                yield Part(benchmark=name, reason="It was not asked for.")
+                continue
+            size = limit or (STARTER_LIMITS[name] if is_starter else None)
+            options = {"data": data, "limit": size, "seed": seed, "protocol": protocol}
+            if name == "humanlike" and is_starter:
+                if lack := steps.missing_people():
+                    notes.append(warn(lack))
+                else:
+                    options["data"] = "open"
+            try:
+                step = _step(name, backend, tokens, progress, options)
+            except SteelyardError as error:
+                yield Part(benchmark=name, reason=str(error))
+                continue
+            with LocalExecutor():  # so that one copy of the weights is in memory at a time
+                yield from run_steps([step], runs, progress=progress)
+
+    found = [*parts(), _AGREEMENT]
+    settings = {"benchmark": chosen or None, "limit": limit, "max_new_tokens": tokens}
+    source = Provenance(
+        model=about.model,
+        model_commit=about.commit,
+        data=data,
+        protocol=protocol,
+        settings={**settings, "chat_template": about.chat_template, **about.settings},
+        seed=seed,
+        dtype=about.dtype,
+        device=about.device,
+        command=_command(about, {"data": data, **settings, "seed": seed, "protocol": protocol}),
+    )
+    return gather("report", found, source, warnings=notes)
+
+
+def _step(name: str, model: Backend, tokens: int, progress: bool, options: dict[str, Any]) -> Step:
+    """Raises if the benchmark does not apply."""
+    about = model.describe()
+    if name == "robustness":
+        return steps.robustness_step(model, about.model, progress, max_new_tokens=tokens, **options)
+    if name == "humanlike":
+        return steps.humanlike_step(model, about.model, progress, **options)
+    if about.device is None or not about.reloadable:
+        raise SteelyardError(
+            "It patches activations, so it needs the weights: a hub id or a folder, with no "
+            "endpoint."
+        )
+    spec = ModelSpec(about.model, about.commit, about.device, about.dtype)
+    spec.check()
+    if name == "circuits":
+        pairs = options["limit"] and min(options["limit"], defaults.DISCOVERY_PAIRS)
+        methods = ["eap-ig-inputs", "random"]
+        step = steps.circuits_step(pin(spec), methods, progress, discovery_limit=pairs, **options)
+    else:  # IOI's sites are heads of GPT-2, whereas every model has a residual stream
+        experiment = causal.Experiment("ravel", "Country", **options)
+        step = steps.causal_step(pin(spec), experiment, "full_vector", progress)
+    return replace(step, needed=False)
+
+
+def _command(about: Description, options: dict[str, Any]) -> str | None:
+    flags = {
+        "revision": about.commit,
+        "endpoint": about.settings.get("endpoint"),
+        "dtype": about.dtype,
+        "device": about.device,
+        "no_chat_template": about.chat_template is False,
+    }
+    return command_line(["report", about.model], flags | options) if about.reloadable else None

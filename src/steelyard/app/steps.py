@@ -1,0 +1,94 @@
+"""Each benchmark as a step of the demo or of a model's report."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from steelyard import causal, circuits, humanlike, robustness
+from steelyard.app.data import why_missing
+from steelyard.app.survey import Step
+from steelyard.causal.upstream_results import method_title
+from steelyard.core.downloads import DATA_VARIABLE
+from steelyard.core.executor import LocalExecutor
+from steelyard.core.result import Result
+from steelyard.models.generation import Backend
+from steelyard.models.pinning import Pinned
+
+
+def circuits_step(model: Pinned, methods: Sequence[str], progress: bool, **options: Any) -> Step:
+    """On IOI. `options` are those of `run_grid`."""
+    spec = model.spec
+
+    def run(folder: Path) -> Result:
+        result = circuits.run_grid(
+            methods,
+            "ioi",
+            [spec.name],
+            folder,
+            all_cells=True,
+            revision=spec.revision,
+            device=str(spec.device),
+            dtype=str(spec.dtype),
+            executor=LocalExecutor(),  # one of the caller's keeps the model for the next step
+            progress=progress,
+            **options,
+        )
+        circuits.check_finished(result)
+        return result
+
+    return Step("circuits", spec.name, {"model": model.key, "methods": methods, **options}, run)
+
+
+def causal_step(model: Pinned, experiment: causal.Experiment, method: str, progress: bool) -> Step:
+    def run(folder: Path) -> Result:
+        if method == "full_vector":
+            return causal.sweep(model.load(), experiment, progress=progress)
+        return causal.train(model.load(), experiment, method, progress=progress).result
+
+    return Step("causal", method_title(method), {"model": model.key, **asdict(experiment)}, run)
+
+
+def robustness_step(model: Backend, label: str, progress: bool, **options: Any) -> Step:
+    def run(folder: Path) -> Result:
+        responses = _responses(folder)
+        result = robustness.run(
+            model, out=folder, responses=responses, progress=progress, **options
+        )
+        robustness.check_finished(result)
+        return result
+
+    return Step("robustness", label, {"model": dict(model.identity()), **options}, run)
+
+
+def humanlike_step(model: Backend, label: str, progress: bool, **options: Any) -> Step:
+    """With exact probabilities, if the model gives them."""
+    options["measure"] = "exact" if hasattr(model, "continuations") else "sampled"
+
+    def run(folder: Path) -> Result:
+        responses = _responses(folder)
+        return humanlike.run(model, out=folder, responses=responses, progress=progress, **options)
+
+    return Step("humanlike", label, {"model": dict(model.identity()), **options}, run)
+
+
+def missing(dataset: str, what: str, instead: str) -> str | None:
+    """What to tell the user if a dataset is not here and cannot be downloaded."""
+    reason = why_missing(dataset)
+    return reason and (
+        f"{what} could not be had: {reason}. {instead} To have it, run `steelyard data fetch "
+        f"{dataset}` where there is a network, and name that folder in {DATA_VARIABLE}."
+    )
+
+
+def missing_people() -> str | None:
+    return missing(
+        "humanlike-open",
+        "The open human data",
+        "So humanlikeness has effects on starter stimuli, and no similarity to people.",
+    )
+
+
+def _responses(folder: Path) -> Path:
+    """Beside the steps' folders, so that a larger limit pays only for what it adds."""
+    return folder.parent / "responses"
