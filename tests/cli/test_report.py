@@ -1,30 +1,8 @@
-"""The demo and the reports, in a real browser."""
-
-import json
+"""The reports, in a real browser."""
 
 from steelyard import circuits
 from steelyard.core import write_report
 from tests.support import tiny
-
-
-def test_the_demo_finds_the_known_circuit(cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    code, out, _ = cli("demo", "--limit", 16, "--out", "result.json")
-    result = json.loads((tmp_path / "result.json").read_text())
-    found, chance = result["scores"], result["details"]["baselines"]["Random"]["scores"]
-    assert code == 0
-    assert (result["provenance"]["data"], result["provenance"]["split"]) == (
-        "starter",
-        "validation",
-    )
-    assert found["cpr"]["low"] > 1.5
-    assert chance["cpr"]["high"] < 0.4
-    assert found["cmd"]["high"] < 0.1 < 0.5 < chance["cmd"]["low"]
-    # A name mover head helps and a negative name mover hurts (Wang et al., 2022).
-    edges = {(e["source"], e["receiver"]): e["score"] for e in result["details"]["strongest_edges"]}
-    assert edges["a9.h9", "logits"] > 0 > edges["a10.h7", "logits"]
-    assert all(word in out for word in ("EAP-IG-inputs", "Random", "model-written"))
-    assert (tmp_path / "steelyard-demo.html").exists()
 
 
 def test_a_report_draws_both_curves_and_the_circuit(llama, open_report, tmp_path):

@@ -10,11 +10,13 @@ from typing import Any
 from steelyard import agreement, causal
 from steelyard.agreement.board import table_of
 from steelyard.app import steps
+from steelyard.app.registry import boards
 from steelyard.app.survey import Part, Step, gather, run_steps
 from steelyard.core import defaults
 from steelyard.core.commands import command_line
 from steelyard.core.errors import SteelyardWarning, require_at_least, warn
 from steelyard.core.executor import LocalExecutor
+from steelyard.core.files import StrPath
 from steelyard.core.result import Provenance, Result, choose_protocol
 from steelyard.models.generation import LocalModel
 from steelyard.models.loading import ModelSpec
@@ -31,7 +33,7 @@ _EFFECTS = ("E1", "E2", "E3", "E9")
 
 
 def run_demo(
-    server: Server,
+    home: StrPath = defaults.DEMO_HOME,
     model: str = defaults.MODEL,
     chat_model: str = defaults.CHAT_MODEL,
     *,
@@ -43,7 +45,7 @@ def run_demo(
     protocol: str = "corrected",
     progress: bool = True,
 ) -> Result:
-    """Fill a server's boards. The runs are kept in its home, and are not repeated.
+    """Fill the boards of a server's home. The runs are kept there too, and are not repeated.
 
     Args:
         model: GPT-2 or a model of its shape, since the causal track names its heads.
@@ -57,9 +59,10 @@ def run_demo(
     spec.check()
     specs = [spec, ModelSpec(chat_model, None, device, dtype)]
     specs[1].config()
+    with Server(home, boards()) as server:  # a home that cannot be used is refused before the work
+        folder = server.home.folder / "demo"
     no_people, no_catalog = steps.missing_people(), _missing_catalog()
     notes = [warn(text) for text in (no_people, no_catalog) if text]
-    folder = server.home.folder / "demo"
 
     # Samples this small draw many warnings. Each Result keeps its own, and its page shows them.
     with warnings.catch_warnings(action="ignore", category=SteelyardWarning):
@@ -69,8 +72,9 @@ def run_demo(
             work = _talking(backend, label, limit, not no_people, progress, shared)
             parts += run_steps(work, folder, progress=progress)
         parts += run_steps([_agreement(parts, not no_catalog, shared)], folder, progress=progress)
-    for part in parts:
-        _publish(server, part)
+    with Server(home, boards()) as server:
+        for part in parts:
+            _publish(server, part)
 
     flags = {"model": spec.name, "revision": spec.commit, "chat_model": specs[1].name}
     flags |= {"dtype": dtype, "device": device}
@@ -84,7 +88,7 @@ def run_demo(
         command=command_line(["demo"], {**flags, "limit": limit, **shared}),
         **shared,
     )
-    return gather("demo", parts, source, warnings=notes, home=str(server.home.folder))
+    return gather("demo", parts, source, warnings=notes, home=str(folder.parent))
 
 
 def _missing_catalog() -> str | None:

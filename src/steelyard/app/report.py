@@ -24,7 +24,7 @@ from steelyard.robustness.run_folder import DEFAULT_PARENT
 BENCHMARKS = ("circuits", "causal", "robustness", "humanlike")
 STARTER_LIMITS = {"circuits": 64, "causal": 32, "robustness": 4, "humanlike": 12}
 """What a small model gets through in minutes on a CPU."""
-STARTER_TOKENS = 48
+STARTER_TOKENS, STARTER_SAMPLES, OFFICIAL_SAMPLES = 48, 10, 100
 
 _AGREEMENT = Part(
     benchmark="agreement",
@@ -39,6 +39,7 @@ def report_model(
     benchmarks: str | Sequence[str] | None = None,
     limit: int | None = None,
     max_new_tokens: int | None = None,
+    samples: int | None = None,
     folder: StrPath | None = None,
     seed: int = 0,
     protocol: str = "corrected",
@@ -51,16 +52,21 @@ def report_model(
         data: `starter`, with the open human data where it can be had, or `official`.
         limit: pairs, questions or items in each benchmark. By default a few starter ones, or all
             of the official ones.
+        max_new_tokens: of a response in SCORE.
+        samples: replies to each stimulus of humanlikeness that has to be sampled.
         folder: keeps the runs, so that calling this again resumes.
     """
     data, protocol = choose("data", data, defaults.BUILT_IN_DATA), choose_protocol(protocol)
     chosen = [choose("benchmark", name, BENCHMARKS) for name in split_names(benchmarks)]
     require_at_least("limit", limit, 1)
     require_at_least("number of new tokens", max_new_tokens, 1)
+    require_at_least("number of samples", samples, 1)
     backend = as_backend(model)
     about, is_starter = backend.describe(), data == "starter"
     runs = as_path(folder or Path(DEFAULT_PARENT, f"report-{folder_name(about.model, None)}"))
     tokens = max_new_tokens or (STARTER_TOKENS if is_starter else MAX_NEW_TOKENS)
+    samples = samples or (STARTER_SAMPLES if is_starter else OFFICIAL_SAMPLES)
+    own = {"robustness": {"max_new_tokens": tokens}, "humanlike": {"samples": samples}}
     notes = []
 
     def parts() -> Iterator[Part]:
@@ -76,7 +82,7 @@ def report_model(
                 else:
                     options["data"] = "open"
             try:
-                step = _step(name, backend, tokens, progress, options)
+                step = _step(name, backend, progress, options | own.get(name, {}))
             except SteelyardError as error:
                 yield Part(benchmark=name, reason=str(error))
                 continue
@@ -84,7 +90,12 @@ def report_model(
                 yield from run_steps([step], runs, progress=progress)
 
     found = [*parts(), _AGREEMENT]
-    settings = {"benchmark": chosen or None, "limit": limit, "max_new_tokens": tokens}
+    settings = {
+        "benchmark": chosen or None,
+        "limit": limit,
+        "max_new_tokens": tokens,
+        "samples": samples,
+    }
     source = Provenance(
         model=about.model,
         model_commit=about.commit,
@@ -99,11 +110,11 @@ def report_model(
     return gather("report", found, source, warnings=notes)
 
 
-def _step(name: str, model: Backend, tokens: int, progress: bool, options: dict[str, Any]) -> Step:
+def _step(name: str, model: Backend, progress: bool, options: dict[str, Any]) -> Step:
     """Raises if the benchmark does not apply."""
     about = model.describe()
     if name == "robustness":
-        return steps.robustness_step(model, about.model, progress, max_new_tokens=tokens, **options)
+        return steps.robustness_step(model, about.model, progress, **options)
     if name == "humanlike":
         return steps.humanlike_step(model, about.model, progress, **options)
     if about.device is None or not about.reloadable:

@@ -63,13 +63,17 @@ def robustness_step(model: Backend, label: str, progress: bool, **options: Any) 
 
 def humanlike_step(model: Backend, label: str, progress: bool, **options: Any) -> Step:
     """With exact probabilities, if the model gives them."""
-    options["measure"] = "exact" if hasattr(model, "continuations") else "sampled"
+    is_local = hasattr(model, "continuations")
+    options["measure"] = "exact" if is_local else "sampled"
 
     def run(folder: Path) -> Result:
         responses = _responses(folder)
         return humanlike.run(model, out=folder, responses=responses, progress=progress, **options)
 
-    return Step("humanlike", label, {"model": dict(model.identity()), **options}, run)
+    # A server's requests can fail, and running again asks for those alone.
+    return Step(
+        "humanlike", label, {"model": dict(model.identity()), **options}, run, kept=is_local
+    )
 
 
 def missing(dataset: str, what: str, instead: str) -> str | None:

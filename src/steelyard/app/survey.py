@@ -28,6 +28,8 @@ class Step:
     """Is given a folder of its own."""
     needed: bool = True
     """False where a refusal says something of the model, such as that it cannot do the task."""
+    kept: bool = True
+    """False where running again can add to a Result, and costs little."""
 
 
 class Part(BaseModel, frozen=True):
@@ -48,10 +50,11 @@ def run_steps(steps: Sequence[Step], folder: Path, *, progress: bool) -> list[Pa
         Unit(f"{s.benchmark}: {s.label}", {"step": home.name}, partial(_output, s, home))
         for s, home in zip(steps, homes, strict=True)
     ]
-    parts = {}
+    store, parts = Store(folder / ".steelyard"), {}
+    store.forget(unit for unit, step in zip(units, steps, strict=True) if not step.kept)
     # Not closed here: the caller knows when its model is no longer wanted.
     executor = LocalExecutor()
-    for outcome in run_units(units, Store(folder / ".steelyard"), executor, progress=progress):
+    for outcome in run_units(units, store, executor, progress=progress):
         step, home = steps[outcome.index], homes[outcome.index]
         if outcome.failure is None:
             result = Result(**outcome.value)

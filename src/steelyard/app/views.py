@@ -18,11 +18,11 @@ _TITLES = {
     "agreement": "Benchmark agreement",
 }
 _CAPTIONS = {
-    "circuits": "IOI. CPR: higher is better. CMD: lower is better.",
+    "circuits": "The task is IOI. CPR: higher is better. CMD: lower is better.",
     "causal": "MSE: lower is better. IIA, the share of swaps that work: higher is better.",
     "robustness": "Over rewordings, reorderings and resamplings of the same questions.",
     "humanlike": "1 is people's own distribution of replies. An effect is a difference of rates.",
-    "agreement": "Correlation with the aggregate of benchmarks; the five highest.",
+    "agreement": "With the aggregate of the benchmarks; the five highest.",
 }
 _BENCHMARKS_SHOWN = 5
 
@@ -38,7 +38,7 @@ def _survey_view(result: Result) -> View:
     parts, source = parts_of(result), result.provenance
     by_benchmark = {name: [p for p in parts if p.benchmark == name] for name in _TITLES}
     grids = [
-        _headline(name, lines)
+        _headline(name, lines, own[0].result)
         for name, own in by_benchmark.items()
         if (lines := [line for part in own for line in _lines(part)])
     ]
@@ -50,7 +50,6 @@ def _survey_view(result: Result) -> View:
     if absent:
         grids.append(Grid("Not run", ["Not run", "Why"], absent, numeric=False))
     words = [
-        data_label(source.data),
         f"{source.protocol} protocol",
         "95% intervals in brackets",
         source.data == "starter" and "not comparable with published scores",
@@ -61,7 +60,12 @@ def _survey_view(result: Result) -> View:
         grids,
         [provenance_grid(source)],
         result.details["warnings"],
-        [_section(part, part.result) for own in by_benchmark.values() for part in own if part.result],
+        [
+            _section(part, part.result)
+            for own in by_benchmark.values()
+            for part in own
+            if part.result
+        ],
     )
 
 
@@ -70,13 +74,16 @@ def _section(part: Part, result: Result) -> View:
     return replace(own, title=f"{_TITLES[part.benchmark]}: {part.label}")
 
 
-def _headline(benchmark: str, lines: Sequence[_Line]) -> Grid:
+def _headline(benchmark: str, lines: Sequence[_Line], first: Result | None) -> Grid:
+    data = first.provenance.data if first and benchmark != "agreement" else None
+    on = "open data (other studies' participants)" if data == "open" else data_label(data)
+    caption = f"On {on}. " * bool(on) + _CAPTIONS[benchmark]
     names = list(dict.fromkeys(name for _, scores in lines for name in scores))
     rows = [
         [label, *(format_score(scores[name], 2) if name in scores else "-" for name in names)]
         for label, scores in lines
     ]
-    return Grid(_TITLES[benchmark], [_TITLES[benchmark], *names], rows, _CAPTIONS[benchmark])
+    return Grid(_TITLES[benchmark], [_TITLES[benchmark], *names], rows, caption)
 
 
 def _lines(part: Part) -> Iterator[_Line]:
@@ -96,14 +103,17 @@ def _lines(part: Part) -> Iterator[_Line]:
     elif part.benchmark == "robustness":
         for dataset in details["datasets"]:
             keys = {name: f"{dataset}/{name.lower()}" for name in ("Accuracy", "Consistency")}
-            yield f"{label}, {dataset}", {n: scores[key] for n, key in keys.items() if key in scores}
+            yield (
+                f"{label}, {dataset}",
+                {n: scores[key] for n, key in keys.items() if key in scores},
+            )
     elif part.benchmark == "humanlike" and "overall" in scores:
         yield label, {"Similarity to people": scores["overall"]}
     elif part.benchmark == "humanlike":
         yield from ((f"{label}, {n.partition('/')[0]}", {"Effect": s}) for n, s in scores.items())
     else:
         for row in details["benchmarks"][:_BENCHMARKS_SHOWN]:
-            yield row["name"], {"Correlation": scores[row["name"]]}
+            yield row["name"], {f"Correlation, in {label}": scores[row["name"]]}
 
 
 def _doctor_view(result: Result) -> View:

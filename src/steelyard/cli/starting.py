@@ -50,18 +50,18 @@ def demo(
     from steelyard.cli.output import show
     from steelyard.web import create_app, export_site
 
+    result = steelyard.app.run_demo(
+        home,
+        model,
+        chat_model,
+        revision=revision,
+        device=device,
+        dtype=dtype,
+        limit=limit,
+        seed=seed,
+        protocol=protocol,
+    )
     with steelyard.server.Server(home, steelyard.app.boards()) as server:
-        result = steelyard.app.run_demo(
-            server,
-            model,
-            chat_model,
-            revision=revision,
-            device=device,
-            dtype=dtype,
-            limit=limit,
-            seed=seed,
-            protocol=protocol,
-        )
         note("Writing the static site")
         index = export_site(server, server.home.folder / "site")
         result.details["site"] = str(index)
@@ -109,6 +109,10 @@ def report_(
     ] = None,
     max_new_tokens: Annotated[
         int | None, Option(min=1, help="Of a SCORE response; by default 48, or 1,024 if official.")
+    ] = None,
+    samples: Annotated[
+        int | None,
+        Option(min=1, help="Replies to a sampled stimulus; by default 10, or 100 if official."),
     ] = None,
     seed: o.Seed = 0,
     protocol: o.Protocol = "corrected",
@@ -159,6 +163,7 @@ def report_(
         benchmarks=benchmark,
         limit=limit,
         max_new_tokens=max_new_tokens,
+        samples=samples,
         folder=runs,
         seed=seed,
         protocol=protocol,

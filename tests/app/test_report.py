@@ -1,0 +1,78 @@
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.support import talkers
+from tests.support.endpoint import error, serve_chat
+
+pytestmark = pytest.mark.usefixtures("offline")
+SMALL = ("--limit", 1, "--samples", 1, "--max-new-tokens", 2, "--json")
+
+
+def reasons(out):
+    return {part["benchmark"]: part["reason"] for part in json.loads(out)["details"]["parts"]}
+
+
+def test_an_endpoint_gets_the_benchmarks_that_need_no_weights(cli, open_report):
+    with serve_chat(lambda body: "The best answer is A") as server:
+        code, out, _ = cli("report", "<b>mine", "--endpoint", server.url, *SMALL)
+        asked, result = len(server.bodies), json.loads(out)
+        again = cli(*shlex.split(result["provenance"]["command"])[1:], "--json")
+        assert len(server.bodies) == asked
+    assert code == 0
+    assert json.loads(again[1])["scores"] == result["scores"]
+    assert "robustness/agieval/consistency" in result["scores"]
+    why = reasons(out)
+    assert [name for name in why if why[name] is None] == ["robustness", "humanlike"]
+    page = open_report(Path("steelyard-report.html").absolute())
+    assert page.inner_text("h1") == "Report on <b>mine"
+    assert page.locator("article").count() == 2
+    text = page.inner_text("body")
+    assert all(words in text for words in ("needs the weights", why["agreement"], "human data"))
+
+
+def test_a_failure_is_on_the_page_and_is_tried_again(cli):
+    with serve_chat(lambda body: error(401)) as server:
+        command = ("report", "mine", "--endpoint", server.url, "--benchmark", "robustness", *SMALL)
+        code, out, err = cli(*command)
+        assert code == 2
+        assert reasons(out)["robustness"] in err.partition("Error:")[2]
+        assert Path("steelyard-report.html").exists()
+        server.script = lambda body: "The best answer is A"
+        code, out, _ = cli(*command)
+    assert (code, reasons(out)["robustness"]) == (0, None)
+
+
+def test_a_model_that_cannot_do_a_task_is_told_so(cli, talker):
+    code, out, _ = cli("report", talker, "--benchmark", "causal,robustness", *SMALL)
+    why = reasons(out)
+    assert (code, why["robustness"], why["circuits"]) == (0, None, "It was not asked for.")
+    assert "--no-filter" in why["causal"]
+
+
+def test_an_unknown_family_is_named(cli, tmp_path):
+    folder = talkers.save("opt", tmp_path / "opt")
+    code, out, _ = cli("report", folder, "--benchmark", "circuits", *SMALL)
+    assert code == 2
+    assert "'opt'" in reasons(out)["circuits"]
+
+
+@pytest.mark.usefixtures("gpt2")
+def test_gpt2_gets_both_tracks_of_mib(cli):
+    code, out, _ = cli("report", "gpt2", "--benchmark", "circuits,causal", "--limit", 6, "--json")
+    scores = {name: score["value"] for name, score in json.loads(out)["scores"].items()}
+    assert code == 0
+    assert scores["circuits/eap-ig-inputs/ioi/gpt2/cpr"] > scores["circuits/random/ioi/gpt2/cpr"]
+    assert scores["causal/best"] >= scores["causal/average"] > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--data", "rows.csv"], "Unknown data"), (["--benchmark", "robust"], "'robustness'?")],
+)
+def test_mistakes(cli, talker, flags, message):
+    code, _, err = cli("report", talker, *flags)
+    assert (code, list(Path().iterdir())) == (2, [])
+    assert message in err

@@ -1,0 +1,92 @@
+"""Writes this release's sample of every stored format: `python -m tests.formats.write_samples`.
+
+Earlier releases' samples are never changed. All inputs are synthetic or model-written.
+"""
+
+import io
+import shutil
+from contextlib import chdir
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+import steelyard
+from steelyard import causal, circuits, humanlike, robustness
+from steelyard.models.generation import Description, Request, Response, generate
+from steelyard.server import Draft, Server, Upload, back_up
+from tests.support import tiny
+
+SAMPLES = Path(__file__).with_name("samples")
+GRAPH = circuits.Graph(1, 2, 4)
+EDGE_SCORES = torch.arange(GRAPH.shape[0])[:, None] - torch.arange(GRAPH.shape[1]) / 8
+ROTATION = torch.eye(24)[:, [3, 5]]
+REQUESTS = [Request("Name a colour."), Request("Name a city.", temperature=0.7, seed=3)]
+
+
+class Scripted:
+    """Answers A, or B when it is asked to sample."""
+
+    def identity(self):
+        return {"script": "A, or B when sampled"}
+
+    def describe(self):
+        return Description("scripted")
+
+    def generate(self, requests):
+        for index, request in enumerate(requests):
+            yield index, Response(f"The best answer is {'A' if request.is_greedy else 'B'}")
+
+
+def write_circuits(model):
+    for name in ("circuit.json", "circuit.pt"):
+        circuits.save_circuit(circuits.Circuit(GRAPH, EDGE_SCORES), name)
+    pairs = tiny.task(model, 6)
+    found = circuits.discover(model, pairs, progress=False)
+    circuits.evaluate(model, pairs, found, progress=False).save("result.json")
+    circuits.train_ablation(model, pairs, out="ablation.safetensors", steps=1, progress=False)
+
+
+def write_featurizers(model):
+    sites = [
+        causal.Intervention(causal.Site(1, "last_token"), causal.Subspace(ROTATION)),
+        causal.Intervention(causal.Site(2, "last_token"), indices=[0, 7]),
+    ]
+    names = {"task": "ravel", "variable": "Country", "method": "das"}
+    causal.save_cell("featurizers", model=model, interventions=sites, **names)
+
+
+def write_runs():
+    generate(REQUESTS, Scripted(), "responses", progress=False)
+    options = {"datasets": "agieval", "limit": 2, "progress": False}
+    result = robustness.run(Scripted(), "starter", out="robustness", **options)
+    result.details["folder"] = "robustness"
+    result.save("robustness/result.json")
+    options = {"experiments": "E1", "limit": 2, "samples": 2, "progress": False}
+    humanlike.run(Scripted(), "starter", out="humanlike", **options)
+
+
+def write_server():
+    with Server("home", steelyard.app.boards()) as server:
+        server.admin.import_rows("circuits", server.board("circuits").read(Path("result.json")))
+        upload = Upload("ioi_gpt2/importances.json", io.BytesIO(Path("circuit.json").read_bytes()))
+        draft = Draft(board="circuits", name="waiting")
+        server.submit(server.accounts.add("sample"), draft, [upload])
+        back_up(server, "backup.zip")
+    for name in ("config.toml", "steelyard.db"):
+        shutil.move(Path("home", name), name)
+    shutil.rmtree("home")
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as scratch, chdir(scratch):
+        tiny.build("llama").save_pretrained("tiny")
+        llama = steelyard.load_model("tiny", device="cpu")
+        write_circuits(llama)
+        write_featurizers(llama)
+        write_runs()
+        write_server()
+        shutil.rmtree("tiny")
+        target = SAMPLES / steelyard.__version__
+        shutil.rmtree(target, ignore_errors=True)
+        shutil.copytree(".", target, ignore=shutil.ignore_patterns(".*"))
