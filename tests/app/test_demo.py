@@ -22,7 +22,9 @@ def test_the_demo_fills_the_boards_and_later_adds_what_it_lacked(
     code, out, err = cli(*demo)
     assert code == 0, err
     first = json.loads(Path("result.json").read_text())
-    found, chance = (first["scores"][f"circuits/{m}/ioi/gpt2/cpr"] for m in ("eap-ig-inputs", "random"))
+    found, chance = (
+        first["scores"][f"circuits/{m}/ioi/gpt2/cpr"] for m in ("eap-ig-inputs", "random")
+    )
     assert found["value"] > 1 > 0.5 > chance["value"]
     # A name mover head helps and a negative name mover hurts (Wang et al., 2022).
     strongest = first["details"]["parts"][0]["result"]["details"]["cells"][0]["result"]["details"]
