@@ -7,6 +7,7 @@ import steelyard
 from steelyard.app import data
 from steelyard.core.downloads import Dataset, WebFile
 from steelyard.server import Server
+from steelyard.server.standings import Boards
 
 
 def rows():
@@ -41,6 +42,10 @@ def test_the_demo_fills_the_boards_and_later_adds_what_it_lacked(
     assert Path(first["details"]["site"]).as_uri() in out
     assert "serve --home steelyard-demo" in out
     assert "EAP-IG-inputs" in Path("steelyard-demo/site/circuits.html").read_text()
+    with Server("steelyard-demo", steelyard.app.boards()) as server:
+        for board in (Boards(server)[name] for name in ("circuits", "causal", "robustness")):
+            (table,) = board.tables(board.metric())
+            assert all(line.rank for line in table.lines)
     page = open_report(Path("steelyard-demo.html").absolute())
     assert "Causal variables: DAS" in page.locator("article > h2").all_inner_texts()
 
@@ -62,6 +67,7 @@ def test_a_mistake_leaves_no_home_behind(cli, talker):
 
 
 def test_a_dataset_is_given_up_at_its_first_failed_download(server, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     files = [WebFile(name, f"{server.url}/{name}", "0" * 64) for name in ("a.csv", "b.csv")]
     monkeypatch.setitem(data.DATASETS, "absent", Dataset(files, "nobody"))
     assert "a.csv cannot be reached (the server answered 404)" in data.why_missing("absent")

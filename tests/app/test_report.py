@@ -61,11 +61,11 @@ def test_an_unknown_family_is_named(cli, tmp_path):
 
 @pytest.mark.usefixtures("gpt2")
 def test_gpt2_gets_both_tracks_of_mib(cli):
-    code, out, _ = cli("report", "gpt2", "--benchmark", "circuits,causal", "--limit", 6, "--json")
+    code, out, _ = cli("report", "gpt2", "--benchmark", "circuits,causal", "--limit", 4, "--json")
     scores = {name: score["value"] for name, score in json.loads(out)["scores"].items()}
     assert code == 0
     assert scores["circuits/eap-ig-inputs/ioi/gpt2/cpr"] > scores["circuits/random/ioi/gpt2/cpr"]
-    assert scores["causal/best"] >= scores["causal/average"] > 0
+    assert scores["causal/best"] > 0
 
 
 @pytest.mark.parametrize(

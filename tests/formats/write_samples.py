@@ -25,7 +25,7 @@ REQUESTS = [Request("Name a colour."), Request("Name a city.", temperature=0.7, 
 
 
 class Scripted:
-    """Answers A, or B when it is asked to sample."""
+    """Answers A, or B when it is asked to sample. It finds every word round."""
 
     def identity(self):
         return {"script": "A, or B when sampled"}
@@ -35,7 +35,8 @@ class Scripted:
 
     def generate(self, requests):
         for index, request in enumerate(requests):
-            yield index, Response(f"The best answer is {'A' if request.is_greedy else 'B'}")
+            choice = f"The best answer is {'A' if request.is_greedy else 'B'}"
+            yield index, Response("Round" if "spiky" in request.prompt.lower() else choice)
 
 
 def write_circuits(model):
@@ -53,7 +54,8 @@ def write_featurizers(model):
         causal.Intervention(causal.Site(2, "last_token"), indices=[0, 7]),
     ]
     names = {"task": "ravel", "variable": "Country", "method": "das"}
-    causal.save_cell("featurizers", model=model, interventions=sites, **names)
+    cell = causal.save_cell("featurizers", model=model, interventions=sites, **names) / "cell.json"
+    cell.write_text(cell.read_text().replace(str(Path("tiny").resolve()), "tiny"))
 
 
 def write_runs():

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from steelyard import agreement, causal
 from steelyard.agreement.board import table_of
@@ -17,6 +17,7 @@ from steelyard.core.commands import command_line
 from steelyard.core.errors import SteelyardWarning, require_at_least, warn
 from steelyard.core.executor import LocalExecutor
 from steelyard.core.files import StrPath
+from steelyard.core.hosting.assembled import AssembledBoard
 from steelyard.core.result import Provenance, Result, choose_protocol
 from steelyard.models.generation import LocalModel
 from steelyard.models.loading import ModelSpec
@@ -26,7 +27,7 @@ from steelyard.server.service import Server
 _CIRCUIT_METHODS = ("eap-ig-inputs", "eap", "random")
 _CAUSAL_METHODS = ("full_vector", "das", "dbm")
 _CATALOG = "2024-11"
-_PAIRS_A_QUESTION, _PAIRS_AN_ITEM = 16, 4
+_VARIABLE = "output_position"
 _NEW_TOKENS = 24
 _EFFECTS = ("E1", "E2", "E3", "E9")
 """Starter experiments that need no sampling."""
@@ -59,8 +60,7 @@ def run_demo(
     spec.check()
     specs = [spec, ModelSpec(chat_model, None, device, dtype)]
     specs[1].config()
-    with Server(home, boards()) as server:  # a home that cannot be used is refused before the work
-        folder = server.home.folder / "demo"
+    folder = _furnish(home, limit, protocol) / "demo"
     no_people, no_catalog = steps.missing_people(), _missing_catalog()
     notes = [warn(text) for text in (no_people, no_catalog) if text]
 
@@ -91,6 +91,34 @@ def run_demo(
     return gather("demo", parts, source, warnings=notes, home=str(folder.parent))
 
 
+def _furnish(home: StrPath, limit: int, protocol: str) -> Path:
+    """A new home offers what the demo runs, so that its rows are whole and can be challenged."""
+    questions, items = _sizes(limit)
+    pairs = {"data": "starter", "limit": limit, "min_models": 1, "min_tasks": 1}
+    changes: dict[str, dict[str, Any]] = {
+        "circuits": {"cells": ["ioi/gpt2"], "settings": {"split": "validation"}, **pairs},
+        "causal": {"cells": [f"ioi/{_VARIABLE}/gpt2"], **pairs},
+        "robustness": {"data": "starter", "limit": questions},
+        "humanlike": {"limit": items},
+    }
+    offered = dict(boards())
+    changes["robustness"]["settings"] = {
+        **offered["robustness"].default.settings,
+        "max_new_tokens": _NEW_TOKENS,
+    }
+    for name, change in changes.items():
+        board = cast(AssembledBoard, offered[name])
+        offer = board.default.model_copy(update=change | {"protocol": protocol})
+        offered[name] = replace(board, default=offer)
+    with Server(home, offered) as server:
+        return server.home.folder
+
+
+def _sizes(limit: int) -> tuple[int, int]:
+    """Questions of each dataset, and items of each experiment."""
+    return math.ceil(limit / 16), math.ceil(limit / 4)
+
+
 def _missing_catalog() -> str | None:
     return steps.missing(
         f"catalog-{_CATALOG}",
@@ -102,7 +130,7 @@ def _missing_catalog() -> str | None:
 def _mib(spec: ModelSpec, limit: int, progress: bool, shared: dict[str, Any]) -> Iterator[Step]:
     model, options = pin(spec), {"data": "starter", "limit": limit, **shared}
     yield steps.circuits_step(model, _CIRCUIT_METHODS, progress, discovery_limit=limit, **options)
-    experiment = causal.Experiment("ioi", "output_position", **options)
+    experiment = causal.Experiment("ioi", _VARIABLE, **options)
     for method in _CAUSAL_METHODS:
         step = steps.causal_step(model, experiment, method, progress)
         yield replace(step, needed=spec.name == defaults.MODEL)
@@ -122,7 +150,7 @@ def _talkers(specs: Sequence[ModelSpec]) -> Iterator[tuple[str, LocalModel]]:
 def _talking(
     model: LocalModel, label: str, limit: int, people: bool, progress: bool, shared: dict[str, Any]
 ) -> list[Step]:
-    questions, items = (math.ceil(limit / pairs) for pairs in (_PAIRS_A_QUESTION, _PAIRS_AN_ITEM))
+    questions, items = _sizes(limit)
     asked = {"data": "starter", "limit": questions, "max_new_tokens": _NEW_TOKENS}
     shown = {"data": "open"} if people else {"data": "starter", "experiments": _EFFECTS}
     return [

@@ -1,6 +1,5 @@
 """What this machine has. Nothing here uses the network."""
 
-import os
 import platform
 import shutil
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ import torch
 from steelyard.app.data import DATASETS
 from steelyard.causal.sandbox.bubblewrap import why_unavailable
 from steelyard.core.downloads import data_folder, locate
+from steelyard.core.files import is_folder
 from steelyard.core.result import Provenance, Result
 from steelyard.models.loading import default_device
 from steelyard.models.memory import available_memory
@@ -26,7 +26,7 @@ _WEIGHTS = (".safetensors", ".bin", ".pth")
 def examine() -> Result:
     """The device, memory, sandbox, extras, and cached models and data, in `details`."""
     cache, folder = Path(huggingface_hub.constants.HF_HUB_CACHE), data_folder()
-    on_its_disk = next(path for path in (cache, *cache.absolute().parents) if os.path.isdir(path))
+    on_its_disk = next(path for path in (cache, *cache.absolute().parents) if is_folder(path))
     problem = why_unavailable()
     details = {
         "system": platform.platform(),
@@ -43,7 +43,7 @@ def examine() -> Result:
             "offline": huggingface_hub.is_offline_mode(),
         },
         "models": sorted(_models(cache), key=lambda model: model["name"].casefold()),
-        "data_folder": folder and {"path": str(folder), "exists": os.path.isdir(folder)},
+        "data_folder": folder and {"path": str(folder), "exists": is_folder(folder)},
         "data": {
             name: {"files": len(own.files), "here": sum(bool(locate(f)) for f in own.files)}
             for name, own in DATASETS.items()

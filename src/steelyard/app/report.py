@@ -22,7 +22,7 @@ from steelyard.robustness.benchmark import MAX_NEW_TOKENS, split_names
 from steelyard.robustness.run_folder import DEFAULT_PARENT
 
 BENCHMARKS = ("circuits", "causal", "robustness", "humanlike")
-STARTER_LIMITS = {"circuits": 64, "causal": 32, "robustness": 4, "humanlike": 12}
+STARTER_LIMITS = {"circuits": 64, "causal": 64, "robustness": 4, "humanlike": 12}
 """What a small model gets through in minutes on a CPU."""
 STARTER_TOKENS, STARTER_SAMPLES, OFFICIAL_SAMPLES = 48, 10, 100
 
@@ -129,7 +129,9 @@ def _step(name: str, model: Backend, progress: bool, options: dict[str, Any]) ->
         methods = ["eap-ig-inputs", "random"]
         step = steps.circuits_step(pin(spec), methods, progress, discovery_limit=pairs, **options)
     else:  # IOI's sites are heads of GPT-2, whereas every model has a residual stream
-        experiment = causal.Experiment("ravel", "Country", **options)
+        is_gpt2 = spec.name == defaults.MODEL
+        task, variable = ("ioi", "output_position") if is_gpt2 else ("ravel", "Country")
+        experiment = causal.Experiment(task, variable, **options)
         step = steps.causal_step(pin(spec), experiment, "full_vector", progress)
     return replace(step, needed=False)
 

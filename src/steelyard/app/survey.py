@@ -62,7 +62,9 @@ def run_steps(steps: Sequence[Step], folder: Path, *, progress: bool) -> list[Pa
             result.save(home / _RESULT)
             found: dict[str, Any] = {"result": result, "file": str(home / _RESULT)}
         else:
-            found = {"reason": outcome.failure, "failed": step.needed}
+            options = f" Any option named here is one of `steelyard {step.benchmark}`."
+            reason = outcome.failure + options * (" --" in outcome.failure)
+            found = {"reason": reason, "failed": step.needed}
         parts[outcome.index] = Part(benchmark=step.benchmark, label=step.label, **found)
     return [parts[index] for index in sorted(parts)]
 
