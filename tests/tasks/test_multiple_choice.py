@@ -160,5 +160,5 @@ def test_mibs_other_spellings(spelling, name):
 
 
 def test_arc_has_no_starter_rows():
-    with pytest.raises(SteelyardError, match=r"no starter data.*has some: ioi, mcqa"):
+    with pytest.raises(SteelyardError, match=r"no starter data.*has some, such as ioi or mcqa"):
         tasks.load("arc_easy", "starter")

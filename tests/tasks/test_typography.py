@@ -5,7 +5,7 @@ import pytest
 
 from steelyard import tasks
 from steelyard.core.errors import SteelyardError, SteelyardWarning
-from steelyard.tasks import ioi, loading
+from steelyard.tasks import ioi, sources
 from tests.support.rows import write_csv, write_jsonl
 
 _CHOICES = {"choices": {"label": ["A", "B"]}, "answerKey": 1}
@@ -64,7 +64,7 @@ def test_an_answer_gets_its_space_after_a_loose_accent(tmp_path):
 
 def test_official_text_is_left_alone(tmp_path, monkeypatch):
     row = damaged("ioi", "No-break")
-    monkeypatch.setattr(loading, "fetch", lambda file: write_jsonl(tmp_path / "dev.json", [row]))
+    monkeypatch.setattr(sources, "fetch", lambda file: write_jsonl(tmp_path / "dev.json", [row]))
     monkeypatch.setitem(ioi.TASK.official_rows, "validation", 1)
     assert tasks.load("ioi")[0].clean == row["prompt"]
 

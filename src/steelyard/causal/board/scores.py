@@ -83,7 +83,7 @@ def conditions(result: Result) -> str:
 
 
 def redact(result: Result) -> Result:
-    task = result.provenance.task
+    task = result.provenance.task or ""
     # Another task's sets are named by the columns of its rows.
     sets = load_task(task).sets if task in TASKS else ()
     scores = dict.fromkeys(result.scores, _DIGITS)
