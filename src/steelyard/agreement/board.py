@@ -64,8 +64,8 @@ Low agreement need not be a fault. It may mean that a benchmark measures somethi
 Upload a table of your benchmark's scores: CSV or xlsx, a row for each model and a column for each \
 benchmark, with up to {MAX_UPLOAD_MODELS:,} models and {MAX_UPLOAD_BENCHMARKS} benchmarks in \
 {MAX_UPLOAD_MB} MB. Put ↓ after the name of a column in which lower is better. It needs 5 models \
-in common with the aggregate, and 10 or more for a verdict worth having. The table is scored at once, \
-is shown to your browser alone, and joins neither the aggregate nor the public board.
+in common with the aggregate, and 10 or more for a verdict worth having. The table is scored at \
+once, is shown to your browser alone, and joins neither the aggregate nor the public board.
 
 On your own machine, `pip install .` in a copy of Steelyard and `steelyard agreement rank \
 scores.csv --report report.html` give the same test with every option, and `steelyard agreement \

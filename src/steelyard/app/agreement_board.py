@@ -85,10 +85,11 @@ class Tested:
 
     @property
     def candidates(self) -> list[str]:
-        """The benchmarks that can be members of the aggregate. A visitor's own never is."""
+        """The aggregate's members, and then the catalog's other benchmarks."""
         every = [*self.rows, *self.result.details["untested"]]
         names = [row["name"] for row in every if not row["yours"]]
-        return sorted(names, key=str.casefold)
+        members = self.result.details["aggregate"]["members"]
+        return sorted(names, key=lambda name: (name not in members, name.casefold()))
 
     def marked(self, choice: Choice) -> str:
         """The chosen benchmark, or else the visitor's own, the Arena, or the first."""

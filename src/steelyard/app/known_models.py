@@ -7,7 +7,7 @@ from functools import lru_cache
 from steelyard.core.errors import quote
 from steelyard.models.names import hub_id
 from steelyard.server.refusals import NotFound
-from steelyard.server.selection import Listing, Selection, select
+from steelyard.server.selection import FACTS, Listing, Selection, fact, select
 from steelyard.server.service import Server
 from steelyard.server.standings import Boards, Standings
 
@@ -73,7 +73,8 @@ def _listings(sightings: list[Sighting]) -> Iterator[Listing]:
             labels = [s.label for s in sightings if s.standings is standings and s.label in offered]
             if not labels:
                 continue
-            facts = ("size", "licence", "dtype", "commit") * (standings.board.subject == "model")
+            own = [row for row in standings.published if row.model in labels]
+            facts = tuple(name for name in FACTS if any(fact(row, name) for row in own))
             listing = select(standings, Selection(view=metric.key, model=tuple(labels), show=facts))
             scored = [
                 [line for line in lines if line.average or any(line.figures)][:METHODS_SHOWN]
