@@ -12,7 +12,7 @@ ability = random.normal(size=30)
 noise = {"reading": 0.3, "maths": 0.3, "coding": 0.4, "trivia": 0.4, "law": 0.5, "mine": 4.0}
 table = agreement.ScoreTable(
     models=tuple(f"model-{number}" for number in range(len(ability))),
-    columns=tuple(agreement.Column(name, "simulated") for name in noise),
+    columns=tuple(agreement.Column(name, "simulated", from_user=True) for name in noise),
     scores=ability[:, None] + random.normal(0, list(noise.values()), (len(ability), len(noise))),
 )
 

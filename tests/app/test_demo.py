@@ -38,6 +38,7 @@ def test_the_demo_fills_the_boards_and_later_adds_what_it_lacked(
     assert (filled["robustness"], filled["humanlike"]) == (models, [])
     assert "human data could not be had" in err
     assert "catalog could not be had" in err
+    assert first["details"]["parts"][-1]["label"] == "the demo's scores"
     assert not any(name.endswith("overall") for name in first["scores"])
     assert Path(first["details"]["site"]).as_uri() in out
     assert "serve --home steelyard-demo" in out

@@ -10,12 +10,11 @@ def test_a_report_draws_both_curves_and_the_circuit(llama, open_report, tmp_path
     result = circuits.evaluate(llama, pairs, circuits.discover(llama, pairs))
     hostile = '</script><img src=x onerror="document.title=1"><a href="x">&amp;'
     result.provenance.model = result.details["label"] = hostile
-    result.details["baselines"] = {"Other": result.model_dump()}
     write_report(circuits.view(result), tmp_path / "report.html")
     page = open_report(tmp_path / "report.html")
     signed, absolute, picture, _ = page.locator(".chart").all()
     for chart, name in ((signed, "cpr"), (absolute, "cmd")):
-        assert chart.locator(".scatterlayer .point").count() == 20
+        assert chart.locator(".scatterlayer .point").count() == 10
         assert chart.evaluate("c => c.data[1].y") == result.details["curves"][name]["faithfulness"]
         assert chart.locator(".legendtext").first.text_content() == hostile
     assert picture.locator(".scatterlayer .js-line").count() == 40

@@ -173,8 +173,8 @@ def _agreement(parts: Sequence[Part], has_catalog: bool, shared: dict[str, Any])
                     scores.setdefault(f"{part.benchmark}/{name}", {})[part.label] = score.value
 
     def run(folder: Path) -> Result:
-        table = table_of({agreement.Column(name, "demo"): own for name, own in scores.items()})
-        return agreement.rank(table, catalog="none", min_shared=3, **shared)
+        columns = {agreement.Column(n, "demo", from_user=True): own for n, own in scores.items()}
+        return agreement.rank(table_of(columns), catalog="none", min_shared=3, **shared)
 
     return Step("agreement", "the demo's scores", shared | scores, run, needed=False)
 

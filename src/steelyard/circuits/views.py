@@ -56,7 +56,6 @@ def view(result: Result) -> View:
         return View(title, subtitle, [*task, *strongest_grids(details)], rest, warnings)
 
     runs = {details.get("label", "Circuit"): result}
-    runs |= {name: Result(**record) for name, record in details.get("baselines", {}).items()}
     charts = [curve_chart(ranking, runs) for ranking in details["curves"]]
     return View(
         "Circuit faithfulness",
