@@ -11,7 +11,8 @@ import pytest
 from steelyard import SteelyardError, SteelyardWarning, connect
 from steelyard.core.cluster import client, parcels
 from steelyard.core.errors import warn
-from steelyard.core.executor import Call, ExecutorLost, Output, Store, Unit, executors_at, run_units
+from steelyard.core.executor import Call, ExecutorLost, executors_at
+from steelyard.core.units import Output, Store, Unit, run_units
 from steelyard.server import Server, State
 from tests.support.board import BOARDS, settled, submit, wait_for
 from tests.support.cluster import Cluster, loaded_by, shout, wait_at

@@ -165,7 +165,7 @@ class AgreementBoard:
             raise SteelyardError("No model has finished on this server's boards yet.")
         here = self.catalogs()
         name = choose("catalog", asked.catalog, here) if asked.catalog else here[0]
-        setup = Setup(**dict(asked) | {"catalog": name})
+        setup = Setup.model_validate(dict(asked) | {"catalog": name})
         with self._turn:
             return self._tested(setup, tuple(filter(None, (upload, ours))))
 

@@ -10,8 +10,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from steelyard.core.errors import SteelyardError
-from steelyard.core.executor import LocalExecutor, Output, Store, Unit, make_folder, run_units
+from steelyard.core.executor import LocalExecutor
+from steelyard.core.files import make_folder
 from steelyard.core.result import Provenance, Result
+from steelyard.core.units import Output, Store, Unit, run_units
 from steelyard.models.generation.requests import digest
 
 _RESULT = "result.json"

@@ -14,8 +14,9 @@ from steelyard.causal.study import Study, opened
 from steelyard.causal.submissions.manifest import SiteRecord
 from steelyard.causal.submissions.native import load_featurizer, stored
 from steelyard.core.errors import SteelyardError
-from steelyard.core.executor import Call, Executor, Output, Store, Unit, run_units
+from steelyard.core.executor import Call, Executor
 from steelyard.core.files import existing
+from steelyard.core.units import Output, Store, Unit, run_units
 from steelyard.models.loading import ModelSpec
 from steelyard.models.model import Model
 from steelyard.models.pinning import Pinned, pin

@@ -20,10 +20,11 @@ from steelyard.causal.study import Study, opened
 from steelyard.causal.submissions.manifest import ModelRecord
 from steelyard.causal.submissions.native import check_destination, model_record, save_cell
 from steelyard.core.errors import SteelyardError, warn
-from steelyard.core.executor import Executor, cell_store
+from steelyard.core.executor import Executor
 from steelyard.core.files import StrPath
 from steelyard.core.progress import note
 from steelyard.core.result import Result
+from steelyard.core.units import cell_store
 from steelyard.models.loading import ModelSpec
 from steelyard.models.model import Model
 

@@ -16,8 +16,15 @@ from steelyard.causal.scoring import aggregate
 from steelyard.causal.sites import Site
 from steelyard.core.commands import command_line
 from steelyard.core.errors import SteelyardError, quote, warn
-from steelyard.core.executor import make_folder
-from steelyard.core.files import StrPath, as_path, decode, is_folder, read_bytes, write_atomically
+from steelyard.core.files import (
+    StrPath,
+    as_path,
+    decode,
+    is_folder,
+    make_folder,
+    read_bytes,
+    write_atomically,
+)
 from steelyard.core.result import Provenance, Result, Score
 
 MAX_MB = 256

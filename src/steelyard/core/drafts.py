@@ -6,8 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from steelyard.core.errors import SteelyardError
-from steelyard.core.executor import make_folder
-from steelyard.core.files import StrPath, as_path, check_writable
+from steelyard.core.files import StrPath, as_path, check_writable, make_folder
 
 
 def check_vacant(out: StrPath) -> None:

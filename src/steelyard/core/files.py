@@ -1,6 +1,7 @@
 """Reading a user's file within a size limit, and writing one without ever leaving half of it."""
 
 import codecs
+import hashlib
 import json
 import os
 import secrets
@@ -162,3 +163,19 @@ def _explained(path: StrPath) -> Iterator[None]:
         yield
     except OSError as error:
         raise SteelyardError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SteelyardError(f"Cannot make the folder {folder}: {error.strerror}.") from error
+
+
+def file_hash(path: Path) -> str | None:
+    """The SHA-256 of a file; None if it cannot be read."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None

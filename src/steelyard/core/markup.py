@@ -3,6 +3,7 @@
 import html
 import re
 import unicodedata
+from collections.abc import Callable
 
 MAX_LENGTH = 2_000
 """A longer cell is no name or score, and is left as it is."""
@@ -32,7 +33,9 @@ def _link(match: re.Match[str]) -> str:
     return match[1] if re.search(r"\w", match[1]) else ""
 
 
-_WEB = [
+Rules = list[tuple[str, str | Callable[[re.Match[str]], str]]]
+
+_WEB: Rules = [
     (r'^=HYPERLINK\("[^"]*"\s*[,;]\s*"([^"]*)"\)$', r"\1"),
     (r"!\[[^\]]*\]\([^)]*\)|\[\^\w+\]", ""),
     (r"\[((?:[^\[\]]|\[[^\[\]]*\])+)\]\((?:[^()]|\([^()]*\))*\)", _link),
@@ -45,7 +48,7 @@ _WEB = [
     (r"(?<!\w)(\*\*|`)(?=\S)(.+?)\1(?!\w)", r"\2"),
     (r"^(__|\*|_)(?![*_\s])(.+)\1$", r"\2"),
 ]
-_LATEX = [
+_LATEX: Rules = [
     (r"~?\\(?:cite[a-z]*|footnote|tnote|ref|[hv]?phantom|color)(?:\[[^\]]*\])*\{[^{}]*\}", ""),
     (r"\\(?:href|textcolor|rotatebox|colorbox)(?:\[[^\]]*\])?\{[^{}]*\}", r"\\text"),
     (rf"\\({'|'.join(_SYMBOLS)})(?![a-z])", lambda match: _SYMBOLS[match[1]]),

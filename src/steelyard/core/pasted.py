@@ -47,7 +47,7 @@ def _latex(text: str) -> Iterator[Line]:
     spanning: dict[int, list[str]] = {}  # by column, a cell for each row that it has yet to cover
     for row in _latex_rows(text):
         content = _LATEX_LAYOUT.sub("", row)
-        cells = []
+        cells: list[str] = []
         for written in re.split(r"(?<!\\)&", content):
             cell, width = " ".join(written.split()), 1
             if wide := _MULTICOLUMN.fullmatch(cell):

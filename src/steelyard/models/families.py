@@ -153,7 +153,7 @@ FAMILIES = Registry("model_family", _BUILT_IN, _plugged)
 
 
 def family_of(model_type: str | None, name: str) -> Family:
-    if model_type not in FAMILIES:
+    if model_type is None or model_type not in FAMILIES:
         raise SteelyardError(
             f"{name} has the unsupported architecture {model_type!r}. "
             f"Steelyard runs {', '.join(FAMILIES)}."

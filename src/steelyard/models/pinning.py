@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from steelyard.core.errors import SteelyardError
-from steelyard.core.executor import file_hash, resident
-from steelyard.core.files import is_stand_in
+from steelyard.core.executor import resident
+from steelyard.core.files import file_hash, is_stand_in
 from steelyard.models import interpbench
 from steelyard.models.loading import ModelSpec
 from steelyard.models.model import Model

@@ -45,11 +45,11 @@ def loading_problems(entry: Entry, max_parameters: int | None) -> list[Problem]:
 
 def open_submitted(entry: Entry, offer: Offer) -> LocalModel:
     refuse("The submission", naming_problems(entry, offer))
-    options = {"revision": entry.commit, "device": offer.device, "dtype": offer.dtype}
-    load = partial(LocalModel, entry.address, **options)
-    return (
-        resident((entry.address, *options.values(), "generating"), load) if is_worker() else load()
+    load = partial(
+        LocalModel, entry.address, revision=entry.commit, device=offer.device, dtype=offer.dtype
     )
+    key = (entry.address, entry.commit, offer.device, offer.dtype, "generating")
+    return resident(key, load) if is_worker() else load()
 
 
 def _parameters(name: str, config: transformers.PreTrainedConfig) -> int:

@@ -14,8 +14,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from steelyard.core.errors import SteelyardError
-from steelyard.core.executor import make_folder
-from steelyard.core.files import StrPath, as_path, read_json, write_atomically
+from steelyard.core.files import StrPath, as_path, make_folder, read_json, write_atomically
 from steelyard.core.formats import too_new
 from steelyard.models.generation.requests import digest
 from steelyard.models.generation.store import FOLDER_VARIABLE, ResponseStore

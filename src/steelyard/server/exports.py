@@ -100,7 +100,7 @@ def as_csv(listing: Listing) -> str:
 
 
 def _number(figure: Figure | None) -> Number | None:
-    return figure and Number(**dict(zip(Number.model_fields, figure, strict=True)))
+    return figure and Number.model_validate(dict(zip(Number.model_fields, figure, strict=True)))
 
 
 def _row(listing: Listing, table: Table, line: Line) -> RankedRow:

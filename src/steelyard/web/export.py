@@ -7,8 +7,7 @@ from pathlib import Path
 import httpx
 
 from steelyard.core.errors import SteelyardError
-from steelyard.core.executor import make_folder
-from steelyard.core.files import StrPath, as_path, write_atomically
+from steelyard.core.files import StrPath, as_path, make_folder, write_atomically
 from steelyard.server.service import Server
 from steelyard.web.application import create_app
 from steelyard.web.links import FileLinks

@@ -15,8 +15,7 @@ from steelyard.causal.featurizers.sae_files import config_of, hooked_layer, read
 from steelyard.causal.sites import Site
 from steelyard.core.downloads import HubFile, explain
 from steelyard.core.errors import DownloadError, SteelyardError, quote
-from steelyard.core.executor import file_hash
-from steelyard.core.files import as_path
+from steelyard.core.files import as_path, file_hash
 from steelyard.models.decoder import Decoder
 from steelyard.models.names import short_name
 

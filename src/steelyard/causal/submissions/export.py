@@ -30,8 +30,7 @@ from steelyard.causal.submissions.verification import Findings, Verified, examin
 from steelyard.causal.tasks.registry import load_task
 from steelyard.core.drafts import check_vacant, drafting
 from steelyard.core.errors import SteelyardError
-from steelyard.core.executor import make_folder
-from steelyard.core.files import StrPath, write_atomically
+from steelyard.core.files import StrPath, make_folder, write_atomically
 from steelyard.core.problems import refuse
 from steelyard.core.progress import track
 from steelyard.core.result import Result

@@ -31,12 +31,12 @@ from steelyard.causal.submissions.manifest import (
     SiteRecord,
 )
 from steelyard.core.errors import SteelyardError, first_line
-from steelyard.core.executor import make_folder
 from steelyard.core.files import (
     StrPath,
     as_path,
     check_writable,
     is_folder,
+    make_folder,
     read_bytes,
     write_atomically,
 )

@@ -23,9 +23,9 @@ from steelyard.causal.tasks.registry import choose_task
 from steelyard.causal.tasks.task import CausalTask
 from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.errors import SteelyardError
-from steelyard.core.executor import Output, Unit
 from steelyard.core.files import as_path, existing, is_folder
 from steelyard.core.tables import SUFFIXES
+from steelyard.core.units import Output, Unit
 from steelyard.models.loading import ModelSpec
 from steelyard.models.pinning import Pinned, pin
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from steelyard.circuits.cells import INTERPBENCH, OBJECTIVES, Cell
 from steelyard.core.errors import SteelyardError
-from steelyard.core.executor import Outcome
 from steelyard.core.result import Provenance, Result, Score
+from steelyard.core.units import Outcome
 
 RowName = str | None
 """A method's name; None for the one row of a submission."""

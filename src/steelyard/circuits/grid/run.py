@@ -24,10 +24,18 @@ from steelyard.circuits.grid.rows import MethodChoice, Row, read_rows
 from steelyard.circuits.grid.units import Settings, Site
 from steelyard.core import defaults
 from steelyard.core.errors import SteelyardError, warn
-from steelyard.core.executor import Executor, Store, file_hash, make_folder, run_units, using
-from steelyard.core.files import StrPath, as_path, check_writable, write_atomically
+from steelyard.core.executor import Executor, using
+from steelyard.core.files import (
+    StrPath,
+    as_path,
+    check_writable,
+    file_hash,
+    make_folder,
+    write_atomically,
+)
 from steelyard.core.progress import note
 from steelyard.core.result import Result
+from steelyard.core.units import Store, run_units
 from steelyard.tasks.loading import choose_task
 
 STORE = ".steelyard"

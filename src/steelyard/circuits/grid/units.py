@@ -19,9 +19,9 @@ from steelyard.circuits.grid.rows import MethodChoice, Row
 from steelyard.circuits.selection import ORDERINGS
 from steelyard.circuits.truth.recovery import auroc
 from steelyard.core.errors import choose, require_at_least
-from steelyard.core.executor import Output, Unit
 from steelyard.core.files import existing
 from steelyard.core.result import choose_protocol
+from steelyard.core.units import Output, Unit
 
 CIRCUIT = "importances.pt"
 

@@ -29,8 +29,7 @@ from steelyard.circuits.submissions.verification import (
 )
 from steelyard.core.drafts import check_vacant, drafting
 from steelyard.core.errors import SteelyardError, choose, warn
-from steelyard.core.executor import make_folder
-from steelyard.core.files import StrPath, as_path
+from steelyard.core.files import StrPath, as_path, make_folder
 from steelyard.core.problems import Problem, refuse
 from steelyard.core.result import Result
 from steelyard.core.sources import Source

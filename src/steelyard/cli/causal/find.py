@@ -204,7 +204,7 @@ def _check(
         [out, report], [file for own in named if own for file in tasks.local_files(str(own))]
     )
     if folder is not None:
-        from steelyard.core.executor import make_folder
+        from steelyard.core.files import make_folder
 
         make_folder(folder)
 

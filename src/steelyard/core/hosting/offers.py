@@ -8,8 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from steelyard.core.board import Offer, Workplace
 from steelyard.core.errors import SteelyardError, choose, quote
-from steelyard.core.executor import make_folder
-from steelyard.core.files import is_folder, write_atomically
+from steelyard.core.files import is_folder, make_folder, write_atomically
 from steelyard.core.problems import Problem, count
 
 PUBLIC = ("official", "starter", "open")

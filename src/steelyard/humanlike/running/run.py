@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from steelyard.core.errors import SteelyardError, choose, require_at_least
-from steelyard.core.executor import make_folder
-from steelyard.core.files import StrPath, as_path, check_outputs
+from steelyard.core.files import StrPath, as_path, check_outputs, make_folder
 from steelyard.core.result import Provenance, Result
 from steelyard.humanlike.cells import experiment_order
 from steelyard.humanlike.comparing import RESULT

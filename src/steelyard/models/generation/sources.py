@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from steelyard.core.errors import SteelyardError
-from steelyard.core.executor import file_hash
+from steelyard.core.files import file_hash
 from steelyard.core.progress import note
 from steelyard.models.decoder import Decoder
 from steelyard.models.families import FAMILIES

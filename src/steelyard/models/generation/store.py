@@ -19,8 +19,7 @@ from typing import Any, BinaryIO, Self
 from pydantic import BaseModel
 
 from steelyard.core.errors import SteelyardError
-from steelyard.core.executor import make_folder
-from steelyard.core.files import StrPath, as_path, check_writable
+from steelyard.core.files import StrPath, as_path, check_writable, make_folder
 from steelyard.core.formats import too_new
 from steelyard.models.generation.requests import Response, digest
 

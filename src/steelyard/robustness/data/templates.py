@@ -12,8 +12,7 @@ from typing import Any
 from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.downloads import WebFile, fetch, locate
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.executor import file_hash
-from steelyard.core.files import StrPath, as_path, is_folder, read_json
+from steelyard.core.files import StrPath, as_path, file_hash, is_folder, read_json
 from steelyard.robustness import downloads, starter
 from steelyard.robustness.answers.labels import LABELS, LETTERS, LabelStyle
 from steelyard.robustness.benchmark import DESIGNS

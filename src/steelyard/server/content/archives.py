@@ -16,7 +16,7 @@ from typing import IO, Self
 
 from steelyard.core.board import Form
 from steelyard.core.errors import first_line, quote
-from steelyard.core.executor import file_hash
+from steelyard.core.files import file_hash
 from steelyard.core.sources import UNPRINTABLE, is_hidden, list_source
 from steelyard.server.config import Limits
 from steelyard.server.refusals import BadInput, Refusal, TooLarge

@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
+from steelyard.core.board import Column
 from steelyard.core.result import Result
 from steelyard.server import exports
 from steelyard.server.ranking import compare
@@ -109,7 +110,8 @@ def side_by_side(
 ) -> Response:
     standings = site.boards[board]
     rows = [standings.row(id) for id in row]
-    differences, shared, views = [], {}, []
+    differences, views = [], []
+    shared: dict[tuple[str, str], Column] = {}
     if len(rows) == 2:
         for metric in standings.board.metrics:
             first, second = (standings.cells[metric.key].get(id, {}) for id in row)

@@ -7,7 +7,8 @@ from functools import partial
 import pytest
 
 from steelyard.core.errors import SteelyardError
-from steelyard.core.executor import LocalExecutor, Output, Store, Unit, resident, run_units
+from steelyard.core.executor import LocalExecutor, resident
+from steelyard.core.units import Output, Store, Unit, run_units
 
 
 @pytest.fixture
