@@ -62,9 +62,11 @@ def test_files_travel_both_ways_and_again_when_they_change(
     (tmp_path / "rows" / "inner").mkdir(parents=True)
     for words in ("several chunks", "", "new"):
         (tmp_path / "rows" / "inner" / "words.txt").write_text(words)
-        (copy,) = executor.map([Call(partial(shout, "rows", "out.txt"), ["rows"], ["out.txt"])])
+        call = Call(partial(shout, "rows", "out.txt"), ["rows"], ["out.txt"])
+        ((place, said),) = executor.map([call])
         assert (tmp_path / "out.txt").read_text() == words.upper()
-        assert copy.startswith(str(cluster.folder))
+        assert place.startswith(str(cluster.folder))
+        assert said == "Read rows."
 
 
 def test_errors_warnings_and_crashes_reach_the_caller(executor, monkeypatch):

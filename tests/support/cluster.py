@@ -62,7 +62,7 @@ def loaded_by():
 
 def shout(name, out):
     as_path(out).write_text((as_path(name) / "inner" / "words.txt").read_text().upper())
-    return str(as_path(name))
+    return str(as_path(name).parent), f"Read {as_path(name)}."
 
 
 def wait_at(folder, number):
