@@ -127,6 +127,8 @@ def test_a_run_and_a_submission_are_read_as_rows(models, tmp_path):
     measure = BOARD.measures(rows[0].results[0])[0]
     assert measure.score == run.scores[f"eap/{measure.column.key}/cpr"]
     assert measure.draws
+    (row,) = BOARD.read(tmp_path / "run" / "results" / "eap_patching_edge")
+    assert (row.name, len(row.results)) == ("eap_patching_edge", 2)
 
     shutil.copytree(tmp_path / "run" / "eap_patching_edge", tmp_path / "mine")
     scored = circuits.evaluate_submission(tmp_path / "mine", model=models[0], **options)

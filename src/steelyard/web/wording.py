@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from markupsafe import Markup
 
 from steelyard.agreement.views.words import p_value, verdict
-from steelyard.core.board import Metric
+from steelyard.core.board import Column, Metric
 from steelyard.core.problems import count
 from steelyard.server.ranking import Table
 
@@ -47,6 +47,14 @@ def number(value: float, metric: Metric, sign: str = "") -> str:
     return f"{value * (100 if metric.percent else 1):{sign}z.{metric.digits}f}"
 
 
+def two_lines(column: Column) -> tuple[str, str]:
+    """A heading has its task above the rest, which keeps a column narrow."""
+    above, _, below = column.label.partition(" - ")
+    if not below and column.task and above.startswith(f"{column.task} "):
+        return column.task, above.removeprefix(f"{column.task} ")
+    return above, below
+
+
 def size(parameters: int) -> str:
     return f"{parameters / 1e9:.3g}B" if parameters >= 999.5e6 else f"{parameters / 1e6:.3g}M"
 
@@ -68,4 +76,4 @@ def paragraphs(text: str) -> Markup:
 FILTERS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (scale, span, number, size, when, with_code, paragraphs, p_value, verdict)
-} | {"counted": count}
+} | {"counted": count, "two_lines": two_lines}

@@ -11,7 +11,7 @@ from steelyard.circuits.board.scores import conditions
 from steelyard.circuits.cells import OBJECTIVES, Cell, last_name, slug
 from steelyard.circuits.scoring import SIZES, curve_area
 from steelyard.core.board import Row
-from steelyard.core.hosting.importing import Readers
+from steelyard.core.hosting.importing import RUN_RESULT, Readers
 from steelyard.core.hosting.offers import PUBLISHED
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.models.names import hub_id, short_name
@@ -62,12 +62,19 @@ def _ours(result: Result, file: Path) -> Iterator[Row]:
         elif "cells" in details:
             name = last_name(details["submission"]["source"])
         else:
-            name = details.get("label", file.stem)
+            name = _method_folder(file) or details.get("label", file.stem)
         first = max(cells, key=lambda own: ("curves" in own.details, not own.details.get("whole")))
         shared = conditions(first)
         for cell in cells:
             cell.details["conditions"] = shared
         yield Row(name, cells)
+
+
+def _method_folder(file: Path) -> str | None:
+    """For a cell's file within a run."""
+    folder = file.resolve().parent
+    in_run = folder.parent.name == "results" and (folder.parents[1] / RUN_RESULT).is_file()
+    return folder.name if in_run else None
 
 
 def _restore_examples(cell: Result, folder: Path) -> None:
