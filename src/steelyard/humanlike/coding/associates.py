@@ -14,7 +14,7 @@ from steelyard.humanlike.coding.text import (
     words,
 )
 
-_CLOSING_QUOTE = re.compile(r'\A([^"\n]*[^"\s:(*])"')
+_CLOSING_QUOTE = re.compile(r'\A\s*+([^"\n]*[^"\s:(*])"')
 _LEAD_IN = re.compile(
     r":|\b(?:mind|word|associat\w+|answer|of|with \w+) (?:is|was|would be)\b|"
     r"\b(?:think of|thought of|reminds me of|i'd say|would say|go with|associate \w+ with)\b"

@@ -1,0 +1,37 @@
+"""Any reply gets one of its experiment's codes, and the same one however it is set."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from steelyard.humanlike import code_reply
+from steelyard.humanlike.experiments.registry import EXPERIMENTS
+from tests.support.coders import STIMULI, own_cases
+
+quick = settings(max_examples=60, derandomize=True, database=None, deadline=None)
+each_experiment = pytest.mark.parametrize("experiment", STIMULI)
+
+MARKS = ["\n", "**", '"', "...", ",", "?", "(", "<think>", "</think>", "\0", "\ud800", "İ", "²"]
+CASES = {key: [case for case in own_cases() if case.experiment == key] for key in STIMULI}
+
+
+@each_experiment
+@quick
+@given(st.data())
+def test_any_reply_gets_a_code_of_its_experiment(experiment, data):
+    words = sorted({word for case in CASES[experiment] for word in case.reply.split()})
+    pieces = st.sampled_from(words) | st.sampled_from(MARKS) | st.text(max_size=3)
+    reply = " ".join(data.draw(st.lists(pieces, max_size=15)))
+    for protocol in ("corrected", "upstream"):
+        code = code_reply(experiment, STIMULI[experiment], reply, protocol=protocol)
+        assert code in (*EXPERIMENTS[experiment].codes, "Other")
+
+
+@each_experiment
+@quick
+@given(st.data(), st.sampled_from(["  %s\n", "**%s**", "<think>No, she did.</think>\n%s"]))
+def test_spaces_emphasis_and_thinking_change_no_code(experiment, data, setting):
+    _, stimulus, reply = data.draw(st.sampled_from(CASES[experiment]))[:3]
+    assert code_reply(experiment, stimulus, setting % reply) == code_reply(
+        experiment, stimulus, reply
+    )
