@@ -112,6 +112,7 @@ def test_nested_fields(read, content):
         ('name, city\n"Al" B, c', "line 2: .*quotation marks"),
         (b"PK\x03\x04...", "workbook"),
         (bytes(range(256)) * 3 + b"\0\0\0", "not text"),
+        (b"name,city\nAda\0,Ghent\nBob,Oslo\n", "not text"),
     ],
 )
 def test_bad_files_get_their_cause(read, content, message):

@@ -81,10 +81,10 @@ def read_bytes(path: Path, *, limit_mb: int) -> bytes:
 def decode(data: bytes, path: Path) -> tuple[str, str]:
     """The text of a file as editors and spreadsheets save it, and the encoding it was in."""
     encodings = [name for mark, name in _MARKS if data.startswith(mark)][:1]
-    if not encodings and b"\0" in data[:64]:
-        # UTF-16 without a mark: every ASCII character has a zero in its high byte.
-        little_endian = data[1:64:2].count(0) > data[0:64:2].count(0)
-        encodings = ["utf-16-le" if little_endian else "utf-16-be"]
+    # UTF-16 without a mark: every ASCII character has a zero in its high byte. A stray one is not.
+    even, odd = data[0:256:2].count(0), data[1:256:2].count(0)
+    if not encodings and abs(even - odd) > len(data[:256]) / 16:
+        encodings = ["utf-16-le" if odd > even else "utf-16-be"]
     for encoding in encodings or ["utf-8", FALLBACK_ENCODING]:
         with suppress(UnicodeDecodeError):
             text = data.decode(encoding)
