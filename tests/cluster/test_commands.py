@@ -51,7 +51,14 @@ def test_circuits(both, tiny_folder, pairs_file, tmp_path):
     both(f"circuits discover {given} --method eap --out circuit.json")
     assert circuits.load_circuit("circuit.json").scores.abs().max() > 0
     assert "cpr" in both(f"circuits evaluate circuit.json {given}")["scores"]
+    both(f"circuits discover {given} --method random --out random.json")
+    assert "circuit/cpr" in both(f"circuits compare circuit.json random.json {given}")["scores"]
     assert len(both(f"circuits run {given} --method eap,random --out run")["scores"]) >= 4
+
+
+def test_a_report(both):
+    scores = both("report gpt2 --benchmark circuits,causal --limit 8")["scores"]
+    assert {name.partition("/")[0] for name in scores} == {"circuits", "causal"}
 
 
 def test_causal_variables(both, tmp_path):

@@ -56,8 +56,9 @@ def guesses(folder, **tasks):
 
 def test_submit_status_withdraw(user, tmp_path, monkeypatch):
     one, two, three = (guesses(tmp_path / f"[b]{n}", north={"guess": n}) for n in range(3))
-    status, out, err = user("submit", "guesses", one, "--json")
+    status, out, err = user("submit", "guesses", one, "--json", "--out", tmp_path / "sent.json")
     admitted = json.loads(out)
+    assert json.loads((tmp_path / "sent.json").read_text()) == admitted
     id = admitted["submission"]["id"]
     assert status == 0
     assert admitted["receipt"] in err
@@ -126,7 +127,7 @@ def test_accounts(admin, home):
     assert not home.exists()
     assert admin("init")[1].strip() == str(home / "config.toml")
     admin("add-account", "ada", "--email", "ada@example.org")
-    assert admin("token", "ada")[1].startswith("token_")
+    assert json.loads(admin("token", "ada", "--json")[1])["token"].startswith("token_")
     assert json.loads(admin("accounts", "--json")[1]) == [
         {"name": "ada", "email": "ada@example.org", "tokens": "2", "submissions": "0"}
     ]
@@ -140,7 +141,7 @@ def test_import_hide_backup_restore_export(admin, cli, tmp_path):
     assert admin("hide", id)[0] == 2
     assert admin("hide", id, "--reason", "Wrong split")[0] == 0
     assert "Wrong split" in admin("rows")[1]
-    admin("hide", id, "--undo")
+    assert json.loads(admin("hide", id, "--undo", "--json")[1]) == {"id": id, "hidden": None}
     admin("flag", id, "--reason", "Unchecked")
     assert admin("backup", tmp_path / "all.zip")[0] == 0
     new = ("--home", tmp_path / "new")

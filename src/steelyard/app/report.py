@@ -11,7 +11,7 @@ from steelyard.app.survey import Part, Step, folder_name, gather, run_steps
 from steelyard.core import defaults
 from steelyard.core.commands import command_line
 from steelyard.core.errors import SteelyardError, choose, require_at_least, warn
-from steelyard.core.executor import LocalExecutor
+from steelyard.core.executor import Executor, LocalExecutor
 from steelyard.core.files import StrPath, as_path
 from steelyard.core.result import Provenance, Result, choose_protocol
 from steelyard.models.generation import Backend, Description, as_backend
@@ -43,6 +43,7 @@ def report_model(
     folder: StrPath | None = None,
     seed: int = 0,
     protocol: str = "corrected",
+    executor: Executor | None = None,
     progress: bool = True,
 ) -> Result:
     """Each benchmark's Result, or the reason that it has none, is in `details["parts"]`.
@@ -55,6 +56,7 @@ def report_model(
         max_new_tokens: of a response in SCORE.
         samples: replies to each stimulus of humanlikeness that has to be sampled.
         folder: keeps the runs, so that calling this again resumes.
+        executor: runs the MIB tracks. For the others to use it too, the model is a `SpreadModel`.
     """
     data, protocol = choose("data", data, defaults.BUILT_IN_DATA), choose_protocol(protocol)
     chosen = [choose("benchmark", name, BENCHMARKS) for name in split_names(benchmarks)]
@@ -82,7 +84,7 @@ def report_model(
                 else:
                     options["data"] = "open"
             try:
-                step = _step(name, backend, progress, options | own.get(name, {}))
+                step = _step(name, backend, executor, progress, options | own.get(name, {}))
             except SteelyardError as error:
                 yield Part(benchmark=name, reason=str(error))
                 continue
@@ -110,7 +112,9 @@ def report_model(
     return gather("report", found, source, warnings=notes)
 
 
-def _step(name: str, model: Backend, progress: bool, options: dict[str, Any]) -> Step:
+def _step(
+    name: str, model: Backend, executor: Executor | None, progress: bool, options: dict[str, Any]
+) -> Step:
     """Raises if the benchmark does not apply."""
     about = model.describe()
     if name == "robustness":
@@ -127,12 +131,14 @@ def _step(name: str, model: Backend, progress: bool, options: dict[str, Any]) ->
     if name == "circuits":
         pairs = options["limit"] and min(options["limit"], defaults.DISCOVERY_PAIRS)
         methods = ["eap-ig-inputs", "random"]
-        step = steps.circuits_step(pin(spec), methods, progress, discovery_limit=pairs, **options)
+        step = steps.circuits_step(
+            pin(spec), methods, progress, executor, discovery_limit=pairs, **options
+        )
     else:  # IOI's sites are heads of GPT-2, whereas every model has a residual stream
         is_gpt2 = spec.name == defaults.MODEL
         task, variable = ("ioi", "output_position") if is_gpt2 else ("ravel", "Country")
         experiment = causal.Experiment(task, variable, **options)
-        step = steps.causal_step(pin(spec), experiment, "full_vector", progress)
+        step = steps.causal_step(pin(spec), experiment, "full_vector", progress, executor)
     return replace(step, needed=False)
 
 

@@ -10,13 +10,19 @@ from steelyard.app.data import why_missing
 from steelyard.app.survey import Step
 from steelyard.causal.upstream_results import method_title
 from steelyard.core.downloads import DATA_VARIABLE
-from steelyard.core.executor import LocalExecutor
+from steelyard.core.executor import Executor, LocalExecutor
 from steelyard.core.result import Result
 from steelyard.models.generation import Backend
 from steelyard.models.pinning import Pinned
 
 
-def circuits_step(model: Pinned, methods: Sequence[str], progress: bool, **options: Any) -> Step:
+def circuits_step(
+    model: Pinned,
+    methods: Sequence[str],
+    progress: bool,
+    executor: Executor | None = None,
+    **options: Any,
+) -> Step:
     """On IOI. `options` are those of `run_grid`."""
     spec = model.spec
 
@@ -30,7 +36,7 @@ def circuits_step(model: Pinned, methods: Sequence[str], progress: bool, **optio
             revision=spec.revision,
             device=str(spec.device),
             dtype=str(spec.dtype),
-            executor=LocalExecutor(),  # one of the caller's keeps the model for the next step
+            executor=executor or LocalExecutor(),  # left open, to keep the model for the next step
             progress=progress,
             **options,
         )
@@ -40,11 +46,18 @@ def circuits_step(model: Pinned, methods: Sequence[str], progress: bool, **optio
     return Step("circuits", spec.name, {"model": model.key, "methods": methods, **options}, run)
 
 
-def causal_step(model: Pinned, experiment: causal.Experiment, method: str, progress: bool) -> Step:
+def causal_step(
+    model: Pinned,
+    experiment: causal.Experiment,
+    method: str,
+    progress: bool,
+    executor: Executor | None = None,
+) -> Step:
     def run(folder: Path) -> Result:
+        own = model.load() if executor is None else model.spec
         if method == "full_vector":
-            return causal.sweep(model.load(), experiment, progress=progress)
-        return causal.train(model.load(), experiment, method, progress=progress).result
+            return causal.sweep(own, experiment, executor=executor, progress=progress)
+        return causal.train(own, experiment, method, executor=executor, progress=progress).result
 
     return Step("causal", method_title(method), {"model": model.key, **asdict(experiment)}, run)
 

@@ -15,7 +15,7 @@ from steelyard.circuits.graph import Graph
 from steelyard.circuits.methods.registry import METHODS, choose_method
 from steelyard.circuits.optimal import train_ablation
 from steelyard.circuits.selection import ORDERINGS
-from steelyard.core.errors import choose
+from steelyard.core.errors import SteelyardError, choose
 from steelyard.core.executor import Call, Executor
 from steelyard.core.files import StrPath, existing
 from steelyard.core.result import Result, choose_protocol
@@ -42,7 +42,7 @@ def discover_to_file(
     # A built-in method is known by its identity, which would not survive the journey.
     given = method if chosen is METHODS.get(chosen.name) else chosen
     work = partial(discover, pairs=load_pairs(), method=given, out=out, announce=True, **options)
-    found = _with_model(spec, work, executor, options, [out]).discovery
+    found = with_model(spec, work, executor, options, [out]).discovery
     assert found is not None
     return found
 
@@ -59,7 +59,7 @@ def evaluate_file(
     circuit = files.load_circuit(file)
     check_circuit(circuit, _check(spec, options), spec.name, options["level"], selection)
     work = partial(evaluate, pairs=load_pairs(), circuit=circuit, announce=True, **options)
-    return _with_model(spec, work, executor, options)
+    return with_model(spec, work, executor, options)
 
 
 def train_ablation_to_file(
@@ -72,18 +72,20 @@ def train_ablation_to_file(
     ablations.check_destination(out)
     _check(spec, options)
     work = partial(train_ablation, pairs=load_pairs(), out=out, **options)
-    return _with_model(spec, work, executor, options, [out]).training
+    return with_model(spec, work, executor, options, [out]).training
 
 
-def _with_model(
-    spec: ModelSpec,
+def with_model(
+    spec: Model | ModelSpec,
     work: Callable[[Model], T],
     executor: Executor | None,
     options: dict[str, Any],
     writes: Sequence[StrPath] = (),
 ) -> T:
     if executor is None:
-        return work(spec.load())
+        return work(spec.load() if isinstance(spec, ModelSpec) else spec)
+    if not isinstance(spec, ModelSpec):
+        raise SteelyardError("An executor loads the model itself, so give it a ModelSpec.")
     model, reads = pin(spec), existing(spec.name, options.get("ablation_file"))
     return next(executor.map([Call(lambda: work(model.load()), reads, writes, model.device)]))
 

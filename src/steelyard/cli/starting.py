@@ -7,11 +7,12 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Context, Option, Typer
 
 import steelyard
 from steelyard.cli import generation as g
 from steelyard.cli import options as o
+from steelyard.cli.cluster import executor_at
 from steelyard.core import defaults
 from steelyard.core.files import check_outputs
 from steelyard.core.progress import note
@@ -89,6 +90,7 @@ def _program() -> str:
 
 @app.command("report")
 def report_(
+    context: Context,
     model: Annotated[
         str, Argument(help="A hub id or a folder; with --endpoint, the server's name for it.")
     ],
@@ -119,6 +121,7 @@ def report_(
     revision: o.Revision = None,
     device: o.Device = "auto",
     dtype: o.Dtype = "float32",
+    cluster: o.Cluster = None,
     chat_template: g.ChatTemplate = True,
     cache_mb: g.CacheMb = None,
     endpoint: g.Endpoint = None,
@@ -144,6 +147,7 @@ def report_(
     check_outputs([out, report])
     from steelyard.cli.output import show
 
+    executor = executor_at(context, cluster)
     backend = g.backend(
         model,
         revision=revision,
@@ -156,6 +160,7 @@ def report_(
         concurrency=concurrency,
         requests_per_minute=requests_per_minute,
         timeout=timeout,
+        executor=executor,
     )
     result = steelyard.app.report_model(
         backend,
@@ -165,6 +170,7 @@ def report_(
         max_new_tokens=max_new_tokens,
         samples=samples,
         folder=runs,
+        executor=executor,
         seed=seed,
         protocol=protocol,
     )

@@ -13,6 +13,7 @@ from steelyard.circuits.comparing.overlap import cuts, overlap
 from steelyard.circuits.inputs import Input, name_inputs, path_of, read_input
 from steelyard.circuits.scoring import AREAS
 from steelyard.core.errors import SteelyardError, require_at_least, warn
+from steelyard.core.executor import Executor
 from steelyard.core.result import Provenance, Result
 from steelyard.tasks.pairs import Pair, Pairs
 
@@ -35,6 +36,7 @@ def compare(
     seed: int = 0,
     batch_size: int | None = None,
     protocol: str = "corrected",
+    executor: Executor | None = None,
     progress: bool = True,
     announce: bool = False,
     resume: bool = True,
@@ -48,6 +50,7 @@ def compare(
         model: needed, like `pairs`, only if some have not been evaluated. A ModelSpec, or a
             function that gives the pairs, is loaded only then.
         names: one for each of a list of circuits; by default they are named after their files.
+        executor: evaluates them, in one piece. The model must then be a ModelSpec.
     """
     require_at_least("seed", seed, 0)
     given = name_inputs(circuits, names)
@@ -79,6 +82,7 @@ def compare(
             seed=seed,
             batch_size=batch_size,
             protocol=protocol,
+            executor=executor,
             progress=progress,
             announce=announce,
             resume=resume,

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,12 @@ from steelyard.circuits.comparing.checks import check_comparable
 from steelyard.circuits.engine.metrics import choose_metric
 from steelyard.circuits.evaluation import check_circuit, evaluate
 from steelyard.circuits.graph import Graph
+from steelyard.circuits.jobs import with_model
 from steelyard.circuits.levels import choose_level
 from steelyard.circuits.selection import ORDERINGS
 from steelyard.circuits.trial import Trial
 from steelyard.core.errors import SteelyardWarning, choose
+from steelyard.core.executor import Executor
 from steelyard.core.progress import note
 from steelyard.core.result import Provenance, Result, choose_protocol
 from steelyard.models.loading import ModelSpec
@@ -35,6 +38,7 @@ def evaluate_all(
     ablation_file: Vectors | None,
     metric: str,
     selection: str,
+    executor: Executor | None,
     announce: bool,
     resume: bool,
     **running: Any,
@@ -51,17 +55,39 @@ def evaluate_all(
     for circuit in circuits.values():
         check_circuit(circuit, graph, model.name, level, selection)
 
-    pairs = Pairs.of(pairs() if callable(pairs) else pairs)
-    model = model.load() if isinstance(model, ModelSpec) else model
+    work = partial(
+        _evaluate_each,
+        circuits=circuits,
+        sources={name: run.provenance for name, run in saved.items()},
+        pairs=Pairs.of(pairs() if callable(pairs) else pairs),
+        words=words,
+        scoring={"level": level, "selection": selection, "ablation": ablation, "metric": metric},
+        ablation_file=ablation_file,
+        announce=announce,
+        resume=resume,
+        **running,
+    )
+    return with_model(model, work, executor, {"ablation_file": ablation_file})
+
+
+def _evaluate_each(
+    model: Model,
+    circuits: Mapping[str, Circuit],
+    sources: dict[str, Provenance],
+    pairs: Pairs,
+    words: list[str] | None,
+    scoring: dict[str, Any],
+    ablation_file: Vectors | None,
+    announce: bool,
+    resume: bool,
+    **running: Any,
+) -> tuple[dict[str, Result], Provenance]:
     with warnings.catch_warnings(action="ignore", category=SteelyardWarning):  # `evaluate` warns
-        trial = Trial(model, pairs, ablation=ablation, vectors=ablation_file, **running)
-    options: dict[str, Any] = {"level": level, "selection": selection}
-    options |= {"ablation": ablation, "metric": metric}
-    source = trial.provenance(words, options)
-    sources = {name: run.provenance for name, run in saved.items()}
+        trial = Trial(model, pairs, ablation=scoring["ablation"], vectors=ablation_file, **running)
+    source = trial.provenance(words, scoring)
     check_comparable(sources | {next(iter(circuits)): source})
 
-    options |= running | {"ablation_file": ablation_file, "resume": resume}
+    options: dict[str, Any] = scoring | running | {"ablation_file": ablation_file, "resume": resume}
     work = ["compare", [(c.path, c.hash) for c in circuits.values()], source.model_dump()]
     runs = {}
     # `evaluate` keeps the circuit that it is stopped in, and this keeps those before it.

@@ -4,10 +4,11 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Context, Option, Typer
 
 from steelyard import circuits, models, tasks
 from steelyard.cli import options as o
+from steelyard.cli.cluster import executor_at
 from steelyard.core import defaults
 from steelyard.core.errors import SteelyardError
 from steelyard.core.files import check_outputs
@@ -18,6 +19,7 @@ app = Typer()
 
 @app.command()
 def compare(
+    context: Context,
     files: Annotated[
         list[Path], Argument(help="Two or more circuit files, or Results saved by evaluate.")
     ],
@@ -33,6 +35,7 @@ def compare(
     revision: o.Revision = None,
     device: o.Device = "auto",
     dtype: o.Dtype = "float32",
+    cluster: o.Cluster = None,
     batch_size: o.BatchSize = None,
     task: o.Task = "ioi",
     data: o.Data = "official",
@@ -67,6 +70,7 @@ def compare(
         seed=seed,
         batch_size=batch_size,
         protocol=protocol,
+        executor=executor_at(context, cluster),
         announce=True,
     )
     show(result, circuits.view(result), as_json=as_json, out=out, report=report)

@@ -27,10 +27,10 @@ Undo = Annotated[bool, Option("--undo", help="Take it back.")]
 
 
 @app.command()
-def init(home: Home = None, database: Database = None) -> None:
+def init(home: Home = None, database: Database = None, as_json: Json = False) -> None:
     """Make a home, and print the path of its config."""
     with open_server(home, database, make=True) as server:
-        print(server.home.config)
+        _answer({"config": str(server.home.config)}, as_json, server.home.config)
 
 
 @app.command()
@@ -39,24 +39,33 @@ def add_account(
     email: Annotated[str | None, Option(help="For you alone; never shown.")] = None,
     home: Home = None,
     database: Database = None,
+    as_json: Json = False,
 ) -> None:
     """Open an account and print its token, which is not shown again."""
     with open_server(home, database, make=True) as server:
-        print(server.accounts.add(name, email))
+        issued = server.accounts.add(name, email)
+    _answer({"name": name, "token": issued}, as_json, issued)
 
 
 @app.command()
-def token(name: Account, home: Home = None, database: Database = None) -> None:
+def token(
+    name: Account, home: Home = None, database: Database = None, as_json: Json = False
+) -> None:
     """Print one more token for an account."""
     with open_server(home, database) as server:
-        print(server.accounts.issue(name))
+        issued = server.accounts.issue(name)
+    _answer({"name": name, "token": issued}, as_json, issued)
 
 
 @app.command()
-def revoke(name: Account, home: Home = None, database: Database = None) -> None:
+def revoke(
+    name: Account, home: Home = None, database: Database = None, as_json: Json = False
+) -> None:
     """Revoke all of an account's tokens."""
     with open_server(home, database) as server:
-        note(f"Revoked {count(server.accounts.revoke(name), 'token')}.")
+        revoked = server.accounts.revoke(name)
+    _answer({"name": name, "revoked": revoked}, as_json)
+    note(f"Revoked {count(revoked, 'token')}.")
 
 
 @app.command()
@@ -94,10 +103,11 @@ def show(id: Id, home: Home = None, database: Database = None, as_json: Json = F
 
 
 @app.command()
-def retry(id: Id, home: Home = None, database: Database = None) -> None:
+def retry(id: Id, home: Home = None, database: Database = None, as_json: Json = False) -> None:
     """Queue a failed submission again, keeping its finished cells."""
     with open_server(home, database) as server:
         server.admin.retry(id)
+    _answer({"id": id, "state": "PENDING"}, as_json)
     note(f"{id} is PENDING again.")
 
 
@@ -108,9 +118,11 @@ def hide(
     undo: Undo = False,
     home: Home = None,
     database: Database = None,
+    as_json: Json = False,
 ) -> None:
     """Take a row off its board."""
     _mark(id, "hidden", reason, undo, home, database)
+    _answer({"id": id, "hidden": reason}, as_json)
 
 
 @app.command()
@@ -120,9 +132,11 @@ def flag(
     undo: Undo = False,
     home: Home = None,
     database: Database = None,
+    as_json: Json = False,
 ) -> None:
     """Put a warning beside a row."""
     _mark(id, "flag", reason, undo, home, database)
+    _answer({"id": id, "flag": reason}, as_json)
 
 
 @app.command("import")
@@ -142,6 +156,7 @@ def import_(
     licence: Annotated[str | None, Option(help="A model's licence.")] = None,
     home: Home = None,
     database: Database = None,
+    as_json: Json = False,
 ) -> None:
     """Put results on a board, and print their rows' ids."""
     with open_server(home, database, make=True) as server:
@@ -160,7 +175,7 @@ def import_(
             parameters=parameters,
             licence=licence,
         )
-    print(*ids, sep="\n")
+    _answer({"rows": ids}, as_json, *ids)
     note(f"Imported {count(len(ids), 'row')}.")
 
 
@@ -169,19 +184,25 @@ def backup(
     file: Annotated[Path, Argument(help="The zip to write.")],
     home: Home = None,
     database: Database = None,
+    as_json: Json = False,
 ) -> None:
     """Save the database, the uploads, the config and the secret in one file."""
     with open_server(home, database) as server:
         steelyard.server.back_up(server, file)
+    _answer({"file": str(file)}, as_json)
     note(f"Wrote {file}. It holds the server's secret, so keep it private.")
 
 
 @app.command()
 def restore(
-    file: Annotated[Path, Argument(help="A backup.")], home: Home = None, database: Database = None
+    file: Annotated[Path, Argument(help="A backup.")],
+    home: Home = None,
+    database: Database = None,
+    as_json: Json = False,
 ) -> None:
     """Make a new home from a backup, on SQLite or on an empty --database."""
     steelyard.server.restore(file, home_folder(home), database=database)
+    _answer({"home": str(home_folder(home))}, as_json)
     note(f"Restored {file} to {home_folder(home)}")
 
 
@@ -190,12 +211,14 @@ def export(
     folder: Annotated[Path, Argument(help="Where to write the site.")],
     home: Home = None,
     database: Database = None,
+    as_json: Json = False,
 ) -> None:
     """Write the public site as static files."""
     from steelyard.web import export_site
 
     with open_server(home, database) as server:
-        export_site(server, folder)
+        index = export_site(server, folder)
+    _answer({"index": str(index)}, as_json)
     note(f"Wrote the site to {folder}")
 
 
@@ -211,6 +234,11 @@ def _mark(
         raise SteelyardError("Give either a --reason, which everyone will see, or --undo.")
     with open_server(home, database) as server:
         server.admin.mark(id, mark, reason)
+
+
+def _answer(record: dict[str, object], as_json: bool, *lines: object) -> None:
+    for line in [json.dumps(record, indent=2)] if as_json else lines:
+        print(line)
 
 
 def _print(grid: "Grid", as_json: bool) -> None:

@@ -1,11 +1,13 @@
 """`steelyard submit`, `status` and `withdraw`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
 import steelyard
 from steelyard.core.errors import SteelyardError, choose
+from steelyard.core.files import check_outputs, write_atomically
 from steelyard.core.progress import note
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ Token = Annotated[
     str | None, Option("--token", envvar="STEELYARD_TOKEN", help="From the server's operator.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else.")]
+Out = Annotated[Path | None, Option("--out", help="Save the same JSON.")]
 Wait = Annotated[bool, Option("--wait", help="Follow it to its end; exit 1 unless it finishes.")]
 
 
@@ -47,12 +50,14 @@ def submit(
     data: Annotated[str | None, Option(help="Of a dry run: starter, open or official.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Items of a dry run.")] = None,
     as_json: Json = False,
+    out: Out = None,
 ) -> None:
     """Send a method or a model to a leaderboard."""
     from steelyard.server.views import submission_view
 
+    check_outputs([out], [source])
     if dry_run:
-        _rehearse(board, source, revision, server, data, limit, as_json)
+        _rehearse(board, source, revision, server, data, limit, as_json, out)
         return
     if data or limit:
         raise SteelyardError("--data and --limit go with --dry-run. A server chooses its own.")
@@ -67,7 +72,9 @@ def submit(
         else:
             note(f"You have sent this content before, as {found.id}. No slot was used.")
         found = _follow(client, found.id) if wait else found
-    _print(admitted.model_copy(update={"submission": found}), [submission_view(found)], as_json)
+    _print(
+        admitted.model_copy(update={"submission": found}), [submission_view(found)], as_json, out
+    )
     raise Exit(int(wait and found.state != "FINISHED"))
 
 
@@ -80,20 +87,22 @@ def status(
     token: Token = None,
     wait: Wait = False,
     as_json: Json = False,
+    out: Out = None,
 ) -> None:
     """Show where a submission stands, or the queue and your quota."""
     from steelyard.server.views import queue_view, submission_view
 
+    check_outputs([out])
     with steelyard.server.Client(server or LOCAL, token) as client:
         if id:
             found = _follow(client, id) if wait else client.submission(id)
-            _print(found, [submission_view(found)], as_json)
+            _print(found, [submission_view(found)], as_json, out)
             raise Exit(int(wait and found.state != "FINISHED"))
         if wait:
             raise SteelyardError("Name the submission to wait for.")
         account = client.account() if token else None
         queue = client.queue(account.name if account else None)
-    _print(queue, [queue_view(queue, account)], as_json)
+    _print(queue, [queue_view(queue, account)], as_json, out)
 
 
 @app.command()
@@ -103,13 +112,15 @@ def withdraw(
     server: Url = None,
     token: Token = None,
     as_json: Json = False,
+    out: Out = None,
 ) -> None:
     """Take a submission out of the queue, and get its slot back."""
     from steelyard.server.views import submission_view
 
+    check_outputs([out])
     with steelyard.server.Client(server or LOCAL, token) as client:
         found = client.withdraw(id, receipt)
-    _print(found, [submission_view(found)], as_json)
+    _print(found, [submission_view(found)], as_json, out)
 
 
 def _rehearse(
@@ -120,6 +131,7 @@ def _rehearse(
     data: str | None,
     limit: int | None,
     as_json: bool,
+    out: Path | None,
 ) -> None:
     from steelyard.app.registry import boards
     from steelyard.server.rehearsal import public_offer, rehearse
@@ -131,7 +143,7 @@ def _rehearse(
     found = rehearse(board, public_offer(board, served, data, limit), source, revision)
     for warning in found.warnings:
         note(f"Warning: {warning}")
-    _print(found, [board.view(result) for result in found.results], as_json)
+    _print(found, [board.view(result) for result in found.results], as_json, out)
     rules = f"the rules of {server}" if server else "the default rules (--server takes a server's)"
     note(f"It is valid under {rules}. Nothing was sent.")
 
@@ -146,7 +158,7 @@ def _follow(client: "Client", id: str) -> "Submission":
     return found
 
 
-def _print(record: "BaseModel", views: "list[View]", as_json: bool) -> None:
+def _print(record: "BaseModel", views: "list[View]", as_json: bool, out: Path | None) -> None:
     from steelyard.cli.output import print_view
 
     if as_json:
@@ -154,3 +166,5 @@ def _print(record: "BaseModel", views: "list[View]", as_json: bool) -> None:
     else:
         for view in views:
             print_view(view)
+    if out is not None:
+        write_atomically(out, record.model_dump_json(indent=2))
