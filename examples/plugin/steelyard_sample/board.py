@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from steelyard.circuits.board import BOARD as CIRCUITS
-from steelyard.core.board import Offer
+from steelyard.core import Offer
 
 BOARD = replace(
     CIRCUITS, name="years", title="Years", default=Offer(cells=["years/gpt2"], limit=32)

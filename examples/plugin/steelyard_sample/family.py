@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from steelyard.models.decoder import Decoder
+from steelyard.models import Decoder
 from steelyard.models.families import llama
 
 

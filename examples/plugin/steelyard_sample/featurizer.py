@@ -1,7 +1,6 @@
 """A featurizer: a mask that is learnt over a fixed random basis."""
 
-from steelyard.causal import Learner, Method, Start, Subspace
-from steelyard.causal.methods.dbm import Mask
+from steelyard.causal import Learner, Mask, Method, Start, Subspace
 
 
 def _learner(start: Start) -> Learner:

@@ -3,8 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from steelyard.tasks import custom
-from steelyard.tasks.draws import Draws
+from steelyard.tasks import Draws, custom
 
 _EVENTS = ("war", "siege", "reign", "voyage", "drought", "dispute", "alliance", "famine")
 

@@ -10,6 +10,7 @@ from .featurizers.linear import Identity as Identity
 from .featurizers.linear import Subspace as Subspace
 from .featurizers.sae import SparseAutoencoder as SparseAutoencoder
 from .linear_model import LinearModel as LinearModel
+from .methods.dbm import Mask as Mask
 from .methods.method import Learner as Learner
 from .methods.method import Method as Method
 from .methods.method import Start as Start

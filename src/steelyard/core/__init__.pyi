@@ -1,3 +1,13 @@
+from .board import About as About
+from .board import Board as Board
+from .board import Column as Column
+from .board import Entry as Entry
+from .board import Measure as Measure
+from .board import Metric as Metric
+from .board import Offer as Offer
+from .board import Row as Row
+from .board import Verdict as Verdict
+from .board import Workplace as Workplace
 from .errors import DownloadError as DownloadError
 from .errors import SteelyardError as SteelyardError
 from .errors import SteelyardWarning as SteelyardWarning

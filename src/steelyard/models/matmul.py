@@ -23,6 +23,8 @@ BACKEND_VARIABLE = "STEELYARD_MATMUL"
 # oneDNN must win clearly, so that noise does not change the route from run to run.
 _MARGIN = 1.25
 _TYPICAL_ROWS = 128
+# oneDNN compiles a kernel for each number of rows, and it and torch keep 1,024 of them: 0.5 GB.
+_KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 
 Product = Callable[[Tensor], Tensor]
 
@@ -104,6 +106,8 @@ def _onednn_layouts(setting: str) -> frozenset[bool]:
     setting = choose(BACKEND_VARIABLE, setting, ("auto", "torch", "onednn"))
     if setting == "torch":
         return frozenset()
+    for variable in _KERNEL_CACHES:  # each is read when its cache is first used
+        os.environ.setdefault(variable, "128")
     generator = torch.Generator().manual_seed(0)
     numbers = torch.rand(320 + 1024, 1024, generator=generator, device="cpu", dtype=torch.float32)
     x, weight = numbers.split([320, 1024])

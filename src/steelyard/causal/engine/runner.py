@@ -21,8 +21,10 @@ from steelyard.core.checkpoint import Checkpoint, checkpointed
 from steelyard.core.errors import require_at_least
 from steelyard.core.progress import track
 from steelyard.models.fingerprint import fingerprint
-from steelyard.models.memory import batch_budget
+from steelyard.models.memory import batch_budget, release_freed_memory
 from steelyard.models.model import Model
+
+_TIDY_SECONDS = 1
 
 
 class Runner(ExitStack):
@@ -33,6 +35,7 @@ class Runner(ExitStack):
         self.budget = batch_budget(model) // 2
         """Bytes for one batch. A cache of traces may take as much again."""
         self._batch_size, self._began = batch_size, time.monotonic()
+        self._tidied = self._began
         self._weights = cache(partial(fingerprint, model.decoder))
 
     def batches(
@@ -44,10 +47,12 @@ class Runner(ExitStack):
             share = 1 / self._batch_size if self._batch_size else cost(pair) / self.budget
             if used + share > 1 + 1e-9 and index > start:
                 yield slice(start, index)
+                self._tidy()
                 start, used = index, 0.0
             used += share
         if pairs:
             yield slice(start, len(pairs))
+            self._tidy()
 
     @torch.no_grad()
     def map(
@@ -99,6 +104,12 @@ class Runner(ExitStack):
         yield stored
         if time.monotonic() - self._began >= checkpoint.SAVE_EVERY_SECONDS:
             stored.flush()
+
+    def _tidy(self) -> None:
+        """Batches of changing sizes leave holes in the heap, which would grow with the run."""
+        if time.monotonic() - self._tidied >= _TIDY_SECONDS:
+            release_freed_memory()
+            self._tidied = time.monotonic()
 
     def _cost(self, plan: Plan, training: bool) -> Callable[[TokenPair], int]:
         """Roughly, the bytes that a pair adds to a batch."""

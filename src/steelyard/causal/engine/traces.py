@@ -166,3 +166,6 @@ class TraceCache:
             self._traces |= fresh
         found = [fresh.get(pair) or self._traces[pair] for pair in pairs]
         return Batch(self._decoder, self._plan, pairs, found)
+
+    def close(self) -> None:
+        self._traces, self._room = {}, 0

@@ -70,6 +70,7 @@ class Trainer:
                     if stored.is_due or step == todo[-1]:
                         update(self._state(losses))
                     advance(1)
+        self._traces.close()  # the plan refers back to this object, so it outlives the run
         return np.array(losses)
 
     @torch.enable_grad()
