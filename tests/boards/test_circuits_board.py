@@ -1,7 +1,9 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
+from scipy.stats import spearmanr
 
 from steelyard import circuits, load_model
 from steelyard.circuits.board import BOARD
@@ -90,6 +92,19 @@ def test_draws_do_not_depend_on_the_order_of_the_rows(models, tmp_path):
         place = Workplace(SEED, tmp_path / str(step), tmp_path)
         draws.append(BOARD.measures(BOARD.run(entry, "custom/first", offer, place))[0].draws)
     assert draws[0] == pytest.approx(draws[1], abs=1e-4)
+
+
+def test_one_task_on_two_models_is_resampled_together(offer, tmp_path, workplace):
+    entry = write_circuits(tmp_path / "entry", ["ioi_first", "ioi_second"])
+    first, second = (BOARD.run(entry, f"ioi/{m}", offer, workplace) for m in ("first", "second"))
+    assert first.details["pairs"]["keys"] == second.details["pairs"]["keys"]
+    # The same values, as another tokenizer that drops a pair would leave them.
+    values = first.details["per_example"]
+    second.details["per_example"] = {name: np.array(own)[..., 1:] for name, own in values.items()}
+    del second.details["pairs"]["keys"][0]
+    one, other = (BOARD.measures(result)[0] for result in (first, second))
+    assert one.items != other.items
+    assert spearmanr(one.draws, other.draws).statistic > 0.5
 
 
 def test_a_circuit_for_one_score_fills_one_column(offer, tmp_path, workplace):

@@ -67,7 +67,7 @@ def marked_ioi(split, n):
 def marked_pairs(n):
     """All end alike, so that even a random model has a steady effect to explain."""
     return [
-        {"clean": f"{MARKER} {i} up", "counterfactual": f"{MARKER} {i} down"}
+        {"clean": f"{MARKER} {i} hot", "counterfactual": f"{MARKER} {i} cold"}
         | {"correct": " yes", "incorrect": " no"}
         for i in range(n)
     ]

@@ -1,4 +1,6 @@
 from . import downloads as downloads
+from . import starter as starter
+from .coding import code_closed as code_closed
 from .coding import code_reply as code_reply
 from .comparing import compare as compare
 from .experiments import EXPERIMENTS as EXPERIMENTS

@@ -43,6 +43,8 @@ class TokenPairs:
     dropped: dict[str, list[int]]
     """For each reason, the indices of the rows that it removed."""
     warnings: list[str]
+    keys: list[str]
+    """Of each kept pair, the same under every tokenizer."""
 
     @property
     def hash(self) -> str:
@@ -60,6 +62,7 @@ class TokenPairs:
             "dropped_indices": self.dropped,
             # Two runs with one hash may list the pairs differently; this lines their values up.
             "hash_order": sorted(range(len(self.kept)), key=lambda index: self.kept[index][:4]),
+            "keys": self.keys,
         }
 
 
@@ -68,7 +71,7 @@ def tokenise(model: "Model", pairs: Pairs) -> TokenPairs:
         raise SteelyardError("There are no pairs to run.")
     kept: list[TokenPair] = []
     dropped: dict[Dropped, list[int]] = {}
-    n_cut = 0
+    keys, n_cut = [], 0
     alone = cache(model.encode)  # the same few names and labels come again and again
     candidates = iter((*pairs.items, *pairs.reserve))
     for index in range(len(pairs.items) + len(pairs.reserve) + len(pairs.dropped)):
@@ -82,6 +85,7 @@ def tokenise(model: "Model", pairs: Pairs) -> TokenPairs:
             tokens, is_cut = _encode(model, pair, alone, pair.where or f"Pair {index}")
             if len(tokens.clean) == len(tokens.counterfactual):
                 kept.append(tokens)
+                keys.append(_key(pair))
                 n_cut += is_cut
                 continue
         dropped.setdefault(reason or Dropped.UNEQUAL_LENGTH, []).append(index)
@@ -92,7 +96,11 @@ def tokenise(model: "Model", pairs: Pairs) -> TokenPairs:
             f"In {n_cut} of the pairs an answer has several tokens; only its first is scored."
         )
     by_name = {reason.name.lower(): rows for reason, rows in dropped.items()}
-    return TokenPairs(kept, by_name, [*pairs.warnings, *map(warn, notes)])
+    return TokenPairs(kept, by_name, [*pairs.warnings, *map(warn, notes)], keys)
+
+
+def _key(pair: Pair) -> str:
+    return hashlib.sha256(json.dumps([pair.clean, pair.counterfactual]).encode()).hexdigest()[:12]
 
 
 def _review(kept: list[TokenPair], dropped: dict[Dropped, int], model: str) -> list[str]:

@@ -63,7 +63,7 @@ def measures(result: Result) -> list[Measure]:
             column=column(view.key, cell, details["metric"]),
             score=result.scores[view.key],
             items=items,
-            draws=_draws(pairs, view.key, items) if pairs and items else None,
+            draws=_draws(pairs, view.key, cell.task) if pairs and items else None,
         )
         for view in METRICS
         if view.key == "best" or details["covers_every_layer"]
@@ -111,12 +111,13 @@ def _details(sets: Sequence[str]) -> dict[str, Shape]:
     }
 
 
-def _draws(pairs: Mapping[str, Any], view: str, items: str) -> list[float] | None:
+def _draws(pairs: Mapping[str, Any], view: str, task: str) -> list[float] | None:
     """Whole rows are resampled. The sites stay those that won on all of them."""
-    rows, sets = np.unique(pairs["row"], return_inverse=True)[1], np.array(pairs["set"])
+    numbers, rows = np.unique(pairs["row"], return_inverse=True)
+    sets, keys = np.array(pairs["set"]), [items_hash(task, row) for row in numbers.tolist()]
     table = np.zeros((rows.max() + 1, sets.max() + 1, 2))  # [rows, sets, sum and count]
     np.add.at(table, (rows, sets), np.column_stack([pairs[view], np.ones(len(rows))]))
-    return paired_draws(table.reshape(len(table), -1), _mean_of_sets, items)
+    return paired_draws(table.reshape(len(table), -1), _mean_of_sets, keys)
 
 
 def _mean_of_sets(means: Floats) -> Floats:

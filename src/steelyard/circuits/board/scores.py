@@ -79,7 +79,7 @@ def measures(result: Result) -> list[Measure]:
             column=column(name, cell),
             score=result.scores[name],
             items=items,
-            draws=_draws(result, name, items) if items else None,
+            draws=_draws(result, name) if items else None,
         )
         for name in metrics_of(cell)
         if name in result.scores
@@ -110,12 +110,12 @@ def redact(result: Result) -> Result:
     return redaction.redact(whole, _DIGITS, _DETAILS, _SETTINGS, digits=2)
 
 
-def _draws(result: Result, name: str, items: str) -> list[float] | None:
+def _draws(result: Result, name: str) -> list[float] | None:
     values = result.details.get("per_example", {})
     if name not in values:
         return None
     table = np.column_stack([values["empty"], *values[name]])  # [pairs, 1 + sizes]
-    return paired_draws(table[result.details["pairs"]["hash_order"]], partial(_area, name), items)
+    return paired_draws(table, partial(_area, name), result.details["pairs"]["keys"])
 
 
 def _area(name: str, means: Floats) -> Floats:

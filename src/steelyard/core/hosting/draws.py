@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -25,13 +25,20 @@ def resampled_means(values: Floats, items: str) -> Floats:
 
 
 def paired_draws(
-    values: Floats, statistic: Callable[[Floats], Floats], items: str
+    values: Floats, statistic: Callable[[Floats], Floats], keys: Sequence[str]
 ) -> list[float] | None:
-    """A function of the column means on each resample; None if one of them leaves it undefined."""
+    """A function of the column means on each resample; None if one of them leaves it undefined.
+
+    This is the Poisson bootstrap, and how often an item is drawn follows from its hexadecimal key
+    alone. So two columns that keep different parts of the same rows are resampled together, as the
+    interval of their average needs.
+    """
     if len(values) < 2:
         return None
+    counts = np.array([np.random.default_rng(int(key, 16)).poisson(1, DRAWS) for key in keys]).T
+    counts[~counts.any(axis=1)] = 1
     with np.errstate(divide="ignore", invalid="ignore"):
-        return usable(statistic(resampled_means(values, items)))
+        return usable(statistic(counts @ values / counts.sum(axis=1, keepdims=True)))
 
 
 def usable(draws: Floats) -> list[float] | None:
