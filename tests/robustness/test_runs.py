@@ -69,7 +69,12 @@ def test_a_stopped_run_resumes_to_the_same_result(cli, chat, sums, stop):
 
     chat.script = pausing
     arguments = [sys.executable, "-m", "steelyard", *command, "stopped"]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        arguments,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell may ignore it
+    ) as process:
         try:
             assert reached.wait(120)
             process.send_signal(stop)
