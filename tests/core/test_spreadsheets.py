@@ -51,6 +51,19 @@ def test_a_workbook_reads_as_its_csv_export_would(book):
     assert "and not 'Sheet'" in table.notes[0]
 
 
+def test_of_two_sheets_with_the_header_neither_is_read_until_one_is_hidden(book):
+    both = openpyxl.load_workbook(book)
+    both.create_sheet("Blank form", 0).append(["name", "answer"])
+    for row in [["name", "answer"], ["Bo", 8]]:
+        (both["Final"] if "Final" in both else both.create_sheet("Final")).append(row)
+    both.save(book)
+    with pytest.raises(SteelyardError, match=r"2 sheets .*: 'Answers', 'Final'\. .* hide"):
+        read_table(book, {"answer": ()})
+    both["Answers"].sheet_state = "hidden"
+    both.save(book)
+    assert [row.get("answer") for row in read_table(book, {"answer": ()}).rows] == ["8"]
+
+
 def test_a_computed_formula_gives_its_value(book):
     copy = io.BytesIO()
     with zipfile.ZipFile(book) as old, zipfile.ZipFile(copy, "w") as new:

@@ -14,7 +14,7 @@ from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import FALLBACK_ENCODING, StrPath, as_path, decode, read_bytes
 from steelyard.core.records import JSON_SUFFIXES, Records, is_json, json_records, parquet_records
 from steelyard.core.rows import Row, Sheet, column_key, is_blank
-from steelyard.core.workbooks import is_archive, read_workbook
+from steelyard.core.workbooks import is_archive, only_sheet, read_workbook
 
 MAX_MB = 256
 MAX_ROWS = 1_000_000
@@ -165,11 +165,15 @@ def _delimited_records(text: str, file: Path, columns: Columns, header: _Header 
 def _workbook_records(
     sheets: Sequence[Sheet], file: Path, columns: Columns, notes: list[str]
 ) -> Records:
-    """The rows of the first sheet that has the header."""
+    """The rows of the one sheet that has the header."""
     tops = [(sheet, *line) for sheet in sheets for line in sheet.lines[: MAX_TITLE_ROWS + 1]]
-    sheet, start, names = min(tops, key=lambda top: len(_missing(top[2], columns)))
-    if _missing(names, columns):
-        raise _missing_columns(file, names, columns)
+    headers = [top for top in tops if not _missing(top[2], columns)]
+    if not headers:
+        nearest = min((cells for *_, cells in tops), key=lambda c: len(_missing(c, columns)))
+        raise _missing_columns(file, nearest, columns)
+    with_rows = {sheet.name: sheet for sheet, at, _ in headers if at < sheet.lines[-1][0]}
+    chosen = only_sheet(list(with_rows.values()) or [headers[0][0]], file)
+    sheet, start, names = next(top for top in headers if top[0] is chosen)
     if others := [quote(other.name) for other in sheets if other is not sheet]:
         notes.append(f"Read {sheet.where}, and not {', '.join(others)}.")
     named = _named(names, sheet.place(start))

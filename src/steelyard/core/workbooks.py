@@ -4,7 +4,7 @@ import io
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from datetime import datetime, time
 from decimal import Decimal
@@ -35,6 +35,18 @@ def read_workbook(data: bytes, file: Path) -> list[Sheet]:
     if not sheets:
         raise SteelyardError(f"{file} is empty.")
     return sheets
+
+
+def only_sheet(sheets: Sequence[Sheet], file: Path, option: str = "") -> Sheet:
+    """The one of `sheets`, any of which could be the table. `option` is a way to choose it."""
+    if len(sheets) > 1:
+        names = ", ".join(quote(sheet.name) for sheet in sheets[:20])
+        raise SteelyardError(
+            f"{file} has {len(sheets):,} sheets that could be the table: {names}. "
+            f"{f'Choose one with {option}, or hide' if option else 'To choose one, hide'} or "
+            "delete the others. To use them together, put their rows on one sheet."
+        )
+    return sheets[0]
 
 
 def _check_archive(data: bytes, file: Path) -> None:

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping
 
 from steelyard.agreement.names.spelling import plain
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.files import StrPath
+from steelyard.core.files import StrPath, as_path
 from steelyard.core.markup import visible
 from steelyard.core.sheets import read_sheets
 from steelyard.core.tables import MAX_TITLE_ROWS
+from steelyard.core.workbooks import only_sheet
 
 _HEADING = re.compile(
     r"(?:(?:alias(?:es)?|canonical|catalog|from|key|model|my|name|new|old|raw|same|as|to|your|yours)"
@@ -22,7 +23,7 @@ def read_aliases(path: StrPath) -> dict[str, str]:
 
     A JSON object from names to models will do too.
     """
-    sheet = read_sheets(path)[0][0]
+    sheet = only_sheet(read_sheets(path)[0], as_path(path))
     lines = [(number, cells) for number, cells in sheet.lines if not cells[0].startswith("#")]
     header = next((i for i, line in enumerate(lines[:MAX_TITLE_ROWS]) if _is_header(line[1])), None)
     order = (0, 1)
