@@ -3,8 +3,8 @@
 import ast
 import json
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -59,6 +59,8 @@ class Row:
     """The file and the line, for messages."""
     cells: Mapping[str, Any]
     """By `column_key`. Delimited text gives strings; JSON and Parquet keep their types."""
+    names: Sequence[str] = field(default=(), kw_only=True, compare=False)
+    """The columns as the file spells them, in the order of `cells`."""
 
     def get(self, name: str) -> Any:
         """The cell, or None if it is absent or blank.
@@ -68,8 +70,8 @@ class Row:
         """
         value = self.cells.get(column_key(name))
         if value is None and "." in name:
-            column, field = name.split(".", 1)
-            value = self._record(column).get(field)
+            column, inner = name.split(".", 1)
+            value = self._record(column).get(inner)
         return None if is_blank(value) else value
 
     def require(self, name: str) -> Any:
