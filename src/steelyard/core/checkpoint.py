@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from steelyard.core.errors import SteelyardError
 from steelyard.core.files import as_path, write_atomically
 from steelyard.core.progress import note
-from steelyard.core.version import __version__
+from steelyard.core.version import code_hash
 
 FOLDER_VARIABLE = "STEELYARD_CHECKPOINTS"
 SAVE_EVERY_SECONDS = 30.0
@@ -79,7 +79,7 @@ def checkpointed(key: object, slow_key: Callable[[], str]) -> Iterator[Checkpoin
 
     `slow_key` is asked for only if there is something to save or to resume.
     """
-    digest = hashlib.sha256(json.dumps([__version__, key], sort_keys=True).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps([code_hash(), key], sort_keys=True).encode()).hexdigest()
     path, stamp = checkpoint_folder() / f"{digest[:32]}.npz", cache(slow_key)
 
     def save(arrays: State) -> None:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,6 +15,7 @@ from steelyard.core.errors import SteelyardError, first_line
 from steelyard.core.executor import Call, Executor
 from steelyard.core.files import check_writable, file_hash, make_folder, write_atomically
 from steelyard.core.progress import note
+from steelyard.core.version import code_hash
 
 FORMAT = 1
 
@@ -169,12 +170,6 @@ def _keep(unit: Unit, key: str, output: Output, store: Store) -> str | None:
 
 def _key(unit: Unit) -> str:
     return _digest([code_hash(), unit.key, [file_hash(path) for path in unit.inputs]])
-
-
-@cache
-def code_hash() -> str:
-    """Of the source rather than the version, which stays the same while a checkout changes."""
-    return _digest([file_hash(path) for path in sorted(Path(__file__).parents[1].rglob("*.py"))])
 
 
 def _digest(value: Any) -> str:

@@ -12,7 +12,7 @@ from steelyard.core.children import ChildExecutor
 from steelyard.core.cluster.parcels import Parcel
 from steelyard.core.errors import SteelyardError
 from steelyard.core.executor import WORKER_VARIABLE
-from steelyard.core.units import code_hash
+from steelyard.core.version import code_hash
 
 _COMPLETE = ".complete"
 _WATCH_SECONDS = 0.25
