@@ -1,11 +1,26 @@
 """The options that several commands share, so that each is spelled and explained once."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 _MODEL, _DATA, _OUTPUT = "Model", "Data", "Output"
+
+
+def writes(written: str) -> Callable[[Path | None], Path | None]:
+    """An output option's callback, which refuses the name of another format before any work."""
+
+    def check(path: Path | None) -> Path | None:
+        if path is not None:
+            from steelyard.core.formats import check_name  # pydantic would slow `--help`
+
+            check_name(path, written)
+        return path
+
+    return check
+
 
 Model = Annotated[str, Option("--model", help="A hub id or a folder.", rich_help_panel=_MODEL)]
 Revision = Annotated[
@@ -110,12 +125,20 @@ Json = Annotated[
     Option("--json", help="Print the Result as JSON, and nothing else.", rich_help_panel=_OUTPUT),
 ]
 Out = Annotated[
-    Path | None, Option("--out", help="Save the Result as JSON.", rich_help_panel=_OUTPUT)
+    Path | None,
+    Option(
+        "--out", help="Save the Result as JSON.", callback=writes("JSON"), rich_help_panel=_OUTPUT
+    ),
 ]
 CircuitOut = Annotated[
     Path, Option("--out", help="The circuit file to write, .json or .pt.", rich_help_panel=_OUTPUT)
 ]
 Report = Annotated[
     Path | None,
-    Option("--report", help="Write a self-contained HTML report.", rich_help_panel=_OUTPUT),
+    Option(
+        "--report",
+        help="Write a self-contained HTML report.",
+        callback=writes("HTML"),
+        rich_help_panel=_OUTPUT,
+    ),
 ]

@@ -4,6 +4,7 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from steelyard.core.files import StrPath, write_atomically
+from steelyard.core.formats import check_name
 from steelyard.core.view import Chart, View
 
 
@@ -22,5 +23,6 @@ def templates(*packages: str) -> Environment:
 
 
 def write_report(view: View, path: StrPath) -> None:
+    check_name(path, "HTML")
     page = templates().get_template("report.html").render(view=view, plotly=get_plotlyjs())
     write_atomically(path, page)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, FiniteFloat
 
 from steelyard.core.errors import choose
 from steelyard.core.files import StrPath, as_path, write_atomically
-from steelyard.core.formats import load_record
+from steelyard.core.formats import check_name, load_record
 
 FORMAT = 1
 MAX_MB = 512
@@ -73,6 +73,7 @@ class Result(BaseModel):
         return json.dumps(self.model_dump(), indent=2, allow_nan=False)
 
     def save(self, path: StrPath) -> None:
+        check_name(path, "JSON")
         write_atomically(path, self.to_json() + "\n")
 
     @classmethod

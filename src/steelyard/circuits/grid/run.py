@@ -33,6 +33,7 @@ from steelyard.core.files import (
     make_folder,
     write_atomically,
 )
+from steelyard.core.formats import check_name
 from steelyard.core.progress import note
 from steelyard.core.result import Result
 from steelyard.core.units import Store, run_units
@@ -84,6 +85,7 @@ def run_grid(
         ablation: that of the evaluation.
         ablation_file: for the optimal ablation; with several cells, a folder with a file for each.
     """
+    check_name(out, "a folder")
     settings = Settings(level, ablation, metric, "top-n", seed, protocol, batch_size, progress)
     settings = settings.checked()
     rows = read_rows(methods, level, settings.metric)

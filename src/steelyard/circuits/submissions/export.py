@@ -30,6 +30,7 @@ from steelyard.circuits.submissions.verification import (
 from steelyard.core.drafts import check_vacant, drafting
 from steelyard.core.errors import SteelyardError, choose, warn
 from steelyard.core.files import StrPath, as_path, make_folder
+from steelyard.core.formats import check_name
 from steelyard.core.problems import Problem, refuse
 from steelyard.core.result import Result
 from steelyard.core.sources import Source
@@ -77,6 +78,7 @@ def export_submission(
         choose("format", format, ("pt", "json")),
         None if level is None else choose_level(level),
     )
+    check_name(out, "a folder")
     check_vacant(out)
     models = cells.read_models(model)
     names = cells.as_names(sources)

@@ -9,6 +9,7 @@ from steelyard.circuits.cells import Cell, cell_of_result
 from steelyard.circuits.scoring import SIZES
 from steelyard.core.errors import SteelyardError, choose, warn
 from steelyard.core.files import StrPath, check_outputs, write_atomically
+from steelyard.core.formats import check_name
 from steelyard.core.result import Result
 from steelyard.models.names import short_name
 
@@ -33,6 +34,7 @@ def export_leaderboard(
         method: which of a run's methods, if it has several.
         name: the method's name on the board; by default the run's name for it.
     """
+    check_name(out, "JSON")
     check_outputs([out], [] if isinstance(result, Result) else [result])
     loaded = result if isinstance(result, Result) else Result.load(result)
     try:

@@ -10,7 +10,6 @@ from steelyard import circuits, models, tasks
 from steelyard.cli import options as o
 from steelyard.cli.cluster import executor_at
 from steelyard.core import defaults
-from steelyard.core.errors import SteelyardError
 from steelyard.core.files import check_outputs
 from steelyard.core.progress import note
 
@@ -119,11 +118,6 @@ def draw(
     report: o.Report = Path(defaults.DRAWING),
 ) -> None:
     """Draw a circuit's strongest edges, and a heat map of its heads. No model is needed."""
-    if out is not None and out.suffix.lower() in (".html", ".svg", ".png", ".pdf"):
-        raise SteelyardError(
-            "--out saves the Result as JSON. The picture goes to --report FILE.html, whose camera "
-            "button saves it as SVG."
-        )
     check_outputs([out, report], [file])
     from steelyard.cli.output import show
 

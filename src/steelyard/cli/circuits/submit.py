@@ -8,7 +8,7 @@ from typer import Argument, Option, Typer
 from steelyard import circuits
 from steelyard.cli import options as o
 from steelyard.core.files import check_outputs
-from steelyard.core.progress import note
+from steelyard.core.progress import note, say
 
 app = Typer()
 
@@ -117,4 +117,4 @@ def export_leaderboard(
 
         details = {"leaderboard": record}
         written = Result(benchmark="circuits", scores={}, details=details, provenance=Provenance())
-        print(written.to_json())
+        say(written.to_json())

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
+from steelyard.cli.options import writes
+
 Human = Annotated[
     str | None,
     Option(
@@ -25,6 +27,7 @@ UpstreamJson = Annotated[
     Option(
         "--upstream-json",
         help="Also save the scores as one of upstream's results files.",
+        callback=writes("JSON"),
         rich_help_panel="Output",
     ),
 ]
