@@ -50,6 +50,8 @@ class HubSplit:
     split: str
     config: str = ""
     """The folder of the dataset's configuration, if it has several."""
+    filename: str = ""
+    """The file's path in the repository, where it is known. It is tried first."""
 
     @property
     def name(self) -> str:
@@ -86,7 +88,8 @@ class HubSplit:
         stems = _stems(self.split)
         names = [f"{folder}{stem}{suffix}" for stem in stems for suffix in SUFFIXES]
         names += [f"{folder or 'data/'}{stem}-00000-of-00001.parquet" for stem in stems]
-        return [HubFile(self.repo, self.commit, name) for name in names]
+        known = filter(None, [self.filename, *names])
+        return [HubFile(self.repo, self.commit, name) for name in known]
 
 
 def hub_splits(repo: str, commit: str, config: str = "") -> dict[str, HubSplit]:
@@ -101,7 +104,8 @@ def _candidates(folder: Path, split: str) -> tuple[list[Path], list[Path]]:
     """Files such as `dev.json`, and shards such as `data/validation-00000-of-00002.parquet`."""
     paths = sorted((*folder.glob("*"), *folder.glob("data/*")))
     tables = [path for path in paths if path.suffix.lower() in SUFFIXES]
+    shards = [f"{stem}-[0-9]*-of-[0-9]*" for stem in _stems(split)]
     return (
         [path for path in tables if path.stem.lower() in _stems(split)],
-        [path for path in tables if path.match(f"{split}-[0-9]*-of-[0-9]*")],
+        [path for path in tables if any(map(path.match, shards))],
     )
