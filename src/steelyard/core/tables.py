@@ -31,6 +31,8 @@ class Table:
     rows: list[Row]
     notes: list[str]
     """What had to be guessed to read the file."""
+    separator: str = ""
+    """Of delimited text; empty for any other format."""
 
 
 def read_table(path: StrPath, columns: Columns) -> Table:
@@ -42,6 +44,7 @@ def read_table(path: StrPath, columns: Columns) -> Table:
     file = as_path(path)
     data = read_bytes(file, limit_mb=MAX_MB)
     notes: list[str] = []
+    separator = ""
     if data.startswith(b"PAR1"):
         records = parquet_records(data, file)
     elif is_archive(data):
@@ -53,6 +56,7 @@ def read_table(path: StrPath, columns: Columns) -> Table:
             records = json_records(text, file)
         else:
             records = _delimited_records(text, file, columns, header)
+            separator = header.separator if header else ""
 
     rows: list[Row] = []
     for place, record in records:
@@ -62,13 +66,14 @@ def read_table(path: StrPath, columns: Columns) -> Table:
         if not isinstance(record, dict):
             raise SteelyardError(f"{where}: expected a JSON object, found {quote(record)}.")
         if not all(map(is_blank, record.values())):
-            rows.append(Row(where, dict(zip(_keys(record, where), record.values(), strict=True))))
+            cells = dict(zip(_keys(record, where), record.values(), strict=True))
+            rows.append(Row(where, cells, names=tuple(record)))
     if not rows:
         raise SteelyardError(f"{file} has no rows.")
     found = list(dict.fromkeys(key for row in rows for key in row.cells))
     if _missing(found, columns):
         raise _missing_columns(file, found, columns)
-    return Table(rows, notes)
+    return Table(rows, notes, separator)
 
 
 def table_text(data: bytes, file: Path, notes: list[str]) -> str:
@@ -186,4 +191,5 @@ def _workbook_records(
 def _named(names: Sequence[str], where: str) -> dict[str, int]:
     """The place of each column that has a name."""
     places = [i for i, name in enumerate(names) if name.strip()]
-    return dict(zip(_keys((names[i] for i in places), where), places, strict=True))
+    _keys((names[i] for i in places), where)  # refuses a name that appears twice
+    return {names[i].strip(): i for i in places}
