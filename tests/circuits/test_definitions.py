@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 
-from steelyard.circuits import Circuit, Graph, discover, evaluate
+from steelyard import SteelyardError
+from steelyard.circuits import Circuit, Graph, discover, evaluate, evaluate_members
 from tests.support import definitions, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.SteelyardWarning")  # no task is done
@@ -132,3 +133,18 @@ def test_exact_is_the_fall_without_one_item(model, level, ablation):
     wanted = torch.stack([full - slow(without(item)).mean() for item in items])
     assert wanted.abs().max() > 1e-3
     torch.testing.assert_close(torch.stack([ours[i] for i in items]), wanted, atol=1e-5, rtol=0)
+
+
+@torch.no_grad()
+def test_one_circuit_gets_the_faithfulness_of_its_edges(llama):
+    graph = Graph.of(llama)
+    scored = Circuit(graph, noise(graph.shape))
+    cut, slow = scored.greedy(200), Ablated(llama, "patching")
+    kept = cut.in_graph
+    empty, some, full = (slow(m.expand(3, -1, -1)) for m in (kept * 0, kept, cut.graph.real))
+    result = evaluate_members(llama, PAIRS, cut)
+    wanted = float((some - empty).mean() / (full - empty).mean())
+    assert result.scores["faithfulness"].value == pytest.approx(wanted, abs=1e-3)
+    assert result.details["edges"] == int(kept.sum())
+    with pytest.raises(SteelyardError, match="flags nothing"):
+        evaluate_members(llama, PAIRS, scored)

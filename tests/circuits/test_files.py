@@ -2,13 +2,26 @@ import json
 import os
 import pickle
 import random
+import zipfile
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 import torch
 
-from steelyard import SteelyardError
-from steelyard.circuits import Circuit, Graph, files, load_circuit, save_circuit
+from steelyard import SteelyardError, SteelyardWarning
+from steelyard.circuits import (
+    Circuit,
+    Graph,
+    ensemble,
+    evaluate,
+    export_submission,
+    files,
+    load_circuit,
+    save_circuit,
+    verify_submission,
+)
+from tests.support import submissions, tiny
 
 GRAPH = Graph(n_layers=2, n_heads=2, d_model=4)
 
@@ -146,6 +159,11 @@ def test_json_as_windows_saves_it(circuit, tmp_path, encoding):
         ("edges", {"m0->m1": {"score": None}}, "score of m0->m1 should be a number"),
         ("edges", {"m0->m1": {"in_graph": "false"}}, "true or false"),
         ("edges", {"m0->m1": {"Score": 1}}, "should have a 'score'"),
+        ("edges", {"m0->m1": {"Score": 1.0, "in_graph": True}}, "unknown key 'Score'"),
+        ("edges", {"m0->m1": {"score": 1.0, "in_graph": True, "sign": -1}}, "unknown key 'sign'"),
+        ("nodes", {"m0": {"in_graph": True, "neuron_scores": [1] * 4}}, "key 'neuron_scores'"),
+        ("steelyard", {"found_with": 3}, "keys of pairs"),
+        ("steelyard", {"negated": True}, "unknown key 'negated'"),
         ("nodes", {"mlp0": {"in_graph": True}}, "node 'mlp0' is unknown"),
         ("nodes", {"m0": {"neurons": [True]}}, "'neurons' of m0 should list 4"),
         ("nodes", {"m0": {"neurons_scores": [[1, 2], [3, 4]]}}, "should list 4"),
@@ -173,6 +191,11 @@ def test_bad_json(edited, part, change, message):
         ({"edges_in_graph": torch.full(GRAPH.shape, 0.25)}, "true or false, not 0.25"),
         ({"edges_scores": [1.0]}, "dense tensor"),
         ({"src_nodes": GRAPH.sources[::-1]}, "unknown or misplaced node 'm1'"),
+        ({"node_scores": torch.ones(7)}, "key 'node_scores' is unknown"),
+        ({"neurons": torch.ones(7, 4)}, "key 'neurons' is unknown"),
+        ({"edges": torch.ones(GRAPH.shape)}, "key 'edges' is unknown"),
+        ({"metadata": [{} for _ in range(130_000)]}, "250,000 items"),
+        ({"metadata": bytearray(4)}, "plain tensors"),
         ({"cfg": None}, "'cfg' should be a mapping"),
     ],
 )
@@ -190,6 +213,7 @@ def test_a_truncated_file(circuit, tmp_path, suffix):
         load_circuit(path)
 
 
+@pytest.mark.filterwarnings("ignore:.*taken for notes")
 @pytest.mark.parametrize("suffix", ["json", "pt"])
 def test_damage_anywhere_gives_a_circuit_or_a_message(circuit, tmp_path, suffix):
     path, rng, refused = tmp_path / f"circuit.{suffix}", random.Random(0), 0
@@ -225,3 +249,93 @@ def test_a_file_past_the_limit_is_not_read(tmp_path):
         file.truncate(files.MAX_MB * 2**20 + 1)
     with pytest.raises(SteelyardError, match="larger than the limit"):
         load_circuit(tmp_path / "circuit.pt")
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"neurons": {"m0": [True] * 4}},
+        {"keep": ["input->m0"]},
+        {"node_scores": [0.5] * 7},
+        {"lower_is_better": True},
+        {"level": "node"},
+    ],
+    ids=lambda extra: next(iter(extra)),
+)
+def test_a_key_that_might_change_the_circuit_is_named(edited, extra):
+    with pytest.raises(SteelyardError, match=f"key '{next(iter(extra))}' is unknown"):
+        edited("json", lambda record: record.update(extra))
+
+
+@pytest.mark.parametrize("suffix", ["json", "pt"])
+def test_notes_change_nothing(circuit, edited, suffix):
+    notes = {"metadata": {"cfg": {"lr": 1}, "best": ["m0"]}, "level": "edge", "author": "A. Lab"}
+    with pytest.warns(SteelyardWarning, match=r"\['author'\] are not in MIB's format"):
+        loaded = edited(suffix, lambda record: record.update(notes))
+    assert (loaded.hash, loaded.edges()) == (circuit.hash, circuit.edges())
+
+
+def test_eap_igs_json_of_july_2024(tmp_path):
+    case = Path(__file__).parents[1] / "cases" / "circuit_no_d_model.json"
+    loaded = load_circuit(case)
+    assert (str(loaded.graph), loaded.level) == ("1 layers, 1 heads", "edge")
+    assert sorted(loaded.edges().values()) == pytest.approx([n / 100 for n in range(1, 9)])
+    assert load_circuit(submissions.write(tmp_path / "a.pt", loaded)).edges() == loaded.edges()
+
+    record = json.loads(case.read_text())  # as it is saved before any edge is scored
+    record["edges"] = {name: {"score": None, "in_graph": True} for name in record["edges"]}
+    (tmp_path / "flags.json").write_text(json.dumps(record))
+    assert load_circuit(tmp_path / "flags.json").edges() == dict.fromkeys(loaded.edges(), 0)
+
+
+def test_eap_igs_tensors_of_july_2024(circuit, edited):
+    def edit(record):
+        record["edges"] = record.pop("edges_scores")
+        del record["cfg"]["d_model"], record["nodes_in_graph"]
+
+    assert edited("pt", edit).edges() == circuit.edges()
+
+
+@pytest.mark.filterwarnings("ignore::steelyard.SteelyardWarning")
+def test_a_circuit_without_a_width_takes_the_models(llama, tmp_path):
+    whole, bare = (submissions.scores(Graph(3, 4, width)) for width in (24, 0))
+    pairs = tiny.task(llama)
+    assert evaluate(llama, pairs, bare).scores == evaluate(llama, pairs, whole).scores
+    assert ensemble([bare, whole]).graph == whole.graph
+    with pytest.raises(SteelyardError, match="another shape"):
+        evaluate(llama, pairs, submissions.scores(Graph(2, 4, 0)))
+
+    submissions.write(tmp_path / "in" / "ioi_gpt2" / "a.pt", submissions.scores(Graph(12, 12, 0)))
+    assert "needs 'd_model'" in verify_submission(tmp_path / "in").details["warnings"][0]
+    export_submission(tmp_path / "in", tmp_path / "out", partial=True)
+    assert torch.load(tmp_path / "out" / "ioi_gpt2" / "importances.pt")["cfg"]["d_model"] == 768
+
+
+@pytest.mark.parametrize("item", ["{}", "[]", "0.5"])
+@pytest.mark.parametrize("n_layers", [12, 300, None])
+def test_json_that_no_graph_needs_is_refused_unparsed(tmp_path, item, n_layers):
+    config = json.dumps({"n_layers": n_layers, "n_heads": 12, "d_model": 768})
+    path = tmp_path / "circuit.json"
+    path.write_text(f'{{"edges": [{",".join([item] * 400_000)}], "cfg": {config}}}')
+    with pytest.raises(SteelyardError, match="can need" if n_layers else "no valid 'cfg'"):
+        load_circuit(path)
+
+
+def test_a_cells_files_get_only_the_room_of_its_model(tmp_path):
+    (folder := tmp_path / "ioi_gpt2").mkdir()
+    config = {"n_layers": 80, "n_heads": 64, "d_model": 8192}
+    (folder / "a.json").write_text(json.dumps({"cfg": config, "edges": {}}))
+    with (folder / "b.json").open("wb") as file:
+        file.truncate(90 * 2**20)
+    problems = verify_submission(tmp_path).details["problems"]
+    found = {problem["file"]: problem["found"] for problem in problems}
+    assert found["ioi_gpt2/a.json"] == "80 layers, 64 heads, width 8192"
+    assert found["ioi_gpt2/b.json"] == "90 MB"
+
+
+def test_a_pt_file_that_unpacks_to_far_more_than_its_size(circuit, tmp_path):
+    path = submissions.write(tmp_path / "circuit.pt", circuit)
+    with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("archive/data/9", bytes(65 * 2**20))
+    with pytest.raises(SteelyardError, match="unpacks to more than the limit of 64 MB"):
+        load_circuit(path)

@@ -11,7 +11,7 @@ from steelyard.circuits import Circuit, Graph, compare, discover, evaluate, load
 from steelyard.circuits.methods import mask, ugs
 from tests.support import tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore:The model cannot do this task")
+pytestmark = pytest.mark.filterwarnings("ignore:The model cannot do this task|Not held out")
 
 
 def test_a_mask_for_cmd_is_clearly_nearer_to_the_model_than_its_starting_point(llama):

@@ -8,7 +8,7 @@ import torch
 
 import steelyard
 from steelyard.circuits import discover, evaluate, train_ablation
-from steelyard.core import checkpoint
+from steelyard.core import checkpoint, version
 from steelyard.models.decoder import Decoder
 from tests.support import tiny
 
@@ -107,3 +107,15 @@ def test_a_run_goes_on_where_nothing_can_be_kept(llama, folder, monkeypatch, cap
     monkeypatch.setattr(checkpoint, "SAVE_EVERY_SECONDS", 0)
     assert torch.equal(JOBS["attribution"](llama), wanted)
     assert capsys.readouterr().err.count("cannot be resumed") == 1
+
+
+def test_an_edited_source_starts_again(llama, monkeypatch, tmp_path):
+    (source := tmp_path / "steelyard" / "core").mkdir(parents=True)
+    (source / "version.py").write_text("")
+    monkeypatch.setattr(version, "__file__", str(source / "version.py"))
+    monkeypatch.setattr(checkpoint, "code_hash", version.code_hash.__wrapped__)
+    _, n_calls = stop_late(JOBS["attribution"], llama)
+    (source.parent / "edited.py").write_text("STEPS = 6")
+    with counting() as calls:
+        JOBS["attribution"](llama)
+    assert len(calls) == n_calls

@@ -18,6 +18,11 @@ def score(faithfulness, n=5, rng=None):
     return score_curves(metric[:, 0], metric[:, 1:], metric[:, 1:], seed=0)
 
 
+def found(model, pairs, *method, **options):
+    """Scores alone, with no record of the pairs that they were found with."""
+    return Circuit(Graph.of(model), discover(model, pairs, *method, **options).scores)
+
+
 def test_budgets_round_down():
     assert budgets(32_491) == [32, 64, 162, 324, 649, 1624, 3249, 6498, 16_245, 32_491]
 
@@ -70,7 +75,7 @@ def test_undefined_scores_are_errors():
 
 def test_reversed_signs_get_a_warning_and_leave_cmd_alone(llama):
     pairs = tiny.task(llama)
-    circuit = discover(llama, pairs)
+    circuit = found(llama, pairs)
     right = evaluate(llama, pairs, circuit)
     with pytest.warns(SteelyardWarning, match="look reversed"):
         wrong = evaluate(llama, pairs, Circuit(circuit.graph, -circuit.scores))
@@ -100,7 +105,7 @@ def test_negative_nodes_are_called_reversed_or_wrong(llama):
 def test_random_scores_are_not_called_reversed(llama):
     pairs = tiny.task(llama)
     for seed in range(10):
-        assert not evaluate(llama, pairs, discover(llama, pairs, "random", seed=seed)).details[
+        assert not evaluate(llama, pairs, found(llama, pairs, "random", seed=seed)).details[
             "warnings"
         ]
 
@@ -108,7 +113,7 @@ def test_random_scores_are_not_called_reversed(llama):
 def test_swapped_answers_are_named_and_the_signs_are_not_blamed(llama):
     pairs = [Pair(p.clean, p.counterfactual, p.incorrect, p.correct) for p in tiny.task(llama)]
     with pytest.warns(SteelyardWarning):
-        swapped, unable = evaluate(llama, pairs, discover(llama, pairs)).details["warnings"]
+        swapped, unable = evaluate(llama, pairs, found(llama, pairs)).details["warnings"]
     assert "not swapped" in swapped
     assert "cannot do this task" in unable
 
@@ -119,7 +124,7 @@ def test_counterfactuals_with_no_clear_effect_get_a_warning(llama):
         Pair(p.clean, p.counterfactual, p.incorrect, p.correct) for p in pairs[1::2]
     ]
     with pytest.warns(SteelyardWarning):
-        result = evaluate(llama, mixed, discover(llama, pairs))
+        result = evaluate(llama, mixed, found(llama, pairs))
     assert "do not clearly change" in result.details["warnings"][0]
 
 

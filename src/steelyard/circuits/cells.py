@@ -24,12 +24,12 @@ TRACK = {
 }
 """Each task's models, in the order of the paper's columns."""
 
-SHAPES: dict[str, tuple[int, int, int | None]] = {
+SHAPES: dict[str, tuple[int, int, int]] = {
     "gpt2": (12, 12, 768),
     "qwen2.5": (24, 14, 896),
     "gemma2": (26, 8, 2304),
     "llama3": (32, 32, 4096),
-    INTERPBENCH: (6, 4, None),  # its width is unconfirmed, so any is accepted
+    INTERPBENCH: (6, 4, 0),  # its width is unconfirmed, so any is accepted
 }
 """Layers, heads and width."""
 

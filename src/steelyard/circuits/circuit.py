@@ -15,6 +15,11 @@ from steelyard.core.result import Result
 
 _SCORE_KEYS = {"node": "nodes_scores", "neuron": "neurons_scores"}
 
+SCORE_ONE = (
+    "`evaluate_members(model, pairs, circuit)`, or `steelyard circuits evaluate FILE --members`, "
+    "gives the faithfulness of that very circuit."
+)
+
 
 @dataclass(frozen=True, eq=False, init=False)
 class Circuit:
@@ -24,13 +29,17 @@ class Circuit:
     scores: Tensor = field(repr=False)
     """float32 [sources, receivers]. A positive score says that the edge helps the task."""
     in_graph: Tensor = field(repr=False)
-    """bool [sources, receivers]. `evaluate` ranks by scores and does not read this."""
+    """bool [sources, receivers]. `evaluate_members` runs these, and `evaluate` the scores."""
     extras: dict[str, Tensor] = field(repr=False)
     """The scores and flags of nodes and neurons, under the keys of the `.pt` format."""
     saved: tuple[str, str] | None = field(repr=False)
     """The file that it was read from or first saved to, and its hash at that time."""
     discovery: Result | None = field(repr=False)
     """The record of the run that found it."""
+    found_with: frozenset[str] = field(repr=False)
+    """The keys of the pairs that it was found with; empty if that is not known."""
+    flags_chosen: bool | None = field(repr=False)
+    """True after a cut, and False for flags that came in a file of MIB's; see `is_cut`."""
 
     def __init__(
         self,
@@ -41,6 +50,8 @@ class Circuit:
         extras: dict[str, Tensor] | None = None,
         saved: tuple[str, str] | None = None,
         discovery: Result | None = None,
+        found_with: frozenset[str] = frozenset(),
+        flags_chosen: bool | None = None,
     ) -> None:
         scores = _checked(graph, "edge", "scores", scores).float().where(graph.real, 0)
         flags = torch.zeros_like(graph.real) if in_graph is None else in_graph
@@ -56,6 +67,8 @@ class Circuit:
             extras=extras or {},
             saved=saved,
             discovery=discovery,
+            found_with=found_with,
+            flags_chosen=flags_chosen,
         )
 
     @classmethod
@@ -95,6 +108,29 @@ class Circuit:
         scores = self.scores_at(level)
         scored = scores[self.graph.real if level == "edge" else ~scores.isnan()]
         return len(scored) > 0 and bool(scored.min() < scored.max())
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether it stands for what its flags keep, rather than for its whole ranking.
+
+        MIB's files hold flags beside any ranking, so those do not count.
+        """
+        if self.flags_chosen is not None:
+            return self.flags_chosen
+        level, kept = self.level, self.members()
+        if level == "edge":  # flags that were set by hand, and leave out edges that it scores
+            return bool(kept.edges.any() and self.scores[~kept.edges].any())
+        return self.has_ranking(level) and 0 < kept.weighted_edges < self.graph.n_edges
+
+    def check_uncut(self, name: str | None = None) -> None:
+        """Refuse a cut circuit where the whole ranking would be read in its place."""
+        if self.is_cut:
+            raise SteelyardError(
+                f"{name or self.path or 'The circuit'} is cut to "
+                f"{self.members().weighted_edges:,.0f} edges, and this would read the scores of "
+                f"all {self.graph.n_edges:,} instead. {SCORE_ONE} For the whole ranking, pass the "
+                "circuit from before the cut, or `circuit.uncut()`."
+            )
 
     @property
     def hash(self) -> str:
@@ -148,6 +184,12 @@ class Circuit:
         members = self.members()
         return self._flagged(Members.of(prune(self.graph, members.edges), members.neurons))
 
+    def uncut(self) -> Self:
+        """The whole ranking, with nothing flagged."""
+        extras = {key: value for key, value in self.extras.items() if key in _SCORE_KEYS.values()}
+        flags = torch.zeros_like(self.in_graph)
+        return replace(self, in_graph=flags, extras=extras, saved=None, flags_chosen=None)
+
     def _select(self, selection: str, level: Level, n: int, absolute: bool, pruning: bool) -> Self:
         scores = self.scores_at(level)
         (members,) = cut(self.graph, level, scores.abs() if absolute else scores, [n], selection)
@@ -160,7 +202,7 @@ class Circuit:
             extras["neurons_in_graph"] = members.neurons
         elif "neurons_in_graph" in extras:  # whole nodes were chosen
             extras["neurons_in_graph"] = members.edges.any(1)[:, None].repeat(1, self.graph.d_model)
-        return replace(self, in_graph=members.edges, extras=extras)
+        return replace(self, in_graph=members.edges, extras=extras, saved=None, flags_chosen=True)
 
 
 def _checked(graph: Graph, level: Level, name: str, values: Tensor) -> Tensor:

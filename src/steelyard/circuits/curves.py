@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from html import escape
 from typing import Any
 
-from steelyard.circuits.scoring import SIZES
+from steelyard.circuits.scoring import SIZES, marked
 from steelyard.core.result import Result
 from steelyard.core.view import GREY, PALETTE, Chart
 
@@ -47,7 +47,7 @@ def curve_chart(ranking: str, runs: Mapping[str, Result]) -> Chart:
                 "x": sizes,
                 "y": curve["faithfulness"],
                 "customdata": curve["edges"],
-                "name": escape(name, quote=False),
+                "name": escape(marked(name, run.details), quote=False),
                 "legendgroup": index,
                 "mode": "lines+markers",
                 "line": line,
@@ -75,6 +75,8 @@ def curve_chart(ranking: str, runs: Mapping[str, Result]) -> Chart:
     }
     title, caption = _CHARTS[ranking]
     has_bands = len(traces) > len(runs)
+    if len(runs) == 1:  # which may have no legend
+        title = marked(title, next(iter(runs.values())).details)
     return Chart(title, traces, layout, caption + " Bands are 95% intervals." * has_bands)
 
 

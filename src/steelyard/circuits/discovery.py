@@ -100,7 +100,9 @@ def discover(
         )
     if is_known and not scores.isfinite().all():
         raise SteelyardError("The model gave gradients that are not finite. Try --dtype float32.")
-    circuit = Circuit.at_level(trial.graph, level, scores)
+    circuit = replace(
+        Circuit.at_level(trial.graph, level, scores), found_with=frozenset(trial.keys)
+    )
 
     is_named = out is not None and (METHODS.get(chosen.name) is chosen or ":" in chosen.name)
     result = Result(

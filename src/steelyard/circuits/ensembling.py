@@ -13,6 +13,7 @@ from torch import Tensor
 
 from steelyard.circuits.circuit import Circuit
 from steelyard.circuits.files import check_destination, save_circuit
+from steelyard.circuits.graph import Graph
 from steelyard.circuits.inputs import name_inputs, read_input
 from steelyard.circuits.levels import Level, choose_level
 from steelyard.circuits.pictures.contents import node_totals, strongest
@@ -48,13 +49,15 @@ def ensemble(
     if out is not None:
         check_destination(out)
     members = {name: _circuit(name, read_input(item)) for name, item in named.items()}
+    graph = _common_graph(members)
     level = _common_level(members, level)
-    graph = next(iter(members.values())).graph
 
     exists = graph.real if level == "edge" else torch.ones(graph.shape_at(level), dtype=torch.bool)
     raw = torch.stack([_scores(name, c, level)[exists] for name, c in members.items()])
     mean = _mean(raw, shares, scale).float()
     circuit = Circuit.at_level(graph, level, torch.zeros(exists.shape).masked_scatter(exists, mean))
+    found_with = frozenset[str]().union(*(member.found_with for member in members.values()))
+    circuit = replace(circuit, found_with=found_with)
     if not circuit.has_ranking(level):
         raise SteelyardError("These circuits' scores cancel, so their mean ranks nothing.")
 
@@ -117,18 +120,25 @@ def _shares(weights: Sequence[float] | None, n: int) -> Tensor:
 def _circuit(name: str, item: Circuit | Result) -> Circuit:
     if isinstance(item, Result):
         raise SteelyardError(f"{name} is a saved Result. An ensemble is made of circuit files.")
+    item.check_uncut(name)
     return item
+
+
+def _common_graph(members: Mapping[str, Circuit]) -> Graph:
+    widest = max(members, key=lambda name: members[name].graph.d_model)  # a file may not give one
+    graph = members[widest].graph
+    for name, member in members.items():
+        if not member.graph.fits(graph):
+            raise SteelyardError(
+                f"{widest} is for a model of {graph}, and {name} for one of {member.graph}."
+            )
+    return graph
 
 
 def _common_level(members: Mapping[str, Circuit], wanted: str | None) -> Level:
     first_name, first = next(iter(members.items()))
     level = first.level if wanted is None else choose_level(wanted)
     for name, member in members.items():
-        if member.graph != first.graph:
-            raise SteelyardError(
-                f"{first_name} is for a model of {first.graph}, and {name} for one of "
-                f"{member.graph}."
-            )
         if wanted is None and member.level != level and member.has_ranking(member.level):
             raise SteelyardError(
                 f"{first_name} scores {level}s and {name} scores {member.level}s. An ensemble is "

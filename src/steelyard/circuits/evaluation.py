@@ -1,7 +1,9 @@
 """Scoring a circuit: MIB's two faithfulness curves and their areas, from one run."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from steelyard.circuits import accuracy
 from steelyard.circuits.ablations import Vectors, choose_ablation
-from steelyard.circuits.circuit import Circuit
+from steelyard.circuits.circuit import SCORE_ONE, Circuit
 from steelyard.circuits.engine.batching import Load
 from steelyard.circuits.engine.metrics import Metric, choose_metric
 from steelyard.circuits.engine.patching import Plan, prepare, run_circuits
@@ -17,11 +19,20 @@ from steelyard.circuits.files import as_circuit
 from steelyard.circuits.graph import Graph
 from steelyard.circuits.levels import Level, choose_level
 from steelyard.circuits.pictures.contents import strongest
-from steelyard.circuits.scoring import CHANCE_CPR, SIZES, Curves, area, budgets, score_curves
+from steelyard.circuits.scoring import (
+    CHANCE_CPR,
+    SIZES,
+    Curves,
+    area,
+    budgets,
+    score_circuit,
+    score_curves,
+    seen_sentence,
+)
 from steelyard.circuits.selection import ORDERINGS, Members, cut, n_scored
 from steelyard.circuits.trial import Trial
 from steelyard.core.errors import SteelyardError, choose, warn
-from steelyard.core.files import StrPath
+from steelyard.core.files import StrPath, as_path, is_folder
 from steelyard.core.progress import Advance
 from steelyard.core.result import Result
 from steelyard.models.model import Model
@@ -49,7 +60,8 @@ def evaluate(
     """Cut a circuit's scores at ten sizes, by sign and by magnitude, and run each cut.
 
     Args:
-        circuit: a Circuit or its file. Its scores are read, and its flags are not.
+        circuit: a Circuit or its file. Its scores are read, and its flags are not, so one that
+            `top_n` or `greedy` has cut is refused: `evaluate_members` scores that.
         level: `edge`, `node` or `neuron`; by default the circuit's own.
         ablation: `patching`, as on the leaderboard, `zero`, `mean`, `mean-positional` or `optimal`.
         ablation_file: for `optimal`, its file or its vectors.
@@ -79,8 +91,9 @@ def evaluate(
         progress=progress,
     )
     options = {"level": level, "selection": selection}
-    found, details = _curves(
-        trial, signed, absolute, measure, [circuit.hash, options], announce, resume
+    rankings = {"cpr": signed, "cmd": absolute}
+    found, details = _score(
+        trial, rankings, circuit.found_with, measure, [circuit.hash, options], announce, resume
     )
     details["warnings"] += map(warn, _reversed_signs(scores, level, found, measure))
     return Result(
@@ -97,7 +110,7 @@ def evaluate(
 def evaluate_members(
     model: Model,
     pairs: Iterable[Pair],
-    circuits: Sequence[Circuit | StrPath],
+    circuits: Circuit | StrPath | Sequence[Circuit | StrPath],
     *,
     level: str | None = None,
     ablation: str = "patching",
@@ -110,23 +123,29 @@ def evaluate_members(
     announce: bool = False,
     resume: bool = True,
 ) -> Result:
-    """Run nine circuits by their flags, smallest first, as the nine sizes below the full model.
+    """Run exactly what the flags keep, of one circuit or of MIB's nine.
 
-    Each must fit its size. Both areas come from the one curve. The options are those of `evaluate`.
+    One circuit, such as `circuit.top_n(40)`, gets the score `faithfulness`. Nine are run smallest
+    first, as the sizes below the full model, and each must fit its size; `cpr` and `cmd` then both
+    come from that one curve. The options are those of `evaluate`.
     """
     graph, measure = Graph.of(model), choose_metric(metric)
+    if isinstance(circuits, str | os.PathLike) and is_folder(as_path(circuits)):
+        raise SteelyardError("Expected circuits or files. `evaluate_submission` reads a folder.")
     if isinstance(circuits, str) or not isinstance(circuits, Sequence):
-        raise SteelyardError("Expected a list of circuits. `evaluate_submission` reads a folder.")
-    if len(circuits) != len(SIZES) - 1:
-        raise SteelyardError(f"Expected {len(SIZES) - 1} circuits, not {len(circuits)}.")
-    loaded = [as_circuit(c) for c in circuits]
+        circuits = [circuits]
+    if len(circuits) not in (1, len(SIZES) - 1):
+        raise SteelyardError(f"Expected 9 circuits, not {len(circuits)}; or else one alone.")
+    loaded, is_alone = [as_circuit(c) for c in circuits], len(circuits) == 1
+    level = None if level is None else choose_level(level)
     for circuit in loaded:
         _check_shape(circuit, graph, model.name)
-    level = None if level is None else choose_level(level)
+    if is_alone:
+        check_members(loaded[0], graph, model.name, level)
     loaded.sort(key=lambda circuit: circuit.members(level).weighted_edges)
     members, digest = [circuit.members(level) for circuit in loaded], hashlib.sha256()
     for circuit, kept, size in zip(loaded, members, SIZES, strict=False):
-        if kept.weighted_edges > size * graph.n_edges:
+        if not is_alone and kept.weighted_edges > size * graph.n_edges:
             raise SteelyardError(
                 f"{circuit.path or 'A circuit'} keeps {kept.weighted_edges:,g} edges, and its "
                 f"size of {100 * size:g}% allows {int(size * graph.n_edges):,}."
@@ -144,13 +163,19 @@ def evaluate_members(
         progress=progress,
     )
     curve = [*members, Members(graph.real)]
-    found, details = _curves(trial, curve, curve, measure, digest.hexdigest(), announce, resume)
+    rankings = {"circuit": curve} if is_alone else {"cpr": curve, "cmd": curve}
+    keys = frozenset[str]().union(*(circuit.found_with for circuit in loaded))
+    found, details = _score(trial, rankings, keys, measure, digest.hexdigest(), announce, resume)
+    words = None
+    if is_alone:
+        details["flagged_edges"] = members[0].weighted_edges
+        words = ["evaluate", loaded[0].path, "--members"] if loaded[0].path else None
     options = {"level": level or loaded[-1].level, "ablation": trial.ablation}
     return Result(
         benchmark="circuits",
         scores=found.scores,
         details=details | {"circuit_hash": digest.hexdigest(), "strongest_edges": []},
-        provenance=trial.provenance(None, options | {"metric": measure.name}),
+        provenance=trial.provenance(words, options | {"metric": measure.name}),
     )
 
 
@@ -163,9 +188,10 @@ def check_circuit(
 ) -> Level:
     """Refuse a circuit whose scores cannot be cut for this model, and give their level."""
     _check_shape(circuit, graph, model_name)
+    circuit.check_uncut()
     level = choose_level(level or circuit.level)
     if not circuit.has_ranking(level):
-        hint = "A folder of nine circuits is evaluated by their flags."
+        hint = f"A folder of nine circuits is evaluated by their flags. For one, {SCORE_ONE}"
         if circuit.has_ranking(circuit.level):
             hint = f"It does rank {circuit.level}s: use --level {circuit.level}."
         raise SteelyardError(
@@ -177,26 +203,39 @@ def check_circuit(
     return level
 
 
+def check_members(circuit: Circuit, graph: Graph, model_name: str, level: str | None) -> None:
+    """Refuse a circuit that cannot be run alone by its flags."""
+    _check_shape(circuit, graph, model_name)
+    if not circuit.is_cut and not circuit.members(level).edges.any():
+        raise SteelyardError(
+            f"{circuit.path or 'The circuit'} flags nothing. Cut it first, with `top_n` or "
+            "`greedy`, or score its ranking with `evaluate`."
+        )
+
+
 def _check_shape(circuit: Circuit, graph: Graph, model_name: str) -> None:
-    if circuit.graph != graph:
+    if not circuit.graph.fits(graph):
         raise SteelyardError(
             f"{circuit.path or 'The circuit'} is for a model of another shape: {circuit.graph}. "
             f"{model_name} has {graph}."
         )
 
 
-def _curves(
+def _score(
     trial: Trial,
-    signed: Sequence[Members],
-    absolute: Sequence[Members],
+    rankings: Mapping[str, Sequence[Members]],
+    found_with: Set[str],
     metric: Metric,
     identity: object,
     announce: bool,
     resume: bool,
 ) -> tuple[Curves, dict[str, Any]]:
-    """Run the two rankings' circuits, and give the scores and the details of a Result."""
+    """Run the circuits, and give the scores and the details of a Result.
+
+    `rankings` holds the curves `cpr` and `cmd`, or one `circuit`. Each ends with the full model.
+    """
     graph, pairs = trial.graph, trial.tokens.kept
-    plans = [Plan.of(graph, *kept) for kept in (Members(~graph.real), *signed, *absolute)]
+    plans = [Plan.of(graph, *kept) for kept in chain([Members(~graph.real)], *rankings.values())]
     if announce:
         accuracy.announce(pairs, trial.runner)
     with trial.running(["evaluate", identity, metric.name] if resume else None) as runner:
@@ -211,23 +250,34 @@ def _curves(
         table = runner.stack(pairs, work, Load(setup.constants is None), "Running circuits")
 
     values, task = table[:, :-1].numpy(), accuracy.summary(pairs, table[:, -1])
-    rankings = {"cpr": slice(1, 1 + len(SIZES)), "cmd": slice(1 + len(SIZES), None)}
-    found = score_curves(values[:, 0], *(values[:, s] for s in rankings.values()), seed=trial.seed)
-    for name, columns in rankings.items():
-        found.curves[name]["edges"] = [plan.n_edges for plan in plans[columns]]
+    spans: dict[str, slice | int]
+    if "circuit" in rankings:
+        found, spans = score_circuit(values, seed=trial.seed), {"circuit": 1}
+        shown: dict[str, Any] = {"edges": plans[1].n_edges}
+    else:
+        curves = {"cpr": slice(1, 1 + len(SIZES)), "cmd": slice(1 + len(SIZES), None)}
+        found = score_curves(
+            values[:, 0], *(values[:, s] for s in curves.values()), seed=trial.seed
+        )
+        for name, columns in curves.items():
+            found.curves[name]["edges"] = [plan.n_edges for plan in plans[columns]]
+        shown, spans = {"curves": found.curves}, {**curves}
     doubts = [*_weak_effect(found, metric, trial.ablation), *accuracy.doubts(task)]
+    if n_seen := sum(key in found_with for key in trial.keys):
+        doubts.append(seen_sentence(n_seen, len(pairs)))
     return found, {
-        "curves": found.curves,
+        **shown,
         "task": task,
         "metric": {"full": found.full.model_dump(), "empty": found.empty.model_dump()},
         "n_edges": graph.n_edges,
         "pairs": trial.tokens.counts(),
+        "seen_pairs": n_seen if found_with else None,
         "whole": trial.pairs.is_whole,
         "warnings": [*trial.tokens.warnings, *map(warn, doubts)],
         "per_example": {
             "full": values[:, -1].tolist(),
             "empty": values[:, 0].tolist(),
-            **{name: values[:, columns].T.tolist() for name, columns in rankings.items()},
+            **{name: values[:, columns].T.tolist() for name, columns in spans.items()},
         },
     }
 

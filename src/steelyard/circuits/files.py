@@ -5,10 +5,12 @@ import io
 import json
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,14 @@ from torch import Tensor
 
 from steelyard.circuits.circuit import Circuit
 from steelyard.circuits.graph import Graph
-from steelyard.circuits.json_edges import read_edges, read_flag, read_score, write_edges
-from steelyard.core.errors import SteelyardError, quote
+from steelyard.circuits.json_edges import (
+    check_fields,
+    read_edges,
+    read_flag,
+    read_score,
+    write_edges,
+)
+from steelyard.core.errors import SteelyardError, quote, warn
 from steelyard.core.files import (
     StrPath,
     as_path,
@@ -33,6 +41,12 @@ from steelyard.models.pickles import load_saved
 MAX_MB = 1024
 MAX_CELLS = 2**27  # sources x receivers, or sources x width; Llama-3.1-70B has 80 million
 
+# Beyond what its graph can need, a file has this much room for notes.
+_SPARE_BYTES, _SPARE_VALUES = 16 * 2**20, 250_000
+
+_OURS = "steelyard"  # the key for what MIB's formats cannot say; MIB's readers pass over it
+_NOTES = "metadata"
+
 # A node's field in JSON, and the key, the type and the filler of its tensor in a `.pt` file.
 _NODE_FIELDS: dict[str, tuple[str, torch.dtype, float]] = {
     "in_graph": ("nodes_in_graph", torch.bool, False),
@@ -42,8 +56,17 @@ _NODE_FIELDS: dict[str, tuple[str, torch.dtype, float]] = {
 }
 
 
+class OtherShapeError(SteelyardError):
+    """A file is not for the graph that was expected. The message is the graph that it is for."""
+
+
 def load_circuit(path: StrPath) -> Circuit:
     """Read a circuit file. The content decides the format, and nothing in it is executed."""
+    return read_circuit(path, None)
+
+
+def read_circuit(path: StrPath, expected: Graph | None) -> Circuit:
+    """Where the graph is known beforehand, a file cannot claim a larger one to get more room."""
     file = as_path(path)
     if is_folder(file):
         raise SteelyardError(
@@ -51,16 +74,34 @@ def load_circuit(path: StrPath) -> Circuit:
             "`steelyard circuits evaluate` (in Python, `evaluate_submission`)."
         )
     data = read_bytes(file, limit_mb=MAX_MB)
-    text = None if data.startswith((b"PK", b"\x80")) else decode(data, file)[0]
     try:
-        if text is None:
-            circuit = _from_tensors(load_saved(data, ", or use JSON"))
+        if data.startswith((b"PK", b"\x80")):
+            record = load_saved(data, ", or use JSON")
+            circuit, read = _from_tensors(record, expected)
         else:
+            _check_room(data, expected)
+            text = decode(data, Path("The file"))[0]
+            del data
             with _no_collection():
-                circuit = _from_json(_parse(text))
+                record = _parse(text)
+                circuit, read = _from_json(record, expected)
+        passed_over = _other_keys(record, read, circuit)
+        circuit = _with_history(circuit, record.get(_OURS, {}))
+    except OtherShapeError:
+        raise
     except SteelyardError as error:
         raise SteelyardError(f"{path}: {error}") from error
+    if passed_over:
+        warn(
+            f"{path}: {quote(passed_over, 200)} are not in MIB's format, and were taken for notes."
+        )
     return replace(circuit, saved=(os.fspath(path), circuit.hash))
+
+
+def largest_size(graph: Graph) -> int:
+    """In bytes: several times what a circuit of this graph takes as indented JSON."""
+    needed = 256 * math.prod(graph.shape) + 128 * math.prod(graph.shape_at("neuron"))
+    return min(MAX_MB * 2**20, _SPARE_BYTES + needed)
 
 
 def as_circuit(given: Circuit | StrPath) -> Circuit:
@@ -87,6 +128,41 @@ def check_destination(path: StrPath) -> None:
     check_writable(path)
     if Path(path).suffix.lower() not in (".json", ".pt"):
         raise SteelyardError(f"Cannot write {path}: a circuit file's name ends in .json or .pt.")
+
+
+def _check_room(data: bytes, expected: Graph | None) -> None:
+    """Parsed JSON takes up to 30 times its size, so its values are counted before it is parsed."""
+    data = data.replace(b"\0", b"")  # UTF-16 pads ASCII with zeros
+    size, n_entries, n_neurons = _SPARE_BYTES, 0, 0
+    if graph := _declared_graph(data, expected):
+        size = largest_size(graph)
+        # A large graph makes room only for the edges and the neurons that the file goes on to give.
+        n_entries = min(math.prod(graph.shape), data.count(b'"score"') + data.count(b'"in_graph"'))
+        n_neurons = min(2 * graph.shape[0], data.count(b'"neurons')) * graph.d_model
+    if (
+        len(data) > size
+        or data.count(b"{") + data.count(b"[") > _SPARE_VALUES + n_entries
+        or data.count(b",") > _SPARE_VALUES + 3 * n_entries + n_neurons
+    ):
+        raise SteelyardError(
+            f"The file holds more than the scores and flags of a graph of {graph} can need."
+            if graph
+            else "The file is large, and has no valid 'cfg' that gives its graph."
+        )
+
+
+def _declared_graph(data: bytes, expected: Graph | None) -> Graph | None:
+    """From the 'cfg', wherever it lies. Notes may hold others, so the likeliest is taken."""
+    graphs = []
+    for found in islice(re.finditer(rb'"cfg"\s*:\s*(?=\{)', data), 16):
+        with suppress(ValueError, RecursionError):
+            text = data[found.end() : found.end() + 2**16].decode("latin-1")
+            graphs.append(_graph(json.JSONDecoder().raw_decode(text)[0], None))
+    if expected is None:
+        return max(graphs, key=largest_size, default=None)
+    if graphs and not any(map(expected.fits, graphs)):
+        raise OtherShapeError(str(graphs[0]))
+    return expected
 
 
 @contextmanager
@@ -133,31 +209,80 @@ def _mapping(value: Any, what: str, *required: str) -> dict[str, Any]:
     return value
 
 
-def _graph(value: Any) -> Graph:
-    sizes = ("n_layers", "n_heads", "d_model")
-    config = _mapping(value, "The 'cfg'", *sizes)
-    for key in sizes:
+def _graph(value: Any, expected: Graph | None) -> Graph:
+    config = _mapping(value, "The 'cfg'", "n_layers", "n_heads")
+    # EAP-IG's older files have no width.
+    for key in ("n_layers", "n_heads", *["d_model"] * (config.get("d_model") is not None)):
         if type(config[key]) not in (int, float) or config[key] < 1 or config[key] % 1 != 0:
             raise SteelyardError(f"{key!r} should be a positive integer, not {quote(config[key])}.")
-    n_layers, n_heads, d_model = (int(config[key]) for key in sizes)
+    d_model = int(config.get("d_model") or 0)
     parallel = read_flag(config.get("parallel_attn_mlp", False), "'parallel_attn_mlp'")
-    graph = Graph(n_layers, n_heads, d_model, parallel)
+    graph = Graph(int(config["n_layers"]), int(config["n_heads"]), d_model, parallel)
     if graph.shape[0] * max(graph.shape[1], d_model) > MAX_CELLS:
         raise SteelyardError(f"A graph of {graph} is past the limit of {MAX_CELLS:,} entries.")
+    if expected is not None and not graph.fits(expected):
+        raise OtherShapeError(str(graph))
     return graph
 
 
-def _from_json(value: Any) -> Circuit:
+def _other_keys(record: dict[str, Any], read: set[str], circuit: Circuit) -> list[str]:
+    """Those that can only be notes. One that might change what the circuit is, is refused."""
+    nodes = {*circuit.graph.sources, *circuit.graph.receivers}
+
+    def is_about_graph(value: Any) -> bool:
+        if isinstance(value, str):
+            return value.partition("->")[0].strip() in nodes
+        return isinstance(value, Tensor) and value.numel() > 1
+
+    others = {key: record[key] for key in record if key not in {*read, _OURS, _NOTES}}
+    for key, value in others.items():
+        parts = [*value, *value.values()] if isinstance(value, dict) else value
+        if isinstance(parts, list | tuple | set):
+            matters = len(value) == circuit.graph.shape[0] or any(map(is_about_graph, parts))
+        elif key == "level":
+            matters = str(value).lower().removesuffix("s") != circuit.level
+        else:
+            matters = isinstance(value, bool) or is_about_graph(value)
+        if matters:
+            raise SteelyardError(
+                f"The key {quote(key)} is unknown, and might change what the circuit is. The keys "
+                f"are {', '.join(map(repr, sorted(read)))}. If it is a note, put it in {_NOTES!r}."
+            )
+    return [key for key in others if key != "level"]
+
+
+def _with_history(circuit: Circuit, value: Any) -> Circuit:
+    history = _mapping(value, repr(_OURS))
+    check_fields(repr(_OURS), history, ("cut", "found_with"))
+    keys = history.get("found_with", "")
+    if not isinstance(keys, str) or len(keys) > _SPARE_BYTES or re.search("[^0-9a-f ]", keys):
+        raise SteelyardError("'found_with' should be the keys of pairs, as Steelyard writes them.")
+    is_cut = read_flag(history.get("cut", False), "'cut'")
+    return replace(
+        circuit,
+        found_with=frozenset(re.findall("[0-9a-f]{12}", keys)),
+        flags_chosen=is_cut if is_cut or circuit.is_cut else None,
+    )
+
+
+def _history(circuit: Circuit) -> dict[str, Any]:
+    # One string, since a list of a million keys would use up a file's room.
+    history = {"cut": circuit.is_cut, "found_with": " ".join(sorted(circuit.found_with))}
+    return {_OURS: history} if any(history.values()) else {}
+
+
+def _from_json(value: Any, expected: Graph | None) -> tuple[Circuit, set[str]]:
+    """The circuit, and the keys that it is read from."""
     if isinstance(value, dict) and value.keys() >= {"benchmark", "provenance"}:
         raise SteelyardError("This is a saved Result. A circuit is what `discover --out` writes.")
     record = _mapping(value, "The circuit", "cfg")
     # A file of nodes needs no edges, but beside any other key they are likelier to be misspelled.
-    if record.keys() != {"cfg", "nodes"}:
+    if record.keys() - {_NOTES} != {"cfg", "nodes"}:
         _mapping(record, "The circuit", "edges")
-    graph = _graph(record["cfg"])
+    graph = _graph(record["cfg"], expected)
     scores, flags = read_edges(graph, _mapping(record.get("edges", {}), "'edges'"))
     extras = _nodes_from_json(graph, _mapping(record.get("nodes", {}), "'nodes'"))
-    return Circuit(graph, scores, flags, extras=_finite(graph, extras))
+    return Circuit(graph, scores, flags, extras=_finite(graph, extras)), {"cfg", "nodes", "edges"}
 
 
 def _nodes_from_json(graph: Graph, nodes: dict[str, Any]) -> dict[str, Tensor]:
@@ -172,7 +297,8 @@ def _nodes_from_json(graph: Graph, nodes: dict[str, Any]) -> dict[str, Tensor]:
         node = {"in_graph": entry} if isinstance(entry, bool) else _mapping(entry, name)
         if node and node.keys().isdisjoint(_NODE_FIELDS):
             raise SteelyardError(f"{name} should have a 'score' or 'in_graph', not {quote(node)}.")
-        for field in node.keys() & _NODE_FIELDS:
+        check_fields(name, node, _NODE_FIELDS)
+        for field in node:
             key, dtype, filler = _NODE_FIELDS[field]
             shape = _node_shape(graph, key)
             if key not in extras:
@@ -203,9 +329,10 @@ def _finite(graph: Graph, extras: dict[str, Tensor]) -> dict[str, Tensor]:
     return extras
 
 
-def _from_tensors(value: Any) -> Circuit:
-    record = _mapping(value, "The circuit", "cfg", "edges_scores", "edges_in_graph")
-    graph = _graph(record["cfg"])
+def _from_tensors(value: Any, expected: Graph | None) -> tuple[Circuit, set[str]]:
+    """The circuit, and the keys that it is read from."""
+    record = _mapping(value, "The circuit", "cfg", "edges_in_graph")
+    graph = _graph(record["cfg"], expected)
     # MIB never reads the names, but other names would mean that the scores are in another order.
     for key, names in (("src_nodes", graph.sources), ("dst_nodes", graph.receivers)):
         given = record.get(key, names)
@@ -244,12 +371,18 @@ def _from_tensors(value: Any) -> Circuit:
         for key, dtype, _ in _NODE_FIELDS.values()
         if record.get(key) is not None
     }
-    scores = tensor("edges_scores", graph.shape, torch.float32)
+    # EAP-IG's older files call the scores 'edges', and MIB's back end takes flags without any.
+    named = "edges" if "edges" in record and "edges_scores" not in record else "edges_scores"
     flags = tensor("edges_in_graph", graph.shape, torch.bool)
-    return Circuit(graph, scores, flags, extras=_finite(graph, extras))
+    scores = tensor(named, graph.shape, torch.float32) if named in record else flags * 0.0
+    read = {"cfg", "src_nodes", "dst_nodes", named, "edges_in_graph"}
+    read |= {key for key, _, _ in _NODE_FIELDS.values()}
+    return Circuit(graph, scores, flags, extras=_finite(graph, extras)), read
 
 
 def _node_shape(graph: Graph, key: str) -> tuple[int, ...]:
+    if key.startswith("neurons") and not graph.d_model:
+        raise SteelyardError("The file has neurons, so its 'cfg' needs 'd_model'.")
     return (graph.shape[0], graph.d_model) if key.startswith("neurons") else (graph.shape[0],)
 
 
@@ -260,13 +393,14 @@ def _to_tensors(circuit: Circuit) -> dict[str, Any]:
     if "neurons_scores" in extras:  # MIB cannot rank neurons that have no flags
         extras.setdefault("neurons_in_graph", edges.any(1, keepdim=True).repeat(1, graph.d_model))
     return {
-        "cfg": asdict(graph),
+        "cfg": {key: v for key, v in asdict(graph).items() if key != "d_model" or graph.d_model},
         "src_nodes": graph.sources,
         "dst_nodes": graph.receivers,
         "edges_scores": circuit.scores,
         "edges_in_graph": edges,
         "nodes_in_graph": edges.any(1),
         **extras,
+        **_history(circuit),
     }
 
 
@@ -283,5 +417,5 @@ def _to_json(circuit: Circuit) -> str:
     }
     nodes["logits"] = {"in_graph": True}
     edges = write_edges(graph, tensors["edges_scores"], tensors["edges_in_graph"])
-    config = json.dumps(tensors["cfg"])
-    return f'{{"cfg": {config}, "nodes": {json.dumps(nodes)}, "edges": {edges}}}'
+    head = json.dumps({"cfg": tensors["cfg"], "nodes": nodes, **_history(circuit)})
+    return f'{head[:-1]}, "edges": {edges}}}'

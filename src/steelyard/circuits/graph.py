@@ -6,7 +6,7 @@ Anything per edge is a [sources, receivers] tensor, in MIB's order:
     receivers  for each layer its heads' q, then k, then v, then its MLP; last, the logits
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -28,6 +28,7 @@ class Graph:
     n_layers: int
     n_heads: int
     d_model: int
+    """0 for a file that does not give it. Only neurons depend on it."""
     parallel_attn_mlp: bool = False
 
     @classmethod
@@ -45,7 +46,14 @@ class Graph:
 
     def __str__(self) -> str:
         parallel = ", parallel attention and MLP" if self.parallel_attn_mlp else ""
-        return f"{self.n_layers} layers, {self.n_heads} heads, width {self.d_model}{parallel}"
+        width = f", width {self.d_model}" if self.d_model else ""
+        return f"{self.n_layers} layers, {self.n_heads} heads{width}{parallel}"
+
+    def fits(self, other: "Graph") -> bool:
+        """Whether the two are the same, as far as their widths are known."""
+        if self.d_model and other.d_model:
+            return self == other
+        return replace(self, d_model=other.d_model) == other
 
     @property
     def shape(self) -> tuple[int, int]:

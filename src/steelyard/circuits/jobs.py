@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from steelyard.circuits import ablations, files
 from steelyard.circuits.discovery import discover
 from steelyard.circuits.engine.metrics import choose_metric
-from steelyard.circuits.evaluation import check_circuit, evaluate
+from steelyard.circuits.evaluation import check_circuit, check_members, evaluate, evaluate_members
 from steelyard.circuits.graph import Graph
 from steelyard.circuits.methods.registry import METHODS, choose_method
 from steelyard.circuits.optimal import train_ablation
@@ -52,13 +52,21 @@ def evaluate_file(
     spec: ModelSpec,
     load_pairs: Callable[[], Pairs],
     executor: Executor | None = None,
+    *,
+    members: bool = False,
     **options: Any,
 ) -> Result:
     selection = choose("selection", options["selection"], ORDERINGS)
     choose_metric(options["metric"])
     circuit = files.load_circuit(file)
-    check_circuit(circuit, _check(spec, options), spec.name, options["level"], selection)
-    work = partial(evaluate, pairs=load_pairs(), circuit=circuit, announce=True, **options)
+    if members:
+        check_members(circuit, _check(spec, options), spec.name, options["level"])
+        del options["selection"]
+        work = partial(evaluate_members, circuits=circuit)
+    else:
+        check_circuit(circuit, _check(spec, options), spec.name, options["level"], selection)
+        work = partial(evaluate, circuit=circuit)
+    work = partial(work, pairs=load_pairs(), announce=True, **options)
     return with_model(spec, work, executor, options)
 
 

@@ -1,6 +1,6 @@
 """The `edges` of a JSON circuit. There can be millions, so they are handled column by column."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,20 @@ def read_score(value: Any, what: str) -> float:
     return float(value)
 
 
+def check_fields(name: str, entry: dict[str, Any], known: Collection[str]) -> None:
+    if unknown := [key for key in entry if key not in known]:
+        raise SteelyardError(
+            f"{name} has the unknown key {quote(unknown[0])}. Rename it to one of "
+            f"{', '.join(map(repr, known))}, or remove it."
+        )
+
+
 def read_edges(graph: Graph, edges: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """The scores and the flags, [sources, receivers]. An omitted edge has 0 and is not flagged."""
     places = _places(graph, list(edges))
+    if all(isinstance(entry, dict) and entry.get("score", 0) is None for entry in edges.values()):
+        # EAP-IG's older files spell a circuit of flags alone so.
+        edges = {name: entry | {"score": 0.0} for name, entry in edges.items()}
     if not _is_plain(list(edges.values())):
         for name, entry in edges.items():
             _check_entry(name, entry)
@@ -84,12 +95,14 @@ def _is_plain(entries: list[Any]) -> bool:
     scores = {type(entry.get("score", ...)) for entry in entries}
     flags = {type(entry.get("in_graph", ...)) for entry in entries}
     absent = {type(...)}
-    return (scores, flags) in (({float}, {bool}), ({float}, absent), (absent, {bool}))
+    plain = (({float}, {bool}, {2}), ({float}, absent, {1}), (absent, {bool}, {1}))
+    return (scores, flags, set(map(len, entries))) in plain
 
 
 def _check_entry(name: str, entry: Any) -> None:
     if not isinstance(entry, dict) or entry.keys().isdisjoint(("score", "in_graph")):
         raise SteelyardError(f"{name} should have a 'score' or 'in_graph', not {quote(entry)}.")
+    check_fields(name, entry, ("score", "in_graph"))
     read_score(entry.get("score", 0.0), f"The score of {name}")
     read_flag(entry.get("in_graph", False), f"'in_graph' of {name}")
 

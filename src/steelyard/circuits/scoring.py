@@ -1,5 +1,6 @@
 """From each example's metric to the curves, CPR and CMD. No model is needed."""
 
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,20 @@ CHANCE_CPR = 0.25
 """The CPR of circuits that do nothing until they hold every edge."""
 
 AREAS = ("cpr", "cmd", "cpr_log", "cmd_log")
+
+NOT_HELD_OUT = "not held out"
+
+
+def marked(label: str, details: Mapping[str, Any]) -> str:
+    """The label of a score, which says so if its circuit was found with any of the scored pairs."""
+    return f"{label} ({NOT_HELD_OUT})" if details.get("seen_pairs") else label
+
+
+def seen_sentence(n_seen: int, n_pairs: int) -> str:
+    return (
+        f"Not held out: the circuit was found with {n_seen:,} of the {n_pairs:,} pairs that it is "
+        "scored on, which can flatter it."
+    )
 
 
 def budgets(n_items: int) -> list[int]:
@@ -36,16 +51,7 @@ class Curves:
 
 def score_curves(empty: Floats, signed: Floats, absolute: Floats, *, seed: int) -> Curves:
     """Score the metric of the empty circuit [examples] and of both rankings [examples, sizes]."""
-    values = np.column_stack([empty, signed, absolute])
-    if not np.isfinite(values).all():
-        raise SteelyardError("The model gave logits that are not finite. Try --dtype float32.")
-    full = signed[:, -1]
-    if abs(full.mean() - empty.mean()) <= 1e-6 * np.abs([full, empty]).mean():
-        raise SteelyardError(
-            "The metric is the same for the full model and for the empty circuit, so "
-            "faithfulness is undefined."
-        )
-    found = iter(bootstrap_means(values, _statistics, seed=seed))
+    found = _resample(np.column_stack([empty, signed, absolute]), areas, seed)
     scores = {name: next(found) for name in AREAS}
     curves = {}
     for name, metric in (("cpr", signed), ("cmd", absolute)):
@@ -59,6 +65,12 @@ def score_curves(empty: Floats, signed: Floats, absolute: Floats, *, seed: int) 
             "metric": metric.mean(axis=0).tolist(),
         }
     return Curves(scores, curves, *found)
+
+
+def score_circuit(values: Floats, *, seed: int) -> Curves:
+    """Score the metric [examples, 3] of the empty circuit, one circuit and the full model."""
+    faithfulness, *_, full, empty, effect = _resample(values, lambda f: f[..., :1], seed)
+    return Curves({"faithfulness": faithfulness}, {}, full, empty, effect)
 
 
 def area(heights: Any, *, log: bool = False) -> Any:
@@ -77,7 +89,23 @@ def areas(faithfulness: Floats) -> Floats:
     return np.stack([curve_area(*curve, log=log) for log in (False, True) for curve in curves], -1)
 
 
-def _statistics(means: Floats) -> Floats:
-    empty, full = means[..., :1], means[..., -1:]
-    faithfulness = (means[..., 1:] - empty) / (full - empty)
-    return np.concatenate([areas(faithfulness), faithfulness, full, empty, full - empty], axis=-1)
+def _resample(values: Floats, scores: Callable[[Floats], Floats], seed: int) -> Iterator[Score]:
+    """The `scores` of the faithfulness, each circuit's own, and the two ends and their gap.
+
+    `values` [examples, circuits] begins with the empty circuit and ends with the full model.
+    """
+    if not np.isfinite(values).all():
+        raise SteelyardError("The model gave logits that are not finite. Try --dtype float32.")
+    ends = values[:, [0, -1]]
+    if abs(np.diff(ends).mean()) <= 1e-6 * np.abs(ends).mean():
+        raise SteelyardError(
+            "The metric is the same for the full model and for the empty circuit, so "
+            "faithfulness is undefined."
+        )
+
+    def statistics(means: Floats) -> Floats:
+        empty, full = means[..., :1], means[..., -1:]
+        faithfulness = (means[..., 1:] - empty) / (full - empty)
+        return np.concatenate([scores(faithfulness), faithfulness, full, empty, full - empty], -1)
+
+    return iter(bootstrap_means(values, statistics, seed=seed))

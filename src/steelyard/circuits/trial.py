@@ -1,10 +1,11 @@
 """What discovery and evaluation both begin with: checked options, tokens, and a checkpoint."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
@@ -48,6 +49,12 @@ class Trial:
         self._file, self._vectors = vectors, read_vectors(ablation, vectors, self.graph)
         self.pairs = Pairs.of(pairs)
         self.tokens = tokenise(model, self.pairs)
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """Of each pair's clean tokens: a prompt with another counterfactual is no new prompt."""
+        prompts = (json.dumps(pair.clean).encode() for pair in self.tokens.kept)
+        return [hashlib.sha256(prompt).hexdigest()[:12] for prompt in prompts]
 
     @contextmanager
     def running(self, work: object | None) -> Iterator[Runner]:

@@ -7,13 +7,14 @@ from steelyard.circuits.comparing.views import comparison_view
 from steelyard.circuits.curves import curve_chart, percent
 from steelyard.circuits.grid.views import run_view
 from steelyard.circuits.pictures.views import drawing_view, ensemble_view, pictures, strongest_grids
-from steelyard.circuits.scoring import SIZES
+from steelyard.circuits.scoring import SIZES, marked, seen_sentence
 from steelyard.circuits.submissions.views import submission_view
 from steelyard.circuits.truth.views import auroc_view
 from steelyard.core.result import Result, Score
 from steelyard.core.view import Grid, View, data_label, format_score, provenance_grid
 
 _LABELS = {
+    "faithfulness": "Faithfulness",
     "cpr": "CPR (higher is better)",
     "cmd": "CMD (lower is better)",
     "cpr_log": "CPR, log axis",
@@ -51,16 +52,17 @@ def view(result: Result) -> View:
 
     task = [_task_grid(details["task"])] if "task" in details else []
     rest = [*(pictures(result) if "strongest_edges" in details else ()), provenance_grid(source)]
-    if "curves" not in details:
+    if "curves" not in details and not result.scores:
         title = f"{source.settings['level'].capitalize()} scores by {source.settings['method']}"
         return View(title, subtitle, [*task, *strongest_grids(details)], rest, warnings)
 
     runs = {details.get("label", "Circuit"): result}
-    charts = [curve_chart(ranking, runs) for ranking in details["curves"]]
+    charts = [curve_chart(ranking, runs) for ranking in details.get("curves", ())]
+    sizes = _curve_grid(result) if charts else _size_grid(details)
     return View(
         "Circuit faithfulness",
         subtitle,
-        [*task, _score_grid(runs, details.get("digits")), _curve_grid(result)],
+        [*task, _score_grid(result), sizes],
         [*charts, *rest],
         warnings,
     )
@@ -82,17 +84,32 @@ def _loss_grid(losses: list[dict[str, Any]]) -> Grid:
     return Grid("Losses", ["Sublayer", "Mean ablation", "Optimal ablation"], rows, caption)
 
 
-def _score_grid(runs: Mapping[str, Result], digits: int | None) -> Grid:
-    """`digits` are those that a redacted Result keeps, of which CMD has one more."""
+def _score_grid(result: Result) -> Grid:
+    details, scores = result.details, result.scores
+    digits = details.get("digits")  # those that a redacted Result keeps; CMD has one more
     rows = [
-        [label, *(format_score(run.scores[name], shown) for run in runs.values())]
+        [label, format_score(scores[name], 4 if digits is None else digits + (name == "cmd"))]
         for name, label in _LABELS.items()
-        if all(name in run.scores for run in runs.values())
-        for shown in [4 if digits is None else digits + (name == "cmd")]
+        if name in scores
     ]
-    has_intervals = any(s.low is not None for run in runs.values() for s in run.scores.values())
-    caption = "In brackets: 95% intervals over the pairs." * has_intervals
-    return Grid("Scores", ["Score", *runs], rows, caption)
+    notes = []
+    if any(score.low is not None for score in scores.values()):
+        notes.append("In brackets: 95% intervals over the pairs.")
+    if n_seen := details.get("seen_pairs"):
+        notes.append(seen_sentence(n_seen, details["pairs"]["kept"]))
+    header = ["Score", marked(details.get("label", "Circuit"), details)]
+    return Grid("Scores", header, rows, " ".join(notes))
+
+
+def _size_grid(details: Mapping[str, Any]) -> Grid:
+    """For one circuit that was run by its flags."""
+    counts = [f"{round(details[key], 1):,}" for key in ("flagged_edges", "edges", "n_edges")]
+    return Grid(
+        "Size",
+        ["", "Flagged", "After pruning", "In the model"],
+        [["Edges", *counts]],
+        "A faithfulness of 1 is the full model, and 0 is the empty circuit.",
+    )
 
 
 def _curve_grid(result: Result) -> Grid:

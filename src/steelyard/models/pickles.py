@@ -2,8 +2,11 @@
 
 import io
 import pickle
+import pickletools
 import warnings
 import zipfile
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,9 +17,12 @@ from steelyard.core.files import StrPath, as_path, read_bytes
 from steelyard.core.pickles import unpickle
 
 MAX_MB = 1024
+MAX_STEPS = 250_000  # of a pickle; a tensor takes about 40, and a name 2
+_SPARE_MB = 64
 
 # torch.save's older format is a run of pickles, the first being this number.
 _LEGACY_MARK = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
+_LEGACY_PICKLES = 5
 
 
 def load_pickle(path: StrPath) -> Any:
@@ -33,10 +39,7 @@ def load_pickle(path: StrPath) -> Any:
 def load_saved(data: bytes, other_way: str = "") -> Any:
     """What `torch.save` wrote. `other_way` ends the advice on a file that holds more."""
     try:
-        if data.startswith(b"PK"):
-            members = zipfile.ZipFile(io.BytesIO(data)).infolist()
-            if sum(member.file_size for member in members) > MAX_MB * 2**20:
-                raise SteelyardError(f"The file unpacks to more than the limit of {MAX_MB} MB.")
+        _check_size(data)
         with warnings.catch_warnings(action="ignore"):
             return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except SteelyardError:
@@ -48,6 +51,37 @@ def load_saved(data: bytes, other_way: str = "") -> Any:
         ) from error
     except Exception as error:  # damage shows as almost any kind of error
         raise SteelyardError("The file is truncated or is not a .pt file.") from error
+
+
+def _check_size(data: bytes) -> None:
+    """Refuse a file that would take far more memory than its size, before any of it is built."""
+    if data.startswith(b"PK"):
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        # torch.save does not compress, so this leaves room only for a file that was zipped again.
+        limit_mb = min(MAX_MB, len(data) // 2**20 + _SPARE_MB)
+        if sum(member.file_size for member in archive.infolist()) > limit_mb * 2**20:
+            raise SteelyardError(f"The file unpacks to more than the limit of {limit_mb} MB.")
+        pickles = [
+            archive.read(m) for m in archive.infolist() if m.filename.lower().endswith("pkl")
+        ]
+    else:
+        pickles = [data]
+    steps = chain.from_iterable(map(_steps, pickles))
+    for number, (opcode, argument, _) in enumerate(steps):
+        if number > MAX_STEPS:
+            raise SteelyardError(
+                f"The file holds more than the limit of {MAX_STEPS:,} items beside its tensors."
+            )
+        # torch allows this one, and it fills as much memory as it is asked to.
+        if opcode.name == "GLOBAL" and str(argument).endswith("bytearray"):
+            raise pickle.UnpicklingError("bytearray")
+
+
+def _steps(data: bytes) -> Iterator[tuple[pickletools.OpcodeInfo, Any, int | None]]:
+    stream = io.BytesIO(data)
+    for _ in range(_LEGACY_PICKLES):
+        if stream.tell() < len(data):
+            yield from pickletools.genops(stream)
 
 
 def _storage(data: bytes) -> Tensor:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from steelyard.circuits.board.offered import DEFAULT, Offered
-from steelyard.circuits.board.reading import cell_results
+from steelyard.circuits.board.reading import cell_results, with_seen
 from steelyard.circuits.cells import INTERPBENCH, Cell
 from steelyard.circuits.grid.results import check_finished
 from steelyard.circuits.submissions.evaluation import evaluate_submission
@@ -58,5 +58,8 @@ def run(entry: Entry, name: str, offer: Offer, workplace: Workplace) -> Result:
     (result,) = cell_results(scored)[None]
     result.details.pop("submission", None)
     conditions = offers.conditions(offer.protocol, offers.data_kind(offer), split, offer.limit)
-    result.details |= {"cell": str(cell), "conditions": conditions}
+    if offers.data_kind(offer) not in offers.PUBLIC:
+        # The count would let a submitter test guesses at the private prompts.
+        result.details.pop("seen_pairs", None)
+    result.details |= {"cell": str(cell), "conditions": with_seen(conditions, [result])}
     return result

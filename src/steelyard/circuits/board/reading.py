@@ -1,6 +1,6 @@
 """Rows from our Results, and from the result files of MIB's leaderboard."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, FiniteFloat
 
 from steelyard.circuits.board.scores import conditions
 from steelyard.circuits.cells import OBJECTIVES, Cell, last_name, slug
-from steelyard.circuits.scoring import SIZES, curve_area
+from steelyard.circuits.scoring import NOT_HELD_OUT, SIZES, curve_area
 from steelyard.core.board import Row
 from steelyard.core.hosting.importing import RUN_RESULT, Readers
 from steelyard.core.hosting.offers import PUBLISHED
@@ -48,9 +48,17 @@ def cell_results(result: Result) -> dict[str | None, list[Result]]:
     return rows
 
 
+def with_seen(stated: str, cells: Iterable[Result]) -> str:
+    """A row's conditions, which keep it from being ranked with held-out rows unless it is one."""
+    is_seen = any(cell.details.get("seen_pairs") for cell in cells)
+    return f"{stated}, {NOT_HELD_OUT}" if is_seen and NOT_HELD_OUT not in stated else stated
+
+
 def _ours(result: Result, file: Path) -> Iterator[Row]:
     details = result.details
     if "differences" in details:  # a comparison, whose runs have files of their own
+        return
+    if "faithfulness" in result.scores:  # of one cut, for which the board has no column
         return
     for method, cells in cell_results(result).items():
         if method is not None:
@@ -64,7 +72,7 @@ def _ours(result: Result, file: Path) -> Iterator[Row]:
         else:
             name = _method_folder(file) or details.get("label", file.stem)
         first = max(cells, key=lambda own: ("curves" in own.details, not own.details.get("whole")))
-        shared = conditions(first)
+        shared = with_seen(conditions(first), cells)
         for cell in cells:
             cell.details["conditions"] = shared
         yield Row(name, cells)

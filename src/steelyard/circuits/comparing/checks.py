@@ -46,6 +46,7 @@ class _Details(BaseModel):
     curves: _Curves
     per_example: _PerExample
     pairs: _Pairs
+    seen_pairs: int | None = None
     warnings: list[str] = []
 
 

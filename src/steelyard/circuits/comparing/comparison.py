@@ -57,6 +57,8 @@ def compare(
     items = {name: read_input(item) for name, item in given.items()}
     saved = {name: item for name, item in items.items() if isinstance(item, Result)}
     known = {name: item for name, item in items.items() if isinstance(item, Circuit)}
+    for name, circuit in known.items():
+        circuit.check_uncut(name)
     checks.aligned(saved)
     runs, words = saved, _words(given)
     if not known:
@@ -89,7 +91,7 @@ def compare(
         )
         runs = {name: (saved | fresh)[name] for name in given}
 
-    found = paired.differences(checks.aligned(runs), seed=seed)
+    found = paired.differences(checks.aligned(runs))
     ranked = {name: dict.fromkeys(OBJECTIVES, circuit) for name, circuit in known.items()}
     for name, run in saved.items():
         if origins := circuits_of(run, path_of(given[name])):

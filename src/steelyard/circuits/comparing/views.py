@@ -5,7 +5,7 @@ from html import escape
 from typing import Any
 
 from steelyard.circuits.curves import curve_chart, line_style, percent, size_axis
-from steelyard.circuits.scoring import SIZES
+from steelyard.circuits.scoring import NOT_HELD_OUT, SIZES, marked
 from steelyard.core.result import Result, Score
 from steelyard.core.view import GREY, Chart, Grid, View, data_label, format_score, provenance_grid
 
@@ -23,7 +23,10 @@ def comparison_view(result: Result) -> View:
     scores = Grid(
         "Scores",
         ["Circuit", "CPR (higher is better)", "CMD (lower is better)"],
-        [[name, *(format_score(run.scores[r]) for r in _RANKINGS)] for name, run in runs.items()],
+        [
+            [marked(name, run.details), *(format_score(run.scores[r]) for r in _RANKINGS)]
+            for name, run in runs.items()
+        ],
         "In brackets: 95% intervals over the pairs.",
     )
     # With more circuits these tables would push the scores off a screen, and the charts off a page.
@@ -49,17 +52,30 @@ def comparison_view(result: Result) -> View:
 
 
 def _difference_grid(result: Result) -> Grid:
+    runs = result.details["runs"]
+    details = {name: run["details"] for name, run in runs.items()}
+
     def cells(first: str, second: str, ranking: str) -> list[str]:
         score = result.scores[f"{second} - {first}/{ranking}"]
         if score.low is None or score.high is None or score.low <= 0 <= score.high:
             return [format_score(score), "unclear"]
-        return [format_score(score), second if (score.value > 0) == (ranking == "cpr") else first]
+        if runs[first]["provenance"]["dtype"] != runs[second]["provenance"]["dtype"]:
+            return [format_score(score), "unclear (dtypes differ)"]  # rounding could give the lead
+        is_second = (score.value > 0) == (ranking == "cpr")
+        ahead, behind = (second, first) if is_second else (first, second)
+        # Its lead may come from having been found with more of these pairs.
+        if (details[ahead].get("seen_pairs") or 0) > (details[behind].get("seen_pairs") or 0):
+            return [format_score(score), f"unclear ({NOT_HELD_OUT})"]
+        return [format_score(score), marked(ahead, details[ahead])]
+
+    def label(first: str, second: str) -> str:
+        return " - ".join(marked(name, details[name]) for name in (second, first))
 
     names = [(d["first"], d["second"]) for d in result.details["differences"]]
     return Grid(
         "Differences",
         ["Difference", "CPR", "Better", "CMD", "Better"],
-        [[f"{b} - {a}", *cells(a, b, "cpr"), *cells(a, b, "cmd")] for a, b in names],
+        [[label(a, b), *cells(a, b, "cpr"), *cells(a, b, "cmd")] for a, b in names],
         "Paired 95% intervals, each taken alone. One that holds 0 leaves the order unclear.",
     )
 

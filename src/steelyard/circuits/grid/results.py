@@ -165,6 +165,8 @@ def _merge(parts: Mapping[tuple[str, ...], Result]) -> Result:
             if name in owners:
                 details[section][name] = owners[name].details[section][name]
     details["circuit_hash"] = {name: part.details["circuit_hash"] for name, part in owners.items()}
+    if counts := [n for part in owners.values() if (n := part.details["seen_pairs"]) is not None]:
+        details["seen_pairs"] = max(counts)
     notes = (text for part in owners.values() for text in part.details["warnings"])
     details["warnings"] = list(dict.fromkeys(notes))
     return merged

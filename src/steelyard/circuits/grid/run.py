@@ -117,9 +117,6 @@ def run_grid(
         jobs += [_Job(row, objective, site, train) for objective in row.objectives]
     if INTERPBENCH in pinned:
         pinned[INTERPBENCH].truth()
-    notes = []
-    if any(site.data.pairs.split in (None, "train") for site in sites):
-        notes.append(warn("The circuits are scored on the rows that they were found on."))
 
     flags = {
         "method": [row.spelled for row in rows],
@@ -141,7 +138,7 @@ def run_grid(
     command = results.command(["run"], flags) if all(row.spelled for row in rows) else None
     folder = _own_folder(out)
     with using(executor) as running:
-        run = _Run(folder, Store(folder / STORE), running, settings, command, notes)
+        run = _Run(folder, Store(folder / STORE), running, settings, command)
         for label in labels:  # a model's circuits are found and scored while it is in memory
             run.score(run.find([job for job in jobs if job.site.cell.model == label]))
 
@@ -174,7 +171,7 @@ class _Run:
     executor: Executor
     settings: Settings
     command: str | None
-    warnings: list[str]
+    warnings: list[str] = field(default_factory=list)
     sheet: results.Sheet = field(default_factory=results.Sheet)
 
     def find(self, jobs: Sequence[_Job]) -> list[tuple[_Job, Path]]:

@@ -10,7 +10,7 @@ from steelyard.core.result import Result
 from steelyard.core.view import Chart, Grid, View, data_label, format_score, provenance_grid
 
 TITLES = {"cpr": "CPR (higher is better)", "cmd": "CMD (lower is better)"}
-INTERVALS = "In brackets: 95% intervals over the pairs."
+SEEN = "*"
 
 
 def run_view(result: Result) -> View:
@@ -44,9 +44,23 @@ def columns(result: Result) -> list[Cell]:
 def entry(result: Result, row: RowName, cell: Cell | str, name: str) -> str:
     """A missing score is never shown as a number."""
     if score := result.scores.get(key(row, cell, name)):
-        return format_score(score)
+        return format_score(score) + SEEN * _is_seen(result, row, cell)
     failed = [(f["method"], Cell(f["task"], f["model"])) for f in result.details["failures"]]
     return "failed" if (row, cell) in failed else "-"
+
+
+def caption(result: Result) -> str:
+    is_seen = any(_is_seen(result, row, "average") for row in result.details["rows"])
+    seen = f" {SEEN} Not held out: the circuit was found with pairs that it is scored on."
+    return "In brackets: 95% intervals over the pairs." + seen * is_seen
+
+
+def _is_seen(result: Result, row: RowName, cell: Cell | str) -> bool:
+    return any(
+        record["result"]["details"].get("seen_pairs")
+        for record in result.details["cells"]
+        if record["method"] == row and cell in ("average", Cell(record["task"], record["model"]))
+    )
 
 
 def _label(result: Result, row: RowName) -> str:
@@ -61,7 +75,7 @@ def _table(result: Result, name: str, cells: list[Cell]) -> Grid:
         for row in result.details["rows"]
     ]
     header = [TITLES[name], *map(str, cells), "Average"][: len(shown) + 1]
-    return Grid(name.upper(), header, rows, INTERVALS)
+    return Grid(name.upper(), header, rows, caption(result))
 
 
 def _auroc_table(result: Result, cell: Cell) -> Grid:

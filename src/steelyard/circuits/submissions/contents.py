@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from steelyard.circuits.cells import SHAPES
-from steelyard.circuits.circuit import Circuit
+from steelyard.circuits.circuit import SCORE_ONE, Circuit
 from steelyard.circuits.curves import percent
-from steelyard.circuits.files import MAX_MB, load_circuit
+from steelyard.circuits.files import MAX_MB, OtherShapeError, largest_size, read_circuit
 from steelyard.circuits.graph import Graph
 from steelyard.circuits.levels import LEVELS, Level
 from steelyard.circuits.scoring import SIZES
@@ -20,9 +20,13 @@ from steelyard.core.sources import Source
 @dataclass
 class Contents:
     entry: Entry
+    graph: Graph
+    """That of the cell's model."""
     paths: list[Path] = field(default_factory=list)
     """The files on this machine."""
     level: Level | None = None
+    has_width: bool = True
+    """Whether every file gives `d_model`, which MIB's back end needs."""
     problems: list[Problem] = field(default_factory=list)
 
     @property
@@ -36,22 +40,26 @@ def read_contents(
     source: Source, entry: Entry, graph: Graph | None, level: Level | None
 ) -> Contents:
     """`graph` is given for a model that is not the track's own, and `level` if it was declared."""
-    contents = Contents(entry)
+    contents = Contents(entry, graph or Graph(*SHAPES[entry.cell.model]))
     counts: dict[PurePosixPath, float] = {}
     levels: list[Level] = []
     for file in entry.files:  # one at a time, since a Llama's takes a gigabyte to parse
         circuit = _load(source, file, contents)
         if circuit is None:
             continue
-        if problem := _misfit(file, circuit.graph, entry.cell.model, graph):
-            contents.problems.append(problem)
-            continue
+        contents.has_width &= circuit.graph.d_model > 0
         levels.append(level or circuit.level)
         n_edges = circuit.graph.n_edges
         if entry.form == "members":
             counts[file] = circuit.members(level).weighted_edges
         elif not circuit.has_ranking(levels[-1]):
             contents.problems.append(_unranked(file, circuit, level))
+        elif circuit.is_cut:
+            found = (
+                f"one circuit, cut to {circuit.members().weighted_edges:,.0f} edges. {SCORE_ONE}"
+            )
+            expected = "a whole ranking, or nine files of flags"
+            contents.problems.append(Problem(str(file), expected, found.rstrip(".")))
     if counts:
         contents.problems += _over_budget(counts, n_edges)
         if len(counts) == N_MEMBERS and not any(counts.values()):
@@ -62,15 +70,20 @@ def read_contents(
 
 
 def _load(source: Source, file: PurePosixPath, contents: Contents) -> Circuit | None:
-    size = source.entries[file] or 0
-    if size > MAX_MB * 2**20:
-        expected, found = f"at most {MAX_MB:,} MB", f"{size / 2**20:,.0f} MB"
+    size, graph, model = source.entries[file] or 0, contents.graph, contents.entry.cell.model
+    if size > (limit := largest_size(graph)):
+        expected = f"at most {limit // 2**20:,} MB"
+        found = f"{size / 2**20:,.0f} MB"
+        if limit < MAX_MB * 2**20:
+            expected += f", which is more than any circuit of {model} can need"
     elif size == 0:
         expected, found = "a circuit", "an empty file or a broken link"
     else:
         expected, path = "a circuit", source.fetch(file)
         try:
-            circuit = load_circuit(path)
+            circuit = read_circuit(path, graph)
+        except OtherShapeError as error:
+            expected, found = f"the shape of {model} ({graph})", str(error)
         except SteelyardError as error:
             reason = str(error).removeprefix(f"{path}: ").replace(str(path), str(file))
             found = f"a file that cannot be read. {reason.rstrip('.')}"
@@ -88,15 +101,6 @@ def _is_lfs_pointer(path: Path) -> bool:
         return path.read_bytes().startswith(b"version https://git-lfs")
     except OSError:
         return False
-
-
-def _misfit(file: PurePosixPath, found: Graph, model: str, graph: Graph | None) -> Problem | None:
-    if graph is None:
-        n_layers, n_heads, d_model = SHAPES[model]
-        graph = Graph(n_layers, n_heads, d_model or found.d_model)
-    if found == graph:
-        return None
-    return Problem(str(file), f"the shape of {model} ({graph})", str(found))
 
 
 def _unranked(file: PurePosixPath, circuit: Circuit, declared: Level | None) -> Problem:

@@ -3,7 +3,7 @@
 import os
 from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 import torch
@@ -78,8 +78,8 @@ def export_submission(
         choose("format", format, ("pt", "json")),
         None if level is None else choose_level(level),
     )
-    check_name(out, "a folder")
     check_vacant(out)
+    check_name(out, "a folder")
     models = cells.read_models(model)
     names = cells.as_names(sources)
     items = _read(names, models, options, progress)
@@ -179,17 +179,20 @@ def _files(item: Contents, options: _Options) -> Iterator[tuple[Path, Circuit]]:
         folder = Path(parent, entry.cell.folder)
         if entry.form == "scores" and not cutting:
             # Scores of one level alone: MIB applies any neuron flags whatever the declared level.
-            bare = Circuit.at_level(first.graph, level, first.scores_at(level))
-            yield folder / f"importances.{options.format}", bare
+            bare = Circuit.at_level(item.graph, level, first.scores_at(level))
+            name = f"importances.{options.format}"
+            yield folder / name, replace(bare, found_with=first.found_with)
             continue
         if cutting:
-            nine = list(_cut(first, level, objective, options.selection))
+            cuts = _cut(first, level, objective, options.selection)
+            nine = [_flags_only(item.graph, members, first) for members in cuts]
         else:
-            nine = [load_circuit(path).members(options.level) for path in item.paths]
-            nine.sort(key=lambda members: members.weighted_edges)
-        for number, (size, members) in enumerate(zip(SIZES, nine, strict=False), 1):
+            loaded = map(load_circuit, item.paths)
+            nine = [_flags_only(item.graph, c.members(options.level), c) for c in loaded]
+            nine.sort(key=lambda circuit: circuit.members().weighted_edges)
+        for number, (size, circuit) in enumerate(zip(SIZES, nine, strict=False), 1):
             name = f"circuit-{number}-{100 * size:g}pct.{options.format}"
-            yield folder / name, _flags_only(first.graph, members)
+            yield folder / name, circuit
 
 
 def _cut(circuit: Circuit, level: Level, objective: str, selection: str) -> Iterator[Members]:
@@ -215,6 +218,8 @@ def _cut(circuit: Circuit, level: Level, objective: str, selection: str) -> Iter
         yield members
 
 
-def _flags_only(graph: Graph, members: Members) -> Circuit:
+def _flags_only(graph: Graph, members: Members, origin: Circuit) -> Circuit:
     extras = {} if members.neurons is None else {"neurons_in_graph": members.neurons}
-    return Circuit(graph, torch.zeros(graph.shape), members.edges, extras=extras)
+    return Circuit(
+        graph, torch.zeros(graph.shape), members.edges, extras=extras, found_with=origin.found_with
+    )

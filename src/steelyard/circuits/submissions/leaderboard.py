@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
 from steelyard.circuits.cells import Cell, cell_of_result
-from steelyard.circuits.scoring import SIZES
+from steelyard.circuits.scoring import NOT_HELD_OUT, SIZES
 from steelyard.core.errors import SteelyardError, choose, warn
 from steelyard.core.files import StrPath, check_outputs, write_atomically
 from steelyard.core.formats import check_name
@@ -44,6 +44,11 @@ def export_leaderboard(
         raise SteelyardError(_NO_CURVES) from error  # `details` has no schema to check it by
     if not (name := name or method):
         raise SteelyardError("The leaderboard needs the method's name. Give it with --name.")
+    # The format has no place for it, so it goes into the two texts that the leaderboard shows.
+    if seen := [str(c) for c in cells if c.on_leaderboard and cells[c].details.get("seen_pairs")]:
+        name = f"{name} ({NOT_HELD_OUT})"
+        remark = f"The circuits of {', '.join(seen)} were found with pairs that they are scored on."
+        description = f"{description} {warn(remark)}".strip()
     record = {
         "method_name": name,
         "description": description,

@@ -79,6 +79,12 @@ def verify_submission(
         for item in found.valid
         if item.has_neurons_in_json and not offered
     ]
+    notes += [
+        f"MIB's back end needs 'd_model' in the 'cfg', which {item.entry.folder} lacks. "
+        "`steelyard circuits export` adds it."
+        for item in found.valid
+        if not item.has_width and not offered
+    ]
     flags: dict[str, Any] = {
         "level": declared,
         "model": spell_models(read_models(model)),

@@ -20,7 +20,11 @@ def _scores(result: Result) -> View:
     shown: list[Cell | str] = [cell for cell in cells if cell.model != INTERPBENCH]
     shown += ["average"] if len(shown) > 1 else []
     rows = [[str(cell), *(grid.entry(result, None, cell, n) for n in OBJECTIVES)] for cell in shown]
-    tables = [Grid("Scores", ["Cell", *grid.TITLES.values()], rows, grid.INTERVALS)] if rows else []
+    tables = (
+        [Grid("Scores", ["Cell", *grid.TITLES.values()], rows, grid.caption(result))]
+        if rows
+        else []
+    )
     known = [
         [str(cell), *(grid.entry(result, None, cell, name) for name in ("auroc", "rank_auroc"))]
         for cell in cells

@@ -38,13 +38,14 @@ def auroc(
     is the usual one: the chance that a true edge outranks a false one, ties counting a half.
 
     Args:
-        circuit: a Circuit or its file. Its scores are read, and its flags are not.
+        circuit: a Circuit or its file. Its scores are read, so it must not be cut.
         truth: a Circuit or its file, whose flags mark the true edges. By default InterpBench's.
         protocol: recorded in the Result. Both give the same scores: MIB's pruning, which can stop
             early after top-n, always runs to its end after a greedy search.
     """
     protocol = choose_protocol(protocol)
     circuit = as_circuit(circuit)
+    circuit.check_uncut()
     strengths = _strengths(circuit)
     official = truth is None
     if truth is None:

@@ -11,6 +11,7 @@ from steelyard import circuits, models, tasks
 from steelyard.cli import options as o
 from steelyard.cli.cluster import executor_at
 from steelyard.core import defaults
+from steelyard.core.errors import SteelyardError
 from steelyard.core.files import check_outputs
 from steelyard.core.progress import note
 
@@ -100,6 +101,10 @@ def evaluate(
         ),
     ],
     selection: Annotated[str, Option(help="How edges are taken: top-n or greedy.")] = "top-n",
+    members: Annotated[
+        bool,
+        Option("--members", help="Give the faithfulness of the one circuit that the file flags."),
+    ] = False,
     level: o.Level = None,
     ablation: o.Ablation = "patching",
     ablation_file: o.AblationFile = None,
@@ -154,6 +159,8 @@ def evaluate(
         "batch_size": batch_size,
         "protocol": protocol,
     }
+    if members and (is_submission(source) or selection != "top-n"):
+        raise SteelyardError("--members runs the flags of one file, and takes no --selection.")
     if is_submission(source):
         check_outside(source, [out, report])
         result = circuits.evaluate_submission(
@@ -178,7 +185,8 @@ def evaluate(
         pairs = _pairs(
             task[-1] if task else cell.task, data, split, limit, counterfactual, verbatim
         )
-        result = evaluate_file(source, spec, pairs, executor_at(context, cluster), **scoring)
+        executor = executor_at(context, cluster)
+        result = evaluate_file(source, spec, pairs, executor, members=members, **scoring)
     show(result, circuits.view(result), as_json=as_json, out=out, report=report)
     circuits.check_finished(result)
 
