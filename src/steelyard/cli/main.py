@@ -8,6 +8,7 @@ from typer import Exit, Option, Typer
 import steelyard
 from steelyard.cli import agreement, causal, circuits, data, humanlike, robustness, server, starting
 from steelyard.cli.messages import plain_messages
+from steelyard.core.progress import say
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(starting.app)
@@ -22,7 +23,7 @@ app.add_typer(server.app)
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"steelyard {steelyard.__version__}")
+        say(f"steelyard {steelyard.__version__}")
         raise Exit
 
 

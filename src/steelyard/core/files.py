@@ -1,17 +1,19 @@
 """Reading a user's file within a size limit, and writing one without ever leaving half of it."""
 
 import codecs
+import errno
 import hashlib
 import json
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from steelyard.core.errors import SteelyardError, first_line
+from steelyard.core.errors import SteelyardError, causes, first_line
 
 StrPath = str | os.PathLike[str]
 
@@ -25,6 +27,10 @@ _MARKS = (
 )
 FALLBACK_ENCODING = "Windows-1252"
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# SQLite reports a quota or a limit on a file's size as a failed write. The number is PostgreSQL's.
+_NO_ROOM_IN_DATABASE = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "53100")
+_RESERVE = 64 * 2**20
 
 _stand_ins: dict[str, Path] = {}
 
@@ -170,6 +176,27 @@ def make_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SteelyardError(f"Cannot make the folder {folder}: {error.strerror}.") from error
+
+
+def ran_out_of_room(error: BaseException) -> bool:
+    """Whether a full disk led to it. Codes alone count, since words can come from a user's file."""
+    return any(
+        getattr(cause, "errno", None) in _NO_ROOM
+        or getattr(cause, "sqlite_errorname", getattr(cause, "sqlstate", None))
+        in _NO_ROOM_IN_DATABASE
+        for cause in causes(error)
+    )
+
+
+def is_disk_full(folder: StrPath) -> bool:
+    """Whether it takes no more files, or has less than 64 MB and less than a twentieth free."""
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+            probe.write(b"0")
+        disk = shutil.disk_usage(folder)
+    except OSError as error:
+        return ran_out_of_room(error)
+    return disk.free < min(_RESERVE, disk.total / 20)
 
 
 def file_hash(path: Path) -> str | None:

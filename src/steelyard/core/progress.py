@@ -16,13 +16,20 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from steelyard.core.errors import printable
+
 Advance = Callable[[float], None]
 
 LOG_EVERY_SECONDS = 5.0
 
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def say(text: str, end: str = "\n") -> None:
+    """Print to stdout. Like `note`, it lets no name drive the terminal."""
+    print(printable(text), end=end, flush=True)
 
 
 @contextmanager
@@ -41,7 +48,7 @@ def track(description: str, total: float, *, show: bool = True) -> Iterator[Adva
             refresh_per_second=4,
             redirect_stdout=False,
         ) as bar:
-            task = bar.add_task(description, total=total)
+            task = bar.add_task(printable(description), total=total)
             yield lambda amount: bar.advance(task, amount)
             bar.update(task, completed=total)
     else:

@@ -8,8 +8,9 @@ from urllib.parse import quote
 
 import httpx
 from pydantic import TypeAdapter, ValidationError
+from socksio import SOCKSError
 
-from steelyard.core.errors import SteelyardError, choose, first_line
+from steelyard.core.errors import SteelyardError, choose, network_cause
 from steelyard.server import api
 from steelyard.server.content.sending import opened
 from steelyard.server.records import OPEN, Account, Admitted, BoardInfo, Draft, Queue, Submission
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 POLL_SECONDS = 1.0
 PATIENCE_SECONDS = 120
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class Unreachable(SteelyardError):
@@ -31,13 +33,19 @@ class Client(AbstractContextManager["Client"]):
         if not (token.isascii() and token.isprintable()):
             raise SteelyardError("That is not a token. Paste it again as the operator sent it.")
         try:
-            self._http = httpx.Client(
-                base_url=self.url,
-                headers={"Authorization": f"Bearer {token}"} if token else {},
-                timeout=httpx.Timeout(600, connect=10),
-            )
+            address = httpx.URL(self.url)
         except httpx.InvalidURL as error:
             raise SteelyardError(f"{url} is not a server's address: {error}.") from error
+        try:
+            self._http = httpx.Client(
+                base_url=address,
+                headers={"Authorization": f"Bearer {token}"} if token else {},
+                timeout=httpx.Timeout(600, connect=10),
+                # A transport of our own leaves out the environment's proxies.
+                transport=httpx.HTTPTransport() if address.host in _LOOPBACK else None,
+            )
+        except (ValueError, httpx.InvalidURL) as error:
+            raise SteelyardError(f"Cannot reach {self.url} ({network_cause(error)}).") from error
 
     def __exit__(self, *error: object) -> None:
         self._http.close()
@@ -88,10 +96,10 @@ class Client(AbstractContextManager["Client"]):
     def _ask(self, kind: type[T], method: str, path: str, **options: Any) -> T:
         try:
             reply = self._http.request(method, path, **options)
-        except httpx.HTTPError as error:
+        except (httpx.HTTPError, SOCKSError) as error:
             raise Unreachable(
-                f"Cannot reach {self.url} ({first_line(error).rstrip('.')}). Check that the server "
-                "runs, and name it with --server or STEELYARD_SERVER."
+                f"Cannot reach {self.url} ({network_cause(error)}). Check that the server runs, "
+                "and name it with --server or STEELYARD_SERVER."
             ) from error
         try:
             if reply.is_success:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from steelyard.core.sources import UNPRINTABLE
 from steelyard.core.view import Grid, View
 from steelyard.server.records import OPEN, Account, Queue, State, Submission
 
@@ -54,12 +53,7 @@ def queue_view(queue: Queue, account: Account | None) -> View:
 
 
 def _grids(*tables: tuple[Sequence[str], Sequence[Sequence[str]]]) -> list[Grid]:
-    """A problem can quote a stranger's file, which must not be able to drive the terminal."""
-    return [
-        Grid("", header, [[UNPRINTABLE.sub(" ", x) for x in row] for row in rows], numeric=False)
-        for header, rows in tables
-        if rows
-    ]
+    return [Grid("", header, rows, numeric=False) for header, rows in tables if rows]
 
 
 def _time(moment: datetime) -> str:

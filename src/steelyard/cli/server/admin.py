@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option, Typer
 
 import steelyard
+from steelyard.cli.options import writes
 from steelyard.cli.server.hosting import Database, Home, home_folder, open_server
 from steelyard.cli.server.submitting import Json
 from steelyard.core.errors import SteelyardError
 from steelyard.core.problems import count
-from steelyard.core.progress import note
+from steelyard.core.progress import note, say
 
 if TYPE_CHECKING:
     from steelyard.core.view import Grid
@@ -94,12 +95,12 @@ def show(id: Id, home: Home = None, database: Database = None, as_json: Json = F
     with open_server(home, database) as server:
         found, jobs = server.submission(id), server.admin.jobs(id)
     if as_json:
-        print(TypeAdapter(list[JobRecord]).dump_json(jobs, indent=2).decode())
+        say(TypeAdapter(list[JobRecord]).dump_json(jobs, indent=2).decode())
         return
     print_view(submission_view(found))
     for job in jobs:
         if job.traceback:
-            print(f"\n{job.cell or 'The check'}, last failure:\n{job.traceback}")
+            say(f"\n{job.cell or 'The check'}, last failure:\n{job.traceback}")
 
 
 @app.command()
@@ -181,7 +182,7 @@ def import_(
 
 @app.command()
 def backup(
-    file: Annotated[Path, Argument(help="The zip to write.")],
+    file: Annotated[Path, Argument(help="The zip to write.", callback=writes("a zip archive"))],
     home: Home = None,
     database: Database = None,
     as_json: Json = False,
@@ -208,7 +209,7 @@ def restore(
 
 @app.command()
 def export(
-    folder: Annotated[Path, Argument(help="Where to write the site.")],
+    folder: Annotated[Path, Argument(help="Where to write the site.", callback=writes("a folder"))],
     home: Home = None,
     database: Database = None,
     as_json: Json = False,
@@ -238,7 +239,7 @@ def _mark(
 
 def _answer(record: dict[str, object], as_json: bool, *lines: object) -> None:
     for line in [json.dumps(record, indent=2)] if as_json else lines:
-        print(line)
+        say(str(line))
 
 
 def _print(grid: "Grid", as_json: bool) -> None:
@@ -247,6 +248,6 @@ def _print(grid: "Grid", as_json: bool) -> None:
 
     if as_json:
         keys = [name.lower().replace("-", "") for name in grid.header]
-        print(json.dumps([dict(zip(keys, row, strict=True)) for row in grid.rows], indent=2))
+        say(json.dumps([dict(zip(keys, row, strict=True)) for row in grid.rows], indent=2))
     else:
         print_view(View(grid.title, f"{len(grid.rows)} in all", [grid]))

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option, Typer
 
 import steelyard
+from steelyard.cli.options import writes
 from steelyard.core.errors import SteelyardError, choose
 from steelyard.core.files import check_outputs, write_atomically
-from steelyard.core.progress import note
+from steelyard.core.progress import note, say
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -28,7 +29,7 @@ Token = Annotated[
     str | None, Option("--token", envvar="STEELYARD_TOKEN", help="From the server's operator.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else.")]
-Out = Annotated[Path | None, Option("--out", help="Save the same JSON.")]
+Out = Annotated[Path | None, Option("--out", help="Save the same JSON.", callback=writes("JSON"))]
 Wait = Annotated[bool, Option("--wait", help="Follow it to its end; exit 1 unless it finishes.")]
 
 
@@ -162,7 +163,7 @@ def _print(record: "BaseModel", views: "list[View]", as_json: bool, out: Path | 
     from steelyard.cli.output import print_view
 
     if as_json:
-        print(record.model_dump_json(indent=2))
+        say(record.model_dump_json(indent=2))
     else:
         for view in views:
             print_view(view)

@@ -22,6 +22,7 @@ class Resolved:
 
 def resolve(form: Form, address: str, revision: str, limits: Limits) -> Resolved:
     from huggingface_hub import HfApi, constants
+    from huggingface_hub.errors import HFValidationError
 
     repo, revision, folder = _parse(form, address, revision, constants.ENDPOINT)
     unknown = BadInput(
@@ -31,7 +32,7 @@ def resolve(form: Form, address: str, revision: str, limits: Limits) -> Resolved
         info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=30)
     except Exception as error:  # the HTTP clients share no base class
         status = getattr(getattr(error, "response", None), "status_code", None)
-        if isinstance(error, ValueError) or status in (400, 401, 403, 404):
+        if isinstance(error, HFValidationError) or status in (400, 401, 403, 404):
             raise unknown from error
         raise Unavailable(
             f"The server cannot reach the hub ({explain(error)}). Try again later."
