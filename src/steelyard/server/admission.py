@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+import shutil
 import unicodedata
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
 
 from steelyard.core.board import Board, Form
+from steelyard.core.files import ran_out_of_room
 from steelyard.core.problems import count
 from steelyard.core.sources import UNPRINTABLE
 from steelyard.server.accounts import hash_secret, new_secret
@@ -65,11 +67,17 @@ def admit(
             new.address, new.commit = found.address, found.commit
             new.parameters, new.licence = found.parameters, found.licence
             new.name, new.digest = new.name or found.address, _hash(f"{new.address}@{new.commit}")
-        with database.write() as session:
-            if earlier := _insert(session, new, table.quota):
-                return earlier, None
-            if packed:  # before the commit, so that no accepted submission lacks its files
-                packed.replace(home.upload(new.id))
+        stored = home.upload(new.id)
+        try:
+            with database.write() as session:
+                if earlier := _insert(session, new, table.quota):
+                    return earlier, None
+                if packed:  # before the commit, so that no accepted submission lacks its files
+                    shutil.move(packed, stored)
+        except Exception as error:
+            if ran_out_of_room(error):  # after any other, the commit may yet have been made
+                stored.unlink(missing_ok=True)
+            raise
     return new.id, receipt
 
 
@@ -122,6 +130,8 @@ def _stage(
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
+        if ran_out_of_room(error):
+            raise
         log.error("Cannot store an upload: %s", error)
         raise Unavailable(f"The server cannot store the upload: {error.strerror}.") from error
     return packed, digest

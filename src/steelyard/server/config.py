@@ -13,6 +13,7 @@ from steelyard.core.board import Board, Offer
 from steelyard.core.errors import SteelyardError, choose
 from steelyard.core.files import as_path, decode, is_folder, read_bytes
 from steelyard.core.formats import too_new
+from steelyard.core.hosting.redaction import is_local, public_name
 
 FORMAT = 1
 PUBLIC_DATA = ("starter", "open", "official")
@@ -54,12 +55,38 @@ class BoardConfig(Offer, frozen=True):
             for name, value in self.settings.items()
             if isinstance(value, int | float) or plain.fullmatch(str(value))
         }
-        data = "private" if self.private_folder else self.data
-        return self.offer.model_copy(update={"data": data, "settings": settings, "device": None})
+        public = {
+            "cells": [_public_cell(cell)[0] for cell in self.cells],
+            "models": list(map(public_name, self.models)),
+            "data": "private" if self.private_folder else self.data,
+            "settings": settings,
+            "device": None,
+        }
+        return self.offer.model_copy(update=public)
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """The folders that it names, in each of their spellings, with their public names."""
+        names = {model: public_name(model) for model in self.models if is_local(model)}
+        for cell, folder in map(_public_cell, self.cells):
+            names |= {folder: cell.rpartition("/")[2]} if folder else {}
+        names |= {self.data: "private"} if self.private_folder else {}
+        return names | {str(as_path(path).resolve()): name for path, name in names.items()}
 
     @property
     def private_folder(self) -> Path | None:
         return None if self.data in NAMED_DATA else Path(self.data)
+
+
+def _public_cell(cell: str) -> tuple[str, str | None]:
+    """A cell with a label in place of its model's folder, and that folder if it names one."""
+    for mark in re.finditer("[/=]", cell):
+        head, source = cell[: mark.start()], cell[mark.end() :].strip()
+        if mark[0] == "=" and public_name(source) != source:
+            return head, source
+        if source and is_local(source):
+            return f"{head}/{public_name(source)}", source
+    return cell, None
 
 
 class Config(_Section, frozen=True):

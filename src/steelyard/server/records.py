@@ -135,10 +135,12 @@ class BoardInfo(BaseModel, frozen=True):
 
 class Health(BaseModel, frozen=True):
     ok: bool
-    """The database answers."""
+    """The database answers, and no disk is full."""
     version: str
     worker_alive: bool
     open_submissions: int | None
+    problem: str | None = None
+    """Why it is not `ok`."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from steelyard.server.config import PUBLIC_DATA, Limits
 from steelyard.server.content.archives import pack
 from steelyard.server.content.hub import resolve
 from steelyard.server.content.sending import opened
-from steelyard.server.jobs.calls import Call, Failure
+from steelyard.server.jobs.calls import DISK_FULL, Call, Failure
 from steelyard.server.records import Draft
 from steelyard.server.scored import Scored
 
@@ -73,6 +73,7 @@ def _call(board: Board, offer: Offer, source: str, revision: str, scratch: Path)
 def _made(call: Call) -> Verdict | Scored:
     report = call()
     if isinstance(report, Failure):
-        cause = f"\n{report.traceback}" if ":" not in report.error else ""
+        is_explained = ":" in report.error or report.error == DISK_FULL
+        cause = "" if is_explained else f"\n{report.traceback}"
         raise SteelyardError(f"{call.cell or 'The check'}: {report.error}{cause}")
     return report

@@ -7,6 +7,7 @@ from sqlalchemy import Select, func, select
 from sqlalchemy.orm import Session, selectinload
 
 from steelyard.core.errors import quote
+from steelyard.server.jobs.calls import DISK_FULL
 from steelyard.server.records import OPEN, Event, Job, Queue, State, Submission
 from steelyard.server.refusals import NotFound
 from steelyard.server.store import tables as t
@@ -28,6 +29,12 @@ def find(session: Session, id: str) -> t.Submission:
 def is_worker_alive(session: Session) -> bool:
     heard = session.scalar(select(t.Pulse.heartbeat))
     return heard is not None and t.now() - heard < SILENCE
+
+
+def waits_for_room(session: Session) -> bool:
+    """Whether a job has met a full disk, which may be a worker's, and is yet to start again."""
+    jobs = select(t.Job.number).where(t.Job.state == "waiting", t.Job.error == DISK_FULL)
+    return session.scalar(jobs.join(t.Submission).where(t.Submission.state.in_(OPEN))) is not None
 
 
 def describe(

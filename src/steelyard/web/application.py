@@ -6,8 +6,10 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from steelyard.core.errors import SteelyardError
+from steelyard.core.files import ran_out_of_room
 from steelyard.core.version import __version__
 from steelyard.server.api import ErrorBody
+from steelyard.server.home import no_room
 from steelyard.server.refusals import QuotaExceeded, Refusal
 from steelyard.server.service import Server
 from steelyard.web.guards import Guard
@@ -34,7 +36,7 @@ def create_app(server: Server, links: Links | None = None) -> FastAPI:
 
     def refuse(request: Request, error: Exception) -> Response:
         status, message, headers = _explain(error)
-        path = request.url.path
+        path, message = request.url.path, server.pathless(message)
         if path.startswith("/api/") or path.endswith(".json"):
             body = ErrorBody(error=message, next_slot=getattr(error, "next_slot", None))
             return JSONResponse(body.model_dump(mode="json"), status, headers)
@@ -63,5 +65,7 @@ def _explain(error: Exception) -> tuple[int, str, dict[str, str]]:
         case RequestValidationError():
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}." for e in error.errors())
             return 422, " ".join(faults), {}
+    if ran_out_of_room(error):
+        return _explain(no_room())
     # The cause may hold private items. The server logs it.
     return 500, "The server failed on this request. Its operator's log says why.", {}

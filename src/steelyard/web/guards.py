@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 
 from fastapi import HTTPException, Request, Response
 from starlette.datastructures import FormData
@@ -70,7 +70,9 @@ async def read_form(
 ) -> AsyncIterator[FormData]:
     """The form, within these limits. Its files are deleted afterwards."""
     request.state.room = megabytes, files
-    async with request.form(max_files=files, max_fields=200) as form:
+    async with AsyncExitStack() as stack:
+        with request.app.state.site.server.room.writing("an upload") if files else nullcontext():
+            form = await stack.enter_async_context(request.form(max_files=files, max_fields=200))
         yield form
 
 

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from steelyard.core.board import Entry, Form, Verdict
 from steelyard.core.errors import DownloadError, SteelyardError, SteelyardWarning
+from steelyard.core.files import ran_out_of_room
 from steelyard.core.problems import Problem
 
 
@@ -35,15 +36,15 @@ def quietly() -> AbstractContextManager[None]:
 
 
 def verdict_of(entry: Entry, forms: Collection[Form], check: Callable[[], Verdict]) -> Verdict:
-    """What `check` finds, with no path of the server's. A failed download is nobody's fault."""
+    """What `check` finds, with no path of the server's. The server's own faults are raised."""
     if entry.form not in forms:
         return Verdict((), [Problem(".", " or ".join(forms), entry.form)])
     try:
         with quietly():
             verdict = check()
-    except DownloadError:
-        raise
     except SteelyardError as error:
+        if isinstance(error, DownloadError) or ran_out_of_room(error):
+            raise
         found = f"a fault. {str(error).rstrip('.')}"
         verdict = Verdict((), [Problem(".", "a submission that can be read", found)])
 

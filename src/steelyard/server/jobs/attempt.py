@@ -9,7 +9,8 @@ from time import monotonic
 from steelyard.core.children import ChildDied
 from steelyard.core.executor import Call as Placed
 from steelyard.core.executor import Executor, ExecutorLost
-from steelyard.server.jobs.calls import Call, Failure, Report
+from steelyard.core.files import ran_out_of_room
+from steelyard.server.jobs.calls import DISK_FULL, Call, Failure, Report, lacks_room
 
 
 class Attempt:
@@ -48,9 +49,10 @@ class Attempt:
             device = None if call.cell is None else call.offer.device or "auto"
             (self._report,) = executor.map([Placed(call, device=device)])
         except ChildDied as error:
-            self._report = Failure(error.category)
+            self._report = Failure(DISK_FULL if lacks_room(call.scratch.parent) else error.category)
         except ExecutorLost:
             self.is_lost = True
-        except Exception:
-            self._report = Failure("the server could not run it", traceback.format_exc())
+        except Exception as error:
+            said = DISK_FULL if ran_out_of_room(error) else "the server could not run it"
+            self._report = Failure(said, traceback.format_exc())
         on_report()

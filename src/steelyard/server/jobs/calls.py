@@ -1,5 +1,6 @@
 """What a job does. A call carries all that it needs, and raises nothing."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -11,9 +12,13 @@ from pathlib import Path
 
 from steelyard.core.board import Board, Entry, Offer, Verdict, Workplace
 from steelyard.core.errors import DownloadError, SteelyardError
+from steelyard.core.files import is_disk_full, ran_out_of_room
 from steelyard.core.problems import Problem
 from steelyard.server.content.archives import unpack
 from steelyard.server.scored import Scored
+
+DISK_FULL = "a disk is full"
+"""The one failure that is never a job's fault."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,13 @@ class Failure:
 
 
 Report = Verdict | Scored | Failure
+
+
+def lacks_room(scratch: Path) -> bool:
+    """Whether a disk that a job writes to is full. Libraries often fail there without saying so."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return any(map(is_disk_full, (scratch, tempfile.gettempdir(), HF_HUB_CACHE)))
 
 
 @dataclass(frozen=True)
@@ -48,10 +60,14 @@ class Call:
             with self._workspace() as scratch:
                 entry = self._entry(scratch)
                 if self.cell is None:
-                    return self._check(entry)
+                    verdict = self._check(entry)
+                    is_in_doubt = verdict.problems and lacks_room(scratch)
+                    return Failure(DISK_FULL) if is_in_doubt else verdict
                 is_private = self.board.is_private(self.offer, entry.form)
                 return self._run(entry, self.cell, scratch, is_private)
         except Exception as error:
+            if ran_out_of_room(error):
+                return Failure(DISK_FULL, traceback.format_exc())
             said = _category(error)
             if isinstance(error, SteelyardError) and not is_private:
                 said += ": " + str(error).replace(f"{scratch}/", "")
@@ -68,6 +84,10 @@ class Call:
         shutil.rmtree(scratch / "files", ignore_errors=True)
         try:
             yield scratch
+        except Exception as error:
+            if lacks_room(scratch):  # asked before the files go, which makes room
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+            raise
         finally:
             shutil.rmtree(scratch / "files", ignore_errors=True)
 

@@ -18,11 +18,12 @@ from steelyard.core.errors import SteelyardError
 from steelyard.core.executor import Executor, ExecutorLost
 from steelyard.server.config import Config
 from steelyard.server.content.archives import pack_folder
-from steelyard.server.home import Home
+from steelyard.server.home import Home, Room
 from steelyard.server.jobs.attempt import Attempt
 from steelyard.server.jobs.calls import Call, Failure
 from steelyard.server.jobs.ledger import Claim, Ledger
 from steelyard.server.records import State
+from steelyard.server.refusals import Unavailable
 from steelyard.server.store.database import Database
 from steelyard.server.store.states import log
 from steelyard.server.store.turns import turn_at
@@ -43,16 +44,17 @@ class Dispatcher:
         self,
         database: Database,
         home: Home,
+        room: Room,
         config: Config,
         boards: Mapping[str, Board],
         executors: Executors | None,
     ) -> None:
-        self._home, self._config, self._boards = home, config, boards
+        self._home, self._room, self._config, self._boards = home, room, config, boards
         self._executors = executors or partial(ChildExecutor, home.logs / "jobs.log")
         self._ledger, self._turn = Ledger(database, config, boards), turn_at(database)
         self._running: dict[Claim, Attempt] = {}
         self._has_turn: bool | None = None
-        self._next_beat, self._is_cut_off = 0.0, False
+        self._next_beat, self._is_cut_off, self._is_full = 0.0, False, False
         self._wake, self._stopping = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._loop, name="dispatcher", daemon=True)
         self._thread.start()
@@ -66,11 +68,14 @@ class Dispatcher:
         while not self._stopping.is_set():
             self._wake.clear()
             try:
-                self._tick()
+                with self._room.writing("the database"):
+                    self._tick()
+            except Unavailable:
+                self._stopping.wait(BEAT_SECONDS)
             except ExecutorLost as error:
                 log.warning("%s", error)
                 self._stopping.wait(BEAT_SECONDS)
-            except Exception:  # such as a database that is restarting, or a full disk
+            except Exception:  # such as a database that is restarting
                 log.exception("The dispatcher will try again")
                 self._stopping.wait(BEAT_SECONDS)
             self._wake.wait(TICK_SECONDS)
@@ -100,13 +105,16 @@ class Dispatcher:
         if not has_turn:
             return
         if time.monotonic() >= self._next_beat:
-            self._ledger.beat(alive=not self._is_cut_off)
-            self._next_beat = time.monotonic() + BEAT_SECONDS
-            self._tidy()
+            self._tidy()  # first, since it may make the room that the database needs
+            if full := self._room.full_disk():
+                log.warning("%s No job starts until there is room", full)
+            self._ledger.beat(alive=not (self._is_cut_off or full))
+            self._next_beat, self._is_full = time.monotonic() + BEAT_SECONDS, bool(full)
         self._collect()
         self._drop(*self._ledger.void(self._running))
-        self._fill(check=True, slots=1)
-        self._fill(check=False, slots=self._config.jobs.workers)
+        if not self._is_full:
+            self._fill(check=True, slots=1)
+            self._fill(check=False, slots=self._config.jobs.workers)
 
     def _collect(self) -> None:
         for claim, attempt in list(self._running.items()):

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from steelyard.core.board import Board, Entry, Verdict
 from steelyard.core.problems import count
 from steelyard.server.config import Config
-from steelyard.server.jobs.calls import Failure, Report
+from steelyard.server.jobs.calls import DISK_FULL, Failure, Report
 from steelyard.server.publishing import publish_submission
 from steelyard.server.records import OPEN, State
 from steelyard.server.scored import Scored
@@ -83,7 +83,9 @@ class Ledger:
             job = _held(session, claim)
             if job is None:
                 return False
-            if isinstance(report, Failure):
+            if isinstance(report, Failure) and report.error == DISK_FULL:
+                self._postpone(job, report)
+            elif isinstance(report, Failure):
                 job.failures += 1
                 self._fail(job, report, is_last=job.failures >= self._config.jobs.attempts)
             elif isinstance(report, Scored):
@@ -127,6 +129,13 @@ class Ledger:
             .limit(1)
         )
 
+    def _postpone(self, job: t.Job, failure: Failure) -> None:
+        if job.error != failure.error:
+            said = f"{job.cell or 'The check'}: {failure.error} on the server."
+            remark(job.submission, f"{said} It waits for room, and loses no attempt.")
+        job.state, job.error, job.traceback = "waiting", failure.error, failure.traceback
+        job.not_before = t.now() + timedelta(seconds=max(self._config.jobs.retry_seconds, 1))
+
     def _fail(self, job: t.Job, failure: Failure, *, is_last: bool) -> None:
         job.error, job.traceback = failure.error, failure.traceback
         job.state = "failed" if is_last else "waiting"
@@ -156,7 +165,7 @@ def _held(session: Session, claim: Claim) -> t.Job | None:
 
 
 def _judge(job: t.Job, verdict: Verdict) -> None:
-    one, job.state = job.submission, "done"
+    one, job.state, job.error = job.submission, "done", None
     found = {"problems": list(map(asdict, verdict.problems)), "warnings": verdict.warnings}
     found = json.loads(t.storable(json.dumps(found, ensure_ascii=False)))
     one.problems, one.warnings = found["problems"], found["warnings"]

@@ -157,7 +157,7 @@ def _page(
         200 if error is None else getattr(error, "status", BadInput.status),
         board=board,
         choice=choice,
-        error=error,
+        error=error and site.server.pathless(str(error)),
         tested=tested,
         histogram=histogram,
         catalogs=agreement.catalogs(),

@@ -38,7 +38,7 @@ Token = Annotated[str | None, Depends(_token)]
 @router.get("/health", include_in_schema=False)
 @router.get(api.HEALTH)
 def health(site: Here, response: Response) -> records.Health:
-    """Whether the database answers (503 if not), and whether a worker is alive."""
+    """Whether the database answers and the disks have room (503 if not), and a worker is alive."""
     found = site.server.health()
     response.status_code = 200 if found.ok else 503
     return found
