@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -62,8 +64,8 @@ def test_rows_that_need_no_guess(load, text, pair):
         (HEADER + "1 42 19,1 42 20,49,8", IDS, "read as token ids"),
         (HEADER + "2+2=,2+3=,4,5", Pair("2+2=", "2+3=", "4", "5"), "read as text"),
         (
-            '{"clean": "a", "counterfactual": "b", "correct": 4, "incorrect": 5}',
-            Pair("a", "b", 4, 5),
+            '{"clean": "a", "counterfactual": "b", "correct": 400, "incorrect": 500}',
+            Pair("a", "b", 400, 500),
             "JSON numbers",
         ),
     ],
@@ -90,6 +92,15 @@ def test_verbatim_guesses_nothing(load):
             '{"clean": "\\ud83d", "counterfactual": "b", "correct": " c", "incorrect": " d"}',
             "line 1.*half",
         ),
+        *(
+            (HEADER + f"It ran to 17,It ran to 18,{answers},01", "Sets of answers cannot")
+            for answers in ("\"['97', '98']\"", "97|98", '"97,98"', "97 98", '" he, she, it"')
+        ),
+        ('{"clean": "a", "corrupted": "b", "correct": ["97"], "incorrect": ["9"]}', "Sets of"),
+        (HEADER[:-1] + ",correct_2\na,b, c, d, e", "'correct_2' would not be read"),
+        ('{"clean": "2+2=", "corrupted": "2+3=", "correct": 4, "incorrect": 5}', "4, which could"),
+        (HEADER + "Al met Jo and,Jo met Al and,5335,1757", "5335, which could be a token id"),
+        (HEADER + "2 4 6,3 5 7,8,9", "could be text or token ids"),
         (HEADER + "[1 2],b,3,4", "one prompt is text and the other is token ids"),
         (HEADER + "[1 2],[1 3],[3 4],4", "'correct' should be one token id"),
         (
@@ -105,6 +116,36 @@ def test_verbatim_guesses_nothing(load):
 def test_bad_rows(load, text, message):
     with pytest.raises(SteelyardError, match=message):
         load(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("pairs_answer_sets.jsonl", "Sets of answers"), ("pairs_auto_circuit.json", "no column")],
+)
+def test_layouts_with_sets_of_answers_are_refused(name, message):
+    with pytest.raises(SteelyardError, match=message):
+        tasks.load("custom", Path(__file__).parents[1] / "cases" / name)
+
+
+def test_other_tools_files_are_read_right_or_refused(shared, gpt2):
+    users = shared / "data/users"
+    for name in ("greater_than_data.csv", "simple_test.json"):
+        with pytest.raises(SteelyardError, match=r"has no column .*'correct'"):
+            tasks.load("custom", users / name)
+    # Its first rows have only ids that GPT-2 has too.
+    pairs = tasks.load("custom", users / "ioi_llama.csv", limit=2)
+    with pytest.raises(SteelyardError, match=r"no token id 86753.*another tokenizer"):
+        tokenise(gpt2, pairs)
+
+
+def test_ids_of_another_tokenizer_are_noticed_within_the_vocabulary(gpt2):
+    def pairs(ids):
+        return Pairs.of(Pair("I gave it to", "You gave it to", i, ids[0]) for i in ids[1:])
+
+    words = gpt2.encode(" " + " ".join("abcdefghijklmnopqrstuvwxyz"))
+    assert len(tokenise(gpt2, pairs(words)).kept) == 25
+    with pytest.raises(SteelyardError, match=r"pieces of words.*another tokenizer"):
+        tokenise(gpt2, pairs([i + 20_000 for i in words]))
 
 
 def test_text_and_its_ids_are_the_same_pair(gpt2):

@@ -69,20 +69,37 @@ def test_official_text_is_left_alone(tmp_path, monkeypatch):
     assert tasks.load("ioi")[0].clean == row["prompt"]
 
 
-@pytest.mark.parametrize(
-    ("task", "change", "message"),
-    [
-        ("ioi", {"prompt": "Zoë and bob met. bob gave a pen to"}, "not hold the name 'Bob'"),
-        ("addition", {"prompt": "2 + 3 is"}, "runs into the last word"),
-    ],
-)
-def test_an_answer_that_cannot_follow_its_prompt(tmp_path, task, change, message):
-    path = write_jsonl(tmp_path / "rows.jsonl", [ROWS[task], ROWS[task] | change])
-    with pytest.warns(SteelyardWarning, match=f"line 2: .*{message}"):
-        tasks.load(task, path)
+def test_a_name_that_is_not_in_its_prompt_is_no_answer(tmp_path):
+    rows = [ROWS["ioi"], ROWS["ioi"] | {"prompt": "Zoë and bob met. bob gave a pen to"}]
+    with pytest.raises(SteelyardError, match=r"line 2: .*not hold the name 'Bob'"):
+        tasks.load("ioi", write_jsonl(tmp_path / "rows.jsonl", rows))
+
+
+def test_a_trimmed_sum_gets_its_last_space_back(tmp_path):
+    path = write_jsonl(tmp_path / "rows.jsonl", [ROWS["addition"] | {"prompt": "2 + 3 is"}])
+    with pytest.warns(SteelyardWarning, match="line 1: A space was put"):
+        assert tasks.load("addition", path)[0].clean == "2 + 3 is "
+    assert tasks.load("addition", path, verbatim=True)[0].clean == "2 + 3 is"
+
+
+@pytest.mark.parametrize("task", ROWS)
+def test_a_column_is_passed_over_only_if_it_cannot_change_a_score(tmp_path, task):
+    def load(*rows):
+        return list(tasks.load(task, write_jsonl(tmp_path / "rows.jsonl", rows)))
+
+    row = ROWS[task]
+    remarks = {"source": "Our lab, 2nd draft.", "context": "easy", "prompt_id": 7, "weight": 1}
+    assert load(row | remarks) == load(row)
+    with pytest.warns(SteelyardWarning, match="Left out 1 row with totals"):
+        assert load(row, {next(iter(row)): "Total", "n": 1}) == load(row)
+    for extra in ({"System prompt": "Be brief."}, {"prefix": "As we know, "}, {"weight": 2}):
+        with pytest.raises(
+            SteelyardError, match=f"line 2: {next(iter(extra))!r} would not be read"
+        ):
+            load(row, row | extra)
 
 
 @pytest.mark.parametrize("task", ["arc_easy", "addition"])
 def test_a_stray_row_is_not_taken_for_one_without_a_counterfactual(tmp_path, task):
     with pytest.raises(SteelyardError, match="line 2: 'prompt' is missing"):
-        tasks.load(task, write_jsonl(tmp_path / "rows.jsonl", [ROWS[task], {"idx": "Total"}]))
+        tasks.load(task, write_jsonl(tmp_path / "rows.jsonl", [ROWS[task], {"idx": "checked"}]))

@@ -1,14 +1,16 @@
-"""The rows of a user's table, which know where they came from."""
+"""The rows of a user's table, and the rule for the columns and rows that are not read."""
 
 import ast
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any
+from functools import cached_property, lru_cache
+from statistics import median
+from typing import Any, NamedTuple
 
 from steelyard.core.errors import SteelyardError, quote
+from steelyard.core.problems import count
 
 MAX_CELLS = 12_000_000
 
@@ -86,6 +88,10 @@ class Row:
             raise self.error(f"{name!r} should be text, not {quote(value)}")
         return value
 
+    def spelled(self, name: str) -> str:
+        """A column's name as the file has it."""
+        return dict(zip(self.cells, self.names, strict=False)).get(column_key(name), name)
+
     def error(self, problem: str) -> SteelyardError:
         return SteelyardError(f"{self.where}: {problem}.")
 
@@ -104,3 +110,197 @@ def _parse_record(text: str) -> object:
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             continue
     return None
+
+
+def vocabulary(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+# A column only describes its rows if its name has one of these words anywhere...
+_REMARKS = vocabulary(
+    "note notes comment comments remark remarks feedback explanation explanations rationale "
+    "reasoning cot solution solutions hint hints meta metadata original translation revision "
+    "revised reviewer validator time timestamp date duration latency rt ms seconds token tokens "
+    "word words length url link websites unnamed"
+)
+# ...or ends in one of these: a `passage_source` is a remark, and a `source_passage` is not.
+_REMARK_ENDINGS = vocabulary(
+    "source sources reference references citation author licence license title description "
+    "support tag tags keywords topics skills step steps type kind difficulty id uuid idx index "
+    "version year age gender sex seed trial order position block session list run sample "
+    "repetition temperature"
+)
+_TEXTS = vocabulary(
+    "passage passages context contexts ctx article story paragraph excerpt reading document text "
+    "body background scenario vignette case dialogue conversation premise hypothesis sentence "
+    "stimulus stimuli question query problem stem prompt input instruction instructions system "
+    "message prefix suffix preamble intro table snippet image images img figure picture diagram "
+    "audio video"
+)
+_OUTCOMES = vocabulary("answer answers response responses output completion prediction")
+_EXCLUSIONS = vocabulary("exclude excluded exclusion include included discard drop keep skip")
+_LABEL = re.compile(r"[\w/-]{0,24}(?: [\w/-]{1,24})?", re.ASCII)
+_PROSE_BYTES = 40
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A column that a reader has no use for."""
+
+    name: str
+    place: int
+    """Among the table's columns, from 0."""
+    values: Sequence[Any]
+    """One for each row."""
+
+    @cached_property
+    def texts(self) -> list[str]:
+        return ["" if value is None else str(value).strip() for value in self.values]
+
+    @cached_property
+    def words(self) -> list[str]:
+        """`mcAnswer_1` has mc, answer and 1."""
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", self.name)
+        return re.findall(r"\d+|[^\W\d_]+", spaced.casefold())
+
+    @property
+    def noun(self) -> str:
+        """The last word that is not a number or a letter."""
+        return next((word for word in self.words[::-1] if word[1:].isalpha()), "")
+
+    @property
+    def is_remark(self) -> bool:
+        return not _REMARKS.isdisjoint(self.words) or self.noun in _REMARK_ENDINGS
+
+    @property
+    def varies(self) -> bool:
+        return len(set(self.texts)) > 1
+
+
+class Role(NamedTuple):
+    """Something that a reader takes to be absent when no column that it knows holds it."""
+
+    what: str
+    advice: str
+    fits: Callable[[Unread], object]
+
+
+def place_of(rows: Sequence[Row], name: str) -> int:
+    """Where a column stands, or 0 if there is none."""
+    keys = list(dict.fromkeys(key for row in rows for key in row.cells))
+    return keys.index(column_key(name)) if column_key(name) in keys else 0
+
+
+def unread_columns(
+    rows: Sequence[Row], read: Iterable[str], watched: Collection[str] = ()
+) -> list[Unread]:
+    """The columns that hold something, are not among `read`, and are not named as remarks.
+
+    A column whose key is `watched` is no remark, whatever its name.
+    """
+    known = set(map(column_key, read))
+    spelled: dict[str, str] = {}
+    for row in rows:
+        if not row.cells.keys() <= spelled.keys():
+            spelled |= zip(row.cells, row.names or row.cells, strict=True)
+        if len(spelled) * len(rows) > MAX_CELLS:
+            raise row.error(f"the table has more than the limit of {MAX_CELLS:,} cells")
+    columns = (
+        Unread(name, place, [row.cells.get(key) for row in rows])
+        for place, (key, name) in enumerate(spelled.items())
+        if key not in known
+    )
+    return [
+        column
+        for column in columns
+        if (not column.is_remark or column_key(column.name) in watched) and any(column.texts)
+    ]
+
+
+def refuse_unread(rows: Sequence[Row], columns: Sequence[Unread], *roles: Role) -> None:
+    """Stop at the columns whose names or contents fit a role. Any other cannot change a score."""
+    exclusion = Role(
+        "marks of rows to leave out",
+        "Delete those rows",
+        lambda column: column.noun in _EXCLUSIONS and column.varies,
+    )
+    for role in (*roles, exclusion):
+        if found := [column for column in columns if role.fits(column)]:
+            first = next(row for row, text in zip(rows, found[0].texts, strict=True) if text)
+            names = ", ".join(quote(column.name) for column in found[:12])
+            raise first.error(
+                f"{names} would not be read, but may hold {role.what}. {role.advice}. "
+                "If a column is only for your records, put 'note' in its name"
+            )
+
+
+def unsent_text(sent: Sequence[str], before: int, advice: str) -> Role:
+    """Text that is not in what the model is `sent` for its row.
+
+    Under a name that says nothing, only prose that stands `before` this place counts, since a
+    passage comes before its answer and an explanation after it.
+    """
+
+    def fits(column: Unread) -> bool:
+        if any(f"{{{column.name}}}" in prompt for prompt in sent):
+            return True
+        absent = [
+            text
+            for text, prompt in zip(column.texts, sent, strict=True)
+            if not _LABEL.fullmatch(text) and _plain(text) not in _plain(prompt)
+        ]
+        if not absent or column.noun in _TEXTS:
+            return bool(absent)
+        sizes = [len(text.encode(errors="replace")) * (not _is_code(text)) for text in absent]
+        is_prose = column.varies and median(sizes) >= _PROSE_BYTES
+        return is_prose and column.place < before and column.noun not in _OUTCOMES
+
+    return Role("text that the model should be given", advice, fits)
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
+def _is_code(text: str) -> bool:
+    """Whether it is an address, a hash, a record or the like."""
+    return text.isascii() and (" " not in text or text[0] in "[{")
+
+
+_TOTAL = re.compile(
+    r"(?:(?:grand|sub|overall)[ -]?)?totals?|totale|totaal|gesamt(?:ergebnis|summe)?|insgesamt"
+    r"|summe|total g[eé]n[eé]ral|total geral|итого|всего|[合总總小][计計]"
+)
+_STATISTIC = vocabulary("sum all overall count mean average avg median mittelwert moyenne promedio")
+
+
+def names_total(label: object, *, last: bool = False) -> bool:
+    """Whether a label is a total's. Words such as `mean` count only among the `last` rows."""
+    text = str(label).strip(" *:.").casefold()
+    text = re.sub(r" ?\(.{0,30}\)$|^\S*\d\S* (?=total$)", "", text) if len(text) < 60 else ""
+    return bool(_TOTAL.fullmatch(text)) or (last and text in _STATISTIC)
+
+
+def without_totals(
+    rows: Sequence[Row], keys: Sequence[str], notes: list[str], unless: Callable[[Row], object]
+) -> list[Row]:
+    """Without the rows in which a spreadsheet sums up the others.
+
+    Such a row has its label in one of the columns `keys`, or leaves those empty and begins with it.
+    """
+    kept: list[Row] = []
+    totals: list[Row] = []
+    for row in reversed(rows):
+        labels = [cell for key in keys if (cell := row.get(key)) is not None]
+        labels = labels or [cell for cell in row.cells.values() if not is_blank(cell)][:1]
+        is_total = any(names_total(label, last=not kept) for label in labels) and not unless(row)
+        (totals if is_total else kept).append(row)
+    if not kept:
+        raise rows[0].error("there are only totals, and no rows that they sum up")
+    notes += left_out(totals[::-1], "with totals")
+    return kept[::-1]
+
+
+def left_out(rows: Sequence[Row], reason: str) -> list[str]:
+    """The note on these rows, if there are any."""
+    return [f"Left out {count(len(rows), 'row')} {reason}, from {row.where}." for row in rows[:1]]

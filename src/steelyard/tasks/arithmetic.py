@@ -7,13 +7,15 @@ from steelyard.core.errors import quote
 from steelyard.core.rows import Row
 from steelyard.tasks import arithmetic_starter, cells
 from steelyard.tasks.pairs import Dropped, Pair
+from steelyard.tasks.sources import refuse_unsent
 from steelyard.tasks.splits import hub_splits
 from steelyard.tasks.task import Task
+from steelyard.tasks.typography import RepairedRow
 
 _NEAR_MISSES = (-1, 1, -2, 2, -10, 10)
-_NO_SPACE = (
-    "As in MIB, the answer follows the prompt with no space, and here it runs into the last word. "
-    "If a spreadsheet trimmed the prompts, put their last space back."
+_SPACED = (
+    "A space was put after prompts whose answer would run into the last word. "
+    "--verbatim takes them as written."
 )
 
 
@@ -21,9 +23,18 @@ def to_pairs(
     operator: str, rows: Sequence[Row], *, counterfactual: str | None, verbatim: bool
 ) -> tuple[list[Pair | Dropped], list[str]]:
     column = f"{counterfactual}_counterfactual"
+    spaced: list[str] = []
+
+    def prompt(row: Row, name: str) -> str:
+        """Spreadsheets trim a prompt's last space. Official text is never repaired."""
+        text = cells.prompt(row, name, verbatim)
+        if isinstance(row, RepairedRow) and text[-1].isascii() and text[-1].isalnum():
+            spaced.append(row.where)
+            return text + " "
+        return text
 
     def pair(row: Row) -> Pair | Dropped:
-        clean = cells.prompt(row, "prompt", verbatim)
+        clean = prompt(row, "prompt")
         if str(row.get("operator") or operator).strip().replace("\u2212", "-") != operator:
             return Dropped.OTHER_OPERATOR
         if not cells.has_version(row, column):
@@ -32,7 +43,7 @@ def to_pairs(
         misses = (int(correct) + step for step in _NEAR_MISSES)
         return Pair(
             clean,
-            cells.prompt(row, f"{column}.prompt", verbatim),
+            prompt(row, f"{column}.prompt"),
             correct,
             _number(row, f"{column}.label"),
             rivals=tuple(str(miss) for miss in misses if miss >= 0),
@@ -41,8 +52,7 @@ def to_pairs(
         )
 
     read = [pair(row) for row in rows]
-    joined = [p.where for p in read if isinstance(p, Pair) and str(p.clean)[-1].isalnum()]
-    return read, [f"{where}: {_NO_SPACE}" for where in joined[:1]]
+    return read, [f"{where}: {_SPACED}" for where in spaced[:1]]
 
 
 def _number(row: Row, name: str) -> str:
@@ -56,6 +66,7 @@ def _task(operator: str, repo: str, commit: str, rows: Mapping[str, int]) -> Tas
     return Task(
         columns={"prompt": (), "label": ()},
         to_pairs=partial(to_pairs, operator),
+        check=refuse_unsent,
         counterfactuals=arithmetic_starter.COUNTERFACTUALS,
         official=hub_splits(repo, commit),
         official_rows=rows,

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from steelyard.core.errors import quote
-from steelyard.core.rows import Row
+from steelyard.core.rows import Role, Row, column_key
 from steelyard.tasks.pairs import Pair
+from steelyard.tasks.sources import refuse_unsent
 from steelyard.tasks.task import Task
 
 # The other names are those of EAP-IG's CSV files. Columns that end in _idx or _id hold ids.
@@ -26,6 +27,14 @@ _LETTER = r"[^\W\d_\u0e00-\u109f\u2e80-\U0010ffff]"
 _NEEDS_SPACE = re.compile(rf"{_LETTER}\d|(?:{_LETTER}|[\d.,;:!?%)\]}}\u201d]){_LETTER}")
 
 _SPACES = " \t"
+_SEVERAL = re.compile(
+    r"""\s*[\[({]\s*(["']).+\1,?\s*[\])}]\s*"""  # a list, as Python or JSON writes one
+    r"|\s*\w+(?:\s*[|;]\s*\w+)+\s*|\s*\w+(?:,\s*\w+){2,}\s*|\s*\d+(?:(?:,\s*|\s+)\d\d?)+\s*"
+)
+_ANSWER_SET = re.compile(r"(?:in)?correct(?:s|\d+|answers)|(?:wrong)?answers")
+# Tokenizers keep their first ids for single bytes, and years are the largest numbers of most tasks.
+_FIRST_WORD_ID = 256
+_LAST_YEAR = 2100
 
 _GUESSES = {
     "space": "A space was put before answers that would run into the prompt's last word. "
@@ -45,6 +54,8 @@ def to_pairs(
     # One prompt of words shows that the file's "2 4 6" is text too.
     prompts = (row.get("clean") for row in rows)
     all_numbers = all(isinstance(cell, str) and _BARE.fullmatch(cell) for cell in prompts)
+    if all_numbers and not verbatim:
+        _refuse_sequences(rows)
     reader = _Reader(verbatim, bare_ids=all_numbers and not verbatim)
     pairs = [reader.pair(row) for row in rows]
     return pairs, [f"{where}: {_GUESSES[guess]}" for guess, where in reader.guesses.items()]
@@ -85,8 +96,16 @@ class _Reader:
     def _answer(self, row: Row, name: str, prompt: str | list[int]) -> str | int:
         column = _column(row, name)
         cell = row.require(column)
+        is_set = isinstance(cell, list) and (len(cell) > 1 or any(isinstance(a, str) for a in cell))
+        if is_set or (isinstance(cell, str) and _SEVERAL.fullmatch(cell) and not self.verbatim):
+            raise row.error(
+                f"{column!r} should be one token id or one text, not the list {quote(cell)}. "
+                "Sets of answers cannot be scored"
+            )
         if column != name:
             return _id(row, column)
+        if isinstance(prompt, str) and not (self.verbatim and isinstance(cell, str)):
+            _refuse_unclear_number(row, name, prompt)
         if not isinstance(cell, str):
             if isinstance(prompt, str) and not isinstance(cell, list):
                 self.guesses.setdefault("numbers as ids", row.where)
@@ -112,6 +131,42 @@ class _Reader:
         return word
 
 
+def _refuse_sequences(rows: Sequence[Row]) -> None:
+    """Token ids show themselves by a BOS token that all prompts share, or by their size."""
+    prompts = [_ids(row, "clean") for row in rows]
+    prompts += [_ids(row, _column(row, "counterfactual")) for row in rows]
+    if len({ids[0] for ids in prompts}) > 1 and max(map(max, prompts)) <= _LAST_YEAR:
+        raise rows[0].error(
+            f"{quote(rows[0].get('clean'))} could be text or token ids. Put ids in brackets, as in "
+            "[1, 42, 19], or use --verbatim to read text"
+        )
+
+
+def _refuse_unclear_number(row: Row, name: str, prompt: str) -> None:
+    """After a text, a JSON number is an id and a string is text, unless it looks like the other."""
+    cell, about_numbers = row.get(name), any(map(str.isdigit, prompt))
+    if type(cell) in (int, float):
+        unclear = about_numbers or cell < _FIRST_WORD_ID
+    else:
+        is_bare = isinstance(cell, str) and re.fullmatch(r"\d{1,7}", cell)
+        unclear = bool(is_bare) and not about_numbers and int(cell) > _LAST_YEAR
+    if unclear:
+        raise row.error(
+            f"{name!r} is {cell}, which could be a token id or the text of a number. For ids, name "
+            "the columns correct_idx and incorrect_idx. Write text in quotation marks, with any "
+            f'space that goes before it: " {cell}"'
+        )
+
+
+def _check(rows: Sequence[Row]) -> None:
+    more_answers = Role(
+        "more answers",
+        "Sets of answers cannot be scored",
+        lambda column: _ANSWER_SET.fullmatch(column_key(column.name)),
+    )
+    refuse_unsent(rows, "clean", more_answers)
+
+
 def _column(row: Row, name: str) -> str:
     return next((other for other in (name, *COLUMNS[name]) if row.get(other) is not None), name)
 
@@ -132,4 +187,4 @@ def _id(row: Row, column: str) -> int:
     return ids[0]
 
 
-TASK = Task(columns=COLUMNS, to_pairs=to_pairs)
+TASK = Task(columns=COLUMNS, to_pairs=to_pairs, check=_check)

@@ -7,6 +7,7 @@ from steelyard.core.errors import quote
 from steelyard.core.rows import Row
 from steelyard.tasks import ioi_starter
 from steelyard.tasks.pairs import Pair
+from steelyard.tasks.sources import refuse_unsent
 from steelyard.tasks.task import Task
 
 _REPO = "mib-bench/ioi"
@@ -25,21 +26,21 @@ def to_pairs(
             " " + row.text(f"metadata.{role}").strip()
             for role in ("indirect_object", "subject", "random_c")
         )
+        # A name that is spelled otherwise than in the prompt is another token, and no answer.
+        if strays := [name[1:] for name in names[:2] if name[1:] not in clean]:
+            raise row.error(
+                f"the prompt does not hold the name {quote(strays[0])}, which 'metadata' gives "
+                "as an answer"
+            )
         return Pair(clean, other, names[0], names[1], alike=names, where=row.where)
 
-    pairs = [pair(row) for row in rows]
-    # A name that is spelled otherwise than in the prompt is another token, and no answer.
-    strays = [(p, name) for p in pairs for name in p.alike[:2] if name[1:] not in str(p.clean)]
-    return pairs, [
-        f"{first.where}: the prompt does not hold the name {quote(name[1:])}, which is scored as "
-        "an answer. Check the metadata."
-        for first, name in strays[:1]
-    ]
+    return [pair(row) for row in rows], []
 
 
 TASK = Task(
     columns={"prompt": ()},
     to_pairs=to_pairs,
+    check=refuse_unsent,
     counterfactuals=tuple(ioi_starter.COUNTERFACTUALS),
     official={split: HubFile(_REPO, _COMMIT, name) for split, name in _FILES.items()},
     official_rows={"train": 10_000, "validation": 10_000, "test": 1000},

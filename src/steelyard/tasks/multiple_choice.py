@@ -7,6 +7,7 @@ from steelyard.core.errors import quote
 from steelyard.core.rows import Row
 from steelyard.tasks import cells, mcqa_starter
 from steelyard.tasks.pairs import Dropped, Pair
+from steelyard.tasks.sources import refuse_unsent
 from steelyard.tasks.splits import hub_splits
 from steelyard.tasks.task import Task
 
@@ -74,6 +75,7 @@ def answer_index(row: Row, version: str, labels: Sequence[str]) -> int:
 MCQA = Task(
     columns={"prompt": (), "answerKey": ()},
     to_pairs=to_pairs,
+    check=refuse_unsent,
     counterfactuals=mcqa_starter.COUNTERFACTUALS,
     official=hub_splits(
         "mib-bench/copycolors_mcqa", "682676b0e80d3a80e847a21810157710c1f23e27", "4_answer_choices"
@@ -86,6 +88,7 @@ MCQA = Task(
 ARC_EASY = Task(
     columns=MCQA.columns,
     to_pairs=to_pairs,
+    check=refuse_unsent,
     counterfactuals=[
         kind for kind in MCQA.counterfactuals if "noun" not in kind and "color" not in kind
     ],

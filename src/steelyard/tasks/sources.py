@@ -1,7 +1,8 @@
 """A task's rows from the official files, the starter generator or a user's files."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -9,10 +10,22 @@ from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.downloads import RemoteFile, fetch
 from steelyard.core.errors import SteelyardError
 from steelyard.core.files import StrPath, as_path, is_folder
-from steelyard.core.rows import Row, column_key
+from steelyard.core.rows import (
+    Role,
+    Row,
+    column_key,
+    refuse_unread,
+    unread_columns,
+    unsent_text,
+    vocabulary,
+    without_totals,
+)
 from steelyard.core.tables import Columns, Table, read_table
 from steelyard.tasks.splits import split_files
 from steelyard.tasks.typography import RepairedRow
+
+_LEADS = vocabulary("system prompt message instruction instructions prefix suffix context passage")
+_OTHER_VERSION = re.compile(r"\.|counterfactual|corrupt", re.IGNORECASE)
 
 
 class Generator(Protocol):
@@ -28,6 +41,8 @@ class RowSource:
     """Both by split. A known count exposes a file that only has the official name."""
     starter: Generator | None = None
     credit: str = ""
+    check: Callable[[Sequence[Row]], None] | None = None
+    """Refuses a user's rows if a column that the task does not read could change its scores."""
 
     @property
     def built_in(self) -> list[str]:
@@ -66,11 +81,35 @@ def read_rows(
         )
     files, used_split = (split_files(path, split), split) if is_folder(path) else ([path], None)
     tables = [read_table(file, source.columns) for file in files]
-    rows = [row for table in tables for row in table.rows]
+    notes = [note for table in tables for note in table.notes]
+    prompt = list(source.columns)[:1]
+    rows = [row for t in tables for row in without_totals(t.rows, prompt, notes, _has_prompts)]
+    if source.check:
+        source.check(rows)
     repairs: dict[str, str] = {}
     if not verbatim:
         rows = [RepairedRow(row.where, row.cells, repairs) for row in rows]
-    return Rows(rows, name, used_split, [n for table in tables for n in table.notes], repairs)
+    return Rows(rows, name, used_split, notes, repairs)
+
+
+def _has_prompts(row: Row) -> bool:
+    """Whether there is text beside a row's first, as there is in a pair and not in a total."""
+    texts = [cell for cell in row.cells.values() if any(map(str.isalpha, str(cell or "")))]
+    return len(texts) > 1
+
+
+def refuse_unsent(rows: Sequence[Row], prompt: str = "prompt", *roles: Role) -> None:
+    """The check of the built-in tasks, which send a row's prompt alone and count each row once."""
+    sent = [str(row.get(prompt)) for row in rows]
+    text = unsent_text(sent, 0, f"Put its text in {prompt!r} and in the counterfactual")
+    refuse_unread(
+        rows,
+        # The fields of a record, and the other versions of a prompt, are no part of this one.
+        [c for c in unread_columns(rows, [prompt]) if not _OTHER_VERSION.search(c.name)],
+        *roles,
+        text._replace(fits=lambda column: column.noun in _LEADS and text.fits(column)),
+        Role("weights", "Every row counts once", lambda c: c.noun == "weight" and c.varies),
+    )
 
 
 def as_rows(records: Iterable[Mapping[str, Any]], origin: str) -> list[Row]:

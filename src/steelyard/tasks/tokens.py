@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from steelyard.core.errors import SteelyardError, warn
+from steelyard.core.errors import SteelyardError, quote, warn
 from steelyard.tasks.pairs import Dropped, Pair, Pairs, explain_drops
 
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ _ADVICE = {
     Dropped.UNEQUAL_ANSWER_LENGTH: "Try a --counterfactual that keeps the labels, such as "
     "answerPosition.",
 }
+
+_ENOUGH_IDS = 20
 
 _Encode = Callable[[str], list[int]]
 
@@ -69,6 +71,7 @@ class TokenPairs:
 def tokenise(model: "Model", pairs: Pairs) -> TokenPairs:
     if not pairs:
         raise SteelyardError("There are no pairs to run.")
+    _refuse_foreign_ids(model, pairs)
     kept: list[TokenPair] = []
     dropped: dict[Dropped, list[int]] = {}
     keys, n_cut = [], 0
@@ -97,6 +100,32 @@ def tokenise(model: "Model", pairs: Pairs) -> TokenPairs:
         )
     by_name = {reason.name.lower(): rows for reason, rows in dropped.items()}
     return TokenPairs(kept, by_name, [*pairs.warnings, *map(warn, notes)], keys)
+
+
+def _refuse_foreign_ids(model: "Model", pairs: Pairs) -> None:
+    """Text prompts suit any model, but the ids of their answers suit only one tokenizer."""
+    answers = {
+        answer: pair.where or "A pair"
+        for pair in (*pairs.items, *pairs.reserve)
+        if isinstance(pair.clean, str) and pair.clean[-1:].isalpha()
+        for answer in (pair.correct, pair.incorrect)
+        if not isinstance(answer, str)
+    }
+    if not answers:
+        return
+    advice = "The ids seem to be another tokenizer's. Give the answers as text, or use that model"
+    for answer, where in answers.items():
+        if not 0 <= answer < len(model.decoder.embedding):
+            raise SteelyardError(f"{where}: {model.name} has no token id {answer}. {advice}.")
+    # After a word a task's answers are all words or all endings. Random tokens are a mixture.
+    word = model.encode("a")
+    texts = [model.tokenizer.decode([*word, answer]).lstrip()[1:] for answer in answers]
+    endings = [text for text in texts if text[:1].isalpha()]
+    if len(texts) >= _ENOUGH_IDS and 0.1 < len(endings) / len(texts) < 0.9:
+        raise SteelyardError(
+            f"In the tokens of {model.name}, {len(endings)} of the {len(texts)} answers are pieces "
+            f"of words, such as {quote(endings[0])}. {advice}."
+        )
 
 
 def _key(pair: Pair) -> str:

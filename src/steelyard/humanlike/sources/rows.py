@@ -16,6 +16,7 @@ from steelyard.humanlike.experiments import Stimulus
 from steelyard.humanlike.trials import Trial
 
 PROMPT_COLUMNS = ("Prompt", "Prompt0", "User_prompt")
+SYSTEM_COLUMNS = ("System", "System prompt", "System message")
 
 # Nothing that a person or a model answered, and no one's id, may pass for part of a stimulus.
 _NOT_STIMULUS = set(
@@ -105,7 +106,7 @@ def trial_of(row: Row, cell: Cell, keys: Keys) -> Trial:
             fields |= keys.senses(factor)
     item, condition = text_of(row, "Item"), text_of(row, "Condition", "Factor 1")
     stimulus = Stimulus(cell.experiment, cell.id, item, condition, factor, fields)
-    return Trial(cell, stimulus, prompt or None, text_of(row, "System", "SystemPrompt") or None)
+    return Trial(cell, stimulus, prompt or None, text_of(row, *SYSTEM_COLUMNS) or None)
 
 
 def official_trial(row: Row, cell: Cell, keys: Keys, system: str) -> Trial:

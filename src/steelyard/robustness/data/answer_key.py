@@ -1,12 +1,13 @@
-"""Which option a user's answer column names: by letter, by text or by position."""
+"""What a user's answer column says: an option, by letter, text or position, or a value."""
 
 import re
 from collections.abc import Callable, Sequence
 
-from steelyard.core.errors import quote
+from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.rows import Row
 from steelyard.robustness.answers.labels import LETTERS
-from steelyard.robustness.data.cells import as_text, split_label, whole_number
+from steelyard.robustness.answers.maths import read_math
+from steelyard.robustness.data.cells import as_list, as_text, split_label, whole_number
 
 Options = Sequence[str]
 
@@ -79,6 +80,97 @@ def right_options(rows: Sequence[Row], column: str, options: Sequence[Options]) 
             )
         indices += meanings
     return indices
+
+
+def could_name(answer: str, options: Options) -> bool:
+    """Whether the answer names one of two or more options under some reading."""
+    return len(options) > 1 and any(
+        read(answer, options) is not None for _, read in READINGS.values()
+    )
+
+
+# A number with marks in it, and what may stand around it: `x = 2,5`, `€ 1.234,50`, `2,5 km`.
+_MARKED = r"\d+(?:(?:[.,]|\{,\}|[ \xa0\u202f](?=\d{3}(?!\d)))\d+)+"
+_QUANTITY = re.compile(
+    rf"[^\d,(\[{{]*+(?P<number>(?>{_MARKED}))"
+    r"(?:[eE][+-]?\d+|(?P<unit>\s*(?:\\?%|[€°])[^,]*|\s[^,\s][^,]*))?\$?"
+)
+_FORMS = {
+    "either": r"[1-9]\d{0,2}[.,]\d{3}",
+    "point": r"\d+\.\d+|[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?",
+    "comma": r"\d+,0\d+|0,\d{3,}|\d{1,3}(?:[.\s]\d{3})+,\d+|\d{1,3}(?:\.\d{3}){2,}",
+    "pair": r"\d+,\d+",  # 2,5 is two and a half, or the two roots of an equation
+}
+_LIST = re.compile(r"\d,\s?-\d|\d,\s\d|\d,\d\d?,\d|\\[a-z]{2}")
+
+
+def right_values(rows: Sequence[Row], column: str, separator: str) -> list[str]:
+    """Each row's value with a decimal point, by the decimal mark that the whole column shows.
+
+    Spreadsheets put semicolons between cells where the comma is the decimal mark, so the file's
+    `separator` is evidence too.
+    """
+    values = [_value(row, column) for row in rows]
+    forms = list(map(_form, values))
+    points, semicolons = "point" in forms, separator == ";"
+    commas = "comma" in forms or (semicolons and "pair" in forms and not points)
+    lists = any(_LIST.search(value) for value in values)
+    read = []
+    for row, value, form in zip(rows, values, forms, strict=True):
+        if form == "either":
+            # A workbook's own numbers have points, whatever is typed as text beside them.
+            unclear = commas and (points or ("." in value and not semicolons))
+            unclear = unclear or (semicolons and not (commas or points))
+        else:
+            unclear = form == "pair" and (points if commas else not lists)
+        if unclear:
+            raise _unclear(row, column, value, form)
+        # Where commas are decimal marks, semicolons part the numbers of a list or a point.
+        is_comma = form == "comma" or (commas and not points and (form or ";" in value))
+        read.append(re.sub(_MARKED, _with_point, value) if is_comma else value)
+    return read
+
+
+def _value(row: Row, column: str) -> str:
+    """A worked solution has its value in a box, or after GSM8K's mark."""
+    cell = row.require(column)
+    if isinstance(cell, list | dict) or re.match(r"""\s*\[\s*["']""", str(cell)):
+        items = as_list(cell) or []
+        if len(items) != 1:
+            raise row.error(f"{column!r} should be one answer, as text, not {quote(cell)}")
+        cell = items[0]
+    answer = as_text(cell)
+    boxed = read_math(answer) if "\\boxed" in answer else None
+    return boxed or answer.rpartition("####")[2].strip()
+
+
+def _form(value: str) -> str | None:
+    """What a value shows of the decimal mark: a key of `_FORMS`, or None."""
+    if not (match := _QUANTITY.fullmatch(value)):
+        return None
+    number = match["number"].replace("{,}", ",")
+    form = next((name for name, shape in _FORMS.items() if re.fullmatch(shape, number)), None)
+    is_one_number = number != match["number"] or re.fullmatch(r"\D+", match["unit"] or "")
+    return "comma" if form == "pair" and is_one_number else form
+
+
+def _with_point(number: re.Match[str]) -> str:
+    if _form(number[0]) in (None, "point"):
+        return number[0]
+    return re.sub(r"[.\s{}]", "", number[0]).replace(",", ".")
+
+
+def _unclear(row: Row, column: str, value: str, form: str | None) -> SteelyardError:
+    decimal = quote(value.replace(",", "."))
+    if form == "pair":
+        return row.error(
+            f"{column!r} is {quote(value)}, which could be one number or two. "
+            f"Write {decimal} or {quote(value.replace(',', ', '))}"
+        )
+    return row.error(
+        f"{column!r} is {quote(value)}, whose mark could set off decimals or thousands. Write "
+        f"{quote(re.sub('[.,]', '', value))}, or add a zero to the decimals of {decimal}"
+    )
 
 
 def _fold(text: str) -> str:

@@ -14,7 +14,10 @@ from steelyard.core.rows import Row, column_key, is_blank
 from steelyard.robustness.answers.labels import LETTERS
 
 _LIST_COLUMNS = ("options", "choices", "answer_options", "answer_choices", "alternatives")
-_PREFIXES = ("", "option", "choice", "answer", "opt", "op", "alternative")
+_PREFIXES = (
+    *("", "option", "choice", "answer", "opt", "op", "alternative"),
+    *("mc answer", "mc option", "mc choice", "answer option", "answer choice"),
+)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _LABEL = re.compile(r"\(([A-Za-z])\)\s*|([A-Za-z])(?:\)\s*|[.:]\s+)")
 
@@ -44,15 +47,29 @@ def level(row: Row) -> int | None:
 def listed(row: Row, name: str) -> list[Any]:
     """A cell that holds a list: as one, or written out as JSON, Python or NumPy do."""
     value = row.require(name)
-    items = _parsed(value.strip()) if isinstance(value, str) else value
-    if isinstance(items, dict):
-        # ARC keeps parallel lists of texts and labels; others map each label to its text.
-        items = items["text"] if "text" in items else [items[k] for k in sorted(items, key=_rank)]
-    if not isinstance(items, list | tuple):
+    if (items := as_list(value)) is None:
         raise row.error(
             f'{name!r} should be a list, such as ["red", "blue"] or red|blue, not {quote(value)}'
         )
-    return [item.get("text", item) if isinstance(item, dict) else item for item in items]
+    return items
+
+
+def as_list(value: object) -> list[Any] | None:
+    """In the order of the items' labels, where they have any."""
+    items = _parsed(value.strip()) if isinstance(value, str) else value
+    labels: object = None
+    if isinstance(items, dict):
+        # ARC keeps parallel lists of texts and labels; others map each label to its text.
+        parallel = items.get("label"), items.get("text")
+        labels, items = parallel if "text" in items else (list(items), list(items.values()))
+    if not isinstance(items, list | tuple):
+        return None
+    labels = labels or [item.get("label") if isinstance(item, dict) else None for item in items]
+    texts = [item.get("text", item) if isinstance(item, dict) else item for item in items]
+    if not isinstance(labels, list) or len(labels) != len(set(map(str, labels))):
+        return texts
+    labelled = sorted(zip(labels, texts, strict=False), key=lambda pair: _rank(pair[0]))
+    return [text for _, text in labelled] if len(labels) == len(texts) else texts
 
 
 def checked_options(row: Row, name: str, options: Sequence[Any]) -> tuple[str, ...]:
@@ -80,7 +97,7 @@ def option_columns(rows: Sequence[Row]) -> list[str]:
     return []
 
 
-def own_options(row: Row, columns: Sequence[str]) -> tuple[str, ...]:
+def read_options(row: Row, columns: Sequence[str]) -> tuple[str, ...]:
     """Trimmed, and without their labels if each has the one that is its due."""
     cells = listed(row, columns[0]) if len(columns) == 1 else [row.get(name) for name in columns]
     while cells and is_blank(cells[-1]):
@@ -111,7 +128,7 @@ def _parsed(text: str) -> object:
     # NumPy prints no commas, and Python would read its strings as one.
     if re.fullmatch(rf"\[\s*(?:(?:{_QUOTED})\s*)+\]", text):
         text = f"[{','.join(re.findall(_QUOTED, text))}]"
-    if text[0] + text[-1] in ("[]", "{}"):
+    if text[:1] + text[-1:] in ("[]", "{}"):
         for parse in (json.loads, ast.literal_eval):
             failures = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
             with suppress(*failures), warnings.catch_warnings(action="ignore"):

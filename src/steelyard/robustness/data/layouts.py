@@ -14,20 +14,19 @@ Fixes = Sequence[Mapping[str, str]]
 """Upstream's answers to the problems whose solutions box several values."""
 
 _AGIEVAL_LABEL = re.compile(r"\A(?:\([A-E]\)|[A-E]\?? )")
+_LAYOUTS = (
+    ("mmlu_pro", ("question_id", "question", "options", "answer_index", "category")),
+    ("agieval", ("query", "choices", "gold")),
+    ("agieval", ("passage", "question", "options", "label", "other")),
+    ("math", ("problem", "solution", "level", "type")),
+)
 
 
-def official_layout(rows: Sequence[Row]) -> str | None:
-    """The dataset whose columns the rows have, if any."""
+def official_layout(rows: Sequence[Row]) -> tuple[str | None, Sequence[str]]:
+    """The dataset whose columns the rows have, if any, and those columns."""
     present = {key for row in rows for key in row.cells}
-
-    def has(*names: str) -> bool:
-        return present.issuperset(map(column_key, names))
-
-    if has("question_id", "question", "options", "answer_index", "category"):
-        return "mmlu_pro"
-    if has("query", "choices", "gold") or has("passage", "question", "options", "label", "other"):
-        return "agieval"
-    return "math" if has("problem", "solution", "level", "type") else None
+    fitting = (one for one in _LAYOUTS if present.issuperset(map(column_key, one[1])))
+    return next(fitting, (None, ()))
 
 
 def subject_name(text: str) -> str:
@@ -58,7 +57,7 @@ def agieval_question(row: Row, subset: str) -> Question:
         text = row.text("query").split(" Answer Choices:")[0].removeprefix("Q: ")
         choices = cells.checked_options(row, "choices", cells.listed(row, "choices"))
         golds = cells.listed(row, "gold") if "[" in str(row.get("gold")) else [row.require("gold")]
-        gold = _letter(row, "gold", golds[0] if golds else None, choices)
+        gold = _letter(row, "gold", golds[0] if len(golds) == 1 else golds, choices)
     else:
         passage = row.get("passage")
         text = f"{passage}Q: {row.text('question')}" if passage else row.text("question")

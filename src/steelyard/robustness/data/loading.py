@@ -12,8 +12,8 @@ from steelyard.core.downloads import fetch
 from steelyard.core.errors import DownloadError, SteelyardError, choose, quote
 from steelyard.core.files import StrPath, as_path, is_folder, read_json
 from steelyard.core.hosting.offers import GENERATED
-from steelyard.core.rows import Row, column_key
-from steelyard.core.tables import read_table
+from steelyard.core.rows import Row, column_key, refuse_unread, unread_columns
+from steelyard.core.tables import Table, read_table
 from steelyard.robustness import downloads, starter
 from steelyard.robustness.benchmark import DESIGNS, OFFICIAL, Names, choose_datasets, split_names
 from steelyard.robustness.data import folders, layouts, own
@@ -105,23 +105,31 @@ def _read(files: Mapping[Path, str], source: str, notes: list[str]) -> dict[str,
     found: dict[str, list[Question]] = {}
     for file, subject in files.items():
         table = read_table(file, _COLUMNS)
-        dataset, questions = _questions(table.rows, subject, fixes)
+        dataset, questions = _questions(table, subject, fixes, pinned=source == "official")
         found.setdefault(dataset, []).extend(questions)
         notes += table.notes
     return found
 
 
 def _questions(
-    rows: Sequence[Row], subject: str, fixes: Callable[[], layouts.Fixes]
+    table: Table, subject: str, fixes: Callable[[], layouts.Fixes], *, pinned: bool
 ) -> tuple[str, list[Question]]:
-    match layouts.official_layout(rows):
-        case "mmlu_pro":
-            return "mmlu_pro", list(map(layouts.mmlu_pro_question, rows))
-        case "agieval":
-            return "agieval", [layouts.agieval_question(r, subject) for r in rows]
-        case "math":
-            return "math", [layouts.math_question(row, fixes) for row in rows]
-    return own.read_own(rows)
+    """The `pinned` files are read whole, as upstream reads them."""
+    rows = table.rows if pinned else own.untotalled(table.rows, table.notes)
+    dataset, columns = layouts.official_layout(rows)
+    if dataset is None:
+        return own.read_own(own.unrepeated(rows, table.notes), table.separator)
+    if dataset == "mmlu_pro":
+        questions = list(map(layouts.mmlu_pro_question, rows))
+    elif dataset == "agieval":
+        questions = [layouts.agieval_question(row, subject) for row in rows]
+    else:
+        questions = [layouts.math_question(row, fixes) for row in rows]
+    if not pinned:
+        texts, options = [q.text for q in questions], [q.options for q in questions]
+        roles = own.more_options(options, ()), own.more_text(texts, options, 0)
+        refuse_unread(rows, unread_columns(rows, columns), *roles)
+    return dataset, questions
 
 
 def _math_fixes(source: str, notes: list[str]) -> layouts.Fixes:

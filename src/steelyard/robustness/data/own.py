@@ -1,81 +1,208 @@
 """A user's own questions: with options, or with a value for an answer."""
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 
-from steelyard.core.errors import SteelyardError
-from steelyard.core.rows import Row
+from steelyard.core.rows import (
+    Role,
+    Row,
+    Unread,
+    column_key,
+    left_out,
+    place_of,
+    refuse_unread,
+    unread_columns,
+    unsent_text,
+    vocabulary,
+    without_totals,
+)
 from steelyard.models.generation.requests import digest
 from steelyard.robustness.answers.labels import LETTERS
-from steelyard.robustness.answers.maths import read_math
 from steelyard.robustness.data import cells
-from steelyard.robustness.data.answer_key import READINGS, right_options
+from steelyard.robustness.data.answer_key import READINGS, could_name, right_options, right_values
 from steelyard.robustness.data.questions import Question
 
-QUESTION_COLUMNS = ("question", "question_text", "problem", "query", "prompt", "stem", "input")
+QUESTION_COLUMNS = ("question_text", "question", "problem", "query", "prompt", "stem", "input")
+# Beside a column that says it is the right one, `answer` is someone's attempt or the working.
 ANSWER_COLUMNS = (
     *READINGS,
-    *("answer", "correct_answer", "correct_option", "correct", "right_answer", "answer_key"),
-    *("final_answer", "gold", "label", "target", "key", "solution"),
+    *("correct_answer", "correct_answer_num", "correct_option", "right_answer", "true_answer"),
+    *("final_answer", "gold_answer", "expected_answer", "ground_truth", "answer_key", "gold"),
+    *("answer", "correct", "label", "target", "key", "solution"),
 )
+_ID_COLUMNS = ("id", "question_id")
 _SUBJECT_COLUMNS = ("subject", "category", "topic", "type")
 _NO_SUBJECT = "general knowledge"
-_PASSAGE_COLUMNS = ("passage", "context")
-_DISTRACTOR_PREFIXES = ("incorrect answer", "wrong answer", "distractor")
+_PASSAGE_COLUMNS = ("passage", "flores_passage", "context")
+_DISTRACTORS = [
+    f"{prefix} {number}"
+    for prefix in ("incorrect answer", "wrong answer", "distractor")
+    for number in range(1, len(LETTERS))
+]
+_OPTIONS = vocabulary(
+    "option options opt choice choices alternative alternatives distractor distractors foil foils"
+)
+_WRONG = re.compile(r"(?:wrong|incorrect|false)(?:answers?)?[a-z]?\d*")
+_ALSO_RIGHT = vocabulary("alias aliases accepted acceptable alt alternate also tolerance")
 
 
-def read_own(rows: Sequence[Row]) -> tuple[str, list[Question]]:
+def untotalled(rows: Sequence[Row], notes: list[str]) -> list[Row]:
+    asked = cells.first_column(rows, QUESTION_COLUMNS) or "question"
+    # After a passage, "Total?" is a question.
+    return without_totals(
+        rows, (asked, *_ID_COLUMNS), notes, lambda row: cells.first_column([row], _PASSAGE_COLUMNS)
+    )
+
+
+def unrepeated(rows: Sequence[Row], notes: list[str]) -> list[Row]:
+    """A row that is there twice would count double, and narrow the interval."""
+    first: dict[str, Row] = {}
+    repeats = [row for row in rows if first.setdefault(repr(row.cells), row) is not row]
+    notes += left_out(repeats, "found earlier in the file too")
+    return list(first.values())
+
+
+def read_own(rows: Sequence[Row], separator: str = "") -> tuple[str, list[Question]]:
     """The dataset that the rows make, and their questions."""
     asked = cells.first_column(rows, QUESTION_COLUMNS) or "question"
     answered = cells.first_column(rows, ANSWER_COLUMNS) or "answer"
-    options, golds = _options_and_golds(rows, answered)
     named = cells.first_column(rows, _SUBJECT_COLUMNS) or "subject"
     passages = cells.first_column(rows, _PASSAGE_COLUMNS) or "passage"
+    listed = cells.option_columns(rows)
+    wrong = _DISTRACTORS if not listed and cells.first_column(rows[:1], _DISTRACTORS) else []
+    texts = [
+        "\n\n".join(filter(None, map(cells.as_text, (row.get(passages), row.require(asked)))))
+        for row in rows
+    ]
+    answers = [cells.as_text(row.require(answered)) for row in rows]
+    unread = unread_columns(
+        rows, [asked, passages, *listed, *wrong, *ANSWER_COLUMNS, *_SUBJECT_COLUMNS, "level"]
+    )
+    before = place_of(rows, answered)
+
+    options: list[tuple[str, ...]] = [()] * len(rows)
+    if listed:
+        options = [cells.read_options(row, listed) for row in rows]
+    elif wrong:
+        options = list(map(_shuffled, rows, answers))
+    if options[0]:
+        roles = [more_options(options, listed or wrong)]
+    else:
+        roles = _roles_beside_values(unread, texts, answers, before)
+    refuse_unread(rows, unread, *roles, more_text(texts, options, before))
+
+    if listed:
+        golds = [LETTERS[index] for index in right_options(rows, answered, options)]
+    elif wrong:
+        golds = [LETTERS[o.index(a)] for o, a in zip(options, answers, strict=True)]
+    else:
+        _refuse_labels(rows[0], answered, answers)
+        golds = right_values(rows, answered, separator)
+
     spellings: dict[str, str] = {}
     questions = []
-    for row, choices, gold in zip(rows, options, golds, strict=True):
-        own = cells.as_text(row.get(named))
-        own = spellings.setdefault(own.casefold(), own)
-        parts = map(cells.as_text, (row.get(passages), row.require(asked)))
+    for row, text, choices, gold in zip(rows, texts, options, golds, strict=True):
+        subject = cells.as_text(row.get(named))
+        subject = spellings.setdefault(subject.casefold(), subject) or _NO_SUBJECT
+        name = cells.as_text(row.get("id") or row.get("question_id"))
         questions.append(
-            Question(
-                id=cells.as_text(row.get("id") or row.get("question_id")),
-                subject=own or _NO_SUBJECT,
-                text="\n\n".join(filter(None, parts)),
-                gold=gold,
-                upstream_gold=gold,
-                options=choices,
-                category=own or _NO_SUBJECT,
-                level=cells.level(row),
-            )
+            Question(name, subject, text, gold, gold, choices, subject, cells.level(row))
         )
+    _refuse_contradictions(rows, questions)
     return "custom" if options[0] else "custom_math", questions
 
 
-def _options_and_golds(rows: Sequence[Row], column: str) -> tuple[list[tuple[str, ...]], list[str]]:
-    if columns := cells.option_columns(rows):
-        options = [cells.own_options(row, columns) for row in rows]
-        return options, [LETTERS[index] for index in right_options(rows, column, options)]
-    answers = [cells.as_text(row.require(column)) for row in rows]
-    wrong = [f"{prefix} {n}" for prefix in _DISTRACTOR_PREFIXES for n in range(1, len(LETTERS))]
-    if cells.first_column(rows[:1], wrong):
-        options = [_shuffled(row, answer, wrong) for row, answer in zip(rows, answers, strict=True)]
-        return options, [LETTERS[o.index(a)] for o, a in zip(options, answers, strict=True)]
-    if all(answer.upper() in tuple(LETTERS[:10]) for answer in answers):
-        raise SteelyardError(
-            f"{rows[0].where}: {column!r} holds letters, but no column holds options. "
-            "Name them A, B, C and so on, or list them in one column named options."
+def more_text(texts: Sequence[str], options: Sequence[Sequence[str]], before: int) -> Role:
+    sent = [" ".join([text, *choices]) for text, choices in zip(texts, options, strict=True)]
+    return unsent_text(sent, before, "Name the column passage, or put its text in the question")
+
+
+def more_options(options: Sequence[Sequence[str]], read: Sequence[str]) -> Role:
+    """Options other than those that were `read`. A column that repeats them adds nothing."""
+    stems = {_stem(column_key(name)) for name in read[1:]}
+
+    def fits(column: Unread) -> bool:
+        key = column_key(column.name)
+        if not (column.noun in _OPTIONS or _WRONG.fullmatch(key) or _stem(key) in stems):
+            return False
+        return any(
+            cells.as_text(item) not in ("", *known)
+            for value, known in zip(column.values, options, strict=True)
+            for item in cells.as_list(value) or [value]
         )
-    return [()] * len(rows), list(map(_value, answers))
+
+    return Role(
+        "options",
+        "Name the options A, B, C and so on, or the wrong ones distractor1, distractor2, or list "
+        "them all in one column named options",
+        fits,
+    )
 
 
-def _value(answer: str) -> str:
-    """A worked solution has its value in a box, or after GSM8K's mark."""
-    boxed = read_math(answer) if "\\boxed" in answer else None
-    return boxed or answer.rpartition("####")[2].strip()
+def _roles_beside_values(
+    unread: Sequence[Unread], texts: Sequence[str], answers: Sequence[str], before: int
+) -> list[Role]:
+    """Without options the answers are graded as mathematics, so any sign of options counts."""
+    # The operands of a generated sum are in its question.
+    fresh = [c for c in unread if not all(map(str.__contains__, texts, c.texts))]
+    stems = Counter(_stem(c.name) for c in fresh if _is_numbered(c))
+    ahead = [column for column in fresh if column.place < before]
+    across = ([cells.as_text(c.values[at]) for c in ahead] for at in range(len(answers)))
+    named_ahead = ahead if all(map(could_name, answers, across)) else []
+    by_name = more_options([()] * len(answers), ())
+
+    def holds_options(column: Unread) -> bool:
+        lists = (list(map(cells.as_text, cells.as_list(value) or ())) for value in column.values)
+        return bool(
+            by_name.fits(column)
+            or (_is_numbered(column) and stems[_stem(column.name)] > 1)
+            or column in named_ahead
+            or all(map(could_name, answers, lists))
+        )
+
+    def holds_answers(column: Unread) -> bool:
+        is_second = re.fullmatch(r"answers|answer\d+", column_key(column.name))
+        return bool(is_second or _ALSO_RIGHT & set(column.words)) and column.texts != answers
+
+    return [
+        by_name._replace(fits=holds_options),
+        Role("other answers to accept", "Only the one answer can be graded", holds_answers),
+    ]
 
 
-def _shuffled(row: Row, answer: str, columns: Sequence[str]) -> tuple[str, ...]:
+def _is_numbered(column: Unread) -> bool:
+    return bool(column.words) and (column.words[-1].isdigit() or len(column.words[-1]) == 1)
+
+
+def _stem(name: str) -> str:
+    """A numbered column's name without its number or letter."""
+    return re.sub(r"(?:\d+|\w)\W*$", "", name.casefold())
+
+
+def _refuse_labels(row: Row, column: str, answers: Sequence[str]) -> None:
+    letters = all(answer.upper() in tuple(LETTERS[:10]) for answer in answers)
+    if letters or column in ("answer_index", "correct_option"):
+        raise row.error(
+            f"{row.spelled(column)!r} holds {'letters' if letters else 'positions'}, but no column "
+            "holds options. Name them A, B, C and so on, or list them in one column named options"
+        )
+
+
+def _refuse_contradictions(rows: Sequence[Row], questions: Sequence[Question]) -> None:
+    first: dict[object, tuple[Row, str]] = {}
+    for row, question in zip(rows, questions, strict=True):
+        asked = question.text, question.options, question.subject
+        earlier, gold = first.setdefault(asked, (row, question.gold))
+        if gold != question.gold:
+            raise row.error(
+                f"the same question has another answer at {earlier.where}. Delete one of the "
+                "rows, or put what tells them apart in the question"
+            )
+
+
+def _shuffled(row: Row, answer: str) -> tuple[str, ...]:
     """The right answer among the wrong ones, in an order that their texts alone decide."""
-    texts = [answer, *filter(None, (cells.as_text(row.get(name)) for name in columns))]
+    texts = [answer, *filter(None, (cells.as_text(row.get(name)) for name in _DISTRACTORS))]
     order = sorted(texts, key=lambda text: digest([text, sorted(texts)]))
     return cells.checked_options(row, "distractors", order)
