@@ -19,7 +19,7 @@ def test_an_endpoint_gets_the_benchmarks_that_need_no_weights(cli, open_report):
     with serve_chat(lambda body: "The best answer is A") as server:
         code, out, _ = cli("report", "<b>mine", "--endpoint", server.url, *SMALL)
         asked, result = len(server.bodies), json.loads(out)
-        again = cli(*shlex.split(result["provenance"]["command"])[1:], "--json")
+        again = cli(*shlex.split(result["provenance"]["command"])[1:], "--json", "--reuse")
         assert len(server.bodies) == asked
     assert code == 0
     assert json.loads(again[1])["scores"] == result["scores"]
@@ -31,6 +31,18 @@ def test_an_endpoint_gets_the_benchmarks_that_need_no_weights(cli, open_report):
     assert page.locator("article").count() == 2
     text = page.inner_text("body")
     assert all(words in text for words in ("needs the weights", why["agreement"], "human data"))
+
+
+def test_another_checkpoint_under_the_same_name_gets_its_own_scores(cli):
+    def accuracy():
+        out = cli("report", "mine", "--endpoint", server.url, *SMALL)[1]
+        return json.loads(out)["scores"]["robustness/agieval/accuracy"]["value"]
+
+    with serve_chat(lambda body: "The best answer is A") as server:
+        first, asked = accuracy(), len(server.bodies)
+        server.script = lambda body: "No."
+        assert accuracy() == 0 < first
+        assert len(server.bodies) == 2 * asked
 
 
 def test_a_failure_is_on_the_page_and_is_tried_again(cli):

@@ -11,6 +11,7 @@ from steelyard.circuits.scoring import SIZES
 from steelyard.core.board import Entry, Offer, Workplace
 from steelyard.core.errors import SteelyardError
 from steelyard.core.hosting.entries import source_of
+from steelyard.core.paired import difference
 from steelyard.core.view import Chart
 from steelyard.tasks.loading import TASKS
 from steelyard.tasks.ravel import ROWS as RAVEL
@@ -84,17 +85,18 @@ def test_no_generated_item_is_a_public_one(task):
     assert not pairs(public) & pairs(secret)
 
 
-def test_draws_do_not_depend_on_the_order_of_the_rows(models, tmp_path):
+def test_estimates_do_not_depend_on_the_order_of_the_rows(models, tmp_path):
     entry = write_circuits(tmp_path / "entry", ["custom_first"])
-    offer, draws = Offer(cells=[f"custom/{models[0]}"], data="private"), []
+    offer, residuals = Offer(cells=[f"custom/{models[0]}"], data="private"), []
     for step in (1, -1):
         quiz.write(tmp_path / str(step) / "test.jsonl", marked_pairs(8)[::step])
         place = Workplace(SEED, tmp_path / str(step), tmp_path)
-        draws.append(BOARD.measures(BOARD.run(entry, "custom/first", offer, place))[0].draws)
-    assert draws[0] == pytest.approx(draws[1], abs=1e-4)
+        measure = BOARD.measures(BOARD.run(entry, "custom/first", offer, place))[0]
+        residuals.append(measure.estimates[0].residuals)
+    assert residuals[0] == pytest.approx(residuals[1], abs=1e-4)
 
 
-def test_one_task_on_two_models_is_resampled_together(offer, tmp_path, workplace):
+def test_one_task_on_two_models_shares_its_items(offer, tmp_path, workplace):
     entry = write_circuits(tmp_path / "entry", ["ioi_first", "ioi_second"])
     first, second = (BOARD.run(entry, f"ioi/{m}", offer, workplace) for m in ("first", "second"))
     assert first.details["pairs"]["keys"] == second.details["pairs"]["keys"]
@@ -104,7 +106,25 @@ def test_one_task_on_two_models_is_resampled_together(offer, tmp_path, workplace
     del second.details["pairs"]["keys"][0]
     one, other = (BOARD.measures(result)[0] for result in (first, second))
     assert one.items != other.items
-    assert spearmanr(one.draws, other.draws).statistic > 0.5
+    (a,), (b,) = one.estimates, other.estimates
+    assert spearmanr(a.residuals[np.isin(a.keys, b.keys)], b.residuals).statistic > 0.5
+
+
+@pytest.mark.filterwarnings("ignore::steelyard.SteelyardWarning")
+def test_the_board_and_compare_find_the_same_difference(models, tmp_path, workplace):
+    offer = Offer(cells=[f"ioi/{models[0]}"], data="starter", limit=8)
+    results = {
+        name: BOARD.run(
+            write_circuits(tmp_path / name, ["ioi_first"], seed), "ioi/first", offer, workplace
+        )
+        for seed, name in enumerate("ab")
+    }
+    compared = circuits.compare(results).scores
+    for first, second in zip(*map(BOARD.measures, results.values()), strict=True):
+        found = difference(first.estimates[0], second.estimates[0])
+        expected = compared[f"b - a/{first.column.metric}"]
+        assert found.low < found.high
+        assert found.model_dump() == pytest.approx(expected.model_dump(), abs=1e-6)
 
 
 def test_a_circuit_for_one_score_fills_one_column(offer, tmp_path, workplace):
@@ -141,7 +161,7 @@ def test_a_run_and_a_submission_are_read_as_rows(models, tmp_path):
     assert [(row.name, len(row.results)) for row in rows] == [("EAP", 2), ("Random", 2)]
     measure = BOARD.measures(rows[0].results[0])[0]
     assert measure.score == run.scores[f"eap/{measure.column.key}/cpr"]
-    assert measure.draws
+    assert measure.estimates
     (row,) = BOARD.read(tmp_path / "run" / "results" / "eap_patching_edge")
     assert (row.name, len(row.results)) == ("eap_patching_edge", 2)
 

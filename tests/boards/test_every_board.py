@@ -6,13 +6,13 @@ import subprocess
 import sys
 from dataclasses import asdict, replace
 
-import numpy as np
 import pytest
 
 from steelyard.app.registry import boards
-from steelyard.core.board import DRAWS, Entry, Offer, Workplace
+from steelyard.core.board import Entry, Offer, Workplace
 from steelyard.core.errors import SteelyardError
 from steelyard.core.page import write_report
+from steelyard.core.paired import interval
 from steelyard.core.result import Result
 from steelyard.core.view import Chart
 from tests.support.boards import MARKER, NAMES, SEED, case_of
@@ -71,7 +71,7 @@ def test_a_redacted_result_has_rounded_aggregates_alone(case, results):
     for whole, shown in zip(board.measures(results[0]), board.measures(redacted), strict=True):
         assert shown.column == whole.column
         assert shown.score.value == round(whole.score.value, digits[whole.column.metric])
-        assert shown.draws is None
+        assert not shown.estimates
 
     def numbers(value):
         if isinstance(value, dict | list):
@@ -104,20 +104,17 @@ def test_measures_fill_the_offered_columns(case, results):
     assert case.board.conditions(results[0]) == case.board.conditions(results[1])
 
 
-def test_draws_agree_with_the_results_own_interval(case, results):
+def test_estimates_agree_with_the_results_own_interval(case, results):
     for measure in case.board.measures(results[0]):
-        assert len(measure.draws) == DRAWS
-        score = measure.score
-        drawn = np.quantile(measure.draws, [0.025, 0.975])
-        bounds = min(drawn[0], score.value), max(drawn[1], score.value)
-        # Each end is an estimate from a thousand or two resamples.
-        assert bounds == pytest.approx((score.low, score.high), abs=0.15 * (score.high - score.low))
+        score, found = measure.score, interval(measure.estimates[0])
+        assert found.value == pytest.approx(score.value)
+        # The two are made by different methods, which part ways on so few items.
+        assert 0.5 < (found.high - found.low) / (score.high - score.low) < 3
 
 
-def test_draws_are_paired_across_rows(case, results):
-    first, second = (case.board.measures(result)[0].draws for result in results)
-    # Unpaired draws have a correlation of 0, with a standard error of 1 / sqrt(DRAWS).
-    assert abs(np.corrcoef(first, second)[0, 1]) > 5 / np.sqrt(DRAWS)
+def test_estimates_are_paired_across_rows(case, results):
+    first, second = (case.board.measures(result)[0].estimates[0] for result in results)
+    assert first.keys.tolist() == second.keys.tolist() == sorted(set(first.keys.tolist()))
 
 
 def test_a_saved_result_is_read_back(case, results, tmp_path):

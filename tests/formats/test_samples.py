@@ -116,6 +116,16 @@ def test_a_server_keeps_its_rows_accounts_and_queue(sample, open_):
     assert health.open_submissions == 1
 
 
+def test_stored_rows_keep_their_addresses_and_pair_with_new_ones(sample):
+    with closing(sqlite3.connect(sample / "steelyard.db")) as database:
+        addresses = database.execute("SELECT row_id, id FROM cells").fetchall()
+    with Server(sample, steelyard.app.boards()) as server:
+        (row,) = server.rows("circuits")
+        assert [(row.id, cell.id) for cell in row.cells] == addresses
+        assert row.measures == server.board("circuits").measures(open_result(sample))
+        assert all(measure.estimates for measure in row.measures)
+
+
 @pytest.mark.parametrize(
     ("pattern", "open_"),
     [

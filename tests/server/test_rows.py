@@ -1,9 +1,11 @@
 import pytest
+from sqlalchemy import select
 
 from steelyard.core.board import DRAWS, Row
 from steelyard.core.errors import SteelyardError
 from steelyard.server.refusals import NotFound
-from tests.support.board import BOARDS, result
+from steelyard.server.store import tables
+from tests.support.board import BOARDS, MARKER, result, settled, submit
 from tests.support.postgresql import on_both
 
 
@@ -82,3 +84,21 @@ def test_flagging_and_hiding_reach_another_servers_cache(host):
     admin.mark(id, "hidden", None)
     admin.mark(id, "flag", None)
     assert site.rows("guesses") == before
+
+
+@on_both
+def test_cells_of_an_earlier_release_are_measured_again_from_their_whole_results(host):
+    server = host()
+    server.start()
+    settled(server, submit(server, server.accounts.add("ada"), 0.123).submission.id)
+    server.admin.import_rows("guesses", [Row("Kept", [result("north", 0.2)])], private=True)
+    submitted, imported = server.rows("guesses")
+    server.stop()
+    with server.database.write() as session:
+        for cell in session.scalars(select(tables.Cell)):
+            cell.version = 1
+            cell.measures = [record | {"items": "old"} for record in cell.measures]
+    again, kept = host().rows("guesses")
+    assert (again.cells[0].id, again.measures) == (submitted.cells[0].id, submitted.measures)
+    assert MARKER not in server.result(again.cells[0].id).to_json()
+    assert (kept.measures[0].items, kept.measures[0].draws) == ("old", imported.measures[0].draws)

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+from scipy import stats
 
 from steelyard.core.board import DRAWS, Column, Measure, Metric
 from steelyard.core.result import Score
 from steelyard.server.ranking import Cell, compare, rank
+from tests.support.replies import equal_rows
 
 METRIC = Metric("m", "M", "", digits=2, squashed=True)
 COLUMNS = {
@@ -94,28 +96,41 @@ def test_pairing_separates_rows_whose_intervals_overlap():
 
 
 @pytest.mark.parametrize("better", ["higher", "lower"])
-def test_a_rank_counts_the_rows_that_win_a_comparison(better):
+def test_a_rank_counts_the_rows_that_win_a_corrected_comparison(better):
     rng = np.random.default_rng(1)
+    values, noise = rng.normal(size=(25, 4)), 0.3 * rng.normal(size=(25, 4, DRAWS))
     rows = {
         str(i): {
-            key: cell(key, rng.normal(), 0.3 * rng.normal(size=DRAWS), better=better)
-            for key in COLUMNS
+            key: cell(key, values[i, k], noise[i, k], better=better)
+            for k, key in enumerate(COLUMNS)
         }
         for i in range(25)
     }
+    means, draws = values.mean(axis=1), noise.mean(axis=1)
+    ahead = (means[:, None] - means) * (1 if better == "higher" else -1)
+    z = ahead / (draws[:, None] - draws).std(axis=-1).clip(1e-9)
     [table] = rank(METRIC, rows)
     for line in table.lines:
-        own = np.mean([one.draws for one in rows[line.row].values()], axis=0)
-        leads = [
-            np.mean([c.draws for c in other.values()], axis=0) - own for other in rows.values()
-        ]
-        signed = np.array(leads) * (1 if better == "higher" else -1)
-        assert line.rank == 1 + (np.quantile(signed, 0.025, axis=1, method="higher") > 0).sum()
+        i = int(line.row)
+        # Draws are taken to come from 30 items a column, and here their skew is almost nil.
+        least, most = ((z[:, i] > stats.t.isf(0.025 / 300, 116) + e).sum() for e in (0.03, 0))
+        assert least <= line.rank - 1 <= most
         verdicts = [compare(METRIC, other, rows[line.row])[0].verdict for other in rows.values()]
-        assert line.rank == 1 + verdicts.count("first")
-        ends = np.quantile(own, [0.025, 0.975])
+        assert line.rank <= 1 + verdicts.count("first")
+        ends = means[i] + draws[i].std() * stats.t.ppf([0.025, 0.975], 116)
         assert (line.average.low, line.average.high) == pytest.approx(ends, abs=0.01)
     assert 1 < len({line.rank for line in table.lines}) < 25
+
+
+def test_fifty_equal_rows_of_bootstrap_draws_seldom_show_a_lead():
+    rng, shown = np.random.default_rng(0), 0
+    for _ in range(100):
+        scores = equal_rows(50, 40, rng)
+        draws = scores @ rng.multinomial(40, np.full(40, 1 / 40), DRAWS).T / 40
+        means = scores.mean(axis=1)
+        rows = {str(i): row(mean, noise=draws[i] - mean) for i, mean in enumerate(means)}
+        shown += any(line.rank > 1 for line in rank(METRIC, rows)[0].lines)
+    assert shown <= 6
 
 
 def test_equal_values_share_a_rank_without_draws():
@@ -132,7 +147,7 @@ def test_private_numbers_are_averaged_unrounded_and_published_rounded():
     assert line.average.value == 0.02
     figures = [line.average, line.squashed]
     figures += [f for one in compare(METRIC, *rows.values()) for f in one[1:4]]
-    assert all(n is None or n == round(n, 2) for figure in figures for n in figure)
+    assert all(n is None or n == round(n, 2) for figure in figures for n in figure[:5])
     [table] = rank(Metric("m", "M", "", percent=True, digits=1), rows)
     assert table.lines[0].figures[0].value == 0.123
 

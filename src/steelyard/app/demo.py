@@ -19,7 +19,7 @@ from steelyard.core.executor import LocalExecutor
 from steelyard.core.files import StrPath
 from steelyard.core.hosting.assembled import AssembledBoard
 from steelyard.core.result import Provenance, Result, choose_protocol
-from steelyard.models.generation import LocalModel
+from steelyard.models.generation import THINKING_TOKENS, LocalModel
 from steelyard.models.loading import ModelSpec
 from steelyard.models.pinning import pin
 from steelyard.server.service import Server
@@ -151,8 +151,12 @@ def _talking(
     model: LocalModel, label: str, limit: int, people: bool, progress: bool, shared: dict[str, Any]
 ) -> list[Step]:
     questions, items = _sizes(limit)
-    asked = {"data": "starter", "limit": questions, "max_new_tokens": _NEW_TOKENS}
-    shown = {"data": "open"} if people else {"data": "starter", "experiments": _EFFECTS}
+    asked: dict[str, Any] = {"data": "starter", "limit": questions, "max_new_tokens": _NEW_TOKENS}
+    if shared["protocol"] != "upstream":
+        asked["thinking_tokens"] = THINKING_TOKENS
+    shown: dict[str, Any] = (
+        {"data": "open"} if people else {"data": "starter", "experiments": _EFFECTS}
+    )
     return [
         steps.robustness_step(model, label, progress, **asked, **shared),
         steps.humanlike_step(model, label, progress, limit=items, **shown, **shared),

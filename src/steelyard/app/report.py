@@ -18,13 +18,13 @@ from steelyard.models.generation import Backend, Description, as_backend
 from steelyard.models.generation.backend import ModelLike
 from steelyard.models.loading import ModelSpec
 from steelyard.models.pinning import pin
-from steelyard.robustness.benchmark import MAX_NEW_TOKENS, split_names
+from steelyard.robustness.benchmark import split_names
 from steelyard.robustness.run_folder import DEFAULT_PARENT
 
 BENCHMARKS = ("circuits", "causal", "robustness", "humanlike")
 STARTER_LIMITS = {"circuits": 64, "causal": 64, "robustness": 4, "humanlike": 12}
 """What a small model gets through in minutes on a CPU."""
-STARTER_TOKENS, STARTER_SAMPLES, OFFICIAL_SAMPLES = 48, 10, 100
+STARTER_SAMPLES, OFFICIAL_SAMPLES = 10, 100
 
 _AGREEMENT = Part(
     benchmark="agreement",
@@ -41,6 +41,7 @@ def report_model(
     max_new_tokens: int | None = None,
     samples: int | None = None,
     folder: StrPath | None = None,
+    reuse: bool = False,
     seed: int = 0,
     protocol: str = "corrected",
     executor: Executor | None = None,
@@ -53,9 +54,10 @@ def report_model(
         data: `starter`, with the open human data where it can be had, or `official`.
         limit: pairs, questions or items in each benchmark. By default a few starter ones, or all
             of the official ones.
-        max_new_tokens: of a response in SCORE.
+        max_new_tokens: of a whole response in SCORE. By default 1,024, with room for thinking.
         samples: replies to each stimulus of humanlikeness that has to be sampled.
         folder: keeps the runs, so that calling this again resumes.
+        reuse: keep an endpoint's responses from a finished run, which is otherwise asked afresh.
         executor: runs the MIB tracks. For the others to use it too, the model is a `SpreadModel`.
     """
     data, protocol = choose("data", data, defaults.BUILT_IN_DATA), choose_protocol(protocol)
@@ -66,9 +68,11 @@ def report_model(
     backend = as_backend(model)
     about, is_starter = backend.describe(), data == "starter"
     runs = as_path(folder or Path(DEFAULT_PARENT, f"report-{folder_name(about.model, None)}"))
-    tokens = max_new_tokens or (STARTER_TOKENS if is_starter else MAX_NEW_TOKENS)
     samples = samples or (STARTER_SAMPLES if is_starter else OFFICIAL_SAMPLES)
-    own = {"robustness": {"max_new_tokens": tokens}, "humanlike": {"samples": samples}}
+    asking: dict[str, dict[str, Any]] = {
+        "robustness": {"max_new_tokens": max_new_tokens, "reuse": reuse},
+        "humanlike": {"samples": samples, "reuse": reuse},
+    }
     notes = []
 
     def parts() -> Iterator[Part]:
@@ -84,7 +88,7 @@ def report_model(
                 else:
                     options["data"] = "open"
             try:
-                step = _step(name, backend, executor, progress, options | own.get(name, {}))
+                step = _step(name, backend, executor, progress, options | asking.get(name, {}))
             except SteelyardError as error:
                 yield Part(benchmark=name, reason=str(error))
                 continue
@@ -95,7 +99,7 @@ def report_model(
     settings = {
         "benchmark": chosen or None,
         "limit": limit,
-        "max_new_tokens": tokens,
+        "max_new_tokens": max_new_tokens,
         "samples": samples,
     }
     source = Provenance(

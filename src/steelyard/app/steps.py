@@ -1,7 +1,9 @@
 """Each benchmark as a step of the demo or of a model's report."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from steelyard.causal.upstream_results import method_title
 from steelyard.core.downloads import DATA_VARIABLE
 from steelyard.core.executor import Executor, LocalExecutor
 from steelyard.core.result import Result
+from steelyard.humanlike.running.exact import ThinksFirstError
 from steelyard.models.generation import Backend
 from steelyard.models.pinning import Pinned
 
@@ -62,31 +65,38 @@ def causal_step(
     return Step("causal", method_title(method), {"model": model.key, **asdict(experiment)}, run)
 
 
-def robustness_step(model: Backend, label: str, progress: bool, **options: Any) -> Step:
+def robustness_step(
+    model: Backend, label: str, progress: bool, *, reuse: bool = False, **options: Any
+) -> Step:
     def run(folder: Path) -> Result:
-        responses = _responses(folder)
+        responses = _responses(model, folder)
         result = robustness.run(
-            model, out=folder, responses=responses, progress=progress, **options
+            model, out=folder, responses=responses, reuse=reuse, progress=progress, **options
         )
         robustness.check_finished(result)
         return result
 
-    return Step("robustness", label, {"model": dict(model.identity()), **options}, run)
+    key = {"model": dict(model.identity()), **options}
+    return Step("robustness", label, key, run, kept=not _is_served(model))
 
 
-def humanlike_step(model: Backend, label: str, progress: bool, **options: Any) -> Step:
+def humanlike_step(
+    model: Backend, label: str, progress: bool, *, reuse: bool = False, **options: Any
+) -> Step:
     """With exact probabilities, if the model gives them."""
-    is_local = hasattr(model, "continuations")
-    options["measure"] = "exact" if is_local else "sampled"
 
     def run(folder: Path) -> Result:
-        responses = _responses(folder)
-        return humanlike.run(model, out=folder, responses=responses, progress=progress, **options)
+        responses = _responses(model, folder)
+        ask = partial(
+            humanlike.run, model, out=folder, responses=responses, reuse=reuse, progress=progress
+        )
+        if hasattr(model, "continuations"):
+            with suppress(ThinksFirstError):
+                return ask(measure="exact", **options)
+        return ask(measure="sampled", **options)
 
-    # A server's requests can fail, and running again asks for those alone.
-    return Step(
-        "humanlike", label, {"model": dict(model.identity()), **options}, run, kept=is_local
-    )
+    key = {"model": dict(model.identity()), **options}
+    return Step("humanlike", label, key, run, kept=hasattr(model, "continuations"))
 
 
 def missing(dataset: str, what: str, instead: str) -> str | None:
@@ -106,6 +116,14 @@ def missing_people() -> str | None:
     )
 
 
-def _responses(folder: Path) -> Path:
-    """Beside the steps' folders, so that a larger limit pays only for what it adds."""
-    return folder.parent / "responses"
+def _is_served(model: Backend) -> bool:
+    """A server may have other weights under the same name by the next run."""
+    return "endpoint" in model.describe().settings
+
+
+def _responses(model: Backend, folder: Path) -> Path | None:
+    """Beside the steps' folders, so that a larger limit pays only for what it adds.
+
+    A server's stay in the step's own folder, where a finished run is asked afresh.
+    """
+    return None if _is_served(model) else folder.parent / "responses"

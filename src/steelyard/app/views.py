@@ -6,9 +6,11 @@ from importlib import import_module
 from typing import Any
 
 from steelyard.app.survey import Part, parts_of
+from steelyard.circuits.scoring import marked
 from steelyard.core.downloads import DATA_VARIABLE
 from steelyard.core.result import Result, Score
 from steelyard.core.view import Grid, View, data_label, format_score, provenance_grid
+from steelyard.humanlike.scoring.estimates import beside
 
 _TITLES = {
     "circuits": "Circuits",
@@ -21,7 +23,8 @@ _CAPTIONS = {
     "circuits": "The task is IOI. CPR: higher is better. CMD: lower is better.",
     "causal": "MSE: lower is better. IIA, the share of swaps that work: higher is better.",
     "robustness": "Over rewordings, reorderings and resamplings of the same questions.",
-    "humanlike": "1 is people's own distribution of replies. An effect is a difference of rates.",
+    "humanlike": "1 is people's own distribution of replies. When answered counts only the "
+    "replies in the asked form. An effect is a difference of rates.",
     "agreement": "With the aggregate of the benchmarks; the five highest.",
 }
 _BENCHMARKS_SHOWN = 5
@@ -94,12 +97,13 @@ def _lines(part: Part) -> Iterator[_Line]:
     if part.benchmark == "circuits":
         for cell in details["cells"]:
             own = Result(**cell["result"]).scores
-            method = details["methods"][cell["method"]]["label"]
+            method = marked(details["methods"][cell["method"]]["label"], cell["result"]["details"])
             yield method, {name.upper(): own[name] for name in ("cpr", "cmd") if name in own}
     elif part.benchmark == "causal":
-        measure = "MSE" if details["metric"] == "mse" else "best IIA"
+        key = "selected" if "selected" in scores else "best"
+        measure = "MSE" if details["metric"] == "mse" else f"{key} IIA"
         name = f"{part.result.provenance.task} {details['variable']}, {measure}"
-        yield label, {name: scores["best"]}
+        yield label, {name: scores[key]}
     elif part.benchmark == "robustness":
         for dataset in details["datasets"]:
             keys = {name: f"{dataset}/{name.lower()}" for name in ("Accuracy", "Consistency")}
@@ -108,7 +112,8 @@ def _lines(part: Part) -> Iterator[_Line]:
                 {n: scores[key] for n, key in keys.items() if key in scores},
             )
     elif part.benchmark == "humanlike" and "overall" in scores:
-        yield label, {"Similarity to people": scores["overall"]}
+        others = {name: Score(value=n) for name, n in beside(part.result, "overall").items()}
+        yield label, {"Similarity to people": scores["overall"], **others}
     elif part.benchmark == "humanlike":
         yield from ((f"{label}, {n.partition('/')[0]}", {"Effect": s}) for n, s in scores.items())
     else:

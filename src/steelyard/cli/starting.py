@@ -110,7 +110,11 @@ def report_(
         ),
     ] = None,
     max_new_tokens: Annotated[
-        int | None, Option(min=1, help="Of a SCORE response; by default 48, or 1,024 if official.")
+        int | None,
+        Option(
+            min=1,
+            help="The most tokens in a whole SCORE response. Default: 1,024 beside any thinking.",
+        ),
     ] = None,
     samples: Annotated[
         int | None,
@@ -129,6 +133,7 @@ def report_(
     concurrency: g.Concurrency = None,
     requests_per_minute: g.RequestsPerMinute = None,
     timeout: g.Timeout = None,
+    reuse: g.Reuse = False,
     as_json: o.Json = False,
     out: o.Out = None,
     report: o.Report = Path(defaults.MODEL_REPORT),
@@ -170,6 +175,7 @@ def report_(
         max_new_tokens=max_new_tokens,
         samples=samples,
         folder=runs,
+        reuse=reuse,
         executor=executor,
         seed=seed,
         protocol=protocol,

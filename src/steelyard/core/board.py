@@ -11,12 +11,13 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from pydantic import BaseModel, Field
 
+from steelyard.core.paired import Estimate
 from steelyard.core.problems import Problem
 from steelyard.core.result import ProtocolName, Result, Score
 from steelyard.core.view import View
 
 DRAWS = 1000
-"""Bootstrap draws of every measure."""
+"""How many bootstrap draws a measure has, if it has any."""
 
 Form = Literal["files", "repository", "model", "responses"]
 """An uploaded folder, a folder on the hub, a model on the hub, or a model's uploaded responses."""
@@ -69,9 +70,14 @@ class Measure(BaseModel, frozen=True):
     """The lowest and the highest of what the score is a mean of."""
     items: str | None = None
     """A hash of the items. Measures of different items are never ranked together."""
+    estimates: Sequence[Estimate] = Field(default_factory=list)
+    """The score item by item, followed by any other score in which a row must lead as well before
+    it is called better. Rows with neither these nor `draws` are put in plain order."""
     draws: Sequence[float] | None = None
-    """The score on `DRAWS` resamples of the items. The same `items` give the same resamples, so
-    that draws are paired across rows. None without per-item scores."""
+    """In place of `estimates`, the score on `DRAWS` resamples of the items. The same `items` must
+    give the same resamples, so that draws are paired across rows."""
+    beside: Mapping[str, float] = Field(default_factory=dict)
+    """Figures in the score's unit that are shown wherever it is, by their labels."""
 
 
 class Offer(BaseModel, frozen=True, extra="forbid"):

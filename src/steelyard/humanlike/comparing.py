@@ -1,46 +1,56 @@
-"""Two models on the same cells. Each resample takes the same cells from both."""
+"""Two models on the same cells. No model is needed."""
 
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.files import StrPath, as_path, is_folder
-from steelyard.core.intervals import Floats
+from steelyard.core.paired import Estimate, difference, interval, item_keys, outcome, weighted_sum
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.humanlike import upstream
-from steelyard.humanlike.scoring import effects, resampling
-from steelyard.humanlike.scoring.result import BENCHMARK, Rules, overall
+from steelyard.humanlike.scoring import effects
+from steelyard.humanlike.scoring.estimates import OVERALL, WHEN_ANSWERED, beside, estimates
+from steelyard.humanlike.scoring.result import BENCHMARK, Rules
 
 RESULT = "result.json"
 
 _CellPairs = list[tuple[Mapping[str, Any], Mapping[str, Any]]]
+_Found = tuple[dict[str, Score], dict[str, Any], list[str]]
+"""The differences, the details and the warnings."""
 
 
 def compare(first: Result | StrPath, second: Result | StrPath, *, seed: int = 0) -> Result:
     """The second model's scores less the first's, with paired intervals.
 
     Each is a Result of `run` or `score`, its file, a run's folder, or upstream's results file.
+    `details["ahead"]` says which is shown to be more humanlike, if either. That takes a lead both
+    in the score and among the answers given, whose difference is in `details["when_answered"]`.
     """
     a, b = _load(first), _load(second)
     rules = _rules(a, b, seed)
     try:
         published = "published" in (a.details["kind"], b.details["kind"])
-        scores, notes = _by_experiment(a, b, seed) if published else _by_cell(a, b, rules)
+        scores, details, notes = _by_experiment(a, b) if published else _by_cell(a, b)
+        models = [_model(one, scores) for one in (a, b)]
     except (KeyError, TypeError, AttributeError) as error:
         raise SteelyardError(f"One of the results is damaged: it lacks {error}.") from error
     if not scores:
         raise SteelyardError("The two results have no scored cell in common.")
-    models = [{"model": one.provenance.model, "scores": _own_scores(one)} for one in (a, b)]
     paths = [os.fspath(one) for one in (first, second) if not isinstance(one, Result)]
     command = ["steelyard", "humanlike", "compare", *paths, "--seed", str(seed)]
     return Result(
         benchmark=BENCHMARK,
         scores=scores,
-        details={"kind": "comparison", "models": models, "warnings": list(map(warn, notes))},
+        details={
+            "kind": "comparison",
+            "models": models,
+            **details,
+            "warnings": list(map(warn, notes)),
+        },
         provenance=Provenance(
             data=a.provenance.data,
             protocol=rules.protocol,
@@ -65,12 +75,17 @@ def _load(given: Result | StrPath) -> Result:
     return result
 
 
-def _own_scores(result: Result) -> dict[str, Any]:
-    own = {name: score.model_dump() for name, score in result.scores.items()}
+def _model(result: Result, compared: Iterable[str]) -> dict[str, Any]:
+    scores = {name: score.model_dump() for name, score in result.scores.items()}
     for name, record in result.details.get("experiments", {}).items():
-        if record["effect"] and (difference := record["effect"]["model"]["difference"]):
-            own[f"{name}/effect"] = difference
-    return own
+        if record["effect"] and (effect := record["effect"]["model"]["difference"]):
+            scores[f"{name}/effect"] = effect
+    shown = [name for name in compared if name in result.scores and not name.endswith("/effect")]
+    return {
+        "model": result.provenance.model,
+        "scores": scores,
+        "beside": {name: beside(result, name) for name in shown},
+    }
 
 
 def _rules(a: Result, b: Result, seed: int) -> Rules:
@@ -92,43 +107,55 @@ def _rules(a: Result, b: Result, seed: int) -> Rules:
     return Rules.of(str(first["other"]), first["overall"], str(first["protocol"]), seed)
 
 
-def _by_experiment(a: Result, b: Result, seed: int) -> tuple[dict[str, Score], list[str]]:
-    names = [name for name in a.scores if name in b.scores and name != "overall"]
+def _by_experiment(a: Result, b: Result) -> _Found:
+    names = [name for name in a.scores if name in b.scores and name != OVERALL]
     changes = {name: b.scores[name].value - a.scores[name].value for name in names}
     if not changes:
-        return {}, []
-    mean = resampling.mean(np.array(list(changes.values())), seed)
-    note = "Upstream's results hold no cells, so the interval resamples the paired experiments."
-    return {"overall": mean} | {k: Score(value=value) for k, value in changes.items()}, [note]
+        return {}, {}, []
+    mean = Estimate.of_mean(np.array(list(changes.values())), item_keys(names), is_rate=False)
+    note = (
+        "Upstream's results hold no cells, so the interval is over the experiments. Nor do they "
+        "say how often a model answered, so neither is called more humanlike."
+    )
+    return {OVERALL: interval(mean)} | {k: Score(value=v) for k, v in changes.items()}, {}, [note]
 
 
-def _by_cell(a: Result, b: Result, rules: Rules) -> tuple[dict[str, Score], list[str]]:
+def _by_cell(a: Result, b: Result) -> _Found:
     ours, theirs = a.details["experiments"], b.details["experiments"]
     shared = {name: _cell_pairs(ours[name], theirs[name]) for name in ours if name in theirs}
-    strata = {
-        name: changes[np.isfinite(changes)]
-        for name, pairs in shared.items()
-        if np.isfinite(changes := _changes(pairs, "similarity")).any()
-    }
-    scores = {name: resampling.mean(changes, rules.seed) for name, changes in strata.items()}
-    if strata:
-        # Even under upstream's protocol: resampling experiments would hide nearly every lead.
-        paired = Rules(rules.other, rules.overall, "corrected", rules.seed)
-        scores = {"overall": overall(list(strata.values()), paired), **scores}
+    ids = {cell["id"] for pairs in shared.values() for cell, _ in pairs}
+    before, after = estimates(a, ids), estimates(b, ids)
+    scores: dict[str, Score] = {}
+    details: dict[str, Any] = {"ahead": {}, "when_answered": {}}
+    for name in (name for name in before if name in a.scores and name in b.scores):
+        first, second = list(before[name].values()), list(after[name].values())
+        scores[name] = difference(first[0], second[0])
+        details["ahead"][name] = outcome(first, second)
+        if all(WHEN_ANSWERED in beside(one, name) for one in (a, b)):
+            change = difference(before[name]["drop"], after[name]["drop"])
+            details["when_answered"][name] = change.model_dump()
     for name, pairs in shared.items():
-        if change := _effect_change(pairs, ours[name]["effect"], rules.seed):
-            scores[f"{name}/effect"] = change
+        if effect := _effect_change(pairs, ours[name]["effect"]):
+            scores[f"{name}/effect"] = effect
 
     notes = []
     total = sum(len(one["cells"]) for side in (ours, theirs) for one in side.values())
     if unshared := total - 2 * sum(map(len, shared.values())):
         notes.append(f"Left out {unshared:,} cells that only one of the results has.")
     if mixed := [name for name in shared if ours[name]["measure"] != theirs[name]["measure"]]:
+        for name in scores.keys() & {OVERALL, *mixed}:
+            scores[name], details["ahead"][name] = Score(value=scores[name].value), "incomparable"
+            details["when_answered"].pop(name, None)
         notes.append(
-            f"The models were measured differently in {', '.join(mixed)}. Sampling alone lowers a "
-            "score, so a difference there need not be the models'."
+            f"The models were measured differently in {', '.join(mixed)}, so there is no interval "
+            "and no verdict there, or overall. Give both the same --measure."
         )
-    return scores, notes
+    if "unfinished" in details["ahead"].values():
+        notes.append(
+            "Replies that were cut off, failed or were too few could account for a difference, so "
+            "its interval allows for them and neither model is ahead."
+        )
+    return scores, details, notes
 
 
 def _cell_pairs(first: Mapping[str, Any], second: Mapping[str, Any]) -> _CellPairs:
@@ -146,16 +173,20 @@ def _cell_pairs(first: Mapping[str, Any], second: Mapping[str, Any]) -> _CellPai
     return pairs
 
 
-def _changes(pairs: _CellPairs, key: str) -> Floats:
-    """NaN where either model has no value."""
-    values = np.array([[cell.get(key) for cell in pair] for pair in pairs], dtype=np.float64)
-    return np.diff(values.reshape(-1, 2))[:, 0]
-
-
-def _effect_change(pairs: _CellPairs, effect: Mapping[str, Any] | None, seed: int) -> Score | None:
+def _effect_change(pairs: _CellPairs, effect: Mapping[str, Any] | None) -> Score | None:
     if effect is None or len(effect["conditions"]) != 2:
         return None
     items, conditions = ([cell[key] for cell, _ in pairs] for key in ("item", "condition"))
-    changes = _changes(pairs, "model_rate")
-    first, second = effects.by_item(changes, items, conditions, effect["conditions"])
-    return effects.difference(first, second, seed)
+    rates = np.array([[cell["model_rate"] for cell in pair] for pair in pairs], dtype=np.float64)
+    changes = np.diff(rates.reshape(-1, 2))[:, 0]  # NaN where either model has no rate
+    groups = effects.by_item(changes, items, conditions, effect["conditions"])
+    if not all(groups):
+        return None
+    means = [
+        Estimate.of_mean(np.array(list(group.values())), item_keys(group), is_rate=False)
+        for group in groups
+    ]
+    change = weighted_sum(means, [1, -1])
+    if min(map(len, groups)) < 2:
+        return Score(value=change.value)
+    return interval(change)

@@ -1,12 +1,19 @@
 """A Result as tables and charts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from steelyard.core.result import Result, Score
 from steelyard.core.view import Chart, Grid, View, data_label, format_score, provenance_grid
 from steelyard.humanlike import charts
 from steelyard.humanlike.experiments import EXPERIMENTS
+from steelyard.humanlike.scoring.estimates import (
+    ANSWERED,
+    COIN_FLIP,
+    OVERALL,
+    WHEN_ANSWERED,
+    beside,
+)
 
 Record = Mapping[str, Any]
 
@@ -22,14 +29,15 @@ def view(result: Result) -> View:
     kind, source = result.details["kind"], result.provenance
     blocks: list[Chart | Grid] = []
     if kind == "comparison":
-        summary, blocks = [_comparison_grid(result)], [charts.differences(result)]
+        summary = [_comparison_grid(result), *_verdict_grids(result)]
+        blocks = [charts.differences(result)]
     elif kind == "published":
         rows = [[_label(name), format_score(score)] for name, score in result.scores.items()]
         summary = [Grid("Scores", ["Experiment", "Similarity"], rows, "As the file gives them.")]
     else:
         records = result.details["experiments"]
         if "overall" in result.scores:
-            summary = [_score_grid(result), *_effect_grids(records)]
+            summary = [_score_grid(result), _cell_grid(records), *_effect_grids(records)]
             blocks = [charts.scores(result), *charts.effects(records), *charts.cells(records)]
             blocks.append(_baseline_grid(result))
         else:
@@ -53,15 +61,30 @@ def view(result: Result) -> View:
 
 
 def _score_grid(result: Result) -> Grid:
-    def beside(name: str, baselines: Record) -> list[str]:
-        score = format_score(result.scores[name]) if name in result.scores else "-"
-        return [score, *(_number(baselines.get(key)) for key in ("coin_flip", "ceiling"))]
-
     records = result.details["experiments"]
     rows = [
         [
+            "Overall" if name == OVERALL else name,
+            format_score(result.scores[name]) if name in result.scores else "-",
+            _percent(beside(result, name).get(ANSWERED)),
+            _score(record["similarity"]["drop"]),
+            *(_number(record["baselines"].get(key)) for key in ("coin_flip", "ceiling")),
+        ]
+        for name, record in {**records, OVERALL: result.details[OVERALL]}.items()
+    ]
+    caption = (
+        "In brackets: 95% intervals. Answered is the share of replies that take the asked form, "
+        "and When answered the similarity among those alone. The ceiling is what a model with "
+        "people's own distribution would score."
+    )
+    header = ["", "Similarity", ANSWERED, WHEN_ANSWERED, COIN_FLIP, "Ceiling"]
+    return Grid("Scores", header, rows, caption)
+
+
+def _cell_grid(records: Mapping[str, Record]) -> Grid:
+    rows = [
+        [
             name,
-            *beside(name, record["baselines"]),
             _score(record["correlation"], 2),
             _other(record),
             _percent(record["other_rate"]["human"]),
@@ -69,18 +92,9 @@ def _score_grid(result: Result) -> Grid:
         ]
         for name, record in records.items()
     ]
-    rows.append(["Overall", *beside("overall", result.details["overall"]["baselines"]), *[""] * 4])
-    header = ["", "Similarity", "Coin flip", "Ceiling", "Correlation"]
-    caption = (
-        "In brackets: 95% intervals. The ceiling is what a model with people's own distribution "
-        "would score. The correlation is of the model's and people's rates over cells."
-    )
-    return Grid(
-        "Scores",
-        [*header, "Other: model", "Other: people", "Measure"],
-        rows,
-        caption + _measure_caption(records),
-    )
+    caption = "The correlation is of the model's and people's rates over cells."
+    header = ["", "Correlation", "Other: model", "Other: people", "Measure"]
+    return Grid("Replies", header, rows, caption + _measure_caption(records))
 
 
 def _effect_grids(records: Mapping[str, Record]) -> list[Grid]:
@@ -159,6 +173,30 @@ def _comparison_grid(result: Result) -> Grid:
     )
     header = ["", "First", "Second", "Second less first"]
     return Grid("Differences", header, rows, caption)
+
+
+def _verdict_grids(result: Result) -> list[Grid]:
+    def of_both(name: str, label: str, form: Callable[[float | None], str]) -> str:
+        return " vs ".join(form(one["beside"][name].get(label)) for one in details["models"])
+
+    details = result.details
+    rows = [
+        [
+            "Overall" if name == OVERALL else name,
+            of_both(name, ANSWERED, _percent),
+            of_both(name, WHEN_ANSWERED, _number),
+            _score(details["when_answered"].get(name)),
+            _number(details["models"][0]["beside"][name].get(COIN_FLIP)),
+            ahead if ahead in ("first", "second") else "unclear",
+        ]
+        for name, ahead in details.get("ahead", {}).items()
+    ]
+    caption = (
+        "Answered is the share of replies that take the asked form, and When answered the "
+        "similarity among those alone. A model is ahead only where both similarities show it."
+    )
+    header = ["", ANSWERED, WHEN_ANSWERED, "Second less first", COIN_FLIP, "Ahead"]
+    return [Grid("Which is more humanlike", header, rows, caption)] if rows else []
 
 
 def _label(name: str) -> str:

@@ -3,45 +3,35 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+import numpy as np
+from pydantic import ValidationError
 
 from steelyard.core.commands import command_line
 from steelyard.core.errors import SteelyardError, SteelyardWarning, require_at_least, warn
 from steelyard.core.files import StrPath, as_path, is_folder
-from steelyard.core.result import ProtocolName, Provenance, Result, choose_protocol
+from steelyard.core.paired import Estimate, difference, item_keys, outcome
+from steelyard.core.result import ProtocolName, Provenance, Result, Score, choose_protocol
 from steelyard.models.generation.requests import digest
 from steelyard.robustness.benchmark import DESIGNS
 from steelyard.robustness.rescoring import rescore
 from steelyard.robustness.scoring.marks import MISSING, Marks, TaskMarks
-from steelyard.robustness.scoring.metrics import HEADLINES, Rates, differences
-from steelyard.robustness.scoring.results import BENCHMARK, nested
+from steelyard.robustness.scoring.metrics import HEADLINES, Key, MarkedDataset, Rates, estimates
+from steelyard.robustness.scoring.results import BENCHMARK, is_greedy, nested
 
 _SETTINGS = ("templates", "max_new_tokens", "temperature", "top_p", "top_k")
 
 
-class _Items(BaseModel):
-    subject: list[str]
-    digest: list[str]
-    corrected: Marks
-    upstream: Marks
+@dataclass(frozen=True)
+class _Shared:
+    """One dataset in two runs, on the questions that both have."""
 
-    @property
-    def rows(self) -> dict[tuple[str, int], int]:
-        """Each question's row, by its content and, for a repeated one, its turn."""
-        seen: Counter[str] = Counter()
-        found = {}
-        for row, content in enumerate(self.digest):
-            found[content, seen[content]] = row
-            seen[content] += 1
-        return found
-
-
-class _Dataset(BaseModel):
-    available: dict[str, int]
-    items: _Items
+    digests: list[str]
+    rates: list[Rates]
+    estimates: list[dict[Key, Estimate]]
 
 
 def compare(
@@ -55,11 +45,13 @@ def compare(
     """The second model's scores less the first's, over the responses that both have.
 
     Each is a Result of `run` or `rescore`, the file it was saved in, or a folder to rescore.
+    `details["datasets"][name]["ahead"]` says which is shown to be ahead in each score, if either.
     """
     protocol = choose_protocol(protocol)
     require_at_least("seed", seed, 0)
     (one, ones), (other, others) = (_load(source, progress) for source in (first, second))
-    notes, used = _unlike_settings(one, other), []
+    alike = is_greedy(one.provenance) == is_greedy(other.provenance)
+    notes, used = _unlike_settings(one, other, alike), []
     datasets: dict[str, Any] = {}
     for name in (name for name in DESIGNS if name in ones or name in others):
         found = (
@@ -68,15 +60,23 @@ def compare(
         if not found:
             notes.append(f"{DESIGNS[name].title} is left out: the runs share no response to it.")
             continue
-        before, after, shared = found
-        if len(shared) < max(len(own[name].items.digest) for own in (ones, others)):
-            notes.append(f"{DESIGNS[name].title}: only {len(shared):,} questions are in both runs.")
+        shared, title = found.digests, DESIGNS[name].title
+        if len(shared) < max(len(run[name].items.digest) for run in (ones, others)):
+            notes.append(f"{title}: only {len(shared):,} questions are in both runs.")
         used += shared
+        differences, outcomes = _differences(found, alike=alike)
+        if "unfinished" in outcomes.values():
+            notes.append(
+                f"{title}: replies that were cut off or failed could account for a difference, so "
+                "its interval allows for them and neither model is ahead. Finish the runs, or give "
+                "the replies more tokens."
+            )
         datasets[name] = {
             "questions": len(shared),
-            "first": nested(before.scores(seed)),
-            "second": nested(after.scores(seed)),
-            "difference": nested(differences(before, after, seed)),
+            "first": nested(found.rates[0].scores(seed)),
+            "second": nested(found.rates[1].scores(seed)),
+            "difference": nested(differences),
+            "ahead": {"/".join(key): verdict for key, verdict in outcomes.items()},
         }
     if not datasets:
         raise SteelyardError(
@@ -108,7 +108,7 @@ def compare(
     )
 
 
-def _load(source: Result | StrPath, progress: bool) -> tuple[Result, dict[str, _Dataset]]:
+def _load(source: Result | StrPath, progress: bool) -> tuple[Result, dict[str, MarkedDataset]]:
     if isinstance(source, Result):
         result = source
     elif is_folder(as_path(source)):
@@ -119,18 +119,19 @@ def _load(source: Result | StrPath, progress: bool) -> tuple[Result, dict[str, _
         result = Result.load(source)
     try:
         datasets = result.details["datasets"].items()
-        return result, {name: _Dataset.model_validate(own) for name, own in datasets}
+        return result, {name: MarkedDataset.model_validate(own) for name, own in datasets}
     except (KeyError, AttributeError, ValidationError) as error:
         name = "That Result" if isinstance(source, Result) else source
         raise SteelyardError(f"{name} is not from `robustness run` or `rescore`.") from error
 
 
-def _unlike_settings(one: Result, other: Result) -> list[str]:
+def _unlike_settings(one: Result, other: Result, alike: bool) -> list[str]:
     ours, theirs = one.provenance.settings, other.provenance.settings
     sampled = [
         f"{run.provenance.model} sampled at a temperature of its own, even in the greedy tasks."
+        + " That is another condition, so there is no interval and no verdict." * (not alike)
         for run in (one, other)
-        if "temperature" in run.provenance.settings.get("ignored", ())
+        if not is_greedy(run.provenance)
     ]
     return sampled + [
         f"The runs differ in {name.replace('_', ' ')} ({ours[name]} and {theirs[name]}), so a "
@@ -141,38 +142,50 @@ def _unlike_settings(one: Result, other: Result) -> list[str]:
 
 
 def _paired(
-    name: str, one: _Dataset, other: _Dataset, protocol: ProtocolName
-) -> tuple[Rates, Rates, list[str]] | None:
-    """Both models' rates over the questions that they share, and those questions' digests."""
-    ours, theirs = one.items.rows, other.items.rows
-    shared = [key for key in ours if key in theirs]
-    if not shared:
+    name: str, one: MarkedDataset, other: MarkedDataset, protocol: ProtocolName
+) -> _Shared | None:
+    keys, ours, theirs = np.intersect1d(
+        item_keys(one.items.digest), item_keys(other.items.digest), return_indices=True
+    )
+    if not len(keys):
         return None
-    rows = [ours[key] for key in shared], [theirs[key] for key in shared]
-    sheets: Sequence[Mapping[str, TaskMarks]] = [getattr(d.items, protocol) for d in (one, other)]
+    first, second = one.marks(protocol), other.marks(protocol)
     before: Marks = {}
     after: Marks = {}
-    for task in (task for task in sheets[0] if task in sheets[1]):
-        labels = [label for label in sheets[0][task].variants if label in sheets[1][task].variants]
-        if labels:
-            a, b = (_part(own[task], at, labels) for own, at in zip(sheets, rows, strict=True))
-            before[task], after[task] = _shared_with(a, b), _shared_with(b, a)
-    subjects = [one.items.subject[row] for row in rows[0]]
-    available = one.available if one.available == other.available else Counter(subjects)
-    first, second = (
-        Rates.of(marks, subjects, available, macro=DESIGNS[name].macro, protocol=protocol)
-        for marks in (before, after)
+    for task in (task for task in first if task in second):
+        if labels := [label for label in first[task].variants if label in second[task].variants]:
+            before[task] = first[task].part(ours.tolist(), labels)
+            after[task] = second[task].part(theirs.tolist(), labels)
+    subjects = [one.items.subject[row] for row in ours]
+    rates_of = partial(
+        Rates.of,
+        subjects=subjects,
+        available=one.available if one.available == other.available else Counter(subjects),
+        macro=DESIGNS[name].macro,
+        protocol=protocol,
     )
-    return (first, second, [content for content, _ in shared]) if first.keys else None
+    scored = [
+        {task: _shared_with(a[task], b[task]) for task in a}
+        for a, b in ((before, after), (after, before))
+    ]
+    rates = list(map(rates_of, scored))
+    if not rates[0].keys:
+        return None
+    both = [
+        estimates(rates_of, *marks, keys) for marks in zip(scored, (before, after), strict=True)
+    ]
+    return _Shared([one.items.digest[row] for row in ours], rates, both)
 
 
-def _part(sheet: TaskMarks, rows: Sequence[int], labels: list[str]) -> TaskMarks:
-    columns = [sheet.variants.index(label) for label in labels]
-    return TaskMarks(
-        variants=labels,
-        grades=["".join(sheet.grades[row][column] for column in columns) for row in rows],
-        agreeing=[sheet.agreeing[row] for row in rows],
-        pairs=[sheet.pairs[row] for row in rows],
+def _differences(shared: _Shared, *, alike: bool) -> tuple[dict[Key, Score], dict[Key, str]]:
+    before, after = shared.estimates
+    keys = [key for key in before if key in after]
+    if not alike:
+        bare = {key: Score(value=after[key].value - before[key].value) for key in keys}
+        return bare, dict.fromkeys(keys, "incomparable")
+    return (
+        {key: difference(before[key], after[key]) for key in keys},
+        {key: outcome([before[key]], [after[key]]) for key in keys},
     )
 
 

@@ -13,6 +13,7 @@ from steelyard.server.records import Origin
 from steelyard.server.selection import FACTS, Listing, fact
 
 FORMAT = 1
+_ENDS = ("low", "high", "min", "max")
 
 
 class Number(BaseModel):
@@ -23,6 +24,7 @@ class Number(BaseModel):
     high: float | None
     min: float | None = Field(description="Of what the value is a mean of.")
     max: float | None
+    beside: dict[str, float] = Field(description="Figures that belong with it, by their labels.")
 
 
 class RankedRow(BaseModel):
@@ -94,7 +96,7 @@ def as_csv(listing: Listing) -> str:
     header = dict.fromkeys([*first, *(name for record in records for name in record)])
     # A table without intervals or spreads gets no columns for them.
     filled = {name for record in records for name, value in record.items() if value is not None}
-    ends = tuple(f" {end}" for end in Number.model_fields)
+    ends = tuple(f" {end}" for end in _ENDS)
     names = [name for name in header if name in filled or not name.endswith(ends)]
     return to_csv([names, *([record.get(name) for name in names] for record in records)])
 
@@ -124,8 +126,10 @@ def _fields(listing: Listing, number: int, table: Table, line: Line) -> Iterator
     figures += [("Score", line.squashed)] * listing.metric.squashed
     figures += zip((column.label for column in table.columns), line.figures, strict=True)
     for label, figure in figures:
-        names = [label, *(f"{label} {end}" for end in list(Number.model_fields)[1:])]
-        yield from zip(names, figure or [None] * len(names), strict=True)
+        names = [label, *(f"{label} {end}" for end in _ENDS)]
+        yield from zip(names, figure[:-1] if figure else [None] * len(names), strict=True)
+        if figure:
+            yield from ((f"{label} {name.lower()}", value) for name, value in figure.beside.items())
     yield "Coverage", f"{line.covered} of {len(table.counted)}"
     yield from (("Origin", row.origin), ("Baseline", row.baseline), ("Owner", row.owner))
     if board.subject == "model":

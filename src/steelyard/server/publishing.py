@@ -2,14 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from sqlalchemy import update
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from steelyard.server.scored import Scored
+from steelyard.core.board import Board
+from steelyard.core.result import Result
+from steelyard.server.records import State
+from steelyard.server.scored import VERSION, Scored
 from steelyard.server.store import tables as t
 
 
@@ -59,6 +62,42 @@ def publish(
     return row_id
 
 
+def remeasure(session: Session, boards: Mapping[str, Board]) -> None:
+    """Measure again what an earlier release stored, so that old rows pair with new ones.
+
+    Addresses stay. A cell that was imported as private has no whole Result, and is left as it is.
+    """
+    stale = select(t.Cell.id, t.Row).join(t.Row).where(t.Cell.version < VERSION)
+    for id, row in session.execute(stale.where(t.Row.board.in_(boards))).all():
+        cell = session.get_one(t.Cell, id)
+        if whole := _whole_result(session, row, cell):
+            scored = Scored.of(boards[row.board], whole, private=cell.private)
+            fresh = _cell(row.id, scored)
+            cell.measures, cell.draws, cell.result = fresh.measures, fresh.draws, fresh.result
+            row.conditions = scored.conditions
+        cell.version = VERSION
+        session.flush()
+        touch(session)
+    unpublished = t.Submission.state != State.FINISHED, t.Submission.board.in_(boards)
+    finished = select(t.Job).join(t.Submission).where(t.Job.outcome.is_not(None), *unpublished)
+    for job in session.scalars(finished):
+        scored = Scored.model_validate_json(job.outcome or "")
+        if scored.version < VERSION:
+            board, private = boards[job.submission.board], scored.redacted is not None
+            job.outcome = Scored.of(board, scored.whole, private=private).model_dump_json()
+
+
+def _whole_result(session: Session, row: t.Row, cell: t.Cell) -> Result | None:
+    public = Result.model_validate_json(cell.result)
+    if not cell.private:
+        return public
+    outcomes = session.scalars(
+        select(t.Job.outcome).where(t.Job.submission_id == row.submission_id)
+    )
+    jobs = (Scored.model_validate_json(outcome) for outcome in outcomes if outcome)
+    return next((scored.whole for scored in jobs if scored.public == public), None)
+
+
 def touch(session: Session) -> None:
     """Tell every process's caches that the rows have changed."""
     session.execute(update(t.Pulse).values(revision=t.Pulse.revision + 1))
@@ -77,6 +116,7 @@ def _cell(row_id: str, scored: Scored) -> t.Cell:
         measures=measures,
         draws=b"".join(np.asarray(own, dtype="<f8").tobytes() for own in draws),
         result=result,
+        version=scored.version,
     )
 
 

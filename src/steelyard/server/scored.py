@@ -7,6 +7,9 @@ from pydantic import BaseModel
 from steelyard.core.board import Board, Measure
 from steelyard.core.result import Result
 
+VERSION = 2
+"""Grows when boards measure a Result in another way, so that stored measures are redone."""
+
 
 class Scored(BaseModel, frozen=True):
     whole: Result
@@ -14,6 +17,7 @@ class Scored(BaseModel, frozen=True):
     """Of a Result on private items."""
     measures: Sequence[Measure]
     conditions: str
+    version: int = 1
 
     @classmethod
     def of(cls, board: Board, result: Result, *, private: bool) -> "Scored":
@@ -22,6 +26,7 @@ class Scored(BaseModel, frozen=True):
             redacted=board.redact(result) if private else None,
             measures=board.measures(result),
             conditions=board.conditions(result),
+            version=VERSION,
         )
 
     @property

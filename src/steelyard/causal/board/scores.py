@@ -9,10 +9,9 @@ from steelyard.causal.offered import OfferedCell
 from steelyard.causal.tasks.registry import TASKS, load_task
 from steelyard.core.board import Column, Measure, Metric
 from steelyard.core.hosting import offers, redaction
-from steelyard.core.hosting.draws import items_hash, paired_draws
 from steelyard.core.hosting.redaction import EXACT, ROUNDED, SCORE, WORDS, Shape
-from steelyard.core.intervals import Floats
-from steelyard.core.result import Result
+from steelyard.core.paired import Estimate, item_keys, items_hash
+from steelyard.core.result import Result, Score
 from steelyard.models.names import model_title
 from steelyard.tasks.titles import task_title
 
@@ -20,6 +19,13 @@ _DIGITS = 3
 _APART = "IOI's columns are errors, where lower is better, and stay out of the average."
 
 METRICS = (
+    Metric(
+        "selected",
+        "Selected site",
+        "Interchange intervention accuracy at a layer and position that were chosen on other "
+        f"rows. {_APART}",
+        digits=_DIGITS,
+    ),
     Metric(
         "average",
         "Averaged over layers",
@@ -29,7 +35,8 @@ METRICS = (
     Metric(
         "best",
         "Best layer",
-        f"Interchange intervention accuracy at the best layer and position. {_APART}",
+        "Interchange intervention accuracy at the best layer and position. They are chosen on "
+        f"the scored rows, which flatters a method with many sites. {_APART}",
         digits=_DIGITS,
     ),
 )
@@ -58,15 +65,24 @@ def measures(result: Result) -> list[Measure]:
     # Which pairs are scored depends on the model, through the filter.
     kept = pairs.get("row"), pairs.get("set")
     items = source.data_hash and items_hash(source.data_hash, cell.label, kept)
+    # Where training saw the scored pairs, `selected` alone is cross-validated.
+    held_out = not details.get("unseen")
+    is_ranked = {
+        "selected": True,
+        "best": held_out,
+        "average": held_out and details["covers_every_layer"],
+    }
     return [
         Measure(
             column=column(view.key, cell, details["metric"]),
             score=result.scores[view.key],
             items=items,
-            draws=_draws(pairs, view.key, cell.task) if pairs and items else None,
+            estimates=_by_row(details, view.key, cell.task, result.scores[view.key])
+            if items
+            else [],
         )
         for view in METRICS
-        if view.key == "best" or details["covers_every_layer"]
+        if view.key in result.scores and is_ranked[view.key]
     ]
 
 
@@ -111,15 +127,26 @@ def _details(sets: Sequence[str]) -> dict[str, Shape]:
     }
 
 
-def _draws(pairs: Mapping[str, Any], view: str, task: str) -> list[float] | None:
-    """Whole rows are resampled. The sites stay those that won on all of them."""
+def _by_row(details: Mapping[str, Any], view: str, task: str, score: Score) -> list[Estimate]:
+    """A row's pairs count as one item. The sites stay those that were chosen."""
+    pairs = details.get("items", {})
+    if view == "selected" and view not in pairs and _selects_the_best(details):
+        view = "best"
+    if view not in pairs:
+        return []
     numbers, rows = np.unique(pairs["row"], return_inverse=True)
-    sets, keys = np.array(pairs["set"]), [items_hash(task, row) for row in numbers.tolist()]
-    table = np.zeros((rows.max() + 1, sets.max() + 1, 2))  # [rows, sets, sum and count]
-    np.add.at(table, (rows, sets), np.column_stack([pairs[view], np.ones(len(rows))]))
-    return paired_draws(table.reshape(len(table), -1), _mean_of_sets, keys)
+    _, sets, sizes = np.unique(pairs["set"], return_inverse=True, return_counts=True)
+    shares = 1 / sizes[sets]  # the score is a mean over the sets
+    weights = np.bincount(rows, shares)
+    estimate = Estimate.of_mean(
+        np.bincount(rows, shares * np.array(pairs[view])) / weights,
+        item_keys((task, row) for row in numbers.tolist()),
+        weights,
+        is_rate=details["metric"] != "mse",
+    )
+    return [estimate.model_copy(update={"value": score.value})]
 
 
-def _mean_of_sets(means: Floats) -> Floats:
-    """A resample may miss a small set altogether, and is then the mean of the others."""
-    return np.nanmean(means[:, ::2] / means[:, 1::2], axis=1)
+def _selects_the_best(details: Mapping[str, Any]) -> bool:
+    """Then a Result that lists only the best site's pairs has the selected one's too."""
+    return bool((details.get("selection") or {}).get("sites") == [details.get("best")])

@@ -1,17 +1,16 @@
 """What one cell's Result puts on the board, and what of it may be published."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
 from steelyard.circuits.cells import INTERPBENCH, OBJECTIVES, Cell, cell_of_result
-from steelyard.circuits.scoring import curve_area
+from steelyard.circuits.comparing.paired import estimates
+from steelyard.circuits.scoring import AREAS
 from steelyard.core.board import Column, Measure, Metric
 from steelyard.core.hosting import offers, redaction
-from steelyard.core.hosting.draws import items_hash, paired_draws
 from steelyard.core.hosting.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape
-from steelyard.core.intervals import Floats
+from steelyard.core.paired import Estimate, item_keys, items_hash
 from steelyard.core.result import Result
 from steelyard.models.names import model_title, short_name
 from steelyard.tasks.titles import task_title
@@ -44,6 +43,7 @@ _DETAILS: dict[str, Shape] = {
     "task": {"accuracy": SCORE, "chance": ROUNDED, "pairs": EXACT},
     "pairs": {"kept": EXACT, "total": EXACT},
     "whole": EXACT,
+    "seen_pairs": EXACT,
     "n_edges": EXACT,
     "n_true_edges": EXACT,
     "rank_roc": {"tpr": ROUNDED, "fpr": ROUNDED},
@@ -79,7 +79,7 @@ def measures(result: Result) -> list[Measure]:
             column=column(name, cell),
             score=result.scores[name],
             items=items,
-            draws=_draws(result, name) if items else None,
+            estimates=_by_pair(result, name) if items else [],
         )
         for name in metrics_of(cell)
         if name in result.scores
@@ -110,14 +110,10 @@ def redact(result: Result) -> Result:
     return redaction.redact(whole, _DIGITS, _DETAILS, _SETTINGS, digits=2)
 
 
-def _draws(result: Result, name: str) -> list[float] | None:
+def _by_pair(result: Result, name: str) -> list[Estimate]:
     values = result.details.get("per_example", {})
     if name not in values:
-        return None
-    table = np.column_stack([values["empty"], *values[name]])  # [pairs, 1 + sizes]
-    return paired_draws(table, partial(_area, name), result.details["pairs"]["keys"])
-
-
-def _area(name: str, means: Floats) -> Floats:
-    empty, full = means[:, :1], means[:, -1:]
-    return curve_area(name, (means[:, 1:] - empty) / (full - empty))
+        return []
+    # A cell may have one ranking alone, which then stands in for both.
+    table = np.column_stack([values["empty"], values["full"], *values[name], *values[name]])
+    return [estimates(table, item_keys(result.details["pairs"]["keys"]))[AREAS.index(name)]]

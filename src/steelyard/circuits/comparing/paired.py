@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from steelyard.circuits.scoring import AREAS, SIZES, areas
-from steelyard.core.intervals import Floats, bootstrap_means
+from steelyard.core.intervals import Floats
+from steelyard.core.paired import Estimate, Keys, difference
 from steelyard.core.result import Score
 
 
@@ -21,23 +22,28 @@ class Difference(NamedTuple):
     """For each ranking, at each size."""
 
 
-def differences(values: Mapping[str, Floats], *, seed: int) -> list[Difference]:
-    """For every two runs of `checks.aligned`. Each resample takes the same pairs from both."""
+def estimates(values: Floats, keys: Keys) -> list[Estimate]:
+    """The four `AREAS`, then the faithfulness at each size under each ranking, pair by pair.
+
+    `values` [pairs, 2 + 2 x sizes] is the metric: of the empty circuit, the full model, and both
+    rankings.
+    """
+
+    def scores(means: Floats) -> Floats:
+        empty, full = means[..., :1], means[..., 1:2]
+        faithfulness = (means[..., 2:] - empty) / (full - empty)
+        return np.concatenate([areas(faithfulness), faithfulness], axis=-1)
+
+    return Estimate.of_statistic(values, scores, keys)
+
+
+def differences(values: Mapping[str, Floats]) -> list[Difference]:
+    """For every two runs of `checks.aligned`."""
+    by_pair = {name: estimates(table, np.arange(len(table))) for name, table in values.items()}
     found = []
     for first, second in combinations(values, 2):
-        both = np.hstack([values[first], values[second]])
-        scores = iter(bootstrap_means(both, _second_less_first, seed=seed))
+        scores = map(difference, by_pair[first], by_pair[second])
         by_area = {name: next(scores) for name in AREAS}
         by_size = {ranking: [next(scores) for _ in SIZES] for ranking in ("cpr", "cmd")}
         found.append(Difference(first, second, by_area, by_size))
     return found
-
-
-def _second_less_first(means: Floats) -> Floats:
-    def scores(run: Floats) -> Floats:
-        empty, full = run[..., :1], run[..., 1:2]
-        faithfulness = (run[..., 2:] - empty) / (full - empty)
-        return np.concatenate([areas(faithfulness), faithfulness], axis=-1)
-
-    first, second = np.split(means, 2, axis=-1)
-    return scores(second) - scores(first)

@@ -3,23 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from steelyard.core.board import Column, Measure, Metric
 from steelyard.core.hosting import offers, redaction
-from steelyard.core.hosting.draws import items_hash, resampled_means, usable
 from steelyard.core.hosting.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape
-from steelyard.core.intervals import Floats
+from steelyard.core.paired import items_hash
 from steelyard.core.problems import count
 from steelyard.core.result import Result
 from steelyard.humanlike.experiments import EXPERIMENTS
+from steelyard.humanlike.scoring.estimates import OVERALL, beside, estimates
 
-OVERALL = "overall"
 METRICS = (
     Metric(
         "similarity",
         "Humanlikeness",
-        "How alike the model's replies and people's are, in percent. Higher is better.",
+        "How alike the model's replies and people's are, in percent. Higher is better. A model "
+        "ranks above another only if it also leads when answered: among the replies that take the "
+        "asked form. A coin flip is what guessing would score.",
         percent=True,
         digits=1,
     ),
@@ -46,7 +45,7 @@ _EXPERIMENT: dict[str, Shape] = {
 _DETAILS: dict[str, Shape] = {
     **dict.fromkeys(("kind", "conditions", "credit"), WORDS),
     "experiments": {ANY: _EXPERIMENT},
-    "overall": _MEANS,
+    "overall": {**_MEANS, "answered": ROUNDED},
 }
 _SETTINGS: dict[str, Shape] = {
     **dict.fromkeys(("measure", "other", "overall"), WORDS),
@@ -67,24 +66,21 @@ def measures(result: Result) -> list[Measure]:
     if OVERALL not in result.scores:
         return []
     records = result.details.get("experiments", {})
-    cells = {name: own["cells"] for name, own in records.items() if "cells" in own}
-    items = {name: items_hash([[c["id"], c["human"]] for c in own]) for name, own in cells.items()}
-    sums = {name: _sums(cells[name], items[name]) for name in cells if name in result.scores}
-    with np.errstate(invalid="ignore"):
-        draws = {name: own[:, 0] / own[:, 1] for name, own in sums.items()}
-        if sums:
-            items[OVERALL] = items_hash(list(items.values()))
-            pooled = np.sum(list(sums.values()), axis=0)
-            by_cells = result.provenance.settings["overall"] == "cells"
-            draws[OVERALL] = (
-                pooled[:, 0] / pooled[:, 1] if by_cells else np.mean([*draws.values()], 0)
-            )
+    items = {
+        name: items_hash([[cell["id"], cell["human"]] for cell in record["cells"]])
+        for name, record in records.items()
+        if "cells" in record
+    }
+    if items:
+        items[OVERALL] = items_hash(list(items.values()))
+    by_cell = estimates(result) if items else {}
     return [
         Measure(
             column=column(name),
             score=score,
             items=items.get(name),
-            draws=usable(draws[name]) if name in draws else None,
+            estimates=list(by_cell.get(name, {}).values()),
+            beside=beside(result, name),
         )
         for name, score in result.scores.items()
     ]
@@ -133,11 +129,3 @@ def _unnamed(name: str, record: _Record) -> dict[str, Any]:
     rate = record["rate"] if design else "the first code"
     n_cells = len(record["cells"]) if "cells" in record else record["n_cells"]
     return {**record, "effect": effect, "rate": rate, "n_cells": n_cells}
-
-
-def _sums(cells: list[_Record], items: str) -> Floats:
-    """[DRAWS, 2]: the sum of the resampled cells' similarities, and how many of them have one."""
-    table = np.array(
-        [[own["similarity"] or 0, own["similarity"] is not None] for own in cells], float
-    )
-    return resampled_means(table, items) * len(cells)

@@ -13,6 +13,7 @@ from steelyard.core.intervals import Floats
 from steelyard.core.result import ProtocolName, Provenance, Result, Score, choose_protocol
 from steelyard.humanlike.scoring import resampling
 from steelyard.humanlike.scoring.effects import dump
+from steelyard.humanlike.scoring.estimates import answer_rate
 from steelyard.humanlike.scoring.experiment import TREATMENTS, Scored, score_experiment
 from steelyard.humanlike.scoring.pairing import pair
 from steelyard.humanlike.sources.source import Source
@@ -105,6 +106,7 @@ def _similarity_scores(
     columns = {name: [found[name] for found in each] for name in each[0]}
     return {"overall": chosen, **scores}, {
         "similarity": {name: dump(score) for name, score in means.items()},
+        "answered": answer_rate([one.record for one in scored.values()]),
         "baselines": {
             name: None if None in values else float(np.average(values, weights=weights))
             for name, values in columns.items()

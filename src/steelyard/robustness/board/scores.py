@@ -1,18 +1,20 @@
 """What a Result puts on the board, and what of it may be published."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, get_args
 
 import numpy as np
 
 from steelyard.core.board import Column, Measure, Metric
 from steelyard.core.hosting import offers, redaction
-from steelyard.core.hosting.draws import items_hash, resampled_means, usable
 from steelyard.core.hosting.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape
+from steelyard.core.paired import Estimate, item_keys, items_hash
 from steelyard.core.result import ProtocolName, Result
 from steelyard.robustness.benchmark import DESIGNS, MAX_NEW_TOKENS, TASKS, TEMPERATURE
-from steelyard.robustness.scoring.marks import MISSING, TaskMarks
-from steelyard.robustness.scoring.metrics import HEADLINES, Rates
+from steelyard.robustness.scoring.marks import MISSING
+from steelyard.robustness.scoring.metrics import HEADLINES, Key, MarkedDataset, Rates, estimates
+from steelyard.robustness.scoring.results import is_greedy
 
 METRICS = (
     Metric(
@@ -26,6 +28,7 @@ METRICS = (
 )
 FIGURES = {"accuracy": "Mean (Min, Max)", "consistency": "CR"}
 
+_NOT_GREEDY = "not greedy"
 _DIGITS = 3
 _RATES: dict[str, Shape] = {**dict.fromkeys(HEADLINES, SCORE), "unreadable": ROUNDED}
 _TASK: dict[str, Shape] = {**_RATES, "variants": {ANY: SCORE}}
@@ -59,8 +62,13 @@ def measures(result: Result) -> list[Measure]:
 
 def conditions(result: Result) -> str:
     """One dataset's share of a run keeps the whole run's."""
-    if stated := result.details.get("conditions"):
-        return str(stated)
+    stated = str(result.details.get("conditions") or _conditions(result))
+    if is_greedy(result.provenance) or _NOT_GREEDY in stated:
+        return stated
+    return f"{stated}, {_NOT_GREEDY}"
+
+
+def _conditions(result: Result) -> str:
     source, settings = result.provenance, result.provenance.settings
     tokens = settings.get("max_new_tokens", MAX_NEW_TOKENS)
     temperature = settings.get("temperature", TEMPERATURE)
@@ -105,9 +113,9 @@ def _shortfalls(result: Result) -> Iterator[str]:
 
 
 def _measures(result: Result, name: str) -> Iterator[Measure]:
-    scores = {own: s for own in HEADLINES if (s := result.scores.get(f"{name}/{own}"))}
+    scores = {key: s for key in HEADLINES if (s := result.scores.get(f"{name}/{key}"))}
     dataset = result.details.get("datasets", {}).get(name, {})
-    items, draws = _resampled(name, dataset, result.provenance.protocol)
+    items, by_question = _by_question(name, dataset, result.provenance.protocol)
     spread = (scores["min"].value, scores["max"].value) if {"min", "max"} <= scores.keys() else None
     for figure in filter(scores.__contains__, FIGURES):
         yield Measure(
@@ -115,22 +123,30 @@ def _measures(result: Result, name: str) -> Iterator[Measure]:
             score=scores[figure],
             spread=spread if figure == "accuracy" else None,
             items=items,
-            draws=draws.get(figure),
+            estimates=[by_question[(figure,)]] if by_question else [],
         )
 
 
-def _resampled(
-    name: str, dataset: Mapping[str, Any], protocol: ProtocolName
-) -> tuple[str | None, dict[str, list[float] | None]]:
-    if not (marked := dataset.get("items")):
+def _by_question(
+    name: str, details: Mapping[str, Any], protocol: ProtocolName
+) -> tuple[str | None, dict[Key, Estimate]]:
+    """A hash of the questions and variants that have a response, and the estimates on those."""
+    if not details.get("items"):
         return None, {}
-    marks = {task: TaskMarks(**sheet) for task, sheet in marked[protocol].items()}
+    dataset = MarkedDataset.model_validate(details)
+    marks, digests = dataset.marks(protocol), dataset.items.digest
     variants = sorted((task, sheet.variants) for task, sheet in marks.items())
-    items = items_hash(sorted(marked["digest"]), variants)
-    rates = Rates.of(
-        marks, marked["subject"], dataset["available"], macro=DESIGNS[name].macro, protocol=protocol
+    missing = sorted(
+        (digests[row], task, sheet.variants[place])
+        for task, sheet in marks.items()
+        for row, place in np.argwhere(sheet.where(MISSING)).tolist()
     )
-    # With the two outliers that the Result's own intervals count in.
-    table = np.vstack([rates.columns[np.argsort(marked["digest"], kind="stable")], rates.outliers])
-    averages = rates.averages(resampled_means(table, items))
-    return items, {own: usable(averages[(own,)]) for own in FIGURES if (own,) in averages}
+    rates_of = partial(
+        Rates.of,
+        subjects=dataset.items.subject,
+        available=dataset.available,
+        macro=DESIGNS[name].macro,
+        protocol=protocol,
+    )
+    items = items_hash(sorted(digests), variants, *missing)
+    return items, estimates(rates_of, marks, marks, item_keys(digests))

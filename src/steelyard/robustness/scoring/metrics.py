@@ -7,10 +7,12 @@ from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
 from steelyard.core.intervals import CONFIDENCE, Floats, bootstrap_means
+from steelyard.core.paired import Estimate, Keys
 from steelyard.core.result import ProtocolName, Score
-from steelyard.robustness.scoring.marks import MISSING, RIGHT, Marks
+from steelyard.robustness.scoring.marks import MISSING, RIGHT, UNREADABLE, Marks
 
 HEADLINES = ("accuracy", "min", "max", "consistency")
 
@@ -107,16 +109,51 @@ class Rates:
         return found
 
 
-def differences(first: Rates, second: Rates, seed: int) -> dict[Key, Score]:
-    """The second's averages less the first's. Each resample takes the same questions from both."""
+class MarkedItems(BaseModel):
+    subject: list[str]
+    digest: list[str]
+    corrected: Marks
+    upstream: Marks
 
-    def gaps(means: Floats) -> dict[Key, Floats]:
-        own, other = np.split(means, [first.columns.shape[1]], axis=-1)
-        before, after = first.averages(own), second.averages(other)
-        return {key: after[key] - before[key] for key in before if key in after}
 
-    outliers = np.hstack([first.outliers, second.outliers[::-1]])
-    return _resampled(np.hstack([first.columns, second.columns]), outliers, gaps, seed)
+class MarkedDataset(BaseModel):
+    """What `compare` and the board read of one dataset in a Result's details."""
+
+    available: dict[str, int]
+    cut_off: float | None = None
+    items: MarkedItems
+
+    def marks(self, protocol: ProtocolName) -> Marks:
+        """Where only the share of cut-off replies was stored, any unreadable one may be such."""
+        marks: Marks = getattr(self.items, protocol)
+        for sheet in marks.values():
+            if sheet.cut_off is None and self.cut_off:
+                sheet.cut_off = [np.flatnonzero(row).tolist() for row in sheet.where(UNREADABLE)]
+        return marks
+
+
+def estimates(
+    rates_of: Callable[[Marks], Rates], scored: Marks, asked: Marks, keys: Keys
+) -> dict[Key, Estimate]:
+    """Accuracy and consistency question by question, as `compare` and the board pair them.
+
+    `asked` holds all of a model's marks on these questions, and `scored` those that count.
+    """
+    rates = rates_of(scored)
+    numerators, denominators = np.split(rates.columns, 2, axis=1)
+    totals = np.broadcast_to(_sums(denominators), numerators.shape)
+    # The averages are linear in the rates, so each question has a share of every one.
+    shares, weights = (rates.averages(np.hstack([x, totals])) for x in (numerators, denominators))
+    values = rates.averages(_sums(rates.columns))
+    extremes = {task: sheet.extremes() for task, sheet in asked.items()}
+    ends = (rates_of({task: both[end] for task, both in extremes.items()}) for end in (0, 1))
+    least, most = (end.averages(_sums(end.columns)) for end in ends)
+    found = {}
+    for key, value in values.items():
+        estimate = Estimate.of_mean(shares[key] / weights[key].clip(1e-300), keys, weights[key])
+        exact = estimate.model_copy(update={"value": float(value)})
+        found[key] = exact.within(float(least[key]), float(most[key]))
+    return found
 
 
 def _resampled(

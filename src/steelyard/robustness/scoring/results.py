@@ -19,6 +19,11 @@ from steelyard.robustness.scoring.unstable import least_stable
 BENCHMARK = "robustness"
 
 
+def is_greedy(provenance: Provenance) -> bool:
+    """Whether the model took the temperature that it was given, which is 0 in two of the tasks."""
+    return "temperature" not in provenance.settings.get("ignored", ())
+
+
 def rates_of(questions: QuestionSet, marks: Marks, protocol: ProtocolName) -> Rates:
     subjects = [question.subject for question in questions.questions]
     macro = questions.design.macro

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from steelyard.core.board import Column, Metric
-from steelyard.server.ranking.figures import Cell, Estimate, Figure, figure_of, mean_of
+from steelyard.core.paired import Outcome, difference, outcome
+from steelyard.core.result import Score
+from steelyard.server.ranking.figures import Cell, Figure, Mean, figure_of, published
 from steelyard.server.ranking.tables import Cells, counted_among
 
-Verdict = Literal["first", "second", "tie", "untested", "incomparable", "missing"]
+Verdict = Outcome | Literal["untested", "incomparable", "missing"]
 
 
 class Difference(NamedTuple):
@@ -37,10 +39,7 @@ def compare(metric: Metric, first: Cells, second: Cells) -> list[Difference]:
     counted = counted_among(comparable)
     if len(counted) > 1 and not any(column.role == "overall" for column in comparable):
         ours, theirs = ([cells[column.key] for column in counted] for cells in (first, second))
-        means = [
-            mean_of(cells).figure(metric, private=any(cell.private for cell in cells))
-            for cells in (ours, theirs)
-        ]
+        means = [Mean.of(cells).figure(metric) for cells in (ours, theirs)]
         lines.insert(0, Difference(None, means[0], means[1], *_difference(metric, ours, theirs)))
     return lines
 
@@ -48,13 +47,11 @@ def compare(metric: Metric, first: Cells, second: Cells) -> list[Difference]:
 def _difference(
     metric: Metric, first: Sequence[Cell], second: Sequence[Cell]
 ) -> tuple[Figure, Verdict]:
-    a, b = mean_of(first), mean_of(second)
-    draws = None if a.draws is None or b.draws is None else a.draws - b.draws
-    estimate = Estimate(a.value - b.value, draws)
-    shown = estimate.figure(metric, private=any(cell.private for cell in (*first, *second)))
-    _, low, high, *_ = estimate.figure(metric, private=False)
-    if low is None or high is None:
-        return shown, "untested"
-    if low <= 0 <= high:
-        return shown, "tie"
-    return shown, "first" if (low > 0) == (first[0].column.better == "higher") else "second"
+    a, b = Mean.of(first), Mean.of(second)
+    verdict: Verdict = "untested"
+    lead = Score(value=a.value - b.value)
+    if a.estimates and b.estimates:
+        lead = difference(b.estimates[0], a.estimates[0])
+        verdict = outcome(a.estimates, b.estimates, higher_wins=first[0].column.better == "higher")
+    beside = {label: a.beside[label] - b.beside[label] for label in a.beside if label in b.beside}
+    return published(lead, metric, a.private or b.private, beside=beside), verdict

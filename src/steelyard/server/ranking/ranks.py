@@ -4,30 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from steelyard.server.ranking.figures import TAIL, Estimate
-
-_SAME = 1e-12
-"""Averages of the same numbers in another order may differ by this much."""
+from steelyard.core.paired import ROUNDING, leads
+from steelyard.server.ranking.figures import Mean
 
 
-def tied_ranks(estimates: Sequence[Estimate], *, higher_wins: bool) -> list[int]:
+def tied_ranks(means: Sequence[Mean], *, higher_wins: bool) -> list[int]:
     """For each, 1 + the number of others that are better.
 
-    One is better than another if the 95% interval of their paired difference leaves out zero.
-    Where either has no draws, the better value is enough.
+    One is better than another if it leads in all of their estimates. Where either has none, the
+    better value is enough.
     """
-    sign = 1 if higher_wins else -1
-    values = sign * np.array([estimate.value for estimate in estimates])
-    order = np.argsort(-values, kind="stable")
-    ranks = 1 + np.searchsorted(-values[order], -values - _SAME)
-
-    drawn = {place: d for place in order if (d := estimates[place].draws) is not None}
-    if drawn:
-        places = np.array(list(drawn))
-        draws = sign * np.stack(list(drawn.values()))  # [rows, draws], best row first
-        lowest, allowed = draws.min(axis=1), int(TAIL * draws.shape[1])
-        for place, own in zip(places, draws, strict=True):
-            close = (values[places] > values[place] + _SAME) & (lowest <= own.max())
-            upsets = (draws[close] <= own).sum(axis=1, dtype=np.int32)
-            ranks[place] -= (upsets > allowed).sum()
-    return ranks.tolist()
+    values = np.array([mean.value if higher_wins else -mean.value for mean in means])
+    better = values[:, None] > values + ROUNDING  # [rows, rows]
+    paired = [place for place, mean in enumerate(means) if mean.estimates]
+    if len(paired) > 1:
+        for estimates in zip(*(means[place].estimates for place in paired), strict=False):
+            higher = leads(estimates)
+            better[np.ix_(paired, paired)] &= higher if higher_wins else higher.T
+    return (1 + better.sum(axis=0)).tolist()

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from steelyard.core.board import Column, Metric
-from steelyard.server.ranking.figures import Cell, Figure, figure_of, mean_of
+from steelyard.server.ranking.figures import Cell, Figure, Mean, Terms, figure_of, squashed_mean
 from steelyard.server.ranking.ranks import tied_ranks
 
 Cells = Mapping[str, Cell]
@@ -37,18 +37,18 @@ class Table:
     """The best first, and then those without a rank."""
     private: bool
     paired: bool
-    """Whether every rank rests on a paired bootstrap, and none on the plain order."""
+    """Whether every rank rests on paired intervals, and none on the plain order."""
 
 
 @dataclass
 class _Group:
-    terms: dict[str, tuple[str, str | None]]
-    """Each column's conditions and items."""
+    terms: dict[str, Terms]
+    """Of each column."""
     rows: list[str] = field(default_factory=list)
 
     @property
     def conditions(self) -> dict[str, None]:
-        return dict.fromkeys(conditions for conditions, _ in self.terms.values())
+        return dict.fromkeys(terms.conditions for terms in self.terms.values())
 
     def admits(self, other: "_Group") -> bool:
         shared = self.terms.keys() & other.terms.keys()
@@ -139,7 +139,7 @@ def _table(
         for row, cells in rows.items()
         if all(column.key in cells for column in (*counted, *basis))
     }
-    means = {row: mean_of(cells) for row, cells in complete.items()}
+    means = {row: Mean.of(cells) for row, cells in complete.items()}
     higher_wins = basis[0].better == "higher"
     ranks = dict(zip(means, tied_ranks(list(means.values()), higher_wins=higher_wins), strict=True))
     sharing = Counter(ranks.values())
@@ -151,14 +151,8 @@ def _table(
         covered = sum(column.key in cells for column in counted)
         if row not in complete:
             return Line(row, figures, covered)
-        own = complete[row]
-        secret = any(cell.private for cell in own)
-        average = (
-            means[row].figure(metric, private=secret) if own[1:] else figure_of(own[0], metric)
-        )
-        squashed = None
-        if metric.squashed:
-            squashed = mean_of(own, squashed=True).figure(metric, private=secret)
+        average = means[row].figure(metric)
+        squashed = squashed_mean(complete[row], metric) if metric.squashed else None
         return Line(row, figures, covered, ranks[row], sharing[ranks[row]] > 1, average, squashed)
 
     def standing(line: Line) -> tuple[bool, float, float]:
@@ -167,5 +161,5 @@ def _table(
         return False, line.rank, means[line.row].value * (-1 if higher_wins else 1)
 
     lines = sorted(map(line, rows), key=standing)
-    paired = all(mean.draws is not None for mean in means.values())
+    paired = all(mean.estimates for mean in means.values())
     return Table(conditions, columns, counted, overall, lines, private, paired)

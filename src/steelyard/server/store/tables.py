@@ -172,7 +172,7 @@ class Row(Base):
 
 
 class Cell(Base):
-    """Never changed once written, so what was read of it can be kept."""
+    """Changed only when a newer release first opens it, so what was read of it can be kept."""
 
     __tablename__ = "cells"
     id: Mapped[str] = mapped_column(primary_key=True)
@@ -184,3 +184,5 @@ class Cell(Base):
     """Of all its measures in turn, as little-endian doubles."""
     result: Mapped[str] = mapped_column(deferred=True)
     """The public Result."""
+    version: Mapped[int] = mapped_column(server_default="1")
+    """That of `Scored` when it was measured."""

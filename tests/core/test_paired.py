@@ -1,0 +1,91 @@
+"""The paired interval, by seeded simulation and against SciPy."""
+
+from math import comb
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from benchmarks.interval_coverage import coverage, false_leads
+from steelyard.core import paired
+from steelyard.core.paired import Estimate, difference, item_keys, leads, mean_of, outcome
+from tests.support.replies import KINDS, equal_rows
+
+
+def mean(scores, **options):
+    return Estimate.of_mean(np.array(scores, float), np.arange(len(scores)), **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_interval_covers_and_is_not_much_wider_than_students(kind):
+    found = [coverage(kind, n, runs=700) for n in (5, 20, 100, 1000)]
+    assert min(ours for ours, _, _ in found) >= 0.93
+    assert 1 <= max(ratio for _, _, ratio in found) <= 1.3
+
+
+def test_it_is_students_where_many_items_differ_evenly():
+    first, changes = np.linspace(0.3, 0.6, 60), 0.05 + np.linspace(-0.2, 0.2, 60)
+    gap = difference(mean(first), mean(first + changes))
+    expected = stats.ttest_rel(first + changes, first).confidence_interval()
+    assert [gap.low, gap.high] == pytest.approx(expected, abs=1e-6)
+
+
+def test_one_large_difference_among_small_ones_keeps_the_bound_on_the_width():
+    changes = np.zeros(5000)
+    changes[:20] = [1, *[0.01] * 19]
+    gap = difference(mean(0 * changes), mean(changes))
+    low, high = stats.ttest_1samp(changes, 0).confidence_interval()
+    assert 1.2 < (gap.high - gap.low) / (high - low) <= 1.3
+
+
+def test_runs_that_agree_on_every_item_get_the_rule_of_three():
+    gap = difference(mean([1, 0] * 50), mean([1, 0] * 50))
+    assert [gap.low, gap.high] == pytest.approx([-0.03, 0.03], abs=0.001)
+
+
+@pytest.mark.parametrize("n", [1, 2, 4])
+def test_a_few_items_show_no_lead(n):
+    assert outcome([mean([0] * n)], [mean([1] * n)]) == "tie"
+    assert not leads([mean([0] * n), mean([1] * n)]).any()
+
+
+def test_a_lead_must_outlast_the_unfinished_replies():
+    first, second = mean([1] * 100), mean([0] * 30 + [1] * 70)
+    assert outcome([first], [second.within(0.7, 0.75)]) == "first"
+    assert outcome([first], [second.within(0.7, 0.75)], higher_wins=False) == "second"
+    assert outcome([first], [second.within(0.7, 1)]) == "unfinished"
+    assert outcome([first.within(0.75, 1)], [second]) == "unfinished"
+    gap = difference(first, second.within(0.7, 1))
+    assert gap.low < gap.value < 0 < gap.high
+
+
+def test_columns_that_share_items_are_not_counted_twice():
+    scores = np.random.default_rng(0).random(200)
+    one, same, other = (
+        Estimate.of_mean(scores[::step], item_keys(names[::step]))
+        for names, step in ((range(200), 1), (range(200), -1), (range(200, 400), 1))
+    )
+    errors = [np.linalg.norm(e.residuals) for e in (mean_of([one, same]), mean_of([one, other]))]
+    assert errors == pytest.approx(stats.sem(scores) / np.sqrt([1, 2]))
+
+
+def test_a_repeated_item_has_a_key_of_its_own():
+    assert len(set(item_keys("aab"))) == 3
+    assert set(item_keys("aab")) == set(item_keys("baa"))
+
+
+@pytest.mark.parametrize("n", [12, 40, 300])
+def test_all_pairs_at_once_get_the_outcomes_of_each_pair_alone(n, monkeypatch):
+    rng = np.random.default_rng(n)
+    base = equal_rows(1, n, rng)[0]
+    rows = [mean(np.where(rng.random(n) < share, 0, base)) for share in np.linspace(0, 1, 20)]
+    rows[5] = rows[5].within(rows[5].value - 0.05, rows[5].value + 0.1)
+    monkeypatch.setattr(paired, "ALPHA", paired.ALPHA * comb(20, 2))  # undoes the correction
+    together = leads(rows)
+    assert together.tolist() == [[outcome([a], [b]) == "first" for b in rows] for a in rows]
+    assert 0 < together.sum() < comb(20, 2)
+
+
+@pytest.mark.parametrize(("n", "wordings"), [(10, 1), (40, 10), (300, 1)])
+def test_fifty_equal_rows_seldom_show_a_lead(n, wordings):
+    assert false_leads(n, 200, wordings) <= 0.06
