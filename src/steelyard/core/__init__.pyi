@@ -12,6 +12,8 @@ from .errors import DownloadError as DownloadError
 from .errors import SteelyardError as SteelyardError
 from .errors import SteelyardWarning as SteelyardWarning
 from .page import write_report as write_report
+from .paired import Estimate as Estimate
+from .paired import item_keys as item_keys
 from .result import Provenance as Provenance
 from .result import Result as Result
 from .result import Score as Score
