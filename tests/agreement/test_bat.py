@@ -155,7 +155,7 @@ def test_a_long_frame_as_people_have_it():
             "Unnamed: 0": range(4),
             "model": ["A 1", "a-1", "b", "c"],
             "scenario": "GSM-8K",
-            "score": ["3", "1", "-", "5"],
+            "score": ["6", "1", "-", "5"],
         }
     )
     benchmark = Benchmark()

@@ -65,7 +65,7 @@ def test_only_airbench_is_reversed_and_ids_serve_as_labels_do(data):
 
 def test_the_reader_of_users_files_agrees_on_the_catalogs_files(data):
     for known in load_catalog("2024-11").tables:
-        read = read_scores(data / "catalog-2024-11" / known.columns[0].source)
+        read = read_scores(data / "catalog-2024-11" / known.columns[0].source, protocol="upstream")
         np.testing.assert_equal(read.scores[np.isfinite(read.scores).any(axis=1)], known.scores)
 
 

@@ -46,13 +46,15 @@ def test_spellings_with_different_scores_in_one_table_stay_apart():
     joined = join_tables([own], CATALOG)
     assert (rows(joined)["Phi-2*"], rows(joined)["Phi-2"]) == ([5, 0], [6, 2])
     assert "kept apart" in joined.table.notes[0]
-    assert rows(join_tables([own], aliases={"Phi-2*": "Phi-2"})) == {"Phi-2*": [6]}
+    assert rows(join_tables([own], aliases={"Phi-2*": "Phi-2"})) == {"Phi-2*": [5.5]}
 
 
-@pytest.mark.parametrize(("lower", "best"), [(False, 6), (True, 5)])
-def test_names_that_differ_only_in_case_and_separators_are_merged_aloud(lower, best):
-    joined = join_tables([table("mine", "x", {"Phi-2": 5, "phi 2": 6}, lower_is_better=lower)])
-    assert rows(joined) == {"Phi-2": [best]}
+@pytest.mark.parametrize(
+    ("source", "lower", "kept"), [("mine", False, 5.5), ("board", False, 6), ("board", True, 5)]
+)
+def test_names_that_differ_only_in_case_and_separators_are_merged_aloud(source, lower, kept):
+    joined = join_tables([table(source, "x", {"Phi-2": 5, "phi 2": 6}, lower_is_better=lower)])
+    assert rows(joined) == {"Phi-2": [kept]}
     assert "'Phi-2', 'phi 2' were taken for one model" in joined.table.notes[0]
 
 

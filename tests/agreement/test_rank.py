@@ -11,6 +11,7 @@ import pytest
 from scipy import stats
 
 from steelyard import Result, SteelyardError, SteelyardWarning, agreement
+from steelyard.agreement import board
 from tests.support.scores import catalog, save, simulate
 
 SUITE = {"a": 0.3, "b": 0.4, "c": 0.5, "d": 0.5, "e": 0.6, "noise": 50}
@@ -113,8 +114,6 @@ def test_lower_is_better_turns_a_benchmark_round(tmp_path):
     table = simulate({"errors, per 100": 0.5, **SUITE})
     turned = replace(table, scores=table.scores * [-1, *[1] * 6])
     path = save(turned, tmp_path / "t.csv")
-    with path.open("a") as file:
-        file.write("net-000,99,,,,,,\n")  # a worse second run
     result = agreement.rank(path, catalog="none", lower_is_better="errors, per 100")
     assert result.scores == agreement.rank(table, catalog="none").scores
 
@@ -185,12 +184,13 @@ def test_two_columns_have_a_correlation_but_no_z_score():
         (["--k", "31"], "shares 30 models with the aggregate, and 31 are needed"),
         (["--column", "a"], "no other benchmark"),
         (["--aggregate", "bt", "--protocol", "upstream"], "no Bradley-Terry"),
-        (["--out", "t.csv"], "also reads"),
+        (["--aliases", "t.json", "--out", "t.json"], "also reads"),
     ],
 )
 def test_a_mistake_gets_one_message(cli, tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(tmp_path)
     save(simulate(SUITE), tmp_path / "t.csv")
+    (tmp_path / "t.json").write_text("{}")
     code, out, err = cli("agreement", "rank", "t.csv", "--catalog", "none", *options)
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert message in err
@@ -227,3 +227,25 @@ def test_the_command_loads_nothing_heavy():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
     assert done.stdout.splitlines()[-1] == b"only"
+
+
+@pytest.mark.filterwarnings("ignore:The z-scores compare only")
+@pytest.mark.parametrize(
+    ("noises", "verdicts"),
+    [((0.2, 0.2, 0.3), {"agrees", None}), ((50, 50, 50), {"disagrees", None})],
+)
+def test_a_few_benchmarks_get_no_verdict_that_their_correlations_belie(noises, verdicts):
+    table = simulate(dict(zip("abc", noises, strict=True)))
+    found = {row["verdict"] for row in rows(agreement.rank(table, catalog="none")).values()}
+    assert None in found
+    assert found <= verdicts
+
+
+def test_equal_benchmarks_seldom_show_a_lead_on_the_board():
+    def ranks(noises, seed):
+        result = agreement.rank(simulate(noises, seed=seed), catalog="none")
+        return {row["name"]: row["rank"] for row in board.standings(result)}
+
+    equal = {f"b{i}": 0.7 for i in range(50)}
+    assert sum(max(ranks(equal, seed).values()) > 1 for seed in range(34)) <= 2
+    assert ranks({"good": 0.1, **equal, "noise": 50}, 0)["noise"] > 1

@@ -112,7 +112,7 @@ FORMS = {
     "groups in the header": (CLEAN.replace("MMLU,GSM8K", "Accuracy,\n,MMLU,GSM8K"), "two rows"),
     "units below": (CLEAN.replace("GSM8K", "GSM8K\n,5-shot,8-shot"), "two rows"),
     "a short row": (CLEAN.replace("68.9,", "68.9"), "end early"),
-    "a worse run": (CLEAN + "GPT-4,80,\n", "repeats 'GPT-4'"),
+    "two runs": (CLEAN.replace("86.4", "86.1") + "GPT-4,86.7,\n", "repeats 'GPT-4'"),
     "links": (
         CLEAN.replace("GPT-4", "[**GPT-4**](https://x.org/a_(b))").replace(
             "Mistral-7B", "<a href='u'>Mistral-7B</a> <a href='v'>📑</a>"
@@ -294,15 +294,15 @@ def test_limits(read, monkeypatch, module, limit, message):
         ("model,task,score,higher_is_better\na,t,3,False\na,t,2,\nb,t,5,no", {}),
     ],
 )
-def test_the_best_of_repeated_scores_follows_the_direction(read, content, options):
-    table = read(content, **options)
+def test_repeated_scores_give_their_mean_and_upstream_their_best(read, content, options):
+    assert read(content, **options).oriented.tolist() == [[-2.5], [-5]]
+    table = read(content, protocol="upstream", **options)
     assert (table.scores.tolist(), table.oriented.tolist()) == ([[2], [5]], [[-2], [-5]])
 
 
-def test_a_name_alone_never_reverses_a_benchmark(read):
-    table = read("model,perplexity\na,3\nb,5")
+def test_a_direction_is_stated_for_a_benchmark_of_the_table(read):
+    table = read("model,perplexity\na,3\nb,5", higher_is_better=["Perplexity"])
     assert not table.columns[0].lower_is_better
-    assert "--lower-is-better" in table.notes[0]
     with pytest.raises(SteelyardError, match="Did you mean 'perplexity'"):
         read("model,perplexity\na,3\nb,5", lower_is_better=["perplexty"])
 
@@ -313,7 +313,7 @@ def test_a_name_alone_never_reverses_a_benchmark(read):
         "model,x,y,x_stderr,y (SE)\na,1,2,0.1,0.2",
         "model,x,±,y,±\na,1,0.1,2,0.2",
         "model,task,score,stderr\na,x,1,0.1\na,y,2,0.2",
-        "model,task,score\na,x,0 ± 9\na,x,1 ± 0.1\na,y,2 ± 0.2",
+        "model,task,score\na,x,0 ± 0.05\na,x,1 ± 0.15\na,y,2 ± 0.2",
     ],
 )
 def test_standard_errors_stay_with_their_scores(read, content):
@@ -361,7 +361,7 @@ def test_options_settle_what_the_file_leaves_open(read):
     )
     assert wide_csv(read(",u,v\np,1,2\nq,3,4", layout="transposed")) == "model,p,q\nu,1,3\nv,2,4\n"
     book = workbook(A=[["model", "x"], ["a", 1]], B=[["model", "y"], ["a", 2]])
-    assert (read(book).benchmarks, read(book, sheet="b").benchmarks) == (("x",), ("y",))
+    assert read(book, sheet="b").benchmarks == ("y",)
 
 
 def test_the_example_says_that_it_is_simulated():

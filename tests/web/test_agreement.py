@@ -116,6 +116,21 @@ def test_a_bad_upload_is_explained(client, content, status, words):
         assert "/mine.csv" not in reply.text
 
 
+def test_an_upload_is_read_as_a_file_is_and_all_its_models_are_accounted_for(client):
+    example = list(csv.reader(io.StringIO(client.get("/agreement/example.csv").text)))[1:]
+    runs = [
+        f"{model},{seed},{100 - float(score) + (seed - 1) * (row % 4) * 4:.1f}"
+        for row, (model, score) in enumerate([*example, ("stranger", 50)])
+        for seed in range(3)
+    ]
+    reply = send(client, "\n".join(["model,seed,Error rate", *runs]))
+    control = send(client, client.get("/agreement/example.csv").content)
+    found = scores(client, reply.url.query.decode())
+    assert found["Error rate"] == scores(client, control.url.query.decode())[MINE]
+    assert f"{len(example)} of your {len(example) + 1} models were used" in reply.text
+    assert "Unknown to the catalog (1)" in reply.text
+
+
 def test_the_servers_own_columns_can_be_tested(client, add):
     assert "No model has finished" in client.get("/agreement?ours=true").text
     for size, guess in enumerate((1, 2, 3, 4, 5, 6)):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,8 @@ the aggregate that it is tested against. Intervals are 95% intervals over the mo
 
 A correlation alone has no pass mark, so it is set among those of all the other benchmarks: \
 z = (its correlation - their mean) / their standard deviation. A benchmark agrees if z > -1. \
-Its rank is 1 + the number of benchmarks whose whole interval lies above its own.
+Its rank is 1 + the number of benchmarks that are clearly ahead of it, allowing for how many \
+pairs are compared.
 
 BenchBench names four pitfalls. There is no standard method, so published tests cannot be \
 compared. A single reference is an arbitrary choice, and another one often gives another verdict; \
@@ -63,7 +65,8 @@ Low agreement need not be a fault. It may mean that a benchmark measures somethi
     submitting=f"""\
 Upload a table of your benchmark's scores: CSV or xlsx, a row for each model and a column for each \
 benchmark, with up to {MAX_UPLOAD_MODELS:,} models and {MAX_UPLOAD_BENCHMARKS} benchmarks in \
-{MAX_UPLOAD_MB} MB. Put ↓ after the name of a column in which lower is better. It needs 5 models \
+{MAX_UPLOAD_MB} MB. Put ↓ after the name of a column in which lower is better, unless it is called \
+an error rate, a loss or the like. It needs 5 models \
 in common with the aggregate, and 10 or more for a verdict worth having. The table is scored at \
 once, is shown to your browser alone, and joins neither the aggregate nor the public board.
 
@@ -143,11 +146,14 @@ def example(result: Result) -> str:
 def standings(result: Result) -> list[dict[str, Any]]:
     """The Result's benchmarks, best first, each with its rank."""
     rows = result.details["benchmarks"]
-    lows = np.array([row["value"] if row["low"] is None else row["low"] for row in rows])
-    ranks = [
-        1 + int((lows > (row["value"] if row["high"] is None else row["high"])).sum())
-        for row in rows
-    ]
+    value, low, high = (
+        np.array([row[key] for row in rows], dtype=float) for key in ("value", "low", "high")
+    )
+    # Bonferroni's correction, so that equal benchmarks show a lead on 5% of boards at most.
+    pairs, normal = max(1, len(rows) * (len(rows) - 1)), NormalDist()
+    stretch = normal.inv_cdf(0.05 / pairs) / normal.inv_cdf(0.025)
+    margin = stretch * np.hypot((value - low)[:, None], high - value)  # [leaders, followers]
+    ranks = (1 + (value[:, None] - value > margin).sum(axis=0)).tolist()
     return [
         row | {"rank": rank, "tied": ranks.count(rank) > 1}
         for row, rank in zip(rows, ranks, strict=True)
@@ -181,6 +187,10 @@ def pair_grid(matrix: Result) -> Grid:
     shared, p = (matrix.details[key][0][1] for key in ("shared", "p"))
     line = [name, format_score(score, 2), f"{shared:,}", p_value(p)]
     return Grid("Against each other", ["Pair", _correlation(matrix), "Models", "p"], [line])
+
+
+def your_models(result: Result) -> Grid:
+    return grids.your_models(result.details)
 
 
 def remarks(result: Result) -> list[Grid]:

@@ -40,6 +40,24 @@ def compare_ranks(inputs: Inputs, place: int, reference: Floats, *, every: bool)
     return record
 
 
+def account_for_models(
+    inputs: Inputs, references: Floats, tested: Sequence[int]
+) -> dict[str, list[str]]:
+    """Each of the user's models, under the one word that says what became of it."""
+    scored = ~np.isnan(inputs.scores)
+    shared = scored & ~np.isnan(references) & inputs.yours[:, None]  # [benchmarks, models]
+    used, in_aggregate = shared[list(tested)].any(axis=0), shared.any(axis=0)
+    unmatched = inputs.joined.unmatched
+    found: dict[str, list[str]] = {"used": [], "untested": [], "outside": [], "unknown": []}
+    for model in np.flatnonzero(scored[inputs.yours].any(axis=0)).tolist():
+        name = inputs.table.models[model]
+        if in_aggregate[model]:
+            found["used" if used[model] else "untested"].append(name)
+        else:
+            found["unknown" if name in unmatched else "outside"].append(name)
+    return found
+
+
 def diversity(inputs: Inputs, places: Sequence[int]) -> dict[str, Any] | None:
     """On the models that all these benchmarks score."""
     scores = inputs.scores[list(places)]

@@ -12,11 +12,16 @@ from typing import Any
 import numpy as np
 
 from steelyard.agreement.catalogs import Catalog, Joined, join_tables, load_catalog
-from steelyard.agreement.names import read_aliases
+from steelyard.agreement.catalogs.joining import with_short_names
+from steelyard.agreement.names import full_names, match_names, read_aliases
+from steelyard.agreement.names.aliases import alias_targets
+from steelyard.agreement.names.spelling import plain
 from steelyard.agreement.settings import Settings
 from steelyard.agreement.stats.ranks import Flags, Floats
 from steelyard.agreement.tables import EXAMPLE, ScoreTable, read_scores
-from steelyard.core.errors import SteelyardError
+from steelyard.agreement.tables.reading import require_directions
+from steelyard.agreement.tables.table import listing
+from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import StrPath, as_path
 from steelyard.core.result import Provenance, choose_protocol
 
@@ -33,6 +38,23 @@ class Inputs:
     """None if a table exists only in memory."""
     catalog: Catalog
     aliases: Mapping[str, str]
+
+    @cached_property
+    def short_names(self) -> dict[str, list[str]]:
+        """The user's names that are short for a model of the catalog, each with its names there."""
+        if self.settings.upstream or not self.own or not self.catalog.tables:
+            return {}
+        targets = alias_targets(self.aliases)
+        written = dict.fromkeys(name for table in self.own for name in table.models)
+        names = [targets.get(plain(name), name) for name in written]
+        found = full_names(names, [table.models for table in self.catalog.tables])
+        # The user's own word on a name is final.
+        stated = {*targets, *map(plain, targets.values())}
+        return {
+            name: longer
+            for name, longer in found.items()
+            if stated.isdisjoint(map(plain, (name, *longer)))
+        }
 
     @cached_property
     def joined(self) -> Joined:
@@ -70,7 +92,8 @@ class Inputs:
     def record(self) -> dict[str, Any]:
         """All that was inferred, merged or dropped on the way."""
         return {
-            "notes": list(self.table.notes),
+            "notes": [*self.table.notes, *map(_taken_for, self.short_names.items())],
+            "short_names": self.short_names,
             "unmatched": self.joined.unmatched,
             "merged": self.joined.merged,
             "dropped": [asdict(dropped) for dropped in self.joined.dropped],
@@ -98,20 +121,32 @@ class Inputs:
     def _join(self, *, keep_repeats: bool) -> Joined:
         return join_tables(
             self.own,
-            self.catalog,
+            with_short_names(self.catalog, self.short_names),
             protocol=self.settings.protocol,
             aliases=self.aliases,
             keep_repeats=keep_repeats,
         )
 
     def _arranged(self, table: ScoreTable) -> ScoreTable:
-        lower = set(find_all(table, self.settings.lower_is_better))
+        lower = dict.fromkeys(find_all(table, self.settings.higher_is_better), False)
+        lower |= dict.fromkeys(find_all(table, self.settings.lower_is_better), True)
         columns = tuple(
-            replace(column, lower_is_better=True) if place in lower else column
-            for place, column in enumerate(table.columns)
+            replace(column, lower_is_better=lower[i], direction_known=True)
+            if i in lower
+            else column
+            for i, column in enumerate(table.columns)
         )
+        require_directions(columns, ", or give it to --lower-is-better or --higher-is-better")
         order = sorted(range(len(columns)), key=lambda i: (columns[i].name, columns[i].source))
         return replace(table, columns=columns).select(order)
+
+
+def _taken_for(short: tuple[str, list[str]]) -> str:
+    name, longer = short
+    key = match_names([name, *longer])
+    models = {key[other]: other for other in longer if key[other] != key[name]}
+    how = "the mean of " * (len(models) > 1)
+    return f"{quote(name)} was taken for {how}{listing(models.values())}."
 
 
 def load_inputs(tables: Tables, settings: Settings) -> Inputs:
@@ -141,12 +176,18 @@ def _read(path: StrPath, settings: Settings) -> ScoreTable:
         layout=settings.layout,
         sheet=settings.sheet,
         decimal=settings.decimal,
+        protocol=settings.protocol,
     )
     table = read()
-    # The reader keeps a model's best score, so it must know the direction, but the names given
+    # The reader's notes and upstream's best scores depend on the directions, but the names given
     # may be another table's. A pipe cannot be read again.
-    lower = [n for n in _split(settings.lower_is_better, table) if table.find(n) is not None]
-    return read(lower_is_better=lower) if lower and as_path(path).is_file() else table
+    lower, higher = (
+        [name for name in _split(names, table) if table.find(name) is not None]
+        for names in (settings.lower_is_better, settings.higher_is_better)
+    )
+    if (lower or higher) and as_path(path).is_file():
+        return read(lower_is_better=lower, higher_is_better=higher)
+    return table
 
 
 def find_all(table: ScoreTable, names: str | Sequence[str]) -> list[int]:

@@ -40,12 +40,15 @@ def rank(
     reference = build_reference(inputs)
     references = reference.for_each(progress=progress)
     rows, missed = _test(inputs, references, progress)
-    _require_a_result(inputs, list(rows.values()), missed)
+    models = diagnostics.account_for_models(inputs, references, list(rows))
+    _require_a_result(inputs, list(rows.values()), missed, models)
     group = _peers(list(rows.values()), inputs.settings.one_vote_per_source)
     room = _RANKS_KEPT
     for place in sorted(rows, key=lambda place: not inputs.yours[place]):
         row = rows[place]
         row |= {"member": place in reference.places, **_standing(row, group)}
+        if group and not inputs.settings.upstream:
+            row |= _as_far_as_shown(row, len(rows))
         row |= diagnostics.compare_ranks(inputs, place, references[place], every=room > 0)
         room -= row["shared"]
 
@@ -56,6 +59,7 @@ def rank(
         "kind": "rank",
         "benchmarks": ranked,
         "untested": missed,
+        "your_models": models,
         "peers": group and {**group._asdict(), "cut": group.cut},
         "aggregate": reference.record(),
         "diversity": diagnostics.diversity(inputs, suite),
@@ -64,6 +68,10 @@ def rank(
         "warnings": [warn(text) for text in _cautions(inputs, ranked, missed, group)],
     }
     details["notes"] += reference.notes
+    if opposed := [r["name"] for r in ranked if r["yours"] and (r["high"] or 0) < 0]:
+        details["notes"].append(
+            f"Weaker models score better in {listing(opposed)}. Check which direction is better."
+        )
     if analyses:
         details["analyses"] = analyse(inputs, order, references, reference.places)
     used = measure_settings(inputs.settings.measure) | reference.settings()
@@ -94,7 +102,9 @@ def _test(inputs: Inputs, references: Floats, progress: bool) -> tuple[dict[int,
     return rows, missed
 
 
-def _require_a_result(inputs: Inputs, rows: list[Row], missed: list[Row]) -> None:
+def _require_a_result(
+    inputs: Inputs, rows: list[Row], missed: list[Row], models: dict[str, list[str]]
+) -> None:
     if any(row["yours"] or not inputs.own for row in rows):
         return
     # A constant column is the cause of its neighbours' having nothing to be tested against.
@@ -102,7 +112,8 @@ def _require_a_result(inputs: Inputs, rows: list[Row], missed: list[Row]) -> Non
     wanted.sort(key=lambda row: ("constant" not in row["reason"], not row["add"], -row["shared"]))
     more = f" {len(wanted) - 2:,} more cannot be tested either." if len(wanted) > 2 else ""
     reasons = " ".join(map(untested.message, wanted[:2]))
-    hint = untested.spelling_hint(inputs.joined.unmatched)
+    hint = untested.catalog_hint(inputs, models) if inputs.catalog.tables else ""
+    hint += untested.spelling_hint(inputs.joined.unmatched)
     raise SteelyardError(f"Nothing to test: {reasons}{more}{hint}")
 
 
@@ -121,6 +132,21 @@ def _standing(row: Row, group: Peers | None) -> Row:
         "verdict": "agrees" if row["value"] > group.cut + 1e-12 else "disagrees",
         "firm": row["low"] is not None and not row["low"] <= group.cut <= row["high"],
     }
+
+
+def _as_far_as_shown(row: Row, benchmarks: int) -> Row:
+    """A z-score is only a place among peers, which may be few, or all noise.
+
+    Among three good benchmarks one may fall below the line, and among three bad ones none may.
+    """
+    is_related = row["low"] is not None and row["low"] > 0
+    if row["verdict"] == "agrees":
+        is_shown, firm = is_related, row["firm"] and is_related
+    else:
+        is_shown, firm = row["firm"] or not is_related, row["firm"]
+    if benchmarks < _FEW_PEERS and not is_shown:
+        return {"verdict": None, "firm": None}
+    return {"firm": firm}
 
 
 def _cautions(inputs: Inputs, rows: list[Row], missed: list[Row], group: Peers | None) -> list[str]:

@@ -9,6 +9,7 @@ from steelyard.agreement.catalogs.repeats import find_repeats
 from steelyard.agreement.inputs import Inputs, find_all
 from steelyard.agreement.stats.aggregates import Kind, Members
 from steelyard.agreement.stats.ranks import Floats
+from steelyard.agreement.tables.headings import summaries
 from steelyard.agreement.tables.table import listing
 from steelyard.core.errors import SteelyardError
 from steelyard.core.progress import track
@@ -88,9 +89,14 @@ def _chosen(inputs: Inputs) -> tuple[list[int], list[str]]:
         return sorted(places), []
     if everything or not inputs.catalog.members:
         known = [table.find(dropped.benchmark) for dropped in inputs.joined.dropped]
-        return [
-            i for i, own in enumerate(inputs.yours) if inputs.yours.all() or not own or i in known
-        ], []
+        if not inputs.yours.all():
+            return [i for i, yours in enumerate(inputs.yours) if not yours or i in known], []
+        # A column of averages would bring each benchmark into the aggregate that tests it.
+        sums = set() if inputs.settings.upstream else summaries(table.benchmarks)
+        parts = [i for i, name in enumerate(table.benchmarks) if name not in sums]
+        if sums and len(parts) > 1:
+            return parts, [f"Left out of the aggregate, as summaries: {listing(sorted(sums))}."]
+        return list(range(len(table.columns))), []
     found = {name: table.find(name) for name in inputs.catalog.members}
     absent = [name for name, place in found.items() if place is None]
     notes = [f"The catalog lacks the usual members {listing(absent)}."] if absent else []

@@ -38,6 +38,8 @@ class Settings:
     aliases: StrPath | Mapping[str, str] | None = None
     """From a model's name as some table writes it to the name that it stands for."""
     lower_is_better: str | Sequence[str] = ()
+    higher_is_better: str | Sequence[str] = ()
+    """These two overrule what a benchmark's name implies."""
     column: str | Sequence[str] = ()
     """This and the next four settle what a file leaves open; see `read_scores`."""
     model_column: str | None = None

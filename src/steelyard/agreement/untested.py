@@ -10,6 +10,8 @@ from steelyard.agreement.stats.ranks import Floats
 from steelyard.agreement.tables.table import listing
 from steelyard.core.errors import quote
 
+_RECENT = ("livebench", "epoch")
+
 
 def explain(inputs: Inputs, place: int, reference: Floats, *, advise: bool) -> dict[str, Any]:
     own, needed = inputs.scores[place], inputs.settings.measure.needed
@@ -22,7 +24,7 @@ def explain(inputs: Inputs, place: int, reference: Floats, *, advise: bool) -> d
         reason = "has no other benchmark to be tested against"
     elif n < needed:
         reason = f"shares {n} model{'s' * (n != 1)} with the aggregate, and {needed} are needed"
-        if advise and inputs.yours[place]:
+        if advise and inputs.yours[place] and not _are_mostly_unknown(inputs):
             add = to_add(inputs, place, reference, max(needed, ENOUGH) - n)
     elif np.ptp(own[both]) == 0:
         reason = f"is constant on the {n} models that it shares with the aggregate"
@@ -37,6 +39,24 @@ def message(row: dict[str, Any]) -> str:
     text = f"{quote(row['name'])} {row['reason']}."
     if row["add"]:
         return f"{text} Add scores for {listing(row['add'], ENOUGH)}."
+    return text
+
+
+def _are_mostly_unknown(inputs: Inputs) -> bool:
+    """Then the catalog is of another time or kind, and running its models is poor advice."""
+    yours = (~np.isnan(inputs.scores[inputs.yours])).any(axis=0).sum()
+    return bool(2 * len(inputs.joined.unmatched) > yours)
+
+
+def catalog_hint(inputs: Inputs, models: dict[str, list[str]]) -> str:
+    """What became of the user's `models`, where too few of them are in the aggregate."""
+    text = ""
+    if outside := models["outside"]:
+        text += f" Known, but scored by too few of the aggregate's members: {listing(outside)}."
+    if unknown := models["unknown"]:
+        text += f" Unknown to the catalog {inputs.catalog.name}: {listing(unknown, 12)}."
+    if _are_mostly_unknown(inputs) and inputs.catalog.name not in _RECENT:
+        text += f" Newer models are in the catalogs {' and '.join(_RECENT)}: see --catalog."
     return text
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 from steelyard.agreement.catalogs import load_catalog
 from steelyard.agreement.names import july_model_key, scenario_key
 from steelyard.agreement.stats.aggregates import Members
-from steelyard.agreement.tables import read_scores
+from steelyard.agreement.tables import ScoreTable, read_scores
 from steelyard.agreement.tables.table import listing
 from steelyard.bat import figures, frames
 from steelyard.core.errors import SteelyardError, choose, quote, warn
@@ -22,7 +22,8 @@ _PACKAGED_CATALOG = "assets/benchmarks"
 
 class Benchmark:
     """`df` has the columns model, scenario, score, source and aggragated_from, and may be
-    filtered and assigned back. Names get the keys of BenchBench's leaderboard.
+    filtered and assigned back. Names get the keys of BenchBench's leaderboard. A scenario in which
+    lower is better, such as an error rate, is scaled to run from 1 to 0, so that higher is.
     """
 
     standardize_model_name = staticmethod(july_model_key)
@@ -35,6 +36,7 @@ class Benchmark:
         normalized_names: bool = False,
     ) -> None:
         self.df: Any = None
+        self._reversed: set[frames.Scenario] = set()
         if df is not None and len(df):
             self.assign_df(df, data_source, normalized_names)
 
@@ -49,11 +51,30 @@ class Benchmark:
         normalized_names: bool = False,
         lower_is_better: bool = False,
     ) -> None:
-        self.df = frames.tidy(
-            df, data_source, keyed=normalized_names, lower_is_better=lower_is_better
+        self._assign(
+            *frames.tidy(df, data_source, keyed=normalized_names, lower_is_better=lower_is_better)
         )
-        if lower_is_better:
-            self.normalize_scores_per_scenario(lower_is_better=True)
+
+    def _assign(self, frame: pd.DataFrame, lower: set[frames.Scenario]) -> None:
+        self.df, self._reversed = frame, lower
+        if lower:
+            note(f"Reversed, since lower is better: {listing(sorted(name for name, _ in lower))}.")
+            frame["score"] = frame["score"].mask(self._is_reversed(), 1 - self._scaled())
+
+    def _is_reversed(self) -> np.ndarray:
+        return pd.MultiIndex.from_frame(self.df[["scenario", "source"]]).isin(self._reversed)
+
+    def _scaled(self) -> pd.Series:
+        scores = rows_of(self).groupby(["scenario", "source"])["score"]
+        low, high = scores.transform("min"), scores.transform("max")
+        return ((self.df["score"] - low) / (high - low)).where(high > low, 1.0)
+
+    @classmethod
+    def from_tables(cls, tables: Sequence[ScoreTable]) -> Self:
+        """From what `steelyard.agreement.read_scores` has read."""
+        benchmark = cls()
+        benchmark._assign(*frames.from_tables(tables))
+        return benchmark
 
     def load_local_catalog(self, catalog_rel_path: StrPath = _PACKAGED_CATALOG) -> None:
         """Add the catalog of July 2024, which is downloaded once, or else a folder's CSV files."""
@@ -63,13 +84,14 @@ class Benchmark:
             tables = tuple(map(read_scores, sorted(as_path(catalog_rel_path).glob("*.csv"))))
         if not tables:
             raise SteelyardError(f"There are no CSV files in {catalog_rel_path}.")
-        self.extend(Benchmark(frames.from_tables(tables)))
+        self.extend(Benchmark.from_tables(tables))
 
     def extend(self, other: "Benchmark") -> Self:
         if not isinstance(other, Benchmark):
             raise TypeError(f"Only a Benchmark can extend a Benchmark, not {quote(other)}.")
         if parts := [benchmark.df for benchmark in (self, other) if not benchmark.is_empty]:
             self.df = pd.concat(parts, ignore_index=True)
+        self._reversed |= other._reversed
         return self
 
     def add_aggregate(
@@ -138,11 +160,14 @@ class Benchmark:
         self.df = frames.without_repeats(rows_of(self), source_to_keep)
 
     def normalize_scores_per_scenario(self, lower_is_better: bool = False) -> pd.DataFrame:
-        """Scale each scenario to run from 0 to 1, in place; a constant one becomes 1."""
-        scores = rows_of(self).groupby(["scenario", "source"])["score"]
-        low, high = scores.transform("min"), scores.transform("max")
-        scaled = ((self.df["score"] - low) / (high - low)).where(high > low, 1.0)
-        self.df = self.df.assign(score=1 - scaled if lower_is_better else scaled)
+        """Scale each scenario to run from 0 to 1, in place; a constant one becomes 1.
+
+        `lower_is_better` reverses those that were not reversed when they were read.
+        """
+        scaled = self._scaled()
+        if lower_is_better:
+            scaled = scaled.where(self._is_reversed(), 1 - scaled)
+        self.df = self.df.assign(score=scaled)
         return self.df
 
     def get_models(self) -> np.ndarray:

@@ -1,27 +1,40 @@
 """To and from the long frame that a `Benchmark` holds."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from steelyard.agreement.names import july_model_key, scenario_key
 from steelyard.agreement.stats.ranks import Floats
-from steelyard.agreement.tables import ScoreTable
+from steelyard.agreement.tables import Column, ScoreTable, headings
+from steelyard.agreement.tables.entries import rounded
+from steelyard.agreement.tables.frame import Frame
+from steelyard.agreement.tables.long import benchmark_column
+from steelyard.agreement.tables.reading import directed, require_directions
+from steelyard.agreement.tables.roles import prepared, score_columns, told_apart
 from steelyard.agreement.tables.table import listing
+from steelyard.agreement.tables.values import Written, check_scale
 from steelyard.core.errors import SteelyardError, quote, warn
 from steelyard.core.progress import note
+from steelyard.core.rows import Sheet
 
 PARTS = "aggragated_from"
 _KEY = ["model", "scenario", "source"]
 _KNOWN = (*_KEY, "score", "tag", PARTS)
 _MISSING = ("", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a")
+_DIVIDING = headings.METRIC + headings.SETTING
+_EDITIONS = headings.EDITION + headings.STAGE
+
+Scenario = tuple[str, str]
+"""Its name and its source."""
 
 
 def tidy(
     given: pd.DataFrame, source: str | None, *, keyed: bool, lower_is_better: bool
-) -> pd.DataFrame:
-    """A new long frame from a wide or a long one."""
+) -> tuple[pd.DataFrame, set[Scenario]]:
+    """A new long frame from a wide or a long one, and the scenarios in which lower is better."""
     frame = _long(given)
     if source:
         frame["source"] = source
@@ -32,37 +45,107 @@ def tidy(
     if nameless := int(frame[_KEY].isna().any(axis=1).sum()):
         warn(f"Left out {nameless} scores that lack a model, a scenario or a source.")
     frame = frame.dropna(subset=_KEY).astype(dict.fromkeys(_KEY, str))
+    lower = {
+        (column.name if keyed else scenario_key(column.name), column.source)
+        for column in _checked(frame, lower_is_better)
+        if column.lower_is_better
+    }
     written = frame["model"]
-    if not keyed:
-        frame = frame.assign(
-            model=written.map(july_model_key), scenario=frame["scenario"].map(scenario_key)
-        )
+    frame = frame if keyed else _keyed(frame)
     if (repeated := frame.duplicated(_KEY, keep=False)).any():
-        warn(f"Kept the best of several scores for {listing(written[repeated])}.")
-        frame = frame.sort_values("score", ascending=lower_is_better, kind="stable")
-        frame = frame.drop_duplicates(_KEY).sort_index()
+        warn(f"Took the mean of several scores for {listing(written[repeated])}.")
+        means = frame[repeated].groupby(_KEY)["score"].transform("mean").map(rounded)
+        frame.loc[repeated, "score"] = means
+    return _finished(frame), lower
+
+
+def _checked(frame: pd.DataFrame, lower_is_better: bool) -> list[Column]:
+    """Each scenario with its direction, once its scores are known to be on one scale."""
+    for name in (name for name in frame if headings.word(str(name)) in _DIVIDING):
+        if (frame.groupby(_KEY)[name].nunique() > 1).any():
+            raise SteelyardError(
+                f"A model has scores for several values of {quote(name)} in one scenario. Keep "
+                "one value, or add it to the scenario's name."
+            )
+    columns = []
+    for (scenario, source), rows in frame.groupby(["scenario", "source"], sort=False):
+        models, scores = rows["model"].tolist(), rows["score"].to_numpy()
+        column = Column(str(scenario), str(source))
+        written = Written(
+            column,
+            np.arange(len(rows)),
+            list(map(str, scores)),
+            partial(_place, models, column.name),
+            measure=str(rows["metric"].iloc[0]) if "metric" in rows else "",
+            lower=lower_is_better or None,
+        )
+        check_scale(written, models, scores)
+        columns.append(directed(written, scores))
+    require_directions(columns, "")
+    return columns
+
+
+def _place(models: Sequence[str], scenario: str, row: int) -> str:
+    return f"The score of {quote(models[row])} on {quote(scenario)}"
+
+
+def _keyed(frame: pd.DataFrame) -> pd.DataFrame:
+    models, scenarios = frame["model"].map(july_model_key), frame["scenario"].map(scenario_key)
+    return frame.assign(model=models, scenario=scenarios)
+
+
+def _finished(frame: pd.DataFrame) -> pd.DataFrame:
+    """With the first of a model's scores in a scenario, and with BenchBench's columns."""
+    frame = frame.drop_duplicates(_KEY).sort_index().reset_index(drop=True)
     frame[PARTS] = [[] for _ in range(len(frame))]
-    columns = ["model", "scenario", "score", "source", PARTS, *["tag"] * ("tag" in frame)]
-    return frame[columns].reset_index(drop=True)
+    return frame[["model", "scenario", "score", "source", PARTS, *["tag"] * ("tag" in frame)]]
 
 
 def _long(given: pd.DataFrame) -> pd.DataFrame:
     folded = {name: str(name).strip().lower() for name in given.columns}
     frame = given.drop(columns=[name for name in folded if folded[name] == "unnamed: 0"])
-    frame = frame.rename(columns={name: key for name, key in folded.items() if key in _KNOWN})
+    known = (*_KNOWN, "metric")
+    frame = frame.rename(columns={name: key for name, key in folded.items() if key in known})
     if "model" not in frame:
         raise SteelyardError(f"There is no column named model among {listing(map(str, folded))}.")
+    if "scenario" in frame and "score" not in frame:
+        raise SteelyardError("A frame with a column named scenario needs one named score.")
+    cells = _cells(frame)
+    label = cells.names.index("model")
+    cells = prepared(cells, label)
+    frame = frame.iloc[cells.lines].reset_index(drop=True)
+    frame["model"] = [name or None for name in told_apart(cells, label, _EDITIONS)]
     if "scenario" in frame:
-        if "score" not in frame:
-            raise SteelyardError("A frame with a column named scenario needs one named score.")
         if extra := [str(name) for name in frame if name not in _KNOWN]:
             note(f"Ignored the columns {listing(extra)}.")
-        return frame.reset_index(drop=True)
+        return frame
     labels = [name for name in ("model", "source", "tag") if name in frame]
-    if len(labels) == len(frame.columns):
+    taken = list(map(cells.names.index, labels))
+    rest = [place for place in range(len(cells.names)) if place not in taken]
+    if not rest:
         raise SteelyardError("The frame has no column of scores.")
-    long = frame.melt(labels, var_name="scenario", value_name="\0score")
+    if (benchmark := benchmark_column(cells, label)) not in (None, *taken):
+        raise SteelyardError(
+            f"The column {quote(cells.names[benchmark or 0])} seems to name benchmarks. Call it "
+            "scenario, and the column of scores score."
+        )
+    if any(cells.kind(place) == "numbers" for place in rest):
+        rest = list(score_columns(cells, taken))
+    wide = frame[labels].assign(**{cells.names[place]: cells.columns[place] for place in rest})
+    long = wide.melt(labels, var_name="scenario", value_name="\0score")
     return long.rename(columns={"\0score": "score"})
+
+
+def _cells(frame: pd.DataFrame) -> Frame:
+    """The frame as text, so that its columns and rows are judged as a file's are."""
+    texts = frame.astype(object).map(str).mask(frame.isna(), "")
+    return Frame(
+        Sheet("The frame", [], "row"),
+        list(map(str, frame.columns)),
+        list(texts.to_numpy().T.tolist()),
+        list(range(len(frame))),
+        lambda what: note(f"The frame: {what}."),
+    )
 
 
 def _numbers(frame: pd.DataFrame) -> pd.Series:
@@ -75,17 +158,25 @@ def _numbers(frame: pd.DataFrame) -> pd.Series:
             f"The score of {quote(row['model'])} on {quote(row['scenario'])} must be numeric, not "
             f"{quote(str(row['score']))}."
         )
-    return numbers
+    return cells.mask(empty).astype(float)  # pandas' own parser may lose a last digit
 
 
-def from_tables(tables: Sequence[ScoreTable]) -> pd.DataFrame:
+def from_tables(tables: Sequence[ScoreTable]) -> tuple[pd.DataFrame, set[Scenario]]:
+    """As `tidy`, for tables that have been read. Of names with one key, the best score stays."""
+    columns = [column for table in tables for column in table.columns]
+    require_directions(columns, "")
     rows = [
-        (model, column.name, score, column.source, column.tag)
+        (model, column.name, score, column.source, column.tag, merit)
         for table in tables
-        for column, scores in zip(table.columns, table.scores.T.tolist(), strict=True)
-        for model, score in zip(table.models, scores, strict=True)
+        for column, scores, merits in zip(
+            table.columns, table.scores.T, table.oriented.T, strict=True
+        )
+        for model, score, merit in zip(table.models, scores, merits, strict=True)
     ]
-    return pd.DataFrame(rows, columns=["model", "scenario", "score", "source", "tag"])
+    frame = pd.DataFrame(rows, columns=["model", "scenario", "score", "source", "tag", "merit"])
+    frame = _keyed(frame.dropna()).sort_values("merit", ascending=False, kind="stable")
+    lower = {(scenario_key(c.name), c.source) for c in columns if c.lower_is_better}
+    return _finished(frame), lower
 
 
 def without_repeats(frame: pd.DataFrame, source_to_keep: str | None = None) -> pd.DataFrame:

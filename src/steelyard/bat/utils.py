@@ -3,7 +3,6 @@
 from steelyard.agreement.catalogs import load_catalog
 from steelyard.agreement.tables import read_scores
 from steelyard.bat.benchmark import Benchmark
-from steelyard.bat.frames import from_tables
 from steelyard.core.files import StrPath
 
 _PACKAGED = "assets/combined_holistic_20240708.csv"
@@ -12,4 +11,6 @@ _PACKAGED = "assets/combined_holistic_20240708.csv"
 def get_holistic_benchmark(file_name: StrPath = _PACKAGED) -> Benchmark:
     """The holistic table of July 2024, which is downloaded once, or else a file of your own."""
     tables = load_catalog("holistic").tables if file_name == _PACKAGED else [read_scores(file_name)]
-    return Benchmark(from_tables(tables).drop(columns="tag"))
+    benchmark = Benchmark.from_tables(tables)
+    benchmark.df = benchmark.df.drop(columns="tag")
+    return benchmark

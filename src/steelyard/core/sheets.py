@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,13 +12,14 @@ from typing import Any
 from steelyard.core.csv_export import unprotect
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import StrPath, as_path, read_bytes
-from steelyard.core.pasted import pasted_lines
+from steelyard.core.pasted import Tables, pasted_tables
 from steelyard.core.records import Records, is_json, json_records, parquet_records
 from steelyard.core.rows import MAX_CELLS, Line, Sheet, filled
 from steelyard.core.tables import MAX_MB, table_text
 from steelyard.core.workbooks import is_archive, read_workbook
 
 MAX_LINES = 2_000_000
+MAX_TABLES = 200
 
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}  # rarest in text first
 _NUMERIC = re.compile(r"[\s*+\-\u2212]*[.,]?\d(?:[\d\s.,%±()*+/\-e]*[\d%)*])?\s*")
@@ -26,7 +28,7 @@ _SAMPLE_LINES = 300
 
 
 def read_sheets(path: StrPath) -> tuple[list[Sheet], list[str]]:
-    """A workbook's sheets, or the one of any other file, and what had to be guessed.
+    """A workbook's sheets, a document's tables or a file's one, and what had to be guessed.
 
     Takes what `read_table` takes, and Markdown, LaTeX and columns lined up with spaces. With no
     header to go by, the separator is the one that lays most numbers bare.
@@ -37,19 +39,20 @@ def read_sheets(path: StrPath) -> tuple[list[Sheet], list[str]]:
     if is_archive(data):
         return read_workbook(data, file), notes
     if data.startswith(b"PAR1"):
-        sheet = _of_records(parquet_records(data, file), file)
+        sheets = [_of_records(parquet_records(data, file), file)]
     else:
-        sheet = _of_text(table_text(data, file, notes), file, notes)
-    if not sheet.lines:
+        sheets = _of_text(table_text(data, file, notes), file, notes)
+    if not (sheets := [sheet for sheet in sheets if sheet.lines]):
         raise SteelyardError(f"{file} is empty.")
-    return [sheet], notes
+    return sheets, notes
 
 
-def _of_text(text: str, file: Path, notes: list[str]) -> Sheet:
+def _of_text(text: str, file: Path, notes: list[str]) -> list[Sheet]:
     if max(text.count("\n"), text.count("\r")) > MAX_LINES:
         raise SteelyardError(f"{file} has more than the limit of {MAX_LINES:,} lines.")
-    if is_json(text, file) and text.lstrip()[:1] in ("[", "{"):
-        return _of_records(json_records(text, file), file)
+    is_document = file.suffix.lower() in (".md", ".markdown")
+    if is_json(text, file) and text.lstrip()[:1] in ("[", "{") and not is_document:
+        return [_of_records(json_records(text, file), file)]
     if re.match(r"\s*<(!doctype|html|table|\?xml)", text, re.IGNORECASE):
         raise SteelyardError(
             f"{file} is a web page. Copy its table into a spreadsheet, and save that."
@@ -57,17 +60,30 @@ def _of_text(text: str, file: Path, notes: list[str]) -> Sheet:
     if _ONE_COLUMN.fullmatch(text[: 2**16].rpartition("\n")[0] or text):
         # A spreadsheet that expected another separator saves each line as one cell.
         text = "\n".join("".join(cells) for _, cells in _delimited(text, ",", file))
-    if pasted := pasted_lines(text):
-        form, lines = pasted
+    if pasted := pasted_tables(text, is_document=is_document):
+        form, tables = pasted
         notes.append(f"{file} was read as a {form} table.")
-    elif separator := _separator(text):
+        return _of_document(tables, file)
+    if separator := _separator(text):
         lines = _delimited(text, separator, file)
         if separator != ",":
             notes.append(f"{file}: the columns are separated by {_SEPARATORS[separator]}.")
     else:
         lines = _aligned(text, file)
         notes.append(f"{file}: the columns are separated by spaces.")
-    return Sheet(str(file), filled(lines, str(file)))
+    return [Sheet(str(file), filled(lines, str(file)))]
+
+
+def _of_document(tables: Tables, file: Path) -> list[Sheet]:
+    """Of several tables, each is named by its heading, or by its number if that will not do."""
+    if len(tables) > MAX_TABLES:
+        raise SteelyardError(f"{file} has more than the limit of {MAX_TABLES} tables.")
+    uses = Counter(heading for heading, _ in tables)
+    sheets = []
+    for number, (heading, lines) in enumerate(tables, 1):
+        name = heading if heading and uses[heading] == 1 else f"table {number}"
+        sheets.append(Sheet(str(file), filled(lines, str(file)), name=name * (len(tables) > 1)))
+    return sheets
 
 
 def _separator(text: str) -> str | None:

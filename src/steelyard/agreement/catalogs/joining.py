@@ -12,7 +12,7 @@ from steelyard.agreement.catalogs.repeats import find_repeats
 from steelyard.agreement.names import match_names, near_misses
 from steelyard.agreement.names.aliases import alias_targets
 from steelyard.agreement.names.spelling import plain
-from steelyard.agreement.tables.entries import Entries, gather
+from steelyard.agreement.tables.entries import Entries, gather, numbered
 from steelyard.agreement.tables.table import Column, ScoreTable, listing
 from steelyard.core.errors import SteelyardError, choose, quote
 
@@ -71,7 +71,9 @@ def join_tables(
     models = _distinct([names[0] for names in spellings.values()])
     own_notes = [note for said in notes[: len(tables)] for note in said]
     own_notes += _unused(aliases or {}, sources)
-    joined = replace(_stack(sources, keys, list(spellings), models), notes=tuple(own_notes))
+    joined = replace(
+        _stack(sources, keys, list(spellings), models, upstream), notes=tuple(own_notes)
+    )
     joined, dropped = _without(
         joined, {} if keep_repeats else find_repeats(joined, catalog.members)
     )
@@ -80,6 +82,20 @@ def join_tables(
     }
     catalog_notes = tuple(note for said in notes[len(tables) :] for note in said)
     return Joined(joined, tuple(spellings), merged, dropped, catalog_notes)
+
+
+def with_short_names(catalog: Catalog, meant: Mapping[str, Sequence[str]]) -> Catalog:
+    """With one row for each short name, which holds the mean of the models that it stands for."""
+    short = {name: new for new, names in meant.items() for name in names}
+
+    def renamed(table: ScoreTable) -> ScoreTable:
+        if short.keys().isdisjoint(table.models):
+            return table
+        models, rows = numbered(short.get(name, name) for name in table.models)
+        entries = Entries.of_block(rows, np.arange(len(table.columns)), table.scores, table.errors)
+        return replace(gather(models, table.columns, entries, "", means=True), notes=table.notes)
+
+    return replace(catalog, tables=tuple(map(renamed, catalog.tables)))
 
 
 def _keys(
@@ -97,7 +113,7 @@ def _keys(
     def identity(name: str) -> str:
         return key_of[name] if upstream_key else plain(targets.get(plain(name), name))
 
-    within = [_keys_within(table, key_of, identity) for table in tables]
+    within = [_keys_within(table, key_of, identity, bool(upstream_key)) for table in tables]
     notes = [[*table.notes, *said] for table, (_, said) in zip(tables, within, strict=True)]
     return [keys for keys, _ in within], notes
 
@@ -118,7 +134,7 @@ def _unused(aliases: Mapping[str, str], tables: Sequence[ScoreTable]) -> list[st
 
 
 def _keys_within(
-    table: ScoreTable, key_of: Mapping[str, str], identity: Callable[[str], str]
+    table: ScoreTable, key_of: Mapping[str, str], identity: Callable[[str], str], upstream: bool
 ) -> tuple[list[str], list[str]]:
     """A table that gives two spellings different scores on one benchmark means two models.
 
@@ -138,8 +154,9 @@ def _keys_within(
         scores = table.scores[rows]
         differ = (np.fmax.reduce(scores) > np.fmin.reduce(scores)).any()
         if not differ or len(set(map(identity, names))) == 1:
-            best = "; the best score was kept" if differ else ""
-            notes.append(f"{source}: {listing(names, 50)} were taken for one model{best}.")
+            kept = "mean" if table.columns[0].from_user and not upstream else "best"
+            how = f"; the {kept} score was kept" if differ else ""
+            notes.append(f"{source}: {listing(names, 50)} were taken for one model{how}.")
             continue
         first = min(names, key=lambda name: (len(name), name))
         for row, name in zip(rows, names, strict=True):
@@ -163,7 +180,11 @@ def _distinct(names: list[str]) -> list[str]:
 
 
 def _stack(
-    tables: Sequence[ScoreTable], keys: list[list[str]], order: list[str], models: list[str]
+    tables: Sequence[ScoreTable],
+    keys: list[list[str]],
+    order: list[str],
+    models: list[str],
+    upstream: bool,
 ) -> ScoreTable:
     row_of = {key: row for row, key in enumerate(order)}
     columns: list[Column] = []
@@ -179,7 +200,8 @@ def _stack(
         np.concatenate([block.scores for block in blocks]),
         np.concatenate([b.scores * np.nan if b.errors is None else b.errors for b in blocks]),
     )
-    return gather(models, _told_apart(columns), entries, "The joined table")
+    means = [column.from_user and not upstream for column in columns]
+    return gather(models, _told_apart(columns), entries, "The joined table", means=means)
 
 
 def _told_apart(columns: list[Column]) -> list[Column]:

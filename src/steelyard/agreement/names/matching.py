@@ -1,9 +1,32 @@
 """Names matched among all that are in play: a part that one leaves out may have only one value."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from steelyard.agreement.names.spelling import ModelName, parse
+
+# Only these are served under a name that leaves the snapshot open. Elsewhere a date makes another
+# model: DeepSeek-V3-0324 is not DeepSeek-V3.
+_SERVED = re.compile(r"gpt-[3-9]|gptoss|o-\d|claude|gemini|grok")
+_EFFORT = re.compile(
+    r"(?<![a-z\d])(?:(?:x?high|medium|low|minimal)(?:[-_ ]?(?:effort|thinking))?|nothinking|base"
+    r"|thinking(?:[-_ ](?:\d+k|auto))?|(?<=_)\d+k)(?![a-z\d])"
+)
+_PREVIEW = re.compile(r"(?<![a-z])preview(?![a-z])")
+_MONTH = re.compile(r"(?<![\d.])(?<!\d\d[-_/])(?:0[1-9]|1[0-2])-20[23]\d(?!\d)")
+_TUNING = re.compile(r"-(instruct|chat)$")
+
+
+class _Parts(NamedTuple):
+    """A name without what people leave out of it, and then each of those parts."""
+
+    core: str
+    date: str = ""
+    preview: bool = False
+    effort: str = ""
+    tuning: str = ""
 
 
 def match_names(names: Iterable[str]) -> dict[str, str]:
@@ -30,3 +53,75 @@ def _completed(model: ModelName, group: set[ModelName]) -> ModelName:
     if not model.owner and len(owners) == 1 and not any(other.lookalike for other in group):
         model = model._replace(owner=owners.pop())
     return model
+
+
+def full_names(names: Sequence[str], sources: Sequence[Sequence[str]]) -> dict[str, list[str]]:
+    """For each of a user's `names` that is short for a model of the `sources`, its names there.
+
+    A short name leaves out the date, `preview`, the reasoning effort or `Instruct`. It stands for
+    the snapshots and efforts of one model, and never for one that another of `names` means.
+    """
+    known = list(dict.fromkeys(name for source in sources for name in source))
+    key = match_names([*names, *known])
+    parts = {name: _parts(name) for name in key}
+    by_core, holders = defaultdict(list), defaultdict(set)
+    for name in known:
+        by_core[parts[name].core].append(name)
+    for place, source in enumerate(sources):
+        for name in source:
+            holders[key[name]].add(place)
+    names_tunings = any(parts[name].tuning for name in names)
+    found = {}
+    for name in names:
+        kin = by_core[parts[name].core]
+        longer = _nearest(parts[name], {other: parts[other] for other in kin})
+        if key[name] in holders:
+            # It is a model in its own right, unless it only lacks a date that no source sets apart.
+            longer = [n for n in longer if parts[n]._replace(date="") == parts[name]]
+            if any(holders[key[n]] & holders[key[name]] for n in longer if key[n] != key[name]):
+                continue
+        elif names_tunings or " " not in name or by_core.get(_parts(f"{name} base").core):
+            # `Qwen2-7B` is the base model's whole id. Only a paper's `Qwen2 7B` may be short.
+            longer = [other for other in longer if parts[other].tuning == parts[name].tuning]
+        if {key[other] for other in longer} - {key[name]}:
+            found[name] = [n for n in kin if n in longer or key[n] == key[name]]
+    dated = sum(bool(parts[name].date) for name in names)
+    if dated >= len(found):  # a table that gives dates as a rule means its other names as they are
+        found = {name: longer for name, longer in found.items() if key[name] not in holders}
+    meant = {name: {key[name], *map(key.__getitem__, found.get(name, ()))} for name in names}
+    claims = Counter(one for keys in meant.values() for one in keys)
+    return {name: found[name] for name in found if all(claims[k] == 1 for k in meant[name])}
+
+
+def _parts(name: str) -> _Parts:
+    model = parse(name)
+    if not _SERVED.match(model.stem):
+        tuning = _TUNING.search(model.stem)
+        core = model._replace(stem=_TUNING.sub("", model.stem)).key
+        return _Parts(core, tuning=tuning[1] if tuning else "")
+    text = name.casefold()
+    effort = re.sub(r"[\W_]|effort", "", "".join(_EFFORT.findall(text)))
+    month = "".join(_MONTH.findall(text))
+    if model.stem.startswith("o-1-preview"):  # a model of its own, which o1 replaced
+        return _Parts(model._replace(year="", day="").key, model.day)
+    model = parse(_MONTH.sub(" ", _PREVIEW.sub(" ", _EFFORT.sub(" ", text))))
+    core = model._replace(year="", day="").key
+    return _Parts(core, model.day or month, bool(_PREVIEW.search(text)), effort)
+
+
+def _nearest(short: _Parts, known: dict[str, _Parts]) -> list[str]:
+    """Those that hold all that `short` says, and add no more than they must."""
+    previews = {parts.date for parts in known.values() if parts.preview} - {""}
+
+    def added(parts: _Parts) -> tuple[bool, bool, bool]:
+        is_preview = (parts.preview or parts.date in previews) and not short.preview
+        return parts.tuning != short.tuning, is_preview, parts.effort != short.effort
+
+    fitting = {
+        name: parts
+        for name, parts in known.items()
+        if all(not given or given == part for given, part in zip(short, parts, strict=True))
+    }
+    least = min(map(added, fitting.values()), default=None)
+    nearest = [name for name, parts in fitting.items() if added(parts) == least]
+    return nearest if {known[name].tuning for name in nearest} <= {short.tuning, "instruct"} else []

@@ -1,4 +1,4 @@
-"""Single scores gathered into a table, where a repeated one gives way to the best."""
+"""Single scores gathered into a table, with one for each model and benchmark."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -49,26 +49,51 @@ def gather(
     entries: Entries,
     where: str,
     notes: Iterable[str] = (),
+    *,
+    means: bool | Sequence[bool] = False,
 ) -> ScoreTable:
+    """Repeated scores give their mean in the columns that `means` marks, and else their best.
+
+    The best rewards a noisy model. It is for catalogs, whose leaderboards show it, and upstream.
+    """
     check_size(len(models), len(columns), where)
-    signs = np.array([-1.0 if column.lower_is_better else 1.0 for column in columns])
-    cells = entries.rows * len(columns) + entries.columns
-    order = np.flatnonzero(~np.isnan(entries.scores))
-    repeated = np.flatnonzero(np.bincount(cells[order]) > 1)
-    if len(repeated):
-        order = order[np.argsort(-(entries.scores * signs[entries.columns])[order], kind="stable")]
-        order = order[np.unique(cells[order], return_index=True)[1]]
-        names = listing((models[cell // len(columns)] for cell in repeated.tolist()), most=50)
-        notes = [*notes, f"{where} repeats {names} on a benchmark; the best score was kept."]
+    given = ~np.isnan(entries.scores)
+    cells = (entries.rows * len(columns) + entries.columns)[given]
+    scores = entries.scores[given]
+    errors = np.full(len(scores), np.nan) if entries.errors is None else entries.errors[given]
+    if (np.bincount(cells) > 1).any():
+        signs = np.array([-1.0 if column.lower_is_better else 1.0 for column in columns])
+        order = np.lexsort((-scores * signs[cells % len(columns)], cells))  # a cell's best first
+        scores, errors = scores[order], errors[order]
+        cells, starts, counts = np.unique(cells[order], return_index=True, return_counts=True)
+        averaged = np.broadcast_to(means, len(columns))[cells % len(columns)] & (counts > 1)
+        # Runs share their questions, so the mean's standard error may be as large as theirs.
+        scores, errors = (_reduced(v, starts, counts, averaged) for v in (scores, errors))
+        names = listing(models[cell // len(columns)] for cell in cells[counts > 1].tolist())
+        sizes = " to ".join(map("{:,}".format, sorted({counts.min(), counts.max()})))
+        kept = f"the mean of a model's {sizes} scores" if averaged.any() else "the best score"
+        notes = [*notes, f"{where} repeats {names} on a benchmark; {kept} was kept."]
 
     def spread(values: Floats) -> Floats:
         table = np.full(len(models) * len(columns), np.nan)
-        table[cells[order]] = values[order]
+        table[cells] = values
         return table.reshape(len(models), len(columns))
 
-    errors = entries.errors
-    errors = None if errors is None or np.isnan(errors).all() else spread(errors)
-    return ScoreTable(tuple(models), tuple(columns), spread(entries.scores), errors, tuple(notes))
+    known_errors = None if np.isnan(errors).all() else spread(errors)
+    return ScoreTable(tuple(models), tuple(columns), spread(scores), known_errors, tuple(notes))
+
+
+def _reduced(values: Floats, starts: Places, counts: Places, averaged: NDArray[np.bool_]) -> Floats:
+    """Of each run of `values`, the mean where `averaged` says so, and else the first."""
+    reduced = values[starts]
+    means = np.add.reduceat(values / np.repeat(counts, counts), starts)
+    reduced[averaged] = list(map(rounded, means[averaged].tolist()))
+    return reduced
+
+
+def rounded(mean: float) -> float:
+    """Without the noise of summing, which would break a tie between two equal means."""
+    return float(f"{mean:.12g}")
 
 
 def check_size(models: int, benchmarks: int, where: str) -> None:

@@ -63,15 +63,21 @@ def frame_of(sheet: Sheet, at: int, say: Callable[[str], None]) -> Frame:
     if body and _continues_header(names, body[0][1]):
         names = _joined(names, [visible(cell) for cell in body[0][1]], say)
         body = body[1:]
-    elif at and _repeated(names):
+    elif at:
         groups = _spread([visible(cell) for cell in sheet.lines[at - 1][1]], len(names))
         twice = _repeated(names)
         names = [
-            f"{g} {n}".strip() if n in twice else n for g, n in zip(groups, names, strict=True)
+            f"{g} {n}".strip() if n in twice or (n and not groups[0] and _says_lower(g)) else n
+            for g, n in zip(groups, names, strict=True)
         ]
     if twice := _repeated(names):
         raise SteelyardError(f"{sheet.place(number)}: the column {quote(twice[0])} appears twice.")
     return line_up(sheet, names, tuple(map(visible, written)), body, say)
+
+
+def _says_lower(label: str) -> bool:
+    """Such a label must stay in the names of the columns that it stands over or under."""
+    return (headings.marked_direction(label) or headings.named_direction(label)) == "lower"
 
 
 def _repeated(names: list[str]) -> list[str]:
@@ -109,8 +115,8 @@ def _joined(upper: list[str], lower: list[str], say: Callable[[str], None]) -> l
         if not name or name == group:
             names.append(above)
         elif spans[group] == 1 and above:
-            names.append(f"{above} {name}" if headings.says_lower(name) else above)
+            names.append(f"{above} {name}" if _says_lower(name) else above)
         else:
-            names.append(name if uses[name] == 1 else f"{group} {name}")
+            names.append(name if uses[name] == 1 and not _says_lower(group) else f"{group} {name}")
     say("the header takes two rows")
     return names

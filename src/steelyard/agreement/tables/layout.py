@@ -5,6 +5,7 @@ from collections.abc import Collection
 from steelyard.agreement.tables import headings
 from steelyard.agreement.tables.frame import Frame
 from steelyard.agreement.tables.long import benchmark_column, read_long
+from steelyard.agreement.tables.roles import NoScores, prepared
 from steelyard.agreement.tables.table import listing
 from steelyard.agreement.tables.values import Written
 from steelyard.agreement.tables.wide import read_transposed, read_wide
@@ -25,7 +26,7 @@ def read_frame(
     if layout == "transposed" or (transposed and not layout):
         frame.say("the benchmarks are in rows and the models in columns")
         return read_transposed(frame, label, source, wanted)
-    name = frame.names[label]
+    frame, name = prepared(frame, label), frame.names[label]
     if name.casefold() != "model":
         frame.say(
             f"the models are in {f'the column {quote(name)}' if name else f'column {label + 1}'}"
@@ -44,7 +45,7 @@ def read_frame(
 
 
 def no_model_column(where: str, names: list[str]) -> SteelyardError:
-    return SteelyardError(
+    return NoScores(
         f"{where} has no model column; found {listing(names)}. Call the column of models' names "
         "'model', or name it with `steelyard agreement clean --model-column`."
     )
@@ -60,6 +61,7 @@ def _label(frame: Frame, *, settled: bool) -> tuple[int, bool]:
         if kind == "numbers"
         and not headings.is_nameless(name)
         and not headings.describes_models(name)
+        and not headings.is_statistic(name)
     ]
     across = headings.model_likeness(heads)
 
@@ -75,6 +77,9 @@ def _label(frame: Frame, *, settled: bool) -> tuple[int, bool]:
         if len(heads) > 1 and across - down(models) > _CLEAR and not (transposed or settled):
             frame.say("the rows were taken for models; if they are not, use --layout transposed")
         return models, transposed
+    questions = headings.first_of(frame.names, headings.QUESTION)
+    if questions is not None and headings.model_likeness(frame.names) > _CLEAR:
+        return questions, True
     benchmarks = headings.first_of(texts, headings.BENCHMARK)
     maybe = headings.first_of(texts, headings.MODEL_OR_NOT)
     if maybe is not None and across <= _CLEAR:

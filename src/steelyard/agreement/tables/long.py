@@ -1,7 +1,8 @@
 """A row for each score, with columns that name its model and its benchmark."""
 
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +10,7 @@ from steelyard.agreement.names.spelling import plain
 from steelyard.agreement.tables import headings
 from steelyard.agreement.tables.entries import Places, check_size, numbered
 from steelyard.agreement.tables.frame import Frame
-from steelyard.agreement.tables.roles import model_rows, score_columns, told_apart
+from steelyard.agreement.tables.roles import has_questions, model_rows, score_columns, told_apart
 from steelyard.agreement.tables.table import Column, listing
 from steelyard.agreement.tables.values import Written
 from steelyard.core.errors import SteelyardError, quote
@@ -25,6 +26,7 @@ _DIRECTIONS = {
     "higherisbetter": (_FALSE, _TRUE),
     "direction": (_LOWER, _HIGHER),
 }
+_ABOVE_ONE = re.compile(r"\s*(?:[1-9]\d|[2-9])")
 _Groups = dict[str, list[int]]  # the rows of each benchmark
 
 
@@ -40,7 +42,7 @@ def benchmark_column(frame: Frame, label: int) -> int | None:
     kinds = {
         place: frame.kind(place)
         for place, name in enumerate(names)
-        if name and not headings.describes_models(name)
+        if name and not headings.describes_models(name) and not headings.is_statistic(name)
     }
     if named is not None and kinds.get(named) == "text":
         # One task for all, beside several columns of scores, only describes a wide table.
@@ -48,6 +50,8 @@ def benchmark_column(frame: Frame, label: int) -> int | None:
         return named if has_score or not several or len(set(frame.columns[named])) > 1 else None
     if named is not None and has_score and distinct < len(models):
         return named  # the benchmarks are numbered
+    if has_questions(frame, label):
+        return None
     # Whatever it is called, a column whose few values recur for model after model.
     for place in (place for place, kind in kinds.items() if kind == "text"):
         pairs = len(set(zip(models, frame.columns[place], strict=True)))
@@ -59,17 +63,21 @@ def benchmark_column(frame: Frame, label: int) -> int | None:
 def read_long(
     frame: Frame, label: int, benchmark: int, source: str
 ) -> tuple[list[str], list[Written]]:
+    frame = _without_statistics(frame, benchmark)
     qualifiers = [place for place in _qualifiers(frame) if place not in (label, benchmark)]
+    if has_questions(frame, label):  # their subjects are parts of one benchmark
+        qualifiers = [i for i in qualifiers if headings.word(frame.names[i]) != "subject"]
     about = (headings.first_of(frame.names, words) for words in (headings.TAG, tuple(_DIRECTIONS)))
     scores = _scores(frame, [label, benchmark, *qualifiers, *(i for i in about if i is not None)])
     # Here a column `version` is likelier the task's than the model's.
-    names = told_apart(frame, label, tuple(w for w in headings.EDITION if w != "version"))
+    editions = tuple(w for w in headings.EDITION + headings.STAGE if w != "version")
+    names = told_apart(frame, label, editions)
     kept = model_rows(frame, names, scores)
     frame, names = frame.keep(kept), [names[row] for row in kept]
     models, rows = numbered(names)
     groups = _groups(frame, benchmark)
     for qualifier in qualifiers:
-        groups = _split(frame, groups, qualifier, rows)
+        groups = _split(frame, groups, qualifier, rows, frame.columns[min(scores)])
     check_size(len(models), len(groups), frame.sheet.where)
 
     def place(group: Sequence[int], column: int, at: int) -> str:
@@ -77,17 +85,32 @@ def read_long(
         which = f"{quote(names[row])} on {quote(frame.columns[benchmark][row])}"
         return f"{frame.place(row)} ({which}), column {quote(frame.names[column])}"
 
+    metric = headings.first_of(frame.names, headings.METRIC)
     return models, [
         Written(
-            own if len(scores) == 1 else replace(own, name=f"{own.name} ({frame.names[column]})"),
+            one if len(scores) == 1 else replace(one, name=f"{one.name} ({frame.names[column]})"),
             rows[group],
             [frame.columns[column][row] for row in group],
             partial(place, group, column),
             None if errors is None else [frame.columns[errors][row] for row in group],
+            _shared(frame, metric, group) or frame.names[column],
+            lower,
         )
-        for own, group in zip(_benchmarks(frame, groups, source), groups.values(), strict=True)
+        for (one, lower), group in zip(
+            _benchmarks(frame, groups, source), groups.values(), strict=True
+        )
         for column, errors in scores.items()
     ]
+
+
+def _without_statistics(frame: Frame, benchmark: int) -> Frame:
+    """A harness may give `acc_stderr` or `n_samples` a row, as if it were a metric."""
+    for column in {benchmark, headings.first_of(frame.names, headings.METRIC) or benchmark}:
+        names = frame.texts(column)
+        if (found := set(filter(headings.is_statistic, set(names)))) and found != set(names):
+            frame.say(f"left out as counts or measures of uncertainty: {listing(sorted(found))}")
+            frame = frame.keep([row for row, name in enumerate(names) if name not in found])
+    return frame
 
 
 def _qualifiers(frame: Frame) -> list[int]:
@@ -101,16 +124,16 @@ def _qualifiers(frame: Frame) -> list[int]:
     ]
 
 
-def _benchmarks(frame: Frame, groups: _Groups, source: str) -> Iterator[Column]:
+def _benchmarks(frame: Frame, groups: _Groups, source: str) -> Iterator[tuple[Column, bool | None]]:
+    """Each with what the table says of its direction."""
     origin, tag = (headings.first_of(frame.names, w) for w in (headings.SOURCE, headings.TAG))
     lower = directions(frame)
     for name, rows in groups.items():
         said = {lower[row] for row in rows} - {None} if lower else set()
         if len(said) > 1:
             raise SteelyardError(f"{frame.sheet.where} gives both directions for {quote(name)}.")
-        yield Column(
-            name, _shared(frame, origin, rows) or source, _shared(frame, tag, rows), True in said
-        )
+        column = Column(name, _shared(frame, origin, rows) or source, _shared(frame, tag, rows))
+        yield column, next(iter(said), None)
 
 
 def directions(frame: Frame) -> list[bool | None] | None:
@@ -132,7 +155,7 @@ def directions(frame: Frame) -> list[bool | None] | None:
     return [meaning[cell] for cell in cells]
 
 
-def _scores(frame: Frame, taken: Collection[int]) -> dict[int, int | None]:
+def _scores(frame: Frame, taken: Sequence[int]) -> dict[int, int | None]:
     named = headings.first_of(frame.names, headings.SCORE)
     if named is None or frame.kind(named) != "numbers":
         return score_columns(frame, taken)
@@ -160,21 +183,29 @@ def _groups(frame: Frame, benchmark: int) -> _Groups:
     return groups
 
 
-def _split(frame: Frame, groups: _Groups, qualifier: int, models: Places) -> _Groups:
-    """Two metrics are two benchmarks; two sources or settings are if a model has both."""
+def _split(
+    frame: Frame, groups: _Groups, qualifier: int, models: Places, scores: Sequence[str]
+) -> _Groups:
+    """Two metrics are two benchmarks. Two sources or settings are if a model has both, and two
+    sources also if one gives fractions and the other percentages.
+    """
     if len(set(frame.columns[qualifier])) == 1:
         return groups
     details = frame.texts(qualifier)
     split: _Groups = {}
     is_metric = headings.word(frame.names[qualifier]) in headings.METRIC
+    is_source = headings.word(frame.names[qualifier]) in headings.SOURCE
     divided = []
     for name, rows in groups.items():
-        own, whose = [details[row] for row in rows], models[rows].tolist()
-        if len(set(own) - {""}) > 1 and (
-            is_metric or len(set(zip(whose, own, strict=True))) > len(set(whose))
+        parts, whose = [details[row] for row in rows], models[rows].tolist()
+        above_one = {details[row] for row in rows if is_source and _ABOVE_ONE.match(scores[row])}
+        if len(set(parts) - {""}) > 1 and (
+            is_metric
+            or 0 < len(above_one) < len(set(parts))
+            or len(set(zip(whose, parts, strict=True))) > len(set(whose))
         ):
             divided.append(name)
-            for row, detail in zip(rows, own, strict=True):
+            for row, detail in zip(rows, parts, strict=True):
                 split.setdefault(f"{name} ({detail})" if detail else name, []).append(row)
         else:
             split.setdefault(name, []).extend(rows)

@@ -25,6 +25,8 @@ class Column:
     aliases: tuple[str, ...] = ()
     """Its other names: the id behind a label, or the label of an id."""
     from_user: bool = False
+    direction_known: bool = True
+    """False where the name may mean either direction and nothing settles it."""
 
     @property
     def keys(self) -> list[str]:

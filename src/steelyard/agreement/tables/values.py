@@ -1,9 +1,12 @@
 """Columns of score cells to numbers. A cell that could mean two numbers stops the reading."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from itertools import accumulate
 
 import numpy as np
 
@@ -12,13 +15,15 @@ from steelyard.agreement.tables.entries import Places
 from steelyard.agreement.tables.table import Column, Floats, listing
 from steelyard.core.errors import SteelyardError, quote
 
+MEAN = "Mean score"
+"""The name of a benchmark whose questions or runs are all that a table names."""
+
 _BARE = re.compile(r"[0-9.,eE+\- \n]*")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,287 is 1287 or 1.287
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _RATING = re.compile(r"(?<![a-z])(elo|rating|arena|codeforces)", re.IGNORECASE)
 _OTHER = {".": ",", ",": "."}
 _DIGITS = str.maketrans("23456789", "1" * 8)
-_Value = tuple[float, float, bool]  # score, standard error, and whether it has a % sign
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,30 @@ class Written:
     """The line and the column of a cell, for messages."""
     errors: Sequence[str] | None = None
     """Standard errors from a column of their own."""
+    measure: str = ""
+    """What a long table calls the scores, such as `wer`."""
+    lower: bool | None = None
+    """What a column of directions says."""
+
+
+def as_one(parts: Sequence[Written], name: str) -> Written:
+    """One benchmark from the cells of several columns or tables."""
+    if len(parts) == 1 and parts[0].column.name == name:
+        return parts[0]
+    starts = [0, *accumulate(len(part.cells) for part in parts)]
+
+    def place(at: int) -> str:
+        part = bisect_right(starts, at) - 1
+        return parts[part].place(at - starts[part])
+
+    return replace(
+        parts[0],
+        column=replace(parts[0].column, name=name),
+        rows=np.concatenate([part.rows for part in parts]),
+        cells=[cell for part in parts for cell in part.cells],
+        place=place,
+        errors=[cell for part in parts for cell in part.errors or [""] * len(part.cells)],
+    )
 
 
 def read_numbers(
@@ -93,24 +122,22 @@ class _Reader:
         self._remark_on(written.column.name, forms, mark)
         if mark and (bare := _bare_numbers(cells, mark)) is not None:
             return bare, np.full(len(cells), np.nan)
-        values: dict[str, _Value] = {}
+        values: dict[str, tuple[float, float]] = {}
         cell = ""
         try:
             for cell in dict.fromkeys(cells):
                 values[cell] = self._cell(cell, mark)
-            if cell := _fraction_among_percentages(values):
-                raise ValueError("has no % sign, as others in its column do, and may be a fraction")
         except ValueError as problem:
             what = quote(cell) if cells is written.cells else f"the standard error {quote(cell)}"
             raise SteelyardError(f"{written.place(cells.index(cell))}: {what} {problem}.") from None
-        numbers = np.array([values[cell][:2] for cell in cells]).reshape(len(cells), 2)
+        numbers = np.array([values[cell] for cell in cells]).reshape(len(cells), 2)
         return numbers[:, 0], numbers[:, 1]
 
-    def _cell(self, cell: str, mark: str) -> _Value:
+    def _cell(self, cell: str, mark: str) -> tuple[float, float]:
         part = split_cell(cell)
         if part is None:
             raise ValueError("is not a number. Leave the cell empty if there is no score")
-        return self._value(part.score, mark), self._value(part.error, mark), part.percent
+        return self._value(part.score, mark), self._value(part.error, mark)
 
     def _mark(self, name: str, parts: list[Cell]) -> str:
         """The decimal mark for numbers such as 1,287. Empty where nothing settles it."""
@@ -174,8 +201,45 @@ def _bare_numbers(cells: Sequence[str], mark: str) -> Floats | None:
     return None
 
 
-def _fraction_among_percentages(values: dict[str, _Value]) -> str:
-    if not any(percent and score > 1 for score, _, percent in values.values()):
-        return ""
-    fractions = (c for c, (score, _, percent) in values.items() if not percent and 0 < score <= 1)
-    return next(fractions, "")
+def check_scale(
+    written: Written, models: Sequence[str], scores: Floats, *, by_marks_alone: bool = False
+) -> None:
+    """Stop at a column that has fractions among its percentages, or the other way round."""
+    large = np.flatnonzero(scores > 1).tolist()
+    small = np.flatnonzero((scores > 0) & (scores <= 1)).tolist() if large else []
+    small = [at for at in small if "%" not in written.cells[at]]
+    if not small:
+        return
+    if not any("%" in written.cells[at] for at in large) and (
+        by_marks_alone or (scores < 0).any() or not _are_two_scales(scores[small], scores[large])
+    ):
+        return
+    odd, what = (small, "a fraction among percentages")
+    if len(large) < len(small):
+        odd, what = (large, "a percentage among fractions")
+    more = [f"{quote(written.cells[at])} ({quote(models[written.rows[at]])})" for at in odd[1:10]]
+    more += [f"{len(odd) - 10:,} more"] * (len(odd) > 10)
+    raise SteelyardError(
+        f"{written.place(odd[0])}: {quote(written.cells[odd[0]])} may be {what}"
+        f"{', as may ' * bool(more)}{', '.join(more)}. Put the column on one scale. If its "
+        "scores up to 1 are percentages, write % after them."
+    )
+
+
+def _are_two_scales(small: Floats, large: Floats) -> bool:
+    """Whether the scores up to 1 are too many or too fine to be the low end of the others."""
+    least = large.min()
+    overlap = 100 * small.min() <= 2 * large.max() and 100 * small.max() >= least / 2
+    if large.max() > 100 or small.min() == 1 or not overlap or least < 3 * small.max():
+        return False
+    if _decimals(small) > _decimals(large):
+        return True
+    if least < 10 and _decimals(large) < 6:
+        return False  # all are rounded alike, and the others come near 0 too
+    # Weak models crowd near 0, so take the share of true scores below x to grow as its root.
+    # This is then the chance that all those below `least` lie below 1.
+    return bool(least ** (-len(np.unique(small)) / 2) < 0.2)
+
+
+def _decimals(scores: Floats) -> int:
+    return max(-int(Decimal(f"{score:.10g}").as_tuple().exponent) for score in scores[:500])

@@ -8,9 +8,9 @@ from steelyard.agreement.tables.cells import is_number
 from steelyard.agreement.tables.entries import numbered
 from steelyard.agreement.tables.frame import Frame
 from steelyard.agreement.tables.long import directions
-from steelyard.agreement.tables.roles import model_rows, score_columns, told_apart
+from steelyard.agreement.tables.roles import model_rows, score_columns, told_apart, with_outcomes
 from steelyard.agreement.tables.table import Column, listing
-from steelyard.agreement.tables.values import Written
+from steelyard.agreement.tables.values import MEAN, Written
 from steelyard.core.errors import SteelyardError, quote
 
 
@@ -18,7 +18,7 @@ def read_wide(
     frame: Frame, label: int, source: str, wanted: Collection[str]
 ) -> tuple[list[str], list[Written]]:
     scores = score_columns(frame, [label], wanted)
-    names = told_apart(frame, label, headings.EDITION)
+    names = told_apart(frame, label, headings.EDITION + headings.STAGE)
     kept = model_rows(frame, names, scores)
     frame, names = frame.keep(kept), [names[row] for row in kept]
     models, rows = numbered(names)
@@ -41,7 +41,10 @@ def read_wide(
 def read_transposed(
     frame: Frame, label: int, source: str, wanted: Collection[str]
 ) -> tuple[list[str], list[Written]]:
-    scores = score_columns(frame, [label])
+    of_questions = headings.word(frame.names[label]) in headings.QUESTION
+    if of_questions:
+        frame = with_outcomes(frame, label, by_name=False)
+    scores = score_columns(frame, [label], of_models=True)
     if summaries := headings.summaries(frame.names[i] for i in scores):
         frame.say(f"left out as summaries of the other columns: {listing(sorted(summaries))}")
     places = [i for i in scores if frame.names[i] not in summaries]
@@ -58,15 +61,21 @@ def read_transposed(
     written, others = [], []
     for row, name in enumerate(names):
         cells = [frame.columns[i][row] for i in places]
-        describes = headings.describes_models(name, cells) and name.casefold() not in forced
-        if describes or not any(map(is_number, cells)):
+        if of_questions:
+            is_other = bool(headings.summaries([name]))
+        else:
+            is_other = headings.describes_models(name, cells) or headings.is_statistic(name, cells)
+        if (is_other and name.casefold() not in forced) or not any(map(is_number, cells)):
             others.append(name)
         elif not name:
             raise SteelyardError(f"{frame.place(row)} has scores and names no benchmark.")
         else:
             errors = ["" if (at := scores[i]) is None else frame.columns[at][row] for i in places]
-            column = Column(name, source, lower_is_better=bool(lower and lower[row]))
-            written.append(Written(column, rows, cells, partial(place, row), errors))
+            column, said = (
+                Column(MEAN if of_questions else name, source),
+                lower[row] if lower else None,
+            )
+            written.append(Written(column, rows, cells, partial(place, row), errors, lower=said))
     if any(others):
         frame.say(f"left out as rows that hold no scores: {listing(filter(None, others), 50)}")
     return models, written

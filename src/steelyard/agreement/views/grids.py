@@ -8,6 +8,14 @@ from steelyard.agreement.views.words import NONE, Row, interval, marked, p_value
 from steelyard.core.view import Grid
 
 _MOST_ROWS = 300
+_MOST_NAMES = 48
+_NAMES_A_LINE = 3
+_FATES = {
+    "used": "Used",
+    "untested": "Only in benchmarks that were not tested",
+    "outside": "Known, but outside the aggregate",
+    "unknown": "Unknown to the catalog",
+}
 
 
 def standings(title: str, rows: Sequence[Row], correlation: str, caption: str = "") -> Grid:
@@ -35,7 +43,7 @@ def standings_caption(details: Row) -> str:
         f"A benchmark agrees if z > -1, which here is a correlation above {peers['cut']:.2f} (the "
         f"{len(details['benchmarks'])} benchmarks have a mean of {peers['mean']:.2f} and a "
         f"standard deviation of {peers['sd']:.2f}). A question mark means that its interval "
-        f"reaches the other side. {text}"
+        f"reaches the other side, or 0. {text}"
     )
 
 
@@ -104,6 +112,22 @@ def sources(rows: Sequence[Row]) -> Grid:
 def untested(rows: Sequence[Row]) -> Grid:
     lines = [[marked(row), f"It {row['reason']}.", ", ".join(row["add"])] for row in rows]
     return Grid("Not tested", ["Benchmark", "Why", "Models to add"], lines, numeric=False)
+
+
+def your_models(details: Row) -> Grid:
+    groups = {key: names for key, names in details.get("your_models", {}).items() if names}
+    lines = [
+        ["" if at else f"{_FATES[key]} ({len(names):,})", ", ".join(names[at : at + _NAMES_A_LINE])]
+        for key, names in groups.items()
+        for at in range(0, min(len(names), _MOST_NAMES), _NAMES_A_LINE)
+    ]
+    total = sum(map(len, groups.values()))
+    caption = f"{len(groups.get('used', ())):,} of your {total:,} models were used."
+    if "outside" in groups:
+        caption += " The aggregate holds only models that enough of its members score."
+    if any(names[_MOST_NAMES:] for names in groups.values()):
+        caption += f" Up to {_MOST_NAMES} of each kind are named here, and all in the JSON."
+    return Grid("Your models", ["Your models", "Names"], lines, caption, numeric=False)
 
 
 def unmatched(details: Row) -> Grid:

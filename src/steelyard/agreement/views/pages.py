@@ -81,6 +81,7 @@ def _rank(result: Result) -> tuple[str, list[Grid], list[Chart | Grid]]:
     summary = [
         grids.standings("All benchmarks", rows, correlation, caption),
         grids.standings("Your benchmarks", own, correlation),
+        grids.your_models(details),
         grids.disagreements(own[-_SINGLED_OUT:] or rows[-1:]),
         grids.suite(details),
     ]
@@ -95,7 +96,7 @@ def _rank(result: Result) -> tuple[str, list[Grid], list[Chart | Grid]]:
         figures += charts.heat_maps(_marked(matrix), range(len(matrix["benchmarks"])), correlation)
         figures += analysis_charts(analyses)
     title = "Benchmark agreement"
-    if len(own) == 1 and peers:
+    if len(own) == 1 and own[0]["verdict"]:
         doubt = "" if own[0]["firm"] else ", but not beyond doubt"
         title = f"{own[0]['name']} {own[0]['verdict']} with the other benchmarks{doubt}"
         title += f" (z = {own[0]['z']:+z.2f})"

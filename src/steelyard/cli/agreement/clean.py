@@ -7,7 +7,8 @@ from typer import Argument, Option, Typer
 
 from steelyard.cli import options as o
 from steelyard.core.files import check_outputs, write_atomically
-from steelyard.core.progress import note
+from steelyard.core.formats import check_name
+from steelyard.core.progress import note, say
 
 app = Typer()
 
@@ -21,6 +22,13 @@ def clean(
         list[str] | None,
         Option(
             help="A benchmark on which less is more. Repeat for several.", rich_help_panel=_READING
+        ),
+    ] = None,
+    higher_is_better: Annotated[
+        list[str] | None,
+        Option(
+            help="A benchmark on which more is better, whatever its name implies.",
+            rich_help_panel=_READING,
         ),
     ] = None,
     column: Annotated[
@@ -38,7 +46,8 @@ def clean(
         Option(help="wide, long, or transposed for benchmarks in rows.", rich_help_panel=_READING),
     ] = None,
     sheet: Annotated[
-        str | None, Option(help="A workbook's sheet.", rich_help_panel=_READING)
+        str | None,
+        Option(help="A workbook's sheet, or a document's table.", rich_help_panel=_READING),
     ] = None,
     decimal: Annotated[
         str | None, Option(help="The decimal mark: point or comma.", rich_help_panel=_READING)
@@ -53,12 +62,15 @@ def clean(
 ) -> None:
     """Print a table of scores as it was understood, as wide CSV. Notes go to stderr."""
     check_outputs([out], [table])
+    saves_json = out is not None and out.suffix.lower() == ".json"
+    check_name(out, "JSON" if saves_json else "CSV")
     from steelyard.agreement.tables import read_scores
     from steelyard.agreement.tables.export import table_result, wide_csv
 
     scores = read_scores(
         table,
         lower_is_better=lower_is_better or (),
+        higher_is_better=higher_is_better or (),
         columns=column or (),
         model_column=model_column,
         layout=layout,
@@ -73,6 +85,6 @@ def clean(
         return table_result(scores, str(table)).to_json() + "\n" if json else wide_csv(scores)
 
     if out is not None:
-        write_atomically(out, written(out.suffix.lower() == ".json"))
+        write_atomically(out, written(saves_json))
         note(f"Saved the table to {out}")
-    print(written(as_json), end="", flush=True)
+    say(written(as_json), end="")

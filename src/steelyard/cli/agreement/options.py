@@ -50,6 +50,15 @@ LowerIsBetter = Annotated[
         rich_help_panel=_DATA,
     ),
 ]
+HigherIsBetter = Annotated[
+    list[str] | None,
+    Option(
+        "--higher-is-better",
+        metavar="A,B",
+        help="Benchmarks on which the highest score is best, whatever their names imply.",
+        rich_help_panel=_DATA,
+    ),
+]
 
 Column = Annotated[
     list[str] | None,
@@ -72,7 +81,8 @@ Layout = Annotated[
     ),
 ]
 Sheet = Annotated[
-    str | None, Option("--sheet", help="A workbook's sheet.", rich_help_panel=_READING)
+    str | None,
+    Option("--sheet", help="A workbook's sheet, or a document's table.", rich_help_panel=_READING),
 ]
 Decimal = Annotated[
     str | None,
