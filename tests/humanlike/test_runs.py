@@ -104,7 +104,8 @@ def test_a_run_that_was_cut_off_asks_only_for_the_rest(run, chat):
     chat.script, chat.bodies[:] = lambda body: "Round", []
     result_of(run(*STARTER))
     assert len(chat.bodies) == 24 - 10
-    assert result_of(run(*STARTER, "--samples", 6))["details"]["experiments"]["E1"]["replies"] == 36
+    more = result_of(run(*STARTER, "--samples", 6, "--reuse"))
+    assert more["details"]["experiments"]["E1"]["replies"] == 36
     assert len(chat.bodies) == 36 - 10
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from steelyard import robustness
 from steelyard.core import Result, SteelyardError
-from steelyard.models.generation import Failure
+from steelyard.models.generation import Endpoint, Failure
 from steelyard.robustness.benchmark import DESIGNS
 from steelyard.robustness.run_folder import RunFolder
 from tests.support import quiz
@@ -26,19 +26,19 @@ def chat():
         yield server
 
 
-def test_the_same_command_asks_for_nothing_twice(cli, chat, sums):
+def test_the_same_command_with_reuse_asks_for_nothing_twice(cli, chat, sums):
     code, out, _ = cli(*chat.command, "--data", sums(3), "--json")
     first, asked = json.loads(out), list(chat.bodies)
     assert code == 0
     # One of the four orders is the question as it stands, which a prompt has asked already.
     assert len({json.dumps(body) for body in asked}) == len(asked) == 3 * (10 + 3 + 5)
     assert sorted(body["temperature"] for body in asked) == [0] * 39 + [0.7] * 15
-    _, out, _ = cli(*shlex.split(first["provenance"]["command"])[1:], "--json")
+    _, out, _ = cli(*shlex.split(first["provenance"]["command"])[1:], "--reuse", "--json")
     assert (json.loads(out), chat.bodies) == (first, asked)
 
 
 def test_a_dry_run_counts_what_a_run_then_asks(cli, chat, sums, workplace):
-    command = [*chat.command, "--data", sums(9), "--limit"]
+    command = [*chat.command, "--data", sums(9), "--reuse", "--limit"]
     assert "Prompt tokens" in cli(*command, 2, "--dry-run")[1]
     assert (chat.bodies, [path.name for path in workplace.iterdir()]) == ([], ["sums.jsonl"])
     cli(*command, 2)
@@ -128,6 +128,16 @@ def test_a_server_that_does_not_sample_is_noticed(cli, chat, sums, samples):
     chat.script = script
     _, _, err = cli(*chat.command, "--data", sums(2), "--task", "non-greedy")
     assert ("ignores the temperature" not in err) == samples
+
+
+def test_copies_of_one_sample_are_not_counted_as_agreeing(chat, sums):
+    chat.script = lambda body: "Well. " * 20 + quiz.right(prompt_of(body))
+    result = quiz.run(Endpoint(chat.url, "m"), sums(20), tasks="non-greedy", out="run")
+    assert (result.scores["custom/accuracy"].value, result.details["official"]) == (1, False)
+    assert "custom/consistency" not in result.scores
+    assert "temperature" in result.provenance.settings["ignored"]
+    upstream = quiz.quietly(robustness.rescore, "run", protocol="upstream")
+    assert upstream.scores["custom/consistency"].value == 1
 
 
 def test_a_margin_draws_until_the_intervals_are_that_tight(sums):
@@ -236,3 +246,27 @@ def test_a_wrong_key_fails_at_once(cli, chat, sums):
     assert code == 2
     assert "key" in err
     assert len(chat.bodies) <= 8
+
+
+def test_a_templates_system_message_is_sent_and_rescored(sums):
+    prompt = "{question}{options}"
+    listed = [prompt, {"prompt": prompt, "system": 'You teach {category}. Reply {"a": 1}.'}]
+    Path("t.json").write_text(json.dumps({"prompt_robustness": listed, "system": "Be brief."}))
+    model = quiz.Scripted(quiz.right)
+    result = quiz.run(model, sums(1), templates="t.json", tasks="prompt", out="run")
+    assert [r.system for r in model.asked] == ["Be brief.", 'You teach sums. Reply {"a": 1}.']
+    assert quiz.quietly(robustness.rescore, "run").scores == result.scores
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ([{"prompt": "{question}{options}", "option_format": ""}], "the key 'option_format'"),
+        ({"prompt_robustness": ["{question}{options}"], "few_shot": []}, "the key 'few_shot'"),
+        ([{"prompt": "{question}{options}", "system": ["Be brief."]}], "should be text"),
+    ],
+)
+def test_a_templates_key_that_would_not_be_used_is_named(sums, record, message):
+    Path("t.json").write_text(json.dumps(record))
+    with pytest.raises(SteelyardError, match=message):
+        quiz.run(quiz.right, sums(1), templates="t.json")

@@ -49,6 +49,36 @@ def save(family, folder, **options):
     return folder
 
 
+def reciter(reply, special=(), template_ends_with="", fast=True):
+    """A Llama and its tokenizer. It always writes `reply`, whose entries are distinct tokens."""
+    symbols = ["<unk>", "<s>", "</s>", *reply]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, []))
+    core.model.unk_token, core.model.fuse_unk = "<unk>", True
+    core.decoder = tokenizers.decoders.Fuse()
+    core.add_special_tokens(list(special))
+    template = "{{ messages[-1].content }}#" + template_ends_with + "{{ '' }}"
+    words = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, chat_template=template, unk_token="<unk>", eos_token="</s>"
+    )
+    width = len(symbols) + len(symbols) % 2
+    rotary = {"rope_type": "default"} if fast else {"rope_type": "dynamic", "factor": 1.0}
+    config = transformers.LlamaConfig(
+        vocab_size=len(symbols),
+        hidden_size=width,
+        intermediate_size=2,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        rope_parameters=rotary | {"rope_theta": 1e4},
+    )
+    model = transformers.LlamaForCausalLM(config).eval().requires_grad_(False)
+    for weight in model.model.layers.parameters():
+        weight.zero_()
+    model.model.embed_tokens.weight.copy_(torch.eye(len(symbols), width))
+    following = [3, 3, 3, *range(4, len(symbols)), EOS]
+    model.lm_head.weight.zero_()[following, range(len(symbols))] = 30
+    return model, words
+
+
 @torch.no_grad()
 def next_logits(model, tokens):
     return model(torch.tensor([tokens]), use_cache=False).logits[0, -1]

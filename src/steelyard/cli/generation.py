@@ -84,6 +84,24 @@ Responses = Annotated[
         rich_help_panel="Output",
     ),
 ]
+Reuse = Annotated[
+    bool,
+    Option(
+        "--reuse",
+        help="Keep the responses of a finished run. By default the endpoint is asked afresh.",
+        rich_help_panel=_ENDPOINT,
+    ),
+]
+ThinkingTokens = Annotated[
+    int | None,
+    Option(
+        "--thinking-tokens",
+        min=0,
+        help="Room for a reasoning model's thinking, beside the limit of its answer. By default "
+        "16,384, or none if you give a limit.",
+        rich_help_panel=_MODEL,
+    ),
+]
 
 
 def backend(

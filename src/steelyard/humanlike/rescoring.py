@@ -3,7 +3,10 @@
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import StrPath, as_path, is_folder
@@ -11,12 +14,16 @@ from steelyard.core.result import Provenance, Result
 from steelyard.core.tables import Table
 from steelyard.humanlike import upstream
 from steelyard.humanlike.cells import Names, text_of
+from steelyard.humanlike.comparing import RESULT
 from steelyard.humanlike.replies import Reader, read_rows
 from steelyard.humanlike.scoring.result import Rules, build_result
 from steelyard.humanlike.sources.loading import built_in, load_stimuli, with_people
 from steelyard.humanlike.sources.source import Source
 
 REPLIES = "replies.csv"
+
+_SHARES = TypeAdapter(dict[str, Annotated[float, Field(ge=0, le=1)]])
+_COUNTS = TypeAdapter(dict[str, int])
 
 
 def score(
@@ -61,7 +68,22 @@ def score(
         settings=flags,
         command=command(["score", os.fspath(file)], flags, rules),
     )
-    return build_result(model, source, rules, provenance)
+    result = build_result(model, source, rules, provenance)
+    if path.name == REPLIES and text_of(table.rows[0], "Steelyard format"):
+        _add_asking(result, path.with_name(RESULT))
+    return result
+
+
+def _add_asking(result: Result, file: Path) -> None:
+    """A run's table has no row for a request that failed, and does not say how it was sampled."""
+    if not file.is_file() or (run := Result.load(file)).provenance.model != result.provenance.model:
+        return
+    try:
+        result.details["unfinished"] = _SHARES.validate_python(run.details.get("unfinished", {}))
+        if ignored := _COUNTS.validate_python(run.provenance.settings.get("ignored", {})):
+            result.provenance.settings["ignored"] = ignored
+    except ValidationError as error:
+        raise SteelyardError(f"{file} is not as its run wrote it. Move it away.") from error
 
 
 def command(words: Sequence[str], flags: Mapping[str, Any], rules: Rules) -> str:

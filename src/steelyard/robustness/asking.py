@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 from steelyard.core.errors import warn
 from steelyard.core.progress import note
 from steelyard.core.result import Result, Score
-from steelyard.models.generation import Backend, Outcome, estimate, generate
-from steelyard.robustness.plans import Part, Plan
+from steelyard.models.generation import Backend, estimate, generate
+from steelyard.robustness.plans import Outcomes, Part, Plan
 from steelyard.robustness.run_folder import RunFolder
 from steelyard.robustness.scoring.marks import mark
 from steelyard.robustness.scoring.metrics import HEADLINES
@@ -35,7 +36,7 @@ class Asking:
     margin: float | None
     progress: bool
 
-    def outcomes(self) -> list[list[Outcome]]:
+    def outcomes(self) -> list[Outcomes]:
         """For each part of the plan."""
         pools = self.plan.parts
         self.plan.parts = [self._draw(pool, FIRST_DRAW if self.margin else None) for pool in pools]
@@ -68,19 +69,20 @@ class Asking:
         size = min(filter(None, (size, self.limit)), default=None)
         return replace(pool, questions=pool.questions.sample(size, self.plan.decoding.seed))
 
-    def _ask(self, index: int) -> list[Outcome]:
+    def _ask(self, index: int) -> Outcomes:
         # Saved first, so that whatever arrives can be rescored even if the run is killed.
         self.folder.write_plan(self.plan)
         part = self.plan.parts[index]
-        return generate(
-            part.requests(self.plan.decoding),
-            self.backend,
-            self.folder.store(self.plan),
+        ask = partial(
+            generate,
+            model=self.backend,
+            store=self.folder.store(self.plan),
             label=part.questions.design.title,
             progress=self.progress,
         )
+        return self.plan.outcomes(part, ask)
 
-    def _to_margin(self, index: int, pool: Part, margin: float) -> list[Outcome]:
+    def _to_margin(self, index: int, pool: Part, margin: float) -> Outcomes:
         """Each size follows from the responses so far, so a resumed run takes the same steps."""
         while True:
             part, outcomes = self.plan.parts[index], self._ask(index)

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from steelyard.core.result import Provenance, Result
 from steelyard.models.generation import Description, Failure, Outcome, Request, Response, describe
+from steelyard.models.generation.running import Ask, past_thinking, thinking_notes
 from steelyard.robustness.benchmark import SEEDS
-from steelyard.robustness.data.questions import QuestionSet
+from steelyard.robustness.data.questions import Question, QuestionSet
 from steelyard.robustness.scoring.responses import Reply, Responses
 from steelyard.robustness.scoring.results import score_responses
 from steelyard.robustness.scoring.standing import decoding_departures, sampling_remarks
@@ -26,20 +27,32 @@ class Decoding:
     top_p: float
     top_k: int | None
     seed: int
+    thinking_tokens: int | None = None
+    """The room for thinking beside `max_new_tokens`; None if that counts the whole reply."""
 
-    def request(self, prompt: str, variant: Variant) -> Request:
+    def request(self, question: Question, variant: Variant) -> Request:
+        prompt, system = variant.prompt(question), variant.template.render_system(question.category)
         if variant.task != "non_greedy":
-            return Request(prompt, max_tokens=self.max_new_tokens)
+            return Request(prompt, system, self.max_new_tokens)
         # Seed 0 gives SCORE's 1 to 5, seed 1 gives 6 to 10.
         seed = self.seed * len(SEEDS) + int(variant.label)
         return Request(
             prompt,
+            system,
             max_tokens=self.max_new_tokens,
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=self.top_k,
             seed=seed,
         )
+
+
+class Outcomes(NamedTuple):
+    """Of a part's requests, in their order."""
+
+    first: Sequence[Outcome | None]
+    graded: Sequence[Outcome | None]
+    """The same, except where a reply was asked again with room for thinking."""
 
 
 @dataclass(frozen=True)
@@ -52,25 +65,28 @@ class Part:
     def requests(self, decoding: Decoding) -> list[Request]:
         """Question by question, so that prompts which begin alike come together."""
         return [
-            decoding.request(variant.prompt(question), variant)
+            decoding.request(question, variant)
             for question in self.questions.questions
             for variant in self.variants
         ]
 
-    def responses(self, outcomes: Sequence[Outcome | None]) -> Responses:
-        """`outcomes` are in the order of `requests`."""
+    def responses(self, outcomes: Outcomes) -> Responses:
         failures: dict[str, dict[str, Any]] = {}
-        for outcome in outcomes:
+        for outcome in outcomes.graded:
             if isinstance(outcome, Failure):
                 failures.setdefault(outcome.kind, {"count": 0, "message": outcome.message})
                 failures[outcome.kind]["count"] += 1
-        replies = [
-            Reply(o.text, o.finish == "length") if isinstance(o, Response) else None
-            for o in outcomes
-        ]
+        replies = list(map(_reply, *outcomes))
         width = len(self.variants)
         rows = [replies[start : start + width] for start in range(0, len(replies), width)]
         return Responses(self.questions, self.variants, rows, failures)
+
+
+def _reply(first: Outcome | None, graded: Outcome | None) -> Reply | None:
+    if not (isinstance(first, Response) and isinstance(graded, Response)):
+        return None
+    text = graded.marked
+    return Reply(text, graded.is_cut_off, None if first.text == text else first.text)
 
 
 class Plan(BaseModel):
@@ -86,9 +102,15 @@ class Plan(BaseModel):
     notes: list[str]
     parts: list[Part]
 
-    def score(self, outcomes: Sequence[Sequence[Outcome | None]], *, progress: bool) -> Result:
-        """`outcomes` has a list for each part."""
-        model = describe(_Recorded(self), [o for of_part in outcomes for o in of_part if o])
+    def outcomes(self, part: Part, ask: Ask) -> Outcomes:
+        first = ask(requests := part.requests(self.decoding))
+        room = self.decoding.thinking_tokens
+        return Outcomes(first, past_thinking(requests, first, ask, self.description, room))
+
+    def score(self, outcomes: Sequence[Outcomes], *, progress: bool) -> Result:
+        """`outcomes` are those of each part."""
+        graded = [outcome for of_part in outcomes for outcome in of_part.graded if outcome]
+        model = describe(_Recorded(self), graded)
         departures = [
             *self.departures,
             *decoding_departures(
@@ -97,16 +119,21 @@ class Plan(BaseModel):
                 chat_template=model.chat_template,
             ),
         ]
-        if "temperature" in model.settings.get("ignored", ()):
+        room = self.decoding.thinking_tokens
+        settings = {**self.provenance.settings, **model.settings, "thinking_tokens": room}
+        every, unsampled = list(map(Part.responses, self.parts, outcomes)), []
+        if "endpoint" in model.settings:
+            unsampled = sampling_remarks(every)
+            if count := sum(len(r.replies) for r in every if r.is_unsampled) * len(SEEDS):
+                settings["ignored"] = {"temperature": count, **settings.get("ignored", {})}
+            every = [responses.as_sampled(self.provenance.protocol) for responses in every]
+        if "temperature" in settings.get("ignored", ()):
             departures.append("the model sampled at a temperature of its own")
-        settings = {**self.provenance.settings, **model.settings}
-        every = [part.responses(own) for part, own in zip(self.parts, outcomes, strict=True)]
-        unsampled = sampling_remarks(every) if "endpoint" in model.settings else []
         return score_responses(
             every,
             self.provenance.model_copy(update={"settings": settings}),
             departures=departures,
-            notes=[*self.notes, *model.notes, *unsampled],
+            notes=[*self.notes, *model.notes, *unsampled, *thinking_notes(graded, room)],
             progress=progress,
         )
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,14 @@ from steelyard.core.files import StrPath, as_path
 from steelyard.core.progress import track
 from steelyard.core.result import ProtocolName, Provenance, Result, choose_protocol
 from steelyard.core.version import __version__
+from steelyard.models.generation.store import ResponseStore, latest_store
 from steelyard.robustness.benchmark import MAX_NEW_TOKENS, OFFICIAL, TEMPERATURE
 from steelyard.robustness.lm_eval.files import SamplesFile, samples_files
 from steelyard.robustness.lm_eval.samples import Samples
 from steelyard.robustness.run_folder import RunFolder
 from steelyard.robustness.scoring.responses import Responses
 from steelyard.robustness.scoring.results import score_responses
-from steelyard.robustness.scoring.standing import decoding_departures
+from steelyard.robustness.scoring.standing import ONE_SAMPLE, decoding_departures
 
 
 def rescore(
@@ -59,7 +61,10 @@ def _folder_behind(file: Path) -> Path:
 def _ours(folder: RunFolder, protocol: ProtocolName, seed: int | None, progress: bool) -> Result:
     plan = folder.read_plan()
     store = folder.store(plan)
-    if not (stored := store.read(plan.identity)):
+    stored = store.read(plan.identity)
+    if not stored and not Path(plan.store).is_absolute():  # it was to be asked afresh, and was not
+        stored = ResponseStore(latest_store(folder.path)).read(plan.identity)
+    if not stored:
         raise SteelyardError(f"{store.folder} has no responses of {plan.provenance.model}.")
     plan.provenance = plan.provenance.model_copy(
         update={
@@ -68,8 +73,11 @@ def _ours(folder: RunFolder, protocol: ProtocolName, seed: int | None, progress:
             "versions": plan.provenance.versions | {"steelyard": __version__},
         }
     )
+    if protocol == "upstream":
+        plan.decoding = replace(plan.decoding, thinking_tokens=None)
     outcomes = [
-        [stored.get(request.key) for request in part.requests(plan.decoding)] for part in plan.parts
+        plan.outcomes(part, lambda requests: [stored.get(request.key) for request in requests])
+        for part in plan.parts
     ]
     result = plan.score(outcomes, progress=progress)
     result.details["folder"] = str(folder.path.absolute())
@@ -95,9 +103,9 @@ def _lm_evals(path: Path, protocol: ProtocolName, seed: int, progress: bool) -> 
         "chat_template": all(recorded) if recorded and not is_chat_api else None,
     }
     provenance = _provenance(files, "official" if _is_whole(every) else str(path), protocol, seed)
-    provenance.settings |= settings
+    provenance.settings |= settings | {"thinking_tokens": None}
     return score_responses(
-        every,
+        [responses.as_sampled(protocol) for responses in every],
         provenance,
         departures=list(decoding_departures(**settings)),
         notes=[*notes, *_seed_remarks(every)],
@@ -138,5 +146,7 @@ def _seed_remarks(every: Sequence[Responses]) -> list[str]:
             remarks.append(
                 f"{title}: the non-greedy runs have the very same responses. lm-eval's --seed does "
                 "not reach an API or vLLM, so they may all have had one seed."
+                + ONE_SAMPLE
+                * responses.is_unsampled
             )
     return remarks

@@ -2,11 +2,11 @@
 
 run.json      the plan of the last command that ran here
 responses/    every response that any command here has had
+responses.2/  those of an endpoint that was asked afresh, and so on
 result.json   the Result of the last command that finished
 """
 
 import json
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +14,10 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from steelyard.core.errors import SteelyardError
-from steelyard.core.files import StrPath, as_path, make_folder, read_json, write_atomically
+from steelyard.core.files import make_folder, read_json, write_atomically
 from steelyard.core.formats import too_new
 from steelyard.models.generation.requests import digest
-from steelyard.models.generation.store import FOLDER_VARIABLE, ResponseStore
+from steelyard.models.generation.store import ResponseStore, RunStores
 from steelyard.robustness.plans import FORMAT, Plan
 
 DEFAULT_PARENT = "steelyard-runs"
@@ -42,10 +42,10 @@ class RunFolder:
     def result_file(self) -> Path:
         return self.path / "result.json"
 
-    def store_name(self, responses: StrPath | None) -> str:
+    def store_name(self, stores: RunStores) -> str:
         """Our own folder goes by a relative name, so that the run can be moved."""
-        elsewhere = responses or os.environ.get(FOLDER_VARIABLE)
-        return str(as_path(elsewhere).absolute()) if elsewhere else "responses"
+        path = stores.path or self.path
+        return str(path) if stores.is_shared else path.name
 
     def store(self, plan: Plan) -> ResponseStore:
         return ResponseStore(self.path / plan.store)

@@ -12,6 +12,8 @@ from steelyard.core.progress import note
 from steelyard.core.result import ProtocolName, Provenance, Result, choose_protocol
 from steelyard.models import generation
 from steelyard.models.generation.backend import ModelLike
+from steelyard.models.generation.running import room_for_thinking
+from steelyard.models.generation.store import RunStores
 from steelyard.robustness.asking import Asking
 from steelyard.robustness.benchmark import (
     MAX_NEW_TOKENS,
@@ -24,7 +26,7 @@ from steelyard.robustness.benchmark import (
 )
 from steelyard.robustness.data.loading import Data, load_data
 from steelyard.robustness.data.templates import load_templates
-from steelyard.robustness.plans import Decoding, Part, Plan
+from steelyard.robustness.plans import Decoding, Outcomes, Part, Plan
 from steelyard.robustness.run_folder import RunFolder
 from steelyard.robustness.variants import variants_of
 
@@ -37,6 +39,7 @@ def run(
     *,
     out: StrPath | None = None,
     responses: StrPath | None = None,
+    reuse: bool = False,
     templates: StrPath | None = None,
     datasets: Names = None,
     tasks: Names = None,
@@ -45,7 +48,8 @@ def run(
     split: str = "test",
     limit: int | None = None,
     margin: float | None = None,
-    max_new_tokens: int = MAX_NEW_TOKENS,
+    max_new_tokens: int | None = None,
+    thinking_tokens: int | None = None,
     temperature: float = TEMPERATURE,
     top_p: float = 1.0,
     top_k: int | None = None,
@@ -61,15 +65,20 @@ def run(
         data: `official`, `starter`, a file or folder of questions, or those already loaded.
         out: the run's folder; by default one under `steelyard-runs` for this model and data.
         responses: a folder to keep the responses in, if not the run's.
+        reuse: keep an endpoint's responses from a finished run, which is otherwise asked afresh.
         templates: `official`, `starter` or a path. By default SCORE's datasets get SCORE's
             templates, and all other questions the starter ones.
         limit: how many questions of each dataset to draw, stratified by subject.
         margin: draw questions until every score's interval is at most twice this wide.
+        max_new_tokens: of a whole reply. By default 1,024 of its answer, with room for thinking.
+        thinking_tokens: that room, which may also be given beside `max_new_tokens`.
         temperature, top_p, top_k: of the non-greedy task.
         dry_run: count the requests and tokens. Nothing is asked or written.
     """
     protocol, chosen = choose_protocol(protocol), choose_tasks(tasks)
-    decoding = Decoding(max_new_tokens, temperature, top_p, top_k, seed)
+    room = room_for_thinking(max_new_tokens, thinking_tokens, protocol)
+    tokens = MAX_NEW_TOKENS if max_new_tokens is None else max_new_tokens
+    decoding = Decoding(tokens, temperature, top_p, top_k, seed, room)
     _check(decoding, limit, margin)
     if not isinstance(loaded := data, Data):
         loaded = load_data(loaded, datasets=datasets, subjects=subjects, levels=levels, split=split)
@@ -77,6 +86,8 @@ def run(
     backend = generation.as_backend(model)
     description = backend.describe()
     folder = RunFolder(as_path(out)) if out else RunFolder.default(description.model, loaded.source)
+    renews = "endpoint" in description.settings
+    stores = RunStores(folder.path, responses, renews=renews, reuse=reuse)
     options = {
         "templates": templates and os.fspath(templates),
         "datasets": choose_datasets(datasets) or None,
@@ -93,7 +104,7 @@ def run(
         provenance=provenance,
         identity=dict(backend.identity()),
         description=description,
-        store=folder.store_name(responses),
+        store=folder.store_name(stores),
         decoding=decoding,
         departures=_departures(loaded.source, wordings),
         notes=loaded.notes,
@@ -105,9 +116,16 @@ def run(
     folder.claim(description.model)
     if progress:
         note(f"Keeping this run in {folder.path}. If it stops, the same command resumes it.")
-    result = plan.score(asking.outcomes(), progress=progress)
-    result.details["folder"] = str(folder.path.absolute())
-    result.save(folder.result_file)
+
+    def ask() -> list[Outcomes]:
+        plan.store, plan.parts, plan.notes = folder.store_name(stores), parts, list(loaded.notes)
+        return asking.outcomes()
+
+    outcomes = stores.fill(ask, progress=progress)
+    with stores.scoring(outcome for of_part in outcomes for outcome in of_part.graded):
+        result = plan.score(outcomes, progress=progress)
+        result.details["folder"] = str(folder.path.absolute())
+        result.save(folder.result_file)
     return result
 
 

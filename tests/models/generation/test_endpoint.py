@@ -50,7 +50,8 @@ def test_replies_come_back_in_the_order_of_the_requests(chat):
 def test_a_greedy_request_sends_its_temperature_and_no_sampling(chat):
     assert ask(chat, [Request("a b", "Be brief.", 9, seed=3)]) == [Response("a b", "stop", 7, 2)]
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "a b"}]
-    assert chat.bodies == [{"model": "m", "messages": messages, "max_tokens": 9, "temperature": 0}]
+    greedy = {"temperature": 0, "repetition_penalty": 1, "repeat_penalty": 1}
+    assert chat.bodies == [{"model": "m", "messages": messages, "max_tokens": 9, **greedy}]
 
 
 def test_every_sample_has_a_seed_of_its_own_and_the_same_one_next_time(chat):
@@ -59,7 +60,7 @@ def test_every_sample_has_a_seed_of_its_own_and_the_same_one_next_time(chat):
     ask(chat, requests, concurrency=1)
     assert chat.bodies[:10] == chat.bodies[10:]
     assert len({body["seed"] for body in chat.bodies}) == 10
-    assert all(body["top_p"] == 1 and "top_k" not in body for body in chat.bodies)
+    assert {(body["top_p"], body["top_k"], body["min_p"]) for body in chat.bodies} == {(1, -1, 0)}
 
 
 def test_as_many_requests_are_under_way_as_allowed_and_no_more(chat):
@@ -145,6 +146,9 @@ def test_a_failure_is_not_stored_and_is_all_that_the_next_run_asks(chat, tmp_pat
     ("answer", "text", "finish"),
     [
         (completion(None, "length", reasoning="The best answer is A"), "", "length"),
+        (Answer({"choices": [{"finish_reason": "length"}]}), "", "length"),
+        (Answer({"choices": [{"finish_reason": "MAX_TOKENS", "message": None}]}), "", "length"),
+        (error(400, "Could not finish the message because max_tokens was reached."), "", "length"),
         (completion(None, refusal="I cannot."), "", "refusal"),
         (completion(None, "content_filter"), "", "content_filter"),
         (completion("B", reasoning_content="A"), "B", "stop"),
@@ -179,7 +183,7 @@ def test_refused_settings_are_remembered_and_reported_even_from_the_store(chat, 
     chat.script = reasoning_model
     requests = [*questions(4), Request("q", "s", temperature=1, top_k=5)]
     ask(chat, requests, tmp_path, concurrency=1)
-    assert len(chat.bodies) == 5 + 4
+    assert [prompt_of(body) for body in chat.bodies].count("question 3") == 1
     assert chat.bodies[-1]["max_completion_tokens"] == 1024
     assert prompt_of(chat.bodies[-1]) == "s\n\nq"
 
@@ -204,10 +208,90 @@ def test_threads_that_are_refused_together_all_recover(chat):
         (error(400, "Must be at most 2.", param="temperature"), "rejected"),
     ],
 )
-def test_a_request_that_cannot_succeed_is_sent_once(chat, answer, kind):
-    chat.script = lambda body: answer
-    assert ask(chat, questions(1))[0].kind == kind
-    assert len(chat.bodies) == 1
+def test_a_request_that_cannot_succeed_is_reported_and_costs_no_setting(chat, answer, kind):
+    chat.script = lambda body: answer if prompt_of(body) == "question 0" else "fine"
+    failure, response = ask(chat, questions(2), concurrency=1)
+    assert (failure.kind, response.ignored, chat.bodies[-1]["temperature"]) == (kind, (), 0)
+    assert len(chat.bodies) <= 5
+
+
+def test_a_rejected_prompt_is_sent_once_when_its_settings_are_known_to_be_taken(chat):
+    chat.script = in_turn("fine", error(400, "No."), "fine")
+    assert ask(chat, questions(2), concurrency=1)[1].kind == "rejected"
+    assert len(chat.bodies) == 2
+
+
+@pytest.mark.parametrize(
+    ("refuses", "status", "message", "ignored"),
+    [
+        (lambda b: "temperature" in b, 400, "`temperature` is deprecated for this model.", [1, 1]),
+        (lambda b: b.get("temperature", 1) != 1, 400, "only 1 is allowed", [1, 1]),
+        (lambda b: b.get("temperature") == 0, 422, "Bad request", [1, 0]),
+        (lambda b: "temperature" in b and "top_p" in b, 400, "Choose one.", [0, 0]),
+        (lambda b: b.keys() & {"top_k", "min_p", "repeat_penalty"}, 400, "temperature?", [0, 0]),
+        (lambda b: "repetition_penalty" in b, 500, "Upstream failed.", [0, 0]),
+    ],
+)
+def test_a_refused_setting_is_found_whatever_the_wording(chat, refuses, status, message, ignored):
+    chat.script = lambda body: error(status, message) if refuses(body) else "fine"
+    outcomes = ask(chat, questions(8) + questions(8, temperature=0.7), retries=1)
+    greedy, sampled = (("temperature",) * n for n in ignored)
+    assert [outcome.ignored for outcome in outcomes] == [greedy] * 8 + [sampled] * 8
+
+
+def test_neutral_values_are_kept_where_the_server_takes_them(chat):
+    def script(body):
+        is_refused = body.get("top_k", 0) < 0 or "repetition_penalty" in body
+        return error(422, "Invalid.") if is_refused else "fine"
+
+    chat.script = script
+    assert ask(chat, questions(2, temperature=0.7), concurrency=1)[1].ignored == ()
+    assert chat.bodies[-1].items() >= {"top_k": 0, "min_p": 0, "repeat_penalty": 1}.items()
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "This model's maximum context length is 700 tokens. However, you requested {total} tokens "
+        "(300 in the messages, {limit} in the completion).",
+        "This model's maximum context length is 700 tokens. However, you requested {limit} output "
+        "tokens and your prompt contains at least {least} input tokens.",
+        "input length and `max_tokens` exceed context limit: 300 + {limit} > 700",
+        "The context window is too small for this request.",
+    ],
+)
+def test_the_limit_is_lowered_to_what_the_context_leaves(chat, message):
+    def script(body):
+        if "min_p" in body:
+            return error(400, "Unknown field.")
+        if (limit := body["max_tokens"]) > 400:
+            return error(400, message.format(limit=limit, total=300 + limit, least=701 - limit))
+        return completion("word " * limit, "length")
+
+    chat.script = script
+    (response,) = ask(chat, questions(1, temperature=0.7))
+    assert (response.new_tokens, response.finish, response.ignored) == (400, "length", ())
+
+
+def test_a_limit_that_is_too_high_is_lowered_and_not_renamed(chat):
+    def script(body):
+        if (limit := body.get("max_tokens", 9)) > 512:
+            return error(400, "The valid range of max_tokens is [1, 512]")
+        return completion("word " * limit, "length")
+
+    chat.script = script
+    (response,) = ask(chat, questions(1))
+    assert (response.new_tokens, response.ignored) == (512, ("max_tokens",))
+
+
+@pytest.mark.parametrize("scheme", ["socks", "socks4"])
+def test_a_proxy_that_cannot_be_used_is_named(chat, monkeypatch, scheme):
+    monkeypatch.setenv("ALL_PROXY", f"{scheme}://127.0.0.1:{chat.server_port}")
+    monkeypatch.setattr(endpoint, "NO_PROXY_HOSTS", ())
+    for name in ("no_proxy", "NO_PROXY", "all_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(SteelyardError, match=f"ALL_PROXY names a proxy of the kind '{scheme}'"):
+        ask(chat, questions(1))
 
 
 @pytest.mark.parametrize(

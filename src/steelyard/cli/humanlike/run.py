@@ -13,6 +13,7 @@ from steelyard.cli.cluster import executor_at
 from steelyard.cli.humanlike import options as h
 from steelyard.core import defaults
 from steelyard.core.files import check_outputs
+from steelyard.core.formats import check_name
 from steelyard.core.progress import note
 
 app = Typer()
@@ -55,7 +56,15 @@ def run(
     samples: Annotated[int, Option(min=1, help="Replies a cell.", rich_help_panel=_MEASURE)] = 100,
     temperature: Annotated[float, Option(help="Above 0.", rich_help_panel=_MEASURE)] = 1.0,
     top_p: Annotated[float, Option(help="1 keeps every token.", rich_help_panel=_MEASURE)] = 1.0,
-    max_tokens: Annotated[int, Option(min=1, help="Of a reply.", rich_help_panel=_MEASURE)] = 100,
+    max_tokens: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="Of a whole reply. By default its answer has 100, and thinking is apart.",
+            rich_help_panel=_MEASURE,
+        ),
+    ] = None,
+    thinking_tokens: g.ThinkingTokens = None,
     whole_replies: Annotated[
         bool,
         Option(
@@ -89,12 +98,13 @@ def run(
         ),
     ] = None,
     responses: g.Responses = None,
+    reuse: g.Reuse = False,
     report: o.Report = None,
     upstream_json: h.UpstreamJson = None,
 ) -> None:
     """Put a model through the experiments, and score it against people.
 
-    Running it again carries on where it stopped.
+    The same command resumes a run that was stopped.
     """
     from steelyard.cli.output import show
     from steelyard.humanlike.comparing import RESULT
@@ -103,6 +113,7 @@ def run(
 
     saved = out if out is not None and out.suffix.lower() == ".json" else None
     folder = saved.with_suffix("") if saved else out or _default_folder(model, data, measure)
+    check_name(None if saved else out, "a folder")
     # A file may go into the run's folder, which is not there before the first run.
     outputs = filter(None, [saved, report, upstream_json])
     check_outputs(
@@ -141,8 +152,10 @@ def run(
         temperature=temperature,
         top_p=top_p,
         max_tokens=max_tokens,
+        thinking_tokens=thinking_tokens,
         whole_replies=whole_replies,
         responses=responses,
+        reuse=reuse,
         other=other,
         overall=overall,
         protocol=protocol,

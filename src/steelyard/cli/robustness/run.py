@@ -10,7 +10,8 @@ from steelyard.cli import generation as g
 from steelyard.cli import options as o
 from steelyard.cli.cluster import executor_at
 from steelyard.core.files import check_outputs, is_folder
-from steelyard.robustness.benchmark import MAX_NEW_TOKENS, TEMPERATURE
+from steelyard.core.formats import check_name
+from steelyard.robustness.benchmark import TEMPERATURE
 
 app = Typer()
 
@@ -72,12 +73,12 @@ DryRun = Annotated[
     Option("--dry-run", help="Count requests and tokens; ask nothing.", rich_help_panel=_COST),
 ]
 MaxNewTokens = Annotated[
-    int,
+    int | None,
     Option(
         "--max-new-tokens",
         "--max-tokens",
         min=1,
-        help="For each response. Reasoning models need more.",
+        help="Of a whole response. By default its answer has 1,024, and thinking is apart.",
         rich_help_panel=_DECODING,
     ),
 ]
@@ -117,7 +118,8 @@ def run(
     limit: Limit = None,
     margin: Margin = None,
     dry_run: DryRun = False,
-    max_new_tokens: MaxNewTokens = MAX_NEW_TOKENS,
+    max_new_tokens: MaxNewTokens = None,
+    thinking_tokens: g.ThinkingTokens = None,
     temperature: Annotated[float, _SAMPLING] = TEMPERATURE,
     top_p: Annotated[float, _SAMPLING] = 1.0,
     top_k: Annotated[int | None, _SAMPLING] = None,
@@ -126,16 +128,19 @@ def run(
     as_json: o.Json = False,
     out: Out = None,
     responses: g.Responses = None,
+    reuse: g.Reuse = False,
     report: o.Report = None,
 ) -> None:
     """Ask each question in many ways that should not matter, and score how the answers vary.
 
-    Responses are stored as they arrive. Running the same command again resumes it.
+    Responses are stored as they arrive. The same command resumes a run that was stopped.
     """
     from steelyard.cli.output import show
 
     is_file = out is not None and out.suffix.lower() == ".json" and not is_folder(out)
     file, folder = (out, None) if is_file else (None, out)
+    if folder and not folder.exists():
+        check_name(folder, "a folder")
     # A report may go into the run's folder, which is not there before the first run.
     is_to_come = folder and report and report.parent == folder and not is_folder(folder)
     own = [folder / name for name in ("run.json", "result.json")] if folder else []
@@ -159,6 +164,7 @@ def run(
         data,
         out=folder,
         responses=responses,
+        reuse=reuse,
         templates=templates,
         datasets=datasets,
         tasks=tasks,
@@ -168,6 +174,7 @@ def run(
         limit=limit,
         margin=margin,
         max_new_tokens=max_new_tokens,
+        thinking_tokens=thinking_tokens,
         temperature=temperature,
         top_p=top_p,
         top_k=top_k,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt
+from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
 
 from steelyard.core.board import Column, Offer
 from steelyard.core.defaults import CPU_PARAMETERS
@@ -24,7 +24,8 @@ class Settings(BaseModel, frozen=True):
     measure: Literal["sampled", "exact"] = "sampled"
     samples: PositiveInt = 100
     temperature: PositiveFloat = 1.0
-    max_tokens: PositiveInt = 100
+    max_tokens: PositiveInt | None = None
+    thinking_tokens: NonNegativeInt | None = None
     other: Literal["keep", "drop"] = "keep"
     max_parameters: PositiveInt | None = None
 

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-_THINK = re.compile(r"<(/?)(?:think|thinking|thought|reasoning)>|\[(/?)THINK\]", re.I)
+from steelyard.models.generation.thinking import outside_thinking
+
 _BREAK = re.compile(r"<\|\w{1,30}\|>|</s>|<br/?>|<end_of_turn>|\[/?INST\]|\\n|\r")
 _MARKUP = re.compile(r"</?\w{1,12}>|<[/|]?\w{0,30}\|?\Z|\\(?:boxed|text(?:bf)?)|(?<!\w)'|'(?!\w)")
 _CHARACTERS = str.maketrans(
@@ -39,18 +40,7 @@ class Sentence(NamedTuple):
 
 def visible(reply: str) -> str:
     """The reply without its reasoning, in plain characters."""
-    kept: list[str] = []
-    start, thinking = 0, False
-    for tag in _THINK.finditer(reply):
-        closes = bool(tag[1] or tag[2])
-        if closes and not thinking:  # the chat template opened it
-            kept.clear()
-        elif not thinking:
-            kept.append(reply[start : tag.start()])
-        start, thinking = tag.end(), not closes
-    if not thinking:
-        kept.append(reply[start:])
-    return unicodedata.normalize("NFKC", "\n".join(kept).translate(_CHARACTERS))
+    return unicodedata.normalize("NFKC", outside_thinking(reply).translate(_CHARACTERS))
 
 
 def clean(reply: str) -> str:

@@ -1,7 +1,7 @@
 """What both measures share: the settings of a request, and the rows that come back."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ class Asking:
     top_p: float
     max_tokens: int
     progress: bool
+    thinking_tokens: int | None = None
 
     def request(self, trial: Trial) -> Request:
         prompt, system = trial.messages(self.chat)
@@ -37,6 +38,13 @@ class Answer(NamedTuple):
     probability: float | None = None
     second: bool = False
     """Whether it is the second completion of a paired trial."""
+
+
+def unfinished_shares(asked: Sequence[tuple[Trial, Outcome]]) -> dict[str, float]:
+    """By cell, the share of requests that failed or ran out of tokens before any answer."""
+    totals = Counter(trial.cell.id for trial, _ in asked)
+    lost = Counter(trial.cell.id for trial, o in asked if isinstance(o, Failure) or o.is_unanswered)
+    return {cell: count / totals[cell] for cell, count in lost.items()}
 
 
 def failure_notes(outcomes: Iterable[Outcome], model: str, answered: bool) -> list[str]:

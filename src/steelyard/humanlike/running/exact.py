@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from steelyard.core.errors import SteelyardError
 from steelyard.humanlike.cells import Cell
 from steelyard.humanlike.coding import OTHER
 from steelyard.humanlike.running.asking import Answer, Asking
@@ -28,6 +29,13 @@ from steelyard.models.generation.requests import digest
 if TYPE_CHECKING:
     from steelyard.models.generation import LocalModel
 
+MOST_THINKING = 0.01
+"""The chance that a reply begins by thinking, above which its first words are not its answer."""
+
+
+class ThinksFirstError(SteelyardError):
+    """The model's answer cannot be read from the beginning of its reply."""
+
 
 @dataclass(frozen=True)
 class Query:
@@ -38,9 +46,10 @@ class Query:
     spellings: Mapping[str, str]
     """Text after `lead` -> option."""
 
-    @property
-    def texts(self) -> list[str]:
-        return [self.lead + text for text in self.spellings] + [self.lead] * bool(self.lead)
+    def texts(self, openings: Sequence[Sequence[int]]) -> list[str | Sequence[int]]:
+        """The spellings, then the `openings` of thinking, then the lead if there is one."""
+        spelled = (self.lead + text for text in self.spellings)
+        return [*spelled, *openings, *[self.lead] * bool(self.lead)]
 
     def probabilities(self, found: Continuations, unknown: int | None) -> dict[str, float]:
         """A spelling that needs the `unknown` token is one that the model cannot write."""
@@ -140,10 +149,22 @@ class _Probabilities:
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
         queries = [self.queries[request.key] for request in requests]
-        asked = [(request, query.texts) for request, query in zip(requests, queries, strict=True)]
+        openings = list(map(self.model.thinking_openings, requests))
+        asked = [
+            (request, query.texts(opening))
+            for request, query, opening in zip(requests, queries, openings, strict=True)
+        ]
         for index, found in enumerate(self.model.continuations(asked)):
             if isinstance(found, Failure):
                 yield index, found
-            else:
-                shares = queries[index].probabilities(found, self.model.tokenizer.unk_token_id)
-                yield index, Response(json.dumps(shares))
+                continue
+            thinking = found.log_probability[len(queries[index].spellings) :][
+                : len(openings[index])
+            ]
+            if np.exp(thinking).sum() > MOST_THINKING:
+                raise ThinksFirstError(
+                    f"{self.model.name} thinks before it answers, so the first words of a reply "
+                    "are not its answer, and have no exact probability. Use --measure sampled."
+                )
+            shares = queries[index].probabilities(found, self.model.tokenizer.unk_token_id)
+            yield index, Response(json.dumps(shares))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from steelyard.core.errors import SteelyardError, choose, require_at_least
@@ -12,18 +13,29 @@ from steelyard.humanlike.comparing import RESULT
 from steelyard.humanlike.replies import Reader
 from steelyard.humanlike.rescoring import REPLIES, command
 from steelyard.humanlike.running import exact, sampled
-from steelyard.humanlike.running.asking import Answer, Asking, failure_notes
+from steelyard.humanlike.running.asking import Answer, Asking, failure_notes, unfinished_shares
 from steelyard.humanlike.running.table import tally_answers, write_replies
 from steelyard.humanlike.scoring.result import Rules, build_result
 from steelyard.humanlike.sources import loading
 from steelyard.humanlike.sources.source import Source
-from steelyard.models.generation import Description, Outcome, ResponseStore, as_backend, describe
+from steelyard.humanlike.trials import Trial
+from steelyard.models.generation import (
+    Description,
+    Outcome,
+    Request,
+    ResponseStore,
+    as_backend,
+    describe,
+)
 from steelyard.models.generation.backend import ModelLike
+from steelyard.models.generation.running import room_for_thinking, thinking_notes
+from steelyard.models.generation.store import RunStores
 
 if TYPE_CHECKING:
     from steelyard.models.generation import LocalModel
 
 MEASURES = ("sampled", "exact")
+MAX_TOKENS = 100
 MAX_REPLIES = 900_000
 """So that the table of replies can be read again."""
 
@@ -40,9 +52,11 @@ def run(
     samples: int = 100,
     temperature: float = 1.0,
     top_p: float = 1.0,
-    max_tokens: int = 100,
+    max_tokens: int | None = None,
+    thinking_tokens: int | None = None,
     whole_replies: bool = False,
     responses: StrPath | None = None,
+    reuse: bool = False,
     other: str = "keep",
     overall: str | None = None,
     protocol: str = "corrected",
@@ -58,8 +72,11 @@ def run(
         out: a folder for the replies and the Result. A run into the same folder resumes.
         limit: the number of items of each experiment, each in all of its conditions.
         measure: `sampled`, or `exact` wherever the answer is closed or a pronoun.
+        max_tokens: of a whole reply. By default 100 of its answer, with room for thinking.
+        thinking_tokens: that room, which may also be given beside `max_tokens`.
         whole_replies: go on sampling a reply after its code is decided.
         responses: where responses are stored, if not in `out`.
+        reuse: keep an endpoint's responses from a finished run, which is otherwise asked afresh.
         other, overall: as for `score`.
     """
     rules, measure = Rules.of(other, overall, protocol, seed), choose("measure", measure, MEASURES)
@@ -69,6 +86,8 @@ def run(
         raise SteelyardError(
             f"A distribution of replies needs a temperature above 0, not {temperature}."
         )
+    room = room_for_thinking(max_tokens, thinking_tokens, rules.protocol)
+    max_tokens = MAX_TOKENS if max_tokens is None else max_tokens
     names = loading.experiment_names(experiments)
     source = _source(data, human, names, limit, rules)
     backend = as_backend(model)
@@ -83,29 +102,18 @@ def run(
     if folder is not None:
         make_folder(folder)
         check_outputs([folder / REPLIES, folder / RESULT], filter(None, [data, human]))
-    kept = responses or (folder and folder / "responses")
-    chat = backend.describe().chat_template is not False
-    store = ResponseStore(kept) if kept else None
-    asking = Asking(backend, store, chat, temperature, top_p, max_tokens, progress)
+    about = backend.describe()
+    stores = RunStores(folder, responses, renews="endpoint" in about.settings, reuse=reuse)
+    chat = about.chat_template is not False
+    asking = Asking(backend, None, chat, temperature, top_p, max_tokens, progress, room)
     # Upstream's coder reads a whole reply.
     whole = whole_replies or rules.protocol == "upstream"
     planned = sampled.plan(drawn, asking, samples=samples, seed=seed, whole=whole)
-
-    answers: list[Answer] = []
-    outcomes: list[Outcome] = []
-    if computed:
-        answers, outcomes = exact.measure(computed, asking, cast("LocalModel", backend))
-    if planned:
-        more, further = sampled.sample(planned, asking, rules.protocol)
-        answers, outcomes = answers + more, outcomes + further
+    answers, asked = stores.fill(
+        lambda: _ask(computed, planned, asking, stores, rules), progress=progress
+    )
+    outcomes = [outcome for _, outcome in asked]
     description = describe(backend, outcomes)
-    notes = failure_notes(outcomes, description.model, answered=bool(answers))
-    answers.sort(key=lambda answer: experiment_order(answer.trial.cell.experiment))
-    if folder is not None:
-        write_replies(folder / REPLIES, answers, description.model, source.name)
-
-    tallies = tally_answers(answers, description.model, rules.protocol)
-    tallies.notes += [*description.notes, *notes]
     settings = {
         "human": human and os.fspath(human),
         "experiments": names and ",".join(names),
@@ -115,12 +123,46 @@ def run(
         "temperature": temperature,
         "top_p": top_p,
         "max_tokens": max_tokens,
+        "thinking_tokens": room,
         "whole_replies": whole_replies,
     }
-    result = build_result(tallies, source, rules, _provenance(description, source, settings, rules))
-    if folder is not None:
-        result.save(folder / RESULT)
+    with stores.scoring(outcomes):
+        notes = failure_notes(outcomes, description.model, answered=bool(answers))
+        if folder is not None:
+            write_replies(folder / REPLIES, answers, description.model, source.name)
+        unfinished, ran_out = unfinished_shares(asked), thinking_notes(outcomes, room)
+        is_all_lost = all(unfinished.get(trial.cell.id) == 1 for trial, _ in asked)
+        if ran_out and is_all_lost and rules.protocol != "upstream":
+            raise SteelyardError(f"{description.model} gave no answer to score. {ran_out[0]}")
+        tallies = tally_answers(answers, description.model, rules.protocol)
+        tallies.notes += [*description.notes, *notes, *ran_out]
+        provenance = _provenance(description, source, settings, rules)
+        result = build_result(tallies, source, rules, provenance)
+        result.details["unfinished"] = unfinished
+        if folder is not None:
+            result.save(folder / RESULT)
     return result
+
+
+def _ask(
+    computed: Sequence[Trial],
+    planned: Sequence[tuple[Trial, Request]],
+    asking: Asking,
+    stores: RunStores,
+    rules: Rules,
+) -> tuple[list[Answer], list[tuple[Trial, Outcome]]]:
+    """The rows of the table, and the outcome of each request with its trial."""
+    asking = replace(asking, store=stores.path and ResponseStore(stores.path))
+    answers: list[Answer] = []
+    outcomes: list[Outcome] = []
+    if computed:
+        answers, outcomes = exact.measure(computed, asking, cast("LocalModel", asking.backend))
+    if planned:
+        more, further = sampled.sample(planned, asking, rules.protocol)
+        answers, outcomes = answers + more, outcomes + further
+    answers.sort(key=lambda answer: experiment_order(answer.trial.cell.experiment))
+    trials = [*computed, *(trial for trial, _ in planned)]
+    return answers, list(zip(trials, outcomes, strict=True))
 
 
 def _source(

@@ -15,3 +15,4 @@ from .running import estimate as estimate
 from .running import generate as generate
 from .spread import SpreadModel as SpreadModel
 from .store import ResponseStore as ResponseStore
+from .thinking import THINKING_TOKENS as THINKING_TOKENS

@@ -61,6 +61,11 @@ def as_backend(model: ModelLike) -> Backend:
     )
 
 
+def model_served(served_by: str) -> str:
+    """Without the fingerprint."""
+    return served_by.partition(" ")[0]
+
+
 def describe(backend: Backend, outcomes: Iterable[Outcome]) -> Description:
     """The back end's description, with what its responses show it to have done."""
     responses = [outcome for outcome in outcomes if isinstance(outcome, Response)]
@@ -75,10 +80,16 @@ def describe(backend: Backend, outcomes: Iterable[Outcome]) -> Description:
         notes.append(f"{own.model} did not take the {name} setting of {count:,} requests{meaning}.")
     if servers := sorted({response.served_by for response in responses if response.served_by}):
         settings["served_by"] = servers
+    if len(names := sorted(set(map(model_served, servers)))) > 1:
+        raise SteelyardError(
+            f"These replies came from both {quote(names[0])} and {quote(names[1])}, so they are "
+            "not one model's. Ask afresh, into another folder."
+        )
     return replace(own, settings=settings, notes=tuple(notes))
 
 
 _IGNORED = {
     "temperature": ": it sampled at its own, also where a greedy reply was asked for",
+    "max_tokens": ": it cut them off at a lower limit of its own",
     "system": ": the system message was put in front of the user's",
 }

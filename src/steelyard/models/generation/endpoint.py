@@ -8,14 +8,15 @@ import random
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from concurrent.futures import CancelledError
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
+from socksio import SOCKSError
 
-from steelyard.core.errors import SteelyardError, first_line, require_at_least
+from steelyard.core.errors import SteelyardError, first_line, network_cause, require_at_least
 from steelyard.core.progress import note
 from steelyard.models.generation import wire
 from steelyard.models.generation.access import KEY_VARIABLE, ROUTE, base_address, read_key, redact
@@ -24,6 +25,7 @@ from steelyard.models.generation.requests import Failure, Outcome, Request, Resp
 
 MAX_CONCURRENCY = 1024
 FIRST_WAIT_SECONDS = 0.5
+NO_PROXY_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 _LONGEST_BACKOFF_SECONDS = 8.0
 _CONNECT_SECONDS = 10.0
@@ -68,7 +70,9 @@ class Endpoint:
         self.concurrency, self.requests_per_minute = concurrency, requests_per_minute
         self.timeout, self.retries = timeout, retries
         self.refused: frozenset[str] = frozenset()
-        """The fields that the server has been found not to take."""
+        """The settings that the server has been found not to take."""
+        self.taken: frozenset[str] = frozenset()
+        """Those that it has taken, which are never blamed when it rejects a request."""
 
     def identity(self) -> Mapping[str, Any]:
         return {"endpoint": str(self.address), "model": self.model}
@@ -121,6 +125,17 @@ class Endpoint:
             session.client.close()
 
 
+class _Refusal(NamedTuple):
+    complaint: wire.Complaint | None
+    """None if the server never answered."""
+    failure: Failure
+
+
+def _may_blame_settings(answer: Response | _Refusal) -> bool:
+    complaint = answer.complaint if isinstance(answer, _Refusal) else None
+    return complaint is not None and complaint.may_blame_settings
+
+
 class _Session:
     """What the threads of one `generate` share."""
 
@@ -128,49 +143,140 @@ class _Session:
         self._endpoint, self._key = endpoint, read_key(endpoint.key_variable)
         address = endpoint.address
         self._url = address.copy_with(path=address.path.rstrip("/") + ROUTE)
-        self.client = httpx.Client(
-            headers={"Content-Type": "application/json"}
-            | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
-            timeout=httpx.Timeout(endpoint.timeout, connect=_CONNECT_SECONDS),
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
-            trust_env=address.host not in ("localhost", "127.0.0.1", "::1"),  # no proxy for those
-        )
+        try:
+            self.client = httpx.Client(
+                headers={"Content-Type": "application/json"}
+                | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
+                timeout=httpx.Timeout(endpoint.timeout, connect=_CONNECT_SECONDS),
+                limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
+                verify=address.scheme == "https",  # certificates are slow to load
+                trust_env=address.host not in NO_PROXY_HOSTS,
+            )
+        except (ValueError, httpx.InvalidURL) as error:
+            raise SteelyardError(f"Cannot reach {address} ({network_cause(error)}).") from None
         self.ended, self._lock = threading.Event(), threading.Lock()
         self._next_turn = -math.inf
         self._has_answered = self._has_served = self._has_noted_wait = False
         self._n_failed = 0
+        self._trying = threading.Lock()  # held by the one thread that is trying settings
+        self._has_tried_server_error = False
 
     def ask(self, request: Request) -> Outcome:
         """Raises where no other request could fare better."""
+        answer = self._with_settings_taken(request)
+        if isinstance(answer, _Refusal) and answer.complaint and answer.complaint.may_blame_limit:
+            answer = self._with_limit_taken(request, answer.complaint) or answer
+        return answer.failure if isinstance(answer, _Refusal) else answer
+
+    def _with_limit_taken(
+        self, request: Request, complaint: wire.Complaint
+    ) -> Response | _Refusal | None:
+        """The reply under the highest limit that the server takes; None if it takes none.
+
+        A refusal costs nothing, so the search comes from above. It begins with what the numbers in
+        the complaint suggest, and ends as soon as a reply ends of its own accord.
+        """
+        numbers = complaint.numbers
+        guesses = {n - m + more for n in numbers for m in (0, *numbers) for more in (0, 1)} | {1}
+        taken, refused, best = 0, request.max_tokens, None
+        while refused - taken > 1:
+            limit = max((n for n in guesses if taken < n < refused), default=(taken + refused) // 2)
+            answer = self._with_settings_taken(replace(request, max_tokens=limit))
+            if isinstance(answer, _Refusal):
+                if answer.failure.kind == "unavailable":
+                    return answer
+                refused = limit
+            elif answer.is_cut_off:
+                taken, best = limit, answer
+                guesses |= {n - (answer.prompt_tokens or 0) + m for n in numbers for m in (0, 1)}
+            else:
+                return answer
+        if best is None or complaint.is_too_long:
+            return best
+        return replace(best, ignored=(*best.ignored, wire.LIMIT_NAME))
+
+    def _with_settings_taken(self, request: Request) -> Response | _Refusal:
+        """The reply with all the settings that the server takes."""
+        endpoint = self._endpoint
+        answer = self._send(request, refused := endpoint.refused)
+        complaint = answer.complaint if isinstance(answer, _Refusal) else None
+        if complaint is None or not complaint.may_blame_settings:
+            return answer
+        with self._trying:
+            if endpoint.refused == refused:
+                suspects = [s for s in wire.settings(request) if s not in refused | endpoint.taken]
+                if not suspects or (complaint.is_transient and self._has_tried_server_error):
+                    return answer
+                self._has_tried_server_error |= complaint.is_transient  # each such try takes long
+                return self._try_settings(request, suspects, complaint) or answer
+        return self._with_settings_taken(request)
+
+    def _try_settings(
+        self, request: Request, suspects: list[str], complaint: wire.Complaint
+    ) -> Response | _Refusal | None:
+        """Leave out every suspect, then put them back one by one. None if nothing was tried."""
+        endpoint, optional = self._endpoint, [s for s in suspects if s != wire.LIMIT_NAME]
+        refused = endpoint.refused | set(optional)
+        best = self._send(request, refused) if optional else None
+        if wire.LIMIT_NAME in suspects and (best is None or _may_blame_settings(best)):
+            # A server that only finds the limit too high might ignore it under its other name.
+            is_named = (
+                (isinstance(best, _Refusal) and best.complaint) or complaint
+            ).may_blame_limit
+            if is_named and isinstance(
+                self._send(replace(request, max_tokens=1), refused), Response
+            ):
+                return best
+            best = self._send(request, refused := refused | {wire.LIMIT_NAME})
+        if not isinstance(best, Response):
+            return best
+        for setting in optional:
+            answer = self._send(request, refused - {setting})
+            if isinstance(answer, Response):
+                best, refused = answer, refused - {setting}
+            elif not _may_blame_settings(answer):
+                return answer
+        before = wire.body(request, endpoint.model, endpoint.refused)[1]
+        for name in wire.body(request, endpoint.model, refused)[1]:
+            if name not in before:
+                note(f"{endpoint.model} refuses the {name} setting; going on without it.")
+        endpoint.refused = refused
+        return best
+
+    def _send(self, request: Request, refused: Set[str]) -> Response | _Refusal:
+        """Sends it again after a fault that may pass."""
         endpoint, tries = self._endpoint, 0.0
+        fields, ignored = wire.body(request, endpoint.model, refused)
         for attempt in itertools.count():
             self._take_turn()
-            fields, ignored = wire.body(request, endpoint.model, endpoint.refused)
             answer = self._post(fields)
-            asked, is_limited = None, False
+            asked, complaint = None, None
             if isinstance(answer, str):
                 cause = answer
-            elif answer.status_code == 200 and (response := wire.completion(answer, ignored)):
+            elif response := wire.completion(answer, request.max_tokens, ignored):
                 self._has_served = True
+                with self._lock:
+                    endpoint.taken |= set(wire.settings(request)) - refused
                 served_by = response.served_by and redact(response.served_by, self._key)
                 return replace(response, text=redact(response.text, self._key), served_by=served_by)
             else:
                 complaint = wire.Complaint.of(answer)
                 cause = f"HTTP {complaint.status}, {self._shown(complaint.message)}"
                 if complaint.is_too_long:
-                    return Failure("too_long", f"The prompt is too long for the server ({cause}).")
-                if field := complaint.refused(fields):
-                    self._do_without(field)
-                    continue
+                    message = f"The prompt is too long for the server ({cause})."
+                    return _Refusal(complaint, Failure("too_long", message))
                 self._raise_if_hopeless(complaint, cause, wire.is_page(answer))
                 if not complaint.is_transient:
-                    return Failure("rejected", f"The server rejected the request ({cause}).")
-                asked, is_limited = wire.wait_asked(answer.headers), complaint.status == 429
+                    message = f"The server rejected the request ({cause})."
+                    return _Refusal(complaint, Failure("rejected", message))
+                asked = wire.wait_asked(answer.headers)
+            is_limited = complaint is not None and complaint.status == 429
             tries += 1 / _RATE_LIMIT_PATIENCE if is_limited else 1
             if tries > endpoint.retries:
                 break
             self._back_off(attempt, asked, cause, everyone=is_limited)
-        return Failure("unavailable", f"No reply came in {attempt + 1} attempts ({cause}).")
+        message = f"No reply came in {attempt + 1} attempts ({cause})."
+        return _Refusal(complaint, Failure("unavailable", message))
 
     def watch(self, request: Request, outcome: Outcome) -> None:
         """After a streak of failures, a harmless prompt tells whether the prompts are to blame."""
@@ -190,8 +296,8 @@ class _Session:
         """The answer, or why there is none."""
         try:
             answer = self.client.post(self._url, content=json.dumps(fields))
-        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
-            cause = self._shown(first_line(error))
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, SOCKSError) as error:
+            cause = self._shown(network_cause(error))
             if self._has_answered:
                 return cause
             raise SteelyardError(
@@ -224,12 +330,6 @@ class _Session:
             return
         raise SteelyardError(f"{self._url} answered {cause}. {advice}")
 
-    def _do_without(self, field: str) -> None:
-        with self._lock:
-            if field not in self._endpoint.refused and field != "max_tokens":
-                note(f"{self._endpoint.model} refuses the {field} setting; going on without it.")
-            self._endpoint.refused |= {field}
-
     def _take_turn(self) -> None:
         pace = self._endpoint.requests_per_minute
         while not self.ended.is_set():
@@ -248,7 +348,7 @@ class _Session:
         with self._lock:
             if everyone:
                 self._next_turn = max(self._next_turn, time.monotonic() + seconds)
-            if not self._has_noted_wait:
+            if not (self._has_noted_wait or self.ended.is_set()):
                 note(f"No reply from {self._endpoint.address} ({cause}). Waiting to try again.")
             self._has_noted_wait = True
         self.ended.wait(seconds)

@@ -43,10 +43,10 @@ class TransformersEngine:
         width = getattr(config, "hidden_size", 4096) * getattr(config, "num_hidden_layers", 32)
         n_tokens = self._cache_bytes // (2 * width * self._module.dtype.itemsize)
         batch: list[Reply] = []
-        for reply in sorted(replies, key=lambda reply: len(reply.prompt.tokens)):
-            length = len(reply.prompt.tokens)
+        for reply in sorted(replies, key=lambda reply: len(reply.context)):
+            length = len(reply.context)
             size = min(_MAX_BATCH, n_tokens // (length + reply.room))
-            if batch and (len(batch) >= size or len(batch[0].prompt.tokens) != length):
+            if batch and (len(batch) >= size or len(batch[0].context) != length):
                 yield batch
                 batch = []
             batch.append(reply)
@@ -69,7 +69,7 @@ class TransformersEngine:
         def are_done(ids: Tensor, *scores: Any, **more: Any) -> Tensor:
             return torch.tensor([reply.index in done for reply in batch], device=ids.device)
 
-        ids = torch.tensor([reply.prompt.tokens for reply in batch], device=self._module.device)
+        ids = torch.tensor([reply.context for reply in batch], device=self._module.device)
         with self._plain():
             self._module.generate(
                 ids,

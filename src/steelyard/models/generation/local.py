@@ -83,6 +83,8 @@ class LocalModel:
             "dtype": str(self._source.dtype),
             "chat_template": digest(template) if template else None,
             "revision": REVISION,
+            # Its replies are of use only with the place where their thinking ends.
+            **({"thinks": True} if self._prompter.is_made_to_think else {}),
         }
 
     def describe(self) -> Description:
@@ -103,19 +105,28 @@ class LocalModel:
     def count_tokens(self, request: Request) -> int:
         return len(self._prompter.prompt(request).tokens)
 
+    def thinking_openings(self, request: Request) -> list[Tokens]:
+        """The beginnings of a reply that is thinking: the empty one if the template opens that."""
+        return [()] if self._prompter.prompt(request).opens_thinking else self._openings
+
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
         for start in range(0, len(requests), _WINDOW):
-            replies = []
+            replies: dict[int, Reply] = {}
             for index, request in enumerate(requests[start : start + _WINDOW], start):
                 prompt = self._prompter.prompt(request)
                 if failure := self._refusal(len(prompt.tokens), 1):
                     yield index, failure
                     continue
                 left = self.context_length and self.context_length - len(prompt.tokens)
-                room = min(request.max_tokens, left or request.max_tokens)
-                replies.append(Reply(index, request, prompt, room))
-            if replies:
-                yield from self._engine.write(replies)
+                limit = min(request.max_tokens, left or request.max_tokens)
+                replies[index] = Reply(index, request, prompt, limit)
+            while replies:
+                for index, response in self._engine.write(list(replies.values())):
+                    if not response.is_cut_off or replies[index].is_full:
+                        del replies[index]
+                        yield index, response
+                for reply in replies.values():
+                    reply.begin_round()
 
     def continuations(self, queries: Sequence[Query]) -> Iterator[Continuations | Failure]:
         """For each request in turn, how likely its reply is to begin with each text or token list.
@@ -170,6 +181,10 @@ class LocalModel:
         )
 
     @cached_property
+    def _openings(self) -> list[Tokens]:
+        return self._prompter.openings()
+
+    @cached_property
     def _loaded(self) -> tuple[Any, Any]:
         return self._source.load()
 
@@ -189,16 +204,18 @@ class LocalModel:
     def _engine(self) -> Engine | TransformersEngine:
         module, decoder = self._loaded
         writer = Writer(self._prompter, self._end_tokens)
-        budget = self._cache_mb * 2**20 if self._cache_mb else _default_cache_bytes(module)
+        budget, most = (self._cache_mb * 2**20,) * 2 if self._cache_mb else _cache_bytes(module)
         if decoder is None:
             return TransformersEngine(module, writer, budget)
-        return Engine(decoder, writer, budget)
+        return Engine(decoder, writer, budget, most)
 
 
-def _default_cache_bytes(module: Any) -> int:
-    """Main memory is shared with the user's other work, and larger batches gain little there."""
+def _cache_bytes(module: Any) -> tuple[int, int]:
+    """The default for a batch, and the most that one long reply may take.
+
+    Main memory is shared with the user's other work, and larger batches gain little there.
+    """
+    free = free_memory(module.device)
     if module.device.type == "cuda":
-        return free_memory(module.device) * 2 // 3
-    return min(
-        free_memory(module.device) // 2, max(module.get_memory_footprint(), _LEAST_CPU_CACHE)
-    )
+        return free * 2 // 3, free * 2 // 3
+    return min(free // 2, max(module.get_memory_footprint(), _LEAST_CPU_CACHE)), free * 2 // 3

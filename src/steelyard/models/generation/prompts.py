@@ -4,18 +4,20 @@ import json
 import re
 from collections.abc import Sequence
 from datetime import date
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.core.errors import SteelyardError, first_line
+from steelyard.models.generation import thinking
 from steelyard.models.generation.requests import Request
 
 # Some templates tell the model today's date, and then no reply could be had again tomorrow.
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _DATE = date(2024, 7, 26)
+_LONGEST_MARK = 32  # tokens, if each is one character
 
 
 class Prompt(NamedTuple):
@@ -23,6 +25,7 @@ class Prompt(NamedTuple):
     tokens: tuple[int, ...]
     ignored: tuple[str, ...]
     """`system`, if the template has no place for that message."""
+    opens_thinking: bool
 
 
 class Prompter:
@@ -31,12 +34,43 @@ class Prompter:
         self.template = _template_of(tokenizer) if chat_template else None
         # The samples of one prompt come together.
         self._prompt = lru_cache(maxsize=4096)(self._build)
+        self._may_end_mark = cache(self._has_mark_end)
 
     def prompt(self, request: Request) -> Prompt:
         return self._prompt(request.system, request.prompt)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+    @cached_property
+    def mark_tokens(self) -> dict[int, thinking.Mark]:
+        """The tokens that were added to the vocabulary to mark thinking."""
+        added = self.tokenizer.added_tokens_decoder.items()
+        return {token: mark for token, text in added if (mark := thinking.last_mark(str(text)))}
+
+    @cached_property
+    def is_made_to_think(self) -> bool:
+        """If so, the decoded text of a reply may not show where its thinking is."""
+        return bool(self.mark_tokens) or self._prompt(None, "Hello.").opens_thinking
+
+    def new_mark(self, tokens: Sequence[int]) -> tuple[bool, str] | None:
+        """If the last token completes a mark, whether that closes thinking, and what follows it."""
+        if not self._may_end_mark(tokens[-1]):
+            return None
+        tail = tokens[-_LONGEST_MARK:]
+        text = self.tokenizer.decode(tail)
+        mark = thinking.last_mark(text)
+        if mark is None or mark.end <= len(self.tokenizer.decode(tail[:-1])):
+            return None
+        return mark.closes, text[mark.end :]
+
+    def openings(self) -> list[tuple[int, ...]]:
+        """The first tokens of a reply that begins by thinking."""
+        found = {(token,) for token, mark in self.mark_tokens.items() if not mark.closes}
+        spelled = tuple(self._encode("<think>"))
+        if self.template and thinking.opens_thinking(self.tokenizer.decode(spelled)):
+            found.add(spelled)
+        return sorted(found)
 
     def continuation(self, prompt: Prompt, text: str) -> tuple[int, ...]:
         """The tokens of `text` where it follows the prompt, which may differ from its own."""
@@ -59,6 +93,9 @@ class Prompter:
         bos = self.tokenizer.bos_token_id
         return [bos] if self.tokenizer.encode("a")[:1] == [bos] else []
 
+    def _has_mark_end(self, token: int) -> bool:
+        return not set(self.tokenizer.decode([token])).isdisjoint(thinking.MARK_ENDS)
+
     def _build(self, system: str | None, user: str) -> Prompt:
         joined = Request(user, system).without_system()
         if not self.template:
@@ -70,7 +107,8 @@ class Prompter:
         tokens = self._encode(text)
         if tokens[:1] != self._bos:
             tokens = self._bos + tokens
-        return Prompt(text, tuple(tokens), ("system",) if ignored else ())
+        opens_thinking = bool(self.template) and thinking.opens_thinking(text)
+        return Prompt(text, tuple(tokens), ("system",) if ignored else (), opens_thinking)
 
     def _with_system(self, system: str, user: str) -> str | None:
         """None if the template refuses a system message, or drops it."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 from steelyard.core.errors import SteelyardError, require_at_least
+from steelyard.models.generation import thinking
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,8 @@ class Stop:
     name: str
     """Stands for the rule in the store, so another rule needs another name."""
     is_decided: Callable[[str], bool] = field(compare=False, repr=False)
-    """Called after every token, so the last word may be unfinished. An endpoint never calls it."""
+    """Called after every token that is not thinking, so the last word may be unfinished. An
+    endpoint never calls it."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,12 @@ class Request:
     seed: int = 0
     """Equal requests get one reply between them, so each sample needs a seed of its own."""
     stop: Stop | None = None
+    answer_tokens: int | None = None
+    """The most of `max_tokens` that may follow the thinking. A back end is free to ignore it."""
 
     def __post_init__(self) -> None:
         require_at_least("number of new tokens", self.max_tokens, 1)
+        require_at_least("number of tokens of the answer", self.answer_tokens, 1)
         require_at_least("top-k", self.top_k, 1)
         if not 0 <= self.temperature < math.inf:
             raise SteelyardError(f"The temperature must be 0 or more, not {self.temperature}.")
@@ -62,9 +67,8 @@ class Request:
         top_k = self.top_k and int(self.top_k)
         sampling = [float(self.temperature), float(self.top_p), top_k, int(self.seed)]
         stop = self.stop.name if self.stop else None
-        return digest(
-            [self.messages, int(self.max_tokens), None if self.is_greedy else sampling, stop]
-        )
+        parts = [self.messages, int(self.max_tokens), None if self.is_greedy else sampling, stop]
+        return digest([*parts, int(self.answer_tokens)] if self.answer_tokens else parts)
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,34 @@ class Response:
     """The request's settings that were not applied, such as a `temperature` that was refused."""
     served_by: str | None = None
     """The model's name and the system fingerprint, as an endpoint reported them."""
+    answer_start: int | None = None
+    """Where in `text` the thinking is over, for a model whose marks the text may lack. It is 0
+    where the thinking came apart from the text, and None where only marks can tell."""
+
+    @property
+    def marked(self) -> str:
+        """The text without any thinking that no mark in it would show."""
+        return self.text[self.answer_start or 0 :]
+
+    @property
+    def answer(self) -> str:
+        """The text without its thinking. It is empty if the model never stopped thinking."""
+        return thinking.after_thinking(self.marked)
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self.finish == "length"
+
+    @property
+    def is_unanswered(self) -> bool:
+        """Whether it ran out of tokens before any answer began."""
+        return self.is_cut_off and not self.answer.strip()
+
+    @property
+    def shows_thinking(self) -> bool:
+        """Tokens that ran out with no text to show for them went on thinking too."""
+        is_marked = self.answer_start is not None or thinking.last_mark(self.text) is not None
+        return is_marked or (self.is_cut_off and not self.text)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,32 @@
 """Getting a reply to every request, from the store where it has one."""
 
+import re
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 
-from steelyard.core.errors import SteelyardError, quote
+from steelyard.core.errors import SteelyardError, quote, require_at_least
 from steelyard.core.files import StrPath
 from steelyard.core.progress import note, track
-from steelyard.models.generation.backend import Backend, ModelLike, as_backend
+from steelyard.models.generation.backend import (
+    Backend,
+    Description,
+    ModelLike,
+    as_backend,
+    model_served,
+)
 from steelyard.models.generation.requests import Failure, Outcome, Request, Response
-from steelyard.models.generation.store import ResponseStore
+from steelyard.models.generation.store import ELSEWHERE, ModelChangedError, ResponseStore
+from steelyard.models.generation.thinking import THINKING_TOKENS, begins_in_thinking
 
 _CHARACTERS_PER_TOKEN = 4
+_POOL_TRIES = 12  # for one of the earlier fingerprints to come back
+_THINKING_TRIES = 3  # for a reply to reach its end, and so show whether it began by thinking
+_WORD = re.compile(r"\S+")
+
+Ask = Callable[[Sequence[Request]], Sequence[Outcome | None]]
+"""Gives the outcome of each request, or None where a store lacks it."""
 
 
 def generate(
@@ -27,10 +41,12 @@ def generate(
 
     Equal requests are asked once, and those in `store` not at all. Each response is stored as it
     arrives. To call this often, make a back end once: a name would be loaded every time.
+    If a server reports another model than it did for the replies so far, this raises.
     """
     backend, store = as_backend(model), _as_store(store)
     keys = [request.key for request in requests]
     found: dict[str, Outcome] = {**store.read(backend.identity())} if store else {}
+    servers = {o.served_by for o in found.values() if isinstance(o, Response) and o.served_by}
     distinct = dict(zip(keys, requests, strict=True))
     missing = {key: request for key, request in distinct.items() if key not in found}
     if progress and len(missing) < len(distinct):
@@ -41,6 +57,9 @@ def generate(
             advance = stack.enter_context(track(label, len(missing), show=progress))
 
             def keep(key: str, outcome: Outcome) -> None:
+                if isinstance(outcome, Response) and outcome.served_by:
+                    _check_server(backend, missing[key], outcome.served_by, servers)
+                    servers.add(outcome.served_by)
                 if append and isinstance(outcome, Response):
                     append(key, outcome)
                 found[key] = outcome
@@ -48,6 +67,24 @@ def generate(
 
             _ask(backend, missing, keep)
     return [found[key] for key in keys]
+
+
+def _check_server(backend: Backend, request: Request, server: str, earlier: set[str]) -> None:
+    """A hosted model answers from several machines at once, each with a fingerprint of its own.
+
+    So a new fingerprint is the same deployment if one of the earlier ones still answers.
+    """
+    if not earlier or server in earlier:
+        return
+    if model_served(server) in map(model_served, earlier):
+        for _ in range(_POOL_TRIES):
+            ((_, again),) = backend.generate([request])
+            if isinstance(again, Response) and again.served_by in earlier:
+                return
+    raise ModelChangedError(
+        f"The server reports {quote(server)}, and the replies so far came from "
+        f"{quote(min(earlier))}.{ELSEWHERE}"
+    )
 
 
 def _ask(
@@ -85,6 +122,110 @@ def _ask(
 
 def _is_response(outcome: object) -> bool:
     return isinstance(outcome, Response) and isinstance(outcome.text, str)
+
+
+def room_for_thinking(limit: int | None, thinking_tokens: int | None, protocol: str) -> int | None:
+    """The tokens that a run allows beside those of the answer, given the user's options.
+
+    None means that the limit counts the whole reply, as upstream's does, and one that a user gives.
+    """
+    require_at_least("number of thinking tokens", thinking_tokens, 0)
+    if protocol == "upstream" and thinking_tokens:
+        raise SteelyardError(
+            "Upstream's limit counts the whole reply. Leave out --thinking-tokens."
+        )
+    if thinking_tokens is None and limit is None and protocol != "upstream":
+        return THINKING_TOKENS
+    return thinking_tokens or None
+
+
+def past_thinking(
+    requests: Sequence[Request],
+    outcomes: Sequence[Outcome | None],
+    ask: Ask,
+    description: Description,
+    thinking_tokens: int | None,
+) -> list[Outcome | None]:
+    """The outcomes to grade: what was cut off is asked again with room, if the model thinks.
+
+    Each step follows from the outcomes so far, so a store alone gives the same ones again.
+    """
+    graded = list(outcomes)
+
+    def ask_again(indices: Sequence[int]) -> dict[int, Outcome | None]:
+        roomy = [_with_room(requests[index], thinking_tokens or 0) for index in indices]
+        return dict(zip(indices, ask(roomy), strict=True)) if indices else {}
+
+    replies = {i: o for i, o in enumerate(outcomes) if isinstance(o, Response)}
+    cut_off = [index for index, reply in replies.items() if reply.is_cut_off]
+    if not (cut_off and thinking_tokens):
+        return _with_unmarked_thinking(graded)
+    thinks = any(reply.shows_thinking for reply in replies.values())
+    if not thinks and len(cut_off) == len(replies) and description.chat_template is None:
+        # A server's template may have opened the thinking, and only a closing mark can show it.
+        for index in cut_off[:: -(-len(cut_off) // _THINKING_TRIES)]:
+            trial = ask_again([index])[index]
+            if isinstance(trial, Failure) and trial.kind == "unavailable":
+                graded[index] = trial
+            elif isinstance(trial, Response) and (trial.shows_thinking or not trial.is_cut_off):
+                thinks = trial.shows_thinking
+                break
+    if thinks:
+        again = ask_again(cut_off)
+        # If a server ignores seeds, then to keep only the short samples would favour them.
+        if any(_is_another_draw(requests[index], outcome) for index, outcome in again.items()):
+            again |= ask_again([i for i in replies if i not in again and not requests[i].is_greedy])
+        for index, outcome in again.items():
+            graded[index] = _within_limit(outcome, requests[index].max_tokens)
+    return _with_unmarked_thinking(graded)
+
+
+def thinking_notes(outcomes: Sequence[Outcome], thinking_tokens: int | None) -> list[str]:
+    count = sum(isinstance(o, Response) and o.is_unanswered and o.shows_thinking for o in outcomes)
+    advice = (
+        f"They had {thinking_tokens:,} tokens for that, or what the context left."
+        if thinking_tokens
+        else "The limit counted the whole reply; --thinking-tokens gives room beside it."
+    )
+    share = f"{count:,} of {len(outcomes):,}"
+    return [f"{share} replies ran out of tokens while thinking. {advice}"] if count else []
+
+
+def _with_room(request: Request, thinking_tokens: int) -> Request:
+    limit = request.max_tokens
+    return replace(request, max_tokens=limit + thinking_tokens, answer_tokens=limit)
+
+
+def _is_another_draw(request: Request, again: Outcome | None) -> bool:
+    """Whether a sample that was cut off turned out shorter the second time."""
+    length = again.new_tokens if isinstance(again, Response) else None
+    return not request.is_greedy and length is not None and length < request.max_tokens
+
+
+def _within_limit(outcome: Outcome | None, limit: int) -> Outcome | None:
+    """A server cannot count the answer apart. A word is at least a token, so words are counted."""
+    if not isinstance(outcome, Response) or not outcome.shows_thinking:
+        return outcome
+    text = outcome.text
+    beyond = next(islice(_WORD.finditer(text, len(text) - len(outcome.answer)), limit, None), None)
+    return replace(outcome, text=text[: beyond.start()], finish="length") if beyond else outcome
+
+
+def _with_unmarked_thinking(outcomes: Sequence[Outcome | None]) -> list[Outcome | None]:
+    """If most finished replies began in thinking, then one that was cut off with no mark did."""
+    replies = [outcome for outcome in outcomes if isinstance(outcome, Response)]
+    if not any(reply.is_cut_off for reply in replies):
+        return list(outcomes)
+    known = [reply for reply in replies if not reply.is_cut_off or reply.shows_thinking]
+    n_opened = sum(reply.answer_start == 0 or begins_in_thinking(reply.text) for reply in known)
+    if 2 * n_opened <= len(known):
+        return list(outcomes)
+    return [
+        replace(o, answer_start=len(o.text))
+        if isinstance(o, Response) and o.is_cut_off and not o.shows_thinking
+        else o
+        for o in outcomes
+    ]
 
 
 @dataclass(frozen=True)

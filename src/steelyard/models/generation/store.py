@@ -5,27 +5,36 @@
 A file's first line holds the format and the identity; each later one a request's key and its
 response. Every run appends to a file of its own, so runs share a folder without a lock, and a line
 that a crash has torn is never written after.
+
+A run's folder has its own store, `responses`. Each time that an endpoint is asked afresh it gets
+another: `responses.2`, and so on. A file `state` there says whether the run has finished.
 """
 
 import json
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Self, TypeVar
 
 from pydantic import BaseModel
 
 from steelyard.core.errors import SteelyardError
-from steelyard.core.files import StrPath, as_path, check_writable, make_folder
+from steelyard.core.files import StrPath, as_path, check_writable, make_folder, write_atomically
 from steelyard.core.formats import too_new
-from steelyard.models.generation.requests import Response, digest
+from steelyard.core.progress import note
+from steelyard.models.generation.requests import Failure, Outcome, Response, digest
 
 FORMAT = 1
 FOLDER_VARIABLE = "STEELYARD_RESPONSES"
 SYNC_EVERY_SECONDS = 10.0
+ELSEWHERE = " Keep this model's responses in another folder."
+
+_OWN, _STATE = "responses", "state"
+
+T = TypeVar("T")
 
 
 class _Header(BaseModel):
@@ -87,6 +96,82 @@ class ResponseStore:
             finally:
                 with _explained("write", path):
                     stack.close()
+
+
+class ModelChangedError(SteelyardError):
+    """A server's replies come from another model than those that are stored."""
+
+
+class RunStores:
+    """Chooses the store of a run, among those in its folder or the one that the user has named.
+
+    An endpoint's name does not say which weights are behind it. So with `renews`, only an
+    unfinished run carries on with the replies that it has, unless the user wants to `reuse` them.
+    """
+
+    def __init__(
+        self, folder: Path | None, responses: StrPath | None, *, renews: bool, reuse: bool
+    ) -> None:
+        named = responses or os.environ.get(FOLDER_VARIABLE)
+        self.is_shared, self._renews = bool(named), renews and not named
+        self.path = as_path(named).absolute() if named else folder and latest_store(folder)
+        self._is_afresh = self._renews and not reuse and self._has_finished()
+        if self._is_afresh:
+            self.path = self.path and _following(self.path)
+
+    def fill(self, ask: Callable[[], T], *, progress: bool) -> T:
+        """Call `ask`, which stores its replies at `path`, and again if the model has changed."""
+        if not self._renews or self.path is None:
+            return ask()
+        if self._is_afresh and progress:
+            note("The last run here finished, so the endpoint is asked afresh. See --reuse.")
+        self._record(finished=False)
+        try:
+            return ask()
+        except ModelChangedError as change:
+            note(f"{str(change).removesuffix(ELSEWHERE)} Asking afresh.")
+        self.path = _following(self.path)
+        self._record(finished=False)
+        return ask()
+
+    @contextmanager
+    def scoring(self, outcomes: Iterable[Outcome | None]) -> Iterator[None]:
+        """The run is finished after this, with or without a score, unless it is interrupted."""
+        finished = not any(isinstance(o, Failure) and o.kind == "unavailable" for o in outcomes)
+        try:
+            yield
+        except SteelyardError:
+            self._record(finished=finished)
+            raise
+        self._record(finished=finished)
+
+    def _has_finished(self) -> bool:
+        if self.path is None or not self.path.exists():
+            return False
+        with _explained("read", state := self.path / _STATE):
+            if state.exists():
+                return state.read_bytes().strip() == b"finished"
+        return self.path.with_name("result.json").exists()
+
+    def _record(self, *, finished: bool) -> None:
+        if self._renews and self.path is not None:
+            make_folder(self.path)
+            write_atomically(self.path / _STATE, "finished\n" if finished else "unfinished\n")
+
+
+def latest_store(folder: Path) -> Path:
+    """The last in a run's folder that holds any reply, so that a false start hides nothing."""
+    stores = (file.parents[1] for file in folder.glob(f"{_OWN}.*/*/*.jsonl"))
+    later = (path for path in stores if path.suffix[1:].isdecimal())
+    return max(later, key=_number, default=folder / _OWN)
+
+
+def _following(store: Path) -> Path:
+    return store.with_suffix(f".{_number(store) + 1}")
+
+
+def _number(store: Path) -> int:
+    return int(store.suffix[1:] or 1)
 
 
 def _encoded(record: Mapping[str, Any]) -> bytes:

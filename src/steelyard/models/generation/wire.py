@@ -15,39 +15,69 @@ from pydantic import BaseModel, Field, ValidationError
 from steelyard.models.generation.requests import Request, Response, digest
 
 MAX_WAIT_SECONDS = 120.0
+LIMIT_NAME = "max_tokens"
 
-# In the order of blame, where a complaint names several.
-_REFUSABLE = ("max_tokens", "top_k", "top_p", "seed", "temperature")
-_REFUSAL = re.compile(
-    r"unsupported|not support|unrecogni[sz]ed|unknown|unexpected|not (permitted|allowed|enabled)"
-    r"|extra_forbidden|cannot both|must alternate"
-)
+_NO_TOP_K = (-1, 0)  # every vLLM takes the first, and some servers only the second
+# vLLM and llama.cpp would fill these in from the checkpoint or from their own defaults.
+_NO_PENALTY = {"repetition_penalty": 1.0, "repeat_penalty": 1.0}
+_LENGTH = ("length", "max_tokens", "max_output_tokens", "max_completion_tokens", "model_length")
+_MOST_NUMBERS = 8
+
+_RAN_OUT = re.compile(r"could not finish the message|output limit was reached")
 _TOO_LONG = re.compile(
-    r"context[ _](length|size|window)|(prompt|input) is too long|maximum model length"
+    r"context[ _](length|size|window|limit)|(prompt|input) is too long|maximum model length"
+    r"|max_model_len|input token count|`inputs` tokens"
 )
 _NO_ACCESS = re.compile(
     r"api[ _]key|model_not_found|invalid[ _]model|model\b.*not (found|exist)|server is pinned to"
 )
 
 
+def settings(request: Request) -> list[str]:
+    """What a server might refuse of a request, the most wanted first.
+
+    A server may take a field at one value and not at another, so most are named with their value.
+    """
+    fields = [_setting(name, value) for name, value in _sampling(request)]
+    return [fields[0], *["system"] * bool(request.system), *fields[1:], LIMIT_NAME]
+
+
 def body(request: Request, model: str, refused: Set[str]) -> tuple[dict[str, Any], tuple[str, ...]]:
-    """What to send to a server that has `refused` some fields, and the settings thereby lost."""
+    """What to send to a server that has `refused` some `settings`, and those thereby lost."""
     messages, ignored = request.messages, []
     if request.system and "system" in refused:
         messages = request.without_system().messages
         ignored.append("system")
-    limit = "max_completion_tokens" if "max_tokens" in refused else "max_tokens"
-    sampling: dict[str, float] = {"temperature": float(request.temperature)}
+    limit = "max_completion_tokens" if LIMIT_NAME in refused else LIMIT_NAME
+    fields = {"model": model, "messages": messages, limit: int(request.max_tokens)}
+    for name, value in _sampling(request):
+        if _setting(name, value) not in refused:
+            fields.setdefault(name, value)
+        elif not _is_neutral(name, value):
+            ignored.append(name)
+    return fields, tuple(ignored)
+
+
+def _sampling(request: Request) -> list[tuple[str, float]]:
+    """Of two values for one field, the second is sent if the first is refused."""
+    sampling = [("temperature", float(request.temperature))]
     if not request.is_greedy:
         # Under one seed, the samples of all prompts would share their luck.
         seed = (int(digest(request.messages), 16) + int(request.seed)) % 2**31
-        sampling |= {"top_p": float(request.top_p), "seed": seed}
-        sampling |= {"top_k": int(request.top_k)} if request.top_k else {}
-    for name in sorted(refused & sampling.keys()):
-        if sampling.pop(name) != 1 or name not in ("temperature", "top_p"):
-            ignored.append(name)
-    fields = {"model": model, "messages": messages, limit: int(request.max_tokens), **sampling}
-    return fields, tuple(ignored)
+        top_k = [int(request.top_k)] if request.top_k else _NO_TOP_K
+        sampling += [("top_p", float(request.top_p)), ("seed", seed)]
+        sampling += [*(("top_k", k) for k in top_k), ("min_p", 0.0)]
+    return [*sampling, *_NO_PENALTY.items()]
+
+
+def _setting(name: str, value: float) -> str:
+    return name if name == "seed" else f"{name}={value}"
+
+
+def _is_neutral(name: str, value: float) -> bool:
+    """Whether it was sent only to keep a server from using a value of its own."""
+    unasked = [("top_p", 1), ("min_p", 0), *(("top_k", k) for k in _NO_TOP_K)]
+    return (name, value) in unasked or name in _NO_PENALTY
 
 
 class _Part(BaseModel):
@@ -58,16 +88,31 @@ class _Part(BaseModel):
 class _Message(BaseModel):
     content: str | list[_Part] | None = None
     refusal: str | None = None
+    reasoning: Any = None
+    reasoning_content: Any = None
 
 
 class _Choice(BaseModel):
-    message: _Message
+    message: _Message | None = None
     finish_reason: str | None = None
+
+
+class _Details(BaseModel):
+    reasoning_tokens: int | None = None
 
 
 class _Usage(BaseModel):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    total_tokens: int | None = None
+    completion_tokens_details: _Details | None = None
+
+    @property
+    def shows_thinking(self) -> bool:
+        """Gemini counts its thinking in the total alone."""
+        counted = (self.prompt_tokens or math.inf) + (self.completion_tokens or 0)
+        details = self.completion_tokens_details or _Details()
+        return bool(details.reasoning_tokens) or (self.total_tokens or 0) > counted
 
 
 class _Completion(BaseModel):
@@ -77,22 +122,37 @@ class _Completion(BaseModel):
     system_fingerprint: str | None = None
 
 
-def completion(answer: httpx.Response, ignored: tuple[str, ...]) -> Response | None:
-    """None unless the answer is a finished completion. One without content is."""
+def completion(answer: httpx.Response, limit: int, ignored: tuple[str, ...]) -> Response | None:
+    """None unless the answer is a reply that ended or ran out of tokens, with or without text."""
+    if answer.status_code != 200:
+        ran_out = Complaint.of(answer).ran_out
+        return Response("", "length", ignored=ignored) if ran_out else None
     try:
         parsed = _Completion.model_validate(_json(answer))
     except ValidationError:
         return None
     choice, usage = parsed.choices[0], parsed.usage or _Usage()
-    if choice.finish_reason in ("error", "abort"):
+    finish, message = (choice.finish_reason or "").lower(), choice.message or _Message()
+    if finish in ("error", "abort") or not (finish or choice.message):
         return None
-    text = choice.message.content or ""
+    text = message.content or ""
+    thought = bool(message.reasoning or message.reasoning_content) or usage.shows_thinking
     if isinstance(text, list):
+        thought = thought or any(part.type in ("thinking", "reasoning") for part in text)
         text = "".join(part.text or "" for part in text if part.type == "text")
-    finish = "refusal" if choice.message.refusal and not text else choice.finish_reason or "stop"
-    served_by = " ".join(filter(None, (parsed.model, parsed.system_fingerprint))) or None
-    text = text.encode(errors="replace").decode()  # half a surrogate pair could not be saved
-    return Response(text, finish, usage.prompt_tokens, usage.completion_tokens, ignored, served_by)
+    if message.refusal and not text:
+        finish = "refusal"
+    elif finish in _LENGTH or (not text and (usage.completion_tokens or 0) >= limit):
+        finish = "length"
+    return Response(
+        text.encode(errors="replace").decode(),  # half a surrogate pair could not be saved
+        finish or "stop",
+        usage.prompt_tokens,
+        usage.completion_tokens,
+        ignored,
+        served_by=" ".join(filter(None, (parsed.model, parsed.system_fingerprint))) or None,
+        answer_start=0 if thought else None,
+    )
 
 
 @dataclass(frozen=True)
@@ -107,6 +167,8 @@ class Complaint:
     @classmethod
     def of(cls, answer: httpx.Response) -> Self:
         error = _json(answer)
+        if isinstance(error, list) and error:  # Gemini's
+            error = error[0]
         if isinstance(error, dict):
             error = error.get("error") or error.get("detail") or error
         if not isinstance(error, dict):
@@ -118,6 +180,11 @@ class Complaint:
     @property
     def is_transient(self) -> bool:
         return self.status in (200, 408, 409, 429) or (self.status >= 500 and self.status != 501)
+
+    @property
+    def ran_out(self) -> bool:
+        """OpenAI's way of saying that the reply reached its limit before it had any text."""
+        return self.status != 429 and bool(_RAN_OUT.search(self._words))
 
     @property
     def is_too_long(self) -> bool:
@@ -132,16 +199,22 @@ class Complaint:
         """Whether it is about the key or the model, under a status that does not say so."""
         return self.status == 400 and bool(self.param == "model" or _NO_ACCESS.search(self._words))
 
-    def refused(self, sent: dict[str, Any]) -> str | None:
-        """The field of `sent` that the server will not take, whatever the prompt."""
-        if self.status not in (400, 422) or not _REFUSAL.search(self._words):
-            return None
-        names = [name for name in _REFUSABLE if name in sent]
-        if self.param in names:
-            return self.param
-        if len(sent["messages"]) > 1 and re.search(r"\bsystem\b|must alternate", self._words):
-            return "system"
-        return next((name for name in names if re.search(rf"\b{name}\b", self._words)), None)
+    @property
+    def may_blame_settings(self) -> bool:
+        """Some gateways answer 500 to a field that the model behind them does not take."""
+        is_filtered = "content_filter" in self.code
+        return self.status in (400, 422, 500) and not (self.is_too_long or is_filtered)
+
+    @property
+    def may_blame_limit(self) -> bool:
+        names_tokens = "token" in self.param + self._words
+        return self.is_too_long or (self.status in (400, 422) and names_tokens)
+
+    @property
+    def numbers(self) -> set[int]:
+        """Those in the message, such as the lengths of the context and the prompt."""
+        found = re.findall(r"\b\d{1,9}\b", re.sub(r"(?<=\d),(?=\d{3})", "", self._words))
+        return set(map(int, found[:_MOST_NUMBERS]))
 
     @property
     def _words(self) -> str:

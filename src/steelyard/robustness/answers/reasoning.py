@@ -1,11 +1,7 @@
 """Setting aside what a reasoning model says to itself."""
 
-import re
-
 from steelyard.core.errors import SteelyardError, quote
-
-_OPENS = re.compile(r"<(?:think|thinking|thought|reasoning)>|\[think\]", re.IGNORECASE)
-_CLOSES = re.compile(r"</(?:think|thinking|thought|reasoning)>|\[/think\]", re.IGNORECASE)
+from steelyard.models.generation.thinking import after_thinking
 
 
 def after_reasoning(response: str | None) -> str:
@@ -14,7 +10,4 @@ def after_reasoning(response: str | None) -> str:
         return ""
     if not isinstance(response, str):
         raise SteelyardError(f"A response is text or None, not {quote(response)}.")
-    if "<" not in response and "[" not in response:
-        return response
-    reply = _CLOSES.split(response)[-1]
-    return "" if _OPENS.search(reply) else reply
+    return after_thinking(response)

@@ -55,6 +55,7 @@ def run(entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
         datasets=dataset,
         limit=offer.limit,
         max_new_tokens=settings.max_new_tokens,
+        thinking_tokens=None if offer.protocol == "upstream" else settings.thinking_tokens,
         temperature=settings.temperature,
         protocol=offer.protocol,
         progress=False,

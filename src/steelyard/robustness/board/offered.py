@@ -3,21 +3,29 @@
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt
+from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
 
 from steelyard.core.board import Column, Offer
 from steelyard.core.defaults import CPU_PARAMETERS
 from steelyard.core.hosting import offers
-from steelyard.robustness.benchmark import MAX_NEW_TOKENS, OFFICIAL, TEMPERATURE, choose_datasets
+from steelyard.models.generation.thinking import THINKING_TOKENS
+from steelyard.robustness.benchmark import OFFICIAL, TEMPERATURE, choose_datasets
 from steelyard.robustness.board.scores import FIGURES, column
 
 DEFAULT = Offer(
-    cells=OFFICIAL, limit=8, settings={"max_new_tokens": 48, "max_parameters": CPU_PARAMETERS}
+    cells=OFFICIAL,
+    limit=8,
+    settings={
+        "max_new_tokens": 48,
+        "thinking_tokens": THINKING_TOKENS,
+        "max_parameters": CPU_PARAMETERS,
+    },
 )
 
 
 class Settings(BaseModel, frozen=True):
-    max_new_tokens: PositiveInt = MAX_NEW_TOKENS
+    max_new_tokens: PositiveInt | None = None
+    thinking_tokens: NonNegativeInt | None = None
     temperature: PositiveFloat = TEMPERATURE
     templates: Literal["official", "starter"] | None = None
     """By default SCORE's for the official data, and ours for any other."""

@@ -1,6 +1,6 @@
 """The wordings of a question: SCORE's, the starter ones or a user's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.util import find_spec
@@ -21,6 +21,8 @@ MAX_MB = 4
 MAX_PROMPTS = 1000
 OPTIONS_FORMAT = "\n{letter}: {option}"
 
+_LISTED, _OTHER_TASKS = "prompt_robustness", ("option_order_robustness", "non_greedy_robustness")
+_KEYS = ("prompt", "options_format", "system")
 _PROMPT_FIELDS = ("question", "options", "category")
 _OPTION_FIELDS = ("option", "letter", "lower_case_letter", "numeral", "roman_numeral")
 _LABELS = [
@@ -34,6 +36,8 @@ class Template:
     prompt: str
     options_format: str = ""
     """Empty for mathematics."""
+    system: str | None = None
+    """The system message. It is sent as written, with `{category}` filled in."""
 
     @property
     def labels(self) -> LabelStyle:
@@ -44,6 +48,9 @@ class Template:
     def render(self, question: str, options: Sequence[str], category: str) -> str:
         listed = _listed(self.options_format, tuple(options))
         return self.prompt.format(question=question, options=listed, category=category)
+
+    def render_system(self, category: str) -> str | None:
+        return self.system and self.system.replace("{category}", category)
 
 
 @dataclass(frozen=True)
@@ -102,25 +109,42 @@ def _below_score(file: WebFile) -> str:
 
 
 def _parse(record: Any, source: str, dataset: str) -> Templates:
-    record = {"prompt_robustness": record} if isinstance(record, list) else record
-    listed = record.get("prompt_robustness") if isinstance(record, dict) else None
+    record = {_LISTED: record} if isinstance(record, list) else record
+    listed = record.get(_LISTED) if isinstance(record, dict) else None
     if not isinstance(listed, list) or not 1 <= len(listed) <= MAX_PROMPTS:
         raise SteelyardError(
             f"{source} should hold a list of 1 to {MAX_PROMPTS:,} templates, "
             "alone or under the key 'prompt_robustness'."
         )
+    _check_keys(record, (_LISTED, *_OTHER_TASKS, "system"), source)
+    system = record.get("system")
     prompts = tuple(
-        _template(entry, f"{source}, prompt {index}", dataset) for index, entry in enumerate(listed)
+        _template(entry, system, f"{source}, prompt {index}", dataset)
+        for index, entry in enumerate(listed)
     )
     choice_order, non_greedy = (
-        _template(record[key], f"{source}, {key}", dataset) if key in record else prompts[0]
-        for key in ("option_order_robustness", "non_greedy_robustness")
+        _template(record[key], system, f"{source}, {key}", dataset) if key in record else prompts[0]
+        for key in _OTHER_TASKS
     )
     return Templates(source, prompts, choice_order, non_greedy)
 
 
-def _template(entry: Any, where: str, dataset: str) -> Template:
+def _check_keys(record: Mapping[str, Any], known: Sequence[str], where: str) -> None:
+    if unknown := [key for key in record if key not in known]:
+        raise SteelyardError(
+            f"{where} has the key {quote(unknown[0])}, which would not be used. "
+            f"The keys are {', '.join(known)}."
+        )
+
+
+def _template(entry: Any, system: Any, where: str, dataset: str) -> Template:
+    """`system` is the file's message for the templates that have none of their own."""
     entry = entry if isinstance(entry, dict) else {"prompt": entry}
+    _check_keys(entry, _KEYS, where)
+    if not isinstance(system := entry.get("system", system), str | None):
+        raise SteelyardError(f"{where}: 'system' should be text, not {quote(system)}.")
+    if system and ("{question}" in system or "{options}" in system):
+        raise SteelyardError(f"{where}: {{question}} and {{options}} go in 'prompt', not 'system'.")
     prompt, options_format = entry.get("prompt"), entry.get("options_format", OPTIONS_FORMAT)
     used = _fields(prompt, _PROMPT_FIELDS, f"{where}, 'prompt'")
     has_options = DESIGNS[dataset].has_options
@@ -132,11 +156,11 @@ def _template(entry: Any, where: str, dataset: str) -> Template:
             "other questions with --dataset, or give a folder with a file for each dataset."
         )
     if not has_options:
-        return Template(prompt)
+        return Template(prompt, system=system)
     shown = _fields(options_format, _OPTION_FIELDS, f"{where}, 'options_format'")
     if "option" not in shown or len(shown) < 2:
         raise SteelyardError(f"{where}: 'options_format' needs a label and {{option}}.")
-    return Template(prompt, options_format)
+    return Template(prompt, options_format, system)
 
 
 def _fields(text: object, known: Sequence[str], where: str) -> set[str]:

@@ -46,6 +46,11 @@ class SamplesFile:
         return str(name) if name else None
 
     @property
+    def drops_thinking(self) -> bool:
+        """Whether lm-eval was told to keep only what follows the end of thinking."""
+        return "think_end_token" in str(self.config.get("model_args"))
+
+    @property
     def seed(self) -> str:
         """Which of the non-greedy runs this is. A samples file itself does not say."""
         if self.task != "non_greedy":

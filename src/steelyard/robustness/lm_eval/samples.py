@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from steelyard.core.errors import SteelyardError, first_line, quote
 from steelyard.core.progress import Advance
+from steelyard.models.generation import thinking
 from steelyard.robustness.answers import maths, upstream_maths
 from steelyard.robustness.answers.labels import LETTERS
 from steelyard.robustness.benchmark import TASKS
@@ -17,6 +18,7 @@ from steelyard.robustness.scoring.responses import Reply, Responses
 from steelyard.robustness.variants import Variant
 
 _Doc = Mapping[str, Any]
+T = TypeVar("T")
 
 
 class Samples:
@@ -45,10 +47,15 @@ class Samples:
 
     def responses(self) -> Responses:
         order = sorted(self._variants, key=lambda k: (list(TASKS).index(k[0]), len(k[1]), k[1]))
+        rows = [[self._replies[key].get(name) for key in order] for name in self._questions]
+        texts = [reply.read_under("upstream") for row in rows for reply in row if reply]
+        # A chat API's template is not recorded, but the replies show whether it opened thinking.
+        if 2 * sum(map(thinking.begins_in_thinking, texts)) > len(texts):
+            rows = [[reply and _begun_in_thinking(reply) for reply in row] for row in rows]
         return Responses(
             QuestionSet.whole(self._dataset, list(self._questions.values())),
             [self._variants[key] for key in order],
-            [[self._replies[key].get(name) for key in order] for name in self._questions],
+            rows,
         )
 
     def _add(self, sample: _Doc, file: SamplesFile, seed: str) -> None:
@@ -65,8 +72,14 @@ class Samples:
                 raise SteelyardError(f"'always_same_option' should be a letter, not {quote(label)}")
             template = Template(str(doc["prompt"]), str(doc.get("options_format") or ""))
             self._variants[key], self._replies[key] = Variant(*key, template), {}
-            self.decoding[file.task] = _settings(sample)
-        self._replies[key][name] = Reply(_text(sample["resps"]), None)
+            self.decoding[file.task] = _argument(sample, "arg_1", dict) or {}
+        mark = thinking.last_mark(text := _text(sample["resps"]))
+        reply = Reply(text, True if mark and not mark.closes else None)
+        if not file.drops_thinking and thinking.opens_thinking(
+            _argument(sample, "arg_0", str) or ""
+        ):
+            reply = _begun_in_thinking(reply)
+        self._replies[key][name] = reply
 
 
 def _lines(file: SamplesFile, advance: Advance) -> Iterator[tuple[int, bytes]]:
@@ -89,11 +102,19 @@ def _text(responses: Any) -> str:
     return responses or ""
 
 
-def _settings(sample: _Doc) -> Mapping[str, Any]:
+def _begun_in_thinking(reply: Reply) -> Reply:
+    """With no mark, it was cut off while thinking."""
+    if not reply.text or thinking.last_mark(reply.text):
+        return reply
+    return Reply("", True, reply.text)
+
+
+def _argument(sample: _Doc, name: str, kind: type[T]) -> T | None:
+    """Of the request: `arg_0` is its prompt, and `arg_1` its settings."""
     found: Any = sample
-    for key in ("arguments", "gen_args_0", "arg_1"):
+    for key in ("arguments", "gen_args_0", name):
         found = found.get(key) if isinstance(found, dict) else None
-    return found if isinstance(found, dict) else {}
+    return found if isinstance(found, kind) else None
 
 
 def _choice_question(doc: _Doc, name: str, subset: str) -> Question:

@@ -1,17 +1,28 @@
 """What a model replied to every variant of a dataset's questions."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
+from steelyard.core.result import ProtocolName
+from steelyard.models.generation.thinking import after_thinking
 from steelyard.robustness.data.questions import QuestionSet
 from steelyard.robustness.variants import Variant
+
+LONG_SAMPLE = 100  # characters; a model that is sure may well repeat a shorter reply
+_ENOUGH_QUESTIONS = 20  # and it may repeat a few long ones
 
 
 class Reply(NamedTuple):
     text: str
+    """Any thinking that is left in it has its marks."""
     cut_off: bool | None
     """Whether it ended at the token limit; None where that was not recorded."""
+    first_text: str | None = None
+    """If other than `text`, the whole reply under the first limit, which is what upstream reads."""
+
+    def read_under(self, protocol: ProtocolName) -> str:
+        return self.text if protocol != "upstream" or self.first_text is None else self.first_text
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,21 @@ class Responses:
     def unvarying_samples(self) -> list[str]:
         """If no question's samples differ, the text that each was given more than once."""
         columns = self.columns.get("non_greedy", [])
-        rows = [[reply.text for i in columns if (reply := row[i])] for row in self.replies]
-        varies = any(len(set(texts)) > 1 for texts in rows)
-        return [] if varies else [texts[0] for texts in rows if len(texts) > 1]
+        rows = [[reply for i in columns if (reply := row[i])] for row in self.replies]
+        varies = any(len(set(replies)) > 1 for replies in rows)
+        return [] if varies else [after_thinking(row[0].text) for row in rows if len(row) > 1]
+
+    @property
+    def is_unsampled(self) -> bool:
+        """Whether too many long samples never differ for them to have been drawn apart."""
+        n_long = sum(len(text) >= LONG_SAMPLE for text in self.unvarying_samples)
+        return n_long >= _ENOUGH_QUESTIONS
+
+    def as_sampled(self, protocol: ProtocolName) -> Self:
+        """Copies of one sample count as one, since their agreement says nothing of the model."""
+        if protocol == "upstream" or not self.is_unsampled:
+            return self
+        copies = self.columns["non_greedy"][1:]
+        kept = [index for index in range(len(self.variants)) if index not in copies]
+        rows = [[row[index] for index in kept] for row in self.replies]
+        return replace(self, variants=[self.variants[index] for index in kept], replies=rows)

@@ -12,10 +12,10 @@ from steelyard.robustness.benchmark import (
     TASKS,
     TEMPERATURE,
 )
-from steelyard.robustness.scoring.responses import Responses
+from steelyard.robustness.scoring.responses import LONG_SAMPLE, Responses
 
 NOTABLE_SHARE = 0.1
-_LONG_SAMPLE = 100  # characters; a model that is sure may well repeat a shorter reply
+ONE_SAMPLE = " The corrected protocol counts them as one sample, which has no consistency."
 
 _FAILURES = {
     "too_long": "are longer than the model's context",
@@ -49,8 +49,10 @@ def sampling_remarks(every: Sequence[Responses]) -> list[str]:
     return [
         f"{responses.questions.design.title}: every question's samples are the very same text. If "
         "the server ignores the temperature, the non-greedy consistency means nothing."
+        + ONE_SAMPLE
+        * responses.is_unsampled
         for responses in every
-        if any(len(text) >= _LONG_SAMPLE for text in responses.unvarying_samples)
+        if any(len(text) >= LONG_SAMPLE for text in responses.unvarying_samples)
     ]
 
 
@@ -71,7 +73,7 @@ def remarks(
             yield f"{title}: no answer could be read in {share:.0%} of the responses."
         if (share := dataset["cut_off"] or 0) >= NOTABLE_SHARE:
             yield (
-                f"{title}: {share:.0%} of the responses were cut off, by --max-new-tokens or by "
+                f"{title}: {share:.0%} of the responses were cut off, by a limit on tokens or by "
                 "the end of the model's context."
             )
 

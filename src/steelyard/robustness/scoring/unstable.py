@@ -36,27 +36,29 @@ def least_stable(
                 "options": list(question.options),
                 "gold": question.gold,
                 "consistency": ranks[index][0],
-                "answers": _answers(responses, index, judge),
+                "answers": _answers(responses, index, judge, protocol),
             }
         )
     return found
 
 
-def _answers(responses: Responses, index: int, judge: Judge) -> list[Mapping[str, Any]]:
+def _answers(
+    responses: Responses, index: int, judge: Judge, protocol: ProtocolName
+) -> list[Mapping[str, Any]]:
     """Each distinct answer, commonest first, with its variants and the first one's response."""
     question = responses.questions.questions[index]
     groups: dict[str | None, dict[str, Any]] = {}
     for variant, reply in zip(responses.variants, responses.replies[index], strict=True):
         if reply is None:
             continue
-        verdict = judge.verdict(reply.text, question, variant)
+        verdict = judge.verdict(text := reply.read_under(protocol), question, variant)
         answer = verdict.answer if verdict.is_readable else None
         group = groups.setdefault(
             answer,
             {
                 "answer": answer and _end_of(answer),
                 "variants": {},
-                "response": _end_of(reply.text),
+                "response": _end_of(text),
                 "count": 0,
             },
         )

@@ -75,7 +75,7 @@ class Sampling(Job[tuple[int, Response]]):
     """Replies grow as a tree: each step computes one token for each branch, not for each reply."""
 
     def __init__(self, replies: list[Reply], writer: Writer) -> None:
-        super().__init__(replies[0].prompt.tokens, sum(reply.room - 1 for reply in replies))
+        super().__init__(replies[0].context, sum(reply.room - 1 for reply in replies))
         self._writer, self._branches = writer, [_Branch(replies, [])]
 
     def go_on(self) -> Piece:
@@ -102,12 +102,12 @@ class Greedy(Job[tuple[int, Response]]):
     """Each step computes the reply's last token and a guess at the next few."""
 
     def __init__(self, reply: Reply, writer: Writer, drafter: Drafter) -> None:
-        super().__init__(reply.prompt.tokens, reply.room - 1)
+        super().__init__(reply.context, reply.room - 1)
         self._reply, self._writer, self._drafter = reply, writer, drafter
         self._guess: list[int] = []
 
     def go_on(self) -> Piece:
-        text = [*self.prompt, *self._reply.tokens]
+        text = self._reply.context
         self._guess = self._drafter.guess(text)[: self.size - len(text)]
         tokens, end = [text[-1], *self._guess], len(text) + len(self._guess)
         sees = np.tri(len(tokens), end, len(text) - 1, dtype=np.bool_)
@@ -118,7 +118,7 @@ class Greedy(Job[tuple[int, Response]]):
         for row, guessed in zip(logits, [*self._guess, None], strict=True):
             if response := self._writer.advance([reply], row)[0]:
                 self.is_done = True
-                self._drafter.remember([*self.prompt[-2:], *reply.tokens])
+                self._drafter.remember([*reply.prompt.tokens[-2:], *reply.tokens])
                 yield reply.index, response
             if response or reply.tokens[-1] != guessed:
                 return

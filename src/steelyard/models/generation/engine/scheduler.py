@@ -34,11 +34,14 @@ _SIZE_SPREAD = 4  # slots are all one size, so jobs of very different sizes run 
 
 
 class Engine:
-    def __init__(self, decoder: Decoder, writer: Writer, cache_bytes: int) -> None:
+    """Its cache holds `cache_bytes`, or up to `most_bytes` for one text that needs more."""
+
+    def __init__(self, decoder: Decoder, writer: Writer, cache_bytes: int, most_bytes: int) -> None:
         self._decoder, self._writer = packed(decoder), writer
         per_entry = 2 * decoder.n_layers * decoder.n_kv_heads * decoder.d_head
         self._entry_bytes = per_entry * decoder.dtype.itemsize
         self._n_entries = cache_bytes // self._entry_bytes
+        self._most_entries = most_bytes // self._entry_bytes
 
     def write(self, replies: Sequence[Reply]) -> Iterator[tuple[int, Response]]:
         drafter = Drafter()
@@ -49,9 +52,9 @@ class Engine:
         for reply in replies:
             if not (request := reply.request).is_greedy:
                 sampling = (request.temperature, request.top_p, request.top_k)
-                alike.setdefault((reply.prompt.tokens, sampling), []).append(reply)
+                alike.setdefault((reply.prompt.tokens, *reply.tokens, sampling), []).append(reply)
         for samples in alike.values():
-            entries = min(_TREE_ENTRIES, self._n_entries - len(samples[0].prompt.tokens))
+            entries = min(_TREE_ENTRIES, self._n_entries - len(samples[0].context))
             n = max(entries // max(reply.room for reply in samples), 1)
             jobs += [Sampling(samples[i : i + n], self._writer) for i in range(0, len(samples), n)]
         return self._run(jobs)
@@ -71,13 +74,13 @@ class Engine:
 
     def _cache(self, n_jobs: int, size: int) -> Tensor:
         decoder = self._decoder
-        if size > self._n_entries:
+        if size > self._most_entries:
             raise SteelyardError(
                 f"A prompt and its reply come to {size:,} tokens, more than the cache holds. "
                 f"Give --cache-mb at least {size * self._entry_bytes // 2**20 + 1}."
             )
         most = _CPU_SLOTS if decoder.device.type == "cpu" else _ACCELERATOR_SLOTS
-        n_slots = min(n_jobs, self._n_entries // size, most)
+        n_slots = min(n_jobs, max(self._n_entries // size, 1), most)
         shape = (2, decoder.n_layers, n_slots, decoder.n_kv_heads, size, decoder.d_head)
         return zeros(shape, decoder.dtype, decoder.device)
 
