@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 import tomlkit
 
-from steelyard import Result, robustness
+from steelyard import Result, SteelyardError, robustness
 from steelyard.app.registry import boards
 from steelyard.core.board import Row
 from steelyard.core.executor import LocalExecutor
@@ -99,6 +99,19 @@ def test_what_the_first_release_stored(tmp_path):
     assert (row.name, shown.scores) == ("mine", result.scores)
     assert holding(pages, "rows.csv, line 3")
     assert holding(pages, "Cannot read x.pt.")
+
+
+def test_two_checkpoints_of_one_name_make_no_single_row(tmp_path):
+    result = Result.load(SAMPLES / "0.1.0" / "robustness" / "result.json")
+    (tmp_path / "results").mkdir()
+    for run in ("a", "b"):
+        result.provenance.model = f"/runs/{run}/final"
+        result.save(tmp_path / "results" / f"{run}.json")
+    with Server(tmp_path / "home", boards()) as server:
+        rows = server.board("robustness").read(tmp_path / "results")
+        with pytest.raises(SteelyardError, match="/runs/a/final and /runs/b/final would share"):
+            server.admin.import_rows("robustness", rows)
+        assert server.rows("robustness") == ()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from steelyard.core.board import Board, Row
 from steelyard.core.errors import SteelyardError, choose, quote
+from steelyard.core.files import as_path
 from steelyard.core.hosting.redaction import public_name
 from steelyard.core.result import Result
 from steelyard.core.view import Grid
@@ -58,6 +59,8 @@ class Admin:
             "origin": choose("origin", origin, get_args(Origin), {"run-here": "run here"}),
         }
         facts = {"baseline": baseline, "parameters": parameters, "licence": licence}
+        if target.subject == "model":
+            _require_distinct_names(rows)
         cells = []
         for row in rows:
             own = facts | {"description": clean_text("description", row.description)}
@@ -117,6 +120,20 @@ class Admin:
                 )
                 for job in find(session, id).jobs
             ]
+
+
+def _require_distinct_names(rows: Sequence[Row]) -> None:
+    """A row is named for its model's folder, and many checkpoints are called `final`."""
+    folders: dict[str, str] = {}
+    for row in rows:
+        for model in filter(None, (result.provenance.model for result in row.results)):
+            if public_name(model) == row.name:
+                other = folders.setdefault(row.name, model)
+                if as_path(other).resolve() != as_path(model).resolve():
+                    raise SteelyardError(
+                        f"The models {other} and {model} would share the row {quote(row.name)}. "
+                        "Import each with a --name of its own."
+                    )
 
 
 def _score(board: Board, name: str, result: Result, private: bool) -> Scored:

@@ -25,6 +25,7 @@ from steelyard.server.content.archives import Upload
 from steelyard.server.home import Home, Room, no_room
 from steelyard.server.jobs.dispatcher import Dispatcher, Executors
 from steelyard.server.published import Published
+from steelyard.server.publishing import remeasure
 from steelyard.server.records import OPEN, State
 from steelyard.server.refusals import Conflict, Forbidden, NotFound, Unauthorised
 from steelyard.server.store import tables as t
@@ -48,6 +49,8 @@ class Server(AbstractContextManager["Server"]):
             self.database = Database(database or self.config.database or self.home.sqlite)
         self.boards: Mapping[str, Board] = {name: boards[name] for name in self.config.boards}
         """Those that the operator offers."""
+        with self.database.write() as session:
+            remeasure(session, self.boards)
         self.offers: Mapping[str, Offer] = {n: b.offer for n, b in self.config.boards.items()}
         """With the operator's paths and keys. `board_info` is the public form."""
         self.accounts = Accounts(self.database)

@@ -93,7 +93,8 @@ def _merged(board: Board, rows: Iterable[Row]) -> list[Row]:
         descriptions[row.name] = row.description or descriptions.get(row.name, "")
         for result in row.results:
             source = result.provenance
-            version = (source.model_commit, source.dtype) if board.subject == "model" else None
+            model = (source.model, source.model_commit, source.dtype)
+            version = model if board.subject == "model" else None
             held = found.setdefault((row.name, (version, board.conditions(result))), {})
             columns = frozenset((m.column.metric, m.column.key) for m in board.measures(result))
             for earlier in [own for own in held if own & columns]:
