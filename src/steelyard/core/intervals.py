@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Callable
 
 import numpy as np
+import scipy  # which loads `stats` on first use
 from numpy.typing import NDArray
-from scipy import stats
 
 from steelyard.core.result import Score
 
@@ -37,8 +37,8 @@ def bootstrap_means(
         return np.where(np.isfinite(scores), scores, np.nan)
 
     with np.errstate(divide="ignore", invalid="ignore"), warnings.catch_warnings():
-        warnings.simplefilter("ignore", stats.DegenerateDataWarning)
-        low, high = stats.bootstrap(
+        warnings.simplefilter("ignore", scipy.stats.DegenerateDataWarning)
+        low, high = scipy.stats.bootstrap(
             (np.arange(n),),
             resampled,
             vectorized=True,
@@ -59,5 +59,5 @@ def bootstrap_means(
 
 def proportion(successes: int, n: int) -> Score:
     """A rate with Wilson's interval, which unlike resampling holds at 0 and at 1."""
-    low, high = stats.binomtest(successes, n).proportion_ci(CONFIDENCE, method="wilson")
+    low, high = scipy.stats.binomtest(successes, n).proportion_ci(CONFIDENCE, method="wilson")
     return Score(value=successes / n, low=low, high=high)

@@ -15,9 +15,9 @@ from math import comb
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 from pydantic import BaseModel, PlainSerializer, PlainValidator
-from scipy.special import stdtrit
 
 from steelyard.core.intervals import CONFIDENCE, Floats
 from steelyard.core.result import Score
@@ -197,7 +197,7 @@ def margins(
     # Items on which the runs agree say little about how much the others vary.
     freedom = np.minimum(like.freedom, np.maximum(differing, ENOUGH_DIFFERING) - 1)
     distinct, places = np.unique(freedom, return_inverse=True)
-    critical = -stdtrit(distinct, alpha / 2)[places]
+    critical = -scipy.special.stdtrit(distinct, alpha / 2)[places]
     # One imagined item that rises from 0 to 1 and one that falls, fading as real ones appear.
     unseen = like.is_rate * 2 * np.clip(1 - differing / ENOUGH_DIFFERING, 0, 1) / like.size**2
     margin = critical * np.sqrt(variance + unseen)
