@@ -141,6 +141,8 @@ def test_all_may_be_an_answer_and_upstream_counts_every_row(tallied):
         ("Coding,Anzahl 1,Yes,5 1,No,95", "'Anzahl' would not be read"),
         ("Coding,logprob 1,Yes,-0.1 1,No,-2.3", "'logprob' would not"),
         ("Coding,Anteil 1,Yes,0.3 2,Yes,0.8", "'Anteil' would not"),
+        ("Coding,Total 1,Yes,n/a 1,No,95", "line 2: a count .* not 'n/a' as in 'Total'"),
+        ("Coding,Prob 1,Yes, 1,No,", "line 2: 'Prob' is missing"),
         ("Coding,% 1,Yes,5 1,No,95", "'%' would not"),
         ("Coding,n,k 1,Yes,100,5 1,No,100,95", "'k' would not"),
         ("Coding,Land,Zahl 1,Yes,DE,5 1,No,DE,9 1,Yes,AT,2 1,No,AT,4", "'Zahl' would not"),

@@ -286,6 +286,10 @@ def _weight_columns(rows: Sequence[Row], cells: Sequence[Cell]) -> tuple[str | N
     if is_summary:
         counts = counts or _first_named(numbers, _LIKELY_COUNT)
         shares = shares or _first_named(numbers, _LIKELY_PROBABILITY)
+        blank = _first_column(rows, (*_PROBABILITY, *_LIKELY_COUNT, *_LIKELY_PROBABILITY))
+        is_filled = counts or (shares and text_of(rows[0], shares))
+        if blank and not is_filled and not _first_column(rows, REPLY_COLUMNS):
+            rows[0].require(rows[0].spelled(blank))  # or its codes would count alike
     # The same count in every row of a cell may be the cell's size.
     is_weighed = shares or (counts and _varies_within(cells, (text_of(r, counts) for r in rows)))
     taken = {column_key(name) for name in (counts, shares) if name}
@@ -338,7 +342,9 @@ def _lists_answers_once(rows: Sequence[Row], cells: Sequence[Cell], answers: Seq
 
 
 def _is_numeric(column: Unread) -> bool:
-    return all(re.fullmatch(r"[\d.,eE+ %-]*", text) for text in column.texts)
+    """Mostly so, since one `n/a` among counts is no reason to pass over them all."""
+    texts = list(filter(None, column.texts))
+    return 2 * sum(bool(re.fullmatch(r"[\d.,eE+ %-]+", text)) for text in texts) >= len(texts)
 
 
 def _holds_weights(column: Unread, cells: Sequence[Cell]) -> bool:

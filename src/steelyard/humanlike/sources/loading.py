@@ -9,9 +9,9 @@ from steelyard.core.files import StrPath, as_path, is_folder
 from steelyard.core.result import ProtocolName
 from steelyard.core.rows import column_key
 from steelyard.humanlike import downloads, starter
-from steelyard.humanlike.cells import Cell
+from steelyard.humanlike.cells import Cell, text_of
 from steelyard.humanlike.experiments import EXPERIMENTS, Experiment, Stimulus
-from steelyard.humanlike.replies import Reader, read_rows
+from steelyard.humanlike.replies import CODE_COLUMNS, REPLY_COLUMNS, Reader, read_rows
 from steelyard.humanlike.sources import official, open_studies, own
 from steelyard.humanlike.sources.source import BUILT_IN, Source
 from steelyard.humanlike.trials import Trial
@@ -62,7 +62,10 @@ def with_people(source: Source, human: StrPath, reader: Reader, protocol: Protoc
     """With the people of a table, or of `official`, in place of the source's own."""
     name = built_in(human)
     if name is None:
-        people = reader.read(os.fspath(human), read_rows(human))
+        table = read_rows(human)
+        if not any(text_of(row, *CODE_COLUMNS, *REPLY_COLUMNS) for row in table.rows):
+            raise SteelyardError(f"Every reply in {os.fspath(human)} is empty.")
+        people = reader.read(os.fspath(human), table)
         label = source.name if source.trials else people.name
         return replace(source, name=label, people=people, credit=None)
     if name == "starter":

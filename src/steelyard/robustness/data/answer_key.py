@@ -101,6 +101,7 @@ _FORMS = {
     "comma": r"\d+,0\d+|0,\d{3,}|\d{1,3}(?:[.\s]\d{3})+,\d+|\d{1,3}(?:\.\d{3}){2,}",
     "pair": r"\d+,\d+",  # 2,5 is two and a half, or the two roots of an equation
 }
+_NO_VALUE = re.compile(r"NaN|nan|[Nn]/[Aa]|NULL|#N/A|#[A-Z/0]+[!?]")  # as programs mark a gap
 _LIST = re.compile(r"\d,\s?-\d|\d,\s\d|\d,\d\d?,\d|\\[a-z]{2}")
 
 
@@ -140,6 +141,8 @@ def _value(row: Row, column: str) -> str:
             raise row.error(f"{column!r} should be one answer, as text, not {quote(cell)}")
         cell = items[0]
     answer = as_text(cell)
+    if _NO_VALUE.fullmatch(answer):
+        raise row.error(f"{column!r} is {quote(answer)}, which is no answer")
     boxed = read_math(answer) if "\\boxed" in answer else None
     return boxed or answer.rpartition("####")[2].strip()
 
