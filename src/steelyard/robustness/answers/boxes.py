@@ -20,6 +20,16 @@ def closing_braces(text: str, *, escapes: bool = True) -> dict[int, int]:
     return closing
 
 
+def closing_brace(text: str) -> int | None:
+    """Where the brace that begins the text is closed. An escaped brace counts as a brace."""
+    depth = 0
+    for found in _BRACE.finditer(text if text.startswith("{") and "}" in text else ""):
+        depth += 1 if found[0] == "{" else -1
+        if depth == 0:
+            return found.start()
+    return None
+
+
 def outermost(text: str, opener: re.Pattern[str], *, escapes: bool = True) -> list[str]:
     """The contents of each complete group that `opener`, which ends in `{`, begins."""
     closing = closing_braces(text, escapes=escapes)

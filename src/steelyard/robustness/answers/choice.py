@@ -6,7 +6,9 @@ from functools import cache
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.robustness.answers.implied import Implied
 from steelyard.robustness.answers.labels import LABELS, LETTERS, Labels, LabelStyle
-from steelyard.robustness.answers.reasoning import after_reasoning
+from steelyard.robustness.answers.languages import in_english
+from steelyard.robustness.answers.markup import reply_text
+from steelyard.robustness.answers.phrases import Options
 from steelyard.robustness.answers.statements import Statements
 
 
@@ -32,12 +34,18 @@ def read_choice(
         raise SteelyardError(f"n_options is {n_options}, but there are {len(options)} options.")
     if labels not in LABELS:
         raise SteelyardError(f"Labels are one of {', '.join(LABELS)}, not {quote(labels)}.")
-    text, texts = after_reasoning(response).strip(), () if options is None else options
+    text = reply_text(response)
     statements, implied = _readers(labels, int(n_options))
-    return statements.read(text, texts) or implied.read(text, texts)
+    if letter := statements.usual(text):
+        return letter
+    english, texts = in_english(text), [] if options is None else list(map(str, options))
+    # An option that the response quotes has been rewritten with it.
+    shown = Options(texts if english == text else list(map(in_english, texts)), english)
+    return statements.read(english, shown) or implied.read(english, shown)
 
 
 @cache
 def _readers(style: LabelStyle, n_options: int) -> tuple[Statements, Implied]:
     labels = Labels(style, n_options)
-    return Statements(labels), Implied(labels)
+    statements = Statements(labels)
+    return statements, Implied(labels, statements)

@@ -23,12 +23,17 @@ _AFTER_A_LABEL = re.compile(
     r"assuming|I|meaning|corresponding|representing)\b(?!-)",
     re.IGNORECASE,
 )
-# As in H2O, C++, D-glucose, I'm, e.g., F = ma, 3.5 and 1/2.
+# As in H2O, C_2H_4, C++, D-glucose, I'm, e.g., B cells, I = 2 A, H > R, C(t), 3.5 and 1/2.
 _PART_OF_SOMETHING = re.compile(
-    r"[A-Za-z0-9+#^%]|-[A-Za-z]{2}|'[a-z]|\.[A-Za-z]\.|\. (?:coli|pylori|elegans)\b|"
-    r" ?[=+^] ?[A-Za-z]|\([a-z]\)"
+    r"[A-Za-z0-9+^%_\u00b0\u2032\u266f]|/[\da-z]\b|-[A-Za-z]{2}|'[a-z]|"
+    r"\.[A-Za-z]\.|\. [A-Z]\. [A-Z][a-z]|"
+    r"\. (?:coli|pylori|elegans)\b| (?:cells?|lymphocytes?|major|minor|sharp|flat)\b|"
+    r" ?(?:=(?!>)|[+^<>\u00d7\u2200-\u22ff])(?= ?\S)|\([A-Za-z0-9,]{1,5}\) ?=|"
+    r"\([a-z0-9](?:, ?[a-z0-9])?\)| (?:[-\u2192\u2022]|->) ~?[A-Z][a-z]?\b(?! [a-z])|"
+    r" ?(?:times|cdot|approx|cup|cap|[lg]eq?|neq|propto|subset|rightarrow)\b"
 )
 _PART_OF_A_NUMBER = re.compile(r"[.,/:]\d| ?[-+*/=] ?\d")
+_LATIN = re.compile("[A-Za-z0-9\u00c0-\u024f]")
 _HEDGE = r"(?:(?:maybe|perhaps|possibly|also|even|option|choice) ){0,2}"
 
 
@@ -39,15 +44,15 @@ class Labels:
         # A model that is shown numerals may still be asked for, and give, a letter.
         self._letters = dict(zip(LETTERS[:count], LETTERS, strict=False))
         self._letters |= dict(zip(LABELS[style][:count], LETTERS, strict=False))
-        own = {"letter": "", "numeral": r"\d\d?|", "roman": "[IVX]{2,4}|"}[style]
-        self.pattern = f"(?:{own}[A-Za-z])"
+        others = {"letter": "", "numeral": r"\d\d?|", "roman": "[IVX]{2,4}|"}[style]
+        self.pattern = f"(?:{others}[A-Za-z])"
         self._first = re.compile(rf"(\( ?)?({self.pattern})( ?\))?")
         self._joined = re.compile(
             rf"(?:,? \(?(?P<either>or|and/or) |,? and |"
             rf" ?[,/&] ?|(?=\([A-Z]\))| to | through |-){_HEDGE}"
         )
         self._heading = re.compile(
-            rf"[->\s]*(?i:option |choice |answer )?"
+            rf"(?:- |[>\s])*(?i:option |choice |answer )?"
             rf"(?:\(({self.pattern})\)|({self.pattern})(?:[.:)](?= |$)| - |$))"
         )
         self._later = re.compile(rf"[^.\n]{{0,80}}? or {_HEDGE}\(?({self.pattern})[):]")
@@ -62,13 +67,14 @@ class Labels:
             return None
         label, end = found[2], found.end()
         if found[3]:
-            return None if label.islower() and text[end : end + 1] in set("(^+/") else (letter, end)
+            is_factor = label.islower() and text[end : end + 1] in set("(^+/")
+            return None if is_factor or text.startswith("_", end) else (letter, end)
         if _PART_OF_SOMETHING.match(text, end):
             return None
         if label.isdigit() and _PART_OF_A_NUMBER.match(text, end):
             return None
         could_be_a_word = label in ("A", "I") or not label.isupper()
-        goes_on = text[end : end + 1] == " " and text[end + 1 : end + 2].isalnum()
+        goes_on = text[end : end + 1] == " " and _LATIN.match(text, end + 1)
         if could_be_a_word and goes_on and not _AFTER_A_LABEL.match(text, end):
             return None
         return letter, end
@@ -76,7 +82,7 @@ class Labels:
     def alone(self, text: str, start: int = 0) -> str | None:
         """As `at`, unless the label is one of several, as in "A or B", doubted or ruled out."""
         found = self.at(text, start)
-        if found is None:
+        if found is None or self.marks_a_part(text[start:]):
             return None
         letter, end = found
         doubted = re.match(r"\?| is (?:not|incorrect|wrong)\b", text[end:])
@@ -86,6 +92,15 @@ class Labels:
         """The letter of a line that is laid out as an option: `C`, `C. Paris` or `(C) Paris`."""
         found = self._heading.match(line.rstrip())
         return self.letter(found[1] or found[2]) if found else None
+
+    def marks_a_part(self, text: str) -> bool:
+        """Whether the first label is one of a series in small letters: `(a) 3 m/s, (b) 4 s`."""
+        found = re.match(r"\(?([a-z])\)", text)
+        if found is None:
+            return False
+        following = "ii" if found[1] == "i" else chr(ord(found[1]) + 1)
+        later = re.search(rf"[\s,;]\(?{following}\)(?! (?:is|are|and|would|does)\b)", text)
+        return later is not None and not REJECTED.search(text, later.end())
 
     def begin_a_list(self, text: str) -> bool:
         """Whether the first two lines are successive options, as when the question is repeated."""

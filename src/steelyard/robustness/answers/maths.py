@@ -3,32 +3,66 @@
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from itertools import pairwise
 
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.robustness.answers.algebra.limit import OutOfTimeError, time_limit
 from steelyard.robustness.answers.boxes import outermost
 from steelyard.robustness.answers.equivalence import equivalent
-from steelyard.robustness.answers.final_answer import BOX, final_answer
-from steelyard.robustness.answers.notation import tidy
-from steelyard.robustness.answers.reasoning import after_reasoning
-from steelyard.robustness.answers.shapes import shape
+from steelyard.robustness.answers.final_answer import BOX, Box, boxes, stated_answers
+from steelyard.robustness.answers.languages import in_english, writes_decimal_commas
+from steelyard.robustness.answers.markup import reply_text
+from steelyard.robustness.answers.notation import tidy, with_decimal_point
+from steelyard.robustness.answers.quantities import is_words, rounds_to
+from steelyard.robustness.answers.shapes import Collection, shape
 
-_LONGEST = 1000
+_LONGEST, _MOST_BOXES, _LONGEST_JOINT = 1000, 12, 80
 _GROUPED_DIGITS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
+_COMMA_NUMBER = re.compile(r"(?<![\d.])(?<!\d,)\d+(?:,|\{,\})\d+(?![,.]?\d)")
+_THOUSANDS_IN_POINTS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}\.\d{3}(?![,.]?\d)")
+
+# What stands between two boxes.
+_TYPESETTING = re.compile(r"\\(?:text|mbox|q?quad|left|right)\b|\\[^A-Za-z]|\\$|[${}*~]")
+_NAMING = re.compile(r"(?<![\w\\])(?P<letter>[A-Za-z])(?:_\w{1,3})? ?= ?$")
+_CORRECTION = re.compile(
+    r"(?i)\b(?:wait|no|actually|rather|sorry|oops|mistake|error|wrong|incorrect|correction|instead|"
+    r"slip\w*|re-?check\w*|however|but|only|reject\w*|discard\w*|extraneous)\b"
+)
+_ALTERNATIVE = re.compile(
+    r"(?i)\b(?:or|alternatively|otherwise|maybe|perhaps|possibly|"
+    r"(?:could|might|may) (?:also )?be)\b"
+)
+_INFERENCE = re.compile(r"(?i)\b(?:so|thus|hence|therefore|then|final|giv\w+)\b")
+_CONJUNCTION = re.compile(
+    r"(?i)[\s,;&/]*|(?: [a-z]+)?[\s,]*(?:and(?: also)?|as well as|\\approx)\s*"
+)
 
 
-def read_math(response: str | None) -> str | None:
+def read_math(response: str | None, gold: str = "") -> str | None:
     """A response's final answer as it was written, or None if it gives none.
 
-    That is the last complete box with an answer in it, else the value that a closing statement
-    gives. What is inside think tags does not count.
+    That is the last complete box with an answer in it, along with the boxes that are joined to it,
+    else the value that a closing statement gives. Thinking does not count. `gold` shows what kind
+    of answer is asked for: words, one value or several.
     """
-    return final_answer(after_reasoning(response))
+    text, gold = reply_text(response), gold if len(gold) <= _LONGEST else ""
+    if found := boxes(text):
+        answers = [_joined(found[-_MOST_BOXES:], gold)]
+    else:
+        answers = stated_answers(text, in_words=gold.isalpha() or is_words(tidy(gold)))
+    if not answers:
+        return None
+    if len(answers[0]) <= _LONGEST and re.search(r"\d[,.{]", answers[0]):
+        rewritten = _with_decimal_points(answers[0], gold, text)
+        answers.insert(0 if _parts(gold) == 1 else 1, rewritten)
+    if len(set(answers)) == 1:
+        return answers[0]
+    return next((answer for answer in answers if same_math(answer, gold)), answers[0])
 
 
 def grade_math(response: str | None, gold: str) -> bool:
     """Whether a response's final answer is `gold`, which is LaTeX or plain text."""
-    return same_math(read_math(response), str(gold))
+    return same_math(read_math(response, str(gold)), str(gold))
 
 
 def same_math(a: str | None, b: str | None) -> bool:
@@ -53,10 +87,84 @@ def math_gold(solution: str, problem: str, fixes: Iterable[Mapping[str, str]] = 
     if len(answers) > 1:
         fixed = (fix["answer"] for fix in fixes if fix["problem"] == problem)
         return next(fixed, ", ".join(answers))
-    gold = answers[0] if answers else "\\boxed" in solution and final_answer(solution)
+    gold = answers[0] if answers else "\\boxed" in solution and read_math(solution)
     if not gold:
         raise SteelyardError(f"The solution of {quote(problem)} has no \\boxed{{}} answer.")
     return gold
+
+
+def _joined(found: list[Box], gold: str) -> str:
+    """The last box and those that belong with it, as one list.
+
+    Two roots then make up an answer, and a hedge between two values is neither of them.
+    """
+    found = [box for box in found if not re.search(r"\bnot\W{0,6}$", box.lead[-20:])] or found
+    values, names, is_either = [found[-1].value], [_name(found[-1])], False
+    is_short = _parts(found[-1].value) < _parts(gold)
+    is_one_each = is_short and len(found) == _parts(gold)
+    for earlier, later in reversed(list(pairwise(found))):
+        # `in_english` knows a conjunction by the values on both sides of it.
+        joint = in_english(f"0{_TYPESETTING.sub('', later.lead[-_LONGEST:])} 0")[1:-1]
+        joint = _NAMING.sub("", joint.rstrip(" "))
+        if _CORRECTION.search(joint):
+            break
+        is_near = len(joint) <= _LONGEST_JOINT and not _INFERENCE.search(joint)
+        is_alternative = is_near and bool(_ALTERNATIVE.search(joint))
+        # In "x = 3 and y = 12" one value may be a step towards the other.
+        is_one_kind = len({name[0] for name in (_name(earlier), _name(later)) if name}) < 2
+        if not (is_short or is_alternative or (is_one_kind and _CONJUNCTION.fullmatch(joint))):
+            break
+        is_either |= is_alternative
+        if is_one_each or not any(
+            _repeats(earlier, *kept) for kept in zip(values, names, strict=True)
+        ):
+            values.insert(0, earlier.value)
+            names.insert(0, _name(earlier))
+    if len(values) == 2 and (rounds_to(*map(tidy, values)) or rounds_to(*map(tidy, values[::-1]))):
+        # An exact value and its decimal are one answer.
+        return next((value for value in values if same_math(value, gold)), values[0])
+    if len(values) > 1 and len(set(names)) == len(names):
+        values = [name + value for name, value in zip(names, values, strict=True)]
+    is_a_range = all(re.search(r"[<>]|\\[lg]e", value) for value in values)
+    return (" and " if is_a_range and not is_either else ", ").join(values)
+
+
+def _name(box: Box) -> str:
+    """The `x =` before a box."""
+    found = _NAMING.search(_TYPESETTING.sub("", box.lead[-30:]).rstrip())
+    return found[0] if found else ""
+
+
+def _repeats(box: Box, value: str, name: str) -> bool:
+    names = {one[0] for one in (_name(box), name) if one}
+    return len(names) < 2 and same_math(box.value, value)
+
+
+def _parts(answer: str) -> int:
+    """How many values an answer lists."""
+    try:
+        with time_limit():
+            whole = shape(_readings(answer)[0]) if answer and len(answer) <= _LONGEST else ""
+    except (OutOfTimeError, RecursionError, IndexError):
+        return 1
+    is_listed = isinstance(whole, Collection) and whole.kind in ("list", "set", "union", "()")
+    return len(whole.items) if isinstance(whole, Collection) and is_listed else 1
+
+
+def _with_decimal_points(answer: str, gold: str, response: str) -> str:
+    """`2,5` as `2.5`. Only the rest of the response can show what `1,234` and `1.234` are."""
+    if re.match(r"(?:\w ?= ?)?(?:\\left)?(?:[(\[]|\\\{)", answer) and ";" not in answer:
+        return answer
+    if not _GROUPED_DIGITS.search(answer.replace("{,}", ",")) and _COMMA_NUMBER.search(answer):
+        return _COMMA_NUMBER.sub(lambda number: with_decimal_point(number[0]), answer)
+    pattern = _THOUSANDS_IN_POINTS if gold.strip("- ").isdigit() else _COMMA_NUMBER
+    if (
+        pattern.search(answer)
+        and re.fullmatch(r"-?[\d.]+", gold)
+        and writes_decimal_commas(response)
+    ):
+        return pattern.sub(lambda number: with_decimal_point(number[0]), answer)
+    return answer
 
 
 @lru_cache(maxsize=1 << 16)

@@ -15,6 +15,8 @@ _SIGNS = str.maketrans(
         **dict.fromkeys("\u00f7\u2044\u2215", "/"),
         **dict.fromkeys("\u00b0\u00ba", "^\\circ "),
         **dict.fromkeys("\u20ac\u00a3\u00a5\u200b", ""),
+        "\u066b": ".",
+        "\u066c": ",",
         "\u00b1": "\\pm ",
         "\u2213": "\\mp ",
         "\u221a": "\\sqrt ",
@@ -35,12 +37,24 @@ _SIGNS = str.maketrans(
 _SUPERSCRIPT = re.compile("[\u207a\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207f]+")
 _SUBSCRIPT = re.compile("[\u2080-\u2089]+")
 _VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
-_GREEK = re.compile("[\u03b1-\u03c9]")
+# A letter among many is part of a Greek word.
+_GREEK = re.compile("[\u0386-\u03ce]{4,}|(?P<symbol>[\u03b1-\u03c9])")
 
 _STYLE = re.compile(
     r"\\(?:boxed|fbox|mathbf|mathit|mathsf|mathtt|boldsymbol|bm|operatorname|underline|mathcal|"
     r"(?P<text>text(?:bf|it|rm|sf|tt|normal)?|mbox|mathrm))\s*\{"
 )
+
+
+def with_decimal_point(number: str) -> str:
+    """`1.234,5` as `1234.5`."""
+    return re.sub(r"\{,\}|,", ".", number.replace(".", ""))
+
+
+def _english(number: re.Match[str]) -> str:
+    return with_decimal_point(number[0])
+
+
 _SYSTEM = re.compile(r"\\begin\{(?:cases|aligned|gathered)\}(.*)\\end\{\w+\}")
 _UNIT_TEXT = re.compile(r"[ ~]*(?!(?:or|and|i|e|st|nd|rd|th|per ?cent|deg\w*|base|mod)\b)[A-Za-z]")
 _FUNCTION = r"(?:arc)?(?:sin|cos|tan|sec|csc|cot)h?|sqrt|log|ln|exp|pi"
@@ -49,6 +63,9 @@ _REWRITES = [
     for pattern, replacement in (
         # A line break is set aside first, or `\\,` would lose its second backslash to `\,`.
         (r"\\\\(?:\[\d+\w\w\])?|\\cr\b", "\n"),
+        # Only a decimal comma comes after thousands in points, or in braces without three digits.
+        (r"(?<![\d.])\d{1,3}(?:\.\d{3})+(?:,|\{,\})\d+(?![\d.])|\d{1,3}(?:\.\d{3}){2,}", _english),
+        (r"(?<![\d.])0\{,\}|(?<=\d)\{,\}(?!\d{3}(?!\d))", _english),
         (r"(?<=\d)(?:,\\! ?|\{,\}|\\[,;] ?)(?=\d{3}(?!\d))", ""),
         (r"\\(?:left|right|[bB]igg?[lr]?)(?![A-Za-z])\.?|\\(?:display|text)style|\\!", ""),
         (r"\\[,;: ]|\\q?quad\b|~", " "),
@@ -119,12 +136,16 @@ def _spelled_out(text: str) -> str:
     def plain(found: re.Match[str]) -> str:
         return unicodedata.normalize("NFKC", found[0])
 
+    def command(found: re.Match[str]) -> str:
+        name = unicodedata.name(found[0][0]).split()[-1].lower()
+        return f"\\{name} " if found["symbol"] else found[0]
+
     text = _SUPERSCRIPT.sub(lambda found: f"^{{{plain(found)}}}", text)
     text = _SUBSCRIPT.sub(lambda found: f"_{{{plain(found)}}}", text)
     text = _VULGAR_FRACTION.sub(
         lambda found: "\\frac{" + plain(found).replace("\u2044", "}{") + "}", text
     )
-    text = _GREEK.sub(lambda found: f"\\{unicodedata.name(found[0]).split()[-1].lower()} ", text)
+    text = _GREEK.sub(command, text)
     return unicodedata.normalize("NFKC", text.translate(_SIGNS))
 
 
@@ -136,7 +157,14 @@ def _unstyled(text: str) -> str:
         before = re.sub(r"(?:[ ~$]|\\[,;: ])+$", "", text[: found.start()])
         opening = " " if found["text"] or before[-1:].isalpha() else ""
         follows_value = re.search(r"[^\W_]$|[})\]!]$", before) and len(before) > last_text + 1
-        if found["text"] and follows_value and _UNIT_TEXT.match(text, found.end()):
+        # The O of `\text{H}_2\text{O}` is no unit.
+        is_an_element = re.search(r"_\{?\d+\}?$", before) and text[found.end()].isupper()
+        if (
+            found["text"]
+            and follows_value
+            and not is_an_element
+            and _UNIT_TEXT.match(text, found.end())
+        ):
             opening = UNIT_MARK
         if found["text"] and re.search("[A-Za-z]", text[found.end() : end]):
             last_text = end

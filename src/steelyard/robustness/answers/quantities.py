@@ -1,11 +1,13 @@
 """Single values: numbers and expressions with their units, numerals in a base, and words."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 
 from steelyard.robustness.answers.algebra.latex import parse
 from steelyard.robustness.answers.algebra.tree import NoValueError, Tree
-from steelyard.robustness.answers.algebra.values import equal
+from steelyard.robustness.answers.algebra.values import equal_where_real, samples
+from steelyard.robustness.answers.languages import MULTIPLIER
 from steelyard.robustness.answers.notation import UNIT_MARK, standard_name
 
 _UNITS = {
@@ -35,8 +37,19 @@ _UNITS = {
     "am": r"a\.?m",
     "pm": r"p\.?m",
     "rad": "rad|radians?",
+    "bc": r"b\.?ce?",
+    "ad": r"ad|ce",
+} | {
+    # These tell one date, or one direction, from another.
+    word: word
+    for word in re.findall(
+        r"\w+",
+        "january february march april may june july august september october november december "
+        "north south east west",
+    )
 }
 _UNIT = re.compile("|".join(f"(?P<{name}>{spellings})" for name, spellings in _UNITS.items()))
+_SYMBOL = re.compile(r"[kMGmn]?(?:[JNWVAKCF]|Pa|Hz|eV|cal|mol)\b|m[sg]\b|n[ms]\b")
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 # Words that make the number before them something other than the answer.
 _NOT_A_UNIT = re.compile(
@@ -46,8 +59,17 @@ _NOT_A_UNIT = re.compile(
 _WORDS = r"(?P<words>[A-Za-z](?:[A-Za-z ./'-]|\^ ?\{?-?[123]\}?)*)"
 _MARKED_UNIT = re.compile(rf"(?P<value>.+?){UNIT_MARK} ?{_WORDS}")
 _BARE_UNIT = re.compile(rf"(?P<value>.*?(?:[\d}})\]!%\u00b0]|\\pi)) ?{_WORDS}")
+_FOREIGN_UNIT = re.compile(
+    r"(?P<value>-?[\d./]+)[ \u2063]*(?P<words>(?=.*[^\0-\x7f])[^\W\d][^\d\\^=+]*)"
+)
 # A run of letters that is more likely a word than a product such as `abc` or `xy`.
 _WORD = re.compile(r"(?i:no|(?=\w{3})\w*[eiou]\w*|(?=\w{4})\w+a\w*)|[A-Z][a-z]{2,}")
+_RUN = re.compile(r"(?:[A-Za-z](?:_?\d+|_\{\d+\})?|\)_?\{?\d\}?|\()+")
+# Among such runs: an acronym, a code, a chemical formula, or a word of three letters.
+_NAME = re.compile(
+    r".*(?:[A-Z]{2}|[A-Za-z]\d|[HCNO]_|[A-Z][a-z][A-Z_]).*"
+    r"|(?!abc|bac|cab|cba|bca|acb)(?=.*a)[a-z]{3}"
+)
 _MODULUS = re.compile(r"(.+?) ?\(?(?:\\[pb]?mod|\bmod) ?\{?(\d+)\}?\)?")
 _BASE = re.compile(
     r"\(?(-?[0-9A-Za-f]+(?:\.[0-9A-Z]+)?)\)? ?(?:_ ?\{? ?(\w+) ?\}?|\(?base (\d+)\)?)"
@@ -62,8 +84,8 @@ _MIXED = re.compile(
 class Quantity:
     text: str
     """Without its unit."""
-    unit: str | None = None
-    """Only a unit that we know, a modulus, or the base of a numeral."""
+    units: tuple[str, ...] = ()
+    """Only units that we know, a modulus, or the base of a numeral."""
 
 
 def same_quantity(first: str, second: str) -> bool:
@@ -71,9 +93,11 @@ def same_quantity(first: str, second: str) -> bool:
     if _is_prose(first) or _is_prose(second):
         return _letters(first) == _letters(second)
     a, b = _quantity(first), _quantity(second)
-    if a.unit and b.unit and a.unit != b.unit:
+    if any(one != other for one, other in zip(a.units, b.units, strict=False)):
         return False
-    if any((one.unit or "").startswith("base") for one in (a, b)):
+    if _are_names(a.text, b.text):
+        return _letters(a.text) == _letters(b.text)
+    if any(unit.startswith("base") for unit in a.units + b.units):
         # As a product, the numeral 1A2 would equal 2A1.
         return a.text.upper().lstrip("0") == b.text.upper().lstrip("0")
     if ":" in a.text and ":" in b.text:
@@ -81,6 +105,18 @@ def same_quantity(first: str, second: str) -> bool:
         left, right = a.text.split(":"), b.text.split(":")
         return len(left) == len(right) and all(map(_same_value, left, right))
     return _same_value(a.text, b.text) or _same_value(first, second)
+
+
+def rounds_to(exact: str, decimal: str) -> bool:
+    """Whether `decimal` is the value of `exact`, itself no decimal, to its last place."""
+    digits = re.fullmatch(r"-?\d*\.(\d{1,50})", decimal)
+    if digits is None or re.fullmatch(r"-?[\d.]+", exact):
+        return False
+    try:
+        (value,) = samples(expression(f"({exact})-({decimal})"))[0]
+    except (NoValueError, RecursionError):
+        return False
+    return abs(value) < 10 ** -len(digits[1])
 
 
 def expression(text: str) -> Tree:
@@ -105,28 +141,33 @@ def _same_value(a: str, b: str) -> bool:
 
 def _equal(a: str, b: str) -> bool:
     try:
-        return equal(expression(a), expression(b))
+        return equal_where_real(expression(a), expression(b))
     except NoValueError:
         return False
 
 
 def _quantity(text: str) -> Quantity:
     if (numeral := _BASE.fullmatch(text)) and re.search(r"\d|[A-F]{2}", numeral[1]):
-        return Quantity(numeral[1], f"base {standard_name(numeral[2] or numeral[3])}")
+        return Quantity(numeral[1], (f"base {standard_name(numeral[2] or numeral[3])}",))
     if residue := _MODULUS.fullmatch(text):
-        return Quantity(residue[1], f"mod {residue[2]}")
+        return Quantity(residue[1], (f"mod {residue[2]}",))
+    if (counted := _FOREIGN_UNIT.fullmatch(text)) and not MULTIPLIER.search(text.lower()):
+        return Quantity(counted["value"])
     found = _MARKED_UNIT.fullmatch(text) or _BARE_UNIT.fullmatch(text)
     if found is None:
         return Quantity(text)
     value, words = found["value"], re.findall(r"[a-z]+(?:\.m)?", found["words"].lower())
     if words[0] in _SCALES:
         return Quantity(f"({value})*10^{_SCALES[words[0]]}")
-    units = [unit.lastgroup for word in words if (unit := _UNIT.fullmatch(word))]
-    if not units and _NOT_A_UNIT.search(" ".join(words)):
+    units = [str(unit.lastgroup) for word in words if (unit := _UNIT.fullmatch(word))]
+    symbol = _SYMBOL.match(found["words"])
+    if symbol and (found.re is _MARKED_UNIT or re.fullmatch(r"-?[\d.]+ \S+", text)):
+        return Quantity(value, (symbol[0], *units))
+    if not units and (_NOT_A_UNIT.search(" ".join(words)) or MULTIPLIER.match(words[0])):
         return Quantity(text)
     if found.re is _BARE_UNIT and not _is_unit(text, words, len(units)):
         return Quantity(text)
-    return Quantity(value, units[0] if units else None)
+    return Quantity(value, tuple(units))
 
 
 def _is_unit(text: str, words: list[str], known: int) -> bool:
@@ -144,8 +185,26 @@ def _is_prose(text: str) -> bool:
     return any(map(_WORD.fullmatch, words))
 
 
+def is_words(text: str) -> bool:
+    """Whether a tidied answer is a word or a name, such as `St. Louis`, `Apollo 11` or `H2O`."""
+    if re.search(r"[\\^=+*/<>|]", text) or re.match(r"-?[\d.]+(?: |$)", text):
+        return False
+    if any(character.isalpha() for character in text if not character.isascii()):
+        return True
+    is_a_name = _RUN.fullmatch(text) and _NAME.fullmatch(text)
+    return bool(is_a_name) or any(map(_WORD.fullmatch, re.findall(r"\b[A-Za-z]+\b", text)))
+
+
+def _are_names(a: str, b: str) -> bool:
+    """As products, `H2O` and `O2H` would be equal. `IR` is still `I \\cdot R`."""
+    return (is_words(a) or is_words(b)) and not re.search(r"[\\^+*/]", a + b)
+
+
 def _letters(text: str) -> str:
-    return re.sub(r"^(?:an?|the|option) +|[\s()'-]", "", text.casefold())
+    """Without case, accents on Latin letters, or punctuation that is not part of a number."""
+    text = re.sub("(?<=[a-z])[\u0300-\u036f]+", "", unicodedata.normalize("NFD", text.casefold()))
+    text = re.sub(r"(?<=[a-z]{2})[-!]|(?<=[a-z])-(?=[a-z]{2})|\.(?!\d)", "", text)
+    return re.sub(r"^(?:an?|the|option) +|[\s()'\u2019\u2063\"_{}]", "", text)
 
 
 def _squeezed(text: str) -> str:

@@ -8,7 +8,7 @@ from math import isclose
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.robustness.answers.algebra.limit import OutOfTimeError, check_time, time_limit
 from steelyard.robustness.answers.algebra.upstream import symbolically_equal
-from steelyard.robustness.answers.boxes import closing_braces, outermost
+from steelyard.robustness.answers.boxes import closing_brace, outermost
 from steelyard.robustness.answers.upstream_normal_form import normal_form
 
 _TOLERANCE = 1e-4
@@ -21,8 +21,8 @@ _INTERVALS = {"": "[]", ".Ropen": "[)", ".Lopen": "(]", ".open": "()"}
 def read_math(response: str | None) -> str | None:
     """The contents of the last box; None if that one is not complete."""
     _, box, rest = (response or "").rpartition("\\boxed")
-    end = closing_braces(rest, escapes=False).get(0)
-    return rest[1:end] if box and end is not None else None
+    end = closing_brace(rest) if box else None
+    return None if end is None else rest[1:end]
 
 
 def math_gold(solution: str, problem: str, fixes: Iterable[Mapping[str, str]] = ()) -> str:

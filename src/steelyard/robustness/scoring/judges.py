@@ -72,13 +72,15 @@ class _Mathematics:
     def __init__(self, protocol: ProtocolName) -> None:
         self._is_upstream = protocol == "upstream"
         rules = upstream_maths if self._is_upstream else maths
-        self._read, self._same = rules.read_math, cache(rules.same_math)
+        self._same = cache(rules.same_math)
 
     def verdict(self, response: str, question: Question, variant: Variant) -> Verdict:
-        answer = self._read(response)
+        if self._is_upstream:
+            gold, answer = question.upstream_gold, upstream_maths.read_math(response)
+        else:
+            gold, answer = question.gold, maths.read_math(response, question.gold)
         if answer is None:
             return Verdict(None, False, False)
-        gold = question.upstream_gold if self._is_upstream else question.gold
         return Verdict(answer, self._same(answer, gold), True)
 
     def agreeing(self, answers: Sequence[str | None]) -> int:

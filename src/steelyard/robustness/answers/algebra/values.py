@@ -3,14 +3,14 @@
 import math
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any
 
 import mpmath
 
 from steelyard.robustness.answers.algebra.limit import check_time
-from steelyard.robustness.answers.algebra.tree import NoValueError, Tree, Variable, variables
+from steelyard.robustness.answers.algebra.tree import Call, NoValueError, Tree, Variable, variables
 
 Value = Any
 """A Fraction, or one of mpmath's numbers."""
@@ -19,7 +19,11 @@ _DIGITS, _NOISE = 100, 1e-80
 # With these bounds no single operation takes more than a few hundredths of a second.
 _MAX_BITS, _MAX_FACTORIAL, _MAX_ARGUMENT = 1 << 17, 10_000, 10**9
 # The sign and size of the variables at each point where expressions are compared; 0 mixes signs.
-_POINTS = ((1, 1), (-1, 1), (0, 3), (0, 40))
+_USUAL_POINTS = ((1, 1), (-1, 1), (0, 3), (0, 40))
+# The corrected protocol tries more, since a root or a logarithm may be real at few of them.
+_SIZES = (Fraction(1, 4), 1, 3, 10, 40, 300)
+_POINTS = (*_USUAL_POINTS, *((sign, size) for size in _SIZES for sign in (1, -1, 0, 0, 0)))
+_ENOUGH_POINTS = 20
 
 _TRIGONOMETRIC = ("sin", "cos", "tan", "sec", "csc", "cot", "sinh", "cosh", "tanh")
 FUNCTIONS = frozenset({"exp", "ln", *_TRIGONOMETRIC, *("a" + name for name in _TRIGONOMETRIC)})
@@ -33,7 +37,7 @@ def samples(*trees: Tree) -> list[list[Value]]:
     try:
         return [
             [_value(tree, point) for tree in trees]
-            for point in range(1 if constant else len(_POINTS))
+            for point in range(1 if constant else len(_USUAL_POINTS))
         ]
     except (ArithmeticError, ValueError, TypeError) as error:
         raise NoValueError from error
@@ -43,9 +47,14 @@ def equal(a: Tree, b: Tree) -> bool:
     return a == b or all(close(*pair) for pair in samples(a, b))
 
 
+def equal_where_real(a: Tree, b: Tree) -> bool:
+    """Whether two expressions agree wherever both are real: `\\sqrt{x^3}` and `x^{3/2}` do."""
+    return a == b or all(close(*pair) for pair in _real_samples(a, b))
+
+
 def constant_ratio(a: Tree, b: Tree) -> Value | None:
     """The factor that turns `b` into `a`, if there is one and it is not zero."""
-    pairs = samples(a, b)
+    pairs = list(_real_samples(a, b))
     if not all(x and y for x, y in pairs):
         return None
     first, *others = (_divide(x, y) for x, y in pairs)
@@ -65,6 +74,35 @@ def inexact(value: Value) -> Value:
     return _mp().mpf(value.numerator) / value.denominator if _exact(value) else value
 
 
+def _real_samples(a: Tree, b: Tree) -> Iterator[list[Value]]:
+    """Both values at the points of their common real domain; with too few, at the usual points."""
+    # Only to widen the domain does one write ln|x|, so that it is not ln x.
+    domains_count = _has_bars(a) != _has_bars(b)
+    found = 0
+    for point in range(len(_POINTS) if any(variables(a)) or any(variables(b)) else 0):
+        pair = [_real_value(a, point), _real_value(b, point)]
+        if None not in pair:
+            found += 1
+            yield pair
+        elif domains_count and pair[_has_bars(b)] is not None:
+            raise NoValueError
+        if found == _ENOUGH_POINTS:
+            return
+    if found < 2:
+        yield from samples(a, b)
+
+
+def _real_value(tree: Tree, point: int) -> Value | None:
+    try:
+        return _value(tree, point, stay_real=True)
+    except (NoValueError, ArithmeticError, ValueError, TypeError):
+        return None
+
+
+def _has_bars(tree: Tree) -> bool:
+    return isinstance(tree, Call) and (tree.name == "abs" or any(map(_has_bars, tree.arguments)))
+
+
 def _mp() -> Any:
     """mpmath's functions change their context's precision as they work, so each thread has one."""
     if not hasattr(_local, "context"):
@@ -73,12 +111,12 @@ def _mp() -> Any:
     return _local.context
 
 
-def _value(tree: Tree, point: int) -> Value:
+def _value(tree: Tree, point: int, *, stay_real: bool = False) -> Value:
     if isinstance(tree, Fraction):
         return tree
     if isinstance(tree, Variable):
         return _arbitrary(tree.name, point)
-    arguments = [_value(argument, point) for argument in tree.arguments]
+    arguments = [_value(argument, point, stay_real=stay_real) for argument in tree.arguments]
     check_time()
     if tree.name in FUNCTIONS:
         value = _function(tree.name, *arguments)
@@ -86,9 +124,17 @@ def _value(tree: Tree, point: int) -> Value:
         value = _OPERATIONS[tree.name](*arguments)
     else:
         value = _unknown_function(tree.name, arguments)
-    if _bits(value) > _MAX_BITS:
+    if _bits(value) > _MAX_BITS or (stay_real and _leaves_the_reals(tree, arguments, value)):
         raise NoValueError
     return value
+
+
+def _leaves_the_reals(tree: Call, arguments: list[Value], value: Value) -> bool:
+    if not arguments or any(argument.imag for argument in arguments):
+        return False
+    # x^n is real for every n only where x is positive.
+    is_a_power = tree.name == "^" and all(any(variables(one)) for one in tree.arguments)
+    return bool(value.imag) or (is_a_power and arguments[0].real < 0)
 
 
 def _arbitrary(name: str, point: int) -> Fraction:
