@@ -1,10 +1,12 @@
 """Whatever is done to a submission, it is sound or it gets a message."""
 
+import json
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -69,3 +71,38 @@ def test_a_renamed_file_or_folder_never_drops_a_site_silently(sound, data, text)
             return
     if details["valid"]:
         assert [cell["sites"] for cell in details["submission"]["cells"]] == [whole["sites"]]
+
+
+def many_manifests(cell, site):
+    for number in range(4):
+        other = shutil.copytree(cell, cell.with_name(f"copy{number}"))
+        with (other / "cell.json").open("a") as file:
+            file.truncate(file.tell() - 2)
+            file.write(f', "notes": {json.dumps([[]] * 99_000)}}}')
+
+
+def many_layers(cell, site):
+    empty = {"up": (2000, 24, 0), "bias": (2000, 0), "down": (2000, 0, 24)}
+    tensors = {name: torch.zeros(shape) for name, shape in empty.items()}
+    safetensors.torch.save_file(tensors | {"rotation": f.rotation(24, 4).contiguous()}, site)
+    manifest = cell / "cell.json"
+    manifest.write_text(manifest.read_text().replace('"subspace"', '"coupling"'))
+
+
+@pytest.mark.parametrize(
+    ("spoilt", "message"),
+    [
+        (lambda cell, site: (cell / "cell.json").write_text(str([{}] * 100_001)), "can need"),
+        (lambda cell, site: site.write_bytes(bytes(3 * 2**20)), "limit of 2 MB"),
+        (lambda cell, site: site.write_bytes((2**20 + 1).to_bytes(2**20 + 99, "little")), "header"),
+        (many_manifests, "too many sites and indices"),
+        (many_layers, "1,000 layers"),
+    ],
+)
+def test_what_no_cell_can_need_is_refused_unread(llama, tmp_path, spoilt, message):
+    claim = causal.Intervention(causal.Site(0, "last_token"), causal.Subspace(f.rotation(24, 4)))
+    cell = causal.save_cell(
+        tmp_path, task="ravel", variable="Country", method="das", model=llama, interventions=[claim]
+    )
+    spoilt(cell, next(cell.glob("*.safetensors")))
+    assert message in verdict(tmp_path)["problems"][0]["found"]

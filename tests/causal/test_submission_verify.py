@@ -67,6 +67,13 @@ MISTAKES = {
     "negative index": (write(INDICES, "[-1]"), INDICES, "index -1 is out of range"),
     "raw index": (site(HEAD, indices=[64]), INDICES, "0 to 63"),
     "mask": (write(INDICES, "[true, false]"), INDICES, "whole numbers"),
+    "lists for indices": (
+        write(INDICES, str([[]] * 100_001)),
+        INDICES,
+        "more than a cell can need",
+    ),
+    "huge archive": (write(FORWARD, "0" * 3 * 2**20), FORWARD, "limit of 2 MB"),
+    "huge view": (matrix(torch.zeros(1).expand(64, 2**20)), FORWARD, "at most 2 MB"),
     "cut indices": (write(INDICES, "[0, 1"), INDICES, "not valid JSON"),
     "no indices": (remove(INDICES), INDICES, "found none"),
     "no inverse": (remove(INVERSE), INVERSE, "found none"),

@@ -15,6 +15,7 @@ from steelyard.core.errors import SteelyardError, first_line, quote
 
 TOLERANCE = 0.01
 """Wide enough for weights that were saved in half precision."""
+MAX_LAYERS = 1000
 
 _AXES = {
     "rotation": ("width", "features"),
@@ -66,6 +67,8 @@ def check_weights(featurizer: Featurizer, widths: Sequence[int]) -> int:
     width = sizes.get("width", widths[0])
     if width not in widths:
         raise SteelyardError(f"The featurizer has width {width}, and the site {widths[0]}.")
+    if sizes.get("layers", 0) > MAX_LAYERS:  # with no hidden units, they cost a file nothing
+        raise SteelyardError(f"The featurizer has more than the limit of {MAX_LAYERS:,} layers.")
     # A subspace's error term restores x whatever the matrix, so the matrix is checked itself.
     if "rotation" in tensors:
         _check_orthonormal(tensors["rotation"])

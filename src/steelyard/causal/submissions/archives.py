@@ -1,6 +1,7 @@
 """A site in MIB's layout: two archives of `torch.save`, and a list of indices."""
 
 import io
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from steelyard.causal.submissions.cells import Flaw, expecting
-from steelyard.causal.submissions.manifest import MAX_JSON_MB
+from steelyard.causal.submissions.manifest import MAX_JSON_MB, check_json
 from steelyard.core.errors import quote
 from steelyard.core.files import read_bytes, read_json
 from steelyard.models.pickles import MAX_MB, load_saved
@@ -54,34 +55,36 @@ class Archive:
         return forms
 
 
-def read_archive(file: str, local: Path) -> Archive:
+def read_archive(file: str, local: Path, limit_mb: int) -> Archive:
+    limit_mb = min(limit_mb, MAX_MB)
     with expecting("an archive of torch.save", file, local):
-        record = load_saved(read_bytes(local, limit_mb=MAX_MB))
+        record = load_saved(read_bytes(local, limit_mb=limit_mb))
     info = record.get("model_info") if isinstance(record, dict) else None
     if not isinstance(info, dict) or not isinstance(state := record.get("state_dict"), dict):
         raise Flaw(file, "a dict of model_info and state_dict", "something else")
     first, second = (info.get(f"{role}_class") for role in ROLES)
     if not (_is_name(first) and _is_name(second)):
-        raise Flaw(file, "two class names in model_info", quote((first, second), 100))
+        # A pickle's few bytes can nest one list in itself until it is too long to print.
+        shown = [x if isinstance(x, str | None) else type(x).__name__ for x in (first, second)]
+        raise Flaw(file, "two class names in model_info", quote(tuple(shown), 100))
     n_features, config = info.get("n_features"), info.get("additional_config") or {}
     if type(n_features) not in (int, type(None)) or not isinstance(config, dict):
         raise Flaw(file, "a whole n_features and a dict additional_config", "other types")
     if not all(isinstance(key, str) and isinstance(x, Tensor) for key, x in state.items()):
         raise Flaw(file, "a state dict of tensors", "other values")
-    for name, tensor in (*config.items(), *state.items()):
-        if isinstance(tensor, Tensor):
-            _check_dense(file, name, tensor)
+    _check_tensors(file, [*config.items(), *state.items()], limit_mb)
     return Archive(file, (str(first), str(second)), n_features, config, state)
 
 
 def read_indices(file: str, local: Path) -> list[int] | None:
     with expecting("null or a list of whole numbers", file, local):
+        check_json(local)
         indices = read_json(local, limit_mb=MAX_JSON_MB)
     if indices is not None and not (
         isinstance(indices, list) and all(type(i) is int for i in indices)
     ):
         raise Flaw(file, "null or a list of whole numbers", quote(indices))
-    return indices
+    return indices and list(dict.fromkeys(indices))
 
 
 def archives_of(rotation: Tensor | None, width: int) -> bytes:
@@ -113,13 +116,20 @@ def _orthogonal(original: Tensor, base: Tensor) -> Tensor:
     return base @ torch.linalg.householder_product(reflectors, scales) * original.diagonal().int()
 
 
-def _check_dense(file: str, name: object, tensor: Tensor) -> None:
-    """A few stored bytes can claim to be a view of any size."""
-    plain = tensor.layout == torch.strided and tensor.device.type == "cpu"
-    if not plain or tensor.is_quantized or tensor.is_nested or tensor.nbytes > MAX_MB * 2**20:
-        raise Flaw(file, f"{quote(name)} to be a dense tensor of at most {MAX_MB} MB", "another")
-    if tensor.is_floating_point() and not tensor.float().isfinite().all():
-        raise Flaw(file, "finite numbers", f"NaN or infinity in {quote(name, 100)}")
+def _check_tensors(file: str, values: Iterable[tuple[object, object]], limit_mb: int) -> None:
+    """A few stored bytes can claim to be any number of views, of any size."""
+    room = limit_mb * 2**20
+    for key, tensor in values:
+        if not isinstance(tensor, Tensor):
+            continue
+        name = quote(key, 100) if isinstance(key, str) else "a setting"
+        plain = tensor.layout == torch.strided and tensor.device.type == "cpu"
+        if not plain or tensor.is_quantized or tensor.is_nested or tensor.nbytes > room:
+            wanted = f"{name} to be a dense tensor, and at most {limit_mb} MB of them in all"
+            raise Flaw(file, wanted, "another")
+        room -= tensor.nbytes
+        if tensor.is_floating_point() and not tensor.float().isfinite().all():
+            raise Flaw(file, "finite numbers", f"NaN or infinity in {name}")
 
 
 def _is_name(value: object) -> bool:

@@ -21,6 +21,8 @@ _CELL_NAME = (
     "a folder named <task>_<model>_<variable>, such as ioi_task_GPT2LMHeadModel_output_token"
 )
 _TOP = PurePosixPath()
+MAX_MANIFESTS = 3
+"""All of a submission's manifests may hold as much as so many of the largest."""
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Layout:
     cells: list[Cell] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    room: float = MAX_MANIFESTS
 
     @property
     def files(self) -> list[PurePosixPath]:
@@ -127,6 +130,11 @@ def _home(source: Source) -> PurePosixPath:
 def _our_cell(layout: Layout, file: PurePosixPath) -> Cell:
     local = layout.local(file)
     with expecting("a cell's manifest", file, local):
+        share = manifest.check_json(local)
+        if share > layout.room:
+            wanted = "manifests that together hold no more than a submission can need"
+            raise Flaw(file, wanted, "too many sites and indices; submit the cells in parts")
+        layout.room -= share
         read = manifest.Manifest.load(local)
     if not read.sites:
         raise Flaw(file, "at least one site", "none")

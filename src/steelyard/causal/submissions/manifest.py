@@ -1,17 +1,22 @@
 """`cell.json`, which describes one method's sites for one task, model and variable."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, StrictInt
 
 from steelyard.causal.linear_model import LinearModel
+from steelyard.core.errors import SteelyardError
+from steelyard.core.files import read_bytes
 from steelyard.core.formats import load_record
 from steelyard.core.result import ProtocolName
 
 FILE_NAME = "cell.json"
 FORMAT = 1
 MAX_JSON_MB = 64
+MAX_MARKS, MAX_NUMBERS = 100_000, 3_000_000
+"""In one JSON file. A site takes some 14 brackets and quotation marks, and a number an index."""
 
 Size = Annotated[int, Field(gt=0, le=2**16)]
 Text = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
@@ -49,7 +54,7 @@ class SiteRecord(BaseModel, frozen=True):
     tensors: Annotated[str, Field(pattern=r"^\w[\w.-]*\.safetensors$")] | None = None
     """A file beside the manifest."""
     settings: dict[str, StrictInt | None] = Field(default_factory=dict)
-    indices: list[StrictInt] | None = None
+    indices: Annotated[list[StrictInt], Field(fail_fast=True)] | None = None
 
 
 class Manifest(BaseModel, frozen=True):
@@ -65,4 +70,23 @@ class Manifest(BaseModel, frozen=True):
 
     @classmethod
     def load(cls, file: Path) -> Self:
+        check_json(file)
         return load_record(cls, file, "cell", FORMAT, limit_mb=MAX_JSON_MB)
+
+
+def check_json(file: Path) -> float:
+    """Refuse, unparsed, what holds more than a cell can need. Gives the share that it holds."""
+    data = read_bytes(file, limit_mb=MAX_JSON_MB)
+    share = max(sum(map(data.count, b'{["')) / MAX_MARKS, data.count(b",") / MAX_NUMBERS)
+    if share > 1:
+        raise SteelyardError(
+            f"{file} holds more than a cell can need: the limits are {MAX_MARKS:,} brackets and "
+            f"quotation marks, and {MAX_NUMBERS:,} numbers."
+        )
+    return share
+
+
+def weights_mb(width: int, *, is_linear: bool) -> int:
+    """The most that the weights of a site of this width can need."""
+    # Three square matrices in float64, or else an autoencoder with 256 latents a dimension.
+    return math.ceil(24 * width**2 / 2**20 + 1 if is_linear else 2048 * width**2 / 2**20 + 64)

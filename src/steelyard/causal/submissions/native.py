@@ -44,6 +44,7 @@ from steelyard.core.result import choose_protocol
 from steelyard.models.model import Model
 
 MAX_MB = 4096
+_MAX_HEADER = 2**20
 KINDS: dict[str, Any] = {
     "identity": Identity,
     "subspace": Subspace,
@@ -119,8 +120,11 @@ def load_cell(folder: StrPath) -> list[Intervention]:
     ]
 
 
-def load_featurizer(site: SiteRecord, file: Path | None) -> Featurizer:
-    data = read_bytes(file, limit_mb=MAX_MB) if file else None
+def load_featurizer(site: SiteRecord, file: Path | None, limit_mb: int = MAX_MB) -> Featurizer:
+    data = read_bytes(file, limit_mb=min(limit_mb, MAX_MB)) if file else None
+    # The file begins with the length of a JSON header, which names five tensors at most.
+    if data and _MAX_HEADER < int.from_bytes(data[:8], "little") < len(data):
+        raise SteelyardError(f"{file} has a longer header than any featurizer needs.")
     try:
         tensors = safetensors.torch.load(data) if data else {}
     except Exception as error:  # the library's own error is not its only one

@@ -21,6 +21,7 @@ from steelyard.causal.submissions import archives, native
 from steelyard.causal.submissions.archives import ROLES, Archive
 from steelyard.causal.submissions.cells import Cell, Entry, Flaw, expecting
 from steelyard.causal.submissions.code import Code
+from steelyard.causal.submissions.manifest import weights_mb
 from steelyard.causal.tasks.positions import Encode, Position
 from steelyard.causal.tasks.registry import TASKS
 from steelyard.causal.tasks.task import CausalTask
@@ -112,8 +113,10 @@ class Reader(ExitStack):
         else:
             indices, file = entry.record.indices, entry.files.get("tensors")
             local = self._paths[file] if file else None
+            is_linear = entry.record.featurizer in ("identity", "subspace")
+            limit_mb = weights_mb(widths[-1], is_linear=is_linear)
             with expecting(_SOUND, file or entry.name, local):
-                featurizer = native.load_featurizer(entry.record, local)
+                featurizer = native.load_featurizer(entry.record, local, limit_mb)
                 width = checks.check_weights(featurizer, widths)
         intervention = Intervention(site, featurizer, indices)
         n_features = intervention.n_features(checks.probe(width))
@@ -136,7 +139,8 @@ class Reader(ExitStack):
             _check_not_latents(cell, entry, indices, widths[0])
             return Identity(), widths[0]
         files = [self._required(entry, role) for role in ROLES]
-        forward, inverse = (archives.read_archive(str(f), self._paths[f]) for f in files)
+        limit_mb = weights_mb(widths[-1], is_linear=not self._code.files)
+        forward, inverse = (archives.read_archive(str(f), self._paths[f], limit_mb) for f in files)
         if forward.classes != inverse.classes:
             raise Flaw(inverse.file, f"the classes {forward.classes}", str(inverse.classes))
         if forward.classes == archives.IDENTITY:
