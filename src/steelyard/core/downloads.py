@@ -10,7 +10,7 @@ from typing import Protocol
 
 from platformdirs import user_cache_path
 
-from steelyard.core.errors import DownloadError, SteelyardError, first_line
+from steelyard.core.errors import DownloadError, SteelyardError, network_cause
 from steelyard.core.files import as_path, write_atomically
 
 DATA_VARIABLE = "STEELYARD_DATA"
@@ -173,7 +173,10 @@ def store(file: RemoteFile) -> Path:
         raise SteelyardError(
             f"Cannot write to {DATA_VARIABLE} ({folder}): {error.strerror}."
         ) from error
-    write_atomically(target, fetch(file).read_bytes())
+    source = fetch(file)
+    # Until a hub dataset has been listed, the format of a split's file is only a guess.
+    target = target.with_suffix(source.suffix)
+    write_atomically(target, source.read_bytes())
     return target
 
 
@@ -184,7 +187,7 @@ def explain(error: BaseException) -> str:
     response = getattr(error, "response", None)
     if response is not None:
         return f"the server answered {response.status_code}"
-    return first_line(error).rstrip(".")
+    return network_cause(error)
 
 
 def _in_data_folder(file: RemoteFile) -> Path | None:
