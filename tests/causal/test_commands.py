@@ -53,7 +53,8 @@ def test_what_training_saves_scores_the_same(adding, cli, folder, tmp_path, open
 
     given = ["--model", folder / "model", "--data", folder / "data", "--new-tokens", 1]
     scores = json.loads(cli("causal", "evaluate", out, *given, "--json")[1])["scores"]
-    assert scores["arithmetic_addition/ones_carry/best"] == trained["best"]
+    for name in ("selected", "best", "selected_minus_control"):
+        assert scores[f"arithmetic_addition/ones_carry/{name}"] == trained[name]
 
     page = open_report(report)
     assert page.evaluate("document.querySelector('.chart').data[0].y") == ["op2_last", "last"]
@@ -68,28 +69,34 @@ def test_the_batch_size_changes_no_score(adding):
     assert sites[0] == sites[1]
 
 
-@pytest.mark.parametrize("method", ["das", "dbm"])
-def test_interrupted_training_ends_as_if_it_had_not_been(folder, method, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("method", "epochs"), [("das", None), ("dbm", 1)])
+def test_interrupted_training_ends_as_if_it_had_not_been(
+    folder, method, epochs, monkeypatch, tmp_path
+):
     model = steelyard.load_model(folder / "model")
-    experiment = causal.Experiment("arithmetic", None, folder / "data", new_tokens=1)
+    experiment = causal.Experiment("arithmetic", None, folder / "data", new_tokens=1, limit=40)
 
     def losses():
-        return causal.train(model, experiment, method, layers=[0]).result.details["training"]
+        trained = causal.train(model, experiment, method, layers=[0], epochs=epochs)
+        return trained.result.details["training"]
 
     def step(trainer, number):
         steps.append(number)
-        if len(steps) == 10:
+        if len(steps) in stops:
             raise KeyboardInterrupt
         return real(trainer, number)
 
     whole, steps, real = losses(), [], Trainer.step
+    searched = max((step for checks in whole["held_out_losses"] for step, _ in checks), default=0)
+    stops = {searched // 2 + 3, searched + 6}  # in the search for the number of steps, and after it
     monkeypatch.setenv("STEELYARD_CHECKPOINTS", str(tmp_path))
     monkeypatch.setattr(checkpoint, "SAVE_EVERY_SECONDS", 0)
     monkeypatch.setattr(Trainer, "step", step)
-    with pytest.raises(KeyboardInterrupt):
-        losses()
+    for _ in stops:
+        with pytest.raises(KeyboardInterrupt):
+            losses()
     assert losses() == whole
-    assert len(steps) == whole["steps"] + 1
+    assert len(steps) == searched + whole["steps"] + len(stops)
 
 
 @pytest.mark.parametrize("method", ["das", "nonlinear", "dbm-pca"])
@@ -101,9 +108,16 @@ def test_training_in_half_precision_keeps_featurizers_in_full(folder, method):
     assert trained.result.scores["best_minus_full_vector"].value > 0
 
 
-def test_training_on_the_scored_pairs_is_said(folder):
+def test_the_upstream_protocol_trains_on_the_scored_pairs_and_says_so(folder):
     model = steelyard.load_model(folder / "model")
-    experiment = causal.Experiment("arithmetic", None, folder / "data" / "test.json", new_tokens=1)
+    experiment = causal.Experiment(
+        "arithmetic",
+        None,
+        folder / "data" / "test.json",
+        new_tokens=1,
+        protocol="upstream",
+        filter=False,
+    )
     with pytest.warns(steelyard.SteelyardWarning, match="100% of the scored pairs"):
         causal.train(model, experiment, layers=[0])
 

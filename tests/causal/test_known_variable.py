@@ -107,7 +107,9 @@ def test_a_mask_over_the_true_features_picks_the_carry(adder):
 
 @pytest.mark.parametrize("method", ["dbm-pca", "dbm-svd"])
 def test_masks_over_singular_vectors_beat_the_full_vector(adder, method):
-    trained = causal.train(adder.model, adding(), method, layers=[0], positions=["last"], **QUIET)
+    trained = causal.train(
+        adder.model, adding(), method, layers=[0], positions=["last"], epochs=1, **QUIET
+    )
     assert trained.result.scores["best_minus_full_vector"].low > 0
     assert trained.interventions[0].featurizer.rotation.shape[1] < 95
 

@@ -30,7 +30,7 @@ def test_choosing_on_other_pairs_removes_the_winners_luck():
     rng, items, best, honest = np.random.default_rng(0), two_sets(25), [], []
     for seed in range(40):
         scores = (rng.random((50, 24)) < 0.5).astype(float)
-        chosen = items.cross_selected(scores, "iia", seed)
+        chosen = {"": scores[np.arange(50), items.cross_selected(scores, "iia", seed)]}
         found = summarise(items, scores, list(range(24)), "iia", selected=chosen).scores
         best.append(found["best"].value)
         honest.append(found["selected"].value)

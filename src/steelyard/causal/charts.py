@@ -17,6 +17,11 @@ def run_label(run: Mapping[str, Any]) -> str:
     return f"head{'s' * (len(run['sites']) > 1)} {', '.join(heads)}"
 
 
+def leading_sites(details: Details) -> list[int]:
+    """The indices of the selected sites: one, or one for each half of the rows."""
+    return details["selection"]["sites"] if details["selection"] else [details["best"]]
+
+
 def heat_map(details: Details) -> Chart | None:
     runs = details["sites"]
     if runs[0]["layer"] is None:
@@ -82,27 +87,34 @@ def profile(details: Details) -> Chart | None:
 
 
 def losses(details: Details) -> Chart | None:
-    if not details.get("training"):
+    if not (training := details.get("training")):
         return None
-    curves = list(enumerate(zip(details["sites"], details["training"]["losses"], strict=True)))
+    leading = leading_sites(details)[0]
+    curves = list(enumerate(zip(details["sites"], training["losses"], strict=True)))
     traces = [
         {
             "y": curve,
             "x0": 1,
             "name": escape(run_label(run), quote=False),
             "mode": "lines",
-            "line": {"color": PALETTE[0], "width": 2.5} if best else {"color": GREY, "width": 1},
-            "opacity": 1 if best else 0.35,
-            "showlegend": best,
+            "line": {"color": PALETTE[0], "width": 2.5} if leads else {"color": GREY, "width": 1},
+            "opacity": 1 if leads else 0.35,
+            "showlegend": leads,
         }
         for index, (run, curve) in curves
-        for best in [index == details["best"]]
+        for leads in [index == leading]
     ]
+    caption = "On each step's batch."
+    if (checks := training.get("held_out_losses")) and checks[leading]:
+        steps, held_out = zip(*checks[leading], strict=True)
+        traces.append(
+            {"x": steps, "y": held_out, "name": "held out", "line": {"color": PALETTE[1]}}
+        )
+        caption += " The held-out loss is that of the trial run which set the number of steps."
     loss = "Squared error" if details["metric"] == "mse" else "Cross-entropy"
     layout = {
         "height": 320,
         "xaxis": {"title": {"text": "Step"}},
         "yaxis": {"title": {"text": loss}, "rangemode": "tozero"},
     }
-    caption = "On each step's batch. If the best site's is still falling, train for more epochs."
     return Chart("Training loss", traces, layout, caption)

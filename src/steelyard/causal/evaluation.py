@@ -83,7 +83,11 @@ def evaluate(
 
 
 def compared(
-    study: Study, interventions: Sequence[Intervention], *, baselines: bool
+    study: Study,
+    interventions: Sequence[Intervention],
+    *,
+    baselines: bool,
+    unseen: Sequence[Sequence[float]] = (),
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     by_site = {intervention.site: intervention for intervention in interventions}
     runs: list[Run] = [tuple(map(by_site.__getitem__, run)) for run in runs_of(by_site)]
@@ -93,7 +97,7 @@ def compared(
         "control": [tuple(_control(study, own) for own in run) for run in runs if baselines],
         "full_vector": [tuple(Intervention(own.site) for own in run) for run in runs],
     }
-    return measure(study, runs, others if baselines else {})
+    return measure(study, runs, others if baselines else {}, unseen)
 
 
 def shape_of(model: Model | ModelSpec) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from steelyard.causal.causal_model import Setting
 from steelyard.causal.engine.plan import PADDING, Places, TokenPair, Tokens
@@ -13,12 +14,22 @@ from steelyard.core.errors import SteelyardError, quote
 from steelyard.models.model import Model
 
 
+class Target(NamedTuple):
+    """What training teaches the model to say."""
+
+    tokens: Tokens
+    alternatives: Tokens = ()
+    """Where it is a single token, the others that are as right."""
+
+
 @dataclass(frozen=True, eq=False)
 class Example:
     pair: Pair
     tokens: TokenPair
     label: Setting
     """The causal model's run on the base, with the variable taken from the source."""
+    target: Target | None = None
+    """None stands for the label's text as it is written, which MIB trains on."""
 
 
 class Tokeniser:

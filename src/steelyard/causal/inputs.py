@@ -6,9 +6,12 @@ from dataclasses import replace
 from functools import cached_property
 
 from steelyard.causal.experiment import Data, Experiment
+from steelyard.causal.official import MODELS_OF
 from steelyard.causal.pairs import Pairs, load_pairs
+from steelyard.causal.tasks.registry import load_task
 from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.files import as_path, is_folder
+from steelyard.models.names import short_name
 from steelyard.tasks.splits import has_split
 
 
@@ -17,7 +20,7 @@ class Inputs:
 
     def __init__(self, experiment: Experiment, model: str) -> None:
         self.experiment, self.task = experiment, experiment.task_for(model)
-        self.variable = str(experiment.variable)
+        self.variable, self._model = str(experiment.variable), model
 
     @cached_property
     def test(self) -> Pairs:
@@ -45,18 +48,40 @@ class Inputs:
                 pairs = _joined(pairs, self._load(data, split, limit))
         return pairs
 
-    @property
+    @cached_property
     def overlap(self) -> float:
-        """The share of the scored pairs that are also trained on."""
+        """The share of the scored pairs that are also among the training pairs."""
+        return _share_within(self.test, self.train)
 
-        def prompts(pairs: Pairs) -> list[tuple[str, str]]:
-            return [(pair.base["raw_input"], pair.source["raw_input"]) for pair in pairs.pairs]
+    @cached_property
+    def cross_validates(self) -> bool:
+        """Whether so many training pairs are scored that training cannot do without them."""
+        return not self.trains_as_mib and _share_within(self.train, self.test) > 0.5
 
-        seen, scored = set(prompts(self.train)), prompts(self.test)
-        return sum(pair in seen for pair in scored) / len(scored)
+    @property
+    def trains_on_official(self) -> bool:
+        """On the whole of it."""
+        experiment = self.experiment
+        return self.train.data == "official" and not (experiment.train_limit or experiment.limit)
+
+    @property
+    def trains_as_mib(self) -> bool:
+        """For a fixed number of epochs and on every training pair, as MIB's baselines were."""
+        name, models = self.task.name, MODELS_OF.get(self.task.name, ())
+        is_mibs_cell = (
+            short_name(self._model, "causal") in models
+            and self.variable in load_task(name).variables
+            and self.trains_on_official
+        )
+        return is_mibs_cell or self.experiment.protocol == "upstream"
 
     def _load(self, data: Data, split: str, limit: int | None) -> Pairs:
         return load_pairs(self.task, data, split=split, limit=limit, sets=self.experiment.sets)
+
+
+def _share_within(some: Pairs, others: Pairs) -> float:
+    known = {pair.prompts for pair in others.pairs}
+    return sum(pair.prompts in known for pair in some.pairs) / len(some.pairs)
 
 
 def _has_split(data: Data, split: str) -> bool:

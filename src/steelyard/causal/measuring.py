@@ -16,34 +16,47 @@ Run = tuple[Intervention, ...]
 
 
 def measure(
-    study: Study, runs: Sequence[Run], baselines: Mapping[str, Sequence[Run]]
+    study: Study,
+    runs: Sequence[Run],
+    baselines: Mapping[str, Sequence[Run]],
+    unseen: Sequence[Sequence[float]] = (),
 ) -> tuple[dict[str, Score], dict[str, Any]]:
-    """A Result's scores and details. Each baseline has a run for each of `runs`."""
-    metric, items = study.task.metric, _items(study.test)
-    every = [*runs, *(run for own in baselines.values() for run in own)]
+    """A Result's scores and details. Each baseline has a run for each of `runs`.
+
+    If the runs were trained on the scored pairs, `unseen` [runs, pairs] has their cross-validated
+    scores, from which `selected` is then taken.
+    """
+    metric, items, seed = study.task.metric, _items(study.test), study.experiment.seed
+    every = [*runs, *(run for others in baselines.values() for run in others)]
     scores, *others = np.hsplit(_scores(study, study.test, every), 1 + len(baselines))
     theirs = dict(zip(baselines, others, strict=True))
     layers = [run[0].site.layer if run[0].site.head is None else None for run in runs]
-    selected, selection = _select(study, runs, items, scores)
+    fair = np.transpose(unseen) if unseen else scores
+    chosen, selection = _select(study, every, items, [fair, *others])
+    selected = {
+        name: table[np.arange(len(table)), sites]
+        for name, table, sites in zip(["", *baselines], [fair, *others], chosen, strict=False)
+    }
     summary = summarise(
-        items,
-        scores,
-        layers,
-        metric,
-        selected=selected,
-        baselines=theirs,
-        seed=study.experiment.seed,
+        items, scores, layers, metric, selected=selected, baselines=theirs, seed=seed
     )
 
-    by_set, means = items.set_means(scores), items.means(scores)
+    def figures(table: Floats, overall: Sequence[Score]) -> list[dict[str, Any]]:
+        by_set = items.set_means(table).T.tolist()
+        return [
+            score.model_dump() | {"sets": dict(zip(study.test.pairs.totals, sets, strict=True))}
+            for score, sets in zip(overall, by_set, strict=True)
+        ]
+
+    each, means = figures(scores, summary.sites), items.means(scores)
+    crossed = unseen and figures(fair, summarise(items, fair, layers, metric, seed=seed).sites)
     baseline_means = {name: items.means(own) for name, own in theirs.items()}
     sites = [
         {
             "sites": [str(own.site) for own in run],
             "layer": layers[index],
             "position": run[0].site.position,
-            **summary.sites[index].model_dump(),
-            "sets": dict(zip(study.test.pairs.totals, by_set[:, index].tolist(), strict=True)),
+            **each[index],
             "features": sum(own.n_swapped(study.probe(own.site)) for own in run),
             "parameters": sum(own.n_parameters for own in run),
             **{name: float(own[index]) for name, own in baseline_means.items()},
@@ -64,11 +77,13 @@ def measure(
         "sites": sites,
         "best": best,
         "selection": selection,
+        "unseen": crossed or None,
         "covers_every_layer": layers[0] is None or len(winners) == study.model.decoder.n_layers,
         "linear_model": study.linear_model and study.linear_model.model_dump(),
         "items": {
             "row": items.rows.tolist(),
             "set": items.sets.tolist(),
+            **({"selected": selected[""].tolist()} if selected else {}),
             "best": scores[:, best].tolist(),
             "average": scores[:, winners].mean(1).tolist(),
         },
@@ -86,18 +101,21 @@ def _items(split: Split) -> Items:
 
 
 def _select(
-    study: Study, runs: Sequence[Run], items: Items, scores: Floats
-) -> tuple[Ints | None, dict[str, Any] | None]:
-    """For each test pair a site that was chosen without it, and how they were chosen."""
-    metric = study.task.metric
-    if len(runs) == 1:
-        return np.zeros(len(scores), dtype=np.int64), {"on": None, "sites": [0]}
+    study: Study, runs: Sequence[Run], items: Items, tables: Sequence[Floats]
+) -> tuple[list[Ints], dict[str, Any] | None]:
+    """For each test pair a site that was chosen without it, and how the method's were chosen.
+
+    The method and each baseline have a table [pairs, sites], and choose for themselves.
+    """
+    metric, (n_pairs, n_sites) = study.task.metric, tables[0].shape
+    if n_sites == 1:
+        return [np.zeros(n_pairs, dtype=np.int64)] * len(tables), {"on": None, "sites": [0]}
     if study.validation is None:
-        chosen = items.cross_selected(scores, metric, study.experiment.seed)
-        if chosen is None:
-            return None, None
-        return chosen, {"on": "other half", "sites": np.unique(chosen).tolist()}
+        if not items.clusters.any():  # a single row has no other half
+            return [], None
+        chosen = [items.cross_selected(table, metric, study.experiment.seed) for table in tables]
+        return chosen, {"on": "other half", "sites": np.unique(chosen[0]).tolist()}
     means = _items(study.validation).means(_scores(study, study.validation, runs))
-    site = best_index(means, metric)
-    record = {"on": "validation", "sites": [site], "sets": study.validation.counts()}
-    return np.full(len(scores), site), record | {"scores": means.tolist()}
+    sites = [best_index(part, metric) for part in np.split(means, len(tables))]
+    record = {"on": "validation", "sites": sites[:1], "sets": study.validation.counts()}
+    return [np.full(n_pairs, site) for site in sites], record | {"scores": means[:n_sites].tolist()}

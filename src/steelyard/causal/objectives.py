@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import takewhile
 from typing import Protocol
 
@@ -10,17 +10,18 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from steelyard.causal.engine.branches import Branches
 from steelyard.causal.engine.plan import Branch, Plan, TokenPair, Tokens
 from steelyard.causal.engine.runner import Runner
-from steelyard.causal.examples import Example
+from steelyard.causal.examples import Example, Target
 from steelyard.causal.linear_model import LinearModel
 from steelyard.causal.tasks.task import CausalTask
 from steelyard.core.errors import SteelyardError
 from steelyard.core.intervals import Floats
 from steelyard.models.layers import wide
+from steelyard.models.model import Model
 
 
 class Objective(Protocol):
@@ -39,10 +40,10 @@ class Objective(Protocol):
         """[branches]: the sum of the terms."""
 
 
-def generate(
+def generate_tokens(
     runner: Runner, description: str, pairs: Sequence[TokenPair], plan: Plan
-) -> list[list[str]]:
-    """The greedy continuation of each pair under each branch."""
+) -> list[list[Tokens]]:
+    """The greedy continuation of each pair under each branch, up to an end-of-text token."""
 
     def read(branches: Branches, span: slice) -> Tensor:
         tokens, logits = branches.generate()
@@ -50,16 +51,27 @@ def generate(
 
     tokens = runner.map(description, plan, pairs, read)
     _require_finite(runner, plan, (tokens >= 0).all(2))
-    tokenizer = runner.model.tokenizer
     ends = getattr(getattr(runner.model.module, "generation_config", None), "eos_token_id", None)
-    stops = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+    stops = {runner.model.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
 
     @cache
-    def text(output: Tokens) -> str:
-        said = takewhile(lambda token: token not in stops, output)
-        return tokenizer.decode(list(said), skip_special_tokens=True)
+    def said(output: Tokens) -> Tokens:
+        return tuple(takewhile(lambda token: token not in stops, output))
 
-    return [[text(tuple(output)) for output in outputs.tolist()] for outputs in tokens]
+    return [[said(tuple(output)) for output in outputs.tolist()] for outputs in tokens]
+
+
+def generate(
+    runner: Runner, description: str, pairs: Sequence[TokenPair], plan: Plan
+) -> list[list[str]]:
+    """As `generate_tokens`, in text."""
+    text = cache(partial(text_of, runner.model))
+    return [list(map(text, row)) for row in generate_tokens(runner, description, pairs, plan)]
+
+
+def text_of(model: Model, tokens: Sequence[int]) -> str:
+    """An output as a checker is given it."""
+    return model.tokenizer.decode(list(tokens), skip_special_tokens=True)
 
 
 @dataclass(frozen=True)
@@ -83,23 +95,30 @@ class Accuracy:
         return np.array(verdicts, dtype=np.float64)
 
     def target(self, example: Example) -> list[int]:
-        return self.runner.model.encode(str(example.label["raw_output"]))[: self.task.new_tokens]
+        return [token for tokens in self._target(example) for token in tokens]
 
     def for_training(self, example: Example) -> tuple[TokenPair, int]:
-        label = self.target(example)
+        label = self._target(example).tokens
         return replace(example.tokens, base=(*example.tokens.base, *label[:-1])), len(label)
 
     def loss(self, branches: Branches, examples: Sequence[Example]) -> Tensor:
-        labels = [self.target(example) for example in examples]
-        residuals = branches.residuals(list(map(len, labels)))  # [tokens, branches, d_model]
+        """A term is the negative log of the summed probability of the tokens that are right."""
+        targets = list(map(self._target, examples))
+        counts = [len(target.tokens) for target in targets]
+        residuals = branches.residuals(counts)  # [tokens, branches, d_model]
         logits = self.runner.decoder.logits(residuals.flatten(0, 1))
-        wanted = torch.tensor([token for label in labels for token in label], device=logits.device)
-        terms = functional.cross_entropy(
-            logits.to(wide(logits.dtype)),
-            wanted.repeat_interleave(residuals.shape[1]),
-            reduction="none",
-        )
-        return terms.view(residuals.shape[:2]).sum(0)
+        log_probs = logits.to(wide(logits.dtype)).log_softmax(-1).unflatten(0, residuals.shape[:2])
+        right = [torch.tensor([t, *others]) for tokens, others in targets for t in tokens]
+        wanted = pad_sequence(right, batch_first=True, padding_value=-1).to(logits.device)
+        wanted = wanted[:, None].expand(-1, residuals.shape[1], -1)  # [tokens, branches, choices]
+        terms = log_probs.gather(-1, wanted.clamp(min=0)).masked_fill(wanted < 0, -torch.inf)
+        return -terms.logsumexp(-1).sum(0)
+
+    def _target(self, example: Example) -> Target:
+        if example.target is not None:
+            return example.target
+        written = self.runner.model.encode(str(example.label["raw_output"]))
+        return Target(tuple(written[: self.task.new_tokens]))
 
 
 @dataclass(frozen=True)

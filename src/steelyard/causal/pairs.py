@@ -34,6 +34,10 @@ class Pair:
     """The causal model's inputs."""
     where: str = ""
 
+    @property
+    def prompts(self) -> tuple[str, str]:
+        return self.base["raw_input"], self.source["raw_input"]
+
 
 @dataclass(frozen=True)
 class Pairs:

@@ -1,7 +1,8 @@
 """From each pair's score at each site to the leaderboard's figures, with intervals.
 
 A site's score is the unweighted mean over the counterfactual sets, and a layer's that of its best
-position. `best` is the best layer's and `average` the mean over layers.
+position. `selected` is the score of a site that was chosen on other pairs. MIB's own figures are
+`best`, the best layer's on the scored pairs, and `average`, the mean over layers.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -53,11 +54,9 @@ class Items:
         """Each pair's row, renumbered from 0."""
         return np.unique(self.rows, return_inverse=True)[1]
 
-    def cross_selected(self, scores: Floats, metric: str, seed: int) -> Ints | None:
+    def cross_selected(self, scores: Floats, metric: str, seed: int) -> Ints:
         """For each pair, the best site on the half of the rows that it is not in."""
         n_rows = int(self.clusters.max()) + 1
-        if n_rows < 2:
-            return None
         second = (np.random.default_rng(seed).permutation(n_rows) % 2 == 1)[self.clusters]
         on_first, on_second = (
             best_index(Items(self.rows[half], self.sets[half]).means(scores[half]), metric)
@@ -77,19 +76,21 @@ def summarise(
     layers: Sequence[Hashable],
     metric: str,
     *,
-    selected: Ints | None = None,
+    selected: Mapping[str, Floats] | None = None,
     baselines: Mapping[str, Floats] | None = None,
     seed: int = 0,
 ) -> Summary:
-    """`scores` and each baseline are [pairs, sites]; `selected` is a site for each pair.
+    """`scores` and each baseline are [pairs, sites].
 
-    Whole rows are resampled, since a row's pairs share their base, and the best position and layer
-    are chosen again in each resample.
+    `selected` has each pair's score at a site that was chosen without it: under "" the method's,
+    and under its name each baseline's. Whole rows are resampled, since a row's pairs share their
+    base, and for `best` the position and the layer are chosen again in each resample.
     """
-    baselines = baselines or {}
+    baselines, selected = baselines or {}, selected or {}
     n_sites, n_sets = scores.shape[1], int(items.sets.max()) + 1
-    chosen = [] if selected is None else [np.take_along_axis(scores, selected[:, None], 1)]
-    columns = np.hstack([scores, *baselines.values(), *chosen, np.ones((len(scores), 1))])
+    columns = np.column_stack(
+        [scores, *baselines.values(), *selected.values(), np.ones(len(scores))]
+    )
     table = np.zeros((items.clusters.max() + 1, n_sets, columns.shape[1]))
     np.add.at(table, (items.clusters, items.sets), columns)
 
@@ -99,11 +100,13 @@ def summarise(
         present = sums[..., -1:] > 0
         by_set = sums[..., :-1] / np.where(present, sums[..., -1:], 1)
         sites = by_set.sum(-2) / present.sum(-2)
+        chosen = {name: sites[..., i] for i, name in enumerate(selected, -len(selected))}
         best, average = aggregate(sites[..., :n_sites], layers, metric)
-        found = {"best": best, "average": average} | (
-            {"selected": sites[..., -1]} if chosen else {}
-        )
+        found = ({"selected": chosen[""]} if chosen else {}) | {"best": best, "average": average}
         for number, name in enumerate(baselines, 1):
+            if chosen:
+                found[f"{name}/selected"] = chosen[name]
+                found[f"selected_minus_{name}"] = chosen[""] - chosen[name]
             theirs = aggregate(sites[..., number * n_sites :][..., :n_sites], layers, metric)
             found |= {f"{name}/best": theirs[0], f"{name}/average": theirs[1]}
             found[f"best_minus_{name}"] = best - theirs[0]
@@ -117,7 +120,7 @@ def summarise(
     names = list(named(values.mean(0))[0])
     found = bootstrap_means(values, statistic, seed=seed)
     if metric == "iia" and len(table) > 1:
-        is_rate = [not name.startswith("best_minus") for name in names] + [True] * n_sites
+        is_rate = ["_minus_" not in name for name in names] + [True] * n_sites
         found = [
             _widened(s, len(table)) if rate else s for s, rate in zip(found, is_rate, strict=True)
         ]

@@ -9,6 +9,7 @@ from steelyard.causal.engine.plan import Tokens
 from steelyard.causal.featurizers.featurizer import Intervention
 from steelyard.causal.inputs import Inputs
 from steelyard.causal.methods.fitting import Fitted, Fitting
+from steelyard.causal.methods.optimising import Course
 from steelyard.causal.sites import Site
 from steelyard.causal.study import Study, opened
 from steelyard.causal.submissions.manifest import SiteRecord
@@ -56,7 +57,7 @@ class Spread:
         key = {
             "model": self._model.key,
             "experiment": repr(inputs.experiment),
-            "pairs": inputs.train.hash,
+            "pairs": [inputs.train.hash, inputs.test.hash],
             "method": [fitting.method.name, repr(fitting.recipe), fitting.may_shrink, pattern],
         }
         units = []
@@ -76,7 +77,7 @@ class Spread:
 
     def fit(self, units: Sequence[Unit], store: Store) -> Fitted:
         outcomes = run_units(units, store, self._executor, progress=self._progress)
-        fitted = Fitted([], [], {})
+        fitted = Fitted([], [], {}, [])
         for outcome in sorted(outcomes, key=lambda outcome: outcome.index):
             if outcome.failure is not None:
                 raise SteelyardError(outcome.failure)
@@ -86,7 +87,9 @@ class Spread:
                 fitted.interventions.append(
                     Intervention(Site.parse(name), featurizer, record.indices)
                 )
-            fitted.losses.extend(outcome.value["losses"])
+            for losses, checks in outcome.value["courses"]:
+                fitted.courses.append(Course(losses, dict(checks)))
+            fitted.unseen.extend(outcome.value["unseen"])
             fitted.autoencoders.update(outcome.value["autoencoders"])
         return fitted
 
@@ -105,7 +108,7 @@ def _within(
 
 
 @lru_cache(maxsize=1)
-def _outputs(model: object, new_tokens: int) -> dict[Tokens, str]:
+def _outputs(model: object, new_tokens: int) -> dict[Tokens, Tokens]:
     """So that a worker filters the pairs once for all of its units."""
     return {}
 
@@ -113,7 +116,8 @@ def _outputs(model: object, new_tokens: int) -> dict[Tokens, str]:
 def _fit(fitting: Fitting, sites: Sequence[Site], study: Study) -> Output:
     fitted = fitting.fit(study, sites)
     kept = {str(own.site): stored(own) for own in fitted.interventions}
-    value: dict[str, Any] = {"losses": fitted.losses, "autoencoders": fitted.autoencoders}
+    value: dict[str, Any] = {"unseen": fitted.unseen, "autoencoders": fitted.autoencoders}
+    value["courses"] = [(course.losses, [*course.held_out.items()]) for course in fitted.courses]
     value["sites"] = {name: record.model_dump() for name, (record, _) in kept.items()}
     files = {name: content for name, (record, content) in kept.items() if record.tensors}
     return Output(value, files)

@@ -1,7 +1,7 @@
 """An experiment on one model: its filtered pairs for each purpose, and its measure."""
 
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,10 +15,19 @@ from steelyard.causal.engine.runner import Runner
 from steelyard.causal.examples import Example, Tokeniser
 from steelyard.causal.featurizers.featurizer import Intervention
 from steelyard.causal.inputs import Inputs
+from steelyard.causal.labels import Labeller
 from steelyard.causal.linear_model import LinearModel
-from steelyard.causal.objectives import Accuracy, LogitDifference, Objective, SquaredError, generate
+from steelyard.causal.objectives import (
+    Accuracy,
+    LogitDifference,
+    Objective,
+    SquaredError,
+    generate_tokens,
+    text_of,
+)
 from steelyard.causal.pairs import Pair, Pairs, balanced, blamed_on
 from steelyard.causal.sites import Site
+from steelyard.causal.tasks import checkers
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.models.layers import wide
 from steelyard.models.loading import ModelSpec
@@ -52,7 +61,7 @@ class Study:
         self.experiment, self.task, self.variable = inputs.experiment, inputs.task, inputs.variable
         self.warnings: list[str] = []
         self._sites, self._tokeniser = sites, Tokeniser(runner.model, self.task)
-        self.outputs: dict[Tokens, str] = {}
+        self.outputs: dict[Tokens, Tokens] = {}
         """What the unpatched model says to each prompt."""
 
     @cached_property
@@ -68,6 +77,18 @@ class Study:
         return (
             self.test if self.inputs.train is self.inputs.test else self._split(self.inputs.train)
         )
+
+    @cached_property
+    def labelled(self) -> list[Example]:
+        """The training examples that have something to teach."""
+        examples = self.train.examples
+        as_mib = self.experiment.protocol == "upstream" and self.task.checker in checkers.BUILT_IN
+        if as_mib or self.task.rivals:
+            return [example for example in examples if self.objective.for_training(example)[1]]
+        sides = (side for e in examples for side in (e.pair.base, e.pair.source))
+        asked = (side for side in sides if str(self.task.causal_model.run(side)["raw_output"]))
+        self._ask(map(self._tokeniser.prompt, asked), "Running the training prompts")
+        return Labeller(self.model, self.task, self.outputs).labelled(examples)
 
     @cached_property
     def objective(self) -> Objective:
@@ -166,19 +187,23 @@ class Study:
                 setting: Setting = getattr(pair, side)
                 answer: Any = self.task.causal_model.run(setting)["raw_output"]
                 questions[pair] = self._tokeniser.prompt(setting), str(answer)
-        # Sorted, so that prompts with a common beginning meet in one batch and share it.
-        new = sorted({prompt for prompt, answer in questions.values() if answer} - {*self.outputs})
-        if new:
-            plan = Plan([{}], self.model.decoder.n_layers, self.task.new_tokens)
-            description = f"Filtering the {side}s of {pairs.origin}"
-            outputs = generate(self.runner, description, list(map(TokenPair, new)), plan)
-            self.outputs |= {prompt: own[0] for prompt, own in zip(new, outputs, strict=True)}
+        asked = (prompt for prompt, answer in questions.values() if answer)
+        self._ask(asked, f"Filtering the {side}s of {pairs.origin}")
 
         def passes(pair: Pair) -> bool:
             prompt, answer = questions[pair]
-            return not answer or self.task.checker(self.outputs[prompt], answer)
+            if not answer:
+                return True
+            return self.task.checker(text_of(self.model, self.outputs[prompt]), answer)
 
         return pairs.only(passes)
+
+    def _ask(self, prompts: Iterable[Tokens], description: str) -> None:
+        # Sorted, so that prompts with a common beginning meet in one batch and share it.
+        if new := sorted({*prompts} - {*self.outputs}):
+            plan = Plan([{}], self.model.decoder.n_layers, self.task.new_tokens)
+            outputs = generate_tokens(self.runner, description, list(map(TokenPair, new)), plan)
+            self.outputs |= {prompt: row[0] for prompt, row in zip(new, outputs, strict=True)}
 
 
 @contextmanager

@@ -10,14 +10,19 @@ from steelyard.core.view import Chart, Grid, format_score
 METRICS = {"iia": "IIA (higher is better)", "mse": "MSE (lower is better)"}
 _BASELINES = {"control": "Random subspace", "full_vector": "Full vector"}
 _CHOSEN = {
-    "validation": "Chosen on validation",
-    "other half": "Chosen on the other half of the rows",
+    None: "Score",
+    "validation": "Selected on validation",
+    "other half": "Selected on the other half of the rows",
 }
+_BEST = "Best on these pairs (biased upward)"
 
 
 def cell_blocks(result: Result) -> tuple[list[Grid], list[Chart | Grid]]:
-    """A View's summary and details."""
+    """A View's summary and details. No score on a pair that was trained on is shown."""
     details = result.details
+    if unseen := details.get("unseen"):
+        runs = zip(details["sites"], unseen, strict=True)
+        details = details | {"sites": [run | figures for run, figures in runs]}
     summary = [_score_grid(result), _set_grid(details)]
     if details["linear_model"]:
         summary.append(_linear_grid(details["linear_model"]))
@@ -29,9 +34,11 @@ def cell_blocks(result: Result) -> tuple[list[Grid], list[Chart | Grid]]:
 
 def published_blocks(result: Result) -> tuple[list[Grid], list[Chart | Grid]]:
     """As `cell_blocks`, for what one of MIB's files says of a cell."""
-    details, labels = result.details, {"best": "Best layer", "average": "Mean over layers"}
-    rows = [[label, format_score(result.scores[key])] for key, label in labels.items()]
-    grid = Grid("Scores", ["Score", METRICS[details["metric"]]], rows, "The file has no intervals.")
+    details, scores = result.details, result.scores
+    labels = {"selected": "Selected site", "best": _BEST, "average": "Mean over layers"}
+    rows = [[label, format_score(scores[key])] for key, label in labels.items() if key in scores]
+    caption = "MIB's files have no intervals."
+    grid = Grid("Scores", ["Score", METRICS[details["metric"]]], rows, caption)
     picture = charts.heat_map(details) if details["sites"] else None
     return [grid], [picture] if picture else []
 
@@ -40,28 +47,36 @@ def _score_grid(result: Result) -> Grid:
     details, scores = result.details, result.scores
     runs, selection = details["sites"], details["selection"]
     baselines = [name for name in _BASELINES if f"{name}/best" in scores]
-    best = runs[details["best"]]
+    leading = [runs[index] for index in charts.leading_sites(details)]
 
-    def row(label: str, key: str, where: str) -> list[str]:
+    def row(label: str, where: str, key: str) -> list[str]:
         others = (scores.get(f"{name}/{key}") for name in baselines)
         return [label, where, *(format_score(s) if s else "" for s in (scores[key], *others))]
 
-    rows = [
-        row("Best on these pairs" if len(runs) > 1 else "Score", "best", charts.run_label(best))
-    ]
-    if selection and selection["on"]:
-        where = "; ".join(charts.run_label(runs[index]) for index in selection["sites"])
-        rows.append(row(_CHOSEN[selection["on"]], "selected", where))
-    if len(layers := {run["layer"] for run in runs}) > 1:
-        some = "all" if details["covers_every_layer"] else "only"
-        rows.append(row("Mean over layers", "average", f"{some} {len(layers)} layers"))
+    def gains(key: str) -> list[list[str]]:
+        found = (scores[f"{key}_minus_{name}"] for name in baselines)
+        return [["Less each baseline", "", "", *map(format_score, found)]] if baselines else []
+
+    rows = []
+    # Results of 0.1.0, and those of a single row, have baselines only for `best`.
+    compared = "best" if baselines and "control/selected" not in scores else "selected"
+    if selection:
+        where = "; ".join(map(charts.run_label, leading))
+        rows.append(row(_CHOSEN[selection["on"]], where, "selected" if runs[1:] else compared))
+        rows += gains(compared) if compared == "selected" or not runs[1:] else []
     caption = "In brackets: 95% intervals over the rows."
+    if details.get("unseen"):
+        caption += " Cross-validated: each row is scored by featurizers trained without it."
+    elif runs[1:]:
+        rows.append(row(_BEST, charts.run_label(runs[details["best"]]), "best"))
+        rows += gains(compared) if compared == "best" else []
+        if len(layers := {run["layer"] for run in runs}) > 1:
+            some = "all" if details["covers_every_layer"] else "only"
+            rows.append(row("Mean over layers", f"{some} {len(layers)} layers", "average"))
     if baselines:
-        gains = (format_score(scores[f"best_minus_{name}"]) for name in baselines)
-        rows.append(["Best, less each baseline's best", "", "", *gains])
         caption += (
-            f" The best site swaps {best['features']:,} features and has "
-            f"{best['parameters']:,} parameters."
+            f" At {charts.run_label(leading[0])}, the method swaps {leading[0]['features']:,} "
+            f"features and has {leading[0]['parameters']:,} parameters."
         )
     header = [
         METRICS[details["metric"]],
@@ -69,18 +84,23 @@ def _score_grid(result: Result) -> Grid:
         details["method"],
         *(_BASELINES[name] for name in baselines),
     ]
-    return Grid("Scores", header, rows, caption)
+    return Grid("Scores", header, rows, caption, marked=[0] if selection else [])
 
 
 def _set_grid(details: Mapping[str, Any]) -> Grid:
-    best = details["sites"][details["best"]]["sets"]
+    leading = [details["sites"][index] for index in charts.leading_sites(details)]
     rows = [
-        [name, *(f"{counts[key]:,}" for key in ("total", "kept", "used")), f"{best[name]:.3f}"]
+        [
+            name,
+            *(f"{counts[key]:,}" for key in ("total", "kept", "used")),
+            *(f"{run['sets'][name]:.3f}" for run in leading),
+        ]
         for name, counts in details["sets"].items()
     ]
     outside = details["rows_outside_the_task"]
     caption = f"{outside:,} rows are outside the task and were left out." if outside else ""
-    header = ["Counterfactual set", "Pairs", "Kept by the filter", "Scored", "At the best site"]
+    header = ["Counterfactual set", "Pairs", "Kept by the filter", "Scored"]
+    header += [f"At {charts.run_label(run)}" for run in leading]
     return Grid("Pairs", header, rows, caption)
 
 

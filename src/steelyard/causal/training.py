@@ -61,6 +61,8 @@ def train(
         method: `das`, `dbm`, `dbm-pca`, `dbm-svd`, `dbm-sae`, `nonlinear`, `full_vector`, a Method,
             or a featurizer of your own, over whose features a mask is learnt.
         epochs, batch_size, learning_rate, n_features, penalty: in place of the task's `Recipe`.
+            Without `epochs`, each site is trained for as long as the loss on a held-out fifth of
+            the training rows falls. MIB's own cells and the upstream protocol keep MIB's epochs.
         sae: a file, folder or hub path, in which `{layer}` stands for the layer.
         eval_batch_size: pairs run at once, which changes only speed and memory.
         out: a submission folder to add the featurizers to.
@@ -88,8 +90,9 @@ def train(
         n_features,
         autoencoders,
     )
-    fitted = Fitted(list(map(Intervention, sites)), [], {})
-    notes = [warn(_seen(inputs.overlap))] if chosen and inputs.overlap > 0.05 else []
+    fitted = Fitted(list(map(Intervention, sites)), [], {}, [])
+    is_seen = chosen and inputs.trains_as_mib and inputs.overlap > 0.05
+    notes = [warn(_seen(inputs.overlap))] if is_seen else []
 
     def save(record: ModelRecord, coefficients: LinearModel | None) -> None:
         if out is not None:
@@ -112,8 +115,11 @@ def train(
         if fitting:
             used = fitting.recipe_for(study)
             options |= asdict(used) | {"n_features": used.features_at(study.width(sites[0]))}
+            del options["mib_epochs"]
         options |= {"sae": autoencoders.pattern, "out": out and os.fspath(out)}
-        scores, details = compared(study, fitted.interventions, baselines=True)
+        scores, details = compared(
+            study, fitted.interventions, baselines=True, unseen=fitted.unseen
+        )
         details["training"] = fitting and _record(study, fitted)
         command = "train" if isinstance(method, str) else None
         result = result_of(study, name, scores, details, command, options)
@@ -146,7 +152,8 @@ def _record(study: Study, fitted: Fitted) -> dict[str, Any]:
     return {
         "data_hash": study.train.pairs.hash,
         "sets": study.train.counts(),
-        "steps": len(fitted.losses[0]),
-        "losses": fitted.losses,
+        "steps": max(len(course.losses) for course in fitted.courses),
+        "losses": [course.losses for course in fitted.courses],
+        "held_out_losses": [list(map(list, c.held_out.items())) for c in fitted.courses],
         "autoencoders": fitted.autoencoders,
     }

@@ -3,8 +3,8 @@
 import json
 import math
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from steelyard.causal.official import TASK_NAMES
-from steelyard.causal.scoring import aggregate
+from steelyard.causal.scoring import aggregate, best_index
 from steelyard.causal.sites import Site
 from steelyard.core.commands import command_line
 from steelyard.core.errors import SteelyardError, quote, warn
@@ -25,6 +25,7 @@ from steelyard.core.files import (
     read_bytes,
     write_atomically,
 )
+from steelyard.core.intervals import Floats
 from steelyard.core.result import Provenance, Result, Score
 
 MAX_MB = 256
@@ -32,6 +33,11 @@ _METHODS = {"das": "DAS", "dbm": "DBM"} | {
     f"dbm-{x}": f"DBM+{x.upper()}" for x in ("pca", "svd", "sae")
 }
 _TASKS = {names.result: task for task, names in TASK_NAMES.items()}
+_VALIDATION = re.compile(r"_(validation|val|dev)$")
+_NO_TEST = re.compile(r"_(train|validation|val|dev)$")
+
+Runs = dict[tuple[Site, ...], dict[str, float]]
+"""Each site's score on each set."""
 
 
 class _Set(BaseModel):
@@ -43,6 +49,8 @@ class _File(BaseModel):
     model_name: str
     task_name: str
     dataset: dict[str, _Set]
+    selected: Score | None = None
+    """Ours alone, since a file of one split does not let a reader work it out."""
 
 
 class UpstreamCell(NamedTuple):
@@ -50,6 +58,54 @@ class UpstreamCell(NamedTuple):
     model_name: str
     task_name: str
     target_variables: str
+
+
+@dataclass
+class CellScores:
+    """All that some result files say of one cell."""
+
+    metric: str
+    runs: Runs = field(default_factory=dict)
+    stated: list[Score | None] = field(default_factory=list)
+    """What the files give as `selected`, without repeats."""
+
+    def on(self, is_wanted: Callable[[str], object]) -> Runs:
+        """The scores on the sets with such names, for the sites that have any."""
+        found = {
+            sites: {name: score for name, score in sets.items() if is_wanted(name)}
+            for sites, sets in self.runs.items()
+        }
+        return {sites: sets for sites, sets in found.items() if sets}
+
+    def scored(self, private: bool) -> Runs:
+        return self.on(lambda name: ("private" in name) == private)
+
+    def scores(self, private: bool) -> dict[str, Score]:
+        runs = self.scored(private)
+        best, average = map(float, aggregate(means_of(runs), layers_of(runs), self.metric))
+        figures = {"best": Score(value=best), "average": Score(value=average)}
+        return ({"selected": found} if (found := self._selected(private)) else {}) | figures
+
+    def _selected(self, private: bool) -> Score | None:
+        """The site is chosen on validation sets, or for the private sets on the public ones."""
+        if not private and len(self.stated) == 1 and self.stated[0]:
+            return self.stated[0]
+        tested = self.on(lambda name: ("private" in name) == private and not _NO_TEST.search(name))
+        if len(runs := tested or self.scored(private)) == 1:
+            return Score(value=means_of(runs)[0])
+        choosing = self.on(_VALIDATION.search) or (self.scored(False) if private else {})
+        if not tested or tested.keys() - choosing.keys():
+            return None
+        index = best_index(means_of({sites: choosing[sites] for sites in tested}), self.metric)
+        return Score(value=means_of(tested)[index])
+
+
+def means_of(runs: Runs) -> Floats:
+    return np.array([np.mean(list(sets.values())) for sets in runs.values()])
+
+
+def layers_of(runs: Runs) -> list[int | None]:
+    return [sites[0].layer if sites[0].head is None else None for sites in runs]
 
 
 def method_title(method: str) -> str:
@@ -80,35 +136,33 @@ def write_upstream_results(result: Result, folder: StrPath) -> Path:
     }
     model = details["model_class"]
     record = _File(method_name=method, model_name=model, task_name=task, dataset=dataset)
+    if source.protocol != "upstream" and "selected" in result.scores:
+        record.selected = result.scores["selected"]
     make_folder(as_path(folder))
     name = re.sub(r"[^\w+.-]", "-", f"{task}_{model}_{method}_{variable}__results.json")
-    write_atomically(as_path(folder) / name, record.model_dump_json(indent=2) + "\n")
+    write_atomically(
+        as_path(folder) / name, record.model_dump_json(indent=2, exclude_unset=True) + "\n"
+    )
     return as_path(folder) / name
 
 
 def aggregate_upstream_results(*paths: StrPath, private: bool = False) -> Result:
-    """`best` and `average` of MIB's result files, or of the folders that hold them.
+    """`selected`, `best` and `average` of MIB's result files, or of the folders that hold them.
 
-    The files keep no per-pair scores, so there are no intervals. `private` takes the sets of the
-    private test split in place of the others.
+    The files keep no per-pair scores, so only a `selected` that Steelyard wrote has an interval.
+    Files that hold one split and several sites give none otherwise. `private` takes the sets of
+    the private test split in place of the others.
     """
-    found: dict[UpstreamCell, dict[tuple[Site, ...], dict[str, float]]] = defaultdict(dict)
-    for file in dict.fromkeys(file for path in paths for file in _files(as_path(path))):
-        for cell, sites, name, score in site_scores(file):
-            if ("private" in name) == private:
-                sets = found[cell].setdefault(sites, {})
-                if sets.setdefault(name, score) != score:
-                    raise SteelyardError(
-                        f"{file} scores {sites[0]} on {name} otherwise than an earlier file of the "
-                        "same method, model, task and variable. Aggregate them apart."
-                    )
+    files = dict.fromkeys(file for path in paths for file in _files(as_path(path)))
+    found = {cell: known for cell, known in read_results(files).items() if known.scored(private)}
     if not found:
         kind = "private sets" if private else "public sets; --private takes the others"
         raise SteelyardError(f"These files hold no scores on {kind}.")
 
     scores: dict[str, Score] = {}
     cells, warnings = [], []
-    for cell, runs in sorted(found.items()):
+    for cell, known in sorted(found.items()):
+        runs, figures = known.scored(private), known.scores(private)
         task = _TASKS.get(cell.task_name, cell.task_name)
         name = f"{task}/{cell.target_variables}"
         if (
@@ -118,13 +172,17 @@ def aggregate_upstream_results(*paths: StrPath, private: bool = False) -> Result
             name = f"{cell.method_name}/{cell.model_name}/{name}"
         if len({frozenset(sets) for sets in runs.values()}) > 1:
             warnings.append(warn(f"In {name}, some sites lack a set and are a mean of the others."))
-        means = np.array([np.mean(list(sets.values())) for sets in runs.values()])
-        layers = [sites[0].layer if sites[0].head is None else None for sites in runs]
-        metric = "mse" if task == "ioi" else "iia"
-        best, average = map(float, aggregate(means, layers, metric))
-        scores |= {f"{name}/best": Score(value=best), f"{name}/average": Score(value=average)}
-        figures = {"average_accuracy": average, "highest_accuracy": best}
-        cells.append(figures | cell._asdict() | {"metric": metric, "layers": len(set(layers))})
+        scores |= {f"{name}/{kind}": score for kind, score in figures.items()}
+        cells.append(
+            {
+                "selected": figures["selected"].model_dump() if "selected" in figures else None,
+                "average_accuracy": figures["average"].value,
+                "highest_accuracy": figures["best"].value,
+                **cell._asdict(),
+                "metric": known.metric,
+                "layers": len(set(layers_of(runs))),
+            }
+        )
     words = ["causal", "aggregate", *map(str, paths)]
     return Result(
         benchmark="causal",
@@ -140,11 +198,9 @@ def aggregate_upstream_results(*paths: StrPath, private: bool = False) -> Result
 
 def write_upstream_aggregate(result: Result, path: StrPath) -> None:
     """As MIB's `aggregated_results.json`."""
-    fields = ("average_accuracy", "highest_accuracy", *UpstreamCell._fields)
+    keys = ("average_accuracy", "highest_accuracy", *UpstreamCell._fields)
     record = {
-        str(tuple(cell[field] for field in UpstreamCell._fields)): {
-            field: cell[field] for field in fields
-        }
+        str(tuple(cell[key] for key in UpstreamCell._fields)): {key: cell[key] for key in keys}
         for cell in result.details["aggregated"]
     }
     write_atomically(path, json.dumps(record, indent=2) + "\n")
@@ -157,19 +213,41 @@ def _files(path: Path) -> list[Path]:
     return files
 
 
-def site_scores(file: Path) -> Iterator[tuple[UpstreamCell, tuple[Site, ...], str, float]]:
-    """Each score in a result file, after its cell, its sites and its set."""
+def read_results(files: Iterable[Path]) -> dict[UpstreamCell, CellScores]:
+    found: dict[UpstreamCell, CellScores] = {}
+    for file in files:
+        record = _read(file)
+        metric = "mse" if _TASKS.get(record.task_name, record.task_name) == "ioi" else "iia"
+        for cell, sites, name, score in _site_scores(record, file):
+            known = found.setdefault(cell, CellScores(metric))
+            if record.selected not in known.stated:
+                known.stated.append(record.selected)
+            if known.runs.setdefault(sites, {}).setdefault(name, score) != score:
+                raise SteelyardError(
+                    f"{file} scores {sites[0]} on {name} otherwise than an earlier file of the "
+                    "same method, model, task and variable. Aggregate them apart."
+                )
+    return found
+
+
+def _read(file: Path) -> _File:
     text, _ = decode(read_bytes(file, limit_mb=MAX_MB), file)
     try:
-        record = _File.model_validate_json(text)
+        return _File.model_validate_json(text)
     except ValidationError as error:
         problem = error.errors()[0]
-        field = ".".join(map(str, problem["loc"])) or "the text"
+        place = ".".join(map(str, problem["loc"])) or "the text"
         raise SteelyardError(
-            f"{file} is not a MIB result file ({field}: {problem['msg']})."
+            f"{file} is not a MIB result file ({place}: {problem['msg']})."
         ) from error
-    for name, own in record.dataset.items():
-        for key, entry in own.model_unit.items():
+
+
+def _site_scores(
+    record: _File, file: Path
+) -> Iterator[tuple[UpstreamCell, tuple[Site, ...], str, float]]:
+    """Each score in a result file, after its cell, its sites and its set."""
+    for name, scored in record.dataset.items():
+        for key, entry in scored.model_unit.items():
             try:
                 sites = tuple(
                     sorted(map(Site.parse, re.findall(r"id='([^']*)'", key) or [key]), key=str)

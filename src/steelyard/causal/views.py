@@ -1,13 +1,21 @@
 """A causal Result as tables and charts."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from steelyard.causal.submissions.views import submission_view
 from steelyard.causal.tables import cell_blocks, published_blocks
+from steelyard.core.errors import printable
 from steelyard.core.result import Result
 from steelyard.core.view import Grid, View, data_label, provenance_grid
+
+_LATEX = str.maketrans(
+    {character: "\\" + character for character in "&%$#_{}"}
+    # At the start of a row these would be read as options of the line break before it.
+    | {character: "{" + character + "}" for character in "[*"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"}
+)
 
 
 def view(result: Result) -> View:
@@ -37,12 +45,21 @@ def view(result: Result) -> View:
 
 
 def latex_table(result: Result) -> str:
-    """Aggregated results with a row for each method, as "mean (best)"."""
+    """Aggregated results with a row for each method, as "selected / mean (best)".
+
+    Where no file allows a site to be selected, it is MIB's "mean (best)".
+    """
     cells = result.details["aggregated"]
     keys = ("task_name", "model_name", "target_variables")
     columns = sorted({tuple(cell[key] for key in keys) for cell in cells})
-    values = {(cell["method_name"], *(cell[key] for key in keys)): _figures(cell) for cell in cells}
-    head = [["Method" * (i == 2), *(column[i] for column in columns)] for i in range(len(keys))]
+    selects = any(cell.get("selected") for cell in cells)
+
+    def entry(cell: Mapping[str, Any]) -> str:
+        return f"{_selected(cell)} / {_figures(cell)}" if selects else _figures(cell)
+
+    values = {(cell["method_name"], *(cell[key] for key in keys)): entry(cell) for cell in cells}
+    corner = ["Selected / mean (best)" if selects else "Mean (best)", "", "Method"]
+    head = [[label, *(column[i] for column in columns)] for i, label in enumerate(corner)]
     body = [
         [method, *(values.get((method, *column), "--") for column in columns)]
         for method in sorted({cell["method_name"] for cell in cells})
@@ -58,17 +75,34 @@ def latex_table(result: Result) -> str:
 
 def _aggregate_grid(cells: list[dict[str, Any]]) -> Grid:
     keys = ("method_name", "model_name", "task_name", "target_variables")
-    rows = [[*(cell[key] for key in keys), str(cell["layers"]), _figures(cell)] for cell in cells]
-    header = ["Method", "Model", "Task", "Variable", "Layers", "Mean (best)"]
-    caption = "IIA in percent; for IOI the MSE, where lower is better."
+    rows = [
+        [*(_plain(cell[key]) for key in keys), str(cell["layers"]), _selected(cell), _figures(cell)]
+        for cell in cells
+    ]
+    header = ["Method", "Model", "Task", "Variable", "Layers", "Selected", "Mean (best)"]
+    caption = "IIA in percent; for IOI the MSE, where lower is better. The best is biased upward."
+    if not all(cell.get("selected") for cell in cells):
+        caption += " To select a site, add result files of the validation split."
     return Grid("Scores", header, rows, caption, numeric=False)
 
 
+def _selected(cell: Mapping[str, Any]) -> str:
+    return _number(cell, cell["selected"]["value"]) if cell.get("selected") else "--"
+
+
 def _figures(cell: Mapping[str, Any]) -> str:
-    mean, best = cell["average_accuracy"], cell["highest_accuracy"]
-    return f"{best:.2f}" if cell["metric"] == "mse" else f"{100 * mean:.1f} ({100 * best:.1f})"
+    mean, best = (_number(cell, cell[key]) for key in ("average_accuracy", "highest_accuracy"))
+    return best if cell["metric"] == "mse" else f"{mean} ({best})"
+
+
+def _number(cell: Mapping[str, Any], value: float) -> str:
+    return f"{value:.2f}" if cell["metric"] == "mse" else f"{100 * value:.1f}"
+
+
+def _plain(name: str) -> str:
+    """On one line, so that a name cannot pass for a row of its own."""
+    return " ".join(printable(name).split())
 
 
 def _latex(text: str) -> str:
-    named = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    return re.sub(r"[\\~^&%$#_{}]", lambda found: named.get(found[0], "\\" + found[0]), text)
+    return _plain(text).translate(_LATEX)

@@ -13,8 +13,9 @@ a second prompt, and the model should then answer as the causal model does when 
 swapped. The share of pairs where it does is the interchange intervention accuracy (IIA).
 
 A site's score is the mean over the counterfactual sets, and a layer's is that of its best token \
-position. The averaged view takes the mean over layers, and admits only cells that cover every \
-layer. The best-layer view takes the highest.
+position. The first view scores a site that was selected on other rows than those that it is \
+scored on. The averaged view takes the mean over layers, and admits only cells that cover every \
+layer. The best-layer view takes the highest, which is biased upward and favours many sites.
 
 IOI is scored on attention heads, by the mean squared error (MSE) of the logit difference. Lower \
 is better there, so it stands apart from a row's average.

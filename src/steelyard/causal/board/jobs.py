@@ -28,8 +28,8 @@ def verify(entry: Entry, offer: Offer) -> Verdict:
     if covered or not problems:
         problems += offers.coverage(covered, "cells", offer.min_tasks, offer.min_models)
     partial = [
-        f"{own['folder']} covers {len(own['layers'])} of {own['n_layers']} layers, so it enters "
-        "the best-layer view alone."
+        f"{own['folder']} covers {len(own['layers'])} of {own['n_layers']} layers, so it stays "
+        "out of the view that averages over layers."
         for own in submission["cells"]
         if len(own["layers"]) < own["n_layers"] and not load_task(own["task"]).heads
     ]

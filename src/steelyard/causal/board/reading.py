@@ -1,20 +1,21 @@
 """Rows from our Results, and from MIB's result files and their aggregates."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
-from statistics import fmean
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel, FiniteFloat
 
 from steelyard.causal.official import MODEL_CLASSES
-from steelyard.causal.scoring import aggregate
-from steelyard.causal.sites import Site
 from steelyard.causal.submissions.cells import SHAPES
 from steelyard.causal.tasks.registry import choose_task, load_task
-from steelyard.causal.upstream_results import UpstreamCell, method_title, site_scores
+from steelyard.causal.upstream_results import (
+    UpstreamCell,
+    layers_of,
+    means_of,
+    method_title,
+    read_results,
+)
 from steelyard.core.board import Row
 from steelyard.core.errors import choose
 from steelyard.core.hosting.importing import Readers
@@ -26,9 +27,6 @@ _UNNAMED = "submission"
 """MIB's name for the method of every submission."""
 _MODELS = {name: short for short, name in MODEL_CLASSES.items()}
 
-_Runs = dict[tuple[Site, ...], dict[str, float]]
-"""Each site's score on each set."""
-
 
 class _Aggregate(BaseModel):
     method_name: str
@@ -38,7 +36,8 @@ class _Aggregate(BaseModel):
     average_accuracy: FiniteFloat
     highest_accuracy: FiniteFloat
     layers: int | None = None
-    """Only our own aggregates say."""
+    selected: Score | None = None
+    """Only our own aggregates give these two."""
 
 
 def _ours(result: Result, file: Path) -> Iterator[Row]:
@@ -64,6 +63,7 @@ def _aggregates(records: Iterable[Any], source: str, split: str | None) -> Itera
     for own in map(_Aggregate.model_validate, records):
         cell = UpstreamCell(own.method_name, own.model_name, own.task_name, own.target_variables)
         result = _result(cell, split, own.layers)
+        result.scores |= {"selected": own.selected} if own.selected else {}
         result.scores["best"] = Score(value=own.highest_accuracy)
         result.scores["average"] = Score(value=own.average_accuracy)
         yield Row(_name(own.method_name, source), [result])
@@ -71,18 +71,14 @@ def _aggregates(records: Iterable[Any], source: str, split: str | None) -> Itera
 
 def _by_site(file: Path) -> Iterator[Row]:
     """On the private sets, as MIB's leaderboard has it, if the file has any."""
-    scores = list(site_scores(file))
-    private = any("private" in name for _, _, name, _ in scores)
-    found: dict[UpstreamCell, _Runs] = defaultdict(lambda: defaultdict(dict))
-    for cell, sites, name, score in scores:
-        if ("private" in name) == private:
-            found[cell][sites][name] = score
-    for cell, runs in found.items():
-        layers = [sites[0].layer if sites[0].head is None else None for sites in runs]
-        values = [fmean(sets.values()) for sets in runs.values()]
+    found = read_results([file])
+    private = any(known.scored(True) for known in found.values())
+    for cell, known in found.items():
+        if not (runs := known.scored(private)):
+            continue
+        layers, values = layers_of(runs), means_of(runs).tolist()
         result = _result(cell, "private" if private else "public", len(set(layers)))
-        best, average = map(float, aggregate(np.array(values), layers, result.details["metric"]))
-        result.scores = {"best": Score(value=best), "average": Score(value=average)}
+        result.scores = known.scores(private)
         result.details["sites"] = [
             {"layer": layer, "position": sites[0].position, **Score(value=value).model_dump()}
             for sites, layer, value in zip(runs, layers, values, strict=True)

@@ -13,9 +13,12 @@ from steelyard.models.packing import Packing
 
 
 class Branches:
-    def __init__(self, batch: Batch, position: str | None) -> None:
+    def __init__(self, batch: Batch, position: str | None, group: Sequence[int] = ()) -> None:
+        """`group` is some of the position's branches, in the plan's order; by default all."""
         self._batch, self._decoder, self._plan = batch, batch.decoder, batch.plan
-        self._branches = [batch.plan.branches[index] for index in batch.plan.groups[position]]
+        self._branches = [
+            batch.plan.branches[index] for index in group or batch.plan.groups[position]
+        ]
         starts = [pair.start(position) for pair in batch.pairs]
         self._packing = Packing.of(batch.bases, self._decoder.device, starts)
         self._past = batch.past(max(starts))

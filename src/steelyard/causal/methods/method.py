@@ -34,7 +34,11 @@ class Learner(Protocol):
         """The leaves to train, by their learning rate."""
 
     def swap(self, base: Tensor, source: Tensor, progress: float) -> Tensor:
-        """The patched vectors [rows, width]. `progress` runs from 0 to 1 over the steps."""
+        """The patched vectors [rows, width].
+
+        `progress` runs from 0 to 1 over the steps. Where their number is open it rises towards 1,
+        and is 1 whenever the held-out loss is measured.
+        """
 
     def penalty(self, progress: float) -> Tensor | None: ...
 

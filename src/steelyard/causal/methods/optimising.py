@@ -1,8 +1,8 @@
 """The training loop. Sites share each batch's unpatched runs, and nothing else."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, field
 from functools import partial
 
 import numpy as np
@@ -23,9 +23,46 @@ from steelyard.core.errors import SteelyardError
 from steelyard.core.intervals import Floats
 from steelyard.core.progress import track
 
+MAX_STEPS = 10_000
+PATIENCE = 4
+"""A run stops after so many checks in a row that do not lower its held-out loss."""
+_STEPS_A_CHECK = (10, 25)
+"""The held-out loss is checked after as many steps as an epoch has, within these bounds."""
+_LEAST_FALL = 0.02
+"""A smaller share of the loss is no fall. Below a loss of 1, it is a share of 1."""
+_STEPS_SHOWN = 100
+_HALFWAY_STEP = 40
+"""Where `progress` is a half, if the number of steps is open."""
+
+
+@dataclass
+class Course:
+    """How one run's training went."""
+
+    losses: list[float] = field(default_factory=list)
+    """On each step's batch."""
+    held_out: dict[int, float] = field(default_factory=dict)
+    """By the number of steps taken."""
+
+    @property
+    def best_step(self) -> int:
+        return min(self.held_out, key=self.held_out.__getitem__)
+
+    @property
+    def has_settled(self) -> bool:
+        losses = list(self.held_out.values())
+        if len(losses) <= PATIENCE:
+            return False
+        before, since = min(losses[:-PATIENCE]), min(losses[-PATIENCE:])
+        return before - since < _LEAST_FALL * max(before, 1)
+
 
 class Trainer:
-    """Each member of `learners` is one patched run: a residual site, or heads trained jointly."""
+    """Each member of `learners` is one patched run: a residual site, or heads trained jointly.
+
+    Where the recipe has no number of epochs, each run takes its own number of `steps`, or else
+    goes on until its loss on `held_out` stops falling.
+    """
 
     def __init__(
         self,
@@ -35,93 +72,165 @@ class Trainer:
         learners: Sequence[Mapping[Site, Learner]],
         recipe: Recipe,
         seed: int,
+        *,
+        held_out: Sequence[Example] = (),
+        steps: Sequence[int] = (),
     ) -> None:
         self._runner, self._objective, self._recipe, self._seed = runner, objective, recipe, seed
-        self._examples = examples
-        self._pairs, self._terms = zip(*map(objective.for_training, examples), strict=True)
-        self._learners = [learner for run in learners for learner in run.values()]
+        self._examples, self._n_trained = [*examples, *held_out], len(examples)
+        self._pairs, self._terms = zip(*map(objective.for_training, self._examples), strict=True)
+        self._learners = [list(run.values()) for run in learners]
         self._steps_an_epoch = math.ceil(len(examples) / recipe.batch_size)
-        self.n_steps = recipe.epochs * self._steps_an_epoch
+        n_steps = recipe.epochs * self._steps_an_epoch if recipe.epochs else MAX_STEPS
+        self._steps, self._searches = list(steps) or [n_steps] * len(learners), bool(held_out)
         self._progress = 0.0
         branches = [{site: partial(self._swap, run[site]) for site in run} for run in learners]
         self._plan = Plan(branches, runner.decoder.n_layers)
-        room = runner.budget if recipe.epochs > 1 else 0
+        room = 0 if recipe.epochs == 1 else runner.budget
         self._traces = TraceCache(runner.decoder, self._plan, room)
         groups = [
             {"params": leaves, "lr": rate}
-            for learner in self._learners
+            for run in self._learners
+            for learner in run
             for rate, leaves in learner.parameters.items()
         ]
         self._optimiser = torch.optim.AdamW(groups, weight_decay=0.0)
         self._leaves = [leaf for group in self._optimiser.param_groups for leaf in group["params"]]
+        self._courses = [Course() for _ in learners]
 
-    def run(self, description: str, method: object) -> Floats:
-        """The loss [steps, runs] of each step's batch. With `method` None nothing is resumed."""
+    def run(self, description: str, method: object) -> list[Course]:
+        """Train every run to its end. With `method` None nothing is resumed."""
         targets = list(map(self._objective.target, self._examples))
         sites = list(map(str, self._plan.sites))
-        key = [method, sites, astuple(self._recipe), self._seed, targets]
+        key = [
+            method,
+            sites,
+            astuple(self._recipe),
+            self._seed,
+            targets,
+            self._n_trained,
+            self._steps,
+        ]
         with self._runner.stage(key, self._pairs, keep=method is not None) as stored:
             state, update = stored.stage()
-            losses = self._restore(state) if state else []
-            todo = range(len(losses), self.n_steps)
-            with track(description, len(todo), show=self._runner.progress) as advance:
-                for step in todo:
-                    losses.append(self.step(step))
-                    if stored.is_due or step == todo[-1]:
-                        update(self._state(losses))
-                    advance(1)
+            if state:
+                self._restore(state)
+            step, last = max(len(course.losses) for course in self._courses), max(self._steps)
+            while self._running:
+                # A search has no known end, so its progress is shown a stretch at a time.
+                todo = range(step, step + _STEPS_SHOWN if self._searches else last)
+                stretch = f", steps {step + 1:,} to {todo.stop:,}" * self._searches
+                with track(description + stretch, len(todo), show=self._runner.progress) as advance:
+                    while step < todo.stop and self._running:
+                        self._take(step)
+                        step += 1
+                        if stored.is_due or not self._running:
+                            update(self._state())
+                        advance(1)
         self._traces.close()  # the plan refers back to this object, so it outlives the run
-        return np.array(losses)
+        for run, course in enumerate(self._courses):
+            if self._searches and not course.has_settled:
+                raise SteelyardError(
+                    f"The held-out loss at {self._site(run)} is still falling after "
+                    f"{MAX_STEPS:,} steps. Raise --learning-rate, or give a number of --epochs."
+                )
+        return self._courses
 
     @torch.enable_grad()
     def step(self, step: int) -> list[float]:
         epoch, number = divmod(step, self._steps_an_epoch)
-        order = np.random.default_rng([self._seed, epoch]).permutation(len(self._pairs))
+        order = np.random.default_rng([self._seed, epoch]).permutation(self._n_trained)
         chosen = sorted(order[number * self._recipe.batch_size :][: self._recipe.batch_size])
-        pairs, examples = ([own[i] for i in chosen] for own in (self._pairs, self._examples))
-        n_terms = sum(self._terms[i] for i in chosen)
-        self._progress = step / max(1, self.n_steps - 1)
-
-        losses = np.zeros(len(self._plan.branches))
-        for span in self._runner.batches(self._plan, pairs, training=True):
-            batch = self._traces.batch(pairs[span])
-            for position, group in self._plan.groups.items():
-                loss = self._objective.loss(Branches(batch, position), examples[span]) / n_terms
-                loss.sum().backward()
-                losses[group] += loss.tolist()
-        if not np.isfinite(losses).all():
-            site = next(iter(self._plan.branches[int(np.isfinite(losses).argmin())]))
-            raise SteelyardError(
-                f"Training diverged at {site} in step {step + 1}. "
-                "Try a lower --learning-rate or a wider --dtype."
-            )
-        for learner in self._learners:
-            if (penalty := learner.penalty(self._progress)) is not None:
-                penalty.backward()
+        span = max(1, self._steps[0] - 1) if self._recipe.epochs else step + _HALFWAY_STEP
+        self._progress = step / span
+        losses = self._losses(chosen, step + 1)
+        for _, penalty in self._penalties():
+            penalty.backward()
         self._optimiser.step()
         self._optimiser.zero_grad()
         return losses.tolist()
 
+    @property
+    def _running(self) -> list[int]:
+        return [
+            run
+            for run, course in enumerate(self._courses)
+            if len(course.losses) < self._steps[run] and not course.has_settled
+        ]
+
+    def _take(self, step: int) -> None:
+        losses = self.step(step)
+        for run in self._running:
+            self._courses[run].losses.append(losses[run])
+        interval = np.clip(self._steps_an_epoch, *_STEPS_A_CHECK)
+        if self._searches and (step + 1) % interval == 0:
+            self._check(step + 1)
+
+    @torch.no_grad()
+    def _check(self, step: int) -> None:
+        """Record the held-out loss, with masks as hard as they will be in the end."""
+        self._progress = 1.0
+        losses = self._losses(range(self._n_trained, len(self._examples)), step)
+        for run, penalty in self._penalties():
+            losses[run] += float(penalty)
+        for run in self._running:
+            self._courses[run].held_out[step] = float(losses[run])
+
+    def _losses(self, chosen: Sequence[int], step: int) -> Floats:
+        """[runs]: the mean over these examples' terms. Gradients add up, if they are enabled."""
+        pairs, examples = ([each[i] for i in chosen] for each in (self._pairs, self._examples))
+        n_terms, running = sum(self._terms[i] for i in chosen), set(self._running)
+        losses = np.zeros(len(self._plan.branches))
+        for span in self._runner.batches(self._plan, pairs, training=True):
+            batch = self._traces.batch(pairs[span])
+            for position, runs in self._plan.groups.items():
+                if group := [run for run in runs if run in running]:
+                    branches = Branches(batch, position, group)
+                    loss = self._objective.loss(branches, examples[span]) / n_terms
+                    if torch.is_grad_enabled():
+                        loss.sum().backward()
+                    losses[group] += loss.tolist()
+        if not np.isfinite(losses).all():
+            raise SteelyardError(
+                f"Training diverged at {self._site(int(np.isfinite(losses).argmin()))} in step "
+                f"{step}. Try a lower --learning-rate or a wider --dtype."
+            )
+        return losses
+
+    def _penalties(self) -> Iterator[tuple[int, Tensor]]:
+        for run in self._running:
+            for learner in self._learners[run]:
+                if (penalty := learner.penalty(self._progress)) is not None:
+                    yield run, penalty
+
+    def _site(self, run: int) -> Site:
+        return next(iter(self._plan.branches[run]))
+
     def _swap(self, learner: Learner, base: Tensor, source: Tensor) -> Tensor:
         return learner.swap(base, source, self._progress)
 
-    def _state(self, losses: list[list[float]]) -> State:
-        state = {"losses": np.array(losses)}
+    def _state(self) -> State:
+        state = {}
+        for run, course in enumerate(self._courses):
+            state[f"losses.{run}"] = np.array(course.losses)
+            state[f"held_out.{run}"] = np.array(list(course.held_out.items()))
         for index, leaf in enumerate(self._leaves):
             for name, tensor in {"value": leaf.detach(), **self._optimiser.state[leaf]}.items():
                 state[f"{index}.{name}"] = tensor.to("cpu", copy=True).numpy()
         return state
 
     @torch.no_grad()
-    def _restore(self, state: State) -> list[list[float]]:
+    def _restore(self, state: State) -> None:
         saved = self._optimiser.state_dict()
         for index, leaf in enumerate(self._leaves):
-            own = {
+            tensors = {
                 name.removeprefix(f"{index}."): torch.tensor(array)
                 for name, array in state.items()
                 if name.startswith(f"{index}.")
             }
-            leaf.copy_(own.pop("value"))
-            saved["state"][index] = own
+            leaf.copy_(tensors.pop("value"))
+            saved["state"][index] = tensors
         self._optimiser.load_state_dict(saved)
-        return state["losses"].tolist()
+        for run, course in enumerate(self._courses):
+            course.losses = state[f"losses.{run}"].tolist()
+            course.held_out = {int(step): loss for step, loss in state[f"held_out.{run}"].tolist()}

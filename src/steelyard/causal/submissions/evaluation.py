@@ -40,7 +40,7 @@ def evaluate_submission(
     progress: bool = True,
     **settings: Any,
 ) -> Result:
-    """Score each cell of a submission, as `<task>/<variable>/best`, `/average` and so on.
+    """Score each cell of a submission, as `<task>/<variable>/selected`, `/best` and so on.
 
     Problems in the files raise one error, before any weights are loaded. If only some cells fail
     later, they are listed in `details["failures"]`, and `check_finished` raises for them.

@@ -4,13 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from steelyard.causal.charts import leading_sites
 from steelyard.causal.tables import cell_blocks
 from steelyard.core.problems import count
 from steelyard.core.result import Result
 from steelyard.core.view import Chart, Grid, View, data_label, format_score, provenance_grid
 
-_BEST = {"best": "Best", "control/best": "Random subspace", "full_vector/best": "Full vector"}
-_OTHERS = {"average": "Mean over layers", "selected": "Chosen on validation"}
+_LEADING = {
+    "selected": "Selected site",
+    "control/selected": "Random subspace",
+    "full_vector/selected": "Full vector",
+}
+_OTHERS = {"best": "Best (biased upward)", "average": "Mean over layers"}
 _COEFFICIENTS = ("bias", "token_coeff", "position_coeff", "score")
 
 Cells = Sequence[Mapping[str, Any]]
@@ -24,7 +29,7 @@ def _scores(result: Result) -> View:
     details, source = result.details, result.provenance
     scored = {name: Result.model_validate(record) for name, record in details["cells"].items()}
     cells = [cell for cell in details["submission"]["cells"] if cell["name"] in scored]
-    summary = [_best_sites(cells, scored), _coverage(cells, scored)]
+    summary = [_selected_sites(cells, scored), _coverage(cells, scored)]
     fits = [
         [cell["name"], origin, *(_number(values[key]) for key in _COEFFICIENTS)]
         for cell in cells
@@ -56,12 +61,12 @@ def _scores(result: Result) -> View:
     return View("Causal variable submission", subtitle, summary, blocks, details["warnings"])
 
 
-def _best_sites(cells: Cells, scored: Mapping[str, Result]) -> Grid:
-    titles, values = _columns(_BEST, scored)
+def _selected_sites(cells: Cells, scored: Mapping[str, Result]) -> Grid:
+    titles, values = _columns(_LEADING, scored)
     rows = []
     for name in (cell["name"] for cell in cells):
         details = scored[name].details
-        size = details["sites"][details["best"]]["parameters"]
+        size = details["sites"][leading_sites(details)[0]]["parameters"]
         rows.append([name, details["metric"].upper(), *values[name], f"{size:,}"])
     caption = (
         "IIA: higher is better. MSE: lower is better. In brackets: 95% intervals over the rows."

@@ -40,7 +40,7 @@ def task(protocol: ProtocolName, model: str | None) -> CausalTask:
         checker=checkers.first_number if upstream else checkers.starts_with,
         new_tokens=1 if model == "llama3" else 3,  # Llama has a token for every such sum
         sets=("random", "ones_carry"),
-        recipe=lambda variable: Recipe(1, 256, 0.01, 16, 0.0),
+        recipe=lambda variable: Recipe(None, 256, 0.01, 16, 0.0, mib_epochs=1),
         reader=lambda found: _read,
         source=arithmetic.ADDITION,
         admits=_adds_two_digits,

@@ -63,6 +63,9 @@ def strict_attribute(output: str, label: str) -> bool:
     return not names or any(said.startswith(f"{name} ") for name in names)
 
 
+BUILT_IN = (substring, starts_with, first_number, loose_attribute, strict_attribute)
+
+
 def _words(text: str) -> str:
     """Without case, accents, punctuation or a leading article. Guinea-Bissau is one word."""
     letters = "".join(

@@ -68,7 +68,7 @@ def arc_easy(protocol: ProtocolName, model: str | None) -> CausalTask:
 
 
 def _recipe(epochs: int, batch_size: int, variable: str) -> Recipe:
-    return Recipe(epochs, batch_size, 0.01, 0.5 if variable == "answer" else 16, 0.0)
+    return Recipe(None, batch_size, 0.01, 0.5 if variable == "answer" else 16, 0.0, epochs)
 
 
 def _read_key(row: Row, prefix: str) -> Setting:

@@ -38,6 +38,7 @@ CAUSAL_MODEL = CausalModel(
 def task(protocol: ProtocolName, model: str | None) -> CausalTask:
     upstream = protocol == "upstream"
     space = "" if upstream else " "
+    batch_size = 1024 if model == "gpt2" else 256
 
     def rivals(base: Setting) -> tuple[str, str]:
         return space + base["output_token"], space + base["name_C"]
@@ -52,7 +53,7 @@ def task(protocol: ProtocolName, model: str | None) -> CausalTask:
         positions={},
         checker=checkers.substring if upstream else checkers.starts_with,
         sets=SETS,
-        recipe=lambda variable: Recipe(2, 1024 if model == "gpt2" else 256, 1.0, 32, 0.0),
+        recipe=lambda variable: Recipe(None, batch_size, 1.0, 32, 0.0, mib_epochs=2),
         reader=reader,
         source=ioi.TASK,
         heads=HEADS,

@@ -37,6 +37,7 @@ CAUSAL_MODEL = CausalModel(_FACTS | _ANSWERING)
 
 def task(protocol: ProtocolName, model: str | None) -> CausalTask:
     upstream = protocol == "upstream"
+    batch_size = 48 if model == "llama3" else 128
     return CausalTask(
         name="ravel",
         causal_model=CAUSAL_MODEL,
@@ -49,7 +50,7 @@ def task(protocol: ProtocolName, model: str | None) -> CausalTask:
         new_tokens=2,
         sets=("attribute", RUNNING_TEXT),
         # An eighth of the width is Gemma's 288 and Llama's 512.
-        recipe=lambda variable: Recipe(1, 48 if model == "llama3" else 128, 0.01, 1 / 8, 0.0),
+        recipe=lambda variable: Recipe(None, batch_size, 0.01, 1 / 8, 0.0, mib_epochs=1),
         reader=_reader,
         source=ravel.ROWS,
         shuffled=True,

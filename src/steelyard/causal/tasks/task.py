@@ -19,19 +19,22 @@ whose columns begin with the prefix, such as "random_counterfactual."."""
 
 @dataclass(frozen=True)
 class Recipe:
-    """How featurizers are trained. The defaults are those of MIB's library."""
+    """How featurizers are trained. The defaults are those of MIB's library, but for `epochs`."""
 
-    epochs: int = 3
+    epochs: int | None = None
+    """None trains until the loss on held-out training rows stops falling."""
     batch_size: int = 32
     learning_rate: float = 0.01
     n_features: int | float = 32
     """Of a DAS subspace: a number, or as a float a share of the site's width."""
     penalty: float = 1e-4
     """On the sum of a mask's gates."""
+    mib_epochs: int = 3
+    """What None stands for in MIB's own cells, and under the upstream protocol."""
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "batch_size", "learning_rate", "n_features"):
-            if not 0 < getattr(self, name) < math.inf:
+        for name in ("epochs", "batch_size", "learning_rate", "n_features", "mib_epochs"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise SteelyardError(f"The {name.replace('_', ' ')} must be above 0 and finite.")
         if not 0 <= self.penalty < math.inf:
             raise SteelyardError("The penalty must be finite and not negative.")

@@ -20,13 +20,19 @@ def aggregate(
     out: o.Out = None,
     report: o.Report = None,
     mib_out: Annotated[
-        Path | None, Option(help="Write MIB's aggregated JSON.", rich_help_panel="Output")
+        Path | None,
+        Option(
+            help="Write MIB's aggregated JSON.", callback=o.writes("JSON"), rich_help_panel="Output"
+        ),
     ] = None,
     latex: Annotated[
-        Path | None, Option(help="Write a booktabs table.", rich_help_panel="Output")
+        Path | None,
+        Option(
+            help="Write a booktabs table.", callback=o.writes("LaTeX"), rich_help_panel="Output"
+        ),
     ] = None,
 ) -> None:
-    """The mean and the best layer of each method in MIB's own result files."""
+    """The selected site, the mean and the best layer of each method in MIB's result files."""
     from steelyard.cli.output import show
 
     check_outputs([out, report, mib_out, latex], paths)

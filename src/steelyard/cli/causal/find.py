@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from steelyard.core.result import Result
 
 app = Typer()
-_TRAINING = "Training (by default as in MIB's baselines)"
+_TRAINING = "Training"
 
 
 @app.command()
@@ -121,7 +121,13 @@ def train(
     heads: c.Heads = None,
     epochs: Annotated[
         int | None,
-        Option(min=1, max=10**6, help="Passes over the pairs.", rich_help_panel=_TRAINING),
+        Option(
+            min=1,
+            max=10**6,
+            help="Passes over the pairs. By default training goes on until held-out loss stops "
+            "falling; MIB's own cells keep MIB's number.",
+            rich_help_panel=_TRAINING,
+        ),
     ] = None,
     batch_size: Annotated[
         int | None, Option(min=1, help="Pairs in a step.", rich_help_panel=_TRAINING)
@@ -173,6 +179,7 @@ def train(
         seed=seed,
     )
     folder, file = (None, out) if out and out.suffix.lower() == ".json" else (out, None)
+    o.writes("a folder")(folder)
     _check(experiment, file, report, mib_results)
     if folder is None:
         note("The featurizers will be scored but not saved. --out FOLDER keeps them.")

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from steelyard.cli.options import writes
 from steelyard.core.errors import SteelyardError, quote
 
 _DATA, _SITES, _OUTPUT = "Data", "Sites", "Output"
@@ -96,7 +97,10 @@ Heads = Annotated[
 MibResults = Annotated[
     Path | None,
     Option(
-        "--mib-results", help="Write MIB's result JSON to this folder.", rich_help_panel=_OUTPUT
+        "--mib-results",
+        help="Write MIB's result JSON to this folder.",
+        callback=writes("a folder"),
+        rich_help_panel=_OUTPUT,
     ),
 ]
 

@@ -181,7 +181,9 @@ def verify(
 @app.command()
 def export(
     source: Source,
-    out: Annotated[Path, Option(help="A new folder.", rich_help_panel="Output")],
+    out: Annotated[
+        Path, Option(help="A new folder.", callback=o.writes("a folder"), rich_help_panel="Output")
+    ],
     task: Task = None,
     variable: Variable = None,
     method: Method = None,
