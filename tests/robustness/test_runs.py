@@ -230,7 +230,7 @@ def test_a_folder_keeps_one_models_run(sums):
         (["--top-p", "7"], "top-p"),
         (["--templates", "nowhere"], "no file or folder 'nowhere'"),
         (["--dataset", "math"], "It has custom"),
-        (["--report", "sums.jsonl"], "also reads or writes it"),
+        (["--report", "sums.jsonl"], "Cannot write sums.jsonl"),
         (["--out", "sums.jsonl"], "Cannot make the folder"),
     ],
 )
@@ -251,10 +251,10 @@ def test_a_wrong_key_fails_at_once(cli, chat, sums):
 def test_a_templates_system_message_is_sent_and_rescored(sums):
     prompt = "{question}{options}"
     listed = [prompt, {"prompt": prompt, "system": 'You teach {category}. Reply {"a": 1}.'}]
-    Path("t.json").write_text(json.dumps({"prompt_robustness": listed, "system": "Be brief."}))
+    Path("t.json").write_text(json.dumps({"prompt_robustness": listed, "system": "Box {{}}."}))
     model = quiz.Scripted(quiz.right)
     result = quiz.run(model, sums(1), templates="t.json", tasks="prompt", out="run")
-    assert [r.system for r in model.asked] == ["Be brief.", 'You teach sums. Reply {"a": 1}.']
+    assert [r.system for r in model.asked] == ["Box {}.", 'You teach sums. Reply {"a": 1}.']
     assert quiz.quietly(robustness.rescore, "run").scores == result.scores
 
 

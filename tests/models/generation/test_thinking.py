@@ -114,6 +114,11 @@ def test_channels_that_decoding_removes_are_told_apart_and_upstream_reads_them_a
     assert figures["items"]["upstream"]["prompt"]["grades"] == ["0"]
 
 
+def test_a_mark_may_be_several_tokens_and_end_within_one():
+    model = local(["<|channel|>", "A ", "</th", "ink", ">C", " it is"], ["<|channel|>"])
+    assert generate([Request("?")], model)[0].answer == "C it is"
+
+
 @pytest.mark.parametrize("fast", [True, False])
 def test_a_local_limit_counts_the_answer_alone(fast):
     thought, answer = [f"t{n} " for n in range(20)], [f"a{n} " for n in range(5)]

@@ -9,9 +9,10 @@ from steelyard.core.board import Column, Offer
 from steelyard.core.defaults import CPU_PARAMETERS
 from steelyard.core.errors import SteelyardError, choose
 from steelyard.core.hosting import offers
-from steelyard.humanlike.board.scores import OVERALL, column
+from steelyard.humanlike.board.scores import column
 from steelyard.humanlike.cells import experiment_order
 from steelyard.humanlike.experiments import EXPERIMENTS
+from steelyard.humanlike.scoring.estimates import OVERALL
 from steelyard.humanlike.sources.loading import experiment_names
 from steelyard.humanlike.sources.open_studies import STUDIES
 

@@ -152,7 +152,7 @@ def _ask(
     rules: Rules,
 ) -> tuple[list[Answer], list[tuple[Trial, Outcome]]]:
     """The rows of the table, and the outcome of each request with its trial."""
-    asking = replace(asking, store=stores.path and ResponseStore(stores.path))
+    asking = replace(asking, store=ResponseStore(stores.path) if stores.path else None)
     answers: list[Answer] = []
     outcomes: list[Outcome] = []
     if computed:

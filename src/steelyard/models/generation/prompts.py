@@ -66,7 +66,8 @@ class Prompter:
 
     def openings(self) -> list[tuple[int, ...]]:
         """The first tokens of a reply that begins by thinking."""
-        found = {(token,) for token, mark in self.mark_tokens.items() if not mark.closes}
+        tokens = (token for token, mark in self.mark_tokens.items() if not mark.closes)
+        found: set[tuple[int, ...]] = {(token,) for token in tokens}
         spelled = tuple(self._encode("<think>"))
         if self.template and thinking.opens_thinking(self.tokenizer.decode(spelled)):
             found.add(spelled)

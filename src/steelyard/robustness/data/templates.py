@@ -37,7 +37,7 @@ class Template:
     options_format: str = ""
     """Empty for mathematics."""
     system: str | None = None
-    """The system message. It is sent as written, with `{category}` filled in."""
+    """The system message. Its one field is `{category}`."""
 
     @property
     def labels(self) -> LabelStyle:
@@ -50,7 +50,13 @@ class Template:
         return self.prompt.format(question=question, options=listed, category=category)
 
     def render_system(self, category: str) -> str | None:
-        return self.system and self.system.replace("{category}", category)
+        if not self.system:
+            return None
+        try:
+            _fields(self.system, ["category"], "The system message")
+        except SteelyardError:  # its braces are not doubled, so they stand for themselves
+            return self.system.replace("{category}", category)
+        return self.system.format(category=category)
 
 
 @dataclass(frozen=True)
