@@ -8,7 +8,7 @@ from steelyard.circuits import discover, evaluate
 from tests.support import tiny
 
 
-@pytest.mark.filterwarnings("ignore:The model cannot do this task")
+@pytest.mark.filterwarnings("ignore:The model cannot do this task|Not held out")
 @torch.no_grad()
 def test_accuracy_counts_the_pairs_whose_answer_outranks_every_rival(llama):
     pairs, right = [], []

@@ -17,6 +17,7 @@ from tests.support import tiny
 
 WEIGHTS = np.array([0.0005, 0.002, 0.004, 0.0075, 0.02, 0.04, 0.075, 0.2, 0.4, 0.25])  # trapezoid
 any_warning = pytest.mark.filterwarnings("ignore::steelyard.core.errors.SteelyardWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:Not held out")
 
 
 @pytest.fixture(scope="module")
@@ -86,13 +87,14 @@ def test_intervals_agree_with_a_plain_paired_bootstrap(result, runs):
 def test_pairing_finds_a_steady_gain_under_large_noise():
     first = np.random.default_rng(0).normal(0, 10, (50, 22))
     first[:, :2] = 0, 1
-    (difference,) = differences({"a": first, "b": first + ([0, 0] + [0.01] * 20)}, seed=0)
+    (difference,) = differences({"a": first, "b": first + ([0, 0] + [0.01] * 20)})
     gain = difference.areas["cpr"]
     assert (gain.low, gain.high) == pytest.approx((0.00999, 0.00999))
 
 
 def test_the_table_names_a_winner_only_when_the_interval_does(llama, pairs, found):
-    three = {"random": found["random"], "eap": found["eap"], "again": found["eap"]}
+    random, eap = (replace(found[name], found_with=frozenset()) for name in ("random", "eap"))
+    three = {"random": random, "eap": eap, "again": eap}
     _, grid, overlap = view(compare(three, llama, pairs)).summary
     assert overlap.rows[2] == ["eap and again", "-", "100.0%", "100.0%", "100.0%"]
     assert [(row[0], row[2], row[4]) for row in grid.rows] == [
@@ -247,3 +249,10 @@ def test_saved_results_need_no_model(cli, llama, files, pairs_file, tmp_path, mo
     code, out, error = cli(*shlex.split(result.provenance.command)[1:], "--json")
     assert (code, "no overlap for eap:" in error) == (0, True)
     assert json.loads(out)["details"]["differences"][0]["overlap"] is None
+
+
+@any_warning
+def test_no_winner_is_named_across_dtypes(runs):
+    runs["eap"].provenance.dtype = "bfloat16"
+    grid = view(compare({name: runs[name] for name in ("random", "eap")})).summary[1]
+    assert (grid.rows[0][2], grid.rows[0][4]) == ("unclear (dtypes differ)",) * 2

@@ -126,6 +126,7 @@ def test_a_node_without_a_score_is_left_blank():
     assert view(result).summary[0].rows[0] == ["m2", "+9"]
 
 
+@pytest.mark.filterwarnings("ignore:Not held out")
 @pytest.mark.parametrize("level", ["node", "neuron"])
 def test_reports_above_the_edge_level_map_the_nodes(llama, level):
     pairs = tiny.task(llama)

@@ -50,6 +50,7 @@ def test_evaluate_prints_saves_and_can_be_repeated(cli, inputs, circuit_file, tm
     assert Result(**json.loads(again)) == result
 
 
+@pytest.mark.filterwarnings("ignore:Not held out")
 def test_changed_scores_have_no_command(llama, pairs_file, circuit_file):
     pairs, circuit = tasks.load("custom", pairs_file), load_circuit(circuit_file)
     assert str(circuit_file) in evaluate(llama, pairs, circuit_file).provenance.command
@@ -77,9 +78,9 @@ def test_dropped_pairs_are_counted_and_stdout_stays_json(cli, inputs, circuit_fi
         ("evaluate circuit.pt --out absent/r.json", "there is no folder absent"),
         ("evaluate circuit.pt --report cut.pt/r.html", "Cannot write"),
         ("evaluate circuit.pt --out .", "it is a folder"),
-        ("evaluate circuit.pt --out ./circuit.pt", "also reads or writes it"),
+        ("evaluate circuit.json --out ./circuit.json", "also reads or writes it"),
         ("evaluate circuit.pt --out a --report a", "also reads or writes it"),
-        ("evaluate circuit.pt --data . --out dev.jsonl", "also reads or writes it"),
+        ("evaluate circuit.pt --data . --out dev.json", "also reads or writes it"),
         ("evaluate circuit.pt --data ~results.csv", "no file or folder"),
         (f"evaluate circuit.pt --model {'x' * 300}", "neither a folder nor a hub id"),
         ("evaluate circuit.pt --data absent.csv", "no file or folder"),
@@ -101,7 +102,7 @@ def test_a_mistake_gets_one_line_before_the_weights_are_loaded(
     graph = Graph(2, 4, 24)
     save_circuit(Circuit(graph, torch.rand(graph.shape)), "other.pt")
     (tmp_path / "cut.pt").write_bytes(circuit_file.read_bytes()[:500])
-    (tmp_path / "dev.jsonl").write_text("{}")
+    (tmp_path / "dev.json").write_text("{}")
     (tmp_path / "bert").mkdir()
     (tmp_path / "bert/config.json").write_text('{"model_type": "bert"}')
     verb, *rest = command.split()
