@@ -199,6 +199,10 @@ def test_a_name_that_may_mean_either_direction_gets_no_score_until_it_is_stated(
         assert score.value == pytest.approx(tau)
 
 
+def test_a_cost_that_is_named_as_the_benchmark_is_best_when_low(read):
+    assert read(beside_quiz("Cost"), columns=["Cost"]).columns[0].lower_is_better
+
+
 def test_upstream_reverses_nothing_by_its_name():
     table = read_scores(CASES / "table_error_rate.csv", protocol="upstream")
     assert not table.columns[0].lower_is_better
@@ -245,7 +249,8 @@ def test_what_only_describes_a_run_goes(read):
         "n|N|num_samples|# questions|Number of runs|wins|Draws|error_count|Quiz (n)|95% CI|ci_low|"
         "Quiz CI|Quiz (95% CI)|Quiz_upper|quiz_var|std_quiz|other_stderr|margin of error|p-value|"
         "Cost per task|Cost ($)|Price per 1M tokens|price_input|Active params (B)|avg_length|"
-        "Output tokens|Time (s)|commit hash|Quiz error|Context length|Quiz rank"
+        "Output tokens|Time (s)|commit hash|Quiz error|Context length|Quiz rank|"
+        "quiz_correct|other_samples"
     )
     for name in names.split("|"):
         assert (name, read(beside_quiz(name, (4, 2, 3))).benchmarks) == (name, ("Quiz",))

@@ -62,7 +62,7 @@ def test_an_upload_is_highlighted_in_the_browser(client, visit):
     page.get_by_text("Settings").click()
     page.locator("[name=correlation]").select_option("pearson")
     page.get_by_role("button", name="Run").click()
-    page.wait_for_url("**correlation=pearson**")
+    page.wait_for_url(lambda address: "correlation=pearson" in address)
     page.wait_for_selector(".chart .main-svg")
     shown = float(page.locator("tr.yours .inline").inner_text().split()[0])
     line = page.locator(".chart").evaluate("chart => chart.layout.shapes[0].x0")

@@ -46,7 +46,7 @@ def account_for_models(
     """Each of the user's models, under the one word that says what became of it."""
     scored = ~np.isnan(inputs.scores)
     shared = scored & ~np.isnan(references) & inputs.yours[:, None]  # [benchmarks, models]
-    used, in_aggregate = shared[list(tested)].any(axis=0), shared.any(axis=0)
+    used, in_aggregate = shared[list(tested)].sum(axis=0), shared.sum(axis=0)
     unmatched = inputs.joined.unmatched
     found: dict[str, list[str]] = {"used": [], "untested": [], "outside": [], "unknown": []}
     for model in np.flatnonzero(scored[inputs.yours].any(axis=0)).tolist():

@@ -61,14 +61,13 @@ def full_names(names: Sequence[str], sources: Sequence[Sequence[str]]) -> dict[s
     A short name leaves out the date, `preview`, the reasoning effort or `Instruct`. It stands for
     the snapshots and efforts of one model, and never for one that another of `names` means.
     """
-    known = list(dict.fromkeys(name for source in sources for name in source))
-    key = match_names([*names, *known])
-    parts = {name: _parts(name) for name in key}
+    parts = {name: _parts(name) for name in {*names}.union(*sources)}
     by_core, holders = defaultdict(list), defaultdict(set)
-    for name in known:
+    for name in dict.fromkeys(name for source in sources for name in source):
         by_core[parts[name].core].append(name)
+    key = match_names([*names, *(other for name in names for other in by_core[parts[name].core])])
     for place, source in enumerate(sources):
-        for name in source:
+        for name in key.keys() & source:
             holders[key[name]].add(place)
     names_tunings = any(parts[name].tuning for name in names)
     found = {}

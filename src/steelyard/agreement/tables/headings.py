@@ -1,7 +1,7 @@
 """What a column's name says of its content."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from typing import Literal
 
@@ -111,7 +111,10 @@ _COUNTED = {
         "nsamples numsamples nexamples nitems nquestions ntotal"
     ),
 }
-_COUNT = re.compile(r"^(?:n|N|[nN]um|nb)_|^#|^(?i:number|no\.?|count)[ _]of[ _]|_count$|\(n\)$")
+_COUNT = re.compile(
+    r"^(?:n|N|[nN]um|nb)_|^#|^(?i:number|no\.?|count)[ _]of[ _]|\(n\)$"
+    r"|_(?:count|n|samples|questions|examples)$"
+)
 _OUTCOMES = _words("pass match em acc accuracy score result outcome win grade verdict ok")
 _DEVIATION = r"std[\W_]?(?:err(?:or)?|dev)?|st[\W_]?dev|standard[\W_]?(?:error|deviation)s?"
 _ERROR = re.compile(
@@ -133,12 +136,14 @@ _HIGHER = re.compile(
 _LOWER_MEASURES = re.compile(
     r"\b(?:perplexity|ppl|bp[bc]|bits per (?:byte|char\w*)|nll|cross entropy|log ?loss|brier|ece"
     r"|[wce]er|mae|r?mse|rmsle|s?mape|crps|fid|lpips|f[pn]r|latency|ttft|edit distance"
+    r"|time to first token|inaccuracy|(?:wrong|incorrect) answers"
     r"|(?:err|error|failure|fail|miss|mistake|hallucination|toxicity|violation|jailbreak|defect"
     r"|misclassification|attack success|over ?refusal|false \w+) (?:rate|ratio)s?"
     r"|fehler(?:quote|rate)|taux d erreurs?|tasa de error(?:es)?|taxa de erros?)\b"
     r"|错误率|困惑度|誤り率|エラー率|오류율"
 )
 _FAULTS = _words("error errors err loss mistakes failures violations regret incorrect wrong failed")
+_EXPENSES = _words("cost costs price rank time duration runtime")
 _EITHER_WAY = _words(
     "toxicity hallucination hallucinations bias refusal refusals harm harmfulness asr sycophancy "
     "jailbreak jailbreaks distance risk"
@@ -225,12 +230,14 @@ def describes_models(name: str, cells: Sequence[str] = (), beside: Sequence[str]
     return is_bracketed or (is_led and (not rest or rest in others) and "reasoning" not in core)
 
 
-def is_count(name: str, cells: Sequence[str] = ()) -> bool:
+def is_count(name: str, cells: Sequence[str] = (), beside: Collection[str] = ()) -> bool:
     """How many wins, questions or votes there were. `Number Theory` and `Total Recall` are not."""
-    words = set(terms(name))
+    words = terms(name)
     if is_outcome(name) and are_binary(cells):
         return False
-    return (bool(_COUNT.search(name)) or (bool(words) and words <= _COUNTED)) and _are_whole(cells)
+    rest = tuple(term for term in words if term not in _COUNTED)
+    is_counted = rest != words and (not rest or rest in map(terms, beside))  # `MMLU correct`
+    return (is_counted or bool(_COUNT.search(name))) and _are_whole(cells)
 
 
 def is_statistic(name: str, cells: Sequence[str] = ()) -> bool:
@@ -273,6 +280,8 @@ def named_direction(name: str) -> Better | None:
     text, words = " ".join(terms(name)), subject(name)
     if not set(_NEGATIONS).isdisjoint(terms(name)):
         return None
+    if words[-1:] and words[-1] in _EXPENSES and describes_models(name):
+        return "lower"  # a benchmark only because the user has named it as one
     bracketed = subject(name.partition("(")[2])
     if any(part[-1] in _FAULTS for part in (words, bracketed) if part):
         return "higher" if _ACHIEVEMENT.search(" ".join(bracketed)) else "lower"

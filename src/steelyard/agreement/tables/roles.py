@@ -86,7 +86,7 @@ def _counts(frame: Frame, taken: Collection[int]) -> list[int]:
         place
         for place, name in enumerate(frame.names)
         if place not in taken
-        and headings.is_count(name, frame.columns[place])
+        and headings.is_count(name, frame.columns[place], frame.names)
         and frame.kind(place) == "numbers"
     ]
 

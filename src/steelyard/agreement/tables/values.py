@@ -210,7 +210,8 @@ def check_scale(
     small = [at for at in small if "%" not in written.cells[at]]
     if not small:
         return
-    if not any("%" in written.cells[at] for at in large) and (
+    has_signs = "%" in "".join(written.cells) and any("%" in written.cells[at] for at in large)
+    if not has_signs and (
         by_marks_alone or (scores < 0).any() or not _are_two_scales(scores[small], scores[large])
     ):
         return
