@@ -19,12 +19,13 @@ _OPENING = (
     rf"<\|?(?:(?:begin|start)_(?:of_)?)?{_NAME}(?:_begin|_start)?\|?>|\[think\]|◁think▷"
     r"|<\|inner_prefix\|>|<\|channel\|?>"
 )
-_MARK = re.compile(rf"({_CLOSING})|{_OPENING}", re.IGNORECASE)
+# The look-ahead passes quickly over a reply that is nothing but brackets.
+_MARK = re.compile(rf"(?=<\|?/?\w|\[/?t|◁)(?:({_CLOSING})|{_OPENING})", re.IGNORECASE)
 # Of gpt-oss's channels, a server that drops special tokens leaves only the names.
 _BARE_OPENING, _BARE_CLOSING = re.compile(r"\s*analysis(?=[A-Z])"), "assistantfinal"
 _OR_BARE = re.compile(rf"({_CLOSING}|{_BARE_CLOSING})|{_OPENING}", re.IGNORECASE)
 _FIRST_WORDS = re.compile(r"[\w\s,.']{0,30}(?:<\|message\|>)?\s*")
-_PROMPT_END = 100  # characters
+_PROMPT_END, _NEAR_THE_END = 100, 100_000  # characters
 
 
 class Mark(NamedTuple):
@@ -44,6 +45,10 @@ def marks(text: str) -> Iterator[Mark]:
 
 
 def last_mark(text: str) -> Mark | None:
+    """It looks near the end first, since a model that loops may write a million marks."""
+    start = len(text) - _NEAR_THE_END
+    if start > 0 and (mark := max(marks(text[start:]), default=None)) and mark.start > 0:
+        return Mark(start + mark.start, start + mark.end, mark.closes)
     return max(marks(text), default=None)
 
 
