@@ -9,7 +9,7 @@ from steelyard.core.hosting.importing import Readers
 from steelyard.core.hosting.redaction import public_name
 from steelyard.core.hosting.template import template_provenance, template_results
 from steelyard.core.result import Result
-from steelyard.humanlike.board.scores import OVERALL
+from steelyard.humanlike.scoring.estimates import OVERALL
 from steelyard.humanlike.upstream import OVERALL_KEY, upstream_result
 
 

@@ -11,7 +11,7 @@ _ROWS = {
     "stored": "Already stored",
     "to_ask": "To ask",
     "prompt_tokens": "Prompt tokens",
-    "max_new_tokens": "New tokens, at most",
+    "max_new_tokens": "New tokens, at most, before thinking",
 }
 
 
