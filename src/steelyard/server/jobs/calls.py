@@ -36,7 +36,7 @@ def lacks_room(scratch: Path) -> bool:
     """Whether a disk that a job writes to is full. Libraries often fail there without saying so."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    return any(map(is_disk_full, (scratch, tempfile.gettempdir(), HF_HUB_CACHE)))
+    return any(map(is_disk_full, (str(scratch), tempfile.gettempdir(), HF_HUB_CACHE)))
 
 
 @dataclass(frozen=True)
