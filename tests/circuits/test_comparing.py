@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy import stats
 import torch
 
 from steelyard import Result, load_model, tasks
@@ -61,19 +62,20 @@ def test_scores_are_those_of_evaluate(llama, pairs, found, result):
     assert len(result.details["differences"]) == 3
 
 
-def test_intervals_agree_with_a_plain_paired_bootstrap(result, runs):
-    rows = np.random.default_rng(1).integers(40, size=(20_000, 40))
+def test_intervals_agree_with_a_plain_paired_jackknife(result, runs):
+    rows = np.array([np.delete(np.arange(40), left_out) for left_out in range(40)])
 
-    def curve(name, ranking):  # [sizes, resamples]
+    def curve(name, ranking):  # [sizes, pair left out]
         values = {k: np.array(v) for k, v in runs[name].details["per_example"].items()}
         empty, full, cut = (values[k][..., rows].mean(-1) for k in ("empty", "full", ranking))
         return (cut - empty) / (full - empty)
 
     def check(score, samples):
-        expected = np.percentile(samples, [2.5, 97.5])
-        assert [score["low"], score["high"]] == pytest.approx(
-            expected, abs=0.3 * samples.std() + 1e-9
-        )
+        error = np.sqrt(39 * samples.var())
+        arms = sorted([score["value"] - score["low"], score["high"] - score["value"]])
+        lean = 1.45 * abs(stats.skew(samples)) / np.sqrt(40) if error > 1e-9 else 0
+        expected = error * (stats.t.ppf(0.975, 39) + np.array([0, lean]))
+        assert arms == pytest.approx(expected, abs=1e-6)
 
     (a, b), (c, d) = ([curve(name, r) for name in ("random", "eap")] for r in ("cpr", "cmd"))
     check(dict(result.scores["eap - random/cpr"]), WEIGHTS @ (b - a))
