@@ -10,11 +10,11 @@ from steelyard.core.view import format_score
 from steelyard.tasks.ravel_starter import generate
 
 COLUMNS = {
-    "best": "Method",
-    "full_vector/best": "Full vector",
-    "control/best": "Random subspace",
-    "best_minus_full_vector": "Less the full vector",
-    "best_minus_control": "Less the random subspace",
+    "selected": "Method",
+    "full_vector/selected": "Full vector",
+    "control/selected": "Random subspace",
+    "selected_minus_full_vector": "Less the full vector",
+    "selected_minus_control": "Less the random subspace",
 }
 VARIABLES = ("output_token", "output_position", "Country")
 CITY_ROWS, CITY_TEST_ROWS = 2400, 450
@@ -23,7 +23,8 @@ Results = Iterator[tuple[str, steelyard.Result]]
 
 def names(model: steelyard.models.Model, variable: str, method: str) -> Results:
     experiment = causal.Experiment("ioi", variable, "starter", limit=240, train_limit=400)
-    yield f"{variable}, new names and templates", causal.train(model, experiment, method).result
+    trained = causal.train(model, experiment, method, epochs=2)
+    yield f"{variable}, new names and templates", trained.result
 
 
 def cities(model: steelyard.models.Model, variable: str, method: str) -> Results:

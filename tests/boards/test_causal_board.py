@@ -39,8 +39,8 @@ def test_only_full_coverage_enters_the_averaged_view(offer, models, tmp_path, wo
     assert ["2 of 3 layers" in text for text in verdict.warnings] == [True]
     results = {cell: BOARD.run(entry, cell, offer, workplace) for cell in verdict.cells}
     assert {cell: [m.column.metric for m in BOARD.measures(r)] for cell, r in results.items()} == {
-        "mcqa/answer/first": ["best"],
-        "mcqa/answer_pointer/first": ["average", "best"],
+        "mcqa/answer/first": ["selected", "best"],
+        "mcqa/answer_pointer/first": ["selected", "average", "best"],
     }
     whole = results["mcqa/answer_pointer/first"]
     assert str(SEED) not in whole.to_json()
@@ -91,8 +91,8 @@ def test_mibs_layout_finds_the_planted_variable(chooser, tmp_path, workplace):
     verdict = BOARD.verify(entry, offer)
     assert (verdict.cells, verdict.runs_code) == (["mcqa/answer_pointer/chooser"], False)
     place = replace(workplace, private=tmp_path / "private")
-    (measure,) = BOARD.measures(BOARD.run(entry, verdict.cells[0], offer, place))
-    assert measure.score.value == 1
+    measures = BOARD.measures(BOARD.run(entry, verdict.cells[0], offer, place))
+    assert [measure.score.value for measure in measures] == [1, 1]
 
 
 def test_python_needs_the_operators_consent(offer, models, tmp_path, workplace):
@@ -114,7 +114,9 @@ def test_python_needs_the_operators_consent(offer, models, tmp_path, workplace):
 @pytest.mark.filterwarnings("ignore::steelyard.core.errors.SteelyardWarning")
 def test_each_kind_of_file_gives_the_same_scores(chooser, tmp_path):
     model = load_model(chooser.model)
-    experiment = causal.Experiment("mcqa", "answer_pointer", chooser.rows)
+    experiment = causal.Experiment(
+        "mcqa", "answer_pointer", chooser.rows, train_data=planted.choice_rows(12, seed=9)
+    )
     options = {"positions": ["last_token"], "progress": False}
     swept = causal.sweep(model, experiment, **options)
     trained = causal.train(model, experiment, epochs=1, out=tmp_path / "mine", **options).result
@@ -136,7 +138,7 @@ def test_each_kind_of_file_gives_the_same_scores(chooser, tmp_path):
     (published,) = BOARD.read(file)[0].results
     assert isinstance(BOARD.view(published).details[0], Chart)
     # To MIB this class means GPT-2, of whose twelve layers the file has only a few.
-    assert [measure.column.metric for measure in BOARD.measures(published)] == ["best"]
+    assert [measure.column.metric for measure in BOARD.measures(published)] == ["selected", "best"]
 
 
 def test_mibs_own_files_give_mibs_own_aggregates(shared):

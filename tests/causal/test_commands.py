@@ -122,6 +122,20 @@ def test_the_upstream_protocol_trains_on_the_scored_pairs_and_says_so(folder):
         causal.train(model, experiment, layers=[0])
 
 
+def test_a_saved_cell_knows_the_pairs_that_it_was_trained_on(adding, folder, tmp_path):
+    def cell(split):
+        options = {"data": folder / "data" / f"{split}.json", "limit": 30, "new_tokens": 1}
+        return causal.view(causal.evaluate_submission(tmp_path, **options)).summary[0].rows[0][0]
+
+    for layer, split in enumerate(("test", "validation")):
+        rows = ["--data", folder / "data" / "train.json", "--limit", 4]
+        rows += ["--train-data", folder / "data" / f"{split}.json", "--train-limit", 15]
+        assert adding("train", *rows, "--layers", layer, "--epochs", 1, "--out", tmp_path)[0] == 0
+    with pytest.warns(steelyard.SteelyardWarning):
+        assert cell("test").endswith("(trained on 50% of these pairs)")
+    assert cell("train") == "arithmetic_addition/ones_carry"
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from steelyard.causal.scoring import Items, summarise
+from steelyard.causal.scoring import Items, selected_scores, summarise
 
 
 def two_sets(n_rows):
@@ -29,10 +29,23 @@ def test_the_pairs_of_a_row_count_as_one():
 def test_choosing_on_other_pairs_removes_the_winners_luck():
     rng, items, best, honest = np.random.default_rng(0), two_sets(25), [], []
     for seed in range(40):
-        scores = (rng.random((50, 24)) < 0.5).astype(float)
-        chosen = {"": scores[np.arange(50), items.cross_selected(scores, "iia", seed)]}
-        found = summarise(items, scores, list(range(24)), "iia", selected=chosen).scores
-        best.append(found["best"].value)
-        honest.append(found["selected"].value)
+        scores = (rng.random((50, 12)) < 0.5).astype(float)
+        best.append(items.means(scores).max())
+        honest.append(selected_scores(items, scores, "iia", baselines={}, seed=seed)["selected"])
+        chosen = scores[np.arange(50), items.cross_selected(scores, "iia", seed)]
+        assert honest[-1].value == pytest.approx(chosen.mean())
     assert np.mean(best) > 0.6
-    assert np.mean(honest) == pytest.approx(0.5, abs=0.04)
+    assert np.mean([score.value for score in honest]) == pytest.approx(0.5, abs=0.04)
+    assert all(score.low < 0.5 < score.high for score in honest)
+
+
+def test_a_baseline_selects_its_own_site():
+    scores = np.tile([1.0, 0.0], (8, 1))
+    found = selected_scores(
+        two_sets(4), scores, "iia", baselines={"x": scores[:, ::-1] / 2}, seed=0
+    )
+    assert {name: score.value for name, score in found.items()} == {
+        "selected": 1,
+        "x/selected": 0.5,
+        "selected_minus_x": 0.5,
+    }

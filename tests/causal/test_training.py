@@ -178,8 +178,9 @@ def test_ravel_teaches_the_tokens_that_follow_the_prompt(gpt2):
         *cities("Rome is in Italy. %s is in"),
         *cities("Rome\nItaly\n\nMadrid\nSpain\n\n%s\n"),
     ]
-    assert taught(gpt2, rows) == ["France", "France", " France", "France"]
-    assert taught(gpt2, rows, protocol="upstream") == [" France"] * 4
+    # In the last, GPT-2 begins its right answer with another line break.
+    assert taught(gpt2, rows, filter=False) == ["France", "France", " France", "\nFrance"]
+    assert taught(gpt2, rows, filter=False, protocol="upstream") == [" France"] * 4
     asking = cities("People in Rome speak Italian. People in %s speak", "Language")
     assert taught(gpt2, asking, "Language") == [" French"]
 

@@ -14,11 +14,13 @@ from steelyard.causal.records import provenance
 from steelyard.causal.sites import Site
 from steelyard.causal.spreading import Spread
 from steelyard.causal.study import Study, opened
-from steelyard.core.errors import SteelyardError
+from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.executor import Executor
 from steelyard.core.result import Result
 from steelyard.models.loading import ModelSpec
 from steelyard.models.model import Model
+
+_FEW = 0.05
 
 
 def sweep(
@@ -134,6 +136,17 @@ def result_of(
         details={"method": method, **details, "warnings": study.warnings},
         provenance=provenance(study, command, options),
     )
+
+
+def mark_trained_on(result: Result, share: float) -> None:
+    """Say in a Result that this share of its pairs was trained on, unless that is only a few."""
+    if share > _FEW:
+        message = (
+            f"{share:.0%} of the scored pairs were also trained on, so the scores are too good. "
+            "Score other rows than those of --train-data."
+        )
+        result.details["trained_on"] = share
+        result.details["warnings"].append(warn(message))
 
 
 def _control(study: Study, intervention: Intervention) -> Intervention:

@@ -49,14 +49,15 @@ class Inputs:
         return pairs
 
     @cached_property
-    def overlap(self) -> float:
-        """The share of the scored pairs that are also among the training pairs."""
-        return _share_within(self.test, self.train)
+    def trained_on(self) -> set[str]:
+        """The digests of the training pairs, less the scored ones where training can spare them."""
+        keeps_all = self.trains_as_mib or self.cross_validates
+        return self.train.digests if keeps_all else self.train.digests - self.test.digests
 
     @cached_property
     def cross_validates(self) -> bool:
         """Whether so many training pairs are scored that training cannot do without them."""
-        return not self.trains_as_mib and _share_within(self.train, self.test) > 0.5
+        return not self.trains_as_mib and self.train.share_among(self.test.digests) > 0.5
 
     @property
     def trains_on_official(self) -> bool:
@@ -77,11 +78,6 @@ class Inputs:
 
     def _load(self, data: Data, split: str, limit: int | None) -> Pairs:
         return load_pairs(self.task, data, split=split, limit=limit, sets=self.experiment.sets)
-
-
-def _share_within(some: Pairs, others: Pairs) -> float:
-    known = {pair.prompts for pair in others.pairs}
-    return sum(pair.prompts in known for pair in some.pairs) / len(some.pairs)
 
 
 def _has_split(data: Data, split: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from steelyard.causal.featurizers.featurizer import Intervention
-from steelyard.causal.scoring import Ints, Items, best_index, summarise
+from steelyard.causal.scoring import Items, best_index, selected_scores, summarise
 from steelyard.causal.study import Split, Study
 from steelyard.core.intervals import Floats
 from steelyard.core.result import Score
@@ -32,14 +32,19 @@ def measure(
     theirs = dict(zip(baselines, others, strict=True))
     layers = [run[0].site.layer if run[0].site.head is None else None for run in runs]
     fair = np.transpose(unseen) if unseen else scores
-    chosen, selection = _select(study, every, items, [fair, *others])
-    selected = {
-        name: table[np.arange(len(table)), sites]
-        for name, table, sites in zip(["", *baselines], [fair, *others], chosen, strict=False)
-    }
-    summary = summarise(
-        items, scores, layers, metric, selected=selected, baselines=theirs, seed=seed
-    )
+    candidates, selection = _select(study, every, items, [fair, *others])
+    summary = summarise(items, scores, layers, metric, baselines=theirs, seed=seed)
+    leading, by_pair = {}, {}
+    if len(runs) == 1 and not unseen:  # with nothing to choose, the two are one score
+        names = [name for name in summary.scores if "best" in name]
+        leading = {name.replace("best", "selected"): summary.scores[name] for name in names}
+        by_pair = {"selected": scores[:, 0].tolist()}
+    elif candidates:
+        first, *rest = candidates
+        rivals = dict(zip(baselines, rest, strict=True))
+        leading = selected_scores(items, first, metric, baselines=rivals, seed=seed)
+        chosen = items.cross_selected(first, metric, seed) if first.shape[1] > 1 else 0
+        by_pair = {"selected": first[np.arange(len(first)), chosen].tolist()}
 
     def figures(table: Floats, overall: Sequence[Score]) -> list[dict[str, Any]]:
         by_set = items.set_means(table).T.tolist()
@@ -68,7 +73,7 @@ def measure(
         for own in ([i for i, at in enumerate(layers) if at == layer] for layer in set(layers))
     ]
     best = best_index(means, metric)
-    return summary.scores, {
+    return leading | summary.scores, {
         "variable": study.variable,
         "metric": metric,
         "model_class": study.model_class,
@@ -83,7 +88,7 @@ def measure(
         "items": {
             "row": items.rows.tolist(),
             "set": items.sets.tolist(),
-            **({"selected": selected[""].tolist()} if selected else {}),
+            **by_pair,
             "best": scores[:, best].tolist(),
             "average": scores[:, winners].mean(1).tolist(),
         },
@@ -102,20 +107,21 @@ def _items(split: Split) -> Items:
 
 def _select(
     study: Study, runs: Sequence[Run], items: Items, tables: Sequence[Floats]
-) -> tuple[list[Ints], dict[str, Any] | None]:
-    """For each test pair a site that was chosen without it, and how the method's were chosen.
+) -> tuple[list[Floats], dict[str, Any] | None]:
+    """The columns that `selected` may come from, and how the method's site is chosen.
 
     The method and each baseline have a table [pairs, sites], and choose for themselves.
     """
-    metric, (n_pairs, n_sites) = study.task.metric, tables[0].shape
+    metric, n_sites = study.task.metric, tables[0].shape[1]
     if n_sites == 1:
-        return [np.zeros(n_pairs, dtype=np.int64)] * len(tables), {"on": None, "sites": [0]}
+        return list(tables), {"on": None, "sites": [0]}
     if study.validation is None:
         if not items.clusters.any():  # a single row has no other half
             return [], None
-        chosen = [items.cross_selected(table, metric, study.experiment.seed) for table in tables]
-        return chosen, {"on": "other half", "sites": np.unique(chosen[0]).tolist()}
+        chosen = items.cross_selected(tables[0], metric, study.experiment.seed)
+        return list(tables), {"on": "other half", "sites": np.unique(chosen).tolist()}
     means = _items(study.validation).means(_scores(study, study.validation, runs))
     sites = [best_index(part, metric) for part in np.split(means, len(tables))]
     record = {"on": "validation", "sites": sites[:1], "sets": study.validation.counts()}
-    return [np.full(n_pairs, site) for site in sites], record | {"scores": means[:n_sites].tolist()}
+    columns = [table[:, [site]] for table, site in zip(tables, sites, strict=True)]
+    return columns, record | {"scores": means[:n_sites].tolist()}

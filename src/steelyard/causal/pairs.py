@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -38,6 +38,11 @@ class Pair:
     def prompts(self) -> tuple[str, str]:
         return self.base["raw_input"], self.source["raw_input"]
 
+    @property
+    def digest(self) -> str:
+        """Short, since a cell lists one for each pair that it was trained on."""
+        return hashlib.sha256(json.dumps(self.prompts).encode()).hexdigest()[:10]
+
 
 @dataclass(frozen=True)
 class Pairs:
@@ -69,6 +74,13 @@ class Pairs:
             for pair in self.pairs
         )
         return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+    def share_among(self, digests: Collection[str]) -> float:
+        return sum(pair.digest in digests for pair in self.pairs) / len(self.pairs)
+
+    @property
+    def digests(self) -> set[str]:
+        return {pair.digest for pair in self.pairs}
 
     def only(self, keep: Callable[[Pair], bool]) -> Self:
         return replace(self, pairs=[pair for pair in self.pairs if keep(pair)])

@@ -43,6 +43,12 @@ def published_blocks(result: Result) -> tuple[list[Grid], list[Chart | Grid]]:
     return [grid], [picture] if picture else []
 
 
+def trained_on_mark(details: Mapping[str, Any]) -> str:
+    """What follows the name over a score that is not a held-out one."""
+    share = details.get("trained_on")
+    return f" (trained on {share:.0%} of these pairs)" if share else ""
+
+
 def _score_grid(result: Result) -> Grid:
     details, scores = result.details, result.scores
     runs, selection = details["sites"], details["selection"]
@@ -81,7 +87,7 @@ def _score_grid(result: Result) -> Grid:
     header = [
         METRICS[details["metric"]],
         "Site",
-        details["method"],
+        details["method"] + trained_on_mark(details),
         *(_BASELINES[name] for name in baselines),
     ]
     return Grid("Scores", header, rows, caption, marked=[0] if selection else [])

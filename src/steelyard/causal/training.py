@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from steelyard.causal.evaluation import compared, result_of, shape_of, site_flags
+from steelyard.causal.evaluation import compared, mark_trained_on, result_of, shape_of, site_flags
 from steelyard.causal.experiment import Experiment
 from steelyard.causal.featurizers.featurizer import Featurizer, Intervention
 from steelyard.causal.featurizers.sae_sources import Autoencoders
@@ -19,7 +19,7 @@ from steelyard.causal.spreading import Spread
 from steelyard.causal.study import Study, opened
 from steelyard.causal.submissions.manifest import ModelRecord
 from steelyard.causal.submissions.native import check_destination, model_record, save_cell
-from steelyard.core.errors import SteelyardError, warn
+from steelyard.core.errors import SteelyardError
 from steelyard.core.executor import Executor
 from steelyard.core.files import StrPath
 from steelyard.core.progress import note
@@ -91,8 +91,6 @@ def train(
         autoencoders,
     )
     fitted = Fitted(list(map(Intervention, sites)), [], {}, [])
-    is_seen = chosen and inputs.trains_as_mib and inputs.overlap > 0.05
-    notes = [warn(_seen(inputs.overlap))] if is_seen else []
 
     def save(record: ModelRecord, coefficients: LinearModel | None) -> None:
         if out is not None:
@@ -105,12 +103,12 @@ def train(
                 interventions=fitted.interventions,
                 coefficients=coefficients,
                 protocol=experiment.protocol,
+                trained_on=inputs.trained_on if fitting else (),
             )
             if progress:
                 note(f"Saved the featurizers to {cell}")
 
     def score(study: Study) -> tuple[Result, ModelRecord, LinearModel | None]:
-        study.warnings += notes
         options: dict[str, Any] = {"method": name} | site_flags(sites)
         if fitting:
             used = fitting.recipe_for(study)
@@ -138,14 +136,9 @@ def train(
             result, record, coefficients = spread.once(score)
             save(record, coefficients)
             store.forget(units)
+    if fitting and not fitted.unseen:
+        mark_trained_on(result, inputs.test.share_among(inputs.trained_on))
     return Trained(fitted.interventions, coefficients, result)
-
-
-def _seen(share: float) -> str:
-    return (
-        f"{share:.0%} of the scored pairs were also trained on, so the scores are too good. "
-        "Give --train-data, or a folder with a train and a test file."
-    )
 
 
 def _record(study: Study, fitted: Fitted) -> dict[str, Any]:

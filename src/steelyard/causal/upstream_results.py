@@ -94,7 +94,7 @@ class CellScores:
         if len(runs := tested or self.scored(private)) == 1:
             return Score(value=means_of(runs)[0])
         choosing = self.on(_VALIDATION.search) or (self.scored(False) if private else {})
-        if not tested or tested.keys() - choosing.keys():
+        if not tested or tested.keys() - choosing.keys() or _is_uneven(tested):
             return None
         index = best_index(means_of({sites: choosing[sites] for sites in tested}), self.metric)
         return Score(value=means_of(tested)[index])
@@ -106,6 +106,10 @@ def means_of(runs: Runs) -> Floats:
 
 def layers_of(runs: Runs) -> list[int | None]:
     return [sites[0].layer if sites[0].head is None else None for sites in runs]
+
+
+def _is_uneven(runs: Runs) -> bool:
+    return len({frozenset(sets) for sets in runs.values()}) > 1
 
 
 def method_title(method: str) -> str:
@@ -136,7 +140,11 @@ def write_upstream_results(result: Result, folder: StrPath) -> Path:
     }
     model = details["model_class"]
     record = _File(method_name=method, model_name=model, task_name=task, dataset=dataset)
-    if source.protocol != "upstream" and "selected" in result.scores:
+    if (
+        source.protocol != "upstream"
+        and "selected" in result.scores
+        and not details.get("trained_on")
+    ):
         record.selected = result.scores["selected"]
     make_folder(as_path(folder))
     name = re.sub(r"[^\w+.-]", "-", f"{task}_{model}_{method}_{variable}__results.json")
@@ -170,7 +178,7 @@ def aggregate_upstream_results(*paths: StrPath, private: bool = False) -> Result
             > 1
         ):
             name = f"{cell.method_name}/{cell.model_name}/{name}"
-        if len({frozenset(sets) for sets in runs.values()}) > 1:
+        if _is_uneven(runs):
             warnings.append(warn(f"In {name}, some sites lack a set and are a mean of the others."))
         scores |= {f"{name}/{kind}": score for kind, score in figures.items()}
         cells.append(

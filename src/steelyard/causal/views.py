@@ -82,7 +82,7 @@ def _aggregate_grid(cells: list[dict[str, Any]]) -> Grid:
     header = ["Method", "Model", "Task", "Variable", "Layers", "Selected", "Mean (best)"]
     caption = "IIA in percent; for IOI the MSE, where lower is better. The best is biased upward."
     if not all(cell.get("selected") for cell in cells):
-        caption += " To select a site, add result files of the validation split."
+        caption += " A site cannot be selected from the scores of one split."
     return Grid("Scores", header, rows, caption, numeric=False)
 
 

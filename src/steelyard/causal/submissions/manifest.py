@@ -15,6 +15,7 @@ from steelyard.core.result import ProtocolName
 FILE_NAME = "cell.json"
 FORMAT = 1
 MAX_JSON_MB = 64
+MAX_DIGESTS = 100_000
 MAX_MARKS, MAX_NUMBERS = 100_000, 3_000_000
 """In one JSON file. A site takes some 14 brackets and quotation marks, and a number an index."""
 
@@ -67,6 +68,8 @@ class Manifest(BaseModel, frozen=True):
     """That of the latest training run."""
     coefficients: LinearModel | None = None
     sites: dict[Text, SiteRecord]
+    trained_on: Annotated[str, Field(max_length=MAX_DIGESTS * 11)] = ""
+    """The digests of the training pairs, with spaces between."""
 
     @classmethod
     def load(cls, file: Path) -> Self:

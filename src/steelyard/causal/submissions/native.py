@@ -8,7 +8,7 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from itertools import count
@@ -25,6 +25,7 @@ from steelyard.causal.linear_model import LinearModel
 from steelyard.causal.sites import Site
 from steelyard.causal.submissions.manifest import (
     FILE_NAME,
+    MAX_DIGESTS,
     Manifest,
     ModelRecord,
     Shape,
@@ -72,11 +73,13 @@ def save_cell(
     interventions: Sequence[Intervention],
     coefficients: LinearModel | None = None,
     protocol: str | None = None,
+    trained_on: Collection[str] = (),
 ) -> Path:
     """Add trained sites to the submission in `folder`, and give the subfolder that holds them.
 
     The method's earlier residual sites are kept unless they are given again. Its earlier heads
-    are replaced, since heads are trained and scored together.
+    are replaced, since heads are trained and scored together. `trained_on` has the `digest` of
+    each training pair, by which a later score on those pairs is marked.
     """
     check_destination(folder)
     written = {str(item.site): stored(reduced(item)) for item in interventions}
@@ -92,13 +95,16 @@ def save_cell(
     parent = as_path(folder) / "_".join(map(_slug, (task, Path(cell.model.name).name, variable)))
     make_folder(parent)
     with _locked(parent):
-        target, earlier = _place(parent, cell)
+        target, before = _place(parent, cell)
+        earlier = before.sites if before else {}
         make_folder(target)
         for record, content in written.values():
             if record.tensors:
                 write_atomically(target / record.tensors, content)
         kept = {name: site for name, site in earlier.items() if Site.parse(name).head is None}
-        cell = cell.model_copy(update={"sites": kept | cell.sites})
+        inherited = before.trained_on.split() if before and kept.keys() - cell.sites.keys() else []
+        digests = " ".join(sorted({*trained_on, *inherited})[:MAX_DIGESTS])
+        cell = cell.model_copy(update={"sites": kept | cell.sites, "trained_on": digests})
         write_atomically(target / FILE_NAME, cell.model_dump_json(indent=2) + "\n")
         used = {site.tensors for site in cell.sites.values()}
         for site in earlier.values():
@@ -200,8 +206,8 @@ def model_record(model: Model) -> ModelRecord:
     )
 
 
-def _place(parent: Path, cell: Manifest) -> tuple[Path, dict[str, SiteRecord]]:
-    """The method's subfolder and its sites so far. One that holds anything else is passed over."""
+def _place(parent: Path, cell: Manifest) -> tuple[Path, Manifest | None]:
+    """The method's subfolder and any manifest in it. One that holds anything else is skipped."""
     same = {"task", "variable", "method", "model"}
     for number in count(1):
         target = parent / (_slug(cell.method) + (f"-{number}" if number > 1 else ""))
@@ -210,8 +216,8 @@ def _place(parent: Path, cell: Manifest) -> tuple[Path, dict[str, SiteRecord]]:
         with suppress(SteelyardError):
             earlier = Manifest.load(target / FILE_NAME)
             if earlier.model_dump(include=same) == cell.model_dump(include=same):
-                return target, earlier.sites
-    return target, {}
+                return target, earlier
+    return target, None
 
 
 @contextmanager

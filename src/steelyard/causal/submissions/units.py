@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from steelyard.causal.evaluation import evaluate
+from steelyard.causal.evaluation import evaluate, mark_trained_on
 from steelyard.causal.experiment import Data, Experiment
 from steelyard.causal.featurizers.featurizer import moved
 from steelyard.causal.inputs import Inputs
@@ -116,6 +116,9 @@ def _score(
             )
         experiment = replace(experiment, positions={**experiment.positions, **positions})
         result = evaluate(model, experiment, interventions, method=cell.method, **options)
+    if cell.manifest:
+        scored = Inputs(experiment, model.name).test
+        mark_trained_on(result, scored.share_among({*cell.manifest.trained_on.split()}))
     return Output(result.model_dump())
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from steelyard.causal.charts import leading_sites
-from steelyard.causal.tables import cell_blocks
+from steelyard.causal.tables import cell_blocks, trained_on_mark
 from steelyard.core.problems import count
 from steelyard.core.result import Result
 from steelyard.core.view import Chart, Grid, View, data_label, format_score, provenance_grid
@@ -67,7 +67,9 @@ def _selected_sites(cells: Cells, scored: Mapping[str, Result]) -> Grid:
     for name in (cell["name"] for cell in cells):
         details = scored[name].details
         size = details["sites"][leading_sites(details)[0]]["parameters"]
-        rows.append([name, details["metric"].upper(), *values[name], f"{size:,}"])
+        rows.append(
+            [name + trained_on_mark(details), details["metric"].upper(), *values[name], f"{size:,}"]
+        )
     caption = (
         "IIA: higher is better. MSE: lower is better. In brackets: 95% intervals over the rows."
     )
