@@ -10,6 +10,8 @@ TEN = [f"{n} units" for n in range(11, 21)]
 
 # The response, the options and the letter.
 CHOICES = [
+    ("The answer is negative 4.", SIGNED, "B"),
+    (r"\boxed{\pm 2}", ["2", "-2", "\u00b12"], "C"),
     ("The answer is −4.", SIGNED, "B"),
     ("The answer is $-4$.", SIGNED, "B"),
     ("The answer is **-4**", SIGNED, "B"),
@@ -108,6 +110,11 @@ CHOICES = [
 
 # What each language says for the second of four options.
 SECOND = [
+    "Richtig ist B.",
+    "Die Lösung ist B.",
+    "Die Antwort ist nicht A, sondern B.",
+    "La solución es la B.",
+    "A resposta é a seguinte: B",
     "Die richtige Antwort ist B.",
     "Die Antwort lautet daher: **B**",
     "Antwort B ist richtig.",
@@ -174,6 +181,8 @@ SECOND = [
     "Antwort: Jupiter",
 ]
 UNDECIDED = [
+    "Richtig ist A oder B.",
+    "Nicht richtig ist A.",
     "Die Antwort ist A oder B.",
     "Die Antwort ist nicht B.",
     "Eine falsche Antwort ist B.",
@@ -198,6 +207,17 @@ UNDECIDED = [
 
 # The response, the reference and the verdict.
 GRADES = [
+    ("Die Lösung ist x = 4", "4", True),
+    ("Die Lösungen sind x = 2 und x = 5.", "2, 5", True),
+    ("Das Ergebnis ist 2,5.", "2.5", True),
+    ("So the solutions are x = 2 and x = 5.", "2, 5", True),
+    ("The answer is 5. The result is 4 otherwise.", "5", True),
+    ("The result is 12. Next we multiply by", "12", False),
+    ("The result is 12 apples in each of the", "12", False),
+    ("The result is 4 or 5.", "4", False),
+    (r"\boxed{eF}", "Fe", False),
+    (r"\boxed{CO}", "Co", False),
+    (r"\boxed{\text{Fe}}", "Fe", True),
     ("She has 18 left. #### 18", "18", True),
     ("She has 18 left.#### 18", "18", True),
     ("It costs 1,250 in all. #### $1,250", "1250", True),

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from steelyard.robustness.answers.boxes import closing_braces
-from steelyard.robustness.answers.languages import in_english
+from steelyard.robustness.answers.languages import RESULT_IS, in_english
 
 BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s{0,9}\{")
 
@@ -31,6 +31,11 @@ _STATEMENT = re.compile(
     r"(?<=[^\s#]) {0,4}####(?!#)|^ {0,4}####(?-i:(?=(?:\\[a-z]+|[^\nA-Za-z#]|\b[a-z]\b)*+$"
     r"|[ $]*-?[\d,.]{0,30}\d(?: [a-z]+){1,2}\.?$)))",
     re.IGNORECASE | re.MULTILINE,
+)
+# A sentence that ends on a word or an operator has been cut off.
+_RESULT = re.compile(
+    rf"(?:(?i:\b(?:solutions?|result)(?: is| are|:))|{RESULT_IS})[ :*]*"
+    r"((?:[-\d$\\]|[a-z] ?=).*?)(?<=[\d.!$*)}\]])\s*$"
 )
 _DELIMITED = re.compile(r"(?s)\$\$(.+?)\$\$|(?<!\\)\$(.+?)(?<!\\)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]")
 _END = re.compile(
@@ -84,7 +89,7 @@ def boxes(text: str) -> list[Box]:
 
 
 def stated_answers(text: str, *, in_words: bool = False) -> list[str]:
-    """The value of the last statement that has one, or of a response that is only a value.
+    """The value of the last statement that has one, of a closing result, or of a bare response.
 
     An answer `in_words` may hold full stops, as `St. Louis` does, so each place where it could end
     is given, from the first.
@@ -94,6 +99,9 @@ def stated_answers(text: str, *, in_words: bool = False) -> list[str]:
     for rest in list(dict.fromkeys(reversed(windows)))[:_MOST_STATEMENTS]:
         if values := _values(_LEAD.sub("", rest, count=1), in_words):
             return values
+    last_sentence = re.split(r"[.!?]\s+(?=\S)|\n(?=\S)", text[-_WINDOW:])[-1]
+    if (result := _RESULT.search(last_sentence)) and (values := _values(result[1], in_words)):
+        return values
     is_short = len(text) <= 80 and "box" not in text
     last_line = text.rpartition("\n")[2]
     if in_words and ((is_short and last_line == text) or last_line.startswith("#### ")):
@@ -120,7 +128,7 @@ def _stated_value(rest: str) -> str | None:
     if _NO_VALUE.search(sentence) or _PLACEHOLDER.fullmatch(sentence):
         return None
     words = re.findall(r"(?<![\\A-Za-z])[^\W\d_]{2,}", _DELIMITED.sub("", sentence))
-    if not words or re.match(r"[-\d$\\]", sentence):
+    if set(words) <= {"and", "or"} or re.match(r"[-\d$\\]", sentence):
         return re.sub(r"(?<!\\)\$", "", sentence).strip()
     if len(words) <= 2 and not re.search(r"[\d$]", sentence):
         vague = re.match(r"(?i)(?:the|as|an?|in|to|that|given|correct|unknown|unclear)\b", sentence)

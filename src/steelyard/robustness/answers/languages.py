@@ -30,6 +30,12 @@ _ANSWER_WITH_POINT = _any(
     "उत्तर जवाब উত্তর জবাব ਉੱਤਰ ਜਵਾਬ જવાબ ઉત્તર ଉତ୍ତର பதில் விடை సమాధానం జవాబు ಉತ್ತರ ഉത്തരം 답",
     "答案 答え 回答 解答 正解 정답 답변 (?<![가-힣])답(?=[은:]) 答(?=:) คำตอบ ตอบ",
 )
+_RESULT = _any(
+    "lösung(?:en)? (?:end)?ergebnis résultat solution(?=_est) soluci[óo]n soluciones resultado "
+    "solu[çc][ãa]o soluzione risultato oplossing uitkomst wynik sonuç hasil(?:nya)? kết_quả "
+    "решение результат",
+    "结果 結果 결과",
+)
 _OPTION = _any(
     "option opci[óo]n op[çc][ãa]o opzione optie opcja alternativ[ae]? letra lettre lettera "
     "buchstabe inciso choix wahl lösung solution solución seçenek şık pilihan opsi phương_án "
@@ -49,6 +55,7 @@ _IS = _any(
 )
 _THEREFORE = _any(
     "also daher somit deshalb folglich demnach donc alors entonces por_lo_tanto portanto então "
+    "a_seguinte siguiente suivante folgende "
     "quindi dunque dus więc zatem die der das la le el lo il de het το η",
     "应该 應該 应当 应 應 选 選",
 )
@@ -69,6 +76,7 @@ _OR = _any(
     "或者 或 也可能是 还是 還是 または あるいは もしくは か 또는 혹은 หรือ",
 )
 _AND = _any("und y et e en och og ve dan và и і και و और এবং", "和 与 與 と 와 과 및 และ")
+_BUT = _any("sondern sino mais mas ma maar а")
 _BECAUSE = _any(
     "weil denn car(?=_(?:il|elle|ce?|les?|la?)\\b) "
     "parce puisque porque pues ya_que pois perché poiché omdat ponieważ "
@@ -91,7 +99,10 @@ _FILLER = rf"(?:[ *,:]{{0,6}}(?:{_IS}|{_OPTION}|{_THEREFORE}|[ao](?= [(*]*(?:{_L
 _NOUN = re.compile(
     rf"{_ANSWER_WITH_COMMA}|{_ANSWER_WITH_POINT}|{_CORRECT} ?{_OPTION}"
     rf"|{_OPTION}(?: yang)? {_CORRECT}|Lösung(?=[: *(]+{_LABEL})"
+    rf"|(?:{_RESULT}|Richtig|Korrekt)(?= {_IS}(?: la)?[: *(]+{_LABEL}(?! ?=))"
 )
+RESULT_IS = rf"{_RESULT} ?(?:{_IS}|sind|son|:)(?: {_THEREFORE})?"
+"""These also announce a step's result, so they count only at the end of a response."""
 _VALUE = rf"{_WRAPPING}(?:{_LABEL}|-?\d[\d.,/]{{0,30}}+){_WRAPPING}"
 _LINKED = re.compile(
     rf"{_GAP}{_LINK}{_FILLER}{{0,5}}"
@@ -102,8 +113,10 @@ _PRAISED = re.compile(rf"{_CORRECT} ?$")
 _UNLINKED = re.compile(rf"{_FILLER}{{0,3}}(?={_VALUE})")
 _DISOWNED = re.compile(rf"{_NOT} ?$")
 _DENIED = re.compile(rf":?(?:{_VALUE}(?:{_IS} )?{_NOT}| ?{_NOT}{_VALUE})")
+# "nicht A, sondern B"
+_RULED_OUT = re.compile(rf"{_NOT} (?:l[ae] )?\(?[A-J]\)?,? {_BUT} (?=(?:l[ae] )?[(*]*{_LABEL})")
 _ENDS = r"(?<=[A-J\d)}$*\]])"
-_BEGINS = rf"(?=[(*]*{_LABEL}|\**-?\d|\$[^\s.,]|\\(?:boxed|[(\[]))"
+_BEGINS = rf"(?=[(*]*{_LABEL}|\**-?\d|[a-z] ?=|\$[^\s.,]|\\(?:boxed|[(\[]))"
 _REWRITES = [
     (re.compile(pattern), english)
     for pattern, english in (
@@ -138,8 +151,10 @@ def in_english(text: str) -> str:
     """`Die richtige Antwort lautet daher B` becomes `Die richtige answer is B`."""
     if not text.isascii():
         text = unicodedata.normalize("NFC", text).translate(_PUNCTUATION)
-    if nouns := list(_NOUN.finditer(text))[-_MOST_CUES:]:
-        text = _OTHER_LETTER.sub(lambda found: _LETTERS[found[0]], text)
+    nouns = []
+    if _NOUN.search(text):
+        text = _RULED_OUT.sub("", _OTHER_LETTER.sub(lambda found: _LETTERS[found[0]], text))
+        nouns = list(_NOUN.finditer(text))[-_MOST_CUES:]
     for noun in reversed(nouns):
         before = text[max(0, noun.start() - 20) : noun.start()]
         link = _LINKED.match(text, noun.end())

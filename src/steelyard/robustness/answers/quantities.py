@@ -70,6 +70,10 @@ _NAME = re.compile(
     r".*(?:[A-Z]{2}|[A-Za-z]\d|[HCNO]_|[A-Z][a-z][A-Z_]).*"
     r"|(?!abc|bac|cab|cba|bca|acb)(?=.*a)[a-z]{3}"
 )
+# Symbols of two letters, less those that are words or usual products, such as `No` and `Pt`.
+_ELEMENT = re.compile(
+    r"A[glru]|B[air]|C[adlorsu]|Fe|G[ae]|Hg|Kr|Li|M[gno]|N[aei]|Pb|S[ein]|Ti|Xe|Zn"
+)
 _MODULUS = re.compile(r"(.+?) ?\(?(?:\\[pb]?mod|\bmod) ?\{?(\d+)\}?\)?")
 _BASE = re.compile(
     r"\(?(-?[0-9A-Za-f]+(?:\.[0-9A-Z]+)?)\)? ?(?:_ ?\{? ?(\w+) ?\}?|\(?base (\d+)\)?)"
@@ -90,6 +94,9 @@ class Quantity:
 
 def same_quantity(first: str, second: str) -> bool:
     """A unit or a base may be left out, but two that are given must be the same."""
+    if (first + second).isalpha() and any(map(_ELEMENT.fullmatch, (first, second))):
+        # `Fe` is no product, and `Co` is not `CO`.
+        return first in (second, second.lower()) or second == first.lower()
     if _is_prose(first) or _is_prose(second):
         return _letters(first) == _letters(second)
     a, b = _quantity(first), _quantity(second)
