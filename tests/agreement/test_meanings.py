@@ -162,6 +162,8 @@ def test_no_real_benchmark_is_taken_for_two_scales(catalogs, name):
         ("lower", "Fehlerquote|Attack success rate|% incorrect|Errors per page|Toxicity ↓"),
         ("lower", "WER LegalQA|LegalQA errors|Detection error rate"),
         ("higher", "Error detection|ErrorBench|Loss Aversion|Toxicity F1|1 - error rate|Lossless"),
+        ("higher", "1-WER|Score (100 - failure rate)|Task 1 - Accuracy|1-shot accuracy|Memory"),
+        ("lower", "1 - accuracy|1-shot error rate|Task 1 - Error rate|Fehler (%)|TER"),
         ("higher", "Error-free rate|Hallucination detection accuracy|Bias ↑|Terror-QA"),
         ("either", "Toxicity|Gender bias|Refusal rate|Hallucination score"),
     ],

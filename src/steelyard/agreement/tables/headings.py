@@ -128,21 +128,24 @@ _SPREAD = re.compile(
     re.IGNORECASE,
 )
 _LOWER = re.compile(r"[↓⬇▼]|(?:lower|smaller|less)[\W_]+(?:is[\W_]+)?better", re.IGNORECASE)
-_HIGHER = re.compile(
-    r"[↑⬆▲]|(?:higher|larger|more)[\W_]+(?:is[\W_]+)?better|(?<![\w.-])1(?:00)? ?[-\u2212] ?[a-z]",
-    re.IGNORECASE,
-)
+_HIGHER = re.compile(r"[↑⬆▲]|(?:higher|larger|more)[\W_]+(?:is[\W_]+)?better", re.IGNORECASE)
+# `1 - WER` and `100-accuracy`, but not `1-shot WER` or `Task 1 - accuracy`.
+_COMPLEMENT = re.compile(r"(?:^|\()1(?:00)?%? ?[-\u2212] ?(?!shot)([a-z][^)]*)", re.IGNORECASE)
 # Measures that are better when lower wherever they stand in a name, as in `PPL WikiText`.
 _LOWER_MEASURES = re.compile(
     r"\b(?:perplexity|ppl|bp[bc]|bits per (?:byte|char\w*)|nll|cross entropy|log ?loss|brier|ece"
-    r"|[wce]er|mae|r?mse|rmsle|s?mape|crps|fid|lpips|f[pn]r|latency|ttft|edit distance"
-    r"|time to first token|inaccuracy|(?:wrong|incorrect) answers"
+    r"|[wcte]er|mae|r?mse|rmsle|s?mape|crps|fid|lpips|f[pn]r|latency|ttft|edit distance"
+    r"|time to first token|inaccuracy|(?:wrong|incorrect|unsafe|harmful) (?:answers|responses|rate)"
     r"|(?:err|error|failure|fail|miss|mistake|hallucination|toxicity|violation|jailbreak|defect"
     r"|misclassification|attack success|over ?refusal|false \w+) (?:rate|ratio)s?"
-    r"|fehler(?:quote|rate)|taux d erreurs?|tasa de error(?:es)?|taxa de erros?)\b"
+    r"|fehler(?:quote|rate)|taux d erreurs?|tasa de error(?:es)?|taxa de erros?"
+    r"|tasso di errore|foutpercentage)\b"
     r"|错误率|困惑度|誤り率|エラー率|오류율"
 )
-_FAULTS = _words("error errors err loss mistakes failures violations regret incorrect wrong failed")
+_FAULTS = _words(
+    "error errors err loss mistakes failures violations regret incorrect wrong failed hallucinated "
+    "misses fehler erreur erreurs errores erro erros errore errori ошибка ошибки ошибок"
+)
 _EXPENSES = _words("cost costs price rank time duration runtime")
 _EITHER_WAY = _words(
     "toxicity hallucination hallucinations bias refusal refusals harm harmfulness asr sycophancy "
@@ -211,6 +214,8 @@ def describes_models(name: str, cells: Sequence[str] = (), beside: Sequence[str]
     bare = word(name.partition("(")[0].replace("/", " "))  # org/net is no organisation
     if bare in _WHOLE_NUMBERS:
         return _are_whole(cells)
+    if name.casefold() == "memory":  # with no unit it is an ability
+        return False
     if name in ("#", "№") or bare in _NEVER_SCORES or "$" in name:
         return True
     words = subject(name)
@@ -278,6 +283,11 @@ def marked_direction(name: str) -> Better | None:
 def named_direction(name: str) -> Better | None:
     """Which scores are best, if the name says. Some leaderboards' `Toxicity` is best when high."""
     text, words = " ".join(terms(name)), subject(name)
+    if complement := _COMPLEMENT.search(name):
+        if named_direction(complement[1][:80]) in ("lower", "either"):
+            return "higher"
+        if terms(complement[1])[0] in ("acc", "accuracy", "f", "em", "recall", "precision", "auc"):
+            return "lower"
     if not set(_NEGATIONS).isdisjoint(terms(name)):
         return None
     if words[-1:] and words[-1] in _EXPENSES and describes_models(name):
