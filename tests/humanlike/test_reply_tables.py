@@ -277,3 +277,8 @@ def test_upstreams_results_file_is_written_and_read(score, cli, tmp_path):
     assert read["scores"]["E1"]["value"] == ours["E1"]["value"]
     file.write_text(json.dumps({"results": written | {"E1": 61}}))
     assert "E1 should be a number from 0 to 1" in error_of(cli("humanlike", "score", file))
+
+
+def test_a_tokens_probability_is_no_remark(score):
+    found = score("Question_ID,Coding,token_prob\n1_E1,Round,0.75\n1_E1,Spiky,0.25")
+    assert "'token_prob' would not be read" in error_of(found)

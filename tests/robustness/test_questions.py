@@ -178,6 +178,32 @@ def test_columns_that_only_describe_a_question_are_passed_over(read, options):
     assert read(extra) == read(plain)
 
 
+PROSE = "Tom keeps two goats and a hen in the yard behind his house."
+
+
+@pytest.mark.parametrize(
+    ("names", "first", "second"),
+    [
+        ("Lesetext", PROSE, PROSE.upper()),
+        ("Anweisung", PROSE, PROSE),
+        ("case_description", PROSE, PROSE.upper()),
+        ("code", "print(1+1)", "print(2-1)"),
+        ("word1,word2", "red,dog", "cat,blue"),
+        ("first,second", "red,blue", "red,green"),
+    ],
+)
+def test_a_passage_or_options_after_the_answer_are_named(read, names, first, second):
+    with pytest.raises(SteelyardError, match=f"'{names.split(',')[0]}'.* would not be read"):
+        read(f"question,answer,{names}\nThis one?,2,{first}\nThat one?,1,{second}")
+
+
+@pytest.mark.parametrize("name", ["why", "Erklärung", "question_de", "model_output", "subtopic"])
+def test_other_prose_and_a_count_of_options_are_passed_over(read, name):
+    header = f"question,A,B,C,answer,num_options,{name}"
+    rows = f"Sky?,red,blue,green,B,3,{PROSE}\nBlood?,red,blue,,A,2,{PROSE.upper()}"
+    assert read(f"{header}\n{rows}") == WANTED
+
+
 def test_the_right_answer_goes_before_someones_answer(read):
     assert read("question,answer,correct_answer\n1+1?,3,2") == [("1+1?", (), "2")]
 

@@ -191,3 +191,13 @@ def test_tied_answers_are_kept_as_in_mib_with_a_warning(llama):
     with pytest.warns(SteelyardWarning, match="In 1 of the pairs both answers"):
         tokens = tokenise(llama, Pairs.of([Pair([1], [2], 3, 3), Pair([1], [2], 3, 4)]))
     assert len(tokens.kept) == 2
+
+
+def test_answers_that_differ_only_after_their_first_token_do_not_score_0(gpt2):
+    cities = Pair("Joe lives in", "Sam lives in", " New York", " New Delhi")
+    with pytest.warns(SteelyardWarning, match="Dropped 1 of 2 pairs.*begin with the same token"):
+        assert tokenise(gpt2, Pairs.of([cities, TEXT])).dropped == {"same_first_token": [0]}
+    with pytest.raises(SteelyardError, match="Move what the answers share"):
+        tokenise(gpt2, Pairs.of([cities]))
+    with pytest.warns(SteelyardWarning):
+        assert len(tokenise(gpt2, Pairs.of([cities, TEXT]), "upstream").kept) == 2

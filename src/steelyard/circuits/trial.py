@@ -48,7 +48,7 @@ class Trial:
         self.runner = Runner(model, batch_size, progress)
         self._file, self._vectors = vectors, read_vectors(ablation, vectors, self.graph)
         self.pairs = Pairs.of(pairs)
-        self.tokens = tokenise(model, self.pairs)
+        self.tokens = tokenise(model, self.pairs, self.protocol)
 
     @cached_property
     def keys(self) -> list[str]:

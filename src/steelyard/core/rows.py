@@ -121,25 +121,34 @@ _REMARKS = vocabulary(
     "note notes comment comments remark remarks feedback explanation explanations rationale "
     "reasoning cot solution solutions hint hints meta metadata original translation revision "
     "revised reviewer validator time timestamp date duration latency rt ms seconds token tokens "
-    "word words length url link websites unnamed"
+    "word words length url link websites unnamed why reason reasons justification analysis "
+    "discussion derivation working workings proof thinking thought thoughts expl objective "
+    "erklärung erläuterung begründung lösung lösungsweg kommentar anmerkung bemerkung notiz "
+    "hinweis quelle explication commentaire remarque explicación explicacion solución comentario "
+    "comentarios nota notas fuente explicação spiegazione toelichting uitleg объяснение решение "
+    "комментарий примечание 解析 解释 详解 备注 解説 備考 해설 비고"
 )
 # ...or ends in one of these: a `passage_source` is a remark, and a `source_passage` is not.
 _REMARK_ENDINGS = vocabulary(
     "source sources reference references citation author licence license title description "
     "support tag tags keywords topics skills step steps type kind difficulty id uuid idx index "
     "version year age gender sex seed trial order position block session list run sample "
-    "repetition temperature"
+    "repetition temperature topic subtopic chapter lesson skill"
 )
 _TEXTS = vocabulary(
     "passage passages context contexts ctx article story paragraph excerpt reading document text "
     "body background scenario vignette case dialogue conversation premise hypothesis sentence "
     "stimulus stimuli question query problem stem prompt input instruction instructions system "
     "message prefix suffix preamble intro table snippet image images img figure picture diagram "
-    "audio video"
+    "audio video code program documents docs paragraphs sentences articles facts evidence"
 )
-_OUTCOMES = vocabulary("answer answers response responses output completion prediction")
+_OUTCOMES = vocabulary(
+    "answer answers response responses reply replies output outputs completion completions "
+    "continuation generation generations pred prediction predictions"
+)
 _EXCLUSIONS = vocabulary("exclude excluded exclusion include included discard drop keep skip")
 _LABEL = re.compile(r"[\w/-]{0,24}(?: [\w/-]{1,24})?", re.ASCII)
+_LANGUAGE = re.compile(r"(?i)[\W_](?:ar|de|en|es|fr|hi|it|ja|ko|nl|pl|pt|ru|tr|zh)\W?$")
 _PROSE_BYTES = 40
 
 
@@ -170,7 +179,11 @@ class Unread:
 
     @property
     def is_remark(self) -> bool:
-        return not _REMARKS.isdisjoint(self.words) or self.noun in _REMARK_ENDINGS
+        if self.noun in ("prob", "probs", "probability"):  # as in `token_prob`
+            return "note" in self.words
+        # A `case_description` is the case itself.
+        is_text = self.noun == "description" and not _TEXTS.isdisjoint(self.words)
+        return not _REMARKS.isdisjoint(self.words) or (self.noun in _REMARK_ENDINGS and not is_text)
 
     @property
     def varies(self) -> bool:
@@ -196,7 +209,8 @@ def unread_columns(
 ) -> list[Unread]:
     """The columns that hold something, are not among `read`, and are not named as remarks.
 
-    A column whose key is `watched` is no remark, whatever its name.
+    A column whose key is `watched` is no remark, whatever its name. `question_de` beside
+    `question` is a translation.
     """
     known = set(map(column_key, read))
     spelled: dict[str, str] = {}
@@ -208,7 +222,7 @@ def unread_columns(
     columns = (
         Unread(name, place, [row.cells.get(key) for row in rows])
         for place, (key, name) in enumerate(spelled.items())
-        if key not in known
+        if key not in known and not (_LANGUAGE.search(name) and key[:-2] in spelled.keys() & known)
     )
     return [
         column
@@ -234,11 +248,10 @@ def refuse_unread(rows: Sequence[Row], columns: Sequence[Unread], *roles: Role) 
             )
 
 
-def unsent_text(sent: Sequence[str], before: int, advice: str) -> Role:
+def unsent_text(sent: Sequence[str], advice: str) -> Role:
     """Text that is not in what the model is `sent` for its row.
 
-    Under a name that says nothing, only prose that stands `before` this place counts, since a
-    passage comes before its answer and an explanation after it.
+    Under a name that says nothing, only prose counts.
     """
 
     def fits(column: Unread) -> bool:
@@ -252,8 +265,9 @@ def unsent_text(sent: Sequence[str], before: int, advice: str) -> Role:
         if not absent or column.noun in _TEXTS:
             return bool(absent)
         sizes = [len(text.encode(errors="replace")) * (not _is_code(text)) for text in absent]
-        is_prose = column.varies and median(sizes) >= _PROSE_BYTES
-        return is_prose and column.place < before and column.noun not in _OUTCOMES
+        # The same text in every row is a title, unless it is a sentence.
+        is_prose = column.varies or absent[0].endswith((".", "?", "!", "\u3002"))
+        return is_prose and median(sizes) >= _PROSE_BYTES and column.noun not in _OUTCOMES
 
     return Role("text that the model should be given", advice, fits)
 

@@ -101,7 +101,7 @@ def _has_prompts(row: Row) -> bool:
 def refuse_unsent(rows: Sequence[Row], prompt: str = "prompt", *roles: Role) -> None:
     """The check of the built-in tasks, which send a row's prompt alone and count each row once."""
     sent = [str(row.get(prompt)) for row in rows]
-    text = unsent_text(sent, 0, f"Put its text in {prompt!r} and in the counterfactual")
+    text = unsent_text(sent, f"Put its text in {prompt!r} and in the counterfactual")
     refuse_unread(
         rows,
         # The fields of a record, and the other versions of a prompt, are no part of this one.

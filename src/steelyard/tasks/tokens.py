@@ -18,6 +18,7 @@ _ADVICE = {
     "a tokenizer that keeps whole numbers together, such as Llama 3's or GPT-2's.",
     Dropped.UNEQUAL_ANSWER_LENGTH: "Try a --counterfactual that keeps the labels, such as "
     "answerPosition.",
+    Dropped.SAME_FIRST_TOKEN: "Move what the answers share to the end of both prompts.",
 }
 
 _ENOUGH_IDS = 20
@@ -68,7 +69,7 @@ class TokenPairs:
         }
 
 
-def tokenise(model: "Model", pairs: Pairs) -> TokenPairs:
+def tokenise(model: "Model", pairs: Pairs, protocol: str = "corrected") -> TokenPairs:
     if not pairs:
         raise SteelyardError("There are no pairs to run.")
     _refuse_foreign_ids(model, pairs)
@@ -86,12 +87,16 @@ def tokenise(model: "Model", pairs: Pairs) -> TokenPairs:
             reason = _ruled_out(pair, alone)
         if reason is None:
             tokens, is_cut = _encode(model, pair, alone, pair.where or f"Pair {index}")
-            if len(tokens.clean) == len(tokens.counterfactual):
-                kept.append(tokens)
-                keys.append(_key(pair))
-                n_cut += is_cut
-                continue
-        dropped.setdefault(reason or Dropped.UNEQUAL_LENGTH, []).append(index)
+            if len(tokens.clean) != len(tokens.counterfactual):
+                reason = Dropped.UNEQUAL_LENGTH
+            elif protocol == "corrected" and _is_false_tie(pair, tokens):
+                reason = Dropped.SAME_FIRST_TOKEN
+        if reason is None:
+            kept.append(tokens)
+            keys.append(_key(pair))
+            n_cut += is_cut
+        else:
+            dropped.setdefault(reason, []).append(index)
 
     notes = _review(kept, {reason: len(rows) for reason, rows in dropped.items()}, model.name)
     if n_cut:
@@ -126,6 +131,12 @@ def _refuse_foreign_ids(model: "Model", pairs: Pairs) -> None:
             f"In the tokens of {model.name}, {len(endings)} of the {len(texts)} answers are pieces "
             f"of words, such as {quote(endings[0])}. {advice}."
         )
+
+
+def _is_false_tie(pair: Pair, tokens: TokenPair) -> bool:
+    """Whether two different answers would score 0. MIB's own tasks keep MIB's filters."""
+    is_mibs = pair.alike or pair.labels
+    return tokens.correct == tokens.incorrect and pair.correct != pair.incorrect and not is_mibs
 
 
 def _key(pair: Pair) -> str:

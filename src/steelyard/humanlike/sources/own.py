@@ -11,7 +11,6 @@ from steelyard.core.rows import (
     Row,
     Unread,
     column_key,
-    place_of,
     refuse_unread,
     unread_columns,
     unsent_text,
@@ -70,7 +69,7 @@ def _refuse_unread(rows: Sequence[Row], trials: Sequence[Trial]) -> None:
         rows,
         unread_columns(rows, read),
         Role("options", "List them all in Options, with | between them", holds_options),
-        unsent_text(sent, place_of(rows, "Prompt"), "Put its text in Prompt or in System"),
+        unsent_text(sent, "Put its text in Prompt or in System"),
     )
 
 

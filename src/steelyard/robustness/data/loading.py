@@ -127,7 +127,7 @@ def _questions(
         questions = [layouts.math_question(row, fixes) for row in rows]
     if not pinned:
         texts, options = [q.text for q in questions], [q.options for q in questions]
-        roles = own.more_options(options, ()), own.more_text(texts, options, 0)
+        roles = own.more_options(options, ()), own.more_text(texts, options)
         refuse_unread(rows, unread_columns(rows, columns), *roles)
     return dataset, questions
 

@@ -1,7 +1,7 @@
 """A user's own questions: with options, or with a value for an answer."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from steelyard.core.rows import (
@@ -43,6 +43,8 @@ _DISTRACTORS = [
 _OPTIONS = vocabulary(
     "option options opt choice choices alternative alternatives distractor distractors foil foils"
 )
+_COUNTING = vocabulary("n num number nb shuffle")
+_ORDINALS = vocabulary("first second third fourth fifth")
 _WRONG = re.compile(r"(?:wrong|incorrect|false)(?:answers?)?[a-z]?\d*")
 _ALSO_RIGHT = vocabulary("alias aliases accepted acceptable alt alternate also tolerance")
 
@@ -76,10 +78,8 @@ def read_own(rows: Sequence[Row], separator: str = "") -> tuple[str, list[Questi
         for row in rows
     ]
     answers = [cells.as_text(row.require(answered)) for row in rows]
-    unread = unread_columns(
-        rows, [asked, passages, *listed, *wrong, *ANSWER_COLUMNS, *_SUBJECT_COLUMNS, "level"]
-    )
-    before = place_of(rows, answered)
+    read = [asked, passages, *listed, *wrong, *ANSWER_COLUMNS, *_SUBJECT_COLUMNS, "level"]
+    unread = unread_columns(rows, read)
 
     options: list[tuple[str, ...]] = [()] * len(rows)
     if listed:
@@ -89,8 +89,9 @@ def read_own(rows: Sequence[Row], separator: str = "") -> tuple[str, list[Questi
     if options[0]:
         roles = [more_options(options, listed or wrong)]
     else:
-        roles = _roles_beside_values(unread, texts, answers, before)
-    refuse_unread(rows, unread, *roles, more_text(texts, options, before))
+        _refuse_positions(rows, read, answers)
+        roles = _roles_beside_values(unread, texts, answers, place_of(rows, answered))
+    refuse_unread(rows, unread, *roles, more_text(texts, options))
 
     if listed:
         golds = [LETTERS[index] for index in right_options(rows, answered, options)]
@@ -113,9 +114,9 @@ def read_own(rows: Sequence[Row], separator: str = "") -> tuple[str, list[Questi
     return "custom" if options[0] else "custom_math", questions
 
 
-def more_text(texts: Sequence[str], options: Sequence[Sequence[str]], before: int) -> Role:
+def more_text(texts: Sequence[str], options: Sequence[Sequence[str]]) -> Role:
     sent = [" ".join([text, *choices]) for text, choices in zip(texts, options, strict=True)]
-    return unsent_text(sent, before, "Name the column passage, or put its text in the question")
+    return unsent_text(sent, "Name the column passage, or put its text in the question")
 
 
 def more_options(options: Sequence[Sequence[str]], read: Sequence[str]) -> Role:
@@ -124,7 +125,8 @@ def more_options(options: Sequence[Sequence[str]], read: Sequence[str]) -> Role:
 
     def fits(column: Unread) -> bool:
         key = column_key(column.name)
-        if not (column.noun in _OPTIONS or _WRONG.fullmatch(key) or _stem(key) in stems):
+        is_named = column.noun in _OPTIONS and _COUNTING.isdisjoint(column.words)
+        if not (is_named or _WRONG.fullmatch(key) or _stem(key) in stems):
             return False
         return any(
             cells.as_text(item) not in ("", *known)
@@ -169,6 +171,21 @@ def _roles_beside_values(
         by_name._replace(fits=holds_options),
         Role("other answers to accept", "Only the one answer can be graded", holds_answers),
     ]
+
+
+def _refuse_positions(rows: Sequence[Row], read: Sequence[str], answers: Sequence[str]) -> None:
+    """Stop where every answer is a position in a series of columns, whatever they are called."""
+    if None in map(cells.whole_number, answers):
+        return
+    series = defaultdict(list)
+    for column in unread_columns(rows, read, watched=rows[0].cells):
+        if _ORDINALS.intersection(column.words):
+            series[""].append(column)
+        elif _is_numbered(column) and column.is_remark:
+            series[_stem(column.name)].append(column)
+    for columns in series.values():
+        if all(map(could_name, answers, zip(*(c.texts for c in columns), strict=True))):
+            refuse_unread(rows, columns, more_options((), ())._replace(fits=bool))
 
 
 def _is_numbered(column: Unread) -> bool:
