@@ -85,8 +85,8 @@ class Part:
 def _reply(first: Outcome | None, graded: Outcome | None) -> Reply | None:
     if not (isinstance(first, Response) and isinstance(graded, Response)):
         return None
-    text = graded.marked
-    return Reply(text, graded.is_cut_off, None if first.text == text else first.text)
+    whole, reply = Reply(first.text, first.is_cut_off), Reply(graded.marked, graded.is_cut_off)
+    return reply if reply == whole else reply._replace(first=whole)
 
 
 class Plan(BaseModel):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from steelyard.core.commands import command_line
@@ -12,7 +13,7 @@ from steelyard.core.progress import note
 from steelyard.core.result import ProtocolName, Provenance, Result, choose_protocol
 from steelyard.models import generation
 from steelyard.models.generation.backend import ModelLike
-from steelyard.models.generation.running import room_for_thinking
+from steelyard.models.generation.running import confirm_server, room_for_thinking
 from steelyard.models.generation.store import RunStores
 from steelyard.robustness.asking import Asking
 from steelyard.robustness.benchmark import (
@@ -121,7 +122,8 @@ def run(
         plan.store, plan.parts, plan.notes = folder.store_name(stores), parts, list(loaded.notes)
         return asking.outcomes()
 
-    outcomes = stores.fill(ask, progress=progress)
+    probe = decoding.request(parts[0].questions.questions[0], parts[0].variants[0])
+    outcomes = stores.fill(ask, partial(confirm_server, backend, probe), progress=progress)
     with stores.scoring(outcome for of_part in outcomes for outcome in of_part.graded):
         result = plan.score(outcomes, progress=progress)
         result.details["folder"] = str(folder.path.absolute())

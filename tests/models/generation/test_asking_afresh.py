@@ -99,6 +99,15 @@ def test_an_unfinished_run_starts_again_if_another_model_answers(run, chat, fiel
     assert run(lambda body: (new if len(chat.bodies) <= 3 else old)(body)) == 1
 
 
+@pytest.mark.parametrize(("fingerprint", "share"), [("old", 1), ("new", 0)])
+def test_a_run_that_needs_only_stored_replies_checks_who_answers(run, chat, fingerprint, share):
+    old = checkpoint(True, model="m", system_fingerprint="old")
+    run(old)
+    Path("run/responses/state").write_text("unfinished")
+    assert run(checkpoint(False, model="m", system_fingerprint=fingerprint)) == share
+    assert (len(chat.bodies) == 1) == share
+
+
 def test_a_named_folder_is_never_blended(run):
     run(checkpoint(True, model="old"), responses="kept", limit=1)
     with pytest.raises(SteelyardError, match=r"reports 'new'.*from 'old'.*another folder"):

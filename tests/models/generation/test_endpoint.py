@@ -230,6 +230,10 @@ def test_a_rejected_prompt_is_sent_once_when_its_settings_are_known_to_be_taken(
         (lambda b: "temperature" in b and "top_p" in b, 400, "Choose one.", [0, 0]),
         (lambda b: b.keys() & {"top_k", "min_p", "repeat_penalty"}, 400, "temperature?", [0, 0]),
         (lambda b: "repetition_penalty" in b, 500, "Upstream failed.", [0, 0]),
+        (lambda b: "temperature" in b, 400, "Invalid model parameter: temperature", [1, 1]),
+        (lambda b: "temperature" in b, 502, "The provider said no.", [1, 1]),
+        (lambda b: "min_p" in b, 404, "No provider supports min_p.", [0, 0]),
+        (lambda b: "top_k" in b, 200, "Bad field.", [0, 0]),
     ],
 )
 def test_a_refused_setting_is_found_whatever_the_wording(chat, refuses, status, message, ignored):
@@ -273,10 +277,11 @@ def test_the_limit_is_lowered_to_what_the_context_leaves(chat, message):
     assert (response.new_tokens, response.finish, response.ignored) == (400, "length", ())
 
 
-def test_a_limit_that_is_too_high_is_lowered_and_not_renamed(chat):
+@pytest.mark.parametrize("message", ["The valid range of max_tokens is [1, 512]", "Bad request"])
+def test_a_limit_that_is_too_high_is_lowered_and_not_renamed(chat, message):
     def script(body):
         if (limit := body.get("max_tokens", 9)) > 512:
-            return error(400, "The valid range of max_tokens is [1, 512]")
+            return error(400, message)
         return completion("word " * limit, "length")
 
     chat.script = script

@@ -63,6 +63,7 @@ def counts(result):
         ("<|START_THINKING|>", "<|END_THINKING|>"),
         ("<|channel>thought\n", "<channel|>"),
         ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("<|channel|>analysis<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
         ("analysis", "assistantfinal"),
     ],
 )
@@ -240,11 +241,31 @@ def test_a_limit_that_is_given_is_kept_and_the_command_repeats_it(cli, options, 
     assert {body["max_tokens"] for body in chat.bodies} == limits
 
 
+def test_a_server_that_refuses_so_much_room_gives_what_it_can():
+    thinking_long = thinker("tags", lambda body: 3000, four_in_five)
+    with serve_chat(lambda b: error(400) if b["max_tokens"] > 8192 else thinking_long(b)) as chat:
+        assert accuracy(score(Endpoint(chat.url, "m"), quiz.rows(5))) == 0.8
+
+
+@pytest.mark.parametrize(("opening", "usage"), [("", {"completion_tokens": 1024}), ("<think>", {})])
+def test_a_reply_may_have_run_out_although_the_server_says_stop(opening, usage):
+    def script(body):
+        if body["max_tokens"] > 1024:
+            return f"{opening}{GUESS}</think>{four_in_five(body)}"
+        return Answer(completion(opening + GUESS).body | {"usage": usage})
+
+    with serve_chat(script) as chat:
+        assert accuracy(score(Endpoint(chat.url, "m"), quiz.rows(5))) == 0.8
+
+
 def test_upstreams_figures_come_from_the_first_limit_alone():
     with serve_chat(thinker("apart", lambda body: 2000, four_in_five)) as chat:
         result = score(Endpoint(chat.url, "m"), quiz.rows(5))
     assert result.details["datasets"]["custom"]["upstream"]["accuracy"]["value"] == 0
     assert accuracy(quiz.quietly(robustness.rescore, "run", protocol="upstream")) == 0
+    items = result.details["datasets"]["custom"]["items"]
+    cut_off = [items[protocol]["prompt"]["cut_off"] for protocol in ("upstream", "corrected")]
+    assert cut_off == [[[0]] * 5, [[]] * 5]
 
 
 @pytest.mark.parametrize("thought", ["", "<think>Hm.</think>"])
@@ -296,4 +317,16 @@ def test_lm_evals_prompt_shows_that_its_template_opened_thinking(arguments, righ
     }
     quiz.write(Path("out/samples_prompt_robustness_math_algebra_2025.jsonl"), [sample])
     quiz.write(Path("out/results_2025.json"), [{"config": {"model_args": arguments}}])
+    assert accuracy(quiz.quietly(robustness.rescore, "out")) == right
+
+
+@pytest.mark.parametrize(("length", "right"), [(200, 0.25), (1, 1)])
+def test_a_few_closing_marks_among_lm_evals_long_replies_show_it_too(length, right):
+    texts = ["Hm.</think>\\boxed{42}", *["Perhaps \\boxed{42}. " * length] * 3]
+    doc = {"prompt_id": 0, "prompt": "{question}", "solution": "\\boxed{42}", "answer": "42"}
+    samples = [
+        {"doc": doc | {"question_id": n, "question": f"{n}: 6 times 7?"}, "resps": [[text]]}
+        for n, text in enumerate(texts)
+    ]
+    quiz.write(Path("out/samples_prompt_robustness_math_algebra_2025.jsonl"), samples)
     assert accuracy(quiz.quietly(robustness.rescore, "out")) == right

@@ -28,7 +28,7 @@ from steelyard.models.generation import (
     describe,
 )
 from steelyard.models.generation.backend import ModelLike
-from steelyard.models.generation.running import room_for_thinking, thinking_notes
+from steelyard.models.generation.running import confirm_server, room_for_thinking, thinking_notes
 from steelyard.models.generation.store import RunStores
 
 if TYPE_CHECKING:
@@ -110,7 +110,9 @@ def run(
     whole = whole_replies or rules.protocol == "upstream"
     planned = sampled.plan(drawn, asking, samples=samples, seed=seed, whole=whole)
     answers, asked = stores.fill(
-        lambda: _ask(computed, planned, asking, stores, rules), progress=progress
+        lambda: _ask(computed, planned, asking, stores, rules),
+        lambda store: confirm_server(backend, planned[0][1], store),
+        progress=progress,
     )
     outcomes = [outcome for _, outcome in asked]
     description = describe(backend, outcomes)

@@ -69,15 +69,17 @@ def model_served(served_by: str) -> str:
 def describe(backend: Backend, outcomes: Iterable[Outcome]) -> Description:
     """The back end's description, with what its responses show it to have done."""
     responses = [outcome for outcome in outcomes if isinstance(outcome, Response)]
-    own = backend.describe()
-    settings, notes = dict(own.settings), list(own.notes)
-    if own.chat_template is False:
-        notes.append(f"{own.model} got the bare prompt, with no chat template.")
+    stated = backend.describe()
+    settings, notes = dict(stated.settings), list(stated.notes)
+    if stated.chat_template is False:
+        notes.append(f"{stated.model} got the bare prompt, with no chat template.")
     if ignored := Counter(name for response in responses for name in response.ignored):
         settings["ignored"] = dict(sorted(ignored.items()))
     for name, count in sorted(ignored.items()):
         meaning = _IGNORED.get(name, "")
-        notes.append(f"{own.model} did not take the {name} setting of {count:,} requests{meaning}.")
+        notes.append(
+            f"{stated.model} did not take the {name} setting of {count:,} requests{meaning}."
+        )
     if servers := sorted({response.served_by for response in responses if response.served_by}):
         settings["served_by"] = servers
     if len(names := sorted(set(map(model_served, servers)))) > 1:
@@ -85,7 +87,7 @@ def describe(backend: Backend, outcomes: Iterable[Outcome]) -> Description:
             f"These replies came from both {quote(names[0])} and {quote(names[1])}, so they are "
             "not one model's. Ask afresh, into another folder."
         )
-    return replace(own, settings=settings, notes=tuple(notes))
+    return replace(stated, settings=settings, notes=tuple(notes))
 
 
 _IGNORED = {

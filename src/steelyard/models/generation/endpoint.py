@@ -7,7 +7,7 @@ import queue
 import random
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence, Set
 from concurrent.futures import CancelledError
 from dataclasses import replace
@@ -159,14 +159,25 @@ class _Session:
         self._has_answered = self._has_served = self._has_noted_wait = False
         self._n_failed = 0
         self._trying = threading.Lock()  # held by the one thread that is trying settings
-        self._has_tried_server_error = False
+        self._has_tried_in_vain = False
+        self._longest_answered: Counter[int] = Counter()  # a prompt's characters, by limit
 
     def ask(self, request: Request) -> Outcome:
         """Raises where no other request could fare better."""
         answer = self._with_settings_taken(request)
-        if isinstance(answer, _Refusal) and answer.complaint and answer.complaint.may_blame_limit:
-            answer = self._with_limit_taken(request, answer.complaint) or answer
+        complaint = answer.complaint if isinstance(answer, _Refusal) else None
+        if complaint and self._may_blame_limit(request, complaint):
+            answer = self._with_limit_taken(request, complaint) or answer
         return answer.failure if isinstance(answer, _Refusal) else answer
+
+    def _may_blame_limit(self, request: Request, complaint: wire.Complaint) -> bool:
+        """Whatever the wording, unless a prompt as long has been answered under this limit."""
+        if complaint.names_limit:
+            return True
+        # If the server has taken nothing, then a low limit has been tried with the settings.
+        is_open = complaint.may_blame_settings and bool(self._endpoint.taken)
+        is_longer = len(request.prompt) > self._longest_answered[request.max_tokens]
+        return is_open and is_longer and not complaint.is_transient
 
     def _with_limit_taken(
         self, request: Request, complaint: wire.Complaint
@@ -205,27 +216,22 @@ class _Session:
         with self._trying:
             if endpoint.refused == refused:
                 suspects = [s for s in wire.settings(request) if s not in refused | endpoint.taken]
-                if not suspects or (complaint.is_transient and self._has_tried_server_error):
+                if not suspects or (complaint.is_transient and self._has_tried_in_vain):
                     return answer
-                self._has_tried_server_error |= complaint.is_transient  # each such try takes long
-                return self._try_settings(request, suspects, complaint) or answer
+                answer = self._try_settings(request, suspects) or answer
+                # With its retries, a try against a server that is simply failing takes long.
+                self._has_tried_in_vain |= complaint.is_transient and isinstance(answer, _Refusal)
+                return answer
         return self._with_settings_taken(request)
 
-    def _try_settings(
-        self, request: Request, suspects: list[str], complaint: wire.Complaint
-    ) -> Response | _Refusal | None:
+    def _try_settings(self, request: Request, suspects: list[str]) -> Response | _Refusal | None:
         """Leave out every suspect, then put them back one by one. None if nothing was tried."""
         endpoint, optional = self._endpoint, [s for s in suspects if s != wire.LIMIT_NAME]
         refused = endpoint.refused | set(optional)
         best = self._send(request, refused) if optional else None
         if wire.LIMIT_NAME in suspects and (best is None or _may_blame_settings(best)):
             # A server that only finds the limit too high might ignore it under its other name.
-            is_named = (
-                (isinstance(best, _Refusal) and best.complaint) or complaint
-            ).may_blame_limit
-            if is_named and isinstance(
-                self._send(replace(request, max_tokens=1), refused), Response
-            ):
+            if isinstance(self._send(replace(request, max_tokens=1), refused), Response):
                 return best
             best = self._send(request, refused := refused | {wire.LIMIT_NAME})
         if not isinstance(best, Response):
@@ -257,6 +263,7 @@ class _Session:
                 self._has_served = True
                 with self._lock:
                     endpoint.taken |= set(wire.settings(request)) - refused
+                    self._longest_answered |= Counter({request.max_tokens: len(request.prompt)})
                 served_by = response.served_by and redact(response.served_by, self._key)
                 return replace(response, text=redact(response.text, self._key), served_by=served_by)
             else:
@@ -265,7 +272,8 @@ class _Session:
                 if complaint.is_too_long:
                     message = f"The prompt is too long for the server ({cause})."
                     return _Refusal(complaint, Failure("too_long", message))
-                self._raise_if_hopeless(complaint, cause, wire.is_page(answer))
+                if not complaint.names_sampling(fields):
+                    self._raise_if_hopeless(complaint, cause, wire.is_page(answer))
                 if not complaint.is_transient:
                     message = f"The server rejected the request ({cause})."
                     return _Refusal(complaint, Failure("rejected", message))
@@ -343,8 +351,8 @@ class _Session:
 
     def _back_off(self, attempt: int, asked: float | None, cause: str, *, everyone: bool) -> None:
         """A rate limit is the account's, so it holds back the other threads too."""
-        own = min(FIRST_WAIT_SECONDS * 2 ** min(attempt, 16), _LONGEST_BACKOFF_SECONDS)
-        seconds = own * random.uniform(0.75, 1) if asked is None else asked
+        doubled = min(FIRST_WAIT_SECONDS * 2 ** min(attempt, 16), _LONGEST_BACKOFF_SECONDS)
+        seconds = doubled * random.uniform(0.75, 1) if asked is None else asked
         with self._lock:
             if everyone:
                 self._next_turn = max(self._next_turn, time.monotonic() + seconds)

@@ -100,7 +100,9 @@ class Response:
 
     @property
     def is_cut_off(self) -> bool:
-        return self.finish == "length"
+        """A back end that counts no tokens may not know, but an end in mid-thought shows it."""
+        is_unsure = self.finish == "stop" and self.new_tokens is None
+        return self.finish == "length" or (is_unsure and thinking.ends_in_thinking(self.text))
 
     @property
     def is_unanswered(self) -> bool:

@@ -69,6 +69,15 @@ def generate(
     return [found[key] for key in keys]
 
 
+def confirm_server(backend: Backend, request: Request, store: StrPath) -> None:
+    """Raise if the server reports another model than it did for the stored replies."""
+    stored = ResponseStore(store).read(backend.identity()).values()
+    if servers := {response.served_by for response in stored if response.served_by}:
+        ((_, outcome),) = backend.generate([request])
+        if isinstance(outcome, Response) and outcome.served_by:
+            _check_server(backend, request, outcome.served_by, servers)
+
+
 def _check_server(backend: Backend, request: Request, server: str, earlier: set[str]) -> None:
     """A hosted model answers from several machines at once, each with a fingerprint of its own.
 
@@ -204,7 +213,7 @@ def _is_another_draw(request: Request, again: Outcome | None) -> bool:
 
 def _within_limit(outcome: Outcome | None, limit: int) -> Outcome | None:
     """A server cannot count the answer apart. A word is at least a token, so words are counted."""
-    if not isinstance(outcome, Response) or not outcome.shows_thinking:
+    if not isinstance(outcome, Response):
         return outcome
     text = outcome.text
     beyond = next(islice(_WORD.finditer(text, len(text) - len(outcome.answer)), limit, None), None)

@@ -116,18 +116,26 @@ class RunStores:
         self.is_shared, self._renews = bool(named), renews and not named
         self.path = as_path(named).absolute() if named else folder and latest_store(folder)
         self._is_afresh = self._renews and not reuse and self._has_finished()
+        self._reuses = reuse
         if self._is_afresh:
             self.path = self.path and _following(self.path)
 
-    def fill(self, ask: Callable[[], T], *, progress: bool) -> T:
-        """Call `ask`, which stores its replies at `path`, and again if the model has changed."""
+    def fill(self, ask: Callable[[], T], confirm: Callable[[Path], None], *, progress: bool) -> T:
+        """Call `ask`, which stores its replies at `path`, and again if the model has changed.
+
+        If the replies of an unfinished run were all that it needed, then `confirm` finds that out.
+        """
         if not self._renews or self.path is None:
             return ask()
         if self._is_afresh and progress:
             note("The last run here finished, so the endpoint is asked afresh. See --reuse.")
         self._record(finished=False)
+        files = set(self.path.glob("*/*.jsonl"))
         try:
-            return ask()
+            found = ask()
+            if not self._reuses and files == set(self.path.glob("*/*.jsonl")):
+                confirm(self.path)
+            return found
         except ModelChangedError as change:
             note(f"{str(change).removesuffix(ELSEWHERE)} Asking afresh.")
         self.path = _following(self.path)

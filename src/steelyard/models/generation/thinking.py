@@ -13,17 +13,19 @@ MARK_ENDS = ">]▷"
 _NAME = r"(?:\w{1,8}:)?(?:think|thinking|thoughts?|reasoning)"
 _CLOSING = (
     rf"<\|?/{_NAME}\|?>|<\|?(?:end_(?:of_)?{_NAME}|{_NAME}_end)\|?>|\[/think\]|◁/think▷"
-    r"|<\|inner_suffix\|>|<channel\|>|<\|channel\|>\s?final\s?<\|message\|>"
+    r"|<\|inner_suffix\|>|<channel\|>"
+    r"|<\|channel\|>\s?final\s?(?:<\|constrain\|>\s?\w{1,16}\s?)?<\|message\|>"
 )
 _OPENING = (
     rf"<\|?(?:(?:begin|start)_(?:of_)?)?{_NAME}(?:_begin|_start)?\|?>|\[think\]|◁think▷"
     r"|<\|inner_prefix\|>|<\|channel\|?>"
 )
-# The look-ahead passes quickly over a reply that is nothing but brackets.
-_MARK = re.compile(rf"(?=<\|?/?\w|\[/?t|◁)(?:({_CLOSING})|{_OPENING})", re.IGNORECASE)
 # Of gpt-oss's channels, a server that drops special tokens leaves only the names.
 _BARE_OPENING, _BARE_CLOSING = re.compile(r"\s*analysis(?=[A-Z])"), "assistantfinal"
-_OR_BARE = re.compile(rf"({_CLOSING}|{_BARE_CLOSING})|{_OPENING}", re.IGNORECASE)
+# The look-ahead passes quickly over a reply that is nothing but brackets.
+_MARK = re.compile(
+    rf"(?=<\|?/?\w|\[/?t|◁|as)(?:({_CLOSING}|{_BARE_CLOSING})|{_OPENING})", re.IGNORECASE
+)
 _FIRST_WORDS = re.compile(r"[\w\s,.']{0,30}(?:<\|message\|>)?\s*")
 _PROMPT_END, _NEAR_THE_END = 100, 100_000  # characters
 
@@ -38,9 +40,8 @@ def marks(text: str) -> Iterator[Mark]:
     """Each place where thinking begins or ends, in order."""
     if bare := _BARE_OPENING.match(text):
         yield Mark(*bare.span(), closes=False)
-    is_bare = _BARE_CLOSING in text
-    if is_bare or "<" in text or "[" in text or "◁" in text:  # far quicker than the pattern
-        for found in (_OR_BARE if is_bare else _MARK).finditer(text):
+    if any(sign in text for sign in ("<", "[", "◁", _BARE_CLOSING)):  # quicker than the pattern
+        for found in _MARK.finditer(text):
             yield Mark(*found.span(), closes=bool(found[1]))
 
 
@@ -76,6 +77,11 @@ def opens_thinking(prompt: str) -> bool:
     """Whether a prompt under its chat template leaves the model in the midst of thinking."""
     mark = last_mark(end := prompt[-_PROMPT_END:])
     return bool(mark and not mark.closes and _FIRST_WORDS.fullmatch(end, mark.end))
+
+
+def ends_in_thinking(reply: str) -> bool:
+    mark = last_mark(reply)
+    return mark is not None and not mark.closes
 
 
 def begins_in_thinking(reply: str) -> bool:

@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
@@ -17,6 +17,7 @@ from steelyard.models.generation.requests import Request, Response, digest
 MAX_WAIT_SECONDS = 120.0
 LIMIT_NAME = "max_tokens"
 
+_OTHER_LIMIT_NAME = "max_completion_tokens"
 _NO_TOP_K = (-1, 0)  # every vLLM takes the first, and some servers only the second
 # vLLM and llama.cpp would fill these in from the checkpoint or from their own defaults.
 _NO_PENALTY = {"repetition_penalty": 1.0, "repeat_penalty": 1.0}
@@ -48,7 +49,7 @@ def body(request: Request, model: str, refused: Set[str]) -> tuple[dict[str, Any
     if request.system and "system" in refused:
         messages = request.without_system().messages
         ignored.append("system")
-    limit = "max_completion_tokens" if LIMIT_NAME in refused else LIMIT_NAME
+    limit = _OTHER_LIMIT_NAME if LIMIT_NAME in refused else LIMIT_NAME
     fields = {"model": model, "messages": messages, limit: int(request.max_tokens)}
     for name, value in _sampling(request):
         if _setting(name, value) not in refused:
@@ -140,9 +141,11 @@ def completion(answer: httpx.Response, limit: int, ignored: tuple[str, ...]) -> 
     if isinstance(text, list):
         thought = thought or any(part.type in ("thinking", "reasoning") for part in text)
         text = "".join(part.text or "" for part in text if part.type == "text")
+    # Some servers say `stop` whatever ended the reply.
+    is_full = usage.completion_tokens == limit if text else (usage.completion_tokens or 0) >= limit
     if message.refusal and not text:
         finish = "refusal"
-    elif finish in _LENGTH or (not text and (usage.completion_tokens or 0) >= limit):
+    elif finish in _LENGTH or is_full:
         finish = "length"
     return Response(
         text.encode(errors="replace").decode(),  # half a surrogate pair could not be saved
@@ -201,14 +204,19 @@ class Complaint:
 
     @property
     def may_blame_settings(self) -> bool:
-        """Some gateways answer 500 to a field that the model behind them does not take."""
-        is_filtered = "content_filter" in self.code
-        return self.status in (400, 422, 500) and not (self.is_too_long or is_filtered)
+        """A gateway may pass on its model's refusal under almost any status."""
+        is_busy = self.status in (408, 409, 429) or self.status > 502
+        return not (is_busy or self.is_too_long or "content_filter" in self.code)
 
     @property
-    def may_blame_limit(self) -> bool:
+    def names_limit(self) -> bool:
         names_tokens = "token" in self.param + self._words
         return self.is_too_long or (self.status in (400, 422) and names_tokens)
+
+    def names_sampling(self, fields: Mapping[str, Any]) -> bool:
+        """Whether it mentions a setting that was sent. `seed` is also in the names of models."""
+        others = ("model", "messages", "seed", LIMIT_NAME, _OTHER_LIMIT_NAME)
+        return any(name in self._words for name in fields if name not in others)
 
     @property
     def numbers(self) -> set[int]:

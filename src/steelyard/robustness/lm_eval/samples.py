@@ -9,7 +9,7 @@ from steelyard.core.progress import Advance
 from steelyard.models.generation import thinking
 from steelyard.robustness.answers import maths, upstream_maths
 from steelyard.robustness.answers.labels import LETTERS
-from steelyard.robustness.benchmark import TASKS
+from steelyard.robustness.benchmark import MAX_NEW_TOKENS, TASKS
 from steelyard.robustness.data.cells import whole_number
 from steelyard.robustness.data.questions import Question, QuestionSet
 from steelyard.robustness.data.templates import Template
@@ -48,14 +48,26 @@ class Samples:
     def responses(self) -> Responses:
         order = sorted(self._variants, key=lambda k: (list(TASKS).index(k[0]), len(k[1]), k[1]))
         rows = [[self._replies[key].get(name) for key in order] for name in self._questions]
-        texts = [reply.read_under("upstream") for row in rows for reply in row if reply]
-        # A chat API's template is not recorded, but the replies show whether it opened thinking.
-        if 2 * sum(map(thinking.begins_in_thinking, texts)) > len(texts):
+        if self._opens_thinking([r.under("upstream").text for row in rows for r in row if r]):
             rows = [[reply and _begun_in_thinking(reply) for reply in row] for row in rows]
         return Responses(
             QuestionSet.whole(self._dataset, list(self._questions.values())),
             [self._variants[key] for key in order],
             rows,
+        )
+
+    def _opens_thinking(self, texts: Sequence[str]) -> bool:
+        """A chat API's template is not recorded, but the replies show whether it opened thinking.
+
+        Either most close it, or some do and all the rest are long enough to have been cut off.
+        """
+        n_closing = sum(map(thinking.begins_in_thinking, texts))
+        if 2 * n_closing > len(texts):
+            return True
+        limits = (settings.get("max_gen_toks") for settings in self.decoding.values())
+        limit = min((n for n in limits if isinstance(n, int)), default=MAX_NEW_TOKENS)
+        return 10 * n_closing > len(texts) and all(
+            len(text) >= limit or thinking.last_mark(text) for text in texts
         )
 
     def _add(self, sample: _Doc, file: SamplesFile, seed: str) -> None:
@@ -106,7 +118,7 @@ def _begun_in_thinking(reply: Reply) -> Reply:
     """With no mark, it was cut off while thinking."""
     if not reply.text or thinking.last_mark(reply.text):
         return reply
-    return Reply("", True, reply.text)
+    return Reply("", True, reply._replace(cut_off=True))
 
 
 def _argument(sample: _Doc, name: str, kind: type[T]) -> T | None:

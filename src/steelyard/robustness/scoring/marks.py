@@ -99,7 +99,7 @@ def mark(responses: Responses, protocol: ProtocolName, advance: Advance = lambda
     }
     for question, replies in zip(responses.questions.questions, responses.replies, strict=True):
         verdicts = [
-            None if reply is None else judge.verdict(reply.read_under(protocol), question, variant)
+            None if reply is None else judge.verdict(reply.under(protocol).text, question, variant)
             for reply, variant in zip(replies, variants, strict=True)
         ]
         for task, indices in columns.items():
@@ -116,7 +116,11 @@ def mark(responses: Responses, protocol: ProtocolName, advance: Advance = lambda
     if all(reply.cut_off is not None for row in responses.replies for reply in row if reply):
         for task, indices in columns.items():
             marks[task].cut_off = [
-                [place for place, i in enumerate(indices) if (reply := row[i]) and reply.cut_off]
+                [
+                    place
+                    for place, i in enumerate(indices)
+                    if (reply := row[i]) and reply.under(protocol).cut_off
+                ]
                 for row in responses.replies
             ]
     return marks

@@ -18,11 +18,11 @@ class Reply(NamedTuple):
     """Any thinking that is left in it has its marks."""
     cut_off: bool | None
     """Whether it ended at the token limit; None where that was not recorded."""
-    first_text: str | None = None
-    """If other than `text`, the whole reply under the first limit, which is what upstream reads."""
+    first: "Reply | None" = None
+    """If it differs, the whole reply under the first limit, which is what upstream reads."""
 
-    def read_under(self, protocol: ProtocolName) -> str:
-        return self.text if protocol != "upstream" or self.first_text is None else self.first_text
+    def under(self, protocol: ProtocolName) -> "Reply":
+        return self.first if self.first and protocol == "upstream" else self
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def _answers(
     for variant, reply in zip(responses.variants, responses.replies[index], strict=True):
         if reply is None:
             continue
-        verdict = judge.verdict(text := reply.read_under(protocol), question, variant)
+        verdict = judge.verdict(text := reply.under(protocol).text, question, variant)
         answer = verdict.answer if verdict.is_readable else None
         group = groups.setdefault(
             answer,
