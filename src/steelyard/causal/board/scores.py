@@ -137,7 +137,7 @@ def _by_row(details: Mapping[str, Any], view: str, task: str, score: Score) -> l
     numbers, rows = np.unique(pairs["row"], return_inverse=True)
     _, sets, sizes = np.unique(pairs["set"], return_inverse=True, return_counts=True)
     shares = 1 / sizes[sets]  # the score is a mean over the sets
-    weights = np.bincount(rows, shares)
+    weights = np.bincount(rows, shares).astype(float)
     estimate = Estimate.of_mean(
         np.bincount(rows, shares * np.array(pairs[view])) / weights,
         item_keys((task, row) for row in numbers.tolist()),
