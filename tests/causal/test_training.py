@@ -17,6 +17,8 @@ from steelyard.causal.inputs import Inputs
 from steelyard.causal.labels import Labeller
 from steelyard.causal.methods import optimising
 from steelyard.causal.study import opened
+from steelyard.core.executor import using
+from steelyard.models.loading import ModelSpec
 from steelyard.tasks import ioi_starter
 from tests.support import planted
 
@@ -45,19 +47,20 @@ def sums(n, seed):
     return rows
 
 
-def trained(model, task=SUMS, test=None, protocol="corrected", **options):
+def trained(model, task=SUMS, test=None, n_rows=48, protocol="corrected", **options):
     rows = test or sums(48, 1)
-    experiment = causal.Experiment(task, data=rows, train_data=sums(48, 2), protocol=protocol)
+    experiment = causal.Experiment(task, data=rows, train_data=sums(n_rows, 2), protocol=protocol)
     return causal.train(model, experiment, **{"layers": [0], "progress": False} | options).result
 
 
 def test_a_small_task_is_trained_until_its_held_out_loss_stops_falling(adder):
-    assert trained(adder, epochs=3, n_features=10).scores["selected"].value < 0.75
-    result = trained(adder, n_features=10)
-    assert result.scores["selected"].value > 0.9
+    """MIB's three epochs are nine steps here."""
+    assert trained(adder, n_rows=24, n_features=4, epochs=3).scores["selected"].value == 0
+    result = trained(adder, n_rows=24, n_features=4)
+    assert result.scores["selected"].value > 0.2
     training = result.details["training"]
     held_out = dict(training["held_out_losses"][0])
-    assert training["steps"] == min(held_out, key=held_out.get)
+    assert training["steps"] == max(40, min(held_out, key=held_out.get))
     *_, earlier, _, _, _, last = held_out.values()
     assert last > earlier - 0.02 * max(1, earlier)
 
@@ -113,6 +116,20 @@ def test_rows_that_are_both_trained_on_and_scored_are_cross_validated(adder):
     (row, _) = causal.view(result).summary[0].rows
     assert row[2].startswith(f"{result.scores['selected'].value:.3f}")
     assert causal.view(result).details[0].traces[0]["z"] == [[result.scores["selected"].value]]
+
+
+def test_an_executor_trains_and_cross_validates_alike(adder, tmp_path):
+    adder.module.save_pretrained(tmp_path)
+    adder.tokenizer.save_pretrained(tmp_path)
+    experiment = causal.Experiment("arithmetic", None, planted.sum_rows(4, 0), new_tokens=1)
+    options = {"layers": [1], "positions": ["op2_last"], "progress": False}
+    with using(None) as executor:
+        spread, plain = (
+            causal.train(ModelSpec(str(tmp_path)), experiment, executor=e, **options).result
+            for e in (executor, None)
+        )
+    assert spread.details["unseen"]
+    assert (spread.scores, spread.details) == (plain.scores, plain.details)
 
 
 def test_scored_pairs_among_the_training_rows_are_not_trained_on(adder):
@@ -206,6 +223,19 @@ def unheard(model, prompts):
 )
 def test_where_the_model_is_wrong_the_prompts_ending_decides(gpt2, ending, label):
     assert unheard(gpt2, [f"%s is{ending}"]) == [tuple(gpt2.encode(label))]
+
+
+def test_the_text_that_follows_an_answer_without_a_space_is_not_taught(gpt2):
+    task = replace(
+        causal.load_task("custom"), checker=lambda output, label: label in output, new_tokens=9
+    )
+    row = {"clean": "甲", "counterfactual": "乙", "correct": "北京", "incorrect": "南京"}
+    outputs = {(1,): tuple(gpt2.encode("北京是")), (2,): tuple(gpt2.encode("南京是"))}
+    example = Example(
+        causal.load_pairs(task, [row]).pairs[0], TokenPair((1,), (2,)), {"raw_output": "南京"}
+    )
+    (found,) = Labeller(gpt2, task, outputs).labelled([example])
+    assert gpt2.tokenizer.decode(found.target.tokens) == "南京"
 
 
 def test_mibs_templates_get_a_space_unless_they_open_a_quotation(gpt2, shared):

@@ -60,7 +60,10 @@ class Labeller:
         if not answer:
             return "", ""
         output = self._outputs[prompt]
-        words = _split(self._text(self._accepted(output, answer)))[1]
+        lead, words = _split(self._text(self._accepted(output, answer)))
+        bare = _split(answer)[1]
+        if words.startswith(bare) and self._accepted(self._tokens(lead + bare), answer):
+            words = bare  # in a script without spaces, nothing else shows where the answer ends
         if words:
             self._wordings[answer][words] += 1
         return self._text(output), words

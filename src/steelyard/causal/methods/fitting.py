@@ -78,7 +78,7 @@ class Fitting:
         folds = _shuffled_rows(scored, study.experiment.seed) % FOLDS
         scores = np.zeros((len(scored), len(runs)))
         for fold in np.unique(folds):
-            left_out = [scored[index] for index in np.flatnonzero(folds == fold)]
+            left_out = list(compress(scored, folds == fold))
             name = f" without fold {fold + 1} of {FOLDS}"
             found = {i.site: i for i in self._train(study, sites, left_out, name).interventions}
             branches = [{site: found[site] for site in run} for run in runs]

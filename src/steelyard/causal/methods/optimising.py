@@ -178,7 +178,7 @@ class Trainer:
 
     def _losses(self, chosen: Sequence[int], step: int) -> Floats:
         """[runs]: the mean over these examples' terms. Gradients add up, if they are enabled."""
-        pairs, examples = ([each[i] for i in chosen] for each in (self._pairs, self._examples))
+        pairs, examples = [self._pairs[i] for i in chosen], [self._examples[i] for i in chosen]
         n_terms, running = sum(self._terms[i] for i in chosen), set(self._running)
         losses = np.zeros(len(self._plan.branches))
         for span in self._runner.batches(self._plan, pairs, training=True):
