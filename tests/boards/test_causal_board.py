@@ -44,6 +44,8 @@ def test_only_full_coverage_enters_the_averaged_view(offer, models, tmp_path, wo
     }
     whole = results["mcqa/answer_pointer/first"]
     assert str(SEED) not in whole.to_json()
+    trained = whole.model_copy(update={"details": whole.details | {"trained_on": 0.5}})
+    assert BOARD.conditions(BOARD.redact(trained)) == f"{BOARD.conditions(whole)}, not held out"
     heat_map = BOARD.view(BOARD.redact(whole)).details[0]
     assert heat_map.traces[0]["z"] == [[round(s["value"], 3) for s in whole.details["sites"]]]
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from scipy import stats
 import torch
+from scipy import stats
 
 from steelyard import Result, load_model, tasks
 from steelyard.circuits import Circuit, Graph, compare, discover, evaluate, save_circuit, view

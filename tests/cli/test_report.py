@@ -1,10 +1,13 @@
 """The reports, in a real browser."""
 
+import pytest
+
 from steelyard import circuits
 from steelyard.core import write_report
 from tests.support import tiny
 
 
+@pytest.mark.filterwarnings("ignore:Not held out")
 def test_a_report_draws_both_curves_and_the_circuit(llama, open_report, tmp_path):
     pairs = tiny.task(llama)
     result = circuits.evaluate(llama, pairs, circuits.discover(llama, pairs))
@@ -16,7 +19,7 @@ def test_a_report_draws_both_curves_and_the_circuit(llama, open_report, tmp_path
     for chart, name in ((signed, "cpr"), (absolute, "cmd")):
         assert chart.locator(".scatterlayer .point").count() == 10
         assert chart.evaluate("c => c.data[1].y") == result.details["curves"][name]["faithfulness"]
-        assert chart.locator(".legendtext").first.text_content() == hostile
+        assert chart.locator(".legendtext").first.text_content() == f"{hostile} (not held out)"
     assert picture.locator(".scatterlayer .js-line").count() == 40
     assert {"input", "logits"} <= set(picture.locator(".annotation-text").all_text_contents())
     assert f"{result.scores['cpr'].value:.4f}" in page.inner_text("body")
@@ -32,6 +35,7 @@ def test_the_report_of_a_discovery(cli, llama, pairs_file, open_report, tmp_path
     assert open_report(tmp_path / "r.html").inner_text("h1") == "Edge scores by eap-ig-inputs"
 
 
+@pytest.mark.filterwarnings("ignore:Not held out")
 def test_the_report_of_a_comparison(llama, open_report, tmp_path):
     pairs, hostile = tiny.task(llama), '<a href="x">b</a></script><img src=x>&amp;'
     first, second = (circuits.discover(llama, pairs, method) for method in ("eap", "random"))
@@ -40,7 +44,8 @@ def test_the_report_of_a_comparison(llama, open_report, tmp_path):
     page = open_report(tmp_path / "report.html")
     signed, absolute, overlap = page.locator(".chart").all()
     for chart in (signed, absolute):
-        assert chart.locator(".legendtext").all_text_contents() == [hostile, "random"]
+        legend = chart.locator(".legendtext").all_text_contents()
+        assert legend == [f"{hostile} (not held out)", "random"]
     assert overlap.locator(".legendtext").all_text_contents() == [f"{hostile} and random", "chance"]
     assert f"random - {hostile}" in page.inner_text("body")
     assert page.locator("img, a").count() == 0

@@ -239,6 +239,7 @@ GRADES = [
     ("The answer is <|begin_of_box|>14<|end_of_box|>.", "14", True),
     ("Answer: 14<|im_end|>\n<|im_start|>user\nIs the answer: 9", "14", True),
     (r"\boxed{\sqrt{x^3}}", "x^{3/2}", True),
+    (r"\boxed{\sqrt{(x+20)^2}}", "x+20", False),
     (r"\boxed{x\sqrt{x}}", r"\sqrt{x^3}", True),
     (r"\boxed{\sqrt{ab}}", r"\sqrt{a}\sqrt{b}", True),
     (r"\boxed{\ln(xy)}", r"\ln x + \ln y", True),

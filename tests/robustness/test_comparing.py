@@ -59,4 +59,11 @@ def test_a_model_that_could_not_be_greedy_is_named(sums):
     warm = quiz.Scripted(lambda p: Response(quiz.right(p), ignored=("temperature",)), "warm")
     runs = [quiz.run(model, sums(2)) for model in (quiz.right, warm)]
     (warning,) = quiz.quietly(robustness.compare, *runs).details["warnings"]
-    assert warning.startswith("warm sampled at a temperature of its own")
+    assert warning.startswith("warm did not take the temperature")
+
+
+def test_runs_that_were_sampled_differently_get_no_verdict(sums):
+    runs = [quiz.run(knowing(n, f"m{n}"), sums(30), temperature=n / 9) for n in (1, 9)]
+    result = quiz.quietly(robustness.compare, *runs)
+    assert set(result.details["datasets"]["custom"]["ahead"].values()) == {"incomparable"}
+    assert result.scores["custom/accuracy_difference"].low is None

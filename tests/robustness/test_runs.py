@@ -210,7 +210,7 @@ def test_out_may_name_a_file(cli, chat, sums):
 
 def test_a_newer_run_format_is_refused(sums):
     quiz.run(quiz.right, sums(1), out="run")
-    Path("run/run.json").write_text('{"format": 2}')
+    Path("run/run.json").write_text('{"format": 3}')
     with pytest.raises(SteelyardError, match="Upgrade Steelyard"):
         robustness.rescore("run")
 
@@ -250,7 +250,10 @@ def test_a_wrong_key_fails_at_once(cli, chat, sums):
 
 def test_a_templates_system_message_is_sent_and_rescored(sums):
     prompt = "{question}{options}"
-    listed = [prompt, {"prompt": prompt, "system": 'You teach {category}. Reply {"a": 1}.'}]
+    listed = [
+        prompt,
+        {"prompt": prompt, "name": "teacher", "system": 'You teach {category}. Reply {"a": 1}.'},
+    ]
     Path("t.json").write_text(json.dumps({"prompt_robustness": listed, "system": "Box {{}}."}))
     model = quiz.Scripted(quiz.right)
     result = quiz.run(model, sums(1), templates="t.json", tasks="prompt", out="run")

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,8 +22,6 @@ from steelyard.robustness.rescoring import rescore
 from steelyard.robustness.scoring.marks import MISSING, Marks, TaskMarks
 from steelyard.robustness.scoring.metrics import HEADLINES, Key, MarkedDataset, Rates, estimates
 from steelyard.robustness.scoring.results import BENCHMARK, is_greedy, nested
-
-_SETTINGS = ("templates", "max_new_tokens", "temperature", "top_p", "top_k")
 
 
 @dataclass(frozen=True)
@@ -50,8 +49,8 @@ def compare(
     protocol = choose_protocol(protocol)
     require_at_least("seed", seed, 0)
     (one, ones), (other, others) = (_load(source, progress) for source in (first, second))
-    alike = is_greedy(one.provenance) == is_greedy(other.provenance)
-    notes, used = _unlike_settings(one, other, alike), []
+    unlike = _unlike_decoding(one.provenance, other.provenance)
+    notes, used = [*unlike, *_remarks(one.provenance, other.provenance)], []
     datasets: dict[str, Any] = {}
     for name in (name for name in DESIGNS if name in ones or name in others):
         found = (
@@ -64,7 +63,7 @@ def compare(
         if len(shared) < max(len(run[name].items.digest) for run in (ones, others)):
             notes.append(f"{title}: only {len(shared):,} questions are in both runs.")
         used += shared
-        differences, outcomes = _differences(found, alike=alike)
+        differences, outcomes = _differences(found, alike=not unlike)
         if "unfinished" in outcomes.values():
             notes.append(
                 f"{title}: replies that were cut off or failed could account for a difference, so "
@@ -125,18 +124,30 @@ def _load(source: Result | StrPath, progress: bool) -> tuple[Result, dict[str, M
         raise SteelyardError(f"{name} is not from `robustness run` or `rescore`.") from error
 
 
-def _unlike_settings(one: Result, other: Result, alike: bool) -> list[str]:
-    ours, theirs = one.provenance.settings, other.provenance.settings
-    sampled = [
-        f"{run.provenance.model} sampled at a temperature of its own, even in the greedy tasks."
-        + " That is another condition, so there is no interval and no verdict." * (not alike)
-        for run in (one, other)
-        if not is_greedy(run.provenance)
+def _unlike_decoding(one: Provenance, other: Provenance) -> list[str]:
+    """The reasons, if any, that the runs were made under different conditions."""
+    reasons = _differing(one, other, ("temperature", "top_p", "top_k"))
+    if is_greedy(one) != is_greedy(other):
+        model = (other if is_greedy(one) else one).model
+        reasons.append(f"{model} did not take the temperature that it was given")
+    return [f"{reason}, so there is no interval and no verdict." for reason in reasons]
+
+
+def _remarks(one: Provenance, other: Provenance) -> list[str]:
+    remarks = [
+        f"{reason}, so a difference need not be the models'."
+        for reason in _differing(one, other, ("templates", "max_new_tokens"))
     ]
-    return sampled + [
-        f"The runs differ in {name.replace('_', ' ')} ({ours[name]} and {theirs[name]}), so a "
-        "difference need not be the models'."
-        for name in _SETTINGS
+    if not (is_greedy(one) or is_greedy(other)):
+        remarks.append("Neither model took the temperature that it was given.")
+    return remarks
+
+
+def _differing(one: Provenance, other: Provenance, names: Sequence[str]) -> list[str]:
+    ours, theirs = one.settings, other.settings
+    return [
+        f"The runs differ in {name.replace('_', ' ')} ({ours[name]} and {theirs[name]})"
+        for name in names
         if name in ours and name in theirs and ours[name] != theirs[name]
     ]
 

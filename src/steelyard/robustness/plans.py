@@ -16,7 +16,8 @@ from steelyard.robustness.scoring.results import score_responses
 from steelyard.robustness.scoring.standing import decoding_departures, sampling_remarks
 from steelyard.robustness.variants import Variant
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has no system messages and no room for thinking, and is read as it is."""
 
 
 @dataclass(frozen=True)

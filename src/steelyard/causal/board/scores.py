@@ -95,6 +95,7 @@ def conditions(result: Result) -> str:
         source.split,
         settings.get("limit"),
         None if settings.get("filter", True) else "unfiltered",
+        "not held out" if result.details.get("trained_on") else None,
     )
 
 
@@ -121,6 +122,7 @@ def _details(sets: Sequence[str]) -> dict[str, Shape]:
             ("best", "covers_every_layer", "rows_outside_the_task", "published"), EXACT
         ),
         "sites": site,
+        "trained_on": ROUNDED,
         "sets": {name: dict.fromkeys(("total", "kept", "used"), EXACT) for name in sets},
         "selection": {"on": WORDS, "sites": EXACT},
         "linear_model": dict.fromkeys(("bias", "token_coeff", "position_coeff", "score"), ROUNDED),

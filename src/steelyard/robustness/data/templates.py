@@ -23,6 +23,7 @@ OPTIONS_FORMAT = "\n{letter}: {option}"
 
 _LISTED, _OTHER_TASKS = "prompt_robustness", ("option_order_robustness", "non_greedy_robustness")
 _KEYS = ("prompt", "options_format", "system")
+_REMARKS = ("name", "id", "title", "description", "note", "notes", "comment", "author", "version")
 _PROMPT_FIELDS = ("question", "options", "category")
 _OPTION_FIELDS = ("option", "letter", "lower_case_letter", "numeral", "roman_numeral")
 _LABELS = [
@@ -136,7 +137,7 @@ def _parse(record: Any, source: str, dataset: str) -> Templates:
 
 
 def _check_keys(record: Mapping[str, Any], known: Sequence[str], where: str) -> None:
-    if unknown := [key for key in record if key not in known]:
+    if unknown := [key for key in record if key not in (*known, *_REMARKS)]:
         raise SteelyardError(
             f"{where} has the key {quote(unknown[0])}, which would not be used. "
             f"The keys are {', '.join(known)}."

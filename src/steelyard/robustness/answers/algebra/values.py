@@ -22,7 +22,7 @@ _MAX_BITS, _MAX_FACTORIAL, _MAX_ARGUMENT = 1 << 17, 10_000, 10**9
 _USUAL_POINTS = ((1, 1), (-1, 1), (0, 3), (0, 40))
 # The corrected protocol tries more, since a root or a logarithm may be real at few of them.
 _SIZES = (Fraction(1, 4), 1, 3, 10, 40, 300)
-_POINTS = (*_USUAL_POINTS, *((sign, size) for size in _SIZES for sign in (1, -1, 0, 0, 0)))
+_POINTS = (*_USUAL_POINTS, *((sign, size) for sign in (1, -1, 0, 0, 0) for size in _SIZES))
 _ENOUGH_POINTS = 20
 
 _TRIGONOMETRIC = ("sin", "cos", "tan", "sec", "csc", "cot", "sinh", "cosh", "tanh")
