@@ -45,7 +45,7 @@ def test_the_report_of_a_comparison(llama, open_report, tmp_path):
     signed, absolute, overlap = page.locator(".chart").all()
     for chart in (signed, absolute):
         legend = chart.locator(".legendtext").all_text_contents()
-        assert legend == [f"{hostile} (not held out)", "random"]
+        assert legend == [f"{hostile} (not held out)", "random (not held out)"]
     assert overlap.locator(".legendtext").all_text_contents() == [f"{hostile} and random", "chance"]
     assert f"random - {hostile}" in page.inner_text("body")
     assert page.locator("img, a").count() == 0

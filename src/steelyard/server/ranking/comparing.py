@@ -53,5 +53,5 @@ def _difference(
     if a.estimates and b.estimates:
         lead = difference(b.estimates[0], a.estimates[0])
         verdict = outcome(a.estimates, b.estimates, higher_wins=first[0].column.better == "higher")
-    beside = {label: a.beside[label] - b.beside[label] for label in a.beside if label in b.beside}
+    beside = {k: x - b.beside[k] for k, x in a.beside.items() if b.beside.get(k, x) != x}
     return published(lead, metric, a.private or b.private, beside=beside), verdict
