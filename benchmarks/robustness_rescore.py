@@ -108,7 +108,7 @@ def write_samples(run: Path, folder: Path) -> None:
                     "original_answer_index": ord(question.gold) - ord("A"),
                     {"option_order": "always_same_option"}.get(task, "prompt_id"): variant.label,
                 }
-                request = plan.decoding.request(variant.prompt(question), variant)
+                request = plan.decoding.request(question, variant)
                 text, arguments = reply(request), {"gen_args_0": {"arg_0": request.prompt}}
                 line = {"doc": doc, "arguments": arguments, "resps": [[text]]}
                 print(json.dumps(line | {"filtered_resps": [text]}), file=files[path])

@@ -2,7 +2,7 @@
 
     python benchmarks/server_speed.py [--folder KEPT]
 
-The rows are simulated: 12 columns of 1,000 bootstrap draws each, close enough for many ties. The
+The rows are simulated: 12 columns on four tasks of 1,000 items, close enough for many ties. The
 server is the one of `steelyard serve`, in a process of its own on SQLite. Each client asks again as
 soon as it has read and unpacked a reply. The job scores a circuit on GPT-2.
 """
@@ -29,11 +29,13 @@ import psutil
 
 from steelyard import server as hosting
 from steelyard.circuits.board import BOARD
-from steelyard.core.board import DRAWS, Column, Measure, Row
+from steelyard.core.board import Column, Measure, Row
+from steelyard.core.paired import Estimate, item_keys
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.web import create_app
 
-ROWS, CLIENTS = 1000, 20
+ROWS, ITEMS, CLIENTS = 1000, 1000, 20
+KEYS = {task: item_keys((task, item) for item in range(ITEMS)) for task in "abcd"}
 COLUMNS = [
     Column(metric="cpr", key=f"{t}{m}", label=f"Task {t} - {m}", task=t, model=m)
     for t, m in itertools.product("abcd", "xyz")
@@ -59,11 +61,13 @@ ADDRESSES: dict[str, Callable[[int], str]] = {
 
 
 def measures(result: Result) -> list[Measure]:
-    noise = np.random.default_rng(result.provenance.seed).normal(0, 0.1, (12, DRAWS))
-    return [
-        Measure(column=column, score=score, items="same", draws=(score.value + own).tolist())
-        for column, score, own in zip(COLUMNS, result.scores.values(), noise, strict=True)
-    ]
+    noise = np.random.default_rng(result.provenance.seed).normal(0, 0.1 * ITEMS**0.5, (12, ITEMS))
+    found = []
+    for column, score, errors in zip(COLUMNS, result.scores.values(), noise, strict=True):
+        by_item = score.value + errors - errors.mean()
+        estimate = Estimate.of_mean(by_item, KEYS[column.task], is_rate=False)
+        found.append(Measure(column=column, score=score, items="same", estimates=[estimate]))
+    return found
 
 
 def open_server(folder: Path) -> hosting.Server:

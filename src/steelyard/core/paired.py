@@ -45,7 +45,8 @@ def _decoded(text: str, dtype: str) -> NDArray[Any]:
     return np.frombuffer(base64.b64decode(text), dtype)
 
 
-_shared_keys = lru_cache(256)(_decoded)  # the rows of a board all have the same keys
+# The rows of a board all have the same keys, which are kept once.
+_shared_keys, _numbered = lru_cache(256)(_decoded), lru_cache(4)(np.arange)
 
 
 def _array(value: Any, *, dtype: str) -> NDArray[Any]:
@@ -121,11 +122,12 @@ class Estimate(BaseModel, frozen=True):
     @classmethod
     def of_draws(cls, value: float, draws: Floats) -> Self:
         """From bootstrap draws [draws] that take the same items for every row of a board."""
+        residuals = ((draws - draws.mean()) / np.sqrt(len(draws) - 1)).astype("<f4")
         return cls(
             value=value,
-            keys=np.arange(len(draws)),
-            scores=draws.astype("<f4"),
-            residuals=((draws - draws.mean()) / np.sqrt(len(draws) - 1)).astype("<f4"),
+            keys=_numbered(len(draws)),
+            scores=residuals,
+            residuals=residuals,
             size=_ITEMS_BEHIND_DRAWS,
             freedom=_ITEMS_BEHIND_DRAWS - 1,
         )
@@ -151,14 +153,21 @@ def item_keys(names: Iterable[object]) -> Keys:
     return np.frombuffer(b"".join(hashes), "<i8")
 
 
+@lru_cache(8)  # every row of a table asks for the same one
+def _union(keys: bytes) -> tuple[Keys, NDArray[np.intp]]:
+    """The distinct keys, and the place of each given one among them."""
+    return np.unique(np.frombuffer(keys, "<i8"), return_inverse=True)
+
+
 def weighted_sum(estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
     """Of scores on the same, other or overlapping items. Items with one key count as one."""
-    keys, places = np.unique(np.concatenate([one.keys for one in estimates]), return_inverse=True)
+    keys, places = _union(b"".join(one.keys.tobytes() for one in estimates))
     parts = list(zip(estimates, weights, strict=True))
+    item_weights = np.repeat(weights, [len(one.keys) for one in estimates])
 
     def by_item(field: str) -> Floats:
-        values = [weight * getattr(one, field).astype(float) for one, weight in parts]
-        return np.bincount(places, np.concatenate(values)).astype(float)
+        values = np.concatenate([getattr(one, field) for one in estimates])
+        return np.asarray(np.bincount(places, values * item_weights), float)
 
     # Satterthwaite's rule, for items that vary alike in every part.
     shares = np.array([weight**2 / one.size for one, weight in parts])

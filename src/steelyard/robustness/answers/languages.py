@@ -3,6 +3,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
 
 def _any(spaced: str, unspaced: str = "") -> str:
@@ -117,15 +118,16 @@ _DENIED = re.compile(rf":?(?:{_VALUE}(?:{_IS} )?{_NOT}| ?{_NOT}{_VALUE})")
 _RULED_OUT = re.compile(rf"{_NOT} (?:l[ae] )?\(?[A-J]\)?,? {_BUT} (?=(?:l[ae] )?[(*]*{_LABEL})")
 _ENDS = r"(?<=[A-J\d)}$*\]])"
 _BEGINS = rf"(?=[(*]*{_LABEL}|\**-?\d|[a-z] ?=|\$[^\s.,]|\\(?:boxed|[(\[]))"
+_CUE = re.compile(f"{_ANSWER_WITH_COMMA}|{_ANSWER_WITH_POINT}|{_CORRECT}|{_RESULT}")
+# "B ist richtig"
+_IS_CORRECT = re.compile(
+    rf"({_LABEL}[)*]*) ?(?:选项|選項)?(?:(?:{_IS}|[が이가]) ?(?:{_THEREFORE} |a )?"
+    rf"(?:{_ANSWER_WITH_COMMA} )?|(?=[^\0-\x7f]))(?:{_CORRECT}|正解|정답)"
+)
 _REWRITES = [
     (re.compile(pattern), english)
     for pattern, english in (
-        # "B ist richtig", "故选B"
-        (
-            rf"({_LABEL}[)*]*) ?(?:选项|選項)?(?:(?:{_IS}|[が이가]) ?(?:{_THEREFORE} |a )?"
-            rf"(?:{_ANSWER_WITH_COMMA} )?|(?=[^\0-\x7f]))(?:{_CORRECT}|正解|정답)",
-            r" \1 is correct. ",
-        ),
+        # "故选B"
         (rf"[选選](?<![不能可果若].)[择擇]?:?(?= ?[(*]*{_LABEL})", ". I choose "),
         # What ends a value, and what joins two.
         (rf"{_ENDS} ?{_CLOSING_IS}|(?:です|입니다)(?=\.|$)", "."),
@@ -152,7 +154,8 @@ def in_english(text: str) -> str:
     if not text.isascii():
         text = unicodedata.normalize("NFC", text).translate(_PUNCTUATION)
     nouns = []
-    if _NOUN.search(text):
+    has_cue = _may_have_a_cue(text)
+    if has_cue and _NOUN.search(text):
         text = _RULED_OUT.sub("", _OTHER_LETTER.sub(lambda found: _LETTERS[found[0]], text))
         nouns = list(_NOUN.finditer(text))[-_MOST_CUES:]
     for noun in reversed(nouns):
@@ -162,9 +165,23 @@ def in_english(text: str) -> str:
             link = _UNLINKED.match(text, noun.end())
         if link and not (_DISOWNED.search(before) or _DENIED.match(text, link.end())):
             text = f"{text[: noun.start()]} answer is {text[link.end() :]}"
+    if has_cue:
+        text = _IS_CORRECT.sub(r" \1 is correct. ", text)
     for pattern, english in _REWRITES:
         text = pattern.sub(english, text)
     return text
+
+
+def _may_have_a_cue(text: str) -> bool:
+    """Most responses are English, and looking up their words is far quicker than searching them."""
+    if not text.isascii() or "solution est" in text.lower():
+        return True
+    return any(map(_is_a_cue, set(re.findall(r"[A-Za-z]{1,30}", text))))
+
+
+@lru_cache(maxsize=1 << 16)
+def _is_a_cue(word: str) -> bool:
+    return _CUE.match(word) is not None
 
 
 def writes_decimal_commas(text: str) -> bool:

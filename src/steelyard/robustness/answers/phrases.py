@@ -89,7 +89,7 @@ class Options:
 
     @cached_property
     def _plain(self) -> dict[str, str]:
-        return {letter: plain(text).strip() for letter, text in self.texts.items()}
+        return {letter: _plain_option(text) for letter, text in self.texts.items()}
 
     @cached_property
     def _by_spelling(self) -> dict[str, list[str]]:
@@ -104,10 +104,10 @@ class Options:
 
     def named(self, text: str) -> str | None:
         """The letter of the option whose whole text this is. A unit or an `x =` may be left out."""
-        value = re.sub(r"^\s*[A-Za-z]\w{0,5} ?=", "", text)
-        with_a_point = re.sub(r"^([^,(]*\d),(?=\d[^,]*$)", r"\1.", value)
-        found = (self._by_spelling.get(_spelling(one)) for one in (text, value, with_a_point))
-        same = next(filter(None, found), [])
+        found = (self._by_spelling.get(spelling) for spelling in _readings(text))
+        same = next(filter(None, found), None)
+        if same is None:
+            return None
         return same[0] if len(same) == 1 else self._copied(same)
 
     def quoted(self, text: str) -> tuple[str, str] | None:
@@ -127,13 +127,15 @@ class Options:
         """Whether `rest`, which comes after the letter's label, is that option's text."""
         signed = re.sub(r"^(?:[:,=) ]|\.(?!\d))*", "", rest)
         texts = signed, signed.removeprefix("- "), re.split(r"[,;] | - ", signed, maxsplit=1)[0]
-        return any((found := self.quoted(text)) and found[0] == letter for text in texts)
+        return any((found := self.quoted(text)) and found[0] == letter for text in set(texts))
 
     def precedes(self, letter: str, before: str) -> int | None:
         """Where that option's text begins, if `before` ends with it."""
         text = self._plain[letter].rstrip(". ")
-        found = re.search(rf"(?i)(?<![\w.-]){re.escape(text)} $", before) if text else None
-        return found.start() if found else None
+        start = len(before) - len(text) - 1
+        if not text or start < 0 or before[start:].lower() != f"{text.lower()} ":
+            return None
+        return None if re.match(r"[\w.-]", before[start - 1 : start]) else start
 
     def resembles(self, letter: str, rest: str, share: float = 0.5) -> bool:
         """Whether `rest` could be that option's text: cut off, reworded or with more after it."""
@@ -151,6 +153,18 @@ class Options:
         }
         last = [letter for letter, end in ends.items() if end == max(ends.values())]
         return last[0] if len(last) == 1 else None
+
+
+@lru_cache(maxsize=1 << 10)  # a question's options come again in each of its variants
+def _plain_option(text: str) -> str:
+    return plain(text).strip()
+
+
+def _readings(text: str) -> list[str]:
+    """The spelling of a text, then without a leading `x =`, then with a decimal point."""
+    value = re.sub(r"^\s*[A-Za-z]\w{0,5} ?=", "", text) if "=" in text else text
+    with_a_point = re.sub(r"^([^,(]*\d),(?=\d[^,]*$)", r"\1.", value) if "," in value else value
+    return list(map(_spelling, dict.fromkeys((text, value, with_a_point))))
 
 
 @lru_cache(maxsize=1 << 12)
