@@ -37,6 +37,13 @@ _RESULT = re.compile(
     rf"(?:(?i:\b(?:solutions?|result)(?: is| are|:))|{RESULT_IS})[ :*]*"
     r"((?:[-\d$\\]|[a-z] ?=).*?)(?<=[\d.!$*)}\]])\s*$"
 )
+# "So, the area is 20 square units."
+_CONCLUSION = re.compile(
+    r"^\W{0,3}(?:So|Thus|Therefore|Hence|In (?:total|conclusion))\b"
+    r"(?!.*(?:n't|\b(?:not|if|might|may|maybe|could|perhaps|but|next|now|first|still|far)\b))"
+    r".*\b(?:is|are|was|were|be|equals|ha(?:s|ve)|makes?|costs?|takes?|earns?|pays?|spends?)"
+    r"(?: equal to| a total of)?[ :*]+((?:[-\d$\\]|[a-z] ?=).*)(?<=[.!$*)\]])\s*$"
+)
 _DELIMITED = re.compile(r"(?s)\$\$(.+?)\$\$|(?<!\\)\$(.+?)(?<!\\)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]")
 _END = re.compile(
     r"\.(?:\s|$)|\n|</answer>|\*\*(?!\w)| \((?=[a-z]{4})"
@@ -100,7 +107,8 @@ def stated_answers(text: str, *, in_words: bool = False) -> list[str]:
         if values := _values(_LEAD.sub("", rest, count=1), in_words):
             return values
     last_sentence = re.split(r"[.!?]\s+(?=\S)|\n(?=\S)", text[-_WINDOW:])[-1]
-    if (result := _RESULT.search(last_sentence)) and (values := _values(result[1], in_words)):
+    result = _RESULT.search(last_sentence) or _CONCLUSION.search(last_sentence)
+    if result and (values := _values(result[1], in_words)):
         return values
     is_short = len(text) <= 80 and "box" not in text
     last_line = text.rpartition("\n")[2]
