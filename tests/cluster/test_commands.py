@@ -7,7 +7,7 @@ import pytest
 
 from steelyard import circuits
 from tests.support import planted, talkers, tiny
-from tests.support.cluster import Cluster
+from tests.support.cluster import KERNEL, Cluster
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.SteelyardWarning")
 
@@ -21,6 +21,7 @@ def cluster(tmp_path_factory):
 @pytest.fixture
 def both(cli, cluster, tmp_path, monkeypatch):
     """Runs a command in two copies of the test's folder, and gives the cluster's Result."""
+    monkeypatch.setenv("STEELYARD_MATMUL", KERNEL)
 
     def run(command):
         results = []

@@ -13,6 +13,9 @@ from distributed import Client
 from steelyard.core.executor import LocalExecutor, resident
 from steelyard.core.files import as_path
 
+KERNEL = "torch"
+"""Left to a timing trial, two busy processes may choose kernels that round differently."""
+
 _DASK = [sys.executable, "-m", "dask"]
 _LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
@@ -42,11 +45,12 @@ class Cluster(AbstractContextManager):
             process.wait()
 
     def _run(self, *arguments):
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
         with (self.folder / "log.txt").open("a") as log:
             process = subprocess.Popen(
                 [*_DASK, *arguments],
                 cwd=self.folder,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=os.environ | {"PYTHONPATH": path, "STEELYARD_MATMUL": KERNEL},
                 stdout=log,
                 stderr=log,
             )
