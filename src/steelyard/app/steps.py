@@ -77,7 +77,7 @@ def robustness_step(
         return result
 
     key = {"model": dict(model.identity()), **options}
-    return Step("robustness", label, key, run, kept=not _is_served(model))
+    return Step("robustness", label, key, run, kept=not model.describe().is_endpoint)
 
 
 def humanlike_step(
@@ -116,14 +116,9 @@ def missing_people() -> str | None:
     )
 
 
-def _is_served(model: Backend) -> bool:
-    """A server may have other weights under the same name by the next run."""
-    return "endpoint" in model.describe().settings
-
-
 def _responses(model: Backend, folder: Path) -> Path | None:
     """Beside the steps' folders, so that a larger limit pays only for what it adds.
 
     A server's stay in the step's own folder, where a finished run is asked afresh.
     """
-    return None if _is_served(model) else folder.parent / "responses"
+    return None if model.describe().is_endpoint else folder.parent / "responses"

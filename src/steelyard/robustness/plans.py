@@ -123,7 +123,7 @@ class Plan(BaseModel):
         room = self.decoding.thinking_tokens
         settings = {**self.provenance.settings, **model.settings, "thinking_tokens": room}
         every, unsampled = list(map(Part.responses, self.parts, outcomes)), []
-        if "endpoint" in model.settings:
+        if model.is_endpoint:
             unsampled = sampling_remarks(every)
             if count := sum(len(r.replies) for r in every if r.is_unsampled) * len(SEEDS):
                 settings["ignored"] = {"temperature": count, **settings.get("ignored", {})}

@@ -87,8 +87,7 @@ def run(
     backend = generation.as_backend(model)
     description = backend.describe()
     folder = RunFolder(as_path(out)) if out else RunFolder.default(description.model, loaded.source)
-    renews = "endpoint" in description.settings
-    stores = RunStores(folder.path, responses, renews=renews, reuse=reuse)
+    stores = RunStores(folder.path, responses, renews=description.is_endpoint, reuse=reuse)
     options = {
         "templates": templates and os.fspath(templates),
         "datasets": choose_datasets(datasets) or None,

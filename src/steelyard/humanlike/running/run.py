@@ -103,7 +103,7 @@ def run(
         make_folder(folder)
         check_outputs([folder / REPLIES, folder / RESULT], filter(None, [data, human]))
     about = backend.describe()
-    stores = RunStores(folder, responses, renews="endpoint" in about.settings, reuse=reuse)
+    stores = RunStores(folder, responses, renews=about.is_endpoint, reuse=reuse)
     chat = about.chat_template is not False
     asking = Asking(backend, None, chat, temperature, top_p, max_tokens, progress, room)
     # Upstream's coder reads a whole reply.

@@ -34,7 +34,7 @@ def plan(
     for trial in trials:
         by_cell[trial.cell].append(trial)
     # Another coder may need more of a reply than this one kept, unless the reply is whole anyway.
-    coder = _ANY_CODER if "endpoint" in asking.backend.describe().settings else code_hash()
+    coder = _ANY_CODER if asking.backend.describe().is_endpoint else code_hash()
     planned = []
     for cell, orders in by_cell.items():
         first_seed = int(digest([seed, cell.id]), 16) % 2**30

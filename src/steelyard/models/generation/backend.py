@@ -31,6 +31,11 @@ class Description:
     reloadable: bool = False
     """Whether a command could name the same back end again."""
 
+    @property
+    def is_endpoint(self) -> bool:
+        """Whether it is a server, which may have other weights under this name by the next run."""
+        return "endpoint" in self.settings
+
 
 @runtime_checkable
 class Backend(Protocol):
