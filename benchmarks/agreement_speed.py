@@ -23,7 +23,7 @@ import numpy as np
 from scipy.stats import kendalltau
 
 from steelyard.agreement import load_catalog, matrix, rank
-from steelyard.core.csv_export import write_csv
+from steelyard.core.tables import write_csv
 
 JOBS = {
     "leaderboard": rank,

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import steelyard
 from steelyard import causal
-from steelyard.core.view import format_score
-from steelyard.tasks.ravel_starter import generate
+from steelyard.core.result import format_score
+from steelyard.tasks.ravel import generate
 
 COLUMNS = {
     "selected": "Method",

@@ -8,7 +8,7 @@ from circuits_scaling import peak_gb
 
 import steelyard
 from steelyard import causal
-from steelyard.tasks.ravel_starter import generate
+from steelyard.tasks.ravel import generate
 
 
 def measure(n: int) -> float:

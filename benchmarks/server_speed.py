@@ -30,7 +30,7 @@ import psutil
 from steelyard import server as hosting
 from steelyard.circuits.board import BOARD
 from steelyard.core.board import Column, Measure, Row
-from steelyard.core.paired import Estimate, item_keys
+from steelyard.core.intervals import Estimate, item_keys
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.web import create_app
 

@@ -13,7 +13,7 @@ from . import tasks as tasks
 from .core.errors import SteelyardError as SteelyardError
 from .core.errors import SteelyardWarning as SteelyardWarning
 from .core.executor import connect as connect
+from .core.hashing import __version__ as __version__
 from .core.result import Result as Result
 from .core.result import Score as Score
-from .core.version import __version__ as __version__
 from .models.loading import load_model as load_model

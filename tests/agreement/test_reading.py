@@ -9,7 +9,7 @@ import pytest
 from steelyard import SteelyardError
 from steelyard.agreement.tables import entries, read_scores
 from steelyard.agreement.tables.export import wide_csv
-from steelyard.core import rows, sheets
+from steelyard.core import rows, tables
 
 CLEAN = "model,MMLU,GSM8K\nGPT-4,86.4,92\nLlama 2 (70B),68.9,\nMistral-7B,60.1,52.2\n"
 FRAME = pandas.read_csv(io.StringIO(CLEAN))
@@ -274,7 +274,7 @@ def test_a_bad_table_gets_its_cause(read, content, message):
 @pytest.mark.parametrize(
     ("module", "limit", "message"),
     [
-        (sheets, "MAX_LINES", "2 lines"),
+        (tables, "MAX_LINES", "2 lines"),
         (rows, "MAX_CELLS", "2 cells"),
         (entries, "MAX_MODELS", "limits are 2 models"),
     ],

@@ -10,12 +10,12 @@ from steelyard.circuits.board import BOARD
 from steelyard.circuits.scoring import SIZES
 from steelyard.core.board import Entry, Offer, Workplace
 from steelyard.core.errors import SteelyardError
-from steelyard.core.hosting.entries import source_of
-from steelyard.core.paired import difference
+from steelyard.core.hosting import source_of
+from steelyard.core.intervals import difference
 from steelyard.core.view import Chart
 from steelyard.tasks.loading import TASKS
 from steelyard.tasks.ravel import ROWS as RAVEL
-from steelyard.tasks.secret import secret_rows
+from steelyard.tasks.sources import secret_rows
 from tests.support import induction, lens, quiz, submissions
 from tests.support.boards import SEED, marked_pairs, write_circuits
 

@@ -11,10 +11,9 @@ import pytest
 from steelyard.app.registry import boards
 from steelyard.core.board import Entry, Offer, Workplace
 from steelyard.core.errors import SteelyardError
-from steelyard.core.page import write_report
-from steelyard.core.paired import interval
+from steelyard.core.intervals import interval
 from steelyard.core.result import Result
-from steelyard.core.view import Chart
+from steelyard.core.view import Chart, write_report
 from tests.support.boards import MARKER, NAMES, SEED, case_of
 
 

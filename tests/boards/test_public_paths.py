@@ -10,10 +10,9 @@ import tomlkit
 
 from steelyard import Result, SteelyardError, robustness
 from steelyard.app.registry import boards
-from steelyard.core.board import Row
+from steelyard.core.board import Problem, Row
 from steelyard.core.executor import LocalExecutor
-from steelyard.core.hosting.redaction import Pathless
-from steelyard.core.problems import Problem
+from steelyard.core.redaction import Pathless
 from steelyard.core.result import Provenance
 from steelyard.server import Draft, Server, State
 from steelyard.server.content.sending import opened

@@ -8,13 +8,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from steelyard import causal
-from steelyard.tasks import ravel_starter
+from steelyard.tasks import ravel
 from steelyard.tasks.sources import read_rows
 from tests.support.server import publish_dataset, python_with_hub
 
 RAVEL = "ravel", "53dc7a4dbe84276567b895d8fb608b3f169b9276"
 ARC = "arc_easy", "be6999b975e8348387cc9a21f3c8b6be8021e7d6"
-ROWS = ravel_starter.generate("validation", 2)
+ROWS = ravel.generate("validation", 2)
 STORE = """
 import json
 from steelyard.app.data import DATASETS

@@ -11,7 +11,7 @@ from steelyard import SteelyardError, causal
 from steelyard.causal.inputs import Inputs
 from steelyard.causal.pairs import balanced
 from steelyard.causal.tasks import checkers
-from steelyard.tasks import ravel_starter
+from steelyard.tasks import ravel
 from tests.support import planted
 from tests.support.server import publish_dataset, python_with_hub
 
@@ -140,7 +140,7 @@ def test_arc_trains_on_validation_too_and_leaves_out_other_numbers_of_options(tm
 
 
 def test_official_rows_come_from_the_hub_filtered_and_shuffled_as_in_mib(server, tmp_path):
-    sums, cities = planted.sum_rows(9, seed=0), ravel_starter.generate("validation", 2)
+    sums, cities = planted.sum_rows(9, seed=0), ravel.generate("validation", 2)
     sums[0] = sums[0] | {"prompt": "1 + 2 =", "num_digit": 1}
     commits = "d56d68b7b1d8f9c7e9a262ec1f89331ed52c7516", "53dc7a4dbe84276567b895d8fb608b3f169b9276"
     publish_dataset(server, "arithmetic_addition", commits[0], {"test.json": sums})

@@ -19,7 +19,7 @@ from steelyard.causal.methods import optimising
 from steelyard.causal.study import opened
 from steelyard.core.executor import using
 from steelyard.models.loading import ModelSpec
-from steelyard.tasks import ioi_starter
+from steelyard.tasks import ioi
 from tests.support import planted
 
 ONES = causal.CausalModel(
@@ -87,8 +87,8 @@ def test_a_given_number_of_epochs_is_kept(adder, options, steps):
 
 def test_only_mibs_own_cells_are_trained_as_in_mib(tmp_path, monkeypatch):
     (tmp_path / "mib-bench/ioi").mkdir(parents=True)
-    (tmp_path / "mib-bench/ioi/train.json").write_text(json.dumps(ioi_starter.generate("train", 3)))
-    (tmp_path / "mib-bench/ioi/test.json").write_text(json.dumps(ioi_starter.generate("test", 3)))
+    (tmp_path / "mib-bench/ioi/train.json").write_text(json.dumps(ioi.generate("train", 3)))
+    (tmp_path / "mib-bench/ioi/test.json").write_text(json.dumps(ioi.generate("test", 3)))
     monkeypatch.setenv("STEELYARD_DATA", str(tmp_path))
 
     def as_mib(model, **options):

@@ -9,7 +9,7 @@ from scipy import special, stats
 from steelyard import SteelyardError, SteelyardWarning
 from steelyard.circuits import Circuit, Graph, auroc, load_circuit, save_circuit
 from steelyard.circuits.truth.roc import Roc
-from steelyard.models import interpbench
+from steelyard.models import names
 
 GRAPH = Graph(n_layers=6, n_heads=4, d_model=64)
 TRUE = ["input->a0.h1<v>", "a0.h1->a3.h0<k>", "a3.h0->m4", "m4->logits"]
@@ -114,7 +114,7 @@ def test_the_command_and_the_one_that_it_records(cli, noisy, truth, tmp_path):
 
 
 def test_the_truth_is_interpbenchs_by_default(noisy, truth, tmp_path, monkeypatch):
-    path = tmp_path / interpbench.TRUTH.name
+    path = tmp_path / names.TRUTH.name
     path.parent.mkdir(parents=True)
     save_circuit(truth, path)
     monkeypatch.setenv("STEELYARD_DATA", str(tmp_path))

@@ -10,7 +10,7 @@ from steelyard.circuits import discover, evaluate
 from steelyard.circuits.engine import batching
 from steelyard.circuits.engine.runner import Runner
 from steelyard.models import memory
-from steelyard.models.workers import side_by_side
+from steelyard.models.batching import side_by_side
 from steelyard.tasks import Pairs
 from steelyard.tasks.tokens import tokenise
 from tests.support import tiny

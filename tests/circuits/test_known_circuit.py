@@ -7,7 +7,7 @@ import torch
 
 from steelyard import load_model
 from steelyard.circuits import Circuit, Graph, auroc, discover, evaluate, load_circuit, save_circuit
-from steelyard.models import interpbench
+from steelyard.models import names
 from tests.support import induction, lens
 
 PAIRS = induction.pairs(4)
@@ -73,8 +73,8 @@ def test_ioi_on_files_under_interpbenchs_own_names(cli, truth, tmp_path, monkeyp
     # As InterpBench makes it: GPT-2's config, with folded norms, at a smaller size.
     config = lens.CONFIG | {"n_layers": 6, "n_heads": 4, "d_model": 64, "d_head": 16}
     config |= {"d_vocab": 50257, "normalization_type": "LNPre"}
-    lens.save(tmp_path / interpbench.REPO, config, lens.random_weights(config))
-    save_circuit(truth, tmp_path / interpbench.TRUTH.name)
+    lens.save(tmp_path / names.REPO, config, lens.random_weights(config))
+    save_circuit(truth, tmp_path / names.TRUTH.name)
     monkeypatch.setenv("STEELYARD_DATA", str(tmp_path))
 
     found, inputs = tmp_path / "found.pt", ("--model", "interpbench", "--data", "starter")

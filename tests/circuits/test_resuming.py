@@ -8,7 +8,7 @@ import torch
 
 import steelyard
 from steelyard.circuits import discover, evaluate, train_ablation
-from steelyard.core import checkpoint, version
+from steelyard.core import checkpoint, hashing
 from steelyard.models.decoder import Decoder
 from tests.support import tiny
 
@@ -112,8 +112,8 @@ def test_a_run_goes_on_where_nothing_can_be_kept(llama, folder, monkeypatch, cap
 def test_an_edited_source_starts_again(llama, monkeypatch, tmp_path):
     (source := tmp_path / "steelyard" / "core").mkdir(parents=True)
     (source / "version.py").write_text("")
-    monkeypatch.setattr(version, "__file__", str(source / "version.py"))
-    monkeypatch.setattr(checkpoint, "code_hash", version.code_hash.__wrapped__)
+    monkeypatch.setattr(hashing, "__file__", str(source / "version.py"))
+    monkeypatch.setattr(checkpoint, "code_hash", hashing.code_hash.__wrapped__)
     _, n_calls = stop_late(JOBS["attribution"], llama)
     (source.parent / "edited.py").write_text("STEPS = 6")
     with counting() as calls:

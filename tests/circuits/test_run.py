@@ -27,7 +27,7 @@ from steelyard.circuits.cells import Cell
 from steelyard.circuits.grid.results import average
 from steelyard.circuits.grid.rows import read_rows
 from steelyard.core.result import Score
-from steelyard.models import ModelSpec, interpbench
+from steelyard.models import ModelSpec, names
 from tests.support import lens, tiny
 from tests.support.readers import save_reader
 from tests.support.rows import write_jsonl
@@ -194,7 +194,7 @@ def test_interpbench_gets_auroc(run, tmp_path):
     folder = lens.save(tmp_path / "known", config, lens.random_weights(config))
     with pytest.raises(SteelyardError, match="true edges"):
         run("eap", f"interpbench={folder}")
-    graph, truth = Graph.of(load_model(folder)), folder / interpbench.TRUTH.filename
+    graph, truth = Graph.of(load_model(folder)), folder / names.TRUTH.filename
     save_circuit(Circuit(graph, torch.ones(graph.shape)).greedy(40), truth)
     result = run("eap", f"interpbench={folder}")
     alone = auroc(tmp_path / "run/eap_patching_edge/custom_interpbench/importances.pt", truth)

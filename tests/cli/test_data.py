@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
-from steelyard.tasks import arithmetic_starter, mcqa_starter
-from steelyard.tasks.ioi_starter import generate
+from steelyard.tasks import arithmetic, multiple_choice
+from steelyard.tasks.ioi import generate
 from tests.support.server import publish_dataset, python_with_hub
 
 FOLDER = "/datasets/mib-bench/ioi/resolve/e5f3468f3af4c0883be35cd3bced8c711c95d286"
@@ -63,8 +63,8 @@ def test_a_fetched_folder_serves_a_machine_without_a_network(hub, python, tmp_pa
 
 
 def test_every_task_is_read_from_its_own_dataset(server, python):
-    colors, easy, hard = mcqa_starter.generate("test", 3)
-    plus, minus = (arithmetic_starter.generate(sign, "test", 1)[0] for sign in "+-")
+    colors, easy, hard = multiple_choice.generate("test", 3)
+    plus, minus = (arithmetic.generate(sign, "test", 1)[0] for sign in "+-")
     datasets = [
         ("copycolors_mcqa", "682676b0e80d3a80e847a21810157710c1f23e27", colors),
         ("arithmetic_addition", "d56d68b7b1d8f9c7e9a262ec1f89331ed52c7516", plus),
@@ -81,7 +81,7 @@ def test_every_task_is_read_from_its_own_dataset(server, python):
 
 
 def test_a_split_under_another_name_is_found_in_the_listing(server, python, tmp_path):
-    rows = mcqa_starter.generate("test", 3)
+    rows = multiple_choice.generate("test", 3)
     names = ("train.jsonl", "dev.json", "test.jsonl")
     commit = "ab946b6cf3e2543e590adbeebd531c52b8eb4ff8"
     publish_dataset(server, "arc_challenge", commit, dict(zip(names, rows, strict=True)))

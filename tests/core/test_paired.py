@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 from benchmarks.interval_coverage import coverage, false_leads
-from steelyard.core import paired
-from steelyard.core.paired import Estimate, difference, item_keys, leads, mean_of, outcome
+from steelyard.core import intervals
+from steelyard.core.intervals import Estimate, difference, item_keys, leads, mean_of, outcome
 from tests.support.replies import KINDS, equal_rows
 
 
@@ -80,7 +80,7 @@ def test_all_pairs_at_once_get_the_outcomes_of_each_pair_alone(n, monkeypatch):
     base = equal_rows(1, n, rng)[0]
     rows = [mean(np.where(rng.random(n) < share, 0, base)) for share in np.linspace(0, 1, 20)]
     rows[5] = rows[5].within(rows[5].value - 0.05, rows[5].value + 0.1)
-    monkeypatch.setattr(paired, "ALPHA", paired.ALPHA * comb(20, 2))  # undoes the correction
+    monkeypatch.setattr(intervals, "ALPHA", intervals.ALPHA * comb(20, 2))  # undoes the correction
     together = leads(rows)
     assert together.tolist() == [[outcome([a], [b]) == "first" for b in rows] for a in rows]
     assert 0 < together.sum() < comb(20, 2)

@@ -112,7 +112,7 @@ def test_help_imports_no_plug_in(target):
     [
         ("no_such_module:thing", "ModuleNotFoundError: No module named 'no_such_module'"),
         ("math:no_such_name", "AttributeError"),
-        ("math:pi", "should be a steelyard.tasks.task.Task, not a float"),
+        ("math:pi", "should be a steelyard.tasks.pairs.Task, not a float"),
     ],
 )
 def test_a_broken_plug_in_fails_alone(install, cli, tmp_path, folder, value, cause):

@@ -7,9 +7,8 @@ import openpyxl
 import pytest
 
 from steelyard import SteelyardError
-from steelyard.core import read_table, workbooks
-from steelyard.core.csv_export import to_csv, write_csv
-from steelyard.core.sheets import read_sheets
+from steelyard.core import read_table, table_formats
+from steelyard.core.tables import read_sheets, to_csv, write_csv
 
 TEXTS = ["=1+1", "+a", "-a", "@a", " =a", "\ta", "'=a", "''-3", "'tis", 'a,"b";c', "a\rb\nc", " a"]
 
@@ -76,7 +75,7 @@ def test_a_computed_formula_gives_its_value(book):
 def test_bad_workbooks(book, monkeypatch):
     with pytest.raises(SteelyardError, match="no column 'age'"):
         read_table(book, {"name": (), "age": ()})
-    monkeypatch.setattr(workbooks, "MAX_UNPACKED_MB", 0)
+    monkeypatch.setattr(table_formats, "MAX_UNPACKED_MB", 0)
     with pytest.raises(SteelyardError, match="unpacks to more"):
         read_table(book, {"name": ()})
     book.write_bytes(book.read_bytes()[:-100])

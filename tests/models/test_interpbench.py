@@ -9,7 +9,7 @@ import transformers
 
 from steelyard import SteelyardError, load_model
 from steelyard.circuits import Graph
-from steelyard.models import ModelSpec, Packing, interpbench
+from steelyard.models import ModelSpec, Packing, names
 from tests.support import lens
 from tests.support.server import python_with_hub
 
@@ -69,7 +69,7 @@ def test_a_config_object_is_read_without_its_library(saved, monkeypatch):
         patch.setitem(sys.modules, name, module)
         config = module.HookedTransformerConfig()
         vars(config).update(lens.CONFIG, parallel_attn_mlp=True)
-        (folder / interpbench.CONFIG.filename).write_bytes(pickle.dumps(config))
+        (folder / names.CONFIG.filename).write_bytes(pickle.dumps(config))
     assert Graph.of(load_model(folder)) == Graph(2, 3, 12, parallel_attn_mlp=True)
 
 
@@ -97,7 +97,7 @@ def test_the_tokenizer_is_the_folders_own_or_else_gpt2s(saved):
 )
 def test_what_the_config_rules_out_is_refused_without_weights(saved, changes, message):
     folder = saved(**changes)
-    (folder / interpbench.WEIGHTS.filename).unlink()
+    (folder / names.WEIGHTS.filename).unlink()
     with pytest.raises(SteelyardError, match=rf"ll_model_cfg\.pkl.*{message}"):
         load_model(folder)
 
@@ -118,7 +118,7 @@ def test_weights_that_do_not_fit_the_config(saved, changes, message):
 
 def test_the_weights_may_lie_beside_the_config(saved):
     folder = saved()
-    (folder / interpbench.WEIGHTS.filename).rename(folder / "weights")
+    (folder / names.WEIGHTS.filename).rename(folder / "weights")
     with pytest.raises(SteelyardError, match=r"no ioi_all_splits/.* or ll_model\.pth"):
         load_model(folder)
     (folder / "weights").rename(folder / "ll_model.pth")
@@ -126,7 +126,7 @@ def test_the_weights_may_lie_beside_the_config(saved):
 
 
 def test_the_name_is_looked_up_in_the_data_folder(saved, tmp_path, monkeypatch):
-    saved(folder=tmp_path / interpbench.REPO)
+    saved(folder=tmp_path / names.REPO)
     monkeypatch.setenv("STEELYARD_DATA", str(tmp_path))
     model = load_model("interpbench")
     assert (model.name, model.commit) == ("mib-bench/interpbench", None)
@@ -134,7 +134,7 @@ def test_the_name_is_looked_up_in_the_data_folder(saved, tmp_path, monkeypatch):
 
 def test_the_hubs_files_come_from_one_commit(saved, server, tmp_path):
     folder, commit = saved(), "c0ffee12" * 5
-    for file in (interpbench.CONFIG, interpbench.WEIGHTS):
+    for file in (names.CONFIG, names.WEIGHTS):
         address = f"/{file.repo}/resolve/{commit}/{file.filename}"
         server.files[address] = (folder / file.filename).read_bytes()
     script = (

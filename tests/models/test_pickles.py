@@ -9,7 +9,7 @@ import torch
 
 from steelyard import SteelyardError
 from steelyard.core import pickles
-from steelyard.models.pickles import load_pickle
+from steelyard.models.tensor_files import load_pickle
 
 CONFIG = {
     "dtype": torch.bfloat16,

@@ -8,8 +8,7 @@ import httpx
 import psutil
 import pytest
 
-from steelyard.core.children import ChildExecutor
-from steelyard.core.executor import LocalExecutor
+from steelyard.core.executor import ChildExecutor, LocalExecutor
 from steelyard.server import Server, State
 from steelyard.server.jobs import dispatcher
 from steelyard.server.refusals import Unavailable

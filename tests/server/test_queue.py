@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from steelyard.core.board import Verdict
+from steelyard.core.board import Problem, Verdict
 from steelyard.core.executor import LocalExecutor
-from steelyard.core.problems import Problem
 from steelyard.server import Server, State
 from steelyard.server.jobs.calls import Failure
 from steelyard.server.jobs.ledger import MAX_LOSSES, Ledger

@@ -14,11 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from steelyard.core.board import DRAWS, About, Column, Measure, Metric, Offer, Row, Verdict
+from steelyard.core.board import DRAWS, About, Column, Measure, Metric, Offer, Problem, Row, Verdict
 from steelyard.core.errors import SteelyardError
-from steelyard.core.problems import Problem
-from steelyard.core.result import Provenance, Result, Score
-from steelyard.core.view import Grid, View, format_score
+from steelyard.core.result import Provenance, Result, Score, format_score
+from steelyard.core.view import Grid, View
 from steelyard.server import Draft, State, Upload
 from steelyard.server.records import OPEN
 

@@ -11,7 +11,7 @@ from steelyard import causal, load_model
 from steelyard.app.registry import boards
 from steelyard.circuits import Graph
 from steelyard.core.board import Board, Entry, Offer, Workplace
-from steelyard.tasks import ioi_starter
+from steelyard.tasks import ioi
 from tests.support import humanlike, quiz, submissions, tiny
 
 MARKER = "zqxjk"
@@ -58,7 +58,7 @@ def write_featurizers(folder, model, task, variable, sites, *, method="random", 
 
 def marked_ioi(split, n):
     """Starter rows whose every prompt begins with the marker."""
-    text = json.dumps(ioi_starter.generate(split, n))
+    text = json.dumps(ioi.generate(split, n))
     for key in ("prompt", "template"):
         text = text.replace(f'"{key}": "', f'"{key}": "{MARKER} ')
     return json.loads(text)

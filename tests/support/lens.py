@@ -5,7 +5,7 @@ import pickle
 import torch
 from torch.nn import functional
 
-from steelyard.models import interpbench
+from steelyard.models import names
 
 CONFIG = {
     "n_layers": 2,
@@ -56,9 +56,9 @@ def random_weights(config, seed=0):
 
 
 def save(folder, config, weights):
-    path = folder / interpbench.WEIGHTS.filename
+    path = folder / names.WEIGHTS.filename
     path.parent.mkdir(parents=True, exist_ok=True)
-    (folder / interpbench.CONFIG.filename).write_bytes(pickle.dumps(config))
+    (folder / names.CONFIG.filename).write_bytes(pickle.dumps(config))
     buffers = {
         "blocks.0.attn.mask": torch.ones(config["n_ctx"], config["n_ctx"]).tril().bool(),
         "blocks.0.attn.IGNORE": torch.tensor(-torch.inf),

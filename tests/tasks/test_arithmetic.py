@@ -6,8 +6,8 @@ from itertools import combinations
 import pytest
 
 from steelyard import SteelyardError, SteelyardWarning, load_model, tasks
-from steelyard.tasks.arithmetic_starter import COUNTERFACTUALS, generate
-from steelyard.tasks.splits import SPLITS
+from steelyard.tasks.arithmetic import COUNTERFACTUALS, generate
+from steelyard.tasks.sources import SPLITS
 from steelyard.tasks.tokens import tokenise
 from tests.support.rows import write_csv, write_jsonl
 

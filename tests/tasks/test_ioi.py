@@ -9,8 +9,8 @@ import pyarrow.parquet
 import pytest
 
 from steelyard import SteelyardError, SteelyardWarning, tasks
-from steelyard.tasks.ioi_starter import COUNTERFACTUALS, NAMES, generate
-from steelyard.tasks.splits import SPLITS
+from steelyard.tasks.ioi import COUNTERFACTUALS, NAMES, generate
+from steelyard.tasks.sources import SPLITS
 from steelyard.tasks.tokens import tokenise
 from tests.support.rows import write_jsonl
 

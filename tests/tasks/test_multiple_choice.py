@@ -6,8 +6,8 @@ from itertools import combinations
 import pytest
 
 from steelyard import SteelyardError, SteelyardWarning, tasks
-from steelyard.tasks.mcqa_starter import COLORS, COUNTERFACTUALS, NOUNS, generate
-from steelyard.tasks.splits import SPLITS
+from steelyard.tasks.multiple_choice import COLORS, COUNTERFACTUALS, NOUNS, generate
+from steelyard.tasks.sources import SPLITS
 from steelyard.tasks.tokens import tokenise
 from tests.support.rows import write_csv, write_jsonl
 

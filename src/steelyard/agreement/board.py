@@ -20,8 +20,8 @@ from steelyard.agreement.views.words import CORRELATIONS, p_value
 from steelyard.core.board import About
 from steelyard.core.downloads import DATA_VARIABLE, locate_all
 from steelyard.core.errors import SteelyardError, choose
-from steelyard.core.result import Result
-from steelyard.core.view import Chart, Grid, View, format_score
+from steelyard.core.result import Result, format_score
+from steelyard.core.view import Chart, Grid, View
 
 NAME = "agreement"
 TITLE = "Benchmark agreement"

@@ -16,10 +16,10 @@ from pydantic import Field
 
 from steelyard import agreement
 from steelyard.agreement import Column, ScoreTable, board
-from steelyard.core.csv_export import to_csv
 from steelyard.core.errors import SteelyardError, SteelyardWarning, choose
 from steelyard.core.result import Result
 from steelyard.core.sources import UNPRINTABLE
+from steelyard.core.tables import to_csv
 from steelyard.core.view import Grid
 from steelyard.server.refusals import NotFound
 from steelyard.server.selection import Address, Order, in_order, matching

@@ -13,15 +13,15 @@ from steelyard.app import steps
 from steelyard.app.registry import boards
 from steelyard.app.survey import Part, Step, gather, run_steps
 from steelyard.core import defaults
-from steelyard.core.commands import command_line
 from steelyard.core.errors import SteelyardWarning, require_at_least, warn
 from steelyard.core.executor import LocalExecutor
 from steelyard.core.files import StrPath
-from steelyard.core.hosting.assembled import AssembledBoard
+from steelyard.core.hosting import AssembledBoard
+from steelyard.core.options import command_line
 from steelyard.core.result import Provenance, Result, choose_protocol
 from steelyard.models.generation import THINKING_TOKENS, LocalModel
+from steelyard.models.identity import pin
 from steelyard.models.loading import ModelSpec
-from steelyard.models.pinning import pin
 from steelyard.server.service import Server
 
 _CIRCUIT_METHODS = ("eap-ig-inputs", "eap", "random")

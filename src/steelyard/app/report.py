@@ -9,15 +9,15 @@ from steelyard import causal
 from steelyard.app import steps
 from steelyard.app.survey import Part, Step, folder_name, gather, run_steps
 from steelyard.core import defaults
-from steelyard.core.commands import command_line
 from steelyard.core.errors import SteelyardError, choose, require_at_least, warn
 from steelyard.core.executor import Executor, LocalExecutor
 from steelyard.core.files import StrPath, as_path
+from steelyard.core.options import command_line
 from steelyard.core.result import Provenance, Result, choose_protocol
 from steelyard.models.generation import Backend, Description, as_backend
 from steelyard.models.generation.backend import ModelLike
+from steelyard.models.identity import pin
 from steelyard.models.loading import ModelSpec
-from steelyard.models.pinning import pin
 from steelyard.robustness.benchmark import split_names
 from steelyard.robustness.run_folder import DEFAULT_PARENT
 

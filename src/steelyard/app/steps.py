@@ -16,7 +16,7 @@ from steelyard.core.executor import Executor, LocalExecutor
 from steelyard.core.result import Result
 from steelyard.humanlike.running.exact import ThinksFirstError
 from steelyard.models.generation import Backend
-from steelyard.models.pinning import Pinned
+from steelyard.models.identity import Pinned
 
 
 def circuits_step(

@@ -14,7 +14,7 @@ from steelyard.core.executor import LocalExecutor
 from steelyard.core.files import make_folder
 from steelyard.core.result import Provenance, Result
 from steelyard.core.units import Output, Store, Unit, run_units
-from steelyard.models.generation.requests import digest
+from steelyard.models.generation.backend import digest
 
 _RESULT = "result.json"
 

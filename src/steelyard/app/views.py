@@ -8,8 +8,8 @@ from typing import Any
 from steelyard.app.survey import Part, parts_of
 from steelyard.circuits.scoring import marked
 from steelyard.core.downloads import DATA_VARIABLE
-from steelyard.core.result import Result, Score
-from steelyard.core.view import Grid, View, data_label, format_score, provenance_grid
+from steelyard.core.result import Result, Score, format_score, provenance_grid
+from steelyard.core.view import Grid, View, data_label
 from steelyard.humanlike.scoring.estimates import beside
 
 _TITLES = {

@@ -10,9 +10,8 @@ from steelyard.agreement.records import nulls
 from steelyard.agreement.views import charts
 from steelyard.bat.config import SETTINGS
 from steelyard.core.files import StrPath, as_path
-from steelyard.core.page import write_report
 from steelyard.core.progress import note
-from steelyard.core.view import Chart, View
+from steelyard.core.view import Chart, View, write_report
 
 FOLDER = Path("figures")
 

@@ -17,8 +17,8 @@ from steelyard.causal.study import Study, opened
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.executor import Executor
 from steelyard.core.result import Result
+from steelyard.models.decoder import Model
 from steelyard.models.loading import ModelSpec
-from steelyard.models.model import Model
 
 _FEW = 0.05
 

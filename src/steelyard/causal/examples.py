@@ -11,7 +11,7 @@ from steelyard.causal.pairs import Pair, blamed_on
 from steelyard.causal.sites import ALL
 from steelyard.causal.tasks.task import CausalTask
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.models.model import Model
+from steelyard.models.decoder import Model
 
 
 class Target(NamedTuple):

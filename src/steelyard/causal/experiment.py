@@ -11,7 +11,7 @@ from steelyard.causal.tasks.task import CausalTask
 from steelyard.core.errors import SteelyardError, choose, require_at_least
 from steelyard.core.files import StrPath
 from steelyard.core.result import choose_protocol
-from steelyard.tasks.splits import choose_split
+from steelyard.tasks.sources import choose_split
 
 Data = StrPath | Sequence[Mapping[str, Any]]
 """`official`, `starter`, a folder of splits, or a file or list of rows, which is used whole."""

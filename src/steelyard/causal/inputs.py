@@ -12,7 +12,7 @@ from steelyard.causal.tasks.registry import load_task
 from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.files import as_path, is_folder
 from steelyard.models.names import short_name
-from steelyard.tasks.splits import has_split
+from steelyard.tasks.sources import has_split
 
 
 class Inputs:

@@ -18,7 +18,7 @@ from steelyard.causal.objectives import text_of
 from steelyard.causal.pairs import blamed_on
 from steelyard.causal.tasks.task import CausalTask
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.models.model import Model
+from steelyard.models.decoder import Model
 
 _LEAD = re.compile(r"""([\s"'`*(\[{“‘«„]*)(.*)""", re.DOTALL)  # noqa: RUF001
 """What comes before an answer's first word, and the rest."""

@@ -20,8 +20,8 @@ from steelyard.causal.linear_model import LinearModel
 from steelyard.causal.tasks.task import CausalTask
 from steelyard.core.errors import SteelyardError
 from steelyard.core.intervals import Floats
+from steelyard.models.decoder import Model
 from steelyard.models.layers import wide
-from steelyard.models.model import Model
 
 
 class Objective(Protocol):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from steelyard.causal.study import Study
-from steelyard.core.commands import command_line
+from steelyard.core.options import command_line
 from steelyard.core.result import Provenance
 
 

@@ -18,9 +18,9 @@ from steelyard.core.errors import SteelyardError
 from steelyard.core.executor import Call, Executor
 from steelyard.core.files import existing
 from steelyard.core.units import Output, Store, Unit, run_units
+from steelyard.models.decoder import Model
+from steelyard.models.identity import Pinned, pin
 from steelyard.models.loading import ModelSpec
-from steelyard.models.model import Model
-from steelyard.models.pinning import Pinned, pin
 
 T = TypeVar("T")
 

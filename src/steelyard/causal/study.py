@@ -29,10 +29,10 @@ from steelyard.causal.pairs import Pair, Pairs, balanced, blamed_on
 from steelyard.causal.sites import Site
 from steelyard.causal.tasks import checkers
 from steelyard.core.errors import SteelyardError, warn
+from steelyard.models.batching import default_modes
+from steelyard.models.decoder import Model
 from steelyard.models.layers import wide
 from steelyard.models.loading import ModelSpec
-from steelyard.models.model import Model
-from steelyard.models.workers import default_modes
 
 _POOR_FIT = 0.3
 """Below this R², heads carry too little of the two signals for a low error to mean much."""

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from steelyard.causal import charts
-from steelyard.core.result import Result, Score
-from steelyard.core.view import Chart, Grid, format_score
+from steelyard.core.result import Result, Score, format_score
+from steelyard.core.view import Chart, Grid
 
 METRICS = {"iia": "IIA (higher is better)", "mse": "MSE (lower is better)"}
 _BASELINES = {"control": "Random subspace", "full_vector": "Full vector"}

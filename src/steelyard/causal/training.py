@@ -25,8 +25,8 @@ from steelyard.core.files import StrPath
 from steelyard.core.progress import note
 from steelyard.core.result import Result
 from steelyard.core.units import cell_store
+from steelyard.models.decoder import Model
 from steelyard.models.loading import ModelSpec
-from steelyard.models.model import Model
 
 
 @dataclass(frozen=True)

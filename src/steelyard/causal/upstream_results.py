@@ -14,7 +14,6 @@ from pydantic import BaseModel, ValidationError
 from steelyard.causal.official import TASK_NAMES
 from steelyard.causal.scoring import aggregate, best_index
 from steelyard.causal.sites import Site
-from steelyard.core.commands import command_line
 from steelyard.core.errors import SteelyardError, quote, warn
 from steelyard.core.files import (
     StrPath,
@@ -26,6 +25,7 @@ from steelyard.core.files import (
     write_atomically,
 )
 from steelyard.core.intervals import Floats
+from steelyard.core.options import command_line
 from steelyard.core.result import Provenance, Result, Score
 
 MAX_MB = 256

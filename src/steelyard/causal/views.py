@@ -6,8 +6,8 @@ from typing import Any
 from steelyard.causal.submissions.views import submission_view
 from steelyard.causal.tables import cell_blocks, published_blocks
 from steelyard.core.errors import printable
-from steelyard.core.result import Result
-from steelyard.core.view import Grid, View, data_label, provenance_grid
+from steelyard.core.result import Result, provenance_grid
+from steelyard.core.view import Grid, View, data_label
 
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}

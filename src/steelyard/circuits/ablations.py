@@ -16,7 +16,7 @@ from steelyard.circuits.graph import Graph
 from steelyard.core.errors import SteelyardError, choose, first_line
 from steelyard.core.files import StrPath, as_path, check_writable, read_bytes, write_atomically
 from steelyard.core.progress import Advance
-from steelyard.models.pickles import load_pickle
+from steelyard.models.tensor_files import load_pickle
 from steelyard.tasks.tokens import TokenPair
 
 ABLATIONS = ("patching", "zero", "mean", "mean-positional", "optimal")

@@ -11,8 +11,8 @@ from steelyard.circuits.engine.batching import Load
 from steelyard.circuits.engine.runner import Runner
 from steelyard.core.intervals import proportion
 from steelyard.core.progress import Advance, note
+from steelyard.models.attention import Packing
 from steelyard.models.decoder import Decoder
-from steelyard.models.packing import Packing
 from steelyard.tasks.tokens import TokenPair
 
 SAMPLE = 48

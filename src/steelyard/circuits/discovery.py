@@ -18,7 +18,7 @@ from steelyard.circuits.trial import Trial
 from steelyard.core.errors import SteelyardError, choose, require_at_least, warn
 from steelyard.core.files import StrPath
 from steelyard.core.result import Result
-from steelyard.models.model import Model
+from steelyard.models.decoder import Model
 from steelyard.tasks.pairs import Pair
 
 

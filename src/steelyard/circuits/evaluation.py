@@ -35,7 +35,7 @@ from steelyard.core.errors import SteelyardError, choose, warn
 from steelyard.core.files import StrPath, as_path, is_folder
 from steelyard.core.progress import Advance
 from steelyard.core.result import Result
-from steelyard.models.model import Model
+from steelyard.models.decoder import Model
 from steelyard.tasks.pairs import Pair
 from steelyard.tasks.tokens import TokenPair
 

@@ -36,7 +36,7 @@ from steelyard.core.files import (
     read_bytes,
     write_atomically,
 )
-from steelyard.models.pickles import load_saved
+from steelyard.models.tensor_files import load_saved
 
 MAX_MB = 1024
 MAX_CELLS = 2**27  # sources x receivers, or sources x width; Llama-3.1-70B has 80 million

@@ -17,7 +17,7 @@ from steelyard.circuits.levels import Level
 from steelyard.core.errors import SteelyardError, quote
 
 if TYPE_CHECKING:
-    from steelyard.models.model import Model
+    from steelyard.models.decoder import Model
 
 INPUT = 0
 LOGITS = -1

@@ -19,9 +19,9 @@ from steelyard.core.errors import SteelyardError, choose
 from steelyard.core.executor import Call, Executor
 from steelyard.core.files import StrPath, existing
 from steelyard.core.result import Result, choose_protocol
+from steelyard.models.decoder import Model
+from steelyard.models.identity import pin
 from steelyard.models.loading import ModelSpec
-from steelyard.models.model import Model
-from steelyard.models.pinning import pin
 from steelyard.tasks.pairs import Pairs
 
 T = TypeVar("T")

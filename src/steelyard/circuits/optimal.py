@@ -23,10 +23,9 @@ from steelyard.core.errors import SteelyardError, require_at_least
 from steelyard.core.files import StrPath
 from steelyard.core.progress import Advance, track
 from steelyard.core.result import Result
-from steelyard.models.decoder import Decoder, Site
+from steelyard.models.attention import Packing
+from steelyard.models.decoder import Decoder, Model, Site
 from steelyard.models.layers import wide
-from steelyard.models.model import Model
-from steelyard.models.packing import Packing
 from steelyard.tasks.pairs import Pair
 
 STEPS = 1000

@@ -9,7 +9,7 @@ from steelyard.circuits.engine.masking import MaskedModel
 from steelyard.circuits.engine.runner import Runner
 from steelyard.circuits.graph import Graph
 from steelyard.circuits.levels import Level
-from steelyard.models.model import Model
+from steelyard.models.decoder import Model
 from steelyard.tasks.tokens import TokenPair
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from steelyard.core.commands import command_line
+from steelyard.core.options import command_line
 from steelyard.core.result import ProtocolName, Provenance
-from steelyard.models.model import Model
+from steelyard.models.decoder import Model
 from steelyard.tasks.pairs import Pairs
 from steelyard.tasks.tokens import TokenPairs
 

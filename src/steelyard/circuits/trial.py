@@ -19,9 +19,9 @@ from steelyard.circuits.graph import Graph
 from steelyard.core.checkpoint import Checkpoint, checkpointed
 from steelyard.core.errors import require_at_least
 from steelyard.core.result import Provenance, choose_protocol
-from steelyard.models.fingerprint import fingerprint
-from steelyard.models.model import Model
-from steelyard.models.workers import default_modes
+from steelyard.models.batching import default_modes
+from steelyard.models.decoder import Model
+from steelyard.models.identity import fingerprint
 from steelyard.tasks.pairs import Pair, Pairs
 from steelyard.tasks.tokens import tokenise
 

@@ -10,8 +10,8 @@ from steelyard.circuits.pictures.views import drawing_view, ensemble_view, pictu
 from steelyard.circuits.scoring import SIZES, marked, seen_sentence
 from steelyard.circuits.submissions.views import submission_view
 from steelyard.circuits.truth.views import auroc_view
-from steelyard.core.result import Result, Score
-from steelyard.core.view import Grid, View, data_label, format_score, provenance_grid
+from steelyard.core.result import Result, Score, format_score, provenance_grid
+from steelyard.core.view import Grid, View, data_label
 
 _LABELS = {
     "faithfulness": "Faithfulness",

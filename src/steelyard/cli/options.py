@@ -14,7 +14,7 @@ def writes(written: str) -> Callable[[Path | None], Path | None]:
 
     def check(path: Path | None) -> Path | None:
         if path is not None:
-            from steelyard.core.formats import check_name  # pydantic would slow `--help`
+            from steelyard.core.files import check_name  # pydantic would slow `--help`
 
             check_name(path, written)
         return path

@@ -32,7 +32,7 @@ def show(
             result.save(out)
             note(f"Saved the result to {out}")
         if report is not None:
-            from steelyard.core.page import write_report
+            from steelyard.core.view import write_report
 
             write_report(view, report)
             note(f"Wrote the report to {report}")

@@ -11,10 +11,10 @@ from .board import Workplace as Workplace
 from .errors import DownloadError as DownloadError
 from .errors import SteelyardError as SteelyardError
 from .errors import SteelyardWarning as SteelyardWarning
-from .page import write_report as write_report
-from .paired import Estimate as Estimate
-from .paired import item_keys as item_keys
+from .intervals import Estimate as Estimate
+from .intervals import item_keys as item_keys
 from .result import Provenance as Provenance
 from .result import Result as Result
 from .result import Score as Score
 from .tables import read_table as read_table
+from .view import write_report as write_report

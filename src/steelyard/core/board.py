@@ -11,10 +11,32 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from pydantic import BaseModel, Field
 
-from steelyard.core.paired import Estimate
-from steelyard.core.problems import Problem
+from steelyard.core.errors import SteelyardError, count
+from steelyard.core.intervals import Estimate
 from steelyard.core.result import ProtocolName, Result, Score
 from steelyard.core.view import View
+
+
+@dataclass(frozen=True)
+class Problem:
+    file: str
+    """The file or the folder, from the top of the submission."""
+    expected: str
+    found: str
+    rule: bool = False
+    """It breaks a rule of the leaderboard, and the submission can be evaluated all the same."""
+
+    def __str__(self) -> str:
+        where = "The folder" if self.file == "." else self.file
+        return f"{where}: expected {self.expected}; found {self.found}."
+
+
+def refuse(name: str, problems: Sequence[Problem]) -> None:
+    """One error that lists every problem, if there is any."""
+    if problems:
+        lines = "".join(f"\n  {problem}" for problem in problems)
+        raise SteelyardError(f"{name} has {count(len(problems), 'problem')}:{lines}")
+
 
 DRAWS = 1000
 """How many bootstrap draws a measure has, if it has any."""

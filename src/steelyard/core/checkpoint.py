@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from steelyard.core.errors import SteelyardError
 from steelyard.core.files import as_path, write_atomically
+from steelyard.core.hashing import code_hash
 from steelyard.core.progress import note
-from steelyard.core.version import code_hash
 
 FOLDER_VARIABLE = "STEELYARD_CHECKPOINTS"
 SAVE_EVERY_SECONDS = 30.0

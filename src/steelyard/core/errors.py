@@ -56,6 +56,11 @@ def quote(value: object, width: int = 60) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
+def count(n: int, noun: str) -> str:
+    """Write a number with its noun, as in "1 row" and "2 rows"."""
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
 def first_line(error: BaseException) -> str:
     """Enough of a library's error to name the cause."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

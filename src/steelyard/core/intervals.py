@@ -1,11 +1,24 @@
-"""Intervals over examples."""
+"""95% intervals: of one score over its examples, and of the difference between two scores.
 
+Every `compare`, the site and its exports go through this module, so the same data get the same
+verdict everywhere. The interval is the paired t-interval on jackknife residuals. That alone covers
+too seldom where few items differ or a few differ by much, so `margins` widens it there.
+"""
+
+import base64
+import hashlib
+import json
 import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
+from math import comb
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import scipy  # which loads `stats` on first use
 from numpy.typing import NDArray
+from pydantic import BaseModel, PlainSerializer, PlainValidator
 
 from steelyard.core.result import Score
 
@@ -61,3 +74,276 @@ def proportion(successes: int, n: int) -> Score:
     """A rate with Wilson's interval, which unlike resampling holds at 0 and at 1."""
     low, high = scipy.stats.binomtest(successes, n).proportion_ci(CONFIDENCE, method="wilson")
     return Score(value=successes / n, low=low, high=high)
+
+
+ALPHA = 1 - CONFIDENCE
+
+ENOUGH_DIFFERING = 20
+"""With fewer items that differ, a rate's interval allows for large differences not yet seen."""
+
+MAX_SKEW = 0.5
+"""Of a difference's sampling distribution. It keeps an interval within 1.3 times Student's."""
+
+_ITEMS_BEHIND_DRAWS = 30
+"""Bootstrap draws do not tell how many items they came from, so assume few."""
+
+ROUNDING = 1e-12
+"""Sums of the same numbers in another order may differ by this much."""
+
+Outcome = Literal["first", "second", "tie", "unfinished", "split"]
+"""Who is ahead, or why neither is: the interval includes zero (`tie`), replies that were cut off
+or failed could account for the lead (`unfinished`), or another score does not show it (`split`)."""
+
+
+def _decoded(text: str, dtype: str) -> NDArray[Any]:
+    return np.frombuffer(base64.b64decode(text), dtype)
+
+
+# The rows of a board all have the same keys, which are kept once.
+_shared_keys, _numbered = lru_cache(256)(_decoded), lru_cache(4)(np.arange)
+
+
+def _array(value: Any, *, dtype: str) -> NDArray[Any]:
+    if isinstance(value, str):
+        return (_shared_keys if dtype == "<i8" else _decoded)(value, dtype)
+    return np.asarray(value, dtype)
+
+
+_BASE64 = PlainSerializer(lambda array: base64.b64encode(array.tobytes()).decode())
+Keys = Annotated[NDArray[np.int64], PlainValidator(partial(_array, dtype="<i8")), _BASE64]
+Singles = Annotated[NDArray[np.float32], PlainValidator(partial(_array, dtype="<f4")), _BASE64]
+
+
+class Estimate(BaseModel, frozen=True):
+    """A score with what each item adds to its error, which is all that pairing needs."""
+
+    value: float
+    keys: Keys
+    """[items], ascending. An item has the same key in every score that it counts in."""
+    scores: Singles
+    """[items]. Two runs differ on an item where these differ."""
+    residuals: Singles
+    """[items]. Their squares sum to the variance of the score."""
+    size: float
+    """The effective number of items, which unequal weights lower."""
+    freedom: float
+    """The degrees of freedom of the variance."""
+    is_rate: bool = False
+    """Whether the score, and each item's, lies between 0 and 1."""
+    could_fall: float = 0
+    could_rise: float = 0
+    """How far a rate could move if the replies that are lacking were known."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Estimate) and self.model_dump() == other.model_dump()
+
+    @classmethod
+    def of_mean(
+        cls, scores: Floats, keys: Keys, weights: Floats | None = None, *, is_rate: bool = True
+    ) -> Self:
+        """The weighted mean of `scores` [items]. An item without weight may have any score."""
+        weights = np.ones(len(scores)) if weights is None else weights
+        scores = np.where(weights > 0, scores, 0)
+        table = np.column_stack([weights * scores, weights])
+        (estimate,) = cls.of_statistic(table, lambda m: m[..., :1] / m[..., 1:], keys)
+        size = float(weights.sum() ** 2 / (weights**2).sum())  # Kish's
+        found = {"size": size, "freedom": size - 1, "is_rate": is_rate}
+        return estimate.model_copy(
+            update=found | {"scores": scores[np.argsort(keys)].astype("<f4")}
+        )
+
+    @classmethod
+    def of_statistic(
+        cls, table: Floats, statistic: Callable[[Floats], Floats], keys: Keys
+    ) -> list[Self]:
+        """Functions of the column means of `table` [items, columns], by the jackknife.
+
+        `statistic` maps means [..., columns] to scores [..., scores].
+        """
+        order, n = np.argsort(keys), len(table)
+        table = table[order]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            values = statistic(table.mean(axis=0))
+            shifts = values - statistic((table.sum(axis=0) - table) / (n - 1))  # [items, scores]
+        shifts[~np.isfinite(shifts)] = 0
+        residuals = (shifts - shifts.mean(axis=0)) * np.sqrt((n - 1) / n)
+        shared = {"keys": keys[order], "scores": table.sum(axis=1), "size": n, "freedom": n - 1}
+        return [
+            cls.model_validate(shared | {"value": value, "residuals": column})
+            for value, column in zip(values, residuals.T, strict=True)
+        ]
+
+    @classmethod
+    def of_draws(cls, value: float, draws: Floats) -> Self:
+        """From bootstrap draws [draws] that take the same items for every row of a board."""
+        residuals = ((draws - draws.mean()) / np.sqrt(len(draws) - 1)).astype("<f4")
+        return cls(
+            value=value,
+            keys=_numbered(len(draws)),
+            scores=residuals,
+            residuals=residuals,
+            size=_ITEMS_BEHIND_DRAWS,
+            freedom=_ITEMS_BEHIND_DRAWS - 1,
+        )
+
+    def within(self, least: float, most: float) -> Self:
+        """The same score, which with every reply known would lie from `least` to `most`."""
+        moves = {"could_fall": float(self.value - least), "could_rise": float(most - self.value)}
+        return self.model_copy(update=moves)
+
+
+def items_hash(*identity: object) -> str:
+    """Names a set of items. Scores on different items are never paired."""
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+
+
+def item_keys(names: Iterable[object]) -> Keys:
+    """A key for each item's name. An item that is repeated has another key each time."""
+    seen: Counter[str] = Counter()
+    hashes = []
+    for name in map(str, names):
+        hashes.append(hashlib.sha256(ascii((name, seen[name])).encode()).digest()[:8])
+        seen[name] += 1
+    return np.frombuffer(b"".join(hashes), "<i8")
+
+
+@lru_cache(8)  # every row of a table asks for the same one
+def _union(keys: bytes) -> tuple[Keys, NDArray[np.intp]]:
+    """The distinct keys, and the place of each given one among them."""
+    return np.unique(np.frombuffer(keys, "<i8"), return_inverse=True)
+
+
+def weighted_sum(estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
+    """Of scores on the same, other or overlapping items. Items with one key count as one."""
+    keys, places = _union(b"".join(one.keys.tobytes() for one in estimates))
+    parts = list(zip(estimates, weights, strict=True))
+    item_weights = np.repeat(weights, [len(one.keys) for one in estimates])
+
+    def by_item(field: str) -> Floats:
+        values = np.concatenate([getattr(one, field) for one in estimates])
+        return np.asarray(np.bincount(places, values * item_weights), float)
+
+    # Satterthwaite's rule, for items that vary alike in every part.
+    shares = np.array([weight**2 / one.size for one, weight in parts])
+    freedoms = np.array([one.freedom for one in estimates])
+    known = freedoms > 0
+    freedom = shares.sum() ** 2 / (shares[known] ** 2 / freedoms[known]).sum() if known.any() else 0
+    return Estimate(
+        value=sum(weight * one.value for one, weight in parts),
+        keys=keys,
+        scores=by_item("scores").astype("<f4"),
+        residuals=by_item("residuals").astype("<f4"),
+        size=min(1 / shares.sum(), len(keys)),
+        freedom=min(freedom, len(keys) - 1),
+        is_rate=all(one.is_rate for one in estimates),
+        could_fall=sum(weight * one.could_fall for one, weight in parts),
+        could_rise=sum(weight * one.could_rise for one, weight in parts),
+    )
+
+
+def mean_of(estimates: Sequence[Estimate]) -> Estimate:
+    if len(estimates) == 1:
+        return estimates[0]
+    return weighted_sum(estimates, [1 / len(estimates)] * len(estimates))
+
+
+def margins(
+    variance: Any, skew: Any, differing: Any, like: Estimate, alpha: float = ALPHA
+) -> tuple[Floats, Floats]:
+    """How far an interval reaches below and above a difference between scores `like` this one.
+
+    The first three are numbers or arrays: the variance and the skewness of the difference, and the
+    number of items that differ. The interval misses the truth with probability `alpha`.
+    """
+    if like.freedom < 0.5:
+        return np.full(np.shape(variance), np.inf), np.full(np.shape(variance), np.inf)
+    # Items on which the runs agree say little about how much the others vary.
+    freedom = np.minimum(like.freedom, np.maximum(differing, ENOUGH_DIFFERING) - 1)
+    distinct, places = np.unique(freedom, return_inverse=True)
+    critical = -scipy.special.stdtrit(distinct, alpha / 2)[places]
+    # One imagined item that rises from 0 to 1 and one that falls, fading as real ones appear.
+    unseen = like.is_rate * 2 * np.clip(1 - differing / ENOUGH_DIFFERING, 0, 1) / like.size**2
+    margin = critical * np.sqrt(variance + unseen)
+    # The Cornish-Fisher term of a t-statistic at 95%, on the side of the long tail alone.
+    lean = 1.45 * np.clip(skew, -MAX_SKEW, MAX_SKEW) * np.sqrt(variance)
+    return margin + np.maximum(-lean, 0), margin + np.maximum(lean, 0)
+
+
+def interval(estimate: Estimate) -> Score:
+    """Of one score alone, taken as its difference from a run that scores alike on every item."""
+    differing = np.count_nonzero(estimate.scores != np.median(estimate.scores))
+    return _score(estimate.value, estimate.residuals, int(differing), estimate, lowest=0)
+
+
+def difference(first: Estimate, second: Estimate) -> Score:
+    """The second less the first. Both must be on the same items.
+
+    Where replies that were cut off or failed could account for a lead, the interval is widened by
+    all that they could change. So it leaves out zero only where one score is shown to be higher.
+    """
+    return _judged(first, second)[0]
+
+
+def outcome(
+    first: Sequence[Estimate],
+    second: Sequence[Estimate],
+    *,
+    higher_wins: bool = True,
+) -> Outcome:
+    """Who is ahead. Each side is a score, followed by any others that must show the same lead."""
+    main, *others = (_judged(a, b)[1] for a, b in zip(first, second, strict=True))
+    if main not in ("first", "second"):
+        return main
+    if any(other != main for other in others):
+        return "split"
+    return main if higher_wins else "second" if main == "first" else "first"
+
+
+def leads(estimates: Sequence[Estimate]) -> NDArray[np.bool_]:
+    """[rows, rows]: whether the first is shown to be higher than the second.
+
+    Each pair is judged as `outcome` judges it, with Bonferroni's correction for the number of
+    pairs. So rows of equal quality show any lead on at most one board in twenty.
+    """
+    like, alpha = estimates[0], ALPHA / comb(len(estimates), 2)
+    residuals = np.array([one.residuals for one in estimates], float)  # [rows, items]
+    residuals -= residuals.mean(axis=0)  # what all rows share would only cost precision
+    squares, cubes = residuals @ residuals.T, residuals**2 @ residuals.T
+    variance = (squares.diagonal()[:, None] + squares.diagonal() - 2 * squares).clip(0)
+    third = cubes.diagonal()[:, None] - cubes.diagonal() - 3 * (cubes - cubes.T)
+    skew = third / (variance**1.5).clip(1e-300)
+    value, fall, rise = np.array([(e.value, e.could_fall, e.could_rise) for e in estimates]).T
+    gap = value[:, None] - value - (fall[:, None] + rise).clip(0) - ROUNDING
+
+    # Counting the items that differ is the slow part, and most pairs are settled without it.
+    ahead = gap > margins(variance, skew, 0, like, alpha)[0]
+    close = ~ahead & (gap > margins(variance, skew, np.inf, like, alpha)[0])
+    scores = np.array([one.scores for one in estimates])
+    differing = [(scores[rivals] != scores[row]).sum(axis=1) for row, rivals in enumerate(close)]
+    below, _ = margins(variance[close], skew[close], np.concatenate(differing), like, alpha)
+    ahead[close] = gap[close] > below
+    return ahead
+
+
+def _judged(first: Estimate, second: Estimate) -> tuple[Score, Outcome]:
+    residuals = second.residuals.astype(float) - first.residuals
+    differing = int(np.count_nonzero(second.scores != first.scores))
+    gap = _score(second.value - first.value, residuals, differing, first, lowest=-1)
+    if gap.low is None or gap.high is None or (gap.low <= ROUNDING and gap.high >= -ROUNDING):
+        return gap, "tie"
+    low = gap.low - max(second.could_fall + first.could_rise, 0)
+    high = gap.high + max(first.could_fall + second.could_rise, 0)
+    if low > ROUNDING or high < -ROUNDING:
+        return gap, "second" if gap.value > 0 else "first"
+    return Score(value=gap.value, low=max(low, -1), high=min(high, 1)), "unfinished"
+
+
+def _score(value: float, residuals: Any, differing: int, like: Estimate, lowest: float) -> Score:
+    residuals = np.asarray(residuals, float)
+    variance = residuals @ residuals
+    skew = residuals**2 @ residuals / variance**1.5 if variance else 0
+    below, above = margins(variance, skew, differing, like)
+    low, high = float(value - below), float(value + above)
+    if like.is_rate:
+        low, high = min(max(low, lowest), value), max(min(high, 1), value)
+    return Score(value=value, low=low, high=high) if np.isfinite(low) else Score(value=value)

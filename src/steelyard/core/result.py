@@ -2,14 +2,15 @@
 
 import json
 import platform
+from collections.abc import Iterator, Mapping
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal, Self, cast, get_args
 
 from pydantic import BaseModel, Field, FiniteFloat
 
 from steelyard.core.errors import choose
-from steelyard.core.files import StrPath, as_path, write_atomically
-from steelyard.core.formats import check_name, load_record
+from steelyard.core.files import StrPath, as_path, check_name, load_record, write_atomically
+from steelyard.core.view import Grid
 
 FORMAT = 1
 MAX_MB = 512
@@ -79,3 +80,23 @@ class Result(BaseModel):
     @classmethod
     def load(cls, path: StrPath) -> Self:
         return load_record(cls, as_path(path), "result", FORMAT, limit_mb=MAX_MB)
+
+
+def format_score(score: Score, digits: int = 3) -> str:
+    value = f"{score.value:z.{digits}f}"
+    if score.low is None or score.high is None:
+        return value
+    return f"{value} [{score.low:z.{digits}f}, {score.high:z.{digits}f}]"
+
+
+def provenance_grid(provenance: Provenance) -> Grid:
+    def lines(record: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        for key, value in record.items():
+            if key == "versions":
+                yield key, ", ".join(f"{name} {number}" for name, number in value.items())
+            elif isinstance(value, dict):
+                yield from lines(value)
+            elif value is not None:
+                yield key.replace("_", " "), str(value)
+
+    return Grid("Provenance", (), list(lines(provenance.model_dump())), numeric=False)

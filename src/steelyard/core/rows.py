@@ -9,8 +9,7 @@ from functools import cached_property, lru_cache
 from statistics import median
 from typing import Any, NamedTuple
 
-from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.problems import count
+from steelyard.core.errors import SteelyardError, count, quote
 
 MAX_CELLS = 12_000_000
 

@@ -14,8 +14,8 @@ from steelyard.core.checkpoint import FOLDER_VARIABLE, checkpoint_folder
 from steelyard.core.errors import SteelyardError, first_line
 from steelyard.core.executor import Call, Executor
 from steelyard.core.files import check_writable, file_hash, make_folder, write_atomically
+from steelyard.core.hashing import code_hash
 from steelyard.core.progress import note
-from steelyard.core.version import code_hash
 
 FORMAT = 1
 

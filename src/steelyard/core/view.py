@@ -1,10 +1,13 @@
-"""What a benchmark has to show, apart from where it is shown."""
+"""What a result shows, as tables and charts, and how that becomes HTML."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from steelyard.core.result import Provenance, Score
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+from steelyard.core.files import StrPath, check_name, write_atomically
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -58,21 +61,21 @@ def data_label(data: str | None) -> str | None:
     return labels.get(data or "", data)
 
 
-def format_score(score: Score, digits: int = 3) -> str:
-    value = f"{score.value:z.{digits}f}"
-    if score.low is None or score.high is None:
-        return value
-    return f"{value} [{score.low:z.{digits}f}, {score.high:z.{digits}f}]"
+def templates(*packages: str) -> Environment:
+    """The templates of `packages`, which may use those that draw a View."""
+    environment = Environment(
+        loader=ChoiceLoader([PackageLoader(name) for name in (*packages, "steelyard.core")]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.tests["chart"] = lambda block: isinstance(block, Chart)
+    return environment
 
 
-def provenance_grid(provenance: Provenance) -> Grid:
-    def lines(record: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-        for key, value in record.items():
-            if key == "versions":
-                yield key, ", ".join(f"{name} {number}" for name, number in value.items())
-            elif isinstance(value, dict):
-                yield from lines(value)
-            elif value is not None:
-                yield key.replace("_", " "), str(value)
-
-    return Grid("Provenance", (), list(lines(provenance.model_dump())), numeric=False)
+def write_report(view: View, path: StrPath) -> None:
+    check_name(path, "HTML")
+    page = templates().get_template("report.html").render(view=view, plotly=get_plotlyjs())
+    write_atomically(path, page)

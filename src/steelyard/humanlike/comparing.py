@@ -9,7 +9,14 @@ import numpy as np
 
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.files import StrPath, as_path, is_folder
-from steelyard.core.paired import Estimate, difference, interval, item_keys, outcome, weighted_sum
+from steelyard.core.intervals import (
+    Estimate,
+    difference,
+    interval,
+    item_keys,
+    outcome,
+    weighted_sum,
+)
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.humanlike import upstream
 from steelyard.humanlike.scoring import effects

@@ -7,8 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar, cast, get_args
 
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.files import StrPath
-from steelyard.core.formats import too_new
+from steelyard.core.files import StrPath, too_new
 from steelyard.core.result import ProtocolName
 from steelyard.core.rows import (
     Role,

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from steelyard.core.result import Result, Score
-from steelyard.core.view import Chart, Grid, View, data_label, format_score, provenance_grid
+from steelyard.core.result import Result, Score, format_score, provenance_grid
+from steelyard.core.view import Chart, Grid, View, data_label
 from steelyard.humanlike import charts
 from steelyard.humanlike.experiments import EXPERIMENTS
 from steelyard.humanlike.scoring.estimates import (

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import torch
 
-from steelyard.models.model import Model
+from steelyard.models.decoder import Model
 
 _LEAST_CPU_CAP = 256 * 2**20
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from steelyard.core.commands import command_line
 from steelyard.core.errors import SteelyardError, SteelyardWarning, require_at_least, warn
 from steelyard.core.files import StrPath, as_path, is_folder
-from steelyard.core.paired import Estimate, difference, item_keys, outcome
+from steelyard.core.intervals import Estimate, difference, item_keys, outcome
+from steelyard.core.options import command_line
 from steelyard.core.result import ProtocolName, Provenance, Result, Score, choose_protocol
-from steelyard.models.generation.requests import digest
+from steelyard.models.generation.backend import digest
 from steelyard.robustness.benchmark import DESIGNS
 from steelyard.robustness.rescoring import rescore
 from steelyard.robustness.scoring.marks import MISSING, Marks, TaskMarks

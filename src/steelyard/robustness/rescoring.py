@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from steelyard.core.commands import command_line
 from steelyard.core.errors import SteelyardError, require_at_least
 from steelyard.core.files import StrPath, as_path
+from steelyard.core.hashing import __version__
+from steelyard.core.options import command_line
 from steelyard.core.progress import track
 from steelyard.core.result import ProtocolName, Provenance, Result, choose_protocol
-from steelyard.core.version import __version__
 from steelyard.models.generation.store import ResponseStore, latest_store
 from steelyard.robustness.benchmark import MAX_NEW_TOKENS, OFFICIAL, TEMPERATURE
 from steelyard.robustness.lm_eval.files import SamplesFile, samples_files

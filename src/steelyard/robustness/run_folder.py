@@ -14,9 +14,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from steelyard.core.errors import SteelyardError
-from steelyard.core.files import make_folder, read_json, write_atomically
-from steelyard.core.formats import too_new
-from steelyard.models.generation.requests import digest
+from steelyard.core.files import make_folder, read_json, too_new, write_atomically
+from steelyard.models.generation.backend import digest
 from steelyard.models.generation.store import ResponseStore, RunStores
 from steelyard.robustness.plans import FORMAT, Plan
 

@@ -6,9 +6,9 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from steelyard.core.commands import command_line
 from steelyard.core.errors import SteelyardError, require_at_least
 from steelyard.core.files import StrPath, as_path, is_folder
+from steelyard.core.options import command_line
 from steelyard.core.progress import note
 from steelyard.core.result import ProtocolName, Provenance, Result, choose_protocol
 from steelyard.models import generation

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from steelyard.core.board import Board, Row
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.files import as_path
-from steelyard.core.hosting.redaction import public_name
+from steelyard.core.redaction import public_name
 from steelyard.core.result import Result
 from steelyard.core.view import Grid
 from steelyard.server.admission import clean_name, clean_text

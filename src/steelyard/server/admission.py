@@ -15,8 +15,8 @@ from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
 
 from steelyard.core.board import Board, Form
+from steelyard.core.errors import count
 from steelyard.core.files import ran_out_of_room
-from steelyard.core.problems import count
 from steelyard.core.sources import UNPRINTABLE
 from steelyard.server.accounts import hash_secret, new_secret
 from steelyard.server.config import Config

@@ -11,10 +11,16 @@ from tempfile import TemporaryDirectory
 import tomlkit
 from sqlalchemy import insert, select
 
-from steelyard.core.drafts import check_vacant, drafting
 from steelyard.core.errors import SteelyardError, first_line
-from steelyard.core.files import StrPath, as_path, check_writable, decode
-from steelyard.core.formats import too_new
+from steelyard.core.files import (
+    StrPath,
+    as_path,
+    check_vacant,
+    check_writable,
+    decode,
+    drafting,
+    too_new,
+)
 from steelyard.server.home import Home
 from steelyard.server.publishing import touch
 from steelyard.server.service import Server

@@ -11,9 +11,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from steelyard.core.board import Board, Offer
 from steelyard.core.errors import SteelyardError, choose
-from steelyard.core.files import as_path, decode, is_folder, read_bytes
-from steelyard.core.formats import too_new
-from steelyard.core.hosting.redaction import is_local, public_name
+from steelyard.core.files import as_path, decode, is_folder, read_bytes, too_new
+from steelyard.core.redaction import is_local, public_name
 
 FORMAT = 1
 PUBLIC_DATA = ("starter", "open", "official")

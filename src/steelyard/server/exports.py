@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from steelyard.core.board import Column
-from steelyard.core.csv_export import to_csv
+from steelyard.core.tables import to_csv
 from steelyard.server.ranking import Figure, Line, Table
 from steelyard.server.records import Origin
 from steelyard.server.selection import FACTS, Listing, fact

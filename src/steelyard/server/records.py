@@ -8,8 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from steelyard.core.board import Form, Measure, Offer
-from steelyard.core.problems import Problem
+from steelyard.core.board import Form, Measure, Offer, Problem
 
 MAX_NAME = 120
 MAX_DESCRIPTION = 2000

@@ -9,9 +9,8 @@ from tempfile import TemporaryDirectory
 
 from pydantic import BaseModel
 
-from steelyard.core.board import Board, Entry, Offer, Verdict
+from steelyard.core.board import Board, Entry, Offer, Verdict, refuse
 from steelyard.core.errors import SteelyardError, choose
-from steelyard.core.problems import refuse
 from steelyard.core.progress import note
 from steelyard.core.result import Result
 from steelyard.server.admission import choose_form

@@ -14,9 +14,9 @@ from steelyard.core.board import Board, Offer
 from steelyard.core.downloads import data_folder
 from steelyard.core.errors import SteelyardError, choose, first_line, quote
 from steelyard.core.files import StrPath, as_path
-from steelyard.core.hosting.redaction import Pathless
+from steelyard.core.hashing import __version__
+from steelyard.core.redaction import Pathless
 from steelyard.core.result import Result
-from steelyard.core.version import __version__
 from steelyard.server import admission, records, submissions
 from steelyard.server.accounts import Accounts, hash_secret, owner_of
 from steelyard.server.admin import Admin

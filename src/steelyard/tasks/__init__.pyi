@@ -3,5 +3,5 @@ from .loading import choose_task as choose_task
 from .loading import load as load
 from .pairs import Pair as Pair
 from .pairs import Pairs as Pairs
-from .splits import local_files as local_files
-from .task import Task as Task
+from .pairs import Task as Task
+from .sources import local_files as local_files

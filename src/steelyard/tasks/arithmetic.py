@@ -1,16 +1,126 @@
 """Addition and subtraction of numbers of up to two digits, where the answer is one token."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
+from itertools import product
+from typing import Any
 
 from steelyard.core.errors import quote
 from steelyard.core.rows import Row
-from steelyard.tasks import arithmetic_starter, cells
-from steelyard.tasks.pairs import Dropped, Pair
-from steelyard.tasks.sources import refuse_unsent
-from steelyard.tasks.splits import hub_splits
-from steelyard.tasks.task import Task
-from steelyard.tasks.typography import RepairedRow
+from steelyard.tasks import cells
+from steelyard.tasks.draws import Draws
+from steelyard.tasks.pairs import Dropped, Pair, Task
+from steelyard.tasks.sources import SPLITS, RepairedRow, hub_splits, refuse_unsent
+
+ROWS = 1000
+SMALL_EVERY = 5
+"""So many rows apart, both answers have one digit, which any tokenizer keeps in one token."""
+
+COUNTERFACTUALS = (
+    "random",
+    "ones_op1",
+    "ones_op2",
+    "tens_op1",
+    "tens_op2",
+    "ones_carry",
+    "tens_carry",
+)
+
+# `shown` is the answer of a worked example, which small models need to see what is wanted.
+TEMPLATES = {
+    "train": (
+        "Work out {x} {sign} {y}. Result: ",
+        "15 {sign} 11 = {shown}\n{x} {sign} {y} = ",
+        "Taking {x} {word} {y} gives the number ",
+        "The calculator shows {x}{sign}{y}=",
+    ),
+    "validation": (
+        "Evaluate {x} {sign} {y}. Value: ",
+        "Drill: 15{sign}11={shown}, {x}{sign}{y}=",
+        "In figures, {x} {word} {y} makes ",
+    ),
+    "test": (
+        "Solve {x} {sign} {y}. Solution: ",
+        "If 15 {word} 11 is {shown}, then {x} {word} {y} is ",
+        "The teacher wrote {x}{sign}{y}=",
+    ),
+}
+
+Problem = tuple[int, int]
+
+
+def generate(
+    sign: str, split: str, n: int = ROWS, *, secret: int | None = None
+) -> list[dict[str, Any]]:
+    """The split's first `n` rows, of sums for `+` and of differences for `-`."""
+    draws = Draws(f"arithmetic/{sign}/{split}", secret)
+    return [_row(sign, split, index, draws) for index in range(n)]
+
+
+def _row(sign: str, split: str, index: int, draws: Draws) -> dict[str, Any]:
+    template = TEMPLATES[split][index % len(TEMPLATES[split])]
+    pool = _problems(sign, split, small=index % SMALL_EVERY == SMALL_EVERY - 1)
+    problem = other = draws.one(pool)
+    while _answer(sign, other) == _answer(sign, problem):
+        other = draws.one(pool)
+    word, shown = "plus" if sign == "+" else "minus", _answer(sign, (15, 11))
+
+    def version(operands: Problem) -> dict[str, Any]:
+        x, y = operands
+        prompt = template.format(x=x, y=y, sign=sign, word=word, shown=shown)
+        return {"prompt": prompt, "label": _answer(sign, operands), "operand1": x, "operand2": y}
+
+    row = {"idx": index, "template": template, "operator": sign, **version(problem)}
+    row |= {"label": str(row["label"]), "num_digit": len(str(problem[0]))}
+    for kind in COUNTERFACTUALS:
+        candidates = [other] if kind == "random" else _edits(sign, problem, kind)
+        row[f"{kind}_counterfactual"] = version(draws.one(candidates)) if candidates else None
+    return row
+
+
+def _answer(sign: str, problem: Problem) -> int:
+    return problem[0] + problem[1] if sign == "+" else problem[0] - problem[1]
+
+
+@cache
+def _problems(sign: str, split: str, small: bool) -> list[Problem]:
+    """A third of the problems whose answer has one digit, or of those whose answer has more."""
+    operands = range(10) if small and sign == "+" else range(10, 100)
+    answers = range(10) if small else range(10, 200)
+    every = [(x, y) for x in operands for y in operands if x >= y]
+    every = [problem for problem in every if _answer(sign, problem) in answers]
+    dealt = Draws(f"arithmetic/{sign}").several(every, len(every))
+    own = dealt[SPLITS.index(split) :: len(SPLITS)]
+    return own + [(y, x) for x, y in own if sign == "+" and x != y]
+
+
+def _edits(sign: str, problem: Problem, kind: str) -> list[Problem]:
+    """The problems that differ in one operand's digit, or in whether that column carries."""
+    column, change = kind.split("_")
+    unit = 1 if column == "ones" else 10
+    if problem[0] < unit and column == "tens":
+        return []
+
+    def variants(operand: int, name: str) -> list[int]:
+        if change not in (name, "carry"):
+            return [operand]
+        rest = operand - operand // unit % 10 * unit
+        # The tens of a difference can borrow only if there is a hundred to borrow from.
+        end = 20 if (sign, kind, name) == ("-", "tens_carry", "op1") else 10
+        return [rest + digit * unit for digit in range(1 if column == "tens" else 0, end)]
+
+    def carries(operands: Problem) -> bool:
+        low = (operands[0] % (10 * unit), operands[1] % (10 * unit))
+        return _answer(sign, low) not in range(10 * unit)
+
+    return [
+        other
+        for other in product(variants(problem[0], "op1"), variants(problem[1], "op2"))
+        if _answer(sign, other) >= 0
+        and other != problem
+        and (change != "carry" or carries(other) != carries(problem))
+    ]
+
 
 _NEAR_MISSES = (-1, 1, -2, 2, -10, 10)
 _SPACED = (
@@ -67,10 +177,10 @@ def _task(operator: str, repo: str, commit: str, rows: Mapping[str, int]) -> Tas
         columns={"prompt": (), "label": ()},
         to_pairs=partial(to_pairs, operator),
         check=refuse_unsent,
-        counterfactuals=arithmetic_starter.COUNTERFACTUALS,
+        counterfactuals=COUNTERFACTUALS,
         official=hub_splits(repo, commit),
         official_rows=rows,
-        starter=partial(arithmetic_starter.generate, operator),
+        starter=partial(generate, operator),
         credit="MIB (Mueller et al., 2025), no licence stated",
     )
 

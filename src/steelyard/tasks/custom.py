@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 
 from steelyard.core.errors import quote
 from steelyard.core.rows import Role, Row, column_key
-from steelyard.tasks.pairs import Pair
+from steelyard.tasks.pairs import Pair, Task
 from steelyard.tasks.sources import refuse_unsent
-from steelyard.tasks.task import Task
 
 # The other names are those of EAP-IG's CSV files. Columns that end in _idx or _id hold ids.
 COLUMNS = {

@@ -1,14 +1,120 @@
 """Indirect object identification: "Ann and Bob met. Bob gave a pen to" should go on with Ann."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from steelyard.core.downloads import HubFile
 from steelyard.core.errors import quote
 from steelyard.core.rows import Row
-from steelyard.tasks import ioi_starter
-from steelyard.tasks.pairs import Pair
+from steelyard.tasks.draws import Draws
+from steelyard.tasks.pairs import Pair, Task
 from steelyard.tasks.sources import refuse_unsent
-from steelyard.tasks.task import Task
+
+ROWS = 1000
+
+# Each is: on fresh names, with the first two names swapped, repeating the indirect object.
+COUNTERFACTUALS: dict[str, tuple[bool, bool, bool] | None] = {
+    "s2_io_flip": (False, False, True),
+    "abc": None,
+    "random_names": (True, False, False),
+    "s1_io_flip": (False, True, False),
+    "random_names_s1_ioi_flip": (True, True, False),
+    "random_names_s2_ioi_flip": (True, False, True),
+    "s1_ioi_flip_s2_ioi_flip": (False, True, True),
+    "random_names_s1_ioi_flip_s2_ioi_flip": (True, True, True),
+}
+
+TEMPLATES = {
+    "train": (
+        "Around noon, {name_A} and {name_B} stopped by the {place}. {name_C} tossed a {object} to",
+        "Just as {name_A} and {name_B} were leaving the {place}, {name_C} slipped a {object} to",
+        "That winter {name_A} and {name_B} worked at the {place}. {name_C} mailed a {object} to",
+        "With {name_A} and {name_B} stuck at the {place}, {name_C} loaned a {object} to",
+        "The day {name_A} and {name_B} toured the {place}, {name_C} presented a {object} to",
+        "All day {name_A} and {name_B} sat by the {place}. Then {name_C} gave the {object} to",
+        "Although {name_A} and {name_B} had argued at the {place}, {name_C} brought a {object} to",
+        "At dusk {name_A} and {name_B} locked up the {place}. {name_C} carried the {object} to",
+        "Soon after {name_A} and {name_B} found the {place}, {name_C} showed a {object} to",
+        "In June, {name_A} and {name_B} painted the {place}, and {name_C} sent a {object} to",
+    ),
+    "validation": (
+        "Early on Sunday, {name_A} and {name_B} drove to the {place}. {name_C} gave a {object} to",
+        "Whenever {name_A} and {name_B} visited the {place}, {name_C} took a {object} to",
+        "One night {name_A} and {name_B} searched the {place}, and {name_C} passed the {object} to",
+        "By the time {name_A} and {name_B} got to the {place}, {name_C} had given the {object} to",
+        "Over lunch, {name_A} and {name_B} discussed the {place}. {name_C} slid a {object} to",
+        "Before {name_A} and {name_B} entered the {place}, {name_C} delivered a {object} to",
+    ),
+    "test": (
+        "During the storm, {name_A} and {name_B} hid in the {place}. {name_C} handed a {object} to",
+        "The moment {name_A} and {name_B} saw the {place}, {name_C} threw the {object} to",
+        "Years ago {name_A} and {name_B} ran the {place}, and {name_C} promised a {object} to",
+        "Now that {name_A} and {name_B} lived near the {place}, {name_C} lent the {object} to",
+        "At dawn, {name_A} and {name_B} rode past the {place}. {name_C} offered the {object} to",
+        "Even though {name_A} and {name_B} hated the {place}, {name_C} sold a {object} to",
+    ),
+}
+
+_NAMES = {
+    "train": "Aaron Amy Arthur Barbara Brian Carol Claire Daniel Dennis Donna Edward Ellen Felix "
+    "Gary Gloria Hannah Harold Isaac Jane Jerry Joyce Keith Linda Louis Maria Martin Nancy Neil "
+    "Olivia Peter Rachel Roger Ruth Simon Sophie Walter",
+    "validation": "Albert Angela Betty Bruce Caroline Craig Derek Emily Eugene Gordon Heather Ian "
+    "Janet Jason Kate Leo Lucy Megan Nathan Patrick Rebecca Sharon Stuart Vincent",
+    "test": "Alan Anna Bernard Brenda Charlotte Douglas Eleanor Eva George Holly Howard Jacob "
+    "Jessica Kyle Lisa Luke Marcus Molly Nicole Philip Robert Sarah Teresa Warren",
+}
+NAMES = {split: tuple(names.split()) for split, names in _NAMES.items()}
+PLACES = ("cinema", "clinic", "farm", "factory", "gallery", "gym", "hotel", "theater", "zoo")
+OBJECTS = ("blanket", "candle", "coin", "hammer", "letter", "map", "peach", "scarf", "towel")
+
+
+def generate(split: str, n: int = ROWS, *, secret: int | None = None) -> list[dict[str, Any]]:
+    """The split's first `n` rows, the same on every machine."""
+    draw = Draws(f"ioi/{split}", secret).several
+    rows = []
+    for index in range(n):
+        # Templates take turns, each in both orders of the names, so any first N rows are balanced.
+        template = TEMPLATES[split][index // 2 % len(TEMPLATES[split])]
+        roles = (
+            "indirect_object",
+            "subject",
+            "random_a",
+            "random_b",
+            "random_c",
+            "place",
+            "object",
+        )
+        words = draw(NAMES[split], 5) + draw(PLACES, 1) + draw(OBJECTS, 1)
+        rows.append(_row(template, dict(zip(roles, words, strict=True)), index % 2 == 1))
+    return rows
+
+
+def _row(template: str, words: dict[str, str], subject_first: bool) -> dict[str, Any]:
+    def sentence(choices: list[str], swapped: bool, repeated: str) -> str:
+        first, second = choices[::-1] if swapped != subject_first else choices
+        return template.format(name_A=first, name_B=second, name_C=repeated, **words)
+
+    names = [words["indirect_object"], words["subject"]]
+
+    def version(kind: tuple[bool, bool, bool] | None) -> dict[str, Any]:
+        if kind is None:  # a third person acts, so no answer is right
+            third = words["random_c"]
+            prompt = sentence(names, False, third)
+            return {"prompt": prompt, "choices": [*names, third], "answerKey": -1}
+        fresh, swapped, flipped = kind
+        choices = [words["random_a"], words["random_b"]] if fresh else list(names)
+        answer = int(flipped)
+        prompt = sentence(choices, swapped, choices[1 - answer])
+        return {"prompt": prompt, "choices": choices, "answerKey": answer}
+
+    return {
+        "template": template,
+        "metadata": words,
+        **version((False, False, False)),
+        **{f"{name}_counterfactual": version(kind) for name, kind in COUNTERFACTUALS.items()},
+    }
+
 
 _REPO = "mib-bench/ioi"
 _COMMIT = "e5f3468f3af4c0883be35cd3bced8c711c95d286"
@@ -41,9 +147,9 @@ TASK = Task(
     columns={"prompt": ()},
     to_pairs=to_pairs,
     check=refuse_unsent,
-    counterfactuals=tuple(ioi_starter.COUNTERFACTUALS),
+    counterfactuals=tuple(COUNTERFACTUALS),
     official={split: HubFile(_REPO, _COMMIT, name) for split, name in _FILES.items()},
     official_rows={"train": 10_000, "validation": 10_000, "test": 1000},
-    starter=ioi_starter.generate,
+    starter=generate,
     credit="MIB (Mueller et al., 2025), MIT licence",
 )

@@ -8,10 +8,8 @@ from steelyard.core.files import StrPath
 from steelyard.core.plugins import Registry, named
 from steelyard.core.rows import Row, column_key
 from steelyard.tasks import arithmetic, custom, ioi, multiple_choice
-from steelyard.tasks.pairs import Dropped, Pair, Pairs, explain_drops
-from steelyard.tasks.sources import counterfactual_keys, read_rows
-from steelyard.tasks.splits import choose_split
-from steelyard.tasks.task import Task
+from steelyard.tasks.pairs import Dropped, Pair, Pairs, Task, explain_drops
+from steelyard.tasks.sources import choose_split, counterfactual_keys, read_rows
 
 _BUILT_IN = {
     "ioi": ioi.TASK,

@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Protocol, Self, overload
 
 from steelyard.core.errors import SteelyardError, quote
+from steelyard.core.rows import Row
+from steelyard.tasks.sources import RowSource
 
 
 class Dropped(Enum):
@@ -113,3 +115,17 @@ class Pairs(Sequence[Pair]):
                 self, items=items, reserve=(), dropped={}, options=options, reloadable=False
             )
         return self.items[index]
+
+
+class ToPairs(Protocol):
+    def __call__(
+        self, rows: Sequence[Row], *, counterfactual: str | None, verbatim: bool
+    ) -> tuple[Sequence[Pair | Dropped], list[str]]:
+        """For each row its pair or why it has none, and a note on anything that was guessed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(RowSource):
+    to_pairs: ToPairs
+    counterfactuals: Sequence[str] = ()
+    """The kinds that MIB's rows hold; the first is the benchmark's."""

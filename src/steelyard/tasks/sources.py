@@ -2,13 +2,16 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 from steelyard.core.defaults import BUILT_IN_DATA
-from steelyard.core.downloads import RemoteFile, fetch
-from steelyard.core.errors import SteelyardError
+from steelyard.core.downloads import HubFile, RemoteFile, fetch
+from steelyard.core.errors import SteelyardError, choose
 from steelyard.core.files import StrPath, as_path, is_folder
 from steelyard.core.rows import (
     Role,
@@ -20,9 +23,138 @@ from steelyard.core.rows import (
     vocabulary,
     without_totals,
 )
-from steelyard.core.tables import Columns, Table, read_table
-from steelyard.tasks.splits import split_files
-from steelyard.tasks.typography import RepairedRow
+from steelyard.core.tables import SUFFIXES, Columns, Table, read_table
+
+SPLITS = ("train", "validation", "test")
+_ALIASES = {"dev": "validation", "val": "validation", "valid": "validation"}
+
+
+def choose_split(name: str) -> str:
+    return choose("split", name, SPLITS, _ALIASES)
+
+
+def local_files(data: StrPath) -> list[Path]:
+    """The user's files that `data` stands for, in any split."""
+    path = as_path(data)
+    if not is_folder(path):
+        return [path]
+    return [file for split in SPLITS for files in _candidates(path, split) for file in files]
+
+
+def has_split(folder: Path, split: str) -> bool:
+    return any(_candidates(folder, split))
+
+
+def split_files(folder: Path, split: str) -> list[Path]:
+    whole, shards = _candidates(folder, split)
+    if len(whole) + bool(shards) > 1:
+        found = ", ".join(path.name for path in whole + shards)
+        raise SteelyardError(f"{folder} has several {split} files ({found}). Name one of them.")
+    if not whole and not shards:
+        raise SteelyardError(
+            f"{folder} has no file for the {split} split, such as {split}.jsonl or {split}.csv."
+        )
+    return whole or shards
+
+
+@dataclass(frozen=True)
+class HubSplit:
+    """The file of a hub dataset that holds a split: `<split>.jsonl`, or what its listing shows."""
+
+    repo: str
+    commit: str
+    split: str
+    config: str = ""
+    """The folder of the dataset's configuration, if it has several."""
+    filename: str = ""
+    """The file's path in the repository, where it is known. It is tried first."""
+
+    @property
+    def name(self) -> str:
+        return self._files[0].name
+
+    @property
+    def url(self) -> str:
+        return self._files[0].url
+
+    def matches(self, folder: Path) -> Iterator[Path]:
+        copies = (root / file.filename for root in folder.rglob(self.repo) for file in self._files)
+        return filter(Path.is_file, copies)
+
+    def cached(self) -> Path | None:
+        return next(filter(None, (file.cached() for file in self._files)), None)
+
+    def download(self) -> Path:
+        from huggingface_hub import list_repo_files
+        from huggingface_hub.errors import RemoteEntryNotFoundError
+
+        usual, *others = self._files
+        try:
+            return usual.download()
+        except RemoteEntryNotFoundError:
+            listed = list_repo_files(self.repo, repo_type="dataset", revision=self.commit)
+            found = next((file for file in others if file.filename in listed), None)
+            if found is None:
+                raise
+        return found.download()
+
+    @property
+    def _files(self) -> list[HubFile]:
+        folder = f"{self.config}/" if self.config else ""
+        stems = _stems(self.split)
+        names = [f"{folder}{stem}{suffix}" for stem in stems for suffix in SUFFIXES]
+        names += [f"{folder or 'data/'}{stem}-00000-of-00001.parquet" for stem in stems]
+        known = filter(None, [self.filename, *names])
+        return [HubFile(self.repo, self.commit, name) for name in known]
+
+
+def hub_splits(repo: str, commit: str, config: str = "") -> dict[str, HubSplit]:
+    return {split: HubSplit(repo, commit, split, config) for split in SPLITS}
+
+
+def _stems(split: str) -> list[str]:
+    return [split, *(alias for alias, full in _ALIASES.items() if full == split)]
+
+
+def _candidates(folder: Path, split: str) -> tuple[list[Path], list[Path]]:
+    """Files such as `dev.json`, and shards such as `data/validation-00000-of-00002.parquet`."""
+    paths = sorted((*folder.glob("*"), *folder.glob("data/*")))
+    tables = [path for path in paths if path.suffix.lower() in SUFFIXES]
+    shards = [f"{stem}-[0-9]*-of-[0-9]*" for stem in _stems(split)]
+    return (
+        [path for path in tables if path.stem.lower() in _stems(split)],
+        [path for path in tables if any(map(path.match, shards))],
+    )
+
+
+# A repair, and what the user is told where it first changes something.
+_REPAIRS: tuple[tuple[Callable[[str], str], str], ...] = (
+    (partial(re.compile("[\xa0\u202f]").sub, " "), "No-break spaces were read as plain ones."),
+    (
+        partial(re.compile(r"\x1b\[[0-9;]*m|[\0\u200b]").sub, ""),
+        "Colour codes, NULs or zero-width spaces were left out.",
+    ),
+    (partial(unicodedata.normalize, "NFC"), "Accents were joined to their letters (Unicode NFC)."),
+)
+
+
+@dataclass(frozen=True)
+class RepairedRow(Row):
+    """A row whose text reads as it appears on a screen. Only the cells that are read count."""
+
+    notes: dict[str, str] = field(default_factory=dict)
+    """Shared by the rows of a file: each kind of repair, and the note on its first use."""
+
+    def get(self, name: str) -> Any:
+        value = super().get(name)
+        if not isinstance(value, str):
+            return value
+        for repair, note in _REPAIRS:
+            before, value = value, repair(value)
+            if value != before:
+                self.notes.setdefault(note, f"{self.where}: {note} --verbatim takes text as it is.")
+        return value if value.strip() else None
+
 
 _LEADS = vocabulary("system prompt message instruction instructions prefix suffix context passage")
 _OTHER_VERSION = re.compile(r"\.|counterfactual|corrupt", re.IGNORECASE)
@@ -142,3 +274,17 @@ def _built_in(task: str, source: RowSource, data: str, split: str) -> Table:
     raise SteelyardError(
         f"The task {task} has no {data} data. Name your own rows with --data FILE{hint}."
     )
+
+
+def secret_rows(source: RowSource, split: str, secret: int) -> list[dict[str, Any]]:
+    """The split's templates and words, combined as in no starter row."""
+    if source.starter is None:
+        raise SteelyardError("This task has no generator.")
+    public = set(map(_item, source.starter(split)))
+    return [row for row in source.starter(split, secret=secret) if _item(row) not in public]
+
+
+def _item(row: Mapping[str, Any]) -> str:
+    """With its first counterfactual, since a task with few prompts has them all in public."""
+    others = [cell for name, cell in row.items() if name.endswith("_counterfactual")]
+    return repr((row["prompt"], others[0]["prompt"]) if others else row)

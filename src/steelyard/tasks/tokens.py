@@ -11,7 +11,7 @@ from steelyard.core.errors import SteelyardError, quote, warn
 from steelyard.tasks.pairs import Dropped, Pair, Pairs, explain_drops
 
 if TYPE_CHECKING:
-    from steelyard.models.model import Model
+    from steelyard.models.decoder import Model
 
 _ADVICE = {
     Dropped.MULTI_TOKEN_ANSWER: "MIB scores only numbers that are one token, so this task needs "

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 
 from steelyard.core.errors import SteelyardError
 from steelyard.core.files import ran_out_of_room
-from steelyard.core.version import __version__
+from steelyard.core.hashing import __version__
 from steelyard.server.api import ErrorBody
 from steelyard.server.home import no_room
 from steelyard.server.refusals import QuotaExceeded, Refusal

@@ -16,8 +16,8 @@ from markupsafe import Markup
 from steelyard.agreement import board as agreement
 from steelyard.app.agreement_board import AgreementBoard
 from steelyard.app.known_models import KnownModels
-from steelyard.core.page import templates
-from steelyard.core.version import __version__
+from steelyard.core.hashing import __version__
+from steelyard.core.view import templates
 from steelyard.server.service import Server
 from steelyard.server.standings import Boards
 from steelyard.web import wording

@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from steelyard.agreement.views.words import p_value, verdict
 from steelyard.core.board import Column, Metric
-from steelyard.core.problems import count
+from steelyard.core.errors import count
 from steelyard.server.ranking import Table
 
 

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from steelyard import SteelyardError
-from steelyard.models.generation import LocalModel, Request, Stop, generate, sources
-from steelyard.models.generation.engine import scheduler, step
-from steelyard.models.generation.engine.drafts import Drafter
+from steelyard.models.generation import LocalModel, Request, Stop, generate, scheduler, step
+from steelyard.models.generation.scheduler import Drafter
 from steelyard.models.matmul import prepacked
 from tests.support import talkers, tiny
 
@@ -76,7 +75,7 @@ def mixed_requests():
 @pytest.mark.parametrize("family", tiny.CONFIGS)
 def test_samples_are_the_same_through_transformers(family, monkeypatch):
     fast = generate(mixed_requests(), local(family))
-    monkeypatch.setattr(sources, "has_fast_path", lambda config: False)
+    monkeypatch.setattr("steelyard.models.generation.local.has_fast_path", lambda config: False)
     assert generate(mixed_requests(), local(family)) == fast
     assert len({response.text for response in fast}) > 15
 

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 from steelyard.agreement.names.spelling import plain
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import StrPath, as_path
-from steelyard.core.markup import visible
-from steelyard.core.sheets import read_sheets
-from steelyard.core.tables import MAX_TITLE_ROWS
-from steelyard.core.workbooks import only_sheet
+from steelyard.core.pasted import visible
+from steelyard.core.table_formats import only_sheet
+from steelyard.core.tables import MAX_TITLE_ROWS, read_sheets
 
 _HEADING = re.compile(
     r"(?:(?:alias(?:es)?|canonical|catalog|from|key|model|my|name|new|old|raw|same|as|to|your|yours)"

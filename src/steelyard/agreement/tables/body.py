@@ -8,7 +8,7 @@ from steelyard.agreement.tables.cells import is_number, is_text
 from steelyard.agreement.tables.frame import Frame
 from steelyard.agreement.tables.table import listing
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.markup import visible
+from steelyard.core.pasted import visible
 from steelyard.core.rows import MAX_CELLS, Line, Sheet
 
 _COMMENT = re.compile(r"\s*(?:#\s+\D|(?:notes?|sources?|(?:last )?updated)\s*:)", re.IGNORECASE)

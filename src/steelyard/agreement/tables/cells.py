@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from steelyard.core.markup import visible
+from steelyard.core.pasted import visible
 
 _MISSING = re.compile(
     r"[-\u2010-\u2015\u2212_./?]{0,3}|#?n[/.]?a\.?|<na>|nan%?|null|none|nil|missing|tb[ad]|pending"

@@ -3,8 +3,8 @@
 import math
 
 from steelyard.agreement.tables.table import Floats, ScoreTable
-from steelyard.core.csv_export import to_csv
 from steelyard.core.result import Provenance, Result
+from steelyard.core.tables import to_csv
 
 
 def wide_csv(table: ScoreTable) -> str:

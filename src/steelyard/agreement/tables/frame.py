@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Self
 
 from steelyard.agreement.tables.cells import is_missing, is_text
-from steelyard.core.markup import visible
+from steelyard.core.pasted import visible
 from steelyard.core.rows import Sheet
 
 LEAST_NUMBERS = 0.2

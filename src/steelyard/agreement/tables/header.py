@@ -8,7 +8,7 @@ from steelyard.agreement.tables.body import count_filled, fit, line_up
 from steelyard.agreement.tables.cells import is_number, is_text
 from steelyard.agreement.tables.frame import Frame
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.markup import visible
+from steelyard.core.pasted import visible
 from steelyard.core.rows import Sheet
 from steelyard.core.tables import MAX_TITLE_ROWS
 

@@ -21,11 +21,11 @@ from steelyard.agreement.tables.table import Column, Floats, ScoreTable, listing
 from steelyard.agreement.tables.values import MEAN, Written, as_one, check_scale, read_numbers
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.files import StrPath, as_path
-from steelyard.core.markup import visible
+from steelyard.core.pasted import visible
 from steelyard.core.result import choose_protocol
 from steelyard.core.rows import Sheet
-from steelyard.core.sheets import read_sheets
-from steelyard.core.workbooks import only_sheet
+from steelyard.core.table_formats import only_sheet
+from steelyard.core.tables import read_sheets
 
 EXAMPLE = Path(__file__).with_name("simulated-example.csv")
 """Made-up models on made-up benchmarks."""

@@ -10,8 +10,8 @@ from steelyard.agreement.untested import spelling_hint
 from steelyard.agreement.views import charts, grids
 from steelyard.agreement.views.analyses import analysis_charts
 from steelyard.agreement.views.words import AGGREGATES, CORRELATIONS, Row, models_used
-from steelyard.core.result import Result
-from steelyard.core.view import Chart, Grid, View, provenance_grid
+from steelyard.core.result import Result, provenance_grid
+from steelyard.core.view import Chart, Grid, View
 
 Block = TypeVar("Block", bound=Chart | Grid)
 

@@ -4,8 +4,7 @@ import html
 from collections.abc import Mapping
 from typing import Any
 
-from steelyard.core.result import Score
-from steelyard.core.view import format_score
+from steelyard.core.result import Score, format_score
 
 Row = Mapping[str, Any]
 

@@ -3,7 +3,7 @@
 from steelyard.causal.board import about, offered, reading, scores
 from steelyard.causal.views import view
 from steelyard.core.board import Board
-from steelyard.core.hosting.assembled import AssembledBoard
+from steelyard.core.hosting import AssembledBoard
 
 BOARD: Board = AssembledBoard(
     name="causal",

@@ -8,13 +8,12 @@ from steelyard.causal.sandbox.policy import CodePolicy
 from steelyard.causal.submissions.evaluation import evaluate_submission
 from steelyard.causal.submissions.verification import verify_submission
 from steelyard.causal.tasks.registry import load_task
-from steelyard.core.board import Entry, Offer, Verdict, Workplace
+from steelyard.core import hosting
+from steelyard.core.board import Entry, Offer, Problem, Verdict, Workplace
 from steelyard.core.errors import choose
-from steelyard.core.hosting import offers
-from steelyard.core.hosting.entries import source_of
-from steelyard.core.problems import Problem
+from steelyard.core.hosting import source_of
 from steelyard.core.result import Result
-from steelyard.tasks.secret import secret_rows
+from steelyard.tasks.sources import secret_rows
 
 
 def verify(entry: Entry, offer: Offer) -> Verdict:
@@ -26,7 +25,7 @@ def verify(entry: Entry, offer: Offer) -> Verdict:
     covered = [(cell.task, cell.label) for cell in cells]
     problems = [Problem(**record) for record in found["problems"]]
     if covered or not problems:
-        problems += offers.coverage(covered, "cells", offer.min_tasks, offer.min_models)
+        problems += hosting.coverage(covered, "cells", offer.min_tasks, offer.min_models)
     partial = [
         f"{own['folder']} covers {len(own['layers'])} of {own['n_layers']} layers, so it stays "
         "out of the view that averages over layers."
@@ -53,7 +52,7 @@ def run(entry: Entry, name: str, offer: Offer, workplace: Workplace) -> Result:
         variable=cell.variable,
         model=cell.model,
         cells=offer.cells or DEFAULT.cells,
-        data=offers.locate_data(offer, workplace, generate),
+        data=hosting.locate_data(offer, workplace, generate),
         split=settings.split,
         limit=offer.limit,
         filter=settings.filter,
@@ -75,7 +74,7 @@ def _policy(offer: Offer) -> CodePolicy:
     settings = Offered.of(offer).settings
     return CodePolicy(
         allowed=offer.allow_code,
-        private=offers.is_private(offer),
+        private=hosting.is_private(offer),
         seconds=settings.code_seconds,
         memory_gb=settings.code_memory_gb,
     )

@@ -9,9 +9,9 @@ from steelyard.causal.board.scores import METRICS, column
 from steelyard.causal.offered import OfferedCell, read_cells
 from steelyard.causal.sandbox.policy import CodePolicy
 from steelyard.causal.tasks.registry import load_task
+from steelyard.core import hosting
 from steelyard.core.board import Column, Offer
 from steelyard.core.defaults import CHAT_MODEL
-from steelyard.core.hosting import offers
 
 DEFAULT = Offer(
     cells=(
@@ -43,9 +43,9 @@ class Offered:
         cells = read_cells(offer.cells or DEFAULT.cells)
         for cell in cells:
             source = load_task(cell.task).source
-            offers.require_data(offer, source.built_in, f"The task {cell.task}")
-        offers.require_satisfiable([(cell.task, cell.label) for cell in cells], offer)
-        return cls(cells, offers.read_settings(Settings, offer))
+            hosting.require_data(offer, source.built_in, f"The task {cell.task}")
+        hosting.require_satisfiable([(cell.task, cell.label) for cell in cells], offer)
+        return cls(cells, hosting.read_settings(Settings, offer))
 
 
 def columns(offer: Offer) -> list[Column]:

@@ -18,8 +18,7 @@ from steelyard.causal.upstream_results import (
 )
 from steelyard.core.board import Row
 from steelyard.core.errors import choose
-from steelyard.core.hosting.importing import Readers
-from steelyard.core.hosting.offers import PUBLISHED
+from steelyard.core.hosting import PUBLISHED, Readers
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.models.names import hub_id, short_name
 

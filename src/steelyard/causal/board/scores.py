@@ -7,13 +7,13 @@ import numpy as np
 
 from steelyard.causal.offered import OfferedCell
 from steelyard.causal.tasks.registry import TASKS, load_task
+from steelyard.core import hosting, redaction
 from steelyard.core.board import Column, Measure, Metric
-from steelyard.core.hosting import offers, redaction
-from steelyard.core.hosting.redaction import EXACT, ROUNDED, SCORE, WORDS, Shape
-from steelyard.core.paired import Estimate, item_keys, items_hash
+from steelyard.core.intervals import Estimate, item_keys, items_hash
+from steelyard.core.redaction import EXACT, ROUNDED, SCORE, WORDS, Shape
 from steelyard.core.result import Result, Score
 from steelyard.models.names import model_title
-from steelyard.tasks.titles import task_title
+from steelyard.tasks.mib import task_title
 
 _DIGITS = 3
 _APART = "IOI's columns are errors, where lower is better, and stay out of the average."
@@ -89,7 +89,7 @@ def measures(result: Result) -> list[Measure]:
 def conditions(result: Result) -> str:
     source = result.provenance
     settings = source.settings
-    return offers.conditions(
+    return hosting.conditions(
         source.protocol,
         source.data,
         source.split,

@@ -9,7 +9,7 @@ from steelyard.causal.engine.continuing import Continuation
 from steelyard.causal.engine.plan import Branch
 from steelyard.causal.engine.traces import Batch, rows_at
 from steelyard.causal.sites import Site
-from steelyard.models.packing import Packing
+from steelyard.models.attention import Packing
 
 
 class Branches:

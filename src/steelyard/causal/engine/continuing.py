@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from steelyard.models.attention import Attention, Context, KeysValues
+from steelyard.models.attention import Attention, Context, KeysValues, Packing
 from steelyard.models.decoder import Decoder
-from steelyard.models.packing import Packing
 
 
 class Continuation(Context):

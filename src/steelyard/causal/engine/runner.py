@@ -20,9 +20,9 @@ from steelyard.core import checkpoint
 from steelyard.core.checkpoint import Checkpoint, checkpointed
 from steelyard.core.errors import require_at_least
 from steelyard.core.progress import track
-from steelyard.models.fingerprint import fingerprint
+from steelyard.models.decoder import Model
+from steelyard.models.identity import fingerprint
 from steelyard.models.memory import batch_budget, release_freed_memory
-from steelyard.models.model import Model
 
 _TIDY_SECONDS = 1
 

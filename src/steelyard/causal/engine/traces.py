@@ -10,9 +10,8 @@ from torch import Tensor
 
 from steelyard.causal.engine.plan import PADDING, Plan, TokenPair, Tokens
 from steelyard.causal.sites import Site
-from steelyard.models.attention import KeysValues, on_grid
+from steelyard.models.attention import KeysValues, Packing, on_grid
 from steelyard.models.decoder import Decoder
-from steelyard.models.packing import Packing
 
 
 class Trace(NamedTuple):

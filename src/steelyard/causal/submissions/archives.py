@@ -13,7 +13,7 @@ from steelyard.causal.submissions.cells import Flaw, expecting
 from steelyard.causal.submissions.manifest import MAX_JSON_MB, check_json
 from steelyard.core.errors import quote
 from steelyard.core.files import read_bytes, read_json
-from steelyard.models.pickles import MAX_MB, load_saved
+from steelyard.models.tensor_files import MAX_MB, load_saved
 
 ROLES = ("featurizer", "inverse_featurizer")
 IDENTITY = ("IdentityFeaturizerModule", "IdentityInverseFeaturizerModule")

@@ -10,8 +10,8 @@ from steelyard.causal.official import MODEL_CLASSES, MODELS_OF, TASK_NAMES
 from steelyard.causal.sites import Site
 from steelyard.causal.submissions.manifest import Manifest, Shape, SiteRecord
 from steelyard.causal.tasks.registry import choose_task, load_task
+from steelyard.core.board import Problem
 from steelyard.core.errors import SteelyardError
-from steelyard.core.problems import Problem
 from steelyard.models.names import hub_id, short_name
 
 SHAPES = {

@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 from steelyard.causal.sites import ALL
 from steelyard.causal.submissions.cells import Flaw
 from steelyard.causal.submissions.layout import Layout
+from steelyard.core.board import Problem
 from steelyard.core.errors import first_line
-from steelyard.core.problems import Problem
 
 MAX_MB = 256
 """For the scripts and the files beside them."""

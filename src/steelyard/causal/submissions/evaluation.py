@@ -12,11 +12,11 @@ from steelyard.causal.submissions.units import experiment_for, pinned_model, sco
 from steelyard.causal.submissions.verification import Verified, examine
 from steelyard.causal.tasks.task import CausalTask
 from steelyard.causal.upstream_results import write_upstream_results
-from steelyard.core.commands import command_line
+from steelyard.core.board import refuse
 from steelyard.core.errors import SteelyardError, SteelyardWarning, warn
 from steelyard.core.executor import Executor, using
 from steelyard.core.files import StrPath, as_path
-from steelyard.core.problems import refuse
+from steelyard.core.options import command_line
 from steelyard.core.result import Provenance, Result, choose_protocol
 from steelyard.core.units import Unit, cell_store, run_units
 

@@ -28,10 +28,9 @@ from steelyard.causal.submissions.native import reduced
 from steelyard.causal.submissions.reading import Claim, Reader
 from steelyard.causal.submissions.verification import Findings, Verified, examine, verdict
 from steelyard.causal.tasks.registry import load_task
-from steelyard.core.drafts import check_vacant, drafting
+from steelyard.core.board import refuse
 from steelyard.core.errors import SteelyardError
-from steelyard.core.files import StrPath, make_folder, write_atomically
-from steelyard.core.problems import refuse
+from steelyard.core.files import StrPath, check_vacant, drafting, make_folder, write_atomically
 from steelyard.core.progress import track
 from steelyard.core.result import Result
 

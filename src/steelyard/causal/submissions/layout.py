@@ -11,9 +11,9 @@ from steelyard.causal import linear_model
 from steelyard.causal.sites import Site
 from steelyard.causal.submissions import manifest
 from steelyard.causal.submissions.cells import Cell, Entry, Flaw, ModelChoice, expecting, named_cell
+from steelyard.core.board import Problem
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import StrPath, as_path
-from steelyard.core.problems import Problem
 from steelyard.core.sources import Source, list_source
 
 _SITE_FILE = re.compile(r"(.*?)_(inverse_featurizer|featurizer|indices)")

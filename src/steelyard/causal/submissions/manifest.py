@@ -8,8 +8,7 @@ from pydantic import BaseModel, Field, StrictInt
 
 from steelyard.causal.linear_model import LinearModel
 from steelyard.core.errors import SteelyardError
-from steelyard.core.files import read_bytes
-from steelyard.core.formats import load_record
+from steelyard.core.files import load_record, read_bytes
 from steelyard.core.result import ProtocolName
 
 FILE_NAME = "cell.json"

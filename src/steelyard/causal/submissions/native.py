@@ -42,7 +42,7 @@ from steelyard.core.files import (
     write_atomically,
 )
 from steelyard.core.result import choose_protocol
-from steelyard.models.model import Model
+from steelyard.models.decoder import Model
 
 MAX_MB = 4096
 _MAX_HEADER = 2**20

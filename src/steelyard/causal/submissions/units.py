@@ -26,8 +26,8 @@ from steelyard.core.errors import SteelyardError
 from steelyard.core.files import as_path, existing, is_folder
 from steelyard.core.tables import SUFFIXES
 from steelyard.core.units import Output, Unit
+from steelyard.models.identity import Pinned, pin
 from steelyard.models.loading import ModelSpec
-from steelyard.models.pinning import Pinned, pin
 
 _EXTRA_RAVEL_SET = "prompt_template"
 

@@ -25,10 +25,10 @@ from steelyard.causal.submissions.reading import Reader, may_join, tokenizer_of
 from steelyard.causal.tasks.positions import Position
 from steelyard.causal.tasks.registry import TASKS, load_task
 from steelyard.causal.tasks.task import CausalTask
-from steelyard.core.commands import command_line
+from steelyard.core.board import Problem, refuse
 from steelyard.core.errors import SteelyardError, quote, warn
 from steelyard.core.files import StrPath
-from steelyard.core.problems import Problem, refuse
+from steelyard.core.options import command_line
 from steelyard.core.progress import track
 from steelyard.core.result import Provenance, Result
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from steelyard.causal.charts import leading_sites
 from steelyard.causal.tables import cell_blocks, trained_on_mark
-from steelyard.core.problems import count
-from steelyard.core.result import Result
-from steelyard.core.view import Chart, Grid, View, data_label, format_score, provenance_grid
+from steelyard.core.errors import count
+from steelyard.core.result import Result, format_score, provenance_grid
+from steelyard.core.view import Chart, Grid, View, data_label
 
 _LEADING = {
     "selected": "Selected site",

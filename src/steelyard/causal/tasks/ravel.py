@@ -14,7 +14,7 @@ from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.result import ProtocolName
 from steelyard.core.rows import Row
 from steelyard.tasks import cells, ravel
-from steelyard.tasks.ravel_starter import ATTRIBUTES
+from steelyard.tasks.ravel import ATTRIBUTES
 from steelyard.tasks.sources import Rows
 
 RUNNING_TEXT = "wikipedia"

@@ -3,7 +3,7 @@
 from steelyard.circuits.board import about, offered, reading, scores
 from steelyard.circuits.views import view
 from steelyard.core.board import Board
-from steelyard.core.hosting.assembled import AssembledBoard
+from steelyard.core.hosting import AssembledBoard
 
 BOARD: Board = AssembledBoard(
     name="circuits",

@@ -1,7 +1,7 @@
 """The text of the board's About page."""
 
 from steelyard.core.board import About
-from steelyard.tasks.credit import CITATION
+from steelyard.tasks.mib import CITATION
 
 ABOUT = About(
     question="Which edges of the model do the task?",

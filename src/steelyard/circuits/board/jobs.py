@@ -8,14 +8,13 @@ from steelyard.circuits.cells import INTERPBENCH, Cell
 from steelyard.circuits.grid.results import check_finished
 from steelyard.circuits.submissions.evaluation import evaluate_submission
 from steelyard.circuits.submissions.verification import verify_submission
-from steelyard.core.board import Entry, Offer, Verdict, Workplace
+from steelyard.core import hosting
+from steelyard.core.board import Entry, Offer, Problem, Verdict, Workplace
 from steelyard.core.errors import choose
-from steelyard.core.hosting import offers
-from steelyard.core.hosting.entries import source_of
-from steelyard.core.problems import Problem
+from steelyard.core.hosting import source_of
 from steelyard.core.result import Result
 from steelyard.tasks.loading import TASKS
-from steelyard.tasks.secret import secret_rows
+from steelyard.tasks.sources import secret_rows
 
 
 def verify(entry: Entry, offer: Offer) -> Verdict:
@@ -45,7 +44,7 @@ def run(entry: Entry, name: str, offer: Offer, workplace: Workplace) -> Result:
         model=f"{cell.model}={offered.models[cell.model]}",
         task=cell.task,
         labels=offered.models,
-        data="starter" if is_known else offers.locate_data(offer, workplace, generate),
+        data="starter" if is_known else hosting.locate_data(offer, workplace, generate),
         split=split,
         limit=offer.limit,
         protocol=offer.protocol,
@@ -57,8 +56,8 @@ def run(entry: Entry, name: str, offer: Offer, workplace: Workplace) -> Result:
     check_finished(scored)
     (result,) = cell_results(scored)[None]
     result.details.pop("submission", None)
-    conditions = offers.conditions(offer.protocol, offers.data_kind(offer), split, offer.limit)
-    if offers.data_kind(offer) not in offers.PUBLIC:
+    conditions = hosting.conditions(offer.protocol, hosting.data_kind(offer), split, offer.limit)
+    if hosting.data_kind(offer) not in hosting.PUBLIC:
         # The count would let a submitter test guesses at the private prompts.
         result.details.pop("seen_pairs", None)
     result.details |= {"cell": str(cell), "conditions": with_seen(conditions, [result])}

@@ -7,9 +7,9 @@ from pydantic import BaseModel, PositiveInt
 
 from steelyard.circuits.board.scores import METRICS, column, metrics_of
 from steelyard.circuits.cells import INTERPBENCH, Cell, read_cells
+from steelyard.core import hosting
 from steelyard.core.board import Column, Offer
 from steelyard.core.defaults import CHAT_MODEL
-from steelyard.core.hosting import offers
 from steelyard.tasks.loading import TASKS
 
 DEFAULT = Offer(
@@ -37,9 +37,9 @@ class Offered:
         cells, models = read_cells(offer.cells or DEFAULT.cells)
         counted = [cell for cell in cells if cell.model != INTERPBENCH]
         for cell in counted:
-            offers.require_data(offer, TASKS[cell.task].built_in, f"The task {cell.task}")
-        offers.require_satisfiable(counted or cells, offer)
-        return cls(cells, models, offers.read_settings(Settings, offer))
+            hosting.require_data(offer, TASKS[cell.task].built_in, f"The task {cell.task}")
+        hosting.require_satisfiable(counted or cells, offer)
+        return cls(cells, models, hosting.read_settings(Settings, offer))
 
 
 def columns(offer: Offer) -> list[Column]:

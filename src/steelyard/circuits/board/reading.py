@@ -11,8 +11,7 @@ from steelyard.circuits.board.scores import conditions
 from steelyard.circuits.cells import OBJECTIVES, Cell, last_name, slug
 from steelyard.circuits.scoring import NOT_HELD_OUT, SIZES, curve_area
 from steelyard.core.board import Row
-from steelyard.core.hosting.importing import RUN_RESULT, Readers
-from steelyard.core.hosting.offers import PUBLISHED
+from steelyard.core.hosting import PUBLISHED, RUN_RESULT, Readers
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.models.names import hub_id, short_name
 from steelyard.tasks.loading import choose_task

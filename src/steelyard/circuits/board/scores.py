@@ -7,13 +7,13 @@ import numpy as np
 from steelyard.circuits.cells import INTERPBENCH, OBJECTIVES, Cell, cell_of_result
 from steelyard.circuits.comparing.paired import estimates
 from steelyard.circuits.scoring import AREAS
+from steelyard.core import hosting, redaction
 from steelyard.core.board import Column, Measure, Metric
-from steelyard.core.hosting import offers, redaction
-from steelyard.core.hosting.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape
-from steelyard.core.paired import Estimate, item_keys, items_hash
+from steelyard.core.intervals import Estimate, item_keys, items_hash
+from steelyard.core.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape
 from steelyard.core.result import Result
 from steelyard.models.names import model_title, short_name
-from steelyard.tasks.titles import task_title
+from steelyard.tasks.mib import task_title
 
 METRICS = (
     Metric(
@@ -94,7 +94,7 @@ def conditions(result: Result) -> str:
     limit = None if result.details.get("whole") else settings.get("limit")
     ablation = settings.get("ablation", "patching")
     metric = settings.get("metric", "logit-difference")
-    return offers.conditions(
+    return hosting.conditions(
         source.protocol,
         source.data,
         source.split,

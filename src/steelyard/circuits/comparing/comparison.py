@@ -18,8 +18,8 @@ from steelyard.core.result import Provenance, Result
 from steelyard.tasks.pairs import Pair, Pairs
 
 if TYPE_CHECKING:
+    from steelyard.models.decoder import Model
     from steelyard.models.loading import ModelSpec
-    from steelyard.models.model import Model
 
 
 def compare(

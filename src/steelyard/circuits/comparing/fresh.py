@@ -21,8 +21,8 @@ from steelyard.core.errors import SteelyardWarning, choose
 from steelyard.core.executor import Executor
 from steelyard.core.progress import note
 from steelyard.core.result import Provenance, Result, choose_protocol
+from steelyard.models.decoder import Model
 from steelyard.models.loading import ModelSpec
-from steelyard.models.model import Model
 from steelyard.tasks.pairs import Pair, Pairs
 
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from steelyard.circuits.scoring import AREAS, SIZES, areas
-from steelyard.core.intervals import Floats
-from steelyard.core.paired import Estimate, Keys, difference
+from steelyard.core.intervals import Estimate, Floats, Keys, difference
 from steelyard.core.result import Score
 
 

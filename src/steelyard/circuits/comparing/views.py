@@ -6,8 +6,8 @@ from typing import Any
 
 from steelyard.circuits.curves import curve_chart, line_style, percent, size_axis
 from steelyard.circuits.scoring import NOT_HELD_OUT, SIZES, marked
-from steelyard.core.result import Result, Score
-from steelyard.core.view import GREY, Chart, Grid, View, data_label, format_score, provenance_grid
+from steelyard.core.result import Result, Score, format_score, provenance_grid
+from steelyard.core.view import GREY, Chart, Grid, View, data_label
 
 _RANKINGS = {"cpr": "sign", "cmd": "magnitude"}
 _FEW_SIZES = (0.001, 0.01, 0.1, 0.5)

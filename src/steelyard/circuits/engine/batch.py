@@ -16,10 +16,9 @@ from torch import Tensor
 
 from steelyard.circuits.engine.constants import Constants
 from steelyard.circuits.engine.metrics import LOGIT_DIFFERENCE, Metric
-from steelyard.models.attention import Context, KeysValues, on_grid
+from steelyard.models.attention import Context, KeysValues, Packing, on_grid
 from steelyard.models.decoder import Decoder, Site
 from steelyard.models.layers import wide
-from steelyard.models.packing import Packing
 from steelyard.tasks.tokens import TokenPair
 
 Activations = dict[Site, list[Tensor]]

@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from steelyard.models.decoder import Decoder
+from steelyard.models.batching import n_workers
+from steelyard.models.decoder import Decoder, Model
 from steelyard.models.layers import wide
 from steelyard.models.memory import batch_budget
-from steelyard.models.model import Model
-from steelyard.models.workers import n_workers
 from steelyard.tasks.tokens import TokenPair
 
 # With this many rows under way, a CPU's matrix products are near their full rate.

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from steelyard.circuits.graph import INPUT, Graph
+from steelyard.models.attention import Packing
 from steelyard.models.decoder import Decoder, Site, Tap
 from steelyard.models.layers import wide
-from steelyard.models.packing import Packing
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from steelyard.circuits.engine.batching import Load, plan_batches
 from steelyard.core.checkpoint import Checkpoint
 from steelyard.core.errors import SteelyardError
 from steelyard.core.progress import Advance, track
-from steelyard.models.model import Model
-from steelyard.models.workers import Poll, default_modes, n_workers, side_by_side
+from steelyard.models.batching import Poll, default_modes, n_workers, side_by_side
+from steelyard.models.decoder import Model
 from steelyard.tasks.tokens import TokenPair
 
 T = TypeVar("T")

@@ -14,9 +14,9 @@ from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.downloads import fetch
 from steelyard.core.errors import SteelyardError
 from steelyard.core.files import StrPath, as_path, is_folder
-from steelyard.models import interpbench
+from steelyard.models import names
+from steelyard.models.identity import Pinned, pin
 from steelyard.models.loading import ModelSpec
-from steelyard.models.pinning import Pinned, pin
 from steelyard.tasks.pairs import Pairs
 
 
@@ -35,8 +35,8 @@ class PinnedModel(Pinned):
         """InterpBench's true circuit, which lies beside its weights."""
         folder = self.spec.folder
         if folder is None:
-            return fetch(interpbench.TRUTH, "name a folder with --model interpbench=FOLDER")
-        if not (path := folder / interpbench.TRUTH.filename).is_file():
+            return fetch(names.TRUTH, "name a folder with --model interpbench=FOLDER")
+        if not (path := folder / names.TRUTH.filename).is_file():
             raise SteelyardError(f"{self.spec.name} has no {path.name} with the true edges.")
         return path
 

@@ -28,12 +28,12 @@ from steelyard.core.executor import Executor, using
 from steelyard.core.files import (
     StrPath,
     as_path,
+    check_name,
     check_writable,
     file_hash,
     make_folder,
     write_atomically,
 )
-from steelyard.core.formats import check_name
 from steelyard.core.progress import note
 from steelyard.core.result import Result
 from steelyard.core.units import Store, run_units

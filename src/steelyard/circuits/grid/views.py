@@ -6,8 +6,8 @@ from dataclasses import replace
 from steelyard.circuits.cells import INTERPBENCH, OBJECTIVES, Cell
 from steelyard.circuits.curves import curve_chart
 from steelyard.circuits.grid.results import RowName, key
-from steelyard.core.result import Result
-from steelyard.core.view import Chart, Grid, View, data_label, format_score, provenance_grid
+from steelyard.core.result import Result, format_score, provenance_grid
+from steelyard.core.view import Chart, Grid, View, data_label
 
 TITLES = {"cpr": "CPR (higher is better)", "cmd": "CMD (lower is better)"}
 SEEN = "*"

@@ -15,9 +15,9 @@ from steelyard.circuits.engine.constants import centred, value_constants
 from steelyard.circuits.graph import INPUT, LOGITS, Graph
 from steelyard.circuits.problem import Problem
 from steelyard.core.progress import Advance
+from steelyard.models.attention import Packing
 from steelyard.models.decoder import Decoder, Site
 from steelyard.models.layers import wide
-from steelyard.models.packing import Packing
 from steelyard.tasks.tokens import TokenPair
 
 

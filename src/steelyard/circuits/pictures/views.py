@@ -5,8 +5,8 @@ from typing import Any
 
 from steelyard.circuits.pictures.edges import edge_picture
 from steelyard.circuits.pictures.nodes import node_map
-from steelyard.core.result import Result
-from steelyard.core.view import Chart, Grid, View, provenance_grid
+from steelyard.core.result import Result, provenance_grid
+from steelyard.core.view import Chart, Grid, View
 
 _NODE_ROWS = 40
 _NODE_TITLES = {

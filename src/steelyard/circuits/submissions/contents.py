@@ -12,8 +12,8 @@ from steelyard.circuits.graph import Graph
 from steelyard.circuits.levels import LEVELS, Level
 from steelyard.circuits.scoring import SIZES
 from steelyard.circuits.submissions.layout import N_MEMBERS, Entry
+from steelyard.core.board import Problem
 from steelyard.core.errors import SteelyardError
-from steelyard.core.problems import Problem
 from steelyard.core.sources import Source
 
 

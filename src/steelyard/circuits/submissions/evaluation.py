@@ -19,10 +19,10 @@ from steelyard.circuits.submissions import layout as folders
 from steelyard.circuits.submissions.layout import Layout
 from steelyard.circuits.submissions.sources import open_source
 from steelyard.circuits.submissions.verification import describe, examine, graphs_of, named_cell
+from steelyard.core.board import refuse
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.executor import Executor, using
 from steelyard.core.files import StrPath
-from steelyard.core.problems import refuse
 from steelyard.core.result import Result
 from steelyard.core.sources import Source
 from steelyard.core.units import cell_store, run_units

@@ -27,11 +27,9 @@ from steelyard.circuits.submissions.verification import (
     named_cell,
     verify_submission,
 )
-from steelyard.core.drafts import check_vacant, drafting
+from steelyard.core.board import Problem, refuse
 from steelyard.core.errors import SteelyardError, choose, warn
-from steelyard.core.files import StrPath, as_path, make_folder
-from steelyard.core.formats import check_name
-from steelyard.core.problems import Problem, refuse
+from steelyard.core.files import StrPath, as_path, check_name, check_vacant, drafting, make_folder
 from steelyard.core.result import Result
 from steelyard.core.sources import Source
 

@@ -7,9 +7,9 @@ from pathlib import PurePosixPath
 
 from steelyard.circuits.cells import INTERPBENCH, OBJECTIVES, TRACK, Cell, read_cell
 from steelyard.circuits.submissions.sources import is_circuit_file
-from steelyard.core.errors import SteelyardError
-from steelyard.core.hosting import offers
-from steelyard.core.problems import Problem, count
+from steelyard.core import hosting
+from steelyard.core.board import Problem
+from steelyard.core.errors import SteelyardError, count
 from steelyard.core.sources import Source
 
 N_MEMBERS = 9
@@ -122,7 +122,7 @@ def coverage(
     """A leaderboard wants so many tasks and models among the valid cells that it scores."""
     scored = [cell for cell in offered if cell.model != INTERPBENCH] or offered
     counted = [cell for cell in cells if (cell in scored if offered else cell.on_leaderboard)]
-    return offers.coverage(counted, "circuits", min_tasks, min_models)
+    return hosting.coverage(counted, "circuits", min_tasks, min_models)
 
 
 def back_end_warnings(entries: Sequence[Entry]) -> Iterator[str]:

@@ -8,8 +8,7 @@ from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 from steelyard.circuits.cells import Cell, cell_of_result
 from steelyard.circuits.scoring import NOT_HELD_OUT, SIZES
 from steelyard.core.errors import SteelyardError, choose, warn
-from steelyard.core.files import StrPath, check_outputs, write_atomically
-from steelyard.core.formats import check_name
+from steelyard.core.files import StrPath, check_name, check_outputs, write_atomically
 from steelyard.core.result import Result
 from steelyard.models.names import short_name
 

@@ -23,9 +23,9 @@ from steelyard.circuits.submissions import layout as folders
 from steelyard.circuits.submissions.contents import Contents, read_contents
 from steelyard.circuits.submissions.layout import Entry, Layout
 from steelyard.circuits.submissions.sources import open_source
+from steelyard.core.board import Problem, refuse
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.files import StrPath
-from steelyard.core.problems import Problem, refuse
 from steelyard.core.progress import track
 from steelyard.core.result import Provenance, Result
 from steelyard.core.sources import Source

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from steelyard.circuits.cells import INTERPBENCH, OBJECTIVES, Cell
 from steelyard.circuits.grid import views as grid
-from steelyard.core.problems import count
-from steelyard.core.result import Result
-from steelyard.core.view import Grid, View, provenance_grid
+from steelyard.core.errors import count
+from steelyard.core.result import Result, provenance_grid
+from steelyard.core.view import Grid, View
 
 _FORMS = {"scores": "one file of scores", "members": "nine files of flags"}
 

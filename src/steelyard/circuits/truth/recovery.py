@@ -21,7 +21,7 @@ from steelyard.core.downloads import fetch
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.files import StrPath, as_path
 from steelyard.core.result import Provenance, Result, choose_protocol
-from steelyard.models import interpbench
+from steelyard.models import names
 
 _CHART_POINTS = 2000
 
@@ -49,7 +49,7 @@ def auroc(
     strengths = _strengths(circuit)
     official = truth is None
     if truth is None:
-        truth = fetch(interpbench.TRUTH, "name a file of true edges with --truth")
+        truth = fetch(names.TRUTH, "name a file of true edges with --truth")
     truth = as_circuit(truth)
     graph, is_true = circuit.graph, _true_edges(truth, circuit)
 
@@ -83,7 +83,7 @@ def auroc(
             "warnings": list(map(warn, _doubts(graph, is_true))),
         },
         provenance=Provenance(
-            model=interpbench.REPO if official else None,
+            model=names.REPO if official else None,
             task="ioi" if official else None,
             data="official" if official else truth.path,
             data_hash=hashlib.sha256(is_true.numpy().tobytes()).hexdigest(),

@@ -3,8 +3,8 @@
 from typing import Any
 
 from steelyard.circuits.curves import percent
-from steelyard.core.result import Result
-from steelyard.core.view import GREY, PALETTE, Chart, Grid, View, format_score, provenance_grid
+from steelyard.core.result import Result, format_score, provenance_grid
+from steelyard.core.view import GREY, PALETTE, Chart, Grid, View
 
 _LABELS = {"auroc": "AUROC (MIB's ten circuits)", "rank_auroc": "Rank AUROC (every edge)"}
 

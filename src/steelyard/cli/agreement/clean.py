@@ -6,8 +6,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from steelyard.cli import options as o
-from steelyard.core.files import check_outputs, write_atomically
-from steelyard.core.formats import check_name
+from steelyard.core.files import check_name, check_outputs, write_atomically
 from steelyard.core.progress import note, say
 
 app = Typer()

@@ -94,7 +94,7 @@ def evaluate(
     from steelyard.causal.submissions.layout import check_outside
     from steelyard.causal.submissions.native import check_destination
     from steelyard.cli.output import show
-    from steelyard.tasks.splits import local_files
+    from steelyard.tasks.sources import local_files
 
     check_outside(source, [out, report, mib_results])
     check_outputs(
@@ -159,7 +159,7 @@ def verify(
     """Check every site of a submission, and list every problem. No weights are needed."""
     from steelyard.causal.submissions.layout import check_outside
     from steelyard.cli.output import show
-    from steelyard.tasks.splits import local_files
+    from steelyard.tasks.sources import local_files
 
     check_outside(source, [out, report])
     check_outputs([out, report], local_files(data))

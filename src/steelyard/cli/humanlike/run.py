@@ -12,8 +12,7 @@ from steelyard.cli import options as o
 from steelyard.cli.cluster import executor_at
 from steelyard.cli.humanlike import options as h
 from steelyard.core import defaults
-from steelyard.core.files import check_outputs
-from steelyard.core.formats import check_name
+from steelyard.core.files import check_name, check_outputs
 from steelyard.core.progress import note
 
 app = Typer()

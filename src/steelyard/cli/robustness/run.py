@@ -9,8 +9,7 @@ from steelyard import robustness
 from steelyard.cli import generation as g
 from steelyard.cli import options as o
 from steelyard.cli.cluster import executor_at
-from steelyard.core.files import check_outputs, is_folder
-from steelyard.core.formats import check_name
+from steelyard.core.files import check_name, check_outputs, is_folder
 from steelyard.robustness.benchmark import TEMPERATURE
 
 app = Typer()

@@ -11,8 +11,7 @@ import steelyard
 from steelyard.cli.options import writes
 from steelyard.cli.server.hosting import Database, Home, home_folder, open_server
 from steelyard.cli.server.submitting import Json
-from steelyard.core.errors import SteelyardError
-from steelyard.core.problems import count
+from steelyard.core.errors import SteelyardError, count
 from steelyard.core.progress import note, say
 
 if TYPE_CHECKING:

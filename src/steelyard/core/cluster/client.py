@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 
 from distributed import Client, Future, KilledWorker
 
-from steelyard.core.children import ChildDied
 from steelyard.core.cluster import worker
 from steelyard.core.cluster.parcels import Cargo, Parcel
 from steelyard.core.errors import SteelyardError, first_line
-from steelyard.core.executor import Call, ExecutorLost
+from steelyard.core.executor import Call, ChildDied, ExecutorLost
 from steelyard.core.progress import note
 
 GPU = "GPU"

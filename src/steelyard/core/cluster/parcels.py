@@ -20,7 +20,7 @@ import cloudpickle
 from steelyard.core.errors import SteelyardError, SteelyardWarning, warn
 from steelyard.core.executor import Call
 from steelyard.core.files import StrPath, as_path, is_folder, standing_in, write_atomically
-from steelyard.core.version import code_hash
+from steelyard.core.hashing import code_hash
 
 _CACHED = type(lru_cache(print))
 

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from distributed import Worker, get_worker
 
-from steelyard.core.children import ChildExecutor
 from steelyard.core.cluster.parcels import Parcel
 from steelyard.core.errors import SteelyardError
-from steelyard.core.executor import WORKER_VARIABLE
-from steelyard.core.version import code_hash
+from steelyard.core.executor import WORKER_VARIABLE, ChildExecutor
+from steelyard.core.hashing import code_hash
 
 _COMPLETE = ".complete"
 _WATCH_SECONDS = 0.25

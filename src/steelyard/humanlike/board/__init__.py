@@ -1,7 +1,7 @@
 """HLB as a leaderboard."""
 
 from steelyard.core.board import Board
-from steelyard.core.hosting.assembled import AssembledBoard
+from steelyard.core.hosting import AssembledBoard
 from steelyard.humanlike.board import about, offered, reading, scores
 from steelyard.humanlike.views import view
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from steelyard.core import hosting
 from steelyard.core.board import Entry, Offer, Verdict, Workplace
 from steelyard.core.downloads import DATA_VARIABLE
 from steelyard.core.errors import DownloadError, SteelyardError
-from steelyard.core.hosting import offers
-from steelyard.core.hosting.entries import source_of
+from steelyard.core.hosting import source_of
 from steelyard.core.result import Result
 from steelyard.core.tables import SUFFIXES
 from steelyard.humanlike import rescoring, upstream
@@ -17,7 +17,7 @@ from steelyard.humanlike.cells import text_of
 from steelyard.humanlike.replies import read_rows
 from steelyard.humanlike.running import run as running
 from steelyard.humanlike.sources.loading import load_stimuli
-from steelyard.models import submitted
+from steelyard.models import admission
 
 JOB = "all experiments"
 """The one job, since the overall score and its interval take all of them."""
@@ -27,9 +27,9 @@ def verify(entry: Entry, offer: Offer) -> Verdict:
     offered = Offered.of(offer)
     if entry.form == "responses":
         return Verdict([JOB], (), _scored(entry, offer).details["warnings"])
-    problems = submitted.naming_problems(entry, offer)
-    problems = problems or submitted.loading_problems(entry, offered.settings.max_parameters)
-    if not problems and not offers.is_private(offer):
+    problems = admission.naming_problems(entry, offer)
+    problems = problems or admission.loading_problems(entry, offered.settings.max_parameters)
+    if not problems and not hosting.is_private(offer):
         with _needing_people():
             load_stimuli(offer.data, offered.experiments, offer.protocol)
     return Verdict([JOB], problems)
@@ -39,9 +39,9 @@ def run(entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
     if entry.form == "responses":
         return _scored(entry, offer)
     offered = Offered.of(offer)
-    data, human = _private(offer, workplace) if offers.is_private(offer) else (offer.data, None)
+    data, human = _private(offer, workplace) if hosting.is_private(offer) else (offer.data, None)
     return running.run(
-        submitted.open_submitted(entry, offer),
+        admission.open_submitted(entry, offer),
         data,
         human=human,
         out=workplace.scratch / "run",
@@ -55,7 +55,7 @@ def run(entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
 
 def _private(offer: Offer, workplace: Workplace) -> tuple[str, str | None]:
     """A table of stimuli and one of people's replies, or else the official files."""
-    folder = Path(offers.private_folder(offer, workplace))
+    folder = Path(hosting.private_folder(offer, workplace))
     stimuli, people = (_tables(folder, f"{name}.*") for name in ("stimuli", "human"))
     if not stimuli:
         return str(folder), None
@@ -73,7 +73,7 @@ def _scored(entry: Entry, offer: Offer) -> Result:
     if upstream.is_results_file(file := tables[0]):
         raise SteelyardError(f"{file} holds scores and no replies.")
     rows = read_rows(file).rows
-    usual = "official" if offers.is_private(offer) else offer.data
+    usual = "official" if hosting.is_private(offer) else offer.data
     data = (text_of(rows[0], "Steelyard format") and text_of(rows[0], "Data")) or usual
     if data not in ("official", "open"):
         raise SteelyardError("These replies are to neither the official nor the open stimuli.")

@@ -5,10 +5,10 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
 
+from steelyard.core import hosting
 from steelyard.core.board import Column, Offer
 from steelyard.core.defaults import CPU_PARAMETERS
 from steelyard.core.errors import SteelyardError, choose
-from steelyard.core.hosting import offers
 from steelyard.humanlike.board.scores import column
 from steelyard.humanlike.cells import experiment_order
 from steelyard.humanlike.experiments import EXPERIMENTS
@@ -38,16 +38,16 @@ class Offered:
 
     @classmethod
     def of(cls, offer: Offer) -> Self:
-        if offer.data in (offers.GENERATED, "starter"):
+        if offer.data in (hosting.GENERATED, "starter"):
             raise SteelyardError(
                 f"Humanlikeness is scored against people, and nobody has answered {offer.data} "
                 "stimuli. Offer open, official, or a folder with stimuli and people's replies."
             )
         known = STUDIES if offer.data == "open" else EXPERIMENTS
         names = experiment_names(offer.cells) or list(known)
-        if not offers.is_private(offer):  # the operator's folder may have experiments of its own
+        if not hosting.is_private(offer):  # the operator's folder may have experiments of its own
             names = [choose(f"experiment of the {offer.data} data", name, known) for name in names]
-        return cls(sorted(set(names), key=experiment_order), offers.read_settings(Settings, offer))
+        return cls(sorted(set(names), key=experiment_order), hosting.read_settings(Settings, offer))
 
 
 def columns(offer: Offer) -> list[Column]:

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.core.board import Row
-from steelyard.core.hosting.importing import Readers
-from steelyard.core.hosting.redaction import public_name
-from steelyard.core.hosting.template import template_provenance, template_results
+from steelyard.core.hosting import Readers, template_provenance, template_results
+from steelyard.core.redaction import public_name
 from steelyard.core.result import Result
 from steelyard.humanlike.scoring.estimates import OVERALL
 from steelyard.humanlike.upstream import OVERALL_KEY, upstream_result

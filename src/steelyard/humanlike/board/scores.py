@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from steelyard.core import hosting, redaction
 from steelyard.core.board import Column, Measure, Metric
-from steelyard.core.hosting import offers, redaction
-from steelyard.core.hosting.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape
-from steelyard.core.paired import items_hash
-from steelyard.core.problems import count
+from steelyard.core.errors import count
+from steelyard.core.intervals import items_hash
+from steelyard.core.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape
 from steelyard.core.result import Result
 from steelyard.humanlike.experiments import EXPERIMENTS
 from steelyard.humanlike.scoring.estimates import OVERALL, beside, estimates
@@ -95,9 +95,9 @@ def conditions(result: Result) -> str:
     sampled = [own for own in records if own["measure"] == "sampled"]
     replies = max((sum(cell["model"]) for own in sampled for cell in own["cells"]), default=0)
     temperature = settings.get("temperature", 1)
-    return offers.conditions(
+    return hosting.conditions(
         source.protocol,
-        offers.PUBLISHED if result.details["kind"] == "published" else source.data,
+        hosting.PUBLISHED if result.details["kind"] == "published" else source.data,
         None,
         None,
         count(sum(len(own["cells"]) for own in records), "cell") if records else None,

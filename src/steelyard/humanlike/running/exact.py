@@ -24,7 +24,7 @@ from steelyard.models.generation import (
     Stop,
     generate,
 )
-from steelyard.models.generation.requests import digest
+from steelyard.models.generation.backend import digest
 
 if TYPE_CHECKING:
     from steelyard.models.generation import LocalModel

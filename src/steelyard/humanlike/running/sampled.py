@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 
+from steelyard.core.hashing import code_hash
 from steelyard.core.result import ProtocolName
-from steelyard.core.version import code_hash
 from steelyard.humanlike.cells import Cell
 from steelyard.humanlike.coding import code_trial
 from steelyard.humanlike.running.asking import Answer, Asking
 from steelyard.humanlike.trials import Trial
 from steelyard.models.generation import Outcome, Request, Response, Stop, generate
-from steelyard.models.generation.requests import digest
+from steelyard.models.generation.backend import digest
 from steelyard.models.generation.running import past_thinking
 from steelyard.models.generation.thinking import outside_thinking
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from steelyard.core.csv_export import to_csv
 from steelyard.core.errors import SteelyardError
 from steelyard.core.files import write_atomically
 from steelyard.core.progress import note
 from steelyard.core.result import ProtocolName
+from steelyard.core.tables import to_csv
 from steelyard.humanlike import priming
 from steelyard.humanlike.cells import SECOND_COMPLETION, Cell
 from steelyard.humanlike.replies import FORMAT

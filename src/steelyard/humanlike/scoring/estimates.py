@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.core.intervals import Floats
-from steelyard.core.paired import Estimate, item_keys, weighted_sum
+from steelyard.core.intervals import Estimate, Floats, item_keys, weighted_sum
 from steelyard.core.result import Result
 from steelyard.humanlike.scoring import baselines
 from steelyard.humanlike.scoring.similarity import shares, similarity

@@ -9,8 +9,8 @@ from steelyard.core.errors import DownloadError, SteelyardError, quote
 from steelyard.core.files import read_bytes
 from steelyard.core.result import ProtocolName
 from steelyard.core.rows import Row, Sheet, column_key
+from steelyard.core.table_formats import read_workbook
 from steelyard.core.tables import MAX_MB, Table, read_table
-from steelyard.core.workbooks import read_workbook
 from steelyard.humanlike import downloads
 from steelyard.humanlike.cells import ID_COLUMNS, SECOND_COMPLETION, Cell, Names, text_of
 from steelyard.humanlike.experiments import EXPERIMENTS, OTHER

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from steelyard.core.downloads import WebFile, fetch
 from steelyard.core.rows import Row
+from steelyard.core.table_formats import read_workbook
 from steelyard.core.tables import read_table
-from steelyard.core.workbooks import read_workbook
 from steelyard.humanlike import downloads
 from steelyard.humanlike.cells import Cell
 from steelyard.humanlike.experiments import EXPERIMENTS, OTHER

@@ -3,8 +3,10 @@
 import itertools
 import json
 import math
+import os
 import queue
 import random
+import re
 import threading
 import time
 from collections import Counter, deque
@@ -19,9 +21,49 @@ from socksio import SOCKSError
 from steelyard.core.errors import SteelyardError, first_line, network_cause, require_at_least
 from steelyard.core.progress import note
 from steelyard.models.generation import wire
-from steelyard.models.generation.access import KEY_VARIABLE, ROUTE, base_address, read_key, redact
-from steelyard.models.generation.backend import Description
-from steelyard.models.generation.requests import Failure, Outcome, Request, Response
+from steelyard.models.generation.backend import Description, Failure, Outcome, Request, Response
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+ROUTE = "/chat/completions"
+
+_LEAST_SECRET = 8  # shorter keys are placeholders, and may be ordinary words
+
+
+def base_address(address: str) -> httpx.URL:
+    """Without the route, if that was given too."""
+    try:
+        url = httpx.URL(address.strip())
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
+        raise SteelyardError("The endpoint should be an address like http://localhost:8000/v1.")
+    if url.userinfo or url.fragment or set(url.params) - {"api-version"}:
+        raise SteelyardError(
+            "The endpoint's address is saved with the results, so it may hold no password and no "
+            f"query but api-version. Put the key in {KEY_VARIABLE}."
+        )
+    return url.copy_with(path=url.path.rstrip("/").removesuffix(ROUTE))
+
+
+def read_key(variable: str | None) -> str:
+    """Empty if the usual variable is not set, since a server of one's own needs no key."""
+    key = os.environ.get(variable or KEY_VARIABLE, "").strip()
+    if variable and not key:
+        if re.fullmatch(r"[A-Z]+[0-9]?(_[A-Z0-9]+)*", variable):
+            raise SteelyardError(f"The environment variable {variable} is not set.")
+        raise SteelyardError(
+            "No environment variable has the name given for the key. Give its name, not the key."
+        )
+    if not re.fullmatch(r"[!-~]*", key):
+        raise SteelyardError(
+            f"{variable or KEY_VARIABLE} holds a space or a character that no key has."
+        )
+    return key
+
+
+def redact(text: str, key: str) -> str:
+    return text.replace(key, "[key]") if len(key) >= _LEAST_SECRET else text
+
 
 MAX_CONCURRENCY = 1024
 FIRST_WAIT_SECONDS = 0.5

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,96 @@ import torch
 from numpy.typing import NDArray
 
 from steelyard.core.errors import SteelyardError, require_at_least
-from steelyard.models.generation.backend import Description
-from steelyard.models.generation.continuations import Continuations, Tokens
-from steelyard.models.generation.engine.scheduler import Engine
-from steelyard.models.generation.fallback import TransformersEngine
+from steelyard.core.executor import Call, Executor, resident
+from steelyard.core.files import StrPath, existing, file_hash
+from steelyard.core.progress import note
+from steelyard.models.decoder import Decoder, Model
+from steelyard.models.families import FAMILIES
+from steelyard.models.generation.backend import (
+    Continuations,
+    Description,
+    Failure,
+    Outcome,
+    Request,
+    Tokens,
+    digest,
+)
+from steelyard.models.generation.hf import TransformersEngine
 from steelyard.models.generation.prompts import Prompter
-from steelyard.models.generation.replies import Reply, Writer
-from steelyard.models.generation.requests import Failure, Outcome, Request, digest
-from steelyard.models.generation.sampling import log_distribution
-from steelyard.models.generation.sources import InMemory, Named
-from steelyard.models.loading import ModelSpec
+from steelyard.models.generation.sampling import Reply, Writer, log_distribution
+from steelyard.models.generation.scheduler import Engine
+from steelyard.models.identity import fingerprint
+from steelyard.models.loading import ModelSpec, load_model
 from steelyard.models.memory import free_memory
+
+_MODEL_FILES = ("*.safetensors", "pytorch_model*.bin", "*config.json", "tokenizer.*", "vocab.*")
+
+
+class Named:
+    reloadable = True
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self.name, self.config, self.commit = spec.name, spec.config(), spec.commit
+        self.device, self.dtype = spec.placement()
+        self.tokenizer = spec.load_tokenizer()
+
+    @cached_property
+    def weights(self) -> str:
+        """What tells them from any others."""
+        if self._spec.folder is None:
+            return f"{self.name}@{self.commit}"
+        paths = sorted({path for names in _MODEL_FILES for path in self._spec.folder.glob(names)})
+        return digest([(path.name, file_hash(path)) for path in paths])
+
+    def load(self) -> tuple[Any, Decoder | None]:
+        note(f"Loading {self.name}")
+        module = self._spec.load_module(self.config)
+        return module, _decoder_of(module)
+
+
+class InMemory:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        ours = isinstance(model, Model)
+        self._module = model.module if ours else model
+        if not hasattr(self._module, "generate"):
+            raise SteelyardError(f"This {type(model).__name__} cannot generate text.")
+        self._decoder: Decoder | None = model.decoder if ours else _decoder_of(model)
+        self.config = self._module.config
+        self.name: str = model.name if ours else self.config.name_or_path or type(model).__name__
+        self.commit: str | None = model.commit if ours else None
+        self.reloadable = ours and model.reloadable
+        self.device, self.dtype = self._module.device, self._module.dtype
+        self.tokenizer = model.tokenizer if ours and tokenizer is None else tokenizer
+
+    @cached_property
+    def weights(self) -> str:
+        """Not the name, since the weights may have been changed since they were loaded."""
+        settings = self.config.to_dict() | {"_name_or_path": None, "transformers_version": None}
+        ends = getattr(self._module.generation_config, "eos_token_id", None)
+        weights = fingerprint(list(self._module.state_dict().values()))
+        return digest([weights, repr(settings), ends, self.tokenizer.get_vocab()])
+
+    def load(self) -> tuple[Any, Decoder | None]:
+        return self._module, self._decoder
+
+
+def has_fast_path(config: Any) -> bool:
+    """The angles of two kinds of rotary embedding change with the length of the text."""
+    rotary = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    is_plain = not getattr(config, "quantization_config", None)
+    return config.model_type in FAMILIES and is_plain and rotary not in ("dynamic", "longrope")
+
+
+def _decoder_of(module: Any) -> Decoder | None:
+    if not has_fast_path(module.config):
+        return None
+    try:
+        return load_model(module).decoder
+    except SteelyardError as error:
+        note(f"{error} Generating through transformers instead, which is slower.")
+        return None
+
 
 REVISION = 1
 """Of the way that replies are made. A change keeps stored ones from being mixed with new ones."""
@@ -219,3 +299,63 @@ def _cache_bytes(module: Any) -> tuple[int, int]:
     if module.device.type == "cuda":
         return free * 2 // 3, free * 2 // 3
     return min(free // 2, max(module.get_memory_footprint(), _LEAST_CPU_CACHE)), free * 2 // 3
+
+
+_LEAST_CALLS, _BATCH_SIZES = 8, (8, 512)
+"""Batches are large enough to share prompts, and small enough that losing one costs little."""
+
+
+class SpreadModel(LocalModel):
+    """Its replies are those of a `LocalModel` with the same options, and are stored with them."""
+
+    def __init__(self, model: StrPath, executor: Executor, **options: Any) -> None:
+        name = os.fspath(model)
+        super().__init__(name, **options)
+        self._executor, self._device = executor, str(options.get("device") or "auto")
+        self._options = options | {"model": name, "revision": super().describe().commit}
+
+    def describe(self) -> Description:
+        return replace(super().describe(), device=self._workers_device)
+
+    @cached_property
+    def _workers_device(self) -> str:
+        spec = ModelSpec(self.name, device=self._device)
+        return next(self._executor.map([Call(partial(_device_of, spec), device=self._device)]))
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
+        for start, outcomes in self._spread("generate", requests):
+            yield from ((start + index, outcome) for index, outcome in outcomes)
+
+    def continuations(self, queries: Sequence[Query]) -> Iterator[Continuations | Failure]:
+        early, due = {}, 0
+        for start, outcomes in self._spread("continuations", queries):
+            early[start] = outcomes
+            while due in early:
+                yield from early[due]
+                due += len(early.pop(due))
+
+    def _spread(self, method: str, items: Sequence[Any]) -> Iterator[tuple[int, list[Any]]]:
+        least, most = _BATCH_SIZES
+        size = min(max(len(items) // _LEAST_CALLS, least), most)
+        work = partial(
+            _answer, digest([self.identity(), repr(self._options)]), self._options, method
+        )
+        calls = (
+            Call(
+                partial(work, start, items[start : start + size]),
+                existing(self._options["model"]),
+                device=self._device,
+            )
+            for start in range(0, len(items), size)
+        )
+        return self._executor.map(calls)
+
+
+def _device_of(spec: ModelSpec) -> str:
+    return str(spec.placement()[0])
+
+
+def _answer(
+    key: str, options: dict[str, Any], method: str, start: int, items: Sequence[Any]
+) -> tuple[int, list[Any]]:
+    return start, list(getattr(resident(key, lambda: LocalModel(**options)), method)(items))

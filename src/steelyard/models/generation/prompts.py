@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from steelyard.core.errors import SteelyardError, first_line
 from steelyard.models.generation import thinking
-from steelyard.models.generation.requests import Request
+from steelyard.models.generation.backend import Request
 
 # Some templates tell the model today's date, and then no reply could be had again tomorrow.
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")

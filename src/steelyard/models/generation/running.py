@@ -12,11 +12,14 @@ from steelyard.core.progress import note, track
 from steelyard.models.generation.backend import (
     Backend,
     Description,
+    Failure,
     ModelLike,
+    Outcome,
+    Request,
+    Response,
     as_backend,
     model_served,
 )
-from steelyard.models.generation.requests import Failure, Outcome, Request, Response
 from steelyard.models.generation.store import ELSEWHERE, ModelChangedError, ResponseStore
 from steelyard.models.generation.thinking import THINKING_TOKENS, begins_in_thinking
 

@@ -22,10 +22,16 @@ from typing import Any, BinaryIO, Self, TypeVar
 from pydantic import BaseModel
 
 from steelyard.core.errors import SteelyardError
-from steelyard.core.files import StrPath, as_path, check_writable, make_folder, write_atomically
-from steelyard.core.formats import too_new
+from steelyard.core.files import (
+    StrPath,
+    as_path,
+    check_writable,
+    make_folder,
+    too_new,
+    write_atomically,
+)
 from steelyard.core.progress import note
-from steelyard.models.generation.requests import Failure, Outcome, Response, digest
+from steelyard.models.generation.backend import Failure, Outcome, Response, digest
 
 FORMAT = 1
 FOLDER_VARIABLE = "STEELYARD_RESPONSES"

@@ -12,7 +12,7 @@ from typing import Any, Self
 import httpx
 from pydantic import BaseModel, Field, ValidationError
 
-from steelyard.models.generation.requests import Request, Response, digest
+from steelyard.models.generation.backend import Request, Response, digest
 
 MAX_WAIT_SECONDS = 120.0
 LIMIT_NAME = "max_tokens"

@@ -1,7 +1,7 @@
 """SCORE as a leaderboard."""
 
 from steelyard.core.board import Board
-from steelyard.core.hosting.assembled import AssembledBoard
+from steelyard.core.hosting import AssembledBoard
 from steelyard.robustness.board import about, offered, reading, scores
 from steelyard.robustness.views import view
 

@@ -3,14 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from steelyard.core.board import Entry, Offer, Verdict, Workplace
+from steelyard.core import hosting
+from steelyard.core.board import Entry, Offer, Problem, Verdict, Workplace
 from steelyard.core.errors import SteelyardError, choose
-from steelyard.core.hosting import offers
-from steelyard.core.hosting.entries import source_of
-from steelyard.core.problems import Problem
+from steelyard.core.hosting import source_of
 from steelyard.core.result import Result
 from steelyard.core.tables import SUFFIXES
-from steelyard.models import submitted
+from steelyard.models import admission
 from steelyard.robustness import running
 from steelyard.robustness.benchmark import DESIGNS
 from steelyard.robustness.board.offered import Offered
@@ -26,7 +25,7 @@ def verify(entry: Entry, offer: Offer) -> Verdict:
     offered = Offered.of(offer)
     if entry.form == "responses":
         return _verify_responses(entry, offer, offered)
-    if problems := submitted.naming_problems(entry, offer):
+    if problems := admission.naming_problems(entry, offer):
         return Verdict((), problems)
     name = str(entry.address)
     checks = check_model(name, entry.commit).details["checks"]
@@ -37,7 +36,7 @@ def verify(entry: Entry, offer: Offer) -> Verdict:
         for found in [f"otherwise. {check['message'].rstrip('.')}"]
     ]
     notes = [check["message"] for check in checks.values() if check["status"] == "review"]
-    problems = problems or submitted.loading_problems(entry, offered.settings.max_parameters)
+    problems = problems or admission.loading_problems(entry, offered.settings.max_parameters)
     return Verdict(offered.datasets, problems, notes)
 
 
@@ -47,7 +46,7 @@ def run(entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
     if entry.form == "responses":
         return by_dataset(_rescored(entry, offer))[dataset]
     result = running.run(
-        submitted.open_submitted(entry, offer),
+        admission.open_submitted(entry, offer),
         _questions(dataset, offer, workplace),
         out=workplace.scratch / dataset,
         responses=workplace.scratch / dataset / "responses",
@@ -65,11 +64,11 @@ def run(entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
 
 
 def _questions(dataset: str, offer: Offer, workplace: Workplace) -> Data | str:
-    if not offers.is_private(offer):
+    if not hosting.is_private(offer):
         return offer.data
-    if offer.data == offers.GENERATED:
+    if offer.data == hosting.GENERATED:
         return secret_data(dataset, workplace.seed)
-    folder = Path(offers.private_folder(offer, workplace))
+    folder = Path(hosting.private_folder(offer, workplace))
     named = (folder / f"{dataset}{suffix}" for suffix in ("", *SUFFIXES))
     if (path := next(filter(Path.exists, named), None)) is None:
         raise SteelyardError(f"{folder} has neither a folder nor a table named {dataset}.")
@@ -77,7 +76,7 @@ def _questions(dataset: str, offer: Offer, workplace: Workplace) -> Data | str:
     if [own.design.has_options for own in data.sets] != [DESIGNS[dataset].has_options]:
         kind = "with" if DESIGNS[dataset].has_options else "without"
         raise SteelyardError(f"{path} should hold questions {kind} options, all in one layout.")
-    return Data(offers.PRIVATE, [replace(data.sets[0], dataset=dataset)], data.notes)
+    return Data(hosting.PRIVATE, [replace(data.sets[0], dataset=dataset)], data.notes)
 
 
 def _verify_responses(entry: Entry, offer: Offer, offered: Offered) -> Verdict:

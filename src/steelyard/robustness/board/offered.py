@@ -5,9 +5,9 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
 
+from steelyard.core import hosting
 from steelyard.core.board import Column, Offer
 from steelyard.core.defaults import CPU_PARAMETERS
-from steelyard.core.hosting import offers
 from steelyard.models.generation.thinking import THINKING_TOKENS
 from steelyard.robustness.benchmark import OFFICIAL, TEMPERATURE, choose_datasets
 from steelyard.robustness.board.scores import FIGURES, column
@@ -42,8 +42,8 @@ class Offered:
         datasets = choose_datasets(offer.cells or DEFAULT.cells)
         for name in datasets:
             available = ("official", "starter", "generated") if name in OFFICIAL else ()
-            offers.require_data(offer, available, f"The dataset {name}")
-        return cls(datasets, offers.read_settings(Settings, offer))
+            hosting.require_data(offer, available, f"The dataset {name}")
+        return cls(datasets, hosting.read_settings(Settings, offer))
 
 
 def columns(offer: Offer) -> list[Column]:

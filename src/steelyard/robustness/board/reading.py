@@ -7,9 +7,8 @@ from typing import Any
 
 from steelyard.core.board import Row
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.hosting.importing import Readers
-from steelyard.core.hosting.redaction import public_name
-from steelyard.core.hosting.template import template_provenance, template_results
+from steelyard.core.hosting import Readers, template_provenance, template_results
+from steelyard.core.redaction import public_name
 from steelyard.core.result import Result, Score
 from steelyard.robustness.benchmark import DESIGNS, OFFICIAL
 from steelyard.robustness.board.scores import conditions

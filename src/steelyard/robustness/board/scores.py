@@ -6,10 +6,10 @@ from typing import Any, get_args
 
 import numpy as np
 
+from steelyard.core import hosting, redaction
 from steelyard.core.board import Column, Measure, Metric
-from steelyard.core.hosting import offers, redaction
-from steelyard.core.hosting.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape
-from steelyard.core.paired import Estimate, item_keys, items_hash
+from steelyard.core.intervals import Estimate, item_keys, items_hash
+from steelyard.core.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape
 from steelyard.core.result import ProtocolName, Result
 from steelyard.robustness.benchmark import DESIGNS, MAX_NEW_TOKENS, TASKS, TEMPERATURE
 from steelyard.robustness.scoring.marks import MISSING
@@ -74,7 +74,7 @@ def _conditions(result: Result) -> str:
     temperature = settings.get("temperature", TEMPERATURE)
     usual = "official" if source.data == "official" else "starter"
     templates = settings.get("templates") or usual
-    return offers.conditions(
+    return hosting.conditions(
         source.protocol,
         source.data,
         source.split,
@@ -83,7 +83,7 @@ def _conditions(result: Result) -> str:
         None if temperature == TEMPERATURE else f"temperature {temperature}",
         None
         if templates == usual
-        else f"{templates if templates in offers.PUBLIC else 'own'} prompts",
+        else f"{templates if templates in hosting.PUBLIC else 'own'} prompts",
         *(f"{name} {settings[name]}" for name in ("top_p", "top_k") if _is_set(settings, name)),
         *dict.fromkeys(_shortfalls(result)),
     )

@@ -7,7 +7,7 @@ from steelyard.core.errors import SteelyardError
 from steelyard.core.tables import SUFFIXES
 from steelyard.robustness.benchmark import DATASET_ALIASES, DESIGNS
 from steelyard.robustness.data.layouts import subject_name
-from steelyard.tasks.splits import choose_split
+from steelyard.tasks.sources import choose_split
 
 MAX_FILES = 1000
 

@@ -11,7 +11,7 @@ from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.downloads import fetch
 from steelyard.core.errors import DownloadError, SteelyardError, choose, quote
 from steelyard.core.files import StrPath, as_path, is_folder, read_json
-from steelyard.core.hosting.offers import GENERATED
+from steelyard.core.hosting import GENERATED
 from steelyard.core.rows import Row, column_key, refuse_unread, unread_columns
 from steelyard.core.tables import Table, read_table
 from steelyard.robustness import downloads, starter
@@ -20,7 +20,7 @@ from steelyard.robustness.data import folders, layouts, own
 from steelyard.robustness.data.cells import whole_number
 from steelyard.robustness.data.questions import Question, QuestionSet
 from steelyard.robustness.data.templates import find_pinned
-from steelyard.tasks.splits import choose_split
+from steelyard.tasks.sources import choose_split
 
 _COLUMNS = {"question": own.QUESTION_COLUMNS, "answer": own.ANSWER_COLUMNS}
 

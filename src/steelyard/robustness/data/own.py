@@ -17,7 +17,7 @@ from steelyard.core.rows import (
     vocabulary,
     without_totals,
 )
-from steelyard.models.generation.requests import digest
+from steelyard.models.generation.backend import digest
 from steelyard.robustness.answers.labels import LETTERS
 from steelyard.robustness.data import cells
 from steelyard.robustness.data.answer_key import READINGS, could_name, right_options, right_values

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from steelyard.models.generation.requests import digest
+from steelyard.models.generation.backend import digest
 from steelyard.robustness.benchmark import DESIGNS, Design
 
 

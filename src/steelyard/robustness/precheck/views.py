@@ -1,7 +1,7 @@
 """The six checks as a table."""
 
-from steelyard.core.result import Result
-from steelyard.core.view import Grid, View, provenance_grid
+from steelyard.core.result import Result, provenance_grid
+from steelyard.core.view import Grid, View
 from steelyard.robustness.precheck.findings import TITLES
 
 

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from steelyard.core.intervals import CONFIDENCE, Floats, bootstrap_means
-from steelyard.core.paired import Estimate, Keys
+from steelyard.core.intervals import CONFIDENCE, Estimate, Floats, Keys, bootstrap_means
 from steelyard.core.result import ProtocolName, Score
 from steelyard.robustness.scoring.marks import MISSING, RIGHT, UNREADABLE, Marks
 

@@ -8,7 +8,7 @@ import numpy as np
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.progress import track
 from steelyard.core.result import ProtocolName, Provenance, Result, Score
-from steelyard.models.generation.requests import digest
+from steelyard.models.generation.backend import digest
 from steelyard.robustness.data.questions import QuestionSet
 from steelyard.robustness.scoring.marks import MISSING, UNREADABLE, Marks, TaskMarks, mark
 from steelyard.robustness.scoring.metrics import HEADLINES, Key, Rates

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from steelyard.core.result import Result
-from steelyard.core.view import GREY, PALETTE, Chart, Grid, View, data_label, provenance_grid
+from steelyard.core.result import Result, provenance_grid
+from steelyard.core.view import GREY, PALETTE, Chart, Grid, View, data_label
 from steelyard.robustness.benchmark import DESIGNS, TASKS
 from steelyard.robustness.views.figures import NAMES, Figures, bare, points, with_interval
 

@@ -1,7 +1,7 @@
 """What a run would cost."""
 
-from steelyard.core.result import Result
-from steelyard.core.view import Grid, View, data_label, provenance_grid
+from steelyard.core.result import Result, provenance_grid
+from steelyard.core.view import Grid, View, data_label
 from steelyard.robustness.benchmark import DESIGNS
 
 _ROWS = {

@@ -1,7 +1,7 @@
 """Scores that were read from a leaderboard's file, which holds nothing else."""
 
-from steelyard.core.result import Result
-from steelyard.core.view import Grid, View, data_label, provenance_grid
+from steelyard.core.result import Result, provenance_grid
+from steelyard.core.view import Grid, View, data_label
 from steelyard.robustness.benchmark import DESIGNS
 from steelyard.robustness.views.figures import NAMES, percent
 

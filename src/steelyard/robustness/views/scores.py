@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from html import escape
 from typing import Any, get_args
 
-from steelyard.core.result import ProtocolName, Result
-from steelyard.core.view import GREY, PALETTE, Chart, Grid, View, data_label, provenance_grid
+from steelyard.core.result import ProtocolName, Result, provenance_grid
+from steelyard.core.view import GREY, PALETTE, Chart, Grid, View, data_label
 from steelyard.robustness.benchmark import DESIGNS, TASKS
 from steelyard.robustness.views.figures import (
     NAMES,

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from time import monotonic
 
-from steelyard.core.children import ChildDied
 from steelyard.core.executor import Call as Placed
-from steelyard.core.executor import Executor, ExecutorLost
+from steelyard.core.executor import ChildDied, Executor, ExecutorLost
 from steelyard.core.files import ran_out_of_room
 from steelyard.server.jobs.calls import DISK_FULL, Call, Failure, Report, lacks_room
 

@@ -10,10 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from steelyard.core.board import Board, Entry, Offer, Verdict, Workplace
+from steelyard.core.board import Board, Entry, Offer, Problem, Verdict, Workplace
 from steelyard.core.errors import DownloadError, SteelyardError
 from steelyard.core.files import is_disk_full, ran_out_of_room
-from steelyard.core.problems import Problem
 from steelyard.server.content.archives import unpack
 from steelyard.server.scored import Scored
 

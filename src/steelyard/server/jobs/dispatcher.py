@@ -13,9 +13,8 @@ from functools import partial
 from sqlalchemy.exc import OperationalError
 
 from steelyard.core.board import Board
-from steelyard.core.children import ChildExecutor
 from steelyard.core.errors import SteelyardError
-from steelyard.core.executor import Executor, ExecutorLost
+from steelyard.core.executor import ChildExecutor, Executor, ExecutorLost
 from steelyard.server.config import Config
 from steelyard.server.content.archives import pack_folder
 from steelyard.server.home import Home, Room

@@ -9,7 +9,7 @@ from sqlalchemy import Select, select, update
 from sqlalchemy.orm import Session
 
 from steelyard.core.board import Board, Entry, Verdict
-from steelyard.core.problems import count
+from steelyard.core.errors import count
 from steelyard.server.config import Config
 from steelyard.server.jobs.calls import DISK_FULL, Failure, Report
 from steelyard.server.publishing import publish_submission

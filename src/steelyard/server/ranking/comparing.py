@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from steelyard.core.board import Column, Metric
-from steelyard.core.paired import Outcome, difference, outcome
+from steelyard.core.intervals import Outcome, difference, outcome
 from steelyard.core.result import Score
 from steelyard.server.ranking.figures import Cell, Figure, Mean, figure_of, published
 from steelyard.server.ranking.tables import Cells, counted_among

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import expit
 
 from steelyard.core.board import Column, Measure, Metric
-from steelyard.core.paired import Estimate, interval, mean_of, weighted_sum
+from steelyard.core.intervals import Estimate, interval, mean_of, weighted_sum
 from steelyard.core.result import Score
 
 

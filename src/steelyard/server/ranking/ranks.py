@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from steelyard.core.paired import ROUNDING, leads
+from steelyard.core.intervals import ROUNDING, leads
 from steelyard.server.ranking.figures import Mean
 
 

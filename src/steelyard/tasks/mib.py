@@ -1,4 +1,4 @@
-"""MIB's paper, which both of its tracks cite."""
+"""What MIB's two tracks share: the paper's citation and its titles for the tasks."""
 
 CITATION = r"""@inproceedings{mueller2025mib,
   title = {{MIB}: A Mechanistic Interpretability Benchmark},
@@ -13,3 +13,18 @@ CITATION = r"""@inproceedings{mueller2025mib,
   eprint = {2504.13151},
   archivePrefix = {arXiv}
 }"""
+
+
+_TITLES = {
+    "ioi": "IOI",
+    "mcqa": "MCQA",
+    "arithmetic_addition": "Arithmetic (+)",
+    "arithmetic_subtraction": "Arithmetic (-)",
+    "arc_easy": "ARC (Easy)",
+    "arc_challenge": "ARC (Challenge)",
+    "ravel": "RAVEL",
+}
+
+
+def task_title(task: str) -> str:
+    return _TITLES.get(task, task)

@@ -8,9 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from steelyard.models.generation.continuations import Tokens
-from steelyard.models.generation.replies import Reply, Writer
-from steelyard.models.generation.requests import Response
+from steelyard.models.generation.backend import Response, Tokens
+from steelyard.models.generation.sampling import Reply, Writer
 
 _MAX_BATCH = 16
 

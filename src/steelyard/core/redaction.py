@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 from pydantic import BaseModel
 
 from steelyard.core.files import as_path
-from steelyard.core.hosting.offers import GENERATED, PRIVATE, PUBLIC, PUBLISHED
+from steelyard.core.hosting import GENERATED, PRIVATE, PUBLIC, PUBLISHED
 from steelyard.core.result import Provenance, Result, Score
 
 

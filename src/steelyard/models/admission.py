@@ -8,10 +8,9 @@ from functools import partial
 import torch
 import transformers
 
-from steelyard.core.board import Entry, Offer
+from steelyard.core.board import Entry, Offer, Problem, refuse
 from steelyard.core.errors import SteelyardError, first_line, quote
 from steelyard.core.executor import is_worker, resident
-from steelyard.core.problems import Problem, refuse
 from steelyard.models.generation import LocalModel
 from steelyard.models.loading import ModelSpec
 from steelyard.models.names import hub_id

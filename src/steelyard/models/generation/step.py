@@ -1,7 +1,7 @@
 """One pass of the decoder over new tokens of many texts, each with a slot in one cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from steelyard.models.attention import Attention, Context, KeysValues
-from steelyard.models.decoder import Decoder
-from steelyard.models.layers import Norm, soft_cap, wide
-from steelyard.models.packing import Packing
+from steelyard.models.attention import Attention, Context, KeysValues, Packing
+from steelyard.models.decoder import Block, Decoder
+from steelyard.models.layers import Linear, Norm, soft_cap, wide
+from steelyard.models.matmul import Product, prepacked
+from steelyard.models.memory import available_memory
 
 # What one more call of the attention kernel costs, in pairs of a query and a key.
 _CALL_COST = {"cpu": 400}
@@ -221,3 +222,45 @@ def run_step(
     """
     residual = decoder.forward(_Step(decoder, cache, pieces, copies), last_only=True)
     return residual[: sum(piece.n_read for piece in pieces)]
+
+
+@dataclass(frozen=True)
+class _Packed(Linear):
+    product: Product = field(kw_only=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.product(x)
+
+
+def packed(decoder: Decoder) -> Decoder:
+    """The decoder as it is where there is no such layout, or no memory to spare for a copy."""
+    if decoder.n_bytes > available_memory() // 3:
+        return decoder
+    return replace(
+        decoder,
+        blocks=[_block(block) for block in decoder.blocks],
+        unembedding=_linear(decoder.unembedding),
+    )
+
+
+def _linear(part: Linear) -> Linear:
+    product = prepacked(part.weight, part.bias)
+    return _Packed(part.weight, part.bias, product=product) if product else part
+
+
+def _block(block: Block) -> Block:
+    parts, mlp = list(block.qkv.values()), block.mlp
+    biases = [part.bias for part in parts if part.bias is not None]
+    weight = torch.cat([part.weight for part in parts])  # [heads of q, k and v, d_head, d_model]
+    product = prepacked(weight.flatten(0, 1), torch.cat(biases).flatten() if biases else None)
+    if product is None:
+        return block
+    n_heads, d_head = [len(part.weight) for part in parts], weight.shape[1]
+    return replace(
+        block,
+        fused_qkv=lambda x: product(x).view(len(x), -1, d_head).transpose(0, 1).split(n_heads),
+        out=_linear(block.out),
+        mlp=replace(
+            mlp, up=_linear(mlp.up), down=_linear(mlp.down), gate=mlp.gate and _linear(mlp.gate)
+        ),
+    )

@@ -1,1 +1,0 @@
-"""What the benchmarks' boards share: offers, redaction, resampling and reading result files."""
