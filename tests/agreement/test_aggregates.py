@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 from scipy import optimize, special, stats
 
+from steelyard.agreement.analyses import diversity, separability
 from steelyard.agreement.stats import bradley_terry
-from steelyard.agreement.stats.aggregates import Members
-from steelyard.agreement.stats.standing import peers
-from steelyard.agreement.stats.suites import diversity, separability
+from steelyard.agreement.stats.aggregates import Aggregator, peers
 
 
 def table(members=5, models=14, empty=0.35, seed=0):
@@ -38,7 +37,7 @@ def test_mean_win_rate_is_its_definition(tie, least, without):
     for i, _, credit, weight in games(rest, least, tie):
         won[i] += credit * weight
         played[i] += weight
-    found = Members(scores, least, tie).aggregate("mean-win-rate", without)
+    found = Aggregator(scores, least, tie).aggregate("mean-win-rate", without)
     np.testing.assert_allclose(found, won / np.where(played > 0, played, np.nan), atol=1e-12)
 
 
@@ -54,16 +53,16 @@ def test_bradley_terry_maximises_the_likelihood_of_the_games(without):
 
     best = optimize.minimize(loss, np.zeros(14), tol=1e-10).x
     best[np.setdiff1d(range(14), i)] = np.nan
-    found = Members(scores, 2).aggregate("bradley-terry", without)
+    found = Aggregator(scores, 2).aggregate("bradley-terry", without)
     np.testing.assert_allclose(found, best, atol=1e-4)
 
 
 @pytest.mark.parametrize("empty", [0, 0.9])
 def test_the_fit_for_many_models_equals_the_plain_one(monkeypatch, empty):
     scores = table(members=30, models=300, empty=empty)
-    plain = Members(scores).aggregate("bradley-terry", 3)
+    plain = Aggregator(scores).aggregate("bradley-terry", 3)
     monkeypatch.setattr(bradley_terry, "FEW_MODELS", 0)
-    np.testing.assert_allclose(Members(scores).aggregate("bradley-terry", 3), plain, atol=1e-8)
+    np.testing.assert_allclose(Aggregator(scores).aggregate("bradley-terry", 3), plain, atol=1e-8)
 
 
 def test_bradley_terry_is_not_fooled_by_weak_rivals():
@@ -71,7 +70,7 @@ def test_bradley_terry_is_not_fooled_by_weak_rivals():
     scores = np.full((3, 12), np.nan)
     for member, first in enumerate((0, 3, 6)):
         scores[member, first : first + 6] = range(6)
-    members = Members(scores)
+    members = Aggregator(scores)
     taus = [
         stats.kendalltau(members.aggregate(kind), range(12))[0]
         for kind in ("mean-win-rate", "bradley-terry")
@@ -82,12 +81,12 @@ def test_bradley_terry_is_not_fooled_by_weak_rivals():
 @pytest.mark.parametrize("kind", ["mean-win-rate", "bradley-terry"])
 def test_models_with_equal_records_tie_exactly(kind):
     scores = np.array([np.roll(np.arange(11.0), shift) for shift in range(11)] + [np.arange(11.0)])
-    assert len(set(Members(scores).aggregate(kind, without=11))) == 1
+    assert len(set(Aggregator(scores).aggregate(kind, without=11))) == 1
 
 
 def test_a_member_with_one_model_does_not_count():
     scores = np.array([[1, 2, 3, np.nan], [np.nan, np.nan, np.nan, 9]])
-    members = Members(scores)
+    members = Aggregator(scores)
     assert members.counted.tolist() == [True, False]
     np.testing.assert_array_equal(members.aggregate("mean-win-rate"), [0, 0.5, 1, np.nan])
     assert np.isnan(members.aggregate("bradley-terry", without=0)).all()

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from steelyard.agreement.catalogs import Catalog, join_tables
-from steelyard.agreement.catalogs.joining import Dropped
-from steelyard.agreement.tables import Column, ScoreTable
+from steelyard.agreement.catalogs import Catalog
+from steelyard.agreement.data import DroppedColumn, join_tables
+from steelyard.agreement.tables.table import Column, ScoreTable
 
 
 def table(source, benchmark, scores, **about):
@@ -70,7 +70,7 @@ def test_the_upstream_protocol_merges_as_upstream_does():
 def test_the_users_column_outlives_the_catalogs(name):
     joined = join_tables([table("mine", name, {"Phi-2": 9})], CATALOG)
     assert joined.table.benchmarks == (name,)
-    assert joined.dropped == [Dropped("Elo", "board", "mine")]
+    assert joined.dropped == [DroppedColumn("Elo", "board", "mine")]
     assert joined.table.find("Elo") == 0
     assert "replaces the catalog's 'Elo'" in joined.table.notes[0]
 

@@ -11,7 +11,7 @@ import pytest
 from steelyard import SteelyardError, SteelyardWarning, agreement
 from steelyard.agreement import load_catalog, read_scores
 from steelyard.agreement.tables.export import wide_csv
-from steelyard.agreement.tables.values import Written, check_scale
+from steelyard.agreement.tables.values import ScoreCells, check_scale
 from steelyard.bat import Benchmark
 from tests.agreement.test_reading import workbook
 
@@ -151,7 +151,7 @@ def test_no_real_benchmark_is_taken_for_two_scales(catalogs, name):
     for table in load_catalog(name).tables:
         for column, scores in zip(table.columns, table.scores.T, strict=True):
             cells = list(map(str, scores))
-            check_scale(Written(column, np.arange(len(cells)), cells, str), table.models, scores)
+            check_scale(ScoreCells(column, np.arange(len(cells)), cells, str), table.models, scores)
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,13 @@ import pytest
 
 from steelyard import SteelyardError
 from steelyard.agreement.names import (
-    benchmark_key,
+    alias_targets,
     full_names,
     match_names,
-    model_key,
     near_misses,
-    november_model_key,
     read_aliases,
 )
-from steelyard.agreement.names.aliases import alias_targets
+from steelyard.agreement.spelling import benchmark_key, model_key, november_model_key
 
 # Model-written pairs.
 SAME = [

@@ -7,8 +7,9 @@ import pandas
 import pytest
 
 from steelyard import SteelyardError
-from steelyard.agreement.tables import entries, read_scores
+from steelyard.agreement.tables import table as entries
 from steelyard.agreement.tables.export import wide_csv
+from steelyard.agreement.tables.reading import read_scores
 from steelyard.core import rows, tables
 
 CLEAN = "model,MMLU,GSM8K\nGPT-4,86.4,92\nLlama 2 (70B),68.9,\nMistral-7B,60.1,52.2\n"

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steelyard import SteelyardError
-from steelyard.agreement.names import model_key
-from steelyard.agreement.tables import read_scores
+from steelyard.agreement.spelling import model_key
 from steelyard.agreement.tables.export import wide_csv
+from steelyard.agreement.tables.reading import read_scores
 
 quick = settings(max_examples=120, derandomize=True, database=None, deadline=None)
 

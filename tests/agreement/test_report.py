@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from steelyard import Result, agreement
-from steelyard.agreement.stats import analyses
+from steelyard.agreement import analyses
 from steelyard.agreement.stats.correlation import coefficient
 from steelyard.core import write_report
 from tests.support.scores import catalog, save, simulate

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from steelyard import agreement
-from steelyard.agreement.stats.aggregates import Members
-from steelyard.agreement.stats.concordance import concordance, subset_variance
-from steelyard.agreement.stats.pairs import Measure, agree
+from steelyard.agreement.stats.aggregates import Aggregator
+from steelyard.agreement.stats.correlation import concordance, subset_variance
+from steelyard.agreement.stats.pairs import CorrelationSpec, agree
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.core.errors.SteelyardWarning")
 
@@ -115,9 +115,9 @@ def test_leaving_a_member_out(values):
     theirs = values("2024-11/leave_one_out")
     wide = values("2024-11/scores").pivot(index="scenario", columns="model", values="score")
     scores = wide.loc[theirs.scenario].to_numpy()
-    members = Members(scores, least=2, tie=0)
+    members = Aggregator(scores, least=2, tie=0)
     references = [members.aggregate("mean-win-rate", without=i) for i in range(len(scores))]
-    ours = agree(np.vstack([scores, references]), np.arange(12).reshape(2, 6).T, Measure())
+    ours = agree(np.vstack([scores, references]), np.arange(12).reshape(2, 6).T, CorrelationSpec())
     assert ours.shared.tolist() == theirs.n_shared.tolist()
     np.testing.assert_allclose(ours.value, theirs.kendall, rtol=0, atol=1e-9)
 
@@ -127,7 +127,7 @@ def test_every_subset_and_every_window(values):
     for row in values("small/subsets").itertuples():
         scores = wide[[row.scenario, row.ref_scenario]].dropna().to_numpy().T
         at_random, adjacent = (
-            agree(scores, np.array([[0, 1]]), Measure("kendall", strategy, row.k))
+            agree(scores, np.array([[0, 1]]), CorrelationSpec("kendall", strategy, row.k))
             for strategy in ("random", "adjacent")
         )
         assert adjacent.value == pytest.approx(row.window_mean, abs=1e-9)

@@ -6,7 +6,7 @@ from .pairwise import matrix as matrix
 from .ranking import rank as rank
 from .recommending import recommend as recommend
 from .settings import Settings as Settings
-from .tables import Column as Column
-from .tables import ScoreTable as ScoreTable
-from .tables import read_scores as read_scores
+from .tables.reading import read_scores as read_scores
+from .tables.table import Column as Column
+from .tables.table import ScoreTable as ScoreTable
 from .views import view as view

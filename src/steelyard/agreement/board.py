@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.agreement.catalogs import Catalog, join_tables, load_catalog
+from steelyard.agreement import charts, views
+from steelyard.agreement.catalogs import Catalog, load_catalog
+from steelyard.agreement.data import DEFAULT_CATALOG, join_tables
 from steelyard.agreement.downloads import FILES
-from steelyard.agreement.inputs import DEFAULT_CATALOG
 from steelyard.agreement.names import match_names
-from steelyard.agreement.tables import EXAMPLE, Column, ScoreTable, read_scores
 from steelyard.agreement.tables.export import wide_csv
-from steelyard.agreement.views import charts, grids
-from steelyard.agreement.views.words import CORRELATIONS, p_value
+from steelyard.agreement.tables.reading import EXAMPLE, read_scores
+from steelyard.agreement.tables.table import Column, ScoreTable
+from steelyard.agreement.views import CORRELATIONS, p_value
 from steelyard.core.board import About
 from steelyard.core.downloads import DATA_VARIABLE, locate_all
 from steelyard.core.errors import SteelyardError, choose
@@ -161,7 +162,7 @@ def standings(result: Result) -> list[dict[str, Any]]:
 
 
 def caption(result: Result) -> str:
-    return grids.standings_caption(result.details)
+    return views.standings_caption(result.details)
 
 
 def histogram(result: Result, name: str) -> Chart:
@@ -177,8 +178,10 @@ def benchmark_view(result: Result, name: str) -> View:
     if "ranks" in row:
         blocks.append(_fixed(charts.scatter([row])))
     if row["disagreements"]:
-        blocks.append(grids.disagreements([row]))
-    summary = grids.standings("Against the aggregate", [row], _correlation(result), caption(result))
+        blocks.append(views.disagreements_grid([row]))
+    summary = views.standings_grid(
+        "Against the aggregate", [row], _correlation(result), caption(result)
+    )
     return View(row["name"], f"From {row['source']}", [summary], blocks)
 
 
@@ -190,13 +193,17 @@ def pair_grid(matrix: Result) -> Grid:
 
 
 def your_models(result: Result) -> Grid:
-    return grids.your_models(result.details)
+    return views.your_models_grid(result.details)
 
 
 def remarks(result: Result) -> list[Grid]:
     """What could not be tested or matched, and how the tables were read."""
     details = result.details
-    found = [grids.untested(details["untested"]), grids.unmatched(details), grids.notes(details)]
+    found = [
+        views.untested_grid(details["untested"]),
+        views.unmatched_grid(details),
+        views.notes_grid(details),
+    ]
     return [grid for grid in found if grid.rows]
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from steelyard.core.downloads import Dataset, WebFile
 
-_PINS = json.loads((Path(__file__).parent / "catalogs" / "pins.json").read_bytes())
+_PINS = json.loads((Path(__file__).parent / "pins.json").read_bytes())
 _BENCHBENCH = "BenchBench (Perlitz et al., 2024), Apache-2.0 licence"
 
 

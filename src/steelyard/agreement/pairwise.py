@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.agreement import diagnostics, untested
-from steelyard.agreement.inputs import Inputs, Tables, find_all, load_inputs
-from steelyard.agreement.records import measure_settings, nulls
+from steelyard.agreement import analyses as diagnostics
+from steelyard.agreement import untested
+from steelyard.agreement.data import ScoreInputs, Tables, find_all, load_inputs
+from steelyard.agreement.records import measure_settings
 from steelyard.agreement.settings import Settings, repeated
-from steelyard.agreement.stats.coverage import ENOUGH
-from steelyard.agreement.stats.pairs import Measure, agree_both_ways, overlaps
+from steelyard.agreement.stats.aggregates import ENOUGH
 from steelyard.core.errors import SteelyardError, warn
-from steelyard.core.progress import track
 from steelyard.core.result import Result, Score
 
 MAX_BENCHMARKS = 500
@@ -33,7 +32,7 @@ def matrix(
             "Choose them with --only and --catalog."
         )
     measure = inputs.settings.measure
-    found = tabulate(inputs, places, measure, progress=progress)
+    found = diagnostics.tabulate(inputs, places, measure, progress=progress)
     names = [benchmark["name"] for benchmark in found["benchmarks"]]
     scores = {
         f"{names[i]} vs {names[j]}": Score(
@@ -54,8 +53,8 @@ def matrix(
         "kind": "matrix",
         **found,
         "untested": missed,
-        "diversity": diagnostics.diversity(inputs, suite),
-        "separability": diagnostics.separability(inputs),
+        "diversity": diagnostics.suite_diversity(inputs, suite),
+        "separability": diagnostics.separabilities(inputs),
         **inputs.record(),
         "warnings": [warn(f"Not tested: {reason}") for reason in reasons[:5]],
     }
@@ -63,24 +62,9 @@ def matrix(
     return Result(benchmark="agreement", scores=scores, details=details, provenance=provenance)
 
 
-def tabulate(
-    inputs: Inputs, places: list[int], measure: Measure, *, progress: bool = False
-) -> dict[str, Any]:
-    """Square tables. The diagonal is null, but for `shared`, where it counts a benchmark's own."""
-    scores = inputs.scores[places]
-    shared = overlaps(scores)
-    pairs = np.argwhere(np.triu(shared >= measure.needed, 1))
-    with track("Comparing", len(pairs), show=progress) as advance:
-        found = agree_both_ways(scores, pairs, measure, advance)
-    record = {"benchmarks": [inputs.describe(place) for place in places], "shared": shared.tolist()}
-    for name in ("value", "low", "high", "p", "sampling_error"):
-        square = np.full(shared.shape, None)
-        square[*pairs.T] = square[*pairs.T[::-1]] = nulls(getattr(found, name).tolist())
-        record[name] = square.tolist()
-    return record
-
-
-def _untested(inputs: Inputs, places: list[int], found: dict[str, Any]) -> list[dict[str, Any]]:
+def _untested(
+    inputs: ScoreInputs, places: list[int], found: dict[str, Any]
+) -> list[dict[str, Any]]:
     rows, needed = [], inputs.settings.measure.needed
     for i, place in enumerate(places):
         if any(value is not None for value in found["value"][i]):

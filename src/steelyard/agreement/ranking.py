@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.agreement import diagnostics, untested
+from steelyard.agreement import analyses as diagnostics
+from steelyard.agreement import untested
 from steelyard.agreement.analyses import analyse
-from steelyard.agreement.inputs import Inputs, Tables, load_inputs
+from steelyard.agreement.data import ScoreInputs, Tables, load_inputs
 from steelyard.agreement.records import agreement_rows, measure_settings, score_of
 from steelyard.agreement.reference import build_reference
 from steelyard.agreement.settings import Settings
-from steelyard.agreement.stats.coverage import ENOUGH
+from steelyard.agreement.stats.aggregates import ENOUGH, Peers, peers
+from steelyard.agreement.stats.correlation import Floats
 from steelyard.agreement.stats.pairs import agree
-from steelyard.agreement.stats.ranks import Floats
-from steelyard.agreement.stats.standing import Peers, peers
 from steelyard.agreement.tables.table import listing
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.progress import track
@@ -62,8 +62,8 @@ def rank(
         "your_models": models,
         "peers": group and {**group._asdict(), "cut": group.cut},
         "aggregate": reference.record(),
-        "diversity": diagnostics.diversity(inputs, suite),
-        "separability": diagnostics.separability(inputs),
+        "diversity": diagnostics.suite_diversity(inputs, suite),
+        "separability": diagnostics.separabilities(inputs),
         **inputs.record(),
         "warnings": [warn(text) for text in _cautions(inputs, ranked, missed, group)],
     }
@@ -84,7 +84,9 @@ def rank(
     )
 
 
-def _test(inputs: Inputs, references: Floats, progress: bool) -> tuple[dict[int, Row], list[Row]]:
+def _test(
+    inputs: ScoreInputs, references: Floats, progress: bool
+) -> tuple[dict[int, Row], list[Row]]:
     count = len(references)
     pairs = np.arange(2 * count).reshape(2, -1).T
     with track("Testing", count, show=progress) as advance:
@@ -103,7 +105,7 @@ def _test(inputs: Inputs, references: Floats, progress: bool) -> tuple[dict[int,
 
 
 def _require_a_result(
-    inputs: Inputs, rows: list[Row], missed: list[Row], models: dict[str, list[str]]
+    inputs: ScoreInputs, rows: list[Row], missed: list[Row], models: dict[str, list[str]]
 ) -> None:
     if any(row["yours"] or not inputs.own for row in rows):
         return
@@ -149,7 +151,9 @@ def _as_far_as_shown(row: Row, benchmarks: int) -> Row:
     return {"firm": firm}
 
 
-def _cautions(inputs: Inputs, rows: list[Row], missed: list[Row], group: Peers | None) -> list[str]:
+def _cautions(
+    inputs: ScoreInputs, rows: list[Row], missed: list[Row], group: Peers | None
+) -> list[str]:
     own = [row for row in missed if row["yours"]]
     cautions = [f"Not tested: {untested.message(row)}" for row in own[:5]]
     if own[5:]:

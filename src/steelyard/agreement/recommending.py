@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.agreement.inputs import Inputs, Tables, load_inputs
+from steelyard.agreement.data import ScoreInputs, Tables, load_inputs
 from steelyard.agreement.names import match_names
 from steelyard.agreement.records import nulls
 from steelyard.agreement.reference import build_reference
 from steelyard.agreement.settings import Settings, repeated
-from steelyard.agreement.stats.coverage import ENOUGH, pick_models, tiers
-from steelyard.agreement.stats.ranks import Flags
+from steelyard.agreement.stats.aggregates import ENOUGH, pick_models, tiers
+from steelyard.agreement.stats.correlation import Mask
 from steelyard.agreement.tables.table import listing
 from steelyard.core.errors import SteelyardError, require_at_least, warn
 from steelyard.core.files import StrPath, as_path, decode, read_bytes
@@ -93,7 +93,9 @@ def recommend(
     )
 
 
-def _allowed(inputs: Inputs, allowed: StrPath | Sequence[str] | None) -> tuple[Flags, list[str]]:
+def _allowed(
+    inputs: ScoreInputs, allowed: StrPath | Sequence[str] | None
+) -> tuple[Mask, list[str]]:
     models = inputs.table.models
     if allowed is None:
         return np.ones(len(models), dtype=bool), []

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from steelyard.agreement.stats.pairs import Agreement, Measure
+from steelyard.agreement.stats.pairs import CorrelationSpec, PairCorrelations
 from steelyard.core.result import Score
 
 
@@ -15,7 +15,7 @@ def nulls(values: Any) -> Any:
     return None if isinstance(values, float) and math.isnan(values) else values
 
 
-def agreement_rows(found: Agreement) -> list[dict[str, Any]]:
+def agreement_rows(found: PairCorrelations) -> list[dict[str, Any]]:
     fields = [nulls(field.tolist()) for field in found]
     return [dict(zip(found._fields, row, strict=True)) for row in zip(*fields, strict=True)]
 
@@ -24,7 +24,7 @@ def score_of(row: dict[str, Any]) -> Score:
     return Score(value=row["value"], low=row["low"], high=row["high"])
 
 
-def measure_settings(measure: Measure) -> dict[str, Any]:
+def measure_settings(measure: CorrelationSpec) -> dict[str, Any]:
     return {
         "correlation": measure.method,
         "strategy": measure.strategy,

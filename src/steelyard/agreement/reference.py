@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.agreement.catalogs.repeats import find_repeats
-from steelyard.agreement.inputs import Inputs, find_all
-from steelyard.agreement.stats.aggregates import Kind, Members
-from steelyard.agreement.stats.ranks import Floats
+from steelyard.agreement.data import ScoreInputs, find_all, find_repeats
+from steelyard.agreement.stats.aggregates import AggregateKind, Aggregator
+from steelyard.agreement.stats.correlation import Floats
 from steelyard.agreement.tables.headings import summaries
 from steelyard.agreement.tables.table import listing
 from steelyard.core.errors import SteelyardError
@@ -20,11 +19,11 @@ SPARSE = 0.5
 
 @dataclass(frozen=True, eq=False)
 class Reference:
-    inputs: Inputs
+    inputs: ScoreInputs
     places: list[int]
     """Of the members, in the joined table."""
-    members: Members
-    kind: Kind
+    members: Aggregator
+    kind: AggregateKind
     least: int
     whole: Floats
     """[models], from all the members."""
@@ -53,7 +52,7 @@ class Reference:
         }
 
 
-def build_reference(inputs: Inputs) -> Reference:
+def build_reference(inputs: ScoreInputs) -> Reference:
     settings, names = inputs.settings, inputs.table.benchmarks
     places, notes = _chosen(inputs)
     scores = _member_scores(inputs, places)
@@ -70,7 +69,7 @@ def build_reference(inputs: Inputs) -> Reference:
             )
     asked = inputs.catalog.min_members if settings.min_members is None else settings.min_members
     least = max(1, min(asked or 1, len(places)))
-    members = Members(scores, least, tie=0 if settings.upstream else 0.5)
+    members = Aggregator(scores, least, tie=0 if settings.upstream else 0.5)
     if not members.counted.any():
         raise SteelyardError(
             f"The aggregate is empty: {members.models.sum()} models have scores in {least} of its "
@@ -82,7 +81,7 @@ def build_reference(inputs: Inputs) -> Reference:
     return Reference(inputs, places, members, kind, least, members.aggregate(kind), notes)
 
 
-def _chosen(inputs: Inputs) -> tuple[list[int], list[str]]:
+def _chosen(inputs: ScoreInputs) -> tuple[list[int], list[str]]:
     table, asked = inputs.table, inputs.settings.members
     everything = list(np.ravel(asked)) == ["all"] and table.find("all") is None
     if not everything and (places := find_all(table, asked)):
@@ -103,7 +102,7 @@ def _chosen(inputs: Inputs) -> tuple[list[int], list[str]]:
     return sorted({place for place in found.values() if place is not None}), notes
 
 
-def _member_scores(inputs: Inputs, places: list[int]) -> Floats:
+def _member_scores(inputs: ScoreInputs, places: list[int]) -> Floats:
     """A user's column that replaces a member does not enter the aggregate; the catalog's does."""
     scores = inputs.scores[places]
     if inputs.joined.dropped and inputs.yours[places].any():

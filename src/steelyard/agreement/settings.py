@@ -7,10 +7,9 @@ from dataclasses import dataclass, fields
 from typing import cast, get_args
 
 from steelyard.agreement.catalogs import Catalog
-from steelyard.agreement.stats.aggregates import Kind
-from steelyard.agreement.stats.correlation import Method
-from steelyard.agreement.stats.pairs import MIN_SHARED, Measure
-from steelyard.agreement.stats.subsets import Strategy
+from steelyard.agreement.stats.aggregates import AggregateKind
+from steelyard.agreement.stats.correlation import CorrelationName
+from steelyard.agreement.stats.pairs import MIN_SHARED, CorrelationSpec, Strategy
 from steelyard.core.errors import SteelyardError, choose, require_at_least
 from steelyard.core.files import StrPath
 from steelyard.core.result import choose_protocol
@@ -75,12 +74,12 @@ class Settings:
         return choose_protocol(self.protocol) == "upstream"
 
     @property
-    def measure(self) -> Measure:
-        method = choose("correlation", self.correlation, get_args(Method))
+    def measure(self) -> CorrelationSpec:
+        method = choose("correlation", self.correlation, get_args(CorrelationName))
         strategy = choose("strategy", self.strategy, get_args(Strategy), STRATEGY_ALIASES)
         k = (0 if strategy == "random" else _USUAL_K) if self.k is None else self.k
-        return Measure(
-            cast(Method, method),
+        return CorrelationSpec(
+            cast(CorrelationName, method),
             cast(Strategy, strategy),
             k,
             self.min_shared,
@@ -89,16 +88,18 @@ class Settings:
         )
 
     @property
-    def kind(self) -> Kind | None:
+    def kind(self) -> AggregateKind | None:
         """None where the share of empty cells decides."""
-        kind = choose("aggregate", self.aggregate, ("auto", *get_args(Kind)), _KIND_ALIASES)
+        kind = choose(
+            "aggregate", self.aggregate, ("auto", *get_args(AggregateKind)), _KIND_ALIASES
+        )
         if kind == "bradley-terry" and self.upstream:
             raise SteelyardError(
                 "BenchBench has no Bradley-Terry aggregate. Drop it, or the upstream protocol."
             )
         if kind == "auto":
             return "mean-win-rate" if self.upstream else None
-        return cast(Kind, kind)
+        return cast(AggregateKind, kind)
 
     def options(self) -> list[str] | None:
         """The same on the command line; None if something exists only in memory."""

@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.agreement.inputs import Inputs
-from steelyard.agreement.stats.coverage import ENOUGH, pick_models
-from steelyard.agreement.stats.ranks import Floats
+from steelyard.agreement.data import ScoreInputs
+from steelyard.agreement.stats.aggregates import ENOUGH, pick_models
+from steelyard.agreement.stats.correlation import Floats
 from steelyard.agreement.tables.table import listing
 from steelyard.core.errors import quote
 
 _RECENT = ("livebench", "epoch")
 
 
-def explain(inputs: Inputs, place: int, reference: Floats, *, advise: bool) -> dict[str, Any]:
+def explain(inputs: ScoreInputs, place: int, reference: Floats, *, advise: bool) -> dict[str, Any]:
     own, needed = inputs.scores[place], inputs.settings.measure.needed
     scored, held = ~np.isnan(own), ~np.isnan(reference)
     both = scored & held
@@ -42,13 +42,13 @@ def message(row: dict[str, Any]) -> str:
     return text
 
 
-def _are_mostly_unknown(inputs: Inputs) -> bool:
+def _are_mostly_unknown(inputs: ScoreInputs) -> bool:
     """Then the catalog is of another time or kind, and running its models is poor advice."""
     yours = (~np.isnan(inputs.scores[inputs.yours])).any(axis=0).sum()
     return bool(2 * len(inputs.joined.unmatched) > yours)
 
 
-def catalog_hint(inputs: Inputs, models: dict[str, list[str]]) -> str:
+def catalog_hint(inputs: ScoreInputs, models: dict[str, list[str]]) -> str:
     """What became of the user's `models`, where too few of them are in the aggregate."""
     text = ""
     if outside := models["outside"]:
@@ -65,7 +65,7 @@ def spelling_hint(unmatched: dict[str, list[str]]) -> str:
     return f" Among the unmatched names, {'; '.join(near[:3])}: see --aliases." if near else ""
 
 
-def to_add(inputs: Inputs, place: int, reference: Floats, count: int) -> list[str]:
+def to_add(inputs: ScoreInputs, place: int, reference: Floats, count: int) -> list[str]:
     present = ~np.isnan(inputs.scores)
     everyone = np.ones_like(present[place])
     picks = pick_models(np.delete(present, place, 0), reference, present[place], everyone, count)

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from steelyard.agreement.catalogs import load_catalog
-from steelyard.agreement.names import july_model_key, scenario_key
-from steelyard.agreement.stats.aggregates import Members
-from steelyard.agreement.tables import ScoreTable, read_scores
-from steelyard.agreement.tables.table import listing
+from steelyard.agreement.spelling import july_model_key, scenario_key
+from steelyard.agreement.stats.aggregates import Aggregator
+from steelyard.agreement.tables.reading import read_scores
+from steelyard.agreement.tables.table import ScoreTable, listing
 from steelyard.bat import figures, frames
 from steelyard.core.errors import SteelyardError, choose, quote, warn
 from steelyard.core.files import StrPath, as_path
@@ -110,7 +110,7 @@ class Benchmark:
             raise SteelyardError("The scenarios have several sources, so give an agg_source_name.")
         chosen = self._members(list(scenario_blacklist), list(scenario_whitelist))
         scenarios, models, scores = frames.to_scores(frames.without_repeats(chosen))
-        members = Members(scores, min_scenario_for_models_to_appear_in_agg, tie=0)
+        members = Aggregator(scores, min_scenario_for_models_to_appear_in_agg, tie=0)
         if by_wins:
             values = members.aggregate("mean-win-rate")
             if idle := np.compress(~members.counted, scenarios).tolist():

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 
+from steelyard.agreement import charts
 from steelyard.agreement.records import nulls
-from steelyard.agreement.views import charts
-from steelyard.bat.config import SETTINGS
+from steelyard.bat.tester import SETTINGS
 from steelyard.core.files import StrPath, as_path
 from steelyard.core.progress import note
 from steelyard.core.view import Chart, View, write_report

@@ -6,16 +6,15 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from steelyard.agreement.names import july_model_key, scenario_key
-from steelyard.agreement.stats.ranks import Floats
-from steelyard.agreement.tables import Column, ScoreTable, headings
-from steelyard.agreement.tables.entries import rounded
-from steelyard.agreement.tables.frame import Frame
-from steelyard.agreement.tables.long import benchmark_column
+from steelyard.agreement.spelling import july_model_key, scenario_key
+from steelyard.agreement.stats.correlation import Floats
+from steelyard.agreement.tables import headings
+from steelyard.agreement.tables.columns import prepared, score_columns, told_apart
+from steelyard.agreement.tables.header import TextTable
+from steelyard.agreement.tables.layouts import benchmark_column
 from steelyard.agreement.tables.reading import directed, require_directions
-from steelyard.agreement.tables.roles import prepared, score_columns, told_apart
-from steelyard.agreement.tables.table import listing
-from steelyard.agreement.tables.values import Written, check_scale
+from steelyard.agreement.tables.table import Column, ScoreTable, listing, rounded
+from steelyard.agreement.tables.values import ScoreCells, check_scale
 from steelyard.core.errors import SteelyardError, quote, warn
 from steelyard.core.progress import note
 from steelyard.core.rows import Sheet
@@ -71,7 +70,7 @@ def _checked(frame: pd.DataFrame, lower_is_better: bool) -> list[Column]:
     for (scenario, source), rows in frame.groupby(["scenario", "source"], sort=False):
         models, scores = rows["model"].tolist(), rows["score"].to_numpy()
         column = Column(str(scenario), str(source))
-        written = Written(
+        written = ScoreCells(
             column,
             np.arange(len(rows)),
             list(map(str, scores)),
@@ -136,10 +135,10 @@ def _long(given: pd.DataFrame) -> pd.DataFrame:
     return long.rename(columns={"\0score": "score"})
 
 
-def _cells(frame: pd.DataFrame) -> Frame:
+def _cells(frame: pd.DataFrame) -> TextTable:
     """The frame as text, so that its columns and rows are judged as a file's are."""
     texts = frame.astype(object).map(str).mask(frame.isna(), "")
-    return Frame(
+    return TextTable(
         Sheet("The frame", [], "row"),
         list(map(str, frame.columns)),
         list(texts.to_numpy().T.tolist()),

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from steelyard.agreement.stats.standing import peers
+from steelyard.agreement.stats.aggregates import peers
 from steelyard.bat import figures
-from steelyard.bat.config import SETTINGS
+from steelyard.bat.tester import SETTINGS
 from steelyard.core.errors import SteelyardError, quote, warn
 from steelyard.core.files import StrPath
 

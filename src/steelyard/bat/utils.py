@@ -1,7 +1,7 @@
 """The table that BenchBench's walk-through compares with."""
 
 from steelyard.agreement.catalogs import load_catalog
-from steelyard.agreement.tables import read_scores
+from steelyard.agreement.tables.reading import read_scores
 from steelyard.bat.benchmark import Benchmark
 from steelyard.core.files import StrPath
 

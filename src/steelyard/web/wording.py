@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
-from steelyard.agreement.views.words import p_value, verdict
+from steelyard.agreement.views import p_value, verdict
 from steelyard.core.board import Column, Metric
 from steelyard.core.errors import count
 from steelyard.server.ranking import Table

@@ -6,13 +6,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from steelyard.agreement.stats import bradley_terry
-from steelyard.agreement.stats.ranks import Flags, Floats, Ints, runs
+from steelyard.agreement.stats.correlation import Floats, Ints, Mask, midranks, runs
 
-Kind = Literal["mean-win-rate", "bradley-terry"]
+AggregateKind = Literal["mean-win-rate", "bradley-terry"]
 
 
 class _Entered(NamedTuple):
-    models: Flags
+    models: Mask
     """Those with scores in enough members."""
     sizes: Ints
     """How many of them each member scores; 0 for a member that does not count."""
@@ -22,7 +22,7 @@ class _Entered(NamedTuple):
     """How many win rates that is."""
 
 
-class Members:
+class Aggregator:
     """The benchmarks [members, models] that make an aggregate, sorted once for all its variants.
 
     A model needs scores in `least` of them, or in all if there are fewer; that is settled before
@@ -43,11 +43,11 @@ class Members:
         self._next_better = self._first_equal + length[scored]
 
     @property
-    def models(self) -> Flags:
+    def models(self) -> Mask:
         return self._all.models
 
     @property
-    def counted(self) -> Flags:
+    def counted(self) -> Mask:
         """The members with two models or more to compare."""
         return self._all.sizes > 0
 
@@ -56,7 +56,7 @@ class Members:
         cells = self._present[self.counted][:, self.models]
         return 1 - float(cells.mean()) if cells.size else 0.0
 
-    def aggregate(self, kind: Kind, without: int | None = None) -> Floats:
+    def aggregate(self, kind: AggregateKind, without: int | None = None) -> Floats:
         """[models], NaN for those that it does not hold."""
         entered = self._all if without is None else self._enter(without)
         if kind == "bradley-terry":
@@ -86,7 +86,7 @@ class Members:
         return _Entered(models, sizes, wins, played)
 
     def _count(
-        self, models: Flags, first: int, stop: int, without: int | None = None
+        self, models: Mask, first: int, stop: int, without: int | None = None
     ) -> tuple[Ints, Floats, Floats]:
         """Sizes, wins and games of the members from `first` to `stop`, among `models`."""
         begin = self._edges[first]
@@ -121,3 +121,66 @@ def _settled(values: Floats, tolerance: float) -> Floats:
     settled = np.empty_like(values)
     settled[order] = ordered[opens][opens.cumsum() - 1]
     return settled
+
+
+THRESHOLD = -1.0
+"""The paper calls a benchmark in agreement when its z-score is above this."""
+
+
+class Peers(NamedTuple):
+    mean: float
+    sd: float
+
+    def z(self, value: float) -> float:
+        return (value - self.mean) / self.sd
+
+    @property
+    def cut(self) -> float:
+        """The correlation at which the verdict changes."""
+        return self.mean + THRESHOLD * self.sd
+
+
+def peers(values: Floats, weights: Floats | None = None) -> Peers | None:
+    """None where z-scores mean nothing: with under two values, or all of them equal."""
+    if len(values) < 2 or np.ptp(values) < 1e-12:
+        return None
+    variance = np.cov(values, aweights=weights)
+    return Peers(float(np.average(values, weights=weights)), float(np.sqrt(variance)))
+
+
+ENOUGH = 10
+"""The paper's least number of shared models for a correlation worth reading."""
+TIERS = 5
+
+
+def tiers(aggregate: Floats) -> Floats:
+    """Which fifth of the aggregate each model is in, 0 for the best; NaN outside it."""
+    held = ~np.isnan(aggregate)
+    found = np.full(len(aggregate), np.nan)
+    if held.any():
+        found[held] = (midranks(-aggregate[held]) - 0.5) * TIERS // held.sum()
+    return found
+
+
+def pick_models(
+    present: Mask, aggregate: Floats, evaluated: Mask, allowed: Mask, count: int
+) -> list[int]:
+    """Models of the aggregate that span its range and bring many references to `ENOUGH`.
+
+    `present` is [references, models]. Each pick comes from a tier with the fewest models so far,
+    and is the one that most helps the references still short, those nearest to enough first.
+    """
+    tier = tiers(aggregate)
+    chosen, free = evaluated.copy(), allowed & ~evaluated & ~np.isnan(tier)
+    place = np.nan_to_num(tier, nan=TIERS).astype(int)
+    scored, picks = present.astype(float), []
+    breadth = scored.sum(0)
+    for left in range(min(count, int(free.sum())), 0, -1):
+        shared = scored @ chosen
+        in_reach = (shared < ENOUGH) & (shared + np.minimum(scored @ free, left) >= ENOUGH)
+        gain = (in_reach * (1 + shared)) @ scored
+        crowd = np.bincount(place[chosen], minlength=TIERS + 1)[place]
+        pick = int(np.lexsort((-breadth, -gain, crowd, ~free))[0])
+        chosen[pick], free[pick] = True, False
+        picks.append(pick)
+    return picks

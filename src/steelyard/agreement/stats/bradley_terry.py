@@ -13,7 +13,7 @@ import numpy as np
 from numpy.polynomial import chebyshev
 from numpy.typing import NDArray
 
-from steelyard.agreement.stats.ranks import Flags, Floats
+from steelyard.agreement.stats.correlation import Floats, Mask
 
 RIDGE = 0.01
 FEW_MODELS = 500
@@ -27,7 +27,7 @@ Games = Callable[[Floats], tuple[Floats, Product]]
 """From strengths to the expected wins, and to the product with the games' variances."""
 
 
-def fit(present: Flags, wins: Floats, start: Floats) -> Floats:
+def fit(present: Mask, wins: Floats, start: Floats) -> Floats:
     """`present` is [benchmarks, models], and a tie counts half in `wins`."""
     plays = present / np.sqrt(present.sum(1, keepdims=True) - 1)
     games = _tabulated(plays) if len(wins) <= FEW_MODELS else _interpolated(plays)

@@ -3,22 +3,80 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import combinations
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from steelyard.agreement.stats import intervals, subsets
-from steelyard.agreement.stats.concordance import concordance, subset_variance
-from steelyard.agreement.stats.correlation import Method, correlate
-from steelyard.agreement.stats.ranks import Floats, Ints
-from steelyard.agreement.stats.subsets import Strategy
+from steelyard.agreement.stats.correlation import (
+    CorrelationName,
+    Floats,
+    Ints,
+    coefficient,
+    concordance,
+    subset_variance,
+)
+from steelyard.agreement.stats.inference import correlate, fisher_interval, kendall_interval
+
+Strategy = Literal["random", "top", "middle", "bottom", "adjacent"]
+
+DRAWS = 5000
+"""Up to so many subsets are all used; of more, so many are drawn."""
+CELLS = 2**16
+"""How many scores are worked on at once."""
+
+
+class SubsetMoments(NamedTuple):
+    """A correlation over the subsets in which it is defined, [batch]."""
+
+    mean: Floats
+    sd: Floats
+    defined: Ints
+
+
+def window_start(strategy: Strategy, n: int, k: int) -> int:
+    """For top, middle and bottom, in models sorted best first."""
+    return {"top": 0, "middle": n // 2 - k // 2, "bottom": n - k}[strategy]
+
+
+def windows(n: int, k: int) -> Ints:
+    return np.arange(n - k + 1)[:, None] + np.arange(k)
+
+
+def random_subsets(n: int, k: int, seed: int, draws: int = DRAWS) -> Ints:
+    """[subsets, k]: every subset if there are at most `draws`, or else so many uniform draws."""
+    if math.comb(n, k) <= draws:
+        return np.array(list(combinations(range(n), k)))
+    generator = np.random.default_rng([seed, n, k])
+    # Floyd's sampling, for all draws at once.
+    picked = np.empty((k, draws), dtype=np.int64)
+    for step, last in enumerate(range(n - k, n)):
+        pick = generator.integers(last + 1, size=draws)
+        picked[step] = np.where((picked[:step] == pick).any(0), last, pick)
+    return picked.T
+
+
+def on_subsets(x: Floats, y: Floats, subsets: Ints, method: CorrelationName) -> Floats:
+    """[batch, subsets] from scores [batch, models]."""
+    size = max(1, CELLS // (len(x) * subsets.shape[1]))
+    parts = (subsets[start : start + size] for start in range(0, len(subsets), size))
+    return np.concatenate([coefficient(x[:, part], y[:, part], method) for part in parts], axis=1)
+
+
+def spread(values: Floats) -> SubsetMoments:
+    defined = (~np.isnan(values)).sum(1)
+    with np.errstate(invalid="ignore"):
+        mean = np.nansum(values, axis=1) / defined
+        sd = np.sqrt(np.nansum((values - mean[:, None]) ** 2, axis=1) / defined)
+    return SubsetMoments(mean, sd, defined)
+
 
 MIN_SHARED = 5
 
 
 @dataclass(frozen=True)
-class Measure:
-    method: Method = "kendall"
+class CorrelationSpec:
+    method: CorrelationName = "kendall"
     strategy: Strategy = "random"
     k: int = 0
     """How many models enter one correlation; 0 for all that are shared."""
@@ -36,7 +94,7 @@ class Measure:
         return self.k > 0 and self.strategy != "random"
 
 
-class Agreement(NamedTuple):
+class PairCorrelations(NamedTuple):
     """One entry a pair; NaN where there is none."""
 
     shared: Ints
@@ -67,7 +125,7 @@ def batches(
     """
     shared = overlaps(scores)[pairs[:, 0], pairs[:, 1]]
     present = ~np.isnan(scores)
-    size = max(1, subsets.CELLS // max(1, scores.shape[1]))
+    size = max(1, CELLS // max(1, scores.shape[1]))
     for n in sorted(set(shared[shared >= least].tolist())):
         alike = np.flatnonzero(shared == n)
         for start in range(0, len(alike), size):
@@ -84,33 +142,33 @@ def batches(
 def agree(
     scores: Floats,
     pairs: Ints,
-    measure: Measure,
+    measure: CorrelationSpec,
     advance: Callable[[float], None] = lambda pairs: None,
-) -> Agreement:
+) -> PairCorrelations:
     """See `batches` for the arrays."""
     found = np.full((6, len(pairs)), np.nan)
     for which, x, y in batches(scores, pairs, measure.needed, best_first=measure.ordered):
         found[:, which] = _measure(x, y, measure)
         advance(len(which))
     found[:, np.isnan(found[0])] = np.nan
-    return Agreement(overlaps(scores)[pairs[:, 0], pairs[:, 1]], *found)
+    return PairCorrelations(overlaps(scores)[pairs[:, 0], pairs[:, 1]], *found)
 
 
 def agree_both_ways(
     scores: Floats,
     pairs: Ints,
-    measure: Measure,
+    measure: CorrelationSpec,
     advance: Callable[[float], None] = lambda pairs: None,
-) -> Agreement:
+) -> PairCorrelations:
     """With neither as the reference: the mean of the two orders, where the order matters."""
     if not measure.ordered:
         return agree(scores, pairs, measure, advance)
     both = agree(scores, np.concatenate([pairs, pairs[:, ::-1]]), measure, lambda n: advance(n / 2))
-    means = (subsets.spread(field.reshape(2, -1).T).mean for field in both[1:])
-    return Agreement(both.shared[: len(pairs)], *means)
+    means = (spread(field.reshape(2, -1).T).mean for field in both[1:])
+    return PairCorrelations(both.shared[: len(pairs)], *means)
 
 
-def _measure(x: Floats, y: Floats, measure: Measure) -> tuple[Floats, ...]:
+def _measure(x: Floats, y: Floats, measure: CorrelationSpec) -> tuple[Floats, ...]:
     n, k, method = x.shape[1], measure.k, measure.method
     whole = correlate(x, y, method, permute=measure.permute)
     none = np.full(len(x), np.nan)
@@ -120,18 +178,18 @@ def _measure(x: Floats, y: Floats, measure: Measure) -> tuple[Floats, ...]:
         # Every pair of models is as likely as any other to be drawn, so k leaves the mean alone.
         return *whole, np.sqrt(subset_variance(concordance(x, y), k)), none
     if measure.strategy not in ("random", "adjacent"):
-        start = subsets.window_start(measure.strategy, n, k)
+        start = window_start(measure.strategy, n, k)
         part = correlate(x[:, start : start + k], y[:, start : start + k], method, permute=False)
         return *part[:3], whole.p, none, none
 
     at_random = measure.strategy == "random"
-    chosen = subsets.random_subsets(n, k, measure.seed) if at_random else subsets.windows(n, k)
-    mean, sd, defined = subsets.spread(subsets.on_subsets(x, y, chosen, method))
+    chosen = random_subsets(n, k, measure.seed) if at_random else windows(n, k)
+    mean, sd, defined = spread(on_subsets(x, y, chosen, method))
     # The mean over all subsets varies no more than one over n / k that share no model.
     sets = np.maximum(1, n / k * defined / len(chosen))
     if method == "kendall":
-        low, high = intervals.kendall(mean, k, sets=sets)
+        low, high = kendall_interval(mean, k, sets=sets)
     else:
-        low, high = intervals.fisher(mean, k, sets=sets, ranked=method == "spearman")
+        low, high = fisher_interval(mean, k, sets=sets, ranked=method == "spearman")
     drawn = at_random and len(chosen) < math.comb(n, k)
     return mean, low, high, whole.p, sd, sd / np.sqrt(np.maximum(defined, 1)) if drawn else none

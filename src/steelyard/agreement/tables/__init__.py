@@ -1,6 +1,1 @@
-"""Tables of models' scores on benchmarks, and reading them as people save them."""
-
-from steelyard.agreement.tables.reading import EXAMPLE, read_scores
-from steelyard.agreement.tables.table import Column, ScoreTable
-
-__all__ = ["EXAMPLE", "Column", "ScoreTable", "read_scores"]
+"""Read tables of models' scores on benchmarks, in the forms in which people save them."""

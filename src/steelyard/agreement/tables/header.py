@@ -1,16 +1,60 @@
 """Finding the header among titles, group labels and units."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Self
 
 from steelyard.agreement.tables import headings
-from steelyard.agreement.tables.body import count_filled, fit, line_up
-from steelyard.agreement.tables.cells import is_number, is_text
-from steelyard.agreement.tables.frame import Frame
+from steelyard.agreement.tables.table import listing
+from steelyard.agreement.tables.values import is_missing, is_number, is_text
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.pasted import visible
-from steelyard.core.rows import Sheet
+from steelyard.core.rows import MAX_CELLS, Line, Sheet
 from steelyard.core.tables import MAX_TITLE_ROWS
+
+LEAST_NUMBERS = 0.2
+"""With this share of numbers a column holds scores, and its text is a mistake."""
+_SAMPLE = 100
+
+
+@dataclass(frozen=True)
+class TextTable:
+    sheet: Sheet
+    names: list[str]
+    columns: list[Sequence[str]]
+    lines: list[int]
+    """Each row's number in the file."""
+    say: Callable[[str], None]
+    """Takes note of something that was inferred."""
+
+    def place(self, row: int) -> str:
+        return self.sheet.place(self.lines[row])
+
+    def texts(self, column: int) -> list[str]:
+        """The cells less their markup."""
+        seen = {cell: visible(cell) for cell in set(self.columns[column])}
+        return [seen[cell] for cell in self.columns[column]]
+
+    def kind(self, column: int) -> str:
+        """`numbers`, `text` or `empty`, by the first cells that hold something."""
+        cells = (cell for cell in self.columns[column] if cell and not is_missing(cell))
+        sample = list(islice(cells, _SAMPLE))
+        texts = list(filter(is_text, sample))
+        if len(texts) == len(sample):
+            return "text" if sample else "empty"
+        # One word again and again among numbers is someone's way of writing a gap.
+        few = len(texts) <= (1 - LEAST_NUMBERS) * len(sample) or len(set(texts)) <= 2
+        return "numbers" if few else "text"
+
+    def keep(self, rows: Sequence[int]) -> Self:
+        if len(rows) == len(self.lines):
+            return self
+        columns: list[Sequence[str]] = [[column[row] for row in rows] for column in self.columns]
+        return replace(self, columns=columns, lines=[self.lines[row] for row in rows])
+
 
 _LOOK_AHEAD = 5
 
@@ -55,7 +99,7 @@ def find_header(sheet: Sheet, model_column: str | None) -> int | None:
     return None
 
 
-def frame_of(sheet: Sheet, at: int, say: Callable[[str], None]) -> Frame:
+def frame_of(sheet: Sheet, at: int, say: Callable[[str], None]) -> TextTable:
     number, written = sheet.lines[at]
     names, body = [visible(cell) for cell in written], sheet.lines[at + 1 :]
     if at:
@@ -120,3 +164,147 @@ def _joined(upper: list[str], lower: list[str], say: Callable[[str], None]) -> l
             names.append(name if uses[name] == 1 and not _says_lower(group) else f"{group} {name}")
     say("the header takes two rows")
     return names
+
+
+_COMMENT = re.compile(r"\s*(?:#\s+\D|(?:notes?|sources?|(?:last )?updated)\s*:)", re.IGNORECASE)
+_FOOTNOTE = re.compile(r"\s*(?:[*†‡#¹²³]|//)")
+_SENTENCE = 7  # words
+_Say = Callable[[str], None]
+
+
+def count_filled(cells: Sequence[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
+
+
+def fit(cells: Sequence[str], width: int) -> tuple[str, ...]:
+    return (*cells[:width], *[""] * (width - len(cells)))
+
+
+def line_up(
+    sheet: Sheet, names: list[str], header: tuple[str, ...], body: list[Line], say: _Say
+) -> TextTable:
+    """`header` is the first row of headings as it stands, which may come again further down."""
+    body = _without_remarks(body, say)
+    if _has_row_names(names, body):
+        names = ["", *names]
+    names, body = _unstack(sheet, names, header, body, say)
+    if not body:
+        raise SteelyardError(f"{sheet.where} has a header and no rows.")
+    _check_size(sheet, len(body), len(names))
+    _check_widths(sheet, len(names), body, say)
+    rows = [cells if len(cells) == len(names) else fit(cells, len(names)) for _, cells in body]
+    columns: list[Sequence[str]] = [[row[i] for row in rows] for i in range(len(names))]
+    return TextTable(sheet, names, columns, [number for number, _ in body], say)
+
+
+def _without_remarks(body: list[Line], say: _Say) -> list[Line]:
+    """Comments and footnotes, whose commas may have split them into cells."""
+
+    def is_prose(cells: Sequence[str]) -> bool:
+        first = visible(cells[0])
+        return (len(first.split()) > 2 or first.endswith(":")) and not any(map(is_number, cells))
+
+    firsts = {cells[0] for _, cells in body}
+    marked = {cell for cell in firsts if _COMMENT.match(cell) or _FOOTNOTE.match(cell)}
+    remarks = {
+        number: cells[0]
+        for number, cells in body
+        if cells[0] in marked and (_COMMENT.match(cells[0]) or is_prose(cells))
+    }
+    # Unmarked prose counts only at the end, after a blank line or as a whole sentence.
+    end = len(body)
+    while end and (body[end - 1][0] in remarks or is_prose(body[end - 1][1])):
+        end -= 1
+    apart = (
+        i
+        for i in range(max(end, 1), len(body))
+        if body[i][0] > body[i - 1][0] + 1 or len(" ".join(body[i][1]).split()) >= _SENTENCE
+    )
+    start = next(apart, None)
+    if start is not None:
+        remarks |= {number: cells[0] for number, cells in body[start:]}
+    if not remarks:
+        return body
+    say(f"passed over the remarks {listing(remarks.values())}")
+    return [line for line in body if line[0] not in remarks]
+
+
+def _has_row_names(names: list[str], body: list[Line]) -> bool:
+    """R and pandas print no heading over the rows' names or numbers."""
+    if any(len(cells) != len(names) + 1 for _, cells in body):
+        return False
+    if not any(cells[-1].strip() for _, cells in body):
+        return False
+    if headings.first_of(names, headings.LABEL) is None:
+        has_labels = all(is_text(cells[0]) for _, cells in body)
+        # Or the first heading is the names' own, and decimal commas have split the scores.
+        return bool(names[0]) and has_labels and not all(c[-1].isdigit() for _, c in body)
+    return all(cells[0].isdigit() and is_text(cells[1]) for _, cells in body)
+
+
+def _unstack(
+    sheet: Sheet, names: list[str], header: tuple[str, ...], body: list[Line], say: _Say
+) -> tuple[list[str], list[Line]]:
+    """Where tables follow one another, each row goes under its own table's headings."""
+    label = headings.first_of(header, headings.LABEL) or 0
+    wanted = header[label].casefold()
+    leading = {cell for _, cells in body for cell in cells[: label + 2]}
+    marks = {cell for cell in leading if wanted and cell.strip(" *").casefold() == wanted}
+    if wanted and not marks:
+        return names, body
+    first, names = list(range(len(names))), list(names)
+    tables: list[tuple[list[int], list[Line]]] = [(first, [])]
+    for number, cells in body:
+        if cells != header and (marks.isdisjoint(cells) or any(map(is_number, cells))):
+            tables[-1][1].append((number, cells))
+        elif (own := tuple(map(visible, cells))) == header:
+            tables.append((first, []))
+        else:
+            tables.append((_places(own, names, sheet.place(number)), []))
+            say(f"{sheet.unit} {number} is the header of a further table, which was read too")
+    _check_size(sheet, len(body), len(names))
+    lined_up = []
+    for places, lines in tables:
+        _check_widths(sheet, len(places), lines, say)
+        for number, cells in lines:
+            moved = dict(zip(places, cells, strict=False))
+            lined_up.append((number, tuple(moved.get(i, "") for i in range(len(names)))))
+    return names, lined_up
+
+
+def _check_size(sheet: Sheet, rows: int, columns: int) -> None:
+    """Short rows are filled out, so a small file can still make a vast table."""
+    if rows * columns > MAX_CELLS:
+        raise SteelyardError(f"{sheet.where} has more than the limit of {MAX_CELLS:,} cells.")
+
+
+def _places(own: Sequence[str], names: list[str], where: str) -> list[int]:
+    """Where a further table's columns stand among `names`, which gains the new ones."""
+    places: list[int] = []
+    for name in own:
+        known = [other.casefold() for other in names]
+        if name and name.casefold() in known:
+            places.append(known.index(name.casefold()))
+            if places[-1] in places[:-1]:
+                raise SteelyardError(f"{where}: the column {quote(name)} appears twice.")
+        else:
+            places.append(len(names))
+            names.append(name)
+    return places
+
+
+def _check_widths(sheet: Sheet, width: int, body: list[Line], say: _Say) -> None:
+    odd = [line for line in body if len(line[1]) != width]
+    # Blank cells past the header are harmless on every row; on a few, the cells have shifted.
+    shifted = sheet.unit == "line" and any(len(cells) == width for _, cells in body)
+    for number, cells in odd:
+        if len(cells) > width and (
+            (shifted and count_filled(cells) > 1) or count_filled(cells[width:])
+        ):
+            raise SteelyardError(
+                f"{sheet.place(number)}: there are more cells than the header has names. Give "
+                "every column a name, and put quotation marks around a cell that holds a comma."
+            )
+    short = [number for number, cells in odd if 1 < len(cells) < width]
+    if short and sheet.unit == "line":
+        say(f"rows end early, first on line {short[0]}; their last cells count as empty")

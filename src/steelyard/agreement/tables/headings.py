@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from typing import Literal
 
-from steelyard.agreement.names.makers import MAKERS
+from steelyard.agreement.spelling import MAKERS
 
-Better = Literal["higher", "lower", "either"]
+Direction = Literal["higher", "lower", "either"]
 
 
 def _words(text: str) -> tuple[str, ...]:
@@ -276,11 +276,11 @@ def is_spread(name: str) -> bool:
     return bool(_SPREAD.search(name))
 
 
-def marked_direction(name: str) -> Better | None:
+def marked_direction(name: str) -> Direction | None:
     return "lower" if _LOWER.search(name) else "higher" if _HIGHER.search(name) else None
 
 
-def named_direction(name: str) -> Better | None:
+def named_direction(name: str) -> Direction | None:
     """Which scores are best, if the name says. Some leaderboards' `Toxicity` is best when high."""
     text, words = " ".join(terms(name)), subject(name)
     if complement := _COMPLEMENT.search(name):

@@ -9,16 +9,28 @@ from pathlib import Path
 
 import numpy as np
 
-from steelyard.agreement.names import benchmark_key
+from steelyard.agreement.spelling import benchmark_key
 from steelyard.agreement.tables import headings
-from steelyard.agreement.tables.cells import is_number
-from steelyard.agreement.tables.entries import Entries, check_size, gather
-from steelyard.agreement.tables.frame import Frame
-from steelyard.agreement.tables.header import find_header, frame_of
-from steelyard.agreement.tables.layout import LAYOUTS, no_model_column, read_frame
-from steelyard.agreement.tables.roles import NoScores
-from steelyard.agreement.tables.table import Column, Floats, ScoreTable, listing
-from steelyard.agreement.tables.values import MEAN, Written, as_one, check_scale, read_numbers
+from steelyard.agreement.tables.columns import NoScoresError
+from steelyard.agreement.tables.header import TextTable, find_header, frame_of
+from steelyard.agreement.tables.layouts import LAYOUTS, no_model_column, read_frame
+from steelyard.agreement.tables.table import (
+    Column,
+    Floats,
+    ScoreEntries,
+    ScoreTable,
+    check_size,
+    gather,
+    listing,
+)
+from steelyard.agreement.tables.values import (
+    MEAN,
+    ScoreCells,
+    as_one,
+    check_scale,
+    is_number,
+    read_numbers,
+)
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.files import StrPath, as_path
 from steelyard.core.pasted import visible
@@ -35,7 +47,7 @@ _DECIMALS = {"point": ".", "comma": ","}
 _ONE_RUN = re.compile(r"(|.*?[\W_])(?:seed|run|trial|fold|repeat)[\W_]*\d+\W*", re.IGNORECASE)
 _MANY_QUESTIONS = 10
 _Say = Callable[[str], None]
-_Cells = tuple[list[str], list[Written]]  # the models, and each benchmark's cells
+_Cells = tuple[list[str], list[ScoreCells]]  # the models, and each benchmark's cells
 
 
 @dataclass(frozen=True)
@@ -106,7 +118,7 @@ def read_scores(
         check_scale(one, models, scores, by_marks_alone=upstream)
         stated = replace(one, lower=asked.get(one.column.name, one.lower))
         described.append(directed(stated, scores, by_marks_alone=upstream))
-    entries = Entries(
+    entries = ScoreEntries(
         np.concatenate([one.rows for one in written]),
         np.repeat(np.arange(len(written)), [len(one.rows) for one in written]),
         np.concatenate([scores for scores, _ in numbers]),
@@ -119,21 +131,23 @@ def read_scores(
     return replace(table, notes=tuple(dict.fromkeys([*notes, *table.notes])))
 
 
-def _attempt(sheet: Sheet, model_column: str | None, read: Callable[[Frame], _Cells]) -> _Attempt:
+def _attempt(
+    sheet: Sheet, model_column: str | None, read: Callable[[TextTable], _Cells]
+) -> _Attempt:
     remarks: list[str] = []
     at = find_header(sheet, model_column)
     header, *rows = (cells for _, cells in sheet.lines[at or 0 :][:20])
     names = list(map(visible, header))
     is_headed = headings.first_of(names, headings.MODEL + headings.MODEL_OR_NOT[1:]) is not None
     if at is None:
-        missing = NoScores(f"{sheet.where} has no column that holds scores.")
+        missing = NoScoresError(f"{sheet.where} has no column that holds scores.")
         return _Attempt(sheet, missing if is_headed else no_model_column(sheet.where, names), [], 0)
     try:
         cells = read(frame_of(sheet, at, remarks.append))
     except SteelyardError as error:
         # A mistake in the table that is wanted must not make way for another.
         has_numbers = any(is_number(cell) for row in rows for cell in row)
-        may_score = has_numbers and not isinstance(error, NoScores)
+        may_score = has_numbers and not isinstance(error, NoScoresError)
         return _Attempt(sheet, error, [], may_score * (1 + is_headed))
     of_models = is_headed or headings.model_likeness(cells[0]) > 0
     return _Attempt(sheet, cells, remarks, bool(cells[1]) * (1 + of_models))
@@ -157,7 +171,7 @@ def _choose(attempts: Sequence[_Attempt], file: Path, say: _Say) -> list[_Attemp
 def _combined(chosen: Sequence[_Attempt], file: Path, say: _Say) -> _Cells:
     """Tables may add models or benchmarks to each other, but not give a second score."""
     row_of: dict[str, int] = {}
-    written: list[Written] = []
+    written: list[ScoreCells] = []
     earlier: dict[tuple[str, str], tuple[str, str]] = {}
     for attempt in chosen:
         if isinstance(attempt.cells, SteelyardError):
@@ -184,7 +198,7 @@ def _combined(chosen: Sequence[_Attempt], file: Path, say: _Say) -> _Cells:
     return list(row_of), written
 
 
-def _by_benchmark(written: Sequence[Written], say: _Say, *, pool: bool) -> list[Written]:
+def _by_benchmark(written: Sequence[ScoreCells], say: _Say, *, pool: bool) -> list[ScoreCells]:
     """With `pool`, columns such as `seed 1` and `seed 2`, or one for each question, become one."""
     names = [one.column.name for one in written]
     if pool:
@@ -202,11 +216,11 @@ def _by_benchmark(written: Sequence[Written], say: _Say, *, pool: bool) -> list[
     return [as_one(group, name) for name, group in groups.items()]
 
 
-def _is_one_question(written: Written) -> bool:
+def _is_one_question(written: ScoreCells) -> bool:
     return headings.are_binary(written.cells) and len(np.unique(written.rows)) == len(written.rows)
 
 
-def _check(models: Sequence[str], written: Sequence[Written], where: str) -> None:
+def _check(models: Sequence[str], written: Sequence[ScoreCells], where: str) -> None:
     if not written or not models:
         raise SteelyardError(f"{where} holds no scores.")
     check_size(len(models), len(written), where)
@@ -218,7 +232,7 @@ def _check(models: Sequence[str], written: Sequence[Written], where: str) -> Non
         )
 
 
-def _named(names: Collection[str], written: Sequence[Written]) -> set[str]:
+def _named(names: Collection[str], written: Sequence[ScoreCells]) -> set[str]:
     """The benchmarks that an option names, as the table spells them."""
     known = [one.column.name for one in written]
     by_key = {benchmark_key(name): name for name in known}
@@ -230,7 +244,7 @@ def _named(names: Collection[str], written: Sequence[Written]) -> set[str]:
     }
 
 
-def directed(written: Written, scores: Floats, *, by_marks_alone: bool = False) -> Column:
+def directed(written: ScoreCells, scores: Floats, *, by_marks_alone: bool = False) -> Column:
     """The benchmark with its direction: as it is stated, or else as its measure's name implies."""
     labels = (written.column.name, written.measure)
     better = next(filter(None, map(headings.marked_direction, labels)), None)

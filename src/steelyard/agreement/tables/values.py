@@ -7,13 +7,71 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
-from steelyard.agreement.tables.cells import Cell, split_cell
-from steelyard.agreement.tables.entries import Places
-from steelyard.agreement.tables.table import Column, Floats, listing
+from steelyard.agreement.tables.table import Column, Floats, Indices, listing
 from steelyard.core.errors import SteelyardError, quote
+from steelyard.core.pasted import visible
+
+_MISSING = re.compile(
+    r"[-\u2010-\u2015\u2212_./?]{0,3}|#?n[/.]?a\.?|<na>|nan%?|null|none|nil|missing|tb[ad]|pending"
+    r"|n[/.][dr]\.?|not (?:available|applicable|reported|evaluated|tested|run)",
+    re.IGNORECASE,
+)
+_NUMBER = r"(?:[0-9]+(?:[.,][0-9]+)*\.?|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?"
+_MARKS = r"[\s*†‡§¹²³⁰⁴-⁹↑↓▲▼🥇🥈🥉🏆]*+"
+_SCORE = re.compile(
+    rf"{_MARKS}'?(?P<score>[+-]?{_NUMBER}) ?(?P<percent>%)?{_MARKS}"
+    rf"(?:\(? ?(?:±|\+/?-) ?(?P<error>{_NUMBER}) ?%? ?\)?)?{_MARKS}"
+    rf"(?P<aside>\([^()]*\)|\[[^\[\]]*\]|\+{_NUMBER} ?/ ?-{_NUMBER})?{_MARKS}"
+)
+_GROUPING_SPACE = re.compile(r"(?<=\d)[\xa0\u2009\u202f'\u2019](?=\d{3}(?!\d))")
+_SPACED = re.compile(r"-?[1-9]\d? \d{3}(?:[.,]\d+)?")  # a plain space may also part two numbers
+# Minus signs, and the full-width forms of ASCII that East Asian keyboards type.
+_TO_ASCII = {0x2212: 0x2D, 0x2013: 0x2D} | {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+_LONGEST = 200
+
+
+class ParsedCell(NamedTuple):
+    score: str
+    """Empty if it is missing."""
+    error: str = ""
+    percent: bool = False
+    aside: bool = False
+    """Something in brackets came after it."""
+
+
+def split_cell(written: str) -> ParsedCell | None:
+    """None if the cell is text."""
+    found = _SCORE.fullmatch(written) if len(written) < _LONGEST else None
+    if not found:
+        text = visible(_GROUPING_SPACE.sub("", written)).translate(_TO_ASCII)
+        if _MISSING.fullmatch(text):
+            return ParsedCell("")
+        if _SPACED.fullmatch(text):
+            text = text.replace(" ", "")
+        found = _SCORE.fullmatch(text) if len(text) < _LONGEST else None
+    if not found:
+        return None
+    return ParsedCell(
+        found["score"], found["error"] or "", bool(found["percent"]), bool(found["aside"])
+    )
+
+
+def is_number(written: str) -> bool:
+    cell = split_cell(written)
+    return bool(cell and cell.score)
+
+
+def is_missing(written: str) -> bool:
+    return split_cell(written) == ParsedCell("")
+
+
+def is_text(written: str) -> bool:
+    return split_cell(written) is None
+
 
 MEAN = "Mean score"
 """The name of a benchmark whose questions or runs are all that a table names."""
@@ -27,11 +85,11 @@ _DIGITS = str.maketrans("23456789", "1" * 8)
 
 
 @dataclass(frozen=True)
-class Written:
+class ScoreCells:
     """One benchmark's cells as the file has them."""
 
     column: Column
-    rows: Places
+    rows: Indices
     """Each cell's model."""
     cells: Sequence[str]
     place: Callable[[int], str]
@@ -44,7 +102,7 @@ class Written:
     """What a column of directions says."""
 
 
-def as_one(parts: Sequence[Written], name: str) -> Written:
+def as_one(parts: Sequence[ScoreCells], name: str) -> ScoreCells:
     """One benchmark from the cells of several columns or tables."""
     if len(parts) == 1 and parts[0].column.name == name:
         return parts[0]
@@ -65,10 +123,10 @@ def as_one(parts: Sequence[Written], name: str) -> Written:
 
 
 def read_numbers(
-    columns: Sequence[Written], decimal: str | None, say: Callable[[str], None]
+    columns: Sequence[ScoreCells], decimal: str | None, say: Callable[[str], None]
 ) -> list[tuple[Floats, Floats]]:
     """Each column's scores and standard errors."""
-    reader = _Reader(decimal, _marks_in_use(columns))
+    reader = _NumberReader(decimal, _marks_in_use(columns))
     numbers = [reader.read(column) for column in columns]
     for remark, names in reader.remarks.items():
         say(f"in {listing(names)}, {remark}")
@@ -83,28 +141,28 @@ def _decimal_mark(number: str) -> str:
     return _OTHER[number[last]] if number.count(number[last]) > 1 else number[last]
 
 
-def _forms(cells: Sequence[str]) -> list[Cell]:
+def _forms(cells: Sequence[str]) -> list[ParsedCell]:
     """The ways in which a column writes its numbers: few, however long it is."""
     forms = set("\n".join(cells).translate(_DIGITS).split("\n"))
     return [part for part in map(split_cell, forms) if part]
 
 
-def _marks(forms: Iterable[Cell]) -> set[str]:
+def _marks(forms: Iterable[ParsedCell]) -> set[str]:
     return {_decimal_mark(number) for form in forms for number in (form.score, form.error)} - {""}
 
 
-def _marks_in_use(columns: Sequence[Written]) -> set[str]:
+def _marks_in_use(columns: Sequence[ScoreCells]) -> set[str]:
     if not any("," in "".join(column.cells) for column in columns):
         return {"."}
     return _marks(form for column in columns for form in _forms(column.cells))
 
 
-class _Reader:
+class _NumberReader:
     def __init__(self, decimal: str | None, in_table: set[str]) -> None:
         self.decimal, self.in_table = decimal, in_table
         self.remarks: dict[str, list[str]] = {}
 
-    def read(self, written: Written) -> tuple[Floats, Floats]:
+    def read(self, written: ScoreCells) -> tuple[Floats, Floats]:
         scores, errors = self._column(written, written.cells)
         if written.errors is not None:
             errors = self._column(written, written.errors)[0]
@@ -116,7 +174,7 @@ class _Reader:
                 raise SteelyardError(f"{written.place(int(faulty.argmax()))}: {problem}.")
         return scores, errors
 
-    def _column(self, written: Written, cells: Sequence[str]) -> tuple[Floats, Floats]:
+    def _column(self, written: ScoreCells, cells: Sequence[str]) -> tuple[Floats, Floats]:
         forms = _forms(cells)
         mark = self.decimal or self._mark(written.column.name, forms)
         self._remark_on(written.column.name, forms, mark)
@@ -139,7 +197,7 @@ class _Reader:
             raise ValueError("is not a number. Leave the cell empty if there is no score")
         return self._value(part.score, mark), self._value(part.error, mark)
 
-    def _mark(self, name: str, parts: list[Cell]) -> str:
+    def _mark(self, name: str, parts: list[ParsedCell]) -> str:
         """The decimal mark for numbers such as 1,287. Empty where nothing settles it."""
         if own := _marks(parts):
             return own.pop() if len(own) == 1 else ""
@@ -177,7 +235,7 @@ class _Reader:
             raise ValueError(f"is not a number with {mark!r} as its decimal mark")
         return float(number.replace(_OTHER[mark], "").replace(",", "."))
 
-    def _remark_on(self, name: str, parts: list[Cell], mark: str) -> None:
+    def _remark_on(self, name: str, parts: list[ParsedCell], mark: str) -> None:
         either = [part.score for part in parts if _EITHER.fullmatch(part.score)]
         found = {
             "commas are decimal marks": "," in _marks(parts)
@@ -202,7 +260,7 @@ def _bare_numbers(cells: Sequence[str], mark: str) -> Floats | None:
 
 
 def check_scale(
-    written: Written, models: Sequence[str], scores: Floats, *, by_marks_alone: bool = False
+    written: ScoreCells, models: Sequence[str], scores: Floats, *, by_marks_alone: bool = False
 ) -> None:
     """Stop at a column that has fractions among its percentages, or the other way round."""
     large = np.flatnonzero(scores > 1).tolist()

@@ -63,8 +63,8 @@ def clean(
     check_outputs([out], [table])
     saves_json = out is not None and out.suffix.lower() == ".json"
     check_name(out, "JSON" if saves_json else "CSV")
-    from steelyard.agreement.tables import read_scores
     from steelyard.agreement.tables.export import table_result, wide_csv
+    from steelyard.agreement.tables.reading import read_scores
 
     scores = read_scores(
         table,

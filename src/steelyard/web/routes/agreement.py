@@ -9,8 +9,8 @@ from fastapi.responses import RedirectResponse
 from starlette.datastructures import FormData
 
 from steelyard.agreement import ScoreTable, board
-from steelyard.agreement.views.analyses import analysis_charts
-from steelyard.agreement.views.words import CORRELATIONS
+from steelyard.agreement.charts import analysis_charts
+from steelyard.agreement.views import CORRELATIONS
 from steelyard.app.agreement_board import AgreementBoard, Choice, Setup, Tested, usual_order
 from steelyard.core.errors import SteelyardError
 from steelyard.core.result import Result

@@ -8,9 +8,9 @@ from dataclasses import replace
 from statistics import median
 
 from steelyard.agreement.tables import headings
-from steelyard.agreement.tables.cells import is_number, is_text
-from steelyard.agreement.tables.frame import Frame
+from steelyard.agreement.tables.header import TextTable
 from steelyard.agreement.tables.table import listing
+from steelyard.agreement.tables.values import is_number, is_text
 from steelyard.core.errors import SteelyardError, quote
 
 MOST_NAMELESS = 0.1
@@ -31,11 +31,11 @@ _WHY = {
 }
 
 
-class NoScores(SteelyardError):
+class NoScoresError(SteelyardError):
     """A table of something else, which may stand beside the one that is wanted."""
 
 
-def prepared(frame: Frame, label: int) -> Frame:
+def prepared(frame: TextTable, label: int) -> TextTable:
     """Without the rows that sum up others, and with outcomes and counts as scores."""
     summing: dict[int, str] = {}
     for place, name in enumerate(frame.names):
@@ -49,7 +49,7 @@ def prepared(frame: Frame, label: int) -> Frame:
     return _with_rate(with_outcomes(frame, label), label)
 
 
-def with_outcomes(frame: Frame, label: int, *, by_name: bool = True) -> Frame:
+def with_outcomes(frame: TextTable, label: int, *, by_name: bool = True) -> TextTable:
     """With `True` or `pass` as 1, where a row is one question."""
     if by_name and not _repeats(frame, label):
         return frame
@@ -62,7 +62,7 @@ def with_outcomes(frame: Frame, label: int, *, by_name: bool = True) -> Frame:
     return replace(frame, columns=columns)
 
 
-def _with_rate(frame: Frame, label: int) -> Frame:
+def _with_rate(frame: TextTable, label: int) -> TextTable:
     """Where all there is are the right answers and the questions asked, their ratio."""
     counts = _counts(frame, [label])
     right = [i for i in counts if _counts_any(frame.names[i], headings.SUCCESSES)]
@@ -81,7 +81,7 @@ def _counts_any(name: str, words: tuple[str, ...]) -> bool:
     return headings.terms(name)[-1:] in [(word,) for word in words]
 
 
-def _counts(frame: Frame, taken: Collection[int]) -> list[int]:
+def _counts(frame: TextTable, taken: Collection[int]) -> list[int]:
     return [
         place
         for place, name in enumerate(frame.names)
@@ -91,7 +91,7 @@ def _counts(frame: Frame, taken: Collection[int]) -> list[int]:
     ]
 
 
-def _may_score(frame: Frame, taken: Collection[int]) -> bool:
+def _may_score(frame: TextTable, taken: Collection[int]) -> bool:
     return any(
         place not in taken
         and not headings.is_nameless(name)
@@ -102,12 +102,12 @@ def _may_score(frame: Frame, taken: Collection[int]) -> bool:
     )
 
 
-def _repeats(frame: Frame, label: int) -> bool:
+def _repeats(frame: TextTable, label: int) -> bool:
     """Whether a model has two rows or more, as a rule."""
     return 2 * len(set(frame.columns[label])) <= len(frame.lines)
 
 
-def has_questions(frame: Frame, label: int) -> bool:
+def has_questions(frame: TextTable, label: int) -> bool:
     """Whether a row is one model's answer to one question."""
     return _repeats(frame, label) and any(
         (headings.word(name) in headings.QUESTION and len(set(cells)) > 4)
@@ -117,7 +117,7 @@ def has_questions(frame: Frame, label: int) -> bool:
 
 
 def score_columns(
-    frame: Frame, taken: Sequence[int], wanted: Collection[str] = (), *, of_models: bool = False
+    frame: TextTable, taken: Sequence[int], wanted: Collection[str] = (), *, of_models: bool = False
 ) -> dict[int, int | None]:
     """Each column of scores, with its column of standard errors if it has one.
 
@@ -152,7 +152,7 @@ def score_columns(
     return scores
 
 
-def _left_out(frame: Frame, taken: Sequence[int], of_models: bool) -> dict[int, str]:
+def _left_out(frame: TextTable, taken: Sequence[int], of_models: bool) -> dict[int, str]:
     """The columns whose numbers, if they hold any, are no scores, each with its key in `_WHY`."""
     rest = {place: name for place, name in enumerate(frame.names) if place not in taken}
     beside = [] if of_models else list(rest.values())[:200]
@@ -178,7 +178,7 @@ def _left_out(frame: Frame, taken: Sequence[int], of_models: bool) -> dict[int, 
     return found | dict.fromkeys(counts, "counts")
 
 
-def _numbers_rows(frame: Frame, place: int, label: int) -> bool:
+def _numbers_rows(frame: TextTable, place: int, label: int) -> bool:
     """Whatever it is called, a column that gives every model the same whole numbers."""
     cells = frame.columns[place]
     if not all(cell.strip().isdigit() for cell in cells[:200]) or not _repeats(frame, label):
@@ -190,7 +190,7 @@ def _numbers_rows(frame: Frame, place: int, label: int) -> bool:
     return len(rest) > 1 and len(set(first)) > 1 and all(other == first for other in rest)
 
 
-def _is_margin(frame: Frame, place: int, scores: Collection[int]) -> bool:
+def _is_margin(frame: TextTable, place: int, scores: Collection[int]) -> bool:
     """`MMLU error` after `MMLU` is a margin and no error rate, if it is that much smaller."""
     stem = re.fullmatch(r"(.*?)[\W_]*err(?:or)?\W*", frame.names[place], re.IGNORECASE)
     before = max(scores, default=None)
@@ -205,7 +205,7 @@ def _is_margin(frame: Frame, place: int, scores: Collection[int]) -> bool:
     return False
 
 
-def _pass_over_nameless(frame: Frame, place: int, kind: str, first_label: int) -> None:
+def _pass_over_nameless(frame: TextTable, place: int, kind: str, first_label: int) -> None:
     is_index = all(not cell.strip() or cell.strip().isdigit() for cell in frame.columns[place])
     if kind == "numbers" and not (place < first_label or (is_index and frame.names[place])):
         raise SteelyardError(
@@ -216,7 +216,7 @@ def _pass_over_nameless(frame: Frame, place: int, kind: str, first_label: int) -
         frame.say(f"column {place + 1} has no name, and was left out{' as an index' * is_index}")
 
 
-def _owner_of_errors(frame: Frame, place: int, scores: dict[int, int | None]) -> int | None:
+def _owner_of_errors(frame: TextTable, place: int, scores: dict[int, int | None]) -> int | None:
     rest = headings.error_of(frame.names[place])
     if rest is None or not scores:
         return None
@@ -236,18 +236,18 @@ def _owner_of_errors(frame: Frame, place: int, scores: dict[int, int | None]) ->
     return owner
 
 
-def _is_spread(frame: Frame, place: int) -> bool:
+def _is_spread(frame: TextTable, place: int) -> bool:
     name = frame.names[place]
     return headings.word(name) not in ("se", "sd", "sem") or frame.names.count(name) > 1
 
 
-def _no_scores(frame: Frame, others: dict[str, list[str]]) -> SteelyardError:
+def _no_scores(frame: TextTable, others: dict[str, list[str]]) -> SteelyardError:
     texts = [name for name in others.get(_WHY["text"], []) if not headings.describes_models(name)]
     numeric = [name for why in ("numbers", "counts") for name in others.get(_WHY[why], ())]
     if texts and _WHY["counts"] not in others:
         cells = frame.columns[frame.names.index(texts[-1])]
         row = next(row for row, cell in enumerate(cells) if is_text(cell))
-        return NoScores(
+        return NoScoresError(
             f"{frame.place(row)}, column {quote(texts[-1])}: {quote(cells[row])} is not a number, "
             "and no other column holds scores."
         )
@@ -256,10 +256,10 @@ def _no_scores(frame: Frame, others: dict[str, list[str]]) -> SteelyardError:
         if numeric
         else ""
     )
-    return NoScores(f"{frame.sheet.where} has no column that holds scores.{hint}")
+    return NoScoresError(f"{frame.sheet.where} has no column that holds scores.{hint}")
 
 
-def model_rows(frame: Frame, names: Sequence[str], scores: Collection[int]) -> list[int]:
+def model_rows(frame: TextTable, names: Sequence[str], scores: Collection[int]) -> list[int]:
     """Without headings of sections, and the odd row that names nothing."""
     written = [
         any(map(str.strip, cells))
@@ -289,7 +289,7 @@ def model_rows(frame: Frame, names: Sequence[str], scores: Collection[int]) -> l
     return rows
 
 
-def told_apart(frame: Frame, label: int, words: tuple[str, ...]) -> list[str]:
+def told_apart(frame: TextTable, label: int, words: tuple[str, ...]) -> list[str]:
     """A column's names. One that stands for several sizes or settings gets each in brackets."""
     names = frame.texts(label)
     for place, heading in enumerate(frame.names):

@@ -1,19 +1,194 @@
-"""A row for each score, with columns that name its model and its benchmark."""
+"""Which way a table lies, and which column names its rows."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from steelyard.agreement.names.spelling import plain
+from steelyard.agreement.spelling import plain
 from steelyard.agreement.tables import headings
-from steelyard.agreement.tables.entries import Places, check_size, numbered
-from steelyard.agreement.tables.frame import Frame
-from steelyard.agreement.tables.roles import has_questions, model_rows, score_columns, told_apart
-from steelyard.agreement.tables.table import Column, listing
-from steelyard.agreement.tables.values import Written
-from steelyard.core.errors import SteelyardError, quote
+from steelyard.agreement.tables.columns import (
+    NoScoresError,
+    has_questions,
+    model_rows,
+    prepared,
+    score_columns,
+    told_apart,
+    with_outcomes,
+)
+from steelyard.agreement.tables.header import TextTable
+from steelyard.agreement.tables.table import Column, Indices, check_size, listing, numbered
+from steelyard.agreement.tables.values import MEAN, ScoreCells, is_number
+from steelyard.core.errors import SteelyardError, choose, quote
+
+LAYOUTS = ("wide", "long", "transposed")
+_CLEAR = 0.5  # of `model_likeness`
+
+
+def read_frame(
+    frame: TextTable,
+    source: str,
+    layout: str | None,
+    model_column: str | None,
+    wanted: Collection[str],
+) -> tuple[list[str], list[ScoreCells]]:
+    """The models, and each benchmark's cells."""
+    if model_column:
+        label, transposed = frame.names.index(choose("column", model_column, frame.names)), False
+    else:
+        label, transposed = _label(frame, settled=layout is not None)
+    if layout == "transposed" or (transposed and not layout):
+        frame.say("the benchmarks are in rows and the models in columns")
+        return read_transposed(frame, label, source, wanted)
+    frame, name = prepared(frame, label), frame.names[label]
+    if name.casefold() != "model":
+        frame.say(
+            f"the models are in {f'the column {quote(name)}' if name else f'column {label + 1}'}"
+        )
+    benchmark = None if layout == "wide" else benchmark_column(frame, label)
+    if benchmark is not None:
+        frame.say(
+            f"each row is one score, of the benchmark in the column {quote(frame.names[benchmark])}"
+        )
+        return read_long(frame, label, benchmark, source)
+    if layout == "long":
+        raise SteelyardError(
+            f"{frame.sheet.where} has no column of benchmarks. Call it 'benchmark'."
+        )
+    return read_wide(frame, label, source, wanted)
+
+
+def no_model_column(where: str, names: list[str]) -> SteelyardError:
+    return NoScoresError(
+        f"{where} has no model column; found {listing(names)}. Call the column of models' names "
+        "'model', or name it with `steelyard agreement clean --model-column`."
+    )
+
+
+def _label(frame: TextTable, *, settled: bool) -> tuple[int, bool]:
+    """The column that names the rows, and whether those are benchmarks."""
+    kinds = [frame.kind(place) for place in range(len(frame.names))]
+    texts = [name if kind == "text" else "" for name, kind in zip(frame.names, kinds, strict=True)]
+    heads = [
+        name
+        for name, kind in zip(frame.names, kinds, strict=True)
+        if kind == "numbers"
+        and not headings.is_nameless(name)
+        and not headings.describes_models(name)
+        and not headings.is_statistic(name)
+    ]
+    across = headings.model_likeness(heads)
+
+    def down(place: int) -> float:
+        return headings.model_likeness(list(frame.columns[place][:200]))
+
+    models = headings.first_of(texts, headings.MODEL)
+    if models is None:
+        models = headings.first_of(frame.names, headings.MODEL)
+    if models is not None:
+        # Papers put `Model` in the corner of a table whose columns are the models, too.
+        transposed = len(heads) > 1 and across > _CLEAR and down(models) < 0
+        if len(heads) > 1 and across - down(models) > _CLEAR and not (transposed or settled):
+            frame.say("the rows were taken for models; if they are not, use --layout transposed")
+        return models, transposed
+    questions = headings.first_of(frame.names, headings.QUESTION)
+    if questions is not None and headings.model_likeness(frame.names) > _CLEAR:
+        return questions, True
+    benchmarks = headings.first_of(texts, headings.BENCHMARK)
+    maybe = headings.first_of(texts, headings.MODEL_OR_NOT)
+    if maybe is not None and across <= _CLEAR:
+        return maybe, False
+    candidates = [place for place, kind in enumerate(kinds) if kind == "text"]
+    likeliest = max(candidates, key=down, default=None)
+    if likeliest is not None and down(likeliest) > _CLEAR and down(likeliest) > across:
+        return likeliest, False
+    is_scores = headings.first_of(heads, headings.SCORE) is not None
+    if benchmarks is not None and len(heads) > 1 and not is_scores and across > -_CLEAR:
+        return benchmarks, True
+    if maybe is not None:
+        return maybe, down(maybe) < across - _CLEAR
+    if candidates:
+        first = candidates[0]
+        lean = down(first) - across
+        if lean < -_CLEAR and len(heads) > 1 and not is_scores:
+            return first, True
+        is_free = benchmarks != first and not headings.describes_models(frame.names[first])
+        if (
+            settled
+            or headings.is_nameless(frame.names[first])
+            or (is_free and lean > _CLEAR and down(first) > 0)
+        ):
+            return first, False
+    raise no_model_column(frame.sheet.where, frame.names)
+
+
+def read_wide(
+    frame: TextTable, label: int, source: str, wanted: Collection[str]
+) -> tuple[list[str], list[ScoreCells]]:
+    scores = score_columns(frame, [label], wanted)
+    names = told_apart(frame, label, headings.EDITION + headings.STAGE)
+    kept = model_rows(frame, names, scores)
+    frame, names = frame.keep(kept), [names[row] for row in kept]
+    models, rows = numbered(names)
+
+    def place(column: int, row: int) -> str:
+        return f"{frame.place(row)} ({quote(names[row])}), column {quote(frame.names[column])}"
+
+    return models, [
+        ScoreCells(
+            Column(frame.names[column], source),
+            rows,
+            frame.columns[column],
+            partial(place, column),
+            None if errors is None else frame.columns[errors],
+        )
+        for column, errors in scores.items()
+    ]
+
+
+def read_transposed(
+    frame: TextTable, label: int, source: str, wanted: Collection[str]
+) -> tuple[list[str], list[ScoreCells]]:
+    of_questions = headings.word(frame.names[label]) in headings.QUESTION
+    if of_questions:
+        frame = with_outcomes(frame, label, by_name=False)
+    scores = score_columns(frame, [label], of_models=True)
+    if summaries := headings.summaries(frame.names[i] for i in scores):
+        frame.say(f"left out as summaries of the other columns: {listing(sorted(summaries))}")
+    places = [i for i in scores if frame.names[i] not in summaries]
+    models, rows = numbered(frame.names[i] for i in places)
+    names = told_apart(frame, label, headings.BENCHMARK + headings.SETTING)
+    lower = directions(frame)
+    forced = {name.casefold() for name in wanted}
+
+    def place(row: int, model: int) -> str:
+        return (
+            f"{frame.place(row)} ({quote(names[row])}), column {quote(frame.names[places[model]])}"
+        )
+
+    written, others = [], []
+    for row, name in enumerate(names):
+        cells = [frame.columns[i][row] for i in places]
+        if of_questions:
+            is_other = bool(headings.summaries([name]))
+        else:
+            is_other = headings.describes_models(name, cells) or headings.is_statistic(name, cells)
+        if (is_other and name.casefold() not in forced) or not any(map(is_number, cells)):
+            others.append(name)
+        elif not name:
+            raise SteelyardError(f"{frame.place(row)} has scores and names no benchmark.")
+        else:
+            errors = ["" if (at := scores[i]) is None else frame.columns[at][row] for i in places]
+            column, said = (
+                Column(MEAN if of_questions else name, source),
+                lower[row] if lower else None,
+            )
+            written.append(ScoreCells(column, rows, cells, partial(place, row), errors, lower=said))
+    if any(others):
+        frame.say(f"left out as rows that hold no scores: {listing(filter(None, others), 50)}")
+    return models, written
+
 
 _TRUE, _FALSE = ("true", "yes", "y", "1", "1.0"), ("false", "no", "n", "0", "0.0")
 _LOWER, _HIGHER = (
@@ -30,7 +205,7 @@ _ABOVE_ONE = re.compile(r"\s*(?:[1-9]\d|[2-9])")
 _Groups = dict[str, list[int]]  # the rows of each benchmark
 
 
-def benchmark_column(frame: Frame, label: int) -> int | None:
+def benchmark_column(frame: TextTable, label: int) -> int | None:
     """The column that names each row's benchmark, if the table is long."""
     names = ["" if place == label else name for place, name in enumerate(frame.names)]
     named = headings.first_of(names, headings.BENCHMARK)
@@ -61,8 +236,8 @@ def benchmark_column(frame: Frame, label: int) -> int | None:
 
 
 def read_long(
-    frame: Frame, label: int, benchmark: int, source: str
-) -> tuple[list[str], list[Written]]:
+    frame: TextTable, label: int, benchmark: int, source: str
+) -> tuple[list[str], list[ScoreCells]]:
     frame = _without_statistics(frame, benchmark)
     qualifiers = [place for place in _qualifiers(frame) if place not in (label, benchmark)]
     if has_questions(frame, label):  # their subjects are parts of one benchmark
@@ -87,7 +262,7 @@ def read_long(
 
     metric = headings.first_of(frame.names, headings.METRIC)
     return models, [
-        Written(
+        ScoreCells(
             one if len(scores) == 1 else replace(one, name=f"{one.name} ({frame.names[column]})"),
             rows[group],
             [frame.columns[column][row] for row in group],
@@ -103,7 +278,7 @@ def read_long(
     ]
 
 
-def _without_statistics(frame: Frame, benchmark: int) -> Frame:
+def _without_statistics(frame: TextTable, benchmark: int) -> TextTable:
     """A harness may give `acc_stderr` or `n_samples` a row, as if it were a metric."""
     for column in {benchmark, headings.first_of(frame.names, headings.METRIC) or benchmark}:
         names = frame.texts(column)
@@ -113,7 +288,7 @@ def _without_statistics(frame: Frame, benchmark: int) -> Frame:
     return frame
 
 
-def _qualifiers(frame: Frame) -> list[int]:
+def _qualifiers(frame: TextTable) -> list[int]:
     """The columns that may tell two scores of a model on a benchmark apart."""
     words = headings.BENCHMARK + headings.SETTING + headings.SOURCE
     return [
@@ -124,7 +299,9 @@ def _qualifiers(frame: Frame) -> list[int]:
     ]
 
 
-def _benchmarks(frame: Frame, groups: _Groups, source: str) -> Iterator[tuple[Column, bool | None]]:
+def _benchmarks(
+    frame: TextTable, groups: _Groups, source: str
+) -> Iterator[tuple[Column, bool | None]]:
     """Each with what the table says of its direction."""
     origin, tag = (headings.first_of(frame.names, w) for w in (headings.SOURCE, headings.TAG))
     lower = directions(frame)
@@ -136,7 +313,7 @@ def _benchmarks(frame: Frame, groups: _Groups, source: str) -> Iterator[tuple[Co
         yield column, next(iter(said), None)
 
 
-def directions(frame: Frame) -> list[bool | None] | None:
+def directions(frame: TextTable) -> list[bool | None] | None:
     """For each row whether lower is better, if a column says so."""
     column = headings.first_of(frame.names, tuple(_DIRECTIONS))
     if column is None:
@@ -155,7 +332,7 @@ def directions(frame: Frame) -> list[bool | None] | None:
     return [meaning[cell] for cell in cells]
 
 
-def _scores(frame: Frame, taken: Sequence[int]) -> dict[int, int | None]:
+def _scores(frame: TextTable, taken: Sequence[int]) -> dict[int, int | None]:
     named = headings.first_of(frame.names, headings.SCORE)
     if named is None or frame.kind(named) != "numbers":
         return score_columns(frame, taken)
@@ -165,7 +342,7 @@ def _scores(frame: Frame, taken: Sequence[int]) -> dict[int, int | None]:
     return {named: scores[named]}
 
 
-def _groups(frame: Frame, benchmark: int) -> _Groups:
+def _groups(frame: TextTable, benchmark: int) -> _Groups:
     spelled: _Groups = defaultdict(list)
     for row, name in enumerate(frame.texts(benchmark)):
         spelled[name].append(row)
@@ -184,7 +361,7 @@ def _groups(frame: Frame, benchmark: int) -> _Groups:
 
 
 def _split(
-    frame: Frame, groups: _Groups, qualifier: int, models: Places, scores: Sequence[str]
+    frame: TextTable, groups: _Groups, qualifier: int, models: Indices, scores: Sequence[str]
 ) -> _Groups:
     """Two metrics are two benchmarks. Two sources or settings are if a model has both, and two
     sources also if one gives fractions and the other percentages.
@@ -214,7 +391,7 @@ def _split(
     return split
 
 
-def _shared(frame: Frame, column: int | None, rows: Sequence[int]) -> str:
+def _shared(frame: TextTable, column: int | None, rows: Sequence[int]) -> str:
     """What all these rows say in a column, if they agree."""
     values = set() if column is None else {frame.columns[column][row] for row in rows}
     return values.pop().strip() if len(values) == 1 else ""

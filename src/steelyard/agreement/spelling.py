@@ -1,11 +1,114 @@
-"""A model's name taken apart, so that spellings of one model meet and nothing else does."""
+"""BenchBench's own keys, faults included: its published figures depend on them."""
 
 import re
 import unicodedata
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from steelyard.agreement.names.makers import EDITIONS, HOSTS, MAKERS
-from steelyard.agreement.names.upstream import scenario_key
+_JULY = {
+    "β": "beta",
+    "command-r+": "command-r-plus",
+    "dbrx-inst": "dbrx-instruct",
+    "-hf": "",
+    "-": "_",
+}
+_NOVEMBER = {"llama_3": "llama3", "ul2": "flan-ul2"}
+_NOVEMBER_AFTER_OWNER = {"meta_": "", ".": "_", "v01": "v0_1", "v02": "v0_2", "v03": "v0_3"}
+_SCENARIOS = {
+    "gsm-8k": "gsm8k",
+    "open-book": "open",
+    "closed-book": "closed",
+    "agi-eval": "agieval",
+    "alpacaeval2-wr": "alpacav2",
+    "alpacav2,-len-adj": "alpacaeval2-lc",
+    "hswag": "hellaswag",
+    "obqa": "openbookqa",
+    "winogrande": "winog",
+    "winog": "winogrande",
+    "-": "_",
+}
+_SPACES = re.compile(" {1,3}")
+
+
+def july_model_key(name: str) -> str:
+    return _replace(_hyphenate(name), _JULY)
+
+
+def november_model_key(name: str) -> str:
+    key = _replace(july_model_key(name), _NOVEMBER)
+    return _replace(key.rpartition("/")[2], _NOVEMBER_AFTER_OWNER)
+
+
+def scenario_key(name: str) -> str:
+    return _replace(_hyphenate(name), _SCENARIOS)
+
+
+def _hyphenate(name: str) -> str:
+    return _SPACES.sub("-", name.strip().lower()).replace("(", "").replace(")", "")
+
+
+def _replace(text: str, replacements: Mapping[str, str]) -> str:
+    for old, new in replacements.items():
+        text = text.replace(old, new)
+    return text
+
+
+_FAMILIES = {
+    "meta metallama metaai facebook": "llama codellama opt",
+    "huggingfaceh4": "zephyr",
+    "openai openaicommunity": "gpt chatgpt o",
+    "anthropic": "claude",
+    "google googledeepmind deepmind": "gemini gemma palm flan ul codegemma recurrentgemma",
+    "mistral mistralai": "mistral mixtral codestral ministral pixtral magistral devstral",
+    "qwen alibaba alibabacloud": "qwen qwq codeqwen",
+    "deepseek deepseekai": "deepseek",
+    "microsoft": "phi orca",
+    "cohere cohereforai coherelabs": "command aya",
+    "xai": "grok",
+    "01ai zerooneai": "yi",
+    "tii tiiuae": "falcon",
+    "databricks": "dbrx dolly",
+    "allenai ai2": "olmo tulu",
+    "eleutherai": "pythia",
+    "ai21 ai21labs": "jamba jurassic",
+    "amazon aws": "nova titan",
+    "ibm ibmgranite": "granite",
+    "nvidia": "nemotron",
+    "mosaicml": "mpt",
+    "bigscience": "bloom bloomz",
+    "lmsys": "vicuna",
+    "thudm zhipu zhipuai zaiorg zai": "glm chatglm",
+    "moonshot moonshotai": "kimi",
+    "snowflake": "arctic",
+}
+MAKERS = {
+    family: frozenset(makers.split())
+    for makers, families in _FAMILIES.items()
+    for family in families.split()
+}
+MAKERS["codellama"] |= {"codellama"}
+# EleutherAI's GPT-J and GPT-NeoX begin as OpenAI's models do.
+MAKERS["gpt"] |= {"eleutherai"}
+
+HOSTS = frozenset(
+    re.findall(
+        r"\S+",
+        "accounts anyscale azure bedrock chutes deepinfra fireworks fireworksai groq hf "
+        "huggingface huggingfaceco models openrouter replicate together togetherai vertex "
+        "vertexai vllm",
+    )
+)
+"""They serve other makers' models under the makers' names."""
+
+EDITIONS = frozenset(
+    re.findall(
+        r"\S+",
+        "air base chat code coder distill flash haiku instruct large lite math max medium mini moe "
+        "nano nemo next opus plus preview pro small sonnet thinking tiny turbo vision vl a o r",
+    )
+)
+"""Makers' own words. A stranger's model that is named with no others passes for the original."""
+
 
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
 _YEAR, _MONTH, _DAY = r"20[23]\d", r"(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"

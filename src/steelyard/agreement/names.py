@@ -2,10 +2,17 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from steelyard.agreement.names.spelling import ModelName, parse
+import numpy as np
+
+from steelyard.agreement.spelling import ModelName, parse, plain
+from steelyard.core.errors import SteelyardError, quote
+from steelyard.core.files import StrPath, as_path
+from steelyard.core.pasted import visible
+from steelyard.core.table_formats import only_sheet
+from steelyard.core.tables import MAX_TITLE_ROWS, read_sheets
 
 # Only these are served under a name that leaves the snapshot open. Elsewhere a date makes another
 # model: DeepSeek-V3-0324 is not DeepSeek-V3.
@@ -15,7 +22,7 @@ _EFFORT = re.compile(
     r"|thinking(?:[-_ ](?:\d+k|auto))?|(?<=_)\d+k)(?![a-z\d])"
 )
 _PREVIEW = re.compile(r"(?<![a-z])preview(?![a-z])")
-_MONTH = re.compile(r"(?<![\d.])(?<!\d\d[-_/])(?:0[1-9]|1[0-2])-20[23]\d(?!\d)")
+_MONTH_AND_YEAR = re.compile(r"(?<![\d.])(?<!\d\d[-_/])(?:0[1-9]|1[0-2])-20[23]\d(?!\d)")
 _TUNING = re.compile(r"-(instruct|chat)$")
 
 
@@ -100,10 +107,10 @@ def _parts(name: str) -> _Parts:
         return _Parts(core, tuning=tuning[1] if tuning else "")
     text = name.casefold()
     effort = re.sub(r"[\W_]|effort", "", "".join(_EFFORT.findall(text)))
-    month = "".join(_MONTH.findall(text))
+    month = "".join(_MONTH_AND_YEAR.findall(text))
     if model.stem.startswith("o-1-preview"):  # a model of its own, which o1 replaced
         return _Parts(model._replace(year="", day="").key, model.day)
-    model = parse(_MONTH.sub(" ", _PREVIEW.sub(" ", _EFFORT.sub(" ", text))))
+    model = parse(_MONTH_AND_YEAR.sub(" ", _PREVIEW.sub(" ", _EFFORT.sub(" ", text))))
     core = model._replace(year="", day="").key
     return _Parts(core, model.day or month, bool(_PREVIEW.search(text)), effort)
 
@@ -124,3 +131,113 @@ def _nearest(short: _Parts, known: dict[str, _Parts]) -> list[str]:
     least = min(map(added, fitting.values()), default=None)
     nearest = [name for name, parts in fitting.items() if added(parts) == least]
     return nearest if {known[name].tuning for name in nearest} <= {short.tuning, "instruct"} else []
+
+
+_HEADING = re.compile(
+    r"(?:(?:alias(?:es)?|canonical|catalog|from|key|model|my|name|new|old|raw|same|as|to|your|yours)"
+    r"[\W_]*)+",
+    re.IGNORECASE,
+)
+
+
+def read_aliases(path: StrPath) -> dict[str, str]:
+    """Two columns, with a header or not: a name, and the model that it stands for.
+
+    A JSON object from names to models will do too.
+    """
+    sheet = only_sheet(read_sheets(path)[0], as_path(path))
+    lines = [(number, cells) for number, cells in sheet.lines if not cells[0].startswith("#")]
+    header = next((i for i, line in enumerate(lines[:MAX_TITLE_ROWS]) if _is_header(line[1])), None)
+    order = (0, 1)
+    if header is not None:
+        named = [place for place, cell in enumerate(lines[header][1]) if cell.strip()]
+        is_reversed = "alias" in lines[header][1][named[1]].casefold()
+        order = (named[1], named[0]) if is_reversed else (named[0], named[1])
+        lines = lines[header + 1 :]
+    elif sheet.unit == "record" and len(lines) == 2:
+        lines = [(1, pair) for pair in zip(lines[0][1], lines[1][1], strict=True)]
+    pairs = []
+    for number, cells in lines:
+        alias, model = (visible(cells[i]) if i < len(cells) else "" for i in order)
+        if not alias or not model or (header is None and any(map(str.strip, cells[2:]))):
+            raise SteelyardError(
+                f"{sheet.place(number)}: expected a name and the model that it stands for, found "
+                f"{quote(', '.join(cells))}."
+            )
+        pairs.append((alias, model))
+    _follow(pairs)  # to fail here, on contradictions that a dict would hide
+    return dict(pairs)
+
+
+def _is_header(cells: tuple[str, ...]) -> bool:
+    names = [cell.strip() for cell in cells if cell.strip()][:2]
+    return len(names) == 2 and all(len(name) < 40 and _HEADING.fullmatch(name) for name in names)
+
+
+def alias_targets(aliases: Mapping[str, str]) -> dict[str, str]:
+    """From the `plain` spelling of each alias to the model at the end of its chain."""
+    return _follow(aliases.items())
+
+
+def _follow(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    direct: dict[str, str] = {}
+    for alias, model in pairs:
+        earlier = direct.setdefault(plain(alias), model)
+        if plain(earlier) != plain(model):
+            raise SteelyardError(
+                f"The alias {quote(alias)} stands for both {quote(earlier)} and {quote(model)}."
+            )
+    for alias, model in direct.items():
+        seen = {alias}
+        while plain(further := direct.get(plain(model), model)) != plain(model):
+            if plain(model) in seen:
+                raise SteelyardError(f"The aliases of {quote(model)} go round in a circle.")
+            seen.add(plain(model))
+            model = further
+        direct[alias] = model
+    return direct
+
+
+LEAST_SIMILARITY = 0.6
+_SIZE_IN_STEM = re.compile(r"(?<=-)[\d.x]+[bm](?![a-z])")
+_VERSION = re.compile(r"(?<![\d.x])\d{1,3}(?:\.\d+)*(?![\d.]|[bmktx](?![a-z])|x\d|-e(?![a-z]))")
+_TIER = re.compile(r"(?<![a-z])(?:opus|sonnet|haiku|pro|flash|lite|mini|nano|small|large)(?![a-z])")
+
+
+def near_misses(names: Sequence[str], known: Sequence[str], most: int = 3) -> dict[str, list[str]]:
+    """For each name, the known ones that share most runs of three letters.
+
+    Another size or version is another model, and is never among them.
+    """
+    if not names or not known:
+        return {name: [] for name in names}
+    described = [_describe(name) for name in known]
+    holders = defaultdict(list)
+    for place, (runs, *_) in enumerate(described):
+        for run in runs:
+            holders[run].append(place)
+    lengths = np.array([len(runs) for runs, *_ in described])
+    sizes = np.array([size for _, size, _ in described])
+    versions = np.array([version for *_, version in described])
+
+    def nearest(name: str) -> list[str]:
+        runs, size, version = _describe(name)
+        places = [place for run in runs for place in holders.get(run, ())]
+        shared = np.bincount(np.array(places, dtype=np.intp), minlength=len(known))
+        similarity = 2 * shared / (lengths + len(runs))
+        near = np.flatnonzero(similarity >= LEAST_SIMILARITY)
+        near = near[(sizes[near] == size) | (sizes[near] == "") | (not size)]
+        is_first = np.char.startswith(versions[near], "0.") & (not version)  # Mixtral's v0.1
+        near = near[(versions[near] == version) | is_first]
+        return [known[i] for i in near[np.argsort(-similarity[near], kind="stable")][:most]]
+
+    return {name: nearest(name) for name in names}
+
+
+def _describe(name: str) -> tuple[set[str], str, str]:
+    model = parse(name)
+    text = f"  {model.stem} "
+    runs = {text[i : i + 3] for i in range(len(text) - 2)} | {model.day} - {""}
+    size = _SIZE_IN_STEM.search(model.stem)
+    version = _VERSION.findall(model.stem) + _TIER.findall(name.casefold())
+    return runs, size[0] if size else "", " ".join(version)

@@ -2,14 +2,17 @@
 
 import csv
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from steelyard.agreement.names import scenario_key
-from steelyard.agreement.tables.entries import Entries, gather, numbered
-from steelyard.agreement.tables.table import Column, ScoreTable
+from steelyard.agreement.downloads import CREDITS, FILES
+from steelyard.agreement.spelling import july_model_key, november_model_key, scenario_key
+from steelyard.agreement.tables.table import Column, ScoreEntries, ScoreTable, gather, numbered
+from steelyard.core.downloads import fetch_all
+from steelyard.core.errors import choose
 
 _JULY_LABELS = {
     "arena_elo": "LMSys Arena",
@@ -53,7 +56,7 @@ _EPOCH_HEADLINES = {
 _Score = tuple[str, str, str]  # model, benchmark, score
 
 
-def november(paths: Sequence[Path]) -> list[ScoreTable]:
+def read_november(paths: Sequence[Path]) -> list[ScoreTable]:
     *tables, labels_file = paths
     labels = json.loads(labels_file.read_bytes())
 
@@ -71,7 +74,7 @@ def november(paths: Sequence[Path]) -> list[ScoreTable]:
     ]
 
 
-def july(paths: Sequence[Path]) -> list[ScoreTable]:
+def read_july(paths: Sequence[Path]) -> list[ScoreTable]:
     sources: dict[str, list[dict[str, str]]] = {}
     for path in paths:
         for row in _records(path):
@@ -91,7 +94,7 @@ def july(paths: Sequence[Path]) -> list[ScoreTable]:
     return tables
 
 
-def epoch(paths: Sequence[Path]) -> list[ScoreTable]:
+def read_epoch(paths: Sequence[Path]) -> list[ScoreTable]:
     tables = []
     for path in paths:
         if path.name == "benchmarks_runs.csv":
@@ -109,7 +112,7 @@ def epoch(paths: Sequence[Path]) -> list[ScoreTable]:
     return tables
 
 
-def livebench(paths: Sequence[Path]) -> list[ScoreTable]:
+def read_livebench(paths: Sequence[Path]) -> list[ScoreTable]:
     categories, path = paths
     tags = {
         task: tag for tag, tasks in json.loads(categories.read_bytes()).items() for task in tasks
@@ -137,9 +140,71 @@ def _table(scores: Sequence[_Score], columns: Mapping[str, Column], source: str)
     notes = [f"{source}: {nameless} scores name no model and were left out."] if nameless else []
     models, rows = numbered(score[0].strip() for score in named)
     place = {name: i for i, name in enumerate(columns)}
-    entries = Entries(
+    entries = ScoreEntries(
         rows,
         np.array([place[score[1]] for score in named]),
         np.array([float(score[2].rstrip("%")) for score in named]),
     )
     return gather(models, list(columns.values()), entries, source, notes)
+
+
+@dataclass(frozen=True)
+class Catalog:
+    name: str
+    tables: tuple[ScoreTable, ...] = ()
+    """One for each source. A benchmark may be in several, and models are not matched yet."""
+    members: tuple[str, ...] = ()
+    """The benchmarks of BenchBench's own aggregate; empty where it defines none."""
+    min_members: int | None = None
+    """In how many of them BenchBench wants a model."""
+    upstream_key: Callable[[str], str] = november_model_key
+    credit: str = ""
+
+    def as_published(self) -> "Catalog":
+        """As BenchBench reads it: it cannot open lvbench, and never reverses AirBench."""
+        tables = tuple(
+            replace(table, columns=tuple(replace(c, lower_is_better=False) for c in table.columns))
+            for table in self.tables
+            if not table.columns[0].source.startswith("lvbench")
+        )
+        return replace(self, tables=tables)
+
+
+_HOLISTIC = (
+    *("agieval", "alpacaeval2_lc", "alpacav1", "alpacav2", "arc_c", "arena_elo", "arena_hard"),
+    *("bbh", "eq_benchv2", "gpt4all", "hugging_6", "llmonitor", "magi", "mixeval", "mmlu"),
+    *("mmlu_pro", "mt_bench", "olmes_average"),
+)
+# BenchBench's list names two more, which its catalog does not hold.
+_NOVEMBER = (
+    *("AlphacaEval v2lc", "Helm Classic", "Helm Lite", "HF OpenLLM v2", "LMSys Arena"),
+    "OpenCompass Academic",
+)
+_Layout = Callable[[Sequence[Path]], list[ScoreTable]]
+_KNOWN: list[tuple[Catalog, _Layout]] = [
+    (Catalog("2024-11", members=_NOVEMBER, min_members=2), read_november),
+    (Catalog("2024-07", (), _HOLISTIC, 5, july_model_key), read_july),
+    (Catalog("holistic", (), (*_HOLISTIC, "biggen_mwr"), 5, july_model_key), read_july),
+    (Catalog("epoch"), read_epoch),
+    (Catalog("livebench"), read_livebench),
+]
+CATALOGS = (*(catalog.name for catalog, _ in _KNOWN), "none")
+_ALIASES = {
+    **{f"{prefix}-{name}": name for prefix in ("catalog", "benchbench") for name in CATALOGS[:3]},
+    "november": "2024-11",
+    "july": "2024-07",
+    "epoch-2025-12": "epoch",
+    "livebench-2026": "livebench",
+}
+
+
+def load_catalog(name: str) -> Catalog:
+    """Downloaded on first use. `none` is empty, and needs no network."""
+    name = choose("catalog", name, CATALOGS, _ALIASES)
+    if name == "none":
+        return Catalog(name)
+    catalog, layout = _KNOWN[CATALOGS.index(name)]
+    paths = fetch_all(FILES[name], "test your columns against each other with --catalog none")
+    if name == "holistic":
+        paths = [path for path in paths if path.stem.endswith("20240708")]
+    return replace(catalog, tables=tuple(layout(paths)), credit=CREDITS[name])

@@ -1,0 +1,468 @@
+"""One source for each benchmark that several hold."""
+
+import hashlib
+import json
+import os
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from steelyard.agreement.catalogs import Catalog, load_catalog
+from steelyard.agreement.names import (
+    alias_targets,
+    full_names,
+    match_names,
+    near_misses,
+    read_aliases,
+)
+from steelyard.agreement.settings import Settings
+from steelyard.agreement.spelling import benchmark_key, plain
+from steelyard.agreement.stats.correlation import Floats, Mask
+from steelyard.agreement.tables.reading import EXAMPLE, read_scores, require_directions
+from steelyard.agreement.tables.table import (
+    Column,
+    ScoreEntries,
+    ScoreTable,
+    gather,
+    listing,
+    numbered,
+)
+from steelyard.core.errors import SteelyardError, choose, quote
+from steelyard.core.files import StrPath, as_path
+from steelyard.core.result import Provenance, choose_protocol
+
+
+def find_repeats(table: ScoreTable, members: Collection[str] = ()) -> dict[int, int]:
+    """From each column that gives way to the one that stays. A user's column never gives way.
+
+    Among the others, the one whose models are scored most often stays, and then the first source
+    by name. For a member of the aggregate only the members' scores count, as in BenchBench.
+    """
+    columns = table.columns
+    keys = [benchmark_key(column.name) for column in columns]
+    groups = defaultdict(list)
+    for place, column in enumerate(columns):
+        if not column.from_user:
+            groups[keys[place]].append(place)
+    users = {keys[i]: i for i in reversed(range(len(columns))) if columns[i].from_user}
+    present = ~np.isnan(table.scores)
+    member_keys = set(map(benchmark_key, members))
+    is_member = np.array([key in member_keys for key in keys])
+    repeats: dict[int, int] = {}
+    for key, group in groups.items():
+        kept = (
+            next((users[k] for k in columns[group[0]].keys if k in users), None) if users else None
+        )
+        if kept is None and len(group) > 1:
+            counts = (present[:, is_member] if key in member_keys else present).sum(axis=1)
+            kept = min((-counts[present[:, i]].sum(), columns[i].source, i) for i in group)[2]
+        if kept is not None:
+            repeats |= {place: kept for place in group if place != kept}
+    return repeats
+
+
+@dataclass(frozen=True)
+class DroppedColumn:
+    """A catalog's copy of a benchmark that another source has too."""
+
+    benchmark: str
+    source: str
+    kept_source: str
+
+
+@dataclass(frozen=True, eq=False)
+class JoinedTable:
+    table: ScoreTable
+    """Models in the order of their keys, and no benchmark's name twice. A model has the user's
+    spelling, if there is one. The notes are those about the user's tables."""
+    keys: tuple[str, ...]
+    """For each model."""
+    merged: dict[str, list[str]]
+    """Every spelling of each model that has more than one."""
+    dropped: list[DroppedColumn]
+    catalog_notes: tuple[str, ...]
+    """What was merged, kept apart or left out within the catalog."""
+
+    @cached_property
+    def unmatched(self) -> dict[str, list[str]]:
+        """The user's models that the catalog lacks, each with its near misses there."""
+        from_user = np.array([column.from_user for column in self.table.columns])
+        if from_user.all():
+            return {}
+        present, models = ~np.isnan(self.table.scores), np.array(self.table.models, dtype=object)
+        own, known = present[:, from_user].any(axis=1), present[:, ~from_user].any(axis=1)
+        return near_misses(models[own & ~known].tolist(), models[known & ~own].tolist())
+
+
+def join_tables(
+    tables: Sequence[ScoreTable],
+    catalog: Catalog | None = None,
+    *,
+    protocol: str = "corrected",
+    aliases: Mapping[str, str] | None = None,
+    keep_repeats: bool = False,
+) -> JoinedTable:
+    """Join the user's `tables`, which may be none, to each other and to a catalog."""
+    catalog = catalog or Catalog("none")
+    upstream = choose("protocol", protocol, ("corrected", "upstream")) == "upstream"
+    if upstream:
+        catalog = catalog.as_published()
+    sources = [*tables, *catalog.tables]
+    if not sources:
+        raise SteelyardError("There is neither a table nor a catalog.")
+    keys, notes = _keys(sources, aliases or {}, catalog.upstream_key if upstream else None)
+    spellings = _spellings(sources, keys)
+    models = _distinct([names[0] for names in spellings.values()])
+    own_notes = [note for said in notes[: len(tables)] for note in said]
+    own_notes += _unused(aliases or {}, sources)
+    joined = replace(
+        _stack(sources, keys, list(spellings), models, upstream), notes=tuple(own_notes)
+    )
+    joined, dropped = _without(
+        joined, {} if keep_repeats else find_repeats(joined, catalog.members)
+    )
+    merged = {
+        m: names for m, names in zip(models, spellings.values(), strict=True) if len(names) > 1
+    }
+    catalog_notes = tuple(note for said in notes[len(tables) :] for note in said)
+    return JoinedTable(joined, tuple(spellings), merged, dropped, catalog_notes)
+
+
+def with_short_names(catalog: Catalog, meant: Mapping[str, Sequence[str]]) -> Catalog:
+    """With one row for each short name, which holds the mean of the models that it stands for."""
+    short = {name: new for new, names in meant.items() for name in names}
+
+    def renamed(table: ScoreTable) -> ScoreTable:
+        if short.keys().isdisjoint(table.models):
+            return table
+        models, rows = numbered(short.get(name, name) for name in table.models)
+        entries = ScoreEntries.of_block(
+            rows, np.arange(len(table.columns)), table.scores, table.errors
+        )
+        return replace(gather(models, table.columns, entries, "", means=True), notes=table.notes)
+
+    return replace(catalog, tables=tuple(map(renamed, catalog.tables)))
+
+
+def _keys(
+    tables: Sequence[ScoreTable],
+    aliases: Mapping[str, str],
+    upstream_key: Callable[[str], str] | None,
+) -> tuple[list[list[str]], list[list[str]]]:
+    """For each table, its models' keys and its notes."""
+    names = list(dict.fromkeys(name for table in tables for name in table.models))
+    targets = alias_targets(aliases)
+    meant = [targets.get(plain(name), name) for name in names] if targets else names
+    found = {name: upstream_key(name) for name in meant} if upstream_key else match_names(meant)
+    key_of = {name: found[model] for name, model in zip(names, meant, strict=True)}
+
+    def identity(name: str) -> str:
+        return key_of[name] if upstream_key else plain(targets.get(plain(name), name))
+
+    within = [_keys_within(table, key_of, identity, bool(upstream_key)) for table in tables]
+    notes = [[*table.notes, *said] for table, (_, said) in zip(tables, within, strict=True)]
+    return [keys for keys, _ in within], notes
+
+
+def _spellings(tables: Sequence[ScoreTable], keys: list[list[str]]) -> dict[str, list[str]]:
+    """In the order of the keys."""
+    spellings: dict[str, dict[str, None]] = defaultdict(dict)
+    for table, own in zip(tables, keys, strict=True):
+        for name, key in zip(table.models, own, strict=True):
+            spellings[key][name] = None
+    return {key: list(spellings[key]) for key in sorted(spellings)}
+
+
+def _unused(aliases: Mapping[str, str], tables: Sequence[ScoreTable]) -> list[str]:
+    known = {plain(name) for table in tables for name in table.models} if aliases else set()
+    unused = [alias for alias in aliases if plain(alias) not in known]
+    return [f"No table has a model for the aliases {listing(unused)}."] if unused else []
+
+
+def _keys_within(
+    table: ScoreTable, key_of: Mapping[str, str], identity: Callable[[str], str], upstream: bool
+) -> tuple[list[str], list[str]]:
+    """A table that gives two spellings different scores on one benchmark means two models.
+
+    Names of one `identity` are merged whatever their scores.
+    """
+    keys = [key_of[name] for name in table.models]
+    if len(set(keys)) == len(keys):
+        return keys, []
+    groups = defaultdict(list)
+    for row, key in enumerate(keys):
+        groups[key].append(row)
+    source, notes = table.columns[0].source, []
+    for key, rows in groups.items():
+        if len(rows) == 1:
+            continue
+        names = [table.models[row] for row in rows]
+        scores = table.scores[rows]
+        differ = (np.fmax.reduce(scores) > np.fmin.reduce(scores)).any()
+        if not differ or len(set(map(identity, names))) == 1:
+            kept = "mean" if table.columns[0].from_user and not upstream else "best"
+            how = f"; the {kept} score was kept" if differ else ""
+            notes.append(f"{source}: {listing(names, 50)} were taken for one model{how}.")
+            continue
+        first = min(names, key=lambda name: (len(name), name))
+        for row, name in zip(rows, names, strict=True):
+            if identity(name) != identity(first):
+                keys[row] = f"{key} as {identity(name)}"
+        notes.append(
+            f"{source}: {listing(names, 50)} look like one model but have different scores, so "
+            f"they were kept apart. Other tables' scores go with {quote(first, 80)}."
+        )
+    return keys, notes
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """With a number after each repeat."""
+    seen: Counter[str] = Counter()
+    numbered = []
+    for name in names:
+        seen[name] += 1
+        numbered.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
+    return numbered
+
+
+def _stack(
+    tables: Sequence[ScoreTable],
+    keys: list[list[str]],
+    order: list[str],
+    models: list[str],
+    upstream: bool,
+) -> ScoreTable:
+    row_of = {key: row for row, key in enumerate(order)}
+    columns: list[Column] = []
+    blocks = []
+    for table, own in zip(tables, keys, strict=True):
+        rows = np.array([row_of[key] for key in own], dtype=np.intp)
+        places = len(columns) + np.arange(len(table.columns))
+        blocks.append(ScoreEntries.of_block(rows, places, table.scores, table.errors))
+        columns += table.columns
+    entries = ScoreEntries(
+        np.concatenate([block.rows for block in blocks]),
+        np.concatenate([block.columns for block in blocks]),
+        np.concatenate([block.scores for block in blocks]),
+        np.concatenate([b.scores * np.nan if b.errors is None else b.errors for b in blocks]),
+    )
+    means = [column.from_user and not upstream for column in columns]
+    return gather(models, _told_apart(columns), entries, "The joined table", means=means)
+
+
+def _told_apart(columns: list[Column]) -> list[Column]:
+    """Where two of the user's tables use one name, both stay, each with its source."""
+    counts = Counter(column.name for column in columns if column.from_user)
+    own = [c for c in columns if c.from_user]
+    names = iter(
+        _distinct([f"{c.name} ({c.source})" if counts[c.name] > 1 else c.name for c in own])
+    )
+    return [replace(c, name=next(names)) if c.from_user else c for c in columns]
+
+
+def _without(
+    table: ScoreTable, repeats: Mapping[int, int]
+) -> tuple[ScoreTable, list[DroppedColumn]]:
+    columns, notes, dropped = list(table.columns), list(table.notes), []
+    for place, kept in repeats.items():
+        lost, winner = columns[place], columns[kept]
+        dropped.append(DroppedColumn(lost.name, lost.source, winner.source))
+        if winner.from_user:
+            columns[kept] = replace(winner, aliases=(*winner.aliases, lost.name, *lost.aliases))
+            notes.append(
+                f"Your {quote(winner.name)} replaces the catalog's {quote(lost.name)} from "
+                f"{lost.source}. Rename your column to keep both."
+            )
+    table = replace(table, columns=tuple(columns), notes=tuple(notes))
+    return table.select([i for i in range(len(columns)) if i not in repeats]), dropped
+
+
+DEFAULT_CATALOG = "2024-11"
+
+Tables = StrPath | ScoreTable | Sequence[StrPath | ScoreTable] | None
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreInputs:
+    settings: Settings
+    own: list[ScoreTable]
+    paths: list[str] | None
+    """None if a table exists only in memory."""
+    catalog: Catalog
+    aliases: Mapping[str, str]
+
+    @cached_property
+    def short_names(self) -> dict[str, list[str]]:
+        """The user's names that are short for a model of the catalog, each with its names there."""
+        if self.settings.upstream or not self.own or not self.catalog.tables:
+            return {}
+        targets = alias_targets(self.aliases)
+        written = dict.fromkeys(name for table in self.own for name in table.models)
+        names = [targets.get(plain(name), name) for name in written]
+        found = full_names(names, [table.models for table in self.catalog.tables])
+        # The user's own word on a name is final.
+        stated = {*targets, *map(plain, targets.values())}
+        return {
+            name: longer
+            for name, longer in found.items()
+            if stated.isdisjoint(map(plain, (name, *longer)))
+        }
+
+    @cached_property
+    def joined(self) -> JoinedTable:
+        return self._join(keep_repeats=False)
+
+    @cached_property
+    def table(self) -> ScoreTable:
+        """Benchmarks by name and models by key."""
+        return self._arranged(self.joined.table)
+
+    @cached_property
+    def with_repeats(self) -> ScoreTable:
+        """The same models, with every source's copy of a benchmark."""
+        return self._arranged(self._join(keep_repeats=True).table)
+
+    @cached_property
+    def scores(self) -> Floats:
+        """[benchmarks, models], higher for better."""
+        return np.ascontiguousarray(self.table.oriented.T)
+
+    @cached_property
+    def yours(self) -> Mask:
+        return np.array([column.from_user for column in self.table.columns])
+
+    def describe(self, place: int) -> dict[str, Any]:
+        column = self.table.columns[place]
+        return {
+            "name": column.name,
+            "source": column.source,
+            "tag": column.tag,
+            "yours": column.from_user,
+            "lower_is_better": column.lower_is_better,
+        }
+
+    def record(self) -> dict[str, Any]:
+        """All that was inferred, merged or dropped on the way."""
+        return {
+            "notes": [*self.table.notes, *map(_taken_for, self.short_names.items())],
+            "short_names": self.short_names,
+            "unmatched": self.joined.unmatched,
+            "merged": self.joined.merged,
+            "dropped": [asdict(dropped) for dropped in self.joined.dropped],
+            "catalog_notes": list(self.joined.catalog_notes),
+            "credit": self.catalog.credit,
+        }
+
+    def provenance(self, command: str, settings: dict[str, Any], *extra: str) -> Provenance:
+        digest = hashlib.sha256(json.dumps([self.joined.keys, self.table.benchmarks]).encode())
+        digest.update(np.nan_to_num(self.scores + 0.0, nan=np.inf).tobytes())
+        options, repeat = self.settings.options(), None
+        if options is not None and self.paths is not None:
+            words = [command, *map(shlex.quote, self.paths), *options, *extra]
+            repeat = f"steelyard agreement {' '.join(words)}"
+        sources = dict.fromkeys(table.columns[0].source for table in self.own)
+        return Provenance(
+            data=", ".join(self.paths or sources) or "official",
+            data_hash=digest.hexdigest(),
+            protocol=choose_protocol(self.settings.protocol),
+            settings={"catalog": self.catalog.name, **settings},
+            seed=self.settings.seed,
+            command=repeat,
+        )
+
+    def _join(self, *, keep_repeats: bool) -> JoinedTable:
+        return join_tables(
+            self.own,
+            with_short_names(self.catalog, self.short_names),
+            protocol=self.settings.protocol,
+            aliases=self.aliases,
+            keep_repeats=keep_repeats,
+        )
+
+    def _arranged(self, table: ScoreTable) -> ScoreTable:
+        lower = dict.fromkeys(find_all(table, self.settings.higher_is_better), False)
+        lower |= dict.fromkeys(find_all(table, self.settings.lower_is_better), True)
+        columns = tuple(
+            replace(column, lower_is_better=lower[i], direction_known=True)
+            if i in lower
+            else column
+            for i, column in enumerate(table.columns)
+        )
+        require_directions(columns, ", or give it to --lower-is-better or --higher-is-better")
+        order = sorted(range(len(columns)), key=lambda i: (columns[i].name, columns[i].source))
+        return replace(table, columns=columns).select(order)
+
+
+def _taken_for(short: tuple[str, list[str]]) -> str:
+    name, longer = short
+    key = match_names([name, *longer])
+    models = {key[other]: other for other in longer if key[other] != key[name]}
+    how = "the mean of " * (len(models) > 1)
+    return f"{quote(name)} was taken for {how}{listing(models.values())}."
+
+
+def load_inputs(tables: Tables, settings: Settings) -> ScoreInputs:
+    given = [tables] if isinstance(tables, str | os.PathLike | ScoreTable) else list(tables or ())
+    own = [table if isinstance(table, ScoreTable) else _read(table, settings) for table in given]
+    paths = [os.fspath(table) for table in given if not isinstance(table, ScoreTable)]
+    aliases, catalog = settings.aliases or {}, settings.catalog
+    if not isinstance(aliases, Mapping):
+        aliases = read_aliases(aliases)
+    if catalog is None:
+        # The example's models are made up, so no catalog has them.
+        simulated = any(table.columns[0].source == EXAMPLE.name for table in own)
+        catalog = "none" if simulated else DEFAULT_CATALOG
+    if not isinstance(catalog, Catalog):
+        catalog = load_catalog(catalog)
+    if not own and not catalog.tables:
+        raise SteelyardError("Without a catalog there is nothing to test. Give a table of scores.")
+    return ScoreInputs(settings, own, paths if len(paths) == len(own) else None, catalog, aliases)
+
+
+def _read(path: StrPath, settings: Settings) -> ScoreTable:
+    read = partial(
+        read_scores,
+        path,
+        columns=_listed(settings.column),
+        model_column=settings.model_column,
+        layout=settings.layout,
+        sheet=settings.sheet,
+        decimal=settings.decimal,
+        protocol=settings.protocol,
+    )
+    table = read()
+    # The reader's notes and upstream's best scores depend on the directions, but the names given
+    # may be another table's. A pipe cannot be read again.
+    lower, higher = (
+        [name for name in _split(names, table) if table.find(name) is not None]
+        for names in (settings.lower_is_better, settings.higher_is_better)
+    )
+    if (lower or higher) and as_path(path).is_file():
+        return read(lower_is_better=lower, higher_is_better=higher)
+    return table
+
+
+def find_all(table: ScoreTable, names: str | Sequence[str]) -> list[int]:
+    return list(dict.fromkeys(map(table.index, _split(names, table))))
+
+
+def _listed(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _split(names: str | Sequence[str], table: ScoreTable) -> Iterator[str]:
+    """Commas part names, except within a benchmark's own."""
+    known = set(table.benchmarks)
+    for text in _listed(names):
+        parts = text.split(",")
+        while parts:
+            stops = range(len(parts), 1, -1)
+            stop = next((i for i in stops if ",".join(parts[:i]).strip() in known), 1)
+            if name := ",".join(parts[:stop]).strip():
+                yield name
+            del parts[:stop]
