@@ -23,7 +23,7 @@ import numpy as np
 from scipy.stats import kendalltau
 
 from steelyard.agreement import load_catalog, matrix, rank
-from steelyard.core.tables import write_csv
+from steelyard.core.tables import to_csv
 
 JOBS = {
     "leaderboard": rank,
@@ -70,7 +70,7 @@ def write_table(path: Path, models: int, benchmarks: int, empty: float) -> None:
     scores = 50 + 10 * (draws.normal(size=(models, 1)) + draws.normal(size=(models, benchmarks)))
     scores[draws.random(scores.shape) < empty] = np.nan
     rows = ([f"net-{i}", *row] for i, row in enumerate(scores.round(2).tolist()))
-    write_csv(path, [["model", *(f"task {i}" for i in range(benchmarks))], *rows])
+    path.write_text(to_csv([["model", *(f"task {i}" for i in range(benchmarks))], *rows]))
 
 
 def main() -> None:

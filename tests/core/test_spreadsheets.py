@@ -8,13 +8,14 @@ import pytest
 
 from steelyard import SteelyardError
 from steelyard.core import read_table, table_formats
-from steelyard.core.tables import read_sheets, to_csv, write_csv
+from steelyard.core.tables import read_sheets, to_csv
 
 TEXTS = ["=1+1", "+a", "-a", "@a", " =a", "\ta", "'=a", "''-3", "'tis", 'a,"b";c', "a\rb\nc", " a"]
 
 
 def test_written_text_is_no_formula_and_reads_back(tmp_path):
-    write_csv(tmp_path / "t.csv", [["text", "n"], *([text, -1.5] for text in TEXTS)])
+    rows = [["text", "n"], *([text, -1.5] for text in TEXTS)]
+    (tmp_path / "t.csv").write_bytes(to_csv(rows).encode())
     with (tmp_path / "t.csv").open(newline="") as file:
         assert not any(text.lstrip()[0] in "=+-@" for text, _ in csv.reader(file))
     rows = read_table(tmp_path / "t.csv", {"text": ()}).rows

@@ -1,5 +1,7 @@
 import json
 
+import numpy as np
+import pandas as pd
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -127,3 +129,28 @@ def test_limits(read, monkeypatch):
     monkeypatch.setattr(tables, "MAX_MB", 1)
     with pytest.raises(SteelyardError, match="limit of 1 MB"):
         read(CSV + " " * 2**20)
+
+
+@pytest.mark.parametrize("index", [None, "name", ["name", "home_town"]])
+def test_a_frame_is_read_as_its_csv_is(tmp_path, index):
+    frame = pd.DataFrame([*RECORDS, {"name": "two\r\nlines"}], index=[7, 3, 5])
+    frame["n"] = [1.5, None, 2]
+    frame = frame if index is None else frame.set_index(index)
+    path = tmp_path / "frame.csv"
+    frame.to_csv(path, index=index is not None)
+    table = read_table(frame, COLUMNS)
+    assert [row.cells for row in table.rows] == [
+        row.cells for row in read_table(path, COLUMNS).rows
+    ]
+    assert (records(table)[:2], table.notes) == (RECORDS, [])
+    assert table.rows[1].where == "DataFrame, line 3"
+    assert tables.read_sheets(frame)[0][0].lines == tables.read_sheets(path)[0][0].lines
+
+
+def test_a_frames_labels_and_arrays_are_kept():
+    (sheet,), _ = tables.read_sheets(pd.DataFrame({"a;b": [1, 2]}, index=["gpt2", "opt"]))
+    assert [cells for _, cells in sheet.lines] == [("", "a;b"), ("gpt2", "1"), ("opt", "2")]
+    frame = pd.DataFrame([RECORDS[0] | {"meta": {"labels": np.array(["A", "B"])}}])
+    assert read_table(frame, COLUMNS).rows[0].get("meta.labels") == ["A", "B"]
+    with pytest.raises(SteelyardError, match="DataFrame has no rows"):
+        read_table(frame[:0], COLUMNS)

@@ -8,7 +8,7 @@ import pytest
 
 from steelyard.core.errors import SteelyardError
 from steelyard.core.executor import LocalExecutor, resident
-from steelyard.core.units import Output, Store, Unit, run_units
+from steelyard.core.units import Output, Store, Unit, run_unit, run_units
 
 
 @pytest.fixture
@@ -135,3 +135,12 @@ def test_an_executor_may_pickle_and_reorder_its_calls(store):
     units = [Unit(word, {"word": word}, partial(Output, word)) for word in ("a", "b")]
     outcomes = run_units(units, store, Elsewhere())
     assert [(outcome.index, outcome.value) for outcome in outcomes] == [(1, "b"), (0, "a")]
+
+
+def test_a_unit_without_a_key_is_a_plain_call(store, capsys):
+    value = object()
+    assert run_unit(Unit("plain", None, lambda: value)) is value
+    with pytest.raises(ZeroDivisionError):
+        run_unit(Unit("plain", None, lambda: 1 / 0))
+    assert [outcome.value for outcome in run([Unit("plain", None, set)], store)] == [set()]
+    assert (list(store.folder.iterdir()), capsys.readouterr().err) == ([], "")

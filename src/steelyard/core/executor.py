@@ -73,8 +73,15 @@ def executors_at(address: Any) -> Callable[[], AbstractContextManager[Executor]]
 
 
 def using(executor: Executor | None) -> AbstractContextManager[Executor]:
-    """The caller's executor, which stays open, or else a local one for this block."""
+    """Use the caller's executor, which stays open, or else a local one for this block."""
     return LocalExecutor() if executor is None else nullcontext(executor)
+
+
+def remote(executor: Executor | None, cluster: Any) -> AbstractContextManager[Executor | None]:
+    """Use the caller's executor, or connect to `cluster` for this block. Gives None for neither."""
+    if executor is not None and cluster is not None:
+        raise SteelyardError("Give a cluster's address or an executor, not both.")
+    return nullcontext(executor) if cluster is None else connect(cluster)
 
 
 _resident: dict[Hashable, Any] = {}

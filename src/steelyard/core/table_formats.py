@@ -10,7 +10,7 @@ from contextlib import closing
 from datetime import datetime, time
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from steelyard.core.errors import SteelyardError, first_line, quote
 from steelyard.core.rows import Line, Sheet, filled
@@ -19,6 +19,38 @@ JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 
 Records = Iterator[tuple[str, Any]]
 """Where each record stands, and the record."""
+
+
+@runtime_checkable
+class DataFrameLike(Protocol):
+    """A pandas DataFrame, recognised without importing pandas."""
+
+    columns: Any
+    index: Any
+    to_csv: Any
+
+
+def frame_csv(frame: DataFrameLike) -> str:
+    """Write a DataFrame as CSV, with its index unless that only numbers the rows."""
+    import pandas
+
+    plain = pandas.DataFrame(frame).copy()
+    for place, dtype in enumerate(plain.dtypes):
+        if pandas.api.types.is_object_dtype(dtype):
+            cells = [_without_arrays(cell) for cell in plain.iloc[:, place]]
+            plain.isetitem(place, pandas.Series(cells, plain.index, dtype=object))
+    only_numbers_rows = frame.index.names == [None] and frame.index.dtype.kind in "iu"
+    # With both line-end characters here, a cell that holds either one is quoted.
+    return plain.to_csv(index=not only_numbers_rows, lineterminator="\r\n")
+
+
+def _without_arrays(cell: Any) -> Any:
+    """pandas holds Parquet's lists as NumPy arrays, which print without commas and cut short."""
+    if hasattr(cell, "tolist"):
+        cell = cell.tolist()
+    if isinstance(cell, dict):
+        return {key: _without_arrays(value) for key, value in cell.items()}
+    return [_without_arrays(value) for value in cell] if isinstance(cell, list) else cell
 
 
 def is_json(text: str, file: Path) -> bool:

@@ -19,13 +19,14 @@ from steelyard.core.files import (
     as_path,
     decode,
     read_bytes,
-    write_atomically,
 )
 from steelyard.core.pasted import Tables, pasted_tables
 from steelyard.core.rows import MAX_CELLS, Line, Row, Sheet, column_key, filled, is_blank
 from steelyard.core.table_formats import (
     JSON_SUFFIXES,
+    DataFrameLike,
     Records,
+    frame_csv,
     is_archive,
     is_json,
     json_records,
@@ -43,10 +44,6 @@ _NEEDS_QUOTES = re.compile(r'[",;|\t\r\n]|^ ')
 def to_csv(rows: Iterable[Iterable[object]]) -> str:
     """The header is the first of `rows`. None and NaN become empty cells."""
     return "".join(",".join(map(_cell, row)) + "\n" for row in rows)
-
-
-def write_csv(path: StrPath, rows: Iterable[Iterable[object]]) -> None:
-    write_atomically(path, to_csv(rows))
 
 
 def protect(text: str) -> str:
@@ -71,6 +68,9 @@ MAX_TITLE_ROWS = 50
 SEPARATORS = ",\t;|"
 SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".xlsx")
 
+TableSource = StrPath | DataFrameLike
+"""A table's file, or a pandas DataFrame."""
+
 Columns = Mapping[str, Sequence[str]]
 """The columns that a table must have, each with its other accepted names."""
 
@@ -84,14 +84,25 @@ class Table:
     """Of delimited text; empty for any other format."""
 
 
-def read_table(path: StrPath, columns: Columns) -> Table:
+def table_name(source: TableSource) -> Path:
+    """Name a table for messages: its file, or `DataFrame`."""
+    return Path("DataFrame") if isinstance(source, DataFrameLike) else as_path(source)
+
+
+def table_bytes(source: TableSource) -> bytes:
+    """Read a table's file within the size limit, or write a DataFrame as CSV."""
+    if isinstance(source, DataFrameLike):
+        return frame_csv(source).encode("utf-8-sig", errors="replace")
+    return read_bytes(as_path(source), limit_mb=MAX_MB)
+
+
+def read_table(path: TableSource, columns: Columns) -> Table:
     """Read a table as it was saved. The content decides the format, not the file's name.
 
     The header of delimited text is the first row that names all of `columns`, which also settles
     the separator. Rows above it and blank rows are passed over.
     """
-    file = as_path(path)
-    data = read_bytes(file, limit_mb=MAX_MB)
+    file, data = table_name(path), table_bytes(path)
     notes: list[str] = []
     separator = ""
     if data.startswith(b"PAR1"):
@@ -253,19 +264,20 @@ _ONE_COLUMN = re.compile(r'(?:"(?:[^"\r\n]|"")*+"(?:[\r\n]++|$))++')
 _SAMPLE_LINES = 300
 
 
-def read_sheets(path: StrPath) -> tuple[list[Sheet], list[str]]:
+def read_sheets(path: TableSource) -> tuple[list[Sheet], list[str]]:
     """A workbook's sheets, a document's tables or a file's one, and what had to be guessed.
 
     Takes what `read_table` takes, and Markdown, LaTeX and columns lined up with spaces. With no
     header to go by, the separator is the one that lays most numbers bare.
     """
-    file = as_path(path)
-    data = read_bytes(file, limit_mb=MAX_MB)
+    file, data = table_name(path), table_bytes(path)
     notes: list[str] = []
     if is_archive(data):
         return read_workbook(data, file), notes
     if data.startswith(b"PAR1"):
         sheets = [_of_records(parquet_records(data, file), file)]
+    elif isinstance(path, DataFrameLike):
+        sheets = [Sheet(str(file), filled(_delimited(frame_csv(path), ",", file), str(file)))]
     else:
         sheets = _of_text(table_text(data, file, notes), file, notes)
     if not (sheets := [sheet for sheet in sheets if sheet.lines]):

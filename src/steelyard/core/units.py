@@ -1,4 +1,4 @@
-"""Long work as units that are stored as they finish, so that running again resumes it."""
+"""Units of work, which run here or on a cluster, and the store that lets a run resume."""
 
 import hashlib
 import json
@@ -12,51 +12,60 @@ from typing import Any
 
 from steelyard.core.checkpoint import FOLDER_VARIABLE, checkpoint_folder
 from steelyard.core.errors import SteelyardError, first_line
-from steelyard.core.executor import Call, Executor
-from steelyard.core.files import check_writable, file_hash, make_folder, write_atomically
-from steelyard.core.hashing import code_hash
+from steelyard.core.executor import Call, Executor, using
+from steelyard.core.files import StrPath, check_writable, file_hash, make_folder, write_atomically
+from steelyard.core.hashing import code_hash, digest
 from steelyard.core.progress import note
 
 FORMAT = 1
 
 
 @dataclass(frozen=True)
+class Unit:
+    """One piece of work, with all that it needs to run on another machine.
+
+    A unit with a key returns an `Output`, which is stored, and its failure stops no other unit.
+    A unit without a key behaves as a plain call: it may return anything that can be pickled,
+    nothing is stored or printed, and its error is raised.
+    """
+
+    name: str
+    key: Mapping[str, Any] | None
+    """All that the output depends on, as JSON, apart from `inputs` and Steelyard's source."""
+    function: Callable[[], Any]
+    inputs: Sequence[Path] = ()
+    """The files that the function reads. Their content is part of the key."""
+    reads: Sequence[StrPath] = ()
+    """Further files and folders that it reads, which `key` already accounts for."""
+    device: str | None = None
+    """The device of the unit's model, if it has one."""
+    writes: Sequence[StrPath] = ()
+    """The files that a unit without a key writes. They are copied back from a worker."""
+
+
+@dataclass(frozen=True)
 class Output:
-    """What a unit's function returns. It writes nothing itself, so it can run on any machine."""
+    """What a unit with a key returns: a JSON value, and the content of any files by name."""
 
     value: Any
-    """Anything that JSON can hold."""
     files: Mapping[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Unit:
-    name: str
-    key: Mapping[str, Any]
-    """As JSON, all that the output depends on, apart from `inputs` and Steelyard's own code."""
-    function: Callable[[], Output]
-    """Picklable: a partial of a module's function."""
-    inputs: Sequence[Path] = ()
-    """The files that it reads. Their content is part of the key."""
-    reads: Sequence[str] = ()
-    """Further files and folders, for which `key` already stands."""
-    device: str | None = None
+class UnitOutcome:
+    """A finished unit's value and stored files, or the reason for its failure."""
 
-
-@dataclass(frozen=True)
-class Outcome:
     index: int
     """The unit's place in the list."""
     value: Any = None
     files: Mapping[str, Path] = field(default_factory=dict)
     failure: str | None = None
-    """Why there is no value."""
 
 
 class Store:
     """A folder of finished units.
 
-    Every name is a hash and every write is atomic, so runs can share one without a lock.
+    Every name is a hash and every write is atomic, so runs can share the folder without a lock.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -65,20 +74,21 @@ class Store:
         check_writable(folder / "record.json")
 
     def save(self, key: str, name: str, output: Output) -> None:
+        """Write a unit's files, and then the record that names them."""
         files = {}
         for label, content in output.files.items():
             files[label] = hashlib.sha256(content).hexdigest() + Path(label).suffix
             write_atomically(self.folder / files[label], content)
         value = json.loads(json.dumps(output.value, allow_nan=False))  # as it will be read back
         body = {"format": FORMAT, "key": key, "name": name, "value": value, "files": files}
-        record = json.dumps(body | {"checksum": _digest(body)})
+        record = json.dumps(body | {"checksum": digest(body, 64)})
         write_atomically(self.folder / f"{key}.json", record)
 
     def load(self, key: str) -> tuple[Any, dict[str, Path]] | None:
-        """A unit's value and files; None if it is missing or any part of it is damaged."""
+        """Read a unit's value and files. Gives None if any part is missing or damaged."""
         try:
             body = json.loads((self.folder / f"{key}.json").read_bytes())
-            whole = body.pop("checksum") == _digest(body)
+            whole = body.pop("checksum") == digest(body, 64)
             if not whole or (body["format"], body["key"]) != (FORMAT, key):
                 return None
             files = {label: self.folder / name for label, name in body["files"].items()}
@@ -94,13 +104,13 @@ class Store:
                 (self.folder / f"{_key(unit)}.json").unlink()
 
     def holds(self, path: Path) -> bool:
-        """Whether some unit made a file of this content."""
+        """Tell whether some unit made a file with the same content as `path`."""
         return (self.folder / f"{file_hash(path)}{path.suffix}").exists()
 
 
 @contextmanager
 def cell_store() -> Iterator[Store]:
-    """Beside the checkpoints. Like them, it is not worth refusing a run for."""
+    """Open the store beside the checkpoints, or a temporary one if that cannot be written."""
     with ExitStack() as stack:
         try:
             store = Store(checkpoint_folder() / "cells")
@@ -111,66 +121,79 @@ def cell_store() -> Iterator[Store]:
 
 
 def run_units(
-    units: Sequence[Unit], store: Store, executor: Executor, *, progress: bool = True
-) -> Iterator[Outcome]:
-    """An outcome for every unit: first those in the store, then the others as they finish.
+    units: Sequence[Unit],
+    store: Store | None = None,
+    executor: Executor | None = None,
+    *,
+    progress: bool = True,
+) -> Iterator[UnitOutcome]:
+    """Yield each unit's outcome: first those in the store, then the others as they finish.
 
-    Put the units of one model side by side. A failure is not stored, so the next run tries again.
+    Put the units of one model side by side, since a process keeps only its last model. A failure
+    is not stored, so the next run tries again. Only units with a key need a `store`.
     """
     say = note if progress else lambda message: None
-    keys = [_key(unit) for unit in units]
+    keys = {index: _key(unit) for index, unit in enumerate(units) if unit.key is not None}
     waiting = []
-    for index, key in enumerate(keys):
-        if stored := store.load(key):
-            say(f"{units[index].name}: already done")
-            yield Outcome(index, *stored)
+    for index, unit in enumerate(units):
+        if store and index in keys and (stored := store.load(keys[index])):
+            say(f"{unit.name}: already done")
+            yield UnitOutcome(index, *stored)
         else:
             waiting.append(index)
 
-    def calls() -> Iterator[Callable[[], tuple[int, Output | str]]]:
+    def calls() -> Iterator[Call[UnitOutcome]]:
         for number, index in enumerate(waiting, 1):
             unit = units[index]
-            say(f"{unit.name} ({number} of {len(waiting)})")
-            attempt = partial(_attempt, index, unit.function)
-            yield Call(attempt, [*unit.inputs, *unit.reads], device=unit.device)
+            if index in keys:
+                say(f"{unit.name} ({number} of {len(waiting)})")
+            attempt = partial(_attempt, index, unit.function, may_fail=index in keys)
+            yield Call(attempt, [*unit.inputs, *unit.reads], unit.writes, unit.device)
 
-    for index, output in executor.map(calls()):
-        unit, key = units[index], keys[index]
-        failure = output if isinstance(output, str) else _keep(unit, key, output, store)
-        if failure is None and (stored := store.load(key)):
-            yield Outcome(index, *stored)
-        else:
-            failure = failure or f"Its record in {store.folder} could not be read back."
-            say(f"{unit.name} failed: {failure}")
-            yield Outcome(index, failure=failure)
+    with using(executor) as running:
+        for outcome in running.map(calls()):
+            unit = units[outcome.index]
+            if outcome.index in keys and outcome.failure is None:
+                assert store is not None, "a unit with a key needs a store"
+                outcome = _keep(outcome, unit, keys[outcome.index], store)
+            if outcome.failure is not None:
+                say(f"{unit.name} failed: {outcome.failure}")
+            yield outcome
 
 
-def _attempt(index: int, function: Callable[[], Output]) -> tuple[int, Output | str]:
-    # A failure travels as text: a traceback would hold on to the model.
+def run_unit(unit: Unit, executor: Executor | None = None) -> Any:
+    """Run one unit that has no key, and return its value."""
+    (outcome,) = run_units([unit], None, executor)
+    return outcome.value
+
+
+def _attempt(index: int, function: Callable[[], Any], *, may_fail: bool) -> UnitOutcome:
     try:
-        return index, function()
-    except SteelyardError as error:
-        return index, str(error)
+        return UnitOutcome(index, function())
     except Exception as error:
-        return index, f"{type(error).__name__}: {first_line(error)}"
+        if not may_fail:
+            raise
+        # A failure travels as text: a traceback would hold on to the model.
+        unexpected = f"{type(error).__name__}: {first_line(error)}"
+        is_ours = isinstance(error, SteelyardError)
+        return UnitOutcome(index, failure=str(error) if is_ours else unexpected)
 
 
-def _keep(unit: Unit, key: str, output: Output, store: Store) -> str | None:
-    """Store the output, or say why not. A full disk is no unit's fault, and stops the run."""
+def _keep(outcome: UnitOutcome, unit: Unit, key: str, store: Store) -> UnitOutcome:
+    """Store the output and read it back. A full disk is no unit's fault, and stops the run."""
+    failed = partial(UnitOutcome, outcome.index)
     if _key(unit) != key:
-        return "One of its files changed during the run."
+        return failed(failure="One of its files changed during the run.")
     try:
-        store.save(key, unit.name, output)
+        store.save(key, unit.name, outcome.value)
     except SteelyardError:
         raise
     except (TypeError, ValueError) as error:
-        return f"Its result cannot be stored as JSON: {first_line(error)}"
-    return None
+        return failed(failure=f"Its result cannot be stored as JSON: {first_line(error)}")
+    if stored := store.load(key):
+        return UnitOutcome(outcome.index, *stored)
+    return failed(failure=f"Its record in {store.folder} could not be read back.")
 
 
 def _key(unit: Unit) -> str:
-    return _digest([code_hash(), unit.key, [file_hash(path) for path in unit.inputs]])
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    return digest([code_hash(), unit.key, [file_hash(path) for path in unit.inputs]], 64)
