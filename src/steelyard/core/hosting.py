@@ -11,7 +11,7 @@ from functools import partial
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -47,6 +47,7 @@ from steelyard.core.files import (
     read_json,
     write_atomically,
 )
+from steelyard.core.options import BOARD, Options, OptionsT
 from steelyard.core.result import MAX_MB, Provenance, Result
 from steelyard.core.view import View
 
@@ -63,17 +64,19 @@ _DATA = {
     PUBLISHED: "as published",
 }
 
-Settings = TypeVar("Settings", bound=BaseModel)
 
+def read_settings(kind: type[OptionsT], offer: Offer, **defaults: Any) -> OptionsT:
+    """Make options from an offer's settings, which may name only the fields marked `BOARD`.
 
-def read_settings(kind: type[Settings], offer: Offer) -> Settings:
+    `defaults` gives any other field, or the board's default where it differs from the command's.
+    """
     for name in offer.settings:
-        if choose("setting", name, kind.model_fields) != name:
+        if choose("setting", name, kind.names(BOARD) if issubclass(kind, Options) else kind.model_fields) != name:
             raise SteelyardError(
                 f"Write the setting {quote(name)} in lower case, with underscores."
             )
     try:
-        return kind.model_validate(offer.settings)
+        return kind(**{**defaults, **offer.settings})
     except ValidationError as error:
         problem = error.errors()[0]
         raise SteelyardError(f"The setting {problem['loc'][0]}: {problem['msg']}.") from error
