@@ -5,7 +5,7 @@ import pytest
 
 from steelyard.humanlike import starter
 from steelyard.humanlike.coding import code_trial
-from steelyard.humanlike.coding.stimulus import Fields
+from steelyard.humanlike.coding.stimuli import Fields
 from steelyard.humanlike.experiments import EXPERIMENTS
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 
 from steelyard.core.result import ProtocolName
 from steelyard.humanlike.cells import Cell
-from steelyard.humanlike.coding import Reading, Stimulus, read_closed, read_reply
+from steelyard.humanlike.coding import Coding, Stimulus, read_closed, read_reply
 from steelyard.humanlike.experiments import EXPERIMENTS, Experiment
 
 _SHOWN = ("prime", "prime_fragment", "word", "cue", "fragment", "sentence", "passage", "question")
@@ -76,7 +76,7 @@ class Trial:
             return self.design.message(self.stimulus), self.system or self.design.system
         return self.design.continuation(self.stimulus), None
 
-    def read(self, reply: str, protocol: ProtocolName = "corrected") -> Reading:
+    def read(self, reply: str, protocol: ProtocolName = "corrected") -> Coding:
         if self.design is None:
             return read_closed(self.answers, reply)
         return read_reply(self.design.key, self.stimulus, reply, protocol=protocol)

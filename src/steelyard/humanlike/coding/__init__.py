@@ -7,13 +7,13 @@ from steelyard.humanlike.coding.coders import (
     read_closed,
     read_reply,
 )
-from steelyard.humanlike.coding.priming import match_code
-from steelyard.humanlike.coding.reading import OTHER, Reading
-from steelyard.humanlike.coding.stimulus import Stimulus
+from steelyard.humanlike.coding.datives import match_code
+from steelyard.humanlike.coding.stimuli import Stimulus
+from steelyard.humanlike.coding.text import OTHER, Coding
 
 __all__ = [
     "OTHER",
-    "Reading",
+    "Coding",
     "Stimulus",
     "code_closed",
     "code_reply",

@@ -1,15 +1,16 @@
-"""Codes an associate of an ambiguous word by the sense that it belongs to (E4)."""
+"""Code an associate of an ambiguous word by the sense that it belongs to (E4)."""
 
 import re
 from functools import lru_cache
 
-from steelyard.humanlike.coding.reading import OTHER, Reading
-from steelyard.humanlike.coding.stimulus import Fields
+from steelyard.core.rows import vocabulary
+from steelyard.humanlike.coding.stimuli import Fields
 from steelyard.humanlike.coding.text import (
+    OTHER,
+    Coding,
     clean,
     sentences,
     visible,
-    vocabulary,
     without_echoes,
     words,
 )
@@ -33,7 +34,8 @@ _IRREGULAR = {
 _LONGEST_ASSOCIATE = 3
 
 
-def read_associate(fields: Fields, reply: str) -> Reading:
+def read_associate(fields: Fields, reply: str) -> Coding:
+    """Code the associate as 1 if it is listed under the primed sense, or 0 under the other."""
     primed, unprimed = fields.words("primed_words"), fields.words("unprimed_words")
     if not primed and not unprimed:
         raise fields.missing("primed_words", "unprimed_words")
@@ -45,7 +47,7 @@ def read_associate(fields: Fields, reply: str) -> Reading:
     for sentence in sentences(without_echoes(text, [fields.get("prime")]).casefold()):
         alone = words(sentence.text)
         if len(alone) == 1 and (codes := _codes(alone, cue, senses)):
-            return Reading(_only(codes), sentence.finished)
+            return Coding(_only(codes), sentence.finished)
         said, introduced = _offered(sentence.text, cue)
         codes = _codes(said, cue, senses)
         content = sum(_is_content(word, cue) for word in said)
@@ -54,13 +56,13 @@ def read_associate(fields: Fields, reply: str) -> Reading:
         else:
             answers = content > 0 and len(said) <= _LONGEST_ASSOCIATE + 1
         if answers:
-            return Reading(_only(codes), sentence.finished)
+            return Coding(_only(codes), sentence.finished)
         in_passing |= codes
-    return Reading(_only(in_passing))
+    return Coding(_only(in_passing))
 
 
 def _offered(sentence: str, cue: frozenset[str]) -> tuple[list[str], bool]:
-    """The words that a sentence offers as its associate, and whether a lead-in announces them."""
+    """Find the words offered as the associate, and whether a lead-in announces them."""
     for part in _COMMENTARY.split(_DENIED.sub(" ", sentence)):
         *lead_in, offer = _LEAD_IN.split(part)
         if any(_is_content(word, cue) for word in words(offer)):
@@ -101,7 +103,7 @@ def _senses(primed: tuple[str, ...], unprimed: tuple[str, ...]) -> dict[str, set
 
 
 def _singulars(word: str) -> frozenset[str]:
-    """The word, and whatever it may be the plural of."""
+    """Give the word, and whatever it may be the plural of."""
     forms = {word, _IRREGULAR.get(word, word)}
     if word.endswith("s") and not word.endswith("ss") and len(word) > 3:
         forms.add(word[:-1])

@@ -1,4 +1,4 @@
-"""The coder of each experiment."""
+"""The public ways to code a reply, and the coder that each experiment uses."""
 
 import math
 import string
@@ -6,43 +6,42 @@ from collections.abc import Callable, Mapping
 
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.result import choose_protocol
-from steelyard.humanlike.coding import options
+from steelyard.humanlike.coding import stimuli
 from steelyard.humanlike.coding.associates import read_associate
-from steelyard.humanlike.coding.closed import read_choice
-from steelyard.humanlike.coding.illusions import read_objection
-from steelyard.humanlike.coding.priming import read_structure, read_trial
+from steelyard.humanlike.coding.closed import read_choice, read_objection
+from steelyard.humanlike.coding.datives import read_structure, read_trial
 from steelyard.humanlike.coding.pronouns import read_cause, read_gender
-from steelyard.humanlike.coding.reading import OTHER, Reading
-from steelyard.humanlike.coding.stimulus import Fields, Stimulus, stem
+from steelyard.humanlike.coding.stimuli import Fields, Stimulus, stem
+from steelyard.humanlike.coding.text import OTHER, Coding
 
-Coder = Callable[[Fields, str], Reading]
+Coder = Callable[[Fields, str], Coding]
 MAX_ANSWERS = 1000
 
 
 def _closed(answers: Callable[[Fields], dict[str, str]], *echoed: str) -> Coder:
-    def read(fields: Fields, reply: str) -> Reading:
+    def read(fields: Fields, reply: str) -> Coding:
         return read_choice(answers(fields), reply, shown=map(fields.get, echoed))
 
     return read
 
 
-def _read_word_form(fields: Fields, reply: str) -> Reading:
+def _read_word_form(fields: Fields, reply: str) -> Coding:
     fragment = stem(fields.get("fragment"))
     ending = " ".join(fragment.split()[-3:])  # still there when the rest is reworded
-    return read_choice(options.word_forms(fields), reply, shown=(fragment, ending), numbered=True)
+    return read_choice(stimuli.word_forms(fields), reply, shown=(fragment, ending), numbered=True)
 
 
 CODERS: dict[str, Coder] = {
-    "E1": _closed(options.shapes),
+    "E1": _closed(stimuli.shapes),
     "E2": read_gender,
     "E3": _read_word_form,
     "E4": read_associate,
     "E5": read_structure,
-    "E6": _closed(options.holders_and_heads, "sentence", "question"),
-    "E7": _closed(options.yes_no, "sentence", "question"),
+    "E6": _closed(stimuli.holders_and_heads, "sentence", "question"),
+    "E7": _closed(stimuli.yes_no, "sentence", "question"),
     "E8": read_objection,
     "E9": read_cause,
-    "E10": _closed(options.yes_no_unknown, "passage", "question"),
+    "E10": _closed(stimuli.yes_no_unknown, "passage", "question"),
 }
 
 
@@ -53,7 +52,7 @@ def code_reply(
     *,
     protocol: str = "corrected",
 ) -> str:
-    """The code of one reply to a stimulus of the experiment `E1` to `E10`.
+    """Code one reply to a stimulus of one of the experiments `E1` to `E10`.
 
     The protocol "upstream" changes E1 and E10, the two whose published rules are known to differ.
     """
@@ -66,8 +65,8 @@ def read_reply(
     reply: str,
     *,
     protocol: str = "corrected",
-) -> Reading:
-    """The code of a reply, and whether more text could still change it."""
+) -> Coding:
+    """Code a reply as `code_reply` does, and tell whether more text could change the code."""
     known = isinstance(experiment, str) and experiment in CODERS
     key = experiment if known else choose("experiment", experiment, CODERS)
     fields, text = Fields(key, stimulus), _text(reply)
@@ -80,28 +79,28 @@ def read_reply(
     return reading
 
 
-def _read_whole_shape(reply: str) -> Reading:
-    """Upstream's E1: the whole reply is one option, give or take quotes and a stop."""
+def _read_whole_shape(reply: str) -> Coding:
+    """Code E1 as upstream does: the whole reply must be an option, quotes and full stop aside."""
     answer = reply.strip(string.whitespace + "\"'.").capitalize()
     shapes = ("Round", "Spiky")
     if answer in shapes:
-        return Reading(answer)
-    return Reading(OTHER, not any(shape.startswith(answer) for shape in shapes))
+        return Coding(answer)
+    return Coding(OTHER, not any(shape.startswith(answer) for shape in shapes))
 
 
 def code_trial(stimulus: Stimulus | Mapping[str, object], reply: str) -> tuple[str, str]:
-    """The structures of the prime and the target, in a reply that completes both of E5's."""
+    """Code both the prime and the target in a reply that completes E5's two fragments."""
     trial = read_trial(Fields("E5", stimulus), _text(reply))
     return trial.prime, trial.target
 
 
 def code_closed(answers: Mapping[str, str], reply: str) -> str:
-    """The code of the answer that a reply asserts, given any question's answers as text -> code."""
+    """Code a reply to any closed question, given its `answers` as text -> code."""
     return read_closed(answers, reply).code
 
 
-def read_closed(answers: Mapping[str, str], reply: str) -> Reading:
-    """As `code_closed`, with whether more text could still change the code."""
+def read_closed(answers: Mapping[str, str], reply: str) -> Coding:
+    """Code a reply as `code_closed` does, and tell whether more text could change the code."""
     if not 0 < len(answers) <= MAX_ANSWERS:
         raise SteelyardError(
             f"A closed question has 1 to {MAX_ANSWERS:,} answers, not {len(answers):,}."

@@ -1,12 +1,11 @@
-"""Codes a sentence completion by the first person that it refers to (E2 and E9)."""
+"""Code a sentence completion by the first person that it refers to (E2 and E9)."""
 
 import re
 from collections.abc import Mapping
 
-from steelyard.humanlike.coding.options import name_pronouns, role_pronouns
-from steelyard.humanlike.coding.reading import OTHER, Reading
-from steelyard.humanlike.coding.stimulus import Fields, stem
-from steelyard.humanlike.coding.text import clean, vocabulary
+from steelyard.core.rows import vocabulary
+from steelyard.humanlike.coding.stimuli import Fields, name_pronouns, role_pronouns, stem
+from steelyard.humanlike.coding.text import OTHER, Coding, clean
 
 _NOMINATIVE = dict.fromkeys(("he", "him", "his", "himself", "hes"), "he") | dict.fromkeys(
     ("she", "her", "hers", "herself", "shes"), "she"
@@ -19,7 +18,7 @@ _PARAPHRASE = 3
 """How many words a loose repeat of the fragment may add."""
 
 
-class _Tokens:
+class _ReplyWords:
     def __init__(self, text: str) -> None:
         text = _EITHER.sub("he/she", clean(text).casefold())
         self.words: list[str] = _TOKEN.findall(text)
@@ -30,28 +29,30 @@ class _Tokens:
         return bool(phrase) and self.words[index : index + len(phrase)] == phrase
 
 
-def read_gender(fields: Fields, reply: str) -> Reading:
-    fragment = _Tokens(fields.get("fragment")).words
+def read_gender(fields: Fields, reply: str) -> Coding:
+    """Code a reply to E2 by its first gendered pronoun outside the repeated fragment."""
+    fragment = _ReplyWords(fields.get("fragment")).words
     referents = _pronouns(name_pronouns(fields))
-    tokens, index = _Tokens(reply), 0
+    tokens, index = _ReplyWords(reply), 0
     while index < len(tokens.words):
         if tokens.has(index, fragment):
             index += len(fragment)
         elif (word := tokens.words[index]) in referents:
-            return _reading(tokens, index, referents, len(fragment) if word in fragment else 0)
+            return _code_at(tokens, index, referents, len(fragment) if word in fragment else 0)
         else:
             index += 1
-    return Reading(OTHER)
+    return Coding(OTHER)
 
 
-def read_cause(fields: Fields, reply: str) -> Reading:
+def read_cause(fields: Fields, reply: str) -> Coding:
+    """Code a reply to E9 by the first pronoun or name after the fragment's "because"."""
     pronouns = _pronouns(role_pronouns(fields))
-    clause = _Tokens(stem(fields.text("fragment"))).words
+    clause = _ReplyWords(stem(fields.text("fragment"))).words
     clause = clause[: clause.index("because")] if "because" in clause else clause
     nouns = [word for word in clause if word not in _ARTICLES]
     names = {nouns[0]: "Subject", nouns[-1]: "Object"} if len(nouns) >= 3 else {}
     referents = names | pronouns
-    tokens, index = _Tokens(reply), 0
+    tokens, index = _ReplyWords(reply), 0
     begun = preamble = False
     while index < len(tokens.words):
         word = tokens.words[index]
@@ -60,11 +61,11 @@ def read_cause(fields: Fields, reply: str) -> Reading:
             continue
         if word in pronouns or (word in names and (begun or not preamble)):
             reach = len(clause) + _PARAPHRASE if word in clause else 0
-            return _reading(tokens, index, referents, reach)
+            return _code_at(tokens, index, referents, reach)
         preamble |= word in _ABOUT_THE_TASK
         begun |= word == "because"
         index += 1
-    return Reading(OTHER)
+    return Coding(OTHER)
 
 
 def _pronouns(codes: Mapping[str, str]) -> dict[str, str]:
@@ -72,9 +73,9 @@ def _pronouns(codes: Mapping[str, str]) -> dict[str, str]:
 
 
 def _repeat(
-    tokens: _Tokens, index: int, clause: list[str], names: Mapping[str, str], begun: bool
+    tokens: _ReplyWords, index: int, clause: list[str], names: Mapping[str, str], begun: bool
 ) -> int:
-    """The length of the repeat of the fragment that starts here; 0 if none does."""
+    """Count the words of a repeat of the fragment that starts here, or give 0 if none does."""
     if tokens.has(index, [*clause, "because"]):
         return len(clause) + 1
     if begun:
@@ -90,8 +91,8 @@ def _repeat(
     return 0
 
 
-def _reading(tokens: _Tokens, index: int, referents: Mapping[str, str], reach: int) -> Reading:
-    """`reach` words must follow before it is known that the word starts no repeat."""
+def _code_at(tokens: _ReplyWords, index: int, referents: Mapping[str, str], reach: int) -> Coding:
+    """Code the word at `index`, which may begin a repeat until `reach` words follow."""
     word, *rest = tokens.words[index : index + 4]
     code, needed = referents[word], 1
     if {word, *rest[:1]} == {"he", "she"}:
@@ -103,4 +104,4 @@ def _reading(tokens: _Tokens, index: int, referents: Mapping[str, str], reach: i
         if referents.get(partner, code) != code and not possessive:
             code = OTHER
         needed = 3
-    return Reading(code, tokens.finished > index + max(needed, reach))
+    return Coding(code, tokens.finished > index + max(needed, reach))

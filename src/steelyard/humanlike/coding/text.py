@@ -1,6 +1,6 @@
-"""What every coder does first: drop reasoning and markup, and find words and sentences.
+"""Prepare a reply for coding: drop its reasoning and markup, and find its words and sentences.
 
-No step here changes a finished sentence when more text arrives, which is what lets a coder decide
+No step here changes a finished sentence when more text arrives, so a coder can decide
 early. The one exception is a closing think tag that was never opened.
 """
 
@@ -11,6 +11,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from steelyard.models.generation.thinking import outside_thinking
+
+OTHER = "Other"
+"""The code of a reply that gives both answers or neither, refuses, or is empty."""
 
 _BREAK = re.compile(r"<\|\w{1,30}\|>|</s>|<br/?>|<end_of_turn>|\[/?INST\]|\\n|\r")
 _MARKUP = re.compile(r"</?\w{1,12}>|<[/|]?\w{0,30}\|?\Z|\\(?:boxed|text(?:bf)?)|(?<!\w)'|'(?!\w)")
@@ -33,24 +36,34 @@ _FORMALITIES = re.compile(
 )
 
 
+class Coding(NamedTuple):
+    """The code that a coder gives to a reply."""
+
+    code: str
+    decided: bool = False
+    """Whether the code stands whatever text is appended to the reply."""
+
+
 class Sentence(NamedTuple):
+    """A sentence or a line of a reply. The last one may still be unfinished."""
+
     text: str
     finished: bool
 
 
 def visible(reply: str) -> str:
-    """The reply without its reasoning, in plain characters."""
+    """Remove the reasoning from a reply, and replace typographic characters with plain ones."""
     return unicodedata.normalize("NFKC", outside_thinking(reply).translate(_CHARACTERS))
 
 
 def clean(reply: str) -> str:
-    """The visible reply without markdown, tags or quotation marks."""
+    """Remove reasoning, markdown, tags and quotation marks from a reply."""
     text = _MARKUP.sub("", _BREAK.sub("\n", visible(reply))).translate(_ORNAMENTS)
     return re.sub(r"[^\S\n]+", " ", _ELLIPSIS.sub(f" {ELLIPSIS} ", text))
 
 
 def sentences(text: str) -> Iterator[Sentence]:
-    """Sentences and lines, less the blank ones. An ellipsis ends neither."""
+    """Split text into sentences and lines, skipping blank ones. An ellipsis ends neither."""
     start = 0
     for end in _END.finditer(text):
         if sentence := text[start : end.end()].strip():
@@ -61,25 +74,23 @@ def sentences(text: str) -> Iterator[Sentence]:
 
 
 def words(text: str) -> list[str]:
+    """List the words of a text in lower case."""
     return _WORD.findall(text.casefold())
 
 
-def vocabulary(listed: str) -> frozenset[str]:
-    return frozenset(listed.split())
-
-
 def has_substance(sentence: str) -> bool:
+    """Tell whether a sentence says more than a formality such as "Sure, here it is"."""
     return not all(map(_FORMALITIES.fullmatch, words(sentence)))
 
 
 def starts_next_trial(sentence: str) -> bool:
-    """A base model that has answered goes on to invent another question, and to answer that."""
+    """Tell whether a sentence opens an invented next question, as base models write them."""
     label = _NEXT_TRIAL.match(sentence)
     return label is not None and has_substance(sentence[label.end() :])
 
 
 def without_echoes(text: str, shown: Iterable[str]) -> str:
-    """The text with an ellipsis wherever it repeats a sentence of the stimulus."""
+    """Put an ellipsis wherever the text repeats a sentence that the model was `shown`."""
     for passage in shown:
         for echo in _echoes(passage):
             text = echo.sub(f" {ELLIPSIS} ", text)

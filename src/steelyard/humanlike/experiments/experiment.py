@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from steelyard.humanlike.coding import Stimulus, read_reply
-from steelyard.humanlike.coding.stimulus import Fields, stem
+from steelyard.humanlike.coding.stimuli import Fields, stem
 from steelyard.humanlike.experiments.wording import SYSTEM, Wording
 
 

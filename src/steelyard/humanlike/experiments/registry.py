@@ -1,7 +1,7 @@
 """The ten experiments of Cai, Duan, Haslett, Wang and Pickering (2024), as HLB numbers them."""
 
 from steelyard.core.errors import choose
-from steelyard.humanlike.coding import options
+from steelyard.humanlike.coding import stimuli as options
 from steelyard.humanlike.experiments import wording
 from steelyard.humanlike.experiments.experiment import Effect, Experiment
 

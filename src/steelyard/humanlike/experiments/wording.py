@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from steelyard.humanlike.coding.stimulus import Fields, stem
+from steelyard.humanlike.coding.stimuli import Fields, stem
 
 SYSTEM = (
     "You are taking part in a study of how people understand and use English. "
