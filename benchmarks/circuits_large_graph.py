@@ -56,7 +56,7 @@ def main() -> None:
         for suffix in (".pt", ".json"):
             path = Path(folder, f"circuit{suffix}")
             timed(f"Save as {suffix}", partial(save_circuit, circuit, path))
-            loaded = timed(f"Load from {suffix}", partial(load_circuit, path))
+            loaded = timed(f"Workload from {suffix}", partial(load_circuit, path))
             if loaded.hash != circuit.hash or not torch.equal(loaded.in_graph, circuit.in_graph):
                 raise SystemExit(f"The {suffix} file did not give the circuit back.")
             sizes.append(f"{path.stat().st_size / 1e6:.0f} MB as {suffix}")

@@ -29,8 +29,8 @@ import torch
 
 import steelyard
 from steelyard import circuits
+from steelyard.circuits.circuit import top_n_order
 from steelyard.circuits.scoring import SIZES, budgets, score_curves
-from steelyard.circuits.selection import top_n_order
 from steelyard.tasks import Pair
 from steelyard.tasks.tokens import tokenise
 

@@ -7,7 +7,7 @@ import torch
 import steelyard
 from steelyard import SteelyardError
 from steelyard.circuits import discover, evaluate
-from steelyard.circuits.engine import batching
+from steelyard.circuits.engine.batch import CPU_ROWS, Workload, plan_batches
 from steelyard.circuits.engine.runner import Runner
 from steelyard.models import memory
 from steelyard.models.batching import side_by_side
@@ -52,7 +52,7 @@ def test_batches_shrink_with_the_memory_there_is(llama, monkeypatch):
     pairs, counts = tokens(llama, 60), []
     for available in (2**34, 2**21, 0):
         monkeypatch.setattr(memory, "available_memory", lambda available=available: available)
-        batches = batching.plan_batches(llama, pairs, batching.Load(gradient_passes=5), None)
+        batches = plan_batches(llama, pairs, Workload(gradient_passes=5), None)
         assert sorted(i for batch in batches for i in batch) == list(range(60))
         counts.append(len(batches))
     assert counts[0] < counts[1] < counts[2] == 60
@@ -60,8 +60,8 @@ def test_batches_shrink_with_the_memory_there_is(llama, monkeypatch):
 
 def test_batches_do_not_grow_with_the_number_of_pairs(llama):
     pairs = tokens(llama, 2000)
-    for batch in batching.plan_batches(llama, pairs, batching.Load(), None):
-        assert sum(len(pairs[i].clean) - pairs[i].start for i in batch) <= batching.CPU_ROWS
+    for batch in plan_batches(llama, pairs, Workload(), None):
+        assert sum(len(pairs[i].clean) - pairs[i].start for i in batch) <= CPU_ROWS
 
 
 def test_a_containers_limit_is_honoured(tmp_path, monkeypatch):
@@ -81,7 +81,7 @@ def test_a_batch_that_runs_out_of_memory_is_halved(llama):
                 raise torch.OutOfMemoryError
             return torch.tensor([[len(batch), pair.correct] for pair in batch])
 
-        return Runner(llama, batch_size=12).stack(tokens(llama), work, batching.Load(), "")
+        return Runner(llama, batch_size=12).stack(tokens(llama), work, Workload(), "")
 
     assert run(most=4).tolist() == [[3, pair.correct] for pair in tokens(llama)]
     with pytest.raises(SteelyardError, match="Not even one pair"):

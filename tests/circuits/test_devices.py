@@ -6,10 +6,8 @@ import pytest
 import torch
 
 from steelyard.circuits import Graph, Problem
-from steelyard.circuits.engine.batch import Setup
-from steelyard.circuits.engine.constants import Constants
-from steelyard.circuits.engine.metrics import KL
-from steelyard.circuits.engine.patching import Plan, prepare, run_circuits
+from steelyard.circuits.engine.batch import KL, Constants, PatchSetup
+from steelyard.circuits.engine.patching import CircuitPlan, prepare, run_circuits
 from steelyard.circuits.methods.registry import METHODS
 from steelyard.models.families import FAMILIES
 from steelyard.tasks import Pairs
@@ -21,7 +19,9 @@ def problem_on_meta(model, level="edge", *, constants=False):
     module = tiny.build(model.module.config.model_type).to("meta")
     decoder, graph = FAMILIES[module.config.model_type](module), Graph.of(model)
     vectors = torch.ones(graph.shape_at("neuron"))
-    setup = Setup(decoder, Constants.of_vectors(decoder, graph, vectors) if constants else None, KL)
+    setup = PatchSetup(
+        decoder, Constants.of_vectors(decoder, graph, vectors) if constants else None, KL
+    )
     runner = SimpleNamespace(  # the real one copies each batch's result to the CPU
         sum=lambda pairs, work, *_: work(pairs, lambda share: None),
         sum_each=lambda units, work, *_: work(units[-1:], lambda share: None),
@@ -55,7 +55,11 @@ class TestEveryTensorFollowsTheModel:
             torch.rand(graph.shape_at(level), generator=generator) < 0.5
             for level in ("edge", "neuron")
         )
-        plans = [Plan.of(graph, edges), Plan.of(graph, edges, neurons), Plan.of(graph, graph.real)]
+        plans = [
+            CircuitPlan.of(graph, edges),
+            CircuitPlan.of(graph, edges, neurons),
+            CircuitPlan.of(graph, graph.real),
+        ]
         metric = run_circuits(prepare(problem.setup, problem.pairs), plans, lambda share: None)
         assert (metric.device.type, metric.shape) == ("meta", (2, 3))
         assert problem.masked(problem.pairs)(edges.float()).device.type == "meta"

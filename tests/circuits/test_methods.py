@@ -8,7 +8,7 @@ import torch
 
 from steelyard import SteelyardError, tasks
 from steelyard.circuits import Circuit, Graph, compare, discover, evaluate, load_circuit
-from steelyard.circuits.methods import mask, ugs
+from steelyard.circuits.methods.learned import RECIPES, keep_best, sample_mask
 from tests.support import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model cannot do this task|Not held out")
@@ -31,7 +31,7 @@ def test_a_few_steps_on_gpt2_double_the_cpr_on_templates_and_names_it_never_saw(
 
 def test_a_soft_cut_spends_its_budget_whatever_the_scores_do():
     scores = torch.randn(300, generator=torch.Generator().manual_seed(0)).mul(4).requires_grad_()
-    kept = mask.keep_best(scores, torch.tensor([1.0, 30, 299]), mask.RECIPES["cpr"])
+    kept = keep_best(scores, torch.tensor([1.0, 30, 299]), RECIPES["cpr"])
     assert kept.sum(1).tolist() == pytest.approx([1, 30, 299], abs=0.01)
     assert torch.autograd.grad(kept.sum(), scores, retain_graph=True)[0].abs().max() < 1e-4
     assert torch.autograd.grad(kept[:, ::2].sum(), scores)[0][::2].min() > 0
@@ -51,7 +51,7 @@ def test_ugs_keeps_the_edges_that_keep_the_models_answers(llama):
 
 def test_ugs_samples_are_binary_outside_a_window_in_which_their_slope_is_one():
     kept = torch.full((4,), 0.6, requires_grad=True)  # the window is 0.48 to 0.72
-    sample = ugs.sample(kept, torch.tensor([0.47, 0.54, 0.66, 0.73]))
+    sample = sample_mask(kept, torch.tensor([0.47, 0.54, 0.66, 0.73]))
     assert sample.tolist() == pytest.approx([1, 0.75, 0.25, 0])
     assert torch.autograd.grad(sample.sum(), kept)[0].tolist() == [0, 1, 1, 0]
 

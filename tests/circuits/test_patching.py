@@ -3,8 +3,8 @@ import torch
 
 from steelyard.circuits import Graph
 from steelyard.circuits.engine import patching
-from steelyard.circuits.engine.batch import Setup
-from steelyard.circuits.engine.patching import Plan, prepare, run_circuits
+from steelyard.circuits.engine.batch import PatchSetup
+from steelyard.circuits.engine.patching import CircuitPlan, prepare, run_circuits
 from steelyard.tasks import Pairs
 from steelyard.tasks.tokens import tokenise
 from tests.support import reference, tiny
@@ -17,9 +17,9 @@ def random_masks(graph):
 
 
 def fast(model, pairs, masks):
-    plans = [Plan.of(Graph.of(model), mask) for mask in masks]
+    plans = [CircuitPlan.of(Graph.of(model), mask) for mask in masks]
     tokens = tokenise(model, Pairs.of(pairs)).kept
-    return run_circuits(prepare(Setup(model.decoder), tokens), plans, lambda share: None).cpu()
+    return run_circuits(prepare(PatchSetup(model.decoder), tokens), plans, lambda share: None).cpu()
 
 
 def slow(model, pairs, masks):

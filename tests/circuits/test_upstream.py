@@ -11,8 +11,8 @@ import torch
 import steelyard
 from steelyard import SteelyardWarning, circuits, tasks
 from steelyard.circuits import Circuit, Graph
-from steelyard.circuits.engine.batch import Setup
-from steelyard.circuits.engine.patching import Plan, prepare, run_circuits
+from steelyard.circuits.engine.batch import PatchSetup
+from steelyard.circuits.engine.patching import CircuitPlan, prepare, run_circuits
 from steelyard.tasks.tokens import tokenise
 
 METHODS = ["eap", "eap-ig-inputs"]
@@ -167,10 +167,10 @@ class TestTinyModels:
 
     @pytest.mark.parametrize("mask", ["mask0", "mask1", "mask2"])
     def test_masks(self, mask):
-        plan = Plan.of(self.graph, torch.tensor(self.arrays[mask]))
+        plan = CircuitPlan.of(self.graph, torch.tensor(self.arrays[mask]))
         tokens = tokenise(self.model, self.pairs).kept
         metric = run_circuits(
-            prepare(Setup(self.model.decoder), tokens), [plan], lambda share: None
+            prepare(PatchSetup(self.model.decoder), tokens), [plan], lambda share: None
         )
         assert plan.n_edges == self.values[mask]["edges_after_pruning"]
         assert metric[:, 0].tolist() == pytest.approx(self.values[mask]["patching"], abs=1e-4)

@@ -1,6 +1,7 @@
 from .circuit import Circuit as Circuit
 from .comparing.comparison import compare as compare
 from .discovery import discover as discover
+from .engine.problem import Problem as Problem
 from .ensembling import ensemble as ensemble
 from .evaluation import evaluate as evaluate
 from .evaluation import evaluate_members as evaluate_members
@@ -12,7 +13,6 @@ from .grid.run import run_grid as run_grid
 from .methods.registry import Method as Method
 from .optimal import train_ablation as train_ablation
 from .pictures.drawing import draw as draw
-from .problem import Problem as Problem
 from .submissions.evaluation import evaluate_submission as evaluate_submission
 from .submissions.export import export_submission as export_submission
 from .submissions.leaderboard import export_leaderboard as export_leaderboard

@@ -9,8 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from steelyard.circuits.engine.batching import Load
-from steelyard.circuits.engine.constants import Constants, output_sums
+from steelyard.circuits.engine.batch import Constants, Workload, output_sums
 from steelyard.circuits.engine.runner import Runner
 from steelyard.circuits.graph import Graph
 from steelyard.core.errors import SteelyardError, choose, first_line
@@ -81,7 +80,7 @@ def mean_constants(pairs: Sequence[TokenPair], runner: Runner, *, positional: bo
         advance(1)
         return sums
 
-    total = runner.sum(pairs, work, Load(skips_prefix=False), "Averaging outputs")
+    total = runner.sum(pairs, work, Workload(skips_prefix=False), "Averaging outputs")
     return Constants.of_means(decoder, total / counts)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steelyard.circuits.engine.batching import Load
+from steelyard.circuits.engine.batch import Workload
 from steelyard.circuits.engine.runner import Runner
 from steelyard.core.intervals import proportion
 from steelyard.core.progress import Advance, note
@@ -48,7 +48,7 @@ def announce(pairs: Sequence[TokenPair], runner: Runner) -> dict[str, Any]:
         return is_right(decoder, batch, decoder.forward(context, last_only=True))[:, None]
 
     quiet = Runner(runner.model, runner.batch_size, progress=False)
-    found = summary(sample, quiet.stack(sample, work, Load(skips_prefix=False), ""))
+    found = summary(sample, quiet.stack(sample, work, Workload(skips_prefix=False), ""))
     verdict = " It cannot do this task." if _is_poor(found) else ""
     note(f"{runner.model.name} {_sentence(found)}.{verdict}")
     return found

@@ -1,17 +1,113 @@
-"""A score and a membership flag for each edge of a graph, or for each node or neuron."""
+"""A circuit's scores and flags, and the ways of cutting it to a number of edges."""
 
 import hashlib
+import heapq
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from steelyard.circuits.graph import Graph
+from steelyard.circuits.graph import INPUT, Graph
 from steelyard.circuits.levels import Level, choose_level
-from steelyard.circuits.selection import Members, cut, prune
 from steelyard.core.errors import SteelyardError
 from steelyard.core.result import Result
+
+
+class Subgraph(NamedTuple):
+    """The edges, and optionally the neurons, that one cut of a circuit keeps."""
+
+    edges: Tensor  # bool [sources, receivers]
+    neurons: Tensor | None = None  # bool [sources, d_model]: what those edges carry; None for all
+
+    @classmethod
+    def of(cls, edges: Tensor, neurons: Tensor | None) -> "Subgraph":
+        """Drop the edges that carry no neuron, and the neurons that no edge carries."""
+        if neurons is None:
+            return cls(edges)
+        return cls(edges & neurons.any(1, keepdim=True), neurons & edges.any(1, keepdim=True))
+
+    @property
+    def weighted_edges(self) -> float:
+        """The number of edges, each counted by the share of its source's neurons that are kept."""
+        if self.neurons is None:
+            return int(self.edges.sum())
+        return int((self.edges.sum(1) * self.neurons.sum(1)).sum()) / self.neurons.shape[1]
+
+
+def top_n_order(graph: Graph, scores: Tensor, n: int) -> Tensor:
+    """Give the flat indices of the n best edges. Ties go to the lower source, then receiver."""
+    edges = graph.real.flatten().nonzero()[:, 0]
+    return edges[scores.flatten()[edges].argsort(descending=True, stable=True)[:n]]
+
+
+def greedy_order(graph: Graph, scores: Tensor, n: int) -> Tensor:
+    """Grow backwards from the logits, always by the best edge into a node already reached."""
+    n_sources, n_receivers = graph.shape
+    ranked = top_n_order(graph, scores, graph.n_edges)
+    sources, targets = (ranked // n_receivers).tolist(), graph.owners[ranked % n_receivers].tolist()
+    waiting: dict[int, list[int]] = {}  # node not yet reached -> the ranks of its incoming edges
+    for rank, target in enumerate(targets):
+        waiting.setdefault(target, []).append(rank)
+    candidates, taken = waiting.pop(n_sources), []
+    for _ in range(n):
+        taken.append(heapq.heappop(candidates))
+        for rank in waiting.pop(sources[taken[-1]], ()):
+            heapq.heappush(candidates, rank)
+    return ranked[torch.tensor(taken, dtype=torch.long)]
+
+
+ORDERINGS = ("top-n", "greedy")
+
+
+def n_scored(graph: Graph, level: Level, scores: Tensor) -> int:
+    """Count the edges, nodes or neurons that a budget is a share of."""
+    return graph.n_edges if level == "edge" else int((~scores.isnan()).sum())
+
+
+def cut(
+    graph: Graph, level: Level, scores: Tensor, budgets: Sequence[int], selection: str = "top-n"
+) -> list[Subgraph]:
+    """Take the best items for each budget, unpruned. Unscored nodes and neurons are always kept."""
+    total = n_scored(graph, level, scores)
+    if wrong := [n for n in budgets if not 0 <= n <= total]:
+        raise SteelyardError(f"Cannot take {wrong[0]:,} {level}s from a graph of {total:,}.")
+    if level == "edge":
+        order = (top_n_order if selection == "top-n" else greedy_order)(graph, scores, max(budgets))
+        return [Subgraph(as_mask(graph, order[:n])) for n in budgets]
+    if selection != "top-n":
+        raise SteelyardError(f"The {selection} selection takes edges, not {level}s.")
+    order = scores.flatten().argsort(descending=True, stable=True)  # NaN sorts first
+    circuits = []
+    for n in budgets:
+        kept = torch.zeros(scores.numel(), dtype=torch.bool)
+        kept = kept.index_fill(0, order[: len(order) - total + n], True).view(len(scores), -1)
+        circuits.append(
+            Subgraph.of(graph.between(kept.any(1)), kept if level == "neuron" else None)
+        )
+    return circuits
+
+
+def as_mask(graph: Graph, edges: Tensor) -> Tensor:
+    """Turn flat edge indices into flags [sources, receivers]."""
+    return torch.zeros_like(graph.real).flatten().index_fill(0, edges, True).view(graph.shape)
+
+
+def prune(graph: Graph, kept: Tensor) -> Tensor:
+    """Drop, until nothing changes, the edges of nodes that read nothing or that nothing reads."""
+    kept = kept & graph.real
+    while True:
+        # One entry a source, and a last one for the logits.
+        alive = kept.new_zeros(graph.shape[0] + 1)
+        alive[graph.owners[kept.any(0)]] = True
+        alive[INPUT] = True
+        alive[:-1] &= kept.any(1)
+        pruned = kept & alive[:-1, None] & alive[graph.owners]
+        if torch.equal(pruned, kept):
+            return pruned
+        kept = pruned
+
 
 _SCORE_KEYS = {"node": "nodes_scores", "neuron": "neurons_scores"}
 
@@ -23,7 +119,10 @@ SCORE_ONE = (
 
 @dataclass(frozen=True, eq=False, init=False)
 class Circuit:
-    """Held on the CPU. Entries of edges that are not real are zero."""
+    """A score and a membership flag for each edge of a graph, or for each node or neuron.
+
+    Its tensors are on the CPU. Entries for edges that do not exist are zero.
+    """
 
     graph: Graph
     scores: Tensor = field(repr=False)
@@ -73,9 +172,10 @@ class Circuit:
 
     @classmethod
     def at_level(cls, graph: Graph, level: str, scores: Tensor) -> Self:
-        """From scores of edges [sources, receivers], nodes [sources] or neurons [sources, d_model].
+        """Make a circuit from the scores of its edges, nodes or neurons.
 
-        A node or a neuron whose score is NaN is in every circuit.
+        Their shapes are [sources, receivers], [sources] and [sources, d_model]. A node or a neuron
+        whose score is NaN is in every cut.
         """
         level = choose_level(level)
         if level == "edge":
@@ -96,7 +196,7 @@ class Circuit:
         return "node" if self.nodes_in_graph.any() and not self.in_graph.any() else "edge"
 
     def scores_at(self, level: str) -> Tensor:
-        """As `at_level` takes them. Nodes and neurons that have no score get NaN."""
+        """Give the scores at one level. Nodes and neurons that have no score get NaN."""
         level = choose_level(level)
         if level == "edge":
             return self.scores
@@ -104,7 +204,7 @@ class Circuit:
         return torch.full(self.graph.shape_at(level), torch.nan) if scores is None else scores
 
     def has_ranking(self, level: str) -> bool:
-        """Whether its scores at this level differ at all."""
+        """Tell whether the scores at this level differ at all."""
         scores = self.scores_at(level)
         scored = scores[self.graph.real if level == "edge" else ~scores.isnan()]
         return len(scored) > 0 and bool(scored.min() < scored.max())
@@ -148,44 +248,44 @@ class Circuit:
 
     @property
     def nodes_in_graph(self) -> Tensor:
-        """bool [sources]."""
+        """The flags of the nodes, bool [sources]."""
         return self.extras.get("nodes_in_graph", self.in_graph.any(1))
 
-    def members(self, level: str | None = None) -> Members:
-        """What its flags keep, before pruning.
+    def members(self, level: str | None = None) -> Subgraph:
+        """Give the edges and neurons that the flags keep, before pruning.
 
         Above the edge level, a circuit that flags no edge keeps all those between flagged nodes.
         """
         level = self.level if level is None else choose_level(level)
         neurons = self.extras.get("neurons_in_graph") if level == "neuron" else None
         if level == "edge" or self.in_graph.any():
-            return Members.of(self.in_graph, neurons)
+            return Subgraph.of(self.in_graph, neurons)
         nodes = self.nodes_in_graph if neurons is None else neurons.any(1)
-        return Members.of(self.graph.between(nodes), neurons)
+        return Subgraph.of(self.graph.between(nodes), neurons)
 
     def edges(self) -> dict[str, float]:
-        """The names and scores of the edges that are in the graph."""
+        """Give the name and the score of each flagged edge."""
         names = (self.graph.edge_name(*edge) for edge in self.in_graph.nonzero().tolist())
         return dict(zip(names, self.scores[self.in_graph].tolist(), strict=True))
 
     def top_n(
         self, n: int, *, absolute: bool = True, prune: bool = True, level: str | None = None
     ) -> Self:
-        """With the `n` best items flagged, by magnitude or by signed score. All scores are kept."""
+        """Flag the `n` best items, by magnitude or by signed score. All scores are kept."""
         level = self.level if level is None else choose_level(level)
         return self._select("top-n", level, n, absolute, prune)
 
     def greedy(self, n: int, *, absolute: bool = True, prune: bool = True) -> Self:
-        """The circuit grown backwards from the logits, one best edge at a time."""
+        """Flag `n` edges by growing backwards from the logits, one best edge at a time."""
         return self._select("greedy", "edge", n, absolute, prune)
 
     def pruned(self) -> Self:
-        """Without the edges that lie on no path from the input to the logits."""
+        """Unflag the edges that lie on no path from the input to the logits."""
         members = self.members()
-        return self._flagged(Members.of(prune(self.graph, members.edges), members.neurons))
+        return self._flagged(Subgraph.of(prune(self.graph, members.edges), members.neurons))
 
     def uncut(self) -> Self:
-        """The whole ranking, with nothing flagged."""
+        """Give back the whole ranking, with nothing flagged."""
         extras = {key: value for key, value in self.extras.items() if key in _SCORE_KEYS.values()}
         flags = torch.zeros_like(self.in_graph)
         return replace(self, in_graph=flags, extras=extras, saved=None, flags_chosen=None)
@@ -194,9 +294,9 @@ class Circuit:
         scores = self.scores_at(level)
         (members,) = cut(self.graph, level, scores.abs() if absolute else scores, [n], selection)
         edges = prune(self.graph, members.edges) if pruning else members.edges
-        return self._flagged(Members.of(edges, members.neurons))
+        return self._flagged(Subgraph.of(edges, members.neurons))
 
-    def _flagged(self, members: Members) -> Self:
+    def _flagged(self, members: Subgraph) -> Self:
         extras = {key: value for key, value in self.extras.items() if key != "nodes_in_graph"}
         if members.neurons is not None:
             extras["neurons_in_graph"] = members.neurons

@@ -7,13 +7,12 @@ from dataclasses import replace
 from steelyard.circuits import accuracy
 from steelyard.circuits.ablations import Vectors, choose_ablation
 from steelyard.circuits.circuit import Circuit
-from steelyard.circuits.engine.batch import Setup
-from steelyard.circuits.engine.metrics import choose_metric
+from steelyard.circuits.engine.batch import PatchSetup, choose_metric
+from steelyard.circuits.engine.problem import Problem
 from steelyard.circuits.files import check_destination, save_circuit
 from steelyard.circuits.levels import choose_level
 from steelyard.circuits.methods.registry import METHODS, Method, Scorer, choose_method
 from steelyard.circuits.pictures.contents import strongest
-from steelyard.circuits.problem import Problem
 from steelyard.circuits.trial import Trial
 from steelyard.core.errors import SteelyardError, choose, require_at_least, warn
 from steelyard.core.files import StrPath
@@ -94,7 +93,7 @@ def discover(
     is_known = METHODS.built_in.get(chosen.name) is chosen
     work = ["discover", options, seed, batch_size if chosen.learns else None]
     with trial.running(work if resume and is_known else None) as runner:
-        setup = trial.setup(measure, runner) if chosen.ablates else Setup(model.decoder)
+        setup = trial.setup(measure, runner) if chosen.ablates else PatchSetup(model.decoder)
         scores = chosen.score(
             Problem(model, trial.graph, tokens.kept, level, steps, objective, seed, setup, runner)
         )

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from steelyard.circuits import accuracy
 from steelyard.circuits.ablations import Vectors, choose_ablation
-from steelyard.circuits.circuit import SCORE_ONE, Circuit
-from steelyard.circuits.engine.batching import Load
-from steelyard.circuits.engine.metrics import Metric, choose_metric
-from steelyard.circuits.engine.patching import Plan, prepare, run_circuits
+from steelyard.circuits.circuit import ORDERINGS, SCORE_ONE, Circuit, Subgraph, cut, n_scored
+from steelyard.circuits.engine.batch import TaskMetric, Workload, choose_metric
+from steelyard.circuits.engine.patching import CircuitPlan, prepare, run_circuits
 from steelyard.circuits.files import as_circuit
 from steelyard.circuits.graph import Graph
 from steelyard.circuits.levels import Level, choose_level
@@ -29,7 +28,6 @@ from steelyard.circuits.scoring import (
     score_curves,
     seen_sentence,
 )
-from steelyard.circuits.selection import ORDERINGS, Members, cut, n_scored
 from steelyard.circuits.trial import Trial
 from steelyard.core.errors import SteelyardError, choose, warn
 from steelyard.core.files import StrPath, as_path, is_folder
@@ -162,7 +160,7 @@ def evaluate_members(
         protocol=protocol,
         progress=progress,
     )
-    curve = [*members, Members(graph.real)]
+    curve = [*members, Subgraph(graph.real)]
     rankings = {"circuit": curve} if is_alone else {"cpr": curve, "cmd": curve}
     keys = frozenset[str]().union(*(circuit.found_with for circuit in loaded))
     found, details = _score(trial, rankings, keys, measure, digest.hexdigest(), announce, resume)
@@ -223,9 +221,9 @@ def _check_shape(circuit: Circuit, graph: Graph, model_name: str) -> None:
 
 def _score(
     trial: Trial,
-    rankings: Mapping[str, Sequence[Members]],
+    rankings: Mapping[str, Sequence[Subgraph]],
     found_with: Set[str],
-    metric: Metric,
+    metric: TaskMetric,
     identity: object,
     announce: bool,
     resume: bool,
@@ -235,7 +233,9 @@ def _score(
     `rankings` holds the curves `cpr` and `cmd`, or one `circuit`. Each ends with the full model.
     """
     graph, pairs = trial.graph, trial.tokens.kept
-    plans = [Plan.of(graph, *kept) for kept in chain([Members(~graph.real)], *rankings.values())]
+    plans = [
+        CircuitPlan.of(graph, *kept) for kept in chain([Subgraph(~graph.real)], *rankings.values())
+    ]
     if announce:
         accuracy.announce(pairs, trial.runner)
     with trial.running(["evaluate", identity, metric.name] if resume else None) as runner:
@@ -247,7 +247,7 @@ def _score(
             right = accuracy.is_right(setup.decoder, some, batch.clean_residual)
             return torch.cat([metric.sign * values, right[:, None]], dim=1)
 
-        table = runner.stack(pairs, work, Load(setup.constants is None), "Running circuits")
+        table = runner.stack(pairs, work, Workload(setup.constants is None), "Running circuits")
 
     values, task = table[:, :-1].numpy(), accuracy.summary(pairs, table[:, -1])
     spans: dict[str, slice | int]
@@ -282,7 +282,7 @@ def _score(
     }
 
 
-def _weak_effect(found: Curves, metric: Metric, ablation: str) -> Iterator[str]:
+def _weak_effect(found: Curves, metric: TaskMetric, ablation: str) -> Iterator[str]:
     effect, is_patching = found.effect, ablation == "patching"
     if effect.low is not None and effect.high is not None and effect.low <= 0 <= effect.high:
         cause = "The counterfactuals do" if is_patching else f"The {ablation} ablation does"
@@ -298,7 +298,9 @@ def _weak_effect(found: Curves, metric: Metric, ablation: str) -> Iterator[str]:
         )
 
 
-def _reversed_signs(scores: Tensor, level: Level, found: Curves, metric: Metric) -> Iterator[str]:
+def _reversed_signs(
+    scores: Tensor, level: Level, found: Curves, metric: TaskMetric
+) -> Iterator[str]:
     cpr, by_magnitude = found.scores["cpr"].value, area(found.curves["cmd"]["faithfulness"])
     # Random scores are at chance too, but they are no better by magnitude.
     if metric.sign * found.effect.value <= 0 or cpr >= min(CHANCE_CPR + 0.1, by_magnitude - 0.25):

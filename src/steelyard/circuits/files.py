@@ -1,4 +1,4 @@
-"""MIB's two circuit formats, JSON and `.pt`, read and written."""
+"""Reads and writes circuits in MIB's two formats, JSON and `.pt`."""
 
 import gc
 import io
@@ -7,25 +7,20 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from steelyard.circuits.circuit import Circuit
-from steelyard.circuits.graph import Graph
-from steelyard.circuits.json_edges import (
-    check_fields,
-    read_edges,
-    read_flag,
-    read_score,
-    write_edges,
-)
+from steelyard.circuits.graph import LOGITS, Graph
 from steelyard.core.errors import SteelyardError, quote, warn
 from steelyard.core.files import (
     StrPath,
@@ -66,7 +61,7 @@ def load_circuit(path: StrPath) -> Circuit:
 
 
 def read_circuit(path: StrPath, expected: Graph | None) -> Circuit:
-    """Where the graph is known beforehand, a file cannot claim a larger one to get more room."""
+    """Read a circuit of a known graph, so that the file cannot claim a larger size limit."""
     file = as_path(path)
     if is_folder(file):
         raise SteelyardError(
@@ -99,12 +94,13 @@ def read_circuit(path: StrPath, expected: Graph | None) -> Circuit:
 
 
 def largest_size(graph: Graph) -> int:
-    """In bytes: several times what a circuit of this graph takes as indented JSON."""
+    """Give a graph's size limit in bytes: several times its circuit as indented JSON."""
     needed = 256 * math.prod(graph.shape) + 128 * math.prod(graph.shape_at("neuron"))
     return min(MAX_MB * 2**20, _SPARE_BYTES + needed)
 
 
 def as_circuit(given: Circuit | StrPath) -> Circuit:
+    """Take a Circuit as it is, or load it from its file."""
     if isinstance(given, Circuit):
         return given
     if not isinstance(given, str | os.PathLike):
@@ -114,7 +110,7 @@ def as_circuit(given: Circuit | StrPath) -> Circuit:
 
 
 def save_circuit(circuit: Circuit, path: StrPath) -> None:
-    """Write a circuit as JSON or `.pt`, as its name says."""
+    """Write a circuit as JSON or `.pt`, depending on the file's name."""
     check_destination(path)
     if Path(path).suffix.lower() == ".json":
         write_atomically(path, _to_json(circuit))
@@ -125,13 +121,14 @@ def save_circuit(circuit: Circuit, path: StrPath) -> None:
 
 
 def check_destination(path: StrPath) -> None:
+    """Refuse a path to which no circuit can be written."""
     check_writable(path)
     if Path(path).suffix.lower() not in (".json", ".pt"):
         raise SteelyardError(f"Cannot write {path}: a circuit file's name ends in .json or .pt.")
 
 
 def _check_room(data: bytes, expected: Graph | None) -> None:
-    """Parsed JSON takes up to 30 times its size, so its values are counted before it is parsed."""
+    """Count a file's values before parsing it, since parsed JSON takes up to 30 times its size."""
     data = data.replace(b"\0", b"")  # UTF-16 pads ASCII with zeros
     size, n_entries, n_neurons = _SPARE_BYTES, 0, 0
     if graph := _declared_graph(data, expected):
@@ -152,7 +149,7 @@ def _check_room(data: bytes, expected: Graph | None) -> None:
 
 
 def _declared_graph(data: bytes, expected: Graph | None) -> Graph | None:
-    """From the 'cfg', wherever it lies. Notes may hold others, so the likeliest is taken."""
+    """Find the graph in the unparsed 'cfg'. Notes may hold others, so take the likeliest."""
     graphs = []
     for found in islice(re.finditer(rb'"cfg"\s*:\s*(?=\{)', data), 16):
         with suppress(ValueError, RecursionError):
@@ -167,7 +164,7 @@ def _declared_graph(data: bytes, expected: Graph | None) -> Graph | None:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Parsed JSON has no cycles, and searching millions of edges for one costs seconds."""
+    """Pause garbage collection, which would search millions of parsed edges for cycles."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -216,7 +213,7 @@ def _graph(value: Any, expected: Graph | None) -> Graph:
         if type(config[key]) not in (int, float) or config[key] < 1 or config[key] % 1 != 0:
             raise SteelyardError(f"{key!r} should be a positive integer, not {quote(config[key])}.")
     d_model = int(config.get("d_model") or 0)
-    parallel = read_flag(config.get("parallel_attn_mlp", False), "'parallel_attn_mlp'")
+    parallel = _read_flag(config.get("parallel_attn_mlp", False), "'parallel_attn_mlp'")
     graph = Graph(int(config["n_layers"]), int(config["n_heads"]), d_model, parallel)
     if graph.shape[0] * max(graph.shape[1], d_model) > MAX_CELLS:
         raise SteelyardError(f"A graph of {graph} is past the limit of {MAX_CELLS:,} entries.")
@@ -226,7 +223,7 @@ def _graph(value: Any, expected: Graph | None) -> Graph:
 
 
 def _other_keys(record: dict[str, Any], read: set[str], circuit: Circuit) -> list[str]:
-    """Those that can only be notes. One that might change what the circuit is, is refused."""
+    """List the unknown keys that can only be notes, and refuse any that might matter."""
     nodes = {*circuit.graph.sources, *circuit.graph.receivers}
 
     def is_about_graph(value: Any) -> bool:
@@ -253,11 +250,11 @@ def _other_keys(record: dict[str, Any], read: set[str], circuit: Circuit) -> lis
 
 def _with_history(circuit: Circuit, value: Any) -> Circuit:
     history = _mapping(value, repr(_OURS))
-    check_fields(repr(_OURS), history, ("cut", "found_with"))
+    _check_fields(repr(_OURS), history, ("cut", "found_with"))
     keys = history.get("found_with", "")
     if not isinstance(keys, str) or len(keys) > _SPARE_BYTES or re.search("[^0-9a-f ]", keys):
         raise SteelyardError("'found_with' should be the keys of pairs, as Steelyard writes them.")
-    is_cut = read_flag(history.get("cut", False), "'cut'")
+    is_cut = _read_flag(history.get("cut", False), "'cut'")
     return replace(
         circuit,
         found_with=frozenset(re.findall("[0-9a-f]{12}", keys)),
@@ -272,7 +269,7 @@ def _history(circuit: Circuit) -> dict[str, Any]:
 
 
 def _from_json(value: Any, expected: Graph | None) -> tuple[Circuit, set[str]]:
-    """The circuit, and the keys that it is read from."""
+    """Build the circuit, and list the keys that were read."""
     if isinstance(value, dict) and value.keys() >= {"benchmark", "provenance"}:
         raise SteelyardError("This is a saved Result. A circuit is what `discover --out` writes.")
     record = _mapping(value, "The circuit", "cfg")
@@ -280,7 +277,7 @@ def _from_json(value: Any, expected: Graph | None) -> tuple[Circuit, set[str]]:
     if record.keys() - {_NOTES} != {"cfg", "nodes"}:
         _mapping(record, "The circuit", "edges")
     graph = _graph(record["cfg"], expected)
-    scores, flags = read_edges(graph, _mapping(record.get("edges", {}), "'edges'"))
+    scores, flags = _read_edges(graph, _mapping(record.get("edges", {}), "'edges'"))
     extras = _nodes_from_json(graph, _mapping(record.get("nodes", {}), "'nodes'"))
     return Circuit(graph, scores, flags, extras=_finite(graph, extras)), {"cfg", "nodes", "edges"}
 
@@ -297,7 +294,7 @@ def _nodes_from_json(graph: Graph, nodes: dict[str, Any]) -> dict[str, Tensor]:
         node = {"in_graph": entry} if isinstance(entry, bool) else _mapping(entry, name)
         if node and node.keys().isdisjoint(_NODE_FIELDS):
             raise SteelyardError(f"{name} should have a 'score' or 'in_graph', not {quote(node)}.")
-        check_fields(name, node, _NODE_FIELDS)
+        _check_fields(name, node, _NODE_FIELDS)
         for field in node:
             key, dtype, filler = _NODE_FIELDS[field]
             shape = _node_shape(graph, key)
@@ -309,10 +306,10 @@ def _nodes_from_json(graph: Graph, nodes: dict[str, Any]) -> dict[str, Tensor]:
 
 
 def _node_values(given: Any, shape: tuple[int, ...], dtype: torch.dtype, what: str) -> Tensor:
-    """One value for a node, or one for each of its neurons."""
+    """Read one value for a node, or one for each of its neurons."""
     if shape and not (isinstance(given, list) and len(given) == shape[0]):
         raise SteelyardError(f"{what} should list {shape[0]} values, not {quote(given)}.")
-    read = read_flag if dtype == torch.bool else read_score
+    read = _read_flag if dtype == torch.bool else _read_score
     # Most JSON writers spell NaN, which marks what has no score, as null.
     unscored = math.nan if dtype.is_floating_point else None
     values = [read(unscored if x is None else x, what) for x in (given if shape else [given])]
@@ -330,7 +327,7 @@ def _finite(graph: Graph, extras: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _from_tensors(value: Any, expected: Graph | None) -> tuple[Circuit, set[str]]:
-    """The circuit, and the keys that it is read from."""
+    """Build the circuit, and list the keys that were read."""
     record = _mapping(value, "The circuit", "cfg", "edges_in_graph")
     graph = _graph(record["cfg"], expected)
     # MIB never reads the names, but other names would mean that the scores are in another order.
@@ -416,6 +413,112 @@ def _to_json(circuit: Circuit) -> str:
         for index, name in enumerate(graph.sources)
     }
     nodes["logits"] = {"in_graph": True}
-    edges = write_edges(graph, tensors["edges_scores"], tensors["edges_in_graph"])
+    edges = _write_edges(graph, tensors["edges_scores"], tensors["edges_in_graph"])
     head = json.dumps({"cfg": tensors["cfg"], "nodes": nodes, **_history(circuit)})
     return f'{head[:-1]}, "edges": {edges}}}'
+
+
+def _read_flag(value: Any, what: str) -> bool:
+    if type(value) not in (bool, int, float) or value not in (0, 1):
+        raise SteelyardError(f"{what} should be true or false, not {quote(value)}.")
+    return bool(value)
+
+
+def _read_score(value: Any, what: str) -> float:
+    if type(value) is not float and (type(value) is not int or abs(value) > 1e300):
+        raise SteelyardError(f"{what} should be a number, not {quote(value)}.")
+    return float(value)
+
+
+def _check_fields(name: str, entry: dict[str, Any], known: Collection[str]) -> None:
+    if unknown := [key for key in entry if key not in known]:
+        raise SteelyardError(
+            f"{name} has the unknown key {quote(unknown[0])}. Rename it to one of "
+            f"{', '.join(map(repr, known))}, or remove it."
+        )
+
+
+# A JSON file can have millions of edges, so they are handled column by column.
+def _read_edges(graph: Graph, edges: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Read scores and flags [sources, receivers]. An omitted edge has 0 and is not flagged."""
+    places = _places(graph, list(edges))
+    if all(isinstance(entry, dict) and entry.get("score", 0) is None for entry in edges.values()):
+        # EAP-IG's older files spell a circuit of flags alone so.
+        edges = {name: entry | {"score": 0.0} for name, entry in edges.items()}
+    if not _is_plain(list(edges.values())):
+        for name, entry in edges.items():
+            _check_entry(name, entry)
+    scores, flags = np.zeros(graph.shape), np.zeros(graph.shape, dtype=bool)
+    scores.flat[places] = np.array([entry.get("score", 0) for entry in edges.values()], float)
+    flags.flat[places] = np.array([entry.get("in_graph", False) for entry in edges.values()], bool)
+    return torch.from_numpy(scores), torch.from_numpy(flags)
+
+
+def _write_edges(graph: Graph, scores: Tensor, flags: Tensor) -> str:
+    """Write what `json.dumps` would, faster and in MIB's order. No name needs escaping."""
+    n_earlier, words, rows = graph.real.sum(0).tolist(), ("false", "true"), []
+    for receivers in _written_groups(graph):
+        names = [graph.receivers[receiver] for receiver in receivers]
+        block = slice(n_earlier[receivers[0]]), receivers
+        for source, row_scores, row_flags in zip(
+            graph.sources, scores[block].tolist(), flags[block].tolist(), strict=False
+        ):
+            entries = [
+                f'"{source}->{name}": {{"score": {score!r}, "in_graph": {words[flag]}}}'
+                for name, score, flag in zip(names, row_scores, row_flags, strict=True)
+            ]
+            rows.append(", ".join(entries))
+    return f"{{{', '.join(rows)}}}"
+
+
+def _places(graph: Graph, names: list[str]) -> NDArray[np.int64]:
+    """Find the flat index of each named edge."""
+    n_receivers, real = graph.shape[1], graph.real.numpy().ravel()
+    unknown = -len(real)  # negative whatever the other end adds
+    rows = {name: index * n_receivers for index, name in enumerate(graph.sources)}
+    columns = {name: index for index, name in enumerate(graph.receivers)}
+    ends = (name.partition("->") for name in names)
+    places = np.array(
+        [
+            rows.get(source, unknown) + columns.get(receiver, unknown)
+            for source, _, receiver in ends
+        ],
+        np.int64,
+    )
+    # The graph reads a name that is spaced otherwise, or says what is wrong with it.
+    for index in np.flatnonzero((places < 0) | ~real[places.clip(0)]):
+        source, receiver = graph.edge_index(names[index])
+        places[index] = source * n_receivers + receiver
+    if len(twice := np.flatnonzero(np.bincount(places) > 1)):
+        name = graph.edge_name(*divmod(int(twice[0]), n_receivers))
+        raise SteelyardError(f"The edge {name} appears twice.")
+    return places
+
+
+def _is_plain(entries: list[Any]) -> bool:
+    """Tell whether all entries have the usual keys and types, so that none needs checking."""
+    if set(map(type, entries)) != {dict}:
+        return False
+    scores = {type(entry.get("score", ...)) for entry in entries}
+    flags = {type(entry.get("in_graph", ...)) for entry in entries}
+    absent = {type(...)}
+    plain = (({float}, {bool}, {2}), ({float}, absent, {1}), (absent, {bool}, {1}))
+    return (scores, flags, set(map(len, entries))) in plain
+
+
+def _check_entry(name: str, entry: Any) -> None:
+    if not isinstance(entry, dict) or entry.keys().isdisjoint(("score", "in_graph")):
+        raise SteelyardError(f"{name} should have a 'score' or 'in_graph', not {quote(entry)}.")
+    _check_fields(name, entry, ("score", "in_graph"))
+    _read_score(entry.get("score", 0.0), f"The score of {name}")
+    _read_flag(entry.get("in_graph", False), f"'in_graph' of {name}")
+
+
+def _written_groups(graph: Graph) -> Iterator[list[int]]:
+    """Yield the groups of receivers that MIB writes together, source by source."""
+    for layer in range(graph.n_layers):
+        first, n = graph.head_receivers(layer).start, graph.n_heads
+        heads = [first + letter * n + head for head in range(n) for letter in range(3)]
+        mlp = [graph.mlp_receiver(layer)]
+        yield from [heads + mlp] if graph.parallel_attn_mlp else [heads, mlp]
+    yield [LOGITS]

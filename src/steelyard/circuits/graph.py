@@ -25,6 +25,8 @@ LOGITS = -1
 
 @dataclass(frozen=True)
 class Graph:
+    """The shape of a transformer, and the names and positions of its nodes and edges."""
+
     n_layers: int
     n_heads: int
     d_model: int
@@ -33,6 +35,7 @@ class Graph:
 
     @classmethod
     def of(cls, model: "Model") -> Self:
+        """Give the graph of a loaded model."""
         if not hasattr(model, "decoder"):
             raise SteelyardError("Pass the model through steelyard.load_model first.")
         decoder = model.decoder
@@ -40,7 +43,7 @@ class Graph:
 
     @classmethod
     def from_config(cls, config: Any) -> Self:
-        """From a transformers config, which is to hand before any weights are."""
+        """Give the graph of a transformers config, which can be read without the weights."""
         sizes = config.num_hidden_layers, config.num_attention_heads, config.hidden_size
         return cls(*sizes, getattr(config, "use_parallel_residual", False))
 
@@ -50,21 +53,21 @@ class Graph:
         return f"{self.n_layers} layers, {self.n_heads} heads{width}{parallel}"
 
     def fits(self, other: "Graph") -> bool:
-        """Whether the two are the same, as far as their widths are known."""
+        """Tell whether two graphs are the same, as far as their widths are known."""
         if self.d_model and other.d_model:
             return self == other
         return replace(self, d_model=other.d_model) == other
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The numbers of sources and of receivers."""
         return 1 + self.n_layers * (self.n_heads + 1), self.n_layers * (3 * self.n_heads + 1) + 1
 
     def shape_at(self, level: Level) -> tuple[int, ...]:
-        """Of a tensor with an entry for each edge, node or neuron."""
+        """Give the shape of a tensor with an entry for each edge, node or neuron."""
         n_sources = self.shape[0]
-        return {"edge": self.shape, "node": (n_sources,), "neuron": (n_sources, self.d_model)}[
-            level
-        ]
+        shapes = {"edge": self.shape, "node": (n_sources,), "neuron": (n_sources, self.d_model)}
+        return shapes[level]
 
     def head_sources(self, layer: int) -> slice:
         start = 1 + layer * (self.n_heads + 1)
@@ -75,7 +78,7 @@ class Graph:
 
     @property
     def sublayers(self) -> list[slice]:
-        """The sources that are written at once: the input, then each layer's heads and its MLP."""
+        """The slices of sources that write together: the input, then each layer's heads and MLP."""
         slices = [slice(INPUT, INPUT + 1)]
         for layer in range(self.n_layers):
             mlp = self.mlp_source(layer)
@@ -106,7 +109,7 @@ class Graph:
 
     @cached_property
     def owners(self) -> Tensor:
-        """[receivers]: the source that each belongs to; the logits get one past the last."""
+        """The node [receivers] that each receiver belongs to; the logits get one past the last."""
         owners = []
         for layer in range(self.n_layers):
             heads = self.head_sources(layer)
@@ -115,7 +118,7 @@ class Graph:
 
     @cached_property
     def real(self) -> Tensor:
-        """[sources, receivers]: true where the source comes before the receiver."""
+        """The edges that exist, bool [sources, receivers]: the source precedes the receiver."""
         n_earlier = []
         for layer in range(self.n_layers):
             heads = self.head_sources(layer)
@@ -128,14 +131,14 @@ class Graph:
         return int(self.real.sum())
 
     def between(self, nodes: Tensor) -> Tensor:
-        """[sources, receivers]: the edges among these nodes [sources] and the logits."""
+        """Flag the edges [sources, receivers] among these nodes [sources] and the logits."""
         return self.real & nodes[:, None] & torch.cat([nodes, nodes.new_ones(1)])[self.owners]
 
     def edge_name(self, source: int, receiver: int) -> str:
         return f"{self.sources[source]}->{self.receivers[receiver]}"
 
     def edge_index(self, name: str) -> tuple[int, int]:
-        """The place of an edge such as `a0.h1->a3.h0<v>`."""
+        """Find the source and the receiver of an edge such as `a0.h1->a3.h0<v>`."""
         source, arrow, receiver = (part.strip() for part in name.partition("->"))
         if not arrow:
             raise SteelyardError(f"The edge {quote(name)} is not of the form source->receiver.")

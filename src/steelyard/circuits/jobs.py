@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from steelyard.circuits import ablations, files
+from steelyard.circuits.circuit import ORDERINGS
 from steelyard.circuits.discovery import discover
-from steelyard.circuits.engine.metrics import choose_metric
+from steelyard.circuits.engine.batch import choose_metric
 from steelyard.circuits.evaluation import check_circuit, check_members, evaluate, evaluate_members
 from steelyard.circuits.graph import Graph
 from steelyard.circuits.methods.registry import METHODS, choose_method
 from steelyard.circuits.optimal import train_ablation
-from steelyard.circuits.selection import ORDERINGS
 from steelyard.core.errors import SteelyardError, choose
 from steelyard.core.executor import Call, Executor
 from steelyard.core.files import StrPath, existing

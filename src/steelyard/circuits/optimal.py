@@ -11,21 +11,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from steelyard.circuits.ablations import check_destination, mean_constants, save_vectors
-from steelyard.circuits.engine.clean import entry
-from steelyard.circuits.engine.constants import value_constants
-from steelyard.circuits.engine.optimising import Optimiser
+from steelyard.circuits.engine.batch import ablated_losses
 from steelyard.circuits.engine.runner import Runner
+from steelyard.circuits.methods.learned import ResumableOptimiser
 from steelyard.circuits.trial import Trial
 from steelyard.core.errors import SteelyardError, require_at_least
 from steelyard.core.files import StrPath
 from steelyard.core.progress import Advance, track
 from steelyard.core.result import Result
-from steelyard.models.attention import Packing
-from steelyard.models.decoder import Decoder, Model, Site
-from steelyard.models.layers import wide
+from steelyard.models.decoder import Model
 from steelyard.tasks.pairs import Pair
 
 STEPS = 1000
@@ -105,14 +101,16 @@ def _train(
     """The sublayer's best vectors, and the loss with the means and with those."""
     decoder, size = runner.model.decoder, runner.batch_size or _PROMPTS
     vectors = means.clone().requires_grad_()
-    optimiser = Optimiser(torch.optim.Adam([vectors], lr=1e-3), seed, runner.checkpoint)
+    optimiser = ResumableOptimiser(torch.optim.Adam([vectors], lr=1e-3), seed, runner.checkpoint)
     places = np.random.default_rng(seed).permutation(len(prompts))[:_CHECKED_PROMPTS]
     checked = [prompts[i] for i in places]
 
     @torch.no_grad()
     def check() -> Tensor:
         parts = [checked[i : i + size] for i in range(0, len(checked), size)]
-        return torch.cat([_losses(decoder, part, sublayer, vectors) for part in parts]).mean()
+        return torch.cat(
+            [ablated_losses(decoder, part, sublayer, vectors) for part in parts]
+        ).mean()
 
     notes = optimiser.notes
     if not notes:
@@ -121,7 +119,9 @@ def _train(
     while optimiser.done < steps and len(notes["losses"]) - notes["losses"].argmin() <= _PATIENCE:
         with optimiser.step() as generator:
             chosen = torch.randperm(len(prompts), generator=generator)[:size].tolist()
-            _losses(decoder, [prompts[i] for i in chosen], sublayer, vectors).mean().backward()
+            ablated_losses(
+                decoder, [prompts[i] for i in chosen], sublayer, vectors
+            ).mean().backward()
         if optimiser.done % _CHECK_EVERY == 0 or optimiser.done == steps:
             losses = torch.cat([notes["losses"], check()[None].cpu()])
             is_best = losses.argmin() == len(losses) - 1
@@ -130,21 +130,3 @@ def _train(
         advance(1)
     advance(steps - optimiser.done)
     return notes["best"], float(notes["losses"][0]), float(notes["losses"].min())
-
-
-def _losses(decoder: Decoder, prompts: Prompts, sublayer: int, vectors: Tensor) -> Tensor:
-    """The cross-entropy at each token that has a next one, with `vectors` as the outputs."""
-    packing = Packing.of([p[:-1] for p in prompts], decoder.device, [0] * len(prompts))
-    following = Packing.of([p[1:] for p in prompts], decoder.device, [0] * len(prompts)).tokens
-    output, place = vectors.sum(0).to(decoder.dtype).expand(packing.n_rows, -1), entry(sublayer)
-    if place[1] == "attention_out":
-        output = output + decoder.blocks[place[0]].out(
-            value_constants(decoder)[place[0]].view(1, -1)
-        )
-
-    def tap(layer: int, site: Site, x: Tensor) -> Tensor:
-        return output if sublayer and (layer, site) == place else x
-
-    residual = decoder.forward(decoder.context(packing), None if sublayer else output, tap=tap)
-    logits = decoder.logits(residual).to(wide(residual.dtype))
-    return functional.cross_entropy(logits, following, reduction="none")

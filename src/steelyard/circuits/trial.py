@@ -12,8 +12,7 @@ from torch import Tensor
 
 from steelyard.circuits import records
 from steelyard.circuits.ablations import Vectors, constants_for, read_vectors
-from steelyard.circuits.engine.batch import Setup
-from steelyard.circuits.engine.metrics import Metric
+from steelyard.circuits.engine.batch import PatchSetup, TaskMetric
 from steelyard.circuits.engine.runner import Runner
 from steelyard.circuits.graph import Graph
 from steelyard.core.checkpoint import Checkpoint, checkpointed
@@ -68,9 +67,9 @@ class Trial:
         ):
             yield Runner(model, self.runner.batch_size, self.runner.progress, checkpoint)
 
-    def setup(self, metric: Metric, runner: Runner) -> Setup:
+    def setup(self, metric: TaskMetric, runner: Runner) -> PatchSetup:
         constants = constants_for(self.ablation, self._vectors, self.tokens.kept, runner)
-        return Setup(self.model.decoder, constants, metric)
+        return PatchSetup(self.model.decoder, constants, metric)
 
     def provenance(self, words: list[str] | None, options: dict[str, Any]) -> Provenance:
         """`words` follow `steelyard circuits` in the command, and `options` are its own flags."""

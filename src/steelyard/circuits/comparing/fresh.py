@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from steelyard.circuits.ablations import Vectors, choose_ablation, read_vectors
-from steelyard.circuits.circuit import Circuit
+from steelyard.circuits.circuit import ORDERINGS, Circuit
 from steelyard.circuits.comparing.checks import check_comparable
-from steelyard.circuits.engine.metrics import choose_metric
+from steelyard.circuits.engine.batch import choose_metric
 from steelyard.circuits.evaluation import check_circuit, evaluate
 from steelyard.circuits.graph import Graph
 from steelyard.circuits.jobs import with_model
 from steelyard.circuits.levels import choose_level
-from steelyard.circuits.selection import ORDERINGS
 from steelyard.circuits.trial import Trial
 from steelyard.core.errors import SteelyardWarning, choose
 from steelyard.core.executor import Executor

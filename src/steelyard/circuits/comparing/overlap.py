@@ -3,13 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from steelyard.circuits.circuit import Circuit
+from steelyard.circuits.circuit import ORDERINGS, Circuit, Subgraph, cut, n_scored
 from steelyard.circuits.scoring import budgets
-from steelyard.circuits.selection import ORDERINGS, Members, cut, n_scored
 from steelyard.core.errors import choose
 
 
-def cuts(circuits: Mapping[str, Circuit], settings: Mapping[str, Any]) -> dict[str, list[Members]]:
+def cuts(circuits: Mapping[str, Circuit], settings: Mapping[str, Any]) -> dict[str, list[Subgraph]]:
     """What each ranking took from its circuit at each size, before pruning, with these settings."""
     level = settings["level"]
     selection = choose("selection", str(settings.get("selection")), ORDERINGS)
@@ -23,15 +22,15 @@ def cuts(circuits: Mapping[str, Circuit], settings: Mapping[str, Any]) -> dict[s
     return taken
 
 
-def overlap(first: Sequence[Members], second: Sequence[Members], n_edges: int) -> dict[str, Any]:
+def overlap(first: Sequence[Subgraph], second: Sequence[Subgraph], n_edges: int) -> dict[str, Any]:
     """Lists with an entry for each size. A share is None where a circuit has no edge."""
     points = [_overlap(one, other, n_edges) for one, other in zip(first, second, strict=True)]
     return {key: [point[key] for point in points] for key in points[0]}
 
 
-def _overlap(first: Members, second: Members, n_edges: int) -> dict[str, float | None]:
+def _overlap(first: Subgraph, second: Subgraph, n_edges: int) -> dict[str, float | None]:
     masks = [members.neurons for members in (first, second) if members.neurons is not None]
-    both = Members(first.edges & second.edges, masks[0] & masks[-1] if masks else None)
+    both = Subgraph(first.edges & second.edges, masks[0] & masks[-1] if masks else None)
     shared = both.weighted_edges
     smaller, larger = sorted((first.weighted_edges, second.weighted_edges))
     return {

@@ -1,1 +1,1 @@
-"""Running a model with its edges ablated, forwards and backwards."""
+"""Runs a model with edges ablated. No other part of the package reads the decoder's blocks."""

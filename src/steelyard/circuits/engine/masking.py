@@ -1,7 +1,7 @@
-"""Running with every edge kept in part, so that the metric has a gradient in the mask.
+"""Runs the model with every edge partly kept, so that the metric has a gradient in the mask.
 
 A receiver reads its residual in the empty circuit plus, for each edge, the mask times how far the
-source's output now is from its ablated output. Each pair can have a mask of its own.
+source's output now is from its ablated output. Each pair can have a different mask.
 """
 
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steelyard.circuits.engine.batch import Batch, Setup
-from steelyard.circuits.engine.differences import through_post_norm
+from steelyard.circuits.engine.batch import PairBatch, PatchSetup
+from steelyard.circuits.engine.patching import through_post_norm
 from steelyard.circuits.graph import Graph
 from steelyard.core.errors import SteelyardError
 from steelyard.models.decoder import Site
@@ -24,9 +24,9 @@ _SITES: tuple[Site, ...] = ("attention_in", "z", "attention_out", "mlp_in", "mlp
 class MaskedModel:
     """The metric on some pairs as a function of a mask. The ablated run is made once."""
 
-    def __init__(self, setup: Setup, graph: Graph, pairs: Sequence[TokenPair]) -> None:
+    def __init__(self, setup: PatchSetup, graph: Graph, pairs: Sequence[TokenPair]) -> None:
         sites = [s for s in _SITES if s != "attention_out" or setup.decoder.has_post_norms]
-        self.batch, self.graph = Batch.run(setup, pairs, sites), graph
+        self.batch, self.graph = PairBatch.run(setup, pairs, sites), graph
 
     @property
     def n_pairs(self) -> int:
@@ -34,12 +34,12 @@ class MaskedModel:
 
     @property
     def full(self) -> Tensor:
-        """[pairs]: the metric with every edge."""
+        """The metric [pairs] with every edge kept."""
         return self.batch.metric(self.batch.clean_residual)
 
     @property
     def empty(self) -> Tensor:
-        """[pairs]: the metric with none."""
+        """The metric [pairs] with every edge ablated."""
         return self.batch.metric(self.batch.residual)
 
     @property
@@ -48,7 +48,7 @@ class MaskedModel:
         return sum(x.nbytes for xs in (past, *self.batch.activations.values()) for x in xs)
 
     def __call__(self, mask: Tensor) -> Tensor:
-        """The metric [pairs], higher being better, under mask [(pairs,) sources, receivers]."""
+        """Compute the metric [pairs] under a mask [(pairs,) sources, receivers]."""
         batch, graph, decoder = self.batch, self.graph, self.batch.decoder
         if mask.shape not in (graph.shape, (batch.n_pairs, *graph.shape)):
             raise SteelyardError(
@@ -81,7 +81,7 @@ class MaskedModel:
 class _Stream:
     """The sources' differences so far. Sources are added, and receivers read, in MIB's order."""
 
-    def __init__(self, graph: Graph, mask: Tensor, batch: Batch) -> None:
+    def __init__(self, graph: Graph, mask: Tensor, batch: PairBatch) -> None:
         packing, n_heads = batch.context.packing, graph.n_heads
         self._pair = packing.cells // packing.grid.shape[1]  # [rows]
         self._mask = mask.mT  # [pairs, receivers, sources]
@@ -95,12 +95,12 @@ class _Stream:
         self._n_sources = self._n_slots = self._n_reads = 0
 
     def next_mask(self, differences: Tensor) -> Tensor:
-        """[rows, receivers, sources] for the sources that are about to be added."""
+        """Give the mask [rows, receivers, sources] of the sources that are added next."""
         n_rows, n_new, _ = differences.shape
         return self._mask[..., self._n_sources : self._n_sources + n_new][self._pair[:n_rows]]
 
     def add(self, differences: Tensor, weights: Tensor | None = None) -> None:
-        """differences [rows, sources, d_model]; with `weights`, one more that is no source's."""
+        """Add differences [rows, sources, d_model]. `weights` adds a slot for a post-norm."""
         n_slots = differences.shape[1]
         if self._by_row is not None:
             by_row = self.next_mask(differences) if weights is None else weights.to(differences)
@@ -110,7 +110,7 @@ class _Stream:
         self._n_sources += n_slots - (weights is not None)
 
     def read(self, residual: Tensor) -> Tensor:
-        """What the next group of receivers reads, [rows, receivers, d_model]."""
+        """Compute the inputs of the next group of receivers, [rows, receivers, d_model]."""
         n_rows, group = len(residual), self._n_reads
         if self._by_row is None:
             weights = self._reads[group][..., : self._n_slots].index_select(0, self._pair[:n_rows])

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steelyard.circuits.engine.batching import Load, plan_batches
+from steelyard.circuits.engine.batch import Workload, plan_batches
 from steelyard.core.checkpoint import Checkpoint
 from steelyard.core.errors import SteelyardError
 from steelyard.core.progress import Advance, track
@@ -30,7 +30,7 @@ class Runner:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
 
     def sum(
-        self, pairs: Sequence[TokenPair], work: Work[TokenPair], load: Load, description: str
+        self, pairs: Sequence[TokenPair], work: Work[TokenPair], load: Workload, description: str
     ) -> Tensor:
         """The sum of what `work` gives for each batch, in float64 on the CPU."""
         return self._fold(pairs, work, description, load.cost, self._planner(load), _add)
@@ -44,7 +44,7 @@ class Runner:
         )
 
     def stack(
-        self, pairs: Sequence[TokenPair], work: Work[TokenPair], load: Load, description: str
+        self, pairs: Sequence[TokenPair], work: Work[TokenPair], load: Workload, description: str
     ) -> Tensor:
         """[pairs, columns], from the rows that `work` gives for each batch."""
 
@@ -54,7 +54,7 @@ class Runner:
 
         return self._fold(pairs, work, description, load.cost, self._planner(load), insert)
 
-    def _planner(self, load: Load) -> Callable[[list[TokenPair]], list[list[int]]]:
+    def _planner(self, load: Workload) -> Callable[[list[TokenPair]], list[list[int]]]:
         return lambda pairs: plan_batches(self.model, pairs, load, self.batch_size)
 
     def _fold(

@@ -9,7 +9,7 @@ from typing import Any
 from steelyard.circuits.cells import INTERPBENCH, OBJECTIVES, Cell
 from steelyard.core.errors import SteelyardError
 from steelyard.core.result import Provenance, Result, Score
-from steelyard.core.units import Outcome
+from steelyard.core.units import UnitOutcome
 
 RowName = str | None
 """A method's name; None for the one row of a submission."""
@@ -23,7 +23,7 @@ class Sheet:
     failures: dict[tuple[RowName, Cell], str] = field(default_factory=dict)
 
     def enter(
-        self, row: RowName, cell: Cell, objectives: tuple[str, ...], outcome: Outcome
+        self, row: RowName, cell: Cell, objectives: tuple[str, ...], outcome: UnitOutcome
     ) -> None:
         if outcome.failure is None:
             self.parts.setdefault((row, cell), {})[objectives] = Result(**outcome.value)

@@ -10,13 +10,13 @@ from typing import Any, Self
 
 from steelyard.circuits.ablations import choose_ablation, read_vectors
 from steelyard.circuits.cells import INTERPBENCH, Cell
+from steelyard.circuits.circuit import ORDERINGS
 from steelyard.circuits.discovery import discover
-from steelyard.circuits.engine.metrics import choose_metric
+from steelyard.circuits.engine.batch import choose_metric
 from steelyard.circuits.evaluation import evaluate, evaluate_members
 from steelyard.circuits.files import load_circuit, save_circuit
 from steelyard.circuits.grid.inputs import PinnedModel, PinnedPairs
 from steelyard.circuits.grid.rows import MethodChoice, Row
-from steelyard.circuits.selection import ORDERINGS
 from steelyard.circuits.truth.recovery import auroc
 from steelyard.core.errors import choose, require_at_least
 from steelyard.core.files import existing

@@ -1,1 +1,1 @@
-"""The ways of scoring edges, nodes and neurons."""
+"""The methods that score a model's edges, nodes or neurons."""

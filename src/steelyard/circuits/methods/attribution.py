@@ -11,30 +11,34 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from steelyard.circuits.engine.batch import Batch
-from steelyard.circuits.engine.batching import runs_in_a_pass
-from steelyard.circuits.engine.changes import OUTPUTS, Changes
-from steelyard.circuits.engine.clean import CleanRun, entry, shifted
-from steelyard.circuits.engine.receivers import ReceiverGradients, Runs
-from steelyard.circuits.engine.sources import SourceGradients
-from steelyard.circuits.problem import Problem
+from steelyard.circuits.engine.batch import (
+    OUTPUTS,
+    CleanRun,
+    OutputChanges,
+    PairBatch,
+    output_site,
+    runs_in_a_pass,
+    shifted,
+)
+from steelyard.circuits.engine.gradients import ReceiverGradients, SourceGradients, StackedRuns
+from steelyard.circuits.engine.problem import Problem
 from steelyard.core.progress import Advance
 from steelyard.models.decoder import Site, Tap
 from steelyard.tasks.tokens import TokenPair
 
 
 def eap(problem: Problem) -> Tensor:
-    """The gradient on the clean run."""
+    """Score by the gradient on the clean run."""
     return _mean(problem, partial(along_inputs, problem, [1.0]), 1)
 
 
 def clean_corrupted(problem: Problem) -> Tensor:
-    """On the clean run and on the counterfactual one."""
+    """Score by the mean of the gradients on the clean and the counterfactual run."""
     return _mean(problem, partial(along_inputs, problem, [0.0, 1.0]), 2)
 
 
 def eap_ig_inputs(problem: Problem) -> Tensor:
-    """On runs whose token embeddings lie between the counterfactual (0) and the clean ones (1)."""
+    """Average the gradient as token embeddings move from counterfactual (0) to clean (1)."""
     # MIB's steps include the counterfactual end for edges, and the clean end for the rest.
     steps = range(problem.steps) if problem.level == "edge" else range(problem.steps, 0, -1)
     path = [k / problem.steps for k in steps]
@@ -42,7 +46,7 @@ def eap_ig_inputs(problem: Problem) -> Tensor:
 
 
 def eap_ig_activations(problem: Problem) -> Tensor:
-    """For each sublayer, on runs in which its own output lies between ablated and clean."""
+    """For each sublayer, average the gradient as its output moves from ablated to clean."""
     return _mean(problem, partial(along_activations, problem), problem.steps + 1)
 
 
@@ -58,10 +62,10 @@ def _mean(
 def along_inputs(
     problem: Problem, path: Sequence[float], pairs: Sequence[TokenPair], advance: Advance
 ) -> Tensor:
-    """Scores summed over the pairs. `path` starts at 0 or at 1."""
+    """Sum scores over pairs, for embeddings at each point of `path`, which starts at 0 or 1."""
     # The first run on the path is one of the two plain runs, so the batch is set up on the other.
-    batch = Batch.run(problem.setup, pairs, OUTPUTS, clean=path[0] == 0)
-    changes = Changes(batch, batch_is_clean=path[0] == 0)
+    batch = PairBatch.run(problem.setup, pairs, OUTPUTS, clean=path[0] == 0)
+    changes = OutputChanges(batch, batch_is_clean=path[0] == 0)
     advance(1 / (len(path) + 1))
 
     def run(fractions: Sequence[float], tap: Tap) -> Tensor:
@@ -72,19 +76,19 @@ def along_inputs(
         context = batch.stacked(len(fractions))
         return batch.decoder.forward(context, embedded.requires_grad_(), tap=record, last_only=True)
 
-    passes = [Runs(len(part), partial(run, part)) for part in _in_passes(problem, path)]
+    passes = [StackedRuns(len(part), partial(run, part)) for part in _in_passes(problem, path)]
     everything, share = range(len(problem.graph.sublayers)), 1 / (len(path) + 1)
     return _scores(problem, changes, everything, passes, advance, share) / len(path)
 
 
 @torch.no_grad()
 def along_activations(problem: Problem, pairs: Sequence[TokenPair], advance: Advance) -> Tensor:
-    """Scores summed over the pairs. Each run starts at the layer that it changes."""
+    """Sum EAP-IG-activations scores over pairs. Each run starts at the layer that it changes."""
     clean, n_sublayers = CleanRun(problem.setup, pairs), len(problem.graph.sublayers)
     batch, steps = clean.batch, problem.steps
 
     def run(sublayer: int, fractions: Sequence[float], tap: Tap) -> Tensor:
-        (layer, _), change = entry(sublayer), clean.changes.of(sublayer).sum(0)
+        (layer, _), change = output_site(sublayer), clean.changes.of(sublayer).sum(0)
         entering = _stack([clean.activations["attention_in"][layer]] * len(fractions))
         shift = _stack([(at - 1) * change for at in fractions])
         x, tap = shifted(sublayer, shift.requires_grad_(), entering, tap)
@@ -94,13 +98,13 @@ def along_activations(problem: Problem, pairs: Sequence[TokenPair], advance: Adv
     # A run costs as much as the sublayers that are left.
     cost = n_sublayers + (steps - 1) * n_sublayers * (n_sublayers + 1) / 2
     # Every sublayer's last step is the clean run, so one serves them all.
-    unchanged, everything = [Runs(1, partial(run, 0, [1.0]))], range(n_sublayers)
+    unchanged, everything = [StackedRuns(1, partial(run, 0, [1.0]))], range(n_sublayers)
     scores = _scores(problem, clean.changes, everything, unchanged, advance, n_sublayers / cost)
     parts = _in_passes(problem, [k / steps for k in range(1, steps)])
     for sublayer in range(n_sublayers if parts else 0):
-        passes = [Runs(len(part), partial(run, sublayer, part)) for part in parts]
-        own, share = range(sublayer, sublayer + 1), (n_sublayers - sublayer) / cost
-        scores += _scores(problem, clean.changes, own, passes, advance, share)
+        passes = [StackedRuns(len(part), partial(run, sublayer, part)) for part in parts]
+        only, share = range(sublayer, sublayer + 1), (n_sublayers - sublayer) / cost
+        scores += _scores(problem, clean.changes, only, passes, advance, share)
     return scores / steps
 
 
@@ -115,13 +119,13 @@ def _stack(runs: list[Tensor]) -> Tensor:
 
 def _scores(
     problem: Problem,
-    changes: Changes,
+    changes: OutputChanges,
     sublayers: range,
-    passes: Sequence[Runs],
+    passes: Sequence[StackedRuns],
     advance: Advance,
     share: float,
 ) -> Tensor:
-    """Of these sublayers' edges or neurons, summed over the runs, each `share` of the work."""
+    """Sum these sublayers' scores over the runs. Each run is `share` of the progress."""
     kind = ReceiverGradients if problem.level == "edge" else SourceGradients
     gradients, earlier = kind(changes.batch, problem.graph), []
     for runs in passes:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from steelyard.circuits.ablations import ABLATIONS, choose_ablation
-from steelyard.circuits.engine.metrics import KL, METRICS, Metric, choose_metric
+from steelyard.circuits.engine.batch import KL, METRICS, TaskMetric, choose_metric
+from steelyard.circuits.engine.problem import Problem
 from steelyard.circuits.levels import LEVELS, Level, choose_level
-from steelyard.circuits.methods import attribution, exact, mask, routes, ugs
-from steelyard.circuits.problem import Problem
+from steelyard.circuits.methods import attribution, exact, learned, routes
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.files import as_path
 from steelyard.core.plugins import Registry, named
@@ -33,7 +33,7 @@ class Method:
     ablations: tuple[str, ...] = ABLATIONS
     metrics: tuple[str, ...] = tuple(METRICS)
     """Empty if it has no use for the caller's choice."""
-    own_metric: Metric | None = None
+    own_metric: TaskMetric | None = None
     ablates: bool = True
     steps: int | None = None
     """The default, if it takes steps."""
@@ -108,14 +108,21 @@ _BUILT_IN = {
             selection="greedy",
         ),
         Method(
-            "ugs", "UGS", ugs.ugs, _EDGES, metrics=(), own_metric=KL, steps=ugs.STEPS, learns=True
+            "ugs",
+            "UGS",
+            learned.ugs,
+            _EDGES,
+            metrics=(),
+            own_metric=KL,
+            steps=learned.UGS_STEPS,
+            learns=True,
         ),
         Method(
             "mask",
             "Mask",
-            mask.mask,
+            learned.mask,
             _EDGES,
-            steps=mask.STEPS,
+            steps=learned.MASK_STEPS,
             learns=True,
             objectives=("cpr", "cmd"),
         ),

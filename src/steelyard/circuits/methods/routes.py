@@ -10,10 +10,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from steelyard.circuits.engine.batching import Load
-from steelyard.circuits.engine.constants import centred, value_constants
+from steelyard.circuits.engine.batch import Workload, centred, project_heads, value_constants
+from steelyard.circuits.engine.problem import Problem
 from steelyard.circuits.graph import INPUT, LOGITS, Graph
-from steelyard.circuits.problem import Problem
 from steelyard.core.progress import Advance
 from steelyard.models.attention import Packing
 from steelyard.models.decoder import Decoder, Site
@@ -22,14 +21,15 @@ from steelyard.tasks.tokens import TokenPair
 
 
 def information_flow_routes(problem: Problem) -> Tensor:
+    """Score each edge by its source's share of its receiver's input."""
     work = partial(_shares, problem.setup.decoder, problem.graph)
-    total = problem.runner.sum(problem.pairs, work, Load(skips_prefix=False), "Tracing routes")
+    total = problem.runner.sum(problem.pairs, work, Workload(skips_prefix=False), "Tracing routes")
     return total / len(problem.pairs)
 
 
 @torch.no_grad()
 def _shares(decoder: Decoder, graph: Graph, pairs: Sequence[TokenPair], advance: Advance) -> Tensor:
-    """[sources, receivers], summed over the prompts."""
+    """Sum the shares [sources, receivers] over the prompts."""
     packing, dtype = Packing.of([pair.clean for pair in pairs], decoder.device), wide(decoder.dtype)
     # Prompts share the rows of a common prefix, so a row counts once for each, over its length.
     lengths = packing.positions[: len(pairs), None] + 1
@@ -54,8 +54,7 @@ def _shares(decoder: Decoder, graph: Graph, pairs: Sequence[TokenPair], advance:
         if site == "attention_in":
             read(graph.head_receivers(layer), x)
         elif site == "z":
-            own = (x - constants[layer]) @ decoder.blocks[layer].head_outputs
-            write(graph.head_sources(layer), own)
+            write(graph.head_sources(layer), project_heads(decoder, layer, x - constants[layer]))
         elif site == "mlp_in":
             read(slice(graph.mlp_receiver(layer), graph.mlp_receiver(layer) + 1), x)
         elif site == "mlp_out":

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steelyard.circuits.circuit import Circuit
+from steelyard.circuits.circuit import Circuit, top_n_order
 from steelyard.circuits.graph import Graph
 from steelyard.circuits.levels import Level
-from steelyard.circuits.selection import top_n_order
 from steelyard.core.defaults import DRAWN_EDGES
 
 

@@ -3,10 +3,9 @@
 import shlex
 from typing import Any
 
-from steelyard.circuits.circuit import Circuit
+from steelyard.circuits.circuit import Circuit, as_mask, prune
 from steelyard.circuits.files import as_circuit
 from steelyard.circuits.pictures.contents import edge_list, largest, node_list
-from steelyard.circuits.selection import as_mask, prune
 from steelyard.core.defaults import DRAWN_EDGES
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.files import StrPath

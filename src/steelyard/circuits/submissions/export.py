@@ -10,13 +10,12 @@ import torch
 
 from steelyard.circuits import cells
 from steelyard.circuits.cells import OBJECTIVE_FOLDERS, OBJECTIVES, Cell, Names
-from steelyard.circuits.circuit import Circuit
+from steelyard.circuits.circuit import ORDERINGS, Circuit, Subgraph, cut, n_scored, prune
 from steelyard.circuits.files import load_circuit, save_circuit
 from steelyard.circuits.graph import Graph
 from steelyard.circuits.grid.results import command
 from steelyard.circuits.levels import Level, choose_level
 from steelyard.circuits.scoring import SIZES, budgets
-from steelyard.circuits.selection import ORDERINGS, Members, cut, n_scored, prune
 from steelyard.circuits.submissions import layout as folders
 from steelyard.circuits.submissions.contents import Contents
 from steelyard.circuits.submissions.layout import N_MEMBERS, Layout
@@ -193,15 +192,15 @@ def _files(item: Contents, options: _Options) -> Iterator[tuple[Path, Circuit]]:
             yield folder / name, circuit
 
 
-def _cut(circuit: Circuit, level: Level, objective: str, selection: str) -> Iterator[Members]:
+def _cut(circuit: Circuit, level: Level, objective: str, selection: str) -> Iterator[Subgraph]:
     """The nine circuits that `evaluate` would run, each made smaller if it is over its budget."""
     graph, scores = circuit.graph, circuit.scores_at(level)
     scores = scores.abs() if objective == "cmd" else scores
     counts = budgets(n_scored(graph, level, scores))[:N_MEMBERS]
 
-    def take(ns: Sequence[int]) -> list[Members]:
+    def take(ns: Sequence[int]) -> list[Subgraph]:
         kept = cut(graph, level, scores, ns, selection)
-        return [Members.of(prune(graph, each.edges), each.neurons) for each in kept]
+        return [Subgraph.of(prune(graph, each.edges), each.neurons) for each in kept]
 
     for size, n, members in zip(SIZES, counts, take(counts), strict=False):
         # A share of the nodes or the neurons can carry more than that share of the edges.
@@ -216,7 +215,7 @@ def _cut(circuit: Circuit, level: Level, objective: str, selection: str) -> Iter
         yield members
 
 
-def _flags_only(graph: Graph, members: Members, origin: Circuit) -> Circuit:
+def _flags_only(graph: Graph, members: Subgraph, origin: Circuit) -> Circuit:
     extras = {} if members.neurons is None else {"neurons_in_graph": members.neurons}
     return Circuit(
         graph, torch.zeros(graph.shape), members.edges, extras=extras, found_with=origin.found_with

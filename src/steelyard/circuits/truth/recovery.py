@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steelyard.circuits.circuit import Circuit
+from steelyard.circuits.circuit import Circuit, cut, prune
 from steelyard.circuits.files import as_circuit, load_circuit
 from steelyard.circuits.graph import Graph
 from steelyard.circuits.scoring import SIZES
-from steelyard.circuits.selection import cut, prune
 from steelyard.circuits.truth.roc import Roc
 from steelyard.core.downloads import fetch
 from steelyard.core.errors import SteelyardError, warn

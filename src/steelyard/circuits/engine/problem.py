@@ -1,10 +1,9 @@
-"""Everything that a method is given."""
+"""The input of a circuit discovery method."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from steelyard.circuits.engine.batch import Setup
-from steelyard.circuits.engine.batching import Load, plan_batches
+from steelyard.circuits.engine.batch import PatchSetup, Workload, plan_batches
 from steelyard.circuits.engine.masking import MaskedModel
 from steelyard.circuits.engine.runner import Runner
 from steelyard.circuits.graph import Graph
@@ -15,7 +14,7 @@ from steelyard.tasks.tokens import TokenPair
 
 @dataclass(frozen=True)
 class Problem:
-    """A method is a function from this to scores of the shape `graph.shape_at(level)`."""
+    """What a method is given. It returns scores of the shape `graph.shape_at(level)`."""
 
     model: Model
     graph: Graph
@@ -24,19 +23,20 @@ class Problem:
     steps: int
     objective: str | None
     seed: int
-    setup: Setup = field(repr=False)
+    setup: PatchSetup = field(repr=False)
     """The ablation and the metric."""
     runner: Runner = field(repr=False)
 
-    def load(self, gradient_passes: int = 0) -> Load:
-        return Load(self.setup.constants is None, gradient_passes)
+    def load(self, gradient_passes: int = 0) -> Workload:
+        """Describe the cost of work that makes so many gradient passes, for batch planning."""
+        return Workload(self.setup.constants is None, gradient_passes)
 
     def masked(self, pairs: Sequence[TokenPair]) -> MaskedModel:
-        """The metric on these pairs as a differentiable function of a mask over the edges."""
+        """Make the metric on these pairs a differentiable function of a mask over the edges."""
         return MaskedModel(self.setup, self.graph, pairs)
 
     def batches(self) -> Iterator[MaskedModel]:
-        """All the pairs, as `masked` batches that fit the memory there is."""
+        """Yield all the pairs as `masked` batches that fit the free memory."""
         load = self.load(gradient_passes=6 * self.graph.n_heads)  # each receiver keeps its input
         for indices in plan_batches(self.model, self.pairs, load, self.runner.batch_size):
             yield self.masked([self.pairs[i] for i in indices])

@@ -1,9 +1,9 @@
-"""The metric's gradient at the input of every receiver, without splitting the residual stream.
+"""Computes the metric's gradient at every receiver's input and at every source's output.
 
-Gradients are taken at each head's q, k and v, summed over runs at that small width, and carried
-back through the projection and the norm only once. With g the gradient at a q, k or v, W its
-projection times the norm's gain, n the normalised residual, s the norm's divisor and d the width,
-the gradient at the receiver's input is
+The residual stream is never split by receiver. Gradients are taken at each head's q, k and v,
+summed over runs at that small width, and carried back through the projection and the norm only
+once. With g the gradient at a q, k or v, W its projection times the norm's gain, n the normalised
+residual, s the norm's divisor and d the width, the gradient at the receiver's input is
 
     W'g / s  -  n (Wn . g) / (s d)
 
@@ -17,31 +17,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from steelyard.circuits.engine.batch import Batch
-from steelyard.circuits.engine.changes import Changes
+from steelyard.circuits.engine.batch import OutputChanges, PairBatch, centred, output_site
 from steelyard.circuits.graph import LOGITS, Graph
 from steelyard.models.decoder import Block, Site, Tap
 from steelyard.models.layers import Norm, wide
 from steelyard.models.memory import release_freed_memory, scratch
 
 
-class Runs(NamedTuple):
-    """One pass that holds several runs of a batch, laid out as `Batch.stacked` says."""
+class StackedRuns(NamedTuple):
+    """One forward pass that holds several runs of a batch, laid out by `PairBatch.stacked`."""
 
     n: int
     call: Callable[[Tap], Tensor]
-    """Gives the last residual. Gradients begin where it makes a tensor require them."""
+    """Runs the pass and gives the last residual. It marks where gradients should begin."""
 
-    def metric(self, batch: Batch, residual: Tensor) -> Tensor:
-        """Summed over pairs and runs."""
+    def metric(self, batch: PairBatch, residual: Tensor) -> Tensor:
+        """Sum the metric over pairs and runs."""
         each = residual.unflatten(0, (-1, self.n)).unbind(1)
         return torch.stack([batch.metric(run) for run in each]).sum()
 
 
 class ReceiverGradients:
-    """Sums over the runs that have been added, and from them the scores of edges."""
+    """Sums the gradient at every receiver's input over runs, and scores edges with it."""
 
-    def __init__(self, batch: Batch, graph: Graph) -> None:
+    def __init__(self, batch: PairBatch, graph: Graph) -> None:
         self.batch, self.graph, decoder = batch, graph, batch.decoder
         self._heads: dict[int, HeadGradients] = {}
         shape = (decoder.n_layers + 1, batch.n_rows, decoder.d_model)
@@ -52,10 +51,10 @@ class ReceiverGradients:
 
     @property
     def is_full(self) -> bool:
-        """A post-norm's Jacobian differs from run to run, so there runs cannot be summed."""
+        """Whether no more runs can be summed, since a post-norm's Jacobian differs by run."""
         return self._n_runs > 0 and self.batch.decoder.has_post_norms
 
-    def add(self, runs: Runs) -> None:
+    def add(self, runs: StackedRuns) -> None:
         decoder = self.batch.decoder
         watched: dict[int, list[Tensor]] = {}
 
@@ -86,8 +85,8 @@ class ReceiverGradients:
             torch.autograd.grad(runs.metric(self.batch, residual), earliest)
         self._n_runs += runs.n
 
-    def scores(self, changes: Changes, sublayers: range) -> Tensor:
-        """[sources, receivers]: each change of these sublayers times each later gradient."""
+    def scores(self, changes: OutputChanges, sublayers: range) -> Tensor:
+        """Multiply these sublayers' changes by each later gradient: [sources, receivers]."""
         graph, spans = self.graph, self.graph.sublayers
         if self._others.is_cpu and self._n_runs > 1:
             # Repeated runs fragment the heap, and the expanded changes would come on top of it.
@@ -120,7 +119,7 @@ class ReceiverGradients:
 
 
 class HeadGradients:
-    """Those of one layer's heads, in factored form."""
+    """The gradients at one layer's q, k and v inputs, in the factored form described above."""
 
     def __init__(self, block: Block) -> None:
         self.block = block
@@ -170,5 +169,39 @@ def _through_norm(changes: Tensor, norm: Norm, total: Tensor) -> None:
 
 
 def _per_query_head(x: Tensor, n_heads: int) -> Tensor:
-    """Under grouped attention, each query head has a k and a v receiver of its own."""
+    """Repeat grouped keys or values, since each query head has separate k and v receivers."""
     return x if len(x) == n_heads else x.repeat_interleave(n_heads // len(x), dim=0)
+
+
+class SourceGradients:
+    """Sums the gradient at every source's output over runs, and scores neurons with it."""
+
+    is_full = False
+
+    def __init__(self, batch: PairBatch, graph: Graph) -> None:
+        self.batch, self.graph = batch, graph
+        self._sublayers = {output_site(index): index for index in range(len(graph.sublayers))}
+        self._sums: dict[int, Tensor] = {}  # by sublayer, [rows, d_model]
+
+    def add(self, runs: StackedRuns) -> None:
+        outputs: dict[int, Tensor] = {}
+
+        def watch(layer: int, site: Site, x: Tensor) -> Tensor:
+            if x.requires_grad and (layer, site) in self._sublayers:
+                outputs[self._sublayers[layer, site]] = x
+            return x
+
+        with torch.enable_grad():
+            metric = runs.metric(self.batch, runs.call(watch))
+            gradients = torch.autograd.grad(metric, list(outputs.values()))
+        for sublayer, gradient in zip(outputs, gradients, strict=True):
+            total = gradient.unflatten(0, (-1, runs.n)).sum(1, dtype=wide(gradient.dtype))
+            self._sums[sublayer] = total + self._sums.get(sublayer, 0)
+
+    def scores(self, changes: OutputChanges, sublayers: range) -> Tensor:
+        """Multiply these sublayers' changes by their gradients: [sources, d_model]."""
+        scores = self.batch.clean.new_zeros(self.graph.shape_at("neuron"), dtype=changes.dtype)
+        for sublayer in sublayers:
+            products = centred(self.batch.decoder, changes.of(sublayer)) * self._sums[sublayer]
+            scores[self.graph.sublayers[sublayer]] = products.sum(1)
+        return scores
