@@ -24,10 +24,10 @@ from circuits_speed import in_turns
 
 import steelyard
 from steelyard import causal
-from steelyard.causal.engine.plan import Plan
-from steelyard.causal.inputs import Inputs
-from steelyard.causal.methods.das import Das
-from steelyard.causal.methods.optimising import Trainer
+from steelyard.causal.data import Inputs
+from steelyard.causal.engine.plan import PatchPlan
+from steelyard.causal.methods.learners import Das
+from steelyard.causal.methods.training import Trainer
 from steelyard.causal.study import Study, opened
 from steelyard.tasks.sources import read_rows
 
@@ -75,7 +75,7 @@ def peer_jobs(study: Study, python: str, stack: ExitStack) -> dict[str, Callable
         labels=[study.objective.target(example)[0] for example in study.test.examples],
     )
     sweep = partial(ask, job="sweep", sites=[(site.layer, site.position) for site in SITES])
-    plan = Plan([{site: causal.Intervention(site)} for site in SITES], 12)
+    plan = PatchPlan([{site: causal.Intervention(site)} for site in SITES], 12)
     ours = study.runner.map("", plan, pairs, lambda run, _: run.generate()[0])[..., 0]
     same = int(np.equal(ours.T, sweep()).sum())
     print(f"{versions}: {same} of {ours.size} patched outputs are the same as ours")

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from steelyard import SteelyardError, causal
-from steelyard.causal.featurizers.sae_sources import Autoencoders
+from steelyard.causal.autoencoders import Autoencoders
 from tests.support import planted
 from tests.support.server import python_with_hub
 
@@ -99,7 +99,7 @@ def test_from_the_hub(server, w, tmp_path):
     server.files[f"/lab/saes/resolve/{commit}/{name}"] = (tmp_path / name).read_bytes()
     program = f"""
 from types import SimpleNamespace as Parts
-from steelyard.causal.featurizers.sae_sources import Autoencoders
+from steelyard.causal.autoencoders import Autoencoders
 decoder = Parts(d_model={len(w["b_dec"])}, device="cpu", final_norm=Parts(centred=False))
 found = Autoencoders("lab/saes/layer_{{layer}}", "")
 print(len(found.load(decoder, 1).b_enc), found.used["1"])

@@ -8,7 +8,7 @@ import torch
 
 import steelyard
 from steelyard import causal
-from steelyard.causal.methods.optimising import Trainer
+from steelyard.causal.methods.training import Trainer
 from steelyard.core import checkpoint
 from tests.support import planted
 

@@ -9,10 +9,10 @@ import torch
 
 from steelyard.causal import Intervention, Site, Subspace
 from steelyard.causal.engine.branches import Branches
-from steelyard.causal.engine.plan import Places, Plan, TokenPair
+from steelyard.causal.engine.plan import PatchPlan, Places, TokenPair
 from steelyard.causal.engine.runner import Runner
 from steelyard.causal.engine.traces import TraceCache
-from steelyard.causal.examples import _aligned
+from steelyard.causal.examples import align_ends
 from steelyard.models.families import FAMILIES
 from tests.support import tiny
 
@@ -27,7 +27,7 @@ def token_pairs():
             "last": Places((len(base) - 1,), (len(source) - 1,)),
             "early": Places((index % 3,), (rng.randrange(3),)),
             "two": Places((2, 0), (0, 1)),
-            "all": _aligned(base, source),
+            "all": align_ends(base, source),
         }
         pairs.append(TokenPair(base, source, places))
     return [*pairs, pairs[0]]
@@ -103,7 +103,7 @@ def some_branches(model):
 
 @torch.no_grad()
 def test_every_generated_token_sees_the_patch(model):
-    pairs, plan = token_pairs(), Plan(some_branches(model), 3, new_tokens=3)
+    pairs, plan = token_pairs(), PatchPlan(some_branches(model), 3, new_tokens=3)
     with Runner(model, batch_size=4, progress=False) as runner:
         found = runner.map("", plan, pairs, lambda run, _: torch.stack(run.generate(), -1))
     for pair, own in zip(pairs, torch.tensor(found), strict=True):
@@ -128,7 +128,7 @@ def test_gradients_through_teacher_forced_tokens(model, site):
         TokenPair((*p.base, *[7] * (n - 1)), p.source, p.places)
         for p, n in zip(pairs, counts, strict=True)
     ]
-    plan = Plan([{site: intervention}], 3)
+    plan = PatchPlan([{site: intervention}], 3)
 
     traces = TraceCache(model.decoder, plan, 2**30)
     traces.batch(forced[1::2])  # so that the batch mixes two recordings
@@ -156,7 +156,7 @@ def test_the_cache_of_traces_stops_at_its_budget(llama, monkeypatch):
         traces, "record", lambda *given: recorded.append(given[2]) or record(*given)
     )
     site, pairs = Site(0, "last"), token_pairs()[:6]
-    cache = TraceCache(llama.decoder, Plan([{site: Intervention(site)}], 3), n_bytes=6000)
+    cache = TraceCache(llama.decoder, PatchPlan([{site: Intervention(site)}], 3), n_bytes=6000)
     for _ in range(2):
         for half in (pairs[:3], pairs[3:]):
             cache.batch(half)
@@ -164,7 +164,7 @@ def test_the_cache_of_traces_stops_at_its_budget(llama, monkeypatch):
 
 
 def test_batches_do_not_grow_with_the_number_of_pairs(llama):
-    plan, runner = Plan(some_branches(llama), 3), Runner(llama)
+    plan, runner = PatchPlan(some_branches(llama), 3), Runner(llama)
     runner.budget = 2**22
     sizes = [
         max(span.stop - span.start for span in runner.batches(plan, token_pairs() * n))
@@ -179,7 +179,7 @@ def test_every_tensor_follows_the_model(family):
     decoder = FAMILIES[family](tiny.build(family).to("meta"))
     runs = [Intervention(Site(0, "early"), indices=[1]), subspace(Site(1, "last"), decoder.d_model)]
     runs += [subspace(Site(1, head=0), decoder.d_head)]
-    plan = Plan([{own.site: own} for own in runs], 3, new_tokens=2)
+    plan = PatchPlan([{own.site: own} for own in runs], 3, new_tokens=2)
     batch = TraceCache(decoder, plan, 0).batch(token_pairs())
     for position in plan.groups:
         tokens, _ = Branches(batch, position).generate()

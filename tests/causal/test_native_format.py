@@ -4,10 +4,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from steelyard.causal.featurizers.coupling import Coupling
-from steelyard.causal.featurizers.featurizer import Intervention
-from steelyard.causal.featurizers.linear import Identity, Subspace
-from steelyard.causal.featurizers.sae import SparseAutoencoder
+from steelyard.causal.featurizers import (
+    Coupling,
+    Identity,
+    Intervention,
+    SparseAutoencoder,
+    Subspace,
+)
 from steelyard.causal.sites import Site
 from steelyard.causal.submissions.native import check_destination, load_cell, save_cell
 from steelyard.core.errors import SteelyardError

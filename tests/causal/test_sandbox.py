@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from steelyard import causal
-from steelyard.causal.sandbox import bubblewrap
-from steelyard.causal.sandbox.scripts import ScriptError, running
+from steelyard.causal.sandbox import process
+from steelyard.causal.sandbox.proxy import ScriptError, running
 from tests.support import featurizers as f
 from tests.support.featurizers import HEAD, IOI, MCQA, STREAM
 
@@ -116,8 +116,8 @@ raise SystemExit([name for name, reached in {{
 
 @pytest.fixture
 def sandbox():
-    if reason := bubblewrap.why_unavailable():
-        (pytest.fail if os.environ.get(bubblewrap.VARIABLE) else pytest.skip)(reason)
+    if reason := process.why_unavailable():
+        (pytest.fail if os.environ.get(process.VARIABLE) else pytest.skip)(reason)
 
 
 @pytest.fixture(scope="module")
@@ -167,7 +167,7 @@ def test_scripts_of_any_name_are_scored_in_the_sandbox(sandbox, cli, chooser, tm
 
 
 def test_without_a_sandbox_code_runs_only_if_trusted(cli, monkeypatch, tmp_path):
-    monkeypatch.setenv(bubblewrap.VARIABLE, str(tmp_path / "absent"))
+    monkeypatch.setenv(process.VARIABLE, str(tmp_path / "absent"))
     folder, mark = f.write_ioi(tmp_path / "mine"), tmp_path / "ran"
     assert cli("causal", "verify", folder)[0] == 0
 
@@ -187,11 +187,11 @@ def test_a_sandbox_that_cannot_start_gives_its_reason(monkeypatch, tmp_path):
     program = tmp_path / "bwrap"
     program.write_text("#!/bin/sh\necho 'No permissions to create a namespace' >&2; exit 1")
     program.chmod(0o755)
-    monkeypatch.setenv(bubblewrap.VARIABLE, str(program))
-    assert "No permissions to create a namespace" in bubblewrap.why_unavailable()
-    monkeypatch.delenv(bubblewrap.VARIABLE)
+    monkeypatch.setenv(process.VARIABLE, str(program))
+    assert "No permissions to create a namespace" in process.why_unavailable()
+    monkeypatch.delenv(process.VARIABLE)
     monkeypatch.setenv("PATH", str(tmp_path / "nowhere"))
-    assert "apt install bubblewrap" in bubblewrap.why_unavailable()
+    assert "apt install bubblewrap" in process.why_unavailable()
 
 
 @pytest.mark.parametrize("trusted", [True, False])

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from steelyard.causal.sandbox import names
-from steelyard.causal.sandbox.rebuilding import rebuild
+from steelyard.causal.sandbox import stubs
+from steelyard.causal.sandbox.child import rebuild
 
 WIDTH = 12
 
@@ -46,12 +46,12 @@ class Undo(nn.Module):
         return error
 
 
-class Tripled(names.Featurizer):
+class Tripled(stubs.Featurizer):
     def __init__(self, basis):
         super().__init__(Project(basis, gain=3.0), Undo())
 
 
-class SelfLoading(names.Featurizer):
+class SelfLoading(stubs.Featurizer):
     def __init__(self, cut):
         super().__init__(Split(cut), Undo())
 
@@ -70,8 +70,8 @@ def rebuilt(made, tmp_path, *members):
 @pytest.mark.parametrize(
     ("make", "members"),
     [
-        (lambda: names.Featurizer(Encode(WIDTH, 7, depth=2).eval(), Undo()), [Encode]),
-        (lambda: names.Featurizer(Project(torch.randn(WIDTH, 3)), Undo()), [Project]),
+        (lambda: stubs.Featurizer(Encode(WIDTH, 7, depth=2).eval(), Undo()), [Encode]),
+        (lambda: stubs.Featurizer(Project(torch.randn(WIDTH, 3)), Undo()), [Project]),
         (lambda: Tripled(torch.randn(WIDTH, 3)), [Tripled, Project]),
         (lambda: SelfLoading(5), [SelfLoading, Split]),
     ],
@@ -84,12 +84,12 @@ def test_the_rebuilt_featurizer_is_the_saved_one(make, members, tmp_path):
 
 def test_an_argument_that_the_files_do_not_tell_is_not_guessed(tmp_path):
     with pytest.raises(TypeError, match="does not tell the argument 'cut' of Split"):
-        rebuilt(names.Featurizer(Split(5), Undo()), tmp_path, Split)
+        rebuilt(stubs.Featurizer(Split(5), Undo()), tmp_path, Split)
 
 
 def test_the_stand_in_subspace_saves_and_loads(tmp_path):
-    made, x = names.SubspaceFeaturizer(shape=(WIDTH, 3)), torch.randn(4, WIDTH)
+    made, x = stubs.SubspaceFeaturizer(shape=(WIDTH, 3)), torch.randn(4, WIDTH)
     made.save_modules(str(tmp_path / "site"))
-    features, error = names.Featurizer.load_modules(str(tmp_path / "site")).featurize(x)
+    features, error = stubs.Featurizer.load_modules(str(tmp_path / "site")).featurize(x)
     torch.testing.assert_close(features, made.featurize(x)[0])
     torch.testing.assert_close(made.inverse_featurize(features, error), x)

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from steelyard.causal.scoring import Items, selected_scores, summarise
+from steelyard.causal.scoring import ScoredPairs, selected_scores, summarise
 
 
 def two_sets(n_rows):
-    return Items(np.repeat(np.arange(n_rows), 2), np.tile([0, 1], n_rows))
+    return ScoredPairs(np.repeat(np.arange(n_rows), 2), np.tile([0, 1], n_rows))
 
 
 def test_sets_weigh_the_same_and_a_layer_keeps_its_best_position():
-    items = Items(np.arange(4), np.array([0, 0, 0, 1]))
+    items = ScoredPairs(np.arange(4), np.array([0, 0, 0, 1]))
     scores = np.array([[1, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 0.5]])
     found = summarise(items, scores, [0, 0, 1], "iia")
     assert [site.value for site in found.sites] == pytest.approx([1 / 2, 2 / 3, 1 / 4])

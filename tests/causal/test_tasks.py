@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from steelyard import SteelyardError, causal
-from steelyard.causal.inputs import Inputs
-from steelyard.causal.pairs import balanced
-from steelyard.causal.tasks import checkers
+from steelyard.causal.data import Inputs, balanced
+from steelyard.causal.tasks import task as checkers
 from steelyard.tasks import ravel
 from tests.support import planted
 from tests.support.server import publish_dataset, python_with_hub

@@ -11,11 +11,10 @@ import transformers
 
 import steelyard
 from steelyard import SteelyardError, causal
+from steelyard.causal.data import Inputs
 from steelyard.causal.engine.plan import TokenPair
-from steelyard.causal.examples import Example
-from steelyard.causal.inputs import Inputs
-from steelyard.causal.labels import Labeller
-from steelyard.causal.methods import optimising
+from steelyard.causal.examples import Example, Labeller
+from steelyard.causal.methods import training as optimising
 from steelyard.causal.study import opened
 from steelyard.core.executor import using
 from steelyard.models.loading import ModelSpec

@@ -9,11 +9,11 @@ import torch
 
 import steelyard
 from steelyard import causal
-from steelyard.causal.engine.plan import Plan
-from steelyard.causal.inputs import Inputs
+from steelyard.causal.data import Inputs
+from steelyard.causal.engine.plan import PatchPlan
 from steelyard.causal.objectives import LogitDifference
 from steelyard.causal.study import opened
-from steelyard.causal.tasks import checkers
+from steelyard.causal.tasks import task as checkers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.filterwarnings("ignore:.*lack the set")
@@ -98,7 +98,7 @@ def test_patched_tokens_and_logits(read, models, name):
         protocol="upstream",
     )
     branches = [{site: intervention(method, site, width)} for method, site in keys]
-    plan = Plan(branches, model.decoder.n_layers, file["max_new_tokens"])
+    plan = PatchPlan(branches, model.decoder.n_layers, file["max_new_tokens"])
     with opened(model, Inputs(experiment, ""), [site for _, site in keys], None, False) as study:
         examples = study.test.examples
         found = study.runner.map(

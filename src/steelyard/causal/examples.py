@@ -1,38 +1,49 @@
-"""Pairs in a model's tokens, each with its token positions and its label."""
+"""Turns pairs into a model's tokens, with their token positions and the labels to train on."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from functools import cache
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import NamedTuple
 
-from steelyard.causal.causal_model import Setting
+from steelyard.causal.data import Pair, blamed_on
 from steelyard.causal.engine.plan import PADDING, Places, TokenPair, Tokens
-from steelyard.causal.pairs import Pair, blamed_on
 from steelyard.causal.sites import ALL
-from steelyard.causal.tasks.task import CausalTask
+from steelyard.causal.tasks.task import CausalTask, Setting
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.models.decoder import Model
 
 
-class Target(NamedTuple):
-    """What training teaches the model to say."""
+class LabelTokens(NamedTuple):
+    """The tokens that training teaches the model to say."""
 
     tokens: Tokens
     alternatives: Tokens = ()
-    """Where it is a single token, the others that are as right."""
+    """For a label of one token, the other tokens that are also right."""
 
 
 @dataclass(frozen=True, eq=False)
 class Example:
+    """A pair that has been tokenized and labelled."""
+
     pair: Pair
     tokens: TokenPair
     label: Setting
     """The causal model's run on the base, with the variable taken from the source."""
-    target: Target | None = None
+    target: LabelTokens | None = None
     """None stands for the label's text as it is written, which MIB trains on."""
 
 
-class Tokeniser:
+def text_of(model: Model, tokens: Sequence[int]) -> str:
+    """Decode an output into the text that a checker is given."""
+    return model.tokenizer.decode(list(tokens), skip_special_tokens=True)
+
+
+class PairTokenizer:
+    """Tokenizes a task's prompts for one model, and finds the named positions in them."""
+
     def __init__(self, model: Model, task: CausalTask) -> None:
         if model.tokenizer is None:
             raise SteelyardError(f"{model.name} has no tokenizer, which the causal track needs.")
@@ -40,6 +51,7 @@ class Tokeniser:
         self.encode = cache(self._encode)
 
     def prompt(self, setting: Setting) -> Tokens:
+        """Tokenize a prompt, which must leave room for the answer in the model's context."""
         tokens, limit = self.encode(setting["raw_input"]), self._model.decoder.max_length
         if not 0 < len(tokens) <= limit - self._task.new_tokens + 1:
             raise SteelyardError(
@@ -51,13 +63,14 @@ class Tokeniser:
     def examples(
         self, pairs: Sequence[Pair], variable: str, positions: Collection[str]
     ) -> list[Example]:
+        """Tokenize pairs, and label each with the causal model's interchange of `variable`."""
         made: list[Example] = []
         pad_token = self._model.tokenizer.eos_token_id or 0
         for pair in pairs:
             with blamed_on(pair):
                 base, source = self.prompt(pair.base), self.prompt(pair.source)
                 places = {
-                    name: _aligned(base, source) if name == ALL else self._places(pair, name)
+                    name: align_ends(base, source) if name == ALL else self._places(pair, name)
                     for name in positions
                 }
                 for name in set(positions) - {ALL}:
@@ -71,7 +84,7 @@ class Tokeniser:
         return made
 
     def _encode(self, text: str) -> Tokens:
-        """As in MIB: no chat template, and whichever special tokens the tokenizer adds itself."""
+        """Encode as MIB does: no chat template, and only the tokenizer's own special tokens."""
         return tuple(self._model.tokenizer.encode(text, verbose=False))
 
     def _places(self, pair: Pair, name: str) -> Places:
@@ -89,13 +102,142 @@ class Tokeniser:
         return Places(find(pair.base), find(pair.source))
 
 
-def _aligned(base: Tokens, source: Tokens) -> Places:
-    """Every token of the base, against the source's at the same distance from the end.
+def align_ends(base: Tokens, source: Tokens) -> Places:
+    """Match every token of the base with the source's at the same distance from the end.
 
     A shared beginning is left out: its vectors are the same in both, so a swap changes nothing.
     """
     first, shift = 0, len(source) - len(base)
     if not shift:
         first = next((i for i in range(len(base)) if base[i] != source[i]), len(base) - 1)
-    own = range(first, len(base))
-    return Places(tuple(own), tuple(max(index + shift, PADDING) for index in own))
+    indices = range(first, len(base))
+    return Places(tuple(indices), tuple(max(index + shift, PADDING) for index in indices))
+
+
+_LEAD = re.compile(r"""([\s"'`*(\[{“‘«„]*)(.*)""", re.DOTALL)  # noqa: RUF001
+"""Splits an answer into the spaces and quotation marks that lead it, and its words."""
+_OPEN_ENDING = re.compile(r"""(?:[\s(\[{<“‘«„「『（/-]|[\s:=,(\[{]["'`*]{1,3})\Z""")  # noqa: RUF001
+"""A prompt with such an ending is followed by a word with no space before it."""
+_WORD_GOES_ON = re.compile(r"\w[\w-]")
+_ANCHOR = "\n"
+"""Text is encoded and decoded after this, since some tokenizers add a space to a first word."""
+
+
+class Labeller:
+    """Finds the tokens to teach for a label: the model's way of saying it after that prompt.
+
+    A causal model's `raw_output` is only what the checker is given. It may be a class, a list of
+    alternatives, or a word with a leading space, which cannot follow an opening quotation mark.
+    `outputs` holds what the unpatched model says to each prompt that has an answer.
+    """
+
+    def __init__(self, model: Model, task: CausalTask, outputs: Mapping[Tokens, Tokens]) -> None:
+        self._model, self._task, self._outputs = model, task, outputs
+        self._anchor = model.encode(_ANCHOR)
+        self._wordings: dict[str, Counter[str]] = defaultdict(Counter)
+        """For each label, how often the model words it in each way when it is the answer."""
+        self._accepted, self._target = cache(self._shortest_accepted), cache(self._find_target)
+        self._single_tokens = cache(self._search_vocabulary)
+
+    def labelled(self, examples: Sequence[Example]) -> list[Example]:
+        """Keep the examples that have a label, and give each its target tokens."""
+        bases = []
+        for example in examples:
+            with blamed_on(example.pair):
+                bases.append(self._note_answer(example.pair.base, example.tokens.base))
+                self._note_answer(example.pair.source, example.tokens.source)
+        found = []
+        for example, (output, words) in zip(examples, bases, strict=True):
+            if label := str(example.label["raw_output"]):
+                lead = _lead(example.pair.base["raw_input"], output, bool(words), label)
+                with blamed_on(example.pair):
+                    found.append(replace(example, target=self._target(label, lead, words)))
+        return found
+
+    def _note_answer(self, setting: Setting, prompt: Tokens) -> tuple[str, str]:
+        """Return the model's output and, if it is right, the words that answer the prompt."""
+        answer = str(self._task.causal_model.run(setting)["raw_output"])
+        if not answer:
+            return "", ""
+        output = self._outputs[prompt]
+        lead, words = _split(self._text(self._accepted(output, answer)))
+        bare = _split(answer)[1]
+        if words.startswith(bare) and self._accepted(self._tokens(lead + bare), answer):
+            words = bare  # in a script without spaces, nothing else shows where the answer ends
+        if words:
+            self._wordings[answer][words] += 1
+        return self._text(output), words
+
+    def _find_target(self, label: str, lead: str, base_words: str) -> LabelTokens:
+        def accepted(texts: Sequence[str]) -> list[Tokens]:
+            found = (self._accepted(self._tokens(text), label) for text in texts)
+            return list(dict.fromkeys(filter(None, found)))
+
+        bare, wordings = _split(label)[1], self._wordings[label]
+        observed = sorted(wordings, key=lambda w: (w != base_words, w != bare, -wordings[w], w))
+        forms = (
+            accepted([lead + words for words in observed])
+            or accepted([lead + bare, lead + label.strip(), label, f" {bare}", bare])[:1]
+            or self._single_tokens(label)
+        )
+        if not forms:
+            raise SteelyardError(
+                f"there is nothing to train on for the label {quote(label)}: the task's checker "
+                "accepts neither its text, nor what the model says where it is the answer, nor any "
+                "single token. Make raw_output a continuation that the checker accepts"
+            )
+        first, *others = (form[: self._task.new_tokens] for form in forms)
+        if len(first) > 1:
+            return LabelTokens(first)
+        return LabelTokens(first, tuple({form[0] for form in others if len(form) == 1} - {*first}))
+
+    def _shortest_accepted(self, tokens: Tokens, label: str) -> Tokens:
+        """Find the fewest whole words at the start of `tokens` that pass the checker, if any do."""
+        whole = text_of(self._model, tokens)
+        for end in range(1, len(tokens) + 1):
+            text = text_of(self._model, tokens[:end])
+            is_cut = _WORD_GOES_ON.match(whole, len(text) - 1) or not whole.startswith(text)
+            if text.strip() and not is_cut and self._passes(text, label):
+                return tokens[:end]
+        return ()
+
+    def _search_vocabulary(self, label: str) -> list[Tokens]:
+        texts = enumerate(self._vocabulary)
+        return [(token,) for token, text in texts if text.strip() and self._passes(text, label)]
+
+    @cached_property
+    def _vocabulary(self) -> list[str]:
+        size = min(len(self._model.tokenizer), len(self._model.decoder.unembedding.weight))
+        tokens = [[token] for token in range(size)]
+        return self._model.tokenizer.batch_decode(tokens, skip_special_tokens=True)
+
+    def _passes(self, text: str, label: str) -> bool:
+        # A user's checker may expect whole outputs of one form, and fail on anything else.
+        with suppress(LookupError, ValueError, AttributeError):
+            return self._task.checker(text, label)
+        return False
+
+    def _tokens(self, text: str) -> Tokens:
+        joined, skipped = self._model.encode(_ANCHOR + text), len(self._anchor)
+        is_apart = joined[:skipped] == self._anchor
+        return tuple(joined[skipped:] if is_apart else self._model.encode(text))
+
+    def _text(self, tokens: Tokens) -> str:
+        anchor = text_of(self._model, self._anchor)
+        if self._anchor and not anchor:  # an unknown token, which may also end a text
+            return text_of(self._model, tokens)
+        return text_of(self._model, [*self._anchor, *tokens]).removeprefix(anchor)
+
+
+def _lead(prompt: str, output: str, is_right: bool, label: str) -> str:
+    """Find the spacing between a prompt and its answer. A right output shows it."""
+    if is_right:
+        return _split(output)[0]
+    if _OPEN_ENDING.search(prompt[-4:]):
+        return ""
+    return " " if " " in (output[:1], label[:1]) else ""
+
+
+def _split(text: str) -> tuple[str, str]:
+    lead, words = _LEAD.findall(text)[0]
+    return lead, words

@@ -13,37 +13,38 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from steelyard.causal.engine.branches import Branches
-from steelyard.causal.engine.plan import Branch, Plan, TokenPair, Tokens
+from steelyard.causal.engine.plan import Branch, PatchPlan, TokenPair, Tokens
 from steelyard.causal.engine.runner import Runner
-from steelyard.causal.examples import Example, Target
-from steelyard.causal.linear_model import LinearModel
+from steelyard.causal.examples import Example, LabelTokens, text_of
+from steelyard.causal.scoring import LinearModel
 from steelyard.causal.tasks.task import CausalTask
 from steelyard.core.errors import SteelyardError
 from steelyard.core.intervals import Floats
-from steelyard.models.decoder import Model
 from steelyard.models.layers import wide
 
 
 class Objective(Protocol):
+    """Scores patched runs, and gives the loss that training lowers."""
+
     def scores(
         self, description: str, examples: Sequence[Example], branches: Sequence[Branch]
     ) -> Floats:
-        """[examples, branches]."""
+        """Score every example under every branch: [examples, branches]."""
 
     def target(self, example: Example) -> Sequence[float]:
-        """The numbers that the loss depends on, besides the prompts."""
+        """List the numbers that the loss depends on besides the prompts, for a checkpoint's key."""
 
     def for_training(self, example: Example) -> tuple[TokenPair, int]:
-        """What is run, and how many terms it adds to the loss."""
+        """Return the tokens to run, and the number of terms that they add to the loss."""
 
     def loss(self, branches: Branches, examples: Sequence[Example]) -> Tensor:
-        """[branches]: the sum of the terms."""
+        """Sum the terms of the examples: [branches]."""
 
 
 def generate_tokens(
-    runner: Runner, description: str, pairs: Sequence[TokenPair], plan: Plan
+    runner: Runner, description: str, pairs: Sequence[TokenPair], plan: PatchPlan
 ) -> list[list[Tokens]]:
-    """The greedy continuation of each pair under each branch, up to an end-of-text token."""
+    """Continue each pair greedily under each branch, up to an end-of-text token."""
 
     def read(branches: Branches, span: slice) -> Tensor:
         tokens, logits = branches.generate()
@@ -61,22 +62,9 @@ def generate_tokens(
     return [[said(tuple(output)) for output in outputs.tolist()] for outputs in tokens]
 
 
-def generate(
-    runner: Runner, description: str, pairs: Sequence[TokenPair], plan: Plan
-) -> list[list[str]]:
-    """As `generate_tokens`, in text."""
-    text = cache(partial(text_of, runner.model))
-    return [list(map(text, row)) for row in generate_tokens(runner, description, pairs, plan)]
-
-
-def text_of(model: Model, tokens: Sequence[int]) -> str:
-    """An output as a checker is given it."""
-    return model.tokenizer.decode(list(tokens), skip_special_tokens=True)
-
-
 @dataclass(frozen=True)
-class Accuracy:
-    """Interchange-intervention accuracy, trained by cross-entropy on the label's tokens."""
+class InterchangeAccuracy:
+    """Scores whether the output gives the label, and trains by cross-entropy on its tokens."""
 
     runner: Runner
     task: CausalTask
@@ -84,13 +72,13 @@ class Accuracy:
     def scores(
         self, description: str, examples: Sequence[Example], branches: Sequence[Branch]
     ) -> Floats:
-        plan = Plan(branches, self.runner.decoder.n_layers, self.task.new_tokens)
-        outputs = generate(self.runner, description, [e.tokens for e in examples], plan)
-        passes = cache(self.task.checker)
+        plan = PatchPlan(branches, self.runner.decoder.n_layers, self.task.new_tokens)
+        outputs = generate_tokens(self.runner, description, [e.tokens for e in examples], plan)
+        text, passes = cache(partial(text_of, self.runner.model)), cache(self.task.checker)
         labels = [str(example.label["raw_output"]) for example in examples]
         verdicts = [
-            [not label or passes(output, label) for output in own]
-            for own, label in zip(outputs, labels, strict=True)
+            [not label or passes(text(output), label) for output in by_branch]
+            for by_branch, label in zip(outputs, labels, strict=True)
         ]
         return np.array(verdicts, dtype=np.float64)
 
@@ -114,27 +102,28 @@ class Accuracy:
         terms = log_probs.gather(-1, wanted.clamp(min=0)).masked_fill(wanted < 0, -torch.inf)
         return -terms.logsumexp(-1).sum(0)
 
-    def _target(self, example: Example) -> Target:
+    def _target(self, example: Example) -> LabelTokens:
         if example.target is not None:
             return example.target
         written = self.runner.model.encode(str(example.label["raw_output"]))
-        return Target(tuple(written[: self.task.new_tokens]))
+        return LabelTokens(tuple(written[: self.task.new_tokens]))
 
 
 @dataclass(frozen=True)
 class LogitDifference:
-    """The logit of the base's answer less that of its rival, each by its first token."""
+    """Measures the logit of the base's answer less that of its rival, each by its first token."""
 
     runner: Runner
     task: CausalTask
 
     def tokens(self, example: Example) -> list[int]:
+        """Return the first tokens of the base's answer and of its rival."""
         assert self.task.rivals is not None
         rivals = self.task.rivals(self.task.causal_model.run(example.pair.base))
         return [self.runner.model.encode(text)[0] for text in rivals]
 
     def of(self, branches: Branches, examples: Sequence[Example]) -> Tensor:
-        """[examples, branches]."""
+        """Compute the differences of one batch: [examples, branches]."""
         residuals = branches.residuals()
         tokens = torch.tensor(list(map(self.tokens, examples)), device=residuals.device)
         logits = self.runner.decoder.logits_of(
@@ -145,7 +134,8 @@ class LogitDifference:
     def observe(
         self, description: str, examples: Sequence[Example], branches: Sequence[Branch]
     ) -> Floats:
-        plan = Plan(branches, self.runner.decoder.n_layers)
+        """Compute the differences of all examples, batch by batch: [examples, branches]."""
+        plan = PatchPlan(branches, self.runner.decoder.n_layers)
         values = self.runner.map(
             description,
             plan,
@@ -159,7 +149,7 @@ class LogitDifference:
 
 @dataclass(frozen=True)
 class SquaredError:
-    """Of the logit difference, against what the linear model makes of the label."""
+    """Scores the logit difference by its squared error from the linear model's prediction."""
 
     difference: LogitDifference
     linear_model: LinearModel
@@ -183,10 +173,10 @@ class SquaredError:
         return (observed - wanted[:, None]).square().sum(0)
 
 
-def _require_finite(runner: Runner, plan: Plan, finite: ArrayLike) -> None:
-    """`finite` is [pairs, branches]."""
-    for branch, own in zip(plan.branches, np.transpose(finite), strict=True):
-        if not own.all():
+def _require_finite(runner: Runner, plan: PatchPlan, finite: ArrayLike) -> None:
+    """Name the first branch that is not finite in `finite` [pairs, branches]."""
+    for branch, by_pair in zip(plan.branches, np.transpose(finite), strict=True):
+        if not by_pair.all():
             patch = f" with a patch at {next(iter(branch))}" if branch else ""
             raise SteelyardError(
                 f"The logits of {runner.model.name} are not finite{patch}, in "

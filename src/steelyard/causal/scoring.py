@@ -1,4 +1,4 @@
-"""From each pair's score at each site to the leaderboard's figures, with intervals.
+"""Turns each pair's score at each site into the leaderboard's figures, with intervals.
 
 A site's score is the unweighted mean over the counterfactual sets, and a layer's that of its best
 position. `selected` is the score of a site that was chosen on other pairs. MIB's own figures are
@@ -8,11 +8,16 @@ position. `selected` is the score of a site that was chosen on other pairs. MIB'
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel, FiniteFloat, ValidationError
 
+from steelyard.causal.cells import MODEL_CLASSES
+from steelyard.causal.tasks.task import Setting
+from steelyard.core.errors import SteelyardError, quote
+from steelyard.core.files import StrPath, as_path, read_json
 from steelyard.core.intervals import Floats, bootstrap_means, proportion
 from steelyard.core.result import Score
 
@@ -20,81 +25,82 @@ Ints = NDArray[np.int64]
 
 
 def aggregate(sites: Floats, layers: Sequence[Hashable], metric: str) -> tuple[Floats, Floats]:
-    """`best` and `average` of `sites` [..., sites], given the layer of each."""
+    """Compute `best` and `average` from `sites` [..., sites], given the layer of each site."""
     better = np.min if metric == "mse" else np.max
     by_layer = np.stack(
-        [
-            better(sites[..., [own == layer for own in layers]], -1)
-            for layer in dict.fromkeys(layers)
-        ]
+        [better(sites[..., [at == layer for at in layers]], -1) for layer in dict.fromkeys(layers)]
     )
     return better(by_layer, 0), by_layer.mean(0)
 
 
 def best_index(sites: Floats, metric: str) -> int:
+    """Find the site with the highest accuracy or the lowest error."""
     return int(_best_indices(sites, metric))
 
 
 def _best_indices(sites: Floats, metric: str) -> Ints:
-    """Along the last axis. A tie goes to the first, in whatever order its means were summed."""
+    """Choose along the last axis. Rounding gives a tie to the first, however it was summed."""
     return np.argmax((-sites if metric == "mse" else sites).round(12), -1)
 
 
 @dataclass(frozen=True)
-class Items:
-    """The scored pairs: each one's row and the index of its set."""
+class ScoredPairs:
+    """Records the row and the set of each scored pair, by which scores are averaged."""
 
     rows: Ints
     sets: Ints
 
     def set_means(self, scores: Floats) -> Floats:
-        """From [pairs, sites] to [sets that have a pair, sites]."""
-        return np.stack([scores[self.sets == own].mean(0) for own in np.unique(self.sets)])
+        """Average [pairs, sites] into [sets that have a pair, sites]."""
+        return np.stack([scores[self.sets == index].mean(0) for index in np.unique(self.sets)])
 
     def means(self, scores: Floats) -> Floats:
+        """Average [pairs, sites] into [sites], with the same weight for every set."""
         return self.set_means(scores).mean(0)
 
     @cached_property
     def clusters(self) -> Ints:
-        """Each pair's row, renumbered from 0."""
+        """Renumber each pair's row from 0."""
         return np.unique(self.rows, return_inverse=True)[1]
 
     def halves(self, seed: int) -> Ints:
-        """For each pair, 0 or 1: the half of the rows that it is in."""
+        """Split the rows in two at random, and give each pair's half as 0 or 1."""
         n_rows = int(self.clusters.max()) + 1
         return (np.random.default_rng(seed).permutation(n_rows) % 2)[self.clusters]
 
     def cross_selected(self, scores: Floats, metric: str, seed: int) -> Ints:
-        """For each pair, the best site on the half of the rows that it is not in."""
+        """Choose for each pair the best site on the half of the rows that it is not in."""
         second = self.halves(seed) == 1
         on_first, on_second = (
-            best_index(Items(self.rows[half], self.sets[half]).means(scores[half]), metric)
+            best_index(ScoredPairs(self.rows[half], self.sets[half]).means(scores[half]), metric)
             for half in (~second, second)
         )
         return np.where(second, on_first, on_second)
 
     def sums(self, scores: Floats) -> Floats:
-        """From [pairs, columns] to [rows, sets, columns and then the number of pairs]."""
+        """Sum [pairs, columns] into [rows, sets, columns + 1]. The last column counts the pairs."""
         table = np.zeros((self.clusters.max() + 1, self.sets.max() + 1, scores.shape[1] + 1))
         np.add.at(table, (self.clusters, self.sets), np.hstack([scores, np.ones((len(scores), 1))]))
         return table
 
 
-class Summary(NamedTuple):
+class SiteScores(NamedTuple):
+    """Holds the overall scores by name, and each site's score."""
+
     scores: dict[str, Score]
     sites: list[Score]
 
 
 def summarise(
-    items: Items,
+    scored: ScoredPairs,
     scores: Floats,
     layers: Sequence[Hashable],
     metric: str,
     *,
     baselines: Mapping[str, Floats] | None = None,
     seed: int = 0,
-) -> Summary:
-    """`best`, `average` and each site's score. `scores` and each baseline are [pairs, sites].
+) -> SiteScores:
+    """Compute `best`, `average` and each site's score. `scores` and baselines are [pairs, sites].
 
     Whole rows are resampled, since a row's pairs share their base, and the best position and layer
     are chosen again in each resample.
@@ -111,22 +117,22 @@ def summarise(
             found[f"best_minus_{name}"] = best - theirs[0]
         return found | {str(site): sites[..., site] for site in range(n_sites)}
 
-    table = items.sums(np.hstack([scores, *baselines.values()]))
+    table = scored.sums(np.hstack([scores, *baselines.values()]))
     found = _with_intervals(table, statistics, metric, seed)
-    return Summary(found, [found.pop(str(site)) for site in range(n_sites)])
+    return SiteScores(found, [found.pop(str(site)) for site in range(n_sites)])
 
 
 def selected_scores(
-    items: Items, scores: Floats, metric: str, *, baselines: Mapping[str, Floats], seed: int
+    scored: ScoredPairs, scores: Floats, metric: str, *, baselines: Mapping[str, Floats], seed: int
 ) -> dict[str, Score]:
-    """`selected`, where each half of the rows is scored at the other half's best site.
+    """Compute `selected`, by scoring each half of the rows at the other half's best site.
 
     `scores` and each baseline are [pairs, sites]; a site that is already chosen is given alone.
     The sites are chosen again in each resample, since the luck of the choice moves both halves.
     """
-    columns, halves = np.hstack([scores, *baselines.values()]), items.halves(seed)
-    whole = items.sums(columns)
-    in_second = np.bincount(items.clusters, halves)[:, None, None] > 0
+    columns, halves = np.hstack([scores, *baselines.values()]), scored.halves(seed)
+    whole = scored.sums(columns)
+    in_second = np.bincount(scored.clusters, halves)[:, None, None] > 0
     table = np.stack([whole * ~in_second, whole * in_second], 1)  # [rows, halves, sets, columns]
 
     def statistics(sums: Floats) -> dict[str, Floats]:
@@ -145,7 +151,7 @@ def selected_scores(
 
 
 def _mean_of_sets(sums: Floats) -> Floats:
-    """From [..., sets, columns and then the number of pairs] to [..., columns].
+    """Turn sums and counts [..., sets, columns + 1] into means [..., columns].
 
     A resample may miss a small set altogether, and is then the mean of the others.
     """
@@ -157,7 +163,7 @@ def _mean_of_sets(sums: Floats) -> Floats:
 def _with_intervals(
     table: Floats, statistics: Callable[[Floats], dict[str, Floats]], metric: str, seed: int
 ) -> dict[str, Score]:
-    """The statistics of the mean of `table` [rows, ...], with its rows resampled."""
+    """Compute statistics of the mean of `table` [rows, ...], resampling its rows for intervals."""
 
     def stacked(means: Floats) -> Floats:
         sums = means.reshape(*means.shape[:-1], *table.shape[1:])
@@ -172,6 +178,60 @@ def _with_intervals(
 
 
 def _widened(rate: Score, n_rows: int) -> Score:
-    """Resampling finds no doubt where every pair agrees, so Wilson's interval stands in."""
+    """Use Wilson's interval where every pair agrees, since resampling would show no doubt."""
     unanimous = min(rate.value, 1 - rate.value) < 1e-12
     return proportion(round(rate.value) * n_rows, n_rows) if unanimous else rate
+
+
+COEFFICIENTS_FILE = "ioi_linear_params.json"
+_SHORT_KEYS = dict(zip(MODEL_CLASSES.values(), ("gpt2", "qwen", "gemma", "llama"), strict=True))
+
+
+class LinearModel(BaseModel, frozen=True):
+    """Predicts IOI's logit difference from a token signal and a position signal, each +1 or -1."""
+
+    bias: FiniteFloat
+    token_coeff: FiniteFloat
+    position_coeff: FiniteFloat
+    score: FiniteFloat | None = None
+    """R² on the pairs that it was fitted to."""
+
+    def __call__(self, label: Setting) -> float:
+        token, position = label["token_signal"], label["position_signal"]
+        return self.bias + self.token_coeff * token + self.position_coeff * position
+
+    @classmethod
+    def fit(cls, labels: Sequence[Setting], observed: Sequence[float]) -> Self:
+        """Fit the coefficients to observed logit differences by least squares."""
+        design = np.array([[1, run["token_signal"], run["position_signal"]] for run in labels])
+        values = np.asarray(observed, dtype=np.float64)
+        weights, _, rank, _ = np.linalg.lstsq(design, values)
+        if rank < 3:
+            raise SteelyardError(
+                "IOI's linear model cannot be fitted, because these counterfactual sets do not "
+                "vary the token and the position separately. Add a set, or give --coefficients."
+            )
+        spread = values.var()
+        score = 1 - np.mean((values - design @ weights) ** 2) / spread if spread else None
+        return cls(bias=weights[0], token_coeff=weights[1], position_coeff=weights[2], score=score)
+
+    @classmethod
+    def load(cls, path: StrPath, model_class: str) -> Self:
+        """Read the entry of MIB's file for a transformers class, such as `GPT2LMHeadModel`."""
+        file = as_path(path)
+        record = read_json(file, limit_mb=1)
+        entries = record if isinstance(record, dict) else {}
+        keys = list(filter(None, (model_class, _SHORT_KEYS.get(model_class), "default")))
+        by_key = {key.casefold(): entry for key, entry in entries.items()}
+        entry = next((by_key[key.casefold()] for key in keys if key.casefold() in by_key), None)
+        if entry is None:
+            raise SteelyardError(
+                f"{file} has no IOI coefficients for this model. They go under one of "
+                f"{', '.join(keys)}; found {quote(', '.join(entries), 200)}."
+            )
+        try:
+            return cls.model_validate(entry)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            field = ".".join(map(str, problem["loc"])) or model_class
+            raise SteelyardError(f"{file}, {field}: {problem['msg']}.") from error

@@ -1,34 +1,39 @@
 """An experiment on one model: its filtered pairs for each purpose, and its measure."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
-from steelyard.causal.causal_model import Setting
-from steelyard.causal.engine.plan import Plan, TokenPair, Tokens
+from steelyard.causal.data import Inputs, Pair, Pairs, balanced, blamed_on
+from steelyard.causal.engine.plan import PatchPlan, TokenPair, Tokens
 from steelyard.causal.engine.runner import Runner
-from steelyard.causal.examples import Example, Tokeniser
-from steelyard.causal.featurizers.featurizer import Intervention
-from steelyard.causal.inputs import Inputs
-from steelyard.causal.labels import Labeller
-from steelyard.causal.linear_model import LinearModel
+from steelyard.causal.examples import Example, Labeller, PairTokenizer, text_of
+from steelyard.causal.featurizers import Intervention
 from steelyard.causal.objectives import (
-    Accuracy,
+    InterchangeAccuracy,
     LogitDifference,
     Objective,
     SquaredError,
     generate_tokens,
-    text_of,
 )
-from steelyard.causal.pairs import Pair, Pairs, balanced, blamed_on
+from steelyard.causal.scoring import (
+    LinearModel,
+    ScoredPairs,
+    best_index,
+    selected_scores,
+    summarise,
+)
 from steelyard.causal.sites import Site
-from steelyard.causal.tasks import checkers
+from steelyard.causal.tasks.task import BUILT_IN_CHECKERS, Setting
 from steelyard.core.errors import SteelyardError, warn
+from steelyard.core.intervals import Floats
+from steelyard.core.result import Score
 from steelyard.models.batching import default_modes
 from steelyard.models.decoder import Model
 from steelyard.models.layers import wide
@@ -60,7 +65,7 @@ class Study:
         self.runner, self.model, self.inputs = runner, runner.model, inputs
         self.experiment, self.task, self.variable = inputs.experiment, inputs.task, inputs.variable
         self.warnings: list[str] = []
-        self._sites, self._tokeniser = sites, Tokeniser(runner.model, self.task)
+        self._sites, self._tokenizer = sites, PairTokenizer(runner.model, self.task)
         self.outputs: dict[Tokens, Tokens] = {}
         """What the unpatched model says to each prompt."""
 
@@ -82,18 +87,18 @@ class Study:
     def labelled(self) -> list[Example]:
         """The training examples that have something to teach."""
         examples = self.train.examples
-        as_mib = self.experiment.protocol == "upstream" and self.task.checker in checkers.BUILT_IN
+        as_mib = self.experiment.protocol == "upstream" and self.task.checker in BUILT_IN_CHECKERS
         if as_mib or self.task.rivals:
             return [example for example in examples if self.objective.for_training(example)[1]]
         sides = (side for e in examples for side in (e.pair.base, e.pair.source))
         asked = (side for side in sides if str(self.task.causal_model.run(side)["raw_output"]))
-        self._ask(map(self._tokeniser.prompt, asked), "Running the training prompts")
+        self._ask(map(self._tokenizer.prompt, asked), "Running the training prompts")
         return Labeller(self.model, self.task, self.outputs).labelled(examples)
 
     @cached_property
     def objective(self) -> Objective:
         if self.linear_model is None:
-            return Accuracy(self.runner, self.task)
+            return InterchangeAccuracy(self.runner, self.task)
         return SquaredError(LogitDifference(self.runner, self.task), self.linear_model)
 
     @cached_property
@@ -177,7 +182,7 @@ class Study:
 
     def _examples(self, pairs: Sequence[Pair]) -> list[Example]:
         positions = {site.position for site in self._sites}
-        return self._tokeniser.examples(pairs, self.variable, positions)
+        return self._tokenizer.examples(pairs, self.variable, positions)
 
     def _passing(self, pairs: Pairs, side: str) -> Pairs:
         """Those whose base or source the unpatched model answers, or has nothing to answer."""
@@ -186,7 +191,7 @@ class Study:
             with blamed_on(pair):
                 setting: Setting = getattr(pair, side)
                 answer: Any = self.task.causal_model.run(setting)["raw_output"]
-                questions[pair] = self._tokeniser.prompt(setting), str(answer)
+                questions[pair] = self._tokenizer.prompt(setting), str(answer)
         asked = (prompt for prompt, answer in questions.values() if answer)
         self._ask(asked, f"Filtering the {side}s of {pairs.origin}")
 
@@ -201,7 +206,7 @@ class Study:
     def _ask(self, prompts: Iterable[Tokens], description: str) -> None:
         # Sorted, so that prompts with a common beginning meet in one batch and share it.
         if new := sorted({*prompts} - {*self.outputs}):
-            plan = Plan([{}], self.model.decoder.n_layers, self.task.new_tokens)
+            plan = PatchPlan([{}], self.model.decoder.n_layers, self.task.new_tokens)
             outputs = generate_tokens(self.runner, description, list(map(TokenPair, new)), plan)
             self.outputs |= {prompt: row[0] for prompt, row in zip(new, outputs, strict=True)}
 
@@ -227,3 +232,121 @@ def _require_sets(pairs: Pairs, reason: str) -> None:
                 f"In {pairs.origin}, the set {name} keeps 0 of its {pairs.totals[name]:,} pairs: "
                 f"{reason}."
             )
+
+
+Run = tuple[Intervention, ...]
+"""What is patched at once."""
+
+
+def measure(
+    study: Study,
+    runs: Sequence[Run],
+    baselines: Mapping[str, Sequence[Run]],
+    unseen: Sequence[Sequence[float]] = (),
+) -> tuple[dict[str, Score], dict[str, Any]]:
+    """A Result's scores and details. Each baseline has a run for each of `runs`.
+
+    If the runs were trained on the scored pairs, `unseen` [runs, pairs] has their cross-validated
+    scores, from which `selected` is then taken.
+    """
+    metric, items, seed = study.task.metric, _items(study.test), study.experiment.seed
+    every = [*runs, *(run for others in baselines.values() for run in others)]
+    scores, *others = np.hsplit(_scores(study, study.test, every), 1 + len(baselines))
+    theirs = dict(zip(baselines, others, strict=True))
+    layers = [run[0].site.layer if run[0].site.head is None else None for run in runs]
+    fair = np.transpose(unseen) if unseen else scores
+    candidates, selection = _select(study, every, items, [fair, *others])
+    summary = summarise(items, scores, layers, metric, baselines=theirs, seed=seed)
+    leading, by_pair = {}, {}
+    if len(runs) == 1 and not unseen:  # with nothing to choose, the two are one score
+        names = [name for name in summary.scores if "best" in name]
+        leading = {name.replace("best", "selected"): summary.scores[name] for name in names}
+        by_pair = {"selected": scores[:, 0].tolist()}
+    elif candidates:
+        first, *rest = candidates
+        rivals = dict(zip(baselines, rest, strict=True))
+        leading = selected_scores(items, first, metric, baselines=rivals, seed=seed)
+        chosen = items.cross_selected(first, metric, seed) if first.shape[1] > 1 else 0
+        by_pair = {"selected": first[np.arange(len(first)), chosen].tolist()}
+
+    def figures(table: Floats, overall: Sequence[Score]) -> list[dict[str, Any]]:
+        by_set = items.set_means(table).T.tolist()
+        return [
+            score.model_dump() | {"sets": dict(zip(study.test.pairs.totals, sets, strict=True))}
+            for score, sets in zip(overall, by_set, strict=True)
+        ]
+
+    each, means = figures(scores, summary.sites), items.means(scores)
+    crossed = unseen and figures(fair, summarise(items, fair, layers, metric, seed=seed).sites)
+    baseline_means = {name: items.means(own) for name, own in theirs.items()}
+    sites = [
+        {
+            "sites": [str(own.site) for own in run],
+            "layer": layers[index],
+            "position": run[0].site.position,
+            **each[index],
+            "features": sum(own.n_swapped(study.probe(own.site)) for own in run),
+            "parameters": sum(own.n_parameters for own in run),
+            **{name: float(own[index]) for name, own in baseline_means.items()},
+        }
+        for index, run in enumerate(runs)
+    ]
+    winners = [
+        own[best_index(means[own], metric)]
+        for own in ([i for i, at in enumerate(layers) if at == layer] for layer in set(layers))
+    ]
+    best = best_index(means, metric)
+    return leading | summary.scores, {
+        "variable": study.variable,
+        "metric": metric,
+        "model_class": study.model_class,
+        "sets": study.test.counts(),
+        "rows_outside_the_task": study.test.pairs.outside,
+        "sites": sites,
+        "best": best,
+        "selection": selection,
+        "unseen": crossed or None,
+        "covers_every_layer": layers[0] is None or len(winners) == study.model.decoder.n_layers,
+        "linear_model": study.linear_model and study.linear_model.model_dump(),
+        "items": {
+            "row": items.rows.tolist(),
+            "set": items.sets.tolist(),
+            **by_pair,
+            "best": scores[:, best].tolist(),
+            "average": scores[:, winners].mean(1).tolist(),
+        },
+    }
+
+
+def _scores(study: Study, split: Split, runs: Sequence[Run]) -> Floats:
+    branches = [{own.site: own for own in run} for run in runs]
+    return study.objective.scores(f"Scoring {split.pairs.origin}", split.examples, branches)
+
+
+def _items(split: Split) -> ScoredPairs:
+    names, pairs = list(split.pairs.totals), [example.pair for example in split.examples]
+    return ScoredPairs(
+        np.array([p.row for p in pairs]), np.array([names.index(p.set) for p in pairs])
+    )
+
+
+def _select(
+    study: Study, runs: Sequence[Run], items: ScoredPairs, tables: Sequence[Floats]
+) -> tuple[list[Floats], dict[str, Any] | None]:
+    """The columns that `selected` may come from, and how the method's site is chosen.
+
+    The method and each baseline have a table [pairs, sites], and choose for themselves.
+    """
+    metric, n_sites = study.task.metric, tables[0].shape[1]
+    if n_sites == 1:
+        return list(tables), {"on": None, "sites": [0]}
+    if study.validation is None:
+        if not items.clusters.any():  # a single row has no other half
+            return [], None
+        chosen = items.cross_selected(tables[0], metric, study.experiment.seed)
+        return list(tables), {"on": "other half", "sites": np.unique(chosen).tolist()}
+    means = _items(study.validation).means(_scores(study, study.validation, runs))
+    sites = [best_index(part, metric) for part in np.split(means, len(tables))]
+    record = {"on": "validation", "sites": sites[:1], "sets": study.validation.counts()}
+    columns = [table[:, [site]] for table, site in zip(tables, sites, strict=True)]
+    return columns, record | {"scores": means[:n_sites].tolist()}

@@ -3,10 +3,9 @@
 from typing import Any
 
 from steelyard.causal.board.offered import DEFAULT, Offered
-from steelyard.causal.offered import OfferedCell
-from steelyard.causal.sandbox.policy import CodePolicy
-from steelyard.causal.submissions.evaluation import evaluate_submission
-from steelyard.causal.submissions.verification import verify_submission
+from steelyard.causal.cells import OfferedCell
+from steelyard.causal.options import CodePolicy
+from steelyard.causal.submissions.verification import evaluate_submission, verify_submission
 from steelyard.causal.tasks.registry import load_task
 from steelyard.core import hosting
 from steelyard.core.board import Entry, Offer, Problem, Verdict, Workplace

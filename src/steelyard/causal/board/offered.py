@@ -6,8 +6,8 @@ from typing import Literal, Self
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from steelyard.causal.board.scores import METRICS, column
-from steelyard.causal.offered import OfferedCell, read_cells
-from steelyard.causal.sandbox.policy import CodePolicy
+from steelyard.causal.cells import OfferedCell, read_cells
+from steelyard.causal.options import CodePolicy
 from steelyard.causal.tasks.registry import load_task
 from steelyard.core import hosting
 from steelyard.core.board import Column, Offer

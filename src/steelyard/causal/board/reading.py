@@ -6,16 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel, FiniteFloat
 
-from steelyard.causal.official import MODEL_CLASSES
-from steelyard.causal.submissions.cells import SHAPES
+from steelyard.causal.cells import MODEL_CLASSES
+from steelyard.causal.submissions.layout import SHAPES
 from steelyard.causal.tasks.registry import choose_task, load_task
-from steelyard.causal.upstream_results import (
-    UpstreamCell,
-    layers_of,
-    means_of,
-    method_title,
-    read_results,
-)
+from steelyard.causal.upstream import UpstreamCell, layers_of, means_of, method_title, read_results
 from steelyard.core.board import Row
 from steelyard.core.errors import choose
 from steelyard.core.hosting import PUBLISHED, Readers

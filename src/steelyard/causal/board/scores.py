@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.causal.offered import OfferedCell
+from steelyard.causal.cells import OfferedCell
 from steelyard.causal.tasks.registry import TASKS, load_task
 from steelyard.core import hosting, redaction
 from steelyard.core.board import Column, Measure, Metric

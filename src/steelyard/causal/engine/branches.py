@@ -1,20 +1,75 @@
-"""The patched runs of a batch at one position, side by side as copies of each sequence."""
+"""Runs a batch's patches at one position side by side, as copies of each sequence."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from steelyard.causal.engine.continuing import Continuation
 from steelyard.causal.engine.plan import Branch
-from steelyard.causal.engine.traces import Batch, rows_at
+from steelyard.causal.engine.traces import TracedBatch, rows_at
 from steelyard.causal.sites import Site
-from steelyard.models.attention import Packing
+from steelyard.models.attention import Attention, Context, KeysValues, Packing
+from steelyard.models.decoder import Decoder
+
+
+class PatchedContinuation(Context):
+    """Generates from sequences whose last few tokens have patched keys and values.
+
+    The copies of a pair go on sharing `past`, the cache from before the patch. The few rows after
+    it stay rows, with their keys and values in `projected` [layer][k or v][kv_heads, rows, d_head].
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        packing: Packing,
+        projected: list[list[Tensor]],
+        past: list[KeysValues] | None,
+    ) -> None:
+        super().__init__(packing, None, past)
+        self._decoder, self._projected, self._layer = decoder, projected, 0
+        self._all = decoder.context(packing, past)
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """Append a token to each sequence, and return its final residual [sequences, d_model]."""
+        longer = _extended(self._all.packing, tokens)
+        rows = torch.arange(len(tokens), device=tokens.device)
+        positions = longer.positions[rows]
+        self.packing = Packing(tokens, positions, rows[:, None], rows, positions)
+        self._all, self._layer = self._decoder.context(longer, self.past), 0
+        return self._decoder.forward(self)
+
+    def attend(
+        self, attention: Attention, q: Tensor, k: Tensor, v: Tensor, past: KeysValues | None
+    ) -> Tensor:
+        kept = self._projected[self._layer]
+        kept[:] = [torch.cat(both, 1) for both in zip((k, v), kept, strict=True)]
+        self._layer += 1
+        queries = functional.pad(q, (0, 0, 0, kept[0].shape[1] - q.shape[1]))
+        return self._all.attend(attention, queries, kept[0], kept[1], past)[:, : q.shape[1]]
+
+
+def _extended(packing: Packing, tokens: Tensor) -> Packing:
+    """Add a token to each sequence. The new rows come first, as last tokens always do."""
+    n, width = packing.grid.shape
+    rows, positions = torch.arange(n, device=tokens.device), packing.positions[:n] + 1
+    lengths = positions - packing.starts
+    is_old = torch.arange(width + 1, device=tokens.device) < lengths[:, None]
+    grid = torch.where(is_old, functional.pad(packing.grid, (0, 1)) + n, rows[:, None])
+    return Packing(
+        torch.cat([tokens, packing.tokens]),
+        torch.cat([positions, packing.positions]),
+        grid,
+        torch.cat([rows * (width + 1) + lengths, packing.cells + packing.cells // width]),
+        packing.starts,
+    )
 
 
 class Branches:
-    def __init__(self, batch: Batch, position: str | None, group: Sequence[int] = ()) -> None:
-        """`group` is some of the position's branches, in the plan's order; by default all."""
+    """Runs the branches of one position: all of them, or those in `group`, in the plan's order."""
+
+    def __init__(self, batch: TracedBatch, position: str | None, group: Sequence[int] = ()) -> None:
         self._batch, self._decoder, self._plan = batch, batch.decoder, batch.plan
         self._branches = [
             batch.plan.branches[index] for index in group or batch.plan.groups[position]
@@ -27,9 +82,9 @@ class Branches:
         self._projected: dict[tuple[int, str], Tensor] = {}
 
     def residuals(self, counts: Sequence[int] | None = None) -> Tensor:
-        """[rows, branches, d_model] before the final norm, at the last tokens of each base.
+        """Compute the residuals before the final norm: [rows, branches, d_model].
 
-        `counts` says how many of each; by default one.
+        `counts` says how many of each base's last tokens to return; by default one.
         """
         if counts is None or set(counts) == {1}:
             return self._run(last_only=True)
@@ -38,15 +93,15 @@ class Branches:
         return self._run(last_only=False)[rows_at(self._packing, tokens)]
 
     def generate(self) -> tuple[Tensor, Tensor]:
-        """Greedy tokens and their logits, both [pairs, branches, new tokens].
+        """Return the greedy tokens and their logits, both [pairs, branches, new tokens].
 
         Later tokens attend to the patched keys and values, so the patch holds for all of them.
         """
         steps = [self._decoder.logits(self.residuals().flatten(0, 1)).max(-1)]
         if self._plan.new_tokens > 1:
             packing = self._packing.repeated(len(self._branches))
-            projected = [self._own_keys_values(layer) for layer in range(self._plan.n_layers)]
-            continuation = Continuation(self._decoder, packing, projected, self._past)
+            projected = [self._keys_values(layer) for layer in range(self._plan.n_layers)]
+            continuation = PatchedContinuation(self._decoder, packing, projected, self._past)
             while len(steps) < self._plan.new_tokens:
                 steps.append(self._decoder.logits(continuation.step(steps[-1].indices)).max(-1))
         logits, tokens = (
@@ -104,12 +159,12 @@ class Branches:
         swapped = branch[site](base.reshape(shape), self._batch.source(site).reshape(shape))
         return swapped.reshape(base.shape)
 
-    def _own_keys_values(self, layer: int) -> list[Tensor]:
-        """Both [kv_heads, rows * branches, d_head]. Before its entry a branch has the base's."""
+    def _keys_values(self, layer: int) -> list[Tensor]:
+        """Return both as [kv_heads, rows * branches, d_head]: the base's until a branch enters."""
         both, n_rows = [], self._packing.n_rows
         for name, plain in zip("kv", self._batch.projected(self._packing, layer), strict=True):
-            own = plain[:, :, None].repeat(1, 1, len(self._branches), 1)
+            copies = plain[:, :, None].repeat(1, 1, len(self._branches), 1)
             if (run := self._projected.pop((layer, name), None)) is not None:
-                own[:, :, : run.shape[1] // n_rows] = run.unflatten(1, (n_rows, -1))
-            both.append(own.flatten(1, 2))
+                copies[:, :, : run.shape[1] // n_rows] = run.unflatten(1, (n_rows, -1))
+            both.append(copies.flatten(1, 2))
         return both

@@ -1,4 +1,4 @@
-"""Token pairs, the patches to make in them, and what those patches need."""
+"""Describes pairs of token sequences, the patches to make in them, and the layers those need."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,14 +11,14 @@ from steelyard.causal.sites import Site
 
 Tokens = tuple[int, ...]
 Swap = Callable[[Tensor, Tensor], Tensor]
-"""From the base's and the source's vectors at a site, both [rows, width], to the patched ones."""
+"""Maps the base's and the source's vectors at a site, both [rows, width], to patched ones."""
 
 PADDING = -1
 """A place before the source's first token. MIB pads on the left, and swaps column for column."""
 
 
 class Places(NamedTuple):
-    """The tokens that a position stands for. They correspond one to one."""
+    """Lists the token indices that a position stands for. The two sides correspond one to one."""
 
     base: Tokens
     source: Tokens
@@ -26,13 +26,15 @@ class Places(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TokenPair:
+    """Holds a base and a source in tokens, with the places of each named position."""
+
     base: Tokens
     source: Tokens = ()
     places: Mapping[str, Places] = field(default_factory=dict)
     pad_token: int = 0
 
     def start(self, position: str | None) -> int:
-        """The first token of the base that a patch at this position can change."""
+        """Find the first token of the base that a patch at this position can change."""
         return len(self.base) - 1 if position is None else min(self.places[position].base)
 
 
@@ -41,31 +43,35 @@ Branch = Mapping[Site, Swap]
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class PatchPlan:
+    """Lists the patched runs to make for every pair, and how many tokens each generates."""
+
     branches: Sequence[Branch]
     n_layers: int
     new_tokens: int = 1
 
     def entry(self, branch: Branch) -> int:
-        """The first layer that has to be run again."""
+        """Find the first layer that a branch has to run again."""
         return min((site.layer + (site.head is None) for site in branch), default=self.n_layers)
 
     @cached_property
     def entries(self) -> list[int]:
+        """List the layers at which some branch enters."""
         return sorted(set(map(self.entry, self.branches)))
 
     @cached_property
     def sites(self) -> list[Site]:
+        """List the sites of all branches, each once."""
         return list(dict.fromkeys(site for branch in self.branches for site in branch))
 
     @property
     def first_cached_layer(self) -> int:
-        """A generated token attends in every layer, and a patched one only after its patch."""
+        """Find the first layer whose keys and values are needed. Generation needs them all."""
         return 0 if self.new_tokens > 1 else self.entries[0]
 
     @cached_property
     def groups(self) -> dict[str | None, list[int]]:
-        """The branches of each position, by entry."""
+        """Group the indices of the branches by position, in the order of their entry layers."""
         groups: dict[str | None, list[int]] = {}
         for index in sorted(range(len(self.branches)), key=lambda i: self.entry(self.branches[i])):
             position = next((site.position for site in self.branches[index]), None)

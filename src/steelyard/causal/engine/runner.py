@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from steelyard.causal.engine.branches import Branches
-from steelyard.causal.engine.plan import Plan, TokenPair
-from steelyard.causal.engine.traces import Batch, record
-from steelyard.causal.featurizers.featurizer import Intervention, is_built_in
+from steelyard.causal.engine.plan import PatchPlan, TokenPair
+from steelyard.causal.engine.traces import TracedBatch, record
+from steelyard.causal.featurizers import Intervention, is_built_in
 from steelyard.core import checkpoint
 from steelyard.core.checkpoint import Checkpoint, checkpointed
 from steelyard.core.errors import require_at_least
@@ -39,7 +39,7 @@ class Runner(ExitStack):
         self._weights = cache(partial(fingerprint, model.decoder))
 
     def batches(
-        self, plan: Plan, pairs: Sequence[TokenPair], *, training: bool = False
+        self, plan: PatchPlan, pairs: Sequence[TokenPair], *, training: bool = False
     ) -> Iterator[slice]:
         """Consecutive pairs, as many as the budget or the caller's batch size allows."""
         cost, start, used = self._cost(plan, training), 0, 0.0
@@ -58,7 +58,7 @@ class Runner(ExitStack):
     def map(
         self,
         description: str,
-        plan: Plan,
+        plan: PatchPlan,
         pairs: Sequence[TokenPair],
         read: Callable[[Branches, slice], Tensor],
         key: object = None,
@@ -76,7 +76,7 @@ class Runner(ExitStack):
                 for rest in self.batches(plan, pairs[done:]):
                     span = slice(done + rest.start, done + rest.stop)
                     own = pairs[span]
-                    batch = Batch(self.decoder, plan, own, record(self.decoder, plan, own))
+                    batch = TracedBatch(self.decoder, plan, own, record(self.decoder, plan, own))
                     groups = [read(Branches(batch, position), span) for position in plan.groups]
                     parts.append(torch.cat(groups, 1).cpu().numpy()[:, order])
                     if stored.is_due or span.stop == len(pairs):
@@ -111,7 +111,7 @@ class Runner(ExitStack):
             release_freed_memory()
             self._tidied = time.monotonic()
 
-    def _cost(self, plan: Plan, training: bool) -> Callable[[TokenPair], int]:
+    def _cost(self, plan: PatchPlan, training: bool) -> Callable[[TokenPair], int]:
         """Roughly, the bytes that a pair adds to a batch."""
         decoder = self.decoder
         block = 3 * len(decoder.blocks[0].mlp.up.weight) + 8 * decoder.d_model

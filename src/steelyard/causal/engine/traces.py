@@ -1,4 +1,4 @@
-"""What the unpatched runs of a base and a source leave behind for the patched ones."""
+"""Runs bases and sources unpatched, and keeps the activations that the patched runs will read."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from steelyard.causal.engine.plan import PADDING, Plan, TokenPair, Tokens
+from steelyard.causal.engine.plan import PADDING, PatchPlan, TokenPair, Tokens
 from steelyard.causal.sites import Site
 from steelyard.models.attention import KeysValues, Packing, on_grid
 from steelyard.models.decoder import Decoder
 
 
 class Trace(NamedTuple):
-    """One pair's. The first two tensors are shared by the pairs that were recorded together."""
+    """Holds one pair's activations. Pairs that were recorded together share the first two."""
 
     keys_values: Tensor  # [rows, cached layers * 2, kv_heads, d_head], as projected
     stream: Tensor  # [rows, entries, d_model]: the residual that enters each entry layer
@@ -24,7 +24,8 @@ class Trace(NamedTuple):
 
 
 @torch.no_grad()
-def record(decoder: Decoder, plan: Plan, pairs: Sequence[TokenPair]) -> list[Trace]:
+def record(decoder: Decoder, plan: PatchPlan, pairs: Sequence[TokenPair]) -> list[Trace]:
+    """Run a batch's bases and sources once, and return each pair's trace."""
     packing = Packing.of([pair.base for pair in pairs], decoder.device)
     n_planes = 2 * (plan.n_layers - plan.first_cached_layer)
     new = decoder.embedding.new_empty
@@ -33,9 +34,8 @@ def record(decoder: Decoder, plan: Plan, pairs: Sequence[TokenPair]) -> list[Tra
 
     def tap(layer: int, site: str, x: Tensor) -> Tensor:
         if site in ("k", "v") and layer >= plan.first_cached_layer:
-            keys_values[:, 2 * (layer - plan.first_cached_layer) + (site == "v")] = x.transpose(
-                0, 1
-            )
+            plane = 2 * (layer - plan.first_cached_layer) + (site == "v")
+            keys_values[:, plane] = x.transpose(0, 1)
         elif site == "attention_in" and layer in plan.entries:
             stream[:, plan.entries.index(layer)] = x
         return x
@@ -64,13 +64,13 @@ def read_sites(
     places: Sequence[Mapping[str, Tokens]],
     pad_token: int,
 ) -> list[dict[Site, Tensor]]:
-    """Each prompt's vectors at the sites. Nothing after the last of them is computed."""
+    """Read each prompt's vectors at the sites. No later token or layer is computed."""
     if not sites:
         return [{} for _ in prompts]
     wanted = {site.position: [place[site.position] for place in places] for site in sites}
-    ends = [1 + max(map(max, own)) for own in zip(*wanted.values(), strict=True)]
+    ends = [1 + max(map(max, indices)) for indices in zip(*wanted.values(), strict=True)]
     packing = Packing.of([p[:end] for p, end in zip(prompts, ends, strict=True)], decoder.device)
-    flat = {position: [i for own in each for i in own] for position, each in wanted.items()}
+    flat = {position: [i for indices in each for i in indices] for position, each in wanted.items()}
     vectors = _read(decoder, sites, packing, {p: rows_at(packing, wanted[p]) for p in wanted})
     if any(PADDING in indices for indices in flat.values()):
         # In MIB a padding token attends only to itself, and has the position 1.
@@ -80,7 +80,7 @@ def read_sites(
         for site in sites:
             vectors[site][alone.cells.new_tensor(flat[site.position]) == PADDING] = padding[site]
     parts = [vectors[site].split(list(map(len, wanted[site.position]))) for site in sites]
-    return [dict(zip(sites, own, strict=True)) for own in zip(*parts, strict=True)]
+    return [dict(zip(sites, found, strict=True)) for found in zip(*parts, strict=True)]
 
 
 def _read(
@@ -99,17 +99,17 @@ def _read(
 
 
 def rows_at(packing: Packing, tokens: Sequence[Sequence[int]]) -> Tensor:
-    """The rows of these tokens of each sequence, one sequence after another."""
-    sequence = packing.grid.new_tensor([i for i, own in enumerate(tokens) for _ in own])
-    token = packing.grid.new_tensor([index for own in tokens for index in own])
+    """Find the packed rows of these tokens of each sequence, one sequence after another."""
+    sequence = packing.grid.new_tensor([i for i, indices in enumerate(tokens) for _ in indices])
+    token = packing.grid.new_tensor([index for indices in tokens for index in indices])
     return packing.grid[sequence, token - packing.starts[sequence]]
 
 
-class Batch:
-    """Pairs with their traces, which may have been recorded at different times."""
+class TracedBatch:
+    """Joins pairs with their traces, which may have been recorded at different times."""
 
     def __init__(
-        self, decoder: Decoder, plan: Plan, pairs: Sequence[TokenPair], traces: Sequence[Trace]
+        self, decoder: Decoder, plan: PatchPlan, pairs: Sequence[TokenPair], traces: Sequence[Trace]
     ) -> None:
         self.decoder, self.plan, self.pairs, self._traces = decoder, plan, pairs, traces
         self.bases = [pair.base for pair in pairs]
@@ -118,19 +118,20 @@ class Batch:
         self._stream = torch.cat([trace.stream[trace.rows] for trace in traces])
 
     def source(self, site: Site) -> Tensor:
+        """Gather the sources' vectors at a site: [tokens, width]."""
         return torch.cat([trace.sources[site] for trace in self._traces])
 
     def stream(self, packing: Packing, layer: int) -> Tensor:
-        """[rows, d_model]: the unpatched residual that enters the layer."""
+        """Gather the unpatched residual that enters the layer: [rows, d_model]."""
         return self._stream[self._tokens(packing), self.plan.entries.index(layer)]
 
     def projected(self, packing: Packing, layer: int) -> list[Tensor]:
-        """The unpatched keys and values, both [kv_heads, rows, d_head]."""
+        """Gather the unpatched keys and values, both [kv_heads, rows, d_head]."""
         plane, tokens = 2 * (layer - self.plan.first_cached_layer), self._tokens(packing)
         return [self._keys_values[tokens, plane + i].transpose(0, 1) for i in (0, 1)]
 
     def past(self, length: int) -> list[KeysValues] | None:
-        """Of each base's first `length` tokens. Layers that are never run get a stand-in."""
+        """Build the cache of each base's first `length` tokens. Unused layers get a stand-in."""
         first, decoder = self.plan.first_cached_layer, self.decoder
         if length == 0 or first == decoder.n_layers:
             return None
@@ -150,11 +151,12 @@ class Batch:
 class TraceCache:
     """Keeps the first traces that fit. Epochs visit all pairs, so evicting gains nothing."""
 
-    def __init__(self, decoder: Decoder, plan: Plan, n_bytes: int) -> None:
+    def __init__(self, decoder: Decoder, plan: PatchPlan, n_bytes: int) -> None:
         self._decoder, self._plan, self._room = decoder, plan, n_bytes
         self._traces: dict[TokenPair, Trace] = {}
 
-    def batch(self, pairs: Sequence[TokenPair]) -> Batch:
+    def batch(self, pairs: Sequence[TokenPair]) -> TracedBatch:
+        """Make a batch of these pairs, recording the traces that are not kept."""
         missing = [pair for pair in pairs if pair not in self._traces]
         traces = record(self._decoder, self._plan, missing) if missing else []
         fresh = dict(zip(missing, traces, strict=True))
@@ -164,7 +166,8 @@ class TraceCache:
             self._room -= size
             self._traces |= fresh
         found = [fresh.get(pair) or self._traces[pair] for pair in pairs]
-        return Batch(self._decoder, self._plan, pairs, found)
+        return TracedBatch(self._decoder, self._plan, pairs, found)
 
     def close(self) -> None:
+        """Free the kept traces."""
         self._traces, self._room = {}, 0

@@ -1,21 +1,98 @@
 """The child process, and the limits that it is held to."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO, Any, cast
 
 import psutil
 import torch
 
-from steelyard.causal.sandbox import bubblewrap, wire
-from steelyard.causal.sandbox.policy import CodePolicy
-from steelyard.causal.sandbox.wire import Message
+import steelyard
+from steelyard.causal.options import CodePolicy
+from steelyard.causal.sandbox import wire
+from steelyard.causal.sandbox.wire import SCRATCH_BYTES, Message
+from steelyard.core.errors import first_line
+
+VARIABLE = "STEELYARD_SANDBOX"
+FOLDER = "/run/steelyard/given"
+"""Where the child finds its folder. No Python is installed there, so the mount hides none."""
+
+_PACKAGE = "/run/steelyard/source"
+_SYSTEM = ("/usr", "/bin", "/lib", "/lib32", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
+_ISOLATION = (
+    *("--unshare-all", "--die-with-parent", "--new-session", "--clearenv", "--cap-drop", "ALL"),
+    *("--proc", "/proc", "--dev", "/dev", "--size", str(SCRATCH_BYTES), "--tmpfs", "/tmp"),
+)
+_READ_ONLY = ("--remount-ro", "/proc", "--remount-ro", "/dev", "--remount-ro", "/")
+
+
+def why_unavailable() -> str | None:
+    """None if a sandbox can be started here. Containers often forbid the namespaces it needs."""
+    if program := _program():
+        return _probe(program)
+    if named := os.environ.get(VARIABLE):
+        return f"{VARIABLE} names {named}, which is not a program"
+    return "bubblewrap is not installed (on Debian or Ubuntu: apt install bubblewrap)"
+
+
+def python_command(folder: Path) -> list[str]:
+    """Starts a bare Python in the sandbox. It needs `import_path` to find any package."""
+    return _command(str(_program()), "--ro-bind", str(folder), FOLDER)
+
+
+def import_path() -> list[str]:
+    return [_PACKAGE, *_libraries()]
+
+
+def _program() -> str | None:
+    return shutil.which(os.environ.get(VARIABLE) or "bwrap")
+
+
+@cache
+def _probe(program: str) -> str | None:
+    try:
+        trial = [*_command(program), "-c", "print('ready')"]
+        ran = subprocess.run(trial, env={}, capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"{program} does not run ({first_line(error)})"
+    if ran.stdout.strip() == "ready":
+        return None
+    said = ran.stderr.strip()[-300:] or f"exit status {ran.returncode}"
+    return f"{program} cannot start one ({said}); it needs version 0.8 and user namespaces"
+
+
+def _command(program: str, *mounts: str) -> list[str]:
+    python = os.path.realpath(sys.executable)
+    base = (sysconfig.get_config_var("LIBDIR") or "/usr/lib", str(Path(sys.base_prefix, "lib")))
+    shown = dict.fromkeys([*_SYSTEM, *base, *_libraries(), python])
+    return [
+        program,
+        *_ISOLATION,
+        *(word for path in shown for word in ("--ro-bind-try", path, path)),
+        *("--ro-bind", str(Path(steelyard.__file__).parent), f"{_PACKAGE}/steelyard"),
+        *mounts,
+        *_READ_ONLY,
+        *("--chdir", "/tmp", python, "-I", "-S"),
+    ]
+
+
+def _libraries() -> Iterator[str]:
+    """Not the rest of `sys.path`, which may be a project's folder with its data."""
+    for entry in sys.path:
+        standard = Path(entry).is_relative_to(Path(sys.base_prefix, sys.platlibdir))
+        if standard or Path(entry).name in ("site-packages", "dist-packages"):
+            yield entry
+
 
 STARTUP_SECONDS = 300
 """For our own imports, which a cold disk makes slow."""
@@ -47,7 +124,7 @@ class Child:
         if policy.trusted:
             python, path = [sys.executable], [str(Path(entry).absolute()) for entry in sys.path]
         else:
-            python, path = bubblewrap.python_command(folder), bubblewrap.import_path()
+            python, path = python_command(folder), import_path()
         self._process = psutil.Popen(
             [*python, "-B", "-u", "-X", "utf8", "-c", _START, json.dumps(path)],
             env=None if policy.trusted else {},
@@ -59,7 +136,7 @@ class Child:
         self._replies = cast(IO[bytes], self._process.stdout)
         for job in (self._watch, self._drain):
             threading.Thread(target=job, daemon=True).start()
-        self._folder = str(folder) if policy.trusted else bubblewrap.FOLDER
+        self._folder = str(folder) if policy.trusted else FOLDER
 
     def start(self, tokenizes: bool) -> None:
         """Wait for its imports, after which it limits itself. No script has run yet."""

@@ -8,6 +8,7 @@ from typing import IO, Any, NamedTuple
 import safetensors.torch
 from torch import Tensor
 
+SCRATCH_BYTES = 2**28
 MAX_JSON_BYTES = 2**24
 MAX_TENSOR_BYTES = 2**31
 

@@ -14,18 +14,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from steelyard.causal import linear_model
-from steelyard.causal.featurizers.linear import Identity, Subspace
-from steelyard.causal.linear_model import LinearModel
-from steelyard.causal.official import TASK_NAMES
-from steelyard.causal.sandbox.policy import CodePolicy
-from steelyard.causal.submissions.archives import ROLES, archives_of
-from steelyard.causal.submissions.cells import Cell, Flaw, implied_model
-from steelyard.causal.submissions.choosing import Choice
-from steelyard.causal.submissions.code import find_code
-from steelyard.causal.submissions.layout import check_outside, read_layout
+from steelyard.causal.cells import TASK_NAMES
+from steelyard.causal.featurizers import Identity, Subspace
+from steelyard.causal.options import CodePolicy
+from steelyard.causal.scoring import COEFFICIENTS_FILE, LinearModel
+from steelyard.causal.submissions.layout import (
+    Cell,
+    Choice,
+    Flaw,
+    check_outside,
+    implied_model,
+    read_layout,
+)
 from steelyard.causal.submissions.native import reduced
-from steelyard.causal.submissions.reading import Claim, Reader
+from steelyard.causal.submissions.reading import ROLES, Claim, Reader, archives_of, find_code
 from steelyard.causal.submissions.verification import Findings, Verified, examine, verdict
 from steelyard.causal.tasks.registry import load_task
 from steelyard.core.board import refuse
@@ -155,7 +157,7 @@ def _write_coefficients(draft: Path, valid: Sequence[Verified], given: StrPath |
                 )
     if by_class:
         record = {name: own.model_dump(exclude_none=True) for name, own in by_class.items()}
-        write_atomically(draft / linear_model.FILE_NAME, json.dumps(record, indent=2) + "\n")
+        write_atomically(draft / COEFFICIENTS_FILE, json.dumps(record, indent=2) + "\n")
 
 
 def _values(model: LinearModel) -> Tensor:

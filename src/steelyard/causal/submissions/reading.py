@@ -1,32 +1,294 @@
 """From a cell's files to checked interventions and positions. No model's weights are needed."""
 
-from collections.abc import Collection, Mapping, Sequence
+import ast
+import io
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from steelyard.causal.causal_model import Setting
-from steelyard.causal.featurizers import checks
-from steelyard.causal.featurizers.featurizer import Featurizer, Intervention, is_built_in
-from steelyard.causal.featurizers.linear import Identity, Subspace
-from steelyard.causal.sandbox.featurizer import ScriptFeaturizer
-from steelyard.causal.sandbox.policy import CodePolicy
-from steelyard.causal.sandbox.scripts import ScriptError, Scripts, check_runnable, running
+from steelyard.causal.featurizers import (
+    Featurizer,
+    Identity,
+    Intervention,
+    Subspace,
+    check_indices,
+    check_inverse,
+    check_weights,
+    is_built_in,
+    probe,
+    rotation_tolerance,
+)
+from steelyard.causal.options import CodePolicy
+from steelyard.causal.sandbox.proxy import (
+    ScriptError,
+    ScriptFeaturizer,
+    Scripts,
+    check_runnable,
+    running,
+)
 from steelyard.causal.sites import ALL
-from steelyard.causal.submissions import archives, native
-from steelyard.causal.submissions.archives import ROLES, Archive
-from steelyard.causal.submissions.cells import Cell, Entry, Flaw, expecting
-from steelyard.causal.submissions.code import Code
-from steelyard.causal.submissions.manifest import weights_mb
-from steelyard.causal.tasks.positions import Encode, Position
+from steelyard.causal.submissions import native
+from steelyard.causal.submissions.layout import Cell, Entry, Flaw, Layout, expecting
+from steelyard.causal.submissions.native import MAX_JSON_MB, check_json, weights_mb
 from steelyard.causal.tasks.registry import TASKS
-from steelyard.causal.tasks.task import CausalTask
-from steelyard.core.errors import SteelyardError, quote
+from steelyard.causal.tasks.task import CausalTask, Encode, Position, Setting
+from steelyard.core.board import Problem
+from steelyard.core.errors import SteelyardError, first_line, quote
+from steelyard.core.files import read_bytes, read_json
 from steelyard.models.loading import ModelSpec
+from steelyard.models.tensor_files import MAX_MB, load_saved
+
+ROLES = ("featurizer", "inverse_featurizer")
+IDENTITY = ("IdentityFeaturizerModule", "IdentityInverseFeaturizerModule")
+SUBSPACE = ("SubspaceFeaturizerModule", "SubspaceInverseFeaturizerModule")
+SAE = ("SAEFeaturizerModule", "SAEInverseFeaturizerModule")
+
+_ORIGINAL = "rotate.parametrizations.weight.original"
+_BASE = "rotate.parametrizations.weight.0.base"
+
+
+@dataclass(frozen=True)
+class Archive:
+    file: str
+    classes: tuple[str, str]
+    n_features: int | None
+    config: dict[str, Any]
+    state: dict[str, Tensor]
+
+    @property
+    def rotations(self) -> dict[str, Tensor]:
+        """Each form of a subspace that it holds. MIB's loader ends up with the state dict's."""
+        stated = self.config.get("rotation_matrix")
+        if not isinstance(stated, Tensor):
+            raise Flaw(self.file, "a rotation_matrix in additional_config", "none")
+        forms = {"rotation_matrix": stated}
+        if self.state.keys() == {_ORIGINAL, _BASE}:
+            original, base = self.state[_ORIGINAL], self.state[_BASE]
+            if stated.dim() != 2 or (original.shape, base.shape) != (
+                stated.shape,
+                (len(stated),) * 2,
+            ):
+                raise Flaw(self.file, "a state dict of the rotation's shape", "another shape")
+            if len(stated) >= stated.shape[1]:
+                forms["state dict"] = _orthogonal(original.float(), base.float())
+        elif self.state.keys() == {"rotate.weight"}:
+            forms["state dict"] = self.state["rotate.weight"]
+        elif self.state:
+            raise Flaw(self.file, f"the keys {_ORIGINAL} and {_BASE}", quote([*self.state], 200))
+        return forms
+
+
+def read_archive(file: str, local: Path, limit_mb: int) -> Archive:
+    limit_mb = min(limit_mb, MAX_MB)
+    with expecting("an archive of torch.save", file, local):
+        record = load_saved(read_bytes(local, limit_mb=limit_mb))
+    info = record.get("model_info") if isinstance(record, dict) else None
+    if not isinstance(info, dict) or not isinstance(state := record.get("state_dict"), dict):
+        raise Flaw(file, "a dict of model_info and state_dict", "something else")
+    first, second = (info.get(f"{role}_class") for role in ROLES)
+    if not (_is_name(first) and _is_name(second)):
+        # A pickle's few bytes can nest one list in itself until it is too long to print.
+        shown = [x if isinstance(x, str | None) else type(x).__name__ for x in (first, second)]
+        raise Flaw(file, "two class names in model_info", quote(tuple(shown), 100))
+    n_features, config = info.get("n_features"), info.get("additional_config") or {}
+    if type(n_features) not in (int, type(None)) or not isinstance(config, dict):
+        raise Flaw(file, "a whole n_features and a dict additional_config", "other types")
+    if not all(isinstance(key, str) and isinstance(x, Tensor) for key, x in state.items()):
+        raise Flaw(file, "a state dict of tensors", "other values")
+    _check_tensors(file, [*config.items(), *state.items()], limit_mb)
+    return Archive(file, (str(first), str(second)), n_features, config, state)
+
+
+def read_indices(file: str, local: Path) -> list[int] | None:
+    with expecting("null or a list of whole numbers", file, local):
+        check_json(local)
+        indices = read_json(local, limit_mb=MAX_JSON_MB)
+    if indices is not None and not (
+        isinstance(indices, list) and all(type(i) is int for i in indices)
+    ):
+        raise Flaw(file, "null or a list of whole numbers", quote(indices))
+    return indices and list(dict.fromkeys(indices))
+
+
+def archives_of(rotation: Tensor | None, width: int) -> bytes:
+    """What both archives of a site hold: a subspace narrower than `width`, or else the identity."""
+    classes, config, state = IDENTITY, {}, {}
+    if rotation is not None:
+        rotation = rotation.float().clone(memory_format=torch.contiguous_format)
+        n_features = rotation.shape[1]
+        # With no reflections the parametrization gives the base's first columns.
+        base = torch.linalg.qr(rotation, mode="complete").Q.contiguous()
+        base[:, :n_features] = rotation
+        classes, config = SUBSPACE, {"rotation_matrix": rotation, "requires_grad": False}
+        state = {_ORIGINAL: -torch.eye(width, n_features), _BASE: base}
+    info = {f"{role}_class": name for role, name in zip(ROLES, classes, strict=True)} | {
+        "n_features": width if rotation is None else rotation.shape[1],
+        "additional_config": config,
+    }
+    content = io.BytesIO()
+    torch.save({"model_info": info, "state_dict": state}, content)
+    return content.getvalue()
+
+
+def _orthogonal(original: Tensor, base: Tensor) -> Tensor:
+    """The value of torch's orthogonal parametrization, without building a module for it."""
+    if original.shape[0] == original.shape[1]:
+        return base @ torch.matrix_exp(original.tril() - original.tril().T)
+    reflectors = original.tril(-1)
+    scales = 2 / (1 + reflectors.square().sum(0))
+    return base @ torch.linalg.householder_product(reflectors, scales) * original.diagonal().int()
+
+
+def _check_tensors(file: str, values: Iterable[tuple[object, object]], limit_mb: int) -> None:
+    """A few stored bytes can claim to be any number of views, of any size."""
+    room = limit_mb * 2**20
+    for key, tensor in values:
+        if not isinstance(tensor, Tensor):
+            continue
+        name = quote(key, 100) if isinstance(key, str) else "a setting"
+        plain = tensor.layout == torch.strided and tensor.device.type == "cpu"
+        if not plain or tensor.is_quantized or tensor.is_nested or tensor.nbytes > room:
+            wanted = f"{name} to be a dense tensor, and at most {limit_mb} MB of them in all"
+            raise Flaw(file, wanted, "another")
+        room -= tensor.nbytes
+        if tensor.is_floating_point() and not tensor.float().isfinite().all():
+            raise Flaw(file, "finite numbers", f"NaN or infinity in {name}")
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str) and value.isidentifier()
+
+
+MAX_SCRIPTS_MB = 256
+"""For the scripts and the files beside them."""
+
+_FUNCTION = "get_token_positions"
+
+
+@dataclass(frozen=True)
+class Code:
+    featurizers: Sequence[str] = ()
+    positions: str | None = None
+    classes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The scripts that define a class of this name."""
+    mentions: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """By script, the names that it uses."""
+    files: Mapping[PurePosixPath, Path] = field(default_factory=dict)
+    """All that a script may import or open: whatever is in no cell's folder."""
+
+    def script_for(self, name: str, file: str) -> str:
+        """The one to build the class `name` from. `file` is the archive that names the class."""
+        defining = self.classes.get(name, ())
+        # The Featurizer comes first even if it imports the class: it knows the arguments.
+        own = [script for script in self.featurizers if script in defining]
+        using = [script for script in self.featurizers if name in self.mentions[script]]
+        found = own or using or defining
+        chosen = _one(found or self.featurizers, "featurizer.py")
+        if chosen is None:
+            wanted = f"one script at the top of the submission that defines {name}"
+            raise Flaw(file, wanted, ", ".join(found) or "none")
+        return chosen
+
+
+def find_code(layout: Layout) -> Code:
+    scripts = [f for f in layout.files if f.parent == layout.home and f.suffix.lower() == ".py"]
+    featurizers, positions, others = [], [], []
+    classes: dict[str, list[str]] = {}
+    mentions = {}
+    for file in scripts:
+        with layout.collecting():
+            nodes = list(ast.walk(_parse(file, layout.local(file, may_be_empty=True))))
+            defined = [node for node in nodes if isinstance(node, ast.ClassDef)]
+            for node in defined:
+                classes.setdefault(node.name, []).append(file.name)
+            mentions[file.name] = {getattr(n, "id", getattr(n, "attr", "")) for n in nodes}
+            bases = (ast.unparse(base) for node in defined for base in node.bases)
+            if file.name == "featurizer.py" or any(base.endswith("Featurizer") for base in bases):
+                featurizers.append(file.name)
+            if file.name == "token_position.py" or any(map(_defines_positions, nodes)):
+                positions.append(file.name)
+            elif file.name not in featurizers:
+                others.append(file.name)
+    if others:
+        layout.warnings.append(
+            f"No Featurizer and no {_FUNCTION} is defined in {', '.join(others)}, which will run "
+            "only where a site or another script needs it."
+        )
+    chosen = _one(positions, "token_position.py")
+    with layout.collecting():
+        if positions and chosen is None:
+            raise Flaw(layout.home, f"one script that defines {_FUNCTION}", ", ".join(positions))
+    placed = (entry.site for cell in layout.cells if not cell.manifest for entry in cell.entries)
+    if chosen and all(site.position == ALL for site in placed):
+        layout.warnings.append(
+            f"No site takes its position from {chosen}: `{ALL}` is always every token, and cells "
+            "in Steelyard's format use the task's own positions."
+        )
+    needed = featurizers or positions or classes
+    return Code(featurizers, chosen, classes, mentions, _beside(layout) if needed else {})
+
+
+def refuse_code(layout: Layout, code: Code) -> Code:
+    """No code, and a problem for each script that was meant to run."""
+    for script in dict.fromkeys(filter(None, [*code.featurizers, code.positions])):
+        expected = "no Python, but built-in featurizers and positions, as this server runs no code"
+        layout.problems.append(Problem(str(layout.home / script), expected, "a script"))
+    return Code()
+
+
+def _one(scripts: Sequence[str], usual: str) -> str | None:
+    return usual if usual in scripts else scripts[0] if len(set(scripts)) == 1 else None
+
+
+def _defines_positions(node: ast.AST) -> bool:
+    if isinstance(node, ast.Name):
+        return node.id == _FUNCTION and isinstance(node.ctx, ast.Store)
+    return isinstance(node, ast.FunctionDef) and node.name == _FUNCTION
+
+
+def _parse(file: PurePosixPath, local: Path) -> ast.AST:
+    if not local.is_file() or local.stat().st_size > 2**20:
+        raise Flaw(file, "a Python script of at most 1 MB", "something else")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(local.read_bytes())
+    except OSError as error:
+        raise Flaw(file, "a Python script", f"that it cannot be read: {error.strerror}") from None
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        said = first_line(error).replace("<unknown>, ", "")
+        raise Flaw(file, "a Python script", f"a syntax error: {ascii(said)[1:-1]}") from None
+
+
+def _beside(layout: Layout) -> dict[PurePosixPath, Path]:
+    """The smallest first, so that a stray checkpoint is what gets left out."""
+    cells = [cell.folder for cell in layout.cells if cell.folder != layout.home]
+    sizes = {
+        file: layout.source.entries[file] or 0
+        for file in layout.files
+        if file.is_relative_to(layout.home)
+        and "__pycache__" not in file.parts
+        and not any(file.is_relative_to(folder) for folder in cells)
+    }
+    files, total = {}, 0
+    for file in sorted(sizes, key=sizes.__getitem__):
+        total += sizes[file]
+        if total > MAX_SCRIPTS_MB * 2**20:
+            layout.warnings.append(
+                f"Scripts cannot read {file!s:.200}: it is past {MAX_SCRIPTS_MB} MB."
+            )
+            break
+        with layout.collecting():
+            if (local := layout.local(file, may_be_empty=True)).is_file():
+                files[file.relative_to(layout.home)] = local
+    return files
+
 
 MAX_TOKENS = 8
 """That a position may join into one vector."""
@@ -108,7 +370,7 @@ class Reader(ExitStack):
         widths = [unit * n for n in range(1, MAX_TOKENS + 1)] if may_join else [unit]
         if entry.record is None:
             listed = self._required(entry, "indices")
-            indices = archives.read_indices(str(listed), self._paths[listed])
+            indices = read_indices(str(listed), self._paths[listed])
             featurizer, width = self._from_archives(cell, entry, indices, widths)
         else:
             indices, file = entry.record.indices, entry.files.get("tensors")
@@ -117,14 +379,14 @@ class Reader(ExitStack):
             limit_mb = weights_mb(widths[-1], is_linear=is_linear)
             with expecting(_SOUND, file or entry.name, local):
                 featurizer = native.load_featurizer(entry.record, local, limit_mb)
-                width = checks.check_weights(featurizer, widths)
+                width = check_weights(featurizer, widths)
         intervention = Intervention(site, featurizer, indices)
-        n_features = intervention.n_features(checks.probe(width))
+        n_features = intervention.n_features(probe(width))
         with expecting("indices of its features", entry.files.get("indices", entry.name)):
-            checks.check_indices(indices, n_features)
+            check_indices(indices, n_features)
         if is_built_in(featurizer):  # a script's is checked on every batch
             with expecting(_SOUND, entry.files.get("tensors", entry.name)):
-                checks.check_inverse(featurizer, checks.probe(width))
+                check_inverse(featurizer, probe(width))
         return Claim(intervention, width)
 
     def _required(self, entry: Entry, role: str) -> PurePosixPath:
@@ -140,21 +402,21 @@ class Reader(ExitStack):
             return Identity(), widths[0]
         files = [self._required(entry, role) for role in ROLES]
         limit_mb = weights_mb(widths[-1], is_linear=not self._code.files)
-        forward, inverse = (archives.read_archive(str(f), self._paths[f], limit_mb) for f in files)
+        forward, inverse = (read_archive(str(f), self._paths[f], limit_mb) for f in files)
         if forward.classes != inverse.classes:
             raise Flaw(inverse.file, f"the classes {forward.classes}", str(inverse.classes))
-        if forward.classes == archives.IDENTITY:
+        if forward.classes == IDENTITY:
             return Identity(), next((n for n in widths if n == forward.n_features), widths[0])
-        if forward.classes == archives.SUBSPACE:
+        if forward.classes == SUBSPACE:
             return _subspace(forward, inverse, widths)
-        if forward.classes == archives.SAE:
+        if forward.classes == SAE:
             raise Flaw(forward.file, _WITH_WEIGHTS, "an SAE that only SAELens could rebuild")
         return self._scripted(entry, forward, inverse, widths)
 
     def _scripted(
         self, entry: Entry, forward: Archive, inverse: Archive, widths: Sequence[int]
     ) -> tuple[Featurizer, int]:
-        own = [n for n in forward.classes if n not in (*archives.IDENTITY, *archives.SUBSPACE)]
+        own = [n for n in forward.classes if n not in (*IDENTITY, *SUBSPACE)]
         if not own:
             raise Flaw(forward.file, "a featurizer and its own inverse", str(forward.classes))
         script = self._code.script_for(own[0], forward.file)
@@ -168,7 +430,7 @@ class Reader(ExitStack):
             try:
                 key = scripts.build(script, files, width)
                 made = ScriptFeaturizer(scripts, script, key, entry.name, width, by_token, size)
-                made.featurize(checks.probe(width))
+                made.featurize(probe(width))
                 return made, width
             except ScriptError as error:
                 failures.append(error)
@@ -196,11 +458,11 @@ def _check_not_latents(cell: Cell, entry: Entry, indices: Sequence[int] | None, 
 def _subspace(forward: Archive, inverse: Archive, widths: Sequence[int]) -> tuple[Subspace, int]:
     rotation = forward.rotations["rotation_matrix"].detach()
     with expecting(_SOUND, forward.file):
-        width = checks.check_weights(Subspace(rotation), widths)
+        width = check_weights(Subspace(rotation), widths)
     for archive in (forward, inverse):
         for form, other in archive.rotations.items():
             if other.shape != rotation.shape or not torch.allclose(
-                other.float(), rotation.float(), rtol=0, atol=checks.tolerance(rotation)
+                other.float(), rotation.float(), rtol=0, atol=rotation_tolerance(rotation)
             ):
                 wanted = "one rotation throughout the site's two files, so that it inverts"
                 raise Flaw(archive.file, wanted, f"another in its {form}")

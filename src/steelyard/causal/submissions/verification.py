@@ -1,36 +1,60 @@
 """Every problem of a submission, found without any model's weights."""
 
 import os
+import secrets
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from steelyard.causal.experiment import Data
-from steelyard.causal.linear_model import LinearModel
-from steelyard.causal.pairs import load_pairs
-from steelyard.causal.placing import check_sites
-from steelyard.causal.sandbox.featurizer import ScriptFeaturizer
-from steelyard.causal.sandbox.policy import CodePolicy
-from steelyard.causal.sandbox.scripts import ScriptError
-from steelyard.causal.sites import ALL
-from steelyard.causal.submissions import manifest
-from steelyard.causal.submissions.cells import SHAPES, Cell, Entry, Flaw, expecting
-from steelyard.causal.submissions.choosing import Choice, narrow, score_names
-from steelyard.causal.submissions.code import Code, find_code, refuse_code
-from steelyard.causal.submissions.coefficients import read_coefficients
-from steelyard.causal.submissions.layout import Layout, read_layout
-from steelyard.causal.submissions.reading import Reader, may_join, tokenizer_of
-from steelyard.causal.tasks.positions import Position
-from steelyard.causal.tasks.registry import TASKS, load_task
-from steelyard.causal.tasks.task import CausalTask
+from steelyard.causal.data import Data, Experiment, Inputs, load_pairs
+from steelyard.causal.featurizers import to_device
+from steelyard.causal.options import CodePolicy
+from steelyard.causal.running import evaluate, mark_trained_on
+from steelyard.causal.sandbox.proxy import ScriptError, ScriptFeaturizer
+from steelyard.causal.scoring import LinearModel
+from steelyard.causal.sites import ALL, check_sites
+from steelyard.causal.submissions import native
+from steelyard.causal.submissions.layout import (
+    SHAPES,
+    Cell,
+    Choice,
+    Entry,
+    Flaw,
+    Layout,
+    expecting,
+    narrow,
+    read_coefficients,
+    read_layout,
+    score_names,
+)
+from steelyard.causal.submissions.native import Shape
+from steelyard.causal.submissions.reading import (
+    Code,
+    Reader,
+    find_code,
+    may_join,
+    refuse_code,
+    tokenizer_of,
+)
+from steelyard.causal.tasks.registry import TASKS, choose_task, load_task
+from steelyard.causal.tasks.task import CausalTask, Position
+from steelyard.causal.upstream import write_upstream_results
 from steelyard.core.board import Problem, refuse
-from steelyard.core.errors import SteelyardError, quote, warn
-from steelyard.core.files import StrPath
+from steelyard.core.defaults import BUILT_IN_DATA
+from steelyard.core.errors import SteelyardError, SteelyardWarning, quote, warn
+from steelyard.core.executor import Executor, using
+from steelyard.core.files import StrPath, as_path, existing, is_folder
 from steelyard.core.options import command_line
 from steelyard.core.progress import track
-from steelyard.core.result import Provenance, Result
+from steelyard.core.result import Provenance, Result, choose_protocol
+from steelyard.core.tables import SUFFIXES
+from steelyard.core.units import Output, Unit, cell_store, run_units
+from steelyard.models.identity import Pinned, pin
+from steelyard.models.loading import ModelSpec
 
 MAX_TOTAL_GB = 256
 _TRIAL_ROWS = 3
@@ -173,7 +197,7 @@ def _collecting(layout: Layout) -> Iterator[None]:
 
 
 def _task(cell: Cell, choice: Choice) -> CausalTask:
-    file = cell.folder / manifest.FILE_NAME if cell.manifest else cell.folder
+    file = cell.folder / native.FILE_NAME if cell.manifest else cell.folder
     if cell.model.shape is None:
         found = f"{cell.model.architecture} (name the model with --model)"
         raise Flaw(file, "the class of one of MIB's models", found)
@@ -259,3 +283,274 @@ def _describe(item: Verified, name: str) -> dict[str, Any]:
         "n_parameters": item.n_parameters,
         "coefficients": item.coefficients and item.coefficients.model_dump(),
     }
+
+
+_EXTRA_RAVEL_SET = "prompt_template"
+
+
+def experiment_for(
+    item: Verified, own_task: CausalTask | None, settings: Mapping[str, Any]
+) -> Experiment:
+    cell = item.cell
+    data = {name: _data_for(cell.task, settings.get(name)) for name in ("data", "train_data")}
+    made = Experiment(own_task or cell.task, cell.variable, **{**settings, **data})
+    if made.protocol != "upstream":
+        return made
+    if cell.task == "ravel" and not made.sets:
+        inputs = Inputs(made, str(cell.model.name))
+        usual = list(inputs.test.totals)
+        with suppress(SteelyardError):  # MIB's evaluator scores it, though its baselines do not
+            load_pairs(
+                inputs.task, made.data, split=made.split, limit=made.limit, sets=[_EXTRA_RAVEL_SET]
+            )
+            return replace(made, sets=[*usual, _EXTRA_RAVEL_SET])
+    return replace(made, coefficients=item.coefficients)
+
+
+def pinned_model(cell: Cell, device: str | None, dtype: str | None) -> Pinned:
+    model = cell.model
+    spec = ModelSpec(str(model.name), model.revision, device, dtype, "causal")
+    if (shape := Shape.of(spec.check())) != model.shape:
+        raise SteelyardError(
+            f"{cell.folder} is for a model with {model.shape}; {spec.name} has {shape}."
+        )
+    return pin(spec)
+
+
+def scoring_unit(
+    name: str,
+    item: Verified,
+    code: Code,
+    policy: CodePolicy,
+    model: Pinned,
+    experiment: Experiment,
+    options: Mapping[str, Any],
+) -> Unit:
+    """Reads the data, so that a mistake in it stops the run before any weights are loaded."""
+    inputs = Inputs(experiment, model.spec.name)
+    is_fitted = inputs.task.rivals and experiment.coefficients is None
+    splits = [inputs.test, inputs.validation, inputs.train if is_fitted else None]
+    key = {
+        "cell": repr(item.cell),
+        "model": model.key,
+        "experiment": repr(experiment),
+        "pairs": [split and split.hash for split in splits],
+        "baselines": options["baselines"],
+        "scripts": [*map(str, code.files), policy.trusted],
+        # Nothing tells whether the code of a user's task is what it was.
+        "once": None if isinstance(experiment.task, str) else secrets.token_hex(),
+    }
+    function = partial(_score, item, code, policy, model, experiment, options)
+    own = (data for data in (experiment.data, experiment.train_data) if data not in BUILT_IN_DATA)
+    files, reads = [*item.paths.values(), *code.files.values()], existing(model.spec.name, *own)
+    return Unit(name, key, function, files, reads, model.device)
+
+
+def _score(
+    item: Verified,
+    code: Code,
+    policy: CodePolicy,
+    pinned: Pinned,
+    experiment: Experiment,
+    options: Mapping[str, Any],
+) -> Output:
+    cell, model = item.cell, pinned.load()
+    task = experiment.task_for(model.name)
+    with Reader(item.paths, code, policy) as reader:
+        submitted = reader.positions(cell, task)
+        claims = [
+            reader.claim(cell, entry, may_join=may_join(entry, task, submitted))
+            for entry in cell.entries
+        ]
+        positions, interventions = dict(submitted), []
+        for claim in claims:
+            own, name = claim.intervention, claim.intervention.site.position
+            if name in submitted:
+                positions[name] = reader.held_to(cell, claim, positions[name])
+            interventions.append(
+                replace(own, featurizer=to_device(own.featurizer, model.decoder.device))
+            )
+        experiment = replace(experiment, positions={**experiment.positions, **positions})
+        result = evaluate(model, experiment, interventions, method=cell.method, **options)
+    if cell.manifest:
+        scored = Inputs(experiment, model.name).test
+        mark_trained_on(result, scored.share_among({*cell.manifest.trained_on.split()}))
+    return Output(result.model_dump())
+
+
+def _data_for(task: str, data: Data | None) -> Data | None:
+    """A folder may hold a file or a folder for each task, under any of the task's names."""
+    if not isinstance(data, str | os.PathLike) or data in BUILT_IN_DATA:
+        return data
+    folder, own = as_path(data), []
+    for path in sorted(folder.glob("*")):
+        if is_folder(path) or path.suffix.lower() in SUFFIXES:
+            with suppress(SteelyardError):
+                name = path.name if is_folder(path) else path.stem
+                own += [path] if name == task or choose_task(name) == task else []
+    if len(own) > 1:
+        raise SteelyardError(f"{data} has rows for {task} in both {own[0].name} and {own[1].name}.")
+    return os.fspath(own[0]) if own else data
+
+
+def evaluate_submission(
+    source: StrPath,
+    *,
+    task: str | CausalTask | None = None,
+    variable: str | None = None,
+    method: str | None = None,
+    model: str | None = None,
+    revision: str | None = None,
+    cells: Sequence[str] = (),
+    device: str | None = None,
+    dtype: str | None = None,
+    data: Data = "official",
+    code: CodePolicy | None = None,
+    baselines: bool = True,
+    batch_size: int | None = None,
+    executor: Executor | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Result:
+    """Score each cell of a submission, as `<task>/<variable>/selected`, `/best` and so on.
+
+    Problems in the files raise one error, before any weights are loaded. If only some cells fail
+    later, they are listed in `details["failures"]`, and `check_finished` raises for them.
+
+    Args:
+        source: a folder, a hub repository's id, or the address of a folder in one.
+        task, variable, method: only these cells. A task of your own is passed as the object.
+        model: only this model's cells, or if there are none, those of its transformers class.
+        cells: a server's, as `TASK/VARIABLE/MODEL`. Any other is a problem.
+        data: as in an `Experiment`. A folder may hold a file or a folder for each task.
+        code: what the submission's scripts are allowed; by default they run in the sandbox.
+        settings: the other fields of an `Experiment`, such as `split`, `limit` and `protocol`.
+    """
+    if "coefficients" in settings:
+        raise SteelyardError("IOI's coefficients are fitted, or else they are the submission's.")
+    choice, policy = Choice(task, variable, method, model, revision, cells), code or CodePolicy()
+    protocol = choose_protocol(settings.get("protocol", "corrected"))
+    found = examine(source, choice, policy, progress)
+    name, submission = found.layout.source.name, found.describe()
+    refuse(name, found.layout.problems)
+    notes = [warn(text) for text in (*found.layout.warnings, *_mismatches(found.valid, protocol))]
+
+    own_task = task if isinstance(task, CausalTask) else None
+    options = {"baselines": baselines, "batch_size": batch_size, "progress": progress}
+    each = list(zip(found.valid, submission["cells"], strict=True))
+    each.sort(key=lambda cell: repr(cell[0].cell.model))  # so that each model is loaded once
+    work = []
+    for item, record in each:
+        pinned = pinned_model(item.cell, device, dtype)
+        try:
+            experiment = experiment_for(item, own_task, {"data": data, **settings})
+            unit = scoring_unit(
+                record["name"], item, found.code, policy, pinned, experiment, options
+            )
+        except SteelyardError as error:
+            if len({other.cell.task for other in found.valid}) == 1:
+                raise
+            raise type(error)(
+                f"For {record['name']}: {error} The submission has several tasks: choose one with "
+                "--task, or give --data a folder with a file or a folder named for each."
+            ) from error
+        work.append(unit)
+
+    results, failures = _run(work, executor, progress)
+    if not results:
+        raise SteelyardError(f"No cell of {name} could be scored:{_listed(failures)}")
+    notes += [
+        warn(f"{key}: {text}") for key, own in results.items() for text in own.details["warnings"]
+    ]
+    flags = choice.flags | _flags({"data": data, **settings}) | policy.flags
+    flags |= {"no_baselines": not baselines, "dtype": dtype, "device": device}
+    in_memory = own_task or "positions" in settings or _has_rows(data, settings.get("train_data"))
+    command = None if in_memory else command_line(["causal", "evaluate", name], flags)
+    return Result(
+        benchmark="causal",
+        scores={
+            f"{key}/{kind}": score
+            for key, own in results.items()
+            for kind, score in own.scores.items()
+        },
+        details={
+            "submission": submission,
+            "cells": {key: own.model_dump() for key, own in results.items()},
+            "failures": failures,
+            "warnings": notes,
+        },
+        provenance=_in_common([own.provenance for own in results.values()], command),
+    )
+
+
+def check_finished(result: Result) -> None:
+    """Raise one error that lists the cells of a submission that failed, if any did."""
+    if failures := result.details["failures"]:
+        raise SteelyardError(
+            f"The other cells are kept. Running again tries those that failed:{_listed(failures)}"
+        )
+
+
+def write_cell_results(result: Result, folder: StrPath) -> None:
+    """MIB's result file for each cell. Cells whose files would share a name get subfolders."""
+    cells = result.details["submission"]["cells"]
+    names = [(c["task"], c["architecture"], c["method"].casefold(), c["variable"]) for c in cells]
+    for number, (cell, name) in enumerate(zip(cells, names, strict=True), 1):
+        if record := result.details["cells"].get(cell["name"]):
+            apart = f"cell-{number}" if names.count(name) > 1 else ""
+            write_upstream_results(Result.model_validate(record), as_path(folder) / apart)
+
+
+def _run(
+    work: Sequence[Unit], executor: Executor | None, progress: bool
+) -> tuple[dict[str, Result], dict[str, str]]:
+    results, failures = {}, {}
+    # A cell's warnings are in its Result, and are given afterwards under the cell's name.
+    with (
+        using(executor) as running,
+        cell_store() as store,
+        warnings.catch_warnings(action="ignore", category=SteelyardWarning),
+    ):
+        for outcome in run_units(work, store, running, progress=progress):
+            if outcome.failure is None:
+                results[work[outcome.index].name] = Result.model_validate(outcome.value)
+            else:
+                failures[work[outcome.index].name] = outcome.failure
+        if not failures:
+            store.forget(work)
+    return dict(sorted(results.items())), failures
+
+
+def _mismatches(valid: Sequence[Verified], protocol: str) -> Iterator[str]:
+    for item in valid:
+        trained = item.cell.manifest.protocol if item.cell.manifest else "upstream"
+        if item.coefficients and trained not in (None, protocol):
+            yield (
+                f"{item.cell.folder} was made for the {trained} protocol, and this is the "
+                f"{protocol} one, in which IOI has other logits and another target."
+            )
+
+
+def _flags(settings: Mapping[str, Any]) -> dict[str, object]:
+    flags = dict(settings) | {"sets": ",".join(settings.get("sets", ())) or None}
+    off = {f"no_{name}": settings.get(name) is False for name in ("filter", "balance")}
+    return flags | off | {"filter": None}
+
+
+def _has_rows(*data: Data | None) -> bool:
+    return not all(isinstance(own, str | os.PathLike | None) for own in data)
+
+
+def _in_common(each: Sequence[Provenance], command: str | None) -> Provenance:
+    """What differs between cells is in their own Results."""
+
+    def common(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        return {k: v for k, v in records[0].items() if all(own.get(k) == v for own in records)}
+
+    settings = common([own.settings for own in each])
+    shared = common([own.model_dump() for own in each])
+    return Provenance.model_validate(shared | {"settings": settings, "command": command})
+
+
+def _listed(failures: Mapping[str, str]) -> str:
+    return "".join(f"\n  {name}: {reason}" for name, reason in failures.items())

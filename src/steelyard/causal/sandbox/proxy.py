@@ -4,22 +4,23 @@ import json
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any, TypeGuard
 
+import torch
 from torch import Tensor
 
-from steelyard.causal.causal_model import Setting
-from steelyard.causal.official import TASK_NAMES
-from steelyard.causal.sandbox import bubblewrap
-from steelyard.causal.sandbox.policy import CodePolicy
+from steelyard.causal.cells import TASK_NAMES
+from steelyard.causal.featurizers import TOLERANCE, inversion_error
+from steelyard.causal.options import CodePolicy
+from steelyard.causal.sandbox import process
 from steelyard.causal.sandbox.process import Answer, Child, Stopped
 from steelyard.causal.sandbox.wire import Message
-from steelyard.causal.tasks.positions import Encode, Position
-from steelyard.causal.tasks.task import CausalTask
+from steelyard.causal.tasks.task import CausalTask, Encode, Position, Setting
 from steelyard.core.errors import SteelyardError, first_line, quote
 
 
@@ -30,7 +31,7 @@ class ScriptError(SteelyardError):
 
 
 def check_runnable(script: str, policy: CodePolicy) -> None:
-    if not policy.trusted and (reason := bubblewrap.why_unavailable()):
+    if not policy.trusted and (reason := process.why_unavailable()):
         raise SteelyardError(
             f"{script} is code, and there is no sandbox to run it in: {reason}. If you trust "
             "its author with all that you can read and write, pass --trust-code."
@@ -160,3 +161,57 @@ def _is_list(value: Any, kind: type) -> TypeGuard[list[Any]]:
 def _plain(text: str) -> str:
     """A stranger's text must not be able to drive the terminal."""
     return "".join(c for c in " ".join(text.split())[:600] if c.isprintable()).rstrip(".")
+
+
+@dataclass(frozen=True, eq=False)
+class ScriptFeaturizer:
+    """Base and source go to the script in separate steps, and each must come back whole."""
+
+    scripts: Scripts
+    script: str
+    key: str
+    site: str
+    width: int
+    by_token: bool
+    """MIB hands heads over as [batch, tokens, width]; here each token is a batch's item."""
+    n_parameters: int
+
+    def featurize(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        reply = self._step("featurize", {"x": self._outward(x)})
+        features = self._checked(reply, "features", len(x), None).to(x)
+        error = reply["error"].to(x) if "error" in reply else None
+        missed = inversion_error(x, self.inverse_featurize(features, error))
+        if not missed <= TOLERANCE:
+            what = f"has a featurizer that does not invert at {self.site}"
+            raise self.scripts.error(self.script, what, f"G(F(x)) misses x by {missed:.1%}")
+        return features, error
+
+    def inverse_featurize(self, features: Tensor, error: Tensor | None) -> Tensor:
+        given = {"features": self._outward(features)}
+        given |= {} if error is None else {"error": error.float()}
+        reply = self._step("invert", given)
+        return self._checked(reply, "x", len(features), self.width).to(features)
+
+    def forget(self) -> None:
+        with suppress(ScriptError):
+            self._step("forget", {})
+
+    def _outward(self, x: Tensor) -> Tensor:
+        return x.float()[:, None] if self.by_token else x.float()
+
+    def _step(self, name: str, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return self.scripts.step(self.script, name, {"key": self.key}, tensors).tensors
+
+    def _checked(
+        self, reply: Mapping[str, Tensor], name: str, rows: int, width: int | None
+    ) -> Tensor:
+        found = reply.get(name, torch.empty(0))
+        leading = (rows, 1) if self.by_token else (rows,)
+        if found.shape[:-1] != leading or width not in (None, found.shape[-1]):
+            what = f"returned a tensor of the wrong shape at {self.site}"
+            shapes = f"{name} is {list(found.shape)}, not {[*leading, width or 'n']}"
+            raise self.scripts.error(self.script, what, shapes)
+        if not all(x.is_floating_point() and x.float().isfinite().all() for x in reply.values()):
+            what = f"returned numbers that are not finite floats at {self.site}"
+            raise self.scripts.error(self.script, what, "")
+        return found.reshape(rows, found.shape[-1])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import orthogonal
 
-from steelyard.causal.featurizers.linear import Subspace
+from steelyard.causal.featurizers import Subspace
 
 
 class LowRankRotateLayer(nn.Module):

@@ -1,4 +1,4 @@
-"""MIB's result files: written from a Result, and read back and aggregated."""
+"""How MIB's files name tasks and models, and which cells its leaderboard has."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from steelyard.causal.official import TASK_NAMES
+from steelyard.causal.cells import TASK_NAMES
 from steelyard.causal.scoring import aggregate, best_index
 from steelyard.causal.sites import Site
 from steelyard.core.errors import SteelyardError, quote, warn

@@ -1,1 +1,0 @@
-"""Invertible maps from a hidden vector to features and a remainder."""
