@@ -1,6 +1,7 @@
 """One forward pass for every model family, over packed rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -241,3 +242,10 @@ class Model:
                 f"The tokenizer of {self.name} has neither a BOS nor an EOS token."
             )
         return tokens if tokens[:1] == [bos] else [bos, *tokens]
+
+
+@contextmanager
+def default_modes(device: torch.device) -> Iterator[None]:
+    """Turn off the caller's autocast and inference mode, as they would be in a new thread."""
+    with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+        yield

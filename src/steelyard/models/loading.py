@@ -21,8 +21,7 @@ from steelyard.core.errors import DownloadError, SteelyardError, choose, first_l
 from steelyard.core.files import StrPath, as_path, is_folder
 from steelyard.models import names
 from steelyard.models.attention import Packing
-from steelyard.models.batching import default_modes
-from steelyard.models.decoder import Decoder, Model, Site
+from steelyard.models.decoder import Decoder, Model, Site, default_modes
 from steelyard.models.families import family_of
 from steelyard.models.interpbench import LensConfig, load_decoder
 from steelyard.models.names import MODELS, hub_id
@@ -56,8 +55,8 @@ class ModelSpec:
         """Refuse what can be refused without the weights, and give the model's config."""
         _device(self.device)
         _dtype(self.dtype)
-        if self._interpbench:
-            return LensConfig.load(self._interpbench.config)
+        if self.interpbench_files:
+            return LensConfig.load(self.interpbench_files.config)
         with self._explained():
             record = json.loads(self._config_file.read_bytes())
             family_of(record.get("model_type"), self.name)
@@ -91,7 +90,7 @@ class ModelSpec:
     @torch.inference_mode(False)  # weights made in that mode could never pass a gradient on
     def load(self) -> Model:
         device, dtype, config = _device(self.device), _dtype(self.dtype), self.check()
-        if files := self._interpbench:
+        if files := self.interpbench_files:
             with self._explained():
                 decoder = load_decoder(config, files.weights(), device, dtype)
             return Model(self.name, decoder, None, self._lens_tokenizer(config), files.commit)
@@ -134,7 +133,7 @@ class ModelSpec:
         return path if is_folder(path) else None
 
     @cached_property
-    def _interpbench(self) -> names.Files | None:
+    def interpbench_files(self) -> names.Files | None:
         with self._explained():
             return names.find_files(self.name, self.folder, self.revision)
 

@@ -3,6 +3,7 @@ from .backend import Continuations as Continuations
 from .backend import Description as Description
 from .backend import Failure as Failure
 from .backend import Outcome as Outcome
+from .backend import ProbabilityBackend as ProbabilityBackend
 from .backend import Request as Request
 from .backend import Response as Response
 from .backend import Stop as Stop

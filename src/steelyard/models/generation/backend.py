@@ -207,6 +207,23 @@ class Backend(Protocol):
         """Each request's index and outcome, in any order, as soon as it is there."""
 
 
+Query = tuple[Request, Sequence[str | Sequence[int]]]
+"""A request, and the texts or token lists that its reply might begin with."""
+
+
+@runtime_checkable
+class ProbabilityBackend(Backend, Protocol):
+    """A back end that can also give the exact probabilities of a reply's beginnings."""
+
+    tokenizer: Any
+
+    def continuations(self, queries: Sequence[Query]) -> Iterator[Continuations | Failure]:
+        """For each query in turn, give how likely the reply is to begin with each of its texts."""
+
+    def thinking_openings(self, request: Request) -> list[Tokens]:
+        """Return the first tokens of each way in which the reply could begin by thinking."""
+
+
 ModelLike: TypeAlias = "Backend | Model | StrPath"
 
 
