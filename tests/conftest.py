@@ -119,6 +119,20 @@ def open_report(browser):
     assert problems == []
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _details_fit_their_types():
+    """Check every Result that a test makes, so that no TypedDict drifts from what is stored."""
+    construct = steelyard.Result.__init__
+
+    def checked(self, **fields):
+        construct(self, **fields)
+        self.validate_details()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(steelyard.Result, "__init__", checked)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _no_state_from_this_machine(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("STEELYARD_CHECKPOINTS", str(tmp_path_factory.getbasetemp() / "checkpoints"))

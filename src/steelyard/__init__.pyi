@@ -10,10 +10,10 @@ from . import models as models
 from . import robustness as robustness
 from . import server as server
 from . import tasks as tasks
+from .core.cluster import connect as connect
 from .core.errors import SteelyardError as SteelyardError
 from .core.errors import SteelyardWarning as SteelyardWarning
-from .core.executor import connect as connect
-from .core.hashing import __version__ as __version__
 from .core.result import Result as Result
 from .core.result import Score as Score
+from .core.result import __version__ as __version__
 from .models.loading import load_model as load_model

@@ -9,7 +9,7 @@ import warnings
 
 import pytest
 
-from steelyard.cli.messages import plain_messages
+from steelyard.cli.main import plain_messages
 from steelyard.core.progress import say, track
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.SteelyardWarning")

@@ -1,38 +1,28 @@
-"""`steelyard data`."""
+"""The `steelyard data` commands."""
 
-from typing import Annotated
+from cyclopts import App
 
-from typer import Argument, Typer
+import steelyard
+from steelyard.cli.output import JsonOutput
 
-from steelyard.cli import options as o
-from steelyard.core.files import check_outputs
-
-app = Typer(help="Download the benchmarks' files, and see which are here.", no_args_is_help=True)
+app = App(help="Download the benchmarks' files, and see which are here.")
 
 
-@app.command()
-def fetch(
-    names: Annotated[
-        list[str] | None, Argument(help="Datasets, as `list` names them; by default all.")
-    ] = None,
-    as_json: o.Json = False,
-    out: o.Out = None,
-) -> None:
-    """Download datasets into the folder STEELYARD_DATA, or into the cache if it is not set."""
-    from steelyard.app import data
-    from steelyard.cli.output import show
+@app.command
+def fetch(*names: str, output: JsonOutput = JsonOutput()) -> None:
+    """Download datasets into the folder STEELYARD_DATA, or into the cache if it is not set.
 
-    check_outputs([out])
-    result = data.fetch_data(names or ())
-    show(result, data.view(result), as_json=as_json, out=out)
+    Args:
+        names: The datasets to download, as `steelyard data list` names them. By default, all.
+    """
+    output.check()
+    result = steelyard.app.fetch_data(names)
+    output.show(result, steelyard.app.data.view(result))
 
 
-@app.command("list")
-def list_(as_json: o.Json = False, out: o.Out = None) -> None:
+@app.command(name="list")
+def list_(*, output: JsonOutput = JsonOutput()) -> None:
     """List every file that can be downloaded, and where it is on this machine."""
-    from steelyard.app import data
-    from steelyard.cli.output import show
-
-    check_outputs([out])
-    result = data.list_data()
-    show(result, data.view(result), as_json=as_json, out=out)
+    output.check()
+    result = steelyard.app.list_data()
+    output.show(result, steelyard.app.data.view(result))

@@ -1,41 +1,134 @@
-"""`steelyard`."""
+"""The `steelyard` command: its subcommands, its messages and its exit status."""
 
-from collections.abc import Sequence
-from typing import Annotated
+import io
+import logging
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
-from typer import Exit, Option, Typer
+from cyclopts import App, CycloptsError, Parameter
+from pydantic import ValidationError
 
 import steelyard
-from steelyard.cli import agreement, causal, circuits, data, humanlike, robustness, server, starting
-from steelyard.cli.messages import plain_messages
-from steelyard.core.progress import say
+from steelyard.core.errors import (
+    SteelyardError,
+    SteelyardWarning,
+    explain_option,
+    first_line,
+    printable,
+)
+from steelyard.core.files import ran_out_of_room
+from steelyard.core.progress import note
 
-app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.add_typer(starting.app)
-app.add_typer(circuits.app, name="circuits")
-app.add_typer(causal.app, name="causal")
-app.add_typer(robustness.app, name="robustness")
-app.add_typer(humanlike.app, name="humanlike")
-app.add_typer(agreement.app, name="agreement")
-app.add_typer(data.app, name="data")
-app.add_typer(server.app)
+app = App(
+    name="steelyard",
+    help="Steelyard measures what one accuracy number hides.",
+    version=lambda: f"steelyard {steelyard.__version__}",
+    default_parameter=Parameter(
+        negative=(),  # only an option that is on by default gets a --no- form
+        allow_repeating=True,  # the last one wins, so a recorded command can be amended
+        json_list=False,
+    ),
+)
 
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        say(f"steelyard {steelyard.__version__}")
-        raise Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    """Steelyard measures what one accuracy number hides."""
+# Each module is imported only when its command runs or shows its help.
+_COMMANDS = {
+    "demo": "starting:demo",
+    "report": "starting:report",
+    "doctor": "starting:doctor",
+    "circuits": "circuits:app",
+    "causal": "causal:app",
+    "robustness": "robustness:app",
+    "humanlike": "humanlike:app",
+    "agreement": "agreement:app",
+    "data": "data:app",
+    "serve": "server:serve",
+    "submit": "server:submit",
+    "status": "server:status",
+    "withdraw": "server:withdraw",
+    "admin": "server:admin",
+}
+for _name, _target in _COMMANDS.items():
+    app.command(f"steelyard.cli.{_target}", name=_name)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit: with 0 if it went well, and with 2 after a user's mistake."""
+    words = sys.argv[1:] if arguments is None else list(arguments)
     with plain_messages():
-        app(arguments, prog_name="steelyard")
+        if words and words[0] in _COMMANDS:  # TRANSITION
+            module = __import__("importlib").import_module(
+                "steelyard.cli." + _COMMANDS[words[0]].split(":")[0]
+            )
+            if type(old := getattr(module, "app", None)).__name__ == "Typer":
+                old(words[1:] if _COMMANDS[words[0]].endswith(":app") else words, "steelyard")
+        parse(words)()
+    raise SystemExit(0)
+
+
+def parse(words: Sequence[str]) -> Callable[[], object]:
+    """Check a command's words, and return a function that runs it."""
+    try:
+        command, bound, _ = app.parse_args(words, print_error=False, exit_on_error=False)
+    except CycloptsError as error:
+        if isinstance(error.__cause__, ValidationError):
+            raise SteelyardError(explain_option(error.__cause__)) from None
+        error.verbose = False
+        usage = " ".join(["steelyard", *app.parse_commands(words)[0], "--help"])
+        raise SteelyardError(f"{error} See `{usage}`.") from None
+    return partial(command, *bound.args, **bound.kwargs)
+
+
+@contextmanager
+def plain_messages() -> Iterator[None]:
+    """Print warnings and users' mistakes as plain lines on stderr. A bug keeps its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # the locale's may not hold users' names
+    usual_record = logging.getLogRecordFactory()
+    logging.setLogRecordFactory(_PrintableRecord)
+    with warnings.catch_warnings():
+        usual = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
+            if issubclass(category, SteelyardWarning):
+                note(f"Warning: {message}")
+            else:
+                usual(printable(str(message)), category, *rest, **named)
+
+        warnings.showwarning = show
+        warnings.simplefilter("default", SteelyardWarning)
+        try:
+            yield
+        except SteelyardError as error:
+            note(f"Error: {error}")
+            raise SystemExit(2) from None
+        except KeyboardInterrupt:
+            raise SystemExit(130) from None
+        except BrokenPipeError:  # as after `steelyard ... | head`
+            sys.stdout = None  # or Python would try the pipe again as it exits
+            raise SystemExit(1) from None
+        except Exception as error:
+            if ran_out_of_room(error):
+                note(f"Error: A disk is full ({first_line(error)}). Make room and try again.")
+                raise SystemExit(2) from None
+            # Python's own hook would print the names in the message unescaped.
+            sys.excepthook = lambda *bug: note("".join(traceback.format_exception(*bug)))
+            raise
+        finally:
+            logging.setLogRecordFactory(usual_record)
+
+
+class _PrintableRecord(logging.LogRecord):
+    """A log record that cannot drive the terminal. Libraries log users' names too."""
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        if self.exc_info:
+            self.exc_text = printable("".join(traceback.format_exception(*self.exc_info)).rstrip())
+
+    def getMessage(self) -> str:
+        return printable(super().getMessage())

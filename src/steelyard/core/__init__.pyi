@@ -16,5 +16,5 @@ from .intervals import item_keys as item_keys
 from .result import Provenance as Provenance
 from .result import Result as Result
 from .result import Score as Score
+from .result import write_report as write_report
 from .tables import read_table as read_table
-from .view import write_report as write_report

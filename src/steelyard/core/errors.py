@@ -1,23 +1,28 @@
-"""The errors and warnings that are meant for a user's eyes."""
+"""The errors and warnings that users see, and the helpers that word them."""
 
 import difflib
 import os
 import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
+from typing import TYPE_CHECKING
 
-# Besides the controls: what reverses the text after it, and the bytes of a name that is no UTF-8.
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+# Control characters, marks that reverse the text after them, and bytes that were not UTF-8.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PROXY_VARIABLES = ("all_proxy", "https_proxy", "http_proxy")
 _PROXY_SCHEMES = ("http", "https", "socks5", "socks5h")
+_BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
 class SteelyardError(ValueError):
-    """Something the user can put right. The command line prints the message and exits with 2."""
+    """A mistake that the user can put right. The command line prints it and exits with 2."""
 
 
 class DownloadError(SteelyardError):
-    """A model or a data file could not be had."""
+    """A model or a data file could not be downloaded."""
 
 
 class SteelyardWarning(UserWarning):
@@ -25,7 +30,7 @@ class SteelyardWarning(UserWarning):
 
 
 def warn(message: str) -> str:
-    """Issue a warning and hand it back, so that the caller can keep it in a Result."""
+    """Issue a warning and return its text, so that the caller can keep it in a Result."""
     warnings.warn(printable(message), SteelyardWarning, stacklevel=3)
     return message
 
@@ -33,25 +38,62 @@ def warn(message: str) -> str:
 def choose(
     kind: str, name: str, known: Collection[str], aliases: Mapping[str, str] | None = None
 ) -> str:
-    """The member of `known` that `name` spells, whatever its case, hyphens or underscores."""
+    """Find the member of `known` that `name` spells, whatever its case, hyphens or underscores."""
     if not isinstance(name, str):
         raise SteelyardError(f"The {kind} should be one of {', '.join(known)}, not {quote(name)}.")
     spellings = {_fold(key): key for key in known}
     spellings |= {_fold(alias): key for alias, key in (aliases or {}).items()}
     if _fold(name) in spellings:
         return spellings[_fold(name)]
-    near = difflib.get_close_matches(_fold(name), spellings, n=1)
-    hint = f" Did you mean {spellings[near[0]]!r}?" if near else ""
+    hint = suggest(name, known, aliases)
     raise SteelyardError(f"Unknown {kind} {quote(name)}.{hint} Choose from: {', '.join(known)}.")
 
 
+def suggest(name: str, known: Collection[str], aliases: Mapping[str, str] | None = None) -> str:
+    """Write " Did you mean ...?" if a known name is close to `name`, and otherwise nothing."""
+    spellings = {_fold(key): key for key in known}
+    spellings |= {_fold(alias): key for alias, key in (aliases or {}).items()}
+    near = difflib.get_close_matches(_fold(name), spellings, n=1)
+    return f" Did you mean {spellings[near[0]]!r}?" if near else ""
+
+
+def explain(error: "ValidationError") -> str:
+    """Word the first problem that pydantic found in a record, as "field a.b: what is wrong"."""
+    problem = error.errors()[0]
+    cause = problem.get("ctx", {}).get("error")
+    message = str(cause if isinstance(cause, ValueError) else problem["msg"]).rstrip(".")
+    field = ".".join(map(str, problem["loc"]))
+    return printable(f"field {field}: {message}" if field else message)
+
+
+def explain_option(error: "ValidationError") -> str:
+    """Word the first problem that pydantic found in a command's options, as a whole sentence."""
+    problem = error.errors()[0]
+    context = problem.get("ctx", {})
+    if isinstance(context.get("error"), ValueError):
+        return str(context["error"])
+    name = str(problem["loc"][0] if problem["loc"] else "options").replace("_", " ")
+    if problem["type"] == "missing":
+        return f"The option {name} is required."
+    for bound in _BOUNDS.keys() & context.keys():
+        relation, limit = _BOUNDS[bound], context[bound]
+        if bound == "gt" and isinstance(limit, int):
+            relation, limit = "at least", limit + 1
+        return f"The {name} must be {relation} {limit}, not {problem['input']}."
+    rule = problem["msg"].removeprefix("Input ").partition(", unable")[0]
+    if not rule.startswith(("must", "should")):
+        rule = f"is not valid ({rule})"
+    return f"The {name} {rule}, not {quote(problem['input'])}."
+
+
 def require_at_least(name: str, value: int | None, least: int) -> None:
+    """Refuse a number below `least`. None passes."""
     if value is not None and value < least:
         raise SteelyardError(f"The {name} must be at least {least}, not {value}.")
 
 
 def quote(value: object, width: int = 60) -> str:
-    """A user's value as it appears in a message: escaped, and cut if long."""
+    """Write a user's value for a message: escaped, and cut short if it is long."""
     text = repr(value)
     return text if len(text) <= width else text[: width - 3] + "..."
 
@@ -62,17 +104,17 @@ def count(n: int, noun: str) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Enough of a library's error to name the cause."""
+    """Take enough of a library's error to name its cause."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
 
 
 def printable(text: str) -> str:
-    """Text that cannot drive a terminal. Controls are spelled as in JSON, which so stays valid."""
+    """Escape whatever could drive a terminal. The escapes are JSON's, so JSON stays valid."""
     return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """An error and those that led to it."""
+    """Yield an error and then each error that led to it."""
     seen = set()
     while error is not None and id(error) not in seen:
         yield error
@@ -81,7 +123,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def network_cause(error: BaseException) -> str:
-    """Why a request got no answer. It names a proxy's variable, but never its secret value."""
+    """Say why a request got no answer. A proxy's variable is named, but never its secret value."""
     proxies = {
         name: value
         for name, value in sorted(os.environ.items())

@@ -1,18 +1,30 @@
-"""What a result shows, as tables and charts, and how that becomes HTML."""
+"""What a Result shows, as tables and charts, and how that becomes HTML and LaTeX.
 
+One View serves the terminal, the report, a notebook and the leaderboard's site.
+"""
+
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
-from plotly.offline import get_plotlyjs
+from steelyard.core.errors import printable
 
-from steelyard.core.files import StrPath, check_name, write_atomically
+if TYPE_CHECKING:
+    from jinja2 import Environment
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 GREY = "#6b7280"
 RED = "#d92b2b"
+
+_LATEX = str.maketrans(
+    {character: "\\" + character for character in "&%$#_{}"}
+    # At the start of a row, these would be read as options of the line break before it.
+    | {character: "{" + character + "}" for character in "[*"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"}
+)
 
 
 @dataclass(frozen=True)
@@ -25,32 +37,39 @@ class Grid:
     caption: str = ""
     numeric: bool = True
     marked: Collection[int] = ()
-    """The rows that stand out."""
+    """The indices of the rows to highlight."""
 
 
 @dataclass(frozen=True)
 class Chart:
+    """A Plotly figure. Plotly reads tags in its labels, so users' text must come escaped."""
+
     title: str
     traces: Sequence[Mapping[str, Any]]
-    """Plotly traces. Plotly reads tags in its labels, so users' text must come escaped."""
     layout: Mapping[str, Any]
     caption: str = ""
 
 
 @dataclass(frozen=True)
 class View:
+    """A page of tables and charts."""
+
     title: str
     subtitle: str
     summary: Sequence[Grid]
-    """Shown in the terminal and at the top of a report."""
+    """The tables that the terminal prints, and that a report begins with."""
     details: Sequence[Chart | Grid] = ()
-    """Shown only in a report."""
+    """The tables and charts that the terminal leaves out."""
     warnings: Sequence[str] = ()
     sections: Sequence["View"] = ()
-    """Whole views that follow it in a report."""
+    """Whole views that follow this one in a report."""
+
+    def _repr_html_(self) -> str:
+        return notebook_html(self)
 
 
 def data_label(data: str | None) -> str | None:
+    """Say for a reader what kind of data a provenance names. A user's path stays as it is."""
     labels = {
         "starter": "starter data (model-written)",
         "official": "official data",
@@ -61,8 +80,10 @@ def data_label(data: str | None) -> str | None:
     return labels.get(data or "", data)
 
 
-def templates(*packages: str) -> Environment:
-    """The templates of `packages`, which may use those that draw a View."""
+def templates(*packages: str) -> "Environment":
+    """Load the Jinja templates of `packages`, which may use the templates that draw a View."""
+    from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+
     environment = Environment(
         loader=ChoiceLoader([PackageLoader(name) for name in (*packages, "steelyard.core")]),
         autoescape=True,
@@ -75,7 +96,51 @@ def templates(*packages: str) -> Environment:
     return environment
 
 
-def write_report(view: View, path: StrPath) -> None:
-    check_name(path, "HTML")
-    page = templates().get_template("report.html").render(view=view, plotly=get_plotlyjs())
-    write_atomically(path, page)
+def report_html(view: View) -> str:
+    """Render a View as a whole page, with Plotly inside so that it needs no network."""
+    from plotly.offline import get_plotlyjs
+
+    return templates().get_template("report.html").render(view=view, plotly=get_plotlyjs())
+
+
+def notebook_html(view: View) -> str:
+    """Render a View for a notebook's cell.
+
+    The tables are plain HTML, which every notebook viewer shows. The charts need a script, so they
+    share one sandboxed frame.
+    """
+    from plotly.offline import get_plotlyjs
+
+    views = [view, *view.sections]
+    charts = [block for part in views for block in part.details if isinstance(block, Chart)]
+    plotly = get_plotlyjs() if charts else ""
+    template = templates().get_template("notebook.html")
+    return template.render(views=views, charts=charts, plotly=plotly)
+
+
+def latex_text(text: str) -> str:
+    """Escape text so that LaTeX prints it as it is, on one line."""
+    return printable(" ".join(text.split())).translate(_LATEX)
+
+
+def latex_tabular(header: Sequence[str], rows: Sequence[Sequence[Any]], *, digits: int = 3) -> str:
+    """Write a table for LaTeX's booktabs package. Columns of numbers align right."""
+
+    def cell(value: Any) -> str:
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            return ""
+        if not _is_number(value):
+            return latex_text(str(value))
+        return f"${value:z.{digits}f}$" if isinstance(value, float) else f"${value}$"
+
+    def line(values: Sequence[Any]) -> str:
+        return " & ".join(map(cell, values)) + r" \\"
+
+    columns = ([row[index] for row in rows] for index in range(len(header)))
+    alignment = "".join("r" if any(map(_is_number, column)) else "l" for column in columns)
+    top = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", line(header), r"\midrule"]
+    return "\n".join([*top, *map(line, rows), r"\bottomrule", r"\end{tabular}", ""])
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -25,6 +25,7 @@ from steelyard.models.decoder import Decoder, Model, Site, default_modes
 from steelyard.models.families import family_of
 from steelyard.models.interpbench import LensConfig, load_decoder
 from steelyard.models.names import MODELS, hub_id
+from steelyard.models.options import ModelOptions
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
@@ -366,3 +367,17 @@ def _plain_inference(module: Any) -> Iterator[None]:
         module.set_attn_implementation(implementation)
         for part, training in modes:
             part.training = training
+
+
+def model_from(options: ModelOptions, track: str = "circuits") -> Model | ModelSpec:
+    """Give the model that the options name, without loading it. A model object passes through."""
+    if not isinstance(options.model, Model | ModelSpec):
+        if not isinstance(options.model, str | os.PathLike):
+            raise SteelyardError(
+                f"The model should be a name or come from load_model, not {quote(options.model)}."
+            )
+        name = os.fspath(options.model)
+        return ModelSpec(name, options.revision, options.device, options.dtype, track)
+    for name in filter(options.is_changed, ("revision", "device", "dtype")):
+        raise SteelyardError(f"The option {name} is only for a model that is given by name.")
+    return options.model

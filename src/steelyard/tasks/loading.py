@@ -8,6 +8,7 @@ from steelyard.core.files import StrPath
 from steelyard.core.plugins import Registry, named
 from steelyard.core.rows import Row, column_key
 from steelyard.tasks import arithmetic, custom, ioi, multiple_choice
+from steelyard.tasks.options import PairOptions
 from steelyard.tasks.pairs import Dropped, Pair, Pairs, Task, explain_drops
 from steelyard.tasks.sources import choose_split, counterfactual_keys, read_rows
 
@@ -108,3 +109,12 @@ def _counterfactual(task: str, name: str | None, rows: Sequence[Row]) -> str | N
         f"there is no column {spelled.get(wanted, wanted) + _SUFFIX!r}"
         + (f". Choose with --counterfactual from: {', '.join(kinds)}" if kinds else "")
     )
+
+
+def pairs_from(options: PairOptions, pairs: Pairs | None = None) -> Pairs:
+    """Load the pairs that the options name, unless the caller has loaded `pairs` already."""
+    if pairs is None:
+        return load(**dict(options.part(PairOptions)))
+    for name in filter(options.is_changed, PairOptions.model_fields):
+        raise SteelyardError(f"Give loaded pairs or the option {name}, not both.")
+    return pairs

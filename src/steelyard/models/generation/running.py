@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from steelyard.core.errors import SteelyardError, quote, require_at_least
+from steelyard.core.executor import Executor
 from steelyard.core.files import StrPath
 from steelyard.core.progress import note, track
+from steelyard.models import generation
 from steelyard.models.generation.backend import (
     Backend,
     Description,
@@ -22,6 +24,7 @@ from steelyard.models.generation.backend import (
 )
 from steelyard.models.generation.store import ELSEWHERE, ModelChangedError, ResponseStore
 from steelyard.models.generation.thinking import THINKING_TOKENS, begins_in_thinking
+from steelyard.models.options import ENDPOINT_ONLY, GenerationOptions
 
 _CHARACTERS_PER_TOKEN = 4
 _POOL_TRIES = 12  # for one of the earlier fingerprints to come back
@@ -285,3 +288,21 @@ def _guess_tokens(request: Request) -> int:
 
 def _as_store(store: ResponseStore | StrPath | None) -> ResponseStore | None:
     return store if store is None or isinstance(store, ResponseStore) else ResponseStore(store)
+
+
+def backend_from(options: GenerationOptions, executor: Executor | None = None) -> Backend:
+    """Make the back end that the options describe. No weights are loaded, and nothing is sent."""
+    if options.endpoint is not None:
+        if executor is not None:
+            raise SteelyardError("A cluster is for a local model, not for an endpoint.")
+        given = {name: getattr(options, name) for name in filter(options.is_changed, ENDPOINT_ONLY)}
+        return generation.Endpoint(options.endpoint, options.model, **given)
+    local = ("revision", "device", "dtype", "chat_template", "cache_mb")
+    given = {name: getattr(options, name) for name in filter(options.is_changed, local)}
+    if isinstance(options.model, Backend):
+        for name in given:
+            raise SteelyardError(f"The option {name} is only for a model that is given by name.")
+        return options.model
+    if executor is not None:
+        return generation.SpreadModel(options.model, executor=executor, **given)
+    return generation.LocalModel(options.model, **given) if given else as_backend(options.model)
