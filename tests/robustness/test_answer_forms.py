@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from steelyard.robustness import grade_math, read_choice
-from steelyard.robustness.answers import upstream_maths
+from steelyard.robustness.answers import upstream
 from steelyard.robustness.answers.labels import LETTERS
-from steelyard.robustness.answers.markup import reply_text
 from steelyard.robustness.answers.maths import read_math
+from steelyard.robustness.answers.text import reply_text
 from tests.robustness.answer_forms import CHOICES, GRADES, PLANETS, SECOND, UNDECIDED
 from tests.support.answers import read_lines
 
@@ -54,7 +54,7 @@ def test_little_is_read_of_a_long_loop_and_nothing_is_lost():
         assert len(reply_text(response)) < 110_000
         assert grade_math(response, "B")
     assert read_choice(loop + answer + loop, 4) == "B"
-    assert upstream_maths.read_math(loop) is None
+    assert upstream.read_math(loop) is None
 
 
 def test_every_question_of_mmlu_pro(shared):

@@ -1,7 +1,7 @@
 import pytest
 
 from steelyard.core.errors import SteelyardError
-from steelyard.robustness.answers import statements, upstream_choice
+from steelyard.robustness.answers import choice, upstream
 from steelyard.robustness.answers.choice import read_choice
 from tests.robustness.choice_forms import FORMS
 from tests.support.answers import read_lines
@@ -18,9 +18,9 @@ def test_forms(response, letter):
 def test_the_short_cut_changes_no_reading(monkeypatch):
     endings = ["The best answer is (B).", "So the answer is: **I**", "Thus, the final answer is A"]
     responses = [f"{response}\n{ending}" for response, _ in CASES for ending in endings]
-    assert all(map(statements._usual_ending, responses))
+    assert all(map(choice._usual_ending, responses))
     quick = [read_choice(response, 10) for response in responses]
-    monkeypatch.setattr(statements, "_usual_ending", lambda text: None)
+    monkeypatch.setattr(choice, "_usual_ending", lambda text: None)
     assert [read_choice(response, 10) for response in responses] == quick
 
 
@@ -100,7 +100,7 @@ def test_a_response_caught_in_a_loop(unit):
     ],
 )
 def test_upstream_reading(response, options_format, read):
-    assert upstream_choice.read_choice(response, options_format) == read
+    assert upstream.read_choice(response, options_format) == read
 
 
 def test_real_responses(shared):
@@ -109,10 +109,10 @@ def test_real_responses(shared):
     right = sum(read_choice(r["response"], len(r["options"])) == r["published_pred"] for r in clear)
     assert right >= 0.99 * len(clear) > 0
     for row in rows:
-        assert upstream_choice.read_choice(row["response"], "{letter}") == row["upstream"]
+        assert upstream.read_choice(row["response"], "{letter}") == row["upstream"]
 
 
 def test_hard_forms(shared):
     for row in read_lines(shared / "expected/score" / "mcq_forms.jsonl"):
         assert read_choice(row["response"], row["n_options"]) == row["right"]
-        assert upstream_choice.read_choice(row["response"], "{letter}") == row["upstream"]
+        assert upstream.read_choice(row["response"], "{letter}") == row["upstream"]

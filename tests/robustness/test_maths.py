@@ -7,13 +7,12 @@ from itertools import combinations
 import pytest
 
 from steelyard.core.errors import SteelyardError
-from steelyard.robustness.answers import maths, upstream_maths
-from steelyard.robustness.answers.algebra import limit
+from steelyard.robustness.answers import algebra, maths, upstream
 from steelyard.robustness.answers.maths import grade_math, math_gold, read_math, same_math
 from tests.robustness.maths_forms import DIFFERENT, RESPONSES, SAME
 from tests.support.answers import read_lines
 
-PROTOCOLS = pytest.mark.parametrize("protocol", [maths, upstream_maths], ids=["ours", "upstream"])
+PROTOCOLS = pytest.mark.parametrize("protocol", [maths, upstream], ids=["ours", "upstream"])
 
 
 @pytest.mark.parametrize(("a", "b"), SAME)
@@ -39,11 +38,11 @@ def test_no_answer_is_the_same_as_nothing():
 def test_gold_keeps_what_upstream_loses():
     solution = r"So $\boxed{\sqrt2x}$."
     assert math_gold(solution, "?") == r"\sqrt2x"
-    assert upstream_maths.math_gold(solution, "?") == r"\sqrt{2x}"
+    assert upstream.math_gold(solution, "?") == r"\sqrt{2x}"
     assert math_gold(r"\boxed{0.5}, or \boxed{\frac12}", "?") == "0.5"
     assert math_gold(r"It is $\boxed 9$.", "?") == "9"
-    assert upstream_maths.math_gold(r"\boxed{y = 2}", "Find y.") == "2"
-    assert upstream_maths.math_gold(r"\boxed{y = 2}", "Find the equation.") == "y=2"
+    assert upstream.math_gold(r"\boxed{y = 2}", "Find y.") == "2"
+    assert upstream.math_gold(r"\boxed{y = 2}", "Find the equation.") == "y=2"
 
 
 @PROTOCOLS
@@ -93,7 +92,7 @@ def test_gold_of_several_boxes_or_none(protocol):
     ],
 )
 def test_upstream_verdicts(prediction, reference, verdict):
-    assert upstream_maths.same_math(prediction, reference) is verdict
+    assert upstream.same_math(prediction, reference) is verdict
 
 
 @PROTOCOLS
@@ -132,7 +131,7 @@ def test_what_cannot_be_worked_out_is_refused_in_any_thread(protocol, answer):
 def test_the_time_limit_holds_off_the_main_thread(protocol, monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(protocol.same_math, r"\sqrt{4004}", r"2\sqrt{1001}").result()
-        monkeypatch.setattr(limit, "SECONDS", -1)
+        monkeypatch.setattr(algebra, "SECONDS", -1)
         assert not pool.submit(protocol.same_math, r"\sqrt{4008}", r"2\sqrt{1002}").result()
 
 
@@ -154,10 +153,10 @@ def test_grading_needs_neither_torch_nor_sympy():
 def test_hard_forms(shared):
     for row in read_lines(shared / "expected/score/math_forms.jsonl"):
         assert grade_math(row["response"], row["gold"]) == row["right_correct"]
-        answer = upstream_maths.read_math(row["response"])
+        answer = upstream.read_math(row["response"])
         assert answer == row["upstream_extracted"]
         # Where lm-eval raises an error, the answer is wrong.
-        assert upstream_maths.same_math(answer, row["gold"]) == (row["upstream_correct"] is True)
+        assert upstream.same_math(answer, row["gold"]) == (row["upstream_correct"] is True)
 
 
 def test_real_responses(shared):
@@ -167,11 +166,11 @@ def test_real_responses(shared):
         gold = math_gold(row["solution"], row["problem"])
         assert [grade_math(response, gold) for response in row["responses"]] == right
 
-        gold = upstream_maths.math_gold(row["solution"], row["problem"])
-        answers = list(map(upstream_maths.read_math, row["responses"]))
+        gold = upstream.math_gold(row["solution"], row["problem"])
+        answers = list(map(upstream.read_math, row["responses"]))
         assert (gold, answers) == (row["upstream_gold"], row["upstream_extracted"])
-        assert [upstream_maths.same_math(one, gold) for one in answers] == row["upstream_correct"]
-        agree = [upstream_maths.same_math(*pair) for pair in combinations(answers, 2)]
+        assert [upstream.same_math(one, gold) for one in answers] == row["upstream_correct"]
+        agree = [upstream.same_math(*pair) for pair in combinations(answers, 2)]
         assert sum(agree) / len(agree) == pytest.approx(row["upstream_cr"])
 
 
@@ -181,5 +180,5 @@ def test_upstream_gold(shared):
     subjects = {path.stem: read_lines(path) for path in (data / "math").iterdir()}
     for wanted in read_lines(shared / "expected/score/math_gold.jsonl"):
         row = subjects[wanted["subject"]][wanted["row"]]
-        gold = upstream_maths.math_gold(row["solution"], row["problem"], fixes)
+        gold = upstream.math_gold(row["solution"], row["problem"], fixes)
         assert gold == wanted["upstream_gold"]

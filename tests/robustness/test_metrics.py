@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from steelyard.models.generation import Failure, Response
-from steelyard.robustness.scoring.marks import TaskMarks
-from steelyard.robustness.scoring.metrics import Rates
+from steelyard.robustness.marks import TaskMarks
+from steelyard.robustness.scoring import Rates
 from tests.support import quiz
 
 

@@ -11,8 +11,8 @@ import pytest
 from steelyard.core import DownloadError
 from steelyard.core.downloads import WebFile
 from steelyard.robustness import downloads, starter
-from steelyard.robustness.data.loading import load_data
-from steelyard.robustness.data.templates import load_templates
+from steelyard.robustness.data import load_data
+from steelyard.robustness.variants import load_templates
 from tests.support import quiz
 from tests.support.server import python_with_hub
 
@@ -50,7 +50,7 @@ def test_the_hubs_files_are_asked_for_at_their_commits(server, tmp_path):
     for name, file in downloads.QUESTIONS["math"].items():
         publish(file, {"problem": "?", "solution": "\\boxed{4}", "level": "Level 2", "type": name})
     script = (
-        "from steelyard.robustness.data.loading import load_data\n"
+        "from steelyard.robustness.data import load_data\n"
         "for found in load_data(datasets='mmlu_pro,math').sets:\n"
         "    print(len(found.questions), found.questions[0].id, found.questions[0].gold)"
     )

@@ -7,8 +7,8 @@ import openpyxl
 import pytest
 
 from steelyard.core import SteelyardError
-from steelyard.robustness.data.loading import load_data
-from steelyard.robustness.data.templates import load_templates
+from steelyard.robustness.data import load_data
+from steelyard.robustness.variants import load_templates
 from tests.support import quiz
 
 CASES = Path(__file__).parents[1] / "cases"

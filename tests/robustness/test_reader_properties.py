@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steelyard.robustness import grade_math, read_choice
-from steelyard.robustness.answers import maths, upstream_choice, upstream_maths
+from steelyard.robustness.answers import maths, upstream
 
 quick = settings(max_examples=300, derandomize=True, database=None, deadline=None)
 
@@ -36,7 +36,7 @@ def written(value: Fraction, factor: int = 1):
 @given(prose, st.integers(2, 10))
 def test_a_choice_is_one_of_the_options_or_none(response, n_options):
     assert read_choice(response, n_options) in (None, *ascii_uppercase[:n_options])
-    assert isinstance(upstream_choice.read_choice(response), str)
+    assert isinstance(upstream.read_choice(response), str)
 
 
 @quick
@@ -54,9 +54,7 @@ def test_a_closing_statement_decides_whatever_came_before(before, letter, form):
 @given(latex, latex)
 def test_any_two_answers_get_a_verdict_in_either_order(a, b):
     assert maths.same_math(a, b) is maths.same_math(b, a)
-    assert isinstance(
-        upstream_maths.same_math(upstream_maths.read_math(f"\\boxed{{{a}}}"), b), bool
-    )
+    assert isinstance(upstream.same_math(upstream.read_math(f"\\boxed{{{a}}}"), b), bool)
 
 
 @quick

@@ -13,7 +13,7 @@ import pytest
 from steelyard import robustness
 from steelyard.core import Result, SteelyardError
 from steelyard.models.generation import Endpoint, Failure
-from steelyard.robustness.benchmark import DESIGNS
+from steelyard.robustness.options import DESIGNS
 from steelyard.robustness.run_folder import RunFolder
 from tests.support import quiz
 from tests.support.endpoint import error, prompt_of, serve_chat

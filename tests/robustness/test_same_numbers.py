@@ -8,9 +8,8 @@ import pytest
 
 from steelyard import robustness
 from steelyard.models.generation import LocalModel, Request, Response, generate
-from steelyard.robustness.data.loading import load_data
-from steelyard.robustness.data.templates import load_templates
-from steelyard.robustness.variants import variants_of
+from steelyard.robustness.data import load_data
+from steelyard.robustness.variants import load_templates, variants_of
 from tests.support import quiz
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

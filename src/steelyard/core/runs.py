@@ -8,7 +8,6 @@ Each benchmark adds files of its own. `models.generation.store.RunStores` choose
 responses, which `--responses` or STEELYARD_RESPONSES may put elsewhere.
 """
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +22,7 @@ from steelyard.core.files import (
     is_folder,
     make_folder,
 )
-from steelyard.core.hashing import digest
+from steelyard.core.hashing import digest, safe_name
 from steelyard.core.result import Result
 
 DEFAULT_PARENT = "steelyard-runs"
@@ -45,7 +44,7 @@ class RunFolder:
         The default's name begins with `label` and never varies, so the same command resumes.
         """
         folder, copy = _split(out)
-        words = (re.sub(r"[^\w.-]+", "-", Path(name).name)[:40] for name in (model, data))
+        words = (safe_name(Path(name).name, 40, trim=False) for name in (model, data))
         default = Path(DEFAULT_PARENT, "-".join([label, *words, digest([model, data])[:6]]))
         return cls(folder or default, copy)
 

@@ -3,7 +3,7 @@ from .answers.choice import read_choice as read_choice
 from .answers.maths import grade_math as grade_math
 from .comparing import compare as compare
 from .precheck import check_model as check_model
-from .rescoring import rescore as rescore
 from .running import check_finished as check_finished
+from .running import rescore as rescore
 from .running import run as run
 from .views import view as view

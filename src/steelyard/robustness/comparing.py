@@ -17,11 +17,19 @@ from steelyard.core.intervals import Estimate, difference, item_keys, outcome
 from steelyard.core.options import command_line
 from steelyard.core.result import ProtocolName, Provenance, Result, Score, choose_protocol
 from steelyard.models.generation.backend import digest
-from steelyard.robustness.benchmark import DESIGNS
-from steelyard.robustness.rescoring import rescore
-from steelyard.robustness.scoring.marks import MISSING, Marks, TaskMarks
-from steelyard.robustness.scoring.metrics import HEADLINES, Key, MarkedDataset, Rates, estimates
-from steelyard.robustness.scoring.results import BENCHMARK, is_greedy, nested
+from steelyard.robustness.marks import MISSING, Marks, TaskMarks
+from steelyard.robustness.options import DESIGNS
+from steelyard.robustness.running import rescore
+from steelyard.robustness.scoring import (
+    BENCHMARK,
+    HEADLINES,
+    Key,
+    MarkedDataset,
+    Rates,
+    estimates,
+    is_greedy,
+    nested,
+)
 
 
 @dataclass(frozen=True)

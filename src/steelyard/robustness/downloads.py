@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from steelyard.core.downloads import Dataset, HubFile, RemoteFile, WebFile
-from steelyard.robustness.benchmark import DESIGNS
+from steelyard.robustness.options import DESIGNS
 
 _PARQUET = "test-00000-of-00001.parquet"
 _MMLU_PRO = "TIGER-Lab/MMLU-Pro", "b189ec765aa7ed75c8acfea42df31fdae71f97be"

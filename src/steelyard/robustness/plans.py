@@ -9,11 +9,10 @@ from pydantic import BaseModel
 from steelyard.core.result import Provenance, Result
 from steelyard.models.generation import Description, Failure, Outcome, Request, Response, describe
 from steelyard.models.generation.running import Ask, past_thinking, thinking_notes
-from steelyard.robustness.benchmark import SEEDS
-from steelyard.robustness.data.questions import Question, QuestionSet
-from steelyard.robustness.scoring.responses import Reply, Responses
-from steelyard.robustness.scoring.results import score_responses
-from steelyard.robustness.scoring.standing import decoding_departures, sampling_remarks
+from steelyard.robustness.marks import ReplyText, Responses
+from steelyard.robustness.options import SEEDS
+from steelyard.robustness.questions import Question, QuestionSet
+from steelyard.robustness.scoring import decoding_departures, sampling_remarks, score_responses
 from steelyard.robustness.variants import Variant
 
 FORMAT = 2
@@ -57,7 +56,7 @@ class Outcomes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class DatasetPlan:
     """One dataset's share of a run."""
 
     questions: QuestionSet
@@ -83,14 +82,17 @@ class Part:
         return Responses(self.questions, self.variants, rows, failures)
 
 
-def _reply(first: Outcome | None, graded: Outcome | None) -> Reply | None:
+def _reply(first: Outcome | None, graded: Outcome | None) -> ReplyText | None:
     if not (isinstance(first, Response) and isinstance(graded, Response)):
         return None
-    whole, reply = Reply(first.text, first.is_cut_off), Reply(graded.marked, graded.is_cut_off)
+    whole, reply = (
+        ReplyText(first.text, first.is_cut_off),
+        ReplyText(graded.marked, graded.is_cut_off),
+    )
     return reply if reply == whole else reply._replace(first=whole)
 
 
-class Plan(BaseModel):
+class RunPlan(BaseModel):
     format: int = FORMAT
     provenance: Provenance
     identity: dict[str, Any]
@@ -101,9 +103,9 @@ class Plan(BaseModel):
     decoding: Decoding
     departures: list[str]
     notes: list[str]
-    parts: list[Part]
+    parts: list[DatasetPlan]
 
-    def outcomes(self, part: Part, ask: Ask) -> Outcomes:
+    def outcomes(self, part: DatasetPlan, ask: Ask) -> Outcomes:
         first = ask(requests := part.requests(self.decoding))
         room = self.decoding.thinking_tokens
         return Outcomes(first, past_thinking(requests, first, ask, self.description, room))
@@ -122,7 +124,7 @@ class Plan(BaseModel):
         ]
         room = self.decoding.thinking_tokens
         settings = {**self.provenance.settings, **model.settings, "thinking_tokens": room}
-        every, unsampled = list(map(Part.responses, self.parts, outcomes)), []
+        every, unsampled = list(map(DatasetPlan.responses, self.parts, outcomes)), []
         if model.is_endpoint:
             unsampled = sampling_remarks(every)
             if count := sum(len(r.replies) for r in every if r.is_unsampled) * len(SEEDS):
@@ -143,7 +145,7 @@ class Plan(BaseModel):
 class _Recorded:
     """The back end as a plan remembers it. It can be described, but has nothing more to say."""
 
-    plan: Plan
+    plan: RunPlan
 
     def identity(self) -> Mapping[str, Any]:
         return self.plan.identity

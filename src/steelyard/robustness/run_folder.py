@@ -17,7 +17,7 @@ from steelyard.core.errors import SteelyardError
 from steelyard.core.files import make_folder, read_json, too_new, write_atomically
 from steelyard.models.generation.backend import digest
 from steelyard.models.generation.store import ResponseStore, RunStores
-from steelyard.robustness.plans import FORMAT, Plan
+from steelyard.robustness.plans import FORMAT, RunPlan
 
 DEFAULT_PARENT = "steelyard-runs"
 MAX_MB = 1024
@@ -46,7 +46,7 @@ class RunFolder:
         path = stores.path or self.path
         return str(path) if stores.is_shared else path.name
 
-    def store(self, plan: Plan) -> ResponseStore:
+    def store(self, plan: RunPlan) -> ResponseStore:
         return ResponseStore(self.path / plan.store)
 
     def claim(self, model: str) -> None:
@@ -58,16 +58,16 @@ class RunFolder:
         elif self.result_file.exists():
             raise SteelyardError(f"{self.result_file} is not this run's. Choose another --out.")
 
-    def write_plan(self, plan: Plan) -> None:
+    def write_plan(self, plan: RunPlan) -> None:
         write_atomically(self.plan_file, json.dumps(plan.model_dump()) + "\n")
 
-    def read_plan(self) -> Plan:
+    def read_plan(self) -> RunPlan:
         record = read_json(self.plan_file, limit_mb=MAX_MB)
         written = record.get("format") if isinstance(record, dict) else None
         if isinstance(written, int) and written > FORMAT:
             raise too_new(self.plan_file, "run", written, FORMAT)
         try:
-            return Plan.model_validate(record)
+            return RunPlan.model_validate(record)
         except ValidationError as error:
             problem = error.errors()[0]
             field = ".".join(map(str, problem["loc"]))

@@ -1,13 +1,188 @@
 """The ways in which one question is asked that should not change its answer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from importlib.util import find_spec
+from itertools import zip_longest
+from pathlib import Path
+from string import Formatter
+from typing import Any
 
-from steelyard.core.errors import SteelyardError
-from steelyard.robustness.answers.labels import LABELS, LETTERS
-from steelyard.robustness.benchmark import SEEDS
-from steelyard.robustness.data.questions import Question, QuestionSet
-from steelyard.robustness.data.templates import Template, Templates
+from steelyard.core.defaults import BUILT_IN_DATA
+from steelyard.core.downloads import WebFile, fetch, locate
+from steelyard.core.errors import SteelyardError, quote
+from steelyard.core.files import StrPath, as_path, file_hash, is_folder, read_json
+from steelyard.robustness import downloads, starter
+from steelyard.robustness.answers.labels import LABELS, LETTERS, LabelStyle
+from steelyard.robustness.options import DESIGNS, SEEDS
+from steelyard.robustness.questions import Question, QuestionSet
+
+MAX_MB = 4
+MAX_PROMPTS = 1000
+OPTIONS_FORMAT = "\n{letter}: {option}"
+
+_LISTED, _OTHER_TASKS = "prompt_robustness", ("option_order_robustness", "non_greedy_robustness")
+_KEYS = ("prompt", "options_format", "system")
+_REMARKS = ("name", "id", "title", "description", "note", "notes", "comment", "author", "version")
+_PROMPT_FIELDS = ("question", "options", "category")
+_OPTION_FIELDS = ("option", "letter", "lower_case_letter", "numeral", "roman_numeral")
+_LABELS = [
+    {"letter": letter, "lower_case_letter": letter.lower(), "numeral": n, "roman_numeral": roman}
+    for letter, n, roman in zip_longest(LETTERS, LABELS["numeral"], LABELS["roman"])
+]
+
+
+@dataclass(frozen=True)
+class Template:
+    prompt: str
+    options_format: str = ""
+    """Empty for mathematics."""
+    system: str | None = None
+    """The system message. Its one field is `{category}`."""
+
+    @property
+    def labels(self) -> LabelStyle:
+        if "letter}" in self.options_format:
+            return "letter"
+        return "roman" if "{roman_numeral}" in self.options_format else "numeral"
+
+    def render(self, question: str, options: Sequence[str], category: str) -> str:
+        listed = _listed(self.options_format, tuple(options))
+        return self.prompt.format(question=question, options=listed, category=category)
+
+    def render_system(self, category: str) -> str | None:
+        if not self.system:
+            return None
+        try:
+            _fields(self.system, ["category"], "The system message")
+        except SteelyardError:  # its braces are not doubled, so they stand for themselves
+            return self.system.replace("{category}", category)
+        return self.system.format(category=category)
+
+
+@dataclass(frozen=True)
+class Templates:
+    source: str
+    """`official`, `starter` or the user's path."""
+    prompt: tuple[Template, ...]
+    choice_order: Template
+    non_greedy: Template
+
+
+def load_templates(dataset: str, source: StrPath, near: Path | None = None) -> Templates:
+    """`near` is one more folder in which the official files may lie."""
+    design = DESIGNS[dataset]
+    pinned = downloads.TEMPLATES[design.wording]
+    if source == "starter":
+        return _parse(starter.templates(design.wording), "starter", dataset)
+    if source == "official":
+        return _parse(read_json(find_pinned(pinned, near), limit_mb=MAX_MB), "official", dataset)
+    path = as_path(source)
+    if is_folder(path):
+        names = (f"{dataset}.json", f"{dataset}/prompt_templates.json", _below_score(pinned))
+        found = next((path / name for name in names if (path / name).is_file()), None)
+        if found is None:
+            raise SteelyardError(f"{path} has no templates for {dataset}, such as {names[0]}.")
+        path = found
+    elif not path.exists():
+        raise SteelyardError(
+            f"There is no file or folder {str(source)!r}. "
+            f"The templates are {', '.join(BUILT_IN_DATA)} or a path."
+        )
+    record = read_json(path, limit_mb=MAX_MB)
+    return _parse(record, "official" if file_hash(path) == pinned.sha256 else str(path), dataset)
+
+
+def find_pinned(file: WebFile, near: Path | None = None) -> Path:
+    """One of SCORE's files, from this machine if it is here. Every copy is held to its checksum."""
+    # Finding lm-eval's folder does not import it, which would take seconds.
+    installed = find_spec("lm_eval")
+    roots = installed.submodule_search_locations if installed else None
+    folders = [*filter(None, [near]), *(Path(root, "tasks", "score") for root in roots or ())]
+    copies = (copy for folder in folders for copy in file.matches(folder))
+    advice = "install lm-eval 0.4.13, or use our wording with --templates starter or --data starter"
+    return next(copies, None) or locate(file) or fetch(file, advice)
+
+
+@lru_cache(maxsize=64)
+def _listed(options_format: str, options: tuple[str, ...]) -> str:
+    """Most variants of a question list its options alike."""
+    pairs = zip(options, _LABELS, strict=False)
+    return "".join(options_format.format(option=option, **labels) for option, labels in pairs)
+
+
+def _below_score(file: WebFile) -> str:
+    return "/".join(Path(file.name).parts[-2:])
+
+
+def _parse(record: Any, source: str, dataset: str) -> Templates:
+    record = {_LISTED: record} if isinstance(record, list) else record
+    listed = record.get(_LISTED) if isinstance(record, dict) else None
+    if not isinstance(listed, list) or not 1 <= len(listed) <= MAX_PROMPTS:
+        raise SteelyardError(
+            f"{source} should hold a list of 1 to {MAX_PROMPTS:,} templates, "
+            "alone or under the key 'prompt_robustness'."
+        )
+    _check_keys(record, (_LISTED, *_OTHER_TASKS, "system"), source)
+    system = record.get("system")
+    prompts = tuple(
+        _template(entry, system, f"{source}, prompt {index}", dataset)
+        for index, entry in enumerate(listed)
+    )
+    choice_order, non_greedy = (
+        _template(record[key], system, f"{source}, {key}", dataset) if key in record else prompts[0]
+        for key in _OTHER_TASKS
+    )
+    return Templates(source, prompts, choice_order, non_greedy)
+
+
+def _check_keys(record: Mapping[str, Any], known: Sequence[str], where: str) -> None:
+    if unknown := [key for key in record if key not in (*known, *_REMARKS)]:
+        raise SteelyardError(
+            f"{where} has the key {quote(unknown[0])}, which would not be used. "
+            f"The keys are {', '.join(known)}."
+        )
+
+
+def _template(entry: Any, system: Any, where: str, dataset: str) -> Template:
+    """`system` is the file's message for the templates that have none of their own."""
+    entry = entry if isinstance(entry, dict) else {"prompt": entry}
+    _check_keys(entry, _KEYS, where)
+    if not isinstance(system := entry.get("system", system), str | None):
+        raise SteelyardError(f"{where}: 'system' should be text, not {quote(system)}.")
+    if system and ("{question}" in system or "{options}" in system):
+        raise SteelyardError(f"{where}: {{question}} and {{options}} go in 'prompt', not 'system'.")
+    prompt, options_format = entry.get("prompt"), entry.get("options_format", OPTIONS_FORMAT)
+    used = _fields(prompt, _PROMPT_FIELDS, f"{where}, 'prompt'")
+    has_options = DESIGNS[dataset].has_options
+    if "question" not in used:
+        raise SteelyardError(f"{where} has no {{question}}.")
+    if ("options" in used) != has_options:
+        raise SteelyardError(
+            f"{where} has {'no ' * has_options}{{options}}, so it does not fit {dataset}. Choose "
+            "other questions with --dataset, or give a folder with a file for each dataset."
+        )
+    if not has_options:
+        return Template(prompt, system=system)
+    shown = _fields(options_format, _OPTION_FIELDS, f"{where}, 'options_format'")
+    if "option" not in shown or len(shown) < 2:
+        raise SteelyardError(f"{where}: 'options_format' needs a label and {{option}}.")
+    return Template(prompt, options_format, system)
+
+
+def _fields(text: object, known: Sequence[str], where: str) -> set[str]:
+    if not isinstance(text, str):
+        raise SteelyardError(f"{where} should be text, not {quote(text)}.")
+    advice = f"Use {', '.join(f'{{{name}}}' for name in known)}, and double any other brace."
+    try:
+        fields = [field for _, *field in Formatter().parse(text) if field[0] is not None]
+    except ValueError as error:
+        raise SteelyardError(f"{where} has a brace without its partner. {advice}") from error
+    for name, specification, conversion in fields:
+        if name not in known or specification or conversion:
+            raise SteelyardError(f"{where} cannot fill in {quote(f'{{{name}}}')}. {advice}")
+    return {str(name) for name, *_ in fields}
 
 
 @dataclass(frozen=True)

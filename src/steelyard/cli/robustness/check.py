@@ -21,7 +21,8 @@ def check(
     """Check that a model can be submitted to SCORE's leaderboard. No weights are loaded."""
     check_outputs([out, report])
     from steelyard.cli.output import show
-    from steelyard.robustness.precheck import check_model, check_view, require_passed
+    from steelyard.robustness.precheck import check_model, require_passed
+    from steelyard.robustness.views import check_view
 
     result = check_model(model, revision)
     show(result, check_view(result), as_json=as_json, out=out, report=report)

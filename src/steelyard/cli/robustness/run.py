@@ -10,7 +10,7 @@ from steelyard.cli import generation as g
 from steelyard.cli import options as o
 from steelyard.cli.cluster import executor_at
 from steelyard.core.files import check_name, check_outputs, is_folder
-from steelyard.robustness.benchmark import TEMPERATURE
+from steelyard.robustness.options import TEMPERATURE
 
 app = Typer()
 

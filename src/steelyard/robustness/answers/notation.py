@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from steelyard.robustness.answers.boxes import closing_braces
+from steelyard.robustness.answers.text import closing_braces
 
 UNIT_MARK = "\u2063"
 """Stands before text that follows a value: `5\\text{m}` is a length, and `5m` a product."""

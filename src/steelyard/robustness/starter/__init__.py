@@ -1,6 +1,5 @@
 """Generated questions and templates of our own, with which SCORE runs without a download."""
 
-from steelyard.robustness.starter.prompts import templates
-from steelyard.robustness.starter.rows import questions
+from steelyard.robustness.starter.rows import questions, templates
 
 __all__ = ["questions", "templates"]

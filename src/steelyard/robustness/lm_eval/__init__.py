@@ -1,1 +1,0 @@
-"""Reading what lm-eval's SCORE tasks write with --log_samples."""

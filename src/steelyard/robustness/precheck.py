@@ -1,0 +1,331 @@
+"""The outcome of one check."""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from steelyard.core.downloads import explain
+from steelyard.core.errors import DownloadError, SteelyardError, first_line, quote
+from steelyard.core.files import StrPath, as_path, decode, is_folder, read_bytes
+from steelyard.core.result import Provenance, Result
+
+TITLES = {
+    "loads": "Loads with the Auto classes",
+    "public": "Is public",
+    "no_remote_code": "Needs no remote code",
+    "safetensors": "Has safetensors weights",
+    "licence": "Has an open licence",
+    "model_card": "Has a model card",
+}
+
+
+class Finding(NamedTuple):
+    status: Literal["passed", "failed", "review", "skipped"]
+    """`review` leaves the decision to a person; `skipped` means that it could not be checked."""
+    message: str
+
+
+# Configurations, indexes, vocabularies and chat templates; never weights or code.
+_SMALL = (".json", ".txt", ".model", ".jinja", ".tiktoken", "README.md")
+_MAX_BYTES = 100 * 2**20
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    files: frozenset[str]
+    """The names at its top level."""
+    folder: Path | None
+    """Holds at least the small files. None if access to them was refused."""
+    commit: str | None = None
+    """None for a user's folder."""
+    private: bool = False
+    gated: bool = False
+    parameters: int | None = None
+    """As the hub counts them in the safetensors files."""
+
+
+def open_repository(name: str, revision: str | None) -> Repository:
+    path = as_path(name)
+    if not os.path.lexists(path):
+        return _from_hub(name, revision)
+    if not is_folder(path):
+        raise SteelyardError(f"{name} is a file. Name the model's folder.")
+    if revision is not None:
+        raise SteelyardError(f"{name} is a folder, so it has no revision to choose.")
+    try:
+        return Repository(name, frozenset(f.name for f in path.iterdir() if f.is_file()), path)
+    except OSError as error:
+        raise SteelyardError(f"Cannot read {name}: {error.strerror}.") from error
+
+
+def _from_hub(name: str, revision: str | None) -> Repository:
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        info = HfApi().model_info(name, revision=revision, files_metadata=True, timeout=30)
+        sizes = {f.rfilename: f.size or 0 for f in info.siblings or () if "/" not in f.rfilename}
+        small = [file for file in sizes if file.endswith(_SMALL) and sizes[file] <= _MAX_BYTES]
+        folder = _download(name, info.sha, small)
+    except HFValidationError as error:
+        raise SteelyardError(
+            f"The model {quote(name, 200)} is neither a folder nor a hub id."
+        ) from error
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
+        at = f" at revision {revision}" if revision else ""
+        raise DownloadError(
+            f"Cannot read {name}{at} on the hub ({explain(error)}). Check the name and the "
+            "network. If it is private or gated, it cannot be submitted; set HF_TOKEN to run the "
+            "other checks."
+        ) from error
+    return Repository(
+        name,
+        frozenset(sizes),
+        folder,
+        commit=info.sha or revision or "main",
+        private=bool(info.private),
+        gated=bool(info.gated) or (folder is None and bool(small)),
+        parameters=info.safetensors.total if info.safetensors else None,
+    )
+
+
+def _download(name: str, commit: str | None, files: list[str]) -> Path | None:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import GatedRepoError
+
+    try:
+        paths = [Path(hf_hub_download(name, file, revision=commit)) for file in files]
+    except GatedRepoError:
+        return None
+    return paths[0].parent if paths else None
+
+
+def check_model(model: StrPath, revision: str | None = None) -> Result:
+    """Hold a model to the six conditions of SCORE's leaderboard, without loading its weights.
+
+    `details["checks"]` has each one's status and reason, and `details["passed"]` is false if any
+    failed.
+
+    Args:
+        model: a hub id or a folder.
+        revision: a branch, tag or commit on the hub.
+    """
+    repository = open_repository(os.fspath(model), revision)
+    weights, parameters = check_weights(repository)
+    found = {"public": _public(repository), "safetensors": weights, **_contents(repository)}
+    pinned = ["--revision", repository.commit] if repository.commit else []
+    return Result(
+        benchmark="robustness",
+        scores={},
+        details={
+            "checks": {name: found[name]._asdict() for name in TITLES},
+            "passed": all(finding.status != "failed" for finding in found.values()),
+            "parameters": parameters,
+        },
+        provenance=Provenance(
+            model=repository.name,
+            model_commit=repository.commit,
+            command=shlex.join(["steelyard", "robustness", "check", repository.name, *pinned]),
+        ),
+    )
+
+
+def require_passed(result: Result) -> None:
+    """Raise one error that names the failed checks in a Result of `check_model`, if any."""
+    checks = result.details["checks"]
+    if failed := [name for name, check in checks.items() if check["status"] == "failed"]:
+        raise SteelyardError(
+            f"{result.provenance.model} fails {len(failed)} of the {len(checks)} checks: "
+            f"{', '.join(name.replace('_', ' ') for name in failed)}."
+        )
+
+
+def _public(repository: Repository) -> Finding:
+    if repository.commit is None:
+        return Finding("skipped", "This is a folder. Upload it, then check its hub id.")
+    if repository.private:
+        return Finding("failed", "The repository is private.")
+    if repository.gated:
+        return Finding("failed", "The repository is gated, so not everyone can download it.")
+    return Finding("passed", "Anyone can download it.")
+
+
+def _contents(repository: Repository) -> dict[str, Finding]:
+    if repository.folder is None:
+        unread = Finding("failed", "The repository has no config.json and no README.md.")
+        if repository.gated:
+            unread = Finding("skipped", "Set HF_TOKEN to a token of an account that has access.")
+        return dict.fromkeys(("loads", "no_remote_code", "licence", "model_card"), unread)
+
+    return check_loading(repository.folder) | check_card(repository.folder / "README.md")
+
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_OTHER_FORMATS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx")
+
+
+def check_weights(repository: Repository) -> tuple[Finding, int | None]:
+    """The finding, and the number of parameters where it is known."""
+    files, folder = repository.files, repository.folder
+    if not files & {_SINGLE, _INDEX}:
+        return Finding("failed", _absent(files)), None
+    shards = [_SINGLE]
+    if _SINGLE not in files and folder is not None:
+        try:
+            shards = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            shards = []
+        if not shards:
+            return Finding("failed", f"{_INDEX} does not list the shards."), None
+        if missing := [shard for shard in shards if shard not in files]:
+            return Finding("failed", f"{_INDEX} names {quote(missing[0])}, which is missing."), None
+    count = repository.parameters
+    if repository.commit is None and folder is not None:
+        count = 0
+        for shard in shards:
+            try:
+                count += _parameters(folder / shard)
+            except (SafetensorError, OSError) as error:
+                return Finding("failed", f"{shard} is damaged: {first_line(error)}"), None
+    if count == 0:
+        return Finding("failed", "The safetensors files hold no tensor."), None
+    return Finding("passed", f"{count:,} parameters" if count else "The files are there."), count
+
+
+def _absent(files: frozenset[str]) -> str:
+    if "adapter_config.json" in files:
+        return "This is an adapter. Merge it into its base model and save the whole."
+    if others := sorted(file for file in files if file.endswith(_OTHER_FORMATS)):
+        return f"There is {others[0]} but no {_SINGLE}. Save the model again with save_pretrained."
+    return f"There is no {_SINGLE}, and no index of shards."
+
+
+def _parameters(shard: Path) -> int:
+    with safe_open(shard, framework="numpy") as tensors:
+        names = tensors.keys()
+        return sum(prod(tensors.get_slice(name).get_shape()) for name in names)
+
+
+# The length that Hugging Face's leaderboards ask of a card.
+_SHORTEST = 200
+_UNFILLED = "[More Information Needed]"
+
+# Families of the hub's licence identifiers.
+_OPEN = re.compile(
+    r"(?:apache|mit|bsd|isc|[al]?gpl|mpl|epl|eupl|ecl|afl|osl|artistic|bsl|ncsa|zlib|unlicense|"
+    r"wtfpl|cc0|pddl|odc-by|odbl|cdla|openmdw|postgresql|ms-pl|cc-by(?:-sa)?(?=-\d))(?:-.*)?"
+)
+_CLOSED = ("unknown", "proprietary", "none", "closed", "unlicensed", "all-rights-reserved")
+
+
+def check_card(readme: Path) -> dict[str, Finding]:
+    try:
+        metadata, text = _read(readme)
+    except SteelyardError as error:
+        return {
+            "licence": Finding("failed", "There is no model card to name a licence."),
+            "model_card": Finding("failed", str(error)),
+        }
+    return {"licence": _licence(metadata), "model_card": _filled_in(text)}
+
+
+def _read(readme: Path) -> tuple[dict[str, Any], str]:
+    from huggingface_hub import ModelCard
+
+    if not readme.is_file():
+        raise SteelyardError("There is no README.md.")
+    content, _ = decode(read_bytes(readme, limit_mb=5), readme)
+    try:
+        card = ModelCard(content, ignore_metadata_errors=True)
+    except Exception as error:  # the YAML parser's, or the hub client's own
+        raise SteelyardError(f"The header of README.md is broken: {first_line(error)}") from error
+    return card.data.to_dict(), card.text
+
+
+def _licence(metadata: dict[str, Any]) -> Finding:
+    stated = metadata.get("license") or []
+    names = [str(name).strip().lower() for name in (stated if type(stated) is list else [stated])]
+    if not names:
+        return Finding("failed", "Add a line such as `license: mit` to the header of README.md.")
+    if closed := [name for name in names if name in _CLOSED]:
+        return Finding("failed", f"The licence is given as {quote(closed[0])}.")
+    if all(_OPEN.fullmatch(name) for name in names):
+        return Finding("passed", ", ".join(names))
+    name = metadata.get("license_name") or ", ".join(names)
+    return Finding("review", f"{quote(name)} is not a standard open licence; read its conditions.")
+
+
+def _filled_in(text: str) -> Finding:
+    visible = re.sub(r"<!--.*?(?:-->|\Z)", "", text, flags=re.DOTALL)
+    prose = [line.strip() for line in visible.splitlines() if not line.startswith("#")]
+    length = sum(len(line) for line in prose if _UNFILLED not in line)
+    if (blanks := visible.count(_UNFILLED)) > sum(map(bool, prose)) / 2:
+        return Finding("failed", f"README.md is still the template, with {blanks} fields empty.")
+    if length < _SHORTEST:
+        return Finding("failed", f"README.md has {length} characters of text; write {_SHORTEST}.")
+    return Finding("passed", f"{length:,} characters of text")
+
+
+def check_loading(folder: Path) -> dict[str, Finding]:
+    if not (folder / "config.json").is_file():
+        return {
+            "loads": Finding("failed", "There is no config.json."),
+            "no_remote_code": Finding("skipped", "There is no config.json."),
+        }
+    model, tokenizer = _attempt(_architecture, folder), _attempt(_tokenizer, folder)
+    parts = {"model": model, "tokenizer": tokenizer}
+    errors = {part: error for part, error in parts.items() if isinstance(error, Exception)}
+    if not errors:
+        template = "" if tokenizer.chat_template else "; it has no chat template"
+        loads = Finding("passed", f"{type(model).__name__}, {type(tokenizer).__name__}{template}")
+        return {
+            "loads": loads,
+            "no_remote_code": Finding("passed", "transformers has its classes."),
+        }
+    # transformers raises a plain ValueError for remote code, and names the argument in it.
+    if remote := [part for part, error in errors.items() if "trust_remote_code" in str(error)]:
+        reason = f"The {remote[0]} loads only with trust_remote_code=True."
+        return {"loads": Finding("failed", reason), "no_remote_code": Finding("failed", reason)}
+    part, error = next(iter(errors.items()))
+    return {
+        "loads": Finding("failed", f"The {part} does not load: {first_line(error)}"),
+        "no_remote_code": Finding("skipped", f"The {part} does not load."),
+    }
+
+
+def _attempt(load: Callable[[Path], Any], folder: Path) -> Any:
+    try:
+        return load(folder)
+    except Exception as error:  # a broken file can fail in any of several libraries
+        return error
+
+
+def _architecture(folder: Path) -> Any:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    # Eager attention, because a config may name a kernel that would be fetched and run.
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(
+            config, trust_remote_code=False, attn_implementation="eager"
+        )
+
+
+def _tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # Given no files, transformers makes up an empty tokenizer rather than failing.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError("its files are missing.")
+    return tokenizer

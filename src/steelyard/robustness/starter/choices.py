@@ -1,0 +1,290 @@
+"""What a generator of starter questions returns."""
+
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
+
+from steelyard.tasks.draws import Draws
+
+
+class ChoiceItem(NamedTuple):
+    text: str
+    answer: str
+    candidates: Sequence[str]
+    """What the wrong options are drawn from; the answer may be among them."""
+
+
+class MathItem(NamedTuple):
+    text: str
+    answer: str
+    level: str
+
+
+Item = TypeVar("Item", ChoiceItem, MathItem)
+
+
+def between(draws: Draws, low: int, high: int) -> int:
+    return draws.one(range(low, high + 1))
+
+
+def numeric(draws: Draws, text: str, answer: int, unit: str = "") -> ChoiceItem:
+    """A question whose options are ten evenly spaced numbers, with the answer at any rank."""
+    step = max(1, answer // 12)
+    lowest = answer - step * between(draws, 0, min(9, answer // step))
+    return ChoiceItem(text, f"{answer}{unit}", [f"{lowest + step * k}{unit}" for k in range(10)])
+
+
+def problem(level: int, text: str, answer: int | Fraction | str) -> MathItem:
+    if isinstance(answer, Fraction) and answer.denominator > 1:
+        sign = "-" if answer < 0 else ""
+        answer = f"{sign}\\frac{{{abs(answer.numerator)}}}{{{answer.denominator}}}"
+    return MathItem(text, str(answer), f"Level {level}")
+
+
+_CAPITALS = (
+    "France:Paris, Japan:Tokyo, Italy:Rome, Spain:Madrid, Egypt:Cairo, Kenya:Nairobi, Peru:Lima, "
+    "Canada:Ottawa, Norway:Oslo, Greece:Athens, Portugal:Lisbon, Thailand:Bangkok, Cuba:Havana, "
+    "Austria:Vienna, Poland:Warsaw, Ireland:Dublin, Ghana:Accra, Australia:Canberra, "
+    "Hungary:Budapest, Finland:Helsinki, Nepal:Kathmandu, Senegal:Dakar, Vietnam:Hanoi"
+)
+_ELEMENTS = (
+    "hydrogen:H, helium:He, carbon:C, nitrogen:N, oxygen:O, sodium:Na, magnesium:Mg, silicon:Si, "
+    "chlorine:Cl, potassium:K, calcium:Ca, iron:Fe, copper:Cu, zinc:Zn, silver:Ag, tin:Sn, "
+    "gold:Au, mercury:Hg, lead:Pb, tungsten:W"
+)
+_UNITS = (
+    "force:newton, energy:joule, power:watt, pressure:pascal, frequency:hertz, mass:kilogram, "
+    "electric charge:coulomb, electrical resistance:ohm, capacitance:farad, inductance:henry, "
+    "electric current:ampere, magnetic flux:weber"
+)
+_OPPOSITES = (
+    "hot:cold, early:late, heavy:light, wet:dry, empty:full, loud:quiet, rich:poor, wide:narrow, "
+    "strong:weak, clean:dirty, deep:shallow, brave:cowardly, ancient:modern, guilty:innocent, "
+    "smooth:rough, sharp:blunt, tame:wild, visible:hidden, temporary:permanent, asleep:awake"
+)
+_PAST_TENSES = (
+    "go:went, eat:ate, buy:bought, teach:taught, swim:swam, write:wrote, fly:flew, take:took, "
+    "bring:brought, think:thought, catch:caught, sing:sang, drive:drove, speak:spoke, seek:sought, "
+    "freeze:froze, throw:threw, stand:stood, keep:kept, choose:chose"
+)
+_ORGANS = (
+    "pumps blood round the body:heart, takes oxygen from the air:lung, makes urine:kidney, "
+    "makes bile:liver, makes insulin:pancreas, stores urine:bladder, detects light:eye, "
+    "stores bile:gallbladder, holds the cochlea:ear, makes thyroxine:thyroid"
+)
+
+
+def _fact(table: str, question: str, draws: Draws, *, backward: bool = False) -> ChoiceItem:
+    pairs = [pair.split(":")[:: -1 if backward else 1] for pair in table.split(", ")]
+    key, value = draws.one(pairs)
+    return ChoiceItem(question.format(key), value, [other for _, other in pairs])
+
+
+def _sum(draws: Draws) -> ChoiceItem:
+    a, b = between(draws, 1, 9), between(draws, 1, 9)
+    return numeric(draws, f"What is {a} + {b}?", a + b)
+
+
+def _product(draws: Draws) -> ChoiceItem:
+    a, b = between(draws, 3, 19), between(draws, 3, 12)
+    return numeric(draws, f"What is {a} times {b}?", a * b)
+
+
+def _slope(draws: Draws) -> ChoiceItem:
+    a, b, x = between(draws, 2, 7), between(draws, 2, 9), between(draws, 1, 6)
+    return numeric(draws, f"What is the slope of y = {a}x^2 + {b}x at x = {x}?", 2 * a * x + b)
+
+
+def _force(draws: Draws) -> ChoiceItem:
+    mass, rate = between(draws, 2, 20), between(draws, 2, 9)
+    text = f"What net force gives a mass of {mass} kg an acceleration of {rate} m/s^2?"
+    return numeric(draws, text, mass * rate, " N")
+
+
+def _current(draws: Draws) -> ChoiceItem:
+    ohms, amperes = between(draws, 2, 30), between(draws, 2, 12)
+    text = f"A {ohms} ohm resistor has {ohms * amperes} V across it. What current flows?"
+    return numeric(draws, text, amperes, " A")
+
+
+def _neutrons(draws: Draws) -> ChoiceItem:
+    protons = between(draws, 6, 30)
+    neutrons = protons + between(draws, 0, 3)
+    text = f"How many neutrons has an atom of atomic number {protons} and mass number "
+    return numeric(draws, f"{text}{protons + neutrons}?", neutrons)
+
+
+def _strand(draws: Draws) -> ChoiceItem:
+    strand, *others = ("".join(draws.one("ACGT") for _ in range(5)) for _ in range(14))
+    text = f"Which bases pair, position by position, with the DNA sequence {strand}?"
+    return ChoiceItem(text, strand.translate(str.maketrans("ACGT", "TGCA")), others)
+
+
+def _colony(draws: Draws) -> ChoiceItem:
+    cells, hours = between(draws, 3, 15), between(draws, 2, 5)
+    text = f"A colony of {cells} cells doubles every hour. How many are there after {hours} hours?"
+    return numeric(draws, text, cells * 2**hours)
+
+
+def _binary(draws: Draws) -> ChoiceItem:
+    number = between(draws, 3, 63)
+    return numeric(draws, f"What is the binary number {number:b} in decimal?", number)
+
+
+def _python(draws: Draws) -> ChoiceItem:
+    start, stop, step = between(draws, 0, 5), between(draws, 12, 40), between(draws, 2, 5)
+    text = f"In Python, what is len(range({start}, {stop}, {step}))?"
+    return numeric(draws, text, len(range(start, stop, step)))
+
+
+def _interest(draws: Draws) -> ChoiceItem:
+    hundreds, rate, years = between(draws, 2, 30), between(draws, 2, 9), between(draws, 2, 6)
+    text = (
+        f"How much simple interest do {hundreds}00 euros earn in {years} years at {rate}% a year?"
+    )
+    return numeric(draws, text, hundreds * rate * years, " euros")
+
+
+def _break_even(draws: Draws) -> ChoiceItem:
+    cost, margin, units = between(draws, 2, 20), between(draws, 2, 9), 10 * between(draws, 2, 30)
+    text = (
+        f"A firm has fixed costs of {margin * units} euros. Each unit costs {cost} euros to make "
+        f"and sells for {cost + margin}. At how many units does it break even?"
+    )
+    return numeric(draws, text, units)
+
+
+MMLU_PRO: dict[str, list[Callable[[Draws], ChoiceItem]]] = {
+    "biology": [partial(_fact, _ORGANS, "Which organ {}?"), _strand, _colony],
+    "business": [_interest, _break_even],
+    "chemistry": [
+        partial(_fact, _ELEMENTS, "What is the chemical symbol of {}?"),
+        _neutrons,
+    ],
+    "computer science": [_binary, _python],
+    "geography": [
+        partial(_fact, _CAPITALS, "What is the capital of {}?"),
+        partial(_fact, _CAPITALS, "Of which country is {} the capital?", backward=True),
+    ],
+    "language": [
+        partial(_fact, _OPPOSITES, 'Which word is the opposite of "{}"?'),
+        partial(_fact, _PAST_TENSES, 'What is the past tense of "{}"?'),
+    ],
+    "math": [_sum, _product, _slope],
+    "physics": [partial(_fact, _UNITS, "What is the SI unit of {}?"), _force, _current],
+}
+
+
+_NAMES = ("Amara", "Boris", "Chen", "Dalia", "Emeka", "Freya", "Goran", "Hana", "Ines", "Jamal")
+_JOBS = ("baker", "nurse", "pilot", "tailor", "farmer", "judge", "plumber", "teacher")
+_TOWNS = ("Ashby", "Brill", "Colne", "Deal", "Epping", "Frome", "Goole", "Hythe")
+_KINDS = ("blicks", "dorfs", "fendles", "gomps", "krells", "mubs", "plinks", "snarps", "twiles")
+_PLACES = ("first", "second", "third", "fourth", "fifth")
+_DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+
+
+def _passage(draws: Draws) -> tuple[str, list[str], list[str], list[str]]:
+    """Five people, each with a job and a town. The questions ask about the first."""
+    names, jobs, towns = (draws.several(pool, 5) for pool in (_NAMES, _JOBS, _TOWNS))
+    facts = [f"{name} works as a {job}." for name, job in zip(names, jobs, strict=True)]
+    facts += [f"{name} lives in {town}." for name, town in zip(names, towns, strict=True)]
+    return " ".join(draws.several(facts, len(facts))), names, jobs, towns
+
+
+def _look_up(draws: Draws) -> ChoiceItem:
+    passage, names, jobs, _ = _passage(draws)
+    return ChoiceItem(f"{passage}\nWho works as a {jobs[0]}?", names[0], names)
+
+
+def _connect(draws: Draws) -> ChoiceItem:
+    passage, _, jobs, towns = _passage(draws)
+    return ChoiceItem(f"{passage}\nWhere does the {jobs[0]} live?", towns[0], towns)
+
+
+def _race(draws: Draws) -> ChoiceItem:
+    order, place = draws.several(_NAMES, 5), between(draws, 0, 4)
+    clues = [
+        draws.one((f"{a} finished ahead of {b}.", f"{b} finished behind {a}."))
+        for a, b in pairwise(order)
+    ]
+    text = f"Five people ran a race. {' '.join(draws.several(clues, 4))} Who came {_PLACES[place]}?"
+    return ChoiceItem(text, order[place], order)
+
+
+def _weekday(draws: Draws) -> ChoiceItem:
+    today, wait = between(draws, 0, 6), between(draws, 2, 30)
+    text = f"Today is {_DAYS[today]}. What day will it be in {wait} days?"
+    return ChoiceItem(text, _DAYS[(today + wait) % 7], _DAYS)
+
+
+def _chain(draws: Draws) -> ChoiceItem:
+    a, b, c = draws.several(_KINDS, 3)
+    wrong = [f"All {x} are {y}." for x, y in ((c, a), (b, a), (c, b))]
+    wrong += [f"No {a} are {c}.", f"Some {a} are not {c}."]
+    text = f"All {a} are {b}. All {b} are {c}. Which statement must be true?"
+    return ChoiceItem(text, f"All {a} are {c}.", wrong)
+
+
+def _exclusion(draws: Draws) -> ChoiceItem:
+    a, b, c = draws.several(_KINDS, 3)
+    wrong = [f"All {a} are {c}.", f"No {a} are {c}.", f"Some {c} are {b}.", f"All {b} are {a}."]
+    text = f"Some {a} are {b}. No {b} are {c}. Which statement must be true?"
+    return ChoiceItem(text, f"Some {a} are not {c}.", wrong)
+
+
+def _shopping(draws: Draws) -> ChoiceItem:
+    name, had, bought = draws.one(_NAMES), between(draws, 2, 9), between(draws, 2, 9)
+    text = f"{name} has {had} apples and buys {bought} more. How many apples has {name} now?"
+    return numeric(draws, text, had + bought)
+
+
+def _trains(draws: Draws) -> ChoiceItem:
+    a, b, hours = 5 * between(draws, 8, 20), 5 * between(draws, 8, 20), between(draws, 2, 7)
+    text = (
+        f"Two trains start {(a + b) * hours} km apart and head towards each other at {a} km/h "
+        f"and {b} km/h. After how many hours do they meet?"
+    )
+    return numeric(draws, text, hours)
+
+
+def _discount(draws: Draws) -> ChoiceItem:
+    price, cut = 20 * between(draws, 2, 25), 5 * between(draws, 1, 10)
+    reduced = price * (100 - cut) // 100
+    text = f"After {cut}% off, a coat costs {reduced} euros. What did it cost before?"
+    return numeric(draws, text, price, " euros")
+
+
+def _equation(draws: Draws) -> ChoiceItem:
+    a, b, x = between(draws, 2, 9), between(draws, 1, 30), between(draws, 1, 15)
+    return numeric(draws, f"If {a}x + {b} = {a * x + b}, what is x?", x)
+
+
+def _mean(draws: Draws) -> ChoiceItem:
+    mean = between(draws, 12, 40)
+    known = [mean + between(draws, -3, 3) for _ in range(3)]
+    text = f"The mean of {', '.join(map(str, known))} and n is {mean}. What is n?"
+    return numeric(draws, text, 4 * mean - sum(known))
+
+
+def _arithmetic_series(draws: Draws) -> ChoiceItem:
+    start, step = between(draws, 1, 20), between(draws, 1, 9)
+    shown = ", ".join(str(start + step * k) for k in range(4))
+    return numeric(draws, f"What comes next in the sequence {shown}?", start + 4 * step)
+
+
+def _geometric_series(draws: Draws) -> ChoiceItem:
+    start, ratio = between(draws, 1, 12), between(draws, 2, 4)
+    shown = ", ".join(str(start * ratio**k) for k in range(4))
+    return numeric(draws, f"What comes next in the geometric sequence {shown}?", start * ratio**4)
+
+
+AGIEVAL: dict[str, list[Callable[[Draws], ChoiceItem]]] = {
+    "algebra": [_equation, _mean],
+    "deduction": [_chain, _exclusion],
+    "ordering": [_race, _weekday],
+    "reading": [_look_up, _connect],
+    "sequences": [_arithmetic_series, _geometric_series],
+    "word_problems": [_shopping, _trains, _discount],
+}
