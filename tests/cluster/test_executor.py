@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from steelyard import SteelyardError, SteelyardWarning, connect
-from steelyard.core.cluster import client, parcels
+from steelyard.core.cluster import executors_at
 from steelyard.core.errors import warn
-from steelyard.core.executor import Call, ExecutorLost, executors_at
+from steelyard.core.executor import Call, ExecutorLost
 from steelyard.core.units import Output, Store, Unit, run_units
 from steelyard.server import Server, State
 from tests.support.board import BOARDS, settled, submit, wait_for
@@ -45,7 +45,7 @@ def marks(folder, number, count=1):
 
 def test_both_workers_work_and_each_loads_its_model_once(cluster, executor):
     found = set(executor.map([loaded_by] * 8))
-    assert sorted(worker for worker, _ in found) == sorted(own.pid for own in cluster.workers)
+    assert sorted(worker for worker, _ in found) == sorted(one.pid for one in cluster.workers)
 
 
 @pytest.mark.parametrize("device", ["cuda", "auto"])
@@ -58,7 +58,7 @@ def test_files_travel_both_ways_and_again_when_they_change(
     cluster, executor, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(client, "_CHUNK_BYTES", 4)
+    monkeypatch.setattr("steelyard.core.cluster.CHUNK_BYTES", 4)
     (tmp_path / "rows" / "inner").mkdir(parents=True)
     for words in ("several chunks", "", "new"):
         (tmp_path / "rows" / "inner" / "words.txt").write_text(words)
@@ -82,7 +82,7 @@ def test_errors_warnings_and_crashes_reach_the_caller(executor, monkeypatch):
     with pytest.raises(SteelyardError, match="cannot be sent"):
         list(executor.map([partial(print, threading.Lock())]))
     assert list(executor.map([partial(abs, -2)])) == [2]
-    monkeypatch.setattr(parcels, "code_hash", lambda: "another")
+    monkeypatch.setattr("steelyard.core.cluster.code_hash", lambda: "another")
     with pytest.raises(SteelyardError, match="another version"):
         list(executor.map([int]))
 
@@ -104,7 +104,7 @@ def test_a_killed_worker_costs_only_time_and_a_killed_scheduler_only_what_was_ru
 
     def run():
         with connect(doomed.address) as executor:
-            return sorted(own.value for own in run_units(units, store, executor))
+            return sorted(one.value for one in run_units(units, store, executor))
 
     units = [Unit(f"unit {n}", {"n": n}, partial(work, n)) for n in range(2)]
     store = Store(tmp_path / "store")
@@ -112,7 +112,7 @@ def test_a_killed_worker_costs_only_time_and_a_killed_scheduler_only_what_was_ru
         first = threads.submit(run)
         ((worker, job),), _ = marks(tmp_path, 0), marks(tmp_path, 1)
         job = psutil.Process(job)
-        next(own for own in doomed.workers if own.pid == worker).kill()
+        next(one for one in doomed.workers if one.pid == worker).kill()
         wait_for(lambda: is_gone(job))
         (tmp_path / "go-1").touch()
         marks(tmp_path, 0, count=2)
@@ -140,7 +140,7 @@ def test_the_server_hands_out_again_what_a_killed_scheduler_forgot(doomed, tmp_p
 
 
 def test_an_address_with_no_scheduler_is_a_mistake(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(client, "TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr("steelyard.core.cluster.TIMEOUT_SECONDS", 0.2)
     unstarted = Cluster(tmp_path).address
     code, _, error = cli("causal", "sweep", "--task", "arithmetic", "--cluster", unstarted)
     assert code == 2

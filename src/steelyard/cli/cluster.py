@@ -9,6 +9,6 @@ if TYPE_CHECKING:
 
 
 def executor_at(context: Context, address: str | None) -> "Executor | None":
-    from steelyard.core.executor import connect
+    from steelyard.core.cluster import connect
 
     return None if address is None else context.with_resource(connect(address))

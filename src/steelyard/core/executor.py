@@ -11,8 +11,6 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -59,29 +57,9 @@ class LocalExecutor(AbstractContextManager["LocalExecutor"]):
             _evict()
 
 
-def connect(address: Any) -> AbstractContextManager[Executor]:
-    """The executor of a Dask scheduler's address, or of a cluster object."""
-    return executors_at(address)()
-
-
-def executors_at(address: Any) -> Callable[[], AbstractContextManager[Executor]]:
-    if find_spec("distributed") is None:
-        raise SteelyardError("A cluster needs Dask. Install Steelyard with its `cluster` extra.")
-    from steelyard.core.cluster.client import ClusterExecutor
-
-    return partial(ClusterExecutor, address)
-
-
 def using(executor: Executor | None) -> AbstractContextManager[Executor]:
     """Use the caller's executor, which stays open, or else a local one for this block."""
     return LocalExecutor() if executor is None else nullcontext(executor)
-
-
-def remote(executor: Executor | None, cluster: Any) -> AbstractContextManager[Executor | None]:
-    """Use the caller's executor, or connect to `cluster` for this block. Gives None for neither."""
-    if executor is not None and cluster is not None:
-        raise SteelyardError("Give a cluster's address or an executor, not both.")
-    return nullcontext(executor) if cluster is None else connect(cluster)
 
 
 _resident: dict[Hashable, Any] = {}

@@ -49,18 +49,7 @@ def bootstrap_means(
         scores = statistic(counts @ values / n).T
         return np.where(np.isfinite(scores), scores, np.nan)
 
-    with np.errstate(divide="ignore", invalid="ignore"), warnings.catch_warnings():
-        warnings.simplefilter("ignore", scipy.stats.DegenerateDataWarning)
-        low, high = scipy.stats.bootstrap(
-            (np.arange(n),),
-            resampled,
-            vectorized=True,
-            n_resamples=RESAMPLES,
-            batch=max(1, 2**20 // n),
-            confidence_level=CONFIDENCE,
-            method="percentile",
-            rng=np.random.default_rng(seed),
-        ).confidence_interval
+    low, high = _bootstrap([np.arange(n)], resampled, "percentile", RESAMPLES, seed)
     # Resampling only pushes a distance such as |1 - f| up, which can leave the estimate outside.
     return [
         Score(value=value, low=min(lower, value), high=max(upper, value))
@@ -68,6 +57,46 @@ def bootstrap_means(
         else Score(value=value)
         for value, lower, upper in zip(estimates, low, high, strict=True)
     ]
+
+
+def bootstrap_sum_of_means(strata: Sequence[Floats], seed: int) -> Score:
+    """Add up the means of strata that are resampled separately, with a BCa interval.
+
+    There is no interval when no stratum holds two different values.
+    """
+    value = sum(float(values.mean()) for values in strata)
+    # Sorted, so that the interval does not depend on the order of a file's rows.
+    varying = [np.sort(values) - values.mean() for values in strata if np.ptp(values) > ROUNDING]
+    if not varying:
+        return Score(value=value)
+    size = sum(map(len, varying))
+
+    def total(*samples: Floats, axis: int) -> Any:
+        return sum(sample.mean(axis=axis) for sample in samples)
+
+    # BCa's bounds settle slowly for a few values, where resamples are also cheap.
+    resamples = int(np.clip(500_000 // size, 10_000, 50_000))
+    low, high = _bootstrap(varying, total, "BCa", resamples, seed)
+    if not np.isfinite([low, high]).all():
+        return Score(value=value)
+    return Score(value=value, low=value + low, high=value + high)
+
+
+def _bootstrap(
+    samples: Sequence[Any], statistic: Callable[..., Any], method: str, resamples: int, seed: int
+) -> Any:
+    with np.errstate(divide="ignore", invalid="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", scipy.stats.DegenerateDataWarning)
+        return scipy.stats.bootstrap(
+            samples,
+            statistic,
+            vectorized=True,
+            n_resamples=resamples,
+            batch=max(1, 2**20 // sum(map(len, samples))),
+            confidence_level=CONFIDENCE,
+            method=method,
+            rng=np.random.default_rng(seed),
+        ).confidence_interval
 
 
 def proportion(successes: int, n: int) -> Score:
