@@ -5,7 +5,7 @@ from cyclopts import App
 import steelyard
 from steelyard.cli.output import JsonOutput
 
-app = App(help="Download the benchmarks' files, and see which are here.")
+app = App(name="data", help="Download the benchmarks' files, and see which are here.")
 
 
 @app.command

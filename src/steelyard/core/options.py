@@ -229,7 +229,7 @@ def accepts(kind: type[Options]) -> Callable[[Callable[..., R]], Callable[..., R
             elif changes:
                 options = options.replace(**changes)
             bound |= {name: getattr(options, name) for name in shared} | {"options": options}
-            filled = inspect.BoundArguments(signature, bound)  # type: ignore[arg-type]
+            filled = inspect.BoundArguments(signature, bound)
             return function(*filled.args, **filled.kwargs)
 
         _document(call, signature, kind)
