@@ -154,3 +154,10 @@ def test_a_frames_labels_and_arrays_are_kept():
     assert read_table(frame, COLUMNS).rows[0].get("meta.labels") == ["A", "B"]
     with pytest.raises(SteelyardError, match="DataFrame has no rows"):
         read_table(frame[:0], COLUMNS)
+
+
+@pytest.mark.parametrize("name", ["Жук", "│", "🥇 Llama", "\x1b[1mA\x1b[0m", "charset=cp1252 é"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_odd_characters_do_not_change_the_encoding(read, name, encoding):
+    table = read(f"name,city\n{name},{name}\n{name},1\n".encode(encoding))
+    assert (table.rows[0].get("name"), table.notes) == (name, [])

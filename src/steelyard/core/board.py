@@ -1,4 +1,4 @@
-"""What a leaderboard server knows of a benchmark.
+"""The `Board` protocol and its records: all that a leaderboard server knows of a benchmark.
 
 A board's module loads no torch. `verify` and `run` are jobs: they run in a child process or on a
 cluster's worker, and import what they need there.
@@ -16,28 +16,6 @@ from steelyard.core.intervals import Estimate
 from steelyard.core.result import ProtocolName, Result, Score
 from steelyard.core.view import View
 
-
-@dataclass(frozen=True)
-class Problem:
-    file: str
-    """The file or the folder, from the top of the submission."""
-    expected: str
-    found: str
-    rule: bool = False
-    """It breaks a rule of the leaderboard, and the submission can be evaluated all the same."""
-
-    def __str__(self) -> str:
-        where = "The folder" if self.file == "." else self.file
-        return f"{where}: expected {self.expected}; found {self.found}."
-
-
-def refuse(name: str, problems: Sequence[Problem]) -> None:
-    """One error that lists every problem, if there is any."""
-    if problems:
-        lines = "".join(f"\n  {problem}" for problem in problems)
-        raise SteelyardError(f"{name} has {count(len(problems), 'problem')}:{lines}")
-
-
 DRAWS = 1000
 """How many bootstrap draws a measure has, if it has any."""
 
@@ -46,14 +24,37 @@ Form = Literal["files", "repository", "model", "responses"]
 
 
 @dataclass(frozen=True)
+class Problem:
+    """One thing that is wrong with a submission."""
+
+    file: str
+    """The file or the folder, from the top of the submission."""
+    expected: str
+    found: str
+    rule: bool = False
+    """Whether it only breaks a leaderboard's rule, so that the submission can still be scored."""
+
+    def __str__(self) -> str:
+        where = "The folder" if self.file == "." else self.file
+        return f"{where}: expected {self.expected}; found {self.found}."
+
+
+def refuse(name: str, problems: Sequence[Problem]) -> None:
+    """Raise one error that lists every problem, if there is any."""
+    if problems:
+        lines = "".join(f"\n  {problem}" for problem in problems)
+        raise SteelyardError(f"{name} has {count(len(problems), 'problem')}:{lines}")
+
+
+@dataclass(frozen=True)
 class About:
-    """Plain text; a blank line starts a paragraph."""
+    """The text of a board's About page. A blank line starts a paragraph."""
 
     question: str
     method: str
     submitting: str
     citation: str
-    """Of the benchmark's own authors, as BibTeX."""
+    """The BibTeX of the benchmark's own paper."""
 
 
 @dataclass(frozen=True)
@@ -65,12 +66,14 @@ class Metric:
     caption: str
     percent: bool = False
     digits: int = 2
-    """Shown, and all that is ever published of a score on private data."""
+    """The decimals shown, which are all that is ever published of a score on private data."""
     squashed: bool = False
     """Also show the mean of 1 / (1 + e^-x), which is MIB's "Score"."""
 
 
 class Column(BaseModel, frozen=True):
+    """One column of a board's table."""
+
     metric: str
     key: str
     label: str
@@ -89,7 +92,7 @@ class Measure(BaseModel, frozen=True):
     column: Column
     score: Score
     spread: tuple[float, float] | None = None
-    """The lowest and the highest of what the score is a mean of."""
+    """The lowest and the highest of the values that the score averages."""
     items: str | None = None
     """A hash of the items. Measures of different items are never ranked together."""
     estimates: Sequence[Estimate] = Field(default_factory=list)
@@ -119,7 +122,7 @@ class Offer(BaseModel, frozen=True, extra="forbid"):
     device: str | None = None
     dtype: str | None = None
     settings: Mapping[str, Any] = Field(default_factory=dict)
-    """The board's own, such as the number of samples."""
+    """The board's further options, such as the number of samples."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +131,7 @@ class Entry:
 
     form: Form
     folder: Path | None = None
-    """Of `files` and `responses`."""
+    """The upload, for the forms `files` and `responses`."""
     address: str | None = None
     """The hub's id of a `model`, or of a `repository` followed by the folder in it, if any."""
     commit: str | None = None
@@ -136,10 +139,12 @@ class Entry:
 
 @dataclass(frozen=True)
 class Verdict:
+    """What verifying a submission found."""
+
     cells: Sequence[str]
-    """One job each."""
+    """The cells to run, as one job each."""
     problems: Sequence[Problem] = ()
-    """Any of them rejects the submission."""
+    """Any problem rejects the submission."""
     warnings: Sequence[str] = ()
     runs_code: bool = False
 
@@ -153,12 +158,12 @@ class Workplace:
     private: Path | None
     """The operator's folder, where `Offer.data` names one."""
     scratch: Path
-    """Outlives an attempt where it can, so that the next one resumes."""
+    """A folder that outlives an attempt where it can, so that the next attempt resumes."""
 
 
 @dataclass(frozen=True)
 class Row:
-    """A row that was read from a file."""
+    """A leaderboard row that was imported from files."""
 
     name: str
     results: Sequence[Result]
@@ -167,37 +172,41 @@ class Row:
 
 @runtime_checkable
 class Board(Protocol):
+    """A benchmark as a leaderboard."""
+
     name: str
     """`Result.benchmark`, and the path of its page."""
     title: str
     subject: Literal["method", "model"]
-    """What a row is."""
+    """Whether a row is a method or a model."""
     about: About
     metrics: Sequence[Metric]
     forms: Sequence[Form]
     default: Offer
 
     def columns(self, offer: Offer) -> Sequence[Column]:
-        """What a complete row has, in order. Raises if the board cannot serve the offer."""
+        """List a complete row's columns. Raises if the board cannot serve the offer."""
 
     def is_private(self, offer: Offer, form: Form) -> bool:
-        """Whether `run` opens items that nobody but the operator may see."""
+        """Tell whether `run` opens items that nobody but the operator may see."""
 
     def verify(self, entry: Entry, offer: Offer) -> Verdict:
-        """The command line's own verifier, on public data alone."""
+        """Check a submission as the command line does, on public data alone."""
 
-    def run(self, entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result: ...
+    def run(self, entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
+        """Score a submission on one cell."""
 
-    def measures(self, result: Result) -> Sequence[Measure]: ...
+    def measures(self, result: Result) -> Sequence[Measure]:
+        """Give what a Result puts in each column."""
 
     def conditions(self, result: Result) -> str:
-        """Protocol, data, split and limit, in a few public words. Only equals rank together."""
+        """Word the protocol, data, split and limit. Only rows with equal words rank together."""
 
     def redact(self, result: Result) -> Result:
-        """Rounded aggregates of a Result on private items, with no item, seed or path."""
+        """Reduce a Result on private items to rounded aggregates, with no item, seed or path."""
 
     def view(self, result: Result) -> View:
-        """Of a whole or a redacted Result."""
+        """Lay out a whole or a redacted Result."""
 
     def read(self, path: Path) -> Sequence[Row]:
-        """Our own Results, or the published board's result files: one file or a folder."""
+        """Import our own Results or the published board's files, from a file or a folder."""

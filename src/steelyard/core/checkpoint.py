@@ -1,8 +1,6 @@
-"""What one long run has finished so far, kept on disk so that the same run can carry on."""
+"""Checkpoints, which let one long computation carry on after it was stopped."""
 
-import hashlib
 import io
-import json
 import os
 import time
 import zipfile
@@ -14,10 +12,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from platformdirs import user_cache_path
 
 from steelyard.core.errors import SteelyardError
 from steelyard.core.files import as_path, write_atomically
-from steelyard.core.hashing import code_hash
+from steelyard.core.hashing import code_hash, digest
 from steelyard.core.progress import note
 
 FOLDER_VARIABLE = "STEELYARD_CHECKPOINTS"
@@ -28,7 +27,7 @@ State = Mapping[str, NDArray[Any]]
 
 
 class Checkpoint:
-    """The states of a run's stages, which must begin in the same order every time.
+    """Holds the state of each stage of a run. The stages must always begin in the same order.
 
     Without a `save`, it keeps nothing.
     """
@@ -40,7 +39,7 @@ class Checkpoint:
         self._n_stages, self._saved_at, self._is_saved = 0, time.monotonic(), True
 
     def stage(self) -> tuple[State, Callable[[State], None]]:
-        """The next stage's last state, and the function that takes each newer one.
+        """Begin the next stage. Gives its saved state, and a function to call with each new one.
 
         The arrays are written later, so they must not be changed once handed over.
         """
@@ -54,15 +53,16 @@ class Checkpoint:
                 if self.is_due:
                     self.flush()
 
-        own = {k.removeprefix(prefix): v for k, v in self._arrays.items() if k.startswith(prefix)}
-        return own, update
+        last = {k.removeprefix(prefix): v for k, v in self._arrays.items() if k.startswith(prefix)}
+        return last, update
 
     @property
     def is_due(self) -> bool:
-        """Whether a newer state would be written at once, for states that are dear to make."""
+        """Whether a new state would be written at once. Ask before making a costly one."""
         return self._save is not None and time.monotonic() - self._saved_at >= SAVE_EVERY_SECONDS
 
     def flush(self) -> None:
+        """Write the latest states now."""
         if self._save is None or self._is_saved:
             return
         try:
@@ -75,12 +75,11 @@ class Checkpoint:
 
 @contextmanager
 def checkpointed(key: object, slow_key: Callable[[], str]) -> Iterator[Checkpoint]:
-    """The checkpoint of the run that the two keys identify. It is deleted when the run ends well.
+    """Open the checkpoint of the run that the two keys identify, and delete it on success.
 
-    `slow_key` is asked for only if there is something to save or to resume.
+    `slow_key` is called only if there is something to save or to resume.
     """
-    digest = hashlib.sha256(json.dumps([code_hash(), key], sort_keys=True).encode()).hexdigest()
-    path, stamp = checkpoint_folder() / f"{digest[:32]}.npz", cache(slow_key)
+    path, stamp = checkpoint_folder() / f"{digest([code_hash(), key])}.npz", cache(slow_key)
 
     def save(arrays: State) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -100,15 +99,15 @@ def checkpointed(key: object, slow_key: Callable[[], str]) -> Iterator[Checkpoin
     except BaseException:
         checkpoint.flush()
         raise
-    _remove(path)
+    with suppress(OSError):
+        path.unlink()
 
 
 def checkpoint_folder() -> Path:
+    """Give the folder that `STEELYARD_CHECKPOINTS` names, or else one in the user's cache."""
     if named := os.environ.get(FOLDER_VARIABLE):
         return as_path(named)
-    import platformdirs
-
-    return platformdirs.user_cache_path("steelyard") / "checkpoints"
+    return user_cache_path("steelyard") / "checkpoints"
 
 
 def _read(path: Path) -> dict[str, NDArray[Any]]:
@@ -117,11 +116,6 @@ def _read(path: Path) -> dict[str, NDArray[Any]]:
             return dict(arrays)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile):  # absent or damaged: start again
         return {}
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()
 
 
 def _remove_abandoned(folder: Path) -> None:

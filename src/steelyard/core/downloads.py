@@ -1,6 +1,5 @@
-"""Other people's files, pinned by commit or checksum, and where they are kept on this machine."""
+"""Downloading other people's files, pinned by commit or checksum, and finding copies here."""
 
-import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,21 +10,23 @@ from typing import Protocol
 from platformdirs import user_cache_path
 
 from steelyard.core.errors import DownloadError, SteelyardError, network_cause
-from steelyard.core.files import as_path, write_atomically
+from steelyard.core.files import as_path, file_hash, write_atomically
 
 DATA_VARIABLE = "STEELYARD_DATA"
 
 
 class RemoteFile(Protocol):
+    """A file that can be downloaded."""
+
     @property
     def name(self) -> str:
-        """Its path under the data folder."""
+        """The file's path under the data folder."""
 
     @property
     def url(self) -> str: ...
 
     def matches(self, folder: Path) -> Iterator[Path]:
-        """Its copies under `folder`."""
+        """Find the file's copies under `folder`."""
 
     def cached(self) -> Path | None: ...
 
@@ -40,7 +41,7 @@ class HubFile:
     commit: str
     filename: str
     kind: str = "dataset"
-    """Or `model`."""
+    """The repository's type: `dataset` or `model`."""
 
     @property
     def name(self) -> str:
@@ -95,10 +96,7 @@ class WebFile:
         return path
 
     def is_copy(self, path: Path) -> bool:
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() == self.sha256
+        return path.is_file() and file_hash(path) == self.sha256
 
 
 @dataclass(frozen=True)
@@ -110,28 +108,23 @@ class Dataset:
 
 
 def data_folder() -> Path | None:
+    """Give the folder that `STEELYARD_DATA` names, if it is set."""
     value = os.environ.get(DATA_VARIABLE)
     return as_path(value) if value else None
 
 
 def locate(file: RemoteFile) -> Path | None:
-    """A copy in the data folder, else in the cache. Never uses the network."""
+    """Find a copy in the data folder, or else in the cache. Never uses the network."""
     return _in_data_folder(file) or file.cached()
 
 
 def fetch(file: RemoteFile, instead: str = "run on the built-in items with --data starter") -> Path:
-    """A local copy, downloaded if there is none. A failure advises the user to do `instead`."""
+    """Give a local copy, downloading it if need be. An error advises doing `instead`."""
     return locate(file) or _download(file, instead)
 
 
-def fetch_all(files: Sequence[WebFile], instead: str) -> list[Path]:
-    """As `fetch` for each."""
-    found = zip(files, locate_all(files), strict=True)
-    return [path or _download(file, instead) for file, path in found]
-
-
 def locate_all(files: Sequence[WebFile]) -> list[Path | None]:
-    """As `locate` for each, with at most one walk of the data folder."""
+    """Locate many files, with at most one walk of the data folder."""
     folder = data_folder()
     found = {file: folder / file.name for file in files} if folder else {}
     found = {file: path for file, path in found.items() if file.is_copy(path)}
@@ -146,19 +139,14 @@ def locate_all(files: Sequence[WebFile]) -> list[Path | None]:
     return [found.get(file) or file.cached() for file in files]
 
 
-def _download(file: RemoteFile, instead: str) -> Path:
-    try:
-        return file.download()
-    except Exception as error:  # the HTTP clients share no base class
-        raise DownloadError(
-            f"Cannot download {file.name} from {file.url} ({explain(error)}). "
-            f"Without a network, set {DATA_VARIABLE} to a folder that holds {file.name}, "
-            f"or {instead}."
-        ) from error
+def fetch_all(files: Sequence[WebFile], instead: str) -> list[Path]:
+    """Fetch many files, with at most one walk of the data folder."""
+    found = zip(files, locate_all(files), strict=True)
+    return [path or _download(file, instead) for file, path in found]
 
 
 def store(file: RemoteFile) -> Path:
-    """As `fetch`, and leave a copy in the data folder if one is set."""
+    """Fetch a file, and leave a copy in the data folder if one is set."""
     folder = data_folder()
     if folder is None:
         return fetch(file)
@@ -181,13 +169,24 @@ def store(file: RemoteFile) -> Path:
 
 
 def explain(error: BaseException) -> str:
-    """The cause of a failed download. The hub's client wraps it in general advice."""
+    """Give the cause of a failed download, which the hub's client wraps in general advice."""
     while error.__cause__ is not None:
         error = error.__cause__
     response = getattr(error, "response", None)
     if response is not None:
         return f"the server answered {response.status_code}"
     return network_cause(error)
+
+
+def _download(file: RemoteFile, instead: str) -> Path:
+    try:
+        return file.download()
+    except Exception as error:  # the HTTP clients share no base class
+        raise DownloadError(
+            f"Cannot download {file.name} from {file.url} ({explain(error)}). "
+            f"Without a network, set {DATA_VARIABLE} to a folder that holds {file.name}, "
+            f"or {instead}."
+        ) from error
 
 
 def _in_data_folder(file: RemoteFile) -> Path | None:

@@ -1,4 +1,4 @@
-"""Where calls run: in this process, in a child process, or on a cluster."""
+"""Executors that make calls in this process or in a child. `cluster.py` has the one for Dask."""
 
 import gc
 import os
@@ -24,30 +24,32 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Call(Generic[T]):
-    """A function, and what it needs if it is to run on another machine."""
+    """A function with no arguments, and what it needs in order to run on another machine."""
 
     function: Callable[[], T]
     reads: Sequence[StrPath] = ()
-    """There a `Path` in the function becomes its copy's, and a name leads to it by `as_path`."""
+    """The files to copy there. `as_path` then leads from each name to its copy."""
     writes: Sequence[StrPath] = ()
     device: str | None = None
-    """Of its model, if it has one."""
+    """The device of the call's model, if it has one."""
 
     def __call__(self) -> T:
         return self.function()
 
 
 class ExecutorLost(SteelyardError):
-    """No call is at fault, and each can be made again."""
+    """The executor went away. No call is at fault, and each can be made again."""
 
 
 class Executor(Protocol):
+    """Makes calls somewhere."""
+
     def map(self, calls: Iterable[Callable[[], T]]) -> Iterator[T]:
-        """What the calls return, in any order, each as soon as it is there."""
+        """Yield what the calls return, in any order, each as soon as it is ready."""
 
 
 class LocalExecutor(AbstractContextManager["LocalExecutor"]):
-    """Makes the calls in turn in this process, and lets go of their model on leaving."""
+    """Makes the calls in turn in this process, and frees their model when its block ends."""
 
     def map(self, calls: Iterable[Callable[[], T]]) -> Iterator[T]:
         return (call() for call in calls)
@@ -66,12 +68,12 @@ _resident: dict[Hashable, Any] = {}
 
 
 def is_worker() -> bool:
-    """Whether this process makes a cluster's calls, and so keeps its model for the next one."""
+    """Tell whether this process makes a cluster's calls, and so keeps its model between them."""
     return os.environ.get(WORKER_VARIABLE) == str(os.getppid())
 
 
 def resident(key: Hashable, load: Callable[[], T]) -> T:
-    """The one model that this process keeps. Another key drops it before the next is loaded."""
+    """Give the one model that this process keeps. A new key frees the last before loading."""
     if key not in _resident:
         _evict()
         _resident[key] = load()
@@ -85,9 +87,11 @@ def _evict() -> None:
 
 
 class ChildDied(SteelyardError):
+    """A child process ended before it answered."""
+
     @property
     def category(self) -> str:
-        """A fixed phrase, which may be shown to anyone."""
+        """The cause as a fixed phrase, which may be shown to anyone."""
         return self.args[0]
 
     def __str__(self) -> str:
@@ -95,11 +99,9 @@ class ChildDied(SteelyardError):
 
 
 class ChildExecutor(AbstractContextManager["ChildExecutor"]):
-    """Leaving the block kills the child, from any thread.
+    """Makes calls in a child process. Leaving the block, from any thread, kills the child.
 
-    Args:
-        log: takes what the child prints.
-        keep: one child for all calls, rather than a new one for each.
+    What the child prints goes to `log`. With `keep`, one child makes all the calls.
     """
 
     def __init__(
@@ -117,6 +119,7 @@ class ChildExecutor(AbstractContextManager["ChildExecutor"]):
         return (self._call(call) for call in calls)
 
     def kill(self) -> None:
+        """Kill the child and all that it started."""
         with self._lock:
             if self._child is not None:
                 with suppress(ProcessLookupError, PermissionError):
@@ -167,7 +170,8 @@ class ChildExecutor(AbstractContextManager["ChildExecutor"]):
 
 
 def _serve() -> None:
-    orders, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    """Run in the child: read pickled calls from stdin, and write their values to stdout."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
@@ -179,7 +183,7 @@ def _serve() -> None:
     def listen() -> None:
         try:
             while True:
-                calls.put(pickle.load(orders))
+                calls.put(pickle.load(requests))
         finally:  # the parent's end has closed, however it ended
             os.killpg(0, signal.SIGKILL)
 

@@ -1,34 +1,28 @@
 """Reading users' files within a size limit, and writing files and folders whole or not at all."""
 
-import codecs
 import errno
 import hashlib
 import json
+import math
 import os
 import secrets
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from steelyard.core.errors import SteelyardError, causes, first_line
+from steelyard.core.errors import SteelyardError, causes, explain, first_line
 
 StrPath = str | os.PathLike[str]
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-FALLBACK_ENCODING = "Windows-1252"
+RecordT = TypeVar("RecordT", bound=BaseModel)
+
+_UNMARKED_UTF_16 = ("utf_16_le", "utf_16_be")
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", *_UNMARKED_UTF_16]
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # SQLite reports a quota or a limit on a file's size as a failed write. The number is PostgreSQL's.
@@ -38,15 +32,35 @@ _RESERVE = 64 * 2**20
 _stand_ins: dict[str, Path] = {}
 
 
+_SUFFIXES = {
+    "JSON": ".json",
+    "HTML": ".html .htm",
+    "CSV": ".csv",
+    "LaTeX": ".tex",
+    "a zip archive": ".zip",
+    "a folder": "",
+}
+_OTHER_SUFFIXES = """
+    .pdf .png .svg .jpg .jpeg .gif .webp .bmp .tif .tiff .eps .ps .pgf .dot .gv
+    .md .markdown .rst .rtf .doc .docx .odt .ppt .pptx .ipynb .xml .yaml .yml .toml
+    .tsv .xls .xlsx .xlsm .ods .jsonl .ndjson .parquet .feather .arrow .db .sqlite .sql
+    .pt .pth .safetensors .pkl .pickle .npy .npz .h5 .hdf5 .mat .rds
+    .tar .gz .tgz .bz2 .xz .zst .7z .rar
+"""
+
+
 def as_path(path: StrPath) -> Path:
-    """With `~` expanded, unless it only begins a file's name."""
-    own = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for those)
-    return _stand_ins.get(os.fspath(path), own)
+    """Turn a user's name into a path, expanding `~` unless it only begins a file's name."""
+    expanded = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for `~draft`)
+    return _stand_ins.get(os.fspath(path), expanded)
 
 
 @contextmanager
 def standing_in(copies: Mapping[str, Path]) -> Iterator[None]:
-    """On a cluster's worker a user's names lead to copies, and Results keep the names."""
+    """Make `as_path` lead from the user's names to a cluster worker's copies of those files.
+
+    The work then handles the same names as it would on the user's machine, and records them.
+    """
     _stand_ins.update(copies)
     try:
         yield
@@ -55,21 +69,23 @@ def standing_in(copies: Mapping[str, Path]) -> Iterator[None]:
 
 
 def is_stand_in(name: str) -> bool:
+    """Tell whether a name leads to a cluster worker's copy."""
     return name in _stand_ins
 
 
 def existing(*names: object) -> list[str]:
-    """Those that name a file or a folder on this machine."""
+    """Keep those of `names` that name a file or a folder on this machine."""
     paths = (os.fspath(name) for name in names if isinstance(name, str | os.PathLike))
     return [name for name in paths if name and os.path.lexists(as_path(name))]
 
 
 def is_folder(path: Path) -> bool:
-    """False, not an error, for a name that no file could have."""
+    """Tell whether a path is a folder, without raising for a name that no file could have."""
     return os.path.isdir(path)  # noqa: PTH112
 
 
 def read_bytes(path: Path, *, limit_mb: int) -> bytes:
+    """Read a file, refusing one that is empty, too large or only a Git LFS pointer."""
     limit = limit_mb * 2**20
     try:
         # A pipe has no size until it is read, so the read is bounded as well.
@@ -88,22 +104,24 @@ def read_bytes(path: Path, *, limit_mb: int) -> bytes:
 
 
 def decode(data: bytes, path: Path) -> tuple[str, str]:
-    """The text of a file as editors and spreadsheets save it, and the encoding it was in."""
-    encodings = [name for mark, name in _MARKS if data.startswith(mark)][:1]
-    # UTF-16 without a mark: every ASCII character has a zero in its high byte. A stray one is not.
-    even, odd = data[0:256:2].count(0), data[1:256:2].count(0)
-    if not encodings and abs(even - odd) > len(data[:256]) / 16:
-        encodings = ["utf-16-le" if odd > even else "utf-16-be"]
-    for encoding in encodings or ["utf-8", FALLBACK_ENCODING]:
-        with suppress(UnicodeDecodeError):
-            text = data.decode(encoding)
-            if "\0" not in text:
-                # DOS tools end a file with Ctrl-Z; joined files carry a mark at each seam.
-                return text.rstrip("\x1a").replace("\ufeff", ""), encoding
+    """Decode a file as editors and spreadsheets save it. Gives the text and its encoding."""
+    from charset_normalizer import from_bytes
+
+    matches = from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    # The library's own ranking takes UTF-8 tables with Cyrillic or symbols for Windows-1252.
+    for match in sorted(matches, key=lambda match: _ENCODINGS.index(match.encoding)):
+        text = str(match)
+        # Almost any bytes decode as UTF-16, but then into text without a line break.
+        if "\0" not in text and (match.encoding not in _UNMARKED_UTF_16 or "\n" in text):
+            # DOS tools end a file with Ctrl-Z; joined files carry a mark at each seam.
+            return text.rstrip("\x1a").replace("\ufeff", ""), match.encoding
     raise SteelyardError(f"{path} is not text in any encoding that we know. Save it as UTF-8.")
 
 
 def read_json(path: Path, *, limit_mb: int) -> Any:
+    """Read a JSON file in any encoding that `decode` knows."""
     text, _ = decode(read_bytes(path, limit_mb=limit_mb), path)
     try:
         return json.loads(text)
@@ -111,8 +129,58 @@ def read_json(path: Path, *, limit_mb: int) -> Any:
         raise SteelyardError(f"{path} is not valid JSON: {first_line(error)}.") from error
 
 
+def load_record(
+    shape: type[RecordT], path: Path, kind: str, known: int, *, limit_mb: int
+) -> RecordT:
+    """Read one of Steelyard's versioned JSON files. `known` is the newest format it reads."""
+    record = read_json(path, limit_mb=limit_mb)
+    written = record.get("format") if isinstance(record, dict) else None
+    if not isinstance(written, int):
+        raise SteelyardError(f"{path} is not a Steelyard {kind}: it has no format number.")
+    if written > known:
+        raise too_new(path, kind, written, known)
+    try:
+        return shape.model_validate(record)
+    except ValidationError as error:
+        raise SteelyardError(f"{path}, {explain(error)}.") from error
+
+
+def too_new(path: object, kind: str, written: object, known: int) -> SteelyardError:
+    """Make the error for a file that a newer Steelyard wrote."""
+    return SteelyardError(
+        f"{path} is in {kind} format {written}, and this version reads up to {known}. "
+        "Upgrade Steelyard."
+    )
+
+
+def file_hash(path: Path) -> str | None:
+    """Give the SHA-256 of a file, or None if it cannot be read."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None
+
+
+def check_name(path: StrPath | None, written: str) -> None:
+    """Refuse to write one of the `_SUFFIXES` formats under a name that promises another.
+
+    A name that promises nothing, such as `scores`, `run.v2` or `/dev/stdout`, will do.
+    """
+    if path is None or is_folder(as_path(path)):
+        return
+    suffix, fitting = Path(path).suffix.lower(), _SUFFIXES[written].split()
+    if suffix in " ".join([*_SUFFIXES.values(), _OTHER_SUFFIXES]).split() and suffix not in fitting:
+        advice = f"End the name in {fitting[0]}." if fitting else f"Leave out the {suffix}."
+        if written == "HTML":
+            advice += " The camera button on a chart saves it as SVG, and a browser prints to PDF."
+        elif suffix in (".html", ".pdf", ".png", ".svg"):
+            advice += " Pictures go to --report FILE.html."
+        raise SteelyardError(f"Cannot write {path}: this output is {written}. {advice}")
+
+
 def check_writable(path: StrPath) -> None:
-    """Fail now rather than after the work whose output goes to `path`."""
+    """Raise if `path` cannot be written, so that a command fails before its work."""
     target = as_path(path)
     with _explained(path):
         if target.is_dir():
@@ -128,7 +196,7 @@ def check_writable(path: StrPath) -> None:
 
 
 def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath] = ()) -> None:
-    """Each output can be written, and would overwrite neither an input nor another output."""
+    """Raise unless each output can be written and overwrites no input or other output."""
     taken = {os.path.realpath(as_path(path)) for path in inputs}
     for path in outputs:
         if path is None:
@@ -138,6 +206,21 @@ def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath] =
         if target in taken:
             raise SteelyardError(f"Cannot write {path}: this command also reads or writes it.")
         taken.add(target)
+
+
+def check_vacant(out: StrPath) -> None:
+    """Raise unless `out` is absent or an empty folder."""
+    target = as_path(out).resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise SteelyardError(f"{out} is already there. Move it away, or name a new folder.")
+
+
+def make_folder(folder: Path) -> None:
+    """Make a folder and its parents, unless it is there already."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SteelyardError(f"Cannot make the folder {folder}: {error.strerror}.") from error
 
 
 def write_atomically(path: StrPath, data: bytes | str) -> None:
@@ -161,28 +244,24 @@ def write_atomically(path: StrPath, data: bytes | str) -> None:
             draft.unlink(missing_ok=True)
 
 
-def _is_stream(path: Path) -> bool:
-    """A device or a pipe is written to; renaming a file over it would destroy it."""
-    return path.exists() and not path.is_file()
-
-
 @contextmanager
-def _explained(path: StrPath) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SteelyardError(f"Cannot write {path}: {error.strerror}.") from error
-
-
-def make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise SteelyardError(f"Cannot make the folder {folder}: {error.strerror}.") from error
+def drafting(out: StrPath) -> Iterator[Path]:
+    """Yield the path of a folder to make, which becomes `out` if the block succeeds."""
+    target = as_path(out).resolve()
+    make_folder(target.parent)
+    check_writable(target.with_name(f".{target.name}.part"))
+    with tempfile.TemporaryDirectory(prefix=".steelyard-", dir=target.parent) as scratch:
+        draft = Path(scratch) / "submission"
+        yield draft
+        with _explained(out):
+            draft.rename(target)  # which fails rather than replace a folder that holds anything
 
 
 def ran_out_of_room(error: BaseException) -> bool:
-    """Whether a full disk led to it. Codes alone count, since words can come from a user's file."""
+    """Tell whether a full disk led to an error.
+
+    Only error codes count, since a message's words can come from a user's file.
+    """
     return any(
         getattr(cause, "errno", None) in _NO_ROOM
         or getattr(cause, "sqlite_errorname", getattr(cause, "sqlstate", None))
@@ -192,7 +271,7 @@ def ran_out_of_room(error: BaseException) -> bool:
 
 
 def is_disk_full(folder: StrPath) -> bool:
-    """Whether it takes no more files, or has less than 64 MB and less than a twentieth free."""
+    """Tell whether a disk takes no more files, or has under 64 MB and under 5% free."""
     try:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
             probe.write(b"0")
@@ -202,91 +281,14 @@ def is_disk_full(folder: StrPath) -> bool:
     return disk.free < min(_RESERVE, disk.total / 20)
 
 
-def file_hash(path: Path) -> str | None:
-    """The SHA-256 of a file; None if it cannot be read."""
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
-        return None
-
-
-def check_vacant(out: StrPath) -> None:
-    target = as_path(out).resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise SteelyardError(f"{out} is already there. Move it away, or name a new folder.")
+def _is_stream(path: Path) -> bool:
+    """Devices and pipes are written in place, since a rename would destroy them."""
+    return path.exists() and not path.is_file()
 
 
 @contextmanager
-def drafting(out: StrPath) -> Iterator[Path]:
-    """The path of a folder to make, which becomes `out` if the block ends well."""
-    target = as_path(out).resolve()
-    make_folder(target.parent)
-    check_writable(target.with_name(f".{target.name}.part"))
-    with TemporaryDirectory(prefix=".steelyard-", dir=target.parent) as scratch:
-        draft = Path(scratch) / "submission"
-        yield draft
-        try:
-            draft.rename(target)  # which fails rather than replace a folder that holds anything
-        except OSError as error:
-            raise SteelyardError(f"Cannot write {out}: {error.strerror}.") from error
-
-
-R = TypeVar("R", bound=BaseModel)
-
-_SUFFIXES = {
-    "JSON": ".json",
-    "HTML": ".html .htm",
-    "CSV": ".csv",
-    "LaTeX": ".tex",
-    "a zip archive": ".zip",
-    "a folder": "",
-}
-_OTHER_SUFFIXES = """
-    .pdf .png .svg .jpg .jpeg .gif .webp .bmp .tif .tiff .eps .ps .pgf .dot .gv
-    .md .markdown .rst .rtf .doc .docx .odt .ppt .pptx .ipynb .xml .yaml .yml .toml
-    .tsv .xls .xlsx .xlsm .ods .jsonl .ndjson .parquet .feather .arrow .db .sqlite .sql
-    .pt .pth .safetensors .pkl .pickle .npy .npz .h5 .hdf5 .mat .rds
-    .tar .gz .tgz .bz2 .xz .zst .7z .rar
-"""
-
-
-def check_name(path: StrPath | None, written: str) -> None:
-    """Refuse to write one of the `_SUFFIXES` formats under a name that promises another.
-
-    A name that promises nothing, such as `scores`, `run.v2` or `/dev/stdout`, will do.
-    """
-    if path is None or is_folder(as_path(path)):
-        return
-    suffix, fitting = Path(path).suffix.lower(), _SUFFIXES[written].split()
-    if suffix in " ".join([*_SUFFIXES.values(), _OTHER_SUFFIXES]).split() and suffix not in fitting:
-        advice = f"End the name in {fitting[0]}." if fitting else f"Leave out the {suffix}."
-        if written == "HTML":
-            advice += " The camera button on a chart saves it as SVG, and a browser prints to PDF."
-        elif suffix in (".html", ".pdf", ".png", ".svg"):
-            advice += " Pictures go to --report FILE.html."
-        raise SteelyardError(f"Cannot write {path}: this output is {written}. {advice}")
-
-
-def too_new(path: object, kind: str, written: object, known: int) -> SteelyardError:
-    return SteelyardError(
-        f"{path} is in {kind} format {written}, and this version reads up to {known}. "
-        "Upgrade Steelyard."
-    )
-
-
-def load_record(shape: type[R], path: Path, kind: str, known: int, *, limit_mb: int) -> R:
-    record = read_json(path, limit_mb=limit_mb)
-    written = record.get("format") if isinstance(record, dict) else None
-    if not isinstance(written, int):
-        raise SteelyardError(f"{path} is not a Steelyard {kind}: it has no format number.")
-    if written > known:
-        raise too_new(path, kind, written, known)
+def _explained(path: StrPath) -> Iterator[None]:
     try:
-        return shape.model_validate(record)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        field = ".".join(map(str, problem["loc"]))
-        # A stranger's keys are printed, and must not be able to drive the terminal.
-        shown = field if field.isprintable() else ascii(field)
-        raise SteelyardError(f"{path}, field {shown}: {problem['msg']}.") from error
+        yield
+    except OSError as error:
+        raise SteelyardError(f"Cannot write {path}: {error.strerror}.") from error

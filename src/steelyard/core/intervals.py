@@ -1,8 +1,9 @@
-"""95% intervals: of one score over its examples, and of the difference between two scores.
+"""95% intervals for one score, and for the difference between two scores.
 
-Every `compare`, the site and its exports go through this module, so the same data get the same
-verdict everywhere. The interval is the paired t-interval on jackknife residuals. That alone covers
-too seldom where few items differ or a few differ by much, so `margins` widens it there.
+A single score gets a bootstrap or Wilson's interval. A difference gets the paired t-interval on
+jackknife residuals. That alone covers too seldom where few items differ or a few differ by much, so
+`margins` widens it there. Every `compare`, the site and its exports use this module, so the same
+data get the same verdict everywhere.
 """
 
 import base64
@@ -26,16 +27,33 @@ Floats = NDArray[np.float64]
 
 CONFIDENCE = 0.95
 RESAMPLES = 2000
+ALPHA = 1 - CONFIDENCE
+
+ENOUGH_DIFFERING = 20
+"""With fewer items that differ, a rate's interval allows for large differences not yet seen."""
+
+MAX_SKEW = 0.5
+"""The most skewness allowed for. It keeps an interval within 1.3 times Student's."""
+
+_ITEMS_BEHIND_DRAWS = 30
+"""Bootstrap draws do not tell how many items they came from, so assume few."""
+
+ROUNDING = 1e-12
+"""Sums of the same numbers in another order may differ by this much."""
+
+Outcome = Literal["first", "second", "tie", "unfinished", "split"]
+"""Who is ahead, or why neither is: the interval includes zero (`tie`), replies that were cut off
+or failed could account for the lead (`unfinished`), or another score does not show it (`split`)."""
 
 
 def bootstrap_means(
     values: Floats, statistic: Callable[[Floats], Floats], *, seed: int
 ) -> list[Score]:
-    """Percentile intervals for functions of the column means of `values` [examples, columns].
+    """Score functions of the column means of `values`, with percentile intervals.
 
-    `statistic` maps means [..., columns] to scores [..., scores]. Whole examples are resampled,
-    so the columns stay paired. A score has no interval when there is a single example or when it
-    is undefined in some resample.
+    `values` is [examples, columns], and `statistic` maps means [..., columns] to scores [...,
+    scores]. Whole examples are resampled, so the columns stay paired. A score has no interval when
+    there is a single example or when it is undefined in some resample.
     """
     n = len(values)
     # A canonical order, so that the interval does not depend on the order of the rows.
@@ -100,28 +118,9 @@ def _bootstrap(
 
 
 def proportion(successes: int, n: int) -> Score:
-    """A rate with Wilson's interval, which unlike resampling holds at 0 and at 1."""
+    """Score a rate with Wilson's interval, which unlike resampling holds at 0 and at 1."""
     low, high = scipy.stats.binomtest(successes, n).proportion_ci(CONFIDENCE, method="wilson")
     return Score(value=successes / n, low=low, high=high)
-
-
-ALPHA = 1 - CONFIDENCE
-
-ENOUGH_DIFFERING = 20
-"""With fewer items that differ, a rate's interval allows for large differences not yet seen."""
-
-MAX_SKEW = 0.5
-"""Of a difference's sampling distribution. It keeps an interval within 1.3 times Student's."""
-
-_ITEMS_BEHIND_DRAWS = 30
-"""Bootstrap draws do not tell how many items they came from, so assume few."""
-
-ROUNDING = 1e-12
-"""Sums of the same numbers in another order may differ by this much."""
-
-Outcome = Literal["first", "second", "tie", "unfinished", "split"]
-"""Who is ahead, or why neither is: the interval includes zero (`tie`), replies that were cut off
-or failed could account for the lead (`unfinished`), or another score does not show it (`split`)."""
 
 
 def _decoded(text: str, dtype: str) -> NDArray[Any]:
@@ -144,7 +143,7 @@ Singles = Annotated[NDArray[np.float32], PlainValidator(partial(_array, dtype="<
 
 
 class Estimate(BaseModel, frozen=True):
-    """A score with what each item adds to its error, which is all that pairing needs."""
+    """A score with each item's share in its error, which is all that a paired test needs."""
 
     value: float
     keys: Keys
@@ -161,7 +160,7 @@ class Estimate(BaseModel, frozen=True):
     """Whether the score, and each item's, lies between 0 and 1."""
     could_fall: float = 0
     could_rise: float = 0
-    """How far a rate could move if the replies that are lacking were known."""
+    """How far a rate could fall or rise if the missing replies were known."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Estimate) and self.model_dump() == other.model_dump()
@@ -170,7 +169,7 @@ class Estimate(BaseModel, frozen=True):
     def of_mean(
         cls, scores: Floats, keys: Keys, weights: Floats | None = None, *, is_rate: bool = True
     ) -> Self:
-        """The weighted mean of `scores` [items]. An item without weight may have any score."""
+        """Estimate the weighted mean of `scores` [items]. Items of no weight may be NaN."""
         weights = np.ones(len(scores)) if weights is None else weights
         scores = np.where(weights > 0, scores, 0)
         table = np.column_stack([weights * scores, weights])
@@ -185,7 +184,7 @@ class Estimate(BaseModel, frozen=True):
     def of_statistic(
         cls, table: Floats, statistic: Callable[[Floats], Floats], keys: Keys
     ) -> list[Self]:
-        """Functions of the column means of `table` [items, columns], by the jackknife.
+        """Estimate functions of the column means of `table` [items, columns], by the jackknife.
 
         `statistic` maps means [..., columns] to scores [..., scores].
         """
@@ -204,7 +203,7 @@ class Estimate(BaseModel, frozen=True):
 
     @classmethod
     def of_draws(cls, value: float, draws: Floats) -> Self:
-        """From bootstrap draws [draws] that take the same items for every row of a board."""
+        """Estimate from bootstrap `draws` that resample the same items for every row."""
         residuals = ((draws - draws.mean()) / np.sqrt(len(draws) - 1)).astype("<f4")
         return cls(
             value=value,
@@ -216,18 +215,21 @@ class Estimate(BaseModel, frozen=True):
         )
 
     def within(self, least: float, most: float) -> Self:
-        """The same score, which with every reply known would lie from `least` to `most`."""
+        """Record that with every reply known the score would lie from `least` to `most`."""
         moves = {"could_fall": float(self.value - least), "could_rise": float(most - self.value)}
         return self.model_copy(update=moves)
 
 
 def items_hash(*identity: object) -> str:
-    """Names a set of items. Scores on different items are never paired."""
+    """Hash a set of items. Scores on different items are never paired.
+
+    Boards have stored these values, which depend on the order of keys, unlike `hashing.digest`.
+    """
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
 
 def item_keys(names: Iterable[object]) -> Keys:
-    """A key for each item's name. An item that is repeated has another key each time."""
+    """Give each item a key from its name. A repeated name gets another key each time."""
     seen: Counter[str] = Counter()
     hashes = []
     for name in map(str, names):
@@ -238,12 +240,12 @@ def item_keys(names: Iterable[object]) -> Keys:
 
 @lru_cache(8)  # every row of a table asks for the same one
 def _union(keys: bytes) -> tuple[Keys, NDArray[np.intp]]:
-    """The distinct keys, and the place of each given one among them."""
+    """Give the distinct keys, and the position of each given one among them."""
     return np.unique(np.frombuffer(keys, "<i8"), return_inverse=True)
 
 
 def weighted_sum(estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
-    """Of scores on the same, other or overlapping items. Items with one key count as one."""
+    """Add up scores on the same, different or overlapping items, matched by their keys."""
     keys, places = _union(b"".join(one.keys.tobytes() for one in estimates))
     parts = list(zip(estimates, weights, strict=True))
     item_weights = np.repeat(weights, [len(one.keys) for one in estimates])
@@ -271,6 +273,7 @@ def weighted_sum(estimates: Sequence[Estimate], weights: Sequence[float]) -> Est
 
 
 def mean_of(estimates: Sequence[Estimate]) -> Estimate:
+    """Average several scores with equal weights."""
     if len(estimates) == 1:
         return estimates[0]
     return weighted_sum(estimates, [1 / len(estimates)] * len(estimates))
@@ -279,7 +282,7 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
 def margins(
     variance: Any, skew: Any, differing: Any, like: Estimate, alpha: float = ALPHA
 ) -> tuple[Floats, Floats]:
-    """How far an interval reaches below and above a difference between scores `like` this one.
+    """Compute how far an interval reaches below and above a difference of scores `like` this.
 
     The first three are numbers or arrays: the variance and the skewness of the difference, and the
     number of items that differ. The interval misses the truth with probability `alpha`.
@@ -299,13 +302,13 @@ def margins(
 
 
 def interval(estimate: Estimate) -> Score:
-    """Of one score alone, taken as its difference from a run that scores alike on every item."""
+    """Give one score its interval, as its difference from a run that is constant over items."""
     differing = np.count_nonzero(estimate.scores != np.median(estimate.scores))
     return _score(estimate.value, estimate.residuals, int(differing), estimate, lowest=0)
 
 
 def difference(first: Estimate, second: Estimate) -> Score:
-    """The second less the first. Both must be on the same items.
+    """Subtract the first score from the second. Both must be on the same items.
 
     Where replies that were cut off or failed could account for a lead, the interval is widened by
     all that they could change. So it leaves out zero only where one score is shown to be higher.
@@ -319,7 +322,7 @@ def outcome(
     *,
     higher_wins: bool = True,
 ) -> Outcome:
-    """Who is ahead. Each side is a score, followed by any others that must show the same lead."""
+    """Say who is ahead. Each side is a score, then any others that must show the same lead."""
     main, *others = (_judged(a, b)[1] for a, b in zip(first, second, strict=True))
     if main not in ("first", "second"):
         return main
@@ -329,7 +332,7 @@ def outcome(
 
 
 def leads(estimates: Sequence[Estimate]) -> NDArray[np.bool_]:
-    """[rows, rows]: whether the first is shown to be higher than the second.
+    """Tell for each pair of rows [rows, rows] whether the first is shown to be higher.
 
     Each pair is judged as `outcome` judges it, with Bonferroni's correction for the number of
     pairs. So rows of equal quality show any lead on at most one board in twenty.

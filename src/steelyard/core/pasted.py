@@ -1,4 +1,4 @@
-"""Tables pasted from a README or a paper, and the text that a reader would see in their cells."""
+"""Reading tables pasted from a README or a paper, and stripping the markup from cells."""
 
 import html
 import re
@@ -20,12 +20,12 @@ _MULTICOLUMN = re.compile(rf"\\multicolumn\{{(\d\d?)\}}{_GROUP}\s*\{{(.*)\}}")
 _MULTIROW = re.compile(rf"\\multirow(?:\[\w\])?\{{(\d\d?)\}}(?:{_GROUP}|\*)\s*\{{(.*)\}}")
 
 
-Tables = list[tuple[str, list[Line]]]
+PastedTables = list[tuple[str, list[Line]]]
 """Each table of a document, with the heading that it stands under if it has one."""
 
 
-def pasted_tables(text: str, *, is_document: bool = False) -> tuple[str, Tables] | None:
-    """The form's name and its tables, if the text is Markdown or LaTeX.
+def pasted_tables(text: str, *, is_document: bool = False) -> tuple[str, PastedTables] | None:
+    """Give the format's name and its tables if the text is Markdown or LaTeX, or else None.
 
     A table must begin near the top unless the text `is_document`, since a CSV cell may hold one.
     """
@@ -40,9 +40,9 @@ def pasted_tables(text: str, *, is_document: bool = False) -> tuple[str, Tables]
     return None
 
 
-def _markdown_tables(text: str) -> Tables:
+def _markdown_tables(text: str) -> PastedTables:
     """Rows with a rule among them begin a table. Others continue one, unless they are prose."""
-    tables: Tables = []
+    tables: PastedTables = []
     heading, bordered = "", True
     lines = enumerate(map(str.strip, text.splitlines()), 1)
     for in_table, group in groupby(lines, lambda line: "|" in line[1] or "+-" in line[1][:2]):
@@ -99,7 +99,7 @@ def _latex(text: str, number: int) -> Iterator[Line]:
 
 
 def _latex_rows(text: str) -> Iterator[str]:
-    """A line break inside braces belongs to its cell."""
+    """Split at each `\\\\`, except inside braces, where it belongs to a cell."""
     depth = start = 0
     for mark in re.finditer(r"\\\\(?:\[[\d.\-]+\w\w\])?|\\.|[{}]", text):
         depth += {"{": 1, "}": -1}.get(mark[0], 0)
@@ -133,7 +133,7 @@ _SYMBOLS = {
 
 
 def _link(match: re.Match[str]) -> str:
-    """A link that is only an icon says nothing of the name."""
+    """Keep a link's text, unless it is only an icon."""
     return match[1] if re.search(r"\w", match[1]) else ""
 
 
@@ -174,6 +174,7 @@ _IS_LATEX = re.compile(
 
 
 def visible(cell: str) -> str:
+    """Give the text that a reader would see in a cell with HTML, Markdown or LaTeX markup."""
     if len(cell) > MAX_LENGTH:
         return cell.strip()
     text = cell if cell.isprintable() else _INVISIBLE.sub("", cell)

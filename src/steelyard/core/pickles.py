@@ -15,13 +15,13 @@ from steelyard.core.files import StrPath, as_path, read_bytes
 MAX_MB = 256
 
 StandIns = Mapping[str, Any]
-"""By `module.name`, the function or constant that a pickle gets in place of the real one."""
+"""Maps `module.name` to the function or constant that a pickle gets in its place."""
 
 _TORCH_DTYPES = ("float64", "float32", "float16", "bfloat16", "int64", "int32", "uint8", "bool")
 
 
 def load_pickle(path: StrPath, stand_ins: StandIns | None = None, *, limit_mb: int = MAX_MB) -> Any:
-    """The containers, numbers and text in a pickle file.
+    """Read the containers, numbers and text in a pickle file.
 
     NumPy scalars become Python's, torch's dtypes and devices become their names, and a
     TransformerLens config becomes a dict. Anything else needs one of `stand_ins`.
@@ -34,7 +34,7 @@ def load_pickle(path: StrPath, stand_ins: StandIns | None = None, *, limit_mb: i
 
 
 def unpickle(data: bytes, stand_ins: StandIns | None = None) -> Any:
-    """As `load_pickle`, from bytes."""
+    """Read a pickle from bytes, as `load_pickle` does from a file."""
     try:
         # The unpickler allocates whatever a length or a memo index asks for, so check them first.
         for opcode, argument, _ in pickletools.genops(data):
@@ -93,7 +93,7 @@ def _device(kind: str, index: int | None = None) -> str:
 
 
 def _latin1(text: str, encoding: str) -> bytes:
-    """How protocol 2 spells bytes."""
+    """Protocol 2 writes bytes as a call to `encode`."""
     return text.encode("latin1")
 
 

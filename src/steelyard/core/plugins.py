@@ -18,9 +18,9 @@ T = TypeVar("T")
 
 
 class Registry(Mapping[str, T], Generic[T]):
-    """The built-in things of one kind by name, and after them those of plug-ins.
+    """Maps names to the built-in objects of one kind, and then to those of plug-ins.
 
-    `accept` takes a plug-in's name and object, and raises a TypeError if that is of no use.
+    `accept` takes a plug-in's name and object, and raises a TypeError if the object does not fit.
     """
 
     def __init__(
@@ -65,14 +65,14 @@ class Registry(Mapping[str, T], Generic[T]):
 
 
 def named(kind: type[T]) -> Callable[[str, Any], T]:
-    """Accepts an instance of `kind` that, if it knows its name, has the entry point's."""
+    """Make an `accept` for instances of `kind`, whose `name` must be the entry point's."""
 
     def accept(name: str, value: Any) -> T:
         if not isinstance(value, kind):
             wanted = f"{kind.__module__}.{kind.__name__}"
             raise TypeError(f"it should be a {wanted}, not a {type(value).__name__}")
-        if (own := getattr(value, "name", name)) != name:
-            raise TypeError(f"its name should be {name!r}, not {own!r}")
+        if (actual := getattr(value, "name", name)) != name:
+            raise TypeError(f"its name should be {name!r}, not {actual!r}")
         return value
 
     return accept
@@ -81,7 +81,7 @@ def named(kind: type[T]) -> Callable[[str, Any], T]:
 @cache
 def _installed() -> dict[str, dict[str, list[EntryPoint]]]:
     found: dict[str, dict[str, list[EntryPoint]]] = {kind: {} for kind in KINDS}
-    for point in sorted(entry_points(group=GROUP), key=lambda own: (own.name, _package(own))):
+    for point in sorted(entry_points(group=GROUP), key=lambda p: (p.name, _package(p))):
         kind, _, name = point.name.partition(".")
         if kind in found and name:
             found[kind].setdefault(name, []).append(point)

@@ -8,13 +8,7 @@ from datetime import timedelta
 from time import monotonic
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    Progress,
-    TaskProgressColumn,
-    TextColumn,
-    TimeRemainingColumn,
-)
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from steelyard.core.errors import printable
 
@@ -24,17 +18,18 @@ LOG_EVERY_SECONDS = 5.0
 
 
 def note(message: str) -> None:
+    """Print to stderr, escaping whatever could drive the terminal."""
     print(printable(message), file=sys.stderr, flush=True)
 
 
 def say(text: str, end: str = "\n") -> None:
-    """Print to stdout. Like `note`, it lets no name drive the terminal."""
+    """Print to stdout, escaping whatever could drive the terminal."""
     print(printable(text), end=end, flush=True)
 
 
 @contextmanager
 def track(description: str, total: float, *, show: bool = True) -> Iterator[Advance]:
-    """Yields the function to call with each amount of work done."""
+    """Show progress towards `total`. Yields the function to call with each amount done."""
     console = Console(stderr=True)
     if not show:
         yield lambda amount: None
@@ -58,7 +53,6 @@ def track(description: str, total: float, *, show: bool = True) -> Iterator[Adva
 def _log_lines(description: str, total: float) -> Advance:
     started = logged = monotonic()
     done = 0.0
-
     lock = threading.Lock()
 
     def advance(amount: float) -> None:

@@ -1,4 +1,4 @@
-"""What may be published: of private items what a whitelist names, and of paths the last name."""
+"""Making a Result fit to publish: a whitelist for private data, and paths cut to last names."""
 
 import os
 import re
@@ -19,6 +19,8 @@ from steelyard.core.result import Provenance, Result, Score
 
 
 class Leaf(Enum):
+    """The kinds of value that a whitelist can let through."""
+
     ROUNDED = "numbers, or lists of them, that were measured"
     EXACT = "numbers or flags, or lists of them, that no item sways"
     WORDS = "text that never comes from the data"
@@ -29,7 +31,7 @@ ANY = "*"
 """Stands for every key of a mapping. The keys are published, so they must not be the data's."""
 
 Shape: TypeAlias = "Leaf | Mapping[str, Shape]"
-"""A mapping keeps the named keys of a mapping, or of each mapping in a list."""
+"""A whitelist. A mapping keeps the named keys of a mapping, or of each mapping in a list."""
 
 SCORE: Mapping[str, Shape] = dict.fromkeys(Score.model_fields, ROUNDED)
 
@@ -55,7 +57,10 @@ def redact(
     settings: Mapping[str, Shape],
     digits: int,
 ) -> Result:
-    """`scores` names those to keep, each with its decimals. All else is rounded to `digits`."""
+    """Keep only the whitelisted parts of a Result.
+
+    `scores` names the scores to keep, each with its decimals. All else is rounded to `digits`.
+    """
     source = result.provenance
     provenance = Provenance(
         **source.model_dump(
@@ -78,12 +83,13 @@ def redact(
 
 
 def public_name(model: str) -> str:
-    """A hub id as it is, and a folder by its last name."""
+    """Name a model in public: a hub id as it is, and a folder by its last name."""
     is_path = model.count("/") > 1 or "\\" in model or is_local(model)
     return _last_name(model) if is_path else model
 
 
 def is_local(name: str) -> bool:
+    """Tell whether a name is a path on this machine."""
     return name.startswith(("/", ".", "~")) or os.path.lexists(as_path(name))
 
 
@@ -104,7 +110,7 @@ class Pathless:
         self._pattern = re.compile(rf"{_BEGINNING}(?:{'|'.join([*whole, _IN_TEXT])})[/\\]?")
 
     def __call__(self, record: T) -> T:
-        """A copy of a model, a dataclass, a collection or a text."""
+        """Copy a pydantic model, a dataclass, a collection or a text, with its paths cut."""
         found = {path: _last_name(path) for path in _with_folders(_paths_in(record))}
         return (Pathless(found | self._known) if found else self)._cut(record)
 
@@ -135,7 +141,7 @@ class Pathless:
 
 
 def _paths_in(value: Any, field: str = "") -> Iterator[str]:
-    """The values that are paths and nothing else."""
+    """Yield the values that are paths and nothing else."""
     if isinstance(value, str):
         if field == "command":
             yield from _paths_in_command(_words(value))
@@ -202,7 +208,7 @@ def _last_name(path: str) -> str:
 
 
 def _keep(value: Any, shape: Shape, digits: int) -> Any:
-    """Whatever has another type than the shape expects becomes None."""
+    """Apply a whitelist. A value of another type than it expects becomes None."""
     if isinstance(value, list | tuple):
         return [_keep(item, shape, digits) for item in value]
     if isinstance(shape, Mapping):

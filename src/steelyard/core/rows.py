@@ -1,4 +1,8 @@
-"""The rows of a user's table, and the rule for the columns and rows that are not read."""
+"""The rows of a user's table, and checks on the columns and rows that would go unread.
+
+A column that no reader knows may hold a passage or an answer key, and ignoring it would change a
+score without a word. `unread_columns` finds such columns and `refuse_unread` stops at them.
+"""
 
 import ast
 import json
@@ -19,21 +23,22 @@ Line = tuple[int, tuple[str, ...]]
 
 @dataclass(frozen=True)
 class Sheet:
-    """Rows of text in which no header has been looked for yet. Blank rows are left out."""
+    """Lines of text cells, without the blank ones, before any header has been looked for."""
 
     where: str
     """The file, and the sheet of a workbook, for messages."""
     lines: list[Line]
     unit: str = "line"
-    """Or `row`: what the numbers count."""
+    """What the lines' numbers count: `line`, `row` or `record`."""
     name: str = ""
 
     def place(self, number: int) -> str:
+        """Say where a line is, for a message."""
         return f"{self.where}, {self.unit} {number}"
 
 
 def filled(lines: Iterable[Line], where: str) -> list[Line]:
-    """The lines that are not blank, within the limit."""
+    """Drop the blank lines, and refuse a table with too many cells."""
     kept, cells = [], 0
     for line in lines:
         cells += len(line[1])
@@ -46,25 +51,28 @@ def filled(lines: Iterable[Line], where: str) -> list[Line]:
 
 @lru_cache(maxsize=1024)
 def column_key(name: str) -> str:
-    """What is left of a column's name once case, spacing and punctuation are set aside."""
+    """Normalise a column's name, so that case, spacing and punctuation do not count."""
     return ".".join(re.sub(r"[\W_]+", "", part) for part in name.casefold().split("."))
 
 
 def is_blank(value: object) -> bool:
+    """Tell whether a cell is None or only white space."""
     return value is None or (isinstance(value, str) and not value.strip())
 
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a user's table. Its errors name the file and the line."""
+
     where: str
     """The file and the line, for messages."""
     cells: Mapping[str, Any]
-    """By `column_key`. Delimited text gives strings; JSON and Parquet keep their types."""
+    """The cells by `column_key`. Delimited text gives strings; JSON and Parquet keep types."""
     names: Sequence[str] = field(default=(), kw_only=True, compare=False)
     """The columns as the file spells them, in the order of `cells`."""
 
     def get(self, name: str) -> Any:
-        """The cell, or None if it is absent or blank.
+        """Give a cell, or None if it is absent or blank.
 
         `a.b` is the column of that name, or field `b` of the record in column `a`. In delimited
         text the record may be written as JSON or as pandas writes a dict.
@@ -76,22 +84,25 @@ class Row:
         return None if is_blank(value) else value
 
     def require(self, name: str) -> Any:
+        """Give a cell that must not be blank."""
         value = self.get(name)
         if value is None:
             raise self.error(f"{name!r} is missing or empty")
         return value
 
     def text(self, name: str) -> str:
+        """Give a cell that must hold text."""
         value = self.require(name)
         if not isinstance(value, str):
             raise self.error(f"{name!r} should be text, not {quote(value)}")
         return value
 
     def spelled(self, name: str) -> str:
-        """A column's name as the file has it."""
+        """Give a column's name as the file spells it."""
         return dict(zip(self.cells, self.names, strict=False)).get(column_key(name), name)
 
     def error(self, problem: str) -> SteelyardError:
+        """Make an error about this row."""
         return SteelyardError(f"{self.where}: {problem}.")
 
     def _record(self, column: str) -> "Row":
@@ -112,6 +123,7 @@ def _parse_record(text: str) -> object:
 
 
 def vocabulary(words: str) -> frozenset[str]:
+    """Split a text into a set of words."""
     return frozenset(words.split())
 
 
@@ -153,13 +165,12 @@ _PROSE_BYTES = 40
 
 @dataclass(frozen=True)
 class Unread:
-    """A column that a reader has no use for."""
+    """A column that the table's reader does not use."""
 
     name: str
     place: int
-    """Among the table's columns, from 0."""
+    """The column's position in the table, from 0."""
     values: Sequence[Any]
-    """One for each row."""
 
     @cached_property
     def texts(self) -> list[str]:
@@ -167,17 +178,18 @@ class Unread:
 
     @cached_property
     def words(self) -> list[str]:
-        """`mcAnswer_1` has mc, answer and 1."""
+        """The words of the column's name: `mcAnswer_1` has mc, answer and 1."""
         spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", self.name)
         return re.findall(r"\d+|[^\W\d_]+", spaced.casefold())
 
     @property
     def noun(self) -> str:
-        """The last word that is not a number or a letter."""
+        """The name's last word that is not a number or a single letter."""
         return next((word for word in self.words[::-1] if word[1:].isalpha()), "")
 
     @property
     def is_remark(self) -> bool:
+        """Whether the name says that the column only describes its rows."""
         if self.noun in ("prob", "probs", "probability"):  # as in `token_prob`
             return "note" in self.words
         # A `case_description` is the case itself.
@@ -190,7 +202,7 @@ class Unread:
 
 
 class Role(NamedTuple):
-    """Something that a reader takes to be absent when no column that it knows holds it."""
+    """What an unread column might hold, what to do about it, and the test for it."""
 
     what: str
     advice: str
@@ -198,7 +210,7 @@ class Role(NamedTuple):
 
 
 def place_of(rows: Sequence[Row], name: str) -> int:
-    """Where a column stands, or 0 if there is none."""
+    """Give a column's position, or 0 if there is no such column."""
     keys = list(dict.fromkeys(key for row in rows for key in row.cells))
     return keys.index(column_key(name)) if column_key(name) in keys else 0
 
@@ -206,10 +218,10 @@ def place_of(rows: Sequence[Row], name: str) -> int:
 def unread_columns(
     rows: Sequence[Row], read: Iterable[str], watched: Collection[str] = ()
 ) -> list[Unread]:
-    """The columns that hold something, are not among `read`, and are not named as remarks.
+    """Find the columns that hold something, are not among `read`, and are not remarks.
 
-    A column whose key is `watched` is no remark, whatever its name. `question_de` beside
-    `question` is a translation.
+    A column whose key is `watched` is no remark, whatever its name. `question_de` beside `question`
+    is a translation, and is left out.
     """
     known = set(map(column_key, read))
     spelled: dict[str, str] = {}
@@ -231,7 +243,7 @@ def unread_columns(
 
 
 def refuse_unread(rows: Sequence[Row], columns: Sequence[Unread], *roles: Role) -> None:
-    """Stop at the columns whose names or contents fit a role. Any other cannot change a score."""
+    """Raise if a column fits one of the roles, or marks rows that should be left out."""
     exclusion = Role(
         "marks of rows to leave out",
         "Delete those rows",
@@ -248,9 +260,9 @@ def refuse_unread(rows: Sequence[Row], columns: Sequence[Unread], *roles: Role) 
 
 
 def unsent_text(sent: Sequence[str], advice: str) -> Role:
-    """Text that is not in what the model is `sent` for its row.
+    """Make the role of text that is missing from the prompt `sent` for its row.
 
-    Under a name that says nothing, only prose counts.
+    In a column whose name gives no hint, only prose counts.
     """
 
     def fits(column: Unread) -> bool:
@@ -276,7 +288,7 @@ def _plain(text: str) -> str:
 
 
 def _is_code(text: str) -> bool:
-    """Whether it is an address, a hash, a record or the like."""
+    """Tell whether a text is an address, a hash, a record or the like."""
     return text.isascii() and (" " not in text or text[0] in "[{")
 
 
@@ -288,7 +300,7 @@ _STATISTIC = vocabulary("sum all overall count mean average avg median mittelwer
 
 
 def names_total(label: object, *, last: bool = False) -> bool:
-    """Whether a label is a total's. Words such as `mean` count only among the `last` rows."""
+    """Tell whether a label names a total. Words like `mean` count only in the `last` rows."""
     text = str(label).strip(" *:.").casefold()
     text = re.sub(r" ?\(.{0,30}\)$|^\S*\d\S* (?=total$)", "", text) if len(text) < 60 else ""
     return bool(_TOTAL.fullmatch(text)) or (last and text in _STATISTIC)
@@ -297,9 +309,10 @@ def names_total(label: object, *, last: bool = False) -> bool:
 def without_totals(
     rows: Sequence[Row], keys: Sequence[str], notes: list[str], unless: Callable[[Row], object]
 ) -> list[Row]:
-    """Without the rows in which a spreadsheet sums up the others.
+    """Drop the rows in which a spreadsheet sums up the others, and add a note that says so.
 
-    Such a row has its label in one of the columns `keys`, or leaves those empty and begins with it.
+    Such a row has its label in one of the columns `keys`, or leaves those empty and begins with the
+    label. A row for which `unless` holds is always kept.
     """
     kept: list[Row] = []
     totals: list[Row] = []
@@ -315,5 +328,5 @@ def without_totals(
 
 
 def left_out(rows: Sequence[Row], reason: str) -> list[str]:
-    """The note on these rows, if there are any."""
+    """Write the note that these rows were left out. The list is empty if there are none."""
     return [f"Left out {count(len(rows), 'row')} {reason}, from {row.where}." for row in rows[:1]]

@@ -1,4 +1,4 @@
-"""Where a submission's files are: in a folder, or in a model repository on the hub."""
+"""Listing and fetching a submission's files, from a folder or a repository on the hub."""
 
 import os
 import re
@@ -22,32 +22,64 @@ _HUB_PATH = re.compile(
 )
 
 
+Reads = Callable[[PurePosixPath], bool]
+"""Tells whether a file is of a kind that the benchmark reads."""
+
+
 @dataclass(frozen=True)
 class Source:
+    """The files of a submission, wherever they are."""
+
     name: str
     """The folder, or the address of the hub's folder at its commit."""
     entries: Mapping[PurePosixPath, int | None]
     """The size of each file and None for each folder, without the hidden ones."""
     fetch: Callable[[PurePosixPath], Path]
+    """Gives an entry's local path, after downloading it if need be."""
     commit: str | None = None
 
 
-Reads = Callable[[PurePosixPath], bool]
-"""Whether a file is of a kind that the track reads."""
-
-
-def names_repository(name: str, reads: Reads) -> bool:
-    return _is_url(name) or (not reads(PurePosixPath(name)) and bool(_HUB_PATH.fullmatch(name)))
-
-
 def list_source(source: StrPath, reads: Reads) -> Source:
-    """List the files. Nothing is downloaded until it is fetched."""
+    """List the files of a folder or a hub repository. Nothing is downloaded yet."""
     name, path = os.fspath(source), as_path(source)
     if name and is_folder(path):
         return Source(name, _checked(name, _walk(path, PurePosixPath(), ()), reads), path.joinpath)
     if name and os.path.lexists(path):
         raise SteelyardError(f"{name} is a file. A submission is a folder; unpack any archive.")
     return _on_hub(name, reads)
+
+
+def names_repository(name: str, reads: Reads) -> bool:
+    """Tell whether a name is a web address, or a hub id rather than a file's name."""
+    return _is_url(name) or (not reads(PurePosixPath(name)) and bool(_HUB_PATH.fullmatch(name)))
+
+
+def hub_address(name: str, endpoint: str, reads: Reads) -> tuple[str, str, PurePosixPath]:
+    """Split an address into repository, revision and folder. Other hosts are refused."""
+    path = name
+    if _is_url(name):
+        try:
+            url = urlsplit(name.removeprefix(f"{endpoint}/"))
+        except ValueError as error:
+            raise SteelyardError(f"{name} is not an address: {error}.") from error
+        if url.netloc.lower() not in ("", *_HUB_HOSTS):
+            raise SteelyardError(f"{name} is not on the Hugging Face hub ({endpoint}).")
+        path = url.path.strip("/")
+    match = _HUB_PATH.fullmatch(path)
+    if match is None and _is_url(name):
+        raise SteelyardError(
+            f"{name} is not a model repository's folder, such as "
+            f"{endpoint}/OWNER/NAME/tree/main/FOLDER."
+        )
+    if match is None or not names_repository(name, reads):
+        raise SteelyardError(f"There is no folder {name!r}.")
+    revision, folder = unquote(match["revision"] or "main"), unquote(match["folder"] or "")
+    return match["repo"], revision, PurePosixPath(folder)
+
+
+def is_hidden(path: PurePosixPath) -> bool:
+    """Tell whether a path is, or lies in, a dot file or macOS's archive folder."""
+    return any(part.startswith(".") or part == "__MACOSX" for part in path.parts)
 
 
 def _walk(
@@ -107,29 +139,6 @@ def _on_hub(name: str, reads: Reads) -> Source:
     return Source(address, listed, fetch, info.sha)
 
 
-def hub_address(name: str, endpoint: str, reads: Reads) -> tuple[str, str, PurePosixPath]:
-    """The repository, the revision and the folder. Requests go only to the configured hub."""
-    path = name
-    if _is_url(name):
-        try:
-            url = urlsplit(name.removeprefix(f"{endpoint}/"))
-        except ValueError as error:
-            raise SteelyardError(f"{name} is not an address: {error}.") from error
-        if url.netloc.lower() not in ("", *_HUB_HOSTS):
-            raise SteelyardError(f"{name} is not on the Hugging Face hub ({endpoint}).")
-        path = url.path.strip("/")
-    match = _HUB_PATH.fullmatch(path)
-    if match is None and _is_url(name):
-        raise SteelyardError(
-            f"{name} is not a model repository's folder, such as "
-            f"{endpoint}/OWNER/NAME/tree/main/FOLDER."
-        )
-    if match is None or not names_repository(name, reads):
-        raise SteelyardError(f"There is no folder {name!r}.")
-    revision, folder = unquote(match["revision"] or "main"), unquote(match["folder"] or "")
-    return match["repo"], revision, PurePosixPath(folder)
-
-
 def _checked(
     name: str, entries: Iterator[tuple[PurePosixPath, int | None]], reads: Reads
 ) -> dict[PurePosixPath, int | None]:
@@ -144,10 +153,6 @@ def _checked(
     if odd := next(filter(UNPRINTABLE.search, shown), None):
         raise SteelyardError(f"The name {odd!r} in {name} is not plain text. Rename it.")
     return found
-
-
-def is_hidden(path: PurePosixPath) -> bool:
-    return any(part.startswith(".") or part == "__MACOSX" for part in path.parts)
 
 
 def _is_url(name: str) -> bool:

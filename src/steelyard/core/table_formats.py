@@ -1,24 +1,102 @@
-"""Reading the table formats that are not plain text: JSON, JSON Lines, Parquet and Excel."""
+"""The file formats of tables: JSON, Parquet, DataFrames, Excel and delimited text."""
 
+import csv
 import io
 import json
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from datetime import datetime, time
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from steelyard.core.errors import SteelyardError, first_line, quote
-from steelyard.core.rows import Line, Sheet, filled
+from steelyard.core.pasted import PastedTables, pasted_tables
+from steelyard.core.rows import MAX_CELLS, Line, Sheet, filled
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 
 Records = Iterator[tuple[str, Any]]
-"""Where each record stands, and the record."""
+"""Pairs of a record's place in its file, such as "line 3", and the record."""
+
+MAX_UNPACKED_MB = 512
+MAX_LINES = 2_000_000
+MAX_TABLES = 200
+
+# Those that are rarest in ordinary text come first, and win a tie.
+_SEPARATOR_NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
+_NUMERIC = re.compile(r"[\s*+\-\u2212]*[.,]?\d(?:[\d\s.,%±()*+/\-e]*[\d%)*])?\s*")
+_ONE_COLUMN = re.compile(r'(?:"(?:[^"\r\n]|"")*+"(?:[\r\n]++|$))++')
+_SAMPLE_LINES = 300
+# Leading apostrophes count too, or the reader could not tell them from the one that we add.
+_FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r])")
+_NUMBER = re.compile(r"-\d+(?:\.\d+)?(?:e[+-]?\d+)?")
+
+
+def is_json(text: str, file: Path) -> bool:
+    """Tell whether a text opens as JSON does, or its file is named as JSON."""
+    opens = re.match(r"\s*(\{\s*[\"'}]|\[\s*[{\]])", text)
+    return bool(opens) or file.suffix.lower() in JSON_SUFFIXES
+
+
+def json_records(text: str, file: Path) -> Records:
+    """Read an array of objects, or objects one after another as in JSON Lines."""
+    decoder = json.JSONDecoder()
+    gap = re.compile(r"(?:[\s,]+|(?:#|//)[^\n]*)*+")
+    line, counted, end = 1, 0, 0
+    while (start := gap.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # A cut-off object is only noticed on the line after it.
+            at = error.lineno if text[start] == "[" else line
+            raise SteelyardError(f"{file}, line {at}: not valid JSON ({error.msg}).") from error
+        except (ValueError, RecursionError) as error:
+            raise SteelyardError(f"{file}, line {line}: {first_line(error)}.") from error
+        if isinstance(value, list):
+            yield from _numbered(value)
+        else:
+            yield f"line {line}", value
+
+
+def parquet_records(data: bytes, file: Path) -> Records:
+    """Read the rows of a Parquet file."""
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        parquet = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
+        yield from _numbered(row for batch in parquet.iter_batches() for row in batch.to_pylist())
+    except (pyarrow.ArrowException, OSError) as error:
+        raise SteelyardError(f"{file} is not a whole Parquet file: {first_line(error)}") from error
+
+
+def _numbered(records: Iterable[Any]) -> Records:
+    return ((f"row {number}", record) for number, record in enumerate(records, 1))
+
+
+def records_sheet(records: Records, file: Path) -> Sheet:
+    """Lay JSON or Parquet records out as a sheet, with their keys as its first line."""
+    rows: list[Mapping[str, Any]] = []
+    for place, record in records:
+        if not isinstance(record, dict):
+            raise SteelyardError(f"{file}, {place}: expected a JSON object, found {quote(record)}.")
+        rows.append(record)
+    if len(rows) == 1 and all(isinstance(value, dict) for value in rows[0].values()):
+        rows = [{"": name, **record} for name, record in rows[0].items()]
+    names = tuple(dict.fromkeys(name for row in rows for name in row))
+    if len(names) * len(rows) > MAX_CELLS:
+        raise SteelyardError(f"{file} has more than the limit of {MAX_CELLS:,} cells.")
+    lines = [
+        (number, tuple("" if row.get(name) is None else str(row[name]) for name in names))
+        for number, row in enumerate(rows, 1)
+    ]
+    return Sheet(str(file), filled([(0, names), *lines], str(file)), "record")
 
 
 @runtime_checkable
@@ -53,56 +131,13 @@ def _without_arrays(cell: Any) -> Any:
     return [_without_arrays(value) for value in cell] if isinstance(cell, list) else cell
 
 
-def is_json(text: str, file: Path) -> bool:
-    opens = re.match(r"\s*(\{\s*[\"'}]|\[\s*[{\]])", text)
-    return bool(opens) or file.suffix.lower() in JSON_SUFFIXES
-
-
-def json_records(text: str, file: Path) -> Records:
-    """One array of objects, or objects one after another, on a line each or not."""
-    decoder = json.JSONDecoder()
-    gap = re.compile(r"(?:[\s,]+|(?:#|//)[^\n]*)*+")
-    line, counted, end = 1, 0, 0
-    while (start := gap.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, start), start
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            # A cut-off object is only noticed on the line after it.
-            at = error.lineno if text[start] == "[" else line
-            raise SteelyardError(f"{file}, line {at}: not valid JSON ({error.msg}).") from error
-        except (ValueError, RecursionError) as error:
-            raise SteelyardError(f"{file}, line {line}: {first_line(error)}.") from error
-        if isinstance(value, list):
-            yield from _numbered(value)
-        else:
-            yield f"line {line}", value
-
-
-def parquet_records(data: bytes, file: Path) -> Records:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        parquet = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
-        yield from _numbered(row for batch in parquet.iter_batches() for row in batch.to_pylist())
-    except (pyarrow.ArrowException, OSError) as error:
-        raise SteelyardError(f"{file} is not a whole Parquet file: {first_line(error)}") from error
-
-
-def _numbered(records: Iterable[Any]) -> Records:
-    return ((f"row {number}", record) for number, record in enumerate(records, 1))
-
-
-MAX_UNPACKED_MB = 512
-
-
 def is_archive(data: bytes) -> bool:
+    """Tell whether bytes begin as a zip, a gzip or an old Office file does."""
     return data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b"))
 
 
 def read_workbook(data: bytes, file: Path) -> list[Sheet]:
-    """The visible sheets that hold something."""
+    """Read the sheets of an Excel workbook that are visible and not empty."""
     _check_archive(data, file)
     try:
         with warnings.catch_warnings():
@@ -118,7 +153,7 @@ def read_workbook(data: bytes, file: Path) -> list[Sheet]:
 
 
 def only_sheet(sheets: Sequence[Sheet], file: Path, option: str = "") -> Sheet:
-    """The one of `sheets`, any of which could be the table. `option` is a way to choose it."""
+    """Give the only one of `sheets`, or ask the user to choose one, by `option` if given."""
     if len(sheets) > 1:
         names = ", ".join(quote(sheet.name) for sheet in sheets[:20])
         raise SteelyardError(
@@ -153,11 +188,11 @@ def _sheets(data: bytes, file: Path) -> Iterator[Sheet]:
         for sheet in written.worksheets:
             if sheet.sheet_state == "visible":
                 where = f"{file}, sheet {quote(sheet.title)}"
-                lines = filled(_lines(sheet, computed[sheet.title]), where)
+                lines = filled(_workbook_lines(sheet, computed[sheet.title]), where)
                 yield Sheet(where, lines, "row", sheet.title)
 
 
-def _lines(written: Any, computed: Any) -> Iterator[Line]:
+def _workbook_lines(written: Any, computed: Any) -> Iterator[Line]:
     # Some programs state a wrong size, and rows past it would be lost.
     written.reset_dimensions()
     computed.reset_dimensions()
@@ -170,10 +205,10 @@ def _lines(written: Any, computed: Any) -> Iterator[Line]:
                 cell if value.value is None and value.data_type == "n" else value
                 for cell, value in zip(cells, values, strict=True)
             ]
-        yield number, tuple(map(_text, cells))
+        yield number, tuple(map(_cell_text, cells))
 
 
-def _text(cell: Any) -> str:
+def _cell_text(cell: Any) -> str:
     value = cell.value
     if value is None:
         return ""
@@ -185,3 +220,125 @@ def _text(cell: Any) -> str:
     if "%" in cell.number_format and "%" in re.sub(r'"[^"]*"|\\.', "", cell.number_format):
         return f"{Decimal(repr(value)).scaleb(2):f}%"
     return repr(value).removesuffix(".0")
+
+
+def text_sheets(text: str, file: Path, notes: list[str]) -> list[Sheet]:
+    """Read text of unknown layout into sheets, adding what was guessed to `notes`."""
+    if max(text.count("\n"), text.count("\r")) > MAX_LINES:
+        raise SteelyardError(f"{file} has more than the limit of {MAX_LINES:,} lines.")
+    is_document = file.suffix.lower() in (".md", ".markdown")
+    if is_json(text, file) and text.lstrip()[:1] in ("[", "{") and not is_document:
+        return [records_sheet(json_records(text, file), file)]
+    if re.match(r"\s*<(!doctype|html|table|\?xml)", text, re.IGNORECASE):
+        raise SteelyardError(
+            f"{file} is a web page. Copy its table into a spreadsheet, and save that."
+        )
+    if _ONE_COLUMN.fullmatch(text[: 2**16].rpartition("\n")[0] or text):
+        # A spreadsheet that expected another separator saves each line as one cell.
+        text = "\n".join("".join(cells) for _, cells in delimited_lines(text, ",", file))
+    if pasted := pasted_tables(text, is_document=is_document):
+        form, tables = pasted
+        notes.append(f"{file} was read as a {form} table.")
+        return _document_sheets(tables, file)
+    if separator := _guess_separator(text):
+        lines = delimited_lines(text, separator, file)
+        if separator != ",":
+            notes.append(f"{file}: the columns are separated by {_SEPARATOR_NAMES[separator]}.")
+    else:
+        lines = _aligned_lines(text, file)
+        notes.append(f"{file}: the columns are separated by spaces.")
+    return [Sheet(str(file), filled(lines, str(file)))]
+
+
+def _document_sheets(tables: PastedTables, file: Path) -> list[Sheet]:
+    """Name each of several tables by its heading, or by its number if that is not unique."""
+    if len(tables) > MAX_TABLES:
+        raise SteelyardError(f"{file} has more than the limit of {MAX_TABLES} tables.")
+    uses = Counter(heading for heading, _ in tables)
+    sheets = []
+    for number, (heading, lines) in enumerate(tables, 1):
+        name = heading if heading and uses[heading] == 1 else f"table {number}"
+        sheets.append(Sheet(str(file), filled(lines, str(file)), name=name * (len(tables) > 1)))
+    return sheets
+
+
+def _guess_separator(text: str) -> str | None:
+    """Choose the separator that leaves most numbers alone in a cell. None means spaces."""
+    sample = re.split(r"[\r\n]+", text[: 2**16])[:_SAMPLE_LINES]
+
+    def merit(rows: list[list[str]]) -> tuple[int, int]:
+        """Count the digits in cells that are numbers, and the rows that were split."""
+        split = [row for row in rows if len(row) > 1]
+        cells = (cell for row in split for cell in row if len(cell) < 60)
+        digits = sum(sum(map(str.isdigit, cell)) for cell in cells if _NUMERIC.fullmatch(cell))
+        return digits, len(split)
+
+    merits = {
+        s: merit([_split(line, s) for line in sample])
+        for s in _SEPARATOR_NAMES
+        if s in text[: 2**16]
+    }
+    # Decimal commas split every row but the header, so a comma must do better than the others.
+    best = max(
+        merits,
+        key=lambda s: (merits[s][0], s != "," and merits[s][0] > 0, merits[s][1]),
+        default=",",
+    )
+    digits, lines = merits.get(best, (0, 0))
+    spaced = merit([line.split() for line in sample])
+    return None if not digits and spaced[0] and spaced[1] > 2 * lines else best
+
+
+def _split(line: str, separator: str) -> list[str]:
+    with suppress(csv.Error):
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return []
+
+
+def delimited_lines(text: str, separator: str, file: Path) -> Iterator[Line]:
+    """Split delimited text into numbered lines of cells."""
+    lines = io.StringIO(text, newline="").readlines()
+    protected, start = "'" in text, 0
+    while start < len(lines):
+        rest = (lines[i] for i in range(start, len(lines)))
+        reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
+        done = start
+        try:
+            for cells in reader:
+                yield done + 1, tuple(map(unprotect, cells) if protected else cells)
+                done = start + reader.line_num
+            return
+        except csv.Error as error:
+            # Text after a closing mark, as in a title, harms only its own line.
+            if lines[done].count('"') % 2 or not (cells := _split(lines[done], separator)):
+                raise SteelyardError(
+                    f"{file}, line {done + 1}: {error}. Check its quotation marks."
+                ) from error
+            yield done + 1, tuple(cells)
+            start = done + 1
+
+
+def _aligned_lines(text: str, file: Path) -> Iterator[Line]:
+    """Split on spaces. An empty cell leaves no trace, so rows of numbers must be equally long."""
+    lines = [(n, line.strip()) for n, line in enumerate(text.splitlines(), 1) if line.strip(" -=")]
+    wide = [(n, re.split(r"\s{2,}", line)) for n, line in lines]
+    narrow = [
+        (n, [cell.strip('"') for cell in re.findall(r'"[^"]*"|\S+', line)]) for n, line in lines
+    ]
+    for rows in (wide, narrow):
+        widths = {len(cells) for _, cells in rows if any(map(_NUMERIC.fullmatch, cells[1:]))}
+        if len(widths) == 1:
+            return ((number, tuple(cells)) for number, cells in rows)
+    raise SteelyardError(
+        f"{file} has only spaces between columns, and its rows differ in length. Save it as CSV."
+    )
+
+
+def protect(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would take for a formula."""
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def unprotect(text: str) -> str:
+    """Take off the apostrophe that `protect` added."""
+    return text[1:] if text[:1] == "'" and _FORMULA.match(text) else text

@@ -1,65 +1,41 @@
-"""The one reader of users' tables, whatever their format, and the one writer of CSV."""
+"""Reading a user's table from any file format or a DataFrame, and writing CSV.
+
+`read_table` is for tables whose columns are known: it finds the header and gives rows.
+`read_sheets` is for tables whose layout is unknown: it gives lines of text cells.
+"""
 
 import csv
 import io
 import math
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.files import (
-    FALLBACK_ENCODING,
-    StrPath,
-    as_path,
-    decode,
-    read_bytes,
-)
-from steelyard.core.pasted import Tables, pasted_tables
-from steelyard.core.rows import MAX_CELLS, Line, Row, Sheet, column_key, filled, is_blank
+from steelyard.core.files import StrPath, as_path, decode, read_bytes
+from steelyard.core.rows import Row, Sheet, column_key, filled, is_blank
 from steelyard.core.table_formats import (
     JSON_SUFFIXES,
     DataFrameLike,
     Records,
+    delimited_lines,
     frame_csv,
     is_archive,
     is_json,
     json_records,
     only_sheet,
     parquet_records,
+    protect,
     read_workbook,
+    records_sheet,
+    text_sheets,
+    unprotect,
 )
 
-# Apostrophes that are there already count too, or the reader could not tell them from ours.
-_FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r])")
-_NUMBER = re.compile(r"-\d+(?:\.\d+)?(?:e[+-]?\d+)?")
 _NEEDS_QUOTES = re.compile(r'[",;|\t\r\n]|^ ')
-
-
-def to_csv(rows: Iterable[Iterable[object]]) -> str:
-    """The header is the first of `rows`. None and NaN become empty cells."""
-    return "".join(",".join(map(_cell, row)) + "\n" for row in rows)
-
-
-def protect(text: str) -> str:
-    """With an apostrophe in front if a spreadsheet would take it for a formula."""
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
-
-
-def unprotect(text: str) -> str:
-    return text[1:] if text[:1] == "'" and _FORMULA.match(text) else text
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, float):
-        return "" if math.isnan(value) else repr(float(value))
-    text = "" if value is None else protect(str(value))
-    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
 
 MAX_MB = 256
@@ -77,23 +53,13 @@ Columns = Mapping[str, Sequence[str]]
 
 @dataclass(frozen=True)
 class Table:
+    """The rows that `read_table` found."""
+
     rows: list[Row]
     notes: list[str]
     """What had to be guessed to read the file."""
     separator: str = ""
-    """Of delimited text; empty for any other format."""
-
-
-def table_name(source: TableSource) -> Path:
-    """Name a table for messages: its file, or `DataFrame`."""
-    return Path("DataFrame") if isinstance(source, DataFrameLike) else as_path(source)
-
-
-def table_bytes(source: TableSource) -> bytes:
-    """Read a table's file within the size limit, or write a DataFrame as CSV."""
-    if isinstance(source, DataFrameLike):
-        return frame_csv(source).encode("utf-8-sig", errors="replace")
-    return read_bytes(as_path(source), limit_mb=MAX_MB)
+    """The separator of delimited text, and empty for any other format."""
 
 
 def read_table(path: TableSource, columns: Columns) -> Table:
@@ -110,7 +76,7 @@ def read_table(path: TableSource, columns: Columns) -> Table:
     elif is_archive(data):
         records = _workbook_records(read_workbook(data, file), file, columns, notes)
     else:
-        text = table_text(data, file, notes)
+        text = _table_text(data, file, notes)
         header = _find_header(text, columns)
         if is_json(text, file) and (header is None or text.lstrip()[:1] in "[{"):
             records = json_records(text, file)
@@ -136,10 +102,55 @@ def read_table(path: TableSource, columns: Columns) -> Table:
     return Table(rows, notes, separator)
 
 
-def table_text(data: bytes, file: Path, notes: list[str]) -> str:
+def read_sheets(path: TableSource) -> tuple[list[Sheet], list[str]]:
+    """Read each sheet or table in a file, and list what had to be guessed.
+
+    This takes all that `read_table` takes, and Markdown, LaTeX and columns lined up with spaces.
+    """
+    file, data = table_name(path), table_bytes(path)
+    notes: list[str] = []
+    if is_archive(data):
+        return read_workbook(data, file), notes
+    if data.startswith(b"PAR1"):
+        sheets = [records_sheet(parquet_records(data, file), file)]
+    elif isinstance(path, DataFrameLike):
+        lines = delimited_lines(data.decode("utf-8-sig"), ",", file)
+        sheets = [Sheet(str(file), filled(lines, str(file)))]
+    else:
+        sheets = text_sheets(_table_text(data, file, notes), file, notes)
+    if not (sheets := [sheet for sheet in sheets if sheet.lines]):
+        raise SteelyardError(f"{file} is empty.")
+    return sheets, notes
+
+
+def table_name(source: TableSource) -> Path:
+    """Name a table for messages: its file, or `DataFrame`."""
+    return Path("DataFrame") if isinstance(source, DataFrameLike) else as_path(source)
+
+
+def table_bytes(source: TableSource) -> bytes:
+    """Read a table's file within the size limit, or write a DataFrame as CSV."""
+    if isinstance(source, DataFrameLike):
+        return frame_csv(source).encode("utf-8-sig", errors="replace")
+    return read_bytes(as_path(source), limit_mb=MAX_MB)
+
+
+def to_csv(rows: Iterable[Iterable[object]]) -> str:
+    """Write rows as CSV, the header first. None and NaN become empty cells."""
+    return "".join(",".join(map(_csv_cell, row)) + "\n" for row in rows)
+
+
+def _csv_cell(value: object) -> str:
+    if isinstance(value, float):
+        return "" if math.isnan(value) else repr(float(value))
+    text = "" if value is None else protect(str(value))
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+
+
+def _table_text(data: bytes, file: Path, notes: list[str]) -> str:
     text, encoding = decode(data, file)
-    if encoding == FALLBACK_ENCODING:
-        notes.append(f"{file} is not UTF-8, so it was read as {encoding}.")
+    if encoding == "cp1252":
+        notes.append(f"{file} is not UTF-8, so it was read as Windows-1252.")
     fenced = re.fullmatch(r"\s*```\w*(.*)```\s*", text, re.DOTALL)  # pasted from Markdown
     return fenced[1] if fenced else text
 
@@ -171,26 +182,28 @@ def _missing_columns(file: Path, found: Sequence[str], columns: Columns) -> Stee
 
 
 @dataclass(frozen=True)
-class _Header:
+class _HeaderLine:
     line: int
     separator: str
     names: list[str]
 
 
-def _header_candidates(text: str) -> Iterator[_Header]:
+def _header_candidates(text: str) -> Iterator[_HeaderLine]:
     # Line by line, so that a stray quote in a title cannot swallow the header.
     lines = enumerate(io.StringIO(text[: 2**20], newline=""))
     for number, line in islice((item for item in lines if item[1].strip()), MAX_TITLE_ROWS + 1):
         for separator in SEPARATORS:
             with suppress(csv.Error):
-                yield _Header(number, separator, next(csv.reader([line], delimiter=separator)))
+                yield _HeaderLine(number, separator, next(csv.reader([line], delimiter=separator)))
 
 
-def _find_header(text: str, columns: Columns) -> _Header | None:
+def _find_header(text: str, columns: Columns) -> _HeaderLine | None:
     return next((h for h in _header_candidates(text) if not _missing(h.names, columns)), None)
 
 
-def _delimited_records(text: str, file: Path, columns: Columns, header: _Header | None) -> Records:
+def _delimited_records(
+    text: str, file: Path, columns: Columns, header: _HeaderLine | None
+) -> Records:
     if header is None:
         nearest = min(
             (candidate.names for candidate in _header_candidates(text)),
@@ -203,7 +216,7 @@ def _delimited_records(text: str, file: Path, columns: Columns, header: _Header 
     # Where the header has a space after each separator, the cells have one too.
     padded = all(name.startswith(" ") for name in header.names[1:] if name.strip())
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=padded, strict=True)
-    first_of: dict[bool, str] = {}  # the first row that is wider than the header, and that is not
+    first_of: dict[bool, str] = {}  # the first row wider than the header, and the first not
     while True:
         place = f"line {header.line + reader.line_num + 2}"
         try:
@@ -230,7 +243,7 @@ def _delimited_records(text: str, file: Path, columns: Columns, header: _Header 
 def _workbook_records(
     sheets: Sequence[Sheet], file: Path, columns: Columns, notes: list[str]
 ) -> Records:
-    """The rows of the one sheet that has the header."""
+    """Yield the rows of the one sheet that has the header."""
     tops = [(sheet, *line) for sheet in sheets for line in sheet.lines[: MAX_TITLE_ROWS + 1]]
     headers = [top for top in tops if not _missing(top[2], columns)]
     if not headers:
@@ -249,163 +262,7 @@ def _workbook_records(
 
 
 def _named(names: Sequence[str], where: str) -> dict[str, int]:
-    """The place of each column that has a name."""
+    """Map each column's name to its position, leaving out unnamed columns."""
     places = [i for i, name in enumerate(names) if name.strip()]
     _keys((names[i] for i in places), where)  # refuses a name that appears twice
     return {names[i].strip(): i for i in places}
-
-
-MAX_LINES = 2_000_000
-MAX_TABLES = 200
-
-_SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}  # rarest in text first
-_NUMERIC = re.compile(r"[\s*+\-\u2212]*[.,]?\d(?:[\d\s.,%±()*+/\-e]*[\d%)*])?\s*")
-_ONE_COLUMN = re.compile(r'(?:"(?:[^"\r\n]|"")*+"(?:[\r\n]++|$))++')
-_SAMPLE_LINES = 300
-
-
-def read_sheets(path: TableSource) -> tuple[list[Sheet], list[str]]:
-    """A workbook's sheets, a document's tables or a file's one, and what had to be guessed.
-
-    Takes what `read_table` takes, and Markdown, LaTeX and columns lined up with spaces. With no
-    header to go by, the separator is the one that lays most numbers bare.
-    """
-    file, data = table_name(path), table_bytes(path)
-    notes: list[str] = []
-    if is_archive(data):
-        return read_workbook(data, file), notes
-    if data.startswith(b"PAR1"):
-        sheets = [_of_records(parquet_records(data, file), file)]
-    elif isinstance(path, DataFrameLike):
-        sheets = [Sheet(str(file), filled(_delimited(frame_csv(path), ",", file), str(file)))]
-    else:
-        sheets = _of_text(table_text(data, file, notes), file, notes)
-    if not (sheets := [sheet for sheet in sheets if sheet.lines]):
-        raise SteelyardError(f"{file} is empty.")
-    return sheets, notes
-
-
-def _of_text(text: str, file: Path, notes: list[str]) -> list[Sheet]:
-    if max(text.count("\n"), text.count("\r")) > MAX_LINES:
-        raise SteelyardError(f"{file} has more than the limit of {MAX_LINES:,} lines.")
-    is_document = file.suffix.lower() in (".md", ".markdown")
-    if is_json(text, file) and text.lstrip()[:1] in ("[", "{") and not is_document:
-        return [_of_records(json_records(text, file), file)]
-    if re.match(r"\s*<(!doctype|html|table|\?xml)", text, re.IGNORECASE):
-        raise SteelyardError(
-            f"{file} is a web page. Copy its table into a spreadsheet, and save that."
-        )
-    if _ONE_COLUMN.fullmatch(text[: 2**16].rpartition("\n")[0] or text):
-        # A spreadsheet that expected another separator saves each line as one cell.
-        text = "\n".join("".join(cells) for _, cells in _delimited(text, ",", file))
-    if pasted := pasted_tables(text, is_document=is_document):
-        form, tables = pasted
-        notes.append(f"{file} was read as a {form} table.")
-        return _of_document(tables, file)
-    if separator := _separator(text):
-        lines = _delimited(text, separator, file)
-        if separator != ",":
-            notes.append(f"{file}: the columns are separated by {_SEPARATORS[separator]}.")
-    else:
-        lines = _aligned(text, file)
-        notes.append(f"{file}: the columns are separated by spaces.")
-    return [Sheet(str(file), filled(lines, str(file)))]
-
-
-def _of_document(tables: Tables, file: Path) -> list[Sheet]:
-    """Of several tables, each is named by its heading, or by its number if that will not do."""
-    if len(tables) > MAX_TABLES:
-        raise SteelyardError(f"{file} has more than the limit of {MAX_TABLES} tables.")
-    uses = Counter(heading for heading, _ in tables)
-    sheets = []
-    for number, (heading, lines) in enumerate(tables, 1):
-        name = heading if heading and uses[heading] == 1 else f"table {number}"
-        sheets.append(Sheet(str(file), filled(lines, str(file)), name=name * (len(tables) > 1)))
-    return sheets
-
-
-def _separator(text: str) -> str | None:
-    """None for columns that are lined up with spaces."""
-    sample = re.split(r"[\r\n]+", text[: 2**16])[:_SAMPLE_LINES]
-
-    def merit(rows: list[list[str]]) -> tuple[int, int]:
-        split = [row for row in rows if len(row) > 1]
-        cells = (cell for row in split for cell in row if len(cell) < 60)
-        return sum(sum(map(str.isdigit, cell)) for cell in cells if _NUMERIC.fullmatch(cell)), len(
-            split
-        )
-
-    merits = {
-        s: merit([_split(line, s) for line in sample]) for s in _SEPARATORS if s in text[: 2**16]
-    }
-    # Decimal commas split every row but the header, so a comma must do better than the others.
-    best = max(
-        merits,
-        key=lambda s: (merits[s][0], s != "," and merits[s][0] > 0, merits[s][1]),
-        default=",",
-    )
-    digits, lines = merits.get(best, (0, 0))
-    spaced = merit([line.split() for line in sample])
-    return None if not digits and spaced[0] and spaced[1] > 2 * lines else best
-
-
-def _split(line: str, separator: str) -> list[str]:
-    with suppress(csv.Error):
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    return []
-
-
-def _delimited(text: str, separator: str, file: Path) -> Iterator[Line]:
-    lines = io.StringIO(text, newline="").readlines()
-    protected, start = "'" in text, 0
-    while start < len(lines):
-        rest = (lines[i] for i in range(start, len(lines)))
-        reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
-        done = start
-        try:
-            for cells in reader:
-                yield done + 1, tuple(map(unprotect, cells) if protected else cells)
-                done = start + reader.line_num
-            return
-        except csv.Error as error:
-            # Text after a closing mark, as in a title, harms only its own line.
-            if lines[done].count('"') % 2 or not (cells := _split(lines[done], separator)):
-                raise SteelyardError(
-                    f"{file}, line {done + 1}: {error}. Check its quotation marks."
-                ) from error
-            yield done + 1, tuple(cells)
-            start = done + 1
-
-
-def _aligned(text: str, file: Path) -> Iterator[Line]:
-    """A gap leaves no trace here, so every row of numbers must have as many cells as the first."""
-    lines = [(n, line.strip()) for n, line in enumerate(text.splitlines(), 1) if line.strip(" -=")]
-    wide = [(n, re.split(r"\s{2,}", line)) for n, line in lines]
-    narrow = [
-        (n, [cell.strip('"') for cell in re.findall(r'"[^"]*"|\S+', line)]) for n, line in lines
-    ]
-    for rows in (wide, narrow):
-        widths = {len(cells) for _, cells in rows if any(map(_NUMERIC.fullmatch, cells[1:]))}
-        if len(widths) == 1:
-            return ((number, tuple(cells)) for number, cells in rows)
-    raise SteelyardError(
-        f"{file} has only spaces between columns, and its rows differ in length. Save it as CSV."
-    )
-
-
-def _of_records(records: Records, file: Path) -> Sheet:
-    rows: list[Mapping[str, Any]] = []
-    for place, record in records:
-        if not isinstance(record, dict):
-            raise SteelyardError(f"{file}, {place}: expected a JSON object, found {quote(record)}.")
-        rows.append(record)
-    if len(rows) == 1 and all(isinstance(value, dict) for value in rows[0].values()):
-        rows = [{"": name, **record} for name, record in rows[0].items()]
-    names = tuple(dict.fromkeys(name for row in rows for name in row))
-    if len(names) * len(rows) > MAX_CELLS:
-        raise SteelyardError(f"{file} has more than the limit of {MAX_CELLS:,} cells.")
-    lines = [
-        (number, tuple("" if row.get(name) is None else str(row[name]) for name in names))
-        for number, row in enumerate(rows, 1)
-    ]
-    return Sheet(str(file), filled([(0, names), *lines], str(file)), "record")
