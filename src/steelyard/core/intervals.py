@@ -27,7 +27,6 @@ Floats = NDArray[np.float64]
 
 CONFIDENCE = 0.95
 RESAMPLES = 2000
-_BCA_RESAMPLES, _BCA_DRAWN_VALUES = (10_000, 50_000), 500_000
 ALPHA = 1 - CONFIDENCE
 
 ENOUGH_DIFFERING = 20
@@ -116,35 +115,6 @@ def _bootstrap(
             method=method,
             rng=np.random.default_rng(seed),
         ).confidence_interval
-
-
-def sum_of_means(strata: Sequence[Floats], *, seed: int) -> Score:
-    """Add up the means of `strata`, with a BCa interval that resamples within each stratum.
-
-    There is no interval when no stratum holds two different values.
-    """
-    value = sum(float(values.mean()) for values in strata)
-    # Sorted, so that the interval does not depend on the order of a file's rows.
-    varying = [np.sort(values) - values.mean() for values in strata if np.ptp(values) > 1e-12]
-    if not varying:
-        return Score(value=value)
-    size = sum(map(len, varying))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", scipy.stats.DegenerateDataWarning)
-        low, high = scipy.stats.bootstrap(
-            varying,
-            lambda *samples, axis: sum(sample.mean(axis=axis) for sample in samples),
-            vectorized=True,
-            # BCa's bounds settle slowly for a few values, where resamples are also cheap.
-            n_resamples=int(np.clip(_BCA_DRAWN_VALUES // size, *_BCA_RESAMPLES)),
-            batch=max(1, 2**20 // size),
-            confidence_level=CONFIDENCE,
-            method="BCa",
-            rng=np.random.default_rng(seed),
-        ).confidence_interval
-    if not np.isfinite([low, high]).all():
-        return Score(value=value)
-    return Score(value=value, low=value + low, high=value + high)
 
 
 def proportion(successes: int, n: int) -> Score:
