@@ -2,17 +2,20 @@ import json
 import os
 from pathlib import Path
 
+import pandas as pd
 import pytest
+from typing_extensions import TypedDict
 
 from steelyard import Result, Score, SteelyardError
-from steelyard.core import Provenance, progress
+from steelyard.core import Provenance, progress, write_report
 from steelyard.core.files import write_atomically
+from steelyard.core.view import Chart, Grid, View
 
 
 @pytest.fixture
 def result():
     scores = {"a": Score(value=0.1, low=0.0, high=0.3), "b": Score(value=1)}
-    return Result(benchmark="circuits", scores=scores, details={"x": [1]}, provenance=Provenance())
+    return Result(benchmark="plug-in", scores=scores, details={"x": [1]}, provenance=Provenance())
 
 
 def test_a_result_comes_back_from_its_file(result, tmp_path):
@@ -43,6 +46,109 @@ def test_nan_is_never_written(result):
     result.details["x"] = float("nan")
     with pytest.raises(ValueError, match="not JSON compliant"):
         result.to_json()
+
+
+class Step(TypedDict):
+    name: str
+    loss: float
+
+
+class TrainingDetails(TypedDict):
+    steps: list[Step]
+
+
+class Training(Result[TrainingDetails]):
+    """A plug-in's own kind of Result."""
+
+    def tables(self):
+        return super().tables() | {"steps": self.details["steps"]}
+
+    @property
+    def failures(self):
+        return [f"{step['name']} diverged." for step in self.details["steps"] if step["loss"] > 9]
+
+    def view(self):
+        names = [step["name"] for step in self.details["steps"]]
+        chart = Chart("Loss", [{"type": "bar", "y": [1, 2]}], {})
+        return View("Training", "", [Grid("Steps", ["Step"], [[name] for name in names])], [chart])
+
+
+def training(*steps):
+    details = {"later": 1, "steps": [{"loss": loss, "name": name} for name, loss in steps]}
+    scores = {"loss": Score(value=-0.25, low=-1, high=0.5)}
+    return Training(
+        benchmark="training", scores=scores, details=details, provenance=Provenance(model="m")
+    )
+
+
+def test_typed_details_are_checked_but_saved_as_they_are():
+    result = training(("first", 2))
+    saved = json.dumps(json.loads(result.to_json())["details"])
+    assert saved == '{"later": 1, "steps": [{"loss": 2, "name": "first"}]}'
+    result.details["steps"][0]["loss"] = "high"
+    with pytest.raises(SteelyardError, match=r"damaged \(field steps\.0\.loss: "):
+        result.validate_details()
+
+
+def test_frames_hold_the_scores_and_the_details():
+    result = training(("first", 2.5), ("second", 1.0))
+    assert result.to_frame().to_dict("records") == [
+        {"model": "m", "score": "loss", "value": -0.25, "low": -1, "high": 0.5}
+    ]
+    assert result.to_frame("Steps")["loss"].sum() == 3.5
+    with pytest.raises(SteelyardError, match="Choose from: scores, steps"):
+        result.to_frame("curve")
+
+
+def test_csv_keeps_every_digit_and_text_stays_text(tmp_path):
+    training(("=1+1", 1 / 3), ("a,b", -2.0)).to_csv(tmp_path / "steps.csv", table="steps")
+    frame = pd.read_csv(tmp_path / "steps.csv")
+    assert frame.to_dict("list") == {
+        "loss": pytest.approx([1 / 3, -2.0], rel=1e-15),
+        "name": ["'=1+1", "a,b"],
+    }
+
+
+def test_latex_is_rounded_and_escaped(tmp_path):
+    result = training(("[50%_of]\n\\x", -1 / 3))
+    assert result.to_latex(table="steps", digits=2).splitlines() == [
+        r"\begin{tabular}{rl}",
+        r"\toprule",
+        r"loss & name \\",
+        r"\midrule",
+        r"$-0.33$ & {[}50\%\_of] \textbackslash{}x \\",
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    with pytest.raises(SteelyardError, match=r"End the name in \.tex"):
+        result.to_latex(tmp_path / "table.csv")
+
+
+def test_the_repr_is_short_however_many_scores_there_are():
+    assert repr(training()) == "<Training: training; m; loss -0.250 [-1.000, 0.500]>"
+    scores = {f"site {index}": Score(value=index) for index in range(1000)}
+    text = str(Result(benchmark="plug-in", scores=scores, provenance=Provenance()))
+    assert text.endswith("site 5 5.000, and 994 more>")
+
+
+def test_check_raises_for_the_parts_that_failed():
+    training(("first", 2)).check()
+    with pytest.raises(SteelyardError, match=r"^second diverged\.$"):
+        training(("first", 2), ("second", 99)).check()
+
+
+def test_a_result_of_an_unknown_kind_still_has_a_report(result, tmp_path, open_report):
+    write_report(result, tmp_path / "report.html")
+    assert "0.100 [0.000, 0.300]" in open_report(tmp_path / "report.html").inner_text("body")
+
+
+def test_a_notebook_shows_tables_and_draws_charts_without_a_network(browser):
+    page = browser.new_page(offline=True)
+    page.set_content(training(("<img src=x>", 1))._repr_html_())
+    assert page.locator("tbody th").all_inner_texts() == ["<img src=x>"]
+    bars = page.frame_locator("iframe").locator(".bars .point")
+    bars.first.wait_for()
+    assert bars.count() == 2
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch):

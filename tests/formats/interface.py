@@ -1,19 +1,24 @@
-"""The public interface, one promise a line. `python -m tests.formats.interface` pins it anew."""
+"""The interface that the manual and the examples show, one promise a line.
+
+`python -m tests.formats.interface` pins it anew.
+"""
 
 import ast
 import inspect
+import re
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from pydantic import BaseModel
-from typer.main import get_command
 
 import steelyard
 from steelyard.cli.main import app
 from steelyard.server import Server
 from steelyard.web import create_app
+from tests.formats.option_tables import options_of
 
+ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("interface.txt")
 
 
@@ -45,20 +50,21 @@ def _parameters(name, function):
     """A caller may rely on a parameter's name, on its place, and on being able to leave it out."""
     every = inspect.signature(function).parameters.values()
     named = [p for p in every if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    for place, own in enumerate((p for p in named if p.name not in ("self", "cls")), 1):
-        if own.kind is own.POSITIONAL_OR_KEYWORD:
-            yield f"python {name}: {place}:{own.name}"
-        yield f"python {name}: {own.name}" + "?" * (own.default is not own.empty)
+    for place, p in enumerate((p for p in named if p.name not in ("self", "cls")), 1):
+        if p.kind is p.POSITIONAL_OR_KEYWORD:
+            yield f"python {name}: {place}:{p.name}"
+        yield f"python {name}: {p.name}" + "?" * (p.default is not p.empty)
 
 
-def commands(name="steelyard", command=None):
-    command = command or get_command(app)
+def commands(name="steelyard", command=app):
     yield f"command {name}"
-    for own in command.params:
-        flags = [*own.opts, *own.secondary_opts]
-        yield from (f"command {name}: {flag}" for flag in flags if flag.startswith("-"))
-    for word, member in getattr(command, "commands", {}).items():
-        yield from commands(f"{name} {word}", member)
+    if command.default_command is not None:
+        yield from (f"command {name}: {flag}" for o in options_of(command) for flag in o.flags)
+    for word in command:
+        if not word.startswith("-"):
+            yield from commands(f"{name} {word}", command[word])
+        elif command is app:
+            yield f"command {name}: {word}"
 
 
 def routes():
@@ -78,6 +84,18 @@ def current():
     return [*python_names(), *commands(), *routes()]
 
 
+def shown(promises):
+    """Keep the Python names whose every part is in the code of the manual or of an example."""
+    pages = "\n".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    code = re.findall(r"```.*?```|`[^`]+`", pages, re.DOTALL)
+    code += [path.read_text() for path in ROOT.glob("examples/**/*.py")]
+    words = set(re.findall(r"\w+", "\n".join(code)))
+    for promise in promises:
+        kind, name = promise.partition(":")[0].split()[:2]
+        if kind != "python" or words.issuperset(name.split(".")):
+            yield promise
+
+
 def pinned():
     """A line of the file stands for its subject, and for each word after the colon."""
     for line in PINNED.read_text().splitlines():
@@ -87,7 +105,7 @@ def pinned():
 
 if __name__ == "__main__":
     lines = {}
-    for subject, _, word in (promise.partition(": ") for promise in current()):
+    for subject, _, word in (promise.partition(": ") for promise in shown(current())):
         lines.setdefault(subject, []).extend(word.split())
     text = (f"{subject}: {' '.join(words)}".removesuffix(": ") for subject, words in lines.items())
     PINNED.write_text("\n".join(sorted(text)) + "\n")
