@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import steelyard
-from steelyard.app import data
+from steelyard.app import doctor
 from steelyard.core.downloads import Dataset, WebFile
 from steelyard.server import Server
 from steelyard.server.standings import Boards
@@ -70,6 +70,6 @@ def test_a_mistake_leaves_no_home_behind(cli, talker):
 def test_a_dataset_is_given_up_at_its_first_failed_download(server, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     files = [WebFile(name, f"{server.url}/{name}", "0" * 64) for name in ("a.csv", "b.csv")]
-    monkeypatch.setitem(data.DATASETS, "absent", Dataset(files, "nobody"))
-    assert "a.csv cannot be reached (the server answered 404)" in data.why_missing("absent")
+    monkeypatch.setitem(doctor.DATASETS, "absent", Dataset(files, "nobody"))
+    assert "a.csv cannot be reached (the server answered 404)" in doctor.why_missing("absent")
     assert [path for _, path, _ in server.requests] == ["/a.csv"]

@@ -1,4 +1,4 @@
-"""What spans the benchmarks."""
+"""What spans the benchmarks: the demo, a report on one model, the doctor and the boards."""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""The agreement board of a server: its catalogs, the server's own columns and visitors' tables."""
+"""The server's agreement page: it tests catalogs, the server's columns and visitors' tables."""
 
 import secrets
 import shutil
@@ -45,6 +45,8 @@ _FIELDS = {
 
 
 class Setup(Address, frozen=True):
+    """The part of the page's address that decides what is computed."""
+
     catalog: str = Field(default="", description="By default the first that the server has.")
     members: tuple[str, ...] = Field(default=(), description="Benchmarks' names, or `all`.")
     correlation: str = Field(default="kendall", description="kendall, pearson or spearman.")
@@ -54,6 +56,8 @@ class Setup(Address, frozen=True):
 
 
 class Choice(Setup, frozen=True):
+    """The page's whole address: the setup, and how its table is filtered and sorted."""
+
     upload: str = Field(default="", description="A table that this browser has uploaded.")
     benchmark: str = Field(default="", description="The one that the histogram marks.")
     q: str = Field(default="", max_length=200)
@@ -71,6 +75,8 @@ _USUAL = dict(Choice())
 
 @dataclass(frozen=True, eq=False)
 class Tested:
+    """A ranking of benchmarks, with the tables and settings that gave it."""
+
     result: Result
     tables: Sequence[ScoreTable]
     settings: dict[str, Any]
@@ -85,18 +91,19 @@ class Tested:
 
     @property
     def candidates(self) -> list[str]:
-        """The aggregate's members, and then the catalog's other benchmarks."""
+        """The benchmarks that a visitor can put in the aggregate, its present members first."""
         every = [*self.rows, *self.result.details["untested"]]
         names = [row["name"] for row in every if not row["yours"]]
         members = self.result.details["aggregate"]["members"]
         return sorted(names, key=lambda name: (name not in members, name.casefold()))
 
     def marked(self, choice: Choice) -> str:
-        """The chosen benchmark, or else the visitor's own, the Arena, or the first."""
+        """Name the benchmark to highlight: the chosen one, the visitor's, or the Arena."""
         rows = sorted(self.rows, key=lambda row: (not row["yours"], row["name"] != "LMSys Arena"))
         return choice.benchmark or rows[0]["name"]
 
     def shown(self, choice: Choice) -> list[dict[str, Any]]:
+        """Filter and sort the rows as the address asks."""
         texts = {i: f"{row['name']} {row['source']}".casefold() for i, row in enumerate(self.rows)}
         found = (self.rows[i] for i in matching(choice.q, texts))
         rows = [row for row in found if not choice.tag or row["tag"] in choice.tag or row["yours"]]
@@ -113,14 +120,15 @@ class Tested:
 
 
 def usual_order(sort: str) -> Order:
+    """Give the direction in which a column sorts unless the visitor says otherwise."""
     return "desc" if sort in ("z", "value", "shared") else "asc"
 
 
 class AgreementBoard:
-    """One test runs at a time, so that visitors' tables cannot crowd out the other boards."""
+    """Runs and caches the page's tests, one at a time so that they cannot slow other pages."""
 
     def __init__(self, boards: Boards) -> None:
-        self._boards, self._turn = boards, threading.Lock()
+        self._boards, self._lock = boards, threading.Lock()
         self._uploads: dict[tuple[str, str], ScoreTable] = {}
         self._catalogs = lru_cache(1)(lambda period: board.catalogs_here())
         self._ours = lru_cache(1)(_columns_of)
@@ -128,29 +136,32 @@ class AgreementBoard:
         self._analysed = lru_cache(None)(lambda name: _tested(Setup(catalog=name), (), True))
 
     def catalogs(self) -> list[str]:
+        """Name the catalogs that are on this machine."""
         return self._catalogs(time.monotonic() // _LOOK_AGAIN_SECONDS)
 
     def own_columns(self) -> ScoreTable | None:
+        """Give the columns of the server's model boards as a table, if there are any."""
         return self._ours(*(one for one in self._boards.every() if one.board.subject == "model"))
 
     def read(self, name: str, file: IO[bytes]) -> ScoreTable:
-        """The file's name serves as its source, and as the name of a column that has none."""
+        """Read an upload. Its file name is its source, and names a column that has no name."""
         name = UNPRINTABLE.sub("", name.replace("\\", "/").rpartition("/")[2])[-60:].lstrip(". ")
-        with self._turn, TemporaryDirectory() as folder:
+        with self._lock, TemporaryDirectory() as folder:
             with (path := Path(folder, name or "upload")).open("wb") as copy:
                 shutil.copyfileobj(file, copy)
             return board.read_upload(path)
 
     def keep(self, visitor: str, table: ScoreTable) -> str:
-        """In memory only, until newer ones push it out."""
+        """Keep an upload in memory until newer ones push it out, and give its id."""
         name = secrets.token_hex(8)
-        with self._turn:
+        with self._lock:
             self._uploads[visitor, name] = table
             if len(self._uploads) > UPLOADS_KEPT:
                 del self._uploads[next(iter(self._uploads))]
         return name
 
     def upload(self, visitor: str, name: str) -> ScoreTable | None:
+        """Find the table that this visitor uploaded under an id."""
         found = self._uploads.get((visitor, name))
         if name and found is None:
             raise NotFound(
@@ -160,24 +171,25 @@ class AgreementBoard:
         return found
 
     def test(self, asked: Setup, upload: ScoreTable | None = None) -> Tested:
+        """Rank the benchmarks of a catalog, with those of the server or an upload."""
         ours = self.own_columns() if asked.ours else None
         if asked.ours and ours is None:
             raise SteelyardError("No model has finished on this server's boards yet.")
         here = self.catalogs()
         name = choose("catalog", asked.catalog, here) if asked.catalog else here[0]
         setup = Setup.model_validate(dict(asked) | {"catalog": name})
-        with self._turn:
+        with self._lock:
             return self._tested(setup, tuple(filter(None, (upload, ours))))
 
     def analyses(self) -> Result:
-        """The paper's, on the default catalog."""
-        with self._turn:
+        """Run the paper's analyses on the default catalog."""
+        with self._lock:
             return self._analysed(self.catalogs()[0]).result
 
     def pair(self, tested: Tested, names: Sequence[str]) -> Grid | str:
-        """Two benchmarks against each other, or why they cannot be."""
+        """Compare two benchmarks in a table, or say why they cannot be compared."""
         try:
-            with self._turn:
+            with self._lock:
                 found = _quietly(agreement.matrix, tested.tables, only=names, **tested.settings)
         except SteelyardError as error:
             return str(error)
@@ -194,13 +206,13 @@ def _tested(setup: Setup, tables: tuple[ScoreTable, ...], analyses: bool = False
 
 
 def _quietly(run: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
-    """The Result keeps its warnings. They name a visitor's columns, and so are for no log."""
+    """Silence warnings: the Result keeps them, and a log should not name visitors' columns."""
     with warnings.catch_warnings(action="ignore", category=SteelyardWarning):
         return run(*arguments, **options)
 
 
 def _columns_of(*boards: Standings) -> ScoreTable | None:
-    """As published. A benchmark is a column of one table, with two models or more."""
+    """Make a benchmark of each published column that has two models or more."""
     found: dict[Column, dict[str, float]] = {}
     for standings in boards:
         for metric in standings.board.metrics:

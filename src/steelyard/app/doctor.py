@@ -1,38 +1,73 @@
-"""What this machine has. Nothing here uses the network."""
+"""What this machine has, and the datasets that Steelyard can download to it."""
 
 import platform
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 import psutil
-import torch
 
-from steelyard.app.data import DATASETS
-from steelyard.causal.sandbox.bubblewrap import why_unavailable
-from steelyard.core.downloads import data_folder, locate
+from steelyard.agreement import downloads as agreement
+from steelyard.app.results import (
+    CachedModel,
+    DataListing,
+    DataListingDetails,
+    ListedFile,
+    MachineCheck,
+    MachineDetails,
+)
+from steelyard.causal import downloads as causal
+from steelyard.core import downloads
+from steelyard.core.downloads import Dataset, RemoteFile, WebFile, data_folder, locate
+from steelyard.core.errors import DownloadError, choose
 from steelyard.core.files import is_folder
-from steelyard.core.result import Provenance, Result
-from steelyard.models.loading import default_device
-from steelyard.models.memory import available_memory
+from steelyard.core.result import Provenance
+from steelyard.humanlike import downloads as humanlike
+from steelyard.robustness import downloads as robustness
+from steelyard.tasks.loading import TASK_ALIASES, TASKS
 
 _EXTRAS = {"cluster": "distributed", "postgresql": "psycopg"}
 _WEIGHTS = (".safetensors", ".bin", ".pth")
+_EXAMPLE_CIRCUIT = WebFile(
+    "circuits/ioi-eap-ig.json",
+    "https://raw.githubusercontent.com/hannamw/MIB-circuit-track/"
+    "b759df34433c9e31043ba9e02908ce0bf20e894f/circuits/ioi-eap-ig.json",
+    "2665ef9e7609f4ab9bf8235cd7351a8b54a22d73c463ad0cb3faa651b233d206",
+)
+
+DATASETS = {
+    **{
+        name: Dataset(list(task.official.values()), task.credit)
+        for name, task in TASKS.built_in.items()
+        if task.official
+    },
+    "example-circuit": Dataset([_EXAMPLE_CIRCUIT], "MIB-circuit-track, Apache-2.0 licence"),
+    **causal.DATASETS,
+    **robustness.DATASETS,
+    **humanlike.DATASETS,
+    **agreement.DATASETS,
+}
 
 
-def examine() -> Result:
-    """The device, memory, sandbox, extras, and cached models and data, in `details`."""
+def examine() -> MachineCheck:
+    """Find the device, memory, sandbox, extras, and cached models and data. Uses no network."""
+    import torch
+
+    from steelyard.causal.sandbox.process import why_unavailable
+    from steelyard.models.loading import default_device
+    from steelyard.models.memory import available_memory
+
     cache, folder = Path(huggingface_hub.constants.HF_HUB_CACHE), data_folder()
     on_its_disk = next(path for path in (cache, *cache.absolute().parents) if is_folder(path))
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     problem = why_unavailable()
-    details = {
+    details: MachineDetails = {
         "system": platform.platform(),
         "device": str(default_device()),
         "threads": torch.get_num_threads(),
-        "gpus": [_gpu(index) for index in range(torch.cuda.device_count())],
+        "gpus": [{"name": gpu.name, "memory": gpu.total_memory} for gpu in gpus],
         "memory": {"total": psutil.virtual_memory().total, "available": available_memory()},
         "sandbox": {"available": problem is None, "problem": problem},
         "extras": {name: find_spec(module) is not None for name, module in _EXTRAS.items()},
@@ -42,23 +77,59 @@ def examine() -> Result:
             "token": huggingface_hub.get_token() is not None,
             "offline": huggingface_hub.is_offline_mode(),
         },
-        "models": sorted(_models(cache), key=lambda model: model["name"].casefold()),
-        "data_folder": folder and {"path": str(folder), "exists": is_folder(folder)},
+        "models": sorted(_cached_models(cache), key=lambda model: model["name"].casefold()),
+        "data_folder": {"path": str(folder), "exists": is_folder(folder)} if folder else None,
         "data": {
-            name: {"files": len(own.files), "here": sum(bool(locate(f)) for f in own.files)}
-            for name, own in DATASETS.items()
+            name: {"files": len(data.files), "here": sum(bool(locate(f)) for f in data.files)}
+            for name, data in DATASETS.items()
         },
     }
     provenance = Provenance(command="steelyard doctor")
-    return Result(benchmark="doctor", scores={}, details=details, provenance=provenance)
+    return MachineCheck(benchmark="doctor", scores={}, details=details, provenance=provenance)
 
 
-def _gpu(index: int) -> dict[str, Any]:
-    card = torch.cuda.get_device_properties(index)
-    return {"name": card.name, "memory": card.total_memory}
+def list_data() -> DataListing:
+    """List every file that can be downloaded, and where it is here. Uses no network."""
+    return _listing(list(DATASETS), locate)
 
 
-def _models(cache: Path) -> Iterator[dict[str, Any]]:
+def fetch_data(names: Sequence[str] = ()) -> DataListing:
+    """Download these datasets, or all, into `STEELYARD_DATA` if it is set and else the cache."""
+    chosen = [choose("dataset", name, DATASETS, TASK_ALIASES) for name in names or DATASETS]
+    return _listing(chosen, downloads.store)
+
+
+def why_missing(name: str) -> str | None:
+    """Fetch a dataset, and say why if that fails. It gives up at the first failed download."""
+    absent = [file for file in DATASETS[name].files if locate(file) is None]
+    if absent and huggingface_hub.is_offline_mode():
+        return f"{absent[0].name} is not on this machine, and HF_HUB_OFFLINE is set"
+    try:
+        for file in absent:
+            downloads.fetch(file)
+    except DownloadError as error:
+        return f"{file.url} cannot be reached ({downloads.explain(error)})"
+    return None
+
+
+def _listing(names: Sequence[str], find: Callable[[RemoteFile], Path | None]) -> DataListing:
+    files: list[ListedFile] = [
+        {
+            "dataset": name,
+            "name": file.name,
+            "url": file.url,
+            "path": str(path) if (path := find(file)) else None,
+            "credit": DATASETS[name].credit,
+        }
+        for name in names
+        for file in DATASETS[name].files
+    ]
+    folder = data_folder()
+    details: DataListingDetails = {"folder": str(folder) if folder else None, "files": files}
+    return DataListing(benchmark="data", scores={}, details=details, provenance=Provenance())
+
+
+def _cached_models(cache: Path) -> Iterator[CachedModel]:
     try:
         repositories = huggingface_hub.scan_cache_dir(cache).repos
     except (huggingface_hub.errors.CacheNotFound, OSError, ValueError):

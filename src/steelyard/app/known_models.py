@@ -1,4 +1,4 @@
-"""What a server's boards know of each model, under whichever name they know it."""
+"""The models that a server's boards have results for, under whichever names they use."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,18 +16,22 @@ METHODS_SHOWN = 10
 
 @dataclass(frozen=True)
 class Sighting:
+    """One board on which a model appears."""
+
     standings: Standings
     label: str
-    """What that board's model filter calls it."""
+    """The model's name in that board's filter."""
 
 
 class KnownModels:
+    """Gathers each model's results across the boards, for the site's model pages."""
+
     def __init__(self, server: Server, boards: Boards) -> None:
         self._server, self._boards = server, boards
         self._on = lru_cache(2 * len(server.boards))(lambda one: dict(self._find(one)))
 
     def every(self) -> dict[str, list[Sighting]]:
-        """By hub id. A name without an owner joins the one model that has it, if there is one."""
+        """Map each hub id to its boards. A bare name joins the only hub id that ends in it."""
         seen = [
             (model, Sighting(standings, label))
             for standings in self._boards.every()
@@ -45,7 +49,7 @@ class KnownModels:
         return dict(sorted(found.items(), key=lambda item: item[0].casefold()))
 
     def listings(self, model: str) -> tuple[str, list[Listing]]:
-        """Its name, its own rows, and the best methods on it."""
+        """Give a model's name, and tables of its rows and of the best methods on it."""
         known = self.every()
         wanted = {model.casefold(), hub_id(model).casefold()}
         for name, sightings in known.items():
@@ -73,8 +77,8 @@ def _listings(sightings: list[Sighting]) -> Iterator[Listing]:
             labels = [s.label for s in sightings if s.standings is standings and s.label in offered]
             if not labels:
                 continue
-            own = [row for row in standings.published if row.model in labels]
-            facts = tuple(name for name in FACTS if any(fact(row, name) for row in own))
+            rows = [row for row in standings.published if row.model in labels]
+            facts = tuple(name for name in FACTS if any(fact(row, name) for row in rows))
             listing = select(standings, Selection(view=metric.key, model=tuple(labels), show=facts))
             scored = [
                 [line for line in lines if line.average or any(line.figures)][:METHODS_SHOWN]

@@ -10,6 +10,6 @@ _BUILT_IN = ("circuits", "causal", "robustness", "humanlike")
 
 
 def boards() -> Mapping[str, Board]:
-    """By name, in the order of the site's menu, with those of plug-ins last. Loads no torch."""
+    """Map names to boards in the order of the site's menu, with plug-ins last. Loads no torch."""
     built_in = {name: import_module(f"steelyard.{name}.board").BOARD for name in _BUILT_IN}
     return Registry("board", built_in, named(Board))

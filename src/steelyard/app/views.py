@@ -1,11 +1,9 @@
-"""The demo, a model's report and the doctor's findings, as tables."""
+"""The tables of the demo, a report on one model, the doctor and the data commands."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from importlib import import_module
-from typing import Any
 
-from steelyard.app.survey import Part, parts_of
+from steelyard.app.results import DataListing, MachineCheck, MachineDetails, Survey
 from steelyard.circuits.scoring import marked
 from steelyard.core.downloads import DATA_VARIABLE
 from steelyard.core.result import Result, Score, format_score, provenance_grid
@@ -33,54 +31,40 @@ _Line = tuple[str, Mapping[str, Score]]
 
 
 def view(result: Result) -> View:
-    """For the Result of `run_demo`, `report_model` or `examine`."""
-    return _doctor_view(result) if result.benchmark == "doctor" else _survey_view(result)
+    """Lay out the Result of the demo, a report, the doctor or a data command."""
+    typed = result.typed()
+    if isinstance(typed, Survey):
+        return _survey_view(typed)
+    if isinstance(typed, MachineCheck):
+        return _doctor_view(typed)
+    return _data_view(typed) if isinstance(typed, DataListing) else typed.view()
 
 
-def _survey_view(result: Result) -> View:
-    parts, source = parts_of(result), result.provenance
-    by_benchmark = {name: [p for p in parts if p.benchmark == name] for name in _TITLES}
-    grids = [
-        _headline(name, lines, own[0].result)
-        for name, own in by_benchmark.items()
-        if (lines := [line for part in own for line in _lines(part)])
-    ]
+def _survey_view(result: Survey) -> View:
+    parts, source = result.parts, result.provenance
+    summary, sections = [], []
+    for benchmark, title in _TITLES.items():
+        runs = [(p.label, p.result) for p in parts if p.benchmark == benchmark and p.result]
+        sections += [replace(run.view(), title=f"{title}: {label}") for label, run in runs]
+        if lines := [line for label, run in runs for line in _lines(benchmark, label, run)]:
+            summary.append(_headline(benchmark, lines, runs[0][1].provenance.data))
     absent = [
         [": ".join(filter(None, [_TITLES[part.benchmark], part.label])), part.reason]
         for part in parts
         if part.reason
     ]
     if absent:
-        grids.append(Grid("Not run", ["Not run", "Why"], absent, numeric=False))
-    words = [
-        f"{source.protocol} protocol",
-        "95% intervals in brackets",
-        source.data == "starter" and "not comparable with published scores",
-    ]
-    return View(
-        "Steelyard's demo" if result.benchmark == "demo" else f"Report on {source.model}",
-        " · ".join(word for word in words if isinstance(word, str)),
-        grids,
-        [provenance_grid(source)],
-        result.details["warnings"],
-        [
-            _section(part, part.result)
-            for own in by_benchmark.values()
-            for part in own
-            if part.result
-        ],
-    )
+        summary.append(Grid("Not run", ["Not run", "Why"], absent, numeric=False))
+    title = "Steelyard's demo" if result.benchmark == "demo" else f"Report on {source.model}"
+    subtitle = f"{source.protocol} protocol · 95% intervals in brackets"
+    subtitle += " · not comparable with published scores" * (source.data == "starter")
+    warnings = result.details["warnings"]
+    return View(title, subtitle, summary, [provenance_grid(source)], warnings, sections)
 
 
-def _section(part: Part, result: Result) -> View:
-    own: View = import_module(f"steelyard.{part.benchmark}").view(result)
-    return replace(own, title=f"{_TITLES[part.benchmark]}: {part.label}")
-
-
-def _headline(benchmark: str, lines: Sequence[_Line], first: Result | None) -> Grid:
-    data = first.provenance.data if first and benchmark != "agreement" else None
+def _headline(benchmark: str, lines: Sequence[_Line], data: str | None) -> Grid:
     on = "open data (other studies' participants)" if data == "open" else data_label(data)
-    caption = f"On {on}. " * bool(on) + _CAPTIONS[benchmark]
+    caption = f"On {on}. " * bool(on and benchmark != "agreement") + _CAPTIONS[benchmark]
     names = list(dict.fromkeys(name for _, scores in lines for name in scores))
     rows = [
         [label, *(format_score(scores[name], 2) if name in scores else "-" for name in names)]
@@ -89,45 +73,40 @@ def _headline(benchmark: str, lines: Sequence[_Line], first: Result | None) -> G
     return Grid(_TITLES[benchmark], [_TITLES[benchmark], *names], rows, caption)
 
 
-def _lines(part: Part) -> Iterator[_Line]:
-    if part.result is None:
-        return
-    scores, details = part.result.scores, part.result.details
-    label = part.label.rpartition("/")[2]
-    if part.benchmark == "circuits":
+def _lines(benchmark: str, label: str, result: Result) -> Iterator[_Line]:
+    """Yield a run's lines in its benchmark's summary: a label, and scores by their column."""
+    scores, details, label = result.scores, result.details, label.rpartition("/")[2]
+    if benchmark == "circuits":
         for cell in details["cells"]:
-            own = Result(**cell["result"]).scores
+            found = Result(**cell["result"]).scores
             method = marked(details["methods"][cell["method"]]["label"], cell["result"]["details"])
-            yield method, {name.upper(): own[name] for name in ("cpr", "cmd") if name in own}
-    elif part.benchmark == "causal":
+            yield method, {name.upper(): found[name] for name in ("cpr", "cmd") if name in found}
+    elif benchmark == "causal":
         key = "selected" if "selected" in scores else "best"
         measure = "MSE" if details["metric"] == "mse" else f"{key} IIA"
-        name = f"{part.result.provenance.task} {details['variable']}, {measure}"
+        name = f"{result.provenance.task} {details['variable']}, {measure}"
         yield label, {name: scores[key]}
-    elif part.benchmark == "robustness":
+    elif benchmark == "robustness":
         for dataset in details["datasets"]:
             keys = {name: f"{dataset}/{name.lower()}" for name in ("Accuracy", "Consistency")}
-            yield (
-                f"{label}, {dataset}",
-                {n: scores[key] for n, key in keys.items() if key in scores},
-            )
-    elif part.benchmark == "humanlike" and "overall" in scores:
-        others = {name: Score(value=n) for name, n in beside(part.result, "overall").items()}
+            yield f"{label}, {dataset}", {n: scores[k] for n, k in keys.items() if k in scores}
+    elif benchmark == "humanlike" and "overall" in scores:
+        others = {name: Score(value=n) for name, n in beside(result, "overall").items()}
         yield label, {"Similarity to people": scores["overall"], **others}
-    elif part.benchmark == "humanlike":
+    elif benchmark == "humanlike":
         yield from ((f"{label}, {n.partition('/')[0]}", {"Effect": s}) for n, s in scores.items())
     else:
         for row in details["benchmarks"][:_BENCHMARKS_SHOWN]:
             yield row["name"], {f"Correlation, in {label}": scores[row["name"]]}
 
 
-def _doctor_view(result: Result) -> View:
+def _doctor_view(result: MachineCheck) -> View:
     found = result.details
     models = [
         [model["name"], _size(model["bytes"]) if model["weights"] else "no weights"]
         for model in found["models"]
     ]
-    data = [[name, "{here} of {files}".format_map(own)] for name, own in found["data"].items()]
+    data = [[name, "{here} of {files}".format_map(n)] for name, n in found["data"].items()]
     return View(
         "This machine",
         found["system"],
@@ -145,7 +124,7 @@ def _doctor_view(result: Result) -> View:
     )
 
 
-def _machine(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _machine(found: MachineDetails) -> Iterator[tuple[str, str]]:
     memory, hub, folder = found["memory"], found["hub"], found["data_folder"]
     yield "Device", f"{found['device']}; CPU threads: {found['threads']}"
     for number, gpu in enumerate(found["gpus"]):
@@ -160,6 +139,14 @@ def _machine(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Hub token", "set" if hub["token"] else "not set; only gated models need HF_TOKEN"
     named = folder and folder["path"] + ("" if folder["exists"] else ", which is not a folder")
     yield DATA_VARIABLE, named or "not set"
+
+
+def _data_view(result: DataListing) -> View:
+    files, folder = result.details["files"], result.details["folder"]
+    rows = [[file["dataset"], file["name"], file["path"] or "not downloaded"] for file in files]
+    credits = " ".join(dict.fromkeys(f"{file['dataset']}: {file['credit']}." for file in files))
+    grid = Grid("Files", ["Dataset", "File", "On this machine"], rows, credits, numeric=False)
+    return View("Data", f"{DATA_VARIABLE} is {folder or 'not set'}", [grid])
 
 
 def _size(n_bytes: int) -> str:

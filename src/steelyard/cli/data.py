@@ -16,13 +16,11 @@ def fetch(*names: str, output: JsonOutput = JsonOutput()) -> None:
         names: The datasets to download, as `steelyard data list` names them. By default, all.
     """
     output.check()
-    result = steelyard.app.fetch_data(names)
-    output.show(result, steelyard.app.data.view(result))
+    output.show(steelyard.app.fetch_data(names))
 
 
 @app.command(name="list")
 def list_(*, output: JsonOutput = JsonOutput()) -> None:
     """List every file that can be downloaded, and where it is on this machine."""
     output.check()
-    result = steelyard.app.list_data()
-    output.show(result, steelyard.app.data.view(result))
+    output.show(steelyard.app.list_data())
