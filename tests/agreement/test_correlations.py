@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from steelyard.agreement.options import CorrelationOptions
 from steelyard.agreement.stats.correlation import (
     coefficient,
     concordance,
     subset_variance,
 )
 from steelyard.agreement.stats.inference import correlate
-from steelyard.agreement.stats.pairs import CorrelationSpec, agree, agree_both_ways, random_subsets
+from steelyard.agreement.stats.pairs import agree, agree_both_ways, random_subsets
 
 SCIPY = {"kendall": stats.kendalltau, "pearson": stats.pearsonr, "spearman": stats.spearmanr}
 PAIR = np.array([[0, 1]])
@@ -120,7 +121,7 @@ def test_the_closed_forms_equal_every_subset(ties, k):
     taus = [agreeing[np.ix_(s, s)].sum() / (k * (k - 1)) for s in combinations(range(10), k)]
     assert subset_variance(concordance(x, y), k) == pytest.approx(np.var(taus), abs=1e-14)
     if not ties:
-        found = agree(np.vstack([x, y]), PAIR, CorrelationSpec(k=k))
+        found = agree(np.vstack([x, y]), PAIR, CorrelationOptions(k=k))
         assert found.value == pytest.approx(np.mean(taus), abs=1e-14)
 
 
@@ -139,14 +140,14 @@ def test_each_strategy_takes_its_models_from_the_reference(method, k):
         "adjacent": np.mean(windows),
     }
     for strategy, value in wanted.items():
-        found = agree(scores, PAIR, CorrelationSpec(method, strategy, k))
+        found = agree(scores, PAIR, CorrelationOptions(correlation=method, strategy=strategy, k=k))
         assert found.value == pytest.approx(value), strategy
         assert found.p == pytest.approx(SCIPY[method](x, y)[1])
         assert found.low <= found.value <= found.high
 
 
 def test_with_no_reference_the_two_orders_are_averaged():
-    scores, measure = draw(20)[:, 0], CorrelationSpec(strategy="top", k=8)
+    scores, measure = draw(20)[:, 0], CorrelationOptions(strategy="top", k=8)
     one, other = agree(scores, np.array([[0, 1], [1, 0]]), measure).value
     assert one != other
     assert agree_both_ways(scores, PAIR, measure).value == pytest.approx((one + other) / 2)
@@ -158,7 +159,7 @@ def test_subsets_are_enumerated_when_few_and_drawn_when_many(method):
         x, y = draw(n)
         every = np.array(list(combinations(range(n), 5)))
         exact = coefficient(x[0, every], y[0, every], method).mean()
-        found = agree(np.vstack([x, y]), PAIR, CorrelationSpec(method, k=5))
+        found = agree(np.vstack([x, y]), PAIR, CorrelationOptions(correlation=method, k=5))
         assert np.isnan(found.sampling_error) == (n == 9)
         assert abs(found.value - exact) < (1e-12 if n == 9 else 4 * found.sampling_error)
 
@@ -175,7 +176,11 @@ def test_drawn_subsets_are_uniform():
 @pytest.mark.parametrize(("method", "strategy"), [("kendall", "adjacent"), ("pearson", "random")])
 def test_the_interval_of_a_mean_over_subsets_covers(method, strategy):
     scores = draw(10, 0.8, batch=500).reshape(1000, 10)
-    found = agree(scores, np.arange(1000).reshape(2, -1).T, CorrelationSpec(method, strategy, 5))
+    found = agree(
+        scores,
+        np.arange(1000).reshape(2, -1).T,
+        CorrelationOptions(correlation=method, strategy=strategy, k=5),
+    )
     truth = found.value.mean()
     assert ((found.low <= truth) & (truth <= found.high)).mean() > 0.93
 
@@ -183,6 +188,6 @@ def test_the_interval_of_a_mean_over_subsets_covers(method, strategy):
 def test_a_pair_with_too_few_models_says_how_many():
     scores = draw(7)[:, 0]
     scores[0, :3] = np.nan
-    found = agree(scores, PAIR, CorrelationSpec())
+    found = agree(scores, PAIR, CorrelationOptions())
     assert found.shared == 4
     assert np.isnan(found[1:]).all()

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from steelyard.agreement.catalogs import Catalog
-from steelyard.agreement.data import DroppedColumn, join_tables
+from steelyard.agreement.data import join_tables
 from steelyard.agreement.tables.table import Column, ScoreTable
 
 
@@ -70,7 +70,7 @@ def test_the_upstream_protocol_merges_as_upstream_does():
 def test_the_users_column_outlives_the_catalogs(name):
     joined = join_tables([table("mine", name, {"Phi-2": 9})], CATALOG)
     assert joined.table.benchmarks == (name,)
-    assert joined.dropped == [DroppedColumn("Elo", "board", "mine")]
+    assert joined.dropped == [{"benchmark": "Elo", "source": "board", "kept_source": "mine"}]
     assert joined.table.find("Elo") == 0
     assert "replaces the catalog's 'Elo'" in joined.table.notes[0]
 
@@ -89,4 +89,4 @@ def test_among_repeats_the_best_connected_stays_and_then_the_first_by_name(step)
     )
     joined = join_tables([], Catalog("test", tables[::step]))
     assert [column.source for column in joined.table.columns] == ["cat2"]
-    assert {dropped.source for dropped in joined.dropped} == {"cat", "cat3"}
+    assert {dropped["source"] for dropped in joined.dropped} == {"cat", "cat3"}

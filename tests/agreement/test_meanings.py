@@ -10,10 +10,10 @@ import pytest
 
 from steelyard import SteelyardError, SteelyardWarning, agreement
 from steelyard.agreement import load_catalog, read_scores
-from steelyard.agreement.tables.export import wide_csv
 from steelyard.agreement.tables.values import ScoreCells, check_scale
 from steelyard.bat import Benchmark
 from tests.agreement.test_reading import workbook
+from tests.support.scores import wide_csv
 
 CASES = Path(__file__).parents[1] / "cases"
 CONTROL = pd.read_csv(CASES / "table_clean.csv", index_col="model")["LegalQA"]

@@ -221,8 +221,8 @@ def test_the_example_runs_offline_and_says_that_it_is_simulated(cli):
 
 def test_the_command_loads_nothing_heavy():
     script = (
-        "import sys; from steelyard.cli.main import app\n"
-        "app(['agreement', 'rank', 'starter'], standalone_mode=False)\n"
+        "import sys; from steelyard.cli.main import parse\n"
+        "parse(['agreement', 'rank', 'starter'])()\n"
         "print(*{'torch', 'scipy', 'pandas', 'plotly'} & set(sys.modules), 'only')"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)

@@ -7,10 +7,10 @@ import pandas
 import pytest
 
 from steelyard import SteelyardError
-from steelyard.agreement.tables import table as entries
-from steelyard.agreement.tables.export import wide_csv
+from steelyard.agreement.tables import table as score_table
 from steelyard.agreement.tables.reading import read_scores
 from steelyard.core import rows, tables
+from tests.support.scores import wide_csv
 
 CLEAN = "model,MMLU,GSM8K\nGPT-4,86.4,92\nLlama 2 (70B),68.9,\nMistral-7B,60.1,52.2\n"
 FRAME = pandas.read_csv(io.StringIO(CLEAN))
@@ -277,7 +277,7 @@ def test_a_bad_table_gets_its_cause(read, content, message):
     [
         (tables, "MAX_LINES", "2 lines"),
         (rows, "MAX_CELLS", "2 cells"),
-        (entries, "MAX_MODELS", "limits are 2 models"),
+        (score_table, "MAX_MODELS", "limits are 2 models"),
     ],
 )
 def test_limits(read, monkeypatch, module, limit, message):

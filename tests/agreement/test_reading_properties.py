@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from steelyard import SteelyardError
 from steelyard.agreement.spelling import model_key
-from steelyard.agreement.tables.export import wide_csv
 from steelyard.agreement.tables.reading import read_scores
+from tests.support.scores import wide_csv
 
 quick = settings(max_examples=120, derandomize=True, database=None, deadline=None)
 

@@ -20,13 +20,13 @@ def test_the_simulated_top_is_what_normal_scores_give():
     best = -np.sort(np.random.default_rng(0).normal(size=(4000, 60)))
     noise = np.random.default_rng(1).normal(size=best.shape)
     runs = [analyses.top_models(best[0] + noise[0] / 2, best[0], seed) for seed in range(10)]
-    found, means = runs[0], np.mean([run.expected for run in runs], axis=0)
+    found, means = runs[0], np.mean([run["expected"] for run in runs], axis=0)
     rho = np.sin(np.pi / 2 * stats.kendalltau(best[0] + noise[0] / 2, best[0])[0])
     others = rho * best + np.sqrt(1 - rho**2) * noise
-    for k, expected in zip(found.sizes, means, strict=True):
+    for k, expected in zip(found["sizes"], means, strict=True):
         taus = coefficient(others[:, :k], best[:, :k], "kendall")
         assert expected == pytest.approx(taus.mean(), abs=3 * taus.std() * np.sqrt(2 / 4000))
-    assert found.tau[0] == pytest.approx(
+    assert found["tau"][0] == pytest.approx(
         stats.kendalltau((best + noise / 2)[0, :5], best[0, :5])[0]
     )
 
@@ -35,10 +35,10 @@ def test_granularity_holds_the_pairs_fixed():
     scores = simulate(dict.fromkeys("abc", 0.5), models=22).scores.T
     scores[2, 12:] = np.nan
     found = analyses.granularity(scores)
-    assert (found.pairs, found.sizes[-1]) == (1, 20)
-    assert found.random == pytest.approx(stats.kendalltau(*scores[:2])[0])
-    assert found.adjacent[0] < found.adjacent[-1] < found.random
-    assert found.random_sd == sorted(found.random_sd, reverse=True)
+    assert (found["pairs"], found["sizes"][-1]) == (1, 20)
+    assert found["random"] == pytest.approx(stats.kendalltau(*scores[:2])[0])
+    assert found["adjacent"][0] < found["adjacent"][-1] < found["random"]
+    assert found["random_sd"] == sorted(found["random_sd"], reverse=True)
 
 
 def test_the_ablation_pools_every_choice():
@@ -69,8 +69,8 @@ def test_the_ablation_pools_every_choice():
         for i in range(3)
     ]
     remedied = [pooled(at_random(x, y)) for x, y in zip(scores, aggregates, strict=True)]
-    assert found.baseline == pytest.approx(np.mean(baseline))
-    assert found.all_three == pytest.approx(np.mean(remedied))
+    assert found["baseline"] == pytest.approx(np.mean(baseline))
+    assert found["all_three"] == pytest.approx(np.mean(remedied))
 
 
 def test_the_report_is_drawn_from_a_saved_result_and_keeps_names_as_text(open_report, tmp_path):

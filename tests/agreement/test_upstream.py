@@ -5,9 +5,10 @@ import pandas as pd
 import pytest
 
 from steelyard import agreement
+from steelyard.agreement.options import CorrelationOptions
 from steelyard.agreement.stats.aggregates import Aggregator
 from steelyard.agreement.stats.correlation import concordance, subset_variance
-from steelyard.agreement.stats.pairs import CorrelationSpec, agree
+from steelyard.agreement.stats.pairs import agree
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.core.errors.SteelyardWarning")
 
@@ -117,7 +118,9 @@ def test_leaving_a_member_out(values):
     scores = wide.loc[theirs.scenario].to_numpy()
     members = Aggregator(scores, least=2, tie=0)
     references = [members.aggregate("mean-win-rate", without=i) for i in range(len(scores))]
-    ours = agree(np.vstack([scores, references]), np.arange(12).reshape(2, 6).T, CorrelationSpec())
+    ours = agree(
+        np.vstack([scores, references]), np.arange(12).reshape(2, 6).T, CorrelationOptions()
+    )
     assert ours.shared.tolist() == theirs.n_shared.tolist()
     np.testing.assert_allclose(ours.value, theirs.kendall, rtol=0, atol=1e-9)
 
@@ -127,7 +130,7 @@ def test_every_subset_and_every_window(values):
     for row in values("small/subsets").itertuples():
         scores = wide[[row.scenario, row.ref_scenario]].dropna().to_numpy().T
         at_random, adjacent = (
-            agree(scores, np.array([[0, 1]]), CorrelationSpec("kendall", strategy, row.k))
+            agree(scores, np.array([[0, 1]]), CorrelationOptions(strategy=strategy, k=row.k))
             for strategy in ("random", "adjacent")
         )
         assert adjacent.value == pytest.approx(row.window_mean, abs=1e-9)

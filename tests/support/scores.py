@@ -4,7 +4,7 @@ import csv
 
 import numpy as np
 
-from steelyard.agreement import Catalog, Column, ScoreTable
+from steelyard.agreement import Catalog, Column, ScoreTable, clean
 
 
 def simulate(noises, models=30, empty=0.0, seed=0, source="own.csv", from_user=True):
@@ -38,3 +38,7 @@ def save(table, path, seed=None):
             cells = ("" if np.isnan(score) else score for score in table.scores[i, columns])
             writer.writerow([table.models[i], *cells])
     return path
+
+
+def wide_csv(table):
+    return clean(table).wide_csv()

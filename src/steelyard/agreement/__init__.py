@@ -1,4 +1,4 @@
-"""Does a benchmark rank models as the others do? (BenchBench)"""
+"""Test whether a benchmark ranks models as other benchmarks do (BenchBench)."""
 
 import lazy_loader
 

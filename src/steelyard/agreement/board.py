@@ -1,4 +1,4 @@
-"""What the agreement board's pages need. It takes no submissions, so it is not a `core.Board`."""
+"""Supply the agreement board's pages. It takes no submissions, so it is not a `core.Board`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,13 +11,14 @@ import numpy as np
 
 from steelyard.agreement import charts, views
 from steelyard.agreement.catalogs import Catalog, load_catalog
-from steelyard.agreement.data import DEFAULT_CATALOG, join_tables
+from steelyard.agreement.data import join_tables
 from steelyard.agreement.downloads import FILES
 from steelyard.agreement.names import match_names
-from steelyard.agreement.tables.export import wide_csv
+from steelyard.agreement.options import DEFAULT_CATALOG
+from steelyard.agreement.results import RankedBenchmark
+from steelyard.agreement.running import clean
 from steelyard.agreement.tables.reading import EXAMPLE, read_scores
 from steelyard.agreement.tables.table import Column, ScoreTable
-from steelyard.agreement.views import CORRELATIONS, p_value
 from steelyard.core.board import About
 from steelyard.core.downloads import DATA_VARIABLE, locate_all
 from steelyard.core.errors import SteelyardError, choose
@@ -87,12 +88,13 @@ recommend scores.csv` says which models to evaluate next.""",
 
 
 def catalogs_here() -> list[str]:
-    """Those that need no download, the default first. The simulated one is always among them."""
+    """List the catalogs that need no download, the default first and the simulated one last."""
     return [*(name for name, files in FILES.items() if all(locate_all(files))), SIMULATED]
 
 
 @cache
 def catalog(name: str) -> Catalog:
+    """Load a catalog, or the simulated example as one, once for each process."""
     if name != SIMULATED:
         return load_catalog(name)
     table = read_scores(EXAMPLE)
@@ -101,17 +103,17 @@ def catalog(name: str) -> Catalog:
 
 
 def catalog_for(tables: Sequence[ScoreTable], name: str) -> Catalog:
-    """Real models are not in the simulated catalog, so their tables are tested on their own."""
+    """Choose the catalog for these tables. Real models cannot be tested on the simulated one."""
     chosen = catalog(name)
     if name == SIMULATED and tables:
-        own = {model for table in tables for model in table.models}
-        if own <= join_tables(tables, chosen).unmatched.keys():
+        models = {model for table in tables for model in table.models}
+        if models <= join_tables(tables, chosen).unmatched.keys():
             return load_catalog("none")
     return chosen
 
 
 def read_upload(path: Path) -> ScoreTable:
-    """A visitor's table. No message says where the file was kept."""
+    """Read a visitor's table, within the page's limits. No message gives the file's path."""
     try:
         table = read_scores(path)
     except SteelyardError as error:
@@ -129,23 +131,24 @@ def read_upload(path: Path) -> ScoreTable:
 
 
 def table_of(columns: Mapping[Column, Mapping[str, float]]) -> ScoreTable:
-    """From each benchmark's scores by model."""
+    """Build a table from each benchmark's scores by model."""
     models = sorted({model for scores in columns.values() for model in scores})
     scores = [[known.get(model, np.nan) for known in columns.values()] for model in models]
     return ScoreTable(tuple(models), tuple(columns), np.array(scores, dtype=np.float64))
 
 
 def example(result: Result) -> str:
-    """A CSV to upload: a made-up benchmark on models of the Result's aggregate."""
+    """Write a CSV to upload, of a made-up benchmark on models of the Result's aggregate."""
     best_first = list(result.details["aggregate"]["scores"])
     models = best_first[:: max(1, len(best_first) // 20)]
     scores = np.linspace(80, 30, len(models)) + np.random.default_rng(0).normal(0, 6, len(models))
     column = Column("My benchmark (simulated scores)", "example")
-    return wide_csv(table_of({column: dict(zip(models, scores.round(1).tolist(), strict=True))}))
+    table = table_of({column: dict(zip(models, scores.round(1).tolist(), strict=True))})
+    return clean(table).wide_csv()
 
 
 def standings(result: Result) -> list[dict[str, Any]]:
-    """The Result's benchmarks, best first, each with its rank."""
+    """List a ranking's benchmarks, best first, each with its rank on the board."""
     rows = result.details["benchmarks"]
     value, low, high = (
         np.array([row[key] for row in rows], dtype=float) for key in ("value", "low", "high")
@@ -162,17 +165,21 @@ def standings(result: Result) -> list[dict[str, Any]]:
 
 
 def caption(result: Result) -> str:
+    """Explain the board's table."""
     return views.standings_caption(result.details)
 
 
 def histogram(result: Result, name: str) -> Chart:
-    """The other benchmarks' correlations, and a line at this one's."""
+    """Plot the other benchmarks' correlations, with a line at that of the named one."""
     rows, chosen = result.details["benchmarks"], _benchmark(result, name)
     others = [row for row in rows if row is not chosen]
-    return _fixed(charts.histogram(others, [chosen], result.details["peers"], _correlation(result)))
+    return _fixed(
+        charts.histogram(others, [chosen], result.details["peers"], views.correlation_name(result))
+    )
 
 
 def benchmark_view(result: Result, name: str) -> View:
+    """Lay out the page of one benchmark."""
     row = _benchmark(result, name)
     blocks: list[Chart | Grid] = [histogram(result, name)]
     if "ranks" in row:
@@ -180,35 +187,33 @@ def benchmark_view(result: Result, name: str) -> View:
     if row["disagreements"]:
         blocks.append(views.disagreements_grid([row]))
     summary = views.standings_grid(
-        "Against the aggregate", [row], _correlation(result), caption(result)
+        "Against the aggregate", [row], views.correlation_name(result), caption(result)
     )
     return View(row["name"], f"From {row['source']}", [summary], blocks)
 
 
 def pair_grid(matrix: Result) -> Grid:
+    """Tabulate the correlation in a matrix of two benchmarks."""
     [(name, score)] = matrix.scores.items()
     shared, p = (matrix.details[key][0][1] for key in ("shared", "p"))
-    line = [name, format_score(score, 2), f"{shared:,}", p_value(p)]
-    return Grid("Against each other", ["Pair", _correlation(matrix), "Models", "p"], [line])
+    line = [name, format_score(score, 2), f"{shared:,}", views.p_value(p)]
+    return Grid(
+        "Against each other", ["Pair", views.correlation_name(matrix), "Models", "p"], [line]
+    )
 
 
 def your_models(result: Result) -> Grid:
+    """Tabulate what became of each model of a visitor's table."""
     return views.your_models_grid(result.details)
 
 
 def remarks(result: Result) -> list[Grid]:
-    """What could not be tested or matched, and how the tables were read."""
-    details = result.details
-    found = [
-        views.untested_grid(details["untested"]),
-        views.unmatched_grid(details),
-        views.notes_grid(details),
-    ]
-    return [grid for grid in found if grid.rows]
+    """Tabulate what could not be tested or matched, and how the tables were read."""
+    return views.joining_grids(result)
 
 
 def model_scores(model: str, name: str) -> Grid:
-    """What a catalog holds of a model, under any spelling."""
+    """Tabulate a model's scores in the named catalog, under any spelling."""
     table = _joined(name)
     keys = match_names([*table.models, model])
     lines = []
@@ -228,15 +233,11 @@ def _joined(name: str) -> ScoreTable:
     return join_tables([], catalog(name)).table
 
 
-def _benchmark(result: Result, name: str) -> dict[str, Any]:
+def _benchmark(result: Result, name: str) -> RankedBenchmark:
     rows = {row["name"]: row for row in result.details["benchmarks"]}
     return rows.get(name) or rows[choose("benchmark", name, rows)]
 
 
-def _correlation(result: Result) -> str:
-    return CORRELATIONS[result.provenance.settings["correlation"]]
-
-
 def _fixed(chart: Chart) -> Chart:
-    """Without its menu of benchmarks: on the site, the address says which one is shown."""
+    """Remove a chart's menu of benchmarks. On the site, the address says which one is shown."""
     return replace(chart, layout={k: v for k, v in chart.layout.items() if k != "updatemenus"})

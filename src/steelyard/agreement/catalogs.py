@@ -1,4 +1,7 @@
-"""The catalogs' files. They are pinned by checksum, so nothing about them has to be inferred."""
+"""Load the catalogs: published tables of scores that a benchmark can be tested against.
+
+Their files are pinned by checksum in `downloads`, so nothing about their layout is inferred.
+"""
 
 import csv
 import json
@@ -13,6 +16,32 @@ from steelyard.agreement.spelling import july_model_key, november_model_key, sce
 from steelyard.agreement.tables.table import Column, ScoreEntries, ScoreTable, gather, numbered
 from steelyard.core.downloads import fetch_all
 from steelyard.core.errors import choose
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """Published scores of models on benchmarks, from several sources."""
+
+    name: str
+    tables: tuple[ScoreTable, ...] = ()
+    """One table for each source. Several may hold a benchmark, and models are not matched yet."""
+    members: tuple[str, ...] = ()
+    """The benchmarks of BenchBench's own aggregate; empty where it defines none."""
+    min_members: int | None = None
+    """How many of those members must score a model, in BenchBench's aggregate."""
+    upstream_key: Callable[[str], str] = november_model_key
+    """How BenchBench matches models' names in this catalog."""
+    credit: str = ""
+
+    def as_published(self) -> "Catalog":
+        """Give the catalog as BenchBench reads it: no lvbench, and AirBench not reversed."""
+        tables = tuple(
+            replace(table, columns=tuple(replace(c, lower_is_better=False) for c in table.columns))
+            for table in self.tables
+            if not table.columns[0].source.startswith("lvbench")
+        )
+        return replace(self, tables=tables)
+
 
 _JULY_LABELS = {
     "arena_elo": "LMSys Arena",
@@ -53,10 +82,10 @@ _EPOCH_HEADLINES = {
     "winogrande": "Accuracy",
 }
 
-_Score = tuple[str, str, str]  # model, benchmark, score
+_ScoreRow = tuple[str, str, str]  # model, benchmark, score
 
 
-def read_november(paths: Sequence[Path]) -> list[ScoreTable]:
+def _read_november(paths: Sequence[Path]) -> list[ScoreTable]:
     *tables, labels_file = paths
     labels = json.loads(labels_file.read_bytes())
 
@@ -74,7 +103,7 @@ def read_november(paths: Sequence[Path]) -> list[ScoreTable]:
     ]
 
 
-def read_july(paths: Sequence[Path]) -> list[ScoreTable]:
+def _read_july(paths: Sequence[Path]) -> list[ScoreTable]:
     sources: dict[str, list[dict[str, str]]] = {}
     for path in paths:
         for row in _records(path):
@@ -94,7 +123,7 @@ def read_july(paths: Sequence[Path]) -> list[ScoreTable]:
     return tables
 
 
-def read_epoch(paths: Sequence[Path]) -> list[ScoreTable]:
+def _read_epoch(paths: Sequence[Path]) -> list[ScoreTable]:
     tables = []
     for path in paths:
         if path.name == "benchmarks_runs.csv":
@@ -104,15 +133,15 @@ def read_epoch(paths: Sequence[Path]) -> list[ScoreTable]:
             name = path.stem.removeprefix("external_benchmark_")
             headline = _EPOCH_HEADLINES.get(name, "Score")
             scores = [(row["Model version"], name, row[headline]) for row in _records(path)]
-        # Each of Epoch's own runs is a benchmark in its own right, not a sub-score.
+        # Each of Epoch's scored runs is a benchmark in its own right, not a sub-score.
         for name in dict.fromkeys(score[1] for score in scores):
-            own = [score for score in scores if score[1] == name]
+            scored = [score for score in scores if score[1] == name]
             source = f"epoch/{name}"
-            tables.append(_table(own, {name: Column(name, source)}, source))
+            tables.append(_table(scored, {name: Column(name, source)}, source))
     return tables
 
 
-def read_livebench(paths: Sequence[Path]) -> list[ScoreTable]:
+def _read_livebench(paths: Sequence[Path]) -> list[ScoreTable]:
     categories, path = paths
     tags = {
         task: tag for tag, tasks in json.loads(categories.read_bytes()).items() for task in tasks
@@ -127,13 +156,13 @@ def _records(path: Path) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
-def _wide(path: Path) -> tuple[list[str], list[_Score]]:
+def _wide(path: Path) -> tuple[list[str], list[_ScoreRow]]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         (_, *names), *rows = csv.reader(file)
     return names, [(row[0], *cell) for row in rows for cell in zip(names, row[1:], strict=False)]
 
 
-def _table(scores: Sequence[_Score], columns: Mapping[str, Column], source: str) -> ScoreTable:
+def _table(scores: Sequence[_ScoreRow], columns: Mapping[str, Column], source: str) -> ScoreTable:
     given = [score for score in scores if score[2].strip() not in ("", "-")]
     named = [score for score in given if score[0].strip()]
     nameless = len(given) - len(named)
@@ -148,28 +177,6 @@ def _table(scores: Sequence[_Score], columns: Mapping[str, Column], source: str)
     return gather(models, list(columns.values()), entries, source, notes)
 
 
-@dataclass(frozen=True)
-class Catalog:
-    name: str
-    tables: tuple[ScoreTable, ...] = ()
-    """One for each source. A benchmark may be in several, and models are not matched yet."""
-    members: tuple[str, ...] = ()
-    """The benchmarks of BenchBench's own aggregate; empty where it defines none."""
-    min_members: int | None = None
-    """In how many of them BenchBench wants a model."""
-    upstream_key: Callable[[str], str] = november_model_key
-    credit: str = ""
-
-    def as_published(self) -> "Catalog":
-        """As BenchBench reads it: it cannot open lvbench, and never reverses AirBench."""
-        tables = tuple(
-            replace(table, columns=tuple(replace(c, lower_is_better=False) for c in table.columns))
-            for table in self.tables
-            if not table.columns[0].source.startswith("lvbench")
-        )
-        return replace(self, tables=tables)
-
-
 _HOLISTIC = (
     *("agieval", "alpacaeval2_lc", "alpacav1", "alpacav2", "arc_c", "arena_elo", "arena_hard"),
     *("bbh", "eq_benchv2", "gpt4all", "hugging_6", "llmonitor", "magi", "mixeval", "mmlu"),
@@ -180,13 +187,13 @@ _NOVEMBER = (
     *("AlphacaEval v2lc", "Helm Classic", "Helm Lite", "HF OpenLLM v2", "LMSys Arena"),
     "OpenCompass Academic",
 )
-_Layout = Callable[[Sequence[Path]], list[ScoreTable]]
-_KNOWN: list[tuple[Catalog, _Layout]] = [
-    (Catalog("2024-11", members=_NOVEMBER, min_members=2), read_november),
-    (Catalog("2024-07", (), _HOLISTIC, 5, july_model_key), read_july),
-    (Catalog("holistic", (), (*_HOLISTIC, "biggen_mwr"), 5, july_model_key), read_july),
-    (Catalog("epoch"), read_epoch),
-    (Catalog("livebench"), read_livebench),
+_FileReader = Callable[[Sequence[Path]], list[ScoreTable]]
+_KNOWN: list[tuple[Catalog, _FileReader]] = [
+    (Catalog("2024-11", members=_NOVEMBER, min_members=2), _read_november),
+    (Catalog("2024-07", (), _HOLISTIC, 5, july_model_key), _read_july),
+    (Catalog("holistic", (), (*_HOLISTIC, "biggen_mwr"), 5, july_model_key), _read_july),
+    (Catalog("epoch"), _read_epoch),
+    (Catalog("livebench"), _read_livebench),
 ]
 CATALOGS = (*(catalog.name for catalog, _ in _KNOWN), "none")
 _ALIASES = {
@@ -199,7 +206,7 @@ _ALIASES = {
 
 
 def load_catalog(name: str) -> Catalog:
-    """Downloaded on first use. `none` is empty, and needs no network."""
+    """Load a catalog, and download it on first use. `none` is empty and needs no network."""
     name = choose("catalog", name, CATALOGS, _ALIASES)
     if name == "none":
         return Catalog(name)

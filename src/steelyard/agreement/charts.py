@@ -1,52 +1,71 @@
-"""How names and numbers are written in tables and charts."""
+"""Draw the charts of a ranking, of a matrix and of the paper's analyses."""
 
 import html
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from steelyard.agreement.results import (
+    BenchmarkRecord,
+    Granularity,
+    IntervalRecord,
+    PairSquares,
+    PaperAnalyses,
+    PeerRecord,
+    RankedBenchmark,
+    RemedyAblation,
+    TopModels,
+)
 from steelyard.core.result import Score, format_score
 from steelyard.core.view import GREY, PALETTE, RED, Chart
-
-Row = Mapping[str, Any]
-
-
-def marked(row: Row) -> str:
-    return f"{row['name']} (yours)" if row["yours"] else row["name"]
-
-
-def label(text: str, width: int = 200) -> str:
-    """For Plotly, which reads tags and fills in `%{...}`."""
-    cut = text if len(text) <= width else text[: width - 1] + "…"
-    return html.escape(cut, quote=False).replace("%{", "%&#123;")
-
-
-def interval(row: Row) -> str:
-    return format_score(Score(value=row["value"], low=row["low"], high=row["high"]), 2)
-
 
 OTHERS, YOURS = PALETTE[:2]
 _DIVERGING = [[0, "#b35806"], [0.5, "#f7f7f7"], [1, "#0b5394"]]
 _WIDTH = 40
 _OVERLAP_CAP = 20
 _ANNOTATED_UP_TO = 16
+_CUT_CAPTION = " The dotted line is z = -1."
+_REMEDIES = {
+    "baseline": "No remedy",
+    "aggregate_reference": "An aggregate as the reference",
+    "one_metric": "One metric",
+    "random_models": "Random models",
+    "all_three": "All three",
+}
+
+
+def marked(row: BenchmarkRecord) -> str:
+    """Name a benchmark, and say so if it is the user's."""
+    return f"{row['name']} (yours)" if row["yours"] else row["name"]
+
+
+def _label(text: str, width: int = 200) -> str:
+    """Shorten and escape a name for Plotly, which reads tags and fills in `%{...}`."""
+    cut = text if len(text) <= width else text[: width - 1] + "…"
+    return html.escape(cut, quote=False).replace("%{", "%&#123;")
+
+
+def interval(row: IntervalRecord) -> str:
+    """Write a value with its interval, to two decimals."""
+    return format_score(Score(value=row["value"], low=row["low"], high=row["high"]), 2)
 
 
 def axis(title: str, **more: Any) -> dict[str, Any]:
+    """Lay out an axis of numbers."""
     return {"title": {"text": title}, "automargin": True, **more}
 
 
 def named_axis(names: Sequence[str], size: int = 12) -> dict[str, Any]:
-    """Places 0, 1, ... with names, which unlike categories are never read as numbers or dates."""
+    """Lay out an axis of named ticks. Plotly might read categories as numbers or dates."""
     return {
         "tickvals": list(range(len(names))),
-        "ticktext": [label(name, _WIDTH) for name in names],
+        "ticktext": [_label(name, _WIDTH) for name in names],
         "tickfont": {"size": size},
         "zeroline": False,
     }
 
 
-def room(names: Sequence[str], size: int = 12) -> int:
-    """The margin for such an axis. Plotly would find it by drawing a large chart several times."""
+def _room(names: Sequence[str], size: int = 12) -> int:
+    """Estimate the margin for names, which Plotly would find only by redrawing the chart."""
     return 20 + round(0.62 * size * min(_WIDTH, max(map(len, names))))
 
 
@@ -55,26 +74,28 @@ def _upright(x: float, colour: str, dash: str) -> dict[str, Any]:
     return {"type": "line", "x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper", "line": line}
 
 
-def menu(names: Sequence[str], updates: Sequence[list[Any]]) -> list[dict[str, Any]]:
+def _menu(names: Sequence[str], updates: Sequence[list[Any]]) -> list[dict[str, Any]]:
     buttons = [
-        {"label": label(name, 50), "method": "update", "args": update}
+        {"label": _label(name, 50), "method": "update", "args": update}
         for name, update in zip(names, updates, strict=True)
     ]
     return [{"buttons": buttons, "x": 0, "xanchor": "left", "y": 1.02, "yanchor": "bottom"}]
 
 
-def forest(rows: Sequence[Row], peers: Row | None, correlation: str) -> Chart:
+def forest(rows: Sequence[RankedBenchmark], peers: PeerRecord | None, correlation: str) -> Chart:
+    """Plot each benchmark's correlation with its interval."""
+
     def trace(yours: bool) -> dict[str, Any]:
         places = [i for i, row in enumerate(rows) if row["yours"] == yours]
-        own = [rows[i] for i in places]
+        shown = [rows[i] for i in places]
         above, below = (
-            [0 if row[end] is None else abs(row[end] - row["value"]) for row in own]
+            [0 if (at := row[end]) is None else abs(at - row["value"]) for row in shown]
             for end in ("high", "low")
         )
         return {
-            "x": [row["value"] for row in own],
+            "x": [row["value"] for row in shown],
             "y": places,
-            "text": [f"{label(row['name'])}: {interval(row)}" for row in own],
+            "text": [f"{_label(row['name'])}: {interval(row)}" for row in shown],
             "hoverinfo": "text",
             "mode": "markers",
             "marker": {"color": YOURS if yours else OTHERS, "size": 10 if yours else 7},
@@ -84,19 +105,23 @@ def forest(rows: Sequence[Row], peers: Row | None, correlation: str) -> Chart:
     names = [marked(row) for row in rows]
     layout = {
         "height": 110 + 17 * len(rows),
-        "margin": {"l": room(names, 11), "r": 20, "t": 20, "b": 50},
+        "margin": {"l": _room(names, 11), "r": 20, "t": 20, "b": 50},
         "showlegend": False,
         "xaxis": axis(f"{correlation} with the aggregate"),
         "yaxis": named_axis(names, 11) | {"range": [len(rows), -1]},
         "shapes": [_upright(peers["cut"], RED, "dot")] if peers else [],
     }
-    caption = "95% intervals." + " The dotted line is z = -1." * bool(peers)
+    caption = "95% intervals." + _CUT_CAPTION * bool(peers)
     return Chart("Agreement with the aggregate", [trace(False), trace(True)], layout, caption)
 
 
 def histogram(
-    rows: Sequence[Row], choices: Sequence[Row], peers: Row | None, correlation: str
+    rows: Sequence[RankedBenchmark],
+    choices: Sequence[RankedBenchmark],
+    peers: PeerRecord | None,
+    correlation: str,
 ) -> Chart:
+    """Plot how the correlations are spread, with a menu that marks one of `choices`."""
     cut = [_upright(peers["cut"], RED, "dot")] if peers else []
     lines = [[_upright(row["value"], YOURS, "dash"), *cut] for row in choices]
     trace = {
@@ -112,23 +137,28 @@ def histogram(
         "xaxis": axis(f"{correlation} with the aggregate"),
         "yaxis": axis("Benchmarks"),
         "shapes": lines[0],
-        "updatemenus": menu([marked(row) for row in choices], [[{}, {"shapes": s}] for s in lines]),
+        "updatemenus": _menu(
+            [marked(row) for row in choices], [[{}, {"shapes": s}] for s in lines]
+        ),
     }
-    caption = "The dashed line is the chosen benchmark." + " The dotted line is z = -1." * bool(
-        peers
-    )
+    caption = "The dashed line is the chosen benchmark." + _CUT_CAPTION * bool(peers)
     return Chart("Among its peers", [trace], layout, caption)
 
 
-def scatter(rows: Sequence[Row]) -> Chart:
-    def data(row: Row) -> dict[str, Any]:
+def scatter(rows: Sequence[RankedBenchmark]) -> Chart:
+    """Plot each model's rank in a benchmark against its rank in the aggregate."""
+
+    def data(row: RankedBenchmark) -> dict[str, Any]:
         ranks, named = row["ranks"], {far["model"] for far in row["disagreements"]}
         ends = [1, row["shared"]]
         return {
             "x": [ends, ranks["aggregate"]],
             "y": [ends, ranks["own"]],
-            "hovertext": ["", [label(model) for model in ranks["models"]]],
-            "text": ["", [label(model, 32) if model in named else "" for model in ranks["models"]]],
+            "hovertext": ["", [_label(model) for model in ranks["models"]]],
+            "text": [
+                "",
+                [_label(model, 32) if model in named else "" for model in ranks["models"]],
+            ],
         }
 
     updates = [data(row) for row in rows]
@@ -154,20 +184,22 @@ def scatter(rows: Sequence[Row]) -> Chart:
         "showlegend": False,
         "xaxis": axis("Rank in the aggregate", autorange="reversed", zeroline=False),
         "yaxis": axis("Rank in the benchmark", autorange="reversed", zeroline=False),
-        "updatemenus": menu([marked(row) for row in rows], [[update] for update in updates]),
+        "updatemenus": _menu([marked(row) for row in rows], [[update] for update in updates]),
     }
     caption = "The benchmark rates the models above the line higher than the aggregate does."
     return Chart("Rank against rank", traces, layout, caption)
 
 
-def heat_maps(matrix: Row, order: Sequence[int], correlation: str) -> list[Chart]:
+def heat_maps(matrix: PairSquares, order: Sequence[int], correlation: str) -> list[Chart]:
+    """Draw the correlations and the shared models of these benchmarks of a matrix."""
     names = [marked(matrix["benchmarks"][i]) for i in order]
     value, shared = ([[matrix[k][i][j] for j in order] for i in order] for k in ("value", "shared"))
     caption = f"{correlation}. A grey pair could not be tested."
     return [agreement_map(names, names, value, caption), overlap_map(names, shared)]
 
 
-def overlap_map(names: list[str], shared: list[list[int]]) -> Chart:
+def overlap_map(names: list[str], shared: list[list[Any]]) -> Chart:
+    """Draw how many models every two benchmarks share."""
     scale = {"colorscale": [[0, "#ffffff"], [1, "#00735a"]], "zmin": 0, "zmax": _OVERLAP_CAP}
     caption = f"The number of models that both score. The colour stops at {_OVERLAP_CAP}."
     return _heat_map("Shared models", (names, names, shared), scale, ",d", caption)
@@ -176,6 +208,7 @@ def overlap_map(names: list[str], shared: list[list[int]]) -> Chart:
 def agreement_map(
     rows: list[str], columns: list[str], values: list[list[Any]], caption: str
 ) -> Chart:
+    """Draw correlations as a heat map."""
     scale = {"colorscale": _DIVERGING, "zmin": -1, "zmax": 1}
     return _heat_map("Agreement of every pair", (rows, columns, values), scale, ".2f", caption)
 
@@ -183,13 +216,13 @@ def agreement_map(
 def _heat_map(
     title: str,
     cells: tuple[list[str], list[str], list[list[Any]]],
-    scale: Row,
+    scale: dict[str, Any],
     digits: str,
     caption: str,
 ) -> Chart:
     rows, columns, values = cells
     most = max(len(rows), len(columns))
-    short = [[label(name, _WIDTH) for name in names] for names in (rows, columns)]
+    short = [[_label(name, _WIDTH) for name in names] for names in (rows, columns)]
     trace = {
         "type": "heatmap",
         "z": values,
@@ -204,25 +237,17 @@ def _heat_map(
         trace["texttemplate"] = "%{text}"
     size = 12 if most <= 40 else 8
     layout = {
-        "height": min(760, 40 + 36 * len(rows)) + room(columns, size),
+        "height": min(760, 40 + 36 * len(rows)) + _room(columns, size),
         "plot_bgcolor": "#b0b0b0",
-        "margin": {"l": room(rows, size), "r": 20, "t": 20, "b": room(columns, size)},
+        "margin": {"l": _room(rows, size), "r": 20, "t": 20, "b": _room(columns, size)},
         "xaxis": named_axis(columns, size) | {"showgrid": False, "tickangle": -90},
         "yaxis": named_axis(rows, size) | {"showgrid": False, "autorange": "reversed"},
     }
     return Chart(title, [trace], layout, caption)
 
 
-_REMEDIES = {
-    "baseline": "No remedy",
-    "aggregate_reference": "An aggregate as the reference",
-    "one_metric": "One metric",
-    "random_models": "Random models",
-    "all_three": "All three",
-}
-
-
-def analysis_charts(analyses: Row) -> list[Chart]:
+def analysis_charts(analyses: PaperAnalyses) -> list[Chart]:
+    """Draw each of the paper's three analyses that had enough data."""
     pooled = analyses["pooled"]
     basis = f"From {len(pooled['benchmarks'])} benchmarks and {pooled['models']} models."
     charts = [_top(analyses["top"])] if analyses["top"] else []
@@ -233,8 +258,8 @@ def analysis_charts(analyses: Row) -> list[Chart]:
     return charts
 
 
-def _top(tops: Row) -> Chart:
-    def traces(top: Row, visible: bool) -> list[dict[str, Any]]:
+def _top(tops: dict[str, TopModels]) -> Chart:
+    def traces(top: TopModels, visible: bool) -> list[dict[str, Any]]:
         above, below = (
             [abs(end - mean) for end, mean in zip(top[key], top["expected"], strict=True)]
             for key in ("expected_high", "expected_low")
@@ -258,7 +283,7 @@ def _top(tops: Row) -> Chart:
         "height": 380,
         "yaxis": axis("Kendall's tau with the aggregate"),
         "legend": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1.02, "yanchor": "bottom"},
-        "updatemenus": menu(list(tops), shown),
+        "updatemenus": _menu(list(tops), shown),
     }
     caption = (
         "Among the aggregate's best models. Picking the best lowers tau by itself: the grey bars "
@@ -268,14 +293,14 @@ def _top(tops: Row) -> Chart:
     return Chart("Agreement at the top", drawn, layout, caption)
 
 
-def _granularity(found: Row, basis: str) -> Chart:
-    line = {
+def _granularity(found: Granularity, basis: str) -> Chart:
+    line: dict[str, Any] = {
         "x": found["sizes"],
         "mode": "lines+markers",
         "hovertemplate": "%{y:.2f} on %{x} models",
     }
     spread = {"array": found["random_sd"], "thickness": 1}
-    traces = [
+    traces: list[dict[str, Any]] = [
         line
         | {
             "y": [found["random"]] * len(found["sizes"]),
@@ -298,11 +323,11 @@ def _granularity(found: Row, basis: str) -> Chart:
     return Chart("Granularity", traces, layout, caption)
 
 
-def _ablation(found: Row, basis: str) -> Chart:
+def _ablation(found: RemedyAblation, basis: str) -> Chart:
     trace = {
         "type": "bar",
         "orientation": "h",
-        "x": [found[key] for key in _REMEDIES],
+        "x": [dict(found)[key] for key in _REMEDIES],
         "marker": {"color": [GREY, OTHERS, OTHERS, OTHERS, YOURS]},
         "texttemplate": "%{x:.2f}",
         "hoverinfo": "skip",

@@ -1,14 +1,14 @@
-"""One source for each benchmark that several hold."""
+"""Join the user's tables to each other and to a catalog, with one row for each model."""
 
 import hashlib
 import json
 import os
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import starmap
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,7 +20,8 @@ from steelyard.agreement.names import (
     near_misses,
     read_aliases,
 )
-from steelyard.agreement.settings import Settings
+from steelyard.agreement.options import DEFAULT_CATALOG, CatalogOptions, ReadOptions
+from steelyard.agreement.results import BenchmarkRecord, DroppedColumn, JoinDetails
 from steelyard.agreement.spelling import benchmark_key, plain
 from steelyard.agreement.stats.correlation import Floats, Mask
 from steelyard.agreement.tables.reading import EXAMPLE, read_scores, require_directions
@@ -32,56 +33,26 @@ from steelyard.agreement.tables.table import (
     listing,
     numbered,
 )
-from steelyard.core.errors import SteelyardError, choose, quote
-from steelyard.core.files import StrPath, as_path
-from steelyard.core.result import Provenance, choose_protocol
+from steelyard.core.errors import SteelyardError, quote, warn
+from steelyard.core.files import as_path
+from steelyard.core.options import ProtocolName
+from steelyard.core.result import Provenance
+from steelyard.core.table_formats import DataFrameLike
+from steelyard.core.tables import TableSource
 
-
-def find_repeats(table: ScoreTable, members: Collection[str] = ()) -> dict[int, int]:
-    """From each column that gives way to the one that stays. A user's column never gives way.
-
-    Among the others, the one whose models are scored most often stays, and then the first source
-    by name. For a member of the aggregate only the members' scores count, as in BenchBench.
-    """
-    columns = table.columns
-    keys = [benchmark_key(column.name) for column in columns]
-    groups = defaultdict(list)
-    for place, column in enumerate(columns):
-        if not column.from_user:
-            groups[keys[place]].append(place)
-    users = {keys[i]: i for i in reversed(range(len(columns))) if columns[i].from_user}
-    present = ~np.isnan(table.scores)
-    member_keys = set(map(benchmark_key, members))
-    is_member = np.array([key in member_keys for key in keys])
-    repeats: dict[int, int] = {}
-    for key, group in groups.items():
-        kept = (
-            next((users[k] for k in columns[group[0]].keys if k in users), None) if users else None
-        )
-        if kept is None and len(group) > 1:
-            counts = (present[:, is_member] if key in member_keys else present).sum(axis=1)
-            kept = min((-counts[present[:, i]].sum(), columns[i].source, i) for i in group)[2]
-        if kept is not None:
-            repeats |= {place: kept for place in group if place != kept}
-    return repeats
-
-
-@dataclass(frozen=True)
-class DroppedColumn:
-    """A catalog's copy of a benchmark that another source has too."""
-
-    benchmark: str
-    source: str
-    kept_source: str
+UserTable = TableSource | ScoreTable
+UserTables = UserTable | Sequence[UserTable] | None
 
 
 @dataclass(frozen=True, eq=False)
 class JoinedTable:
+    """Several tables as one, with what was merged and dropped on the way."""
+
     table: ScoreTable
-    """Models in the order of their keys, and no benchmark's name twice. A model has the user's
-    spelling, if there is one. The notes are those about the user's tables."""
+    """Models are in the order of their keys, in the user's spelling if there is one. No
+    benchmark's name appears twice. The notes are those about the user's tables."""
     keys: tuple[str, ...]
-    """For each model."""
+    """The key under which each model was matched."""
     merged: dict[str, list[str]]
     """Every spelling of each model that has more than one."""
     dropped: list[DroppedColumn]
@@ -95,21 +66,199 @@ class JoinedTable:
         if from_user.all():
             return {}
         present, models = ~np.isnan(self.table.scores), np.array(self.table.models, dtype=object)
-        own, known = present[:, from_user].any(axis=1), present[:, ~from_user].any(axis=1)
-        return near_misses(models[own & ~known].tolist(), models[known & ~own].tolist())
+        yours, known = present[:, from_user].any(axis=1), present[:, ~from_user].any(axis=1)
+        return near_misses(models[yours & ~known].tolist(), models[known & ~yours].tolist())
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreInputs:
+    """The user's tables and a catalog, and the joined scores that every command works on."""
+
+    options: CatalogOptions
+    user_tables: list[ScoreTable]
+    paths: list[str] | None
+    """The files of the user's tables, or None if one of them exists only in memory."""
+    catalog: Catalog
+    aliases: Mapping[str, str]
+
+    @cached_property
+    def short_names(self) -> dict[str, list[str]]:
+        """The user's names that are short for a model of the catalog, each with its names there."""
+        if self.options.upstream or not self.user_tables or not self.catalog.tables:
+            return {}
+        targets = alias_targets(self.aliases)
+        written = dict.fromkeys(name for table in self.user_tables for name in table.models)
+        names = [targets.get(plain(name), name) for name in written]
+        found = full_names(names, [table.models for table in self.catalog.tables])
+        # A name that the user's aliases mention is taken as it is.
+        stated = {*targets, *map(plain, targets.values())}
+        return {
+            name: longer
+            for name, longer in found.items()
+            if stated.isdisjoint(map(plain, (name, *longer)))
+        }
+
+    @cached_property
+    def joined(self) -> JoinedTable:
+        """All the tables as one, with a record of what was merged and dropped."""
+        return self._join(keep_repeats=False)
+
+    @cached_property
+    def table(self) -> ScoreTable:
+        """The joined table, sorted so that no file's order of rows or columns changes a result."""
+        return self._arranged(self.joined.table)
+
+    @cached_property
+    def with_repeats(self) -> ScoreTable:
+        """The same table, but with every source's copy of a benchmark."""
+        return self._arranged(self._join(keep_repeats=True).table)
+
+    @cached_property
+    def scores(self) -> Floats:
+        """The table's scores as [benchmarks, models], turned so that higher is better."""
+        return np.ascontiguousarray(self.table.oriented.T)
+
+    @cached_property
+    def yours(self) -> Mask:
+        """Which benchmarks are the user's."""
+        return np.array([column.from_user for column in self.table.columns])
+
+    def describe(self, place: int) -> BenchmarkRecord:
+        """Describe a benchmark for a Result's details."""
+        column = self.table.columns[place]
+        return {
+            "name": column.name,
+            "source": column.source,
+            "tag": column.tag,
+            "yours": column.from_user,
+            "lower_is_better": column.lower_is_better,
+        }
+
+    def record(self, notes: list[str], cautions: list[str]) -> JoinDetails:
+        """Record how the tables were joined, with further notes, and issue the cautions."""
+        return {
+            "notes": [*self.table.notes, *starmap(_taken_for, self.short_names.items()), *notes],
+            "short_names": self.short_names,
+            "unmatched": self.joined.unmatched,
+            "merged": self.joined.merged,
+            "dropped": self.joined.dropped,
+            "catalog_notes": list(self.joined.catalog_notes),
+            "credit": self.catalog.credit,
+            "warnings": [warn(text) for text in cautions],
+        }
+
+    def provenance(
+        self, command: str, used: dict[str, Any], *, in_files: bool = True
+    ) -> Provenance:
+        """Record a run. `used` holds what the options that were left open came to."""
+        digest = hashlib.sha256(json.dumps([self.joined.keys, self.table.benchmarks]).encode())
+        digest.update(np.nan_to_num(self.scores + 0.0, nan=np.inf).tobytes())
+        paths = self.paths if in_files else None
+        sources = dict.fromkeys(table.columns[0].source for table in self.user_tables)
+        return Provenance.of(
+            None if paths is None else ["agreement", command, *paths],
+            self.options,
+            data=", ".join(paths or sources) or "official",
+            data_hash=digest.hexdigest(),
+            seed=getattr(self.options, "seed", 0),
+            settings={"catalog": self.catalog.name, **used},
+        )
+
+    def _join(self, *, keep_repeats: bool) -> JoinedTable:
+        return join_tables(
+            self.user_tables,
+            _with_short_names(self.catalog, self.short_names),
+            protocol=self.options.protocol,
+            aliases=self.aliases,
+            keep_repeats=keep_repeats,
+        )
+
+    def _arranged(self, table: ScoreTable) -> ScoreTable:
+        lower = dict.fromkeys(find_all(table, self.options.higher_is_better), False)
+        lower |= dict.fromkeys(find_all(table, self.options.lower_is_better), True)
+        columns = tuple(
+            replace(column, lower_is_better=lower[i], direction_known=True)
+            if i in lower
+            else column
+            for i, column in enumerate(table.columns)
+        )
+        require_directions(columns, ", or give it to --lower-is-better or --higher-is-better")
+        order = sorted(range(len(columns)), key=lambda i: (columns[i].name, columns[i].source))
+        return replace(table, columns=columns).select(order)
+
+
+def load_inputs(tables: UserTables, options: CatalogOptions) -> ScoreInputs:
+    """Read the user's tables and aliases, and load the catalog."""
+    is_one = isinstance(tables, str | os.PathLike | ScoreTable | DataFrameLike)
+    given: list[Any] = [tables] if is_one else list(cast(Any, tables) or ())
+    if options.is_changed("data"):
+        given.append(options.data)
+    read = [table if isinstance(table, ScoreTable) else _read(table, options) for table in given]
+    paths = [os.fspath(table) for table in given if isinstance(table, str | os.PathLike)]
+    aliases, catalog = {} if options.aliases is None else options.aliases, options.catalog
+    if not isinstance(aliases, Mapping):
+        aliases = read_aliases(aliases)
+    if catalog is None:
+        # The example's models are made up, so no catalog has them.
+        simulated = any(table.columns[0].source == EXAMPLE.name for table in read)
+        catalog = "none" if simulated else DEFAULT_CATALOG
+    if not isinstance(catalog, Catalog):
+        catalog = load_catalog(catalog)
+    if not read and not catalog.tables:
+        raise SteelyardError("Without a catalog there is nothing to test. Give a table of scores.")
+    return ScoreInputs(options, read, paths if len(paths) == len(read) else None, catalog, aliases)
+
+
+def _read(source: TableSource, options: CatalogOptions) -> ScoreTable:
+    # The benchmarks whose directions are given may be another table's, so read without them first.
+    reading = options.part(ReadOptions, lower_is_better=(), higher_is_better=())
+    table = read_scores(source, options=reading)
+    lower, higher = (
+        [name for name in _split(names, table) if table.find(name) is not None]
+        for names in (options.lower_is_better, options.higher_is_better)
+    )
+    # The reader's notes and upstream's best scores depend on them. A pipe cannot be read again.
+    if (lower or higher) and (isinstance(source, DataFrameLike) or as_path(source).is_file()):
+        return read_scores(source, options=reading, lower_is_better=lower, higher_is_better=higher)
+    return table
+
+
+def find_all(table: ScoreTable, names: Sequence[str]) -> list[int]:
+    """Find the columns of the benchmarks that an option names."""
+    return list(dict.fromkeys(map(table.index, _split(names, table))))
+
+
+def _split(names: Sequence[str], table: ScoreTable) -> Iterator[str]:
+    """Split names at their commas, except at those within a benchmark's name."""
+    known = set(table.benchmarks)
+    for text in names:
+        parts = text.split(",")
+        while parts:
+            stops = range(len(parts), 1, -1)
+            stop = next((i for i in stops if ",".join(parts[:i]).strip() in known), 1)
+            if name := ",".join(parts[:stop]).strip():
+                yield name
+            del parts[:stop]
+
+
+def _taken_for(name: str, longer: list[str]) -> str:
+    key = match_names([name, *longer])
+    models = {key[other]: other for other in longer if key[other] != key[name]}
+    how = "the mean of " * (len(models) > 1)
+    return f"{quote(name)} was taken for {how}{listing(models.values())}."
 
 
 def join_tables(
     tables: Sequence[ScoreTable],
     catalog: Catalog | None = None,
     *,
-    protocol: str = "corrected",
+    protocol: ProtocolName = "corrected",
     aliases: Mapping[str, str] | None = None,
     keep_repeats: bool = False,
 ) -> JoinedTable:
     """Join the user's `tables`, which may be none, to each other and to a catalog."""
     catalog = catalog or Catalog("none")
-    upstream = choose("protocol", protocol, ("corrected", "upstream")) == "upstream"
+    upstream = protocol == "upstream"
     if upstream:
         catalog = catalog.as_published()
     sources = [*tables, *catalog.tables]
@@ -118,10 +267,10 @@ def join_tables(
     keys, notes = _keys(sources, aliases or {}, catalog.upstream_key if upstream else None)
     spellings = _spellings(sources, keys)
     models = _distinct([names[0] for names in spellings.values()])
-    own_notes = [note for said in notes[: len(tables)] for note in said]
-    own_notes += _unused(aliases or {}, sources)
+    user_notes = [note for said in notes[: len(tables)] for note in said]
+    user_notes += _unused(aliases or {}, sources)
     joined = replace(
-        _stack(sources, keys, list(spellings), models, upstream), notes=tuple(own_notes)
+        _stack(sources, keys, list(spellings), models, upstream), notes=tuple(user_notes)
     )
     joined, dropped = _without(
         joined, {} if keep_repeats else find_repeats(joined, catalog.members)
@@ -133,8 +282,8 @@ def join_tables(
     return JoinedTable(joined, tuple(spellings), merged, dropped, catalog_notes)
 
 
-def with_short_names(catalog: Catalog, meant: Mapping[str, Sequence[str]]) -> Catalog:
-    """With one row for each short name, which holds the mean of the models that it stands for."""
+def _with_short_names(catalog: Catalog, meant: Mapping[str, Sequence[str]]) -> Catalog:
+    """Give each short name one row in the catalog, with the mean of the models that it means."""
     short = {name: new for new, names in meant.items() for name in names}
 
     def renamed(table: ScoreTable) -> ScoreTable:
@@ -154,7 +303,7 @@ def _keys(
     aliases: Mapping[str, str],
     upstream_key: Callable[[str], str] | None,
 ) -> tuple[list[list[str]], list[list[str]]]:
-    """For each table, its models' keys and its notes."""
+    """Give, for each table, its models' keys and its notes."""
     names = list(dict.fromkeys(name for table in tables for name in table.models))
     targets = alias_targets(aliases)
     meant = [targets.get(plain(name), name) for name in names] if targets else names
@@ -170,10 +319,10 @@ def _keys(
 
 
 def _spellings(tables: Sequence[ScoreTable], keys: list[list[str]]) -> dict[str, list[str]]:
-    """In the order of the keys."""
+    """List the spellings of each key, with the keys in order."""
     spellings: dict[str, dict[str, None]] = defaultdict(dict)
-    for table, own in zip(tables, keys, strict=True):
-        for name, key in zip(table.models, own, strict=True):
+    for table, table_keys in zip(tables, keys, strict=True):
+        for name, key in zip(table.models, table_keys, strict=True):
             spellings[key][name] = None
     return {key: list(spellings[key]) for key in sorted(spellings)}
 
@@ -187,7 +336,7 @@ def _unused(aliases: Mapping[str, str], tables: Sequence[ScoreTable]) -> list[st
 def _keys_within(
     table: ScoreTable, key_of: Mapping[str, str], identity: Callable[[str], str], upstream: bool
 ) -> tuple[list[str], list[str]]:
-    """A table that gives two spellings different scores on one benchmark means two models.
+    """Key one table's models. Two spellings with different scores are two models.
 
     Names of one `identity` are merged whatever their scores.
     """
@@ -221,7 +370,7 @@ def _keys_within(
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """With a number after each repeat."""
+    """Put a number after each repeat of a name."""
     seen: Counter[str] = Counter()
     numbered = []
     for name in names:
@@ -240,8 +389,8 @@ def _stack(
     row_of = {key: row for row, key in enumerate(order)}
     columns: list[Column] = []
     blocks = []
-    for table, own in zip(tables, keys, strict=True):
-        rows = np.array([row_of[key] for key in own], dtype=np.intp)
+    for table, table_keys in zip(tables, keys, strict=True):
+        rows = np.array([row_of[key] for key in table_keys], dtype=np.intp)
         places = len(columns) + np.arange(len(table.columns))
         blocks.append(ScoreEntries.of_block(rows, places, table.scores, table.errors))
         columns += table.columns
@@ -256,11 +405,11 @@ def _stack(
 
 
 def _told_apart(columns: list[Column]) -> list[Column]:
-    """Where two of the user's tables use one name, both stay, each with its source."""
+    """Where two of the user's tables use one name, keep both columns and add their sources."""
     counts = Counter(column.name for column in columns if column.from_user)
-    own = [c for c in columns if c.from_user]
+    yours = [c for c in columns if c.from_user]
     names = iter(
-        _distinct([f"{c.name} ({c.source})" if counts[c.name] > 1 else c.name for c in own])
+        _distinct([f"{c.name} ({c.source})" if counts[c.name] > 1 else c.name for c in yours])
     )
     return [replace(c, name=next(names)) if c.from_user else c for c in columns]
 
@@ -271,7 +420,9 @@ def _without(
     columns, notes, dropped = list(table.columns), list(table.notes), []
     for place, kept in repeats.items():
         lost, winner = columns[place], columns[kept]
-        dropped.append(DroppedColumn(lost.name, lost.source, winner.source))
+        dropped.append(
+            DroppedColumn(benchmark=lost.name, source=lost.source, kept_source=winner.source)
+        )
         if winner.from_user:
             columns[kept] = replace(winner, aliases=(*winner.aliases, lost.name, *lost.aliases))
             notes.append(
@@ -282,187 +433,31 @@ def _without(
     return table.select([i for i in range(len(columns)) if i not in repeats]), dropped
 
 
-DEFAULT_CATALOG = "2024-11"
+def find_repeats(table: ScoreTable, members: Collection[str] = ()) -> dict[int, int]:
+    """Where several sources hold a benchmark, map each column that gives way to the one kept.
 
-Tables = StrPath | ScoreTable | Sequence[StrPath | ScoreTable] | None
-
-
-@dataclass(frozen=True, eq=False)
-class ScoreInputs:
-    settings: Settings
-    own: list[ScoreTable]
-    paths: list[str] | None
-    """None if a table exists only in memory."""
-    catalog: Catalog
-    aliases: Mapping[str, str]
-
-    @cached_property
-    def short_names(self) -> dict[str, list[str]]:
-        """The user's names that are short for a model of the catalog, each with its names there."""
-        if self.settings.upstream or not self.own or not self.catalog.tables:
-            return {}
-        targets = alias_targets(self.aliases)
-        written = dict.fromkeys(name for table in self.own for name in table.models)
-        names = [targets.get(plain(name), name) for name in written]
-        found = full_names(names, [table.models for table in self.catalog.tables])
-        # The user's own word on a name is final.
-        stated = {*targets, *map(plain, targets.values())}
-        return {
-            name: longer
-            for name, longer in found.items()
-            if stated.isdisjoint(map(plain, (name, *longer)))
-        }
-
-    @cached_property
-    def joined(self) -> JoinedTable:
-        return self._join(keep_repeats=False)
-
-    @cached_property
-    def table(self) -> ScoreTable:
-        """Benchmarks by name and models by key."""
-        return self._arranged(self.joined.table)
-
-    @cached_property
-    def with_repeats(self) -> ScoreTable:
-        """The same models, with every source's copy of a benchmark."""
-        return self._arranged(self._join(keep_repeats=True).table)
-
-    @cached_property
-    def scores(self) -> Floats:
-        """[benchmarks, models], higher for better."""
-        return np.ascontiguousarray(self.table.oriented.T)
-
-    @cached_property
-    def yours(self) -> Mask:
-        return np.array([column.from_user for column in self.table.columns])
-
-    def describe(self, place: int) -> dict[str, Any]:
-        column = self.table.columns[place]
-        return {
-            "name": column.name,
-            "source": column.source,
-            "tag": column.tag,
-            "yours": column.from_user,
-            "lower_is_better": column.lower_is_better,
-        }
-
-    def record(self) -> dict[str, Any]:
-        """All that was inferred, merged or dropped on the way."""
-        return {
-            "notes": [*self.table.notes, *map(_taken_for, self.short_names.items())],
-            "short_names": self.short_names,
-            "unmatched": self.joined.unmatched,
-            "merged": self.joined.merged,
-            "dropped": [asdict(dropped) for dropped in self.joined.dropped],
-            "catalog_notes": list(self.joined.catalog_notes),
-            "credit": self.catalog.credit,
-        }
-
-    def provenance(self, command: str, settings: dict[str, Any], *extra: str) -> Provenance:
-        digest = hashlib.sha256(json.dumps([self.joined.keys, self.table.benchmarks]).encode())
-        digest.update(np.nan_to_num(self.scores + 0.0, nan=np.inf).tobytes())
-        options, repeat = self.settings.options(), None
-        if options is not None and self.paths is not None:
-            words = [command, *map(shlex.quote, self.paths), *options, *extra]
-            repeat = f"steelyard agreement {' '.join(words)}"
-        sources = dict.fromkeys(table.columns[0].source for table in self.own)
-        return Provenance(
-            data=", ".join(self.paths or sources) or "official",
-            data_hash=digest.hexdigest(),
-            protocol=choose_protocol(self.settings.protocol),
-            settings={"catalog": self.catalog.name, **settings},
-            seed=self.settings.seed,
-            command=repeat,
+    A user's column is always kept. Among the others, the one whose models are scored most often
+    is kept, and then the first source by name. For a member of the aggregate only the members'
+    scores count, as in BenchBench.
+    """
+    columns = table.columns
+    keys = [benchmark_key(column.name) for column in columns]
+    groups = defaultdict(list)
+    for place, column in enumerate(columns):
+        if not column.from_user:
+            groups[keys[place]].append(place)
+    users = {keys[i]: i for i in reversed(range(len(columns))) if columns[i].from_user}
+    present = ~np.isnan(table.scores)
+    member_keys = set(map(benchmark_key, members))
+    is_member = np.array([key in member_keys for key in keys])
+    repeats: dict[int, int] = {}
+    for key, group in groups.items():
+        kept = (
+            next((users[k] for k in columns[group[0]].keys if k in users), None) if users else None
         )
-
-    def _join(self, *, keep_repeats: bool) -> JoinedTable:
-        return join_tables(
-            self.own,
-            with_short_names(self.catalog, self.short_names),
-            protocol=self.settings.protocol,
-            aliases=self.aliases,
-            keep_repeats=keep_repeats,
-        )
-
-    def _arranged(self, table: ScoreTable) -> ScoreTable:
-        lower = dict.fromkeys(find_all(table, self.settings.higher_is_better), False)
-        lower |= dict.fromkeys(find_all(table, self.settings.lower_is_better), True)
-        columns = tuple(
-            replace(column, lower_is_better=lower[i], direction_known=True)
-            if i in lower
-            else column
-            for i, column in enumerate(table.columns)
-        )
-        require_directions(columns, ", or give it to --lower-is-better or --higher-is-better")
-        order = sorted(range(len(columns)), key=lambda i: (columns[i].name, columns[i].source))
-        return replace(table, columns=columns).select(order)
-
-
-def _taken_for(short: tuple[str, list[str]]) -> str:
-    name, longer = short
-    key = match_names([name, *longer])
-    models = {key[other]: other for other in longer if key[other] != key[name]}
-    how = "the mean of " * (len(models) > 1)
-    return f"{quote(name)} was taken for {how}{listing(models.values())}."
-
-
-def load_inputs(tables: Tables, settings: Settings) -> ScoreInputs:
-    given = [tables] if isinstance(tables, str | os.PathLike | ScoreTable) else list(tables or ())
-    own = [table if isinstance(table, ScoreTable) else _read(table, settings) for table in given]
-    paths = [os.fspath(table) for table in given if not isinstance(table, ScoreTable)]
-    aliases, catalog = settings.aliases or {}, settings.catalog
-    if not isinstance(aliases, Mapping):
-        aliases = read_aliases(aliases)
-    if catalog is None:
-        # The example's models are made up, so no catalog has them.
-        simulated = any(table.columns[0].source == EXAMPLE.name for table in own)
-        catalog = "none" if simulated else DEFAULT_CATALOG
-    if not isinstance(catalog, Catalog):
-        catalog = load_catalog(catalog)
-    if not own and not catalog.tables:
-        raise SteelyardError("Without a catalog there is nothing to test. Give a table of scores.")
-    return ScoreInputs(settings, own, paths if len(paths) == len(own) else None, catalog, aliases)
-
-
-def _read(path: StrPath, settings: Settings) -> ScoreTable:
-    read = partial(
-        read_scores,
-        path,
-        columns=_listed(settings.column),
-        model_column=settings.model_column,
-        layout=settings.layout,
-        sheet=settings.sheet,
-        decimal=settings.decimal,
-        protocol=settings.protocol,
-    )
-    table = read()
-    # The reader's notes and upstream's best scores depend on the directions, but the names given
-    # may be another table's. A pipe cannot be read again.
-    lower, higher = (
-        [name for name in _split(names, table) if table.find(name) is not None]
-        for names in (settings.lower_is_better, settings.higher_is_better)
-    )
-    if (lower or higher) and as_path(path).is_file():
-        return read(lower_is_better=lower, higher_is_better=higher)
-    return table
-
-
-def find_all(table: ScoreTable, names: str | Sequence[str]) -> list[int]:
-    return list(dict.fromkeys(map(table.index, _split(names, table))))
-
-
-def _listed(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
-def _split(names: str | Sequence[str], table: ScoreTable) -> Iterator[str]:
-    """Commas part names, except within a benchmark's own."""
-    known = set(table.benchmarks)
-    for text in _listed(names):
-        parts = text.split(",")
-        while parts:
-            stops = range(len(parts), 1, -1)
-            stop = next((i for i in stops if ",".join(parts[:i]).strip() in known), 1)
-            if name := ",".join(parts[:stop]).strip():
-                yield name
-            del parts[:stop]
+        if kept is None and len(group) > 1:
+            counts = (present[:, is_member] if key in member_keys else present).sum(axis=1)
+            kept = min((-counts[present[:, i]].sum(), columns[i].source, i) for i in group)[2]
+        if kept is not None:
+            repeats |= {place: kept for place in group if place != kept}
+    return repeats

@@ -1,4 +1,4 @@
-"""The files that this benchmark downloads."""
+"""List the catalogs' files, with the addresses and checksums that `pins.json` gives."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""Names matched among all that are in play: a part that one leaves out may have only one value."""
+"""Decide which names in several tables mean the same model.
+
+`spelling` judges one name at a time. Here a name is judged among all the others: it may be short
+for one of them, a near miss, or an alias that the user has declared.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -9,13 +13,12 @@ import numpy as np
 
 from steelyard.agreement.spelling import ModelName, parse, plain
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.files import StrPath, as_path
 from steelyard.core.pasted import visible
 from steelyard.core.table_formats import only_sheet
-from steelyard.core.tables import MAX_TITLE_ROWS, read_sheets
+from steelyard.core.tables import MAX_TITLE_ROWS, TableSource, read_sheets, table_name
 
-# Only these are served under a name that leaves the snapshot open. Elsewhere a date makes another
-# model: DeepSeek-V3-0324 is not DeepSeek-V3.
+# Only these families are served under a name that leaves the snapshot open. Elsewhere a date
+# makes another model: DeepSeek-V3-0324 is not DeepSeek-V3.
 _SERVED = re.compile(r"gpt-[3-9]|gptoss|o-\d|claude|gemini|grok")
 _EFFORT = re.compile(
     r"(?<![a-z\d])(?:(?:x?high|medium|low|minimal)(?:[-_ ]?(?:effort|thinking))?|nothinking|base"
@@ -26,8 +29,8 @@ _MONTH_AND_YEAR = re.compile(r"(?<![\d.])(?<!\d\d[-_/])(?:0[1-9]|1[0-2])-20[23]\
 _TUNING = re.compile(r"-(instruct|chat)$")
 
 
-class _Parts(NamedTuple):
-    """A name without what people leave out of it, and then each of those parts."""
+class _NameParts(NamedTuple):
+    """The core of a name, and each of the parts that people leave out of it."""
 
     core: str
     date: str = ""
@@ -37,7 +40,7 @@ class _Parts(NamedTuple):
 
 
 def match_names(names: Iterable[str]) -> dict[str, str]:
-    """A key for each name, equal where the names mean one model.
+    """Give each name a key that is equal where the names mean one model.
 
     A name that gives no year or no owner joins the one that does, unless there are several.
     """
@@ -63,7 +66,7 @@ def _completed(model: ModelName, group: set[ModelName]) -> ModelName:
 
 
 def full_names(names: Sequence[str], sources: Sequence[Sequence[str]]) -> dict[str, list[str]]:
-    """For each of a user's `names` that is short for a model of the `sources`, its names there.
+    """Map each of a user's `names` that is short for a model in `sources` to its names there.
 
     A short name leaves out the date, `preview`, the reasoning effort or `Instruct`. It stands for
     the snapshots and efforts of one model, and never for one that another of `names` means.
@@ -99,27 +102,27 @@ def full_names(names: Sequence[str], sources: Sequence[Sequence[str]]) -> dict[s
     return {name: found[name] for name in found if all(claims[k] == 1 for k in meant[name])}
 
 
-def _parts(name: str) -> _Parts:
+def _parts(name: str) -> _NameParts:
     model = parse(name)
     if not _SERVED.match(model.stem):
         tuning = _TUNING.search(model.stem)
         core = model._replace(stem=_TUNING.sub("", model.stem)).key
-        return _Parts(core, tuning=tuning[1] if tuning else "")
+        return _NameParts(core, tuning=tuning[1] if tuning else "")
     text = name.casefold()
     effort = re.sub(r"[\W_]|effort", "", "".join(_EFFORT.findall(text)))
     month = "".join(_MONTH_AND_YEAR.findall(text))
     if model.stem.startswith("o-1-preview"):  # a model of its own, which o1 replaced
-        return _Parts(model._replace(year="", day="").key, model.day)
+        return _NameParts(model._replace(year="", day="").key, model.day)
     model = parse(_MONTH_AND_YEAR.sub(" ", _PREVIEW.sub(" ", _EFFORT.sub(" ", text))))
     core = model._replace(year="", day="").key
-    return _Parts(core, model.day or month, bool(_PREVIEW.search(text)), effort)
+    return _NameParts(core, model.day or month, bool(_PREVIEW.search(text)), effort)
 
 
-def _nearest(short: _Parts, known: dict[str, _Parts]) -> list[str]:
-    """Those that hold all that `short` says, and add no more than they must."""
+def _nearest(short: _NameParts, known: dict[str, _NameParts]) -> list[str]:
+    """Find the known names that hold all that `short` says, and add no more than they must."""
     previews = {parts.date for parts in known.values() if parts.preview} - {""}
 
-    def added(parts: _Parts) -> tuple[bool, bool, bool]:
+    def added(parts: _NameParts) -> tuple[bool, bool, bool]:
         is_preview = (parts.preview or parts.date in previews) and not short.preview
         return parts.tuning != short.tuning, is_preview, parts.effort != short.effort
 
@@ -140,12 +143,12 @@ _HEADING = re.compile(
 )
 
 
-def read_aliases(path: StrPath) -> dict[str, str]:
-    """Two columns, with a header or not: a name, and the model that it stands for.
+def read_aliases(source: TableSource) -> dict[str, str]:
+    """Read a table of two columns, with a header or not: a name, and the model that it means.
 
     A JSON object from names to models will do too.
     """
-    sheet = only_sheet(read_sheets(path)[0], as_path(path))
+    sheet = only_sheet(read_sheets(source)[0], table_name(source))
     lines = [(number, cells) for number, cells in sheet.lines if not cells[0].startswith("#")]
     header = next((i for i, line in enumerate(lines[:MAX_TITLE_ROWS]) if _is_header(line[1])), None)
     order = (0, 1)
@@ -175,7 +178,7 @@ def _is_header(cells: tuple[str, ...]) -> bool:
 
 
 def alias_targets(aliases: Mapping[str, str]) -> dict[str, str]:
-    """From the `plain` spelling of each alias to the model at the end of its chain."""
+    """Map the `plain` spelling of each alias to the model at the end of its chain."""
     return _follow(aliases.items())
 
 
@@ -205,9 +208,9 @@ _TIER = re.compile(r"(?<![a-z])(?:opus|sonnet|haiku|pro|flash|lite|mini|nano|sma
 
 
 def near_misses(names: Sequence[str], known: Sequence[str], most: int = 3) -> dict[str, list[str]]:
-    """For each name, the known ones that share most runs of three letters.
+    """Suggest for each name the known ones that share most runs of three letters with it.
 
-    Another size or version is another model, and is never among them.
+    They are only shown, never merged. Another size or version is another model, and is left out.
     """
     if not names or not known:
         return {name: [] for name in names}
@@ -241,3 +244,9 @@ def _describe(name: str) -> tuple[set[str], str, str]:
     size = _SIZE_IN_STEM.search(model.stem)
     version = _VERSION.findall(model.stem) + _TIER.findall(name.casefold())
     return runs, size[0] if size else "", " ".join(version)
+
+
+def spelling_hint(unmatched: dict[str, list[str]]) -> str:
+    """Write a sentence on the unmatched names' near misses, or nothing if there are none."""
+    near = [f"{quote(name)} may be {quote(known[0])}" for name, known in unmatched.items() if known]
+    return f" Among the unmatched names, {'; '.join(near[:3])}: see --aliases." if near else ""

@@ -1,58 +1,13 @@
-"""BenchBench's own keys, faults included: its published figures depend on them."""
+"""Reduce the name of a model or a benchmark to a key that all its spellings share."""
 
 import re
 import unicodedata
 from collections.abc import Mapping
 from typing import NamedTuple
 
-_JULY = {
-    "β": "beta",
-    "command-r+": "command-r-plus",
-    "dbrx-inst": "dbrx-instruct",
-    "-hf": "",
-    "-": "_",
-}
-_NOVEMBER = {"llama_3": "llama3", "ul2": "flan-ul2"}
-_NOVEMBER_AFTER_OWNER = {"meta_": "", ".": "_", "v01": "v0_1", "v02": "v0_2", "v03": "v0_3"}
-_SCENARIOS = {
-    "gsm-8k": "gsm8k",
-    "open-book": "open",
-    "closed-book": "closed",
-    "agi-eval": "agieval",
-    "alpacaeval2-wr": "alpacav2",
-    "alpacav2,-len-adj": "alpacaeval2-lc",
-    "hswag": "hellaswag",
-    "obqa": "openbookqa",
-    "winogrande": "winog",
-    "winog": "winogrande",
-    "-": "_",
-}
-_SPACES = re.compile(" {1,3}")
+from steelyard.core.rows import vocabulary
 
-
-def july_model_key(name: str) -> str:
-    return _replace(_hyphenate(name), _JULY)
-
-
-def november_model_key(name: str) -> str:
-    key = _replace(july_model_key(name), _NOVEMBER)
-    return _replace(key.rpartition("/")[2], _NOVEMBER_AFTER_OWNER)
-
-
-def scenario_key(name: str) -> str:
-    return _replace(_hyphenate(name), _SCENARIOS)
-
-
-def _hyphenate(name: str) -> str:
-    return _SPACES.sub("-", name.strip().lower()).replace("(", "").replace(")", "")
-
-
-def _replace(text: str, replacements: Mapping[str, str]) -> str:
-    for old, new in replacements.items():
-        text = text.replace(old, new)
-    return text
-
-
+# Who makes which families of models, so that `owner/` is dropped only where it says nothing.
 _FAMILIES = {
     "meta metallama metaai facebook": "llama codellama opt",
     "huggingfaceh4": "zephyr",
@@ -90,24 +45,18 @@ MAKERS["codellama"] |= {"codellama"}
 # EleutherAI's GPT-J and GPT-NeoX begin as OpenAI's models do.
 MAKERS["gpt"] |= {"eleutherai"}
 
-HOSTS = frozenset(
-    re.findall(
-        r"\S+",
-        "accounts anyscale azure bedrock chutes deepinfra fireworks fireworksai groq hf "
-        "huggingface huggingfaceco models openrouter replicate together togetherai vertex "
-        "vertexai vllm",
-    )
+HOSTS = vocabulary(
+    "accounts anyscale azure bedrock chutes deepinfra fireworks fireworksai groq hf "
+    "huggingface huggingfaceco models openrouter replicate together togetherai vertex "
+    "vertexai vllm"
 )
-"""They serve other makers' models under the makers' names."""
+"""Services that offer other makers' models under the makers' names."""
 
-EDITIONS = frozenset(
-    re.findall(
-        r"\S+",
-        "air base chat code coder distill flash haiku instruct large lite math max medium mini moe "
-        "nano nemo next opus plus preview pro small sonnet thinking tiny turbo vision vl a o r",
-    )
+EDITIONS = vocabulary(
+    "air base chat code coder distill flash haiku instruct large lite math max medium mini moe "
+    "nano nemo next opus plus preview pro small sonnet thinking tiny turbo vision vl a o r"
 )
-"""Makers' own words. A stranger's model that is named with no others passes for the original."""
+"""Words in makers' names for models. A stranger's model named with only these mimics one."""
 
 
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
@@ -157,6 +106,8 @@ _FREE_ORDER = ("claude", "gemini")  # Claude 4 Opus and Claude Opus 4
 
 
 class ModelName(NamedTuple):
+    """A model's name, taken apart."""
+
     stem: str
     """Family, version, edition, size and tuning."""
     owner: str = ""
@@ -165,30 +116,33 @@ class ModelName(NamedTuple):
     day: str = ""
     """MMDD."""
     lookalike: bool = False
-    """Without its owner it would name the maker's original."""
+    """Whether the name, without its owner, would be that of the maker's original."""
 
     @property
     def key(self) -> str:
+        """The parts joined again in one standard spelling."""
         dated = f"{self.stem}-{self.year}{self.day}" if self.day else self.stem
         return f"{self.owner}/{dated}" if self.owner else dated
 
 
 def model_key(name: str) -> str:
-    """Equal for spellings of one model. The key of a key is that key."""
+    """Give a key that is equal for all spellings of one model. The key of a key is that key."""
     return parse(name).key
 
 
 def benchmark_key(name: str) -> str:
+    """Give a key that is equal for all spellings of one benchmark."""
     key = re.sub(r"(?<=\d)\.(?=\d)", "point", scenario_key(name))
     return re.sub(r"[^\w+#]|_", "", key) or name
 
 
 def plain(name: str) -> str:
-    """With only letter case and the choice of separator set aside."""
+    """Normalise only a name's letter case and its choice of separator."""
     return re.sub(r"[\s_-]+", "-", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def parse(name: str) -> ModelName:
+    """Take a model's name apart into its stem, owner and date."""
     text = _respell(name)
     owners: list[str] = []
     if "/" in text and (path := _OWNER.match(text)):
@@ -220,7 +174,7 @@ def _respell(name: str) -> str:
 
 
 def _take_date(text: str) -> tuple[str, str, str]:
-    """The rest of the name, the year and the day. A month alone stays, as YYMM."""
+    """Split a name into the rest, the year and the day. A month alone stays in it, as YYMM."""
     if "20" in text or "'" in text:
         text = _WRITTEN_DATE.sub(_in_figures, text)
     dates = list(_DATE.finditer(text))
@@ -239,7 +193,7 @@ def _take_date(text: str) -> tuple[str, str, str]:
 
 
 def _compact(date: re.Match[str]) -> str:
-    """One of several dates, which stays where it is."""
+    """Rewrite one of a name's several dates without separators, where it stands."""
     return f",{re.sub('[-_./ ]', '', date[0])},"
 
 
@@ -249,7 +203,7 @@ def _in_figures(date: re.Match[str]) -> str:
 
 
 def _tokens(text: str) -> tuple[list[str], list[str], list[str]]:
-    """Words and versions in their order; sizes and tunings apart, since they stand anywhere."""
+    """Split a name into words and versions, sizes, and tunings. The last two may stand anywhere."""
     words: list[str] = []
     sizes, tunings = [], []
     for size, number, word in _TOKEN.findall(text):
@@ -270,7 +224,7 @@ def _tokens(text: str) -> tuple[list[str], list[str], list[str]]:
 
 
 def _without_maker(words: list[str]) -> list[str]:
-    """`Meta Llama 3` as `Llama 3`."""
+    """Shorten `Meta Llama 3` to `Llama 3`."""
     for count in (2, 1):
         if count < len(words) and "".join(words[:count]) in MAKERS.get(words[count], ()):
             return _without_maker(words[count:])
@@ -282,9 +236,61 @@ def _is_late_version(words: list[str]) -> bool:
 
 
 def _stem(words: list[str]) -> str:
-    """Neighbouring words run together (Code Llama), and neighbouring numbers never do."""
+    """Join neighbouring words, as in Code Llama, but never neighbouring numbers."""
     stem = words[0]
     for word in words[1:]:
         after_number, is_number = stem[-1].isdigit(), word[0].isdigit()
         stem += (":" if after_number and is_number else "-" * (after_number or is_number)) + word
     return stem
+
+
+# BenchBench's keys are kept with their faults, because its published figures depend on them.
+_JULY = {
+    "β": "beta",
+    "command-r+": "command-r-plus",
+    "dbrx-inst": "dbrx-instruct",
+    "-hf": "",
+    "-": "_",
+}
+_NOVEMBER = {"llama_3": "llama3", "ul2": "flan-ul2"}
+_NOVEMBER_AFTER_OWNER = {"meta_": "", ".": "_", "v01": "v0_1", "v02": "v0_2", "v03": "v0_3"}
+_SCENARIOS = {
+    "gsm-8k": "gsm8k",
+    "open-book": "open",
+    "closed-book": "closed",
+    "agi-eval": "agieval",
+    "alpacaeval2-wr": "alpacav2",
+    "alpacav2,-len-adj": "alpacaeval2-lc",
+    "hswag": "hellaswag",
+    "obqa": "openbookqa",
+    "winogrande": "winog",
+    "winog": "winogrande",
+    "-": "_",
+}
+_SPACES = re.compile(" {1,3}")
+
+
+def july_model_key(name: str) -> str:
+    """Give the key by which BenchBench's leaderboard of July 2024 matches a model."""
+    return _replace(_hyphenate(name), _JULY)
+
+
+def november_model_key(name: str) -> str:
+    """Give the key by which BenchBench's code of November 2024 matches a model."""
+    key = _replace(july_model_key(name), _NOVEMBER)
+    return _replace(key.rpartition("/")[2], _NOVEMBER_AFTER_OWNER)
+
+
+def scenario_key(name: str) -> str:
+    """Give the key by which BenchBench matches a benchmark, which it calls a scenario."""
+    return _replace(_hyphenate(name), _SCENARIOS)
+
+
+def _hyphenate(name: str) -> str:
+    return _SPACES.sub("-", name.strip().lower()).replace("(", "").replace(")", "")
+
+
+def _replace(text: str, replacements: Mapping[str, str]) -> str:
+    for old, new in replacements.items():
+        text = text.replace(old, new)
+    return text

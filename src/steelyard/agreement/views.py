@@ -1,137 +1,43 @@
-"""Which tables and charts each kind of Result gets."""
+"""Lay out this benchmark's Results as tables, and choose the charts of their reports."""
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from steelyard.agreement import charts
-from steelyard.agreement.analyses import MAPPED
-from steelyard.agreement.charts import Row, analysis_charts, interval, marked
+from steelyard.agreement.charts import interval, marked
+from steelyard.agreement.names import spelling_hint
+from steelyard.agreement.results import (
+    MAX_MAPPED,
+    AgreementMatrix,
+    BenchmarkRanking,
+    BenchmarkRecord,
+    CleanedTable,
+    JoinDetails,
+    PairSquares,
+    RankedBenchmark,
+    RankingDetails,
+    Recommendation,
+    RecommendationDetails,
+    SuiteDetails,
+    UntestedBenchmark,
+    pair_record,
+)
 from steelyard.agreement.stats.aggregates import ENOUGH, TIERS
 from steelyard.agreement.tables.table import listing
-from steelyard.agreement.untested import spelling_hint
+from steelyard.core.errors import SteelyardError
 from steelyard.core.result import Result, provenance_grid
 from steelyard.core.view import Chart, Grid, View
 
-Block = TypeVar("Block", bound=Chart | Grid)
+_Block = TypeVar("_Block", bound=Chart | Grid)
+_Record = TypeVar("_Record", bound=BenchmarkRecord)
 
 _DATA = {"official": None, "starter": "the simulated example"}
 _SINGLED_OUT = 3
 CORRELATIONS = {"kendall": "Kendall's tau", "pearson": "Pearson's r", "spearman": "Spearman's rho"}
-AGGREGATES = {"mean-win-rate": "mean win rate", "bradley-terry": "Bradley-Terry"}
-NONE = "-"
+_AGGREGATES = {"mean-win-rate": "mean win rate", "bradley-terry": "Bradley-Terry"}
+_NONE = "-"
 _SQUARE_UP_TO = 8
-
-
-def view(result: Result) -> View:
-    """For the Result of `rank`, `matrix` or `recommend`."""
-    details = result.details
-    page = {"rank": _rank, "matrix": _matrix, "recommend": _recommend}[details["kind"]]
-    title, summary, figures = page(result)
-    rest = [
-        untested_grid(details.get("untested", ())),
-        unmatched_grid(details),
-        notes_grid(details),
-        provenance_grid(result.provenance),
-    ]
-    return View(
-        title, _subtitle(result), _filled(summary), _filled([*figures, *rest]), details["warnings"]
-    )
-
-
-def remarks(result: Result) -> list[str]:
-    """What was inferred and what was left out, in short, for a terminal."""
-    details = result.details
-    lines = list(details["notes"])
-    if unmatched := details["unmatched"]:
-        lines.append(f"In no other table: {listing(unmatched, 5)}.{spelling_hint(unmatched)}")
-    if theirs := [row["name"] for row in details.get("untested", ()) if not row["yours"]]:
-        lines.append(f"Could not be tested, for reasons that a report gives: {listing(theirs, 3)}.")
-    if dropped := [row["benchmark"] for row in details["dropped"]]:
-        lines.append(f"Kept from only one of several sources: {listing(dropped, 3)}.")
-    return lines
-
-
-def _filled(blocks: Iterable[Block]) -> list[Block]:
-    return [block for block in blocks if not isinstance(block, Grid) or block.rows]
-
-
-def _subtitle(result: Result) -> str:
-    source = result.provenance
-    settings, parts = source.settings, [_DATA.get(source.data or "", source.data)]
-    parts.append(
-        "no catalog" if settings["catalog"] == "none" else f"catalog {settings['catalog']}"
-    )
-    if aggregate := result.details.get("aggregate"):
-        parts.append(
-            f"{AGGREGATES[settings['aggregate']]} aggregate of {len(aggregate['members'])} "
-            f"benchmarks and {len(aggregate['scores']):,} models"
-        )
-    if "k" in settings:
-        parts.append(models_used(settings))
-    return " · ".join(filter(None, [*parts, f"{source.protocol} protocol"]))
-
-
-def _rank(result: Result) -> tuple[str, list[Grid], list[Chart | Grid]]:
-    details = result.details
-    rows, peers = details["benchmarks"], details["peers"]
-    correlation = CORRELATIONS[result.provenance.settings["correlation"]]
-    own = [row for row in rows if row["yours"]]
-    if len(own) == len(rows):
-        # With nobody else's benchmarks in the table, a mark on every row would say nothing.
-        rows, own = [{**row, "yours": False} for row in rows], []
-    caption = standings_caption(details)
-    summary = [
-        standings_grid("All benchmarks", rows, correlation, caption),
-        standings_grid("Your benchmarks", own, correlation),
-        your_models_grid(details),
-        disagreements_grid(own[-_SINGLED_OUT:] or rows[-1:]),
-        suite_grid(details),
-    ]
-    choices = sorted(rows, key=lambda row: (not row["yours"], row["value"]))
-    figures: list[Chart | Grid] = [
-        charts.histogram(rows, choices, peers, correlation),
-        charts.scatter([row for row in choices if "ranks" in row]),
-        charts.forest(rows, peers, correlation),
-    ]
-    if analyses := details.get("analyses"):
-        matrix = analyses["matrix"]
-        figures += charts.heat_maps(_marked(matrix), range(len(matrix["benchmarks"])), correlation)
-        figures += analysis_charts(analyses)
-    title = "Benchmark agreement"
-    if len(own) == 1 and own[0]["verdict"]:
-        doubt = "" if own[0]["firm"] else ", but not beyond doubt"
-        title = f"{own[0]['name']} {own[0]['verdict']} with the other benchmarks{doubt}"
-        title += f" (z = {own[0]['z']:+z.2f})"
-    return title, summary, [*figures, subsets_grid(rows), sources_grid(rows)]
-
-
-def _matrix(result: Result) -> tuple[str, list[Grid], list[Chart | Grid]]:
-    details = result.details
-    correlation = CORRELATIONS[result.provenance.settings["correlation"]]
-    shown, pairs = _marked(details), pairs_grid(details, correlation)
-    if len(details["benchmarks"]) <= _SQUARE_UP_TO:
-        summary, below = [square_grid(details, correlation), pairs], []
-    else:
-        summary, below = [neighbours_grid(shown, correlation)], [pairs]
-    known = [[value for value in row if value is not None] for row in details["value"]]
-    tested = [i for i, values in enumerate(known) if values]
-    tested.sort(key=lambda i: (not details["benchmarks"][i]["yours"], -len(known[i])))
-    order = sorted(tested[:MAPPED], key=lambda i: -fmean(known[i]))
-    figures: list[Chart | Grid] = [*charts.heat_maps(shown, order, correlation), *below]
-    return "Agreement of every pair of benchmarks", [*summary, suite_grid(details)], figures
-
-
-def _recommend(result: Result) -> tuple[str, list[Grid], list[Chart | Grid]]:
-    return "Models to evaluate next", [recommended_grid(result.details)], []
-
-
-def _marked(matrix: Row) -> Row:
-    if not all(row["yours"] for row in matrix["benchmarks"]):
-        return matrix
-    return {**matrix, "benchmarks": [{**row, "yours": False} for row in matrix["benchmarks"]]}
-
-
 _MOST_ROWS = 300
 _MOST_NAMES = 48
 _NAMES_A_LINE = 3
@@ -143,12 +49,147 @@ _FATES = {
 }
 
 
-def standings_grid(title: str, rows: Sequence[Row], correlation: str, caption: str = "") -> Grid:
+def view(result: Result) -> View:
+    """Lay out the Result of `rank`, `matrix`, `recommend` or `clean` as tables and charts."""
+    match result.typed():
+        case BenchmarkRanking() as ranking:
+            return _ranking_view(ranking)
+        case AgreementMatrix() as matrix:
+            return _matrix_view(matrix)
+        case Recommendation(details=details):
+            return _page(result, "Models to evaluate next", [_recommended_grid(details)], [])
+        case CleanedTable() as table:
+            header, *rows = table.wide_rows()
+            caption = f"The first {_MOST_ROWS} of {len(rows):,} models." * (len(rows) > _MOST_ROWS)
+            grid = Grid("Scores", header, rows[:_MOST_ROWS], caption)
+            notes = Grid("Notes", (), [[line] for line in remarks(table)], numeric=False)
+            return View("A table of scores", table.provenance.data or "", [grid], [notes])
+    raise SteelyardError(f"A result of {result.benchmark} is not one of benchmark agreement.")
+
+
+def _page(result: Result, title: str, summary: list[Grid], figures: list[Chart | Grid]) -> View:
+    """Add what every report ends with, and leave out the tables that have no rows."""
+    rest = [*figures, *joining_grids(result), provenance_grid(result.provenance)]
+    warnings = result.details["warnings"]
+    return View(title, _subtitle(result), _filled(summary), _filled(rest), warnings)
+
+
+def joining_grids(result: Result) -> list[Grid]:
+    """Tabulate what could not be tested or matched, and how the tables were read."""
+    untested = _untested_grid(result.details.get("untested", ()))
+    return _filled([untested, _unmatched_grid(result.details), _notes_grid(result.details)])
+
+
+def remarks(result: Result) -> list[str]:
+    """Say briefly, for a terminal, what was inferred and what was left out."""
+    details = result.details
+    lines = list(details["notes"])
+    if isinstance(result, CleanedTable):
+        models, benchmarks = len(details["models"]), len(details["benchmarks"])
+        return [*lines, f"Read {models:,} x {benchmarks:,} (models x benchmarks)."]
+    if unmatched := details["unmatched"]:
+        lines.append(f"In no other table: {listing(unmatched, 5)}.{spelling_hint(unmatched)}")
+    if theirs := [row["name"] for row in details.get("untested", ()) if not row["yours"]]:
+        lines.append(f"Could not be tested, for reasons that a report gives: {listing(theirs, 3)}.")
+    if dropped := [row["benchmark"] for row in details["dropped"]]:
+        lines.append(f"Kept from only one of several sources: {listing(dropped, 3)}.")
+    return lines
+
+
+def _filled(blocks: Iterable[_Block]) -> list[_Block]:
+    return [block for block in blocks if not isinstance(block, Grid) or block.rows]
+
+
+def _subtitle(result: Result) -> str:
+    source = result.provenance
+    settings, parts = source.settings, [_DATA.get(source.data or "", source.data)]
+    parts.append(
+        "no catalog" if settings["catalog"] == "none" else f"catalog {settings['catalog']}"
+    )
+    if aggregate := result.details.get("aggregate"):
+        parts.append(
+            f"{_AGGREGATES[settings['aggregate']]} aggregate of {len(aggregate['members'])} "
+            f"benchmarks and {len(aggregate['scores']):,} models"
+        )
+    if (k := settings.get("k")) == 0:
+        parts.append("all shared models")
+    elif k:
+        strategy = settings["strategy"]
+        is_mean = strategy in ("random", "adjacent")
+        parts.append(f"{k} {strategy} models" if is_mean else f"the {strategy} {k}")
+    return " · ".join(filter(None, [*parts, f"{source.protocol} protocol"]))
+
+
+def _ranking_view(result: BenchmarkRanking) -> View:
+    details, correlation = result.details, correlation_name(result)
+    rows, peers = _unmarked_if_all_yours(details["benchmarks"]), details["peers"]
+    yours = [row for row in rows if row["yours"]]
+    summary = [
+        standings_grid("All benchmarks", rows, correlation, standings_caption(details)),
+        standings_grid("Your benchmarks", yours, correlation),
+        your_models_grid(details),
+        disagreements_grid(yours[-_SINGLED_OUT:] or rows[-1:]),
+        _suite_grid(details),
+    ]
+    choices = sorted(rows, key=lambda row: (not row["yours"], row["value"]))
+    figures: list[Chart | Grid] = [
+        charts.histogram(rows, choices, peers, correlation),
+        charts.scatter([row for row in choices if "ranks" in row]),
+        charts.forest(rows, peers, correlation),
+    ]
+    if analyses := details.get("analyses"):
+        squares = _unmarked_squares(analyses["matrix"])
+        figures += charts.heat_maps(squares, range(len(squares["benchmarks"])), correlation)
+        figures += charts.analysis_charts(analyses)
+    title = "Benchmark agreement"
+    if len(yours) == 1 and (row := yours[0])["verdict"]:
+        doubt = "" if row["firm"] else ", but not beyond doubt"
+        title = f"{row['name']} {row['verdict']} with the other benchmarks{doubt}"
+        title += f" (z = {row['z']:+z.2f})"
+    return _page(result, title, summary, [*figures, _subsets_grid(rows), _sources_grid(rows)])
+
+
+def _matrix_view(result: AgreementMatrix) -> View:
+    details, correlation = result.details, correlation_name(result)
+    shown, pairs = _unmarked_squares(details), _pairs_grid(details, correlation)
+    if len(details["benchmarks"]) <= _SQUARE_UP_TO:
+        summary, below = [_square_grid(details, correlation), pairs], []
+    else:
+        summary, below = [_neighbours_grid(shown, correlation)], [pairs]
+    known = [[value for value in row if value is not None] for row in details["value"]]
+    tested = [i for i, values in enumerate(known) if values]
+    tested.sort(key=lambda i: (not details["benchmarks"][i]["yours"], -len(known[i])))
+    order = sorted(tested[:MAX_MAPPED], key=lambda i: -fmean(known[i]))
+    figures: list[Chart | Grid] = [*charts.heat_maps(shown, order, correlation), *below]
+    title = "Agreement of every pair of benchmarks"
+    return _page(result, title, [*summary, _suite_grid(details)], figures)
+
+
+def _unmarked_if_all_yours(rows: list[_Record]) -> list[_Record]:
+    """Drop the mark on the user's benchmarks where every row would have it."""
+    if not all(row["yours"] for row in rows):
+        return rows
+    return cast(list[_Record], [{**row, "yours": False} for row in rows])
+
+
+def _unmarked_squares(squares: PairSquares) -> PairSquares:
+    return {**squares, "benchmarks": _unmarked_if_all_yours(squares["benchmarks"])}
+
+
+def correlation_name(result: Result) -> str:
+    """Name the coefficient that a Result was measured with."""
+    return CORRELATIONS[result.provenance.settings["correlation"]]
+
+
+def standings_grid(
+    title: str, rows: Sequence[RankedBenchmark], correlation: str, caption: str = ""
+) -> Grid:
+    """Tabulate benchmarks' correlations, z-scores and verdicts."""
     lines = [
         [
             marked(row),
             interval(row),
-            NONE if row["z"] is None else f"{row['z']:+z.2f}",
+            _NONE if row["z"] is None else f"{row['z']:+z.2f}",
             verdict(row),
             f"{row['shared']:,}",
             p_value(row["p"]),
@@ -156,11 +197,12 @@ def standings_grid(title: str, rows: Sequence[Row], correlation: str, caption: s
         for row in rows
     ]
     header = ["Benchmark", correlation, "z", "Verdict", "Models", "p"]
-    own = [i for i, row in enumerate(rows) if row["yours"]]
-    return Grid(title, header, lines, caption, marked=own if len(own) < len(rows) else ())
+    yours = [i for i, row in enumerate(rows) if row["yours"]]
+    return Grid(title, header, lines, caption, marked=yours if len(yours) < len(rows) else ())
 
 
-def standings_caption(details: Row) -> str:
+def standings_caption(details: RankingDetails) -> str:
+    """Explain the table of correlations, with the correlation at which the verdict changes."""
     text = "In brackets: 95% intervals over the models. p tests for any relation at all."
     if (peers := details["peers"]) is None:
         return text
@@ -172,14 +214,15 @@ def standings_caption(details: Row) -> str:
     )
 
 
-def disagreements_grid(rows: Sequence[Row]) -> Grid:
+def disagreements_grid(rows: Sequence[RankedBenchmark]) -> Grid:
+    """Tabulate the models that these benchmarks and the aggregate rank most differently."""
     lines = [
         [
             far["model"],
             row["name"],
             f"{far['score']:g}",
-            _place_among(far["rank"], row),
-            _place_among(far["aggregate_rank"], row),
+            f"{far['rank']:g} of {row['shared']}",
+            f"{far['aggregate_rank']:g} of {row['shared']}",
         ]
         for row in rows
         for far in row["disagreements"]
@@ -189,11 +232,7 @@ def disagreements_grid(rows: Sequence[Row]) -> Grid:
     return Grid("Largest disagreements", header, lines, caption)
 
 
-def _place_among(rank: float, row: Row) -> str:
-    return f"{rank:g} of {row['shared']}"
-
-
-def suite_grid(details: Row) -> Grid:
+def _suite_grid(details: SuiteDetails) -> Grid:
     lines, captions = [], []
     if found := details["diversity"]:
         name = f"Diversity of {found['benchmarks']} benchmarks"
@@ -206,7 +245,7 @@ def suite_grid(details: Row) -> Grid:
     return Grid("The suite itself", ["Measure", "Value", "Models"], lines, " ".join(captions))
 
 
-def subsets_grid(rows: Sequence[Row]) -> Grid:
+def _subsets_grid(rows: Sequence[RankedBenchmark]) -> Grid:
     lines = [
         [
             marked(row),
@@ -221,7 +260,7 @@ def subsets_grid(rows: Sequence[Row]) -> Grid:
     return Grid("Subsets of models", header, lines, caption)
 
 
-def sources_grid(rows: Sequence[Row]) -> Grid:
+def _sources_grid(rows: Sequence[RankedBenchmark]) -> Grid:
     lines = [
         [
             marked(row),
@@ -234,12 +273,13 @@ def sources_grid(rows: Sequence[Row]) -> Grid:
     return Grid("Sources", ["Benchmark", "Source", "Better", "Member"], lines, numeric=False)
 
 
-def untested_grid(rows: Sequence[Row]) -> Grid:
+def _untested_grid(rows: Sequence[UntestedBenchmark]) -> Grid:
     lines = [[marked(row), f"It {row['reason']}.", ", ".join(row["add"])] for row in rows]
     return Grid("Not tested", ["Benchmark", "Why", "Models to add"], lines, numeric=False)
 
 
-def your_models_grid(details: Row) -> Grid:
+def your_models_grid(details: RankingDetails) -> Grid:
+    """Tabulate what became of each of the user's models."""
     groups = {key: names for key, names in details.get("your_models", {}).items() if names}
     lines = [
         ["" if at else f"{_FATES[key]} ({len(names):,})", ", ".join(names[at : at + _NAMES_A_LINE])]
@@ -255,9 +295,9 @@ def your_models_grid(details: Row) -> Grid:
     return Grid("Your models", ["Your models", "Names"], lines, caption, numeric=False)
 
 
-def unmatched_grid(details: Row) -> Grid:
+def _unmatched_grid(details: JoinDetails) -> Grid:
     names = list(details["unmatched"].items())
-    lines = [[name, ", ".join(near) or NONE] for name, near in names[:_MOST_ROWS]]
+    lines = [[name, ", ".join(near) or _NONE] for name, near in names[:_MOST_ROWS]]
     caption = "These are in no other table. If one is, under another name, give an alias file."
     if names[_MOST_ROWS:]:
         caption += f" The JSON lists all {len(names):,}."
@@ -265,7 +305,7 @@ def unmatched_grid(details: Row) -> Grid:
     return Grid("Unmatched models", header, lines, caption, numeric=False)
 
 
-def notes_grid(details: Row) -> Grid:
+def _notes_grid(details: JoinDetails) -> Grid:
     lines = [["Note", note] for note in details["notes"]]
     lines += [
         ["Repeated", "{benchmark} is from {kept_source}, not {source}.".format_map(dropped)]
@@ -281,22 +321,22 @@ def notes_grid(details: Row) -> Grid:
     return Grid("How the tables were read", (), lines, numeric=False)
 
 
-def square_grid(details: Row, correlation: str) -> Grid:
+def _square_grid(details: PairSquares, correlation: str) -> Grid:
     benchmarks = details["benchmarks"]
     lines = [
-        [f"{i + 1} {row['name']}", *(NONE if v is None else f"{v:z.2f}" for v in values)]
+        [f"{i + 1} {row['name']}", *(_NONE if v is None else f"{v:z.2f}" for v in values)]
         for i, (row, values) in enumerate(zip(benchmarks, details["value"], strict=True))
     ]
     return Grid("All against all", [correlation, *map(str, range(1, len(lines) + 1))], lines)
 
 
-def neighbours_grid(details: Row, correlation: str) -> Grid:
+def _neighbours_grid(details: PairSquares, correlation: str) -> Grid:
     benchmarks, lines = details["benchmarks"], []
     for row, values, low in zip(benchmarks, details["value"], details["low"], strict=True):
-        others = [j for j, value in enumerate(values) if value is not None]
+        others = {j: value for j, value in enumerate(values) if value is not None}
         if others:
-            j = max(others, key=lambda j: values[j] if low[j] is None else low[j])
-            mean = fmean(values[j] for j in others)
+            j = max(others, key=lambda j: others[j] if (end := low[j]) is None else end)
+            mean = fmean(others.values())
             line = [marked(row), f"{mean:z.2f}", str(len(others)), benchmarks[j]["name"]]
             lines.append((not row["yours"], -mean, [*line, f"{values[j]:z.2f}"]))
     caption = (
@@ -307,14 +347,14 @@ def neighbours_grid(details: Row, correlation: str) -> Grid:
     return Grid("Each benchmark", header, [line for *_, line in sorted(lines)], caption)
 
 
-def pairs_grid(details: Row, correlation: str) -> Grid:
-    """The pairs with one of the user's benchmarks, strongest first."""
+def _pairs_grid(details: PairSquares, correlation: str) -> Grid:
+    """Tabulate the pairs that hold one of the user's benchmarks, strongest first."""
     benchmarks, found = details["benchmarks"], []
-    for i, own in enumerate(benchmarks):
-        for j, other in enumerate(benchmarks if own["yours"] else ()):
-            if details["value"][i][j] is not None and (i < j or not other["yours"]):
-                cell = {key: details[key][i][j] for key in ("value", "low", "high", "p", "shared")}
-                found.append((f"{own['name']} vs {other['name']}", cell))
+    for i, first in enumerate(benchmarks):
+        for j, second in enumerate(benchmarks if first["yours"] else ()):
+            if details["value"][i][j] is not None and (i < j or not second["yours"]):
+                cell = pair_record(details, i, j)
+                found.append((f"{first['name']} vs {second['name']}", cell))
     found.sort(key=lambda pair: -pair[1]["value"])
     lines = [
         [name, interval(cell), f"{cell['shared']:,}", p_value(cell["p"])]
@@ -326,12 +366,12 @@ def pairs_grid(details: Row, correlation: str) -> Grid:
     return Grid("Your pairs", ["Pair", correlation, "Models", "p"], lines, caption)
 
 
-def recommended_grid(details: Row) -> Grid:
+def _recommended_grid(details: RecommendationDetails) -> Grid:
     lines = [
         [
             row["name"],
             str(row["benchmarks"]),
-            str(row["tier"] or NONE),
+            str(row["tier"] or _NONE),
             str(row["references_reached"]),
         ]
         for row in details["models"]
@@ -345,17 +385,12 @@ def recommended_grid(details: Row) -> Grid:
 
 
 def p_value(p: float) -> str:
+    """Write a p-value to three decimals, or as a power of ten."""
     if p < 1e-99:
         return "<1e-99"
     return f"{p:.3f}" if p >= 0.001 else f"{p:.0e}"
 
 
-def verdict(row: Row) -> str:
-    return NONE if row["verdict"] is None else row["verdict"] + "?" * (not row["firm"])
-
-
-def models_used(settings: Row) -> str:
-    k, strategy = settings["k"], settings["strategy"]
-    if not k:
-        return "all shared models"
-    return f"{k} {strategy} models" if strategy in ("random", "adjacent") else f"the {strategy} {k}"
+def verdict(row: RankedBenchmark) -> str:
+    """Write a benchmark's verdict, with a question mark if it is not firm."""
+    return _NONE if row["verdict"] is None else row["verdict"] + "?" * (not row["firm"])

@@ -1,4 +1,4 @@
-"""BenchBench's Python interface, on top of `steelyard.agreement`."""
+"""Offer BenchBench's Python interface, `bat`, on top of `steelyard.agreement`."""
 
 import lazy_loader
 

@@ -1,16 +1,24 @@
-"""Z-scores and figures from a `Tester`'s rows."""
+"""Compute z-scores and draw BenchBench's figures from a `Tester`'s rows."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from steelyard.agreement import charts
+from steelyard.agreement.results import nulls
 from steelyard.agreement.stats.aggregates import peers
-from steelyard.bat import figures
-from steelyard.bat.tester import SETTINGS
 from steelyard.core.errors import SteelyardError, quote, warn
-from steelyard.core.files import StrPath
+from steelyard.core.files import StrPath, as_path
+from steelyard.core.progress import note
+from steelyard.core.result import write_report
+from steelyard.core.view import Chart, View
+
+SETTINGS = ["corr_type", "model_select_strategy", "model_subset_size_requested"]
+"""The columns that tell apart the rows of one pair of scenarios."""
+FOLDER = Path("figures")
 
 Sources = str | Sequence[str] | None
 
@@ -25,7 +33,7 @@ _Z_COLUMNS = {
 
 
 class Reporter:
-    """Each figure is a self-contained page, by default in `figures/`, and its path is returned."""
+    """Computes z-scores, and writes figures as HTML pages, by default in `figures/`."""
 
     @staticmethod
     def get_all_z_scores(
@@ -34,7 +42,7 @@ class Reporter:
         *,
         aggregate_name: str | None = None,
     ) -> pd.DataFrame:
-        """Lowest first. Several settings are kept apart, and then named in columns of their own."""
+        """Tabulate z-scores, lowest first. Several settings are kept apart, and get columns."""
         rows = _z_scores(agreements, aggregate_name or aggragate_name, ())
         apart = SETTINGS if len(rows[SETTINGS].drop_duplicates()) > 1 else []
         rows = rows.sort_values([*apart, "z_score", "scenario"], ignore_index=True)
@@ -49,16 +57,16 @@ class Reporter:
         *,
         aggregate_name: str | None = None,
     ) -> tuple[float, float, float]:
-        """The z-score, the correlation with the aggregate and its p-value."""
+        """Give a scenario's z-score, its correlation with the aggregate and the p-value."""
         rows = _z_scores(agreements, aggregate_name or aggragate_name, blacklist_sources)
-        own = rows[rows["scenario"] == observed_scenario]
-        if own.empty:
+        observed = rows[rows["scenario"] == observed_scenario]
+        if observed.empty:
             raise SteelyardError(
                 f"{quote(observed_scenario)} was not tested against the aggregate."
             )
-        if len(own) > 1:
+        if len(observed) > 1:
             raise SteelyardError(f"The agreements mix settings. Keep one of each of {SETTINGS}.")
-        z, correlation, p = own[["z_score", "correlation", "p_value"]].iloc[0].tolist()
+        z, correlation, p = observed[["z_score", "correlation", "p_value"]].iloc[0].tolist()
         return z, correlation, p
 
     @staticmethod
@@ -68,7 +76,15 @@ class Reporter:
         scenario_sources: Sources = None,
         path: StrPath | None = None,
     ) -> Path:
-        return figures.draw_bars(_between(agreements, scenario_sources, ref_sources), path)
+        """Draw the mean correlation with each reference, and return the page's path."""
+        drawn = []
+        for setting, rows in _between(agreements, scenario_sources, ref_sources).groupby(SETTINGS):
+            means = rows.groupby("ref_scenario")["correlation"].mean().sort_values()
+            trace = {"type": "bar", "y": means.tolist(), "marker": {"color": charts.OTHERS}}
+            names = charts.named_axis(means.index) | {"automargin": True}
+            layout = {"xaxis": names, "yaxis": charts.axis("Mean correlation")}
+            drawn.append(Chart("Agreement with each reference", [trace], layout, _caption(setting)))
+        return _save(drawn, path, "agreements")
 
     @staticmethod
     def draw_agreements_for_one_source(
@@ -77,14 +93,20 @@ class Reporter:
         ref_sources: Sources = None,
         path: StrPath | None = None,
     ) -> Path:
+        """Draw how one source's scenarios agree with the others, and return the page's path."""
         return Reporter.draw_agreements(agreements, ref_sources, source_of_interest, path)
 
     @staticmethod
     def draw_agreement_matrix(
         agreements: pd.DataFrame, sources_hide: Sources = None, path: StrPath | None = None
     ) -> Path:
-        """As in BenchBench, `sources_hide` names the sources to show."""
-        return figures.draw_matrix(_between(agreements, sources_hide, sources_hide), path)
+        """Draw all pairs' correlations. As in BenchBench, `sources_hide` are those to show."""
+        drawn = []
+        for setting, rows in _between(agreements, sources_hide, sources_hide).groupby(SETTINGS):
+            square = rows.pivot_table("correlation", "scenario", "ref_scenario")
+            names, values = list(square.index), nulls(square.to_numpy().tolist())
+            drawn.append(charts.agreement_map(names, list(square), values, _caption(setting)))
+        return _save(drawn, path, "agreement_matrix")
 
 
 def _z_scores(agreements: pd.DataFrame, aggregate: str, blacklist: Sequence[str]) -> pd.DataFrame:
@@ -102,7 +124,7 @@ def _z_scores(agreements: pd.DataFrame, aggregate: str, blacklist: Sequence[str]
 
 
 def _between(agreements: pd.DataFrame, sources: Sources, references: Sources) -> pd.DataFrame:
-    """Without `references`, the chosen sources are compared with all the rest."""
+    """Select pairs by source. Without `references`, the sources are compared with all others."""
     rows = agreements.dropna(subset="correlation")
     if sources:
         rows = rows[rows["scenario_source"].isin(np.ravel(sources))]
@@ -113,3 +135,27 @@ def _between(agreements: pd.DataFrame, sources: Sources, references: Sources) ->
     if rows.empty:
         raise SteelyardError("There is nothing to draw: no pair of these sources was tested.")
     return rows
+
+
+def draw_overlaps(scores: pd.DataFrame, path: StrPath | None) -> Path:
+    """Draw how many models every two scenarios share, and return the page's path."""
+    present = pd.crosstab(scores["scenario"], scores["model"]).clip(upper=1)
+    shared = present @ present.T
+    names = list(shared.sum().sort_values(ascending=False, kind="stable").index)
+    chart = charts.overlap_map(names, shared.loc[names, names].to_numpy().tolist())
+    return _save([chart], path, "overlapping_model_counts")
+
+
+def _caption(setting: Sequence[object]) -> str:
+    correlation, strategy, k = setting
+    return f"{correlation}, {strategy}, {k or 'all shared'} models."
+
+
+def _save(drawn: list[Chart], path: StrPath | None, name: str) -> Path:
+    if path is None:
+        path = FOLDER / f"{name}.html"
+        with suppress(OSError):  # writing the page then says what is wrong
+            FOLDER.mkdir(exist_ok=True)
+    write_report(View("Benchmark agreement", "", (), drawn), path)
+    note(f"Wrote the figure to {path}")
+    return as_path(path)

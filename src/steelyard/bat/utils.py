@@ -1,4 +1,4 @@
-"""The table that BenchBench's walk-through compares with."""
+"""Load the table that BenchBench's walk-through compares with."""
 
 from steelyard.agreement.catalogs import load_catalog
 from steelyard.agreement.tables.reading import read_scores
@@ -9,7 +9,7 @@ _PACKAGED = "assets/combined_holistic_20240708.csv"
 
 
 def get_holistic_benchmark(file_name: StrPath = _PACKAGED) -> Benchmark:
-    """The holistic table of July 2024, which is downloaded once, or else a file of your own."""
+    """Load the holistic table of July 2024, downloaded on first use, or else a file of yours."""
     tables = load_catalog("holistic").tables if file_name == _PACKAGED else [read_scores(file_name)]
     benchmark = Benchmark.from_tables(tables)
     benchmark.df = benchmark.df.drop(columns="tag")

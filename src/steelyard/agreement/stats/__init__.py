@@ -1,1 +1,1 @@
-"""The mathematics, on plain arrays. Higher scores are better, and NaN marks a missing one."""
+"""The statistics of agreement, on plain arrays in which higher is better and NaN is missing."""

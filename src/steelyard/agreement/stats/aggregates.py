@@ -1,32 +1,38 @@
-"""One score a model from several benchmarks, with any one of them left out."""
+"""Merge benchmarks into one ranking of models, and judge benchmarks and choose models by it."""
 
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from steelyard.agreement.options import AggregateKind
 from steelyard.agreement.stats import bradley_terry
 from steelyard.agreement.stats.correlation import Floats, Ints, Mask, midranks, runs
 
-AggregateKind = Literal["mean-win-rate", "bradley-terry"]
+THRESHOLD = -1.0
+"""The paper calls a benchmark in agreement when its z-score is above this."""
+ENOUGH = 10
+"""The paper's least number of shared models for a correlation worth reading."""
+TIERS = 5
 
 
-class _Entered(NamedTuple):
+class _WinCounts(NamedTuple):
     models: Mask
-    """Those with scores in enough members."""
+    """The models that have scores in enough members."""
     sizes: Ints
-    """How many of them each member scores; 0 for a member that does not count."""
+    """How many of those models each member scores; 0 for a member that does not count."""
     wins: Floats
     """Each model's win rates, summed over the members."""
     played: Floats
-    """How many win rates that is."""
+    """How many win rates each of those sums holds."""
 
 
 class Aggregator:
-    """The benchmarks [members, models] that make an aggregate, sorted once for all its variants.
+    """Builds the aggregate of several benchmarks, its members, with any one of them left out.
 
-    A model needs scores in `least` of them, or in all if there are fewer; that is settled before
-    any win is counted. A tie earns `tie` of a win.
+    `scores` [members, models] are sorted once for all these variants. A model needs scores in
+    `least` members, or in all if there are fewer; that is settled before any win is counted.
+    A tie earns `tie` of a win.
     """
 
     def __init__(self, scores: Floats, least: int = 1, tie: float = 0.5) -> None:
@@ -44,20 +50,22 @@ class Aggregator:
 
     @property
     def models(self) -> Mask:
+        """Which models have scores in enough members."""
         return self._all.models
 
     @property
     def counted(self) -> Mask:
-        """The members with two models or more to compare."""
+        """Which members have two models or more to compare."""
         return self._all.sizes > 0
 
     @property
     def empty_share(self) -> float:
+        """The share of cells without a score, among those members and models."""
         cells = self._present[self.counted][:, self.models]
         return 1 - float(cells.mean()) if cells.size else 0.0
 
     def aggregate(self, kind: AggregateKind, without: int | None = None) -> Floats:
-        """[models], NaN for those that it does not hold."""
+        """Score each model, `without` one member if given. Models outside the aggregate get NaN."""
         entered = self._all if without is None else self._enter(without)
         if kind == "bradley-terry":
             whole = self._strengths
@@ -66,14 +74,14 @@ class Aggregator:
             return _settled(entered.wins / entered.played, 1e-12)
 
     @cached_property
-    def _all(self) -> _Entered:
+    def _all(self) -> _WinCounts:
         return self._enter(None)
 
     @cached_property
     def _strengths(self) -> Floats:
         return self._fit(self._all, np.zeros(self._present.shape[1]))
 
-    def _enter(self, without: int | None) -> _Entered:
+    def _enter(self, without: int | None) -> _WinCounts:
         used = np.arange(len(self._present)) != without
         models = self._present[used].sum(0) >= max(1, min(self._least, used.sum()))
         if without is not None and (models == self._all.models).all():
@@ -81,14 +89,14 @@ class Aggregator:
             sizes, wins, played = self._count(models, without, without + 1)
             whole = self._all
             left = whole.played - played
-            return _Entered(models, whole.sizes * used, (whole.wins - wins) * (left > 0), left)
+            return _WinCounts(models, whole.sizes * used, (whole.wins - wins) * (left > 0), left)
         sizes, wins, played = self._count(models, 0, len(used), without)
-        return _Entered(models, sizes, wins, played)
+        return _WinCounts(models, sizes, wins, played)
 
     def _count(
         self, models: Mask, first: int, stop: int, without: int | None = None
     ) -> tuple[Ints, Floats, Floats]:
-        """Sizes, wins and games of the members from `first` to `stop`, among `models`."""
+        """Count sizes, wins and games of the members from `first` to `stop`, among `models`."""
         begin = self._edges[first]
         part = slice(begin, self._edges[stop])
         model, member = self._model[part], self._member[part] - first
@@ -103,7 +111,7 @@ class Aggregator:
         wins, played = (np.bincount(model, v, len(models)) for v in (rates * counts, counts))
         return sizes, wins.astype(float), played.astype(float)
 
-    def _fit(self, entered: _Entered, start: Floats) -> Floats:
+    def _fit(self, entered: _WinCounts, start: Floats) -> Floats:
         rated = entered.played > 0
         strengths = np.full(len(rated), np.nan)
         if rated.any():
@@ -114,7 +122,7 @@ class Aggregator:
 
 
 def _settled(values: Floats, tolerance: float) -> Floats:
-    """Values that differ only by rounding error become equal, so that they tie."""
+    """Make values that differ only by rounding error equal, so that they tie."""
     order = np.argsort(values)
     ordered = values[order]
     opens = ~(np.diff(ordered, prepend=-np.inf) < tolerance)
@@ -123,15 +131,14 @@ def _settled(values: Floats, tolerance: float) -> Floats:
     return settled
 
 
-THRESHOLD = -1.0
-"""The paper calls a benchmark in agreement when its z-score is above this."""
-
-
 class Peers(NamedTuple):
+    """The mean and standard deviation of all benchmarks' correlations with the aggregate."""
+
     mean: float
     sd: float
 
     def z(self, value: float) -> float:
+        """Give the z-score of a correlation."""
         return (value - self.mean) / self.sd
 
     @property
@@ -141,20 +148,15 @@ class Peers(NamedTuple):
 
 
 def peers(values: Floats, weights: Floats | None = None) -> Peers | None:
-    """None where z-scores mean nothing: with under two values, or all of them equal."""
+    """Summarise correlations. Under two values, or equal ones, have no z-scores and give None."""
     if len(values) < 2 or np.ptp(values) < 1e-12:
         return None
     variance = np.cov(values, aweights=weights)
     return Peers(float(np.average(values, weights=weights)), float(np.sqrt(variance)))
 
 
-ENOUGH = 10
-"""The paper's least number of shared models for a correlation worth reading."""
-TIERS = 5
-
-
 def tiers(aggregate: Floats) -> Floats:
-    """Which fifth of the aggregate each model is in, 0 for the best; NaN outside it."""
+    """Find which fifth of the aggregate each model is in: 0 for the best, NaN outside it."""
     held = ~np.isnan(aggregate)
     found = np.full(len(aggregate), np.nan)
     if held.any():
@@ -165,7 +167,7 @@ def tiers(aggregate: Floats) -> Floats:
 def pick_models(
     present: Mask, aggregate: Floats, evaluated: Mask, allowed: Mask, count: int
 ) -> list[int]:
-    """Models of the aggregate that span its range and bring many references to `ENOUGH`.
+    """Pick models that span the aggregate and give many references `ENOUGH` shared models.
 
     `present` is [references, models]. Each pick comes from a tier with the fewest models so far,
     and is the one that most helps the references still short, those nearest to enough first.

@@ -1,4 +1,4 @@
-"""Bradley-Terry strengths: model i beats model j with chance sigmoid(strength i - strength j).
+"""Fit Bradley-Terry strengths s, by which model i beats j with the chance sigmoid(s[i] - s[j]).
 
 Every two of a benchmark's N models play one game of weight 1 / (N - 1), so a model's weighted wins
 are the sum of its win rates, and nothing else about the scores matters. The fit maximises the log
@@ -17,18 +17,21 @@ from steelyard.agreement.stats.correlation import Floats, Mask
 
 RIDGE = 0.01
 FEW_MODELS = 500
-"""Up to here a table of every two models is small, and quickest."""
+"""Up to this many models, a table of every two of them is small and is the quickest way."""
 _LAST_STEP = 1e-7
 _STEPS = 200
 
 _Array = NDArray[np.floating[Any]]
 Product = Callable[[Floats], Floats]
 Games = Callable[[Floats], tuple[Floats, Product]]
-"""From strengths to the expected wins, and to the product with the games' variances."""
+"""Maps strengths to expected wins, and to a function that multiplies by the games' variances."""
 
 
 def fit(present: Mask, wins: Floats, start: Floats) -> Floats:
-    """`present` is [benchmarks, models], and a tie counts half in `wins`."""
+    """Fit the strengths [models] to each model's `wins`, in which a tie counts half.
+
+    `present` [benchmarks, models] says which models a benchmark scores; `start` is a first guess.
+    """
     plays = present / np.sqrt(present.sum(1, keepdims=True) - 1)
     games = _tabulated(plays) if len(wins) <= FEW_MODELS else _interpolated(plays)
     # The sums include each model's game against itself, which is a draw.
@@ -81,7 +84,7 @@ def _tabulated(plays: Floats) -> Games:
 
 
 def _interpolated(plays: Floats) -> Games:
-    """The same expected wins to rounding error, in time and memory linear in the models.
+    """Give the expected wins to rounding error, in time and memory linear in the models.
 
     The sigmoid is smooth, so over the range of the strengths it is a short Chebyshev series in
     each of its two arguments.
@@ -108,5 +111,5 @@ def _interpolated(plays: Floats) -> Games:
     return games
 
 
-def _against_all(series: _Array, own: _Array, rivals: _Array, plays: _Array) -> Floats:
-    return np.einsum("tm,tm->m", own, series @ (rivals @ plays.T) @ plays).astype(float)
+def _against_all(series: _Array, basis: _Array, rivals: _Array, plays: _Array) -> Floats:
+    return np.einsum("tm,tm->m", basis, series @ (rivals @ plays.T) @ plays).astype(float)

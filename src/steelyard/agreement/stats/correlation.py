@@ -1,20 +1,27 @@
-"""Kendall's tau-b, Pearson's r and Spearman's rho, along the last axis of arrays without gaps.
+"""Compute Kendall's tau-b, Pearson's r and Spearman's rho for whole batches of benchmarks.
 
-A constant side gives NaN.
+Every function works along the last axis of arrays that have no missing values. SciPy gives the
+same values one pair at a time, which is too slow for every subset of every pair.
 """
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from steelyard.agreement.options import CorrelationName
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
+COMPARED_UP_TO = 64
+"""Up to this many models, comparing every two of them is quicker than sorting."""
+_BLOCK = 64
+
 
 def runs(ordered: NDArray[Any]) -> tuple[Ints, Ints]:
-    """For each of the sorted values, where its run of equals starts and how long it is."""
+    """Find where the run of equals around each sorted value starts, and how long it is."""
     flat = ordered.reshape(-1)
     n = ordered.shape[-1]
     opens = np.ones(flat.size, dtype=bool)
@@ -28,32 +35,28 @@ def runs(ordered: NDArray[Any]) -> tuple[Ints, Ints]:
     )
 
 
-def placings(values: NDArray[Any]) -> tuple[Ints, Ints]:
-    """For each value, how many are below it and how many equal it, itself included."""
+def _placings(values: NDArray[Any]) -> tuple[Ints, Ints]:
+    """Count, for each value, those below it and those equal to it, itself included."""
     order = np.argsort(values, axis=-1)
     start, length = runs(np.take_along_axis(values, order, axis=-1))
-    return unsort(start, order), unsort(length, order)
+    return _unsort(start, order), _unsort(length, order)
 
 
 def midranks(values: Floats) -> Floats:
-    """1 for the lowest; equal values share the mean of their ranks."""
-    below, equal = placings(values)
+    """Rank values from 1 for the lowest. Equal values share the mean of their ranks."""
+    below, equal = _placings(values)
     return below + (equal + 1) / 2
 
 
-def unsort(values: Ints, order: Ints) -> Ints:
+def _unsort(values: Ints, order: Ints) -> Ints:
+    """Put sorted values back where they were before `order` sorted them."""
     restored = np.empty_like(values)
     np.put_along_axis(restored, order, values, axis=-1)
     return restored
 
 
-COMPARED_UP_TO = 64
-"""Up to here it is quickest to compare every two models."""
-_BLOCK = 64
-
-
 class Concordance(NamedTuple):
-    """Counts for each model, [..., models]."""
+    """The counts that Kendall's tau is made of. Each is [..., models], over a model's partners."""
 
     net: Ints
     """Concordant partners less discordant ones."""
@@ -64,19 +67,21 @@ class Concordance(NamedTuple):
 
     @property
     def tau(self) -> Floats:
-        return tau_b(self.net.sum(-1), self.apart_x.sum(-1), self.apart_y.sum(-1))
+        """Kendall's tau-b of all the models."""
+        return _tau_b(self.net.sum(-1), self.apart_x.sum(-1), self.apart_y.sum(-1))
 
     def tau_without_each(self) -> Floats:
-        """Tau-b with each model left out in turn, [..., models]."""
-        return tau_b(*(count.sum(-1, keepdims=True) - 2 * count for count in self[:3]))
+        """Compute tau-b with each model left out in turn, [..., models]."""
+        return _tau_b(*(count.sum(-1, keepdims=True) - 2 * count for count in self[:3]))
 
 
-def tau_b(net: Ints, apart_x: Ints, apart_y: Ints) -> Floats:
+def _tau_b(net: Ints, apart_x: Ints, apart_y: Ints) -> Floats:
     with np.errstate(invalid="ignore"):
         return net / np.sqrt(apart_x.astype(float) * apart_y)
 
 
 def concordance(x: Floats, y: Floats) -> Concordance:
+    """Count each model's concordant, discordant and tied partners."""
     if x.shape[-1] <= COMPARED_UP_TO:
         return _by_comparing(x, y)
     counts = _by_sorting(x.reshape(-1, x.shape[-1]), y.reshape(-1, x.shape[-1]))
@@ -98,23 +103,23 @@ def _signs(values: Floats) -> NDArray[np.int8]:
 
 
 def _by_sorting(x: Floats, y: Floats) -> Concordance:
-    """Never holds the pairs of models. Arrays are [batch, models]."""
+    """Count without holding every pair of models in memory. Arrays are [batch, models]."""
     n = x.shape[1]
-    (below_x, equal_x), (below_y, equal_y) = placings(x), placings(y)
+    (below_x, equal_x), (below_y, equal_y) = _placings(x), _placings(y)
     # With each side's ties broken by the other, the inversions are the discordant pairs.
     joint = below_x * n + below_y
     order = np.argsort(joint, axis=1)
-    equal_both = unsort(runs(np.take_along_axis(joint, order, axis=1))[1], order)
+    equal_both = _unsort(runs(np.take_along_axis(joint, order, axis=1))[1], order)
     place = np.broadcast_to(np.arange(n), x.shape)
     by_y = np.argsort(np.take_along_axis(below_y, order, axis=1) * n + place, axis=1)
-    rank = unsort(place.copy(), by_y)
-    discordant = unsort(place + rank - 2 * _earlier_and_lower(rank, by_y), order)
+    rank = _unsort(place.copy(), by_y)
+    discordant = _unsort(place + rank - 2 * _earlier_and_lower(rank, by_y), order)
     apart_both = n - equal_x - equal_y + equal_both
     return Concordance(apart_both - 2 * discordant, n - equal_x, n - equal_y, apart_both)
 
 
 def _earlier_and_lower(rank: Ints, by_rank: Ints) -> Ints:
-    """For each place in a permutation, how many earlier places hold a lower rank.
+    """Count, for each place in a permutation, the earlier places that hold a lower rank.
 
     Places and ranks are cut into blocks. Whole blocks are counted from a running total, which
     leaves the entries that share a block of places or a block of ranks.
@@ -140,7 +145,7 @@ def _lower_in_block(values: Ints) -> NDArray[Any]:
 
 
 def subset_variance(counts: Concordance, k: int) -> Floats:
-    """The variance of tau-a over all subsets of k of the models, without drawing any.
+    """Compute the variance of tau-a over all subsets of k models, without drawing any.
 
     Two pairs of models involve two, three or four models, and a subset holds r given models
     with a chance that depends on r alone.
@@ -155,10 +160,8 @@ def subset_variance(counts: Concordance, k: int) -> Floats:
     return np.maximum(square - (total / (n * (n - 1) / 2)) ** 2, 0)
 
 
-CorrelationName = Literal["kendall", "pearson", "spearman"]
-
-
 def coefficient(x: Floats, y: Floats, method: CorrelationName) -> Floats:
+    """Correlate x with y. The result is NaN where either is constant."""
     if method == "kendall":
         return concordance(x, y).tau
     a, b = standardised(x, method), standardised(y, method)
@@ -166,7 +169,7 @@ def coefficient(x: Floats, y: Floats, method: CorrelationName) -> Floats:
 
 
 def standardised(values: Floats, method: CorrelationName) -> Floats:
-    """Centred, and of length 1."""
+    """Centre values, or their ranks for Spearman's rho, and scale them to a length of 1."""
     if method == "spearman":
         values = midranks(values)
     with np.errstate(invalid="ignore", divide="ignore"):

@@ -1,8 +1,8 @@
-"""95% intervals for a correlation, over the choice of models.
+"""Give a correlation its 95% interval over the choice of models, and its test of independence.
 
-Each takes the larger of two variances: the one for normally distributed scores, which is steady
-with few models, and the jackknife's, which notices outliers and ties. Resampling alone would give
-five models in the same order the interval [1, 1].
+An interval takes the larger of two variances: the one for normally distributed scores, which is
+steady with few models, and the jackknife's, which notices outliers and ties. Resampling alone
+would give five models in the same order the interval [1, 1].
 """
 
 import math
@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from steelyard.agreement.options import CorrelationName
 from steelyard.agreement.stats.correlation import (
     Concordance,
-    CorrelationName,
     Floats,
     Ints,
     concordance,
@@ -22,14 +22,17 @@ from steelyard.agreement.stats.correlation import (
     standardised,
 )
 
-Sets = float | Floats
-
 Z = 1.959963984540054
+EXACT_UP_TO = 33
+"""SciPy's limit for Kendall's exact test, kept so that the p-values are the published ones."""
+PERMUTED_UP_TO = 8
 _PARTS, _ROUNDS = 8, 5
-"""The search for an end cuts its range into so many parts so many times, for four decimals."""
+"""The search for an interval's end cuts its range in 8 parts 5 times, for four decimals."""
 
 
 class Correlation(NamedTuple):
+    """Correlations with their 95% intervals and two-sided p-values, each [batch]."""
+
     value: Floats
     low: Floats
     high: Floats
@@ -39,7 +42,7 @@ class Correlation(NamedTuple):
 def correlate(
     x: Floats, y: Floats, method: CorrelationName, *, permute: bool = True
 ) -> Correlation:
-    """With a 95% interval and a two-sided test of independence. Arrays are [batch, models].
+    """Correlate x with y, both [batch, models], with an interval and a test.
 
     Without `permute` the p-values are SciPy's, which for a handful of models can be too small.
     """
@@ -68,16 +71,19 @@ def _without_each(a: Floats, b: Floats, value: Floats) -> Floats:
 
 
 def jackknife(without_each: Floats) -> Floats:
-    """The variance of an estimate from its values [..., models] with one model left out."""
+    """Estimate a variance from an estimate's values [..., models] with each model left out."""
     n = without_each.shape[-1]
     # If one model alone keeps a side from being constant, nothing is left without it.
     return (n - 1) * np.nan_to_num(without_each).var(-1)
 
 
-def kendall_interval(tau: Floats, n: int, variance: Floats | None = None, sets: Sets = 1) -> Floats:
-    """[2, batch]: every true value from which `tau` lies within 1.96 of that value's deviations.
+def kendall_interval(
+    tau: Floats, n: int, variance: Floats | None = None, sets: float | Floats = 1
+) -> Floats:
+    """Find the ends [2, batch] of tau's interval, by inverting a normal test.
 
-    `sets` is for a mean over so many independent sets of n models.
+    The interval holds every true value from which `tau` lies within 1.96 of that value's standard
+    deviations. With `sets`, `tau` is a mean over that many independent sets of n models.
     """
     usual = np.maximum(_normal_variance(tau, n), 1e-12)
     excess = 0 if variance is None else np.maximum(variance / usual - 1, 0)
@@ -97,15 +103,18 @@ def kendall_interval(tau: Floats, n: int, variance: Floats | None = None, sets: 
 
 
 def _normal_variance(tau: Floats, n: int) -> Floats:
-    """Esscher's variance of tau on n draws from a bivariate normal."""
+    """Give Esscher's variance of tau on n draws from a bivariate normal."""
     triples = 1 / 9 - (2 / np.pi * np.arcsin(np.sin(np.pi / 2 * tau) / 2)) ** 2
     return 2 * (1 - tau**2 + 2 * (n - 2) * triples) / (n * (n - 1))
 
 
 def fisher_interval(
-    r: Floats, n: int, variance: Floats | None = None, sets: Sets = 1, *, ranked: bool
+    r: Floats, n: int, variance: Floats | None = None, sets: float | Floats = 1, *, ranked: bool
 ) -> Floats:
-    """[2, batch], on Fisher's scale, as `variance` is. Ranks take Bonett and Wright's variance."""
+    """Find the ends [2, batch] of an interval for r, or for rho if `ranked`.
+
+    `variance` is on the scale of Fisher's z. Ranks take Bonett and Wright's variance.
+    """
     if n <= 3:
         return np.full((2, len(r)), np.nan)
     normal = (1 + ranked * r**2 / 2) / (n - 3) / sets
@@ -118,16 +127,12 @@ def fisher_interval(
 
 
 def fisher_z(r: Floats) -> Floats:
+    """Apply Fisher's transformation, kept finite at -1 and 1."""
     return np.arctanh(np.clip(r, -1 + 1e-12, 1 - 1e-12))
 
 
-EXACT_UP_TO = 33
-"""SciPy's limit for Kendall's exact test, kept so that the p-values are the published ones."""
-PERMUTED_UP_TO = 8
-
-
 def kendall_p(counts: Concordance) -> Floats:
-    """Exact for few models without ties, and otherwise normal with a correction for ties."""
+    """Test tau: exactly for few models without ties, and otherwise by a normal approximation."""
     n = counts.net.shape[1]
     pairs = n * (n - 1) // 2
     net = counts.net.sum(1) // 2
@@ -156,7 +161,7 @@ def _null_variance(counts: Concordance) -> Floats:
 
 @cache
 def _inversions(n: int) -> Floats:
-    """The chance that a random order of n has at most 0, 1, 2, ... inversions."""
+    """Give the chance that a random order of n has at most 0, 1, 2, ... inversions."""
     chances = np.ones(1)
     for size in range(2, n + 1):
         chances = np.convolve(chances, np.full(size, 1 / size))
@@ -164,7 +169,8 @@ def _inversions(n: int) -> Floats:
 
 
 def student_p(r: Floats, n: int) -> Floats:
-    from scipy.special import betainc
+    """Test r or rho with Student's t."""
+    from scipy.special import betainc  # slow to import, and the default test needs none
 
     if n < 3:
         return np.where(np.isnan(r), np.nan, 1.0)
@@ -172,7 +178,7 @@ def student_p(r: Floats, n: int) -> Floats:
 
 
 def permutation_p(x: Floats, y: Floats, value: Floats, *, kendall: bool) -> Floats:
-    """The share of all orders of y that correlate as strongly, which is exact with ties too."""
+    """Find the share of all orders of y that correlate as strongly. This is exact with ties."""
     ranks_x, ranks_y = (np.sort(midranks(side), axis=1).tolist() for side in (x, y))
     p = np.full(len(value), np.nan)
     for row in np.flatnonzero(~np.isnan(value)):
@@ -184,7 +190,7 @@ def permutation_p(x: Floats, y: Floats, value: Floats, *, kendall: bool) -> Floa
 
 @lru_cache(maxsize=4096)
 def _null(x: tuple[float, ...], y: tuple[float, ...], kendall: bool) -> tuple[Floats, Floats]:
-    """Each size that the correlation can have, and the chance of that or more."""
+    """List each size that the correlation can have, and the chance of that size or more."""
     n = len(x)
     if kendall:
         first, second = np.triu_indices(n, 1)

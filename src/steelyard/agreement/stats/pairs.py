@@ -1,15 +1,14 @@
-"""The agreement of many pairs of benchmarks, each on the models that it shares."""
+"""Correlate many pairs of benchmarks, each on the models that it shares or on subsets of them."""
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import combinations
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from steelyard.agreement.options import CorrelationName, CorrelationOptions, Strategy
 from steelyard.agreement.stats.correlation import (
-    CorrelationName,
     Floats,
     Ints,
     coefficient,
@@ -18,16 +17,14 @@ from steelyard.agreement.stats.correlation import (
 )
 from steelyard.agreement.stats.inference import correlate, fisher_interval, kendall_interval
 
-Strategy = Literal["random", "top", "middle", "bottom", "adjacent"]
-
 DRAWS = 5000
-"""Up to so many subsets are all used; of more, so many are drawn."""
+"""If there are more subsets than this, this many are drawn at random."""
 CELLS = 2**16
 """How many scores are worked on at once."""
 
 
 class SubsetMoments(NamedTuple):
-    """A correlation over the subsets in which it is defined, [batch]."""
+    """A correlation's mean and deviation [batch] over the subsets in which it is defined."""
 
     mean: Floats
     sd: Floats
@@ -35,16 +32,17 @@ class SubsetMoments(NamedTuple):
 
 
 def window_start(strategy: Strategy, n: int, k: int) -> int:
-    """For top, middle and bottom, in models sorted best first."""
+    """Find where the top, middle or bottom k start, among n models sorted best first."""
     return {"top": 0, "middle": n // 2 - k // 2, "bottom": n - k}[strategy]
 
 
 def windows(n: int, k: int) -> Ints:
+    """List every run of k neighbours among n models, as [subsets, k]."""
     return np.arange(n - k + 1)[:, None] + np.arange(k)
 
 
 def random_subsets(n: int, k: int, seed: int, draws: int = DRAWS) -> Ints:
-    """[subsets, k]: every subset if there are at most `draws`, or else so many uniform draws."""
+    """List every subset of k models if there are at most `draws`, or else draw that many."""
     if math.comb(n, k) <= draws:
         return np.array(list(combinations(range(n), k)))
     generator = np.random.default_rng([seed, n, k])
@@ -57,13 +55,14 @@ def random_subsets(n: int, k: int, seed: int, draws: int = DRAWS) -> Ints:
 
 
 def on_subsets(x: Floats, y: Floats, subsets: Ints, method: CorrelationName) -> Floats:
-    """[batch, subsets] from scores [batch, models]."""
+    """Correlate scores [batch, models] on each subset, to give [batch, subsets]."""
     size = max(1, CELLS // (len(x) * subsets.shape[1]))
     parts = (subsets[start : start + size] for start in range(0, len(subsets), size))
     return np.concatenate([coefficient(x[:, part], y[:, part], method) for part in parts], axis=1)
 
 
 def spread(values: Floats) -> SubsetMoments:
+    """Summarise correlations [batch, subsets], leaving out those that are undefined."""
     defined = (~np.isnan(values)).sum(1)
     with np.errstate(invalid="ignore"):
         mean = np.nansum(values, axis=1) / defined
@@ -71,46 +70,23 @@ def spread(values: Floats) -> SubsetMoments:
     return SubsetMoments(mean, sd, defined)
 
 
-MIN_SHARED = 5
-
-
-@dataclass(frozen=True)
-class CorrelationSpec:
-    method: CorrelationName = "kendall"
-    strategy: Strategy = "random"
-    k: int = 0
-    """How many models enter one correlation; 0 for all that are shared."""
-    min_shared: int = MIN_SHARED
-    permute: bool = True
-    seed: int = 0
-
-    @property
-    def needed(self) -> int:
-        return max(self.k, self.min_shared)
-
-    @property
-    def ordered(self) -> bool:
-        """Whether it matters which of the two is the reference."""
-        return self.k > 0 and self.strategy != "random"
-
-
 class PairCorrelations(NamedTuple):
-    """One entry a pair; NaN where there is none."""
+    """What was measured on pairs of benchmarks. Each array is [pairs], with NaN for no value."""
 
     shared: Ints
     value: Floats
     low: Floats
     high: Floats
     p: Floats
-    """Always of one test on all the shared models."""
+    """Always from one test on all the shared models."""
     subset_sd: Floats
-    """Over the subsets whose mean `value` is."""
+    """The standard deviation over subsets, where `value` is their mean."""
     sampling_error: Floats
     """The standard error of `value` where subsets had to be drawn."""
 
 
 def overlaps(scores: Floats) -> Ints:
-    """[benchmarks, benchmarks] from scores [benchmarks, models]."""
+    """Count the models that every two benchmarks share, from scores [benchmarks, models]."""
     present = (~np.isnan(scores)).astype(np.float32)
     return (present @ present.T).astype(np.int64)
 
@@ -118,10 +94,10 @@ def overlaps(scores: Floats) -> Ints:
 def batches(
     scores: Floats, pairs: Ints, least: int, *, best_first: bool
 ) -> Iterator[tuple[Ints, Floats, Floats]]:
-    """Pairs with equally many shared models: which they are, and both sides' [pairs, shared].
+    """Yield pairs with equally many shared models: their indices and both sides' [pairs, shared].
 
     `pairs` [pairs, 2] holds the rows in `scores` [benchmarks, models] of a benchmark and of its
-    reference. With `best_first`, models that tie in the reference stay in their order.
+    reference. With `best_first`, models are sorted by the reference, and ties keep their order.
     """
     shared = overlaps(scores)[pairs[:, 0], pairs[:, 1]]
     present = ~np.isnan(scores)
@@ -130,9 +106,9 @@ def batches(
         alike = np.flatnonzero(shared == n)
         for start in range(0, len(alike), size):
             which = alike[start : start + size]
-            own, reference = pairs[which].T
-            both = present[own] & present[reference]
-            x, y = scores[own][both].reshape(-1, n), scores[reference][both].reshape(-1, n)
+            tested, reference = pairs[which].T
+            both = present[tested] & present[reference]
+            x, y = scores[tested][both].reshape(-1, n), scores[reference][both].reshape(-1, n)
             if best_first:
                 order = np.argsort(-y, axis=1, kind="stable")
                 x, y = np.take_along_axis(x, order, 1), np.take_along_axis(y, order, 1)
@@ -142,13 +118,13 @@ def batches(
 def agree(
     scores: Floats,
     pairs: Ints,
-    measure: CorrelationSpec,
+    options: CorrelationOptions,
     advance: Callable[[float], None] = lambda pairs: None,
 ) -> PairCorrelations:
-    """See `batches` for the arrays."""
+    """Correlate each benchmark with its reference. `batches` describes the arrays."""
     found = np.full((6, len(pairs)), np.nan)
-    for which, x, y in batches(scores, pairs, measure.needed, best_first=measure.ordered):
-        found[:, which] = _measure(x, y, measure)
+    for which, x, y in batches(scores, pairs, options.models_needed, best_first=options.is_ordered):
+        found[:, which] = _correlate_batch(x, y, options)
         advance(len(which))
     found[:, np.isnan(found[0])] = np.nan
     return PairCorrelations(overlaps(scores)[pairs[:, 0], pairs[:, 1]], *found)
@@ -157,33 +133,33 @@ def agree(
 def agree_both_ways(
     scores: Floats,
     pairs: Ints,
-    measure: CorrelationSpec,
+    options: CorrelationOptions,
     advance: Callable[[float], None] = lambda pairs: None,
 ) -> PairCorrelations:
-    """With neither as the reference: the mean of the two orders, where the order matters."""
-    if not measure.ordered:
-        return agree(scores, pairs, measure, advance)
-    both = agree(scores, np.concatenate([pairs, pairs[:, ::-1]]), measure, lambda n: advance(n / 2))
+    """Correlate pairs that have no reference, averaging both orders where the order matters."""
+    if not options.is_ordered:
+        return agree(scores, pairs, options, advance)
+    both = agree(scores, np.concatenate([pairs, pairs[:, ::-1]]), options, lambda n: advance(n / 2))
     means = (spread(field.reshape(2, -1).T).mean for field in both[1:])
     return PairCorrelations(both.shared[: len(pairs)], *means)
 
 
-def _measure(x: Floats, y: Floats, measure: CorrelationSpec) -> tuple[Floats, ...]:
-    n, k, method = x.shape[1], measure.k, measure.method
-    whole = correlate(x, y, method, permute=measure.permute)
+def _correlate_batch(x: Floats, y: Floats, options: CorrelationOptions) -> tuple[Floats, ...]:
+    n, k, method = x.shape[1], options.subset_size, options.correlation
+    whole = correlate(x, y, method, permute=not options.upstream)
     none = np.full(len(x), np.nan)
     if k in (0, n):
         return *whole, none, none
-    if measure.strategy == "random" and method == "kendall":
+    if options.strategy == "random" and method == "kendall":
         # Every pair of models is as likely as any other to be drawn, so k leaves the mean alone.
         return *whole, np.sqrt(subset_variance(concordance(x, y), k)), none
-    if measure.strategy not in ("random", "adjacent"):
-        start = window_start(measure.strategy, n, k)
+    if options.strategy not in ("random", "adjacent"):
+        start = window_start(options.strategy, n, k)
         part = correlate(x[:, start : start + k], y[:, start : start + k], method, permute=False)
         return *part[:3], whole.p, none, none
 
-    at_random = measure.strategy == "random"
-    chosen = random_subsets(n, k, measure.seed) if at_random else windows(n, k)
+    at_random = options.strategy == "random"
+    chosen = random_subsets(n, k, options.seed) if at_random else windows(n, k)
     mean, sd, defined = spread(on_subsets(x, y, chosen, method))
     # The mean over all subsets varies no more than one over n / k that share no model.
     sets = np.maximum(1, n / k * defined / len(chosen))

@@ -1,4 +1,4 @@
-"""Which columns hold scores, and which rows are models."""
+"""Decide which columns of a table hold scores, and which rows are models."""
 
 import re
 from collections import defaultdict
@@ -32,11 +32,14 @@ _WHY = {
 
 
 class NoScoresError(SteelyardError):
-    """A table of something else, which may stand beside the one that is wanted."""
+    """The table is about something else. Another table of the same file may hold the scores."""
 
 
-def prepared(frame: TextTable, label: int) -> TextTable:
-    """Without the rows that sum up others, and with outcomes and counts as scores."""
+def prepare(frame: TextTable, label: int) -> TextTable:
+    """Drop the rows that sum up others, and turn outcomes and counts into scores.
+
+    `label` is the column that names the rows, here and in the functions below.
+    """
     summing: dict[int, str] = {}
     for place, name in enumerate(frame.names):
         if place == label or headings.word(name) in headings.QUESTION + headings.RUN:
@@ -50,7 +53,7 @@ def prepared(frame: TextTable, label: int) -> TextTable:
 
 
 def with_outcomes(frame: TextTable, label: int, *, by_name: bool = True) -> TextTable:
-    """With `True` or `pass` as 1, where a row is one question."""
+    """Rewrite `True` or `pass` as 1, and their opposites as 0, where a row is one question."""
     if by_name and not _repeats(frame, label):
         return frame
     columns = list(frame.columns)
@@ -63,7 +66,7 @@ def with_outcomes(frame: TextTable, label: int, *, by_name: bool = True) -> Text
 
 
 def _with_rate(frame: TextTable, label: int) -> TextTable:
-    """Where all there is are the right answers and the questions asked, their ratio."""
+    """Where a table has only counts of right answers and of questions, take their ratio."""
     counts = _counts(frame, [label])
     right = [i for i in counts if _counts_any(frame.names[i], headings.SUCCESSES)]
     asked = [i for i in counts if _counts_any(frame.names[i], headings.TOTALS) and i not in right]
@@ -103,12 +106,12 @@ def _may_score(frame: TextTable, taken: Collection[int]) -> bool:
 
 
 def _repeats(frame: TextTable, label: int) -> bool:
-    """Whether a model has two rows or more, as a rule."""
+    """Tell whether a model has two rows or more, as a rule."""
     return 2 * len(set(frame.columns[label])) <= len(frame.lines)
 
 
 def has_questions(frame: TextTable, label: int) -> bool:
-    """Whether a row is one model's answer to one question."""
+    """Tell whether a row is one model's answer to one question."""
     return _repeats(frame, label) and any(
         (headings.word(name) in headings.QUESTION and len(set(cells)) > 4)
         or (headings.is_outcome(name) and len(cells) > 20 and headings.are_binary(cells))
@@ -119,7 +122,7 @@ def has_questions(frame: TextTable, label: int) -> bool:
 def score_columns(
     frame: TextTable, taken: Sequence[int], wanted: Collection[str] = (), *, of_models: bool = False
 ) -> dict[int, int | None]:
-    """Each column of scores, with its column of standard errors if it has one.
+    """Map each column of scores to its column of standard errors, or to None.
 
     `taken` are the columns that have another use, the rows' names first. `wanted` names columns
     that hold scores whatever they are called. With `of_models`, the headings name models.
@@ -153,7 +156,7 @@ def score_columns(
 
 
 def _left_out(frame: TextTable, taken: Sequence[int], of_models: bool) -> dict[int, str]:
-    """The columns whose numbers, if they hold any, are no scores, each with its key in `_WHY`."""
+    """Map each column whose numbers would be no scores to its reason, a key of `_WHY`."""
     rest = {place: name for place, name in enumerate(frame.names) if place not in taken}
     beside = [] if of_models else list(rest.values())[:200]
     per_question = has_questions(frame, taken[0])
@@ -179,7 +182,7 @@ def _left_out(frame: TextTable, taken: Sequence[int], of_models: bool) -> dict[i
 
 
 def _numbers_rows(frame: TextTable, place: int, label: int) -> bool:
-    """Whatever it is called, a column that gives every model the same whole numbers."""
+    """Tell whether a column gives every model the same whole numbers, as an index does."""
     cells = frame.columns[place]
     if not all(cell.strip().isdigit() for cell in cells[:200]) or not _repeats(frame, label):
         return False
@@ -191,7 +194,7 @@ def _numbers_rows(frame: TextTable, place: int, label: int) -> bool:
 
 
 def _is_margin(frame: TextTable, place: int, scores: Collection[int]) -> bool:
-    """`MMLU error` after `MMLU` is a margin and no error rate, if it is that much smaller."""
+    """Tell whether `MMLU error`, after `MMLU`, is small enough to be a margin and no error rate."""
     stem = re.fullmatch(r"(.*?)[\W_]*err(?:or)?\W*", frame.names[place], re.IGNORECASE)
     before = max(scores, default=None)
     if not stem or before is None or stem[1] not in ("", frame.names[before]):
@@ -260,7 +263,7 @@ def _no_scores(frame: TextTable, others: dict[str, list[str]]) -> SteelyardError
 
 
 def model_rows(frame: TextTable, names: Sequence[str], scores: Collection[int]) -> list[int]:
-    """Without headings of sections, and the odd row that names nothing."""
+    """List the rows that are models, leaving out sections' headings and the odd nameless row."""
     written = [
         any(map(str.strip, cells))
         for cells in zip(*(frame.columns[i] for i in scores), strict=True)
@@ -289,8 +292,11 @@ def model_rows(frame: TextTable, names: Sequence[str], scores: Collection[int]) 
     return rows
 
 
-def told_apart(frame: TextTable, label: int, words: tuple[str, ...]) -> list[str]:
-    """A column's names. One that stands for several sizes or settings gets each in brackets."""
+def distinct_names(frame: TextTable, label: int, words: tuple[str, ...]) -> list[str]:
+    """Give the rows' names. One that stands for several sizes or settings gets each in brackets.
+
+    `words` are the headings of the columns that may hold such sizes or settings.
+    """
     names = frame.texts(label)
     for place, heading in enumerate(frame.names):
         if place == label or headings.first_of([heading], words) is None:

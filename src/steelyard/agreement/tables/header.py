@@ -1,4 +1,4 @@
-"""Finding the header among titles, group labels and units."""
+"""Find a sheet's header among its titles, group labels and units, and line the rows up under it."""
 
 import re
 from collections import Counter
@@ -9,37 +9,43 @@ from typing import Self
 
 from steelyard.agreement.tables import headings
 from steelyard.agreement.tables.table import listing
-from steelyard.agreement.tables.values import is_missing, is_number, is_text
+from steelyard.agreement.tables.values import Say, is_missing, is_number, is_text
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.pasted import visible
 from steelyard.core.rows import MAX_CELLS, Line, Sheet
 from steelyard.core.tables import MAX_TITLE_ROWS
 
 LEAST_NUMBERS = 0.2
-"""With this share of numbers a column holds scores, and its text is a mistake."""
+"""A column with this share of numbers holds scores, and any text in it is a mistake."""
 _SAMPLE = 100
+_LOOK_AHEAD = 5
+_COMMENT = re.compile(r"\s*(?:#\s+\D|(?:notes?|sources?|(?:last )?updated)\s*:)", re.IGNORECASE)
+_FOOTNOTE = re.compile(r"\s*(?:[*†‡#¹²³]|//)")
+_SENTENCE = 7  # words
 
 
 @dataclass(frozen=True)
 class TextTable:
+    """Columns of text under a header, before anything is known of what they mean."""
+
     sheet: Sheet
     names: list[str]
     columns: list[Sequence[str]]
     lines: list[int]
     """Each row's number in the file."""
-    say: Callable[[str], None]
-    """Takes note of something that was inferred."""
+    say: Say
 
     def place(self, row: int) -> str:
+        """Name a row's place in the file, for messages."""
         return self.sheet.place(self.lines[row])
 
     def texts(self, column: int) -> list[str]:
-        """The cells less their markup."""
+        """Give a column's cells without their markup."""
         seen = {cell: visible(cell) for cell in set(self.columns[column])}
         return [seen[cell] for cell in self.columns[column]]
 
     def kind(self, column: int) -> str:
-        """`numbers`, `text` or `empty`, by the first cells that hold something."""
+        """Classify a column as `numbers`, `text` or `empty`, by its first filled cells."""
         cells = (cell for cell in self.columns[column] if cell and not is_missing(cell))
         sample = list(islice(cells, _SAMPLE))
         texts = list(filter(is_text, sample))
@@ -50,32 +56,30 @@ class TextTable:
         return "numbers" if few else "text"
 
     def keep(self, rows: Sequence[int]) -> Self:
+        """Keep only these rows."""
         if len(rows) == len(self.lines):
             return self
         columns: list[Sequence[str]] = [[column[row] for row in rows] for column in self.columns]
         return replace(self, columns=columns, lines=[self.lines[row] for row in rows])
 
 
-_LOOK_AHEAD = 5
-
-
 def find_header(sheet: Sheet, model_column: str | None) -> int | None:
-    """The header's place among the sheet's lines."""
+    """Find the index of the header among a sheet's lines, or None if there is no header."""
     top = [
         [visible(cell) for cell in cells]
         for _, cells in sheet.lines[: MAX_TITLE_ROWS + _LOOK_AHEAD]
     ]
-    numeric = [any(map(is_number, cells)) and count_filled(cells) > 1 for cells in top]
+    numeric = [any(map(is_number, cells)) and _count_filled(cells) > 1 for cells in top]
 
     def naming(*words: str) -> Callable[[int], bool]:
         return lambda i: (
-            count_filled(top[i]) > 1
+            _count_filled(top[i]) > 1
             and headings.first_of([cell for cell in top[i] if not cell.endswith(":")], words)
             is not None
         )
 
     def heads_numbers(i: int) -> bool:
-        below = next((j for j in range(i + 1, len(top)) if count_filled(top[j]) > 1), None)
+        below = next((j for j in range(i + 1, len(top)) if _count_filled(top[j]) > 1), None)
         is_head = not numeric[i] or (i == 0 and not top[i][0])
         return (
             is_head
@@ -94,12 +98,13 @@ def find_header(sheet: Sheet, model_column: str | None) -> int | None:
         for at, following in zip(found, [*found[1:], len(top)], strict=False):
             if following == len(top) or any(numeric[at + 1 : following]):
                 return at
-            if numeric[following] and len(top[following]) == count_filled(top[at]):
+            if numeric[following] and len(top[following]) == _count_filled(top[at]):
                 return at  # the first model is itself called `model`
     return None
 
 
-def frame_of(sheet: Sheet, at: int, say: Callable[[str], None]) -> TextTable:
+def text_table(sheet: Sheet, at: int, say: Say) -> TextTable:
+    """Build the table whose header is line `at` of a sheet. The header may take two rows."""
     number, written = sheet.lines[at]
     names, body = [visible(cell) for cell in written], sheet.lines[at + 1 :]
     if at:
@@ -116,23 +121,23 @@ def frame_of(sheet: Sheet, at: int, say: Callable[[str], None]) -> TextTable:
         ]
     if twice := _repeated(names):
         raise SteelyardError(f"{sheet.place(number)}: the column {quote(twice[0])} appears twice.")
-    return line_up(sheet, names, tuple(map(visible, written)), body, say)
+    return _line_up(sheet, names, tuple(map(visible, written)), body, say)
 
 
 def _says_lower(label: str) -> bool:
-    """Such a label must stay in the names of the columns that it stands over or under."""
+    """Tell whether a label says that lower is better, and so must stay in its columns' names."""
     return (headings.marked_direction(label) or headings.named_direction(label)) == "lower"
 
 
 def _repeated(names: list[str]) -> list[str]:
-    """Each score may have a column `±` of its own."""
+    """List the names that appear twice, except `±`, which each score may have beside it."""
     counts = Counter(name for name in names if name and headings.error_of(name) != "")
     return [name for name, count in counts.items() if count > 1]
 
 
 def _spread(groups: list[str], width: int) -> list[str]:
-    """A group's label stands over the first of its columns only."""
-    labels = list(fit(groups, width))
+    """Carry a group's label, which stands over its first column only, to its other columns."""
+    labels = list(_fit(groups, width))
     for place in range(1, width):
         labels[place] = labels[place] or labels[place - 1]
     return labels
@@ -140,7 +145,7 @@ def _spread(groups: list[str], width: int) -> list[str]:
 
 def _continues_header(names: list[str], cells: Sequence[str]) -> bool:
     label = headings.first_of(names, headings.LABEL) or 0
-    below = [visible(cell) for cell in fit(cells, len(names))]
+    below = [visible(cell) for cell in _fit(cells, len(names))]
     return (
         below != names
         and below[label] in ("", names[label])
@@ -149,13 +154,13 @@ def _continues_header(names: list[str], cells: Sequence[str]) -> bool:
     )
 
 
-def _joined(upper: list[str], lower: list[str], say: Callable[[str], None]) -> list[str]:
-    """Under a group, a column has its own name; under a benchmark, a unit or a direction."""
+def _joined(upper: list[str], lower: list[str], say: Say) -> list[str]:
+    """Join a header's two rows: groups above benchmarks, or benchmarks above units."""
     width = max(len(upper), len(lower))
-    groups, own = _spread(upper, width), fit(lower, width)
-    spans, uses = Counter(g for g, name in zip(groups, own, strict=True) if name), Counter(own)
+    groups, below = _spread(upper, width), _fit(lower, width)
+    spans, uses = Counter(g for g, name in zip(groups, below, strict=True) if name), Counter(below)
     names = []
-    for above, group, name in zip(fit(upper, width), groups, own, strict=True):
+    for above, group, name in zip(_fit(upper, width), groups, below, strict=True):
         if not name or name == group:
             names.append(above)
         elif spans[group] == 1 and above:
@@ -166,24 +171,18 @@ def _joined(upper: list[str], lower: list[str], say: Callable[[str], None]) -> l
     return names
 
 
-_COMMENT = re.compile(r"\s*(?:#\s+\D|(?:notes?|sources?|(?:last )?updated)\s*:)", re.IGNORECASE)
-_FOOTNOTE = re.compile(r"\s*(?:[*†‡#¹²³]|//)")
-_SENTENCE = 7  # words
-_Say = Callable[[str], None]
-
-
-def count_filled(cells: Sequence[str]) -> int:
+def _count_filled(cells: Sequence[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
 
 
-def fit(cells: Sequence[str], width: int) -> tuple[str, ...]:
+def _fit(cells: Sequence[str], width: int) -> tuple[str, ...]:
     return (*cells[:width], *[""] * (width - len(cells)))
 
 
-def line_up(
-    sheet: Sheet, names: list[str], header: tuple[str, ...], body: list[Line], say: _Say
+def _line_up(
+    sheet: Sheet, names: list[str], header: tuple[str, ...], body: list[Line], say: Say
 ) -> TextTable:
-    """`header` is the first row of headings as it stands, which may come again further down."""
+    """Put the rows under `names`. `header` is the row as written, which may recur further down."""
     body = _without_remarks(body, say)
     if _has_row_names(names, body):
         names = ["", *names]
@@ -192,13 +191,13 @@ def line_up(
         raise SteelyardError(f"{sheet.where} has a header and no rows.")
     _check_size(sheet, len(body), len(names))
     _check_widths(sheet, len(names), body, say)
-    rows = [cells if len(cells) == len(names) else fit(cells, len(names)) for _, cells in body]
+    rows = [cells if len(cells) == len(names) else _fit(cells, len(names)) for _, cells in body]
     columns: list[Sequence[str]] = [[row[i] for row in rows] for i in range(len(names))]
     return TextTable(sheet, names, columns, [number for number, _ in body], say)
 
 
-def _without_remarks(body: list[Line], say: _Say) -> list[Line]:
-    """Comments and footnotes, whose commas may have split them into cells."""
+def _without_remarks(body: list[Line], say: Say) -> list[Line]:
+    """Drop comments and footnotes, whose commas may have split them into cells."""
 
     def is_prose(cells: Sequence[str]) -> bool:
         first = visible(cells[0])
@@ -230,7 +229,7 @@ def _without_remarks(body: list[Line], say: _Say) -> list[Line]:
 
 
 def _has_row_names(names: list[str], body: list[Line]) -> bool:
-    """R and pandas print no heading over the rows' names or numbers."""
+    """Tell whether rows start with a name or number that has no heading, as R and pandas print."""
     if any(len(cells) != len(names) + 1 for _, cells in body):
         return False
     if not any(cells[-1].strip() for _, cells in body):
@@ -243,9 +242,9 @@ def _has_row_names(names: list[str], body: list[Line]) -> bool:
 
 
 def _unstack(
-    sheet: Sheet, names: list[str], header: tuple[str, ...], body: list[Line], say: _Say
+    sheet: Sheet, names: list[str], header: tuple[str, ...], body: list[Line], say: Say
 ) -> tuple[list[str], list[Line]]:
-    """Where tables follow one another, each row goes under its own table's headings."""
+    """Where several tables follow one another, put each row under its table's headings."""
     label = headings.first_of(header, headings.LABEL) or 0
     wanted = header[label].casefold()
     leading = {cell for _, cells in body for cell in cells[: label + 2]}
@@ -257,10 +256,10 @@ def _unstack(
     for number, cells in body:
         if cells != header and (marks.isdisjoint(cells) or any(map(is_number, cells))):
             tables[-1][1].append((number, cells))
-        elif (own := tuple(map(visible, cells))) == header:
+        elif (further := tuple(map(visible, cells))) == header:
             tables.append((first, []))
         else:
-            tables.append((_places(own, names, sheet.place(number)), []))
+            tables.append((_places(further, names, sheet.place(number)), []))
             say(f"{sheet.unit} {number} is the header of a further table, which was read too")
     _check_size(sheet, len(body), len(names))
     lined_up = []
@@ -273,15 +272,15 @@ def _unstack(
 
 
 def _check_size(sheet: Sheet, rows: int, columns: int) -> None:
-    """Short rows are filled out, so a small file can still make a vast table."""
+    """Refuse too many cells. Short rows are filled out, so a small file can make a vast table."""
     if rows * columns > MAX_CELLS:
         raise SteelyardError(f"{sheet.where} has more than the limit of {MAX_CELLS:,} cells.")
 
 
-def _places(own: Sequence[str], names: list[str], where: str) -> list[int]:
-    """Where a further table's columns stand among `names`, which gains the new ones."""
+def _places(further: Sequence[str], names: list[str], where: str) -> list[int]:
+    """Find a further table's columns among `names`, and add the new ones to `names`."""
     places: list[int] = []
-    for name in own:
+    for name in further:
         known = [other.casefold() for other in names]
         if name and name.casefold() in known:
             places.append(known.index(name.casefold()))
@@ -293,13 +292,13 @@ def _places(own: Sequence[str], names: list[str], where: str) -> list[int]:
     return places
 
 
-def _check_widths(sheet: Sheet, width: int, body: list[Line], say: _Say) -> None:
+def _check_widths(sheet: Sheet, width: int, body: list[Line], say: Say) -> None:
     odd = [line for line in body if len(line[1]) != width]
     # Blank cells past the header are harmless on every row; on a few, the cells have shifted.
     shifted = sheet.unit == "line" and any(len(cells) == width for _, cells in body)
     for number, cells in odd:
         if len(cells) > width and (
-            (shifted and count_filled(cells) > 1) or count_filled(cells[width:])
+            (shifted and _count_filled(cells) > 1) or _count_filled(cells[width:])
         ):
             raise SteelyardError(
                 f"{sheet.place(number)}: there are more cells than the header has names. Give "

@@ -1,4 +1,4 @@
-"""What a column's name says of its content."""
+"""Tell from a column's heading what it holds, and which way its scores run."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -14,7 +14,7 @@ def _words(text: str) -> tuple[str, ...]:
     return tuple(text.split())
 
 
-# In order of preference, as `word` spells them.
+# Headings for each role of a column, in order of preference and as `word` spells them.
 MODEL = _words(
     "model models modelname modelnames modelid llm llms llmmodel llmname languagemodel aimodel "
     "modelversion modelnameorpath modelpath modelsystem modelagent modell modèle modele modelo "
@@ -38,15 +38,15 @@ SETTING = _words(
     "subset subtask subject split language shots shot nshot nshots numfewshot fewshot filter "
     "setting mode"
 )
-"""What tells two scores of one model on one benchmark apart."""
+"""Columns that tell apart two scores of one model on one benchmark."""
 EDITION = _words(
     "size modelsize params param parameters paramsb parametersb sizeb variant version modelversion "
     "precision quantization quantisation dtype reasoningeffort effort org organization "
     "organisation owner"
 )
-"""What tells two models of one name apart."""
+"""Columns that tell apart two models of one name."""
 STAGE = _words("step epoch globalstep trainingstep checkpoint ckpt")
-"""The same, for a model that was saved several times in training."""
+"""Columns that tell apart the checkpoints of one training run."""
 QUESTION = tuple(
     unit + number
     for unit in _words("question item sample example instance problem doc prompt case query")
@@ -61,7 +61,7 @@ OF_QUESTION = _words(
     "answer prediction pred predicted gold target label reference response output expected "
     "correctanswer goldanswer modelanswer groundtruth confidence difficulty level"
 )
-"""What a row for one question holds beside its score."""
+"""Columns that a row for one question holds beside its score."""
 _NEVER_SCORES = {*EDITION} - {"precision"} | {
     *_words(
         "rank rankub rankstylectrl sizegb releasedate submissiondate timestamp knowledgecutoff "
@@ -183,34 +183,38 @@ _LIKE_BENCHMARK = re.compile(
 
 
 def word(name: str) -> str:
-    """In a corner such as `Model \\ Task`, the first part names the rows."""
+    """Reduce a heading to letters and digits. Of `Model \\ Task`, only the first part counts."""
     return re.sub(r"[\W_]+", "", re.split(r"[\\/]", name.casefold(), maxsplit=1)[0])
 
 
 def first_of(names: Sequence[str], words: tuple[str, ...]) -> int | None:
-    """The column that has the most preferred of `words` as its name, less any brackets."""
+    """Find the column whose name, without any brackets, comes earliest in `words`."""
     spelled = [word(name.partition("(")[0]) for name in names]
     return next((spelled.index(wanted) for wanted in words if wanted in spelled), None)
 
 
 def is_nameless(name: str) -> bool:
+    """Tell whether a heading is blank, or is one that pandas made up for an index."""
     return not name or re.fullmatch(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__", name) is not None
 
 
 @lru_cache(maxsize=4096)
 def terms(name: str) -> tuple[str, ...]:
-    """A name's words and none of its numbers, however they are joined: `evalLoss`, `eval_loss`."""
+    """Split a name into words without numbers, however they are joined: `evalLoss`, `eval_loss`."""
     return tuple(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
 
 
 def subject(name: str) -> list[str]:
-    """The words that say what a column holds, the chief one last."""
+    """List the words that say what a column holds, the chief one last."""
     text = re.split(r"(?<=\w)[ _]per[ _]| ?[(\[]", name, maxsplit=1)[0]
     return [term for term in terms(text) if term not in _MODIFIERS]
 
 
 def describes_models(name: str, cells: Sequence[str] = (), beside: Sequence[str] = ()) -> bool:
-    """A column that may hold numbers, but no scores. `beside` are the benchmarks next to it."""
+    """Tell whether a column, such as a size or a cost, holds facts about models and no scores.
+
+    `beside` are the names of the columns next to it.
+    """
     bare = word(name.partition("(")[0].replace("/", " "))  # org/net is no organisation
     if bare in _WHOLE_NUMBERS:
         return _are_whole(cells)
@@ -236,7 +240,7 @@ def describes_models(name: str, cells: Sequence[str] = (), beside: Sequence[str]
 
 
 def is_count(name: str, cells: Sequence[str] = (), beside: Collection[str] = ()) -> bool:
-    """How many wins, questions or votes there were. `Number Theory` and `Total Recall` are not."""
+    """Tell whether a column counts wins, questions or votes. `Total Recall` does not."""
     words = terms(name)
     if is_outcome(name) and are_binary(cells):
         return False
@@ -246,17 +250,18 @@ def is_count(name: str, cells: Sequence[str] = (), beside: Collection[str] = ())
 
 
 def is_statistic(name: str, cells: Sequence[str] = ()) -> bool:
-    """Among rows that name benchmarks or metrics, one such as `stderr` or `n_questions`."""
+    """Tell whether a row among benchmarks or metrics is one such as `stderr` or `n_questions`."""
     is_score = not set(terms(name)).isdisjoint(SUCCESSES) or word(name) == "total"
     return is_spread(name) or (is_count(name, cells) and (not is_score or name.startswith("n_")))
 
 
 def is_outcome(name: str) -> bool:
-    """A column that may say of one question whether the model got it right."""
+    """Tell whether a column may say if a model got one question right."""
     return not set(terms(name)).isdisjoint(SUCCESSES + _OUTCOMES)
 
 
 def are_binary(cells: Iterable[str]) -> bool:
+    """Tell whether a column holds only 0 and 1, apart from blanks."""
     return {"0", "1"} >= {cell.strip().removesuffix(".0") for cell in set(cells)} - {""} != set()
 
 
@@ -266,22 +271,23 @@ def _are_whole(cells: Sequence[str]) -> bool:
 
 
 def error_of(name: str) -> str | None:
-    """For a column of standard errors, what is left of its name: the benchmark's, or nothing."""
+    """Give the benchmark named by a column of standard errors: "" if none, None if not one."""
     found = _ERROR.search(name)
     return name[: found.start()] + name[found.end() :] if found else None
 
 
 def is_spread(name: str) -> bool:
-    """Whether the name alone shows a measure of uncertainty, which `SE` in `Bench-SE` does not."""
+    """Tell whether a name is that of a measure of uncertainty. `Bench-SE` is not."""
     return bool(_SPREAD.search(name))
 
 
 def marked_direction(name: str) -> Direction | None:
+    """Read which scores are best from an arrow, or from words such as `lower is better`."""
     return "lower" if _LOWER.search(name) else "higher" if _HIGHER.search(name) else None
 
 
 def named_direction(name: str) -> Direction | None:
-    """Which scores are best, if the name says. Some leaderboards' `Toxicity` is best when high."""
+    """Infer which scores are best from a measure's name. `Toxicity` is used either way."""
     text, words = " ".join(terms(name)), subject(name)
     if complement := _COMPLEMENT.search(name):
         if named_direction(complement[1][:80]) in ("lower", "either"):
@@ -307,7 +313,10 @@ def named_direction(name: str) -> Direction | None:
 
 
 def summaries(names: Iterable[str]) -> set[str]:
-    """Those that sum up the others. `Mean Teacher` is a model, and so may `Max` be on its own."""
+    """Find the names, such as `Average`, that sum up the others.
+
+    `Mean Teacher` is a model, and so may `Max` be, unless another summary stands beside it.
+    """
     spelled = {name: terms(name.partition("(")[0]) for name in set(names) if len(name) < 80}
     found = {
         name
@@ -320,7 +329,7 @@ def summaries(names: Iterable[str]) -> set[str]:
 
 
 def model_likeness(names: list[str]) -> float:
-    """From 1, where all the names look like models', to -1, where all look like benchmarks'."""
+    """Score names from 1, where all look like models', to -1, where all look like benchmarks'."""
     sample = [name[:200] for name in names if name][:200]
     votes = [bool(_LIKE_MODEL.search(n)) or -bool(_LIKE_BENCHMARK.search(n)) for n in sample]
     return sum(votes) / max(len(votes), 1)

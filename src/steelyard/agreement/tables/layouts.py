@@ -1,4 +1,8 @@
-"""Which way a table lies, and which column names its rows."""
+"""Tell whether a table is wide, transposed or long, and take each benchmark's cells from it.
+
+A wide table has a row for each model and a column for each benchmark, and a transposed one the
+reverse. A long table has a row for each score, with columns that name its model and benchmark.
+"""
 
 import re
 from collections import defaultdict
@@ -6,15 +10,16 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from steelyard.agreement.options import ReadOptions
 from steelyard.agreement.spelling import plain
 from steelyard.agreement.tables import headings
 from steelyard.agreement.tables.columns import (
     NoScoresError,
+    distinct_names,
     has_questions,
     model_rows,
-    prepared,
+    prepare,
     score_columns,
-    told_apart,
     with_outcomes,
 )
 from steelyard.agreement.tables.header import TextTable
@@ -22,26 +27,22 @@ from steelyard.agreement.tables.table import Column, Indices, check_size, listin
 from steelyard.agreement.tables.values import MEAN, ScoreCells, is_number
 from steelyard.core.errors import SteelyardError, choose, quote
 
-LAYOUTS = ("wide", "long", "transposed")
-_CLEAR = 0.5  # of `model_likeness`
+_CLEAR = 0.5  # a `model_likeness` beyond this settles whether names are models'
+NamedCells = tuple[list[str], list[ScoreCells]]
+"""A table's models, and each benchmark's cells."""
 
 
-def read_frame(
-    frame: TextTable,
-    source: str,
-    layout: str | None,
-    model_column: str | None,
-    wanted: Collection[str],
-) -> tuple[list[str], list[ScoreCells]]:
-    """The models, and each benchmark's cells."""
+def read_layout(frame: TextTable, source: str, options: ReadOptions) -> NamedCells:
+    """Find which way a table lies, and give its models and each benchmark's cells."""
+    layout, model_column, wanted = options.layout, options.model_column, options.column
     if model_column:
         label, transposed = frame.names.index(choose("column", model_column, frame.names)), False
     else:
         label, transposed = _label(frame, settled=layout is not None)
     if layout == "transposed" or (transposed and not layout):
         frame.say("the benchmarks are in rows and the models in columns")
-        return read_transposed(frame, label, source, wanted)
-    frame, name = prepared(frame, label), frame.names[label]
+        return _read_transposed(frame, label, source, wanted)
+    frame, name = prepare(frame, label), frame.names[label]
     if name.casefold() != "model":
         frame.say(
             f"the models are in {f'the column {quote(name)}' if name else f'column {label + 1}'}"
@@ -51,15 +52,16 @@ def read_frame(
         frame.say(
             f"each row is one score, of the benchmark in the column {quote(frame.names[benchmark])}"
         )
-        return read_long(frame, label, benchmark, source)
+        return _read_long(frame, label, benchmark, source)
     if layout == "long":
         raise SteelyardError(
             f"{frame.sheet.where} has no column of benchmarks. Call it 'benchmark'."
         )
-    return read_wide(frame, label, source, wanted)
+    return _read_wide(frame, label, source, wanted)
 
 
 def no_model_column(where: str, names: list[str]) -> SteelyardError:
+    """Make the error for a table in which no column names models."""
     return NoScoresError(
         f"{where} has no model column; found {listing(names)}. Call the column of models' names "
         "'model', or name it with `steelyard agreement clean --model-column`."
@@ -67,7 +69,7 @@ def no_model_column(where: str, names: list[str]) -> SteelyardError:
 
 
 def _label(frame: TextTable, *, settled: bool) -> tuple[int, bool]:
-    """The column that names the rows, and whether those are benchmarks."""
+    """Find the column that names the rows, and tell whether those rows are benchmarks."""
     kinds = [frame.kind(place) for place in range(len(frame.names))]
     texts = [name if kind == "text" else "" for name, kind in zip(frame.names, kinds, strict=True)]
     heads = [
@@ -123,11 +125,9 @@ def _label(frame: TextTable, *, settled: bool) -> tuple[int, bool]:
     raise no_model_column(frame.sheet.where, frame.names)
 
 
-def read_wide(
-    frame: TextTable, label: int, source: str, wanted: Collection[str]
-) -> tuple[list[str], list[ScoreCells]]:
+def _read_wide(frame: TextTable, label: int, source: str, wanted: Collection[str]) -> NamedCells:
     scores = score_columns(frame, [label], wanted)
-    names = told_apart(frame, label, headings.EDITION + headings.STAGE)
+    names = distinct_names(frame, label, headings.EDITION + headings.STAGE)
     kept = model_rows(frame, names, scores)
     frame, names = frame.keep(kept), [names[row] for row in kept]
     models, rows = numbered(names)
@@ -147,9 +147,9 @@ def read_wide(
     ]
 
 
-def read_transposed(
+def _read_transposed(
     frame: TextTable, label: int, source: str, wanted: Collection[str]
-) -> tuple[list[str], list[ScoreCells]]:
+) -> NamedCells:
     of_questions = headings.word(frame.names[label]) in headings.QUESTION
     if of_questions:
         frame = with_outcomes(frame, label, by_name=False)
@@ -158,8 +158,8 @@ def read_transposed(
         frame.say(f"left out as summaries of the other columns: {listing(sorted(summaries))}")
     places = [i for i in scores if frame.names[i] not in summaries]
     models, rows = numbered(frame.names[i] for i in places)
-    names = told_apart(frame, label, headings.BENCHMARK + headings.SETTING)
-    lower = directions(frame)
+    names = distinct_names(frame, label, headings.BENCHMARK + headings.SETTING)
+    lower = _directions(frame)
     forced = {name.casefold() for name in wanted}
 
     def place(row: int, model: int) -> str:
@@ -206,7 +206,7 @@ _Groups = dict[str, list[int]]  # the rows of each benchmark
 
 
 def benchmark_column(frame: TextTable, label: int) -> int | None:
-    """The column that names each row's benchmark, if the table is long."""
+    """Find the column that names each row's benchmark, or None if the table is not long."""
     names = ["" if place == label else name for place, name in enumerate(frame.names)]
     named = headings.first_of(names, headings.BENCHMARK)
     has_score = headings.first_of(names, headings.SCORE) is not None
@@ -235,9 +235,7 @@ def benchmark_column(frame: TextTable, label: int) -> int | None:
     return None
 
 
-def read_long(
-    frame: TextTable, label: int, benchmark: int, source: str
-) -> tuple[list[str], list[ScoreCells]]:
+def _read_long(frame: TextTable, label: int, benchmark: int, source: str) -> NamedCells:
     frame = _without_statistics(frame, benchmark)
     qualifiers = [place for place in _qualifiers(frame) if place not in (label, benchmark)]
     if has_questions(frame, label):  # their subjects are parts of one benchmark
@@ -246,7 +244,7 @@ def read_long(
     scores = _scores(frame, [label, benchmark, *qualifiers, *(i for i in about if i is not None)])
     # Here a column `version` is likelier the task's than the model's.
     editions = tuple(w for w in headings.EDITION + headings.STAGE if w != "version")
-    names = told_apart(frame, label, editions)
+    names = distinct_names(frame, label, editions)
     kept = model_rows(frame, names, scores)
     frame, names = frame.keep(kept), [names[row] for row in kept]
     models, rows = numbered(names)
@@ -279,7 +277,7 @@ def read_long(
 
 
 def _without_statistics(frame: TextTable, benchmark: int) -> TextTable:
-    """A harness may give `acc_stderr` or `n_samples` a row, as if it were a metric."""
+    """Drop rows such as `acc_stderr` or `n_samples`, which a harness may list as metrics."""
     for column in {benchmark, headings.first_of(frame.names, headings.METRIC) or benchmark}:
         names = frame.texts(column)
         if (found := set(filter(headings.is_statistic, set(names)))) and found != set(names):
@@ -289,7 +287,7 @@ def _without_statistics(frame: TextTable, benchmark: int) -> TextTable:
 
 
 def _qualifiers(frame: TextTable) -> list[int]:
-    """The columns that may tell two scores of a model on a benchmark apart."""
+    """List the columns that may tell apart two scores of a model on a benchmark."""
     words = headings.BENCHMARK + headings.SETTING + headings.SOURCE
     return [
         place
@@ -302,9 +300,9 @@ def _qualifiers(frame: TextTable) -> list[int]:
 def _benchmarks(
     frame: TextTable, groups: _Groups, source: str
 ) -> Iterator[tuple[Column, bool | None]]:
-    """Each with what the table says of its direction."""
+    """Yield each benchmark with whether lower is better, if the table says."""
     origin, tag = (headings.first_of(frame.names, w) for w in (headings.SOURCE, headings.TAG))
-    lower = directions(frame)
+    lower = _directions(frame)
     for name, rows in groups.items():
         said = {lower[row] for row in rows} - {None} if lower else set()
         if len(said) > 1:
@@ -313,8 +311,8 @@ def _benchmarks(
         yield column, next(iter(said), None)
 
 
-def directions(frame: TextTable) -> list[bool | None] | None:
-    """For each row whether lower is better, if a column says so."""
+def _directions(frame: TextTable) -> list[bool | None] | None:
+    """Say for each row whether lower is better, if a column gives directions."""
     column = headings.first_of(frame.names, tuple(_DIRECTIONS))
     if column is None:
         return None
@@ -363,7 +361,9 @@ def _groups(frame: TextTable, benchmark: int) -> _Groups:
 def _split(
     frame: TextTable, groups: _Groups, qualifier: int, models: Indices, scores: Sequence[str]
 ) -> _Groups:
-    """Two metrics are two benchmarks. Two sources or settings are if a model has both, and two
+    """Divide benchmarks by a qualifying column.
+
+    Two metrics are two benchmarks. Two sources or settings are if a model has both, and two
     sources also if one gives fractions and the other percentages.
     """
     if len(set(frame.columns[qualifier])) == 1:
@@ -392,6 +392,6 @@ def _split(
 
 
 def _shared(frame: TextTable, column: int | None, rows: Sequence[int]) -> str:
-    """What all these rows say in a column, if they agree."""
+    """Give the value that all these rows have in a column, or "" if they differ."""
     values = set() if column is None else {frame.columns[column][row] for row in rows}
     return values.pop().strip() if len(values) == 1 else ""

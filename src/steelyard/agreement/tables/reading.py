@@ -1,22 +1,26 @@
-"""A user's file to a `ScoreTable`."""
+"""Read a user's table of scores into a `ScoreTable`.
+
+A sheet goes through `header` (where the header is), `layouts` (wide, long or transposed),
+`columns` (which hold scores, as `headings` judges their names) and `values` (text to numbers).
+"""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from steelyard.agreement.options import ReadOptions
 from steelyard.agreement.spelling import benchmark_key
+from steelyard.agreement.stats.correlation import Floats
 from steelyard.agreement.tables import headings
 from steelyard.agreement.tables.columns import NoScoresError
-from steelyard.agreement.tables.header import TextTable, find_header, frame_of
-from steelyard.agreement.tables.layouts import LAYOUTS, no_model_column, read_frame
+from steelyard.agreement.tables.header import find_header, text_table
+from steelyard.agreement.tables.layouts import NamedCells, no_model_column, read_layout
 from steelyard.agreement.tables.table import (
     Column,
-    Floats,
     ScoreEntries,
     ScoreTable,
     check_size,
@@ -25,6 +29,7 @@ from steelyard.agreement.tables.table import (
 )
 from steelyard.agreement.tables.values import (
     MEAN,
+    Say,
     ScoreCells,
     as_one,
     check_scale,
@@ -32,22 +37,19 @@ from steelyard.agreement.tables.values import (
     read_numbers,
 )
 from steelyard.core.errors import SteelyardError, choose, quote
-from steelyard.core.files import StrPath, as_path
+from steelyard.core.options import accepts
 from steelyard.core.pasted import visible
-from steelyard.core.result import choose_protocol
 from steelyard.core.rows import Sheet
 from steelyard.core.table_formats import only_sheet
-from steelyard.core.tables import read_sheets
+from steelyard.core.tables import TableSource, read_sheets, table_name
 
 EXAMPLE = Path(__file__).with_name("simulated-example.csv")
-"""Made-up models on made-up benchmarks."""
+"""A table of made-up models on made-up benchmarks."""
 MAX_NAME_LENGTH = 1_000
 
 _DECIMALS = {"point": ".", "comma": ","}
 _ONE_RUN = re.compile(r"(|.*?[\W_])(?:seed|run|trial|fold|repeat)[\W_]*\d+\W*", re.IGNORECASE)
 _MANY_QUESTIONS = 10
-_Say = Callable[[str], None]
-_Cells = tuple[list[str], list[ScoreCells]]  # the models, and each benchmark's cells
 
 
 @dataclass(frozen=True)
@@ -55,69 +57,51 @@ class _Attempt:
     """What came of reading one sheet of a workbook, or one table of a document."""
 
     sheet: Sheet
-    cells: _Cells | SteelyardError
+    cells: NamedCells | SteelyardError
     remarks: list[str]
     likelihood: int
     """0 if it holds no scores, 1 if it may, and 2 if it also speaks of models."""
 
 
+@accepts(ReadOptions)
 def read_scores(
-    path: StrPath,
-    *,
-    lower_is_better: Collection[str] = (),
-    higher_is_better: Collection[str] = (),
-    columns: Collection[str] = (),
-    model_column: str | None = None,
-    layout: str | None = None,
-    sheet: str | None = None,
-    decimal: str | None = None,
-    protocol: str = "corrected",
+    path: TableSource, *, columns: Collection[str] = (), options: ReadOptions
 ) -> ScoreTable:
-    """Read a table of scores as it was saved. Its `notes` say what had to be inferred.
+    """Read a table of scores from a file or a DataFrame. Its `notes` say what was inferred.
 
-    The word `starter` stands for a small simulated table. The options settle what a file leaves
-    open: `columns` keeps only those benchmarks, `layout` is `wide`, `long` or `transposed`, and
-    `decimal` is `point` or `comma`. Under the `upstream` protocol a repeated model keeps its best
-    score, and only marks such as ↓ and % say what a column's direction and scale are.
+    The word `starter` stands for a small simulated table, and `columns` is the option `column`.
+    Under the `upstream` protocol a repeated model keeps its best score, and only marks such as
+    ↓ and % say what a column's direction and scale are.
     """
-    file = as_path(path)
+    options = options.replace(column=columns) if columns else options
+    file = table_name(path)
     if file == Path("starter") and not file.is_file():
-        file = EXAMPLE
-    layout = layout and choose("layout", layout, LAYOUTS)
-    mark = (
-        decimal
-        and _DECIMALS[choose("decimal mark", decimal, _DECIMALS, {".": "point", ",": "comma"})]
-    )
-    sheets, notes = read_sheets(file)
+        path = file = EXAMPLE
+    sheets, notes = read_sheets(path)
     if file == EXAMPLE:
         notes.append("The example is simulated: its models, benchmarks and scores are made up.")
 
     def say(what: str) -> None:
         notes.append(f"{file.name}: {what}.")
 
-    if sheet is not None:
+    if options.sheet is not None:
         if not sheets[0].name:
             raise SteelyardError(f"{sheets[0].where} is not a workbook, so it has no sheets.")
-        name = choose("sheet", sheet, [one.name for one in sheets])
+        name = choose("sheet", options.sheet, [one.name for one in sheets])
         sheets = [one for one in sheets if one.name == name]
-    read = partial(
-        read_frame, source=file.name, layout=layout, model_column=model_column, wanted=columns
-    )
-    chosen = _choose([_attempt(one, model_column, read) for one in sheets], file, say)
+    chosen = _choose([_attempt(one, file.name, options) for one in sheets], file, say)
     models, written = _combined(chosen, file, say)
-    if columns:
-        wanted = _named(columns, written)
+    if options.column:
+        wanted = _named(options.column, written)
         written = [one for one in written if one.column.name in wanted]
-    upstream = choose_protocol(protocol) == "upstream"
-    written = _by_benchmark(written, say, pool=not (columns or upstream))
+    written = _by_benchmark(written, say, pool=not (options.column or options.upstream))
     _check(models, written, chosen[0].sheet.where)
-    asked = dict.fromkeys(_named(higher_is_better, written), False)
-    asked |= dict.fromkeys(_named(lower_is_better, written), True)
-    numbers, described = read_numbers(written, mark, say), []
+    asked = dict.fromkeys(_named(options.higher_is_better, written), False)
+    asked |= dict.fromkeys(_named(options.lower_is_better, written), True)
+    numbers, described = read_numbers(written, _DECIMALS.get(options.decimal or ""), say), []
     for one, (scores, _) in zip(written, numbers, strict=True):
-        check_scale(one, models, scores, by_marks_alone=upstream)
         stated = replace(one, lower=asked.get(one.column.name, one.lower))
-        described.append(directed(stated, scores, by_marks_alone=upstream))
+        described.append(checked_column(stated, models, scores, by_marks_alone=options.upstream))
     entries = ScoreEntries(
         np.concatenate([one.rows for one in written]),
         np.repeat(np.arange(len(written)), [len(one.rows) for one in written]),
@@ -126,16 +110,14 @@ def read_scores(
     )
     if np.isnan(entries.scores).all():
         raise SteelyardError(f"{chosen[0].sheet.where} holds no scores.")
-    table = gather(models, described, entries, file.name, means=not upstream)
+    table = gather(models, described, entries, file.name, means=not options.upstream)
     _remark_on_columns(table, say)
     return replace(table, notes=tuple(dict.fromkeys([*notes, *table.notes])))
 
 
-def _attempt(
-    sheet: Sheet, model_column: str | None, read: Callable[[TextTable], _Cells]
-) -> _Attempt:
+def _attempt(sheet: Sheet, source: str, options: ReadOptions) -> _Attempt:
     remarks: list[str] = []
-    at = find_header(sheet, model_column)
+    at = find_header(sheet, options.model_column)
     header, *rows = (cells for _, cells in sheet.lines[at or 0 :][:20])
     names = list(map(visible, header))
     is_headed = headings.first_of(names, headings.MODEL + headings.MODEL_OR_NOT[1:]) is not None
@@ -143,7 +125,7 @@ def _attempt(
         missing = NoScoresError(f"{sheet.where} has no column that holds scores.")
         return _Attempt(sheet, missing if is_headed else no_model_column(sheet.where, names), [], 0)
     try:
-        cells = read(frame_of(sheet, at, remarks.append))
+        cells = read_layout(text_table(sheet, at, remarks.append), source, options)
     except SteelyardError as error:
         # A mistake in the table that is wanted must not make way for another.
         has_numbers = any(is_number(cell) for row in rows for cell in row)
@@ -153,8 +135,8 @@ def _attempt(
     return _Attempt(sheet, cells, remarks, bool(cells[1]) * (1 + of_models))
 
 
-def _choose(attempts: Sequence[_Attempt], file: Path, say: _Say) -> list[_Attempt]:
-    """The one sheet of a workbook that holds scores, or all the tables of a document that do."""
+def _choose(attempts: Sequence[_Attempt], file: Path, say: Say) -> list[_Attempt]:
+    """Choose the one sheet of a workbook that holds scores, or all such tables of a document."""
     best = max(attempt.likelihood for attempt in attempts)
     chosen = [attempt for attempt in attempts if attempt.likelihood == best][: None if best else 1]
     is_workbook = chosen[0].sheet.unit == "row"
@@ -168,8 +150,8 @@ def _choose(attempts: Sequence[_Attempt], file: Path, say: _Say) -> list[_Attemp
     return chosen
 
 
-def _combined(chosen: Sequence[_Attempt], file: Path, say: _Say) -> _Cells:
-    """Tables may add models or benchmarks to each other, but not give a second score."""
+def _combined(chosen: Sequence[_Attempt], file: Path, say: Say) -> NamedCells:
+    """Join tables. They may add models or benchmarks to each other, but not a second score."""
     row_of: dict[str, int] = {}
     written: list[ScoreCells] = []
     earlier: dict[tuple[str, str], tuple[str, str]] = {}
@@ -198,8 +180,8 @@ def _combined(chosen: Sequence[_Attempt], file: Path, say: _Say) -> _Cells:
     return list(row_of), written
 
 
-def _by_benchmark(written: Sequence[ScoreCells], say: _Say, *, pool: bool) -> list[ScoreCells]:
-    """With `pool`, columns such as `seed 1` and `seed 2`, or one for each question, become one."""
+def _by_benchmark(written: Sequence[ScoreCells], say: Say, *, pool: bool) -> list[ScoreCells]:
+    """Join cells by benchmark. `pool` also joins `seed 1` and `seed 2`, or single questions."""
     names = [one.column.name for one in written]
     if pool:
         runs = [_ONE_RUN.fullmatch(name[:MAX_NAME_LENGTH]) for name in names]
@@ -233,19 +215,22 @@ def _check(models: Sequence[str], written: Sequence[ScoreCells], where: str) -> 
 
 
 def _named(names: Collection[str], written: Sequence[ScoreCells]) -> set[str]:
-    """The benchmarks that an option names, as the table spells them."""
+    """Find the benchmarks that an option names, as the table spells them."""
     known = [one.column.name for one in written]
     by_key = {benchmark_key(name): name for name in known}
     return {
         name
         if name in known
         else by_key.get(benchmark_key(name)) or choose("benchmark", name, known)
-        for name in ([names] if isinstance(names, str) else names)
+        for name in names
     }
 
 
-def directed(written: ScoreCells, scores: Floats, *, by_marks_alone: bool = False) -> Column:
-    """The benchmark with its direction: as it is stated, or else as its measure's name implies."""
+def checked_column(
+    written: ScoreCells, models: Sequence[str], scores: Floats, *, by_marks_alone: bool = False
+) -> Column:
+    """Check a benchmark's scale, and give it the direction that is stated or its name implies."""
+    check_scale(written, models, scores, by_marks_alone=by_marks_alone)
     labels = (written.column.name, written.measure)
     better = next(filter(None, map(headings.marked_direction, labels)), None)
     if written.lower is not None:
@@ -258,16 +243,16 @@ def directed(written: ScoreCells, scores: Floats, *, by_marks_alone: bool = Fals
     return replace(written.column, lower_is_better=lower, from_user=True, direction_known=known)
 
 
-def require_directions(columns: Iterable[Column], options: str) -> None:
-    """`options` are the caller's other ways to state a direction."""
+def require_directions(columns: Iterable[Column], other_ways: str = "") -> None:
+    """Refuse columns whose direction is unknown. `other_ways` ends the advice on stating one."""
     if unknown := [column.name for column in columns if not column.direction_known]:
         raise SteelyardError(
             f"Either the lowest or the highest score may be best in {listing(unknown)}. Put ↓ or "
-            f"↑ after the name{options}."
+            f"↑ after the name{other_ways}."
         )
 
 
-def _remark_on_columns(table: ScoreTable, say: _Say) -> None:
+def _remark_on_columns(table: ScoreTable, say: Say) -> None:
     if lower := [column.name for column in table.columns if column.lower_is_better]:
         say(f"lower is better in {listing(lower, 50)}")
     varies = np.fmax.reduce(table.scores) > np.fmin.reduce(table.scores)

@@ -1,4 +1,4 @@
-"""The scores of models on benchmarks."""
+"""Hold models' scores on benchmarks, and gather single scores into such a table."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -8,82 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.agreement.spelling import benchmark_key
+from steelyard.agreement.stats.correlation import Floats, Mask
 from steelyard.core.errors import SteelyardError, choose, quote
-
-Floats = NDArray[np.float64]
-
-
-@dataclass(frozen=True)
-class Column:
-    """One benchmark of a table."""
-
-    name: str
-    """As the user wrote it, or as BenchBench prints it."""
-    source: str
-    tag: str = ""
-    lower_is_better: bool = False
-    aliases: tuple[str, ...] = ()
-    """Its other names: the id behind a label, or the label of an id."""
-    from_user: bool = False
-    direction_known: bool = True
-    """False where the name may mean either direction and nothing settles it."""
-
-    @property
-    def keys(self) -> list[str]:
-        return [benchmark_key(name) for name in (self.name, *self.aliases)]
-
-
-@dataclass(frozen=True, eq=False)
-class ScoreTable:
-    models: tuple[str, ...]
-    """As written, less markup."""
-    columns: tuple[Column, ...]
-    scores: Floats
-    """[models, benchmarks], as written whatever the direction; NaN where there is none."""
-    errors: Floats | None = None
-    """Standard errors in the same shape, if any score has one."""
-    notes: tuple[str, ...] = ()
-    """All that was inferred, merged or left out, as sentences."""
-
-    @property
-    def benchmarks(self) -> tuple[str, ...]:
-        return tuple(column.name for column in self.columns)
-
-    @property
-    def oriented(self) -> Floats:
-        """The scores, negated where lower is better."""
-        return self.scores * [-1.0 if column.lower_is_better else 1.0 for column in self.columns]
-
-    def find(self, name: str) -> int | None:
-        """The place of a benchmark, by its name or an alias, in any case or spacing."""
-        if name in self.benchmarks:
-            return self.benchmarks.index(name)
-        key = benchmark_key(name)
-        return next((i for i, column in enumerate(self.columns) if key in column.keys), None)
-
-    def index(self, name: str) -> int:
-        """As `find`; an unknown name is an error that suggests the nearest."""
-        place = self.find(name)
-        if place is None:
-            place = self.benchmarks.index(choose("benchmark", name, self.benchmarks))
-        return place
-
-    def select(self, places: Sequence[int]) -> Self:
-        """These benchmarks, with every model."""
-        return replace(
-            self,
-            columns=tuple(self.columns[place] for place in places),
-            scores=self.scores[:, list(places)],
-            errors=None if self.errors is None else self.errors[:, list(places)],
-        )
-
-
-def listing(names: Iterable[str], most: int = 8) -> str:
-    """Users' names for a sentence."""
-    distinct = list(dict.fromkeys(names))
-    shown = ", ".join(quote(name, 80) for name in distinct[:most])
-    return shown if len(distinct) <= most else f"{shown} and {len(distinct) - most:,} more"
-
 
 MAX_MODELS = 100_000
 MAX_BENCHMARKS = 2_000
@@ -94,8 +20,84 @@ _Label = TypeVar("_Label", bound=Hashable)
 
 
 @dataclass(frozen=True)
+class Column:
+    """One benchmark of a table."""
+
+    name: str
+    """The name as the user wrote it, or as BenchBench prints it."""
+    source: str
+    tag: str = ""
+    lower_is_better: bool = False
+    aliases: tuple[str, ...] = ()
+    """Other names for the benchmark: the id behind a label, or the label of an id."""
+    from_user: bool = False
+    direction_known: bool = True
+    """False where the name may mean either direction and nothing settles it."""
+
+    @property
+    def keys(self) -> list[str]:
+        """The keys under which this benchmark's name and aliases are matched."""
+        return [benchmark_key(name) for name in (self.name, *self.aliases)]
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreTable:
+    """The scores of models on benchmarks, with a row for each model."""
+
+    models: tuple[str, ...]
+    """The names as written, without markup."""
+    columns: tuple[Column, ...]
+    scores: Floats
+    """[models, benchmarks], as written whatever the direction; NaN where there is none."""
+    errors: Floats | None = None
+    """Standard errors in the same shape, if any score has one."""
+    notes: tuple[str, ...] = ()
+    """Sentences that say what was inferred, merged or left out."""
+
+    @property
+    def benchmarks(self) -> tuple[str, ...]:
+        """The names of the columns."""
+        return tuple(column.name for column in self.columns)
+
+    @property
+    def oriented(self) -> Floats:
+        """The scores, negated where lower is better."""
+        return self.scores * [-1.0 if column.lower_is_better else 1.0 for column in self.columns]
+
+    def find(self, name: str) -> int | None:
+        """Find a benchmark's column by its name or an alias, in any case or spacing."""
+        if name in self.benchmarks:
+            return self.benchmarks.index(name)
+        key = benchmark_key(name)
+        return next((i for i, column in enumerate(self.columns) if key in column.keys), None)
+
+    def index(self, name: str) -> int:
+        """Find a benchmark's column, or raise an error that suggests the nearest name."""
+        place = self.find(name)
+        if place is None:
+            place = self.benchmarks.index(choose("benchmark", name, self.benchmarks))
+        return place
+
+    def select(self, places: Sequence[int]) -> Self:
+        """Keep only the benchmarks in these columns, with every model."""
+        return replace(
+            self,
+            columns=tuple(self.columns[place] for place in places),
+            scores=self.scores[:, list(places)],
+            errors=None if self.errors is None else self.errors[:, list(places)],
+        )
+
+
+def listing(names: Iterable[str], most: int = 8) -> str:
+    """Quote names for a message, and count those beyond the first `most`."""
+    distinct = list(dict.fromkeys(names))
+    shown = ", ".join(quote(name, 80) for name in distinct[:most])
+    return shown if len(distinct) <= most else f"{shown} and {len(distinct) - most:,} more"
+
+
+@dataclass(frozen=True)
 class ScoreEntries:
-    """Each array is [entries]."""
+    """Single scores, each with its row and column in a table. Each array is [entries]."""
 
     rows: Indices
     columns: Indices
@@ -106,13 +108,13 @@ class ScoreEntries:
     def of_block(
         cls, rows: Indices, columns: Indices, scores: Floats, errors: Floats | None = None
     ) -> "ScoreEntries":
-        """The cells of `scores` [rows, columns] that are not missing."""
+        """Take the cells of `scores` [rows, columns] that are not missing."""
         i, j = np.nonzero(~np.isnan(scores))
         return cls(rows[i], columns[j], scores[i, j], None if errors is None else errors[i, j])
 
 
 def numbered(labels: Iterable[_Label]) -> tuple[list[_Label], Indices]:
-    """The distinct labels in order of appearance, and each label's place among them."""
+    """List the distinct labels in order of appearance, and give each label's index among them."""
     seen: dict[_Label, int] = {}
     places = np.array([seen.setdefault(label, len(seen)) for label in labels], dtype=np.intp)
     return list(seen), places
@@ -127,9 +129,10 @@ def gather(
     *,
     means: bool | Sequence[bool] = False,
 ) -> ScoreTable:
-    """Repeated scores give their mean in the columns that `means` marks, and else their best.
+    """Build a table from single scores. Repeats give their mean where `means` says, or their best.
 
-    The best rewards a noisy model. It is for catalogs, whose leaderboards show it, and upstream.
+    The best score rewards a noisy model. It is kept only for catalogs, whose leaderboards show it,
+    and under the upstream protocol.
     """
     check_size(len(models), len(columns), where)
     given = ~np.isnan(entries.scores)
@@ -158,10 +161,8 @@ def gather(
     return ScoreTable(tuple(models), tuple(columns), spread(scores), known_errors, tuple(notes))
 
 
-def _reduced(
-    values: Floats, starts: Indices, counts: Indices, averaged: NDArray[np.bool_]
-) -> Floats:
-    """Of each run of `values`, the mean where `averaged` says so, and else the first."""
+def _reduced(values: Floats, starts: Indices, counts: Indices, averaged: Mask) -> Floats:
+    """Reduce each run of `values` to its mean where `averaged` says so, or else to its first."""
     reduced = values[starts]
     means = np.add.reduceat(values / np.repeat(counts, counts), starts)
     reduced[averaged] = list(map(rounded, means[averaged].tolist()))
@@ -169,11 +170,12 @@ def _reduced(
 
 
 def rounded(mean: float) -> float:
-    """Without the noise of summing, which would break a tie between two equal means."""
+    """Round away the noise of summing, which would break a tie between two equal means."""
     return float(f"{mean:.12g}")
 
 
 def check_size(models: int, benchmarks: int, where: str) -> None:
+    """Refuse a table that is over the limits."""
     if models > MAX_MODELS or benchmarks > MAX_BENCHMARKS or models * benchmarks > MAX_SCORES:
         raise SteelyardError(
             f"{where} has {models:,} models and {benchmarks:,} benchmarks. The limits are "

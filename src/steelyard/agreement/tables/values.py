@@ -1,4 +1,4 @@
-"""Columns of score cells to numbers. A cell that could mean two numbers stops the reading."""
+"""Turn columns of score cells into numbers. A cell that could mean two numbers is an error."""
 
 import re
 from bisect import bisect_right
@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steelyard.agreement.tables.table import Column, Floats, Indices, listing
+from steelyard.agreement.stats.correlation import Floats
+from steelyard.agreement.tables.table import Column, Indices, listing
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.pasted import visible
 
@@ -33,18 +34,23 @@ _SPACED = re.compile(r"-?[1-9]\d? \d{3}(?:[.,]\d+)?")  # a plain space may also 
 _TO_ASCII = {0x2212: 0x2D, 0x2013: 0x2D} | {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _LONGEST = 200
 
+Say = Callable[[str], None]
+"""Takes note of something that the reader inferred."""
+
 
 class ParsedCell(NamedTuple):
+    """One score cell, taken apart. Its column decides what its commas and points mean."""
+
     score: str
-    """Empty if it is missing."""
+    """Empty if the score is missing."""
     error: str = ""
     percent: bool = False
     aside: bool = False
-    """Something in brackets came after it."""
+    """Whether something in brackets follows the score."""
 
 
 def split_cell(written: str) -> ParsedCell | None:
-    """None if the cell is text."""
+    """Take a score cell apart, or give None if it holds text."""
     found = _SCORE.fullmatch(written) if len(written) < _LONGEST else None
     if not found:
         text = visible(_GROUPING_SPACE.sub("", written)).translate(_TO_ASCII)
@@ -61,20 +67,23 @@ def split_cell(written: str) -> ParsedCell | None:
 
 
 def is_number(written: str) -> bool:
+    """Tell whether a cell holds a score."""
     cell = split_cell(written)
     return bool(cell and cell.score)
 
 
 def is_missing(written: str) -> bool:
+    """Tell whether a cell is blank or says that there is no score, as `N/A` does."""
     return split_cell(written) == ParsedCell("")
 
 
 def is_text(written: str) -> bool:
+    """Tell whether a cell holds neither a score nor a sign for a missing one."""
     return split_cell(written) is None
 
 
 MEAN = "Mean score"
-"""The name of a benchmark whose questions or runs are all that a table names."""
+"""The name given to a benchmark of which a table names only the questions or the runs."""
 
 _BARE = re.compile(r"[0-9.,eE+\- \n]*")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,287 is 1287 or 1.287
@@ -90,20 +99,20 @@ class ScoreCells:
 
     column: Column
     rows: Indices
-    """Each cell's model."""
+    """The index of each cell's model."""
     cells: Sequence[str]
     place: Callable[[int], str]
-    """The line and the column of a cell, for messages."""
+    """Names the line and the column of a cell, for messages."""
     errors: Sequence[str] | None = None
     """Standard errors from a column of their own."""
     measure: str = ""
     """What a long table calls the scores, such as `wer`."""
     lower: bool | None = None
-    """What a column of directions says."""
+    """Whether lower is better, if a column of directions or an option says."""
 
 
 def as_one(parts: Sequence[ScoreCells], name: str) -> ScoreCells:
-    """One benchmark from the cells of several columns or tables."""
+    """Join the cells of several columns or tables into one benchmark."""
     if len(parts) == 1 and parts[0].column.name == name:
         return parts[0]
     starts = [0, *accumulate(len(part.cells) for part in parts)]
@@ -123,9 +132,9 @@ def as_one(parts: Sequence[ScoreCells], name: str) -> ScoreCells:
 
 
 def read_numbers(
-    columns: Sequence[ScoreCells], decimal: str | None, say: Callable[[str], None]
+    columns: Sequence[ScoreCells], decimal: str | None, say: Say
 ) -> list[tuple[Floats, Floats]]:
-    """Each column's scores and standard errors."""
+    """Read each column's scores and standard errors, and `say` what had to be inferred."""
     reader = _NumberReader(decimal, _marks_in_use(columns))
     numbers = [reader.read(column) for column in columns]
     for remark, names in reader.remarks.items():
@@ -134,7 +143,7 @@ def read_numbers(
 
 
 def _decimal_mark(number: str) -> str:
-    """The decimal mark that a number shows to be in use; empty if it shows none."""
+    """Give the decimal mark that a number shows to be in use, or "" if it shows none."""
     last = max(number.rfind("."), number.rfind(","))
     if last < 0 or _EITHER.fullmatch(number):
         return ""
@@ -142,7 +151,7 @@ def _decimal_mark(number: str) -> str:
 
 
 def _forms(cells: Sequence[str]) -> list[ParsedCell]:
-    """The ways in which a column writes its numbers: few, however long it is."""
+    """List the ways in which a column writes its numbers. They are few, however long it is."""
     forms = set("\n".join(cells).translate(_DIGITS).split("\n"))
     return [part for part in map(split_cell, forms) if part]
 
@@ -198,9 +207,9 @@ class _NumberReader:
         return self._value(part.score, mark), self._value(part.error, mark)
 
     def _mark(self, name: str, parts: list[ParsedCell]) -> str:
-        """The decimal mark for numbers such as 1,287. Empty where nothing settles it."""
-        if own := _marks(parts):
-            return own.pop() if len(own) == 1 else ""
+        """Choose the decimal mark for numbers such as 1,287, or "" where nothing settles it."""
+        if shown := _marks(parts):
+            return shown.pop() if len(shown) == 1 else ""
         scores = [part.score for part in parts if part.score]
         written = {mark for score in scores for mark in ".," if mark in score}
         if len(written) != 1:
@@ -251,7 +260,7 @@ class _NumberReader:
 
 
 def _bare_numbers(cells: Sequence[str], mark: str) -> Floats | None:
-    """The quick way, for a column of nothing but numbers and blanks."""
+    """Read a column of nothing but numbers and blanks quickly. Any other column gives None."""
     text = "\n".join(cells)
     if _OTHER[mark] not in text and _BARE.fullmatch(text):
         with suppress(ValueError):
@@ -262,7 +271,7 @@ def _bare_numbers(cells: Sequence[str], mark: str) -> Floats | None:
 def check_scale(
     written: ScoreCells, models: Sequence[str], scores: Floats, *, by_marks_alone: bool = False
 ) -> None:
-    """Stop at a column that has fractions among its percentages, or the other way round."""
+    """Refuse a column that has fractions among its percentages, or the other way round."""
     large = np.flatnonzero(scores > 1).tolist()
     small = np.flatnonzero((scores > 0) & (scores <= 1)).tolist() if large else []
     small = [at for at in small if "%" not in written.cells[at]]
@@ -286,7 +295,7 @@ def check_scale(
 
 
 def _are_two_scales(small: Floats, large: Floats) -> bool:
-    """Whether the scores up to 1 are too many or too fine to be the low end of the others."""
+    """Tell whether the scores up to 1 are too many or too fine to be the low end of the others."""
     least = large.min()
     overlap = 100 * small.min() <= 2 * large.max() and 100 * small.max() >= least / 2
     if large.max() > 100 or small.min() == 1 or not overlap or least < 3 * small.max():
