@@ -1,9 +1,10 @@
-"""A model that a stranger has named for a leaderboard."""
+"""Checking and opening a model that someone has submitted to a leaderboard."""
 
+import fnmatch
 import os
 import re
-from fnmatch import fnmatchcase
 from functools import partial
+from pathlib import Path
 
 import torch
 import transformers
@@ -19,20 +20,20 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def naming_problems(entry: Entry, offer: Offer) -> list[Problem]:
-    """A folder on the server is a model only if the operator lists that very path."""
+    """Check the model's name. A folder on the server counts only if the operator lists it."""
     name = entry.address or ""
     if name not in offer.models and (not _HUB_ID.fullmatch(name) or os.path.lexists(name)):
         return [Problem(".", "a model's id on the hub, such as OWNER/NAME", quote(name, 200))]
     spellings = {name.casefold(), hub_id(name).casefold()}
     patterns = [hub_id(pattern).casefold() for pattern in offer.models]
-    if patterns and not any(fnmatchcase(own, pattern) for own in spellings for pattern in patterns):
-        offered = ", ".join(own for own in offer.models if not os.path.isabs(own))  # noqa: PTH117
+    if patterns and not any(fnmatch.filter(spellings, pattern) for pattern in patterns):
+        offered = ", ".join(model for model in offer.models if not Path(model).is_absolute())
         return [Problem(name, f"one of the offered models ({offered})", "another", True)]
     return []
 
 
 def loading_problems(entry: Entry, max_parameters: int | None) -> list[Problem]:
-    """From its config and its tokenizer. No weight is fetched, and none of its code is run."""
+    """Check the config and the tokenizer, without fetching weights or running the model's code."""
     spec = ModelSpec(str(entry.address), entry.commit)
     config = spec.config()
     if spec.load_tokenizer() is None:
@@ -43,6 +44,7 @@ def loading_problems(entry: Entry, max_parameters: int | None) -> list[Problem]:
 
 
 def open_submitted(entry: Entry, offer: Offer) -> LocalModel:
+    """Open a submitted model as a back end. A cluster's worker keeps it for the next job."""
     refuse("The submission", naming_problems(entry, offer))
     load = partial(
         LocalModel, entry.address, revision=entry.commit, device=offer.device, dtype=offer.dtype

@@ -12,9 +12,10 @@ from steelyard.models.layers import Norm, soft_cap, wide
 
 @dataclass(frozen=True)
 class Packing:
-    """Everything but attention works on the rows; attention lays them out on `grid`.
+    """A batch of sequences as a flat list of rows, one for each distinct token position.
 
-    Row b is the last token of sequence b, so `x[:n_sequences]` is where answers are read.
+    Everything but attention works on the rows, and attention lays them out on `grid`. Row b is the
+    last token of sequence b, so `x[:n_sequences]` is where answers are read.
     """
 
     tokens: Tensor  # [rows]
@@ -59,7 +60,7 @@ class Packing:
         return len(self.grid)
 
     def repeated(self, n: int) -> Self:
-        """With n copies in place of each sequence, and so of each row."""
+        """Return the packing with n copies in place of each sequence, and so of each row."""
         copy, width = torch.arange(n, device=self.grid.device), self.grid.shape[1]
         sequence, place = (self.cells // width)[:, None], (self.cells % width)[:, None]
         return type(self)(
@@ -71,12 +72,12 @@ class Packing:
         )
 
     def rows_in(self, whole: "Packing") -> Tensor:
-        """For each row, the row of `whole` that is at the same position of the same sequence."""
+        """For each row, find the row of `whole` at the same position of the same sequence."""
         return whole.grid[self.cells // self.grid.shape[1], self.positions]
 
 
 class KeysValues(NamedTuple):
-    """One layer's cache of the tokens before a Packing's rows. The keys are ready to use."""
+    """One layer's cache of the tokens before a Packing's rows. The keys are already rotated."""
 
     keys: Tensor  # [kv_heads, sequences, d_head, length]
     values: Tensor  # [kv_heads, sequences, length, d_head]
@@ -84,16 +85,18 @@ class KeysValues(NamedTuple):
 
 @dataclass(frozen=True)
 class Attention:
+    """The settings of one layer's attention."""
+
     scale: float
     cap: float | None = None
     window: int | None = None
     q_norm: Norm | None = None
     k_norm: Norm | None = None
-    """Both act on each head's own coordinates, before the rotary embedding."""
+    """Both act on each head's coordinates, before the rotary embedding."""
 
 
 class Context:
-    """What attention needs to know about a batch: who sees whom, and at which angle."""
+    """The masks, rotary angles and cache that attention needs for one batch."""
 
     def __init__(
         self,
@@ -103,11 +106,11 @@ class Context:
     ) -> None:
         self.packing = packing
         self.past = past
-        self._angles = angles  # cos and sin, [rows, the leading coordinates of a head that turn]
+        self._angles = angles  # cos and sin, each [rows, rotated coordinates]
         self._masks: dict[int | None, Tensor] = {}
 
     def prepare(self, x: Tensor, norm: Norm | None) -> Tensor:
-        """Queries or keys [heads, rows, d_head] after their norm and the rotary embedding."""
+        """Apply the norm and the rotary embedding to queries or keys [heads, rows, d_head]."""
         x = norm(x) if norm else x
         if self._angles is None:
             return x
@@ -118,13 +121,13 @@ class Context:
         return torch.cat([turned, rest], dim=-1) if rest.numel() else turned
 
     def keys(self, k: Tensor, attention: Attention, grid: Tensor) -> Tensor:
-        """As `KeysValues` holds them. Small products are three times faster in that order."""
+        """Lay keys out as `KeysValues` does. Small products are three times faster that way."""
         return on_grid(self.prepare(k, attention.k_norm), grid).mT.contiguous()
 
     def attend(
         self, attention: Attention, q: Tensor, k: Tensor, v: Tensor, past: KeysValues | None
     ) -> Tensor:
-        """Attention-weighted values [heads, rows, d_head] from q, k and v as projected.
+        """Compute the attention-weighted values [heads, rows, d_head] from q, k and v.
 
         k, v and `past` may each have fewer heads than q, one for each group of queries.
         """
@@ -146,27 +149,27 @@ class Context:
         return z.flatten(1, 2).index_select(1, self.packing.cells)
 
     def _hidden(self, window: int | None) -> Tensor:
-        """[sequences, queries, cached + own keys]: true where a query may not look."""
+        """Return the mask [sequences, queries, cached + new keys]: true where a key is hidden."""
         if window not in self._masks:
             starts = self.packing.starts[:, None]
             n_cached = self.past[0].values.shape[2] if self.past else 0
-            own = starts + torch.arange(self.packing.grid.shape[1], device=starts.device)
+            new = starts + torch.arange(self.packing.grid.shape[1], device=starts.device)
             cached = torch.arange(n_cached, device=starts.device)
             # The cache's padding is given a position after every query's.
-            cached = torch.where(cached < starts, cached, own[:, -1:] + 1)
-            distance = own[:, :, None] - torch.cat([cached, own], dim=1)[:, None, :]
+            cached = torch.where(cached < starts, cached, new[:, -1:] + 1)
+            distance = new[:, :, None] - torch.cat([cached, new], dim=1)[:, None, :]
             hidden = distance < 0
             self._masks[window] = hidden if window is None else hidden | (distance >= window)
         return self._masks[window]
 
 
 def on_grid(x: Tensor, grid: Tensor) -> Tensor:
-    """x [heads, rows, d_head] laid out as [heads, sequences, width, d_head]."""
+    """Lay x [heads, rows, d_head] out as [heads, sequences, width, d_head]."""
     return x.index_select(1, grid.flatten()).unflatten(1, grid.shape)
 
 
 def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
-    """a [heads, sequences, i, j] times b [groups, sequences, j, k], without repeating b."""
+    """Multiply a [heads, sequences, i, j] by b [groups, sequences, j, k] without repeating b."""
     if a.shape[1] != b.shape[1]:  # the copies of a sequence share its cache
         joined = a.reshape(len(a), b.shape[1], -1, a.shape[3])
         return _grouped_product(joined, b).reshape(*a.shape[:3], -1)

@@ -1,4 +1,4 @@
-"""One forward pass for every model family, over packed rows."""
+"""The one forward pass that runs every model family, with taps that read or replace activations."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,11 +27,14 @@ Tap = Callable[[int, Site, Tensor], Tensor]
 
 
 def no_tap(layer: int, site: Site, x: Tensor) -> Tensor:
+    """Leave every activation as it is."""
     return x
 
 
 @dataclass(frozen=True)
 class Block:
+    """One layer's attention and MLP, as views of the loaded model's weights."""
+
     attention_norm: Norm
     q: Projection
     k: Projection
@@ -43,7 +46,7 @@ class Block:
     attention_post_norm: Norm | None = None
     mlp_post_norm: Norm | None = None
     fused_qkv: Callable[[Tensor], Sequence[Tensor]] | None = None
-    """All three from one product, where they are views of one matrix."""
+    """Computes q, k and v in one product, where their weights are views of one matrix."""
 
     @property
     def qkv(self) -> dict[Site, Projection]:
@@ -51,20 +54,23 @@ class Block:
 
     @property
     def head_outputs(self) -> Tensor:
-        """[heads, d_head, d_model]: each head's part of `out`."""
+        """Each head's part of the output projection, [heads, d_head, d_model]."""
         return self.out.weight.T.unflatten(0, self.q.weight.shape[:2])
 
     def project(self, normed: Tensor) -> Sequence[Tensor]:
-        """q, k and v."""
+        """Compute q, k and v, each [heads, rows, d_head]."""
         return self.fused_qkv(normed) if self.fused_qkv else [p(normed) for p in self.qkv.values()]
 
     def feed_forward(self, residual: Tensor) -> Tensor:
+        """Compute the MLP's output with its norms, [rows, d_model]."""
         output = self.mlp(self.mlp_norm(residual))
         return self.mlp_post_norm(output) if self.mlp_post_norm else output
 
 
 @dataclass(frozen=True)
 class Decoder:
+    """A decoder-only transformer, described by its weights. `families` makes one from a model."""
+
     embedding: Tensor  # [vocabulary, d_model]
     blocks: Sequence[Block]
     final_norm: Norm
@@ -75,10 +81,10 @@ class Decoder:
     rotary: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
     logit_cap: float | None = None
     parallel: bool = False
-    """Whether a block's MLP reads the block's input, beside the attention and not after it."""
+    """Whether a block's MLP runs beside its attention, and so reads the block's input."""
     folded: bool = True
-    """Whether MIB sees the model with TransformerLens's rewriting of the weights, as it does all
-    but InterpBench. Outputs are then centred under LayerNorm, and heads lose their constant."""
+    """Whether MIB loads the model with TransformerLens's folded weights, as it does all but
+    InterpBench. Outputs are then centred under LayerNorm, and heads lose their constant term."""
 
     @property
     def n_layers(self) -> int:
@@ -114,7 +120,7 @@ class Decoder:
 
     @property
     def n_bytes(self) -> int:
-        """Of the embedding and the blocks' matrices."""
+        """The size of the embedding and the blocks' matrices."""
         return self.embedding.nbytes + sum(
             part.weight.nbytes
             for block in self.blocks
@@ -129,18 +135,19 @@ class Decoder:
         )
 
     def serving(self, projection: Projection, heads: Tensor) -> Tensor:
-        """Which head of a q, k or v projection serves each of these query heads."""
+        """Return which head of a q, k or v projection serves each of these query heads."""
         return heads // (self.n_heads // len(projection.weight))
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """The token embedding alone, [rows, d_model]."""
+        """Return the token embedding without positions, [rows, d_model]."""
         return self.embedding[tokens] * self.embedding.new_tensor(self.embedding_scale)
 
     def context(self, packing: Packing, past: list[KeysValues] | None = None) -> Context:
+        """Prepare the attention of one batch, after any cached keys and values in `past`."""
         return Context(packing, self.angles(packing.positions), past)
 
     def angles(self, positions: Tensor) -> tuple[Tensor, Tensor] | None:
-        """The rotary embedding's cosines and sines, each [rows, the coordinates that turn]."""
+        """Return the rotary embedding's cosines and sines, each [rows, rotated coordinates]."""
         if self.rotary is None:
             return None
         # The module takes only the dtype and the device from its first argument.
@@ -156,10 +163,10 @@ class Decoder:
         last_only: bool = False,
         stop: int | None = None,
     ) -> Tensor:
-        """The residual [rows, d_model] before the final norm.
+        """Run the blocks, and return the residual [rows, d_model] before the final norm.
 
-        `embedded` stands in for the token embedding. With `last_only`, the last block keeps only
-        each sequence's last row after its attention, since nothing reads the others.
+        `embedded` replaces the token embedding. With `last_only`, the last block keeps only each
+        sequence's last row after its attention, since nothing reads the others.
         """
         packing = context.packing
         x = self.embed(packing.tokens) if embedded is None else embedded
@@ -177,7 +184,7 @@ class Decoder:
         last_only: bool,
         stop: int | None = None,
     ) -> Tensor:
-        """As `forward`, from the residual `x` that enters `first_layer` to that entering `stop`."""
+        """Run the layers from `first_layer` up to `stop` on the residual `x`, as `forward` does."""
         n_last = context.packing.n_sequences
         for layer in range(first_layer, self.n_layers if stop is None else stop):
             block = self.blocks[layer]
@@ -195,11 +202,11 @@ class Decoder:
         return x
 
     def logits(self, residual: Tensor) -> Tensor:
-        """[rows, vocabulary]."""
+        """Turn a final residual into logits, [rows, vocabulary]."""
         return soft_cap(self.unembedding(self.final_norm(residual)), self.logit_cap)
 
     def logits_of(self, residual: Tensor, tokens: Tensor) -> Tensor:
-        """The logits of each row's own `tokens` [rows, n], without those of the rest."""
+        """Compute the logits of only these `tokens` [rows, n], which is far cheaper than all."""
         dtype = wide(self.dtype)
         normed = self.final_norm(residual).to(dtype)
         logits = (self.unembedding.weight[tokens].to(dtype) * normed[:, None]).sum(-1)
@@ -210,6 +217,8 @@ class Decoder:
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """A loaded model: its decoder, its tokenizer and where it came from."""
+
     name: str
     """The hub id or the folder."""
     decoder: Decoder = field(repr=False)
@@ -218,14 +227,14 @@ class Model:
     tokenizer: Any = field(default=None, repr=False)
     commit: str | None = None
     reloadable: bool = True
-    """False when it was handed over in memory, so that its name may not bring it back."""
+    """False if it was handed over in memory, since its name may then load other weights."""
 
     @property
     def dtype_name(self) -> str:
         return str(self.decoder.dtype).removeprefix("torch.")
 
     def encode(self, text: str) -> list[int]:
-        """The text's tokens, with no special token added."""
+        """Tokenise a text, adding no special token."""
         if self.tokenizer is None:
             raise SteelyardError(
                 f"{self.name} has no tokenizer, so it needs token ids in place of text."
@@ -233,7 +242,7 @@ class Model:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def encode_prompt(self, text: str) -> list[int]:
-        """The text's tokens after exactly one BOS. A model without one uses its end-of-text."""
+        """Tokenise a text after exactly one BOS. A model without one uses its end-of-text."""
         tokens = self.encode(text)
         bos = self.tokenizer.bos_token_id
         bos = self.tokenizer.eos_token_id if bos is None else bos

@@ -1,4 +1,4 @@
-"""Where each model family keeps the parts of a Decoder. Weights are shared, never copied."""
+"""Making a Decoder from a transformers model of each family. Weights are shared, never copied."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,10 +14,11 @@ from steelyard.models.decoder import Block, Decoder
 from steelyard.models.layers import MLP, Linear, Norm, Projection, gelu_tanh
 
 Family = Callable[[Any], Decoder]
-"""Describes a transformers model with a language-modelling head."""
+"""A function that makes the Decoder of a transformers model with a language-modelling head."""
 
 
 def gpt2(model: Any) -> Decoder:
+    """Describe GPT-2, which has learned positions and stores its matrices transposed."""
     body, config = model.transformer, model.config
 
     def conv(module: Any) -> Linear:
@@ -53,22 +54,22 @@ def gpt2(model: Any) -> Decoder:
 
 
 def llama(model: Any) -> Decoder:
-    """Llama, and Qwen2, which adds only biases and windows."""
+    """Describe Llama, or Qwen2, which adds only biases and sliding windows."""
     return _rotary_decoder(model, _rms_norm, model.config.hidden_act)
 
 
 def mistral(model: Any) -> Decoder:
-    """Llama with one window for every layer."""
+    """Describe Mistral: Llama with one sliding window for every layer."""
     decoder, window = llama(model), model.config.sliding_window
     blocks = [replace(b, attention=replace(b.attention, window=window)) for b in decoder.blocks]
     return replace(decoder, blocks=blocks)
 
 
 def qwen3(model: Any) -> Decoder:
-    """Llama with a norm on each head's queries and keys."""
+    """Describe Qwen3: Llama with a norm on each head's queries and keys."""
 
-    def normed(block: Block, own: Any) -> Block:
-        q_norm, k_norm = _rms_norm(own.q_norm), _rms_norm(own.k_norm)
+    def normed(block: Block, attention: Any) -> Block:
+        q_norm, k_norm = _rms_norm(attention.q_norm), _rms_norm(attention.k_norm)
         return replace(block, attention=replace(block.attention, q_norm=q_norm, k_norm=k_norm))
 
     decoder, layers = llama(model), model.model.layers
@@ -77,7 +78,7 @@ def qwen3(model: Any) -> Decoder:
 
 
 def gpt_neox(model: Any) -> Decoder:
-    """Pythia's family: a partial rotary embedding, and as a rule the MLP beside the attention."""
+    """Describe Pythia's family: a partial rotary embedding, and usually a parallel MLP."""
     body, config = model.gpt_neox, model.config
 
     def block(layer: Any) -> Block:
@@ -110,6 +111,8 @@ def gpt_neox(model: Any) -> Decoder:
 
 
 def gemma2(model: Any) -> Decoder:
+    """Describe Gemma 2: Llama with soft caps, post-norms and a scaled embedding."""
+
     def norm(module: Any) -> Norm:
         return Norm(module.weight.detach(), None, module.eps, centred=False, offset=1.0)
 
@@ -149,10 +152,11 @@ _BUILT_IN: dict[str, Family] = {
     "qwen3": qwen3,
 }
 FAMILIES = Registry("model_family", _BUILT_IN, _plugged)
-"""By the `model_type` of a model's config."""
+"""The built-in and plug-in families, by the `model_type` of a model's config."""
 
 
 def family_of(model_type: str | None, name: str) -> Family:
+    """Look up a family, or refuse the model called `name` and list those that are supported."""
     if model_type is None or model_type not in FAMILIES:
         raise SteelyardError(
             f"{name} has the unsupported architecture {model_type!r}. "
@@ -213,4 +217,5 @@ def _rms_norm(module: Any) -> Norm:
 
 
 def activation_named(name: str) -> Callable[[Tensor], Tensor]:
+    """Return the activation function that a transformers config names."""
     return gelu_tanh if name in ("gelu_new", "gelu_pytorch_tanh") else ACT2FN[name]

@@ -1,4 +1,4 @@
-"""A Decoder from TransformerLens files, which is how MIB publishes its InterpBench model."""
+"""Making a Decoder from TransformerLens files, in which MIB publishes its InterpBench model."""
 
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
 
 from steelyard.core import pickles
-from steelyard.core.errors import SteelyardError, quote
+from steelyard.core.errors import SteelyardError, explain, quote
 from steelyard.models.attention import Attention
 from steelyard.models.decoder import Block, Decoder
 from steelyard.models.families import activation_named
@@ -39,11 +39,17 @@ _SWITCHES = {
     "use_hook_tokens",
 }
 
+# These are saved beside the weights, but the config determines them.
+_BUFFERS = (".attn.mask", ".attn.IGNORE")
+# An RMSNorm with this gain, and its square for eps, is exactly the identity: the mean square is
+# rounded away beside so large an eps, and powers of two cancel. It stands in for a missing norm.
+_IDENTITY_GAIN = 2.0**40
+
 Activation = Literal["gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu", "silu", "solu"]
 
 
 class LensConfig(BaseModel, frozen=True, allow_inf_nan=False):
-    """The fields and defaults are TransformerLens's, where -1 asks for a size to be derived."""
+    """A TransformerLens config, with that library's defaults. A size of -1 is to be derived."""
 
     n_layers: int = Field(gt=0, le=1024)
     d_model: int = Field(gt=0)
@@ -68,6 +74,7 @@ class LensConfig(BaseModel, frozen=True, allow_inf_nan=False):
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        """Read a pickled config without running code, and refuse features that we lack."""
         record = pickles.load_pickle(path, limit_mb=1)
         if not isinstance(record, dict):
             raise SteelyardError(f"{path} holds no TransformerLens config.")
@@ -82,7 +89,7 @@ class LensConfig(BaseModel, frozen=True, allow_inf_nan=False):
         except ValidationError as error:
             problem = error.errors()[0]
             given = "" if problem["type"] == "missing" else f", not {quote(problem['input'])}"
-            raise SteelyardError(f"{path}, {problem['loc'][0]}: {problem['msg']}{given}.") from None
+            raise SteelyardError(f"{path}, {explain(error)}{given}.") from None
         if fault := config._fault():
             raise SteelyardError(f"{path} {fault}.")
         return config
@@ -103,16 +110,17 @@ class LensConfig(BaseModel, frozen=True, allow_inf_nan=False):
         return None
 
     def attention_scale(self, layer: int) -> float:
-        """What the products of queries and keys are multiplied by."""
+        """Return the factor on a layer's products of queries and keys."""
         divisor = self.d_head**0.5 if self.attn_scale == -1 else self.attn_scale
         scale = 1 / divisor if self.use_attn_scale else 1.0
         return scale / (layer + 1) if self.scale_attn_by_inverse_layer_idx else scale
 
     def window(self, layer: int) -> int | None:
+        """Return a layer's sliding window, or None if it attends to all earlier tokens."""
         local = self.use_local_attn and self.attn_types and self.attn_types[layer] == "local"
         return self.window_size if local else None
 
-    # A graph is built from a config before any weights are read, by transformers' names.
+    # transformers' names, by which a circuit's graph is built before any weights are read.
 
     @property
     def num_hidden_layers(self) -> int:
@@ -131,17 +139,10 @@ class LensConfig(BaseModel, frozen=True, allow_inf_nan=False):
         return self.parallel_attn_mlp
 
 
-# Saved beside the weights, but fixed by the config.
-_BUFFERS = (".attn.mask", ".attn.IGNORE")
-
-# No norm is an RMSNorm with this gain and its square for eps: the mean square is rounded away
-# beside so large an eps, and powers of two cancel exactly.
-_IDENTITY_GAIN = 2.0**40
-
-
 def load_decoder(
     config: LensConfig, path: Path, device: torch.device, dtype: torch.dtype
 ) -> Decoder:
+    """Read a state dict, which must hold exactly the weights that the config calls for."""
     weights = _Weights(path, device, dtype)
     final_norm: str | None = config.normalization_type
     if final_norm and config.final_rms:
@@ -161,7 +162,7 @@ def load_decoder(
 
 
 class _Weights:
-    """A state dict that is held to the config: each weight is taken once, and none is left."""
+    """A state dict from which each weight is taken once, after a check of its shape and values."""
 
     def __init__(self, path: Path, device: torch.device, dtype: torch.dtype) -> None:
         self._path, self._device, self._dtype = path, device, dtype
@@ -186,7 +187,7 @@ class _Weights:
         return weight.to(self._device)
 
     def linear(self, name: str, n_in: int, n_out: int) -> Linear:
-        """`name` has a gap for the W of the weight and the b of the bias."""
+        """Take a weight and its bias. `name` has a placeholder for the W and the b."""
         weight = self.take(name.format("W"), n_in, n_out)
         return Linear(weight.T, self.take(name.format("b"), n_out))
 

@@ -12,16 +12,17 @@ from steelyard.models.matmul import linear
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
-    """The type that sums and statistics are taken in: float32, unless the model is wider."""
+    """Return the dtype for sums and statistics: float32, unless the model's is wider."""
     return torch.promote_types(dtype, torch.float32)
 
 
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    """Squash values smoothly into (-cap, cap), as Gemma 2 does; None leaves them alone."""
     return x if cap is None else torch.tanh(x / cap) * cap
 
 
 def select_heads(weight: Tensor, heads: Tensor) -> Tensor:
-    """A copy of some heads of weight [heads, d_head, d_model]."""
+    """Copy some heads of a weight [heads, d_head, d_model]."""
     # Copy along the stored order; a transposing copy is four times slower.
     if weight.stride(2) == 1:
         return weight.index_select(0, heads)
@@ -30,6 +31,8 @@ def select_heads(weight: Tensor, heads: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Linear:
+    """A linear layer whose weight takes no gradient."""
+
     weight: Tensor  # [out, in]
     bias: Tensor | None = None  # [out]
 
@@ -39,18 +42,19 @@ class Linear:
 
 @dataclass(frozen=True)
 class Projection:
-    """A layer's queries, keys or values, head by head."""
+    """A layer's projection to queries, keys or values, with a weight for each head."""
 
     weight: Tensor  # [heads, d_head, d_model]
     bias: Tensor | None = None  # [heads, d_head]
 
     @classmethod
     def of(cls, whole: Linear, d_head: int) -> Self:
+        """View a linear layer as heads of `d_head` outputs each."""
         bias = None if whole.bias is None else whole.bias.view(-1, d_head)
         return cls(whole.weight.unflatten(0, (-1, d_head)), bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """From x [rows, d_model] to [heads, rows, d_head]."""
+        """Project x [rows, d_model] to [heads, rows, d_head]."""
         n_heads, d_head, _ = self.weight.shape
         if self.weight.stride(0) != d_head * self.weight.stride(1):  # not one matrix in memory
             return self.each(x.expand(n_heads, -1, -1))
@@ -58,7 +62,7 @@ class Projection:
         return linear(x, self.weight.flatten(0, 1), bias).unflatten(1, (-1, d_head)).transpose(0, 1)
 
     def each(self, x: Tensor) -> Tensor:
-        """From an input of its own for each head, or each query head, [heads, rows, d_model]."""
+        """Project a separate input [heads, rows, d_model] for each head or each query head."""
         n_heads, d_head, d_model = self.weight.shape
         grouped = x.reshape(n_heads, -1, d_model) if len(x) != n_heads else x
         if self.bias is None:
@@ -68,24 +72,26 @@ class Projection:
         return projected.view(*x.shape[:2], d_head)
 
     def thirds(self, dim: int) -> list[Self]:
+        """Split a fused projection into views for q, k and v."""
         biases = [None] * 3 if self.bias is None else self.bias.chunk(3, dim)
         return list(map(type(self), self.weight.chunk(3, dim), biases))
 
     def select(self, heads: Tensor) -> Self:
+        """Copy the projection of some heads."""
         bias = None if self.bias is None else self.bias[heads]
         return type(self)(select_heads(self.weight, heads), bias)
 
 
 @dataclass(frozen=True)
 class Norm:
-    """LayerNorm if `centred`, else RMSNorm."""
+    """A LayerNorm if `centred`, and otherwise an RMSNorm."""
 
     weight: Tensor  # [d_model]
     bias: Tensor | None  # [d_model]
     eps: float
     centred: bool
     offset: float = 0.0
-    """Gemma stores its gains less one."""
+    """Added to the weight to give the gain. Gemma stores its gains minus one."""
 
     @property
     def gain(self) -> Tensor:
@@ -97,16 +103,19 @@ class Norm:
         return (x * self.inverse_scale(x) * self.gain).to(x.dtype)
 
     def centre(self, x: Tensor) -> Tensor:
+        """Subtract the mean, if this norm does."""
         return x - x.mean(-1, keepdim=True) if self.centred else x
 
     def inverse_scale(self, centred: Tensor) -> Tensor:
-        """One over the divisor, [..., 1]."""
+        """Return the reciprocal of the norm's divisor, [..., 1]."""
         length = torch.linalg.vector_norm(centred, dim=-1, keepdim=True, dtype=wide(centred.dtype))
         return torch.rsqrt(length.square() / centred.shape[-1] + self.eps)
 
 
 @dataclass(frozen=True)
 class MLP:
+    """A feed-forward layer, gated if it has a `gate`."""
+
     up: Linear
     down: Linear
     activation: Callable[[Tensor], Tensor]
@@ -119,7 +128,7 @@ class MLP:
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
-    """GELU's tanh approximation. torch's own is twice as slow on a CPU, where tanh is dear."""
+    """Apply GELU's tanh approximation, twice as fast on a CPU as torch's own."""
     if not x.is_cpu or x.dtype != wide(x.dtype):
         return functional.gelu(x, approximate="tanh")
     return _GeluTanh.apply(x) if x.requires_grad else _gelu_gate(x).mul_(x)

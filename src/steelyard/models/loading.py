@@ -1,4 +1,4 @@
-"""From a hub id, a folder or a model in memory to a checked Model."""
+"""Loading a model from the hub, a folder or memory, and checking our forward pass on it."""
 
 import json
 import os
@@ -32,6 +32,72 @@ _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp6
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _GPT2_VOCABULARY = 50257
 
+# The load check's relative error. Rounding alone gives 0.02 on a 30-layer model in bfloat16.
+_TOLERANCE = {torch.float16: 0.02, torch.bfloat16: 0.1}
+_FULL_PRECISION_TOLERANCE = 1e-4
+# Some models magnify rounding: Pythia's attention scores are small differences of huge numbers.
+# In full precision they may be off by a multiple of what one rounding does to them, up to a limit.
+_ROUNDINGS, _MAGNIFIED_TOLERANCE = 10, 0.01
+_CHECK_TOKENS = 12
+
+
+def load_model(
+    model: StrPath | transformers.PreTrainedModel,
+    *,
+    revision: str | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    tokenizer: Any = None,
+    track: str = "circuits",
+) -> Model:
+    """Load a causal language model and check our forward pass against its own.
+
+    Args:
+        model: one of MIB's short names, a hub id, a folder, or a transformers model, which is used
+            as it is and not changed.
+        revision: a branch, tag or commit on the hub.
+        device: any torch device. By default a GPU if CUDA finds one, else the CPU.
+        dtype: float32 by default.
+        tokenizer: for a transformers model. Without one, prompts must be token ids.
+        track: "circuits" or "causal", whose `llama3` is the Instruct model.
+    """
+    if spec := spec_if_named(model, revision, device, dtype, tokenizer, track):
+        return spec.load()
+    module: Any = model
+    name = module.config.name_or_path or type(module).__name__
+    return _checked(name, module, tokenizer, reloadable=False)
+
+
+def model_from(options: ModelOptions, track: str = "circuits") -> "Model | ModelSpec":
+    """Return the model that the options name, without loading it. A model object passes through."""
+    model = options.model
+    if isinstance(model, Model | ModelSpec):
+        options.refuse_for_object(("revision", "device", "dtype"))
+        return model
+    if not isinstance(model, str | os.PathLike):
+        raise SteelyardError(
+            f"The model should be a name or come from load_model, not {quote(model)}."
+        )
+    return ModelSpec(os.fspath(model), options.revision, options.device, options.dtype, track)
+
+
+def spec_if_named(
+    model: object,
+    revision: str | None,
+    device: str | torch.device | None,
+    dtype: str | torch.dtype | None,
+    tokenizer: Any,
+    track: str = "circuits",
+) -> "ModelSpec | None":
+    """Return the spec of a hub id or folder, or None for an object. Refuse misplaced arguments."""
+    if not isinstance(model, str | os.PathLike):
+        if (revision, device, dtype) != (None, None, None):
+            raise SteelyardError("A model in memory keeps its own revision, device and dtype.")
+        return None
+    if tokenizer is not None:
+        raise SteelyardError("A model that is loaded by name brings its own tokenizer.")
+    return ModelSpec(os.fspath(model), revision, device, dtype, track)
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -49,13 +115,12 @@ class ModelSpec:
             object.__setattr__(self, "name", hub_id(self.name, self.track))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without the paths that it has found on this machine."""
+        """Pickle the fields alone, since the cached paths are only valid on this machine."""
         return ModelSpec, (self.name, self.revision, self.device, self.dtype, self.track)
 
     def check(self) -> Any:
-        """Refuse what can be refused without the weights, and give the model's config."""
-        _device(self.device)
-        _dtype(self.dtype)
+        """Return the model's config, after every check that needs no weights."""
+        self.placement()
         if self.interpbench_files:
             return LensConfig.load(self.interpbench_files.config)
         with self._explained():
@@ -66,7 +131,7 @@ class ModelSpec:
         return self.config()
 
     def config(self) -> Any:
-        """The config of any causal model that transformers can run without the model's own code."""
+        """Read the config of any causal model that transformers can run without remote code."""
         with self._explained():
             kind = json.loads(self._config_file.read_bytes()).get("model_type")
             if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
@@ -80,27 +145,29 @@ class ModelSpec:
             )
 
     def placement(self) -> tuple[torch.device, torch.dtype]:
-        return _device(self.device), _dtype(self.dtype)
+        """Return the device and the dtype as torch objects."""
+        return choose_device(self.device), _choose_dtype(self.dtype)
 
     @property
     def commit(self) -> str | None:
-        """A snapshot in the hub's cache is named for its commit."""
+        """The hub commit, which names the snapshot's folder in the cache; None for a folder."""
         with self._explained():
             return None if self.folder else self._config_file.parent.name
 
-    @torch.inference_mode(False)  # weights made in that mode could never pass a gradient on
+    @torch.inference_mode(False)  # weights made in inference mode cannot pass gradients on
     def load(self) -> Model:
-        device, dtype, config = _device(self.device), _dtype(self.dtype), self.check()
+        """Load the weights and the tokenizer, and run the load check."""
+        config = self.check()
         if files := self.interpbench_files:
             with self._explained():
-                decoder = load_decoder(config, files.weights(), device, dtype)
+                decoder = load_decoder(config, files.weights(), *self.placement())
             return Model(self.name, decoder, None, self._lens_tokenizer(config), files.commit)
         module = self.load_module(config)
         return _checked(self.name, module, self.load_tokenizer(), commit=self.commit)
 
     @torch.inference_mode(False)
     def load_module(self, config: Any) -> Any:
-        """The transformers model, of whatever family."""
+        """Load the transformers model alone. It may be of a family that our decoder lacks."""
         device, dtype = self.placement()
         with self._explained(), _quiet_transformers():
             loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
@@ -120,12 +187,13 @@ class ModelSpec:
             return module.to(device)
 
     def load_tokenizer(self) -> Any:
-        """None if the model has none."""
+        """Load the tokenizer, or return None if the model has none."""
         with self._explained(), _quiet_transformers():
             return self._tokenizer(self.folder or self.name, self.commit)
 
     @cached_property
     def folder(self) -> Path | None:
+        """The model's folder; None for a model on the hub."""
         path = as_path(self.name)
         if os.path.lexists(path) and not is_folder(path):
             raise SteelyardError(f"{self.name} is a file. Name the model's folder.")
@@ -134,7 +202,8 @@ class ModelSpec:
         return path if is_folder(path) else None
 
     @cached_property
-    def interpbench_files(self) -> names.Files | None:
+    def interpbench_files(self) -> names.InterpBenchFiles | None:
+        """The model's files if they are in TransformerLens's layout; otherwise None."""
         with self._explained():
             return names.find_files(self.name, self.folder, self.revision)
 
@@ -158,11 +227,11 @@ class ModelSpec:
         return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
 
     def _lens_tokenizer(self, config: LensConfig) -> Any:
-        """The folder's own, else GPT-2's if the vocabulary is of its size."""
+        """Load the folder's tokenizer, or else GPT-2's if the vocabulary has its size."""
         with self._explained():
-            own = self._tokenizer(self.folder, None) if self.folder else None
-        if own is not None or config.d_vocab != _GPT2_VOCABULARY:
-            return own
+            found = self._tokenizer(self.folder, None) if self.folder else None
+        if found is not None or config.d_vocab != _GPT2_VOCABULARY:
+            return found
         gpt2 = ModelSpec(MODELS["gpt2"])
         with gpt2._explained():
             return gpt2._tokenizer(gpt2.name, None)
@@ -198,54 +267,13 @@ class ModelSpec:
         )
 
 
-def load_model(
-    model: StrPath | transformers.PreTrainedModel,
-    *,
-    revision: str | None = None,
-    device: str | torch.device | None = None,
-    dtype: str | torch.dtype | None = None,
-    tokenizer: Any = None,
-    track: str = "circuits",
-) -> Model:
-    """Load a causal language model and check our forward pass against its own.
-
-    Args:
-        model: one of MIB's short names, a hub id, a folder, or a transformers model, which is used
-            as it is and not changed.
-        revision: a branch, tag or commit on the hub.
-        device: any torch device. By default a GPU if CUDA finds one, else the CPU.
-        dtype: float32 by default.
-        tokenizer: for a transformers model. Without one, prompts must be token ids.
-        track: "circuits" or "causal", whose `llama3` is the Instruct model.
-    """
-    if isinstance(model, str | os.PathLike):
-        if tokenizer is not None:
-            raise SteelyardError("A model that is loaded by name brings its own tokenizer.")
-        return ModelSpec(os.fspath(model), revision, device, dtype, track).load()
-    if (revision, device, dtype) != (None, None, None):
-        raise SteelyardError("A model in memory keeps its own revision, device and dtype.")
-    name = model.config.name_or_path or type(model).__name__
-    return _checked(name, model, tokenizer, reloadable=False)
-
-
-def _checked(name: str, module: Any, tokenizer: Any, **origin: Any) -> Model:
-    family = family_of(module.config.model_type, name)
-    if getattr(module, "lm_head", None) is None:
-        raise SteelyardError(f"{name} has no language-modelling head. Use AutoModelForCausalLM.")
-    if len({parameter.device for parameter in module.parameters()}) > 1:
-        raise SteelyardError(f"{name} is spread over several devices; Steelyard runs on one.")
-    if any(".lora_" in key for key, _ in module.named_parameters()):
-        raise SteelyardError(f"{name} has an adapter. Merge it into the weights first.")
-    model = Model(name, family(module), module, tokenizer, **origin)
-    check_forward(model)
-    return model
-
-
 def default_device() -> torch.device:
+    """Return a CUDA card if there is one, and otherwise the CPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _device(name: str | torch.device | None) -> torch.device:
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """Return the device of this name, after checking that it works."""
     if name in (None, "auto"):
         return default_device()
     try:
@@ -256,14 +284,14 @@ def _device(name: str | torch.device | None) -> torch.device:
     return probe.device
 
 
-def _dtype(name: str | torch.dtype | None) -> torch.dtype:
+def _choose_dtype(name: str | torch.dtype | None) -> torch.dtype:
     spelled = str(name or "float32").removeprefix("torch.")
     return getattr(torch, choose("dtype", spelled, _DTYPES, _DTYPE_ALIASES))
 
 
 @contextmanager
 def _quiet_transformers() -> Iterator[None]:
-    """Its load report would repeat what we raise as one error, and its bars would fill a log."""
+    """Silence transformers' load report, which repeats our error, and its bars in a log."""
     logging = transformers.utils.logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
@@ -277,26 +305,35 @@ def _quiet_transformers() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-# The relative error allowed. Rounding alone gives 0.02 on a 30-layer model in bfloat16.
-_TOLERANCE = {torch.float16: 0.02, torch.bfloat16: 0.1}
-_FULL_PRECISION_TOLERANCE = 1e-4
-# Some models magnify rounding: Pythia's attention scores are small differences of huge numbers.
-# In full precision they may be off by a multiple of what one rounding does to them, up to a limit.
-_ROUNDINGS, _MAGNIFIED_TOLERANCE = 10, 0.01
-_LENGTH = 12
+def _checked(name: str, module: Any, tokenizer: Any, **origin: Any) -> Model:
+    family = family_of(module.config.model_type, name)
+    if getattr(module, "lm_head", None) is None:
+        raise SteelyardError(f"{name} has no language-modelling head. Use AutoModelForCausalLM.")
+    if len({parameter.device for parameter in module.parameters()}) > 1:
+        raise SteelyardError(f"{name} is spread over several devices; Steelyard runs on one.")
+    if any(".lora_" in key for key, _ in module.named_parameters()):
+        raise SteelyardError(f"{name} has an adapter. Merge it into the weights first.")
+    model = Model(name, family(module), module, tokenizer, **origin)
+    _check_forward(model)
+    return model
 
 
-def check_forward(model: Model) -> None:
-    decoder = model.decoder
+def _check_forward(model: Model) -> None:
+    """Refuse a model if our decoder does not reproduce its residuals and logits."""
+    decoder, module = model.decoder, model.module
     vocabulary = len(decoder.embedding)
     # Low ids are the common tokens of most vocabularies.
-    tokens = [(11 + 97 * i) % vocabulary for i in range(min(_LENGTH, decoder.max_length))]
+    tokens = [(11 + 97 * i) % vocabulary for i in range(min(_CHECK_TOKENS, decoder.max_length))]
     packing = Packing.of([tokens], decoder.device)
-    is_half = decoder.dtype in _TOLERANCE
 
-    with default_modes(decoder.device), torch.no_grad(), _plain_inference(model.module):
-        embedded = model.module.get_input_embeddings()(packing.tokens[packing.grid])
-        theirs = _their_states(model.module, embedded)
+    with (
+        default_modes(decoder.device),
+        torch.no_grad(),
+        without_dropout(module),
+        _eager_attention(module),
+    ):
+        embedded = module.get_input_embeddings()(packing.tokens[packing.grid])
+        theirs = _their_states(module, embedded)
         if not theirs[-1].isfinite().all():
             raise SteelyardError(
                 f"{model.name} gives logits that are not finite in {model.dtype_name}. "
@@ -306,19 +343,20 @@ def check_forward(model: Model) -> None:
         if error <= _TOLERANCE.get(decoder.dtype, _FULL_PRECISION_TOLERANCE):
             return
         if error <= _MAGNIFIED_TOLERANCE:
-            rounding = _error(_their_states(model.module, _rounded_otherwise(embedded)), theirs)
+            rounding = _error(_their_states(module, _rounded_otherwise(embedded)), theirs)
             if error <= _ROUNDINGS * rounding:
                 return
-    rounding_too = f", or {model.dtype_name} is too coarse for it: try --dtype float32" * is_half
+    rounding_too = f", or {model.dtype_name} is too coarse for it: try --dtype float32"
     raise SteelyardError(
         f"Steelyard's forward pass does not match the logits of {model.name} "
         f"(relative error {error:.2g}), so its numbers could not be trusted. "
-        f"The model has a feature, an adapter or a hook that Steelyard does not know{rounding_too}."
+        "The model has a feature, an adapter or a hook that Steelyard does not know"
+        f"{rounding_too if decoder.dtype in _TOLERANCE else ''}."
     )
 
 
 def _our_states(decoder: Decoder, packing: Packing) -> list[Tensor]:
-    """The residual after each block but the last, then the logits; each [1, tokens, width].
+    """Return the residual after each block but the last, then the logits; each [1, tokens, width].
 
     The logits alone would not do: GPT-2's share an offset large enough to hide a fault.
     """
@@ -334,19 +372,19 @@ def _our_states(decoder: Decoder, packing: Packing) -> list[Tensor]:
 
 
 def _their_states(module: Any, embedded: Tensor) -> list[Tensor]:
-    own = module(inputs_embeds=embedded, use_cache=False, output_hidden_states=True)
-    return [*own.hidden_states[1:-1], own.logits]
+    output = module(inputs_embeds=embedded, use_cache=False, output_hidden_states=True)
+    return [*output.hidden_states[1:-1], output.logits]
 
 
 def _rounded_otherwise(embedded: Tensor) -> Tensor:
-    """Every other coordinate off by one step of float32, which even a float64 model uses inside."""
+    """Move every other coordinate by one step of float32, which even float64 models use."""
     nudged = embedded.clone()
     nudged[..., ::2] *= 1 + torch.finfo(torch.float32).eps
     return nudged
 
 
 def _error(states: list[Tensor], wanted: list[Tensor]) -> float:
-    """The worst state's. Taken token by token, since the first token's dwarfs the others."""
+    """Return the worst state's relative error, taken per token since the first one's is huge."""
     errors = [
         ((a.float() - b.float()).norm(dim=-1) / b.float().norm(dim=-1).clamp(min=1e-30)).mean()
         for a, b in zip(states, wanted, strict=True)
@@ -355,29 +393,23 @@ def _error(states: list[Tensor], wanted: list[Tensor]) -> float:
 
 
 @contextmanager
-def _plain_inference(module: Any) -> Iterator[None]:
-    """No dropout, and the attention that honours soft caps; then the model is as it was."""
-    modes = [(part, part.training) for part in module.modules()]
+def _eager_attention(module: Any) -> Iterator[None]:
+    """Switch to the one attention of transformers that honours soft caps, and back afterwards."""
     implementation = module.config._attn_implementation
-    module.eval()
     module.set_attn_implementation("eager")
     try:
         yield
     finally:
         module.set_attn_implementation(implementation)
+
+
+@contextmanager
+def without_dropout(module: Any) -> Iterator[None]:
+    """Put a module in evaluation mode, and restore each part's mode afterwards."""
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
         for part, training in modes:
             part.training = training
-
-
-def model_from(options: ModelOptions, track: str = "circuits") -> Model | ModelSpec:
-    """Give the model that the options name, without loading it. A model object passes through."""
-    if not isinstance(options.model, Model | ModelSpec):
-        if not isinstance(options.model, str | os.PathLike):
-            raise SteelyardError(
-                f"The model should be a name or come from load_model, not {quote(options.model)}."
-            )
-        name = os.fspath(options.model)
-        return ModelSpec(name, options.revision, options.device, options.dtype, track)
-    for name in filter(options.is_changed, ("revision", "device", "dtype")):
-        raise SteelyardError(f"The option {name} is only for a model that is given by name.")
-    return options.model

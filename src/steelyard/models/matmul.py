@@ -30,17 +30,17 @@ Product = Callable[[Tensor], Tensor]
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x [rows, in] times weight [out, in], which may be a transposed view and is not copied."""
+    """Multiply x [rows, in] by weight [out, in], without copying a transposed view."""
     if x.is_cpu and x.dtype == torch.float32 and _use_onednn(weight):
         return _OneDnnLinear.apply(x, weight, bias)
     return functional.linear(x, weight, bias)
 
 
 def prepacked(weight: Tensor, bias: Tensor | None) -> Product | None:
-    """`linear` with a copy of the weight in the kernel's own layout, and no backward.
+    """Return `linear` for a copy of the weight in the kernel's layout; None if there is no such.
 
-    A product of few rows otherwise spends most of its time rearranging the weight. None where
-    there is no such kernel.
+    A product of few rows otherwise spends most of its time rearranging the weight. The returned
+    function has no backward pass.
     """
     is_plain = weight.is_cpu and weight.dtype == torch.float32
     pack = _packer(os.environ.get(BACKEND_VARIABLE) or "auto") if is_plain else None
@@ -102,7 +102,7 @@ def _use_onednn(weight: Tensor) -> bool:
 
 @cache
 def _onednn_layouts(setting: str) -> frozenset[bool]:
-    """The ways of storing a weight, transposed or not, for which oneDNN is to be used."""
+    """Return the weight layouts (transposed or not) for which oneDNN should be used."""
     setting = choose(BACKEND_VARIABLE, setting, ("auto", "torch", "onednn"))
     if setting == "torch":
         return frozenset()

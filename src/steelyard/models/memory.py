@@ -1,4 +1,4 @@
-"""How much memory a batch may use, and how it gets and returns large amounts."""
+"""Measuring free memory, budgeting it for a batch, and allocating large buffers."""
 
 import ctypes
 import math
@@ -27,10 +27,10 @@ _CGROUP_FILES = (
 
 
 def batch_budget(model: Model) -> int:
-    """Bytes for the activations of one batch: half of what is free.
+    """Return the bytes that one batch's activations may use: half of what is free.
 
     Main memory is shared with the user's other work and larger batches gain little there, so off
-    CUDA the budget also stops at one and a half times the size of the weights.
+    CUDA the budget is also at most one and a half times the size of the weights.
     """
     device = model.decoder.device
     half = free_memory(device) // 2
@@ -40,6 +40,7 @@ def batch_budget(model: Model) -> int:
 
 
 def free_memory(device: torch.device) -> int:
+    """Return the free bytes of a device, counting what torch has cached but is not using."""
     if device.type != "cuda":
         return available_memory()
     free, _ = torch.cuda.mem_get_info(device)
@@ -47,6 +48,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def available_memory() -> int:
+    """Return the free bytes of main memory, within a container's limit."""
     available = psutil.virtual_memory().available
     for limit, statistics, counter in _CGROUP_FILES:
         with suppress(OSError, ValueError, KeyError):  # no such cgroup, or a limit of "max"
@@ -56,7 +58,7 @@ def available_memory() -> int:
 
 
 def scratch(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """An uninitialised buffer. NumPy asks Linux for huge pages, which spares most page faults."""
+    """Allocate an uninitialised buffer. NumPy asks Linux for huge pages, to spare page faults."""
     if device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
     buffer = np.empty(math.prod(shape) * dtype.itemsize + 64, dtype=np.uint8)
@@ -65,7 +67,7 @@ def scratch(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """On a CPU, only the pages that come to be written take up memory."""
+    """Allocate zeros. On a CPU, only the pages that are later written take up memory."""
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
@@ -75,6 +77,6 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> t
 
 
 def release_freed_memory() -> None:
-    """Hand back the holes that freed activations leave in glibc's heap, which it would keep."""
+    """Give back to the system the freed memory that glibc would keep in its heap."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,4 +1,4 @@
-"""MIB's short names for its models, and where the files of its InterpBench model are."""
+"""MIB's short names for its models, and the files of its InterpBench model. It loads no torch."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,8 +28,18 @@ _TRACKS = {
 }
 
 
+REPO = MODELS["interpbench"]
+# No commit of InterpBench's repository is known, so a Result records the one that was read.
+CONFIG = HubFile(REPO, "main", "ll_model_cfg.pkl", "model")
+WEIGHTS = HubFile(REPO, "main", "ioi_all_splits/ll_model_100_100_80.pth", "model")
+TRUTH = HubFile(REPO, "main", "interpbench_graph.json", "model")
+
+_WEIGHTS_NAMES = (WEIGHTS.filename, "ll_model.pth")  # MIB's, and that of InterpBench's own cases
+_INSTEAD = "name a folder of the model's files with --model"
+
+
 def short_name(name: str, track: str = "circuits") -> str | None:
-    """The track's name for a model, given in any spelling or by its hub id; None for any other."""
+    """Return the track's name for a model, given in any spelling or by hub id; None if unknown."""
     for short, repo in _TRACKS[choose("track", track, _TRACKS)].items():
         # The hub still answers to Llama's first name, Meta-Llama-3.1.
         former = repo.replace("/Llama-", "/Meta-Llama-")
@@ -39,13 +49,13 @@ def short_name(name: str, track: str = "circuits") -> str | None:
 
 
 def hub_id(name: str, track: str = "circuits") -> str:
-    """The repository that a short name stands for. Any other name is given back as it is."""
+    """Return the repository that a short name stands for, or any other name unchanged."""
     short = short_name(name, track)
     return name if short is None else _TRACKS[choose("track", track, _TRACKS)][short]
 
 
 def model_title(label: str) -> str:
-    """A short name as MIB's paper spells it. Any other is given back as it is."""
+    """Spell a short name as MIB's paper does, or return any other name unchanged."""
     return _TITLES.get(label, label)
 
 
@@ -53,31 +63,23 @@ def _letters(name: str) -> str:
     return name.strip().casefold().translate(str.maketrans("", "", "-_."))
 
 
-REPO = MODELS["interpbench"]
-
-# No commit of this repository is known to us, so a Result records what was read.
-CONFIG = HubFile(REPO, "main", "ll_model_cfg.pkl", "model")
-WEIGHTS = HubFile(REPO, "main", "ioi_all_splits/ll_model_100_100_80.pth", "model")
-TRUTH = HubFile(REPO, "main", "interpbench_graph.json", "model")
-
-_WEIGHTS_NAMES = (WEIGHTS.filename, "ll_model.pth")  # MIB's, and that of InterpBench's own cases
-_INSTEAD = "name a folder of the model's files with --model"
-
-
 @dataclass(frozen=True)
-class Files:
+class InterpBenchFiles:
+    """The files of a model in TransformerLens's layout, in a folder or on the hub."""
+
     config: Path
     folder: Path | None = None
-    """None for the hub's."""
+    """None if the files are on the hub."""
     revision: str = CONFIG.commit
 
     @property
     def commit(self) -> str | None:
-        """A snapshot in the hub's cache is named for its commit. Other copies have none."""
+        """The hub commit, which names a snapshot in the cache; None for any other copy."""
         snapshot = self.config.parent
         return snapshot.name if not self.folder and snapshot.parent.name == "snapshots" else None
 
     def weights(self) -> Path:
+        """Find the file of weights, downloading it if need be."""
         if self.folder is None:
             return fetch(replace(WEIGHTS, commit=self.commit or self.revision), _INSTEAD)
         for name in _WEIGHTS_NAMES:
@@ -88,12 +90,12 @@ class Files:
         )
 
 
-def find_files(name: str, folder: Path | None, revision: str | None) -> Files | None:
-    """None for a model of any other layout."""
+def find_files(name: str, folder: Path | None, revision: str | None) -> InterpBenchFiles | None:
+    """Find a model's TransformerLens files, or return None if it has another layout."""
     if folder is not None:
         config = folder / CONFIG.filename
-        return Files(config, folder) if config.is_file() else None
+        return InterpBenchFiles(config, folder) if config.is_file() else None
     if name != REPO:
         return None
     revision = revision or CONFIG.commit
-    return Files(fetch(replace(CONFIG, commit=revision), _INSTEAD), revision=revision)
+    return InterpBenchFiles(fetch(replace(CONFIG, commit=revision), _INSTEAD), revision=revision)

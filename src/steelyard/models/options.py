@@ -1,7 +1,8 @@
 """The options that name a model and say how to run it. Importing them loads no torch."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -10,6 +11,9 @@ from steelyard.core.options import COMMAND_ONLY, INPUT, UNRECORDED, ClusterOptio
 
 MODEL = "openai-community/gpt2"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+ENDPOINT_ONLY = ("key_variable", "concurrency", "requests_per_minute", "timeout")
+LOCAL_ONLY = ("revision", "device", "dtype", "chat_template", "cache_mb")
 
 
 class ModelOptions(ClusterOptions):
@@ -25,6 +29,15 @@ class ModelOptions(ClusterOptions):
     """The precision of the weights: float32, bfloat16, float16 or float64."""
     device: Annotated[NameOrObject, COMMAND_ONLY] = "auto"
     """The torch device to run on. With auto, a CUDA card is used if there is one."""
+
+    def given(self, names: Iterable[str]) -> dict[str, Any]:
+        """Return those of the named options that differ from their defaults."""
+        return {name: getattr(self, name) for name in filter(self.is_changed, names)}
+
+    def refuse_for_object(self, names: Iterable[str]) -> None:
+        """Refuse options that cannot apply because the model was given as an object."""
+        for name in self.given(names):
+            raise SteelyardError(f"The option {name} is only for a model that is given by name.")
 
 
 class EndpointOptions(ModelOptions):
@@ -66,16 +79,12 @@ class GenerationOptions(EndpointOptions):
     @model_validator(mode="after")
     def _check_local_or_endpoint(self) -> Self:
         if self.endpoint is not None:
-            for name in filter(self.is_changed, _LOCAL_ONLY):
+            for name in self.given([*LOCAL_ONLY, "cluster"]):
                 flag = "--no-chat-template" if name == "chat_template" else self.flag_of(name)
                 raise SteelyardError(f"{flag} is for a local model, not for an --endpoint.")
             return self
-        for name in filter(self.is_changed, ENDPOINT_ONLY):
+        for name in self.given(ENDPOINT_ONLY):
             raise SteelyardError(f"{self.flag_of(name)} needs an --endpoint.")
         if isinstance(self.model, str) and self.model.startswith(("http://", "https://")):
             raise SteelyardError("Give the address as --endpoint, and the model's name as --model.")
         return self
-
-
-ENDPOINT_ONLY = ("key_variable", "concurrency", "requests_per_minute", "timeout")
-_LOCAL_ONLY = ("revision", "device", "dtype", "chat_template", "cache_mb", "cluster")

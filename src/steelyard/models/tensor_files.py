@@ -1,4 +1,4 @@
-"""Tensors from a file of `torch.save` or of `pickle.dump`, read onto the CPU with no code run."""
+"""Reading tensors from `torch.save` or `pickle.dump` onto the CPU, without running code."""
 
 import io
 import pickle
@@ -26,7 +26,7 @@ _LEGACY_PICKLES = 5
 
 
 def load_pickle(path: StrPath) -> Any:
-    """Plain data and tensors, whichever device they were saved on."""
+    """Read a file of plain data and tensors, whichever device they were saved on."""
     data = read_bytes(as_path(path), limit_mb=MAX_MB)
     try:
         if data.startswith((b"PK", _LEGACY_MARK)):
@@ -37,7 +37,7 @@ def load_pickle(path: StrPath) -> Any:
 
 
 def load_saved(data: bytes, other_way: str = "") -> Any:
-    """What `torch.save` wrote. `other_way` ends the advice on a file that holds more."""
+    """Read what `torch.save` wrote. `other_way` extends the advice for a file that holds code."""
     try:
         _check_size(data)
         with warnings.catch_warnings(action="ignore"):
@@ -85,7 +85,7 @@ def _steps(data: bytes) -> Iterator[tuple[pickletools.OpcodeInfo, Any, int | Non
 
 
 def _storage(data: bytes) -> Tensor:
-    """A pickled tensor nests its numbers as a saved file, which torch would open unrestricted."""
+    """Read a pickled tensor's numbers: a nested saved file, which torch would open unrestricted."""
     storage = load_saved(data)
     with warnings.catch_warnings(action="ignore"):  # torch still pickles its deprecated storages
         return torch.empty(0, dtype=storage.dtype).set_(storage)

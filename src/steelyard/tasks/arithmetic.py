@@ -14,7 +14,7 @@ from steelyard.tasks.sources import SPLITS, RepairedRow, hub_splits, refuse_unse
 
 ROWS = 1000
 SMALL_EVERY = 5
-"""So many rows apart, both answers have one digit, which any tokenizer keeps in one token."""
+"""In every fifth starter row both answers have one digit, and so one token in any tokenizer."""
 
 COUNTERFACTUALS = (
     "random",
@@ -46,97 +46,24 @@ TEMPLATES = {
     ),
 }
 
-Problem = tuple[int, int]
-
-
-def generate(
-    sign: str, split: str, n: int = ROWS, *, secret: int | None = None
-) -> list[dict[str, Any]]:
-    """The split's first `n` rows, of sums for `+` and of differences for `-`."""
-    draws = Draws(f"arithmetic/{sign}/{split}", secret)
-    return [_row(sign, split, index, draws) for index in range(n)]
-
-
-def _row(sign: str, split: str, index: int, draws: Draws) -> dict[str, Any]:
-    template = TEMPLATES[split][index % len(TEMPLATES[split])]
-    pool = _problems(sign, split, small=index % SMALL_EVERY == SMALL_EVERY - 1)
-    problem = other = draws.one(pool)
-    while _answer(sign, other) == _answer(sign, problem):
-        other = draws.one(pool)
-    word, shown = "plus" if sign == "+" else "minus", _answer(sign, (15, 11))
-
-    def version(operands: Problem) -> dict[str, Any]:
-        x, y = operands
-        prompt = template.format(x=x, y=y, sign=sign, word=word, shown=shown)
-        return {"prompt": prompt, "label": _answer(sign, operands), "operand1": x, "operand2": y}
-
-    row = {"idx": index, "template": template, "operator": sign, **version(problem)}
-    row |= {"label": str(row["label"]), "num_digit": len(str(problem[0]))}
-    for kind in COUNTERFACTUALS:
-        candidates = [other] if kind == "random" else _edits(sign, problem, kind)
-        row[f"{kind}_counterfactual"] = version(draws.one(candidates)) if candidates else None
-    return row
-
-
-def _answer(sign: str, problem: Problem) -> int:
-    return problem[0] + problem[1] if sign == "+" else problem[0] - problem[1]
-
-
-@cache
-def _problems(sign: str, split: str, small: bool) -> list[Problem]:
-    """A third of the problems whose answer has one digit, or of those whose answer has more."""
-    operands = range(10) if small and sign == "+" else range(10, 100)
-    answers = range(10) if small else range(10, 200)
-    every = [(x, y) for x in operands for y in operands if x >= y]
-    every = [problem for problem in every if _answer(sign, problem) in answers]
-    dealt = Draws(f"arithmetic/{sign}").several(every, len(every))
-    own = dealt[SPLITS.index(split) :: len(SPLITS)]
-    return own + [(y, x) for x, y in own if sign == "+" and x != y]
-
-
-def _edits(sign: str, problem: Problem, kind: str) -> list[Problem]:
-    """The problems that differ in one operand's digit, or in whether that column carries."""
-    column, change = kind.split("_")
-    unit = 1 if column == "ones" else 10
-    if problem[0] < unit and column == "tens":
-        return []
-
-    def variants(operand: int, name: str) -> list[int]:
-        if change not in (name, "carry"):
-            return [operand]
-        rest = operand - operand // unit % 10 * unit
-        # The tens of a difference can borrow only if there is a hundred to borrow from.
-        end = 20 if (sign, kind, name) == ("-", "tens_carry", "op1") else 10
-        return [rest + digit * unit for digit in range(1 if column == "tens" else 0, end)]
-
-    def carries(operands: Problem) -> bool:
-        low = (operands[0] % (10 * unit), operands[1] % (10 * unit))
-        return _answer(sign, low) not in range(10 * unit)
-
-    return [
-        other
-        for other in product(variants(problem[0], "op1"), variants(problem[1], "op2"))
-        if _answer(sign, other) >= 0
-        and other != problem
-        and (change != "carry" or carries(other) != carries(problem))
-    ]
-
-
 _NEAR_MISSES = (-1, 1, -2, 2, -10, 10)
 _SPACED = (
     "A space was put after prompts whose answer would run into the last word. "
     "--verbatim takes them as written."
 )
 
+Operands = tuple[int, int]
+
 
 def to_pairs(
     operator: str, rows: Sequence[Row], *, counterfactual: str | None, verbatim: bool
 ) -> tuple[list[Pair | Dropped], list[str]]:
+    """Pair each problem with its counterfactual, whose answer is the incorrect one."""
     column = f"{counterfactual}_counterfactual"
     spaced: list[str] = []
 
     def prompt(row: Row, name: str) -> str:
-        """Spreadsheets trim a prompt's last space. Official text is never repaired."""
+        """Restore the last space, which spreadsheets trim. Official text is never repaired."""
         text = cells.prompt(row, name, verbatim)
         if isinstance(row, RepairedRow) and text[-1].isascii() and text[-1].isalnum():
             spaced.append(row.where)
@@ -170,6 +97,79 @@ def _number(row: Row, name: str) -> str:
     if number is None:
         raise row.error(f"{name!r} should be a whole number, not {quote(row.get(name))}")
     return number
+
+
+def generate(
+    sign: str, split: str, n: int = ROWS, *, secret: int | None = None
+) -> list[dict[str, Any]]:
+    """Generate the first `n` starter rows of a split: sums for `+`, and differences for `-`."""
+    draws = Draws(f"arithmetic/{sign}/{split}", secret)
+    return [_row(sign, split, index, draws) for index in range(n)]
+
+
+def _row(sign: str, split: str, index: int, draws: Draws) -> dict[str, Any]:
+    template = TEMPLATES[split][index % len(TEMPLATES[split])]
+    pool = _problems(sign, split, small=index % SMALL_EVERY == SMALL_EVERY - 1)
+    problem = other = draws.one(pool)
+    while _answer(sign, other) == _answer(sign, problem):
+        other = draws.one(pool)
+    word, shown = "plus" if sign == "+" else "minus", _answer(sign, (15, 11))
+
+    def version(operands: Operands) -> dict[str, Any]:
+        x, y = operands
+        prompt = template.format(x=x, y=y, sign=sign, word=word, shown=shown)
+        return {"prompt": prompt, "label": _answer(sign, operands), "operand1": x, "operand2": y}
+
+    row = {"idx": index, "template": template, "operator": sign, **version(problem)}
+    row |= {"label": str(row["label"]), "num_digit": len(str(problem[0]))}
+    for kind in COUNTERFACTUALS:
+        candidates = [other] if kind == "random" else _edits(sign, problem, kind)
+        row[f"{kind}_counterfactual"] = version(draws.one(candidates)) if candidates else None
+    return row
+
+
+def _answer(sign: str, problem: Operands) -> int:
+    return problem[0] + problem[1] if sign == "+" else problem[0] - problem[1]
+
+
+@cache
+def _problems(sign: str, split: str, small: bool) -> list[Operands]:
+    """Return the split's third of the problems whose answers have one digit, or more than one."""
+    operands = range(10) if small and sign == "+" else range(10, 100)
+    answers = range(10) if small else range(10, 200)
+    every = [(x, y) for x in operands for y in operands if x >= y]
+    every = [problem for problem in every if _answer(sign, problem) in answers]
+    dealt = Draws(f"arithmetic/{sign}").several(every, len(every))
+    share = dealt[SPLITS.index(split) :: len(SPLITS)]
+    return share + [(y, x) for x, y in share if sign == "+" and x != y]
+
+
+def _edits(sign: str, problem: Operands, kind: str) -> list[Operands]:
+    """List the problems that differ in one operand's digit, or in whether that column carries."""
+    column, change = kind.split("_")
+    unit = 1 if column == "ones" else 10
+    if problem[0] < unit and column == "tens":
+        return []
+
+    def variants(operand: int, name: str) -> list[int]:
+        if change not in (name, "carry"):
+            return [operand]
+        rest = operand - operand // unit % 10 * unit
+        # The tens of a difference can borrow only if there is a hundred to borrow from.
+        end = 20 if (sign, kind, name) == ("-", "tens_carry", "op1") else 10
+        return [rest + digit * unit for digit in range(1 if column == "tens" else 0, end)]
+
+    def carries(operands: Operands) -> bool:
+        low = (operands[0] % (10 * unit), operands[1] % (10 * unit))
+        return _answer(sign, low) not in range(10 * unit)
+
+    return [
+        other
+        for other in product(variants(problem[0], "op1"), variants(problem[1], "op2"))
+        if _answer(sign, other) >= 0
+        and other != problem
+        and (change != "carry" or carries(other) != carries(problem))
+    ]
 
 
 def _task(operator: str, repo: str, commit: str, rows: Mapping[str, int]) -> Task:

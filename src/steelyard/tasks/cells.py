@@ -1,4 +1,4 @@
-"""The cells of MIB's rows, which keep their types in JSON and Parquet and are all text in CSV."""
+"""Reading the fields of MIB's rows, which are typed in JSON and Parquet but all text in CSV."""
 
 import ast
 import re
@@ -12,12 +12,13 @@ _NULLS = ("null", "none", "nan")
 
 
 def digits(value: object) -> str | None:
-    """A whole number as text; None for anything else."""
+    """Return a whole number as text, or None for anything else."""
     match = _WHOLE.fullmatch(str(value).strip().replace("\u2212", "-"))
     return match[1] if match else None
 
 
 def labels(row: Row, name: str) -> list[str]:
+    """Read a list of two or more option labels."""
     value = cell = row.require(name)
     if isinstance(cell, str):
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
@@ -30,12 +31,12 @@ def labels(row: Row, name: str) -> list[str]:
 
 
 def prompt(row: Row, name: str, verbatim: bool) -> str:
-    """Never trimmed: the answer has no space of its own, so the prompt's last one matters."""
+    """Read a prompt without trimming it. The answer has no leading space, so a last one matters."""
     return row.text(name) if verbatim else row.text(name).replace("\r\n", "\n")
 
 
 def has_version(row: Row, column: str) -> bool:
-    """Whether the row holds this counterfactual. The hub leaves it, or only its fields, null."""
+    """Tell whether the row holds this counterfactual. The hub leaves it or its fields null."""
     cell = row.get(column)
     if isinstance(cell, str | float) and str(cell).strip().casefold() in _NULLS:
         return False

@@ -50,22 +50,23 @@ _GUESSES = {
 def to_pairs(
     rows: Sequence[Row], *, counterfactual: str | None, verbatim: bool
 ) -> tuple[list[Pair], list[str]]:
+    """Read each row as text or token ids, and note the first row at which each guess was made."""
     # One prompt of words shows that the file's "2 4 6" is text too.
     prompts = (row.get("clean") for row in rows)
     all_numbers = all(isinstance(cell, str) and _BARE.fullmatch(cell) for cell in prompts)
     if all_numbers and not verbatim:
         _refuse_sequences(rows)
-    reader = _Reader(verbatim, bare_ids=all_numbers and not verbatim)
+    reader = _PairReader(verbatim, bare_ids=all_numbers and not verbatim)
     pairs = [reader.pair(row) for row in rows]
     return pairs, [f"{where}: {_GUESSES[guess]}" for guess, where in reader.guesses.items()]
 
 
 @dataclass
-class _Reader:
+class _PairReader:
     verbatim: bool
     bare_ids: bool
     guesses: dict[str, str] = field(default_factory=dict)
-    """Where each was first made."""
+    """The place at which each kind of guess was first made."""
 
     def pair(self, row: Row) -> Pair:
         clean, counterfactual = self._prompt(row, "clean"), self._prompt(row, "counterfactual")
@@ -131,7 +132,7 @@ class _Reader:
 
 
 def _refuse_sequences(rows: Sequence[Row]) -> None:
-    """Token ids show themselves by a BOS token that all prompts share, or by their size."""
+    """Refuse bare numbers that could be text: ids would share a BOS, or be larger than years."""
     prompts = [_ids(row, "clean") for row in rows]
     prompts += [_ids(row, _column(row, "counterfactual")) for row in rows]
     if len({ids[0] for ids in prompts}) > 1 and max(map(max, prompts)) <= _LAST_YEAR:
@@ -142,7 +143,7 @@ def _refuse_sequences(rows: Sequence[Row]) -> None:
 
 
 def _refuse_unclear_number(row: Row, name: str, prompt: str) -> None:
-    """After a text, a JSON number is an id and a string is text, unless it looks like the other."""
+    """Refuse a JSON number that looks like text, or a string of digits that looks like an id."""
     cell, about_numbers = row.get(name), any(map(str.isdigit, prompt))
     if type(cell) in (int, float):
         unclear = about_numbers or cell < _FIRST_WORD_ID

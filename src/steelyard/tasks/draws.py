@@ -8,13 +8,15 @@ T = TypeVar("T")
 
 
 class Draws:
-    """Built on `random()` alone, the one method promised to stay the same across Pythons."""
+    """A seeded generator built on `random()`, the one method that is stable across Pythons."""
 
     def __init__(self, seed: str, secret: int | None = None) -> None:
         self._random = random.Random(seed if secret is None else f"{seed}/{secret}").random
 
     def one(self, items: Sequence[T]) -> T:
+        """Draw one item."""
         return items[int(self._random() * len(items))]
 
     def several(self, items: Iterable[T], count: int) -> list[T]:
+        """Draw `count` different items."""
         return sorted(items, key=lambda _: self._random())[:count]

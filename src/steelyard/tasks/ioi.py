@@ -10,9 +10,13 @@ from steelyard.tasks.draws import Draws
 from steelyard.tasks.pairs import Pair, Task
 from steelyard.tasks.sources import refuse_unsent
 
+_REPO = "mib-bench/ioi"
+_COMMIT = "e5f3468f3af4c0883be35cd3bced8c711c95d286"
+_FILES = {"train": "train.json", "validation": "dev.json", "test": "test.json"}
+
 ROWS = 1000
 
-# Each is: on fresh names, with the first two names swapped, repeating the indirect object.
+# Whether each uses fresh names, swaps the first two names, and repeats the indirect object.
 COUNTERFACTUALS: dict[str, tuple[bool, bool, bool] | None] = {
     "s2_io_flip": (False, False, True),
     "abc": None,
@@ -67,26 +71,42 @@ _NAMES = {
 NAMES = {split: tuple(names.split()) for split, names in _NAMES.items()}
 PLACES = ("cinema", "clinic", "farm", "factory", "gallery", "gym", "hotel", "theater", "zoo")
 OBJECTS = ("blanket", "candle", "coin", "hammer", "letter", "map", "peach", "scarf", "towel")
+_ROLES = ("indirect_object", "subject", "random_a", "random_b", "random_c", "place", "object")
+
+
+def to_pairs(
+    rows: Sequence[Row], *, counterfactual: str | None, verbatim: bool
+) -> tuple[list[Pair], list[str]]:
+    """Pair each prompt with its counterfactual. The answers are the indirect object and subject."""
+
+    def pair(row: Row) -> Pair:
+        prompts = row.text("prompt"), row.text(f"{counterfactual}_counterfactual.prompt")
+        clean, other = prompts if verbatim else (prompt.strip() for prompt in prompts)
+        # MIB asks the third name to match in length too, whichever counterfactual is used.
+        names = tuple(
+            " " + row.text(f"metadata.{role}").strip()
+            for role in ("indirect_object", "subject", "random_c")
+        )
+        # A name that is spelled otherwise than in the prompt is another token, and no answer.
+        if strays := [name[1:] for name in names[:2] if name[1:] not in clean]:
+            raise row.error(
+                f"the prompt does not hold the name {quote(strays[0])}, which 'metadata' gives "
+                "as an answer"
+            )
+        return Pair(clean, other, names[0], names[1], alike=names, where=row.where)
+
+    return [pair(row) for row in rows], []
 
 
 def generate(split: str, n: int = ROWS, *, secret: int | None = None) -> list[dict[str, Any]]:
-    """The split's first `n` rows, the same on every machine."""
+    """Generate the first `n` starter rows of a split, the same on every machine."""
     draw = Draws(f"ioi/{split}", secret).several
     rows = []
     for index in range(n):
         # Templates take turns, each in both orders of the names, so any first N rows are balanced.
         template = TEMPLATES[split][index // 2 % len(TEMPLATES[split])]
-        roles = (
-            "indirect_object",
-            "subject",
-            "random_a",
-            "random_b",
-            "random_c",
-            "place",
-            "object",
-        )
         words = draw(NAMES[split], 5) + draw(PLACES, 1) + draw(OBJECTS, 1)
-        rows.append(_row(template, dict(zip(roles, words, strict=True)), index % 2 == 1))
+        rows.append(_row(template, dict(zip(_ROLES, words, strict=True)), index % 2 == 1))
     return rows
 
 
@@ -114,33 +134,6 @@ def _row(template: str, words: dict[str, str], subject_first: bool) -> dict[str,
         **version((False, False, False)),
         **{f"{name}_counterfactual": version(kind) for name, kind in COUNTERFACTUALS.items()},
     }
-
-
-_REPO = "mib-bench/ioi"
-_COMMIT = "e5f3468f3af4c0883be35cd3bced8c711c95d286"
-_FILES = {"train": "train.json", "validation": "dev.json", "test": "test.json"}
-
-
-def to_pairs(
-    rows: Sequence[Row], *, counterfactual: str | None, verbatim: bool
-) -> tuple[list[Pair], list[str]]:
-    def pair(row: Row) -> Pair:
-        prompts = row.text("prompt"), row.text(f"{counterfactual}_counterfactual.prompt")
-        clean, other = prompts if verbatim else (prompt.strip() for prompt in prompts)
-        # MIB asks the third name to match in length too, whichever counterfactual is used.
-        names = tuple(
-            " " + row.text(f"metadata.{role}").strip()
-            for role in ("indirect_object", "subject", "random_c")
-        )
-        # A name that is spelled otherwise than in the prompt is another token, and no answer.
-        if strays := [name[1:] for name in names[:2] if name[1:] not in clean]:
-            raise row.error(
-                f"the prompt does not hold the name {quote(strays[0])}, which 'metadata' gives "
-                "as an answer"
-            )
-        return Pair(clean, other, names[0], names[1], alike=names, where=row.where)
-
-    return [pair(row) for row in rows], []
 
 
 TASK = Task(

@@ -1,12 +1,14 @@
-"""A task's pairs from the official files, the starter generator or a user's rows."""
+"""The registry of the circuit track's tasks, and loading a task's pairs."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from steelyard.core.errors import SteelyardError, choose, require_at_least, warn
-from steelyard.core.files import StrPath
+from steelyard.core.errors import SteelyardError, choose, warn
+from steelyard.core.options import DECLARED, accepts
 from steelyard.core.plugins import Registry, named
 from steelyard.core.rows import Row, column_key
+from steelyard.core.table_formats import DataFrameLike
+from steelyard.core.tables import TableSource
 from steelyard.tasks import arithmetic, custom, ioi, multiple_choice
 from steelyard.tasks.options import PairOptions
 from steelyard.tasks.pairs import Dropped, Pair, Pairs, Task, explain_drops
@@ -23,7 +25,7 @@ _BUILT_IN = {
 }
 TASKS = Registry("task", _BUILT_IN, named(Task))
 
-# As MIB's hub datasets, its causal track and its paper's tables spell them.
+# The spellings of MIB's hub datasets, its causal track and its paper's tables.
 TASK_ALIASES = {
     "ioi_task": "ioi",
     "copycolors_mcqa": "mcqa",
@@ -38,36 +40,16 @@ TASK_ALIASES = {
 _SUFFIX = "_counterfactual"
 
 
-def choose_task(name: str) -> str:
-    """The key in `TASKS` that `name` spells, in any case and in any of MIB's spellings."""
-    return choose("task", name.strip().removeprefix("mib-bench/"), TASKS, TASK_ALIASES)
+@accepts(PairOptions)
+def load(task: str = DECLARED, data: TableSource = DECLARED, *, options: PairOptions) -> Pairs:
+    """Load a task's pairs from its official or starter data, a file, a folder or a DataFrame.
 
-
-def load(
-    task: str,
-    data: StrPath = "official",
-    *,
-    split: str = "validation",
-    limit: int | None = None,
-    counterfactual: str | None = None,
-    verbatim: bool = False,
-) -> Pairs:
-    """Load a task's pairs.
-
-    Args:
-        task: `ioi`, `mcqa`, `arithmetic_addition`, `arithmetic_subtraction`, `arc_easy`,
-            `arc_challenge`, or `custom` for rows of clean, counterfactual, correct and incorrect.
-        data: `official`, `starter`, a file (used whole, whatever the split), or a folder of files
-            named for their splits.
-        limit: use the first so many pairs that the model's tokenizer does not rule out.
-        counterfactual: X for any column `X_counterfactual` of the rows; by default the benchmark's.
-        verbatim: take text exactly as written, with nothing trimmed, added or repaired.
+    The task `custom` takes rows of clean, counterfactual, correct and incorrect.
     """
-    name, split = choose_task(task), choose_split(split)
-    require_at_least("limit", limit, 1)
-    found = read_rows(name, TASKS[name], data, split, verbatim=verbatim)
+    name, verbatim = choose_task(task), options.verbatim
+    found = read_rows(name, TASKS[name], data, choose_split(options.split), verbatim=verbatim)
     rows, source = found.rows, found.data
-    counterfactual = _counterfactual(name, counterfactual, rows)
+    counterfactual = _counterfactual(name, options.counterfactual, rows)
     read, guesses = TASKS[name].to_pairs(rows, counterfactual=counterfactual, verbatim=verbatim)
     pairs = [item for item in read if isinstance(item, Pair)]
     dropped = {index: item for index, item in enumerate(read) if isinstance(item, Dropped)}
@@ -75,7 +57,7 @@ def load(
         reasons = explain_drops(Counter(dropped.values()))
         raise SteelyardError(f"No row of the data {source!r} is usable for {name}: {reasons}.")
     notes = [*found.notes, *guesses]
-    cut = limit or len(pairs)
+    cut = options.limit or len(pairs)
     return Pairs(
         tuple(pairs[:cut]),
         tuple(pairs[cut:]),
@@ -84,12 +66,27 @@ def load(
         data=source,
         split=found.split,
         options={"limit": cut, "counterfactual": counterfactual, "verbatim": verbatim},
-        reloadable=True,
+        reloadable=not isinstance(data, DataFrameLike),
         warnings=tuple(map(warn, notes)),
     )
 
 
+def pairs_from(options: PairOptions, pairs: Pairs | None = None) -> Pairs:
+    """Load the pairs that the options name, unless the caller has loaded `pairs` already."""
+    if pairs is None:
+        return load(options=options.part(PairOptions))
+    for name in filter(options.is_changed, PairOptions.model_fields):
+        raise SteelyardError(f"Give loaded pairs or the option {name}, not both.")
+    return pairs
+
+
+def choose_task(name: str) -> str:
+    """Return the key in `TASKS` that `name` spells, in any case or any of MIB's spellings."""
+    return choose("task", name.strip().removeprefix("mib-bench/"), TASKS, TASK_ALIASES)
+
+
 def _counterfactual(task: str, name: str | None, rows: Sequence[Row]) -> str | None:
+    """Check that the rows hold the named counterfactual, and return its usual spelling."""
     known = TASKS[task].counterfactuals
     if not known:
         if name is None:
@@ -109,12 +106,3 @@ def _counterfactual(task: str, name: str | None, rows: Sequence[Row]) -> str | N
         f"there is no column {spelled.get(wanted, wanted) + _SUFFIX!r}"
         + (f". Choose with --counterfactual from: {', '.join(kinds)}" if kinds else "")
     )
-
-
-def pairs_from(options: PairOptions, pairs: Pairs | None = None) -> Pairs:
-    """Load the pairs that the options name, unless the caller has loaded `pairs` already."""
-    if pairs is None:
-        return load(**dict(options.part(PairOptions)))
-    for name in filter(options.is_changed, PairOptions.model_fields):
-        raise SteelyardError(f"Give loaded pairs or the option {name}, not both.")
-    return pairs

@@ -14,7 +14,6 @@ CITATION = r"""@inproceedings{mueller2025mib,
   archivePrefix = {arXiv}
 }"""
 
-
 _TITLES = {
     "ioi": "IOI",
     "mcqa": "MCQA",
@@ -27,4 +26,5 @@ _TITLES = {
 
 
 def task_title(task: str) -> str:
+    """Spell a task as MIB's paper does, or return any other name unchanged."""
     return _TITLES.get(task, task)

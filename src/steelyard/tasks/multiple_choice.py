@@ -59,9 +59,71 @@ _NOUNS = {
 NOUNS = {split: tuple(nouns.split()) for split, nouns in _NOUNS.items()}
 COLORS = ("black", "blue", "brown", "gold", "gray", "green", "pink", "red", "silver", "white")
 
+_NO_SPACE = (
+    "As in MIB, an answer is the token of the bare label ('A'), though a model would go on from "
+    "these prompts with a space (' A')."
+)
+_SAME_ANSWER = (
+    "The counterfactual {} never changes the answer, so the wrong answer is the next option's "
+    "label. Patching will barely move the logit difference."
+)
+
+
+def to_pairs(
+    rows: Sequence[Row], *, counterfactual: str | None, verbatim: bool
+) -> tuple[list[Pair | Dropped], list[str]]:
+    """Pair each question with its counterfactual, whose correct label is the incorrect answer."""
+    column = f"{counterfactual}_counterfactual"
+
+    def pair(row: Row) -> Pair | Dropped:
+        clean = cells.prompt(row, "prompt", verbatim)
+        if not cells.has_version(row, column):
+            return Dropped.NO_COUNTERFACTUAL
+        correct, *rivals = _labels(row, "")
+        return Pair(
+            clean,
+            cells.prompt(row, f"{column}.prompt", verbatim),
+            correct,
+            _labels(row, f"{column}.")[0],
+            rivals=tuple(rivals),
+            labels="equal_length",
+            where=row.where,
+        )
+
+    read = [pair(row) for row in rows]
+    pairs = [item for item in read if isinstance(item, Pair)]
+    notes = [_NO_SPACE] if any(str(p.clean).endswith((":", "?", ".")) for p in pairs) else []
+    if pairs and all(p.correct == p.incorrect for p in pairs):
+        # MIB's metric is then 0 whatever the circuit, so there is no figure to stay true to.
+        read = [replace(p, incorrect=p.rivals[0]) if isinstance(p, Pair) else p for p in read]
+        notes.append(_SAME_ANSWER.format(counterfactual))
+    return read, notes
+
+
+def _labels(row: Row, version: str) -> list[str]:
+    """Return the options' labels, rotated so that the answer's comes first."""
+    labels = cells.labels(row, f"{version}choices.label")
+    index = answer_index(row, version, labels)
+    return labels[index:] + labels[:index]
+
+
+def answer_index(row: Row, version: str, labels: Sequence[str]) -> int:
+    """Read `answerKey`, an index or a label. `version` is a counterfactual's prefix, or empty."""
+    key = row.require(f"{version}answerKey")
+    number = cells.digits(key)
+    # Datasets other than MIB's give the letter itself.
+    if number is None and str(key).strip() in labels:
+        return labels.index(str(key).strip())
+    if number is not None and 0 <= int(number) < len(labels):
+        return int(number)
+    raise row.error(
+        f"'{version}answerKey' should be an option's index, 0 to {len(labels) - 1}, "
+        f"not {quote(key)}"
+    )
+
 
 def generate(split: str, n: int = ROWS, *, secret: int | None = None) -> list[dict[str, Any]]:
-    """The split's first `n` rows."""
+    """Generate the first `n` starter rows of a split of MCQA."""
     draws = Draws(f"mcqa/{split}", secret)
     return [_row(split, index, draws) for index in range(n)]
 
@@ -100,67 +162,6 @@ def _row(split: str, index: int, draws: Draws) -> dict[str, Any]:
 
     others = {f"{kind}_counterfactual": version(*kind.split("_")) for kind in COUNTERFACTUALS}
     return {"idx": index, **version(), **others}
-
-
-_NO_SPACE = (
-    "As in MIB, an answer is the token of the bare label ('A'), though a model would go on from "
-    "these prompts with a space (' A')."
-)
-_SAME_ANSWER = (
-    "The counterfactual {} never changes the answer, so the wrong answer is the next option's "
-    "label. Patching will barely move the logit difference."
-)
-
-
-def to_pairs(
-    rows: Sequence[Row], *, counterfactual: str | None, verbatim: bool
-) -> tuple[list[Pair | Dropped], list[str]]:
-    column = f"{counterfactual}_counterfactual"
-
-    def pair(row: Row) -> Pair | Dropped:
-        clean = cells.prompt(row, "prompt", verbatim)
-        if not cells.has_version(row, column):
-            return Dropped.NO_COUNTERFACTUAL
-        correct, *rivals = _labels(row, "")
-        return Pair(
-            clean,
-            cells.prompt(row, f"{column}.prompt", verbatim),
-            correct,
-            _labels(row, f"{column}.")[0],
-            rivals=tuple(rivals),
-            labels="equal_length",
-            where=row.where,
-        )
-
-    read = [pair(row) for row in rows]
-    pairs = [item for item in read if isinstance(item, Pair)]
-    notes = [_NO_SPACE] if any(str(p.clean).endswith((":", "?", ".")) for p in pairs) else []
-    if pairs and all(p.correct == p.incorrect for p in pairs):
-        # MIB's metric is then 0 whatever the circuit, so there is no figure to stay true to.
-        read = [replace(p, incorrect=p.rivals[0]) if isinstance(p, Pair) else p for p in read]
-        notes.append(_SAME_ANSWER.format(counterfactual))
-    return read, notes
-
-
-def _labels(row: Row, version: str) -> list[str]:
-    """The options' labels, from the answer's onward and round to the one before it."""
-    labels = cells.labels(row, f"{version}choices.label")
-    index = answer_index(row, version, labels)
-    return labels[index:] + labels[:index]
-
-
-def answer_index(row: Row, version: str, labels: Sequence[str]) -> int:
-    key = row.require(f"{version}answerKey")
-    number = cells.digits(key)
-    # Datasets other than MIB's give the letter itself.
-    if number is None and str(key).strip() in labels:
-        return labels.index(str(key).strip())
-    if number is not None and 0 <= int(number) < len(labels):
-        return int(number)
-    raise row.error(
-        f"'{version}answerKey' should be an option's index, 0 to {len(labels) - 1}, "
-        f"not {quote(key)}"
-    )
 
 
 MCQA = Task(

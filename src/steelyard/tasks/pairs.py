@@ -1,4 +1,4 @@
-"""A task as the circuit track sees it: prompts, their counterfactuals and two answers each."""
+"""The circuit track's data: pairs of a prompt and its counterfactual, with two answers."""
 
 import operator
 import re
@@ -25,12 +25,16 @@ class Dropped(Enum):
 
 
 def explain_drops(counts: Mapping[Dropped, int]) -> str:
+    """Word how many rows were dropped for each reason."""
     return "; ".join(f"in {count}, {reason.value}" for reason, count in counts.items())
 
 
 @dataclass(frozen=True)
 class Pair:
-    """Text is tokenised as it stands, prompts after one BOS. Token ids are used as they are."""
+    """A prompt, its counterfactual, and the correct and incorrect answers to the prompt.
+
+    Text is tokenised as it stands, prompts after one BOS. Token ids are used as they are.
+    """
 
     clean: str | Sequence[int]
     counterfactual: str | Sequence[int]
@@ -39,7 +43,7 @@ class Pair:
     alike: tuple[str, ...] = ()
     """Texts that must have equal token counts for the pair to be kept."""
     rivals: tuple[str, ...] = ()
-    """The wrong answers that a model which does the task ranks lower; by default `incorrect`."""
+    """The wrong answers against which the model's accuracy is judged; by default `incorrect`."""
     labels: Literal["equal_length", "single_token"] | None = None
     """If set, the answers are tokenised alone rather than after the prompt, as MIB does with
     letters and numbers, and the pair is kept only when both of them meet this condition."""
@@ -71,13 +75,13 @@ class Pairs(Sequence[Pair]):
 
     items: tuple[Pair, ...] = field(repr=False)
     reserve: tuple[Pair, ...] = field(default=(), repr=False)
-    """The rows past a limit. Which pairs are usable depends on the tokenizer, and MIB filters
-    before it takes the first N, so one of these steps in for each pair that is dropped."""
+    """The pairs past the limit. MIB filters by tokenizer before it takes the first N, so one of
+    these replaces each pair that is dropped."""
     dropped: Mapping[int, Dropped] = field(default_factory=dict, repr=False, kw_only=True)
-    """By index, the rows that give no pair whatever the tokenizer."""
+    """The rows that give no pair under any tokenizer, by their index."""
     task: str = "custom"
     data: str | None = None
-    """`official`, `starter` or a path; None for pairs that were made in memory."""
+    """`official`, `starter`, a path or `DataFrame`; None for pairs that were made in Python."""
     split: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     """The other arguments of `load` that chose these pairs."""
@@ -87,6 +91,7 @@ class Pairs(Sequence[Pair]):
 
     @classmethod
     def of(cls, pairs: Iterable[Pair]) -> Self:
+        """Wrap a list of `Pair` objects, or return `Pairs` unchanged."""
         if isinstance(pairs, cls):
             return pairs
         items = tuple(pairs)
@@ -98,7 +103,7 @@ class Pairs(Sequence[Pair]):
 
     @property
     def is_whole(self) -> bool:
-        """Whether they are as they would be with no limit."""
+        """Whether no limit has left any pair out."""
         return not self.reserve and self.options.get("limit") in (None, len(self))
 
     def __len__(self) -> int:
@@ -118,14 +123,18 @@ class Pairs(Sequence[Pair]):
 
 
 class ToPairs(Protocol):
+    """Turns a task's rows into pairs."""
+
     def __call__(
         self, rows: Sequence[Row], *, counterfactual: str | None, verbatim: bool
     ) -> tuple[Sequence[Pair | Dropped], list[str]]:
-        """For each row its pair or why it has none, and a note on anything that was guessed."""
+        """Return each row's pair or why it has none, and notes on anything that was guessed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task(RowSource):
+    """A task of the circuit track: where its rows come from, and how they become pairs."""
+
     to_pairs: ToPairs
     counterfactuals: Sequence[str] = ()
-    """The kinds that MIB's rows hold; the first is the benchmark's."""
+    """The kinds of counterfactual that MIB's rows hold. The first is the default."""

@@ -10,6 +10,7 @@ from steelyard.tasks.sources import HubSplit, RowSource
 STARTER_ROWS = {"train": 2400, "validation": 600, "test": 600}
 ATTRIBUTES = ("Country", "Continent", "Language")
 
+# Country | continent | languages | cities
 _CITIES = """
 France|Europe|French|Paris,Lyon,Marseille,Toulouse,Bordeaux,Nantes,Lille,Strasbourg,Grenoble,Rennes
 Germany|Europe|German|Berlin,Munich,Hamburg,Cologne,Frankfurt,Stuttgart,Dresden,Leipzig,Bonn,Bremen
@@ -88,11 +89,13 @@ TEMPLATES = {
     },
 }
 
+# Each country's cities are dealt to the splits in this order.
 _DEAL = ("train", "test", "train", "validation", "train")
 
 
 @cache
 def cities(split: str) -> list[dict[str, str]]:
+    """Return a split's starter cities, each with its country, continent and language."""
     found = []
     for line in _CITIES.strip().splitlines():
         country, continent, language, names = line.split("|")
@@ -105,7 +108,7 @@ def cities(split: str) -> list[dict[str, str]]:
 def generate(
     split: str, n: int | None = None, *, secret: int | None = None
 ) -> list[dict[str, Any]]:
-    """The split's first `n` rows. Attributes take turns, so any first N rows are balanced."""
+    """Generate a split's first `n` starter rows. Attributes take turns, so any N are balanced."""
     draws = Draws(f"ravel/{split}", secret)
 
     def version(city: dict[str, str], attribute: str) -> dict[str, Any]:

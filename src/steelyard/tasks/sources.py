@@ -1,4 +1,4 @@
-"""A task's rows from the official files, the starter generator or a user's files."""
+"""Reading a task's rows from its official files, its starter generator or a user's tables."""
 
 import os
 import re
@@ -9,10 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.downloads import HubFile, RemoteFile, fetch
-from steelyard.core.errors import SteelyardError, choose
-from steelyard.core.files import StrPath, as_path, is_folder
+from steelyard.core.errors import SteelyardError, choose, quote
+from steelyard.core.files import as_path, is_folder
 from steelyard.core.rows import (
     Role,
     Row,
@@ -23,18 +22,214 @@ from steelyard.core.rows import (
     vocabulary,
     without_totals,
 )
-from steelyard.core.tables import SUFFIXES, Columns, Table, read_table
+from steelyard.core.table_formats import DataFrameLike
+from steelyard.core.tables import (
+    SUFFIXES,
+    Columns,
+    Table,
+    TableSource,
+    read_table,
+    table_name,
+)
+from steelyard.tasks.options import BUILT_IN_DATA
 
 SPLITS = ("train", "validation", "test")
 _ALIASES = {"dev": "validation", "val": "validation", "valid": "validation"}
 
+# Each repair of invisible characters, and the note on the first row that it changes.
+_REPAIRS: tuple[tuple[Callable[[str], str], str], ...] = (
+    (partial(re.compile("[\xa0\u202f]").sub, " "), "No-break spaces were read as plain ones."),
+    (
+        partial(re.compile(r"\x1b\[[0-9;]*m|[\0\u200b]").sub, ""),
+        "Colour codes, NULs or zero-width spaces were left out.",
+    ),
+    (partial(unicodedata.normalize, "NFC"), "Accents were joined to their letters (Unicode NFC)."),
+)
+_AROUND_PROMPT = vocabulary(
+    "system prompt message instruction instructions prefix suffix context passage"
+)
+_OTHER_VERSION = re.compile(r"\.|counterfactual|corrupt", re.IGNORECASE)
+
+
+class StarterGenerator(Protocol):
+    """Makes a task's starter data."""
+
+    def __call__(self, split: str, *, secret: int | None = None) -> list[dict[str, Any]]:
+        """Return a split's rows in the official layout. Each `secret` gives different rows."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowSource:
+    """Where a task's rows come from, and which columns they must have."""
+
+    columns: Columns
+    official: Mapping[str, RemoteFile] = field(default_factory=dict)
+    """The official file of each split."""
+    official_rows: Mapping[str, int] = field(default_factory=dict)
+    """The number of rows in each split, if known. It exposes another file of the official name."""
+    starter: StarterGenerator | None = None
+    credit: str = ""
+    check: Callable[[Sequence[Row]], None] | None = None
+    """Refuses a user's rows if a column that the task does not read could change its scores."""
+
+    @property
+    def built_in(self) -> list[str]:
+        """The kinds of data that need no files of the user's."""
+        return ["official"] * bool(self.official) + ["starter", "generated"] * bool(self.starter)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A task's rows as they were read, with notes on what was guessed or repaired."""
+
+    rows: Sequence[Row]
+    data: str
+    """`official`, `starter`, the user's path, or `DataFrame`."""
+    split: str | None
+    """None for a single file, which is used whole."""
+    guesses: Sequence[str] = ()
+    repairs: Mapping[str, str] = field(default_factory=dict)
+    """The notes on repaired text, which are added as the cells are read."""
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.guesses, *self.repairs.values()]
+
+
+@dataclass(frozen=True)
+class RepairedRow(Row):
+    """A user's row, whose invisible characters are repaired as each cell is read."""
+
+    notes: dict[str, str] = field(default_factory=dict)
+    """The note on the first use of each kind of repair, shared by all the rows."""
+
+    def get(self, name: str) -> Any:
+        value = super().get(name)
+        if not isinstance(value, str):
+            return value
+        for repair, note in _REPAIRS:
+            before, value = value, repair(value)
+            if value != before:
+                self.notes.setdefault(note, f"{self.where}: {note} --verbatim takes text as it is.")
+        return value if value.strip() else None
+
+
+def read_rows(
+    task: str, source: RowSource, data: TableSource, split: str, *, verbatim: bool = False
+) -> Rows:
+    """Read a split of the built-in data, or a user's file, folder or DataFrame."""
+    if isinstance(data, str) and data in BUILT_IN_DATA:
+        table = _built_in(task, source, data, split)
+        return Rows(table.rows, data, split, table.notes)  # official text must stay MIB's
+    name, files, used_split = _users_tables(data, split)
+    tables = [read_table(file, source.columns) for file in files]
+    notes = [note for table in tables for note in table.notes]
+    prompt = list(source.columns)[:1]
+    rows = [row for t in tables for row in without_totals(t.rows, prompt, notes, _has_prompts)]
+    if source.check:
+        source.check(rows)
+    repairs: dict[str, str] = {}
+    if not verbatim:
+        rows = [RepairedRow(row.where, row.cells, repairs) for row in rows]
+    return Rows(rows, name, used_split, notes, repairs)
+
+
+def _users_tables(data: TableSource, split: str) -> tuple[str, Sequence[TableSource], str | None]:
+    """Return the data's name, its tables, and the split if that chose among a folder's files."""
+    if isinstance(data, DataFrameLike):
+        return str(table_name(data)), [data], None
+    if not isinstance(data, str | os.PathLike):
+        raise SteelyardError(
+            f"The data should be a name, a path or a DataFrame, not {quote(data)}."
+        )
+    name, path = os.fspath(data), as_path(data)
+    name = f"./{name}" if name in BUILT_IN_DATA else name
+    if not name or not os.path.lexists(path):
+        raise SteelyardError(
+            f"There is no file or folder {name!r}. The data is official, starter or a path."
+        )
+    return (name, split_files(path, split), split) if is_folder(path) else (name, [path], None)
+
+
+def _built_in(task: str, source: RowSource, data: str, split: str) -> Table:
+    if data == "official" and source.official:
+        path = fetch(source.official[split])
+        table = read_table(path, source.columns)
+        if len(table.rows) != source.official_rows.get(split, len(table.rows)):
+            table.notes.append(
+                f"{path} has {len(table.rows):,} rows, and the official {split} split has "
+                f"{source.official_rows[split]:,}. These scores are not official ones."
+            )
+        return table
+    if data == "starter" and source.starter:
+        return Table(as_rows(source.starter(split), f"starter {split}"), [])
+    hint = ", or choose a task that has some, such as ioi or mcqa" if source.official else ""
+    raise SteelyardError(
+        f"The task {task} has no {data} data. Name your own rows with --data FILE{hint}."
+    )
+
+
+def _has_prompts(row: Row) -> bool:
+    """Whether a row has more than one text, as a pair does and a row of totals does not."""
+    texts = [cell for cell in row.cells.values() if any(map(str.isalpha, str(cell or "")))]
+    return len(texts) > 1
+
+
+def refuse_unsent(rows: Sequence[Row], prompt: str = "prompt", *roles: Role) -> None:
+    """Refuse rows with a column that looks like more prompt text or a weight.
+
+    The built-in tasks send a row's prompt alone and count each row once, so they would ignore it.
+    """
+    sent = [str(row.get(prompt)) for row in rows]
+    text = unsent_text(sent, f"Put its text in {prompt!r} and in the counterfactual")
+    refuse_unread(
+        rows,
+        # The fields of a record, and the other versions of a prompt, are no part of this one.
+        [c for c in unread_columns(rows, [prompt]) if not _OTHER_VERSION.search(c.name)],
+        *roles,
+        text._replace(fits=lambda column: column.noun in _AROUND_PROMPT and text.fits(column)),
+        Role("weights", "Every row counts once", lambda c: c.noun == "weight" and c.varies),
+    )
+
+
+def as_rows(records: Iterable[Mapping[str, Any]], origin: str) -> list[Row]:
+    """Wrap generated records as rows, whose messages name `origin` and the row's number."""
+    return [
+        Row(f"{origin}, row {number}", {column_key(key): cell for key, cell in record.items()})
+        for number, record in enumerate(records, 1)
+    ]
+
+
+def counterfactual_keys(rows: Iterable[Row]) -> list[str]:
+    """Return the column key of X for each column `X_counterfactual`."""
+    suffix = column_key("counterfactual")
+    columns = dict.fromkeys(key.split(".")[0] for row in rows for key in row.cells)
+    return [key.removesuffix(suffix) for key in columns if key.endswith(suffix) and key != suffix]
+
+
+def secret_rows(source: RowSource, split: str, secret: int) -> list[dict[str, Any]]:
+    """Generate a hidden test set: the split's templates and words, combined as in no public row."""
+    if source.starter is None:
+        raise SteelyardError("This task has no generator.")
+    public = set(map(_item, source.starter(split)))
+    return [row for row in source.starter(split, secret=secret) if _item(row) not in public]
+
+
+def _item(row: Mapping[str, Any]) -> str:
+    """Identify a row by its prompt and first counterfactual, since all prompts may be public."""
+    others = [cell for name, cell in row.items() if name.endswith("_counterfactual")]
+    return repr((row["prompt"], others[0]["prompt"]) if others else row)
+
 
 def choose_split(name: str) -> str:
+    """Return the split that `name` spells; `dev` and `val` mean `validation`."""
     return choose("split", name, SPLITS, _ALIASES)
 
 
-def local_files(data: StrPath) -> list[Path]:
-    """The user's files that `data` stands for, in any split."""
+def local_files(data: TableSource) -> list[Path]:
+    """List the user's files that `data` stands for, in all splits."""
+    if isinstance(data, DataFrameLike):
+        return []
     path = as_path(data)
     if not is_folder(path):
         return [path]
@@ -42,10 +237,12 @@ def local_files(data: StrPath) -> list[Path]:
 
 
 def has_split(folder: Path, split: str) -> bool:
+    """Tell whether a folder has a file for this split."""
     return any(_candidates(folder, split))
 
 
 def split_files(folder: Path, split: str) -> list[Path]:
+    """Return a split's one file or its shards, and refuse a folder that has none or several."""
     whole, shards = _candidates(folder, split)
     if len(whole) + bool(shards) > 1:
         found = ", ".join(path.name for path in whole + shards)
@@ -55,6 +252,21 @@ def split_files(folder: Path, split: str) -> list[Path]:
             f"{folder} has no file for the {split} split, such as {split}.jsonl or {split}.csv."
         )
     return whole or shards
+
+
+def _candidates(folder: Path, split: str) -> tuple[list[Path], list[Path]]:
+    """Find whole files like `dev.json`, and shards like `data/dev-00000-of-00002.parquet`."""
+    paths = sorted((*folder.glob("*"), *folder.glob("data/*")))
+    tables = [path for path in paths if path.suffix.lower() in SUFFIXES]
+    shards = [f"{stem}-[0-9]*-of-[0-9]*" for stem in _stems(split)]
+    return (
+        [path for path in tables if path.stem.lower() in _stems(split)],
+        [path for path in tables if any(map(path.match, shards))],
+    )
+
+
+def _stems(split: str) -> list[str]:
+    return [split, *(alias for alias, full in _ALIASES.items() if full == split)]
 
 
 @dataclass(frozen=True)
@@ -109,182 +321,5 @@ class HubSplit:
 
 
 def hub_splits(repo: str, commit: str, config: str = "") -> dict[str, HubSplit]:
+    """Name the file of each split of a hub dataset."""
     return {split: HubSplit(repo, commit, split, config) for split in SPLITS}
-
-
-def _stems(split: str) -> list[str]:
-    return [split, *(alias for alias, full in _ALIASES.items() if full == split)]
-
-
-def _candidates(folder: Path, split: str) -> tuple[list[Path], list[Path]]:
-    """Files such as `dev.json`, and shards such as `data/validation-00000-of-00002.parquet`."""
-    paths = sorted((*folder.glob("*"), *folder.glob("data/*")))
-    tables = [path for path in paths if path.suffix.lower() in SUFFIXES]
-    shards = [f"{stem}-[0-9]*-of-[0-9]*" for stem in _stems(split)]
-    return (
-        [path for path in tables if path.stem.lower() in _stems(split)],
-        [path for path in tables if any(map(path.match, shards))],
-    )
-
-
-# A repair, and what the user is told where it first changes something.
-_REPAIRS: tuple[tuple[Callable[[str], str], str], ...] = (
-    (partial(re.compile("[\xa0\u202f]").sub, " "), "No-break spaces were read as plain ones."),
-    (
-        partial(re.compile(r"\x1b\[[0-9;]*m|[\0\u200b]").sub, ""),
-        "Colour codes, NULs or zero-width spaces were left out.",
-    ),
-    (partial(unicodedata.normalize, "NFC"), "Accents were joined to their letters (Unicode NFC)."),
-)
-
-
-@dataclass(frozen=True)
-class RepairedRow(Row):
-    """A row whose text reads as it appears on a screen. Only the cells that are read count."""
-
-    notes: dict[str, str] = field(default_factory=dict)
-    """Shared by the rows of a file: each kind of repair, and the note on its first use."""
-
-    def get(self, name: str) -> Any:
-        value = super().get(name)
-        if not isinstance(value, str):
-            return value
-        for repair, note in _REPAIRS:
-            before, value = value, repair(value)
-            if value != before:
-                self.notes.setdefault(note, f"{self.where}: {note} --verbatim takes text as it is.")
-        return value if value.strip() else None
-
-
-_LEADS = vocabulary("system prompt message instruction instructions prefix suffix context passage")
-_OTHER_VERSION = re.compile(r"\.|counterfactual|corrupt", re.IGNORECASE)
-
-
-class Generator(Protocol):
-    def __call__(self, split: str, *, secret: int | None = None) -> list[dict[str, Any]]:
-        """A split's rows in the official layout: the public ones, or others for each secret."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class RowSource:
-    columns: Columns
-    official: Mapping[str, RemoteFile] = field(default_factory=dict)
-    official_rows: Mapping[str, int] = field(default_factory=dict)
-    """Both by split. A known count exposes a file that only has the official name."""
-    starter: Generator | None = None
-    credit: str = ""
-    check: Callable[[Sequence[Row]], None] | None = None
-    """Refuses a user's rows if a column that the task does not read could change its scores."""
-
-    @property
-    def built_in(self) -> list[str]:
-        """The kinds of data that need no files of the user's."""
-        return ["official"] * bool(self.official) + ["starter", "generated"] * bool(self.starter)
-
-
-@dataclass(frozen=True)
-class Rows:
-    rows: Sequence[Row]
-    data: str
-    """`official`, `starter`, or the user's path."""
-    split: str | None
-    """None for a single file, which is used whole."""
-    guesses: Sequence[str] = ()
-    repairs: Mapping[str, str] = field(default_factory=dict)
-    """Grows as the cells are read."""
-
-    @property
-    def notes(self) -> list[str]:
-        return [*self.guesses, *self.repairs.values()]
-
-
-def read_rows(
-    task: str, source: RowSource, data: StrPath, split: str, *, verbatim: bool = False
-) -> Rows:
-    if isinstance(data, str) and data in BUILT_IN_DATA:
-        table = _built_in(task, source, data, split)
-        return Rows(table.rows, data, split, table.notes)  # official text must stay MIB's
-    name = os.fspath(data)
-    path = as_path(name)
-    name = f"./{name}" if name in BUILT_IN_DATA else name
-    if not name or not os.path.lexists(path):
-        raise SteelyardError(
-            f"There is no file or folder {name!r}. The data is official, starter or a path."
-        )
-    files, used_split = (split_files(path, split), split) if is_folder(path) else ([path], None)
-    tables = [read_table(file, source.columns) for file in files]
-    notes = [note for table in tables for note in table.notes]
-    prompt = list(source.columns)[:1]
-    rows = [row for t in tables for row in without_totals(t.rows, prompt, notes, _has_prompts)]
-    if source.check:
-        source.check(rows)
-    repairs: dict[str, str] = {}
-    if not verbatim:
-        rows = [RepairedRow(row.where, row.cells, repairs) for row in rows]
-    return Rows(rows, name, used_split, notes, repairs)
-
-
-def _has_prompts(row: Row) -> bool:
-    """Whether there is text beside a row's first, as there is in a pair and not in a total."""
-    texts = [cell for cell in row.cells.values() if any(map(str.isalpha, str(cell or "")))]
-    return len(texts) > 1
-
-
-def refuse_unsent(rows: Sequence[Row], prompt: str = "prompt", *roles: Role) -> None:
-    """The check of the built-in tasks, which send a row's prompt alone and count each row once."""
-    sent = [str(row.get(prompt)) for row in rows]
-    text = unsent_text(sent, f"Put its text in {prompt!r} and in the counterfactual")
-    refuse_unread(
-        rows,
-        # The fields of a record, and the other versions of a prompt, are no part of this one.
-        [c for c in unread_columns(rows, [prompt]) if not _OTHER_VERSION.search(c.name)],
-        *roles,
-        text._replace(fits=lambda column: column.noun in _LEADS and text.fits(column)),
-        Role("weights", "Every row counts once", lambda c: c.noun == "weight" and c.varies),
-    )
-
-
-def as_rows(records: Iterable[Mapping[str, Any]], origin: str) -> list[Row]:
-    return [
-        Row(f"{origin}, row {number}", {column_key(key): cell for key, cell in record.items()})
-        for number, record in enumerate(records, 1)
-    ]
-
-
-def counterfactual_keys(rows: Iterable[Row]) -> list[str]:
-    """The column key of X for each column `X_counterfactual`."""
-    suffix = column_key("counterfactual")
-    columns = dict.fromkeys(key.split(".")[0] for row in rows for key in row.cells)
-    return [key.removesuffix(suffix) for key in columns if key.endswith(suffix) and key != suffix]
-
-
-def _built_in(task: str, source: RowSource, data: str, split: str) -> Table:
-    if data == "official" and source.official:
-        path = fetch(source.official[split])
-        table = read_table(path, source.columns)
-        if len(table.rows) != source.official_rows.get(split, len(table.rows)):
-            table.notes.append(
-                f"{path} has {len(table.rows):,} rows, and the official {split} split has "
-                f"{source.official_rows[split]:,}. These scores are not official ones."
-            )
-        return table
-    if data == "starter" and source.starter:
-        return Table(as_rows(source.starter(split), f"starter {split}"), [])
-    hint = ", or choose a task that has some, such as ioi or mcqa" if source.official else ""
-    raise SteelyardError(
-        f"The task {task} has no {data} data. Name your own rows with --data FILE{hint}."
-    )
-
-
-def secret_rows(source: RowSource, split: str, secret: int) -> list[dict[str, Any]]:
-    """The split's templates and words, combined as in no starter row."""
-    if source.starter is None:
-        raise SteelyardError("This task has no generator.")
-    public = set(map(_item, source.starter(split)))
-    return [row for row in source.starter(split, secret=secret) if _item(row) not in public]
-
-
-def _item(row: Mapping[str, Any]) -> str:
-    """With its first counterfactual, since a task with few prompts has them all in public."""
-    others = [cell for name, cell in row.items() if name.endswith("_counterfactual")]
-    return repr((row["prompt"], others[0]["prompt"]) if others else row)

@@ -1,13 +1,12 @@
-"""Pairs in one model's tokens, less those that cannot be patched."""
+"""Tokenising pairs for one model, and dropping those that cannot be patched or scored."""
 
-import hashlib
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steelyard.core.errors import SteelyardError, quote, warn
+from steelyard.core.hashing import digest
 from steelyard.tasks.pairs import Dropped, Pair, Pairs, explain_drops
 
 if TYPE_CHECKING:
@@ -21,12 +20,14 @@ _ADVICE = {
     Dropped.SAME_FIRST_TOKEN: "Move what the answers share to the end of both prompts.",
 }
 
-_ENOUGH_IDS = 20
+_ENOUGH_IDS = 20  # distinct answers, to judge whether their ids are another tokenizer's
 
 _Encode = Callable[[str], list[int]]
 
 
 class TokenPair(NamedTuple):
+    """A pair as token ids, with each answer cut to its first token."""
+
     clean: tuple[int, ...]
     counterfactual: tuple[int, ...]
     correct: int
@@ -42,20 +43,22 @@ class TokenPair(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenPairs:
+    """The pairs that one model's tokenizer leaves usable, and an account of the others."""
+
     kept: list[TokenPair]
     dropped: dict[str, list[int]]
     """For each reason, the indices of the rows that it removed."""
     warnings: list[str]
     keys: list[str]
-    """Of each kept pair, the same under every tokenizer."""
+    """A hash of each kept pair's prompts, which is the same under every tokenizer."""
 
     @property
     def hash(self) -> str:
-        """Of what is scored, in any order. Rivals enter no score."""
-        scored = sorted(pair[:4] for pair in self.kept)
-        return hashlib.sha256(json.dumps(scored).encode()).hexdigest()
+        """A hash of the tokens that are scored, whatever the order of the pairs."""
+        return digest(sorted(pair[:4] for pair in self.kept), 64)
 
     def counts(self) -> dict[str, Any]:
+        """Return the account of kept and dropped pairs that a Result stores."""
         dropped = sum(map(len, self.dropped.values()))
         return {
             "total": len(self.kept) + dropped,
@@ -70,6 +73,7 @@ class TokenPairs:
 
 
 def tokenise(model: "Model", pairs: Pairs, protocol: str = "corrected") -> TokenPairs:
+    """Tokenise pairs, replacing each dropped one from the reserve, and warn of what was dropped."""
     if not pairs:
         raise SteelyardError("There are no pairs to run.")
     _refuse_foreign_ids(model, pairs)
@@ -93,7 +97,7 @@ def tokenise(model: "Model", pairs: Pairs, protocol: str = "corrected") -> Token
                 reason = Dropped.SAME_FIRST_TOKEN
         if reason is None:
             kept.append(tokens)
-            keys.append(_key(pair))
+            keys.append(digest([pair.clean, pair.counterfactual], 12))
             n_cut += is_cut
         else:
             dropped.setdefault(reason, []).append(index)
@@ -108,7 +112,7 @@ def tokenise(model: "Model", pairs: Pairs, protocol: str = "corrected") -> Token
 
 
 def _refuse_foreign_ids(model: "Model", pairs: Pairs) -> None:
-    """Text prompts suit any model, but the ids of their answers suit only one tokenizer."""
+    """Refuse answer ids after text prompts if they seem to come from another tokenizer."""
     answers = {
         answer: pair.where or "A pair"
         for pair in (*pairs.items, *pairs.reserve)
@@ -139,12 +143,8 @@ def _is_false_tie(pair: Pair, tokens: TokenPair) -> bool:
     return tokens.correct == tokens.incorrect and pair.correct != pair.incorrect and not is_mibs
 
 
-def _key(pair: Pair) -> str:
-    return hashlib.sha256(json.dumps([pair.clean, pair.counterfactual]).encode()).hexdigest()[:12]
-
-
 def _review(kept: list[TokenPair], dropped: dict[Dropped, int], model: str) -> list[str]:
-    """Refuses pairs on which nothing can be measured; else gives what the user should know."""
+    """Refuse pairs on which nothing can be measured; otherwise return warnings about them."""
     reasons = f"{explain_drops(dropped)}." + "".join(
         f" {advice}" for reason, advice in _ADVICE.items() if dropped.get(reason, 0) > len(kept)
     )
@@ -165,7 +165,7 @@ def _review(kept: list[TokenPair], dropped: dict[Dropped, int], model: str) -> l
 
 
 def _ruled_out(pair: Pair, alone: _Encode) -> Dropped | None:
-    """MIB's filters, which look at names and answers only."""
+    """Apply MIB's filters, which look only at names and answers."""
     if len({len(alone(text)) for text in pair.alike}) > 1:
         return Dropped.UNEQUAL_NAME_LENGTH
     if pair.labels is None:
@@ -177,7 +177,7 @@ def _ruled_out(pair: Pair, alone: _Encode) -> Dropped | None:
 
 
 def _encode(model: "Model", pair: Pair, alone: _Encode, where: str) -> tuple[TokenPair, bool]:
-    """The pair's tokens, and whether an answer was cut to its first."""
+    """Return the pair's tokens, and whether an answer was cut to its first token."""
     clean, counterfactual = (
         model.encode_prompt(prompt) if isinstance(prompt, str) else list(prompt)
         for prompt in (pair.clean, pair.counterfactual)

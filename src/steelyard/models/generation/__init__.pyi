@@ -7,7 +7,6 @@ from .backend import ProbabilityBackend as ProbabilityBackend
 from .backend import Request as Request
 from .backend import Response as Response
 from .backend import Stop as Stop
-from .backend import as_backend as as_backend
 from .backend import describe as describe
 from .endpoint import Endpoint as Endpoint
 from .local import LocalModel as LocalModel

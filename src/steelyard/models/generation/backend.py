@@ -1,9 +1,6 @@
-"""Requests, responses, and what a back end must offer to turn one into the other."""
+"""Requests, responses, and the protocol of a back end that turns one into the other."""
 
-import hashlib
-import json
 import math
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,38 +11,48 @@ from numpy.typing import NDArray
 
 from steelyard.core.errors import SteelyardError, quote, require_at_least
 from steelyard.core.files import StrPath
+from steelyard.core.hashing import digest
 from steelyard.models.generation import thinking
 
 if TYPE_CHECKING:
     from steelyard.models.decoder import Model
 
+# What a setting that the back end did not take means for the replies.
+_IGNORED = {
+    "temperature": ": it sampled at its own, also where a greedy reply was asked for",
+    "max_tokens": ": it cut them off at a lower limit of its own",
+    "system": ": the system message was put in front of the user's",
+}
+
 
 @dataclass(frozen=True)
 class Stop:
-    """Ends a reply as soon as the text so far settles what is wanted of it."""
+    """A rule that ends a reply early, as soon as its text settles the answer."""
 
     name: str
-    """Stands for the rule in the store, so another rule needs another name."""
+    """Identifies the rule in stored responses, so a changed rule needs a new name."""
     is_decided: Callable[[str], bool] = field(compare=False, repr=False)
-    """Called after every token that is not thinking, so the last word may be unfinished. An
-    endpoint never calls it."""
+    """Called with the text after each token outside thinking, so the last word may be unfinished.
+    An endpoint never calls it."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """One prompt, and the settings under which to reply to it."""
+
     prompt: str
     """The user's message."""
     system: str | None = None
     max_tokens: int = 1024
     temperature: float = 0.0
-    """Zero is greedy, and then `top_p`, `top_k` and `seed` play no part."""
+    """At zero the reply is greedy, and `top_p`, `top_k` and `seed` are ignored."""
     top_p: float = 1.0
     top_k: int | None = None
     seed: int = 0
-    """Equal requests get one reply between them, so each sample needs a seed of its own."""
+    """Equal requests share one reply, so each sample needs a different seed."""
     stop: Stop | None = None
     answer_tokens: int | None = None
-    """The most of `max_tokens` that may follow the thinking. A back end is free to ignore it."""
+    """How many of `max_tokens` may follow the thinking. A back end may ignore this."""
 
     def __post_init__(self) -> None:
         require_at_least("number of new tokens", self.max_tokens, 1)
@@ -66,13 +73,13 @@ class Request:
         return [*system, {"role": "user", "content": self.prompt}]
 
     def without_system(self) -> Self:
-        """For a model that takes no system message: that text goes in front of the user's."""
+        """Move the system text in front of the prompt, for a model that has no system role."""
         joined = f"{self.system}\n\n{self.prompt}" if self.system else self.prompt
         return replace(self, prompt=joined, system=None)
 
     @property
     def key(self) -> str:
-        """A hash of all that the reply depends on, apart from the model."""
+        """The hash under which the reply is stored. It covers everything but the model."""
         top_k = self.top_k and int(self.top_k)
         sampling = [float(self.temperature), float(self.top_p), top_k, int(self.seed)]
         stop = self.stop.name if self.stop else None
@@ -82,11 +89,13 @@ class Request:
 
 @dataclass(frozen=True)
 class Response:
+    """A model's reply to one request."""
+
     text: str
-    """Empty where an endpoint gave no content. Reasoning that it sends apart is left out."""
+    """Empty if an endpoint sent no content. Reasoning that was sent separately is left out."""
     finish: str = "stop"
-    """`stop` at the model's own end, `length` when cut off, `decided` by the request's `Stop`; from
-    an endpoint also `refusal`, `content_filter` or whatever else it says."""
+    """Why the reply ended: `stop` (the model's choice), `length` (cut off) or `decided` (by the
+    request's `Stop`). An endpoint may give others, such as `refusal` or `content_filter`."""
     prompt_tokens: int | None = None
     new_tokens: int | None = None
     ignored: tuple[str, ...] = ()
@@ -94,12 +103,12 @@ class Response:
     served_by: str | None = None
     """The model's name and the system fingerprint, as an endpoint reported them."""
     answer_start: int | None = None
-    """Where in `text` the thinking is over, for a model whose marks the text may lack. It is 0
-    where the thinking came apart from the text, and None where only marks can tell."""
+    """Where the thinking ends in `text`, for a model whose marks may not show in the text. It is 0
+    if the thinking was sent separately, and None if only marks can tell."""
 
     @property
     def marked(self) -> str:
-        """The text without any thinking that no mark in it would show."""
+        """The text from `answer_start` on, in which any remaining thinking is marked."""
         return self.text[self.answer_start or 0 :]
 
     @property
@@ -109,7 +118,7 @@ class Response:
 
     @property
     def is_cut_off(self) -> bool:
-        """A back end that counts no tokens may not know, but an end in mid-thought shows it."""
+        """Whether it ran out of tokens. Without a token count, an end in mid-thought shows that."""
         is_unsure = self.finish == "stop" and self.new_tokens is None
         return self.finish == "length" or (is_unsure and thinking.ends_in_thinking(self.text))
 
@@ -120,7 +129,7 @@ class Response:
 
     @property
     def shows_thinking(self) -> bool:
-        """Tokens that ran out with no text to show for them went on thinking too."""
+        """Whether the model thought. Tokens that ran out and left no text count as thinking."""
         is_marked = self.answer_start is not None or thinking.last_mark(self.text) is not None
         return is_marked or (self.is_cut_off and not self.text)
 
@@ -136,46 +145,9 @@ class Failure:
 Outcome = Response | Failure
 
 
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
-
-
-Tokens = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Continuations:
-    """Several beginnings of the reply to one prompt. Probabilities are natural logarithms."""
-
-    tokens: list[Tokens]
-    """Two texts may come to the same tokens. Count those once in a sum."""
-    log_probability: NDArray[np.float64]  # [continuations]
-    following: NDArray[np.float32]  # [continuations, vocabulary]
-    """The distribution of the token after each."""
-    as_word: NDArray[np.float64]  # [continuations]
-    """That of the continuation and then the end of the reply or of a word: no letter or digit."""
-
-    @classmethod
-    def of(
-        cls,
-        tokens: Sequence[Tokens],
-        after: dict[Tokens, NDArray[np.float32]],
-        ends_word: NDArray[np.bool_],
-    ) -> Self:
-        """From the next token's distribution `after` each beginning of each continuation."""
-        own = np.array(
-            [sum(float(after[one[:i]][token]) for i, token in enumerate(one)) for one in tokens],
-            dtype=np.float64,
-        )
-        following = np.stack([after[one] for one in tokens])
-        ending = np.exp(following[:, : len(ends_word)]) @ ends_word.astype(np.float32)
-        with np.errstate(divide="ignore"):
-            return cls(list(tokens), own, following, own + np.log(ending.clip(max=1)))
-
-
 @dataclass(frozen=True)
 class Description:
-    """A back end as a Result's provenance records it."""
+    """What a Result's provenance records about a back end."""
 
     model: str
     commit: str | None = None
@@ -192,23 +164,58 @@ class Description:
 
     @property
     def is_endpoint(self) -> bool:
-        """Whether it is a server, which may have other weights under this name by the next run."""
+        """Whether it is a server, whose weights may change between runs under the same name."""
         return "endpoint" in self.settings
 
 
 @runtime_checkable
 class Backend(Protocol):
-    def identity(self) -> Mapping[str, Any]:
-        """As JSON, all that replies depend on besides the request. They are stored under it."""
+    """Anything that replies to requests: a local model, an endpoint, or a user's own class."""
 
-    def describe(self) -> Description: ...
+    def identity(self) -> Mapping[str, Any]:
+        """Return, as JSON, all that replies depend on besides the request."""
+
+    def describe(self) -> Description:
+        """Describe the model for a Result's provenance."""
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
-        """Each request's index and outcome, in any order, as soon as it is there."""
+        """Yield each request's index and outcome as soon as it is ready, in any order."""
 
+
+Tokens = tuple[int, ...]
 
 Query = tuple[Request, Sequence[str | Sequence[int]]]
 """A request, and the texts or token lists that its reply might begin with."""
+
+
+@dataclass(frozen=True)
+class Continuations:
+    """The log-probabilities that the reply to one prompt begins with each of several texts."""
+
+    tokens: list[Tokens]
+    """Each text's tokens. Two texts may have the same tokens; count those once in a sum."""
+    log_probability: NDArray[np.float64]  # [continuations]
+    following: NDArray[np.float32]  # [continuations, vocabulary]
+    """The log-probabilities of the token after each continuation."""
+    as_word: NDArray[np.float64]  # [continuations]
+    """The log-probability of each continuation followed by the end of a word or of the reply."""
+
+    @classmethod
+    def of(
+        cls,
+        tokens: Sequence[Tokens],
+        after: dict[Tokens, NDArray[np.float32]],
+        ends_word: NDArray[np.bool_],
+    ) -> Self:
+        """Compute them from `after`, the next-token distribution after every prefix."""
+        total = np.array(
+            [sum(float(after[one[:i]][token]) for i, token in enumerate(one)) for one in tokens],
+            dtype=np.float64,
+        )
+        following = np.stack([after[one] for one in tokens])
+        ending = np.exp(following[:, : len(ends_word)]) @ ends_word.astype(np.float32)
+        with np.errstate(divide="ignore"):
+            return cls(list(tokens), total, following, total + np.log(ending.clip(max=1)))
 
 
 @runtime_checkable
@@ -225,30 +232,11 @@ class ProbabilityBackend(Backend, Protocol):
 
 
 ModelLike: TypeAlias = "Backend | Model | StrPath"
-
-
-def as_backend(model: ModelLike) -> Backend:
-    """A back end as it is; a hub id, a folder or a loaded `Model` as a `LocalModel`."""
-    if isinstance(model, Backend):
-        return model
-    from steelyard.models.decoder import Model
-    from steelyard.models.generation.local import LocalModel
-
-    if isinstance(model, str | os.PathLike | Model):
-        return LocalModel(model)
-    raise SteelyardError(
-        f"Cannot generate with {quote(model)}. Give a hub id, a folder, a LocalModel, an Endpoint, "
-        "or an object with the methods identity, describe and generate."
-    )
-
-
-def model_served(served_by: str) -> str:
-    """Without the fingerprint."""
-    return served_by.partition(" ")[0]
+"""A back end, or a loaded model, hub id or folder to run as a `LocalModel`."""
 
 
 def describe(backend: Backend, outcomes: Iterable[Outcome]) -> Description:
-    """The back end's description, with what its responses show it to have done."""
+    """Describe a back end, adding what its responses show: ignored settings and server names."""
     responses = [outcome for outcome in outcomes if isinstance(outcome, Response)]
     stated = backend.describe()
     settings, notes = dict(stated.settings), list(stated.notes)
@@ -271,8 +259,6 @@ def describe(backend: Backend, outcomes: Iterable[Outcome]) -> Description:
     return replace(stated, settings=settings, notes=tuple(notes))
 
 
-_IGNORED = {
-    "temperature": ": it sampled at its own, also where a greedy reply was asked for",
-    "max_tokens": ": it cut them off at a lower limit of its own",
-    "system": ": the system message was put in front of the user's",
-}
+def model_served(served_by: str) -> str:
+    """Return the model's name from `Response.served_by`, without the system fingerprint."""
+    return served_by.partition(" ")[0]

@@ -1,4 +1,4 @@
-"""A model behind an OpenAI-compatible address."""
+"""The back end for a model behind an OpenAI-compatible address."""
 
 import itertools
 import json
@@ -25,46 +25,6 @@ from steelyard.models.generation.backend import Description, Failure, Outcome, R
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 ROUTE = "/chat/completions"
-
-_LEAST_SECRET = 8  # shorter keys are placeholders, and may be ordinary words
-
-
-def base_address(address: str) -> httpx.URL:
-    """Without the route, if that was given too."""
-    try:
-        url = httpx.URL(address.strip())
-    except httpx.InvalidURL:
-        url = httpx.URL()
-    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
-        raise SteelyardError("The endpoint should be an address like http://localhost:8000/v1.")
-    if url.userinfo or url.fragment or set(url.params) - {"api-version"}:
-        raise SteelyardError(
-            "The endpoint's address is saved with the results, so it may hold no password and no "
-            f"query but api-version. Put the key in {KEY_VARIABLE}."
-        )
-    return url.copy_with(path=url.path.rstrip("/").removesuffix(ROUTE))
-
-
-def read_key(variable: str | None) -> str:
-    """Empty if the usual variable is not set, since a server of one's own needs no key."""
-    key = os.environ.get(variable or KEY_VARIABLE, "").strip()
-    if variable and not key:
-        if re.fullmatch(r"[A-Z]+[0-9]?(_[A-Z0-9]+)*", variable):
-            raise SteelyardError(f"The environment variable {variable} is not set.")
-        raise SteelyardError(
-            "No environment variable has the name given for the key. Give its name, not the key."
-        )
-    if not re.fullmatch(r"[!-~]*", key):
-        raise SteelyardError(
-            f"{variable or KEY_VARIABLE} holds a space or a character that no key has."
-        )
-    return key
-
-
-def redact(text: str, key: str) -> str:
-    return text.replace(key, "[key]") if len(key) >= _LEAST_SECRET else text
-
-
 MAX_CONCURRENCY = 1024
 FIRST_WAIT_SECONDS = 0.5
 NO_PROXY_HOSTS = ("localhost", "127.0.0.1", "::1")
@@ -72,21 +32,22 @@ NO_PROXY_HOSTS = ("localhost", "127.0.0.1", "::1")
 _LONGEST_BACKOFF_SECONDS = 8.0
 _CONNECT_SECONDS = 10.0
 _GRACE_SECONDS = 2.0
-_RATE_LIMIT_PATIENCE = 4  # a 429 uses up this much less of a request's retries
-_STREAK = 16
+_RATE_LIMIT_PATIENCE = 4  # so many answers of 429 count as one retry
+_FAILURES_IN_A_ROW = 16
+_LEAST_SECRET = 8  # shorter keys are placeholders, and may be ordinary words
 
 
 class Endpoint:
-    """A back end for vLLM, llama.cpp, Ollama, a hosted API, or any server that speaks as they do.
+    """A back end for vLLM, llama.cpp, Ollama, a hosted API, or any compatible server.
 
     Args:
         address: what comes before `/chat/completions`.
         model: the server's name for the model.
         key_variable: the environment variable that holds the key. By default OPENAI_API_KEY.
         concurrency: how many requests are under way at once.
-        requests_per_minute: a pace that is never passed, retries included.
+        requests_per_minute: the most requests to send in a minute, retries included.
         timeout: seconds to wait for one reply, from when it is sent.
-        retries: how often a request is sent again after a fault that may pass.
+        retries: how often a request is sent again after a transient error.
     """
 
     def __init__(
@@ -108,13 +69,13 @@ class Endpoint:
         for name, value in (("requests per minute", requests_per_minute), ("timeout", timeout)):
             if value is not None and not 0.01 <= value <= 1e6:
                 raise SteelyardError(f"The {name} must be 0.01 to 1,000,000, not {value}.")
-        self.address, self.model, self.key_variable = base_address(address), model, key_variable
+        self.address, self.model, self.key_variable = _base_address(address), model, key_variable
         self.concurrency, self.requests_per_minute = concurrency, requests_per_minute
         self.timeout, self.retries = timeout, retries
         self.refused: frozenset[str] = frozenset()
         """The settings that the server has been found not to take."""
         self.taken: frozenset[str] = frozenset()
-        """Those that it has taken, which are never blamed when it rejects a request."""
+        """The settings that it has taken, which are never blamed when it rejects a request."""
 
     def identity(self) -> Mapping[str, Any]:
         return {"endpoint": str(self.address), "model": self.model}
@@ -168,21 +129,21 @@ class Endpoint:
 
 
 class _Refusal(NamedTuple):
-    complaint: wire.Complaint | None
+    error: wire.ServerError | None
     """None if the server never answered."""
     failure: Failure
 
 
 def _may_blame_settings(answer: Response | _Refusal) -> bool:
-    complaint = answer.complaint if isinstance(answer, _Refusal) else None
-    return complaint is not None and complaint.may_blame_settings
+    error = answer.error if isinstance(answer, _Refusal) else None
+    return error is not None and error.may_blame_settings
 
 
 class _Session:
-    """What the threads of one `generate` share."""
+    """The HTTP client, pace and failure counts that the threads of one `generate` share."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint, self._key = endpoint, read_key(endpoint.key_variable)
+        self._endpoint, self._key = endpoint, _read_key(endpoint.key_variable)
         address = endpoint.address
         self._url = address.copy_with(path=address.path.rstrip("/") + ROUTE)
         try:
@@ -202,34 +163,48 @@ class _Session:
         self._n_failed = 0
         self._trying = threading.Lock()  # held by the one thread that is trying settings
         self._has_tried_in_vain = False
-        self._longest_answered: Counter[int] = Counter()  # a prompt's characters, by limit
+        self._longest_answered: Counter[int] = Counter()  # prompt characters, by token limit
 
     def ask(self, request: Request) -> Outcome:
-        """Raises where no other request could fare better."""
+        """Get one request's outcome. It raises on an error that every other request would meet."""
         answer = self._with_settings_taken(request)
-        complaint = answer.complaint if isinstance(answer, _Refusal) else None
-        if complaint and self._may_blame_limit(request, complaint):
-            answer = self._with_limit_taken(request, complaint) or answer
+        error = answer.error if isinstance(answer, _Refusal) else None
+        if error and self._may_blame_limit(request, error):
+            answer = self._with_limit_taken(request, error) or answer
         return answer.failure if isinstance(answer, _Refusal) else answer
 
-    def _may_blame_limit(self, request: Request, complaint: wire.Complaint) -> bool:
-        """Whatever the wording, unless a prompt as long has been answered under this limit."""
-        if complaint.names_limit:
+    def watch(self, request: Request, outcome: Outcome) -> None:
+        """After many failures in a row, send a harmless prompt, and stop the run if that fails."""
+        with self._lock:
+            is_fine = isinstance(outcome, Response) or outcome.kind == "too_long"
+            self._n_failed = 0 if is_fine else self._n_failed + 1
+            if self._n_failed != _FAILURES_IN_A_ROW:
+                return
+        if isinstance(probe := self.ask(replace(request, prompt="Say OK.")), Failure):
+            raise SteelyardError(
+                f"{self._endpoint.address} has failed {_FAILURES_IN_A_ROW} requests in a row. "
+                f"{probe.message} The responses so far are stored: run again to carry on."
+            )
+        self._n_failed = 0
+
+    def _may_blame_limit(self, request: Request, error: wire.ServerError) -> bool:
+        """Suspect the token limit, unless a prompt as long has been answered under it."""
+        if error.names_limit:
             return True
         # If the server has taken nothing, then a low limit has been tried with the settings.
-        is_open = complaint.may_blame_settings and bool(self._endpoint.taken)
+        is_open = error.may_blame_settings and bool(self._endpoint.taken)
         is_longer = len(request.prompt) > self._longest_answered[request.max_tokens]
-        return is_open and is_longer and not complaint.is_transient
+        return is_open and is_longer and not error.is_transient
 
     def _with_limit_taken(
-        self, request: Request, complaint: wire.Complaint
+        self, request: Request, error: wire.ServerError
     ) -> Response | _Refusal | None:
-        """The reply under the highest limit that the server takes; None if it takes none.
+        """Get the reply under the highest token limit that the server takes; None if none.
 
         A refusal costs nothing, so the search comes from above. It begins with what the numbers in
-        the complaint suggest, and ends as soon as a reply ends of its own accord.
+        the error suggest, and ends as soon as a reply ends by itself.
         """
-        numbers = complaint.numbers
+        numbers = error.numbers
         guesses = {n - m + more for n in numbers for m in (0, *numbers) for more in (0, 1)} | {1}
         taken, refused, best = 0, request.max_tokens, None
         while refused - taken > 1:
@@ -244,25 +219,25 @@ class _Session:
                 guesses |= {n - (answer.prompt_tokens or 0) + m for n in numbers for m in (0, 1)}
             else:
                 return answer
-        if best is None or complaint.is_too_long:
+        if best is None or error.is_too_long:
             return best
         return replace(best, ignored=(*best.ignored, wire.LIMIT_NAME))
 
     def _with_settings_taken(self, request: Request) -> Response | _Refusal:
-        """The reply with all the settings that the server takes."""
+        """Get the reply with all the settings that the server takes."""
         endpoint = self._endpoint
         answer = self._send(request, refused := endpoint.refused)
-        complaint = answer.complaint if isinstance(answer, _Refusal) else None
-        if complaint is None or not complaint.may_blame_settings:
+        error = answer.error if isinstance(answer, _Refusal) else None
+        if error is None or not error.may_blame_settings:
             return answer
         with self._trying:
             if endpoint.refused == refused:
                 suspects = [s for s in wire.settings(request) if s not in refused | endpoint.taken]
-                if not suspects or (complaint.is_transient and self._has_tried_in_vain):
+                if not suspects or (error.is_transient and self._has_tried_in_vain):
                     return answer
                 answer = self._try_settings(request, suspects) or answer
                 # With its retries, a try against a server that is simply failing takes long.
-                self._has_tried_in_vain |= complaint.is_transient and isinstance(answer, _Refusal)
+                self._has_tried_in_vain |= error.is_transient and isinstance(answer, _Refusal)
                 return answer
         return self._with_settings_taken(request)
 
@@ -292,13 +267,13 @@ class _Session:
         return best
 
     def _send(self, request: Request, refused: Set[str]) -> Response | _Refusal:
-        """Sends it again after a fault that may pass."""
+        """Send a request without the `refused` settings, and retry after a transient error."""
         endpoint, tries = self._endpoint, 0.0
         fields, ignored = wire.body(request, endpoint.model, refused)
         for attempt in itertools.count():
             self._take_turn()
             answer = self._post(fields)
-            asked, complaint = None, None
+            asked, error = None, None
             if isinstance(answer, str):
                 cause = answer
             elif response := wire.completion(answer, request.max_tokens, ignored):
@@ -306,44 +281,32 @@ class _Session:
                 with self._lock:
                     endpoint.taken |= set(wire.settings(request)) - refused
                     self._longest_answered |= Counter({request.max_tokens: len(request.prompt)})
-                served_by = response.served_by and redact(response.served_by, self._key)
-                return replace(response, text=redact(response.text, self._key), served_by=served_by)
+                served_by = response.served_by and _redact(response.served_by, self._key)
+                return replace(
+                    response, text=_redact(response.text, self._key), served_by=served_by
+                )
             else:
-                complaint = wire.Complaint.of(answer)
-                cause = f"HTTP {complaint.status}, {self._shown(complaint.message)}"
-                if complaint.is_too_long:
+                error = wire.ServerError.of(answer)
+                cause = f"HTTP {error.status}, {self._shown(error.message)}"
+                if error.is_too_long:
                     message = f"The prompt is too long for the server ({cause})."
-                    return _Refusal(complaint, Failure("too_long", message))
-                if not complaint.names_sampling(fields):
-                    self._raise_if_hopeless(complaint, cause, wire.is_page(answer))
-                if not complaint.is_transient:
+                    return _Refusal(error, Failure("too_long", message))
+                if not error.names_sampling(fields):
+                    self._raise_if_hopeless(error, cause, wire.is_page(answer))
+                if not error.is_transient:
                     message = f"The server rejected the request ({cause})."
-                    return _Refusal(complaint, Failure("rejected", message))
+                    return _Refusal(error, Failure("rejected", message))
                 asked = wire.wait_asked(answer.headers)
-            is_limited = complaint is not None and complaint.status == 429
+            is_limited = error is not None and error.status == 429
             tries += 1 / _RATE_LIMIT_PATIENCE if is_limited else 1
             if tries > endpoint.retries:
                 break
             self._back_off(attempt, asked, cause, everyone=is_limited)
         message = f"No reply came in {attempt + 1} attempts ({cause})."
-        return _Refusal(complaint, Failure("unavailable", message))
-
-    def watch(self, request: Request, outcome: Outcome) -> None:
-        """After a streak of failures, a harmless prompt tells whether the prompts are to blame."""
-        with self._lock:
-            is_fine = isinstance(outcome, Response) or outcome.kind == "too_long"
-            self._n_failed = 0 if is_fine else self._n_failed + 1
-            if self._n_failed != _STREAK:
-                return
-        if isinstance(probe := self.ask(replace(request, prompt="Say OK.")), Failure):
-            raise SteelyardError(
-                f"{self._endpoint.address} has failed {_STREAK} requests in a row. {probe.message} "
-                "The responses so far are stored: run again to carry on."
-            )
-        self._n_failed = 0
+        return _Refusal(error, Failure("unavailable", message))
 
     def _post(self, fields: Mapping[str, Any]) -> httpx.Response | str:
-        """The answer, or why there is none."""
+        """Return the HTTP answer, or the reason why there is none."""
         try:
             answer = self.client.post(self._url, content=json.dumps(fields))
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, SOCKSError) as error:
@@ -361,14 +324,14 @@ class _Session:
         self._has_answered = True
         return answer
 
-    def _raise_if_hopeless(self, complaint: wire.Complaint, cause: str, is_page: bool) -> None:
-        endpoint, status = self._endpoint, complaint.status
+    def _raise_if_hopeless(self, error: wire.ServerError, cause: str, is_page: bool) -> None:
+        endpoint, status = self._endpoint, error.status
         variable = endpoint.key_variable or KEY_VARIABLE
-        if complaint.is_out_of_credit:
+        if error.is_out_of_credit:
             advice = "The account has no credit left. Add some, and run again to carry on."
         elif status == 401 or (status == 403 and not self._has_served):
             advice = f"Check the key in {variable}." if self._key else f"Set {variable} to a key."
-        elif complaint.denies_access:
+        elif error.denies_access:
             advice = f"Check the model's name, {endpoint.model!r}, and the key in {variable}."
         elif status in (404, 405, 501) or 300 <= status < 400:
             advice = (
@@ -381,6 +344,7 @@ class _Session:
         raise SteelyardError(f"{self._url} answered {cause}. {advice}")
 
     def _take_turn(self) -> None:
+        """Wait until the pace and any rate limit allow another request."""
         pace = self._endpoint.requests_per_minute
         while not self.ended.is_set():
             with self._lock:
@@ -392,7 +356,7 @@ class _Session:
         raise CancelledError
 
     def _back_off(self, attempt: int, asked: float | None, cause: str, *, everyone: bool) -> None:
-        """A rate limit is the account's, so it holds back the other threads too."""
+        """Wait before a retry. A rate limit is the account's, so it holds back every thread."""
         doubled = min(FIRST_WAIT_SECONDS * 2 ** min(attempt, 16), _LONGEST_BACKOFF_SECONDS)
         seconds = doubled * random.uniform(0.75, 1) if asked is None else asked
         with self._lock:
@@ -404,5 +368,43 @@ class _Session:
         self.ended.wait(seconds)
 
     def _shown(self, message: str) -> str:
-        printable = "".join(c if c.isprintable() else " " for c in redact(message, self._key)[:300])
+        printable = "".join(
+            c if c.isprintable() else " " for c in _redact(message, self._key)[:300]
+        )
         return " ".join(printable.split()).rstrip(".")
+
+
+def _base_address(address: str) -> httpx.URL:
+    """Check an endpoint's address, and drop the route if that was given too."""
+    try:
+        url = httpx.URL(address.strip())
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
+        raise SteelyardError("The endpoint should be an address like http://localhost:8000/v1.")
+    if url.userinfo or url.fragment or set(url.params) - {"api-version"}:
+        raise SteelyardError(
+            "The endpoint's address is saved with the results, so it may hold no password and no "
+            f"query but api-version. Put the key in {KEY_VARIABLE}."
+        )
+    return url.copy_with(path=url.path.rstrip("/").removesuffix(ROUTE))
+
+
+def _read_key(variable: str | None) -> str:
+    """Read the key. The default variable may be unset, since a private server needs no key."""
+    key = os.environ.get(variable or KEY_VARIABLE, "").strip()
+    if variable and not key:
+        if re.fullmatch(r"[A-Z]+[0-9]?(_[A-Z0-9]+)*", variable):
+            raise SteelyardError(f"The environment variable {variable} is not set.")
+        raise SteelyardError(
+            "No environment variable has the name given for the key. Give its name, not the key."
+        )
+    if not re.fullmatch(r"[!-~]*", key):
+        raise SteelyardError(
+            f"{variable or KEY_VARIABLE} holds a space or a character that no key has."
+        )
+    return key
+
+
+def _redact(text: str, key: str) -> str:
+    return text.replace(key, "[key]") if len(key) >= _LEAST_SECRET else text

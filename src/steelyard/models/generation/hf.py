@@ -1,4 +1,4 @@
-"""Any causal model that our decoder does not know, through transformers' `generate`."""
+"""Generating through transformers' `generate`, for models that our decoder cannot run."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,22 +10,26 @@ from torch import Tensor
 
 from steelyard.models.generation.backend import Response, Tokens
 from steelyard.models.generation.sampling import Reply, Writer
+from steelyard.models.loading import without_dropout
 
 _MAX_BATCH = 16
 
 
 class TransformersEngine:
+    """The slow stand-in for `scheduler.BatchingEngine`, with the same two methods."""
+
     def __init__(self, module: Any, writer: Writer, cache_bytes: int) -> None:
         self._module, self._writer, self._cache_bytes = module, writer, cache_bytes
 
     def write(self, replies: Sequence[Reply]) -> Iterator[tuple[int, Response]]:
+        """Yield each reply's index and response as its batch finishes."""
         for batch in self._batches(replies):
             yield from self._write_batch(batch).items()
 
     def logits_after(
         self, queries: Sequence[tuple[Tokens, Sequence[Tokens]]]
     ) -> Iterator[tuple[int, dict[Tokens, Tensor]]]:
-        """For each prompt, the logits after every beginning of each of its continuations."""
+        """For each prompt, yield the logits after every prefix of each of its continuations."""
         for index, (prompt, continuations) in enumerate(queries):
             found: dict[Tokens, Tensor] = {}
             for tokens in sorted(continuations, key=len, reverse=True):
@@ -37,7 +41,7 @@ class TransformersEngine:
             yield index, found
 
     def _batches(self, replies: Sequence[Reply]) -> Iterator[list[Reply]]:
-        """Prompts of one length go together, since not every architecture can ignore padding."""
+        """Batch only prompts of one length, since not every architecture can ignore padding."""
         config = self._module.config.get_text_config()
         width = getattr(config, "hidden_size", 4096) * getattr(config, "num_hidden_layers", 32)
         n_tokens = self._cache_bytes // (2 * width * self._module.dtype.itemsize)
@@ -56,7 +60,7 @@ class TransformersEngine:
         done: dict[int, Response] = {}
 
         def choose(ids: Tensor, logits: Tensor) -> Tensor:
-            """Leaves `generate` no choice but our own."""
+            """Sample with our own sampler, and force `generate` to take that token."""
             forced = torch.zeros_like(logits)
             for row, reply in enumerate(batch):
                 if reply.index not in done:
@@ -81,13 +85,12 @@ class TransformersEngine:
 
     @contextmanager
     def _plain(self) -> Iterator[None]:
-        """No dropout, and none of the checkpoint's own penalties or sampling."""
+        """Turn off dropout, and the checkpoint's own penalties and sampling settings."""
         module = self._module
-        own, modes = module.generation_config, [(part, part.training) for part in module.modules()]
-        module.eval().generation_config = transformers.GenerationConfig(do_sample=False)
+        saved = module.generation_config
+        module.generation_config = transformers.GenerationConfig(do_sample=False)
         try:
-            yield
+            with without_dropout(module):
+                yield
         finally:
-            module.generation_config = own
-            for part, training in modes:
-                part.training = training
+            module.generation_config = saved

@@ -1,4 +1,4 @@
-"""A model that runs on this machine."""
+"""The back ends that run a model themselves, on this machine or on a cluster's workers."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from steelyard.core.errors import SteelyardError, require_at_least
-from steelyard.core.executor import Call, Executor, resident
-from steelyard.core.files import StrPath, existing, file_hash
+from steelyard.core.errors import SteelyardError, quote, require_at_least
+from steelyard.core.executor import Executor, resident
+from steelyard.core.files import StrPath, existing
+from steelyard.core.hashing import digest
 from steelyard.core.progress import note
+from steelyard.core.units import Unit, run_unit, run_units
 from steelyard.models.decoder import Decoder, Model
 from steelyard.models.families import FAMILIES
 from steelyard.models.generation.backend import (
@@ -21,95 +23,27 @@ from steelyard.models.generation.backend import (
     Description,
     Failure,
     Outcome,
+    Query,
     Request,
     Tokens,
-    digest,
 )
 from steelyard.models.generation.hf import TransformersEngine
 from steelyard.models.generation.prompts import Prompter
 from steelyard.models.generation.sampling import Reply, Writer, log_distribution
-from steelyard.models.generation.scheduler import Engine
-from steelyard.models.identity import fingerprint
-from steelyard.models.loading import ModelSpec, load_model
+from steelyard.models.generation.scheduler import BatchingEngine
+from steelyard.models.identity import weights_id
+from steelyard.models.loading import ModelSpec, choose_device, load_model, spec_if_named
 from steelyard.models.memory import free_memory
 
-_MODEL_FILES = ("*.safetensors", "pytorch_model*.bin", "*config.json", "tokenizer.*", "vocab.*")
-
-
-class Named:
-    reloadable = True
-
-    def __init__(self, spec: ModelSpec) -> None:
-        self._spec = spec
-        self.name, self.config, self.commit = spec.name, spec.config(), spec.commit
-        self.device, self.dtype = spec.placement()
-        self.tokenizer = spec.load_tokenizer()
-
-    @cached_property
-    def weights(self) -> str:
-        """What tells them from any others."""
-        if self._spec.folder is None:
-            return f"{self.name}@{self.commit}"
-        paths = sorted({path for names in _MODEL_FILES for path in self._spec.folder.glob(names)})
-        return digest([(path.name, file_hash(path)) for path in paths])
-
-    def load(self) -> tuple[Any, Decoder | None]:
-        note(f"Loading {self.name}")
-        module = self._spec.load_module(self.config)
-        return module, _decoder_of(module)
-
-
-class InMemory:
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        ours = isinstance(model, Model)
-        self._module = model.module if ours else model
-        if not hasattr(self._module, "generate"):
-            raise SteelyardError(f"This {type(model).__name__} cannot generate text.")
-        self._decoder: Decoder | None = model.decoder if ours else _decoder_of(model)
-        self.config = self._module.config
-        self.name: str = model.name if ours else self.config.name_or_path or type(model).__name__
-        self.commit: str | None = model.commit if ours else None
-        self.reloadable = ours and model.reloadable
-        self.device, self.dtype = self._module.device, self._module.dtype
-        self.tokenizer = model.tokenizer if ours and tokenizer is None else tokenizer
-
-    @cached_property
-    def weights(self) -> str:
-        """Not the name, since the weights may have been changed since they were loaded."""
-        settings = self.config.to_dict() | {"_name_or_path": None, "transformers_version": None}
-        ends = getattr(self._module.generation_config, "eos_token_id", None)
-        weights = fingerprint(list(self._module.state_dict().values()))
-        return digest([weights, repr(settings), ends, self.tokenizer.get_vocab()])
-
-    def load(self) -> tuple[Any, Decoder | None]:
-        return self._module, self._decoder
-
-
-def has_fast_path(config: Any) -> bool:
-    """The angles of two kinds of rotary embedding change with the length of the text."""
-    rotary = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-    is_plain = not getattr(config, "quantization_config", None)
-    return config.model_type in FAMILIES and is_plain and rotary not in ("dynamic", "longrope")
-
-
-def _decoder_of(module: Any) -> Decoder | None:
-    if not has_fast_path(module.config):
-        return None
-    try:
-        return load_model(module).decoder
-    except SteelyardError as error:
-        note(f"{error} Generating through transformers instead, which is slower.")
-        return None
-
-
 REVISION = 1
-"""Of the way that replies are made. A change keeps stored ones from being mixed with new ones."""
+"""Raise this when replies would change, so that stored ones are not mixed with new ones."""
 
-_WINDOW = 8192  # requests whose tokens are held at once
-_SCORING_WINDOW = 64  # queries whose distributions are
+_GENERATION_WINDOW = 8192  # requests whose tokens are held in memory at once
+_SCORING_WINDOW = 64  # queries whose distributions are held in memory at once
 _LEAST_CPU_CACHE = 2 * 2**30
 
-Query = tuple[Request, Sequence[str | Sequence[int]]]
+# A worker's batch is large enough to share prompts, and small enough that losing one costs little.
+_LEAST_UNITS, _SMALLEST_UNIT, _LARGEST_UNIT = 8, 8, 512
 
 
 class LocalModel:
@@ -134,65 +68,69 @@ class LocalModel:
         cache_mb: int | None = None,
     ) -> None:
         require_at_least("cache budget in MB", cache_mb, 1)
-        self._source: Named | InMemory
-        if isinstance(model, str | os.PathLike):
-            if tokenizer is not None:
-                raise SteelyardError("A model that is loaded by name brings its own tokenizer.")
-            self._source = Named(ModelSpec(os.fspath(model), revision, device, dtype))
-        elif (revision, device, dtype) != (None, None, None):
-            raise SteelyardError("A model in memory keeps its own revision, device and dtype.")
+        self._source = source = spec_if_named(model, revision, device, dtype, tokenizer) or model
+        commit, reloadable = None, False
+        if isinstance(source, ModelSpec):
+            self.name, self._config = source.name, source.config()
+            commit, reloadable = source.commit, True
+            (device, dtype), tokenizer = source.placement(), source.load_tokenizer()
         else:
-            self._source = InMemory(model, tokenizer)
-        self.name, self.tokenizer = self._source.name, self._source.tokenizer
-        if self.tokenizer is None:
+            module = _generating_module(source)
+            self._config, device, dtype = module.config, module.device, module.dtype
+            self.name = module.config.name_or_path or type(module).__name__
+            if isinstance(source, Model):
+                self.name, commit, reloadable = source.name, source.commit, source.reloadable
+                tokenizer = source.tokenizer if tokenizer is None else tokenizer
+        if tokenizer is None:
             raise SteelyardError(f"{self.name} has no tokenizer, so it cannot generate text.")
-        self._prompter = Prompter(self.tokenizer, self.name, chat_template=chat_template)
-        self._cache_mb = cache_mb
+        self.tokenizer, self._dtype, self._cache_mb = tokenizer, str(dtype), cache_mb
+        self._prompter = Prompter(tokenizer, self.name, chat_template=chat_template)
+        self._description = Description(
+            model=self.name,
+            commit=commit,
+            dtype=self._dtype.removeprefix("torch."),
+            device=str(device),
+            chat_template=bool(self._prompter.template),
+            reloadable=reloadable,
+        )
 
     @property
     def context_length(self) -> int | None:
         """The most tokens of a prompt and its reply together."""
-        config = self._source.config.get_text_config()
+        config = self._config.get_text_config()
         names = ("max_position_embeddings", "max_seq_len", "seq_length")
         return next((n for name in names if (n := getattr(config, name, None) or 0) > 0), None)
 
     def identity(self) -> Mapping[str, Any]:
         template = self._prompter.template
         return {
-            "weights": self._source.weights,
-            "dtype": str(self._source.dtype),
+            "weights": self._weights_id,
+            "dtype": self._dtype,
             "chat_template": digest(template) if template else None,
             "revision": REVISION,
-            # Its replies are of use only with the place where their thinking ends.
+            # Such a model's stored replies must record where their thinking ends.
             **({"thinks": True} if self._prompter.is_made_to_think else {}),
         }
 
     def describe(self) -> Description:
-        source = self._source
-        return Description(
-            model=self.name,
-            commit=source.commit,
-            dtype=str(source.dtype).removeprefix("torch."),
-            device=str(source.device),
-            chat_template=bool(self._prompter.template),
-            reloadable=source.reloadable,
-        )
+        return self._description
 
     def render(self, request: Request) -> str:
-        """The text that the model reads: the request under its chat template."""
+        """Return the text that the model reads: the request under its chat template."""
         return self._prompter.prompt(request).text
 
     def count_tokens(self, request: Request) -> int:
+        """Count the tokens of a request's prompt."""
         return len(self._prompter.prompt(request).tokens)
 
     def thinking_openings(self, request: Request) -> list[Tokens]:
-        """The beginnings of a reply that is thinking: the empty one if the template opens that."""
+        """Return the tokens that would begin thinking; no tokens if the template begins it."""
         return [()] if self._prompter.prompt(request).opens_thinking else self._openings
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
-        for start in range(0, len(requests), _WINDOW):
+        for start in range(0, len(requests), _GENERATION_WINDOW):
             replies: dict[int, Reply] = {}
-            for index, request in enumerate(requests[start : start + _WINDOW], start):
+            for index, request in enumerate(requests[start : start + _GENERATION_WINDOW], start):
                 prompt = self._prompter.prompt(request)
                 if failure := self._refusal(len(prompt.tokens), 1):
                     yield index, failure
@@ -209,10 +147,10 @@ class LocalModel:
                     reply.begin_round()
 
     def continuations(self, queries: Sequence[Query]) -> Iterator[Continuations | Failure]:
-        """For each request in turn, how likely its reply is to begin with each text or token list.
+        """For each query in turn, give how likely the reply is to begin with each of its texts.
 
         The probabilities are those that `generate` samples from, so the request's temperature must
-        be above zero. Give all queries in one call: they are batched, and share their beginnings.
+        be above zero. Give all queries in one call: they are batched, and share their prefixes.
         """
         for start in range(0, len(queries), _SCORING_WINDOW):
             yield from self._score(queries[start : start + _SCORING_WINDOW])
@@ -265,13 +203,19 @@ class LocalModel:
         return self._prompter.openings()
 
     @cached_property
-    def _loaded(self) -> tuple[Any, Any]:
-        return self._source.load()
+    def _weights_id(self) -> str:
+        return weights_id(self._source, self.tokenizer)
+
+    @cached_property
+    def _module(self) -> Any:
+        if not isinstance(self._source, ModelSpec):
+            return _generating_module(self._source)
+        note(f"Loading {self.name}")
+        return self._source.load_module(self._config)
 
     @cached_property
     def _end_tokens(self) -> frozenset[int]:
-        module, _ = self._loaded
-        named = getattr(module.generation_config, "eos_token_id", None)
+        named = getattr(self._module.generation_config, "eos_token_id", None)
         ends = [*(named if isinstance(named, list) else [named]), self.tokenizer.eos_token_id]
         return frozenset(token for token in ends if token is not None)
 
@@ -281,17 +225,108 @@ class LocalModel:
         return ends_word | np.isin(np.arange(len(ends_word)), list(self._end_tokens))
 
     @cached_property
-    def _engine(self) -> Engine | TransformersEngine:
-        module, decoder = self._loaded
+    def _engine(self) -> BatchingEngine | TransformersEngine:
+        module, decoder = self._module, None
+        if has_fast_path(self._config):
+            source = self._source
+            decoder = source.decoder if isinstance(source, Model) else _decoder_of(module)
         writer = Writer(self._prompter, self._end_tokens)
         budget, most = (self._cache_mb * 2**20,) * 2 if self._cache_mb else _cache_bytes(module)
         if decoder is None:
             return TransformersEngine(module, writer, budget)
-        return Engine(decoder, writer, budget, most)
+        return BatchingEngine(decoder, writer, budget, most)
+
+
+class SpreadModel(LocalModel):
+    """A named model that runs on an executor's workers, a batch of requests at a time.
+
+    Its replies are those of a `LocalModel` with the same options, and are stored with them.
+    """
+
+    def __init__(self, model: StrPath, executor: Executor, **options: Any) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise SteelyardError(
+                "A cluster needs the model's hub id or folder, not a loaded model."
+            )
+        super().__init__(model, **options)
+        self._executor, self._device = executor, str(options.get("device") or "auto")
+        self._options = options | {"model": os.fspath(model), "revision": self._description.commit}
+
+    def describe(self) -> Description:
+        return replace(self._description, device=self._workers_device)
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
+        for start, outcomes in self._spread("generate", requests):
+            yield from ((start + index, outcome) for index, outcome in outcomes)
+
+    def continuations(self, queries: Sequence[Query]) -> Iterator[Continuations | Failure]:
+        arrived, due = {}, 0  # batches finish in any order
+        for start, outcomes in self._spread("continuations", queries):
+            arrived[start] = outcomes
+            while due in arrived:
+                yield from arrived[due]
+                due += len(arrived.pop(due))
+
+    @cached_property
+    def _workers_device(self) -> str:
+        find = partial(_device_name, self._device)
+        return run_unit(Unit("Finding the device", None, find, device=self._device), self._executor)
+
+    def _spread(self, method: str, items: Sequence[Any]) -> Iterator[tuple[int, list[Any]]]:
+        """Call a `LocalModel` method on batches of items, yielding each start and results."""
+        size = min(max(len(items) // _LEAST_UNITS, _SMALLEST_UNIT), _LARGEST_UNIT)
+        key = digest([self.identity(), repr(self._options)])
+        work = partial(_call_on_worker, key, self._options, method)
+        unit = partial(
+            Unit, method, None, reads=existing(self._options["model"]), device=self._device
+        )
+        units = [unit(partial(work, items[i : i + size])) for i in range(0, len(items), size)]
+        return ((done.index * size, done.value) for done in run_units(units, None, self._executor))
+
+
+def _device_name(device: str) -> str:
+    return str(choose_device(device))
+
+
+def _call_on_worker(
+    key: str, options: dict[str, Any], method: str, items: Sequence[Any]
+) -> list[Any]:
+    return list(getattr(resident(key, lambda: LocalModel(**options)), method)(items))
+
+
+def _generating_module(model: Any) -> Any:
+    """Return the transformers model of a `Model`, or check that `model` is one itself."""
+    module = model.module if isinstance(model, Model) else model
+    if isinstance(model, Model) and not hasattr(module, "generate"):
+        raise SteelyardError(f"This {type(model).__name__} cannot generate text.")
+    if not (hasattr(module, "generate") and hasattr(module, "config")):
+        raise SteelyardError(
+            f"Cannot generate with {quote(model)}. Give a hub id, a folder, a LocalModel, an "
+            "Endpoint, or an object with the methods identity, describe and generate."
+        )
+    return module
+
+
+def has_fast_path(config: Any) -> bool:
+    """Tell whether our decoder can generate with this model.
+
+    It cannot cache keys under the two rotary embeddings whose angles depend on the text's length.
+    """
+    rotary = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    is_plain = not getattr(config, "quantization_config", None)
+    return config.model_type in FAMILIES and is_plain and rotary not in ("dynamic", "longrope")
+
+
+def _decoder_of(module: Any) -> Decoder | None:
+    try:
+        return load_model(module).decoder
+    except SteelyardError as error:
+        note(f"{error} Generating through transformers instead, which is slower.")
+        return None
 
 
 def _cache_bytes(module: Any) -> tuple[int, int]:
-    """The default for a batch, and the most that one long reply may take.
+    """Return the default size of the key-value cache, and the most that one long reply may take.
 
     Main memory is shared with the user's other work, and larger batches gain little there.
     """
@@ -299,63 +334,3 @@ def _cache_bytes(module: Any) -> tuple[int, int]:
     if module.device.type == "cuda":
         return free * 2 // 3, free * 2 // 3
     return min(free // 2, max(module.get_memory_footprint(), _LEAST_CPU_CACHE)), free * 2 // 3
-
-
-_LEAST_CALLS, _BATCH_SIZES = 8, (8, 512)
-"""Batches are large enough to share prompts, and small enough that losing one costs little."""
-
-
-class SpreadModel(LocalModel):
-    """Its replies are those of a `LocalModel` with the same options, and are stored with them."""
-
-    def __init__(self, model: StrPath, executor: Executor, **options: Any) -> None:
-        name = os.fspath(model)
-        super().__init__(name, **options)
-        self._executor, self._device = executor, str(options.get("device") or "auto")
-        self._options = options | {"model": name, "revision": super().describe().commit}
-
-    def describe(self) -> Description:
-        return replace(super().describe(), device=self._workers_device)
-
-    @cached_property
-    def _workers_device(self) -> str:
-        spec = ModelSpec(self.name, device=self._device)
-        return next(self._executor.map([Call(partial(_device_of, spec), device=self._device)]))
-
-    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
-        for start, outcomes in self._spread("generate", requests):
-            yield from ((start + index, outcome) for index, outcome in outcomes)
-
-    def continuations(self, queries: Sequence[Query]) -> Iterator[Continuations | Failure]:
-        early, due = {}, 0
-        for start, outcomes in self._spread("continuations", queries):
-            early[start] = outcomes
-            while due in early:
-                yield from early[due]
-                due += len(early.pop(due))
-
-    def _spread(self, method: str, items: Sequence[Any]) -> Iterator[tuple[int, list[Any]]]:
-        least, most = _BATCH_SIZES
-        size = min(max(len(items) // _LEAST_CALLS, least), most)
-        work = partial(
-            _answer, digest([self.identity(), repr(self._options)]), self._options, method
-        )
-        calls = (
-            Call(
-                partial(work, start, items[start : start + size]),
-                existing(self._options["model"]),
-                device=self._device,
-            )
-            for start in range(0, len(items), size)
-        )
-        return self._executor.map(calls)
-
-
-def _device_of(spec: ModelSpec) -> str:
-    return str(spec.placement()[0])
-
-
-def _answer(
-    key: str, options: dict[str, Any], method: str, start: int, items: Sequence[Any]
-) -> tuple[int, list[Any]]:
-    return start, list(getattr(resident(key, lambda: LocalModel(**options)), method)(items))

@@ -1,4 +1,4 @@
-"""From a request to the tokens that a local model reads, and from its tokens back to text."""
+"""Turning a request into the tokens that a local model reads, and its tokens back into text."""
 
 import json
 import re
@@ -14,13 +14,15 @@ from steelyard.core.errors import SteelyardError, first_line
 from steelyard.models.generation import thinking
 from steelyard.models.generation.backend import Request
 
-# Some templates tell the model today's date, and then no reply could be had again tomorrow.
+# Some templates give the model today's date. A fixed date lets a run be repeated tomorrow.
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _DATE = date(2024, 7, 26)
 _LONGEST_MARK = 32  # tokens, if each is one character
 
 
 class Prompt(NamedTuple):
+    """A request under the model's chat template, as text and as tokens."""
+
     text: str
     tokens: tuple[int, ...]
     ignored: tuple[str, ...]
@@ -29,32 +31,36 @@ class Prompt(NamedTuple):
 
 
 class Prompter:
+    """Applies a model's tokenizer and chat template, and recognises its marks of thinking."""
+
     def __init__(self, tokenizer: Any, name: str, *, chat_template: bool) -> None:
         self.tokenizer, self._name = tokenizer, name
         self.template = _template_of(tokenizer) if chat_template else None
-        # The samples of one prompt come together.
+        # The samples of one prompt are asked for one after another.
         self._prompt = lru_cache(maxsize=4096)(self._build)
         self._may_end_mark = cache(self._has_mark_end)
 
     def prompt(self, request: Request) -> Prompt:
+        """Apply the chat template to a request, and tokenise it with at most one BOS."""
         return self._prompt(request.system, request.prompt)
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Return the text of a reply, without special tokens."""
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
     @cached_property
-    def mark_tokens(self) -> dict[int, thinking.Mark]:
+    def mark_tokens(self) -> dict[int, thinking.ThinkingMark]:
         """The tokens that were added to the vocabulary to mark thinking."""
         added = self.tokenizer.added_tokens_decoder.items()
         return {token: mark for token, text in added if (mark := thinking.last_mark(str(text)))}
 
     @cached_property
     def is_made_to_think(self) -> bool:
-        """If so, the decoded text of a reply may not show where its thinking is."""
+        """Whether this is a reasoning model, whose decoded text may not show its thinking."""
         return bool(self.mark_tokens) or self._prompt(None, "Hello.").opens_thinking
 
     def new_mark(self, tokens: Sequence[int]) -> tuple[bool, str] | None:
-        """If the last token completes a mark, whether that closes thinking, and what follows it."""
+        """If the last token completes a mark, return whether it closes and the text after it."""
         if not self._may_end_mark(tokens[-1]):
             return None
         tail = tokens[-_LONGEST_MARK:]
@@ -65,7 +71,7 @@ class Prompter:
         return mark.closes, text[mark.end :]
 
     def openings(self) -> list[tuple[int, ...]]:
-        """The first tokens of a reply that begins by thinking."""
+        """Return the first tokens of each way in which a reply could begin by thinking."""
         tokens = (token for token, mark in self.mark_tokens.items() if not mark.closes)
         found: set[tuple[int, ...]] = {(token,) for token in tokens}
         spelled = tuple(self._encode("<think>"))
@@ -74,13 +80,13 @@ class Prompter:
         return sorted(found)
 
     def continuation(self, prompt: Prompt, text: str) -> tuple[int, ...]:
-        """The tokens of `text` where it follows the prompt, which may differ from its own."""
+        """Tokenise `text` as it would be after the prompt, which may differ from it alone."""
         alone, joined = self._encode(prompt.text), self._encode(prompt.text + text)
         return tuple(joined[len(alone) :] if joined[: len(alone)] == alone else self._encode(text))
 
     @cached_property
     def ends_word(self) -> NDArray[np.bool_]:
-        """For each token, whether the word before it is complete."""
+        """For each token of the vocabulary, whether it shows that the word before is complete."""
         # After a letter, since a tokenizer may drop the space that a text begins with.
         letter = self._encode("a")
         start = len(self.tokenizer.decode(letter))
@@ -112,7 +118,7 @@ class Prompter:
         return Prompt(text, tuple(tokens), ("system",) if ignored else (), opens_thinking)
 
     def _with_system(self, system: str, user: str) -> str | None:
-        """None if the template refuses a system message, or drops it."""
+        """Render with a system message; None if the template refuses it or drops it."""
         try:
             text = self._render(Request(user, system))
         except SteelyardError:

@@ -1,4 +1,4 @@
-"""Getting a reply to every request, from the store where it has one."""
+"""Choosing a back end, getting a reply to every request, and giving thinking models more room."""
 
 import re
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -10,7 +10,7 @@ from steelyard.core.errors import SteelyardError, quote, require_at_least
 from steelyard.core.executor import Executor
 from steelyard.core.files import StrPath
 from steelyard.core.progress import note, track
-from steelyard.models import generation
+from steelyard.models import generation  # lazy, so that scoring stored replies loads no torch
 from steelyard.models.generation.backend import (
     Backend,
     Description,
@@ -19,20 +19,36 @@ from steelyard.models.generation.backend import (
     Outcome,
     Request,
     Response,
-    as_backend,
     model_served,
 )
 from steelyard.models.generation.store import ELSEWHERE, ModelChangedError, ResponseStore
 from steelyard.models.generation.thinking import THINKING_TOKENS, begins_in_thinking
-from steelyard.models.options import ENDPOINT_ONLY, GenerationOptions
+from steelyard.models.options import ENDPOINT_ONLY, LOCAL_ONLY, GenerationOptions
 
 _CHARACTERS_PER_TOKEN = 4
-_POOL_TRIES = 12  # for one of the earlier fingerprints to come back
-_THINKING_TRIES = 3  # for a reply to reach its end, and so show whether it began by thinking
+_POOL_TRIES = 12  # requests within which an earlier system fingerprint must come back
+_THINKING_TRIES = 3  # replies to run to their end, to learn whether the model thinks
 _WORD = re.compile(r"\S+")
 
-Ask = Callable[[Sequence[Request]], Sequence[Outcome | None]]
-"""Gives the outcome of each request, or None where a store lacks it."""
+
+def backend_from(options: GenerationOptions, executor: Executor | None = None) -> Backend:
+    """Make the back end that the options describe. No weights are loaded, and nothing is sent."""
+    if options.endpoint is not None:
+        if executor is not None:
+            raise SteelyardError("--cluster is for a local model, not for an --endpoint.")
+        return generation.Endpoint(options.endpoint, options.model, **options.given(ENDPOINT_ONLY))
+    given = options.given(LOCAL_ONLY)
+    if isinstance(options.model, Backend):
+        options.refuse_for_object(LOCAL_ONLY)
+        return options.model
+    if executor is not None:
+        return generation.SpreadModel(options.model, executor, **given)
+    return generation.LocalModel(options.model, **given)
+
+
+def as_backend(model: ModelLike) -> Backend:
+    """Return a back end as it is, and wrap a hub id, folder or loaded model in a `LocalModel`."""
+    return model if isinstance(model, Backend) else generation.LocalModel(model)
 
 
 def generate(
@@ -43,11 +59,11 @@ def generate(
     label: str = "Generating",
     progress: bool = True,
 ) -> list[Outcome]:
-    """The outcome of each request, in order.
+    """Return the outcome of each request, in order.
 
     Equal requests are asked once, and those in `store` not at all. Each response is stored as it
-    arrives. To call this often, make a back end once: a name would be loaded every time.
-    If a server reports another model than it did for the replies so far, this raises.
+    arrives. To call this often, make a back end once: a name would be loaded every time. It raises
+    if a server reports another model than it did for the replies so far.
     """
     backend, store = as_backend(model), _as_store(store)
     keys = [request.key for request in requests]
@@ -75,37 +91,10 @@ def generate(
     return [found[key] for key in keys]
 
 
-def confirm_server(backend: Backend, request: Request, store: StrPath) -> None:
-    """Raise if the server reports another model than it did for the stored replies."""
-    stored = ResponseStore(store).read(backend.identity()).values()
-    if servers := {response.served_by for response in stored if response.served_by}:
-        ((_, outcome),) = backend.generate([request])
-        if isinstance(outcome, Response) and outcome.served_by:
-            _check_server(backend, request, outcome.served_by, servers)
-
-
-def _check_server(backend: Backend, request: Request, server: str, earlier: set[str]) -> None:
-    """A hosted model answers from several machines at once, each with a fingerprint of its own.
-
-    So a new fingerprint is the same deployment if one of the earlier ones still answers.
-    """
-    if not earlier or server in earlier:
-        return
-    if model_served(server) in map(model_served, earlier):
-        for _ in range(_POOL_TRIES):
-            ((_, again),) = backend.generate([request])
-            if isinstance(again, Response) and again.served_by in earlier:
-                return
-    raise ModelChangedError(
-        f"The server reports {quote(server)}, and the replies so far came from "
-        f"{quote(min(earlier))}.{ELSEWHERE}"
-    )
-
-
 def _ask(
     backend: Backend, requests: Mapping[str, Request], keep: Callable[[str, Outcome], None]
 ) -> None:
-    """The back end may be a user's own, so it is held to the protocol."""
+    """Pass each outcome to `keep`, checking it first, since the back end may be a user's."""
     waiting, name = dict(enumerate(requests)), type(backend).__name__
 
     def receive(index: int, outcome: Outcome) -> None:
@@ -139,10 +128,89 @@ def _is_response(outcome: object) -> bool:
     return isinstance(outcome, Response) and isinstance(outcome.text, str)
 
 
-def room_for_thinking(limit: int | None, thinking_tokens: int | None, protocol: str) -> int | None:
-    """The tokens that a run allows beside those of the answer, given the user's options.
+@dataclass(frozen=True)
+class Estimate:
+    """What `generate` would spend. The token counts cover only the requests still to be asked."""
 
-    None means that the limit counts the whole reply, as upstream's does, and one that a user gives.
+    requests: int
+    distinct: int
+    stored: int
+    to_ask: int
+    prompt_tokens: int
+    max_new_tokens: int
+    exact: bool
+    """Whether the model's tokenizer did the counting. If not, a token is four characters."""
+    too_long: int | None
+    """How many prompts leave no room for a reply; None where the context is not known."""
+
+
+def estimate(
+    requests: Sequence[Request], model: ModelLike, store: ResponseStore | StrPath | None = None
+) -> Estimate:
+    """Count what `generate` would ask, without loading weights, sending or writing anything."""
+    backend, store = as_backend(model), _as_store(store)
+    stored = store.read(backend.identity()) if store else {}
+    distinct = {request.key: request for request in requests}
+    missing = [request for key, request in distinct.items() if key not in stored]
+    count: Callable[[Request], int] = getattr(backend, "count_tokens", _guess_tokens)
+    context: int | None = getattr(backend, "context_length", None)
+    lengths = [count(request) for request in missing]
+    return Estimate(
+        requests=len(requests),
+        distinct=len(distinct),
+        stored=len(distinct) - len(missing),
+        to_ask=len(missing),
+        prompt_tokens=sum(lengths),
+        max_new_tokens=sum(request.max_tokens for request in missing),
+        exact=count is not _guess_tokens,
+        too_long=None if context is None else sum(length >= context for length in lengths),
+    )
+
+
+def _guess_tokens(request: Request) -> int:
+    return -(-len((request.system or "") + request.prompt) // _CHARACTERS_PER_TOKEN)
+
+
+def _as_store(store: ResponseStore | StrPath | None) -> ResponseStore | None:
+    return store if store is None or isinstance(store, ResponseStore) else ResponseStore(store)
+
+
+def confirm_server(backend: Backend, request: Request, store: StrPath) -> None:
+    """Raise if the server reports another model than it did for the stored replies."""
+    stored = ResponseStore(store).read(backend.identity()).values()
+    if servers := {response.served_by for response in stored if response.served_by}:
+        ((_, outcome),) = backend.generate([request])
+        if isinstance(outcome, Response) and outcome.served_by:
+            _check_server(backend, request, outcome.served_by, servers)
+
+
+def _check_server(backend: Backend, request: Request, server: str, earlier: set[str]) -> None:
+    """Raise unless `server` is the deployment that gave the earlier replies.
+
+    A hosted model answers from several machines, each with its own fingerprint. So a new
+    fingerprint is accepted if one of the earlier ones still answers.
+    """
+    if not earlier or server in earlier:
+        return
+    if model_served(server) in map(model_served, earlier):
+        for _ in range(_POOL_TRIES):
+            ((_, again),) = backend.generate([request])
+            if isinstance(again, Response) and again.served_by in earlier:
+                return
+    raise ModelChangedError(
+        f"The server reports {quote(server)}, and the replies so far came from "
+        f"{quote(min(earlier))}.{ELSEWHERE}"
+    )
+
+
+Ask = Callable[[Sequence[Request]], Sequence[Outcome | None]]
+"""Gives the outcome of each request, or None where a store lacks it."""
+
+
+def room_for_thinking(limit: int | None, thinking_tokens: int | None, protocol: str) -> int | None:
+    """Return how many tokens a reply may spend on thinking, beside the limit of its answer.
+
+    None means that the limit counts the whole reply, as upstream's limit and a user's do.
     """
     require_at_least("number of thinking tokens", thinking_tokens, 0)
     if protocol == "upstream" and thinking_tokens:
@@ -161,9 +229,9 @@ def past_thinking(
     description: Description,
     thinking_tokens: int | None,
 ) -> list[Outcome | None]:
-    """The outcomes to grade: what was cut off is asked again with room, if the model thinks.
+    """Return the outcomes to grade, asking again with room where a thinking model was cut off.
 
-    Each step follows from the outcomes so far, so a store alone gives the same ones again.
+    Each step depends only on the outcomes so far, so stored responses replay to the same result.
     """
     graded = list(outcomes)
 
@@ -196,6 +264,7 @@ def past_thinking(
 
 
 def thinking_notes(outcomes: Sequence[Outcome], thinking_tokens: int | None) -> list[str]:
+    """Word a note on the replies that ran out of tokens while thinking, if there are any."""
     count = sum(isinstance(o, Response) and o.is_unanswered and o.shows_thinking for o in outcomes)
     advice = (
         f"They had {thinking_tokens:,} tokens for that, or what the context left."
@@ -212,13 +281,13 @@ def _with_room(request: Request, thinking_tokens: int) -> Request:
 
 
 def _is_another_draw(request: Request, again: Outcome | None) -> bool:
-    """Whether a sample that was cut off turned out shorter the second time."""
+    """Whether a sample that was cut off came back shorter, which shows that seeds are ignored."""
     length = again.new_tokens if isinstance(again, Response) else None
     return not request.is_greedy and length is not None and length < request.max_tokens
 
 
 def _within_limit(outcome: Outcome | None, limit: int) -> Outcome | None:
-    """A server cannot count the answer apart. A word is at least a token, so words are counted."""
+    """Cut an answer after `limit` words, since a server cannot count its tokens separately."""
     if not isinstance(outcome, Response):
         return outcome
     text = outcome.text
@@ -227,7 +296,7 @@ def _within_limit(outcome: Outcome | None, limit: int) -> Outcome | None:
 
 
 def _with_unmarked_thinking(outcomes: Sequence[Outcome | None]) -> list[Outcome | None]:
-    """If most finished replies began in thinking, then one that was cut off with no mark did."""
+    """Treat unmarked cut-off replies as thinking if most finished replies began by thinking."""
     replies = [outcome for outcome in outcomes if isinstance(outcome, Response)]
     if not any(reply.is_cut_off for reply in replies):
         return list(outcomes)
@@ -241,68 +310,3 @@ def _with_unmarked_thinking(outcomes: Sequence[Outcome | None]) -> list[Outcome 
         else o
         for o in outcomes
     ]
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """What `generate` would spend. The tokens are those of the requests still to be asked."""
-
-    requests: int
-    distinct: int
-    stored: int
-    to_ask: int
-    prompt_tokens: int
-    max_new_tokens: int
-    exact: bool
-    """Whether the model's own tokenizer counted. Otherwise four characters are taken as a token."""
-    too_long: int | None
-    """How many prompts leave no room for a reply; None where the context is not known."""
-
-
-def estimate(
-    requests: Sequence[Request], model: ModelLike, store: ResponseStore | StrPath | None = None
-) -> Estimate:
-    """A dry run. It loads no weights, sends nothing and writes nothing."""
-    backend, store = as_backend(model), _as_store(store)
-    stored = store.read(backend.identity()) if store else {}
-    distinct = {request.key: request for request in requests}
-    missing = [request for key, request in distinct.items() if key not in stored]
-    count: Callable[[Request], int] = getattr(backend, "count_tokens", _guess_tokens)
-    context: int | None = getattr(backend, "context_length", None)
-    lengths = [count(request) for request in missing]
-    return Estimate(
-        requests=len(requests),
-        distinct=len(distinct),
-        stored=len(distinct) - len(missing),
-        to_ask=len(missing),
-        prompt_tokens=sum(lengths),
-        max_new_tokens=sum(request.max_tokens for request in missing),
-        exact=count is not _guess_tokens,
-        too_long=None if context is None else sum(length >= context for length in lengths),
-    )
-
-
-def _guess_tokens(request: Request) -> int:
-    return -(-len((request.system or "") + request.prompt) // _CHARACTERS_PER_TOKEN)
-
-
-def _as_store(store: ResponseStore | StrPath | None) -> ResponseStore | None:
-    return store if store is None or isinstance(store, ResponseStore) else ResponseStore(store)
-
-
-def backend_from(options: GenerationOptions, executor: Executor | None = None) -> Backend:
-    """Make the back end that the options describe. No weights are loaded, and nothing is sent."""
-    if options.endpoint is not None:
-        if executor is not None:
-            raise SteelyardError("A cluster is for a local model, not for an endpoint.")
-        given = {name: getattr(options, name) for name in filter(options.is_changed, ENDPOINT_ONLY)}
-        return generation.Endpoint(options.endpoint, options.model, **given)
-    local = ("revision", "device", "dtype", "chat_template", "cache_mb")
-    given = {name: getattr(options, name) for name in filter(options.is_changed, local)}
-    if isinstance(options.model, Backend):
-        for name in given:
-            raise SteelyardError(f"The option {name} is only for a model that is given by name.")
-        return options.model
-    if executor is not None:
-        return generation.SpreadModel(options.model, executor=executor, **given)
-    return generation.LocalModel(options.model, **given) if given else as_backend(options.model)

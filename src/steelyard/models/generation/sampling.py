@@ -1,9 +1,9 @@
 """Writing a reply token by token, so that it depends on the request's seed and not on the batch.
 
-A batch changes logits in their last digits. Drawing by the cumulative distribution would magnify
-that, since every rare token's interval moves with the sum before it. Here tokens race instead: the
-winner has the largest probability over an exponential draw, and only a photo finish can change. To
-spare a draw for every token, blocks of the vocabulary race first, then the winning block's tokens.
+Batching changes logits in their last digits. Sampling by the cumulative distribution would magnify
+that, since every rare token's interval moves with the sum before it. So this uses the Gumbel-max
+trick: the token with the largest probability divided by an exponential draw wins, which rounding
+changes only in a near tie. To save draws, it picks a block of the vocabulary first, then a token.
 """
 
 import math
@@ -17,20 +17,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from steelyard.core.errors import SteelyardError
-from steelyard.models.generation.backend import Request, Response, Stop, digest
+from steelyard.core.hashing import digest
+from steelyard.models.generation.backend import Request, Response, Stop
 from steelyard.models.generation.prompts import Prompt, Prompter
 from steelyard.models.layers import wide
 
 
 def random_stream(request: Request) -> np.random.Generator:
-    """The prompt is in the seed, or the samples of all prompts would share their luck."""
+    """Seed a generator by the prompt too, so that different prompts' samples are independent."""
     return np.random.Generator(
         np.random.PCG64(int(digest([request.messages, int(request.seed)]), 16))
     )
 
 
 def log_distribution(logits: Tensor, request: Request) -> Tensor:
-    """The log-probabilities [..., vocabulary] that a request samples from."""
+    """Return the log-probabilities [..., vocabulary] after temperature, top-k and top-p."""
     logits = logits.to(wide(logits.dtype))
     scaled = (logits - logits.amax(-1, keepdim=True)) / request.temperature
     if request.top_k is not None and request.top_k < scaled.shape[-1]:
@@ -45,7 +46,7 @@ def log_distribution(logits: Tensor, request: Request) -> Tensor:
 
 
 def draw(logits: Tensor, request: Request, streams: Sequence[np.random.Generator]) -> list[int]:
-    """One token for each stream, from logits [vocabulary]."""
+    """Sample one token for each random stream, from logits [vocabulary]."""
     width = math.isqrt(len(logits) - 1) + 1
     probabilities = log_distribution(logits, request).exp()
     blocks = functional.pad(probabilities, (0, width**2 - len(logits))).view(width, -1).cpu()
@@ -56,7 +57,11 @@ def draw(logits: Tensor, request: Request, streams: Sequence[np.random.Generator
 
 @dataclass(eq=False)
 class Reply:
-    """It is written in rounds, so that room for long thinking takes memory only if it is used."""
+    """A reply that is being written.
+
+    It is written in rounds of doubling length, so that a large allowance for thinking takes cache
+    memory only if it is used.
+    """
 
     index: int
     request: Request
@@ -66,7 +71,7 @@ class Reply:
     tokens: list[int] = field(default_factory=list)
     answer_token: int = 0
     answer_start: int | None = None
-    """Where its thinking ended, in tokens and in characters."""
+    """Where the thinking ended: `answer_token` counts tokens, and `answer_start` characters."""
 
     def __post_init__(self) -> None:
         self.is_thinking = self.prompt.opens_thinking
@@ -87,24 +92,28 @@ class Reply:
 
     @property
     def is_full(self) -> bool:
+        """Whether the whole reply or its answer has reached its limit."""
         n_answer = 0 if self.is_thinking else len(self.tokens) - self.answer_token
         most = self.request.answer_tokens or self.limit
         return len(self.tokens) >= self.limit or n_answer >= most
 
     def begin_round(self) -> None:
+        """Double the length at which the reply is next interrupted."""
         self.round_end = min(self.limit, 2 * self.round_end)
 
 
 @dataclass(frozen=True)
 class Writer:
-    """Adds tokens to replies, and says when they end."""
+    """Chooses each reply's next token, and decides when the reply ends."""
 
     prompter: Prompter
     end_tokens: Set[int]
 
     def advance(self, replies: Sequence[Reply], logits: Tensor) -> list[Response | None]:
-        """Give a token to each of some replies that have the same logits [vocabulary] and the same
-        sampling. A reply that goes on in this round gets None."""
+        """Add a token to replies that share their logits [vocabulary] and sampling settings.
+
+        Returns the response of each reply that ends, and None for one that goes on in this round.
+        """
         request = replies[0].request
         top, best = logits.max(0)
         if not top.isfinite():

@@ -1,4 +1,12 @@
-"""Continuous batching: which tokens of which replies each step of the decoder computes."""
+"""Continuous batching: deciding which tokens of which replies each step of the decoder computes.
+
+The key-value cache has a fixed number of slots, each holding one prompt and what follows it. A job
+fills a slot: a greedy reply, a prompt's samples, or continuations to score. A step advances the
+jobs that are under way, and fills its remaining rows with the prompts of new ones.
+
+Jobs start in the sorted order of their prompts. Any prefix that a prompt shares with an earlier one
+is then shared with the one just before it, and is copied from that one's slot.
+"""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -16,63 +24,36 @@ from steelyard.core.errors import SteelyardError
 from steelyard.models.decoder import Decoder
 from steelyard.models.generation.backend import Response, Tokens
 from steelyard.models.generation.sampling import Reply, Writer
-from steelyard.models.generation.step import Copy, Piece, packed, run_step
+from steelyard.models.generation.step import Chunk, PrefixCopy, packed, run_step
 from steelyard.models.memory import zeros
 
-# Guessing a greedy reply's next tokens, so that one step can confirm several.
-#
-# Replies quote their prompts, repeat themselves, and resemble the replies to other wordings of the
-# question. A guess is what followed the longest earlier occurrence of the reply's last tokens. The
-# model still chooses every token, so a wrong guess costs time and nothing else.
+CPU_ROWS, ACCELERATOR_ROWS = 512, 2048  # tokens in one step
+_CPU_SLOTS, _ACCELERATOR_SLOTS = 64, 256
+_LOGIT_ROWS = 128  # rows whose logits are held at once
+_TREE_ENTRIES = 8192  # every branch's attention goes through the whole tree
+_SIZE_SPREAD = 4  # slots are all one size, so jobs of very different sizes run apart
 
-
-_LEAST_MATCH = 3
-_MOST_TOKENS = 12
+_SHORTEST_MATCH = 3
+_LONGEST_DRAFT = 12
 _REMEMBERED_TOKENS = 20_000
-
-
-class Drafter:
-    """Tokens are held as characters, for the sake of `str.rfind`."""
-
-    def __init__(self) -> None:
-        self._replies = ""
-
-    def remember(self, tokens: Sequence[int]) -> None:
-        self._replies = (self._replies + _text(tokens))[-_REMEMBERED_TOKENS:]
-
-    def guess(self, tokens: Sequence[int]) -> list[int]:
-        """The longer the match, the further it is trusted."""
-        text = self._replies + _text(tokens)
-        matched, end = 0, len(text) - 1
-        for length in range(_LEAST_MATCH, min(2 * _MOST_TOKENS, len(tokens)) + 1):
-            start = text.rfind(text[-length:], 0, end)
-            if start < 0:
-                break
-            matched, end = length, start + length
-        # A match that runs into the present is a loop, and goes round again.
-        following = text[end : end + _MOST_TOKENS] * _MOST_TOKENS
-        return [ord(character) for character in following[: matched // 2]]
-
-
-def _text(tokens: Sequence[int]) -> str:
-    return "".join(map(chr, tokens))
-
 
 T = TypeVar("T")
 
-Path = list[int]
+EntryPath = list[int]
 """The entries of a slot that lead from the end of its prompt to a token."""
 
 
-class Job(ABC, Generic[T]):
+class SlotJob(ABC, Generic[T]):
+    """The work on one prompt, which occupies one slot of the cache until it is done."""
+
     def __init__(self, prompt: Tokens, n_more: int) -> None:
         self.prompt, self.size = prompt, len(prompt) + n_more
         self.is_done = False
         self._slot = self._n_entries = 0
-        self._positions: NDArray[np.int64]  # of each entry in its text
+        self._positions: NDArray[np.int64]  # each entry's position in its text
 
     def begin(self, slot: int, n_shared: int) -> None:
-        """In a slot that holds the first `n_shared` tokens of the prompt."""
+        """Start in a slot that already holds the first `n_shared` tokens of the prompt."""
         self._slot, self._n_entries = slot, n_shared
         self._positions = np.arange(self.size, dtype=np.int64)
 
@@ -80,30 +61,31 @@ class Job(ABC, Generic[T]):
     def is_reading(self) -> bool:
         return self._n_entries < len(self.prompt)
 
-    def read_prompt(self, n_rows: int) -> Piece:
+    def read_prompt(self, n_rows: int) -> Chunk:
+        """Return the prompt's next tokens to compute, at most `n_rows` of them."""
         start = self._n_entries
         self._n_entries = end = min(start + n_rows, len(self.prompt))
-        sees = np.tri(end - start, end, start, dtype=np.bool_)
+        visible = np.tri(end - start, end, start, dtype=np.bool_)
         n_read = int(not self.is_reading)
-        return Piece(self._slot, self.prompt[start:end], self._positions[:end], sees, n_read)
+        return Chunk(self._slot, self.prompt[start:end], self._positions[:end], visible, n_read)
 
-    def _extend(self, tokens: Sequence[int], paths: Sequence[Path]) -> Piece:
-        """The next entries. Each one's path ends in itself."""
+    def _extend(self, tokens: Sequence[int], paths: Sequence[EntryPath]) -> Chunk:
+        """Append tokens to the slot. Each one's path ends with its own entry."""
         start, self._n_entries = self._n_entries, self._n_entries + len(tokens)
-        sees = np.zeros((len(tokens), self._n_entries), dtype=np.bool_)
-        sees[:, : len(self.prompt)] = True
+        visible = np.zeros((len(tokens), self._n_entries), dtype=np.bool_)
+        visible[:, : len(self.prompt)] = True
         for row, path in enumerate(paths):
-            sees[row, path] = True
+            visible[row, path] = True
             self._positions[start + row] = len(self.prompt) + len(path) - 1
-        return Piece(self._slot, tokens, self._positions[: self._n_entries], sees, len(tokens))
+        return Chunk(self._slot, tokens, self._positions[: self._n_entries], visible, len(tokens))
 
     @abstractmethod
-    def go_on(self) -> Piece:
-        """The tokens to compute next, once the prompt is read."""
+    def next_chunk(self) -> Chunk:
+        """Return the tokens to compute next, once the prompt is in the cache."""
 
     @abstractmethod
     def take(self, logits: Sequence[Tensor]) -> Iterator[T]:
-        """Use the logits that the last piece asked for, and give whatever is finished."""
+        """Use the logits that the last chunk asked for, and yield whatever is finished."""
 
 
 @dataclass
@@ -111,17 +93,17 @@ class _Branch:
     """Replies that are the same so far."""
 
     replies: list[Reply]
-    path: Path
+    path: EntryPath
 
 
-class Sampling(Job[tuple[int, Response]]):
-    """Replies grow as a tree: each step computes one token for each branch, not for each reply."""
+class SamplingJob(SlotJob[tuple[int, Response]]):
+    """A prompt's samples, which grow as a tree: a step computes one token for each branch."""
 
     def __init__(self, replies: list[Reply], writer: Writer) -> None:
         super().__init__(replies[0].context, sum(reply.room - 1 for reply in replies))
         self._writer, self._branches = writer, [_Branch(replies, [])]
 
-    def go_on(self) -> Piece:
+    def next_chunk(self) -> Chunk:
         for entry, branch in enumerate(self._branches, self._n_entries):
             branch.path = [*branch.path, entry]
         tokens = [branch.replies[0].tokens[-1] for branch in self._branches]
@@ -141,20 +123,54 @@ class Sampling(Job[tuple[int, Response]]):
         self.is_done = not self._branches
 
 
-class Greedy(Job[tuple[int, Response]]):
-    """Each step computes the reply's last token and a guess at the next few."""
+class Drafter:
+    """Guesses a greedy reply's next tokens, so that one step can confirm several.
+
+    Replies quote their prompts, repeat themselves, and resemble the replies to other wordings of
+    the question. A guess is what followed the longest earlier occurrence of the reply's last
+    tokens. The model still chooses every token, so a wrong guess only costs time. Tokens are held
+    as characters, so that `str.rfind` can search them.
+    """
+
+    def __init__(self) -> None:
+        self._replies = ""
+
+    def remember(self, tokens: Sequence[int]) -> None:
+        """Add a finished reply to the text that guesses come from."""
+        self._replies = (self._replies + _text(tokens))[-_REMEMBERED_TOKENS:]
+
+    def guess(self, tokens: Sequence[int]) -> list[int]:
+        """Guess what follows `tokens`: half as many tokens as matched an earlier text."""
+        text = self._replies + _text(tokens)
+        matched, end = 0, len(text) - 1
+        for length in range(_SHORTEST_MATCH, min(2 * _LONGEST_DRAFT, len(tokens)) + 1):
+            start = text.rfind(text[-length:], 0, end)
+            if start < 0:
+                break
+            matched, end = length, start + length
+        # A match that runs into the present is a loop, and goes round again.
+        following = text[end : end + _LONGEST_DRAFT] * _LONGEST_DRAFT
+        return [ord(character) for character in following[: matched // 2]]
+
+
+def _text(tokens: Sequence[int]) -> str:
+    return "".join(map(chr, tokens))
+
+
+class GreedyJob(SlotJob[tuple[int, Response]]):
+    """A greedy reply. Each step computes its last token and a guess at the next few."""
 
     def __init__(self, reply: Reply, writer: Writer, drafter: Drafter) -> None:
         super().__init__(reply.context, reply.room - 1)
         self._reply, self._writer, self._drafter = reply, writer, drafter
         self._guess: list[int] = []
 
-    def go_on(self) -> Piece:
+    def next_chunk(self) -> Chunk:
         text = self._reply.context
         self._guess = self._drafter.guess(text)[: self.size - len(text)]
         tokens, end = [text[-1], *self._guess], len(text) + len(self._guess)
-        sees = np.tri(len(tokens), end, len(text) - 1, dtype=np.bool_)
-        return Piece(self._slot, tokens, self._positions[:end], sees, len(tokens))
+        visible = np.tri(len(tokens), end, len(text) - 1, dtype=np.bool_)
+        return Chunk(self._slot, tokens, self._positions[:end], visible, len(tokens))
 
     def take(self, logits: Sequence[Tensor]) -> Iterator[tuple[int, Response]]:
         reply = self._reply
@@ -167,45 +183,31 @@ class Greedy(Job[tuple[int, Response]]):
                 return
 
 
-class Scoring(Job[tuple[int, dict[Tokens, Tensor]]]):
-    """Gives the logits after every beginning of each continuation. Each is computed once."""
+class ScoringJob(SlotJob[tuple[int, dict[Tokens, Tensor]]]):
+    """Computes the logits after every prefix of a prompt's continuations, each prefix once."""
 
     def __init__(self, index: int, prompt: Tokens, continuations: Sequence[Tokens]) -> None:
         self._index = index
-        self._beginnings = sorted({c[: n + 1] for c in continuations for n in range(len(c))})
+        self._prefixes = sorted({c[: n + 1] for c in continuations for n in range(len(c))})
         self._logits: list[Tensor] = []
-        super().__init__(prompt, len(self._beginnings))
+        super().__init__(prompt, len(self._prefixes))
 
-    def go_on(self) -> Piece:
-        paths: dict[Tokens, Path] = {(): []}
-        for entry, tokens in enumerate(self._beginnings, len(self.prompt)):
+    def next_chunk(self) -> Chunk:
+        paths: dict[Tokens, EntryPath] = {(): []}
+        for entry, tokens in enumerate(self._prefixes, len(self.prompt)):
             paths[tokens] = [*paths[tokens[:-1]], entry]
-        return self._extend([tokens[-1] for tokens in self._beginnings], list(paths.values())[1:])
+        return self._extend([tokens[-1] for tokens in self._prefixes], list(paths.values())[1:])
 
     def take(self, logits: Sequence[Tensor]) -> Iterator[tuple[int, dict[Tokens, Tensor]]]:
         self._logits += [row.clone() for row in logits]  # a view would keep the whole step's
-        self.is_done = len(self._logits) > len(self._beginnings)
+        self.is_done = len(self._logits) > len(self._prefixes)
         if self.is_done:
             found, self._logits = self._logits, []
-            yield self._index, dict(zip([(), *self._beginnings], found, strict=True))
+            yield self._index, dict(zip([(), *self._prefixes], found, strict=True))
 
 
-# Which tokens each step computes.
-#
-# Jobs are taken in the order of their prompts' tokens. That is a walk through the prompts' prefix
-# tree: all that a prompt shares with any earlier one, it shares with the one just before, and gets
-# from that one's slot. A step carries the replies under way and fills up with new prompts.
-
-
-CPU_ROWS, ACCELERATOR_ROWS = 512, 2048
-_CPU_SLOTS, _ACCELERATOR_SLOTS = 64, 256
-_LOGIT_ROWS = 128
-_TREE_ENTRIES = 8192  # every branch's attention goes through the whole tree
-_SIZE_SPREAD = 4  # slots are all one size, so jobs of very different sizes run apart
-
-
-class Engine:
-    """Its cache holds `cache_bytes`, or up to `most_bytes` for one text that needs more."""
+class BatchingEngine:
+    """Runs jobs on our decoder, in a cache of `cache_bytes`, or `most_bytes` for one long text."""
 
     def __init__(self, decoder: Decoder, writer: Writer, cache_bytes: int, most_bytes: int) -> None:
         self._decoder, self._writer = packed(decoder), writer
@@ -215,9 +217,10 @@ class Engine:
         self._most_entries = most_bytes // self._entry_bytes
 
     def write(self, replies: Sequence[Reply]) -> Iterator[tuple[int, Response]]:
+        """Yield each reply's index and response as soon as its round ends."""
         drafter = Drafter()
-        jobs: list[Job[tuple[int, Response]]] = [
-            Greedy(reply, self._writer, drafter) for reply in replies if reply.request.is_greedy
+        jobs: list[SlotJob[tuple[int, Response]]] = [
+            GreedyJob(reply, self._writer, drafter) for reply in replies if reply.request.is_greedy
         ]
         alike: dict[object, list[Reply]] = {}
         for reply in replies:
@@ -227,21 +230,23 @@ class Engine:
         for samples in alike.values():
             entries = min(_TREE_ENTRIES, self._n_entries - len(samples[0].context))
             n = max(entries // max(reply.room for reply in samples), 1)
-            jobs += [Sampling(samples[i : i + n], self._writer) for i in range(0, len(samples), n)]
+            jobs += [
+                SamplingJob(samples[i : i + n], self._writer) for i in range(0, len(samples), n)
+            ]
         return self._run(jobs)
 
     def logits_after(
         self, queries: Sequence[tuple[Tokens, Sequence[Tokens]]]
     ) -> Iterator[tuple[int, dict[Tokens, Tensor]]]:
-        """For each prompt, the logits after every beginning of each of its continuations."""
-        return self._run([Scoring(index, *query) for index, query in enumerate(queries)])
+        """For each prompt, yield the logits after every prefix of each of its continuations."""
+        return self._run([ScoringJob(index, *query) for index, query in enumerate(queries)])
 
-    def _run(self, jobs: Sequence[Job[T]]) -> Iterator[T]:
+    def _run(self, jobs: Sequence[SlotJob[T]]) -> Iterator[T]:
         while jobs:
             size = max(job.size for job in jobs)
-            wave = [job for job in jobs if job.size * _SIZE_SPREAD >= size]
+            similar = [job for job in jobs if job.size * _SIZE_SPREAD >= size]
             jobs = [job for job in jobs if job.size * _SIZE_SPREAD < size]
-            yield from _Wave(self._decoder, self._cache(len(wave), size), wave).run()
+            yield from _Scheduler(self._decoder, self._cache(len(similar), size), similar).run()
 
     def _cache(self, n_jobs: int, size: int) -> Tensor:
         decoder = self._decoder
@@ -256,46 +261,46 @@ class Engine:
         return zeros(shape, decoder.dtype, decoder.device)
 
 
-class _Wave(Generic[T]):
-    """Jobs that take turns in the slots of one cache."""
+class _Scheduler(Generic[T]):
+    """Runs jobs of similar size in turn through the slots of one cache."""
 
-    def __init__(self, decoder: Decoder, cache: Tensor, jobs: Sequence[Job[T]]) -> None:
+    def __init__(self, decoder: Decoder, cache: Tensor, jobs: Sequence[SlotJob[T]]) -> None:
         self._decoder, self._cache = decoder, cache
         self._waiting = deque(sorted(jobs, key=lambda job: job.prompt))
-        self._running: dict[int, Job[T]] = {}  # by slot, oldest first
+        self._running: dict[int, SlotJob[T]] = {}  # by slot, oldest first
         self._last_prompt: Tokens = ()
         self._last_slot = 0
 
     def run(self) -> Iterator[T]:
         while self._waiting or self._running:
-            pieces, copies = self._plan()
-            pieces.sort(key=lambda piece: piece.slot)
+            chunks, copies = self._plan()
+            chunks.sort(key=lambda chunk: chunk.slot)
             with torch.inference_mode(), torch.autocast(self._decoder.device.type, enabled=False):
-                finished = list(self._step(pieces, copies))
+                finished = list(self._step(chunks, copies))
             yield from finished
 
-    def _step(self, pieces: Sequence[Piece], copies: Sequence[Copy]) -> Iterator[T]:
-        residual = run_step(self._decoder, self._cache, pieces, copies)
+    def _step(self, chunks: Sequence[Chunk], copies: Sequence[PrefixCopy]) -> Iterator[T]:
+        residual = run_step(self._decoder, self._cache, chunks, copies)
         logits = (row for rows in residual.split(_LOGIT_ROWS) for row in self._decoder.logits(rows))
-        for piece in pieces:
-            job = self._running[piece.slot]
-            if piece.n_read:
-                yield from job.take(list(islice(logits, piece.n_read)))
+        for chunk in chunks:
+            job = self._running[chunk.slot]
+            if chunk.n_read:
+                yield from job.take(list(islice(logits, chunk.n_read)))
             if job.is_done:
-                del self._running[piece.slot]
+                del self._running[chunk.slot]
 
-    def _plan(self) -> tuple[list[Piece], list[Copy]]:
-        """Only the newest job can be part of the way through its prompt."""
+    def _plan(self) -> tuple[list[Chunk], list[PrefixCopy]]:
+        """Choose the next step's tokens. Only the newest job can be midway through its prompt."""
         n_rows = CPU_ROWS if self._decoder.device.type == "cpu" else ACCELERATOR_ROWS
-        pieces: list[Piece] = []
-        copies: list[Copy] = []
+        chunks: list[Chunk] = []
+        copies: list[PrefixCopy] = []
         under_way = deque(self._running.values())
         while n_rows > 0 and (job := under_way.popleft() if under_way else self._admit(copies)):
-            pieces.append(job.read_prompt(n_rows) if job.is_reading else job.go_on())
-            n_rows -= len(pieces[-1].tokens)
-        return pieces, copies
+            chunks.append(job.read_prompt(n_rows) if job.is_reading else job.next_chunk())
+            n_rows -= len(chunks[-1].tokens)
+        return chunks, copies
 
-    def _admit(self, copies: list[Copy]) -> Job[T] | None:
+    def _admit(self, copies: list[PrefixCopy]) -> SlotJob[T] | None:
         # The last job's slot comes first: it needs no copy, and so is never written while read.
         slots = (self._last_slot, *range(self._cache.shape[2]))
         slot = next((slot for slot in slots if slot not in self._running), None)
@@ -305,7 +310,7 @@ class _Wave(Generic[T]):
         # The last token is always computed, for its logits.
         n_shared = _n_common(self._last_prompt, job.prompt[:-1])
         if n_shared and slot != self._last_slot:
-            copies.append(Copy(self._last_slot, slot, n_shared))
+            copies.append(PrefixCopy(self._last_slot, slot, n_shared))
         job.begin(slot, n_shared)
         self._last_prompt, self._last_slot = job.prompt, slot
         return job

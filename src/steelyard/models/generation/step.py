@@ -24,36 +24,47 @@ _CPU_TILE_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Tokens to be added to a slot. A slot's entries may form a tree, so each says what it sees."""
+class Chunk:
+    """Tokens to add to one slot. A slot's entries may form a tree, so each token has a mask."""
 
     slot: int
     tokens: Sequence[int]
-    positions: NDArray[np.int64]  # [entries]: in the text, of the slot's entries, these last
-    sees: NDArray[np.bool_]  # [tokens, entries]
+    positions: NDArray[np.int64]  # [entries]: of the slot's entries, ending with these tokens
+    visible: NDArray[np.bool_]  # [tokens, entries]: what each token attends to
     n_read: int
-    """How many of the last tokens have logits that are wanted."""
+    """How many of the last tokens need their logits."""
 
     @property
     def start(self) -> int:
         return len(self.positions) - len(self.tokens)
 
 
-class Copy(NamedTuple):
-    """The first entries of one slot, given to another. They may be computed in the same step."""
+class PrefixCopy(NamedTuple):
+    """Copies one slot's first entries to another. They may be computed in the same step."""
 
     source: int
     target: int
     length: int
 
 
-class _Tile(NamedTuple):
-    """Some rows of a piece."""
+def run_step(
+    decoder: Decoder, cache: Tensor, chunks: Sequence[Chunk], copies: Sequence[PrefixCopy]
+) -> Tensor:
+    """Run the chunks, sorted by slot, and return the final residual of the tokens that are read.
 
-    piece: Piece
+    `cache` is [2, layers, slots, kv_heads, entries, d_head]: keys, then values.
+    """
+    residual = decoder.forward(_CachedContext(decoder, cache, chunks, copies), last_only=True)
+    return residual[: sum(chunk.n_read for chunk in chunks)]
+
+
+class _Tile(NamedTuple):
+    """Some consecutive tokens of a chunk."""
+
+    chunk: Chunk
     rows: slice
     row: int
-    """Of the first among all the step's tokens."""
+    """The place of its first token among all the step's tokens."""
 
     @property
     def width(self) -> int:
@@ -61,19 +72,19 @@ class _Tile(NamedTuple):
 
     @property
     def n_keys(self) -> int:
-        return self.piece.start + self.rows.stop
+        return self.chunk.start + self.rows.stop
 
 
-class _Call:
-    """Tiles of nearby slots that attend together, padded to the widest and the longest."""
+class _AttentionCall:
+    """One call of the attention kernel: tiles of nearby slots, padded to a common shape."""
 
     def __init__(self, tile: _Tile) -> None:
         self.tiles, self.width, self.n_keys = [tile], tile.width, tile.n_keys
-        self.first, self.n_slots = tile.piece.slot, 1
+        self.first, self.n_slots = tile.chunk.slot, 1
 
     def absorb(self, tile: _Tile, call_cost: int) -> bool:
-        """Take the tile in if the padding costs less than a call of its own."""
-        n_slots = tile.piece.slot - self.first + 1
+        """Add the tile if the padding costs less than a separate call, and say whether it did."""
+        n_slots = tile.chunk.slot - self.first + 1
         width, n_keys = max(self.width, tile.width), max(self.n_keys, tile.n_keys)
         apart = _cost(self.n_slots, self.width, self.n_keys) + _cost(1, tile.width, tile.n_keys)
         if n_slots == self.n_slots or _cost(n_slots, width, n_keys) > apart + call_cost:
@@ -83,14 +94,17 @@ class _Call:
         return True
 
     def visible(self, window: int | None) -> NDArray[np.bool_]:
-        """[slots, width, keys]. Padding sees every key, so that its softmax is finite."""
+        """Return the mask [slots, width, keys]. Padding sees every key, to keep softmax finite."""
         visible = np.ones((self.n_slots, self.width, self.n_keys), dtype=np.bool_)
         for tile in self.tiles:
-            piece, own = tile.piece, visible[tile.piece.slot - self.first, : tile.width]
-            own[:, : tile.n_keys], own[:, tile.n_keys :] = piece.sees[tile.rows, : tile.n_keys], 0
+            chunk, rows = tile.chunk, visible[tile.chunk.slot - self.first, : tile.width]
+            rows[:, : tile.n_keys], rows[:, tile.n_keys :] = (
+                chunk.visible[tile.rows, : tile.n_keys],
+                0,
+            )
             if window is not None:
-                distance = piece.positions[piece.start :][tile.rows, None] - piece.positions
-                own[:, : tile.n_keys] &= distance[:, : tile.n_keys] < window
+                distance = chunk.positions[chunk.start :][tile.rows, None] - chunk.positions
+                rows[:, : tile.n_keys] &= distance[:, : tile.n_keys] < window
         return visible
 
 
@@ -98,47 +112,47 @@ def _cost(n_slots: int, width: int, n_keys: int) -> int:
     return n_slots * (width + 4) * n_keys  # fetching a key costs about as much as four uses of it
 
 
-def _calls(pieces: Sequence[Piece], device: torch.device) -> list[_Call]:
+def _calls(chunks: Sequence[Chunk], device: torch.device) -> list[_AttentionCall]:
     call_cost = _CALL_COST.get(device.type, _ACCELERATOR_CALL_COST)
-    calls: list[_Call] = []
+    calls: list[_AttentionCall] = []
     row = 0
-    for piece in pieces:
+    for chunk in chunks:
         # Early rows of a prompt see few keys, and a CPU's kernel would go through all of them.
-        length = len(piece.tokens)
+        length = len(chunk.tokens)
         size = _CPU_TILE_ROWS if device.type == "cpu" else length
         for start in range(0, length, size):
-            tile = _Tile(piece, slice(start, min(start + size, length)), row + start)
+            tile = _Tile(chunk, slice(start, min(start + size, length)), row + start)
             if not calls or not calls[-1].absorb(tile, call_cost):
-                calls.append(_Call(tile))
+                calls.append(_AttentionCall(tile))
         row += length
     return calls
 
 
-class _Step(Context):
+class _CachedContext(Context):
     """Attention that writes each layer's keys and values to the cache, and reads them there."""
 
     def __init__(
-        self, decoder: Decoder, cache: Tensor, pieces: Sequence[Piece], copies: Sequence[Copy]
+        self, decoder: Decoder, cache: Tensor, chunks: Sequence[Chunk], copies: Sequence[PrefixCopy]
     ) -> None:
-        self._calls, self._copies = _calls(pieces, decoder.device), copies
+        self._calls, self._copies = _calls(chunks, decoder.device), copies
         self._cache, self._layers = cache, iter(range(decoder.n_layers))
         self._group = decoder.n_heads // decoder.n_kv_heads
         self._biases: dict[int | None, list[Tensor]] = {}
 
         # A Packing's rows begin with those that are read.
-        is_read = [i >= len(p.tokens) - p.n_read for p in pieces for i in range(len(p.tokens))]
+        is_read = [i >= len(p.tokens) - p.n_read for p in chunks for i in range(len(p.tokens))]
         order = np.argsort(np.logical_not(is_read), kind="stable")
         sizes = [call.n_slots * call.width for call in self._calls]
         cells = np.zeros_like(order)  # each token's place among the calls' padded queries
         for call, start in zip(self._calls, accumulate([0, *sizes]), strict=False):
             for tile in call.tiles:
-                first = start + (tile.piece.slot - call.first) * call.width
+                first = start + (tile.chunk.slot - call.first) * call.width
                 cells[tile.row : tile.row + tile.width] = range(first, first + tile.width)
         columns = [
-            [token for piece in pieces for token in piece.tokens],
-            np.concatenate([piece.positions[piece.start :] for piece in pieces]),
-            [piece.slot for piece in pieces for _ in piece.tokens],
-            [entry for piece in pieces for entry in range(piece.start, len(piece.positions))],
+            [token for chunk in chunks for token in chunk.tokens],
+            np.concatenate([chunk.positions[chunk.start :] for chunk in chunks]),
+            [chunk.slot for chunk in chunks for _ in chunk.tokens],
+            [entry for chunk in chunks for entry in range(chunk.start, len(chunk.positions))],
             cells,
         ]
         table = torch.from_numpy(np.array(columns)[:, order].copy()).to(decoder.device)
@@ -163,7 +177,7 @@ class _Step(Context):
         ]
 
     def prepare(self, x: Tensor, norm: Norm | None) -> Tensor:
-        """Turns in place, with half the passes over memory, since no gradient is wanted."""
+        """Rotate in place, which halves the passes over memory, since no gradient is needed."""
         x = norm(x) if norm else x
         if self._turn is not None:
             cos, sin = self._turn
@@ -213,19 +227,8 @@ def _attend(attention: Attention, q: Tensor, k: Tensor, v: Tensor, bias: Tensor)
     return scores.softmax(-1, dtype=wide(q.dtype)).to(q.dtype) @ v
 
 
-def run_step(
-    decoder: Decoder, cache: Tensor, pieces: Sequence[Piece], copies: Sequence[Copy]
-) -> Tensor:
-    """The final residual of the tokens that are read. The pieces are in the order of their slots.
-
-    `cache` is [2, layers, slots, kv_heads, entries, d_head]: keys, then values.
-    """
-    residual = decoder.forward(_Step(decoder, cache, pieces, copies), last_only=True)
-    return residual[: sum(piece.n_read for piece in pieces)]
-
-
 @dataclass(frozen=True)
-class _Packed(Linear):
+class _PackedLinear(Linear):
     product: Product = field(kw_only=True)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -233,22 +236,22 @@ class _Packed(Linear):
 
 
 def packed(decoder: Decoder) -> Decoder:
-    """The decoder as it is where there is no such layout, or no memory to spare for a copy."""
+    """Copy the weights into the CPU kernel's layout, if there is one and memory allows."""
     if decoder.n_bytes > available_memory() // 3:
         return decoder
     return replace(
         decoder,
-        blocks=[_block(block) for block in decoder.blocks],
-        unembedding=_linear(decoder.unembedding),
+        blocks=[_packed_block(block) for block in decoder.blocks],
+        unembedding=_packed_linear(decoder.unembedding),
     )
 
 
-def _linear(part: Linear) -> Linear:
+def _packed_linear(part: Linear) -> Linear:
     product = prepacked(part.weight, part.bias)
-    return _Packed(part.weight, part.bias, product=product) if product else part
+    return _PackedLinear(part.weight, part.bias, product=product) if product else part
 
 
-def _block(block: Block) -> Block:
+def _packed_block(block: Block) -> Block:
     parts, mlp = list(block.qkv.values()), block.mlp
     biases = [part.bias for part in parts if part.bias is not None]
     weight = torch.cat([part.weight for part in parts])  # [heads of q, k and v, d_head, d_model]
@@ -259,8 +262,11 @@ def _block(block: Block) -> Block:
     return replace(
         block,
         fused_qkv=lambda x: product(x).view(len(x), -1, d_head).transpose(0, 1).split(n_heads),
-        out=_linear(block.out),
+        out=_packed_linear(block.out),
         mlp=replace(
-            mlp, up=_linear(mlp.up), down=_linear(mlp.down), gate=mlp.gate and _linear(mlp.gate)
+            mlp,
+            up=_packed_linear(mlp.up),
+            down=_packed_linear(mlp.down),
+            gate=mlp.gate and _packed_linear(mlp.gate),
         ),
     )

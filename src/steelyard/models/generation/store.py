@@ -1,10 +1,10 @@
-"""A folder of responses that only ever grows.
+"""Stored responses, in a folder that is only ever appended to.
 
     <folder>/<hash of the back end's identity>/<time>-<random>.jsonl
 
 A file's first line holds the format and the identity; each later one a request's key and its
-response. Every run appends to a file of its own, so runs share a folder without a lock, and a line
-that a crash has torn is never written after.
+response. Every run appends to its own file, so runs share a folder without a lock, and
+nothing is ever written after a line that a crash left incomplete.
 
 A run's folder has its own store, `responses`. Each time that an endpoint is asked afresh it gets
 another: `responses.2`, and so on. A file `state` there says whether the run has finished.
@@ -30,43 +30,46 @@ from steelyard.core.files import (
     too_new,
     write_atomically,
 )
+from steelyard.core.hashing import digest
 from steelyard.core.progress import note
-from steelyard.models.generation.backend import Failure, Outcome, Response, digest
+from steelyard.models.generation.backend import Failure, Outcome, Response
 
 FORMAT = 1
 FOLDER_VARIABLE = "STEELYARD_RESPONSES"
 SYNC_EVERY_SECONDS = 10.0
 ELSEWHERE = " Keep this model's responses in another folder."
 
-_OWN, _STATE = "responses", "state"
+_RESPONSES, _STATE = "responses", "state"
 
 T = TypeVar("T")
 
 
-class _Header(BaseModel):
+class _FileHeader(BaseModel):
     format: int
     backend: Any = None
 
 
-class _Line(BaseModel):
+class _StoredResponse(BaseModel):
     key: str
     response: Response
 
 
 class ResponseStore:
+    """A folder of responses, filed by the back end's identity and the request's key."""
+
     def __init__(self, folder: StrPath) -> None:
         self.folder = as_path(folder)
 
     @classmethod
     def default(cls) -> Self:
-        """The folder that STEELYARD_RESPONSES names, or else one in the user's cache."""
+        """Open the folder that STEELYARD_RESPONSES names, or else one in the user's cache."""
         import platformdirs
 
         named = os.environ.get(FOLDER_VARIABLE)
         return cls(named or platformdirs.user_cache_path("steelyard") / "responses")
 
     def read(self, identity: Mapping[str, Any]) -> dict[str, Response]:
-        """One back end's responses by `Request.key`. Of two for one request, the earlier run's."""
+        """Read one back end's responses by `Request.key`. Of two for a key, the earlier wins."""
         found: dict[str, Response] = {}
         for path in sorted((self.folder / digest(identity)).glob("*.jsonl")):
             with _explained("read", path), path.open("rb") as file:
@@ -76,7 +79,7 @@ class ResponseStore:
 
     @contextmanager
     def appending(self, identity: Mapping[str, Any]) -> Iterator[Callable[[str, Response], None]]:
-        """Yields the function that stores a response under a key. It outlives this process."""
+        """Yield a function that stores a response under a key, and flushes it at once."""
         name = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{secrets.token_hex(4)}.jsonl"
         path = self.folder / digest(identity) / name
         make_folder(path.parent)
@@ -92,7 +95,7 @@ class ResponseStore:
                     file.write(_encoded({"format": FORMAT, "backend": identity}))
                 file.write(_encoded({"key": key, "response": vars(response)}))
                 file.flush()
-                if time.monotonic() - synced >= SYNC_EVERY_SECONDS:  # against a power cut
+                if time.monotonic() - synced >= SYNC_EVERY_SECONDS:  # in case of a power cut
                     os.fsync(file.fileno())
                     synced = time.monotonic()
 
@@ -104,15 +107,34 @@ class ResponseStore:
                     stack.close()
 
 
+def _encoded(record: Mapping[str, Any]) -> bytes:
+    return json.dumps(record).encode() + b"\n"
+
+
+def _intact_lines(file: BinaryIO, path: Path) -> Iterator[_StoredResponse]:
+    """Skip any damaged line, so that its request is asked again."""
+    try:
+        header = _FileHeader.model_validate(json.loads(file.readline()))
+    except (ValueError, RecursionError):
+        return
+    if header.format > FORMAT:
+        raise too_new(path, "response", header.format, FORMAT)
+    if digest(header.backend) != path.parent.name:  # moved here from another model's folder
+        return
+    for line in file:
+        with suppress(ValueError, RecursionError):
+            yield _StoredResponse.model_validate(json.loads(line))
+
+
 class ModelChangedError(SteelyardError):
     """A server's replies come from another model than those that are stored."""
 
 
 class RunStores:
-    """Chooses the store of a run, among those in its folder or the one that the user has named.
+    """Chooses a run's store: one of those in its folder, or the one that the user named.
 
     An endpoint's name does not say which weights are behind it. So with `renews`, only an
-    unfinished run carries on with the replies that it has, unless the user wants to `reuse` them.
+    unfinished run keeps the replies that it has, unless the user asks to `reuse` them.
     """
 
     def __init__(
@@ -124,12 +146,12 @@ class RunStores:
         self._is_afresh = self._renews and not reuse and self._has_finished()
         self._reuses = reuse
         if self._is_afresh:
-            self.path = self.path and _following(self.path)
+            self.path = self.path and _next_store(self.path)
 
     def fill(self, ask: Callable[[], T], confirm: Callable[[Path], None], *, progress: bool) -> T:
-        """Call `ask`, which stores its replies at `path`, and again if the model has changed.
+        """Call `ask`, which stores replies at `path`, and start afresh if the model has changed.
 
-        If the replies of an unfinished run were all that it needed, then `confirm` finds that out.
+        If `ask` needed no new reply, `confirm` checks that the server still has the same model.
         """
         if not self._renews or self.path is None:
             return ask()
@@ -144,13 +166,13 @@ class RunStores:
             return found
         except ModelChangedError as change:
             note(f"{str(change).removesuffix(ELSEWHERE)} Asking afresh.")
-        self.path = _following(self.path)
+        self.path = _next_store(self.path)
         self._record(finished=False)
         return ask()
 
     @contextmanager
     def scoring(self, outcomes: Iterable[Outcome | None]) -> Iterator[None]:
-        """The run is finished after this, with or without a score, unless it is interrupted."""
+        """Mark the run finished after this block, unless it is interrupted or can be retried."""
         finished = not any(isinstance(o, Failure) and o.kind == "unavailable" for o in outcomes)
         try:
             yield
@@ -174,37 +196,18 @@ class RunStores:
 
 
 def latest_store(folder: Path) -> Path:
-    """The last in a run's folder that holds any reply, so that a false start hides nothing."""
-    stores = (file.parents[1] for file in folder.glob(f"{_OWN}.*/*/*.jsonl"))
+    """Return a run's last store that holds any reply, so that a false start hides nothing."""
+    stores = (file.parents[1] for file in folder.glob(f"{_RESPONSES}.*/*/*.jsonl"))
     later = (path for path in stores if path.suffix[1:].isdecimal())
-    return max(later, key=_number, default=folder / _OWN)
+    return max(later, key=_number, default=folder / _RESPONSES)
 
 
-def _following(store: Path) -> Path:
+def _next_store(store: Path) -> Path:
     return store.with_suffix(f".{_number(store) + 1}")
 
 
 def _number(store: Path) -> int:
     return int(store.suffix[1:] or 1)
-
-
-def _encoded(record: Mapping[str, Any]) -> bytes:
-    return json.dumps(record).encode() + b"\n"
-
-
-def _intact_lines(file: BinaryIO, path: Path) -> Iterator[_Line]:
-    """A damaged line is passed over, and so its request is asked again."""
-    try:
-        header = _Header.model_validate(json.loads(file.readline()))
-    except (ValueError, RecursionError):
-        return
-    if header.format > FORMAT:
-        raise too_new(path, "response", header.format, FORMAT)
-    if digest(header.backend) != path.parent.name:  # moved here from another model's folder
-        return
-    for line in file:
-        with suppress(ValueError, RecursionError):
-            yield _Line.model_validate(json.loads(line))
 
 
 @contextmanager

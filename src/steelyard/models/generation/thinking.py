@@ -1,11 +1,11 @@
-"""The marks around what a reasoning model says to itself, which is never its answer."""
+"""Finding the marks, such as `<think>`, that separate a model's thinking from its answer."""
 
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 THINKING_TOKENS = 16_384
-"""The room for thinking that a reply gets beside the default limit of its answer."""
+"""The default number of tokens that a reply may spend on thinking, beside those of its answer."""
 
 MARK_ENDS = ">]▷"
 """The last characters of the marks that a model can write."""
@@ -20,7 +20,7 @@ _OPENING = (
     rf"<\|?(?:(?:begin|start)_(?:of_)?)?{_NAME}(?:_begin|_start)?\|?>|\[think\]|◁think▷"
     r"|<\|inner_prefix\|>|<\|channel\|?>"
 )
-# Of gpt-oss's channels, a server that drops special tokens leaves only the names.
+# A server that drops special tokens leaves only the names of gpt-oss's channels.
 _BARE_OPENING, _BARE_CLOSING = re.compile(r"\s*analysis(?=[A-Z])"), "assistantfinal"
 # The look-ahead passes quickly over a reply that is nothing but brackets.
 _MARK = re.compile(
@@ -30,38 +30,40 @@ _FIRST_WORDS = re.compile(r"[\w\s,.']{0,30}(?:<\|message\|>)?\s*")
 _PROMPT_END, _NEAR_THE_END = 100, 100_000  # characters
 
 
-class Mark(NamedTuple):
+class ThinkingMark(NamedTuple):
+    """The span of a mark in a text, and whether it closes thinking or opens it."""
+
     start: int
     end: int
     closes: bool
 
 
-def marks(text: str) -> Iterator[Mark]:
-    """Each place where thinking begins or ends, in order."""
+def marks(text: str) -> Iterator[ThinkingMark]:
+    """Yield each mark that opens or closes thinking, in order."""
     if bare := _BARE_OPENING.match(text):
-        yield Mark(*bare.span(), closes=False)
+        yield ThinkingMark(*bare.span(), closes=False)
     if any(sign in text for sign in ("<", "[", "◁", _BARE_CLOSING)):  # quicker than the pattern
         for found in _MARK.finditer(text):
-            yield Mark(*found.span(), closes=bool(found[1]))
+            yield ThinkingMark(*found.span(), closes=bool(found[1]))
 
 
-def last_mark(text: str) -> Mark | None:
-    """It looks near the end first, since a model that loops may write a million marks."""
+def last_mark(text: str) -> ThinkingMark | None:
+    """Find the last mark, looking near the end first: a model that loops may write millions."""
     start = len(text) - _NEAR_THE_END
     if start > 0 and (mark := max(marks(text[start:]), default=None)) and mark.start > 0:
-        return Mark(start + mark.start, start + mark.end, mark.closes)
+        return ThinkingMark(start + mark.start, start + mark.end, mark.closes)
     return max(marks(text), default=None)
 
 
 def after_thinking(text: str) -> str:
-    """What follows the last closing mark; nothing if the model never stopped thinking."""
+    """Return the text after the last closing mark, or nothing if the thinking never ended."""
     if (mark := last_mark(text)) is None:
         return text
     return text[mark.end :] if mark.closes else ""
 
 
 def outside_thinking(text: str) -> str:
-    """As `after_thinking`, but what the model said before it began to think is kept."""
+    """Return all the text outside thinking, including any that came before it began."""
     kept: list[str] = []
     start, is_thinking = 0, False
     for mark in marks(text):
@@ -74,17 +76,18 @@ def outside_thinking(text: str) -> str:
 
 
 def opens_thinking(prompt: str) -> bool:
-    """Whether a prompt under its chat template leaves the model in the midst of thinking."""
+    """Tell whether a prompt under its chat template ends inside an open mark."""
     mark = last_mark(end := prompt[-_PROMPT_END:])
     return bool(mark and not mark.closes and _FIRST_WORDS.fullmatch(end, mark.end))
 
 
 def ends_in_thinking(reply: str) -> bool:
+    """Tell whether a reply's last mark leaves its thinking open."""
     mark = last_mark(reply)
     return mark is not None and not mark.closes
 
 
 def begins_in_thinking(reply: str) -> bool:
-    """Whether a reply closes thinking that it never opened."""
+    """Tell whether a reply closes thinking that it never opened."""
     first = next(marks(reply), None)
     return first is not None and first.closes

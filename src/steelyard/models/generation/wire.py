@@ -1,4 +1,4 @@
-"""Chat completions as servers really speak them: what to send, and what an answer means."""
+"""The chat completions format as real servers use it: what to send, and how to read the answer."""
 
 import math
 import re
@@ -12,7 +12,8 @@ from typing import Any, Self
 import httpx
 from pydantic import BaseModel, Field, ValidationError
 
-from steelyard.models.generation.backend import Request, Response, digest
+from steelyard.core.hashing import digest
+from steelyard.models.generation.backend import Request, Response
 
 MAX_WAIT_SECONDS = 120.0
 LIMIT_NAME = "max_tokens"
@@ -35,7 +36,7 @@ _NO_ACCESS = re.compile(
 
 
 def settings(request: Request) -> list[str]:
-    """What a server might refuse of a request, the most wanted first.
+    """List the settings of a request that a server might refuse, the most important first.
 
     A server may take a field at one value and not at another, so most are named with their value.
     """
@@ -44,7 +45,7 @@ def settings(request: Request) -> list[str]:
 
 
 def body(request: Request, model: str, refused: Set[str]) -> tuple[dict[str, Any], tuple[str, ...]]:
-    """What to send to a server that has `refused` some `settings`, and those thereby lost."""
+    """Return the JSON to send without the `refused` settings, and the settings thereby lost."""
     messages, ignored = request.messages, []
     if request.system and "system" in refused:
         messages = request.without_system().messages
@@ -60,7 +61,7 @@ def body(request: Request, model: str, refused: Set[str]) -> tuple[dict[str, Any
 
 
 def _sampling(request: Request) -> list[tuple[str, float]]:
-    """Of two values for one field, the second is sent if the first is refused."""
+    """List the sampling fields. A field's second value is sent if its first is refused."""
     sampling = [("temperature", float(request.temperature))]
     if not request.is_greedy:
         # Under one seed, the samples of all prompts would share their luck.
@@ -76,29 +77,29 @@ def _setting(name: str, value: float) -> str:
 
 
 def _is_neutral(name: str, value: float) -> bool:
-    """Whether it was sent only to keep a server from using a value of its own."""
+    """Whether a field is sent only to keep the server from applying its own default."""
     unasked = [("top_p", 1), ("min_p", 0), *(("top_k", k) for k in _NO_TOP_K)]
     return (name, value) in unasked or name in _NO_PENALTY
 
 
-class _Part(BaseModel):
+class _ContentPart(BaseModel):
     type: str = "text"
     text: str | None = None
 
 
-class _Message(BaseModel):
-    content: str | list[_Part] | None = None
+class _ChatMessage(BaseModel):
+    content: str | list[_ContentPart] | None = None
     refusal: str | None = None
     reasoning: Any = None
     reasoning_content: Any = None
 
 
-class _Choice(BaseModel):
-    message: _Message | None = None
+class _CompletionChoice(BaseModel):
+    message: _ChatMessage | None = None
     finish_reason: str | None = None
 
 
-class _Details(BaseModel):
+class _TokenDetails(BaseModel):
     reasoning_tokens: int | None = None
 
 
@@ -106,34 +107,34 @@ class _Usage(BaseModel):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
-    completion_tokens_details: _Details | None = None
+    completion_tokens_details: _TokenDetails | None = None
 
     @property
     def shows_thinking(self) -> bool:
         """Gemini counts its thinking in the total alone."""
         counted = (self.prompt_tokens or math.inf) + (self.completion_tokens or 0)
-        details = self.completion_tokens_details or _Details()
+        details = self.completion_tokens_details or _TokenDetails()
         return bool(details.reasoning_tokens) or (self.total_tokens or 0) > counted
 
 
 class _Completion(BaseModel):
-    choices: list[_Choice] = Field(min_length=1)
+    choices: list[_CompletionChoice] = Field(min_length=1)
     usage: _Usage | None = None
     model: str | None = None
     system_fingerprint: str | None = None
 
 
 def completion(answer: httpx.Response, limit: int, ignored: tuple[str, ...]) -> Response | None:
-    """None unless the answer is a reply that ended or ran out of tokens, with or without text."""
+    """Read a reply that ended or ran out of tokens, even with no text; otherwise None."""
     if answer.status_code != 200:
-        ran_out = Complaint.of(answer).ran_out
+        ran_out = ServerError.of(answer).ran_out
         return Response("", "length", ignored=ignored) if ran_out else None
     try:
         parsed = _Completion.model_validate(_json(answer))
     except ValidationError:
         return None
     choice, usage = parsed.choices[0], parsed.usage or _Usage()
-    finish, message = (choice.finish_reason or "").lower(), choice.message or _Message()
+    finish, message = (choice.finish_reason or "").lower(), choice.message or _ChatMessage()
     if finish in ("error", "abort") or not (finish or choice.message):
         return None
     text = message.content or ""
@@ -159,8 +160,8 @@ def completion(answer: httpx.Response, limit: int, ignored: tuple[str, ...]) -> 
 
 
 @dataclass(frozen=True)
-class Complaint:
-    """An answer that is no completion."""
+class ServerError:
+    """An HTTP answer that holds no completion, and what its wording says about the cause."""
 
     status: int
     message: str
@@ -169,6 +170,7 @@ class Complaint:
 
     @classmethod
     def of(cls, answer: httpx.Response) -> Self:
+        """Read the error from any of the layouts that servers use."""
         error = _json(answer)
         if isinstance(error, list) and error:  # Gemini's
             error = error[0]
@@ -182,11 +184,12 @@ class Complaint:
 
     @property
     def is_transient(self) -> bool:
+        """Whether the same request may succeed later."""
         return self.status in (200, 408, 409, 429) or (self.status >= 500 and self.status != 501)
 
     @property
     def ran_out(self) -> bool:
-        """OpenAI's way of saying that the reply reached its limit before it had any text."""
+        """Whether this is OpenAI's error for a reply that reached its limit before any text."""
         return self.status != 429 and bool(_RAN_OUT.search(self._words))
 
     @property
@@ -199,12 +202,12 @@ class Complaint:
 
     @property
     def denies_access(self) -> bool:
-        """Whether it is about the key or the model, under a status that does not say so."""
+        """Whether it is about the key or the model, though its status does not say so."""
         return self.status == 400 and bool(self.param == "model" or _NO_ACCESS.search(self._words))
 
     @property
     def may_blame_settings(self) -> bool:
-        """A gateway may pass on its model's refusal under almost any status."""
+        """Whether a setting may be the cause. A gateway passes refusals on under any status."""
         is_busy = self.status in (408, 409, 429) or self.status > 502
         return not (is_busy or self.is_too_long or "content_filter" in self.code)
 
@@ -214,28 +217,29 @@ class Complaint:
         return self.is_too_long or (self.status in (400, 422) and names_tokens)
 
     def names_sampling(self, fields: Mapping[str, Any]) -> bool:
-        """Whether it mentions a setting that was sent. `seed` is also in the names of models."""
+        """Tell whether it mentions a field that was sent. `seed` also occurs in models' names."""
         others = ("model", "messages", "seed", LIMIT_NAME, _OTHER_LIMIT_NAME)
         return any(name in self._words for name in fields if name not in others)
 
     @property
     def numbers(self) -> set[int]:
-        """Those in the message, such as the lengths of the context and the prompt."""
+        """The numbers in the message, such as the lengths of the context and the prompt."""
         found = re.findall(r"\b\d{1,9}\b", re.sub(r"(?<=\d),(?=\d{3})", "", self._words))
         return set(map(int, found[:_MOST_NUMBERS]))
 
     @property
     def _words(self) -> str:
-        # FastAPI's complaints go on to quote the request, which names every field.
+        # FastAPI's errors go on to quote the request, which names every field.
         return f"{self.code} {self.message[:1000]}".lower().split("'input':")[0]
 
 
 def is_page(answer: httpx.Response) -> bool:
+    """Tell whether the answer is a web page, which suggests a wrong address."""
     return "html" in answer.headers.get("content-type", "")
 
 
 def wait_asked(headers: httpx.Headers) -> float | None:
-    """The seconds that a server wants to be left alone for."""
+    """Return the seconds that the server asks us to wait, up to a limit; None if it names none."""
     readings = (
         lambda: float(headers["retry-after-ms"]) / 1000,
         lambda: float(headers["retry-after"]),
