@@ -10,7 +10,7 @@ from steelyard.agreement.names import (
     near_misses,
     read_aliases,
 )
-from steelyard.agreement.spelling import benchmark_key, model_key, november_model_key
+from steelyard.agreement.spelling import benchmark_key, november_model_key, parse
 
 # Model-written pairs.
 SAME = [
@@ -85,8 +85,8 @@ def test_a_part_left_out_is_filled_in_only_when_it_has_one_value():
 
 
 def test_the_key_of_a_key_is_that_key():
-    keys = [model_key(name) for pair in SAME + DIFFERENT for name in pair]
-    assert list(map(model_key, keys)) == keys
+    keys = [parse(name).key for pair in SAME + DIFFERENT for name in pair]
+    assert [parse(key).key for key in keys] == keys
 
 
 def test_the_reference_pairs(shared):
@@ -101,8 +101,8 @@ def test_every_name_of_the_november_catalog(shared):
     with path.open(encoding="utf-8") as file:
         _, names, theirs = zip(*list(csv.reader(file))[1:], strict=True)
     assert tuple(map(november_model_key, names)) == theirs
-    keys = list(map(model_key, names))
-    assert list(map(model_key, keys)) == keys
+    keys = [parse(name).key for name in names]
+    assert [parse(key).key for key in keys] == keys
 
 
 def test_benchmark_keys():

@@ -1,8 +1,10 @@
 """Simulated tables of scores."""
 
 import csv
+import io
 
 import numpy as np
+import openpyxl
 
 from steelyard.agreement import Catalog, Column, ScoreTable, clean
 
@@ -42,3 +44,17 @@ def save(table, path, seed=None):
 
 def wide_csv(table):
     return clean(table).wide_csv()
+
+
+def workbook(**tabs):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, lines in tabs.items():
+        tab = book.create_sheet(name)
+        for line in lines:
+            tab.append(line)
+        for cell in (cell for row in tab.iter_rows() for cell in row):
+            if isinstance(cell.value, float) and cell.value < 1:
+                cell.number_format = "0.0%"
+    book.save(data := io.BytesIO())
+    return data.getvalue()

@@ -142,7 +142,7 @@ def granularity(scores: Floats) -> Granularity | None:
         for place, k in enumerate(sizes):
             taus = on_subsets(x, y, windows(x.shape[1], k), "kendall")
             found[:, place, which] = spread(taus).mean, np.sqrt(subset_variance(counts, k))
-    adjacent, sd = (nulls(spread(values).mean.tolist()) for values in found)
+    adjacent, sd = (nulls(spread(values).mean) for values in found)
     tested, mean = int(kept.sum()) // 2, float(whole.value[kept].mean())
     return {"sizes": sizes, "pairs": tested, "random": mean, "adjacent": adjacent, "random_sd": sd}
 

@@ -133,7 +133,7 @@ def _read_epoch(paths: Sequence[Path]) -> list[ScoreTable]:
             name = path.stem.removeprefix("external_benchmark_")
             headline = _EPOCH_HEADLINES.get(name, "Score")
             scores = [(row["Model version"], name, row[headline]) for row in _records(path)]
-        # Each of Epoch's scored runs is a benchmark in its own right, not a sub-score.
+        # Each of Epoch's own runs is a benchmark in its own right, not a sub-score.
         for name in dict.fromkeys(score[1] for score in scores):
             scored = [score for score in scores if score[1] == name]
             source = f"epoch/{name}"
@@ -169,11 +169,9 @@ def _table(scores: Sequence[_ScoreRow], columns: Mapping[str, Column], source: s
     notes = [f"{source}: {nameless} scores name no model and were left out."] if nameless else []
     models, rows = numbered(score[0].strip() for score in named)
     place = {name: i for i, name in enumerate(columns)}
-    entries = ScoreEntries(
-        rows,
-        np.array([place[score[1]] for score in named]),
-        np.array([float(score[2].rstrip("%")) for score in named]),
-    )
+    values = np.array([float(score[2].rstrip("%")) for score in named])
+    places = np.array([place[score[1]] for score in named])
+    entries = ScoreEntries(rows, places, values, np.full(len(values), np.nan))
     return gather(models, list(columns.values()), entries, source, notes)
 
 

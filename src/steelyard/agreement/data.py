@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import starmap
+from itertools import chain, starmap
 from typing import Any, cast
 
 import numpy as np
@@ -266,20 +266,14 @@ def join_tables(
         raise SteelyardError("There is neither a table nor a catalog.")
     keys, notes = _keys(sources, aliases or {}, catalog.upstream_key if upstream else None)
     spellings = _spellings(sources, keys)
-    models = _distinct([names[0] for names in spellings.values()])
-    user_notes = [note for said in notes[: len(tables)] for note in said]
-    user_notes += _unused(aliases or {}, sources)
-    joined = replace(
-        _stack(sources, keys, list(spellings), models, upstream), notes=tuple(user_notes)
-    )
-    joined, dropped = _without(
-        joined, {} if keep_repeats else find_repeats(joined, catalog.members)
-    )
-    merged = {
-        m: names for m, names in zip(models, spellings.values(), strict=True) if len(names) > 1
-    }
-    catalog_notes = tuple(note for said in notes[len(tables) :] for note in said)
-    return JoinedTable(joined, tuple(spellings), merged, dropped, catalog_notes)
+    first_spellings = _distinct([names[0] for names in spellings.values()])
+    models = dict(zip(spellings, first_spellings, strict=True))
+    user_notes = [*chain(*notes[: len(tables)]), *_unused(aliases or {}, sources)]
+    stacked = replace(_stack(sources, keys, models, upstream), notes=tuple(user_notes))
+    repeats = {} if keep_repeats else find_repeats(stacked, catalog.members)
+    joined, dropped = _without(stacked, repeats)
+    merged = {models[key]: names for key, names in spellings.items() if len(names) > 1}
+    return JoinedTable(joined, tuple(models), merged, dropped, tuple(chain(*notes[len(tables) :])))
 
 
 def _with_short_names(catalog: Catalog, meant: Mapping[str, Sequence[str]]) -> Catalog:
@@ -290,9 +284,7 @@ def _with_short_names(catalog: Catalog, meant: Mapping[str, Sequence[str]]) -> C
         if short.keys().isdisjoint(table.models):
             return table
         models, rows = numbered(short.get(name, name) for name in table.models)
-        entries = ScoreEntries.of_block(
-            rows, np.arange(len(table.columns)), table.scores, table.errors
-        )
+        entries = ScoreEntries.of_table(table, rows)
         return replace(gather(models, table.columns, entries, "", means=True), notes=table.notes)
 
     return replace(catalog, tables=tuple(map(renamed, catalog.tables)))
@@ -380,28 +372,19 @@ def _distinct(names: list[str]) -> list[str]:
 
 
 def _stack(
-    tables: Sequence[ScoreTable],
-    keys: list[list[str]],
-    order: list[str],
-    models: list[str],
-    upstream: bool,
+    tables: Sequence[ScoreTable], keys: list[list[str]], models: dict[str, str], upstream: bool
 ) -> ScoreTable:
-    row_of = {key: row for row, key in enumerate(order)}
+    """Put the tables side by side. `models` maps each key to its row's name, in order."""
+    row_of = {key: row for row, key in enumerate(models)}
     columns: list[Column] = []
     blocks = []
     for table, table_keys in zip(tables, keys, strict=True):
         rows = np.array([row_of[key] for key in table_keys], dtype=np.intp)
-        places = len(columns) + np.arange(len(table.columns))
-        blocks.append(ScoreEntries.of_block(rows, places, table.scores, table.errors))
+        blocks.append(ScoreEntries.of_table(table, rows, len(columns)))
         columns += table.columns
-    entries = ScoreEntries(
-        np.concatenate([block.rows for block in blocks]),
-        np.concatenate([block.columns for block in blocks]),
-        np.concatenate([block.scores for block in blocks]),
-        np.concatenate([b.scores * np.nan if b.errors is None else b.errors for b in blocks]),
-    )
     means = [column.from_user and not upstream for column in columns]
-    return gather(models, _told_apart(columns), entries, "The joined table", means=means)
+    names, entries = list(models.values()), ScoreEntries.concatenate(blocks)
+    return gather(names, _told_apart(columns), entries, "The joined table", means=means)
 
 
 def _told_apart(columns: list[Column]) -> list[Column]:
@@ -417,6 +400,7 @@ def _told_apart(columns: list[Column]) -> list[Column]:
 def _without(
     table: ScoreTable, repeats: Mapping[int, int]
 ) -> tuple[ScoreTable, list[DroppedColumn]]:
+    """Drop the columns that give way. A user's column takes over the names of those it replaces."""
     columns, notes, dropped = list(table.columns), list(table.notes), []
     for place, kept in repeats.items():
         lost, winner = columns[place], columns[kept]
@@ -452,9 +436,8 @@ def find_repeats(table: ScoreTable, members: Collection[str] = ()) -> dict[int, 
     is_member = np.array([key in member_keys for key in keys])
     repeats: dict[int, int] = {}
     for key, group in groups.items():
-        kept = (
-            next((users[k] for k in columns[group[0]].keys if k in users), None) if users else None
-        )
+        names = columns[group[0]].keys if users else ()
+        kept = next((users[name] for name in names if name in users), None)
         if kept is None and len(group) > 1:
             counts = (present[:, is_member] if key in member_keys else present).sum(axis=1)
             kept = min((-counts[present[:, i]].sum(), columns[i].source, i) for i in group)[2]

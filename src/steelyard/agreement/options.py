@@ -68,17 +68,17 @@ class ReadOptions(AgreementOptions):
     heading = "Reading a table"
 
     lower_is_better: Names = ()
-    """A benchmark on which the lowest score is best. Repeat for several."""
+    """A benchmark whose lowest score is best. Repeat for several."""
     higher_is_better: Names = ()
-    """A benchmark on which the highest score is best, whatever its name implies. Repeatable."""
+    """A benchmark whose highest score is best. Repeat for several."""
     column: Names = ()
-    """Keep only this benchmark, even if its name suggests no scores. Repeat for several."""
+    """Keep only this benchmark, whatever it is called. Repeat for several."""
     model_column: Annotated[str | None, COMMAND_ONLY] = None
-    """The heading of the column that holds the models' names."""
+    """The column that holds the models' names."""
     layout: Annotated[Literal["wide", "long", "transposed"] | None, COMMAND_ONLY] = None
-    """Whether the table has a row for each model, for each score or for each benchmark."""
+    """Whether each row is a model, a score or a benchmark."""
     sheet: Annotated[str | None, COMMAND_ONLY] = None
-    """The sheet of a workbook to read, or the heading of a table in a document."""
+    """The workbook's sheet, or the document's table, to read."""
     decimal: Annotated[Literal["point", "comma"] | None, COMMAND_ONLY] = None
     """The decimal mark of the table's numbers."""
 
@@ -89,10 +89,10 @@ class CatalogOptions(ReadOptions):
     heading = "Data"
 
     data: Annotated[NameOrObject, UNRECORDED] = "official"
-    """A further table of scores to test, or starter for a simulated one. official adds none."""
+    """A further table to test, or starter for a simulated one."""
     catalog: NameOrObject | None = None
-    """The published scores to test against: 2024-11 (the default), 2024-07, holistic, epoch or
-    livebench. With none, your benchmarks are tested against each other."""
+    """The scores to test against: 2024-11 (the default), 2024-07, holistic, epoch, livebench
+    or none."""
     aliases: Annotated[NameOrObject | None, COMMAND_ONLY] = None
     """A table with the columns alias and model, for models' names that do not match."""
 
@@ -108,9 +108,9 @@ class CorrelationOptions(SeedOptions, AgreementOptions):
     heading = "Correlation"
 
     correlation: CorrelationName = "kendall"
-    """The correlation coefficient: Kendall's tau-b, Pearson's r or Spearman's rho."""
+    """The correlation coefficient."""
     strategy: Strategy = "random"
-    """Which k models enter a correlation: any, those at one place in the ranking, or neighbours."""
+    """Which k models of the ranking enter a correlation."""
     k: Annotated[int | None, flag("--k", "--granularity")] = None
     """Models in one correlation, or 0 for all. Default: all, or 5 if the strategy is not random."""
     min_shared: Annotated[int, Field(ge=3)] = MIN_SHARED
@@ -138,8 +138,8 @@ class CorrelationOptions(SeedOptions, AgreementOptions):
         return self.subset_size > 0 and self.strategy != "random"
 
 
-class AggregateOptions(AgreementOptions):
-    """How benchmarks are merged into the ranking that each is tested against."""
+class MemberOptions(AgreementOptions):
+    """Which benchmarks make the aggregate that each is tested against, and how they are merged."""
 
     heading = "Aggregate"
 
@@ -159,7 +159,7 @@ class AggregateOptions(AgreementOptions):
         return self
 
 
-class Settings(AggregateOptions, CorrelationOptions, CatalogOptions):
+class Settings(MemberOptions, CorrelationOptions, CatalogOptions):
     """The options of `rank`."""
 
     one_vote_per_source: bool = False
@@ -173,13 +173,13 @@ class MatrixOptions(CorrelationOptions, CatalogOptions):
     """Correlate only these benchmarks, given as a,b."""
 
 
-class RecommendOptions(AggregateOptions, CatalogOptions):
+class RecommendOptions(MemberOptions, CatalogOptions):
     """The options of `recommend`."""
 
     count: Annotated[int, Field(ge=1), flag("--count", "--limit"), COMMAND_ONLY] = 20
     """How many models to recommend."""
     allowed: Annotated[NameOrObject | None, COMMAND_ONLY] = None
-    """A file of the models that you can run, one on each line. Python also takes a list."""
+    """A file of the models that you can run, one on each line."""
 
     def flags(self) -> dict[str, Any]:
         """Give the changed options by their flags, and always the count."""

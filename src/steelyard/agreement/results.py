@@ -1,9 +1,10 @@
 """Define the Results of `rank`, `matrix`, `recommend` and `clean`, and the details of each."""
 
-import math
 from itertools import combinations
 from typing import Any, Literal, NotRequired
 
+import numpy as np
+from numpy.typing import ArrayLike
 from typing_extensions import TypedDict
 
 from steelyard.core.result import Result, Tables
@@ -334,11 +335,9 @@ def pair_record(squares: PairSquares, i: int, j: int) -> Any:
     return {key: tables[key][i][j] for key in keys}
 
 
-def nulls(values: Any) -> Any:
-    """Replace NaN by None in nested lists, since JSON has no NaN."""
-    if isinstance(values, list):
-        return [nulls(value) for value in values]
-    return None if isinstance(values, float) and math.isnan(values) else values
+def nulls(values: ArrayLike) -> Any:
+    """Turn an array into nested lists with None for NaN, which JSON does not have."""
+    return np.where(np.isnan(values), np.array(None), values).tolist()
 
 
 def _flat(row: BenchmarkRecord) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def rank(
         "benchmarks": ranked,
         "untested": untested,
         "your_models": models,
-        "peers": peers and {"mean": peers.mean, "sd": peers.sd, "cut": peers.cut},
+        "peers": peers,
         "aggregate": reference.record(),
         "diversity": suite_diversity(inputs, suite),
         "separability": separabilities(inputs),
@@ -122,7 +122,10 @@ def matrix(
 
 @accepts(RecommendOptions)
 def recommend(table: UserTables = None, *, options: RecommendOptions) -> Recommendation:
-    """Choose the models to add to `table`, so that it can be compared with most of a catalog."""
+    """Choose the models to add to `table`, so that it can be compared with most of a catalog.
+
+    `table` is as in `rank`. `allowed` may also be a list of names.
+    """
     inputs = load_inputs(table, options)
     reference = scoring.build_reference(inputs, options)
     # Upstream counts a benchmark once for every source that repeats it.
@@ -147,7 +150,7 @@ def recommend(table: UserTables = None, *, options: RecommendOptions) -> Recomme
 
     shared = present[:, evaluated].sum(1, keepdims=True)
     reached = (np.hstack([shared, shared + present[:, picks].cumsum(1)]) >= ENOUGH).sum(0).tolist()
-    tier = nulls((tiers(reference.whole) + 1).tolist())
+    tier = nulls(tiers(reference.whole) + 1)
     rows: list[RecommendedModel] = [
         {
             "name": source.models[pick],
@@ -186,8 +189,8 @@ def clean(table: UserTable, *, options: ReadOptions) -> CleanedTable:
             {"name": c.name, "source": c.source, "tag": c.tag, "lower_is_better": c.lower_is_better}
             for c in read.columns
         ],
-        "scores": nulls(read.scores.tolist()),
-        "standard_errors": None if read.errors is None else nulls(read.errors.tolist()),
+        "scores": nulls(read.scores),
+        "standard_errors": None if read.errors is None else nulls(read.errors),
         "notes": list(read.notes),
     }
     provenance = Provenance(data=data, protocol=options.protocol)

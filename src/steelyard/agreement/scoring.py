@@ -14,19 +14,20 @@ from steelyard.agreement.data import ScoreInputs, find_all, find_repeats
 from steelyard.agreement.names import spelling_hint
 from steelyard.agreement.options import (
     AggregateKind,
-    AggregateOptions,
     CorrelationOptions,
+    MemberOptions,
     Settings,
 )
 from steelyard.agreement.results import (
     AggregateRanking,
     CorrelatedBenchmark,
     PairSquares,
+    PeerRecord,
     RankedBenchmark,
     UntestedBenchmark,
     nulls,
 )
-from steelyard.agreement.stats.aggregates import ENOUGH, Aggregator, Peers, peers, pick_models
+from steelyard.agreement.stats.aggregates import ENOUGH, Aggregator, peers, pick_models
 from steelyard.agreement.stats.correlation import Floats, midranks
 from steelyard.agreement.stats.pairs import agree, agree_both_ways, overlaps
 from steelyard.agreement.tables.headings import summaries
@@ -86,7 +87,7 @@ class Reference:
         }
 
 
-def build_reference(inputs: ScoreInputs, options: AggregateOptions) -> Reference:
+def build_reference(inputs: ScoreInputs, options: MemberOptions) -> Reference:
     """Choose the members, and merge them into one ranking of models."""
     names = inputs.table.benchmarks
     places, notes = _members(inputs, options)
@@ -119,7 +120,7 @@ def build_reference(inputs: ScoreInputs, options: AggregateOptions) -> Reference
     return Reference(inputs, places, aggregator, kind, least, aggregator.aggregate(kind), notes)
 
 
-def _members(inputs: ScoreInputs, options: AggregateOptions) -> tuple[list[int], list[str]]:
+def _members(inputs: ScoreInputs, options: MemberOptions) -> tuple[list[int], list[str]]:
     """Find the benchmarks that make the aggregate, with notes on those that were left out."""
     table = inputs.table
     everything = options.members == ("all",) and table.find("all") is None
@@ -164,7 +165,7 @@ def correlate_with(
         found = agree(np.vstack([inputs.scores, references]), pairs, options, advance)
     correlated: dict[int, CorrelatedBenchmark] = {}
     untested: list[UntestedBenchmark] = []
-    for place, values in enumerate(zip(*(nulls(field.tolist()) for field in found), strict=True)):
+    for place, values in enumerate(zip(*map(nulls, found), strict=True)):
         row = {**inputs.describe(place), **dict(zip(found._fields, values, strict=True))}
         if row["value"] is None:
             advise = sum(bool(earlier["add"]) for earlier in untested) < _MOST_ADVISED
@@ -187,7 +188,7 @@ def correlate_pairs(
     record = {"benchmarks": [inputs.describe(place) for place in places], "shared": shared.tolist()}
     for name in ("value", "low", "high", "p", "sampling_error"):
         square = np.full(shared.shape, None)
-        square[*pairs.T] = square[*pairs.T[::-1]] = nulls(getattr(found, name).tolist())
+        square[*pairs.T] = square[*pairs.T[::-1]] = nulls(getattr(found, name))
         record[name] = square.tolist()
     return cast(PairSquares, record)
 
@@ -198,7 +199,7 @@ def judge(
     references: Floats,
     members: Collection[int],
     options: Settings,
-) -> tuple[dict[int, RankedBenchmark], Peers | None]:
+) -> tuple[dict[int, RankedBenchmark], PeerRecord | None]:
     """Give each benchmark its z-score and its verdict, and sort the highest correlation first."""
     sizes = Counter(row["source"] for row in rows.values())
     weights = np.array([1 / sizes[row["source"]] for row in rows.values()])
@@ -212,7 +213,7 @@ def judge(
         ranked[place] = {
             **row,  # type: ignore[typeddict-item]  # mypy wants the optional `ranks` here
             "member": place in members,
-            "z": group.z(row["value"]) if group else None,
+            "z": (row["value"] - group["mean"]) / group["sd"] if group else None,
             "verdict": verdict,
             "firm": firm,
             "disagreements": [],
@@ -224,12 +225,12 @@ def judge(
 
 
 def _verdict(
-    row: CorrelatedBenchmark, group: Peers, benchmarks: int, options: Settings
+    row: CorrelatedBenchmark, group: PeerRecord, benchmarks: int, options: Settings
 ) -> tuple[Literal["agrees", "disagrees"] | None, bool | None]:
     """Give a benchmark's verdict, and whether it holds over the correlation's whole interval."""
     low, high = row["low"], row["high"]
-    agrees = row["value"] > group.cut + 1e-12
-    firm = low is not None and high is not None and not low <= group.cut <= high
+    agrees = row["value"] > group["cut"] + 1e-12
+    firm = low is not None and high is not None and not low <= group["cut"] <= high
     if not options.upstream:
         # A z-score is only a place among peers, which may be few, or all noise. Among three good
         # benchmarks one may fall below the line, and among three bad ones none may.
@@ -282,7 +283,7 @@ def account_for_models(
 
 
 def ranking_cautions(
-    rows: list[RankedBenchmark], untested: list[UntestedBenchmark], group: Peers | None
+    rows: list[RankedBenchmark], untested: list[UntestedBenchmark], group: PeerRecord | None
 ) -> list[str]:
     """Warn of the user's benchmarks that were not tested, and of verdicts that rest on little."""
     yours = [row for row in untested if row["yours"]]
@@ -386,7 +387,7 @@ def unpaired(
 
 
 def _are_mostly_unknown(inputs: ScoreInputs) -> bool:
-    """Tell whether the catalog lacks most of the user's models. Running its own is poor advice."""
+    """Tell whether the catalog lacks most of the user's models, and so is the wrong catalog."""
     yours = (~np.isnan(inputs.scores[inputs.yours])).any(axis=0).sum()
     return bool(2 * len(inputs.joined.unmatched) > yours)
 

@@ -120,14 +120,9 @@ class ModelName(NamedTuple):
 
     @property
     def key(self) -> str:
-        """The parts joined again in one standard spelling."""
+        """A key that is equal for all spellings of one model. The key of a key is that key."""
         dated = f"{self.stem}-{self.year}{self.day}" if self.day else self.stem
         return f"{self.owner}/{dated}" if self.owner else dated
-
-
-def model_key(name: str) -> str:
-    """Give a key that is equal for all spellings of one model. The key of a key is that key."""
-    return parse(name).key
 
 
 def benchmark_key(name: str) -> str:

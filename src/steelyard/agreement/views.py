@@ -21,6 +21,7 @@ from steelyard.agreement.results import (
     RecommendationDetails,
     SuiteDetails,
     UntestedBenchmark,
+    kind_of,
     pair_record,
 )
 from steelyard.agreement.stats.aggregates import ENOUGH, TIERS
@@ -33,10 +34,10 @@ _Block = TypeVar("_Block", bound=Chart | Grid)
 _Record = TypeVar("_Record", bound=BenchmarkRecord)
 
 _DATA = {"official": None, "starter": "the simulated example"}
-_SINGLED_OUT = 3
 CORRELATIONS = {"kendall": "Kendall's tau", "pearson": "Pearson's r", "spearman": "Spearman's rho"}
 _AGGREGATES = {"mean-win-rate": "mean win rate", "bradley-terry": "Bradley-Terry"}
 _NONE = "-"
+_SINGLED_OUT = 3
 _SQUARE_UP_TO = 8
 _MOST_ROWS = 300
 _MOST_NAMES = 48
@@ -64,7 +65,7 @@ def view(result: Result) -> View:
             grid = Grid("Scores", header, rows[:_MOST_ROWS], caption)
             notes = Grid("Notes", (), [[line] for line in remarks(table)], numeric=False)
             return View("A table of scores", table.provenance.data or "", [grid], [notes])
-    raise SteelyardError(f"A result of {result.benchmark} is not one of benchmark agreement.")
+    raise SteelyardError("This is not a Result of `steelyard agreement`.")
 
 
 def _page(result: Result, title: str, summary: list[Grid], figures: list[Chart | Grid]) -> View:
@@ -84,7 +85,7 @@ def remarks(result: Result) -> list[str]:
     """Say briefly, for a terminal, what was inferred and what was left out."""
     details = result.details
     lines = list(details["notes"])
-    if isinstance(result, CleanedTable):
+    if kind_of(result) is CleanedTable:
         models, benchmarks = len(details["models"]), len(details["benchmarks"])
         return [*lines, f"Read {models:,} x {benchmarks:,} (models x benchmarks)."]
     if unmatched := details["unmatched"]:

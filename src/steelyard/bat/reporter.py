@@ -104,7 +104,7 @@ class Reporter:
         drawn = []
         for setting, rows in _between(agreements, sources_hide, sources_hide).groupby(SETTINGS):
             square = rows.pivot_table("correlation", "scenario", "ref_scenario")
-            names, values = list(square.index), nulls(square.to_numpy().tolist())
+            names, values = list(square.index), nulls(square.to_numpy())
             drawn.append(charts.agreement_map(names, list(square), values, _caption(setting)))
         return _save(drawn, path, "agreement_matrix")
 
@@ -117,7 +117,7 @@ def _z_scores(agreements: pd.DataFrame, aggregate: str, blacklist: Sequence[str]
     for _, alike in rows.groupby(SETTINGS):
         voting = alike[~alike["scenario_source"].isin(list(blacklist))]
         if group := peers(voting["correlation"].to_numpy()):
-            rows.loc[alike.index, "z_score"] = group.z(alike["correlation"])
+            rows.loc[alike.index, "z_score"] = (alike["correlation"] - group["mean"]) / group["sd"]
         else:
             warn("There are no z-scores: they need two scenarios whose correlations differ.")
     return rows

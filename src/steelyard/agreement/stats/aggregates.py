@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from steelyard.agreement.options import AggregateKind
+from steelyard.agreement.results import PeerRecord
 from steelyard.agreement.stats import bradley_terry
 from steelyard.agreement.stats.correlation import Floats, Ints, Mask, midranks, runs
 
@@ -131,28 +132,13 @@ def _settled(values: Floats, tolerance: float) -> Floats:
     return settled
 
 
-class Peers(NamedTuple):
-    """The mean and standard deviation of all benchmarks' correlations with the aggregate."""
-
-    mean: float
-    sd: float
-
-    def z(self, value: float) -> float:
-        """Give the z-score of a correlation."""
-        return (value - self.mean) / self.sd
-
-    @property
-    def cut(self) -> float:
-        """The correlation at which the verdict changes."""
-        return self.mean + THRESHOLD * self.sd
-
-
-def peers(values: Floats, weights: Floats | None = None) -> Peers | None:
+def peers(values: Floats, weights: Floats | None = None) -> PeerRecord | None:
     """Summarise correlations. Under two values, or equal ones, have no z-scores and give None."""
     if len(values) < 2 or np.ptp(values) < 1e-12:
         return None
-    variance = np.cov(values, aweights=weights)
-    return Peers(float(np.average(values, weights=weights)), float(np.sqrt(variance)))
+    mean = float(np.average(values, weights=weights))
+    sd = float(np.sqrt(np.cov(values, aweights=weights)))
+    return {"mean": mean, "sd": sd, "cut": mean + THRESHOLD * sd}
 
 
 def tiers(aggregate: Floats) -> Floats:

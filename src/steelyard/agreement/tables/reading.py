@@ -102,11 +102,9 @@ def read_scores(
     for one, (scores, _) in zip(written, numbers, strict=True):
         stated = replace(one, lower=asked.get(one.column.name, one.lower))
         described.append(checked_column(stated, models, scores, by_marks_alone=options.upstream))
-    entries = ScoreEntries(
-        np.concatenate([one.rows for one in written]),
-        np.repeat(np.arange(len(written)), [len(one.rows) for one in written]),
-        np.concatenate([scores for scores, _ in numbers]),
-        np.concatenate([errors for _, errors in numbers]),
+    entries = ScoreEntries.concatenate(
+        ScoreEntries(one.rows, np.full(len(one.rows), place), *numbers[place])
+        for place, one in enumerate(written)
     )
     if np.isnan(entries.scores).all():
         raise SteelyardError(f"{chosen[0].sheet.where} holds no scores.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -95,22 +95,25 @@ def listing(names: Iterable[str], most: int = 8) -> str:
     return shown if len(distinct) <= most else f"{shown} and {len(distinct) - most:,} more"
 
 
-@dataclass(frozen=True)
-class ScoreEntries:
+class ScoreEntries(NamedTuple):
     """Single scores, each with its row and column in a table. Each array is [entries]."""
 
     rows: Indices
     columns: Indices
     scores: Floats
-    errors: Floats | None = None
+    errors: Floats
 
     @classmethod
-    def of_block(
-        cls, rows: Indices, columns: Indices, scores: Floats, errors: Floats | None = None
-    ) -> "ScoreEntries":
-        """Take the cells of `scores` [rows, columns] that are not missing."""
-        i, j = np.nonzero(~np.isnan(scores))
-        return cls(rows[i], columns[j], scores[i, j], None if errors is None else errors[i, j])
+    def of_table(cls, table: ScoreTable, rows: Indices, first_column: int = 0) -> Self:
+        """Take a table's filled cells, for these rows and columns of another table."""
+        i, j = np.nonzero(~np.isnan(table.scores))
+        errors = np.full(len(i), np.nan) if table.errors is None else table.errors[i, j]
+        return cls(rows[i], first_column + j, table.scores[i, j], errors)
+
+    @classmethod
+    def concatenate(cls, parts: Iterable[Self]) -> Self:
+        """Join several sets of entries."""
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def numbered(labels: Iterable[_Label]) -> tuple[list[_Label], Indices]:
@@ -137,8 +140,7 @@ def gather(
     check_size(len(models), len(columns), where)
     given = ~np.isnan(entries.scores)
     cells = (entries.rows * len(columns) + entries.columns)[given]
-    scores = entries.scores[given]
-    errors = np.full(len(scores), np.nan) if entries.errors is None else entries.errors[given]
+    scores, errors = entries.scores[given], entries.errors[given]
     if (np.bincount(cells) > 1).any():
         signs = np.array([-1.0 if column.lower_is_better else 1.0 for column in columns])
         order = np.lexsort((-scores * signs[cells % len(columns)], cells))  # a cell's best first

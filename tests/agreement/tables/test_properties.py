@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+from random import Random
 
 import numpy as np
 import pytest
@@ -10,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steelyard import SteelyardError
-from steelyard.agreement.spelling import model_key
-from steelyard.agreement.tables.reading import read_scores
+from steelyard.agreement import read_scores
+from steelyard.agreement.spelling import parse
 from tests.support.scores import wide_csv
 
 quick = settings(max_examples=120, derandomize=True, database=None, deadline=None)
@@ -56,25 +57,28 @@ def read(tmp_path_factory):
     return read
 
 
-@st.composite
-def tables(draw):
+def drawn_table(random):
     models, benchmarks = (
-        draw(st.lists(st.sampled_from(names), min_size=2, max_size=5, unique=True))
-        for names in (MODELS, BENCHMARKS)
+        random.sample(names, random.randint(2, 5)) for names in (MODELS, BENCHMARKS)
     )
-    score = st.integers(-9999, 9999).map(lambda n: n / 100)
+
+    # Fractions or percentages, since a column that mixes the two is refused.
+    ranges = random.choice([[(0, 0), (-100, 100)], [(0, 0), (-9999, 0), (101, 9999), (101, 9999)]])
+
+    def score():
+        return random.randint(*random.choice(ranges)) / 100
+
     # The first row and column are full, so that every model and benchmark has a score.
     rows = [
-        [draw(score | st.just(math.nan) if i and j else score) for j in range(len(benchmarks))]
+        [random.choice([score(), math.nan]) if i and j else score() for j in range(len(benchmarks))]
         for i in range(len(models))
     ]
     return models, benchmarks, rows
 
 
-@st.composite
-def saved(draw, models, benchmarks, rows):
+def saved(random, models, benchmarks, rows):
     def one_of(*choices):
-        return draw(st.sampled_from(choices))
+        return random.choice(choices)
 
     mark, gap = one_of(".", ","), one_of("", "-", "\u2013", "\u2014", "N/A")
     form, linked = one_of("{}", "{}%", " {} ", "{} ± 1", "**{}**"), one_of("{}", "[{}](http://x/y)")
@@ -99,10 +103,11 @@ def saved(draw, models, benchmarks, rows):
 
 
 @quick
-@given(tables(), st.data())
-def test_every_way_of_saving_reads_alike_and_so_does_the_export(read, table, data):
-    models, benchmarks, rows = table
-    first = read(data.draw(saved(*table)))
+@given(st.integers(0, 2**32))
+def test_every_way_of_saving_reads_alike_and_so_does_the_export(read, seed):
+    random = Random(seed)
+    models, benchmarks, rows = drawn_table(random)
+    first = read(saved(random, models, benchmarks, rows))
     for found in (first, read(wide_csv(first).encode())):
         assert (list(found.models), list(found.benchmarks)) == (models, benchmarks)
         np.testing.assert_array_equal(found.scores, rows)
@@ -133,5 +138,5 @@ PARTS = ["Llama", "gpt", "org/", "3", "3.1", "70B", "v0.2", "it", "chat", "hf", 
 @quick
 @given(st.lists(st.sampled_from(PARTS), min_size=1, max_size=5), st.sampled_from("-_ "))
 def test_the_key_of_a_key_is_that_key(parts, separator):
-    key = model_key(separator.join(parts))
-    assert model_key(key) == key
+    key = parse(separator.join(parts)).key
+    assert parse(key).key == key

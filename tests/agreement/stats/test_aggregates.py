@@ -96,7 +96,8 @@ def test_z_scores_need_two_different_values():
     assert peers(np.array([0.3])) is None
     assert peers(np.array([0.3, 0.3])) is None
     values = np.array([0.1, 0.5, 0.6, 0.9])
-    assert peers(values).z(0.1) == pytest.approx(stats.zscore(values, ddof=1)[0])
+    group = peers(values)
+    assert (0.1 - group["mean"]) / group["sd"] == pytest.approx(stats.zscore(values, ddof=1)[0])
 
 
 def test_diversity_is_one_less_kendalls_w():

@@ -12,10 +12,9 @@ from steelyard import SteelyardError, SteelyardWarning, agreement
 from steelyard.agreement import load_catalog, read_scores
 from steelyard.agreement.tables.values import ScoreCells, check_scale
 from steelyard.bat import Benchmark
-from tests.agreement.test_reading import workbook
-from tests.support.scores import wide_csv
+from tests.support.scores import wide_csv, workbook
 
-CASES = Path(__file__).parents[1] / "cases"
+CASES = Path(__file__).parents[2] / "cases"
 CONTROL = pd.read_csv(CASES / "table_clean.csv", index_col="model")["LegalQA"]
 MODELS = ["gpt-4", "llama-2-7b", "mistral-7b"]
 

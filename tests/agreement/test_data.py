@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from steelyard.agreement.catalogs import Catalog
+from steelyard.agreement import Catalog, Column, ScoreTable
 from steelyard.agreement.data import join_tables
-from steelyard.agreement.tables.table import Column, ScoreTable
 
 
 def table(source, benchmark, scores, **about):

@@ -1,16 +1,17 @@
+"""One table of scores, in every form in which it may be saved."""
+
 import io
 import json
 
 import numpy as np
-import openpyxl
 import pandas
 import pytest
 
 from steelyard import SteelyardError
+from steelyard.agreement import read_scores
 from steelyard.agreement.tables import table as score_table
-from steelyard.agreement.tables.reading import read_scores
-from steelyard.core import rows, tables
-from tests.support.scores import wide_csv
+from steelyard.core import rows, table_formats
+from tests.support.scores import wide_csv, workbook
 
 CLEAN = "model,MMLU,GSM8K\nGPT-4,86.4,92\nLlama 2 (70B),68.9,\nMistral-7B,60.1,52.2\n"
 FRAME = pandas.read_csv(io.StringIO(CLEAN))
@@ -26,20 +27,6 @@ def read(tmp_path):
         return read_scores(path, **options)
 
     return read
-
-
-def workbook(**tabs):
-    book = openpyxl.Workbook()
-    book.remove(book.active)
-    for name, lines in tabs.items():
-        tab = book.create_sheet(name)
-        for line in lines:
-            tab.append(line)
-        for cell in (cell for row in tab.iter_rows() for cell in row):
-            if isinstance(cell.value, float) and cell.value < 1:
-                cell.number_format = "0.0%"
-    book.save(data := io.BytesIO())
-    return data.getvalue()
 
 
 def with_column(name, *cells):
@@ -275,7 +262,7 @@ def test_a_bad_table_gets_its_cause(read, content, message):
 @pytest.mark.parametrize(
     ("module", "limit", "message"),
     [
-        (tables, "MAX_LINES", "2 lines"),
+        (table_formats, "MAX_LINES", "2 lines"),
         (rows, "MAX_CELLS", "2 cells"),
         (score_table, "MAX_MODELS", "limits are 2 models"),
     ],
