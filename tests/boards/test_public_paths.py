@@ -15,7 +15,7 @@ from steelyard.core.executor import LocalExecutor
 from steelyard.core.redaction import Pathless
 from steelyard.core.result import Provenance
 from steelyard.server import Draft, Server, State
-from steelyard.server.content.sending import opened
+from steelyard.server.uploads import open_source
 from steelyard.web import export_site
 from tests.formats.write_samples import SAMPLES
 from tests.support import quiz
@@ -61,7 +61,7 @@ def test_a_home_with_local_models_private_data_and_imports(models, tmp_path):
         server.start(LocalExecutor)
         for label, state in (("one", State.FINISHED), ("two", State.FAILED)):
             folder = write_circuits(top / label, [f"ioi_{label}"]).folder
-            with opened(Draft(board="circuits"), str(folder)) as sent:
+            with open_source(Draft(board="circuits"), str(folder)) as sent:
                 last = settled(server, server.submit(token, *sent).submission.id, state)
         (row,) = server.board("robustness").read(top / "run")
         server.admin.import_rows("robustness", [row])

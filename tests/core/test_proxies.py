@@ -14,9 +14,9 @@ import pytest
 from steelyard.core import downloads
 from steelyard.core.errors import DownloadError
 from steelyard.core.sources import list_source
-from steelyard.server.config import Limits
-from steelyard.server.content.hub import resolve
-from steelyard.server.refusals import Unavailable
+from steelyard.server.config import UploadLimits
+from steelyard.server.records import Unavailable
+from steelyard.server.uploads import pin_address
 
 FAR = "http://far.test"
 """A name that only the test's proxy knows."""
@@ -91,7 +91,7 @@ def test_one_that_cannot_be_used_is_named(proxy, cli, scheme, greeting, said):
     with pytest.raises(DownloadError, match=said):
         fetch_pinned()
     with pytest.raises(Unavailable, match=said):
-        resolve("model", "a/b", "", Limits())
+        pin_address("model", "a/b", "", UploadLimits())
 
 
 def test_a_server_on_this_machine_needs_no_proxy(proxy, server, cli):

@@ -6,8 +6,8 @@ import pytest
 
 from steelyard.core.executor import LocalExecutor
 from steelyard.server import Draft, QuotaExceeded, State
-from steelyard.server import refusals as r
-from steelyard.server.store import tables
+from steelyard.server.records import BadInput, Conflict, Forbidden, TooLarge, Unauthorised
+from steelyard.server.schema import DbSubmission
 from tests.support.board import settled, submit
 from tests.support.postgresql import on_both
 
@@ -58,7 +58,7 @@ def test_the_quota_rolls_over_168_hours_for_each_account_and_board(host):
 
     def age_first(by):
         with server.database.write() as session:
-            session.get(tables.Submission, first.id).submitted = first.submitted - by
+            session.get(DbSubmission, first.id).submitted = first.submitted - by
 
     age_first(timedelta(hours=167))
     with pytest.raises(QuotaExceeded, match="next slot opens") as refusal:
@@ -72,7 +72,7 @@ def test_the_quota_rolls_over_168_hours_for_each_account_and_board(host):
 
 def test_a_quota_of_0_closes_the_board(host):
     server = host(quota=0)
-    with pytest.raises(r.Forbidden, match="no submissions"):
+    with pytest.raises(Forbidden, match="no submissions"):
         submit(server, server.accounts.add("ada"))
 
 
@@ -98,9 +98,9 @@ def test_only_the_owner_or_the_receipt_withdraws(host):
     one, two, bos = submit(server, ada, 1), submit(server, ada, 2), submit(server, bo, 3)
     id = one.submission.id
     for proof in ({"token": bo}, {"receipt": id}, {"receipt": bos.receipt}):
-        with pytest.raises(r.Forbidden):
+        with pytest.raises(Forbidden):
             server.withdraw(id, **proof)
-    with pytest.raises(r.Unauthorised):
+    with pytest.raises(Unauthorised):
         server.withdraw(id)
     assert server.submission(id).state == State.PREVALIDATION
 
@@ -115,13 +115,13 @@ def test_tokens_are_issued_and_revoked(host):
     server = host()
     tokens = server.accounts.add("ada"), server.accounts.issue("ada")
     assert {server.authenticate(token).name for token in tokens} == {"ada"}
-    with pytest.raises(r.Conflict):
+    with pytest.raises(Conflict):
         server.accounts.add("Ada")
-    with pytest.raises(r.BadInput, match="public"):
+    with pytest.raises(BadInput, match="public"):
         server.accounts.add("ada@example.org")
     assert server.accounts.revoke("ada") == 2
     for token in (*tokens, "", None):
-        with pytest.raises(r.Unauthorised):
+        with pytest.raises(Unauthorised):
             submit(server, token)
 
 
@@ -132,7 +132,7 @@ def test_a_name_is_kept_as_text(host):
     name = "=1+1 <b>'; DROP TABLE jobs; -- 模型"
     assert submit(server, token, name=f" {name}\n").submission.name == name
     for bad in ("", " \u200b", "x" * 121, "a\0b", "\x1b[2J", "\ud800"):
-        with pytest.raises(r.BadInput, match="name"):
+        with pytest.raises(BadInput, match="name"):
             submit(server, token, name=bad)
 
 
@@ -169,9 +169,9 @@ def test_a_repositorys_folder_is_named_in_any_of_the_usual_ways(host, hub):
     first = send("https://huggingface.co/lab/work/tree/main/my%20run")
     assert (first.form, first.address, first.commit) == ("repository", "lab/work/my run", COMMIT)
     assert send("lab/work/my run/").id == first.id
-    with pytest.raises(r.BadInput, match="no files in 'absent'"):
+    with pytest.raises(BadInput, match="no files in 'absent'"):
         send("lab/work/absent")
-    with pytest.raises(r.TooLarge):
+    with pytest.raises(TooLarge):
         send("lab/work")
 
 
@@ -181,7 +181,7 @@ def test_nothing_but_a_public_repository_on_the_hub_is_taken(host, hub, server):
     hub("lab/secret", COMMIT, private=True)
 
     def refused(address, message, revision=""):
-        with pytest.raises(r.BadInput, match=message):
+        with pytest.raises(BadInput, match=message):
             site.submit(token, Draft(board="guessers", address=address, revision=revision))
 
     elsewhere = server.url.replace("127.0.0.1", "localhost") + "/lab/model"

@@ -9,9 +9,8 @@ import psutil
 import pytest
 
 from steelyard.core.executor import ChildExecutor, LocalExecutor
-from steelyard.server import Server, State
-from steelyard.server.jobs import dispatcher
-from steelyard.server.refusals import Unavailable
+from steelyard.server import Server, State, queue
+from steelyard.server.records import Unavailable
 from tests.support.board import BOARDS, archive, settled, submit, wait_for
 from tests.support.hosting import serving
 
@@ -20,7 +19,7 @@ GUESS = {"north.json": {"guess": 0.5}}
 
 @pytest.fixture(autouse=True)
 def _quick_beat(monkeypatch):
-    monkeypatch.setattr(dispatcher, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(queue, "BEAT_SECONDS", 0.05)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The life of a submission. Jobs run in this process; `test_processes` has the children."""
+"""The life of a submission. Jobs run in this process; `test_jobs` has the children."""
 
 import json
 
@@ -7,10 +7,9 @@ import pytest
 from steelyard.core.board import Problem, Verdict
 from steelyard.core.executor import LocalExecutor
 from steelyard.server import Server, State
-from steelyard.server.jobs.calls import Failure
-from steelyard.server.jobs.ledger import MAX_LOSSES, Ledger
-from steelyard.server.refusals import Conflict
-from steelyard.server.scored import Scored
+from steelyard.server.jobs import JobFailure, MeasuredResult
+from steelyard.server.queue import MAX_LOSSES, JobQueue
+from steelyard.server.records import Conflict
 from tests.support.board import BOARDS, MARKER, archive, result, settled, submit, wait_for
 from tests.support.postgresql import on_both
 
@@ -28,17 +27,17 @@ def used(server, token):
     return server.authenticate(token).quotas["guesses"].used
 
 
-def ledger_with(server, token, *guesses):
+def queue_with(server, token, *guesses):
     """Valid submissions of two cells each, with no dispatcher."""
-    ledger = Ledger(server.database, server.config, server.boards)
+    jobs = JobQueue(server.database, server.config, server.boards)
     ids = [submit(server, token, guess).submission.id for guess in guesses]
-    while claim := ledger.claim(check=True):
-        ledger.close(claim, Verdict(["north", "south"]))
-    return ledger, ids
+    while claim := jobs.claim(check=True):
+        jobs.close(claim, Verdict(["north", "south"]))
+    return jobs, ids
 
 
 def scored(claim):
-    return Scored.of(BOARDS["guesses"], result(claim.cell, 0.5), private=False)
+    return MeasuredResult.of(BOARDS["guesses"], result(claim.cell, 0.5), private=False)
 
 
 @on_both
@@ -85,8 +84,8 @@ def test_an_invalid_one_lists_every_problem_and_costs_nothing(host, home):
 def test_a_problem_may_quote_anything(host):
     server = host()
     submit(server, server.accounts.add("ada"))
-    ledger = Ledger(server.database, server.config, server.boards)
-    ledger.close(ledger.claim(check=True), Verdict([], [Problem(".", "a guess", "\0\ud800é")]))
+    jobs = JobQueue(server.database, server.config, server.boards)
+    jobs.close(jobs.claim(check=True), Verdict([], [Problem(".", "a guess", "\0\ud800é")]))
     assert (
         json.loads(server.queue().model_dump_json())["closed"][0]["problems"][0]["found"] == "\0?é"
     )
@@ -154,7 +153,7 @@ def test_the_generated_split_follows_the_secret(tmp_path):
 
 def test_files_that_changed_after_admission_are_not_scored(host, home):
     server = host()
-    _, (id,) = ledger_with(server, server.accounts.add("ada"), 0.5)
+    _, (id,) = queue_with(server, server.accounts.add("ada"), 0.5)
     (home / "uploads" / f"{id}.zip").write_bytes(archive(BOTH))
     server.start(LocalExecutor)
     assert "not those that were submitted" in settled(server, id, State.FAILED).reason
@@ -183,13 +182,13 @@ def test_code_runs_only_where_allowed_and_then_keeps_its_slot(host):
 @on_both
 def test_the_queue_shows_places_and_whether_anyone_serves_it(host):
     server = host(quota=3)
-    ledger, ids = ledger_with(server, server.accounts.add("ada"), 1, 2, 3)
+    jobs, ids = queue_with(server, server.accounts.add("ada"), 1, 2, 3)
     queue = server.queue()
     assert [(one.id, one.position) for one in queue.open] == list(zip(ids, (1, 2, 3), strict=True))
     assert not queue.worker_alive
 
-    claim = ledger.claim(check=False)
-    ledger.close(claim, scored(claim))
+    claim = jobs.claim(check=False)
+    jobs.close(claim, scored(claim))
     places = [(one.state, one.position, one.cells_done) for one in server.queue().open]
     assert places == [("RUNNING", None, 1), ("PENDING", 1, 0), ("PENDING", 2, 0)]
     assert server.rows("guesses") == ()
@@ -204,24 +203,24 @@ def test_the_queue_shows_places_and_whether_anyone_serves_it(host):
 def test_only_the_current_attempt_is_heard_and_only_once(host):
     server = host()
     token = server.accounts.add("ada")
-    ledger, (id, other) = ledger_with(server, token, 1, 2)
-    stale = ledger.claim(check=False)
-    ledger.recover()
-    north, south, withdrawn = (ledger.claim(check=False) for _ in range(3))
+    jobs, (id, other) = queue_with(server, token, 1, 2)
+    stale = jobs.claim(check=False)
+    jobs.recover()
+    north, south, withdrawn = (jobs.claim(check=False) for _ in range(3))
     server.withdraw(other, token=token)
     reports = (stale, north, north, south, south, withdrawn)
-    taken = [ledger.close(claim, scored(claim)) for claim in reports]
+    taken = [jobs.close(claim, scored(claim)) for claim in reports]
     assert taken == [False, True, False, True, False, False]
-    assert not ledger.close(stale, Failure("late"))
+    assert not jobs.close(stale, JobFailure("late"))
     assert [row.submission for row in server.rows("guesses")] == [id]
 
 
 def test_a_job_under_which_the_server_always_dies_ends(host):
     server = host()
-    ledger, (id,) = ledger_with(server, server.accounts.add("ada"), 1)
+    jobs, (id,) = queue_with(server, server.accounts.add("ada"), 1)
     for _ in range(MAX_LOSSES):
-        assert ledger.claim(check=False).cell == "north"
-        ledger.recover()
+        assert jobs.claim(check=False).cell == "north"
+        jobs.recover()
     assert "kept stopping" in settled(server, id, State.FAILED).reason
 
 

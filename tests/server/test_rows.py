@@ -3,8 +3,8 @@ from sqlalchemy import select
 
 from steelyard.core.board import DRAWS, Row
 from steelyard.core.errors import SteelyardError
-from steelyard.server.refusals import NotFound
-from steelyard.server.store import tables
+from steelyard.server.records import NotFound
+from steelyard.server.schema import DbCell
 from tests.support.board import BOARDS, MARKER, result, settled, submit
 from tests.support.postgresql import on_both
 
@@ -95,7 +95,7 @@ def test_cells_of_an_earlier_release_are_measured_again_from_their_whole_results
     submitted, imported = server.rows("guesses")
     server.stop()
     with server.database.write() as session:
-        for cell in session.scalars(select(tables.Cell)):
+        for cell in session.scalars(select(DbCell)):
             cell.version = 1
             cell.measures = [record | {"items": "old"} for record in cell.measures]
     again, kept = host().rows("guesses")

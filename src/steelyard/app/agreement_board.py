@@ -21,9 +21,8 @@ from steelyard.core.result import Result
 from steelyard.core.sources import UNPRINTABLE
 from steelyard.core.tables import to_csv
 from steelyard.core.view import Grid
-from steelyard.server.refusals import NotFound
-from steelyard.server.selection import Address, Order, in_order, matching
-from steelyard.server.standings import Boards, Standings
+from steelyard.server.records import NotFound
+from steelyard.server.standings import Address, Boards, Order, Standings, in_order, matching
 
 UPLOADS_KEPT = 64
 _LOOK_AGAIN_SECONDS = 30

@@ -6,10 +6,9 @@ from functools import lru_cache
 
 from steelyard.core.errors import quote
 from steelyard.models.names import hub_id
-from steelyard.server.refusals import NotFound
-from steelyard.server.selection import FACTS, Listing, Selection, fact, select
+from steelyard.server.records import NotFound
 from steelyard.server.service import Server
-from steelyard.server.standings import Boards, Standings
+from steelyard.server.standings import FACTS, Boards, Listing, Selection, Standings, fact, select
 
 METHODS_SHOWN = 10
 

@@ -1,4 +1,7 @@
-"""The leaderboard's submissions, queue and store. It is handed its boards, and loads no torch."""
+"""The leaderboard server: submissions, their queue and the ranked rows.
+
+It knows a benchmark only through the `Board` protocol, and loads no torch.
+"""
 
 import lazy_loader
 

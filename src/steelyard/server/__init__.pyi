@@ -2,7 +2,6 @@ from .backup import back_up as back_up
 from .backup import restore as restore
 from .client import Client as Client
 from .config import Config as Config
-from .content.archives import Upload as Upload
 from .records import Account as Account
 from .records import Admitted as Admitted
 from .records import BoardInfo as BoardInfo
@@ -12,9 +11,10 @@ from .records import PublishedCell as PublishedCell
 from .records import PublishedRow as PublishedRow
 from .records import Queue as Queue
 from .records import Quota as Quota
+from .records import QuotaExceeded as QuotaExceeded
+from .records import Refusal as Refusal
 from .records import State as State
 from .records import Submission as Submission
-from .refusals import QuotaExceeded as QuotaExceeded
-from .refusals import Refusal as Refusal
 from .service import Server as Server
-from .serving import serve as serve
+from .service import serve as serve
+from .uploads import Upload as Upload

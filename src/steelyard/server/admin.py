@@ -1,32 +1,30 @@
-"""What only the operator may do."""
+"""What only the operator may do: import rows, flag or hide them, and retry failed submissions."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 from sqlalchemy import or_, select
-from sqlalchemy.orm import Session
 
 from steelyard.core.board import Board, Row
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.files import as_path
+from steelyard.core.options import accepts
 from steelyard.core.redaction import public_name
 from steelyard.core.result import Result
 from steelyard.core.view import Grid
 from steelyard.server.admission import clean_name, clean_text
-from steelyard.server.publishing import publish, touch
-from steelyard.server.records import Origin, State
-from steelyard.server.refusals import BadInput, Conflict, NotFound
-from steelyard.server.scored import Scored
-from steelyard.server.store import tables as t
-from steelyard.server.store.database import Database
-from steelyard.server.store.states import move, remark
-from steelyard.server.submissions import find
+from steelyard.server.database import Database
+from steelyard.server.jobs import MeasuredResult
+from steelyard.server.options import ImportOptions
+from steelyard.server.records import BadInput, Conflict, NotFound, Origin, State
+from steelyard.server.rows import bump_revision, publish
+from steelyard.server.schema import DbRow, DbSubmission, now
 
 
 @dataclass(frozen=True)
 class JobRecord:
-    """It can hold private items."""
+    """A job's last traceback and its whole Result. Both can hold private items."""
 
     cell: str | None
     traceback: str | None
@@ -34,96 +32,93 @@ class JobRecord:
 
 
 class Admin:
+    """The operator's commands on rows and submissions. They take effect while the server runs."""
+
     def __init__(self, database: Database, boards: Mapping[str, Board]) -> None:
         self._database, self._boards = database, boards
 
-    def import_rows(
-        self,
-        board: str,
-        rows: Sequence[Row],
-        *,
-        origin: str = "imported",
-        baseline: bool = False,
-        private: bool = False,
-        parameters: int | None = None,
-        licence: str | None = None,
-    ) -> list[str]:
-        """All of them or none; gives the rows' ids. Importing again changes nothing.
+    @accepts(ImportOptions)
+    def import_rows(self, board: str, rows: Sequence[Row], *, options: ImportOptions) -> list[str]:
+        """Put all of these rows on a board, or none, and give their ids.
 
-        A row of the same name, origin and conditions (and a model's commit and dtype) is extended.
-        Results on `private` items are published redacted.
+        A row of the same name, origin and conditions (and a model's commit and dtype) is extended,
+        so importing again changes nothing.
         """
         target = self._boards[choose("board", board, self._boards)]
-        shared = {
-            "board": target.name,
-            "origin": choose("origin", origin, get_args(Origin), {"run-here": "run here"}),
-        }
-        facts = {"baseline": baseline, "parameters": parameters, "licence": licence}
+        origin = choose("origin", options.origin, get_args(Origin), {"run-here": "run here"})
+        rows = [replace(row, name=options.name or row.name) for row in rows]
         if target.subject == "model":
             _require_distinct_names(rows)
         cells = []
         for row in rows:
-            own = facts | {"description": clean_text("description", row.description)}
+            description = clean_text("description", options.description or row.description)
             for result in row.results:
-                scored = _score(target, row.name, result, private)
-                identity: dict[str, Any] = shared | {"name": clean_name(row.name)}
-                made = scored.public.provenance
+                measured = _measure(target, row.name, result, options.private)
+                facts = options.model_dump(include={"baseline", "parameters", "licence"})
+                identity: dict[str, Any] = {"board": target.name, "origin": origin}
+                identity["name"], facts["description"] = clean_name(row.name), description
                 if target.subject == "model":
-                    identity |= {"commit": made.model_commit, "dtype": made.dtype}
-                    own = own | {"model": public_name(made.model) if made.model else row.name}
-                cells.append((scored, identity, own))
+                    source = measured.public.provenance
+                    identity |= {"commit": source.model_commit, "dtype": source.dtype}
+                    facts["model"] = public_name(source.model) if source.model else row.name
+                cells.append((measured, identity, facts))
         with self._database.write() as session:
             return list(dict.fromkeys(publish(session, *cell) for cell in cells))
 
     def retry(self, id: str) -> None:
         """Queue a FAILED submission again. Its finished cells are kept."""
         with self._database.write() as session:
-            found = find(session, id)
+            found = DbSubmission.find(session, id)
             if found.state != State.FAILED:
                 raise Conflict(f"{found.id} is {found.state}. Only a FAILED one can be retried.")
             for job in found.jobs:
                 if job.state != "done":
-                    job.state, job.failures, job.losses, job.not_before = "waiting", 0, 0, t.now()
-            move(found, State.PENDING, "Queued again by the operator.")
+                    job.state, job.failures, job.losses, job.not_before = "waiting", 0, 0, now()
+            found.move(State.PENDING, "Queued again by the operator.")
 
     def mark(self, id: str, mark: Literal["flag", "hidden"], reason: str | None) -> None:
         """Flag or hide a row, or a submission's rows, for a public reason. None undoes it."""
         if reason is not None and not (reason := clean_text("reason", reason)):
             raise BadInput("Give a reason, which everyone will see.")
         done = "Flagged" if mark == "flag" else "Hidden"
-        said = f"{done} by the operator: {reason}" if reason else f"No longer {done.lower()}."
+        remark = f"{done} by the operator: {reason}" if reason else f"No longer {done.lower()}."
+        named = select(DbRow).where(or_(DbRow.id == id, DbRow.submission_id == id))
         with self._database.write() as session:
-            rows = _rows(session, id)
+            if not (rows := session.scalars(named).all()):
+                raise NotFound(
+                    f"{quote(id)} is neither a row nor a FINISHED submission. See `admin rows`."
+                )
             for row in rows:
                 setattr(row, mark, reason)
             if rows[0].submission_id:
-                remark(find(session, rows[0].submission_id), said)
-            touch(session)
+                DbSubmission.find(session, rows[0].submission_id).remark(remark)
+            bump_revision(session)
 
     def listing(self) -> Grid:
-        """Every row, hidden ones too."""
+        """List the rows of every board, hidden ones too."""
         names = ("id", "board", "name", "origin", "submission_id", "flag", "hidden")
-        query = select(*(getattr(t.Row, name) for name in names))
+        query = select(*(getattr(DbRow, name) for name in names))
         with self._database.read() as session:
-            found = session.execute(query.order_by(t.Row.board, t.Row.published))
+            found = session.execute(query.order_by(DbRow.board, DbRow.published))
             rows = [[value or "" for value in row] for row in found]
         header = ("Row", "Board", "Name", "Origin", "Submission", "Flag", "Hidden")
         return Grid("Rows", header, rows, numeric=False)
 
     def jobs(self, id: str) -> list[JobRecord]:
+        """Give the tracebacks and the whole Results of a submission, its check first."""
         with self._database.read() as session:
             return [
                 JobRecord(
                     job.cell,
                     job.traceback,
-                    Scored.model_validate_json(job.outcome).whole if job.outcome else None,
+                    MeasuredResult.model_validate_json(job.outcome).whole if job.outcome else None,
                 )
-                for job in find(session, id).jobs
+                for job in DbSubmission.find(session, id).jobs
             ]
 
 
 def _require_distinct_names(rows: Sequence[Row]) -> None:
-    """A row is named for its model's folder, and many checkpoints are called `final`."""
+    # A row is named after its model's folder, and many checkpoints are called `final`.
     folders: dict[str, str] = {}
     for row in rows:
         for model in filter(None, (result.provenance.model for result in row.results)):
@@ -136,19 +131,10 @@ def _require_distinct_names(rows: Sequence[Row]) -> None:
                     )
 
 
-def _score(board: Board, name: str, result: Result, private: bool) -> Scored:
+def _measure(board: Board, name: str, result: Result, private: bool) -> MeasuredResult:
     if result.benchmark != board.name:
         raise SteelyardError(f"{quote(name)} is a result of {result.benchmark}, not {board.name}.")
-    scored = Scored.of(board, result, private=private)
-    if not scored.measures:
+    measured = MeasuredResult.of(board, result, private=private)
+    if not measured.measures:
         raise SteelyardError(f"{quote(name)} has no score that the {board.name} board shows.")
-    return scored
-
-
-def _rows(session: Session, id: str) -> Sequence[t.Row]:
-    rows = session.scalars(
-        select(t.Row).where(or_(t.Row.id == id, t.Row.submission_id == id))
-    ).all()
-    if not rows:
-        raise NotFound(f"{quote(id)} is neither a row nor a FINISHED submission. See `admin rows`.")
-    return rows
+    return measured

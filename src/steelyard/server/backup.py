@@ -1,4 +1,7 @@
-"""A whole server in one zip. Its database is a SQLite file, whichever kind the server uses."""
+"""Saving a whole server in one zip, and restoring it.
+
+The zip holds the database as a SQLite file, whichever kind the server uses.
+"""
 
 import json
 import os
@@ -12,28 +15,21 @@ import tomlkit
 from sqlalchemy import insert, select
 
 from steelyard.core.errors import SteelyardError, first_line
-from steelyard.core.files import (
-    StrPath,
-    as_path,
-    check_vacant,
-    check_writable,
-    decode,
-    drafting,
-    too_new,
-)
-from steelyard.server.home import Home
-from steelyard.server.publishing import touch
+from steelyard.core.files import StrPath, as_path, check_vacant, check_writable, drafting, too_new
+from steelyard.server.config import Home, read_text, write_privately
+from steelyard.server.database import Database
+from steelyard.server.rows import bump_revision
+from steelyard.server.schema import DbStatus, DbTable
 from steelyard.server.service import Server
-from steelyard.server.store import tables as t
-from steelyard.server.store.database import Database
+from steelyard.server.uploads import write_zip
 
 FORMAT = 1
 _MANIFEST = "backup.json"
-_BATCH = 50
+_ROWS_PER_BATCH = 50
 
 
 def back_up(server: Server, path: StrPath) -> None:
-    """Safe while the server runs. The file holds the secret, so only its owner can read it."""
+    """Write a backup, even while the server runs. It holds the secret, so only you can read it."""
     target, home = as_path(path), server.home
     check_writable(target)
     if target.exists():
@@ -42,15 +38,14 @@ def back_up(server: Server, path: StrPath) -> None:
         with TemporaryDirectory(prefix=".steelyard-", dir=target.parent) as scratch:
             copy, draft = Path(scratch, home.sqlite.name), Path(scratch, "backup.zip")
             with closing(Database(copy)) as database:
-                _copy(server.database, database)
+                _copy_tables(server.database, database)
             with draft.open("wb") as file:
-                with zipfile.ZipFile(
-                    file, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
-                ) as packed:
+                with write_zip(file) as packed:
                     packed.writestr(_MANIFEST, json.dumps({"format": FORMAT}))
                     packed.write(copy, copy.name)
-                    for own in _files(server):
-                        packed.write(own, own.relative_to(home.folder))
+                    # Listed after the database is copied, so that no submission lacks its upload.
+                    for member in _files(server):
+                        packed.write(member, member.relative_to(home.folder))
                 file.flush()
                 os.fsync(file.fileno())
             draft.chmod(0o600)
@@ -60,28 +55,26 @@ def back_up(server: Server, path: StrPath) -> None:
 
 
 def restore(path: StrPath, home: StrPath, *, database: str | None = None) -> None:
-    """Into a new home, with SQLite or else the empty `database`. Nothing is ever overwritten."""
+    """Make a new home from a backup, on SQLite or on an empty `database`. Overwrite nothing."""
     check_vacant(home)
     with drafting(home) as folder:
         folder.mkdir(mode=0o700)
         draft = Home(folder)
         _extract(as_path(path), draft)
-        config = tomlkit.parse(decode(draft.config.read_bytes(), draft.config)[0])
+        config = tomlkit.parse(read_text(draft.config))
         config.pop("database", None)
         with closing(Database(draft.sqlite)) as source:
             if database:
                 with closing(Database(database)) as target:
-                    _copy(source, target)
+                    _copy_tables(source, target)
                 config["database"] = database
         if database:
             draft.sqlite.unlink()
-        draft.config.write_bytes(tomlkit.dumps(config).encode())
-        for private in (draft.config, draft.secret):
-            private.chmod(0o600)
+        write_privately(draft.config, tomlkit.dumps(config))
+        draft.secret.chmod(0o600)
 
 
 def _files(server: Server) -> Iterator[Path]:
-    """Listed after the database is copied, so that every submission in it has its upload."""
     home = server.home
     named = (table.private_folder for table in server.config.boards.values())
     inside = [f for f in named if f and Path(os.path.normpath(f)).is_relative_to(home.folder)]
@@ -105,13 +98,13 @@ def _extract(path: Path, draft: Home) -> None:
         raise too_new(path, "backup", written, FORMAT)
 
 
-def _copy(source: Database, target: Database) -> None:
-    tables = [table for table in t.Base.metadata.sorted_tables if table is not t.Pulse.__table__]
+def _copy_tables(source: Database, target: Database) -> None:
+    tables = [table for table in DbTable.metadata.sorted_tables if table is not DbStatus.__table__]
     with source.read() as reader, target.write() as writer:
         if any(writer.execute(select(table).limit(1)).first() for table in tables):
             raise SteelyardError(f"The database {target} is in use. Name an empty one.")
         for table in tables:
-            rows = reader.execute(select(table).execution_options(yield_per=_BATCH))
+            rows = reader.execute(select(table).execution_options(yield_per=_ROWS_PER_BATCH))
             for batch in rows.mappings().partitions():
                 writer.execute(insert(table), [dict(row) for row in batch])
-        touch(writer)
+        bump_revision(writer)

@@ -1,32 +1,49 @@
-"""The JSON API, from the submitter's side."""
+"""The routes of the JSON API, which `web/api.py` serves, and a client that calls them."""
 
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from datetime import datetime
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from socksio import SOCKSError
 
 from steelyard.core.errors import SteelyardError, choose, network_cause
-from steelyard.server import api
-from steelyard.server.content.sending import opened
 from steelyard.server.records import OPEN, Account, Admitted, BoardInfo, Draft, Queue, Submission
+from steelyard.server.uploads import open_source
 
-T = TypeVar("T")
+HEALTH = "/api/health"
+BOARDS = "/api/boards"
+ACCOUNT = "/api/account"
+QUEUE = "/api/queue"
+SUBMISSIONS = "/api/submissions"
+SUBMISSION = "/api/submissions/{id}"
+WITHDRAW = "/api/submissions/{id}/withdraw"
 
 POLL_SECONDS = 1.0
 PATIENCE_SECONDS = 120
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
+T = TypeVar("T")
 
-class Unreachable(SteelyardError):
-    pass
+
+class ErrorBody(BaseModel):
+    """The body of every refusal."""
+
+    error: str
+    next_slot: datetime | None = None
+
+
+class ServerUnreachable(SteelyardError):
+    """Nothing answered at the address, or not as a Steelyard server does."""
 
 
 class Client(AbstractContextManager["Client"]):
+    """Calls a leaderboard server, as the account that `token` belongs to."""
+
     def __init__(self, url: str, token: str | None = None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
         token = (token or "").strip()
@@ -41,7 +58,7 @@ class Client(AbstractContextManager["Client"]):
                 base_url=address,
                 headers={"Authorization": f"Bearer {token}"} if token else {},
                 timeout=httpx.Timeout(600, connect=10),
-                # A transport of our own leaves out the environment's proxies.
+                # An explicit transport ignores the environment's proxies.
                 transport=httpx.HTTPTransport() if address.host in _LOOPBACK else None,
             )
         except (ValueError, httpx.InvalidURL) as error:
@@ -51,36 +68,38 @@ class Client(AbstractContextManager["Client"]):
         self._http.close()
 
     def board(self, name: str) -> BoardInfo:
-        boards = {board.name: board for board in self._ask(list[BoardInfo], "GET", api.BOARDS)}
+        """Fetch a board's rules."""
+        boards = {board.name: board for board in self._ask(list[BoardInfo], "GET", BOARDS)}
         return boards[choose("board", name, boards)]
 
     def account(self) -> Account:
-        return self._ask(Account, "GET", api.ACCOUNT)
+        """Fetch the token's account and its quotas."""
+        return self._ask(Account, "GET", ACCOUNT)
 
     def queue(self, owner: str | None = None) -> Queue:
-        return self._ask(Queue, "GET", api.QUEUE, params={"owner": owner} if owner else {})
+        """Fetch the submissions of one account, or of all."""
+        return self._ask(Queue, "GET", QUEUE, params={"owner": owner} if owner else {})
 
     def submit(self, draft: Draft, source: str) -> Admitted:
-        """`source` is a folder, an archive, a file of responses or an address on the hub."""
+        """Send a folder, an archive, a file of responses or an address on the hub."""
         self.account()  # a wrong token should not cost an upload
-        with opened(draft, source) as (draft, uploads):
-            files = [(api.FILES_FIELD, (upload.name, upload.file)) for upload in uploads]
-            return self._ask(
-                Admitted, "POST", api.SUBMISSIONS, data=draft.model_dump(), files=files or None
-            )
+        with open_source(draft, source) as (draft, uploads):
+            files = [("files", (upload.name, upload.file)) for upload in uploads] or None
+            return self._ask(Admitted, "POST", SUBMISSIONS, data=draft.model_dump(), files=files)
 
     def submission(self, id: str) -> Submission:
-        return self._ask(Submission, "GET", api.SUBMISSION.format(id=quote(id, safe="")))
+        """Fetch a submission's state, jobs and history."""
+        return self._ask(Submission, "GET", SUBMISSION.format(id=quote(id, safe="")))
 
     def follow(self, id: str) -> Iterator[Submission]:
-        """Each change, until it is no longer open. It waits for a server that restarts."""
+        """Yield a submission at each change until it closes, waiting out a server's restart."""
         last, heard = self.submission(id), time.monotonic()
         yield last
         while last.state in OPEN:
             time.sleep(POLL_SECONDS)
             try:
                 found, heard = self.submission(id), time.monotonic()
-            except Unreachable:
+            except ServerUnreachable:
                 if time.monotonic() - heard > PATIENCE_SECONDS:
                     raise
                 continue
@@ -88,25 +107,24 @@ class Client(AbstractContextManager["Client"]):
                 yield (last := found)
 
     def withdraw(self, id: str, receipt: str | None = None) -> Submission:
-        path = api.WITHDRAW.format(id=quote(id, safe=""))
-        return self._ask(
-            Submission, "POST", path, json=api.Withdrawal(receipt=receipt).model_dump()
-        )
+        """Withdraw an open submission, by the client's token or by its receipt."""
+        path = WITHDRAW.format(id=quote(id, safe=""))
+        return self._ask(Submission, "POST", path, json={"receipt": receipt})
 
     def _ask(self, kind: type[T], method: str, path: str, **options: Any) -> T:
         try:
             reply = self._http.request(method, path, **options)
         except (httpx.HTTPError, SOCKSError) as error:
-            raise Unreachable(
+            raise ServerUnreachable(
                 f"Cannot reach {self.url} ({network_cause(error)}). Check that the server runs, "
                 "and name it with --server or STEELYARD_SERVER."
             ) from error
         try:
             if reply.is_success:
                 return TypeAdapter(kind).validate_json(reply.content)
-            refusal = api.ErrorBody.model_validate_json(reply.content)
+            refusal = ErrorBody.model_validate_json(reply.content)
         except ValidationError as error:
-            raise Unreachable(
+            raise ServerUnreachable(
                 f"{self.url} answered {reply.status_code} {reply.reason_phrase}, and not as a "
                 "Steelyard server does. Check the address."
             ) from error

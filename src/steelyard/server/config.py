@@ -1,37 +1,54 @@
-"""The operator's `config.toml`."""
+"""The server's home folder: its `config.toml`, its secret, and the free space on its disks."""
 
+import hmac
+import logging
+import os
 import re
+import secrets
+import tempfile
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import tomlkit
+from filelock import FileLock
 from pydantic import BaseModel, Field, ValidationError
 
+from steelyard.core import files
 from steelyard.core.board import Board, Offer
-from steelyard.core.errors import SteelyardError, choose
-from steelyard.core.files import as_path, decode, is_folder, read_bytes, too_new
+from steelyard.core.errors import SteelyardError, choose, explain, first_line
+from steelyard.core.files import StrPath, as_path
 from steelyard.core.redaction import is_local, public_name
+from steelyard.server.records import Unavailable
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 PUBLIC_DATA = ("starter", "open", "official")
-NAMED_DATA = ("generated", *PUBLIC_DATA)
+NO_SPACE = "The server's disk is full, so nothing was stored and no slot was used. Try again later."
+_NAMED_DATA = ("generated", *PUBLIC_DATA)
+_FAILED_WRITE_SECONDS = 60
 
 
-class _Section(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+class _ConfigTable(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     pass
 
 
-class Limits(_Section, frozen=True):
+class UploadLimits(_ConfigTable, frozen=True):
+    """The `[limits]` table, which bounds the size of one submission."""
+
     upload_mb: int = Field(default=512, gt=0)
     unpacked_mb: int = Field(default=4096, gt=0)
     files: int = Field(default=10_000, gt=0)
 
 
-class Jobs(_Section, frozen=True):
+class JobsConfig(_ConfigTable, frozen=True):
+    """The `[jobs]` table. One check runs beside the `workers` that score cells."""
+
     workers: int = Field(default=1, ge=1)
-    """Cells that run at once. One check runs beside them."""
     attempts: int = Field(default=3, ge=1)
     retry_seconds: float = Field(default=10, ge=0, le=86_400)
     run_minutes: float = Field(default=720, gt=0)
@@ -39,20 +56,22 @@ class Jobs(_Section, frozen=True):
 
 
 class BoardConfig(Offer, frozen=True):
+    """A `[boards.NAME]` table, which is an offer and a quota."""
+
     quota: int = Field(ge=0)
 
     @property
     def offer(self) -> Offer:
+        """The offer as the board gets it, with the operator's paths and keys."""
         return Offer(**self.model_dump(exclude={"quota"}))
 
     @property
     def public_offer(self) -> Offer:
-        """A setting that is no number, flag or plain word could be an address, a path or a key."""
-        plain = re.compile(r"[a-z]{1,16}")
+        """The offer without any path, and without any setting that could be an address or a key."""
         settings = {
             name: value
             for name, value in self.settings.items()
-            if isinstance(value, int | float) or plain.fullmatch(str(value))
+            if isinstance(value, int | float) or re.fullmatch(r"[a-z]{1,16}", str(value))
         }
         public = {
             "cells": [_public_cell(cell)[0] for cell in self.cells],
@@ -65,7 +84,7 @@ class BoardConfig(Offer, frozen=True):
 
     @property
     def paths(self) -> dict[str, str]:
-        """The folders that it names, in each of their spellings, with their public names."""
+        """The public name of each folder that the offer names, under each spelling of its path."""
         names = {model: public_name(model) for model in self.models if is_local(model)}
         for cell, folder in map(_public_cell, self.cells):
             names |= {folder: cell.rpartition("/")[2]} if folder else {}
@@ -74,11 +93,179 @@ class BoardConfig(Offer, frozen=True):
 
     @property
     def private_folder(self) -> Path | None:
-        return None if self.data in NAMED_DATA else Path(self.data)
+        """The operator's folder of private items, if `data` names one."""
+        return None if self.data in _NAMED_DATA else Path(self.data)
+
+
+class Config(_ConfigTable, frozen=True):
+    """The whole of `config.toml`. docs/hosting.md explains each setting."""
+
+    format: int = FORMAT
+    title: str = "Steelyard"
+    database: str | None = None
+    agreement: bool = True
+    limits: UploadLimits = UploadLimits()
+    jobs: JobsConfig = JobsConfig()
+    boards: Mapping[str, BoardConfig] = Field(default_factory=dict)
+
+
+def read_config(path: Path, boards: Mapping[str, Board]) -> Config:
+    """Read a config, make its private folders absolute, and have each board accept its offer."""
+    try:
+        record = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SteelyardError(f"{path} is not valid TOML: {error}.") from error
+    written = record.get("format")
+    if not isinstance(written, int):
+        raise SteelyardError(f"{path} should begin with the line `format = {FORMAT}`.")
+    if written > FORMAT:
+        raise files.too_new(path, "config", written, FORMAT)
+    try:
+        if isinstance(tables := record.get("boards"), dict):
+            named = ((choose("board", name, boards), table) for name, table in tables.items())
+            record["boards"] = {n: _with_defaults(boards[n], t, path.parent) for n, t in named}
+        config = Config.model_validate(record)
+    except ValidationError as error:
+        raise SteelyardError(f"{path}, {explain(error)}.") from error
+    except SteelyardError as error:
+        raise SteelyardError(f"{path}: {error}") from error
+    for name, table in config.boards.items():
+        try:
+            boards[name].columns(table.offer)
+        except SteelyardError as error:
+            raise SteelyardError(f"{path}: [boards.{name}]: {error}") from error
+    return config
+
+
+def read_text(path: Path) -> str:
+    """Read a small file that the operator may have edited, in whichever encoding it was saved."""
+    return files.decode(files.read_bytes(path, limit_mb=1), path)[0]
+
+
+class Home:
+    """The folder that holds everything of one server, apart from a PostgreSQL database."""
+
+    def __init__(self, folder: StrPath) -> None:
+        self.folder = as_path(folder).resolve()
+        self.config = self.folder / "config.toml"
+        self.secret = self.folder / "secret"
+        self.sqlite = self.folder / "steelyard.db"
+        self.uploads = self.folder / "uploads"
+        self.scratch = self.folder / "scratch"
+        self.logs = self.folder / "logs"
+
+    def exists(self) -> bool:
+        """Tell whether a server has been set up in this folder."""
+        return os.path.lexists(self.config)
+
+    def upload(self, submission: str) -> Path:
+        """Give the path of a submission's stored files."""
+        return self.uploads / f"{submission}.zip"
+
+    def key(self, purpose: str) -> bytes:
+        """Derive a key from the server's secret. No key gives the secret away."""
+        return hmac.digest(read_text(self.secret).strip().encode(), purpose.encode(), "sha256")
+
+    @contextmanager
+    def opening(self, boards: Mapping[str, Board], database: str | None) -> Iterator[None]:
+        """Make whatever is missing, readable by the operator alone. Other processes wait."""
+        try:
+            for folder in (self.folder, self.uploads, self.scratch, self.logs):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = FileLock(self.folder / "opening.lock").acquire()
+        except OSError as error:
+            message = f"Cannot use {self.folder} as the server's home: {error.strerror}."
+            raise SteelyardError(message) from error
+        with lock:
+            if not self.secret.exists():
+                write_privately(self.secret, secrets.token_hex(32) + "\n")
+            if is_new := not self.exists():
+                write_privately(self.config, _default_config(boards, database))
+            try:
+                yield
+            except SteelyardError:
+                if is_new:  # the config would remember a wrong database
+                    self.config.unlink()
+                raise
+
+
+def write_privately(path: Path, text: str) -> None:
+    """Write a file that only its owner may read."""
+    files.write_atomically(path, text)
+    path.chmod(0o600)
+
+
+class DiskSpace:
+    """Watches the server's disks, by their free space and by the writes that fail."""
+
+    def __init__(self, home: Home, sqlite: str | None) -> None:
+        self._folders = {
+            "the server's home": home.uploads,
+            "the jobs' scratch folder": home.scratch,
+            "temporary files": Path(tempfile.gettempdir()),
+        } | ({"the database": Path(sqlite).parent} if sqlite else {})
+        self._failed_at: dict[str, float] = {}
+
+    def full_disk(self) -> str | None:
+        """Say which disk is full, if any, in a public sentence that names no path."""
+        full = (name for name, folder in self._folders.items() if files.is_disk_full(folder))
+        return next((f"The disk of {name} is full." for name in full), None)
+
+    def problem(self) -> str | None:
+        """Name a full disk, or a recent failed write: a quota or a remote disk shows only so."""
+        since = monotonic() - _FAILED_WRITE_SECONDS
+        failed = (what for what, moment in self._failed_at.copy().items() if moment > since)
+        sentences = (f"The disk is too full for {what}." for what in failed)
+        return self.full_disk() or next(sentences, None)
+
+    @contextmanager
+    def writing(self, what: str) -> Iterator[None]:
+        """Turn a write that finds no space into a refusal, and remember it for `problem`."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, Unavailable) or not files.ran_out_of_room(error):
+                raise
+            if not self.full_disk():
+                self._failed_at[what] = monotonic()
+            log.error("No room for %s: %s", what, first_line(error))
+            raise Unavailable(NO_SPACE) from error
+        self._failed_at.pop(what, None)
+
+
+def _default_config(boards: Mapping[str, Board], database: str | None) -> str:
+    record = Config(database=database).model_dump(exclude_none=True)
+    record["boards"] = {name: _default_table(board) for name, board in boards.items()}
+    return (
+        "# Read when the server starts. docs/hosting.md explains every setting.\n"
+        "# A board without a [boards.NAME] table is not offered.\n" + tomlkit.dumps(record)
+    )
+
+
+def _default_table(board: Board) -> dict[str, Any]:
+    quota = 2 if board.subject == "method" else 5  # a method can be tuned to the private split
+    return {"quota": quota} | board.default.model_dump(mode="json", exclude_none=True)
+
+
+def _with_defaults(board: Board, table: Any, home: Path) -> Any:
+    if not isinstance(table, dict):
+        return table  # pydantic says what is wrong with it
+    # Only the rules have defaults. A limit that suits a CPU ends when its line is deleted.
+    rules = ("quota", "data", "min_models", "min_tasks")
+    table = {key: value for key, value in _default_table(board).items() if key in rules} | table
+    if isinstance(table["data"], str) and table["data"] not in _NAMED_DATA:
+        folder = home / as_path(table["data"])
+        if not files.is_folder(folder) or home.is_relative_to(folder.resolve()):
+            raise SteelyardError(
+                f"boards.{board.name}.data should be {', '.join(_NAMED_DATA)} or a folder of "
+                f"private items, and {folder} is not one."
+            )
+        table["data"] = str(folder)
+    return table
 
 
 def _public_cell(cell: str) -> tuple[str, str | None]:
-    """A cell with a label in place of its model's folder, and that folder if it names one."""
+    """Put a label in place of the model's folder in a cell's name, and give that folder too."""
     for mark in re.finditer("[/=]", cell):
         head, source = cell[: mark.start()], cell[mark.end() :].strip()
         if mark[0] == "=" and public_name(source) != source:
@@ -86,87 +273,3 @@ def _public_cell(cell: str) -> tuple[str, str | None]:
         if source and is_local(source):
             return f"{head}/{public_name(source)}", source
     return cell, None
-
-
-class Config(_Section, frozen=True):
-    format: int = FORMAT
-    title: str = "Steelyard"
-    database: str | None = None
-    agreement: bool = True
-    """Whether the site has the agreement board, which takes no submissions."""
-    limits: Limits = Limits()
-    jobs: Jobs = Jobs()
-    boards: Mapping[str, BoardConfig] = Field(default_factory=dict)
-
-
-def default_text(boards: Mapping[str, Board], database: str | None) -> str:
-    """What a first start writes: every board, as a CPU can run it."""
-    record = Config(database=database).model_dump(exclude_none=True)
-    record["boards"] = {name: _defaults(board) for name, board in boards.items()}
-    return (
-        "# Read when the server starts. docs/hosting.md explains every setting.\n"
-        "# A board without a [boards.NAME] table is not offered.\n" + tomlkit.dumps(record)
-    )
-
-
-def read_config(path: Path, boards: Mapping[str, Board]) -> Config:
-    """Every board in it has accepted its offer, and private folders are absolute."""
-    text, _ = decode(read_bytes(path, limit_mb=1), path)
-    try:
-        record = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise SteelyardError(f"{path} is not valid TOML: {error}.") from error
-    written = record.get("format")
-    if not isinstance(written, int):
-        raise SteelyardError(f"{path} should begin with the line `format = {FORMAT}`.")
-    if written > FORMAT:
-        raise too_new(path, "config", written, FORMAT)
-    try:
-        if isinstance(tables := record.get("boards"), dict):
-            record["boards"] = dict(_filled(*item, boards, path.parent) for item in tables.items())
-        config = Config.model_validate(record)
-        for name, table in config.boards.items():
-            _check_offer(boards[name], table)
-    except ValidationError as error:
-        raise SteelyardError(f"{path}: {_explain(error)}") from error
-    except SteelyardError as error:
-        raise SteelyardError(f"{path}: {error}") from error
-    return config
-
-
-def _defaults(board: Board) -> dict[str, Any]:
-    quota = 2 if board.subject == "method" else 5  # a method can be tuned to the private split
-    return {"quota": quota} | board.default.model_dump(mode="json", exclude_none=True)
-
-
-def _filled(name: str, table: Any, boards: Mapping[str, Board], home: Path) -> tuple[str, Any]:
-    name = choose("board", name, boards)
-    if not isinstance(table, dict):
-        return name, table
-    # A limit or a setting that suits a CPU must end when the operator deletes its line.
-    rules = ("quota", "data", "min_models", "min_tasks")
-    table = {key: value for key, value in _defaults(boards[name]).items() if key in rules} | table
-    if isinstance(table["data"], str) and table["data"] not in NAMED_DATA:
-        folder = home / as_path(table["data"])
-        if not is_folder(folder) or home.is_relative_to(folder.resolve()):
-            raise SteelyardError(
-                f"boards.{name}.data should be {', '.join(NAMED_DATA)} or a folder of private "
-                f"items, and {folder} is not one."
-            )
-        table["data"] = str(folder)
-    return name, table
-
-
-def _check_offer(board: Board, table: BoardConfig) -> None:
-    try:
-        board.columns(table.offer)
-    except SteelyardError as error:
-        raise SteelyardError(f"[boards.{board.name}]: {error}") from error
-
-
-def _explain(error: ValidationError) -> str:
-    return " ".join(
-        f"{'.'.join(map(str, problem['loc']))}: "
-        + ("there is no such setting." if "extra" in problem["type"] else f"{problem['msg']}.")
-        for problem in error.errors()
-    )

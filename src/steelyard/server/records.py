@@ -1,23 +1,28 @@
-"""What the server tells anyone who asks. No record holds an e-mail address or a private item."""
+"""The records and refusals that the server gives to anyone, and how a terminal shows them.
 
+None of them holds an e-mail address or a private item.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Literal
 
 from pydantic import BaseModel
 
 from steelyard.core.board import Form, Measure, Offer, Problem
-
-MAX_NAME = 120
-MAX_DESCRIPTION = 2000
+from steelyard.core.errors import SteelyardError
+from steelyard.core.view import Grid, View
 
 Origin = Literal["run here", "imported", "self-reported"]
 JobState = Literal["waiting", "running", "done", "failed"]
 
 
 class State(StrEnum):
+    """The stage that a submission has reached."""
+
     PREVALIDATION = "PREVALIDATION"
     PENDING = "PENDING"
     RUNNING = "RUNNING"
@@ -32,34 +37,39 @@ OPEN = (State.PREVALIDATION, State.PENDING, State.RUNNING)
 
 
 class Draft(BaseModel, frozen=True):
-    """What a submitter fills in. It comes with uploads or with an address, never both."""
+    """The form that a submitter fills in. It comes with uploads or with an address, never both."""
 
     board: str
     name: str = ""
-    """Of the row. A hub model's is its id unless one is given."""
+    """The name of the row. A hub model goes by its id unless it is given one."""
     description: str = ""
     address: str = ""
-    """A hub model's id, or the id or page of a hub repository or of a folder in it."""
+    """A hub model's id, or the id or page of a hub repository or of a folder in one."""
     revision: str = ""
 
 
 class Event(BaseModel, frozen=True):
+    """One line of a submission's history."""
+
     at: datetime
     state: State
     reason: str
 
 
 class Job(BaseModel, frozen=True):
+    """The scoring of one cell of a submission."""
+
     cell: str
     state: JobState
     failures: int
     error: str | None
-    """Of the last failed attempt. On private data it is only a category."""
+    """Why the last attempt failed. On private data it is one of a few fixed phrases."""
 
 
 class Submission(BaseModel, frozen=True):
+    """All that is public about a submission."""
+
     id: str
-    """Names it in public, and grants nothing."""
     board: str
     name: str
     description: str
@@ -68,13 +78,12 @@ class Submission(BaseModel, frozen=True):
     address: str | None
     commit: str | None
     digest: str
-    """SHA-256 of the content."""
+    """The SHA-256 of the content."""
     submitted: datetime
     state: State
     reason: str
-    """For the state."""
     position: int | None
-    """From 1, while it is PENDING."""
+    """Its place in the queue, counted from 1, while it is PENDING."""
     worker_alive: bool
     """Whether any server would take its jobs now."""
     cells_done: int
@@ -84,32 +93,51 @@ class Submission(BaseModel, frozen=True):
     warnings: Sequence[str]
     history: Sequence[Event]
     duplicate_of: str | None
-    """Another account's earlier submission of the same content."""
+    """The id of another account's earlier submission of the same content."""
     rows: Sequence[str]
-    """The ids of what it put on the board, unless hidden."""
+    """The ids of the rows that it put on the board, apart from hidden ones."""
     flag: str | None
     hidden: str | None
-    """`flag` and `hidden` are public reasons."""
+    """`flag` and `hidden` hold the operator's public reasons."""
+
+    def progress(self) -> str:
+        """Say in a few words how far the submission has got."""
+        text = str(self.state)
+        if self.position is not None:
+            text += f", number {self.position} in the queue"
+        if self.state == State.RUNNING:
+            text += f", {self.cells_done} of {self.cells_total} cells done"
+        if self.state in OPEN and not self.worker_alive:
+            text += "; no worker is running"
+        return text
+
+    def view(self) -> View:
+        """Lay out the history, the jobs and the problems as tables."""
+        history = [(_time(event.at), event.state, event.reason) for event in self.history]
+        jobs = [(job.cell, job.state, job.error or "") for job in self.jobs]
+        remarks = [("Problem", str(problem)) for problem in self.problems]
+        remarks += [("Warning", warning) for warning in self.warnings]
+        remarks += [("Flag", self.flag)] if self.flag else []
+        grids = _grids(
+            (("Time (UTC)", "State", "Reason"), history),
+            (("Cell", "State", "Last error"), jobs),
+            (("Check", ""), remarks),
+        )
+        subtitle = f"{self.name}, by {self.owner}, on {self.board}"
+        return View(f"{self.id}: {self.progress()}", subtitle, grids)
 
 
 class Admitted(BaseModel, frozen=True):
+    """The reply to a submission that was accepted."""
+
     submission: Submission
     receipt: str | None
-    """Withdraws it, and is never shown again. Null if this content had been sent before."""
-
-
-class Queue(BaseModel, frozen=True):
-    worker_alive: bool
-    open: Sequence[Submission]
-    """Oldest first."""
-    closed: Sequence[Submission]
-    """One page of them, newest first."""
-    closed_total: int
-    entries: Mapping[str, int]
-    """How many submissions each account has made, apart from rejected ones."""
+    """A secret that withdraws it, shown only once. It is null for content that was sent before."""
 
 
 class Quota(BaseModel, frozen=True):
+    """How many of its slots on one board an account has used."""
+
     limit: int
     used: int
     next_slot: datetime | None
@@ -117,44 +145,77 @@ class Quota(BaseModel, frozen=True):
 
 
 class Account(BaseModel, frozen=True):
+    """An account's public name, and its quota on each board."""
+
     name: str
     quotas: Mapping[str, Quota]
-    """By board."""
+
+
+class Queue(BaseModel, frozen=True):
+    """Every open submission, oldest first, and one page of the closed ones, newest first."""
+
+    worker_alive: bool
+    open: Sequence[Submission]
+    closed: Sequence[Submission]
+    closed_total: int
+    entries: Mapping[str, int]
+    """How many submissions each account has made, apart from rejected ones."""
+
+    def view(self, account: Account | None = None) -> View:
+        """Lay out the submissions as a table, and the quotas of `account` as another."""
+        entries = [
+            (sent.id, _time(sent.submitted), sent.board, sent.name, sent.owner, sent.progress())
+            for sent in (*self.open, *self.closed)
+        ]
+        quotas = [
+            (board, f"{quota.used} of {quota.limit}", _time(quota.next_slot))
+            for board, quota in (account.quotas.items() if account else ())
+        ]
+        grids = _grids(
+            (("Id", "Submitted (UTC)", "Board", "Name", "Owner", "State"), entries),
+            (("Board", "Used in 7 days", "Next slot (UTC)"), quotas),
+        )
+        title = f"Submissions of {account.name}" if account else "Submissions"
+        return View(title, f"{len(self.open)} open, {self.closed_total} closed", grids)
 
 
 class BoardInfo(BaseModel, frozen=True):
+    """What a board takes, and under which rules."""
+
     name: str
     title: str
     forms: Sequence[Form]
     quota: int
-    """Valid submissions an account may make in 168 hours. 0 closes the board."""
+    """How many valid submissions an account may make in 168 hours. 0 closes the board."""
     offer: Offer
-    """With no address or key among its settings, and `private` for the name of a folder."""
+    """The operator's offer, without paths, addresses or keys."""
 
 
 class Health(BaseModel, frozen=True):
+    """The server is `ok` if its database answers and no disk is full. `problem` says why not."""
+
     ok: bool
-    """The database answers, and no disk is full."""
     version: str
     worker_alive: bool
     open_submissions: int | None
     problem: str | None = None
-    """Why it is not `ok`."""
 
 
 @dataclass(frozen=True)
 class PublishedCell:
-    """One Result of a row. `Server.result` gives its public form."""
+    """The measures of one Result of a row. `Server.result` gives that Result's public form."""
 
     id: str
     private: bool
-    """Its measures are unrounded for ranking, and must be rounded wherever they are shown."""
+    """Private measures are unrounded for ranking, and must be rounded wherever they are shown."""
     measures: Sequence[Measure]
-    """Their draws are `array.array`s, which NumPy takes without a copy."""
+    """Their draws are `array.array`s, which NumPy reads without a copy."""
 
 
 @dataclass(frozen=True)
 class PublishedRow:
+    """A method or a model on a board."""
+
     id: str
     board: str
     name: str
@@ -165,7 +226,7 @@ class PublishedRow:
     baseline: bool
     flag: str | None
     model: str | None
-    """The hub id or the name, where a row is a model."""
+    """The model's hub id or name, on a board whose rows are models."""
     parameters: int | None
     licence: str | None
     dtype: str | None
@@ -176,4 +237,62 @@ class PublishedRow:
 
     @property
     def measures(self) -> list[Measure]:
+        """The measures of all its cells."""
         return [measure for cell in self.cells for measure in cell.measures]
+
+
+class Refusal(SteelyardError):
+    """The server turned a request down. Anyone may see the message; `status` is the HTTP code."""
+
+    status = 400
+
+
+class Unauthorised(Refusal):
+    status = 401
+
+
+class Forbidden(Refusal):
+    status = 403
+
+
+class NotFound(Refusal):
+    status = 404
+
+
+class Conflict(Refusal):
+    status = 409
+
+
+class TooLarge(Refusal):
+    status = 413
+
+
+class BadInput(Refusal):
+    status = 422
+
+
+class Unavailable(Refusal):
+    status = 503
+
+
+class QuotaExceeded(Refusal):
+    """The account has no free slot on the board until `next_slot`."""
+
+    status = 429
+
+    def __init__(self, message: str, next_slot: datetime) -> None:
+        super().__init__(message)
+        self.next_slot = next_slot
+
+    @property
+    def retry_after(self) -> int:
+        """The seconds until the next slot, for the header of that name."""
+        return max(1, math.ceil((self.next_slot - datetime.now(UTC)).total_seconds()))
+
+
+def _grids(*tables: tuple[Sequence[str], Sequence[Sequence[str]]]) -> list[Grid]:
+    return [Grid("", header, rows, numeric=False) for header, rows in tables if rows]
+
+
+def _time(moment: datetime | None) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S}" if moment else ""

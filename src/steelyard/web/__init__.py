@@ -1,4 +1,4 @@
-"""The leaderboard's site and JSON API."""
+"""The leaderboard's site and its JSON API."""
 
 import lazy_loader
 

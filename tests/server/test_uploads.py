@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steelyard.server import Refusal, Upload
-from steelyard.server.config import Limits
-from steelyard.server.content.archives import MB, pack, pack_folder, unpack
-from steelyard.server.refusals import BadInput, TooLarge
+from steelyard.server.config import UploadLimits
+from steelyard.server.records import BadInput, TooLarge
+from steelyard.server.uploads import MB, pack, pack_folder, unpack
 from tests.support.board import archive
 
 FILES = {"a/one.json": b"1", "b/two é.pt": archive({"inner": b"2"})}
-SMALL = Limits(upload_mb=1, unpacked_mb=2, files=20)
+SMALL = UploadLimits(upload_mb=1, unpacked_mb=2, files=20)
 
 
 def tar(files, mode="w:gz", **fields):

@@ -4,7 +4,8 @@ import re
 
 import httpx
 
-from steelyard.server import Server, State, api
+from steelyard.server import Server, State
+from steelyard.server.client import ACCOUNT, HEALTH, QUEUE, SUBMISSION, SUBMISSIONS, WITHDRAW
 from steelyard.web import export_site
 from tests.support.board import BOARDS, MARKER, Guesses, archive, settled, submit
 from tests.support.site import crawl, hosted, names, send_form
@@ -20,7 +21,7 @@ def bearer(token):
 
 def post(client, token, files, **fields):
     fields = {"board": "guesses", "name": "Mine"} | fields
-    return client.post(api.SUBMISSIONS, data=fields, files=files, headers=bearer(token))
+    return client.post(SUBMISSIONS, data=fields, files=files, headers=bearer(token))
 
 
 def test_the_api_admits_repeats_refuses_and_withdraws(client, host, token):
@@ -31,30 +32,30 @@ def test_the_api_admits_repeats_refuses_and_withdraws(client, host, token):
     assert (refused.status_code, bool(refused.json()["next_slot"])) == (429, True)
     assert 167 * 3600 < int(refused.headers["retry-after"]) <= 168 * 3600
 
-    address = api.WITHDRAW.format(id=first.json()["submission"]["id"])
+    address = WITHDRAW.format(id=first.json()["submission"]["id"])
     assert client.post(address).status_code == 401
     assert client.post(address, headers=bearer(host.accounts.add("bob"))).status_code == 403
     assert client.post(address, json={"receipt": "receipt_0"}).status_code == 403
-    assert len(client.get(api.QUEUE).json()["open"]) == 2
+    assert len(client.get(QUEUE).json()["open"]) == 2
     reply = client.post(address, json={"receipt": first.json()["receipt"]})
     assert reply.json()["state"] == "WITHDRAWN"
-    assert client.get(api.ACCOUNT, headers=bearer(token)).json()["quotas"]["guesses"]["used"] == 1
+    assert client.get(ACCOUNT, headers=bearer(token)).json()["quotas"]["guesses"]["used"] == 1
 
 
 def test_the_api_names_what_is_wrong(client, token):
     assert post(client, "token_0", upload()).status_code == 401
     assert "leads out" in post(client, token, upload(name="../north.json")).json()["error"]
     for body, words in (({}, "body.board"), ({"board": "guesses", "name": "x"}, "either files")):
-        reply = client.post(api.SUBMISSIONS, json=body, headers=bearer(token))
+        reply = client.post(SUBMISSIONS, json=body, headers=bearer(token))
         assert (reply.status_code, words in reply.json()["error"]) == (422, True)
-    assert client.get(api.QUEUE).json()["open"] == []
+    assert client.get(QUEUE).json()["open"] == []
 
 
 def test_openapi_and_health(client):
     paths = client.get("/openapi.json").json()["paths"]
-    assert {api.SUBMISSIONS, api.WITHDRAW, api.HEALTH, "/{board}.csv"} <= paths.keys()
+    assert {SUBMISSIONS, WITHDRAW, HEALTH, "/{board}.csv"} <= paths.keys()
     assert client.get("/docs").status_code == client.get("/redoc").status_code == 404
-    assert client.get(api.HEALTH).json()["worker_alive"] is False
+    assert client.get(HEALTH).json()["worker_alive"] is False
     assert client.head("/health").status_code == 200
 
 
@@ -103,9 +104,9 @@ def test_an_oversize_upload_is_refused_before_its_end(host, token):
             yield from [bytes(2**20)] * 5  # and no closing boundary, which would be a 400 or 422
 
         headers = bearer(token) | {"content-type": "multipart/form-data; boundary=x"}
-        reply = client.post(api.SUBMISSIONS, content=unannounced(), headers=headers)
+        reply = client.post(SUBMISSIONS, content=unannounced(), headers=headers)
         assert reply.status_code == 413
-        reply = client.post(api.WITHDRAW.format(id="0"), json={"receipt": "r" * 10**5})
+        reply = client.post(WITHDRAW.format(id="0"), json={"receipt": "r" * 10**5})
         assert reply.status_code == 413
 
 
@@ -123,7 +124,7 @@ def test_nothing_private_reaches_a_page_a_reply_or_an_export(client, host, token
     assert MARKER in host.admin.jobs(good)[1].result.to_json()
     assert MARKER in host.admin.jobs(bad)[1].traceback
 
-    routes = [api.QUEUE, api.BOARDS, *(api.SUBMISSION.format(id=id) for id in (good, bad))]
+    routes = [QUEUE, "/api/boards", *(SUBMISSION.format(id=id) for id in (good, bad))]
     pages = crawl(client, *routes, "/guesses/compare?row={}&row={}".format(*rows))
     texts = {address: reply.text for address, reply in pages.items()}
     texts |= {f.name: f.read_text() for f in export_site(host, tmp_path / "site").parent.iterdir()}

@@ -4,7 +4,7 @@ from scipy import stats
 
 from steelyard.core.board import DRAWS, Column, Measure, Metric
 from steelyard.core.result import Score
-from steelyard.server.ranking import Cell, compare, rank
+from steelyard.server.ranking import BoardCell, compare, rank
 from tests.support.replies import equal_rows
 
 METRIC = Metric("m", "M", "", digits=2, squashed=True)
@@ -23,7 +23,7 @@ def cell(key, value, noise=None, *, conditions="ours", items="i", private=False,
         items=items,
         draws=None if noise is None else (value + noise).tolist(),
     )
-    return Cell.of(measure, conditions, private=private, result="r")
+    return BoardCell.of(measure, conditions, private=private, result="r")
 
 
 def row(*values, **options):

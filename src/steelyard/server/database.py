@@ -1,4 +1,4 @@
-"""Transactions that behave alike on SQLite and PostgreSQL: one writer, any number of readers."""
+"""Transactions and a lock that behave alike on SQLite and on PostgreSQL."""
 
 import threading
 from collections.abc import Iterator
@@ -6,26 +6,28 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from alembic import command
-from alembic.config import Config
+import alembic.command
+import alembic.config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
+from filelock import FileLock, Timeout
 from sqlalchemy import URL, Connection, Engine, create_engine, event, func, make_url, select
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 from sqlalchemy.orm import Session
 
 from steelyard.core.errors import SteelyardError, first_line
 
-WRITE_LOCK = 0x5354_4C59_01  # any number that no other application is likely to lock
+# PostgreSQL's advisory locks go by number. No other application is likely to use these.
+_WRITE_LOCK, _DISPATCH_LOCK = 0x5354_4C59_01, 0x5354_4C59_02
 _MIGRATIONS = Path(__file__).with_name("migrations")
-_alembic = threading.Lock()  # it keeps its context in globals
+_alembic_lock = threading.Lock()  # Alembic keeps its context in globals
 
 
 class Database:
-    """Brought up to this version's tables on opening."""
+    """A database with one writer at a time and any number of readers. Opening it migrates it."""
 
     def __init__(self, address: str | Path) -> None:
-        self.url = _parse(address)
+        self.url = _parse_address(address)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self.engine = _sqlite(self.url) if self.is_sqlite else _postgresql(self.url)
         try:
@@ -36,36 +38,38 @@ class Database:
             raise SteelyardError(f"Cannot open the database {self}: {cause}.") from error
 
     def __str__(self) -> str:
-        """Without the password."""
+        """Name the database without its password."""
         return str(self.url.database if self.is_sqlite else self.url.set(query={}))
 
     @contextmanager
     def read(self) -> Iterator[Session]:
-        """Sees one moment throughout."""
+        """Open a session that sees one snapshot throughout."""
         options = {} if self.is_sqlite else {"isolation_level": "REPEATABLE READ"}
-        with (
-            self.engine.connect() as connection,
-            Session(connection.execution_options(**options)) as session,
-        ):
+        with self.engine.connect() as link, Session(link.execution_options(**options)) as session:
             yield session
 
     @contextmanager
     def write(self) -> Iterator[Session]:
-        """Waits for every other writer, in any process, so what it reads stays true to its end."""
+        """Open a transaction that excludes other writers, so that what it reads stays true."""
         with self.engine.connect() as connection:
             connection.execution_options(writes=True)
             with Session(connection, expire_on_commit=False) as session, session.begin():
                 if not self.is_sqlite:
-                    session.execute(select(func.pg_advisory_xact_lock(WRITE_LOCK)))
+                    session.execute(select(func.pg_advisory_xact_lock(_WRITE_LOCK)))
                 yield session
 
+    def dispatch_lock(self) -> "SqliteLock | PostgresqlLock":
+        """Make the lock whose holder alone hands out jobs. A process that dies loses it."""
+        return SqliteLock(self.url) if self.is_sqlite else PostgresqlLock(self.engine)
+
     def close(self) -> None:
+        """Close every pooled connection."""
         self.engine.dispose()
 
     def _migrate(self) -> None:
-        config = Config()
+        config = alembic.config.Config()
         config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
-        with _alembic, self.write() as session:
+        with _alembic_lock, self.write() as session:
             known = [step.revision for step in ScriptDirectory.from_config(config).walk_revisions()]
             connection = config.attributes["connection"] = session.connection()
             found = MigrationContext.configure(connection).get_current_revision()
@@ -75,10 +79,54 @@ class Database:
                     f"{known[0]}. Upgrade Steelyard."
                 )
             if found != known[0]:
-                command.upgrade(config, "head")
+                alembic.command.upgrade(config, "head")
 
 
-def _parse(address: str | Path) -> URL:
+class SqliteLock:
+    """A lock file beside the database."""
+
+    def __init__(self, url: URL) -> None:
+        self._lock = FileLock(f"{url.database}.lock", timeout=0, thread_local=False)
+        self.release = self._lock.release
+
+    def hold(self) -> bool:
+        """Take the lock if it is free, and tell whether this process has it now."""
+        with suppress(Timeout):
+            return self._lock.is_locked or bool(self._lock.acquire())
+        return False
+
+
+class PostgresqlLock:
+    """An advisory lock, which PostgreSQL keeps for as long as its connection lasts."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine.execution_options(isolation_level="AUTOCOMMIT")
+        self._connection: Connection | None = None
+
+    def hold(self) -> bool:
+        """Take the lock if it is free, and tell whether this process has it now."""
+        try:
+            if self._connection is not None:
+                self._connection.execute(select(1))
+                return True
+            self._connection = self._engine.connect()
+            if self._connection.scalar(select(func.pg_try_advisory_lock(_DISPATCH_LOCK))):
+                return True
+            self._connection.close()
+            self._connection = None
+        except SQLAlchemyError:
+            self.release()
+        return False
+
+    def release(self) -> None:
+        """Give the lock up."""
+        if self._connection is not None:
+            self._connection.invalidate()  # back in the pool, it would keep the lock
+            self._connection.close()
+            self._connection = None
+
+
+def _parse_address(address: str | Path) -> URL:
     if isinstance(address, Path):
         return URL.create("sqlite", database=str(address))
     advice = "The database should be postgresql://USER:PASSWORD@HOST/NAME or sqlite:///FILE."
@@ -94,7 +142,7 @@ def _parse(address: str | Path) -> URL:
 
 
 def _sqlite(url: URL) -> Engine:
-    with suppress(OSError):  # it will hold private items, and its journals take the same mode
+    with suppress(OSError):  # the file will hold private items, and its journals copy its mode
         Path(str(url.database)).touch(0o600, exist_ok=False)
     engine = create_engine(url, connect_args={"timeout": 60}, max_overflow=-1, hide_parameters=True)
 
@@ -118,6 +166,5 @@ def _postgresql(url: URL) -> Engine:
             url, connect_args={"connect_timeout": 10}, pool_pre_ping=True, hide_parameters=True
         )
     except ImportError as error:
-        raise SteelyardError(
-            "PostgreSQL needs its driver: pip install 'steelyard[postgresql]'."
-        ) from error
+        advice = "PostgreSQL needs its driver: pip install 'steelyard[postgresql]'."
+        raise SteelyardError(advice) from error

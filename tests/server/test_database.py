@@ -12,8 +12,8 @@ from steelyard.core.board import Row
 from steelyard.core.errors import SteelyardError
 from steelyard.core.executor import LocalExecutor
 from steelyard.server import Server, State, back_up, restore
-from steelyard.server.refusals import NotFound
-from steelyard.server.store.tables import Base
+from steelyard.server.records import NotFound
+from steelyard.server.schema import DbTable
 from tests.support.board import BOARDS, archive, result, settled, submit
 from tests.support.postgresql import on_both
 
@@ -22,7 +22,8 @@ from tests.support.postgresql import on_both
 def test_the_migrations_make_the_models_tables(host):
     with host().database.read() as session:
         assert (
-            compare_metadata(MigrationContext.configure(session.connection()), Base.metadata) == []
+            compare_metadata(MigrationContext.configure(session.connection()), DbTable.metadata)
+            == []
         )
 
 

@@ -1,1 +1,0 @@
-"""What is submitted, frozen: uploads by their hashes, hub addresses by their commits."""

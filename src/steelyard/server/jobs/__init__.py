@@ -1,1 +1,0 @@
-"""Running what the database says must run."""

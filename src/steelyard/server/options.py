@@ -1,0 +1,90 @@
+"""The options of the leaderboard's commands. Importing them loads no database or HTTP library."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+from platformdirs import user_data_path
+from pydantic import Field, PositiveInt
+
+from steelyard.core.files import as_path
+from steelyard.core.options import Options
+
+Text = Annotated[str, Parameter(allow_leading_hyphen=True, show_default=False)]
+
+
+class HomeOptions(Options):
+    """Which server an operator's command works on."""
+
+    heading = "Server"
+
+    home: Annotated[str | None, Parameter(env_var="STEELYARD_HOME")] = None
+    """The server's folder. By default, `steelyard/server` in your user data folder."""
+    database: Annotated[str | None, Parameter(env_var="STEELYARD_DATABASE")] = None
+    """The database, as `postgresql://USER:PASSWORD@HOST/NAME`. By default, the one that the config
+    names, or else SQLite in the home."""
+
+    @property
+    def folder(self) -> Path:
+        """The home that is named, or else the default one."""
+        return as_path(self.home) if self.home else user_data_path("steelyard") / "server"
+
+
+class ServeOptions(Options):
+    """Where a server listens, and where its jobs run."""
+
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    """The port to listen on. 0 takes a free one."""
+    host: str = "127.0.0.1"
+    """The network address to listen on."""
+    jobs: bool = True
+    """Run the queue's jobs as well as serving pages."""
+    cluster: str | None = None
+    """Run the jobs on the workers of this Dask scheduler, such as tcp://10.0.0.1:8786."""
+
+
+class ImportOptions(Options):
+    """How imported results appear on their board."""
+
+    name: Text | None = None
+    """Put all the results in the row of this name."""
+    description: Text = ""
+    """A description to show with each row."""
+    origin: str = "imported"
+    """Where the rows are said to come from: imported, self-reported or 'run here'."""
+    baseline: bool = False
+    """Mark the rows as baselines."""
+    private: bool = False
+    """Treat the results' items as private, and publish only rounded scores."""
+    parameters: Annotated[int | None, Field(ge=1, le=10**15)] = None
+    """The model's number of parameters."""
+    licence: str | None = None
+    """The model's licence."""
+
+
+class ClientOptions(Options):
+    """Which server a submitter's command calls, and as whom."""
+
+    heading = "Server"
+
+    server: Annotated[str | None, Parameter(env_var="STEELYARD_SERVER")] = None
+    """The server's address. By default, http://127.0.0.1:8000."""
+    token: Annotated[str | None, Parameter(env_var="STEELYARD_TOKEN")] = None
+    """Your account's token, which the server's operator issues."""
+
+
+class SubmitOptions(ClientOptions):
+    """How a submission is named, and whether it is only tried out."""
+
+    name: Text = ""
+    """The name of the row. By default, the name of the folder, the file or the model."""
+    description: Text = ""
+    """A description to show with the row."""
+    revision: Text = ""
+    """The branch, tag or commit to take from the hub."""
+    dry_run: bool = False
+    """Send nothing, but check and score the submission on this machine, on public data."""
+    data: str | None = None
+    """The data of a dry run: starter, open or official."""
+    limit: PositiveInt | None = None
+    """The number of items in each cell of a dry run."""

@@ -1,0 +1,329 @@
+"""Ranking a board's rows, and comparing two of them. Nothing here reads a file or the database."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+from scipy.special import expit
+
+from steelyard.core import intervals
+from steelyard.core.board import Column, Measure, Metric
+from steelyard.core.intervals import Estimate, Outcome
+from steelyard.core.result import Score
+
+
+class CellTerms(NamedTuple):
+    """The terms on which a cell was measured. Two cells can be compared only on equal terms."""
+
+    conditions: str
+    items: str | None
+    by_item: bool
+    """Per-item scores cannot be paired with bootstrap draws."""
+
+
+class Figure(NamedTuple):
+    """A score as it may be published. On private data it has only the digits that a page shows."""
+
+    value: float
+    low: float | None
+    high: float | None
+    least: float | None
+    most: float | None
+    """`least` and `most` are the extremes of the numbers that the value is a mean of."""
+    beside: Mapping[str, float]
+
+    @classmethod
+    def of(
+        cls,
+        score: Score,
+        metric: Metric,
+        private: bool,
+        beside: Mapping[str, float],
+        spread: tuple[float, float] | None = None,
+    ) -> Self:
+        """Gather a score and the numbers shown with it, rounding them if they are private."""
+
+        def shown(number: float) -> float:
+            return round(number, metric.digits + 2 * metric.percent) if private else number
+
+        ends = score.low, score.high, *(spread or (None, None))
+        low, high, least, most = (None if end is None else shown(end) for end in ends)
+        others = {label: shown(number) for label, number in beside.items()}
+        return cls(shown(score.value), low, high, least, most, others)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class BoardCell:
+    """One row's measure in one column. Its numbers are unrounded, so only `figure` is shown."""
+
+    measure: Measure
+    estimates: Sequence[Estimate]
+    terms: CellTerms
+    private: bool
+    result: str
+    """The id of the Result that it came from."""
+
+    @classmethod
+    def of(cls, measure: Measure, conditions: str, *, private: bool, result: str) -> Self:
+        """Make a cell, turning a measure's bootstrap draws into an estimate if it has no other."""
+        estimates = measure.estimates
+        draws = np.asarray(() if measure.draws is None else measure.draws, np.float64)
+        if not estimates and len(draws) > 1 and np.isfinite(draws).all():
+            estimates = [Estimate.of_draws(measure.score.value, draws)]
+        terms = CellTerms(conditions, measure.items, bool(measure.estimates))
+        return cls(measure, estimates, terms, private, result)
+
+    def figure(self, metric: Metric) -> Figure:
+        """Give the cell's public numbers."""
+        measure = self.measure
+        return Figure.of(measure.score, metric, self.private, measure.beside, measure.spread)
+
+
+Cells = Mapping[str, BoardCell]
+"""One row's cells of one metric, by the keys of their columns."""
+
+
+class CellMean:
+    """The average of some of a row's cells. It has estimates only if every cell has."""
+
+    def __init__(self, cells: Sequence[BoardCell]) -> None:
+        self.cells, self.private = cells, any(cell.private for cell in cells)
+        self.value = fmean(cell.measure.score.value for cell in cells)
+        by_kind = zip(*(cell.estimates for cell in cells), strict=False)
+        self.estimates = [intervals.mean_of(parts) for parts in by_kind]
+        besides = [cell.measure.beside for cell in cells]
+        shared = [label for label in besides[0] if all(label in beside for beside in besides)]
+        self.beside = {label: fmean(beside[label] for beside in besides) for label in shared}
+
+    def figure(self, metric: Metric) -> Figure:
+        """Give the average's public numbers."""
+        if len(self.cells) == 1:
+            return self.cells[0].figure(metric)
+        score = intervals.interval(self.estimates[0]) if self.estimates else Score(value=self.value)
+        return Figure.of(score, metric, self.private, self.beside)
+
+    def squashed(self, metric: Metric) -> Figure:
+        """Give MIB's Score, the mean of 1 / (1 + e^-x), with an interval by the delta method."""
+        squashed = expit([cell.measure.score.value for cell in self.cells])
+        score = Score(value=fmean(squashed))
+        if self.estimates:
+            slopes = (squashed * (1 - squashed) / len(self.cells)).clip(1e-30).tolist()
+            linear = intervals.weighted_sum([cell.estimates[0] for cell in self.cells], slopes)
+            centred = linear.model_copy(update={"value": score.value, "is_rate": False})
+            score = intervals.interval(centred)
+        return Figure.of(score, metric, self.private, {})
+
+
+@dataclass(frozen=True, eq=False)
+class BoardLine:
+    """A row's place in a table, with a figure or a gap for each of the table's columns."""
+
+    row: str
+    figures: Sequence[Figure | None]
+    covered: int
+    """How many of the table's `counted` columns the row has. It needs them all for a rank."""
+    rank: int | None = None
+    tied: bool = False
+    average: Figure | None = None
+    squashed: Figure | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class BoardTable:
+    """Rows that can be ranked together: the best first, and then those without a rank."""
+
+    conditions: str
+    columns: Sequence[Column]
+    counted: Sequence[Column]
+    """The columns that a row needs for a rank."""
+    overall: Column | None
+    """A column that stands for the average. It is not among `columns`."""
+    lines: Sequence[BoardLine]
+    private: bool
+    paired: bool
+    """Whether every rank rests on paired intervals, and none on the plain order."""
+
+
+def rank(
+    metric: Metric,
+    rows: Mapping[str, Cells],
+    offered: Sequence[Column] = (),
+    *,
+    run_here: Collection[str] = (),
+    tasks: Collection[str] = (),
+    models: Collection[str] = (),
+) -> list[BoardTable]:
+    """Rank rows on one metric, in one table for each group that was measured on equal terms.
+
+    Tables with rows that were `run_here` come first, and ask for every `offered` column. Any other
+    table has the columns that its rows have. `tasks` and `models` hide the other columns, and
+    averages and ranks follow. Rows of equal value stay in the order given.
+    """
+
+    def visible(column: Column) -> bool:
+        return (not tasks or column.task in tasks) and (not models or column.model in models)
+
+    offered = [column for column in offered if column.metric == metric.key]
+    tables = []
+    for group in _group_rows(rows, run_here):
+        members = {row: rows[row] for row in group.rows}
+        asked = offered if any(row in run_here for row in members) else ()
+        known = _columns(asked, members.values())
+        parts = [column for column in known if column.role != "overall"]
+        shown = list(filter(visible, parts))
+        overall = next((c for c in known if c.role == "overall" and shown == parts), None)
+        if shown or overall:
+            tables.append(_table(metric, "; ".join(group.conditions), members, shown, overall))
+    return tables
+
+
+@dataclass
+class _RowGroup:
+    terms: dict[str, CellTerms]
+    rows: list[str]
+
+    @property
+    def conditions(self) -> dict[str, None]:
+        return dict.fromkeys(terms.conditions for terms in self.terms.values())
+
+    def admits(self, other: Self) -> bool:
+        shared = self.terms.keys() & other.terms.keys()
+        agree = all(self.terms[key] == other.terms[key] for key in shared)
+        return agree and not self.conditions.keys().isdisjoint(other.conditions)
+
+
+def _group_rows(rows: Mapping[str, Cells], run_here: Collection[str]) -> list[_RowGroup]:
+    """Let the fullest rows start groups, and each other row join the first that it agrees with."""
+    alike = defaultdict(list)
+    for row, cells in rows.items():
+        if cells:
+            alike[frozenset((key, cell.terms) for key, cell in cells.items())].append(row)
+    groups: list[_RowGroup] = []
+    for terms, same in sorted(alike.items(), key=lambda item: (-len(item[0]), -len(item[1]))):
+        new = _RowGroup({key: cell.terms for key, cell in rows[same[0]].items()}, same)
+        if group := next((group for group in groups if group.admits(new)), None):
+            group.terms |= dict(terms)
+            group.rows += same
+        else:
+            groups.append(new)
+    place = {row: index for index, row in enumerate(rows)}
+    for group in groups:
+        group.rows.sort(key=place.__getitem__)
+    return sorted(groups, key=lambda g: (-sum(row in run_here for row in g.rows), -len(g.rows)))
+
+
+def _columns(offered: Sequence[Column], rows: Iterable[Cells]) -> list[Column]:
+    fullest_first = sorted(rows, key=len, reverse=True)
+    found = {key: cell.measure.column for cells in fullest_first for key, cell in cells.items()}
+    asked = {column.key for column in offered}
+    if asked.isdisjoint(found):
+        return list(found.values())
+    # A column that is no longer on offer must not cost newer rows their rank.
+    former = (found[key] for key in found if key not in asked)
+    return [*offered, *(column.model_copy(update={"role": "apart"}) for column in former)]
+
+
+def _counted(columns: Sequence[Column]) -> list[Column]:
+    """Choose the columns to average: those apart only if no others are left, and one direction."""
+    chosen = [column for column in columns if column.role == "averaged"] or list(columns)
+    return [column for column in chosen if column.better == chosen[0].better]
+
+
+def _table(
+    metric: Metric,
+    conditions: str,
+    rows: Mapping[str, Cells],
+    columns: Sequence[Column],
+    overall: Column | None,
+) -> BoardTable:
+    counted = _counted([overall] if overall and not columns else columns)
+    basis = [overall] if overall else counted
+    means = {
+        row: CellMean([cells[column.key] for column in basis])
+        for row, cells in rows.items()
+        if all(column.key in cells for column in (*counted, *basis))
+    }
+    higher_wins = basis[0].better == "higher"
+    ranks = dict(zip(means, _ranks(list(means.values()), higher_wins), strict=True))
+    sharing = Counter(ranks.values())
+
+    def line(row: str) -> BoardLine:
+        cells = rows[row]
+        figures = [cells[c.key].figure(metric) if c.key in cells else None for c in columns]
+        covered = sum(column.key in cells for column in counted)
+        if row not in means:
+            return BoardLine(row, figures, covered)
+        tied, average = sharing[ranks[row]] > 1, means[row].figure(metric)
+        squashed = means[row].squashed(metric) if metric.squashed else None
+        return BoardLine(row, figures, covered, ranks[row], tied, average, squashed)
+
+    def place(line: BoardLine) -> tuple[bool, float, float]:
+        if line.rank is None:
+            return True, -line.covered, 0
+        return False, line.rank, means[line.row].value * (-1 if higher_wins else 1)
+
+    lines = sorted(map(line, rows), key=place)
+    private = any(cell.private for cells in rows.values() for cell in cells.values())
+    paired = all(mean.estimates for mean in means.values())
+    return BoardTable(conditions, columns, counted, overall, lines, private, paired)
+
+
+def _ranks(means: Sequence[CellMean], higher_wins: bool) -> list[int]:
+    """Give each mean the rank 1 + the number of others that are better.
+
+    One is better than another if it leads in all of their estimates. Where either has none, the
+    better value is enough.
+    """
+    values = np.array([mean.value if higher_wins else -mean.value for mean in means])
+    better = values[:, None] > values + intervals.ROUNDING  # [rows, rows]
+    paired = [place for place, mean in enumerate(means) if mean.estimates]
+    if len(paired) > 1:
+        for estimates in zip(*(means[place].estimates for place in paired), strict=False):
+            higher = intervals.leads(estimates)
+            better[np.ix_(paired, paired)] &= higher if higher_wins else higher.T
+    return (1 + better.sum(axis=0)).tolist()
+
+
+class RowDifference(NamedTuple):
+    """How two rows differ in one column or, where `column` is None, in their average."""
+
+    column: Column | None
+    first: Figure | None
+    second: Figure | None
+    difference: Figure | None
+    """The first less the second, with its paired interval."""
+    verdict: Outcome | Literal["untested", "incomparable", "missing"]
+    """Which row is better. `untested` has no interval, and `incomparable` unequal terms."""
+
+
+def compare(metric: Metric, first: Cells, second: Cells) -> list[RowDifference]:
+    """Compare two rows column by column, led by their average over the comparable columns."""
+    columns = {key: cell.measure.column for cells in (first, second) for key, cell in cells.items()}
+    lines, comparable = [], []
+    for key, column in columns.items():
+        a, b = first.get(key), second.get(key)
+        if a and b and a.terms == b.terms:
+            comparable.append(column)
+            lines.append(_difference(metric, column, CellMean([a]), CellMean([b])))
+        else:
+            shown = a and a.figure(metric), b and b.figure(metric), None
+            lines.append(RowDifference(column, *shown, "incomparable" if a and b else "missing"))
+    counted = _counted(comparable)
+    if len(counted) > 1 and not any(column.role == "overall" for column in comparable):
+        means = (CellMean([cells[column.key] for column in counted]) for cells in (first, second))
+        lines.insert(0, _difference(metric, None, *means))
+    return lines
+
+
+def _difference(metric: Metric, column: Column | None, a: CellMean, b: CellMean) -> RowDifference:
+    lead, verdict = Score(value=a.value - b.value), None
+    if a.estimates and b.estimates:
+        higher_wins = a.cells[0].measure.column.better == "higher"
+        lead = intervals.difference(b.estimates[0], a.estimates[0])
+        verdict = intervals.outcome(a.estimates, b.estimates, higher_wins=higher_wins)
+    beside = {k: x - b.beside[k] for k, x in a.beside.items() if b.beside.get(k, x) != x}
+    gap = Figure.of(lead, metric, a.private or b.private, beside)
+    return RowDifference(column, a.figure(metric), b.figure(metric), gap, verdict or "untested")

@@ -1,1 +1,0 @@
-"""The database: its tables, its transactions and its migrations."""

@@ -1,0 +1,84 @@
+"""The pages of submissions: the form, the receipt, the queue and withdrawal."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import RedirectResponse
+
+from steelyard.server.records import OPEN, Draft, QuotaExceeded, Refusal
+from steelyard.web.api import draft_of, uploads_of
+from steelyard.web.guards import read_form
+from steelyard.web.rendering import ThisSite, WebSite
+
+router = APIRouter(include_in_schema=False)
+
+PAGE_SIZE = 50
+
+
+@router.get("/queue")
+def _queue(
+    site: ThisSite, board: str = "", owner: str = "", page: Annotated[int, Query(ge=1)] = 1
+) -> Response:
+    offset, offered = (page - 1) * PAGE_SIZE, site.server.boards
+    queue = site.server.queue(board=board, owner=owner, offset=offset, limit=PAGE_SIZE)
+    paging = {"page": page, "pages": -(-queue.closed_total // PAGE_SIZE)}
+    return site.page("queue", queue=queue, boards=offered, board=board, owner=owner, **paging)
+
+
+@router.get("/submissions/{id}")
+def _submission(site: ThisSite, id: str) -> Response:
+    found = site.server.submission(id)
+    return site.page("submission", submission=found, is_open=found.state in OPEN)
+
+
+@router.get("/submissions/{id}/withdraw")
+def _offer_withdrawal(site: ThisSite, request: Request, id: str) -> Response:
+    return _withdrawal_form(site, request, id)
+
+
+@router.post("/submissions/{id}/withdraw")
+async def _withdraw(site: ThisSite, request: Request, id: str) -> Response:
+    async with read_form(request) as form:
+        token, receipt = (str(form.get(name, "")) for name in ("token", "receipt"))
+    try:
+        found = await run_in_threadpool(site.server.withdraw, id, token=token, receipt=receipt)
+    except Refusal as refusal:
+        return await run_in_threadpool(_withdrawal_form, site, request, id, refusal)
+    return RedirectResponse(site.links(f"/submissions/{found.id}"), 303)
+
+
+@router.get("/{board}/submit")
+def _offer_submission(site: ThisSite, request: Request, board: str) -> Response:
+    return _submission_form(site, request, Draft(board=board))
+
+
+@router.post("/{board}/submit")
+async def _submit(site: ThisSite, request: Request, board: str) -> Response:
+    limits = site.server.config.limits
+    async with read_form(request, limits.upload_mb, limits.files) as form:
+        token, draft = str(form.get("token", "")), draft_of({**form, "board": board})
+        try:
+            admitted = await run_in_threadpool(site.server.submit, token, draft, uploads_of(form))
+        except Refusal as refusal:
+            return await run_in_threadpool(_submission_form, site, request, draft, refusal)
+    return site.form(request, "receipt", 201 if admitted.receipt else 200, **dict(admitted))
+
+
+def _submission_form(
+    site: WebSite, request: Request, draft: Draft, error: Refusal | None = None
+) -> Response:
+    rules = {"standings": site.boards[draft.board], "info": site.server.board_info(draft.board)}
+    status, limits = error.status if error else 200, site.server.config.limits
+    page = site.form(request, "submit", status, draft=draft, error=error, limits=limits, **rules)
+    if isinstance(error, QuotaExceeded):
+        page.headers["retry-after"] = str(error.retry_after)
+    return page
+
+
+def _withdrawal_form(
+    site: WebSite, request: Request, id: str, error: Refusal | None = None
+) -> Response:
+    found, status = site.server.submission(id), error.status if error else 200
+    is_open = found.state in OPEN
+    return site.form(request, "withdraw", status, submission=found, is_open=is_open, error=error)
