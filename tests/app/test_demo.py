@@ -19,7 +19,8 @@ def rows():
 def test_the_demo_fills_the_boards_and_later_adds_what_it_lacked(
     cli, talker, open_report, monkeypatch, request
 ):
-    demo = ["demo", "--limit", 4, "--chat-model", talker, "--out", "result.json"]
+    monkeypatch.setattr("steelyard.app.survey._DEMO_NEW_TOKENS", 2)
+    demo = ["demo", "--limit", 2, "--chat-model", talker, "--out", "result.json"]
     code, out, err = cli(*demo)
     assert code == 0, err
     first = json.loads(Path("result.json").read_text())

@@ -10,7 +10,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 CLAIMS = {
     "find_a_circuit": lambda shown: shown["eap-ig-inputs"] > 1 > 0.5 > shown["random"],
     "locate_a_variable": lambda shown: list(shown) == ["layer 2", "layer 6", "layer 11"],
-    "reword_a_question": lambda shown: shown["custom/min"] <= shown["custom/max"],
+    "reword_a_question": lambda shown: 0 < shown["custom/consistency"] < 1,
     "measure_an_effect": lambda shown: 0 < abs(shown["implicit causality"]) < 1,
     "check_a_benchmark": lambda shown: min(shown, key=shown.get) == "mine",
 }

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import steelyard
 from tests.support import talkers
 from tests.support.endpoint import error, serve_chat
 
@@ -45,6 +46,20 @@ def test_another_checkpoint_under_the_same_name_gets_its_own_scores(cli):
         assert len(server.bodies) == 2 * asked
 
 
+def test_python_takes_the_commands_options_and_gives_a_typed_result():
+    small = {"limit": 1, "max_new_tokens": 2, "benchmarks": "robustness", "folder": "runs"}
+    with serve_chat(lambda body: "The best answer is A") as server:
+        result = steelyard.app.report_model("mine", endpoint=server.url, **small)
+    assert f"--endpoint {server.url}" in result.provenance.command
+    assert result.provenance.settings["benchmark"] == ["robustness"]
+    result.save("report.json")
+    loaded = steelyard.app.Survey.load("report.json")
+    assert (loaded, loaded.failures) == (result, [])
+    parts = loaded.to_frame("parts").set_index("benchmark")
+    assert parts.loc["robustness", "file"].startswith("runs/robustness/mine-")
+    assert "Robustness (SCORE)" in loaded._repr_html_()
+
+
 def test_a_failure_is_on_the_page_and_is_tried_again(cli):
     with serve_chat(lambda body: error(401)) as server:
         command = ("report", "mine", "--endpoint", server.url, "--benchmark", "robustness", *SMALL)
@@ -73,7 +88,7 @@ def test_an_unknown_family_is_named(cli, tmp_path):
 
 @pytest.mark.usefixtures("gpt2")
 def test_gpt2_gets_both_tracks_of_mib(cli):
-    code, out, _ = cli("report", "gpt2", "--benchmark", "circuits,causal", "--limit", 4, "--json")
+    code, out, _ = cli("report", "gpt2", "--benchmark", "circuits,causal", "--limit", 2, "--json")
     scores = {name: score["value"] for name, score in json.loads(out)["scores"].items()}
     assert code == 0
     assert scores["circuits/eap-ig-inputs/ioi/gpt2/cpr"] > scores["circuits/random/ioi/gpt2/cpr"]

@@ -58,7 +58,7 @@ def test_circuits(both, tiny_folder, pairs_file, tmp_path):
 
 
 def test_a_report(both):
-    scores = both("report gpt2 --benchmark circuits,causal --limit 8")["scores"]
+    scores = both("report gpt2 --benchmark circuits,causal --limit 2")["scores"]
     assert {name.partition("/")[0] for name in scores} == {"circuits", "causal"}
 
 

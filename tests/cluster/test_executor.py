@@ -34,7 +34,7 @@ def executor(cluster):
 @pytest.fixture
 def doomed(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("doomed")) as made:
-        yield made.start([], [])
+        yield made.start([])
 
 
 def marks(folder, number, count=1):
@@ -110,7 +110,9 @@ def test_a_killed_worker_costs_only_time_and_a_killed_scheduler_only_what_was_ru
     store = Store(tmp_path / "store")
     with ThreadPoolExecutor() as threads:
         first = threads.submit(run)
-        ((worker, job),), _ = marks(tmp_path, 0), marks(tmp_path, 1)
+        ((worker, job),) = marks(tmp_path, 0)
+        late = doomed.add_worker()
+        assert marks(tmp_path, 1)[0][0] == late.pid  # it gets the waiting unit as soon as it joins
         job = psutil.Process(job)
         next(one for one in doomed.workers if one.pid == worker).kill()
         wait_for(lambda: is_gone(job))

@@ -32,12 +32,14 @@ class Cluster(AbstractContextManager):
     def start(self, *workers):
         """Each worker is a list of further options."""
         self.scheduler = self._run("scheduler", "--port", str(self._port), *_LOOPBACK)
-        usual = ["worker", self.address, "--nthreads", "1", "--no-nanny", *_LOOPBACK]
-        usual += ["--local-directory", self.folder]
-        self.workers = [self._run(*usual, *options) for options in workers]
+        self.workers = [self.add_worker(*options) for options in workers]
         with Client(self.address, timeout=120, set_as_default=False) as client:
             client.wait_for_workers(len(workers), timeout=120)
         return self
+
+    def add_worker(self, *options):
+        usual = ["worker", self.address, "--nthreads", "1", "--no-nanny", *_LOOPBACK]
+        return self._run(*usual, "--local-directory", self.folder, *options)
 
     def __exit__(self, *error):
         for process in self._processes:

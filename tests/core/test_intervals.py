@@ -1,4 +1,4 @@
-"""The paired interval, by seeded simulation and against SciPy."""
+"""The intervals, by seeded simulation and against SciPy."""
 
 from math import comb
 
@@ -89,3 +89,14 @@ def test_all_pairs_at_once_get_the_outcomes_of_each_pair_alone(n, monkeypatch):
 @pytest.mark.parametrize(("n", "wordings"), [(10, 1), (40, 10), (300, 1)])
 def test_fifty_equal_rows_seldom_show_a_lead(n, wordings):
     assert false_leads(n, 200, wordings) <= 0.06
+
+
+def test_a_sum_of_means_gets_scipys_bca_interval_whatever_the_order():
+    values = np.random.default_rng(0).random(40)
+    score = intervals.bootstrap_sum_of_means([values, np.ones(3)], 0)
+    expected = stats.bootstrap([values + 1], np.mean, rng=1).confidence_interval
+    assert [score.low, score.high] == pytest.approx(expected, abs=0.005)
+    assert intervals.bootstrap_sum_of_means([values[::-1], np.ones(3)], 0).low == pytest.approx(
+        score.low
+    )
+    assert intervals.bootstrap_sum_of_means([np.ones(3)], 0).low is None
