@@ -62,6 +62,8 @@ def explain(error: "ValidationError") -> str:
     problem = error.errors()[0]
     cause = problem.get("ctx", {}).get("error")
     message = str(cause if isinstance(cause, ValueError) else problem["msg"]).rstrip(".")
+    if problem["type"] == "extra_forbidden":
+        message = "there is no such field"
     field = ".".join(map(str, problem["loc"]))
     return printable(f"field {field}: {message}" if field else message)
 

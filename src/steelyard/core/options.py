@@ -238,6 +238,12 @@ def accepts(kind: type[Options]) -> Callable[[Callable[..., R]], Callable[..., R
     return decorate
 
 
+def split_names(names: str | Sequence[object] | None) -> list[str]:
+    """List the names that were given in a sequence, with commas between them, or both."""
+    groups = [names] if isinstance(names, str) else names or []
+    return [name.strip() for group in groups for name in str(group).split(",") if name.strip()]
+
+
 def command_line(words: Sequence[str], flags: Mapping[str, object]) -> str:
     """Write a `steelyard` command. None and False leave a flag out, and a list repeats it."""
     arguments = []

@@ -10,7 +10,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, Any, Generic, Self, cast, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, TypeAdapter, ValidationError
-from typing_extensions import TypeVar
+from typing_extensions import TypedDict, TypeVar
 
 from steelyard.core.errors import SteelyardError, choose, explain
 from steelyard.core.files import StrPath, as_path, check_name, load_record, write_atomically
@@ -36,8 +36,7 @@ Tables = dict[str, Sequence[Mapping[str, Any]]]
 _PACKAGES = {
     **{name: name for name in ("circuits", "causal", "robustness", "humanlike", "agreement")},
     "agreement-table": "agreement",
-    "doctor": "app",
-    "data": "app",
+    **dict.fromkeys(("demo", "report", "doctor", "data"), "app"),
 }
 _SCORES_IN_REPR = 6
 
@@ -53,6 +52,14 @@ class Score(BaseModel, frozen=True):
     value: FiniteFloat
     low: FiniteFloat | None = None
     high: FiniteFloat | None = None
+
+
+class ScoreRecord(TypedDict):
+    """A Score as a Result's details store it."""
+
+    value: float
+    low: float | None
+    high: float | None
 
 
 @cache

@@ -11,6 +11,8 @@ from steelyard.core.options import COMMAND_ONLY, INPUT, UNRECORDED, ClusterOptio
 
 MODEL = "openai-community/gpt2"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CPU_PARAMETERS = 600_000_000
+"""The largest model that a server takes, unless its operator says otherwise."""
 
 ENDPOINT_ONLY = ("key_variable", "concurrency", "requests_per_minute", "timeout")
 LOCAL_ONLY = ("revision", "device", "dtype", "chat_template", "cache_mb")
