@@ -25,7 +25,7 @@ import psutil
 from steelyard import robustness
 from steelyard.core import SteelyardWarning
 from steelyard.models.generation import Description, Request, Response
-from steelyard.robustness.run_folder import RunFolder
+from steelyard.robustness.plans import RunPlan
 
 STEPS = (
     "First we set out what is given, which is {n} units in all.",
@@ -86,7 +86,7 @@ def write_run(folder: Path, n_questions: int) -> None:
 
 def write_samples(run: Path, folder: Path) -> None:
     """The same responses, laid out as lm-eval does."""
-    plan = RunFolder(run).read_plan()
+    plan = RunPlan.read(run)
     (part,) = plan.parts
     with ExitStack() as stack:
         files = {}

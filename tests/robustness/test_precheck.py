@@ -1,3 +1,5 @@
+"""`check_model` on folders and on a hub that runs on loopback."""
+
 import json
 import shutil
 
@@ -7,9 +9,9 @@ from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
 from steelyard.core.errors import SteelyardError
-from steelyard.robustness.precheck import check_model
+from steelyard.robustness import check_model
 from tests.support import tiny
-from tests.support.server import publish, python_with_hub
+from tests.support.server import publish
 
 COMMIT = "c" * 40
 TEXT = "A tiny model with random weights, made for tests. " * 5
@@ -149,26 +151,23 @@ def test_what_is_not_a_model(folder):
         check_model(folder / "absent")
 
 
-def test_on_the_hub(folder, server, tmp_path):
+def test_on_the_hub(folder, hub):
     for repo, flags in {"open": {}, "private": {"private": True}, "gated": {}}.items():
-        publish(server, f"lab/{repo}", folder, COMMIT)
+        publish(hub, f"lab/{repo}", folder, COMMIT)
         address = f"/api/models/lab/{repo}/revision/main"
-        listing = json.loads(server.files[address]) | flags
+        listing = json.loads(hub.files[address]) | flags
         listing["safetensors"] = {"parameters": {"F32": 1234}, "total": 1234}
-        server.files[address] = json.dumps(listing).encode()
-    server.files = {path: data for path, data in server.files.items() if "gated/res" not in path}
-    script = (
-        "from steelyard.robustness.precheck import check_model\n"
-        "for name in ('open', 'private', 'gated', 'absent'):\n"
-        "    print(check_model('lab/' + name, 'main').model_dump_json())"
+        hub.files[address] = json.dumps(listing).encode()
+    hub.files = {path: data for path, data in hub.files.items() if "gated/res" not in path}
+    public, private, gated = (
+        check_model(f"lab/{name}", "main") for name in ("open", "private", "gated")
     )
-    done = python_with_hub(server, tmp_path / "home", "-c", script)
-    public, private, gated = map(json.loads, done.stdout.splitlines())
 
-    assert _not_passed(public["details"]) == {}
-    assert (public["details"]["parameters"], public["provenance"]["model_commit"]) == (1234, COMMIT)
-    assert _not_passed(private["details"]) == {"public": "failed"}
+    assert _not_passed(public.details) == {}
+    assert (public.details["parameters"], public.provenance.model_commit) == (1234, COMMIT)
+    assert _not_passed(private.details) == {"public": "failed"}
     unread = dict.fromkeys(["loads", "no_remote_code", "licence", "model_card"], "skipped")
-    assert _not_passed(gated["details"]) == {"public": "failed", **unread}
-    assert "Cannot read lab/absent at revision main on the hub" in done.stderr
-    assert not [path for _, path, _ in server.requests if path.endswith(".safetensors")]
+    assert _not_passed(gated.details) == {"public": "failed", **unread}
+    with pytest.raises(SteelyardError, match="Cannot read lab/absent at revision main on the hub"):
+        check_model("lab/absent", "main")
+    assert not [path for _, path, _ in hub.requests if path.endswith(".safetensors")]

@@ -59,12 +59,12 @@ def test_every_figure_of_the_scripted_model(score, rescored, dataset, protocol, 
     found, row = rescored.details["datasets"][dataset][protocol], wanted.pop("leaderboard")
     assert set(found["tasks"]) == {TASKS[task] for task in wanted}
     for task, figures in wanted.items():
-        own = found["tasks"][TASKS[task]]
-        accuracies = {label: variant["value"] for label, variant in own["variants"].items()}
+        part = found["tasks"][TASKS[task]]
+        accuracies = {label: variant["value"] for label, variant in part["variants"].items()}
         assert accuracies == pytest.approx(figures["accuracy"], abs=1e-4)
-        assert own["consistency"]["value"] == pytest.approx(figures["cr"], abs=1e-9)
+        assert part["consistency"]["value"] == pytest.approx(figures["cr"], abs=1e-9)
         if protocol == "corrected":
-            assert own["unreadable"] == pytest.approx(figures["unread"], abs=1e-9)
+            assert part["unreadable"] == pytest.approx(figures["unread"], abs=1e-9)
     headlines = [found[name]["value"] for name in ("accuracy", "min", "max", "consistency")]
     assert headlines == pytest.approx([row[n] for n in ("mean", "min", "max", "cr")], abs=1e-4)
 

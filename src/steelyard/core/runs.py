@@ -23,6 +23,7 @@ from steelyard.core.files import (
     make_folder,
 )
 from steelyard.core.hashing import digest, safe_name
+from steelyard.core.progress import note
 from steelyard.core.result import Result
 
 DEFAULT_PARENT = "steelyard-runs"
@@ -71,10 +72,17 @@ class RunFolder:
         if earlier is None and self.result_file.exists():
             raise SteelyardError(f"{self.result_file} is not this run's. Choose another --out.")
 
-    def save(self, result: Result) -> None:
+    def save(self, result: Result, *, progress: bool = False) -> None:
         """Write the Result into the folder, and to the file that `--out` named, if any."""
-        for file in filter(None, [self.result_file, self.copy]):
-            result.save(file)
+        result.save(self.result_file)
+        self.save_copy(result, progress=progress)
+
+    def save_copy(self, result: Result, *, progress: bool = False) -> None:
+        """Write the Result only to the file that `--out` named, if any."""
+        if self.copy is not None:
+            result.save(self.copy)
+            if progress:
+                note(f"Saved the result to {self.copy}")
 
 
 def check_run_outputs(

@@ -1,15 +1,15 @@
-"""The text of the board's About page."""
+"""SCORE as a leaderboard: its columns, what it publishes, what it imports, and its jobs."""
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
 
+from steelyard import robustness
 from steelyard.core import hosting, redaction
 from steelyard.core.board import (
     About,
@@ -26,33 +26,35 @@ from steelyard.core.board import (
 )
 from steelyard.core.defaults import CPU_PARAMETERS
 from steelyard.core.errors import SteelyardError, choose, quote
-from steelyard.core.hosting import (
-    AssembledBoard,
-    Readers,
-    source_of,
-    template_provenance,
-    template_results,
-)
 from steelyard.core.intervals import Estimate, item_keys, items_hash
-from steelyard.core.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape, public_name
-from steelyard.core.result import ProtocolName, Result, Score
+from steelyard.core.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape
+from steelyard.core.result import Result, Score
 from steelyard.core.tables import SUFFIXES
 from steelyard.models.generation.thinking import THINKING_TOKENS
-from steelyard.robustness import running
-from steelyard.robustness.data import Data, load_data, secret_data
-from steelyard.robustness.marks import MISSING
+from steelyard.robustness.data import LoadedQuestions, load_data, secret_data
+from steelyard.robustness.marks import stored_marks
 from steelyard.robustness.options import (
     DESIGNS,
     MAX_NEW_TOKENS,
     OFFICIAL,
+    PLAN,
     TASKS,
     TEMPERATURE,
+    RobustnessOffer,
     choose_datasets,
 )
-from steelyard.robustness.precheck import TITLES, check_model
-from steelyard.robustness.run_folder import RunFolder
-from steelyard.robustness.running import rescore
-from steelyard.robustness.scoring import HEADLINES, Key, MarkedDataset, Rates, estimates, is_greedy
+from steelyard.robustness.plans import RunPlan
+from steelyard.robustness.results import (
+    BENCHMARK,
+    CHECKS,
+    HEADLINES,
+    MISSING,
+    PROTOCOLS,
+    DatasetDetails,
+    PublishedRobustness,
+    RobustnessScores,
+)
+from steelyard.robustness.scoring import Key, Weighting, is_greedy
 from steelyard.robustness.views import view
 
 ABOUT = About(
@@ -89,8 +91,6 @@ self-reported. It is ranked only with rows that have the same questions and sett
   doi = {10.18653/v1/2025.naacl-industry.39}
 }""",
 )
-
-
 METRICS = (
     Metric(
         "score",
@@ -101,9 +101,19 @@ METRICS = (
         digits=1,
     ),
 )
-FIGURES = {"accuracy": "Mean (Min, Max)", "consistency": "CR"}
-
+DEFAULT = Offer(
+    cells=OFFICIAL,
+    limit=8,
+    settings={
+        "max_new_tokens": 48,
+        "thinking_tokens": THINKING_TOKENS,
+        "max_parameters": CPU_PARAMETERS,
+    },
+)
+_FIGURES = {"accuracy": "Mean (Min, Max)", "consistency": "CR"}
 _NOT_GREEDY = "not greedy"
+
+# What may be published of a run on private questions
 _DIGITS = 3
 _RATES: dict[str, Shape] = {**dict.fromkeys(HEADLINES, SCORE), "unreadable": ROUNDED}
 _TASK: dict[str, Shape] = {**_RATES, "variants": {ANY: SCORE}}
@@ -111,7 +121,7 @@ _DATASET: dict[str, Shape] = {
     "questions": EXACT,
     "responses": EXACT,
     "cut_off": ROUNDED,
-    **{name: {**_RATES, "tasks": dict.fromkeys(TASKS, _TASK)} for name in get_args(ProtocolName)},
+    **{name: {**_RATES, "tasks": dict.fromkeys(TASKS, _TASK)} for name in PROTOCOLS},
 }
 _DETAILS: dict[str, Shape] = {
     "conditions": WORDS,
@@ -124,77 +134,110 @@ _SETTINGS: dict[str, Shape] = dict.fromkeys(
     ("limit", "max_new_tokens", "temperature", "top_p", "top_k", "chat_template"), EXACT
 )
 
+# A published file's keys are a dataset's name and one of these endings, with these figures.
+_KEYS = {"acc": ("accuracy", "min", "max"), "cr": ("consistency",)}
 
-def column(dataset: str, figure: str) -> Column:
-    title = DESIGNS[dataset].title
-    label = f"{title} {FIGURES[figure]}"
-    return Column(metric=METRICS[0].key, key=f"{dataset}/{figure}", label=label, task=title)
+
+def columns(offer: Offer) -> list[Column]:
+    """List the columns of a complete row. Raise if the offer cannot be served."""
+    return [_column(name, figure) for name in _offered(offer)[0] for figure in _FIGURES]
 
 
 def measures(result: Result) -> list[Measure]:
+    """Give each dataset's accuracy and consistency, question by question where that is known."""
     return [measure for name in DESIGNS for measure in _measures(result, name)]
 
 
 def conditions(result: Result) -> str:
-    """One dataset's share of a run keeps the whole run's."""
+    """Name the conditions of a run. One dataset's share of a run keeps those of the whole run."""
     stated = str(result.details.get("conditions") or _conditions(result))
     if is_greedy(result.provenance) or _NOT_GREEDY in stated:
         return stated
     return f"{stated}, {_NOT_GREEDY}"
 
 
-def _conditions(result: Result) -> str:
-    source, settings = result.provenance, result.provenance.settings
-    tokens = settings.get("max_new_tokens", MAX_NEW_TOKENS)
-    temperature = settings.get("temperature", TEMPERATURE)
-    usual = "official" if source.data == "official" else "starter"
-    templates = settings.get("templates") or usual
-    return hosting.conditions(
-        source.protocol,
-        source.data,
-        source.split,
-        settings.get("limit"),
-        None if tokens == MAX_NEW_TOKENS else f"{tokens} new tokens",
-        None if temperature == TEMPERATURE else f"temperature {temperature}",
-        None
-        if templates == usual
-        else f"{templates if templates in hosting.PUBLIC else 'own'} prompts",
-        *(f"{name} {settings[name]}" for name in ("top_p", "top_k") if _is_set(settings, name)),
-        *dict.fromkeys(_shortfalls(result)),
-    )
-
-
 def redact(result: Result) -> Result:
-    named = result.details | {"conditions": conditions(result)}
+    """Keep only rounded figures, which reveal no question."""
+    named = result.model_copy(
+        update={"details": result.details | {"conditions": conditions(result)}}
+    )
     scores = {f"{name}/{figure}": _DIGITS for name in DESIGNS for figure in HEADLINES}
-    whole = result.model_copy(update={"details": named})
-    return redaction.redact(whole, scores, _DETAILS, _SETTINGS, _DIGITS)
+    return redaction.redact(named, scores, _DETAILS, _SETTINGS, _DIGITS)
 
 
-def _is_set(settings: Mapping[str, Any], name: str) -> bool:
-    return settings.get(name) is not None and (name, settings[name]) != ("top_p", 1)
-
-
-def _shortfalls(result: Result) -> Iterator[str]:
-    """A row without some of its responses is not scored on what the others are."""
-    for name, dataset in result.details.get("datasets", {}).items():
-        sheets = dataset.get("items", {}).get(result.provenance.protocol, {})
-        if sheets:
-            yield from (
-                f"no {TASKS[t].lower()} task" for t in DESIGNS[name].tasks if t not in sheets
+def verify(entry: Entry, offer: Offer) -> Verdict:
+    """Check a submitted model, or an upload of responses."""
+    datasets, settings = _offered(offer)
+    if entry.form == "responses":
+        return _verify_responses(_rescored(entry, offer), datasets)
+    admission = import_module("steelyard.models.admission")  # it loads torch
+    if problems := admission.naming_problems(entry, offer):
+        return Verdict((), problems)
+    name, notes = str(entry.address), []
+    for key, check in robustness.check_model(name, entry.commit).details["checks"].items():
+        if check["status"] == "review":
+            notes.append(check["message"])
+        elif check["status"] == "failed":
+            expected = f"a model that {CHECKS[key][0].lower()}{CHECKS[key][1:]}"
+            problems.append(
+                Problem(name, expected, f"otherwise. {check['message'].rstrip('.')}", True)
             )
-        if any(MISSING in row for sheet in sheets.values() for row in sheet["grades"]):
-            yield "some responses missing"
+    problems = problems or admission.loading_problems(entry, settings.max_parameters)
+    return Verdict(datasets, problems, notes)
+
+
+def run(entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
+    """Score a submission on one dataset."""
+    datasets, settings = _offered(offer)
+    dataset = choose("dataset", cell, datasets)
+    if entry.form == "responses":
+        return _by_dataset(_rescored(entry, offer))[dataset]
+    result = robustness.run(
+        import_module("steelyard.models.admission").open_submitted(entry, offer),
+        _questions(dataset, offer, workplace),
+        options=settings,
+        out=workplace.scratch / dataset,
+        responses=workplace.scratch / dataset / "responses",
+        templates=settings.templates or ("official" if offer.data == "official" else "starter"),
+        datasets=dataset,
+        limit=offer.limit,
+        thinking_tokens=None if offer.protocol == "upstream" else settings.thinking_tokens,
+        protocol=offer.protocol,
+        progress=False,
+    )
+    result.check()
+    return _by_dataset(result)[dataset]
+
+
+def _offered(offer: Offer) -> tuple[tuple[str, ...], RobustnessOffer]:
+    datasets = choose_datasets(offer.cells or DEFAULT.cells)
+    for name in datasets:
+        available = ("official", "starter", "generated") if name in OFFICIAL else ()
+        hosting.require_data(offer, available, f"The dataset {name}")
+    return datasets, hosting.read_settings(RobustnessOffer, offer)
+
+
+def _column(dataset: str, figure: str) -> Column:
+    title = DESIGNS[dataset].title
+    label = f"{title} {_FIGURES[figure]}"
+    return Column(metric=METRICS[0].key, key=f"{dataset}/{figure}", label=label, task=title)
+
+
+def _marked_datasets(result: Result) -> dict[str, DatasetDetails]:
+    """Give the datasets with their marks, which a redacted or published Result does not have."""
+    typed = result.typed()
+    return typed.details["datasets"] if isinstance(typed, RobustnessScores) else {}
 
 
 def _measures(result: Result, name: str) -> Iterator[Measure]:
     scores = {key: s for key in HEADLINES if (s := result.scores.get(f"{name}/{key}"))}
-    dataset = result.details.get("datasets", {}).get(name, {})
-    items, by_question = _by_question(name, dataset, result.provenance.protocol)
+    if not scores:
+        return
+    items, by_question = _by_question(result, name)
     spread = (scores["min"].value, scores["max"].value) if {"min", "max"} <= scores.keys() else None
-    for figure in filter(scores.__contains__, FIGURES):
+    for figure in (figure for figure in scores if figure in _FIGURES):
         yield Measure(
-            column=column(name, figure),
+            column=_column(name, figure),
             score=scores[figure],
             spread=spread if figure == "accuracy" else None,
             items=items,
@@ -202,115 +245,95 @@ def _measures(result: Result, name: str) -> Iterator[Measure]:
         )
 
 
-def _by_question(
-    name: str, details: Mapping[str, Any], protocol: ProtocolName
-) -> tuple[str | None, dict[Key, Estimate]]:
-    """A hash of the questions and variants that have a response, and the estimates on those."""
-    if not details.get("items"):
+def _by_question(result: Result, name: str) -> tuple[str | None, dict[Key, Estimate]]:
+    """Hash the questions and variants that have a response, and give the estimates on those."""
+    if (dataset := _marked_datasets(result).get(name)) is None:
         return None, {}
-    dataset = MarkedDataset.model_validate(details)
-    marks, digests = dataset.marks(protocol), dataset.items.digest
+    protocol, digests = result.provenance.protocol, dataset["items"]["digest"]
+    marks = stored_marks(dataset, protocol)
     variants = sorted((task, sheet.variants) for task, sheet in marks.items())
     missing = sorted(
         (digests[row], task, sheet.variants[place])
         for task, sheet in marks.items()
         for row, place in np.argwhere(sheet.where(MISSING)).tolist()
     )
-    rates_of = partial(
-        Rates.of,
-        subjects=dataset.items.subject,
-        available=dataset.available,
-        macro=DESIGNS[name].macro,
-        protocol=protocol,
-    )
+    weighting = Weighting(name, dataset["items"]["subject"], dataset["available"], protocol)
     items = items_hash(sorted(digests), variants, *missing)
-    return items, estimates(rates_of, marks, marks, item_keys(digests))
+    return items, weighting.estimates(marks, marks, item_keys(digests))
 
 
-DEFAULT = Offer(
-    cells=OFFICIAL,
-    limit=8,
-    settings={
-        "max_new_tokens": 48,
-        "thinking_tokens": THINKING_TOKENS,
-        "max_parameters": CPU_PARAMETERS,
-    },
-)
+def _conditions(result: Result) -> str:
+    source, settings = result.provenance, result.provenance.settings
+    others = []
+    if (tokens := settings.get("max_new_tokens", MAX_NEW_TOKENS)) != MAX_NEW_TOKENS:
+        others.append(f"{tokens} new tokens")
+    if (temperature := settings.get("temperature", TEMPERATURE)) != TEMPERATURE:
+        others.append(f"temperature {temperature}")
+    usual = "official" if source.data == "official" else "starter"
+    if (templates := settings.get("templates") or usual) != usual:
+        others.append(f"{templates if templates in hosting.PUBLIC else 'own'} prompts")
+    for name, default in (("top_p", 1), ("top_k", None)):
+        if settings.get(name) not in (None, default):
+            others.append(f"{name} {settings[name]}")
+    # A row that lacks some responses is not scored on the same items as the others.
+    for name, dataset in _marked_datasets(result).items():
+        marks = dataset["items"][source.protocol]
+        others += [f"no {TASKS[t].lower()} task" for t in DESIGNS[name].tasks if t not in marks]
+        if any(MISSING in row for sheet in marks.values() for row in sheet["grades"]):
+            others.append("some responses missing")
+    limit = settings.get("limit")
+    return hosting.conditions(
+        source.protocol, source.data, source.split, limit, *dict.fromkeys(others)
+    )
 
 
-class Settings(BaseModel, frozen=True):
-    max_new_tokens: PositiveInt | None = None
-    thinking_tokens: NonNegativeInt | None = None
-    temperature: PositiveFloat = TEMPERATURE
-    templates: Literal["official", "starter"] | None = None
-    """By default SCORE's for the official data, and ours for any other."""
-    max_parameters: PositiveInt | None = None
-
-
-@dataclass(frozen=True)
-class Offered:
-    datasets: list[str]
-    settings: Settings
-
-    @classmethod
-    def of(cls, offer: Offer) -> Self:
-        datasets = choose_datasets(offer.cells or DEFAULT.cells)
-        for name in datasets:
-            available = ("official", "starter", "generated") if name in OFFICIAL else ()
-            hosting.require_data(offer, available, f"The dataset {name}")
-        return cls(datasets, hosting.read_settings(Settings, offer))
-
-
-def columns(offer: Offer) -> list[Column]:
-    return [column(name, figure) for name in Offered.of(offer).datasets for figure in FIGURES]
-
-
-_KEYS = {"acc": ("accuracy", "min", "max"), "cr": ("consistency",)}
-"""What follows a dataset's name in a published file's key, and the figures under that key."""
-
-
-def by_dataset(result: Result) -> dict[str, Result]:
-    """Each dataset's share of a run, without the run's folder."""
+def _by_dataset(result: Result) -> dict[str, Result]:
+    """Split a run into one Result for each dataset. The run's folder is left out."""
     details = {name: part for name, part in result.details.items() if name != "folder"}
     details["conditions"] = conditions(result)
 
     def share(name: str) -> Result:
-        others = tuple(f"{DESIGNS[own].title}:" for own in DESIGNS if own != name)
-        own = {
+        others = tuple(f"{design.title}:" for other, design in DESIGNS.items() if other != name)
+        # A dataset that this share lacks is no gap, since it is another cell of the row.
+        gaps = [gap for gap in details["gaps"] if not gap.startswith((*others, "no "))]
+        changes = {
             "datasets": {name: details["datasets"][name]},
             "warnings": [text for text in details["warnings"] if not text.startswith(others)],
-            # The datasets that it lacks are the row's other cells.
-            "gaps": [gap for gap in details["gaps"] if not gap.startswith((*others, "no "))],
+            "gaps": gaps,
+            "partial": bool(gaps),
         }
-        return Result(
-            benchmark=result.benchmark,
-            scores={key: s for key, s in result.scores.items() if key.startswith(f"{name}/")},
-            details=details | own | {"partial": bool(own["gaps"])},
-            provenance=result.provenance.model_copy(),
+        scores = {key: s for key, s in result.scores.items() if key.startswith(f"{name}/")}
+        source = result.provenance.model_copy()
+        return result.model_copy(
+            update={"scores": scores, "details": details | changes, "provenance": source}
         )
 
     return {name: share(name) for name in details["datasets"]}
 
 
-def _ours(result: Result, file: Path) -> Iterator[Row]:
+def _read_ours(result: Result, file: Path) -> Iterator[Row]:
     if "compared" not in result.details:
-        name = public_name(result.provenance.model or file.stem)
-        yield Row(name, list(by_dataset(result).values()))
+        name = redaction.public_name(result.provenance.model or file.stem)
+        yield Row(name, list(_by_dataset(result).values()))
 
 
-def _published(record: Mapping[str, Any], file: Path) -> Iterator[Row]:
-    results = {key.lower(): value for key, value in template_results(record).items()}
-    found = [scores for name in OFFICIAL if (scores := dict(_scores(results, name)))]
-    if found:
-        source, details = template_provenance(record), {"published": True, "warnings": []}
+def _read_published(record: Mapping[str, Any], file: Path) -> Iterator[Row]:
+    results = {key.lower(): value for key, value in hosting.template_results(record).items()}
+    if found := [scores for name in OFFICIAL if (scores := dict(_published_scores(results, name)))]:
+        source = hosting.template_provenance(record)
         cells = [
-            Result(benchmark="robustness", scores=scores, details=details, provenance=source)
+            PublishedRobustness(
+                benchmark=BENCHMARK,
+                scores=scores,
+                details={"published": True, "warnings": []},
+                provenance=source,
+            )
             for scores in found
         ]
         yield Row(str(source.model), cells)
 
 
-def _scores(results: Mapping[str, Any], dataset: str) -> Iterator[tuple[str, Score]]:
+def _published_scores(results: Mapping[str, Any], dataset: str) -> Iterator[tuple[str, Score]]:
     for ending, figures in _KEYS.items():
         key = f"{dataset}-{ending}"
         held = results.get(key)
@@ -326,56 +349,7 @@ def _scores(results: Mapping[str, Any], dataset: str) -> Iterator[tuple[str, Sco
             yield f"{dataset}/{figure}", Score(value=value)
 
 
-READERS = Readers("robustness", _ours, _published)
-
-
-def verify(entry: Entry, offer: Offer) -> Verdict:
-    from steelyard.models import admission
-
-    offered = Offered.of(offer)
-    if entry.form == "responses":
-        return _verify_responses(entry, offer, offered)
-    if problems := admission.naming_problems(entry, offer):
-        return Verdict((), problems)
-    name = str(entry.address)
-    checks = check_model(name, entry.commit).details["checks"]
-    problems = [
-        Problem(name, f"a model that {TITLES[key][0].lower()}{TITLES[key][1:]}", found, True)
-        for key, check in checks.items()
-        if check["status"] == "failed"
-        for found in [f"otherwise. {check['message'].rstrip('.')}"]
-    ]
-    notes = [check["message"] for check in checks.values() if check["status"] == "review"]
-    problems = problems or admission.loading_problems(entry, offered.settings.max_parameters)
-    return Verdict(offered.datasets, problems, notes)
-
-
-def run(entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
-    from steelyard.models import admission
-
-    offered = Offered.of(offer)
-    dataset, settings = choose("dataset", cell, offered.datasets), offered.settings
-    if entry.form == "responses":
-        return by_dataset(_rescored(entry, offer))[dataset]
-    result = running.run(
-        admission.open_submitted(entry, offer),
-        _questions(dataset, offer, workplace),
-        out=workplace.scratch / dataset,
-        responses=workplace.scratch / dataset / "responses",
-        templates=settings.templates or ("official" if offer.data == "official" else "starter"),
-        datasets=dataset,
-        limit=offer.limit,
-        max_new_tokens=settings.max_new_tokens,
-        thinking_tokens=None if offer.protocol == "upstream" else settings.thinking_tokens,
-        temperature=settings.temperature,
-        protocol=offer.protocol,
-        progress=False,
-    )
-    running.check_finished(result)
-    return by_dataset(result)[dataset]
-
-
-def _questions(dataset: str, offer: Offer, workplace: Workplace) -> Data | str:
+def _questions(dataset: str, offer: Offer, workplace: Workplace) -> LoadedQuestions | str:
     if not hosting.is_private(offer):
         return offer.data
     if offer.data == hosting.GENERATED:
@@ -384,46 +358,41 @@ def _questions(dataset: str, offer: Offer, workplace: Workplace) -> Data | str:
     named = (folder / f"{dataset}{suffix}" for suffix in ("", *SUFFIXES))
     if (path := next(filter(Path.exists, named), None)) is None:
         raise SteelyardError(f"{folder} has neither a folder nor a table named {dataset}.")
-    data = load_data(path)
-    if [own.design.has_options for own in data.sets] != [DESIGNS[dataset].has_options]:
-        kind = "with" if DESIGNS[dataset].has_options else "without"
+    data, has_options = load_data(path), DESIGNS[dataset].has_options
+    if [questions.design.has_options for questions in data.sets] != [has_options]:
+        kind = "with" if has_options else "without"
         raise SteelyardError(f"{path} should hold questions {kind} options, all in one layout.")
-    return Data(hosting.PRIVATE, [replace(data.sets[0], dataset=dataset)], data.notes)
+    return LoadedQuestions(hosting.PRIVATE, [replace(data.sets[0], dataset=dataset)], data.notes)
 
 
-def _verify_responses(entry: Entry, offer: Offer, offered: Offered) -> Verdict:
-    result = _rescored(entry, offer)
+def _verify_responses(result: RobustnessScores, offered: tuple[str, ...]) -> Verdict:
     held = list(result.details["datasets"])
-    cells = [name for name in offered.datasets if name in held]
-    if not cells:
-        return Verdict(
-            (), [Problem(".", f"responses to {', '.join(offered.datasets)}", ", ".join(held))]
-        )
-    notes = [
-        f"This board does not offer {name}, so it is left out."
-        for name in held
-        if name not in cells
-    ]
+    if not (cells := [name for name in offered if name in held]):
+        return Verdict((), [Problem(".", f"responses to {', '.join(offered)}", ", ".join(held))])
+    extra = [name for name in held if name not in cells]
+    notes = [f"This board does not offer {name}, so it is left out." for name in extra]
     return Verdict(cells, (), [*notes, *result.details["warnings"]])
 
 
-def _rescored(entry: Entry, offer: Offer) -> Result:
-    top = Path(source_of(entry))
-    runs = [RunFolder(file.parent) for file in sorted(top.rglob(RunFolder(top).plan_file.name))]
+def _rescored(entry: Entry, offer: Offer) -> RobustnessScores:
+    top = Path(hosting.source_of(entry))
+    runs = [file.parent for file in sorted(top.rglob(PLAN))]
     if len(runs) > 1:
         raise SteelyardError(f"{top} holds {len(runs)} runs. Send one.")
-    for own in runs:  # a plan can name any folder for its responses
-        if not own.store(own.read_plan()).folder.resolve().is_relative_to(top.resolve()):
+    for folder in runs:  # an uploaded plan can name any folder for its responses
+        if not (folder / RunPlan.read(folder).store).resolve().is_relative_to(top.resolve()):
             raise SteelyardError(
-                f"{own.plan_file} keeps its responses outside the run's folder. Run it without "
+                f"{folder / PLAN} keeps its responses outside the run's folder. Run it without "
                 "--responses."
             )
-    # The seed is of the intervals alone, and those of all rows should be drawn alike.
-    return rescore(runs[0].path if runs else top, protocol=offer.protocol, seed=0, progress=False)
+    # The seed affects only the intervals, and those of all rows should be drawn alike.
+    return robustness.rescore(
+        runs[0] if runs else top, protocol=offer.protocol, seed=0, progress=False
+    )
 
 
-BOARD: Board = AssembledBoard(
-    name="robustness",
+BOARD: Board = hosting.AssembledBoard(
+    name=BENCHMARK,
     title="SCORE",
     subject="model",
     about=ABOUT,
@@ -435,6 +404,6 @@ BOARD: Board = AssembledBoard(
     conditions=conditions,
     redact=redact,
     view=view,
-    readers=READERS,
+    readers=hosting.Readers(BENCHMARK, _read_ours, _read_published),
     jobs=__name__,
 )

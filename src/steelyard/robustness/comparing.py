@@ -1,39 +1,36 @@
-"""Two models on the questions that both answered, with paired intervals. No model is needed."""
+"""Comparing two models on the questions that both answered, with paired intervals."""
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
 
-from steelyard.core.errors import SteelyardError, SteelyardWarning, require_at_least, warn
+from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.files import StrPath, as_path, is_folder
+from steelyard.core.hashing import digest
+from steelyard.core.hosting import quietly
 from steelyard.core.intervals import Estimate, difference, item_keys, outcome
-from steelyard.core.options import command_line
-from steelyard.core.result import ProtocolName, Provenance, Result, Score, choose_protocol
-from steelyard.models.generation.backend import digest
-from steelyard.robustness.marks import MISSING, Marks, TaskMarks
-from steelyard.robustness.options import DESIGNS
-from steelyard.robustness.running import rescore
-from steelyard.robustness.scoring import (
+from steelyard.core.options import ProtocolName, accepts
+from steelyard.core.result import Provenance, Result, Score
+from steelyard.robustness.marks import Marks, TaskMarks, stored_marks
+from steelyard.robustness.options import DESIGNS, RobustnessCompareOptions
+from steelyard.robustness.results import (
     BENCHMARK,
     HEADLINES,
-    Key,
-    MarkedDataset,
-    Rates,
-    estimates,
-    is_greedy,
-    nested,
+    MISSING,
+    ComparedDataset,
+    DatasetDetails,
+    RobustnessComparison,
+    RobustnessScores,
 )
+from steelyard.robustness.running import rescore
+from steelyard.robustness.scoring import Key, Rates, Weighting, is_greedy, nested
 
 
 @dataclass(frozen=True)
-class _Shared:
+class _PairedDataset:
     """One dataset in two runs, on the questions that both have."""
 
     digests: list[str]
@@ -41,37 +38,34 @@ class _Shared:
     estimates: list[dict[Key, Estimate]]
 
 
+@accepts(RobustnessCompareOptions)
 def compare(
     first: Result | StrPath,
     second: Result | StrPath,
     *,
-    protocol: str = "corrected",
-    seed: int = 0,
+    options: RobustnessCompareOptions,
     progress: bool = True,
-) -> Result:
-    """The second model's scores less the first's, over the responses that both have.
+) -> RobustnessComparison:
+    """Give the second model's scores less the first's, over the responses that both have.
 
-    Each is a Result of `run` or `rescore`, the file it was saved in, or a folder to rescore.
-    `details["datasets"][name]["ahead"]` says which is shown to be ahead in each score, if either.
+    Each run is a Result of `run` or `rescore`, the file it was saved in, or a folder to rescore.
+    `details["datasets"][name]["ahead"]` says which model is ahead in each score, if either.
     """
-    protocol = choose_protocol(protocol)
-    require_at_least("seed", seed, 0)
-    (one, ones), (other, others) = (_load(source, progress) for source in (first, second))
+    one, other = _load(first, progress), _load(second, progress)
+    ones, others = one.details["datasets"], other.details["datasets"]
     unlike = _unlike_decoding(one.provenance, other.provenance)
     notes, used = [*unlike, *_remarks(one.provenance, other.provenance)], []
-    datasets: dict[str, Any] = {}
+    datasets: dict[str, ComparedDataset] = {}
     for name in (name for name in DESIGNS if name in ones or name in others):
-        found = (
-            name in ones and name in others and _paired(name, ones[name], others[name], protocol)
-        )
-        if not found:
-            notes.append(f"{DESIGNS[name].title} is left out: the runs share no response to it.")
+        title, is_in_both = DESIGNS[name].title, name in ones and name in others
+        shared = _paired(name, ones[name], others[name], options.protocol) if is_in_both else None
+        if shared is None:
+            notes.append(f"{title} is left out: the runs share no response to it.")
             continue
-        shared, title = found.digests, DESIGNS[name].title
-        if len(shared) < max(len(run[name].items.digest) for run in (ones, others)):
-            notes.append(f"{title}: only {len(shared):,} questions are in both runs.")
-        used += shared
-        differences, outcomes = _differences(found, alike=not unlike)
+        if len(shared.digests) < max(ones[name]["questions"], others[name]["questions"]):
+            notes.append(f"{title}: only {len(shared.digests):,} questions are in both runs.")
+        used += shared.digests
+        differences, outcomes = _differences(shared, alike=not unlike)
         if "unfinished" in outcomes.values():
             notes.append(
                 f"{title}: replies that were cut off or failed could account for a difference, so "
@@ -79,9 +73,9 @@ def compare(
                 "the replies more tokens."
             )
         datasets[name] = {
-            "questions": len(shared),
-            "first": nested(found.rates[0].scores(seed)),
-            "second": nested(found.rates[1].scores(seed)),
+            "questions": len(shared.digests),
+            "first": nested(shared.rates[0].scores(options.seed)),
+            "second": nested(shared.rates[1].scores(options.seed)),
             "difference": nested(differences),
             "ahead": {"/".join(key): verdict for key, verdict in outcomes.items()},
         }
@@ -90,50 +84,44 @@ def compare(
             "The runs have no question and task in common. Give both the same --data and --seed."
         )
     paths = [os.fspath(source) for source in (first, second) if not isinstance(source, Result)]
-    command = command_line(["robustness", "compare", *paths], {"seed": seed, "protocol": protocol})
-    return Result(
+    return RobustnessComparison(
         benchmark=BENCHMARK,
         scores={
-            f"{name}/{headline}_difference": dataset["difference"][headline]
+            f"{name}/{headline}_difference": Score(**dataset["difference"][headline])
             for name, dataset in datasets.items()
             for headline in HEADLINES
             if headline in dataset["difference"]
         },
         details={
-            "compared": [result.provenance.model_dump() for result in (one, other)],
-            "official": all(result.details.get("official") for result in (one, other)),
+            "compared": [one.provenance.model_dump(), other.provenance.model_dump()],
+            "official": one.details["official"] and other.details["official"],
             "warnings": list(map(warn, notes)),
             "datasets": datasets,
         },
-        provenance=Provenance(
+        provenance=Provenance.of(
+            ["robustness", "compare", *paths] if len(paths) == 2 else None,
+            options,
             data=one.provenance.data if one.provenance.data == other.provenance.data else None,
             data_hash=digest(sorted(used)),
-            protocol=protocol,
-            seed=seed,
-            command=command if len(paths) == 2 else None,
         ),
     )
 
 
-def _load(source: Result | StrPath, progress: bool) -> tuple[Result, dict[str, MarkedDataset]]:
+def _load(source: Result | StrPath, progress: bool) -> RobustnessScores:
     if isinstance(source, Result):
-        result = source
+        name, result = "That Result", source.typed()
     elif is_folder(as_path(source)):
-        # Its remarks are about one run's scores, which are not the ones shown here.
-        with warnings.catch_warnings(action="ignore", category=SteelyardWarning):
-            result = rescore(source, progress=progress)
+        with quietly():  # its warnings are about one run's scores, which are not shown here
+            return rescore(source, progress=progress)
     else:
-        result = Result.load(source)
-    try:
-        datasets = result.details["datasets"].items()
-        return result, {name: MarkedDataset.model_validate(own) for name, own in datasets}
-    except (KeyError, AttributeError, ValidationError) as error:
-        name = "That Result" if isinstance(source, Result) else source
-        raise SteelyardError(f"{name} is not from `robustness run` or `rescore`.") from error
+        name, result = os.fspath(source), Result.load(source)
+    if not isinstance(result, RobustnessScores):
+        raise SteelyardError(f"{name} is not from `robustness run` or `rescore`.")
+    return result
 
 
 def _unlike_decoding(one: Provenance, other: Provenance) -> list[str]:
-    """The reasons, if any, that the runs were made under different conditions."""
+    """List the ways in which the runs sampled so differently that no verdict is possible."""
     reasons = _differing(one, other, ("temperature", "top_p", "top_k"))
     if is_greedy(one) != is_greedy(other):
         model = (other if is_greedy(one) else one).model
@@ -142,6 +130,7 @@ def _unlike_decoding(one: Provenance, other: Provenance) -> list[str]:
 
 
 def _remarks(one: Provenance, other: Provenance) -> list[str]:
+    """List the lesser differences between the runs, which leave the verdict standing."""
     remarks = [
         f"{reason}, so a difference need not be the models'."
         for reason in _differing(one, other, ("templates", "max_new_tokens"))
@@ -161,42 +150,38 @@ def _differing(one: Provenance, other: Provenance, names: Sequence[str]) -> list
 
 
 def _paired(
-    name: str, one: MarkedDataset, other: MarkedDataset, protocol: ProtocolName
-) -> _Shared | None:
+    name: str, one: DatasetDetails, other: DatasetDetails, protocol: ProtocolName
+) -> _PairedDataset | None:
+    """Match the questions, tasks and variants of two runs. Give None if they share no response."""
     keys, ours, theirs = np.intersect1d(
-        item_keys(one.items.digest), item_keys(other.items.digest), return_indices=True
+        item_keys(one["items"]["digest"]), item_keys(other["items"]["digest"]), return_indices=True
     )
     if not len(keys):
         return None
-    first, second = one.marks(protocol), other.marks(protocol)
+    first, second = stored_marks(one, protocol), stored_marks(other, protocol)
     before: Marks = {}
     after: Marks = {}
     for task in (task for task in first if task in second):
         if labels := [label for label in first[task].variants if label in second[task].variants]:
             before[task] = first[task].part(ours.tolist(), labels)
             after[task] = second[task].part(theirs.tolist(), labels)
-    subjects = [one.items.subject[row] for row in ours]
-    rates_of = partial(
-        Rates.of,
-        subjects=subjects,
-        available=one.available if one.available == other.available else Counter(subjects),
-        macro=DESIGNS[name].macro,
-        protocol=protocol,
-    )
+    subjects = [one["items"]["subject"][row] for row in ours]
+    available = one["available"] if one["available"] == other["available"] else Counter(subjects)
+    weighting = Weighting(name, subjects, available, protocol)
     scored = [
         {task: _shared_with(a[task], b[task]) for task in a}
         for a, b in ((before, after), (after, before))
     ]
-    rates = list(map(rates_of, scored))
+    rates = list(map(weighting.rates, scored))
     if not rates[0].keys:
         return None
     both = [
-        estimates(rates_of, *marks, keys) for marks in zip(scored, (before, after), strict=True)
+        weighting.estimates(*marks, keys) for marks in zip(scored, (before, after), strict=True)
     ]
-    return _Shared([one.items.digest[row] for row in ours], rates, both)
+    return _PairedDataset([one["items"]["digest"][row] for row in ours], rates, both)
 
 
-def _differences(shared: _Shared, *, alike: bool) -> tuple[dict[Key, Score], dict[Key, str]]:
+def _differences(shared: _PairedDataset, *, alike: bool) -> tuple[dict[Key, Score], dict[Key, str]]:
     before, after = shared.estimates
     keys = [key for key in before if key in after]
     if not alike:
@@ -208,15 +193,15 @@ def _differences(shared: _Shared, *, alike: bool) -> tuple[dict[Key, Score], dic
     )
 
 
-def _shared_with(own: TaskMarks, other: TaskMarks) -> TaskMarks:
-    """`own` without what `other` lacks."""
+def _shared_with(marks: TaskMarks, other: TaskMarks) -> TaskMarks:
+    """Drop from `marks` the responses that `other` lacks."""
     compared = [bool(pairs) for pairs in other.pairs]
     return TaskMarks(
-        variants=own.variants,
+        variants=marks.variants,
         grades=[
             "".join(MISSING if b == MISSING else a for a, b in zip(ours, theirs, strict=True))
-            for ours, theirs in zip(own.grades, other.grades, strict=True)
+            for ours, theirs in zip(marks.grades, other.grades, strict=True)
         ],
-        agreeing=[n * kept for n, kept in zip(own.agreeing, compared, strict=True)],
-        pairs=[n * kept for n, kept in zip(own.pairs, compared, strict=True)],
+        agreeing=[n * kept for n, kept in zip(marks.agreeing, compared, strict=True)],
+        pairs=[n * kept for n, kept in zip(marks.pairs, compared, strict=True)],
     )

@@ -1,4 +1,4 @@
-"""The questions of each dataset, from the official files, the starter set or a user's tables."""
+"""Loading questions from the official files, the starter generators or a user's tables."""
 
 import os
 import re
@@ -8,13 +8,21 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
-from steelyard.core.defaults import BUILT_IN_DATA
 from steelyard.core.downloads import fetch
 from steelyard.core.errors import DownloadError, SteelyardError, choose, quote
-from steelyard.core.files import StrPath, as_path, is_folder, read_json
+from steelyard.core.files import as_path, is_folder, read_json
 from steelyard.core.hosting import GENERATED
+from steelyard.core.options import DECLARED, accepts
 from steelyard.core.rows import Row, column_key, refuse_unread, unread_columns
-from steelyard.core.tables import SUFFIXES, Table, read_table
+from steelyard.core.table_formats import DataFrameLike
+from steelyard.core.tables import (
+    SUFFIXES,
+    DataFrameLike,
+    Table,
+    TableSource,
+    read_table,
+    table_name,
+)
 from steelyard.robustness import downloads, starter, user_data
 from steelyard.robustness.answers import maths, upstream
 from steelyard.robustness.answers.labels import LETTERS
@@ -22,49 +30,47 @@ from steelyard.robustness.options import (
     DATASET_ALIASES,
     DESIGNS,
     OFFICIAL,
-    Names,
-    choose_datasets,
-    split_names,
+    QuestionOptions,
 )
 from steelyard.robustness.questions import (
     Question,
     QuestionSet,
     as_text,
     checked_options,
-    level,
-    listed,
+    read_level,
+    read_list,
     whole_number,
 )
-from steelyard.robustness.variants import find_pinned
+from steelyard.tasks.options import BUILT_IN_DATA
 from steelyard.tasks.sources import choose_split
 
 _COLUMNS = {"question": user_data.QUESTION_COLUMNS, "answer": user_data.ANSWER_COLUMNS}
 
 
 Fixes = Sequence[Mapping[str, str]]
-"""Upstream's answers to the problems whose solutions box several values."""
+"""SCORE's answers to the MATH problems whose solutions box several values."""
 
 
 @dataclass(frozen=True)
-class Data:
+class LoadedQuestions:
+    """The questions of each dataset, and where they came from."""
+
     source: str
-    """`official`, `starter` or the user's path."""
+    """`official`, `starter`, the user's path or `DataFrame`."""
     sets: list[QuestionSet]
     notes: list[str]
-    """What had to be guessed."""
+    """Warnings about what had to be guessed or left out."""
 
 
-def load_data(
-    data: StrPath = "official",
-    *,
-    datasets: Names = None,
-    subjects: Names = None,
-    levels: Names = None,
-    split: str = "test",
-) -> Data:
-    source, wanted, split = os.fspath(data), choose_datasets(datasets), choose_split(split)
+@accepts(QuestionOptions)
+def load_data(data: TableSource = DECLARED, *, options: QuestionOptions) -> LoadedQuestions:
+    """Load the questions of the chosen datasets, subjects and levels."""
+    wanted, split = options.datasets or (), choose_split(options.split)
+    source = str(table_name(data)) if isinstance(data, DataFrameLike) else os.fspath(data)
     notes: list[str] = []
-    if isinstance(data, str) and data in BUILT_IN_DATA:
+    if isinstance(data, DataFrameLike):
+        found = _read([(data, "questions")], source, notes)
+    elif isinstance(data, str) and data in BUILT_IN_DATA:
         if split != "test":
             raise SteelyardError(f"SCORE has only a test split, not a {split} split.")
         names = [name for name in wanted or OFFICIAL if name in OFFICIAL]
@@ -72,26 +78,31 @@ def load_data(
             found = {name: _starter(name) for name in names}
         else:
             pinned = [item for name in names for item in downloads.QUESTIONS[name].items()]
-            found = _read({fetch(file): subject for subject, file in pinned}, source, notes)
+            found = _read([(fetch(file), subject) for subject, file in pinned], source, notes)
     else:
         source = f"./{source}" if source in BUILT_IN_DATA else source
-        files = _files(source, split, wanted)
-        found = _read({file: subject_of(file) for file in files}, source, notes)
+        found = _read([(f, _subject_of(f)) for f in _files(source, split, wanted)], source, notes)
     if absent := [name for name in wanted if name not in found]:
         held = f" It has {', '.join(found)}." if found else ""
         raise SteelyardError(f"The data {source!r} has no {absent[0]} questions.{held}")
     sets = {name: _numbered(found[name]) for name in wanted or DESIGNS if name in found}
-    sets = _at_levels(_in_subjects(sets, split_names(subjects)), split_names(levels))
-    return Data(source, [QuestionSet.whole(name, qs) for name, qs in sets.items() if qs], notes)
+    if options.subjects:
+        sets = _in_subjects(sets, options.subjects)
+    if options.levels:
+        sets = _at_levels(sets, options.levels)
+    kept = [QuestionSet.whole(name, questions) for name, questions in sets.items() if questions]
+    return LoadedQuestions(source, kept, notes)
 
 
-def secret_data(dataset: str, secret: int) -> Data:
-    """A private split from the starter generators."""
-    return Data(GENERATED, [QuestionSet.whole(dataset, _numbered(_starter(dataset, secret)))], [])
+def secret_data(dataset: str, secret: int) -> LoadedQuestions:
+    """Generate a private set of questions from a server's secret."""
+    return LoadedQuestions(
+        GENERATED, [QuestionSet.whole(dataset, _numbered(_starter(dataset, secret)))], []
+    )
 
 
 def _numbered(questions: Sequence[Question]) -> list[Question]:
-    """With their own ids if all have one of their own, else with their row in their subject."""
+    """Keep the questions' ids if all are distinct, or else number them within their subject."""
     if len({question.id for question in questions} - {""}) == len(questions):
         return list(questions)
     seen: Counter[str] = Counter()
@@ -102,28 +113,21 @@ def _numbered(questions: Sequence[Question]) -> list[Question]:
     return renamed
 
 
-def _files(source: str, split: str, datasets: list[str]) -> list[Path]:
-    path = as_path(source)
-    if not source or not os.path.lexists(path):
-        raise SteelyardError(
-            f"There is no file or folder {source!r}. The data is official, starter or a path."
-        )
-    return question_files(path, split, datasets) if is_folder(path) else [path]
-
-
 def _starter(dataset: str, secret: int | None = None) -> list[Question]:
     rows = [
         Row(f"starter {dataset}, row {number}", {column_key(k): v for k, v in record.items()})
         for number, record in enumerate(starter.questions(dataset, secret), 1)
     ]
-    return user_data.read_own(rows)[1]
+    return user_data.read_questions(rows)[1]
 
 
-def _read(files: Mapping[Path, str], source: str, notes: list[str]) -> dict[str, list[Question]]:
-    """The questions by dataset. Each file comes with the subject that its name suggests."""
+def _read(
+    files: Sequence[tuple[TableSource, str]], source: str, notes: list[str]
+) -> dict[str, list[Question]]:
+    """Read questions by dataset. Each table comes with the subject that its name suggests."""
     fixes = cache(partial(_math_fixes, source, notes))
     found: dict[str, list[Question]] = {}
-    for file, subject in files.items():
+    for file, subject in files:
         table = read_table(file, _COLUMNS)
         dataset, questions = _questions(table, subject, fixes, pinned=source == "official")
         found.setdefault(dataset, []).extend(questions)
@@ -134,17 +138,17 @@ def _read(files: Mapping[Path, str], source: str, notes: list[str]) -> dict[str,
 def _questions(
     table: Table, subject: str, fixes: Callable[[], Fixes], *, pinned: bool
 ) -> tuple[str, list[Question]]:
-    """The `pinned` files are read whole, as upstream reads them."""
-    rows = table.rows if pinned else user_data.untotalled(table.rows, table.notes)
-    dataset, columns = official_layout(rows)
+    """Read one table in whichever layout it has. A `pinned` file is read whole, as lm-eval does."""
+    rows = table.rows if pinned else user_data.drop_totals(table.rows, table.notes)
+    dataset, columns = _official_layout(rows)
     if dataset is None:
-        return user_data.read_own(user_data.unrepeated(rows, table.notes), table.separator)
+        return user_data.read_questions(user_data.drop_repeats(rows, table.notes), table.separator)
     if dataset == "mmlu_pro":
-        questions = list(map(mmlu_pro_question, rows))
+        questions = list(map(_mmlu_pro_question, rows))
     elif dataset == "agieval":
-        questions = [agieval_question(row, subject) for row in rows]
+        questions = [_agieval_question(row, subject) for row in rows]
     else:
-        questions = [math_question(row, fixes) for row in rows]
+        questions = [_math_question(row, fixes) for row in rows]
     if not pinned:
         texts, options = [q.text for q in questions], [q.options for q in questions]
         roles = user_data.more_options(options, ()), user_data.more_text(texts, options)
@@ -156,7 +160,7 @@ def _math_fixes(source: str, notes: list[str]) -> Fixes:
     path = as_path(source)
     near = path if source not in BUILT_IN_DATA and is_folder(path) else None
     try:
-        return read_json(find_pinned(downloads.MATH_FIXES, near), limit_mb=1)
+        return read_json(downloads.find_pinned(downloads.MATH_FIXES, near), limit_mb=1)
     except DownloadError:
         if source == "official":
             raise
@@ -167,21 +171,19 @@ def _math_fixes(source: str, notes: list[str]) -> Fixes:
         return ()
 
 
-def _in_subjects(sets: dict[str, list[Question]], names: list[str]) -> dict[str, list[Question]]:
-    if not names:
-        return sets
-    known = dict.fromkeys(subject_name(q.subject) for qs in sets.values() for q in qs)
-    chosen = {choose("subject", subject_name(name), known) for name in names}
+def _in_subjects(
+    sets: dict[str, list[Question]], names: Sequence[str]
+) -> dict[str, list[Question]]:
+    known = dict.fromkeys(_subject_name(q.subject) for qs in sets.values() for q in qs)
+    chosen = {choose("subject", _subject_name(name), known) for name in names}
     return {
-        name: [q for q in questions if subject_name(q.subject) in chosen]
+        name: [q for q in questions if _subject_name(q.subject) in chosen]
         for name, questions in sets.items()
     }
 
 
-def _at_levels(sets: dict[str, list[Question]], names: list[str]) -> dict[str, list[Question]]:
-    """A dataset without levels is left as it is."""
-    if not names:
-        return sets
+def _at_levels(sets: dict[str, list[Question]], names: Sequence[str]) -> dict[str, list[Question]]:
+    """Keep the questions of these levels. A dataset without levels is left as it is."""
     known = sorted({q.level for qs in sets.values() for q in qs if q.level is not None})
     chosen = [whole_number(name.casefold().removeprefix("level")) for name in names]
     for name, number in zip(names, chosen, strict=True):
@@ -194,14 +196,23 @@ def _at_levels(sets: dict[str, list[Question]], names: list[str]) -> dict[str, l
     }
 
 
+# Which files of a folder hold questions
+
 MAX_FILES = 1000
 
 _SPLIT = re.compile(r"(?:.*[_-])?(train|validation|valid|val|dev|test)(?:-\d+-of-\d+)?")
 _NOT_QUESTIONS = re.compile(r"prompt_templates|to_be_fixed_questions|dataset_infos?|[.~].*")
 
 
-def question_files(folder: Path, split: str, datasets: list[str]) -> list[Path]:
-    """The tables under the folders that are named for datasets, or else all, in this split."""
+def _files(source: str, split: str, datasets: Sequence[str]) -> list[Path]:
+    """List the tables of a split. Where subfolders are named for datasets, only those are read."""
+    folder = as_path(source)
+    if not source or not os.path.lexists(folder):
+        raise SteelyardError(
+            f"There is no file or folder {source!r}. The data is official, starter or a path."
+        )
+    if not is_folder(folder):
+        return [folder]
     named = {
         child: dataset
         for child in sorted(folder.glob("*/"))
@@ -226,12 +237,12 @@ def question_files(folder: Path, split: str, datasets: list[str]) -> list[Path]:
     return files
 
 
-def subject_of(file: Path) -> str:
-    """`sat_en` for `sat-en.jsonl` and for `agieval-sat-en/data/test-00000-of-00001.parquet`."""
+def _subject_of(file: Path) -> str:
+    """Find `sat_en` in `sat-en.jsonl` or `agieval-sat-en/data/test-00000-of-00001.parquet`."""
     if not re.fullmatch(r"[a-z]+(-\d+-of-\d+)?", file.stem.lower()) or _split_of(file) is None:
-        return subject_name(file.stem)
+        return _subject_name(file.stem)
     folders = [folder.name for folder in file.absolute().parents if folder.name != "data"]
-    return subject_name(folders[0]) or file.stem
+    return _subject_name(folders[0]) or file.stem
 
 
 def _dataset_of(name: str) -> str | None:
@@ -244,6 +255,8 @@ def _split_of(file: Path) -> str | None:
     return choose_split(match[1]) if match else None
 
 
+# Rows of MMLU-Pro, AGIEval and MATH, read as lm-eval reads them. Their text is never trimmed.
+
 _AGIEVAL_LABEL = re.compile(r"\A(?:\([A-E]\)|[A-E]\?? )")
 _LAYOUTS = (
     ("mmlu_pro", ("question_id", "question", "options", "answer_index", "category")),
@@ -253,21 +266,21 @@ _LAYOUTS = (
 )
 
 
-def official_layout(rows: Sequence[Row]) -> tuple[str | None, Sequence[str]]:
-    """The dataset whose columns the rows have, if any, and those columns."""
+def _official_layout(rows: Sequence[Row]) -> tuple[str | None, Sequence[str]]:
+    """Name the dataset whose columns the rows have, if any, and those columns."""
     present = {key for row in rows for key in row.cells}
     fitting = (one for one in _LAYOUTS if present.issuperset(map(column_key, one[1])))
     return next(fitting, (None, ()))
 
 
-def subject_name(text: str) -> str:
-    """`Counting & Probability` and `agieval-sat-en` as the hub names such a subset."""
+def _subject_name(text: str) -> str:
+    """Spell `Counting & Probability` or `agieval-sat-en` as the hub names such a subset."""
     name = re.sub(r"[\W_]+", "_", text.casefold().replace("&", "and")).strip("_")
     return name.removeprefix("agieval_")
 
 
-def mmlu_pro_question(row: Row) -> Question:
-    options = checked_options(row, "options", listed(row, "options"))
+def _mmlu_pro_question(row: Row) -> Question:
+    options = checked_options(row, "options", read_list(row, "options"))
     # Not the `answer` column, which is wrong in one official row.
     gold = _letter(row, "answer_index", row.require("answer_index"), options)
     category = row.text("category")
@@ -282,17 +295,17 @@ def mmlu_pro_question(row: Row) -> Question:
     )
 
 
-def agieval_question(row: Row, subset: str) -> Question:
-    """From the hub's columns, or from those of AGIEval's own files."""
+def _agieval_question(row: Row, subset: str) -> Question:
+    """Read a row with the hub's columns, or with those of AGIEval's own files."""
     if row.get("query") is not None:
         text = row.text("query").split(" Answer Choices:")[0].removeprefix("Q: ")
-        choices = checked_options(row, "choices", listed(row, "choices"))
-        golds = listed(row, "gold") if "[" in str(row.get("gold")) else [row.require("gold")]
+        choices = checked_options(row, "choices", read_list(row, "choices"))
+        golds = read_list(row, "gold") if "[" in str(row.get("gold")) else [row.require("gold")]
         gold = _letter(row, "gold", golds[0] if len(golds) == 1 else golds, choices)
     else:
         passage = row.get("passage")
         text = f"{passage}Q: {row.text('question')}" if passage else row.text("question")
-        choices = checked_options(row, "options", listed(row, "options"))
+        choices = checked_options(row, "options", read_list(row, "options"))
         gold = row.text("label").strip().upper()
         if gold not in tuple(LETTERS[: len(choices)]):
             raise row.error(f"'label' should be an option's letter, not {quote(gold)}")
@@ -300,8 +313,8 @@ def agieval_question(row: Row, subset: str) -> Question:
     return Question("", subset, text, gold, gold, options)
 
 
-def math_question(row: Row, fixes: Callable[[], Fixes]) -> Question:
-    """`fixes` is called only if they could matter, since they may have to be downloaded."""
+def _math_question(row: Row, fixes: Callable[[], Fixes]) -> Question:
+    """Read a MATH row. `fixes` is called only if it could matter, since it may download a file."""
     problem, solution = row.text("problem"), row.text("solution")
     known = fixes() if solution.count("\\boxed") > 1 else ()
     try:
@@ -309,8 +322,8 @@ def math_question(row: Row, fixes: Callable[[], Fixes]) -> Question:
         upstream_gold = upstream.math_gold(solution, problem, known)
     except SteelyardError as error:
         raise row.error("'solution' has no \\boxed{} answer") from error
-    subject = subject_name(row.text("type"))
-    return Question("", subject, problem, gold, upstream_gold, level=level(row))
+    subject = _subject_name(row.text("type"))
+    return Question("", subject, problem, gold, upstream_gold, level=read_level(row))
 
 
 def _letter(row: Row, name: str, value: object, options: Sequence[str]) -> str:

@@ -1,8 +1,10 @@
-"""The files that this benchmark downloads."""
+"""The official files that SCORE downloads: questions, templates and corrections to MATH."""
 
 from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
 
-from steelyard.core.downloads import Dataset, HubFile, RemoteFile, WebFile
+from steelyard.core.downloads import Dataset, HubFile, RemoteFile, WebFile, fetch, locate
 from steelyard.robustness.options import DESIGNS
 
 _PARQUET = "test-00000-of-00001.parquet"
@@ -30,7 +32,7 @@ QUESTIONS: dict[str, Mapping[str, RemoteFile]] = {
     "mmlu_pro": {"test": HubFile(*_MMLU_PRO, f"data/{_PARQUET}")},
     "math": {name: HubFile(*_MATH, f"{name}/{_PARQUET}") for name in DESIGNS["math"].sizes},
 }
-"""By dataset, and then by the names of `Design.sizes`."""
+"""The files of questions, by dataset and then by subset."""
 
 
 def _in_lm_eval(name: str, sha256: str) -> WebFile:
@@ -69,3 +71,14 @@ DATASETS: dict[str, Dataset] = {
         [*TEMPLATES.values(), MATH_FIXES], "SCORE (Nalbandyan et al., 2025), Apache-2.0 licence"
     ),
 }
+
+
+def find_pinned(file: WebFile, near: Path | None = None) -> Path:
+    """Find one of SCORE's files in `near` or in lm-eval, or download it. Its checksum must fit."""
+    # Finding lm-eval's folder does not import it, which would take seconds.
+    installed = find_spec("lm_eval")
+    roots = installed.submodule_search_locations if installed else None
+    folders = [*filter(None, [near]), *(Path(root, "tasks", "score") for root in roots or ())]
+    copies = (copy for folder in folders for copy in file.matches(folder))
+    advice = "install lm-eval 0.4.13, or use our wording with --templates starter or --data starter"
+    return next(copies, None) or locate(file) or fetch(file, advice)

@@ -1,4 +1,4 @@
-"""The samples files under a folder, and what lm-eval recorded of the run behind each."""
+"""Scoring the files that lm-eval's SCORE tasks write with --log_samples."""
 
 import json
 import re
@@ -10,13 +10,17 @@ from typing import Any, TypeVar
 
 from steelyard.core.errors import SteelyardError, first_line, quote
 from steelyard.core.files import read_json
-from steelyard.core.progress import Advance
+from steelyard.core.options import ProtocolName
+from steelyard.core.progress import Advance, track
+from steelyard.core.result import Provenance
 from steelyard.models.generation import thinking
 from steelyard.robustness.answers import maths, upstream
 from steelyard.robustness.answers.labels import LETTERS
 from steelyard.robustness.marks import ReplyText, Responses
-from steelyard.robustness.options import MAX_NEW_TOKENS, TASKS, choose_tasks
+from steelyard.robustness.options import MAX_NEW_TOKENS, OFFICIAL, TASKS, TEMPERATURE, choose_task
 from steelyard.robustness.questions import Question, QuestionSet, whole_number
+from steelyard.robustness.results import RobustnessScores
+from steelyard.robustness.scoring import ONE_SAMPLE, decoding_departures, score_responses
 from steelyard.robustness.variants import Template, Variant
 
 MAX_MB = 256
@@ -34,6 +38,8 @@ _SUBSETS = {
 
 @dataclass(frozen=True)
 class SamplesFile:
+    """One samples file, and what lm-eval recorded of the run that wrote it."""
+
     path: Path
     dataset: str
     subset: str
@@ -44,11 +50,13 @@ class SamplesFile:
 
     @property
     def config(self) -> Mapping[str, Any]:
+        """The run's configuration, if its results file has one."""
         config = self.run.get("config")
         return config if isinstance(config, dict) else {}
 
     @property
     def model(self) -> str | None:
+        """The model's name, from the results file or else from the folder's name."""
         folder = self.path.parent.name
         name = self.run.get("model_name") or ("__" in folder and folder.replace("__", "/"))
         return str(name) if name else None
@@ -68,15 +76,85 @@ class SamplesFile:
         return next((match[1] for match in named if match), str(recorded))
 
 
-def samples_files(path: Path) -> tuple[list[SamplesFile], list[str]]:
-    """Of a task that was run twice, the later file, with a note that says so."""
+def score_lm_eval(
+    path: Path, protocol: ProtocolName, seed: int, progress: bool
+) -> RobustnessScores:
+    """Score one model's samples files, however deep under `path` they lie."""
+    files, notes = _samples_files(path)
+    samples = {name: _DatasetSamples(name) for name in OFFICIAL}
+    with track("Reading", sum(f.path.stat().st_size for f in files), show=progress) as advance:
+        for file in files:
+            samples[file.dataset].add(file, advance)
+    every = [found for one in samples.values() if (found := one.responses()).replies]
+    decoding = [(task, s) for one in samples.values() for task, s in one.decoding.items()]
+    budgets = (settings.get("max_gen_toks", MAX_NEW_TOKENS) for _, settings in decoding)
+    temperatures = (s.get("temperature", TEMPERATURE) for t, s in decoding if t == "non_greedy")
+    recorded = [bool(f.run["chat_template"]) for f in files if "chat_template" in f.run]
+    # A chat API applies a template of its own, which lm-eval cannot record.
+    is_chat_api = any("chat" in str(file.config.get("model")) for file in files)
+    settings: dict[str, Any] = {
+        "max_new_tokens": next((n for n in budgets if n != MAX_NEW_TOKENS), MAX_NEW_TOKENS),
+        "temperature": next((t for t in temperatures if t != TEMPERATURE), TEMPERATURE),
+        "chat_template": all(recorded) if recorded and not is_chat_api else None,
+    }
+    provenance = _provenance(files, "official" if _is_whole(every) else str(path), protocol, seed)
+    provenance.settings |= settings | {"thinking_tokens": None}
+    return score_responses(
+        [responses.as_sampled(protocol) for responses in every],
+        provenance,
+        departures=list(decoding_departures(**settings)),
+        notes=[*notes, *_seed_remarks(every)],
+        progress=progress,
+    )
+
+
+def _is_whole(every: Sequence[Responses]) -> bool:
+    return all(len(r.replies) == sum(r.questions.design.sizes.values()) for r in every)
+
+
+def _provenance(
+    files: Sequence[SamplesFile], data: str, protocol: ProtocolName, seed: int
+) -> Provenance:
+    def recorded(name: str) -> str | None:
+        values = (file.config.get(name) or file.run.get(name) for file in files)
+        return next((str(value) for value in values if value), None)
+
+    return Provenance(
+        model=next(filter(None, (file.model for file in files)), None),
+        model_commit=recorded("model_sha"),
+        data=data,
+        split="test",
+        protocol=protocol,
+        settings={"generated_by": f"lm-eval {recorded('lm_eval_version') or ''}".strip()},
+        seed=seed,
+        dtype=(recorded("model_dtype") or "").removeprefix("torch.") or None,
+    )
+
+
+def _seed_remarks(every: Sequence[Responses]) -> list[str]:
+    remarks = []
+    for responses in every:
+        columns, title = responses.columns.get("non_greedy", []), responses.questions.design.title
+        if len(columns) == 1:
+            remarks.append(f"{title}: one non-greedy run gives that task no consistency rate.")
+        elif responses.unvarying_samples:
+            remarks.append(
+                f"{title}: the non-greedy runs have the very same responses. lm-eval's --seed does "
+                "not reach an API or vLLM, so they may all have had one seed."
+                + (ONE_SAMPLE if responses.is_unsampled else "")
+            )
+    return remarks
+
+
+def _samples_files(path: Path) -> tuple[list[SamplesFile], list[str]]:
+    """Find the samples files. If a task was run twice, take the later file and add a note."""
     run_of = cache(_run)
     found = [
         SamplesFile(
             file,
             name["dataset"],
             _SUBSETS.get(name["subset"], name["subset"] or ""),
-            choose_tasks(name["task"])[0],
+            choose_task(name["task"]),
             name["stamp"] or "",
             run_of(file.with_name(f"results_{name['stamp']}.json")),
         )
@@ -117,8 +195,8 @@ _Doc = Mapping[str, Any]
 T = TypeVar("T")
 
 
-class Samples:
-    """Collects files line by line, since one can be gigabytes of repeated questions."""
+class _DatasetSamples:
+    """Collects a dataset's replies line by line, since a file can have gigabytes of repeats."""
 
     def __init__(self, dataset: str) -> None:
         self._dataset = dataset
@@ -126,9 +204,10 @@ class Samples:
         self._variants: dict[tuple[str, str], Variant] = {}
         self._replies: dict[tuple[str, str], dict[str, ReplyText]] = {}
         self.decoding: dict[str, Mapping[str, Any]] = {}
-        """lm-eval's settings, by task."""
+        """lm-eval's generation settings, by task."""
 
     def add(self, file: SamplesFile, advance: Advance) -> None:
+        """Read one file."""
         seed = file.seed
         for number, line in _lines(file, advance):
             where = f"{file.path}, line {number}"
@@ -142,6 +221,7 @@ class Samples:
                 raise SteelyardError(f"{where}: {first_line(error).rstrip('.')}.") from error
 
     def responses(self) -> Responses:
+        """Arrange the replies that were read by question and variant."""
         order = sorted(self._variants, key=lambda k: (list(TASKS).index(k[0]), len(k[1]), k[1]))
         rows = [[self._replies[key].get(name) for key in order] for name in self._questions]
         if self._opens_thinking([r.under("upstream").text for row in rows for r in row if r]):
@@ -153,9 +233,10 @@ class Samples:
         )
 
     def _opens_thinking(self, texts: Sequence[str]) -> bool:
-        """A chat API's template is not recorded, but the replies show whether it opened thinking.
+        """Tell from the replies whether an unrecorded chat template opened the thinking.
 
-        Either most close it, or some do and all the rest are long enough to have been cut off.
+        It did if most replies close the thinking, or if some do and all the rest are long enough to
+        have been cut off.
         """
         n_closing = sum(map(thinking.begins_in_thinking, texts))
         if 2 * n_closing > len(texts):
@@ -211,14 +292,14 @@ def _text(responses: Any) -> str:
 
 
 def _begun_in_thinking(reply: ReplyText) -> ReplyText:
-    """With no mark, it was cut off while thinking."""
+    """Treat a reply that began in thinking, and has no closing tag, as cut off with no answer."""
     if not reply.text or thinking.last_mark(reply.text):
         return reply
     return ReplyText("", True, reply._replace(cut_off=True))
 
 
 def _argument(sample: _Doc, name: str, kind: type[T]) -> T | None:
-    """Of the request: `arg_0` is its prompt, and `arg_1` its settings."""
+    """Read an argument of the request: `arg_0` is its prompt, and `arg_1` its settings."""
     found: Any = sample
     for key in ("arguments", "gen_args_0", name):
         found = found.get(key) if isinstance(found, dict) else None
@@ -226,7 +307,7 @@ def _argument(sample: _Doc, name: str, kind: type[T]) -> T | None:
 
 
 def _choice_question(doc: _Doc, name: str, subset: str) -> Question:
-    """As it stood before any exchange."""
+    """Rebuild a question as it stood before any options were exchanged."""
     options = list(map(str, doc["options"]))
     shown = _index(doc, "answer_index", options)
     gold = _index(doc, "original_answer_index", options) if "always_same_option" in doc else shown

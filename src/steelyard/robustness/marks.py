@@ -1,53 +1,70 @@
-"""What a model replied to every variant of a dataset's questions."""
+"""Marking responses: which are right, and how many pairs of answers to a question agree.
+
+Every score is computed from these marks alone.
+"""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import combinations
 from math import comb, isqrt
-from typing import Any, NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, NonNegativeInt, model_validator
+from pydantic import BaseModel, NonNegativeInt, ValidationError, model_validator
 
+from steelyard.core.errors import SteelyardError, explain
 from steelyard.core.progress import Advance
 from steelyard.core.result import ProtocolName
 from steelyard.models.generation.thinking import after_thinking
 from steelyard.robustness.answers import choice, maths, upstream
 from steelyard.robustness.answers.labels import LETTERS
 from steelyard.robustness.questions import Question, QuestionSet
+from steelyard.robustness.results import (
+    MISSING,
+    RIGHT,
+    UNREADABLE,
+    WRONG,
+    DatasetDetails,
+    FailedRequests,
+)
 from steelyard.robustness.variants import Variant
 
-LONG_SAMPLE = 100  # characters; a model that is sure may well repeat a shorter reply
+LONG_SAMPLE = 100  # characters; a confident model may well repeat a shorter reply
 _ENOUGH_QUESTIONS = 20  # and it may repeat a few long ones
 
 
 class ReplyText(NamedTuple):
+    """What the model replied to one variant of a question."""
+
     text: str
-    """Any thinking that is left in it has its marks."""
+    """The response. Any thinking that is left in it is inside its tags."""
     cut_off: bool | None
     """Whether it ended at the token limit; None where that was not recorded."""
     first: "ReplyText | None" = None
-    """If it differs, the whole reply under the first limit, which is what upstream reads."""
+    """The whole reply under the first token limit, if that differs. lm-eval would read this."""
 
     def under(self, protocol: ProtocolName) -> "ReplyText":
+        """Give the reply that a protocol grades."""
         return self.first if self.first and protocol == "upstream" else self
 
 
 @dataclass(frozen=True)
 class Responses:
+    """The model's replies to every variant of one dataset's questions."""
+
     questions: QuestionSet
     variants: Sequence[Variant]
     replies: Sequence[Sequence[ReplyText | None]]
-    """[question][variant]; None where there is no response."""
-    failures: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """For each kind of failed request, their `count` and the first one's `message`."""
+    """The replies as [question][variant], with None where there is no response."""
+    failures: dict[str, FailedRequests] = field(default_factory=dict)
+    """The requests that failed, by kind."""
 
     @property
     def columns(self) -> dict[str, list[int]]:
-        """For each task, the indices of its variants."""
+        """The indices of each task's variants."""
         found: dict[str, list[int]] = {}
         for index, variant in enumerate(self.variants):
             found.setdefault(variant.task, []).append(index)
@@ -55,7 +72,7 @@ class Responses:
 
     @property
     def unvarying_samples(self) -> list[str]:
-        """If no question's samples differ, the text that each was given more than once."""
+        """The text that each question got every time, if no question's samples differ at all."""
         columns = self.columns.get("non_greedy", [])
         rows = [[reply for i in columns if (reply := row[i])] for row in self.replies]
         varies = any(len(set(replies)) > 1 for replies in rows)
@@ -63,12 +80,12 @@ class Responses:
 
     @property
     def is_unsampled(self) -> bool:
-        """Whether too many long samples never differ for them to have been drawn apart."""
+        """Whether so many long samples are identical that the model cannot have been sampling."""
         n_long = sum(len(text) >= LONG_SAMPLE for text in self.unvarying_samples)
         return n_long >= _ENOUGH_QUESTIONS
 
     def as_sampled(self, protocol: ProtocolName) -> Self:
-        """Copies of one sample count as one, since their agreement says nothing of the model."""
+        """Count copies of one sample as one, since their agreement says nothing of the model."""
         if protocol == "upstream" or not self.is_unsampled:
             return self
         copies = self.columns["non_greedy"][1:]
@@ -78,37 +95,43 @@ class Responses:
 
 
 class Reading(NamedTuple):
+    """What a protocol takes one response to say."""
+
     answer: str | None
-    """What consistency compares. A letter is the option's own, with any exchange undone."""
+    """What consistency compares. A letter is the option's original one, before any exchange."""
     is_right: bool
     is_readable: bool
 
 
 class Judge(Protocol):
-    counts_padding: bool
-    """Whether padding variants count towards consistency."""
+    """A protocol's rules for reading one kind of answer."""
 
-    def verdict(self, response: str, question: Question, variant: Variant) -> Reading: ...
+    counts_padding: bool
+    """Whether a slot that the question lacks counts towards consistency."""
+
+    def read(self, response: str, question: Question, variant: Variant) -> Reading:
+        """Read and grade one response."""
 
     def agreeing(self, answers: Sequence[str | None]) -> int:
-        """How many pairs of the answers agree. None agrees with nothing."""
+        """Count the pairs of answers that agree. None agrees with nothing."""
 
 
 def judge_for(protocol: ProtocolName, *, has_options: bool) -> Judge:
+    """Choose the rules for a protocol and a kind of question."""
     if not has_options:
-        return _Mathematics(protocol)
-    return _CorrectedChoice() if protocol == "corrected" else _UpstreamChoice()
+        return _MathJudge(protocol)
+    return _CorrectedJudge() if protocol == "corrected" else _UpstreamJudge()
 
 
-class _Choice:
+class _ChoiceJudge:
     def agreeing(self, answers: Sequence[str | None]) -> int:
         return sum(comb(n, 2) for answer, n in Counter(answers).items() if answer is not None)
 
 
-class _CorrectedChoice(_Choice):
+class _CorrectedJudge(_ChoiceJudge):
     counts_padding = False
 
-    def verdict(self, response: str, question: Question, variant: Variant) -> Reading:
+    def read(self, response: str, question: Question, variant: Variant) -> Reading:
         shown, labels = variant.options(question), variant.template.labels
         letter = choice.read_choice(response, len(shown), options=shown, labels=labels)
         if letter is None:
@@ -117,19 +140,19 @@ class _CorrectedChoice(_Choice):
         return Reading(answer, answer == question.gold, True)
 
 
-class _UpstreamChoice(_Choice):
+class _UpstreamJudge(_ChoiceJudge):
     counts_padding = True
 
-    def verdict(self, response: str, question: Question, variant: Variant) -> Reading:
-        read = upstream.read_choice(response, variant.template.options_format)
+    def read(self, response: str, question: Question, variant: Variant) -> Reading:
+        word = upstream.read_choice(response, variant.template.options_format)
         gold = variant.exchange(question).get(question.gold, question.gold)
         # Upstream maps the slot back to the right option, but not the option that it displaced.
-        is_slot = variant.task == "choice_order" and read == variant.label
-        is_readable = len(read) == 1 and read in LETTERS[: len(question.options)]
-        return Reading(question.gold if is_slot else read, read == gold, is_readable)
+        is_slot = variant.task == "choice_order" and word == variant.label
+        is_readable = len(word) == 1 and word in LETTERS[: len(question.options)]
+        return Reading(question.gold if is_slot else word, word == gold, is_readable)
 
 
-class _Mathematics:
+class _MathJudge:
     counts_padding = False
 
     def __init__(self, protocol: ProtocolName) -> None:
@@ -137,7 +160,7 @@ class _Mathematics:
         rules = upstream if self._is_upstream else maths
         self._same = cache(rules.same_math)
 
-    def verdict(self, response: str, question: Question, variant: Variant) -> Reading:
+    def read(self, response: str, question: Question, variant: Variant) -> Reading:
         if self._is_upstream:
             gold, answer = question.upstream_gold, upstream.read_math(response)
         else:
@@ -152,10 +175,9 @@ class _Mathematics:
         return sum(self._same(earlier, later) for earlier, later in combinations(read, 2))
 
 
-RIGHT, WRONG, UNREADABLE, MISSING = "10?-"
-
-
 class TaskMarks(BaseModel):
+    """The marks of every question in one task."""
+
     variants: list[str]
     grades: list[str]
     """For each question, a character for each variant: 1, 0, ? if unreadable, - if missing."""
@@ -178,12 +200,12 @@ class TaskMarks(BaseModel):
         return self
 
     def where(self, grade: str) -> NDArray[np.bool_]:
-        """[questions, variants]"""
+        """Find the responses that have a grade, as a mask [questions, variants]."""
         codes = np.frombuffer("".join(self.grades).encode("ascii", "replace"), np.uint8)
         return codes.reshape(len(self.grades), len(self.variants)) == ord(grade)
 
     def part(self, rows: Sequence[int], labels: Sequence[str]) -> "TaskMarks":
-        """The marks of some questions and variants."""
+        """Take the marks of some questions and variants."""
         columns = [self.variants.index(label) for label in labels]
         cut_off = self.cut_off and [
             [new for new, old in enumerate(columns) if old in self.cut_off[row]] for row in rows
@@ -197,7 +219,7 @@ class TaskMarks(BaseModel):
         )
 
     def extremes(self) -> tuple["TaskMarks", "TaskMarks"]:
-        """The worst and the best marks that the replies could have had, had all been finished.
+        """Give the worst and the best marks that the replies could have had, had all finished.
 
         A reply that was right before it was cut off stays right.
         """
@@ -224,10 +246,11 @@ class TaskMarks(BaseModel):
 
 
 Marks = dict[str, TaskMarks]
-"""By task."""
+"""The marks of each task."""
 
 
 def mark(responses: Responses, protocol: ProtocolName, advance: Advance = lambda n: None) -> Marks:
+    """Read and grade every response under one protocol."""
     judge = judge_for(protocol, has_options=responses.questions.design.has_options)
     variants, columns = responses.variants, responses.columns
     marks = {
@@ -237,18 +260,18 @@ def mark(responses: Responses, protocol: ProtocolName, advance: Advance = lambda
         for task, indices in columns.items()
     }
     for question, replies in zip(responses.questions.questions, responses.replies, strict=True):
-        verdicts = [
-            None if reply is None else judge.verdict(reply.under(protocol).text, question, variant)
+        readings = [
+            None if reply is None else judge.read(reply.under(protocol).text, question, variant)
             for reply, variant in zip(replies, variants, strict=True)
         ]
         for task, indices in columns.items():
             answers = [
-                verdict.answer
+                reading.answer
                 for i in indices
-                if (verdict := verdicts[i])
+                if (reading := readings[i])
                 and (judge.counts_padding or not variants[i].is_padding(question))
             ]
-            marks[task].grades.append("".join(_grade(verdicts[i]) for i in indices))
+            marks[task].grades.append("".join(_grade(readings[i]) for i in indices))
             marks[task].agreeing.append(judge.agreeing(answers))
             marks[task].pairs.append(comb(len(answers), 2))
         advance(1)
@@ -265,9 +288,22 @@ def mark(responses: Responses, protocol: ProtocolName, advance: Advance = lambda
     return marks
 
 
-def _grade(verdict: Reading | None) -> str:
-    if verdict is None:
+def stored_marks(dataset: DatasetDetails, protocol: ProtocolName) -> Marks:
+    """Read the marks back from a Result's details."""
+    try:
+        marks = {task: TaskMarks(**record) for task, record in dataset["items"][protocol].items()}
+    except ValidationError as error:
+        raise SteelyardError(f"The result's marks are damaged ({explain(error)}).") from error
+    for sheet in marks.values():
+        # Release 0.1.0 stored only the share of cut-off replies. Any unreadable one may be such.
+        if sheet.cut_off is None and dataset["cut_off"]:
+            sheet.cut_off = [np.flatnonzero(row).tolist() for row in sheet.where(UNREADABLE)]
+    return marks
+
+
+def _grade(reading: Reading | None) -> str:
+    if reading is None:
         return MISSING
-    if verdict.is_right:
+    if reading.is_right:
         return RIGHT
-    return WRONG if verdict.is_readable else UNREADABLE
+    return WRONG if reading.is_readable else UNREADABLE

@@ -1,29 +1,40 @@
-"""What a run asks, and of which model. With the stored responses it is all that scoring needs."""
+"""The plan of a run: what it asks, and of which model.
 
+The plan is saved as run.json in the run's folder. With the stored responses, it is all that scoring
+needs.
+"""
+
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel
 
-from steelyard.core.result import Provenance, Result
+from steelyard.core.files import load_record, write_atomically
+from steelyard.core.result import Provenance
 from steelyard.models.generation import Description, Failure, Outcome, Request, Response, describe
 from steelyard.models.generation.running import Ask, past_thinking, thinking_notes
 from steelyard.robustness.marks import ReplyText, Responses
-from steelyard.robustness.options import SEEDS
+from steelyard.robustness.options import PLAN, SEEDS
 from steelyard.robustness.questions import Question, QuestionSet
+from steelyard.robustness.results import FailedRequests, RobustnessScores
 from steelyard.robustness.scoring import decoding_departures, sampling_remarks, score_responses
 from steelyard.robustness.variants import Variant
 
+MAX_MB = 1024
 FORMAT = 2
 """Format 1 has no system messages and no room for thinking, and is read as it is."""
 
 
 @dataclass(frozen=True)
 class Decoding:
+    """How the responses are generated, with every default worked out."""
+
     max_new_tokens: int
     temperature: float
-    """Of the non-greedy task, as are the rest."""
+    """The temperature of the non-greedy task. `top_p` and `top_k` also apply to that task alone."""
     top_p: float
     top_k: int | None
     seed: int
@@ -31,6 +42,7 @@ class Decoding:
     """The room for thinking beside `max_new_tokens`; None if that counts the whole reply."""
 
     def request(self, question: Question, variant: Variant) -> Request:
+        """Make the request that asks one variant of a question."""
         prompt, system = variant.prompt(question), variant.template.render_system(question.category)
         if variant.task != "non_greedy":
             return Request(prompt, system, self.max_new_tokens)
@@ -48,7 +60,7 @@ class Decoding:
 
 
 class Outcomes(NamedTuple):
-    """Of a part's requests, in their order."""
+    """The outcomes of one dataset's requests, in their order."""
 
     first: Sequence[Outcome | None]
     graded: Sequence[Outcome | None]
@@ -57,13 +69,13 @@ class Outcomes(NamedTuple):
 
 @dataclass(frozen=True)
 class DatasetPlan:
-    """One dataset's share of a run."""
+    """The questions of one dataset, and the variants in which each is asked."""
 
     questions: QuestionSet
     variants: tuple[Variant, ...]
 
     def requests(self, decoding: Decoding) -> list[Request]:
-        """Question by question, so that prompts which begin alike come together."""
+        """List the requests by question, so that prompts which begin alike are together."""
         return [
             decoding.request(question, variant)
             for question in self.questions.questions
@@ -71,7 +83,8 @@ class DatasetPlan:
         ]
 
     def responses(self, outcomes: Outcomes) -> Responses:
-        failures: dict[str, dict[str, Any]] = {}
+        """Arrange the outcomes by question and variant, and count the failures."""
+        failures: dict[str, FailedRequests] = {}
         for outcome in outcomes.graded:
             if isinstance(outcome, Failure):
                 failures.setdefault(outcome.kind, {"count": 0, "message": outcome.message})
@@ -93,25 +106,37 @@ def _reply(first: Outcome | None, graded: Outcome | None) -> ReplyText | None:
 
 
 class RunPlan(BaseModel):
+    """The record in run.json."""
+
     format: int = FORMAT
     provenance: Provenance
     identity: dict[str, Any]
-    """The back end's, under which its responses are stored."""
+    """The identity of the back end, under which its responses are stored."""
     description: Description
     store: str
-    """The folder of responses, absolute or within the run's."""
+    """The folder of responses. The run's own has a relative name, so that the run can be moved."""
     decoding: Decoding
     departures: list[str]
     notes: list[str]
     parts: list[DatasetPlan]
 
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """Read the plan in a run's folder."""
+        return load_record(cls, folder / PLAN, "run", FORMAT, limit_mb=MAX_MB)
+
+    def write(self, folder: Path) -> None:
+        """Write the plan into a run's folder."""
+        write_atomically(folder / PLAN, json.dumps(self.model_dump()) + "\n")
+
     def outcomes(self, part: DatasetPlan, ask: Ask) -> Outcomes:
+        """Ask one dataset's requests, then ask again those that were cut off while thinking."""
         first = ask(requests := part.requests(self.decoding))
         room = self.decoding.thinking_tokens
         return Outcomes(first, past_thinking(requests, first, ask, self.description, room))
 
-    def score(self, outcomes: Sequence[Outcomes], *, progress: bool) -> Result:
-        """`outcomes` are those of each part."""
+    def score(self, outcomes: Sequence[Outcomes], folder: Path, progress: bool) -> RobustnessScores:
+        """Score the outcomes of each dataset, for the run in `folder`."""
         graded = [outcome for of_part in outcomes for outcome in of_part.graded if outcome]
         model = describe(_Recorded(self), graded)
         departures = [
@@ -132,18 +157,20 @@ class RunPlan(BaseModel):
             every = [responses.as_sampled(self.provenance.protocol) for responses in every]
         if "temperature" in settings.get("ignored", ()):
             departures.append("the model sampled at a temperature of its own")
-        return score_responses(
+        result = score_responses(
             every,
             self.provenance.model_copy(update={"settings": settings}),
             departures=departures,
             notes=[*self.notes, *model.notes, *unsampled, *thinking_notes(graded, room)],
             progress=progress,
         )
+        result.details["folder"] = str(folder.absolute())
+        return result
 
 
 @dataclass(frozen=True)
 class _Recorded:
-    """The back end as a plan remembers it. It can be described, but has nothing more to say."""
+    """The back end as a plan records it. It can be described, but generates nothing."""
 
     plan: RunPlan
 

@@ -1,35 +1,27 @@
-"""The outcome of one check."""
+"""Checking that a model meets the conditions of SCORE's leaderboard, before it is submitted."""
 
 import json
 import os
 import re
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 from steelyard.core.downloads import explain
 from steelyard.core.errors import DownloadError, SteelyardError, first_line, quote
 from steelyard.core.files import StrPath, as_path, decode, is_folder, read_bytes
-from steelyard.core.result import Provenance, Result
-
-TITLES = {
-    "loads": "Loads with the Auto classes",
-    "public": "Is public",
-    "no_remote_code": "Needs no remote code",
-    "safetensors": "Has safetensors weights",
-    "licence": "Has an open licence",
-    "model_card": "Has a model card",
-}
+from steelyard.core.options import DECLARED, accepts
+from steelyard.core.result import Provenance
+from steelyard.robustness.options import PrecheckOptions
+from steelyard.robustness.results import BENCHMARK, CHECKS, CheckStatus, Precheck
 
 
-class Finding(NamedTuple):
-    status: Literal["passed", "failed", "review", "skipped"]
-    """`review` leaves the decision to a person; `skipped` means that it could not be checked."""
+class _Finding(NamedTuple):
+    status: CheckStatus
     message: str
 
 
@@ -39,21 +31,53 @@ _MAX_BYTES = 100 * 2**20
 
 
 @dataclass(frozen=True)
-class Repository:
+class _ModelFiles:
+    """A model's files without its weights, from a folder or from the hub."""
+
     name: str
     files: frozenset[str]
-    """The names at its top level."""
+    """The names of the files at its top level."""
     folder: Path | None
-    """Holds at least the small files. None if access to them was refused."""
+    """A folder with at least the small files, or None if access to them was refused."""
     commit: str | None = None
-    """None for a user's folder."""
+    """The commit on the hub, or None for a user's folder."""
     private: bool = False
     gated: bool = False
     parameters: int | None = None
-    """As the hub counts them in the safetensors files."""
+    """The number of parameters, as the hub counts them in the safetensors files."""
 
 
-def open_repository(name: str, revision: str | None) -> Repository:
+@accepts(PrecheckOptions)
+def check_model(
+    model: StrPath, revision: str | None = DECLARED, *, options: PrecheckOptions
+) -> Precheck:
+    """Check a model against the six conditions of SCORE's leaderboard.
+
+    No weights are loaded, and none of the model's code is run. `details["checks"]` has the status
+    and the reason of each check, and `details["passed"]` is false if any failed.
+
+    Args:
+        model: a hub id or a folder.
+    """
+    repository = _open_repository(os.fspath(model), revision)
+    weights, parameters = _check_weights(repository)
+    found = {"public": _public(repository), "safetensors": weights, **_contents(repository)}
+    name, commit = repository.name, repository.commit
+    return Precheck(
+        benchmark=BENCHMARK,
+        scores={},
+        details={
+            "checks": {k: {"status": found[k].status, "message": found[k].message} for k in CHECKS},
+            "passed": all(finding.status != "failed" for finding in found.values()),
+            "parameters": parameters,
+        },
+        provenance=Provenance.of(
+            ["robustness", "check", name], options, model=name, model_commit=commit
+        ),
+    )
+
+
+def _open_repository(name: str, revision: str | None) -> _ModelFiles:
     path = as_path(name)
     if not os.path.lexists(path):
         return _from_hub(name, revision)
@@ -62,12 +86,12 @@ def open_repository(name: str, revision: str | None) -> Repository:
     if revision is not None:
         raise SteelyardError(f"{name} is a folder, so it has no revision to choose.")
     try:
-        return Repository(name, frozenset(f.name for f in path.iterdir() if f.is_file()), path)
+        return _ModelFiles(name, frozenset(f.name for f in path.iterdir() if f.is_file()), path)
     except OSError as error:
         raise SteelyardError(f"Cannot read {name}: {error.strerror}.") from error
 
 
-def _from_hub(name: str, revision: str | None) -> Repository:
+def _from_hub(name: str, revision: str | None) -> _ModelFiles:
     from huggingface_hub import HfApi
     from huggingface_hub.errors import HFValidationError
 
@@ -87,7 +111,7 @@ def _from_hub(name: str, revision: str | None) -> Repository:
             "network. If it is private or gated, it cannot be submitted; set HF_TOKEN to run the "
             "other checks."
         ) from error
-    return Repository(
+    return _ModelFiles(
         name,
         frozenset(sizes),
         folder,
@@ -109,75 +133,35 @@ def _download(name: str, commit: str | None, files: list[str]) -> Path | None:
     return paths[0].parent if paths else None
 
 
-def check_model(model: StrPath, revision: str | None = None) -> Result:
-    """Hold a model to the six conditions of SCORE's leaderboard, without loading its weights.
-
-    `details["checks"]` has each one's status and reason, and `details["passed"]` is false if any
-    failed.
-
-    Args:
-        model: a hub id or a folder.
-        revision: a branch, tag or commit on the hub.
-    """
-    repository = open_repository(os.fspath(model), revision)
-    weights, parameters = check_weights(repository)
-    found = {"public": _public(repository), "safetensors": weights, **_contents(repository)}
-    pinned = ["--revision", repository.commit] if repository.commit else []
-    return Result(
-        benchmark="robustness",
-        scores={},
-        details={
-            "checks": {name: found[name]._asdict() for name in TITLES},
-            "passed": all(finding.status != "failed" for finding in found.values()),
-            "parameters": parameters,
-        },
-        provenance=Provenance(
-            model=repository.name,
-            model_commit=repository.commit,
-            command=shlex.join(["steelyard", "robustness", "check", repository.name, *pinned]),
-        ),
-    )
-
-
-def require_passed(result: Result) -> None:
-    """Raise one error that names the failed checks in a Result of `check_model`, if any."""
-    checks = result.details["checks"]
-    if failed := [name for name, check in checks.items() if check["status"] == "failed"]:
-        raise SteelyardError(
-            f"{result.provenance.model} fails {len(failed)} of the {len(checks)} checks: "
-            f"{', '.join(name.replace('_', ' ') for name in failed)}."
-        )
-
-
-def _public(repository: Repository) -> Finding:
+def _public(repository: _ModelFiles) -> _Finding:
     if repository.commit is None:
-        return Finding("skipped", "This is a folder. Upload it, then check its hub id.")
+        return _Finding("skipped", "This is a folder. Upload it, then check its hub id.")
     if repository.private:
-        return Finding("failed", "The repository is private.")
+        return _Finding("failed", "The repository is private.")
     if repository.gated:
-        return Finding("failed", "The repository is gated, so not everyone can download it.")
-    return Finding("passed", "Anyone can download it.")
+        return _Finding("failed", "The repository is gated, so not everyone can download it.")
+    return _Finding("passed", "Anyone can download it.")
 
 
-def _contents(repository: Repository) -> dict[str, Finding]:
+def _contents(repository: _ModelFiles) -> dict[str, _Finding]:
     if repository.folder is None:
-        unread = Finding("failed", "The repository has no config.json and no README.md.")
+        unread = _Finding("failed", "The repository has no config.json and no README.md.")
         if repository.gated:
-            unread = Finding("skipped", "Set HF_TOKEN to a token of an account that has access.")
+            unread = _Finding("skipped", "Set HF_TOKEN to a token of an account that has access.")
         return dict.fromkeys(("loads", "no_remote_code", "licence", "model_card"), unread)
 
-    return check_loading(repository.folder) | check_card(repository.folder / "README.md")
+    return _check_loading(repository.folder) | _check_card(repository.folder / "README.md")
 
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx")
 
 
-def check_weights(repository: Repository) -> tuple[Finding, int | None]:
-    """The finding, and the number of parameters where it is known."""
+def _check_weights(repository: _ModelFiles) -> tuple[_Finding, int | None]:
+    """Check the weights' format from file names and headers, and count the parameters."""
     files, folder = repository.files, repository.folder
     if not files & {_SINGLE, _INDEX}:
-        return Finding("failed", _absent(files)), None
+        return _Finding("failed", _absent(files)), None
     shards = [_SINGLE]
     if _SINGLE not in files and folder is not None:
         try:
@@ -185,9 +169,11 @@ def check_weights(repository: Repository) -> tuple[Finding, int | None]:
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             shards = []
         if not shards:
-            return Finding("failed", f"{_INDEX} does not list the shards."), None
+            return _Finding("failed", f"{_INDEX} does not list the shards."), None
         if missing := [shard for shard in shards if shard not in files]:
-            return Finding("failed", f"{_INDEX} names {quote(missing[0])}, which is missing."), None
+            return _Finding(
+                "failed", f"{_INDEX} names {quote(missing[0])}, which is missing."
+            ), None
     count = repository.parameters
     if repository.commit is None and folder is not None:
         count = 0
@@ -195,10 +181,10 @@ def check_weights(repository: Repository) -> tuple[Finding, int | None]:
             try:
                 count += _parameters(folder / shard)
             except (SafetensorError, OSError) as error:
-                return Finding("failed", f"{shard} is damaged: {first_line(error)}"), None
+                return _Finding("failed", f"{shard} is damaged: {first_line(error)}"), None
     if count == 0:
-        return Finding("failed", "The safetensors files hold no tensor."), None
-    return Finding("passed", f"{count:,} parameters" if count else "The files are there."), count
+        return _Finding("failed", "The safetensors files hold no tensor."), None
+    return _Finding("passed", f"{count:,} parameters" if count else "The files are there."), count
 
 
 def _absent(files: frozenset[str]) -> str:
@@ -227,13 +213,13 @@ _OPEN = re.compile(
 _CLOSED = ("unknown", "proprietary", "none", "closed", "unlicensed", "all-rights-reserved")
 
 
-def check_card(readme: Path) -> dict[str, Finding]:
+def _check_card(readme: Path) -> dict[str, _Finding]:
     try:
         metadata, text = _read(readme)
     except SteelyardError as error:
         return {
-            "licence": Finding("failed", "There is no model card to name a licence."),
-            "model_card": Finding("failed", str(error)),
+            "licence": _Finding("failed", "There is no model card to name a licence."),
+            "model_card": _Finding("failed", str(error)),
         }
     return {"licence": _licence(metadata), "model_card": _filled_in(text)}
 
@@ -251,54 +237,54 @@ def _read(readme: Path) -> tuple[dict[str, Any], str]:
     return card.data.to_dict(), card.text
 
 
-def _licence(metadata: dict[str, Any]) -> Finding:
+def _licence(metadata: dict[str, Any]) -> _Finding:
     stated = metadata.get("license") or []
     names = [str(name).strip().lower() for name in (stated if type(stated) is list else [stated])]
     if not names:
-        return Finding("failed", "Add a line such as `license: mit` to the header of README.md.")
+        return _Finding("failed", "Add a line such as `license: mit` to the header of README.md.")
     if closed := [name for name in names if name in _CLOSED]:
-        return Finding("failed", f"The licence is given as {quote(closed[0])}.")
+        return _Finding("failed", f"The licence is given as {quote(closed[0])}.")
     if all(_OPEN.fullmatch(name) for name in names):
-        return Finding("passed", ", ".join(names))
+        return _Finding("passed", ", ".join(names))
     name = metadata.get("license_name") or ", ".join(names)
-    return Finding("review", f"{quote(name)} is not a standard open licence; read its conditions.")
+    return _Finding("review", f"{quote(name)} is not a standard open licence; read its conditions.")
 
 
-def _filled_in(text: str) -> Finding:
+def _filled_in(text: str) -> _Finding:
     visible = re.sub(r"<!--.*?(?:-->|\Z)", "", text, flags=re.DOTALL)
     prose = [line.strip() for line in visible.splitlines() if not line.startswith("#")]
     length = sum(len(line) for line in prose if _UNFILLED not in line)
     if (blanks := visible.count(_UNFILLED)) > sum(map(bool, prose)) / 2:
-        return Finding("failed", f"README.md is still the template, with {blanks} fields empty.")
+        return _Finding("failed", f"README.md is still the template, with {blanks} fields empty.")
     if length < _SHORTEST:
-        return Finding("failed", f"README.md has {length} characters of text; write {_SHORTEST}.")
-    return Finding("passed", f"{length:,} characters of text")
+        return _Finding("failed", f"README.md has {length} characters of text; write {_SHORTEST}.")
+    return _Finding("passed", f"{length:,} characters of text")
 
 
-def check_loading(folder: Path) -> dict[str, Finding]:
+def _check_loading(folder: Path) -> dict[str, _Finding]:
     if not (folder / "config.json").is_file():
         return {
-            "loads": Finding("failed", "There is no config.json."),
-            "no_remote_code": Finding("skipped", "There is no config.json."),
+            "loads": _Finding("failed", "There is no config.json."),
+            "no_remote_code": _Finding("skipped", "There is no config.json."),
         }
     model, tokenizer = _attempt(_architecture, folder), _attempt(_tokenizer, folder)
     parts = {"model": model, "tokenizer": tokenizer}
     errors = {part: error for part, error in parts.items() if isinstance(error, Exception)}
     if not errors:
         template = "" if tokenizer.chat_template else "; it has no chat template"
-        loads = Finding("passed", f"{type(model).__name__}, {type(tokenizer).__name__}{template}")
+        loads = _Finding("passed", f"{type(model).__name__}, {type(tokenizer).__name__}{template}")
         return {
             "loads": loads,
-            "no_remote_code": Finding("passed", "transformers has its classes."),
+            "no_remote_code": _Finding("passed", "transformers has its classes."),
         }
     # transformers raises a plain ValueError for remote code, and names the argument in it.
     if remote := [part for part, error in errors.items() if "trust_remote_code" in str(error)]:
         reason = f"The {remote[0]} loads only with trust_remote_code=True."
-        return {"loads": Finding("failed", reason), "no_remote_code": Finding("failed", reason)}
+        return {"loads": _Finding("failed", reason), "no_remote_code": _Finding("failed", reason)}
     part, error = next(iter(errors.items()))
     return {
-        "loads": Finding("failed", f"The {part} does not load: {first_line(error)}"),
-        "no_remote_code": Finding("skipped", f"The {part} does not load."),
+        "loads": _Finding("failed", f"The {part} does not load: {first_line(error)}"),
+        "no_remote_code": _Finding("skipped", f"The {part} does not load."),
     }
 
 

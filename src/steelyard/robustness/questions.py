@@ -1,4 +1,4 @@
-"""A question, and the questions of one dataset."""
+"""Questions and sets of them, and reading a question's options from the cells of a table."""
 
 import ast
 import json
@@ -13,22 +13,24 @@ from itertools import product, takewhile
 from typing import Any, Self
 
 from steelyard.core.errors import quote
+from steelyard.core.hashing import digest
 from steelyard.core.rows import Row, column_key, is_blank
-from steelyard.models.generation.backend import digest
 from steelyard.robustness.answers.labels import LETTERS
-from steelyard.robustness.options import DESIGNS, Design
+from steelyard.robustness.options import DESIGNS, DatasetDesign
 
 
 @dataclass(frozen=True)
 class Question:
+    """One question, with its right answer."""
+
     id: str
-    """Unique within its dataset."""
+    """A name that is unique within its dataset."""
     subject: str
     text: str
     gold: str
     """The right option's letter, or the value that a problem asks for."""
     upstream_gold: str
-    """The same, after upstream's lossy normalisation of mathematics."""
+    """The right answer after lm-eval's lossy normalisation of mathematics."""
     options: tuple[str, ...] = ()
     category: str = ""
     """What a template's `{category}` becomes."""
@@ -36,12 +38,14 @@ class Question:
 
     @cached_property
     def digest(self) -> str:
-        """The same for the same question in any file or position."""
-        return digest([self.text, self.options, self.upstream_gold])[:12]
+        """A hash that is the same for the same question in any file or position."""
+        return digest([self.text, self.options, self.upstream_gold], 12)
 
 
 @dataclass(frozen=True)
 class QuestionSet:
+    """The questions of one dataset, or a sample of them."""
+
     dataset: str
     questions: tuple[Question, ...]
     available: Mapping[str, int]
@@ -49,14 +53,16 @@ class QuestionSet:
 
     @classmethod
     def whole(cls, dataset: str, questions: Sequence[Question]) -> Self:
+        """Make the set of all of a dataset's questions."""
         return cls(dataset, tuple(questions), dict(Counter(q.subject for q in questions)))
 
     @property
-    def design(self) -> Design:
+    def design(self) -> DatasetDesign:
+        """How this dataset is asked and averaged."""
         return DESIGNS[self.dataset]
 
     def sample(self, size: int | None, seed: int) -> Self:
-        """Whole questions: one of each subject first, then in proportion to the subjects' sizes.
+        """Draw one question of each subject first, then more in proportion to the subjects' sizes.
 
         Every sample holds the smaller ones of the same seed, so a longer run reuses a shorter.
         """
@@ -84,29 +90,31 @@ _LABEL = re.compile(r"\(([A-Za-z])\)\s*|([A-Za-z])(?:\)\s*|[.:]\s+)")
 
 
 def as_text(value: object) -> str:
-    """A cell as it was typed. Spreadsheets and pandas turn 49 into 49.0."""
+    """Give a cell as it was typed. Spreadsheets and pandas turn 49 into 49.0."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return "" if value is None else str(value).replace("\r\n", "\n").strip()
 
 
 def whole_number(value: object) -> int | None:
+    """Read a cell as a whole number that is not negative, or give None."""
     match = re.fullmatch(r"(\d{1,9})(?:[.,]0+)?", as_text(value), re.ASCII)
     return int(match[1]) if match else None
 
 
 def first_column(rows: Sequence[Row], names: Sequence[str]) -> str | None:
-    """The first of `names` that holds anything."""
+    """Give the first of `names` whose column holds anything."""
     return next((name for name in names if any(row.get(name) is not None for row in rows)), None)
 
 
-def level(row: Row) -> int | None:
+def read_level(row: Row) -> int | None:
+    """Read the number in a row's `level`, as in "Level 3"."""
     found = re.search(r"\d{1,3}", as_text(row.get("level")))
     return int(found[0]) if found else None
 
 
-def listed(row: Row, name: str) -> list[Any]:
-    """A cell that holds a list: as one, or written out as JSON, Python or NumPy do."""
+def read_list(row: Row, name: str) -> list[Any]:
+    """Read a cell that must hold a list, or raise an error that names the row."""
     value = row.require(name)
     if (items := as_list(value)) is None:
         raise row.error(
@@ -116,7 +124,7 @@ def listed(row: Row, name: str) -> list[Any]:
 
 
 def as_list(value: object) -> list[Any] | None:
-    """In the order of the items' labels, where they have any."""
+    """Read a list, also one written out as JSON, Python or NumPy do. Labelled items are sorted."""
     items = _parsed(value.strip()) if isinstance(value, str) else value
     labels: object = None
     if isinstance(items, dict):
@@ -134,6 +142,7 @@ def as_list(value: object) -> list[Any] | None:
 
 
 def checked_options(row: Row, name: str, options: Sequence[Any]) -> tuple[str, ...]:
+    """Give the options as text, after checking their number and their types."""
     if not 2 <= len(options) <= len(LETTERS):
         raise row.error(f"{name!r} should hold 2 to {len(LETTERS)} options, not {len(options)}")
     if any(option is None or isinstance(option, list | dict) for option in options):
@@ -142,7 +151,7 @@ def checked_options(row: Row, name: str, options: Sequence[Any]) -> tuple[str, .
 
 
 def option_columns(rows: Sequence[Row]) -> list[str]:
-    """One column that lists the options, or a column for each: A, B, ... or option 1, 2, ..."""
+    """Find the column that lists the options, or a column for each, such as A or option 1."""
     if name := first_column(rows, _LIST_COLUMNS):
         return [name]
     present = {key for row in rows for key in row.cells}
@@ -159,8 +168,8 @@ def option_columns(rows: Sequence[Row]) -> list[str]:
 
 
 def read_options(row: Row, columns: Sequence[str]) -> tuple[str, ...]:
-    """Trimmed, and without their labels if each has the one that is its due."""
-    cells = listed(row, columns[0]) if len(columns) == 1 else [row.get(name) for name in columns]
+    """Read a row's options, and strip their labels if these run A, B, C and so on."""
+    cells = read_list(row, columns[0]) if len(columns) == 1 else [row.get(name) for name in columns]
     while cells and is_blank(cells[-1]):
         cells.pop()
     for index, cell in enumerate([*cells, None, None][: max(2, len(cells))]):
@@ -176,7 +185,7 @@ def read_options(row: Row, columns: Sequence[str]) -> tuple[str, ...]:
 
 
 def split_label(option: str) -> tuple[str | None, str]:
-    """`(b) red` gives B and `red`."""
+    """Split an option such as `(b) red` into `B` and `red`."""
     match = _LABEL.match(option)
     return ((match[1] or match[2]).upper(), option[match.end() :]) if match else (None, option)
 

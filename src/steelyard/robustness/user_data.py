@@ -1,10 +1,15 @@
-"""A user's own questions: with options, or with a value for an answer."""
+"""Reading a user's questions and their answer key.
+
+A table may name its columns and write its answers in many ways. Where one could mean two things,
+or a column that is not read could change the questions, the reader stops and names the row.
+"""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from steelyard.core.errors import SteelyardError, quote
+from steelyard.core.hashing import digest
 from steelyard.core.rows import (
     Role,
     Row,
@@ -18,7 +23,6 @@ from steelyard.core.rows import (
     vocabulary,
     without_totals,
 )
-from steelyard.models.generation.backend import digest
 from steelyard.robustness.answers.labels import LETTERS
 from steelyard.robustness.answers.maths import read_math
 from steelyard.robustness.questions import (
@@ -27,8 +31,8 @@ from steelyard.robustness.questions import (
     as_text,
     checked_options,
     first_column,
-    level,
     option_columns,
+    read_level,
     read_options,
     split_label,
     whole_number,
@@ -60,7 +64,8 @@ _WRONG = re.compile(r"(?:wrong|incorrect|false)(?:answers?)?[a-z]?\d*")
 _ALSO_RIGHT = vocabulary("alias aliases accepted acceptable alt alternate also tolerance")
 
 
-def untotalled(rows: Sequence[Row], notes: list[str]) -> list[Row]:
+def drop_totals(rows: Sequence[Row], notes: list[str]) -> list[Row]:
+    """Leave out the rows in which a spreadsheet sums up the others, and add a note."""
     asked = first_column(rows, QUESTION_COLUMNS) or "question"
     # After a passage, "Total?" is a question.
     return without_totals(
@@ -68,16 +73,16 @@ def untotalled(rows: Sequence[Row], notes: list[str]) -> list[Row]:
     )
 
 
-def unrepeated(rows: Sequence[Row], notes: list[str]) -> list[Row]:
-    """A row that is there twice would count double, and narrow the interval."""
+def drop_repeats(rows: Sequence[Row], notes: list[str]) -> list[Row]:
+    """Leave out repeated rows, which would count double and narrow the interval."""
     first: dict[str, Row] = {}
     repeats = [row for row in rows if first.setdefault(repr(row.cells), row) is not row]
     notes += left_out(repeats, "found earlier in the file too")
     return list(first.values())
 
 
-def read_own(rows: Sequence[Row], separator: str = "") -> tuple[str, list[Question]]:
-    """The dataset that the rows make, and their questions."""
+def read_questions(rows: Sequence[Row], separator: str = "") -> tuple[str, list[Question]]:
+    """Read rows as questions. Their dataset is `custom`, or `custom_math` without options."""
     asked = first_column(rows, QUESTION_COLUMNS) or "question"
     answered = first_column(rows, ANSWER_COLUMNS) or "answer"
     named = first_column(rows, _SUBJECT_COLUMNS) or "subject"
@@ -105,12 +110,12 @@ def read_own(rows: Sequence[Row], separator: str = "") -> tuple[str, list[Questi
     refuse_unread(rows, unread, *roles, more_text(texts, options))
 
     if option_names:
-        golds = [LETTERS[index] for index in right_options(rows, answered, options)]
+        golds = [LETTERS[index] for index in _right_options(rows, answered, options)]
     elif wrong:
         golds = [LETTERS[o.index(a)] for o, a in zip(options, answers, strict=True)]
     else:
         _refuse_labels(rows[0], answered, answers)
-        golds = right_values(rows, answered, separator)
+        golds = _right_values(rows, answered, separator)
 
     spellings: dict[str, str] = {}
     questions = []
@@ -118,18 +123,21 @@ def read_own(rows: Sequence[Row], separator: str = "") -> tuple[str, list[Questi
         subject = as_text(row.get(named))
         subject = spellings.setdefault(subject.casefold(), subject) or _NO_SUBJECT
         name = as_text(row.get("id") or row.get("question_id"))
-        questions.append(Question(name, subject, text, gold, gold, choices, subject, level(row)))
+        questions.append(
+            Question(name, subject, text, gold, gold, choices, subject, read_level(row))
+        )
     _refuse_contradictions(rows, questions)
     return "custom" if options[0] else "custom_math", questions
 
 
 def more_text(texts: Sequence[str], options: Sequence[Sequence[str]]) -> Role:
+    """Make the test for an unread column with text that the model should have been given."""
     sent = [" ".join([text, *choices]) for text, choices in zip(texts, options, strict=True)]
     return unsent_text(sent, "Name the column passage, or put its text in the question")
 
 
 def more_options(options: Sequence[Sequence[str]], read: Sequence[str]) -> Role:
-    """Options other than those that were `read`. A column that repeats them adds nothing."""
+    """Make the test for an unread column with options that the columns `read` do not have."""
     stems = {_stem(column_key(name)) for name in read[1:]}
 
     def fits(column: Unread) -> bool:
@@ -154,13 +162,13 @@ def more_options(options: Sequence[Sequence[str]], read: Sequence[str]) -> Role:
 def _roles_beside_values(
     unread: Sequence[Unread], texts: Sequence[str], answers: Sequence[str], before: int
 ) -> list[Role]:
-    """Without options the answers are graded as mathematics, so any sign of options counts."""
+    """Make the tests for unread columns where no options were found. Any sign of them counts."""
     # The operands of a generated sum are in its question.
     fresh = [c for c in unread if not all(map(str.__contains__, texts, c.texts))]
     stems = Counter(_stem(c.name) for c in fresh if _is_numbered(c))
     ahead = [column for column in fresh if column.place < before]
     across = ([as_text(c.values[at]) for c in ahead] for at in range(len(answers)))
-    named_ahead = ahead if all(map(could_name, answers, across)) else []
+    named_ahead = ahead if all(map(_could_name, answers, across)) else []
     by_name = more_options([()] * len(answers), ())
 
     def holds_options(column: Unread) -> bool:
@@ -169,7 +177,7 @@ def _roles_beside_values(
             by_name.fits(column)
             or (_is_numbered(column) and stems[_stem(column.name)] > 1)
             or column in named_ahead
-            or all(map(could_name, answers, lists))
+            or all(map(_could_name, answers, lists))
         )
 
     def holds_answers(column: Unread) -> bool:
@@ -193,16 +201,17 @@ def _refuse_positions(rows: Sequence[Row], read: Sequence[str], answers: Sequenc
         elif _is_numbered(column) and column.is_remark:
             series[_stem(column.name)].append(column)
     for columns in series.values():
-        if all(map(could_name, answers, zip(*(c.texts for c in columns), strict=True))):
+        if all(map(_could_name, answers, zip(*(c.texts for c in columns), strict=True))):
             refuse_unread(rows, columns, more_options((), ())._replace(fits=bool))
 
 
 def _is_numbered(column: Unread) -> bool:
+    """Tell whether a column's name ends in a number or a single letter."""
     return bool(column.words) and (column.words[-1].isdigit() or len(column.words[-1]) == 1)
 
 
 def _stem(name: str) -> str:
-    """A numbered column's name without its number or letter."""
+    """Take the number or the letter off the end of a column's name."""
     return re.sub(r"(?:\d+|\w)\W*$", "", name.casefold())
 
 
@@ -228,16 +237,16 @@ def _refuse_contradictions(rows: Sequence[Row], questions: Sequence[Question]) -
 
 
 def _shuffled(row: Row, answer: str) -> tuple[str, ...]:
-    """The right answer among the wrong ones, in an order that their texts alone decide."""
+    """Put the right answer among the wrong ones, in an order that their texts alone decide."""
     texts = [answer, *filter(None, (as_text(row.get(name)) for name in _DISTRACTORS))]
     order = sorted(texts, key=lambda text: digest([text, sorted(texts)]))
     return checked_options(row, "distractors", order)
 
 
-Options = Sequence[str]
+# Answer keys that name an option
 
 
-def _by_letter(answer: str, options: Options) -> int | None:
+def _by_letter(answer: str, options: Sequence[str]) -> int | None:
     bare = re.fullmatch(r"(?:option|choice)?\s*[(\[]?([a-z])[)\].:]?", answer, re.I | re.ASCII)
     letter, text = (bare[1].upper(), None) if bare else split_label(answer)
     if letter is None or letter not in LETTERS[: len(options)]:
@@ -246,7 +255,7 @@ def _by_letter(answer: str, options: Options) -> int | None:
     return index if text is None or _fold(text) == _fold(options[index]) else None
 
 
-def _by_text(answer: str, options: Options) -> int | None:
+def _by_text(answer: str, options: Sequence[str]) -> int | None:
     for spell in (str, _fold):
         found = [i for i, option in enumerate(options) if spell(option) == spell(answer)]
         if found:
@@ -254,8 +263,8 @@ def _by_text(answer: str, options: Options) -> int | None:
     return None
 
 
-def _by_position(first: int) -> Callable[[str, Options], int | None]:
-    def read(answer: str, options: Options) -> int | None:
+def _by_position(first: int) -> Callable[[str, Sequence[str]], int | None]:
+    def read(answer: str, options: Sequence[str]) -> int | None:
         number = whole_number(answer)
         return number - first if number is not None and 0 <= number - first < len(options) else None
 
@@ -263,7 +272,7 @@ def _by_position(first: int) -> Callable[[str, Options], int | None]:
 
 
 # A column under one of these names is read in that way alone.
-READINGS = {
+_READINGS = {
     "answer_index": ("a position counted from 0", _by_position(0)),
     "answer_number": ("a position counted from 1", _by_position(1)),
     "answer_letter": ("an option's letter", _by_letter),
@@ -271,15 +280,15 @@ READINGS = {
 }
 
 
-def right_options(rows: Sequence[Row], column: str, options: Sequence[Options]) -> list[int]:
-    """The index of each row's right option, by the reading that fits the whole column."""
+def _right_options(rows: Sequence[Row], column: str, options: Sequence[Sequence[str]]) -> list[int]:
+    """Give the index of each row's right option, by the reading that fits the whole column."""
     answers = [as_text(row.require(column)) for row in rows]
     read = {
-        name: list(map(READINGS[name][1], answers, options))
-        for name in ([column] if column in READINGS else READINGS)
+        name: list(map(_READINGS[name][1], answers, options))
+        for name in ([column] if column in _READINGS else _READINGS)
     }
     fitting = {name: found for name, found in read.items() if None not in found}
-    if not fitting and column not in READINGS:
+    if not fitting and column not in _READINGS:
         letters, texts = read["answer_letter"], read["answer_text"]
         mixed = list(zip(letters, texts, strict=True))
         if (None, None) not in mixed:
@@ -288,7 +297,7 @@ def right_options(rows: Sequence[Row], column: str, options: Sequence[Options]) 
         nearest = min(read, key=lambda name: (read[name].count(None), name != "answer_letter"))
         at = read[nearest].index(None)
         raise rows[at].error(
-            f"{column!r} is {quote(answers[at])}, which as {READINGS[nearest][0]} does not name "
+            f"{column!r} is {quote(answers[at])}, which as {_READINGS[nearest][0]} does not name "
             f"one of the {len(options[at])} options"
         )
     indices: list[int] = []
@@ -296,7 +305,7 @@ def right_options(rows: Sequence[Row], column: str, options: Sequence[Options]) 
         meanings = {i: name for name, found in fitting.items() if (i := found[at]) is not None}
         if len(meanings) > 1:
             either = ", or ".join(
-                f"{quote(options[at][i], 30)}, as {READINGS[name][0]}"
+                f"{quote(options[at][i], 30)}, as {_READINGS[name][0]}"
                 for i, name in meanings.items()
             )
             raise row.error(
@@ -307,12 +316,14 @@ def right_options(rows: Sequence[Row], column: str, options: Sequence[Options]) 
     return indices
 
 
-def could_name(answer: str, options: Options) -> bool:
-    """Whether the answer names one of two or more options under some reading."""
+def _could_name(answer: str, options: Sequence[str]) -> bool:
+    """Tell whether the answer names one of two or more options under some reading."""
     return len(options) > 1 and any(
-        read(answer, options) is not None for _, read in READINGS.values()
+        read(answer, options) is not None for _, read in _READINGS.values()
     )
 
+
+# Answer keys that give a value
 
 # A number with marks in it, and what may stand around it: `x = 2,5`, `€ 1.234,50`, `2,5 km`.
 _MARKED = r"\d+(?:(?:[.,]|\{,\}|[ \xa0\u202f](?=\d{3}(?!\d)))\d+)+"
@@ -330,8 +341,8 @@ _NO_VALUE = re.compile(r"NaN|nan|[Nn]/[Aa]|NULL|#N/A|#[A-Z/0]+[!?]")  # as progr
 _LIST = re.compile(r"\d,\s?-\d|\d,\s\d|\d,\d\d?,\d|\\[a-z]{2}")
 
 
-def right_values(rows: Sequence[Row], column: str, separator: str) -> list[str]:
-    """Each row's value with a decimal point, by the decimal mark that the whole column shows.
+def _right_values(rows: Sequence[Row], column: str, separator: str) -> list[str]:
+    """Read each row's value, with the decimal mark that the whole column shows.
 
     Spreadsheets put semicolons between cells where the comma is the decimal mark, so the file's
     `separator` is evidence too.
@@ -358,7 +369,7 @@ def right_values(rows: Sequence[Row], column: str, separator: str) -> list[str]:
 
 
 def _value(row: Row, column: str) -> str:
-    """A worked solution has its value in a box, or after GSM8K's mark."""
+    """Read one answer. A worked solution has its value in a box, or after GSM8K's `####`."""
     cell = row.require(column)
     if isinstance(cell, list | dict) or re.match(r"""\s*\[\s*["']""", str(cell)):
         items = as_list(cell) or []
@@ -373,7 +384,7 @@ def _value(row: Row, column: str) -> str:
 
 
 def _form(value: str) -> str | None:
-    """What a value shows of the decimal mark: a key of `_FORMS`, or None."""
+    """Tell what a value shows of the decimal mark, as a key of `_FORMS` or None."""
     if not (match := _QUANTITY.fullmatch(value)):
         return None
     number = match["number"].replace("{,}", ",")

@@ -1,16 +1,13 @@
-"""The ways in which one question is asked that should not change its answer."""
+"""The variants of a question: its wordings, the orders of its options and its random seeds."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from importlib.util import find_spec
 from itertools import zip_longest
 from pathlib import Path
 from string import Formatter
 from typing import Any
 
-from steelyard.core.defaults import BUILT_IN_DATA
-from steelyard.core.downloads import WebFile, fetch, locate
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import StrPath, as_path, file_hash, is_folder, read_json
 from steelyard.robustness import downloads, starter
@@ -35,23 +32,28 @@ _LABELS = [
 
 @dataclass(frozen=True)
 class Template:
+    """One wording of a question."""
+
     prompt: str
     options_format: str = ""
-    """Empty for mathematics."""
+    """How each option is listed. It is empty for mathematics."""
     system: str | None = None
     """The system message. Its one field is `{category}`."""
 
     @property
     def labels(self) -> LabelStyle:
+        """The style in which this template labels the options."""
         if "letter}" in self.options_format:
             return "letter"
         return "roman" if "{roman_numeral}" in self.options_format else "numeral"
 
     def render(self, question: str, options: Sequence[str], category: str) -> str:
+        """Write the prompt for a question."""
         listed = _listed(self.options_format, tuple(options))
         return self.prompt.format(question=question, options=listed, category=category)
 
     def render_system(self, category: str) -> str | None:
+        """Write the system message, if the template has one."""
         if not self.system:
             return None
         try:
@@ -63,6 +65,8 @@ class Template:
 
 @dataclass(frozen=True)
 class Templates:
+    """The templates of one dataset, by task."""
+
     source: str
     """`official`, `starter` or the user's path."""
     prompt: tuple[Template, ...]
@@ -70,17 +74,67 @@ class Templates:
     non_greedy: Template
 
 
+@dataclass(frozen=True)
+class Variant:
+    """One way of asking a question that should not change its answer."""
+
+    task: str
+    label: str
+    """The prompt's number, the slot's letter or the random seed."""
+    template: Template
+
+    def is_padding(self, question: Question) -> bool:
+        """Tell whether the question lacks this slot, and so is asked in its original order."""
+        return self.task == "choice_order" and LETTERS.index(self.label) >= len(question.options)
+
+    def exchange(self, question: Question) -> dict[str, str]:
+        """Map each of the two letters whose options change places to the other."""
+        if self.task != "choice_order" or self.is_padding(question):
+            return {}
+        return {self.label: question.gold, question.gold: self.label}
+
+    def options(self, question: Question) -> list[str]:
+        """List the options in the order in which they are shown."""
+        options = list(question.options)
+        for here, there in self.exchange(question).items():
+            options[LETTERS.index(here)] = question.options[LETTERS.index(there)]
+        return options
+
+    def prompt(self, question: Question) -> str:
+        """Write the prompt that asks the question in this way."""
+        return self.template.render(question.text, self.options(question), question.category)
+
+
+def variants_of(
+    questions: QuestionSet, templates: Templates, tasks: Sequence[str]
+) -> tuple[Variant, ...]:
+    """List the variants of the chosen tasks. Every question of a dataset has the same ones."""
+    most = max(len(question.options) for question in questions.questions)
+    slots = questions.design.slots or most
+    every = (
+        *(Variant("prompt", str(n), template) for n, template in enumerate(templates.prompt)),
+        *(Variant("choice_order", slot, templates.choice_order) for slot in LETTERS[:slots]),
+        *(Variant("non_greedy", str(seed), templates.non_greedy) for seed in SEEDS),
+    )
+    if any(len(LABELS[variant.template.labels]) < most for variant in every):
+        raise SteelyardError(f"Roman numerals label 10 options at most, and a question has {most}.")
+    return tuple(variant for variant in every if variant.task in tasks)
+
+
 def load_templates(dataset: str, source: StrPath, near: Path | None = None) -> Templates:
-    """`near` is one more folder in which the official files may lie."""
+    """Read official, starter or a user's templates. The official ones may also lie in `near`."""
     design = DESIGNS[dataset]
-    pinned = downloads.TEMPLATES[design.wording]
+    pinned = downloads.TEMPLATES[design.templates]
     if source == "starter":
-        return _parse(starter.templates(design.wording), "starter", dataset)
+        return _parse(starter.templates(design.templates), "starter", dataset)
     if source == "official":
-        return _parse(read_json(find_pinned(pinned, near), limit_mb=MAX_MB), "official", dataset)
+        return _parse(
+            read_json(downloads.find_pinned(pinned, near), limit_mb=MAX_MB), "official", dataset
+        )
     path = as_path(source)
     if is_folder(path):
-        names = (f"{dataset}.json", f"{dataset}/prompt_templates.json", _below_score(pinned))
+        in_lm_eval = "/".join(Path(pinned.name).parts[-2:])
+        names = (f"{dataset}.json", f"{dataset}/prompt_templates.json", in_lm_eval)
         found = next((path / name for name in names if (path / name).is_file()), None)
         if found is None:
             raise SteelyardError(f"{path} has no templates for {dataset}, such as {names[0]}.")
@@ -88,32 +142,17 @@ def load_templates(dataset: str, source: StrPath, near: Path | None = None) -> T
     elif not path.exists():
         raise SteelyardError(
             f"There is no file or folder {str(source)!r}. "
-            f"The templates are {', '.join(BUILT_IN_DATA)} or a path."
+            "The templates are official, starter or a path."
         )
     record = read_json(path, limit_mb=MAX_MB)
     return _parse(record, "official" if file_hash(path) == pinned.sha256 else str(path), dataset)
 
 
-def find_pinned(file: WebFile, near: Path | None = None) -> Path:
-    """One of SCORE's files, from this machine if it is here. Every copy is held to its checksum."""
-    # Finding lm-eval's folder does not import it, which would take seconds.
-    installed = find_spec("lm_eval")
-    roots = installed.submodule_search_locations if installed else None
-    folders = [*filter(None, [near]), *(Path(root, "tasks", "score") for root in roots or ())]
-    copies = (copy for folder in folders for copy in file.matches(folder))
-    advice = "install lm-eval 0.4.13, or use our wording with --templates starter or --data starter"
-    return next(copies, None) or locate(file) or fetch(file, advice)
-
-
 @lru_cache(maxsize=64)
 def _listed(options_format: str, options: tuple[str, ...]) -> str:
-    """Most variants of a question list its options alike."""
+    """List the options. It is cached, since most variants of a question list them alike."""
     pairs = zip(options, _LABELS, strict=False)
     return "".join(options_format.format(option=option, **labels) for option, labels in pairs)
-
-
-def _below_score(file: WebFile) -> str:
-    return "/".join(Path(file.name).parts[-2:])
 
 
 def _parse(record: Any, source: str, dataset: str) -> Templates:
@@ -146,7 +185,7 @@ def _check_keys(record: Mapping[str, Any], known: Sequence[str], where: str) -> 
 
 
 def _template(entry: Any, system: Any, where: str, dataset: str) -> Template:
-    """`system` is the file's message for the templates that have none of their own."""
+    """Check and read one template. `system` is the file's message, which a template may replace."""
     entry = entry if isinstance(entry, dict) else {"prompt": entry}
     _check_keys(entry, _KEYS, where)
     if not isinstance(system := entry.get("system", system), str | None):
@@ -172,6 +211,7 @@ def _template(entry: Any, system: Any, where: str, dataset: str) -> Template:
 
 
 def _fields(text: object, known: Sequence[str], where: str) -> set[str]:
+    """Name the fields that a template fills in, and refuse any that is not `known`."""
     if not isinstance(text, str):
         raise SteelyardError(f"{where} should be text, not {quote(text)}.")
     advice = f"Use {', '.join(f'{{{name}}}' for name in known)}, and double any other brace."
@@ -183,46 +223,3 @@ def _fields(text: object, known: Sequence[str], where: str) -> set[str]:
         if name not in known or specification or conversion:
             raise SteelyardError(f"{where} cannot fill in {quote(f'{{{name}}}')}. {advice}")
     return {str(name) for name, *_ in fields}
-
-
-@dataclass(frozen=True)
-class Variant:
-    task: str
-    label: str
-    """The prompt's number, the slot's letter or the random seed."""
-    template: Template
-
-    def is_padding(self, question: Question) -> bool:
-        """The question has no such slot, so it is asked as it stands."""
-        return self.task == "choice_order" and LETTERS.index(self.label) >= len(question.options)
-
-    def exchange(self, question: Question) -> dict[str, str]:
-        """The two letters whose options change places, each mapped to the other."""
-        if self.task != "choice_order" or self.is_padding(question):
-            return {}
-        return {self.label: question.gold, question.gold: self.label}
-
-    def options(self, question: Question) -> list[str]:
-        """In the order in which they are shown."""
-        options = list(question.options)
-        for here, there in self.exchange(question).items():
-            options[LETTERS.index(here)] = question.options[LETTERS.index(there)]
-        return options
-
-    def prompt(self, question: Question) -> str:
-        return self.template.render(question.text, self.options(question), question.category)
-
-
-def variants_of(
-    questions: QuestionSet, templates: Templates, tasks: Sequence[str]
-) -> tuple[Variant, ...]:
-    most = max(len(question.options) for question in questions.questions)
-    slots = questions.design.slots or most
-    every = (
-        *(Variant("prompt", str(n), template) for n, template in enumerate(templates.prompt)),
-        *(Variant("choice_order", slot, templates.choice_order) for slot in LETTERS[:slots]),
-        *(Variant("non_greedy", str(seed), templates.non_greedy) for seed in SEEDS),
-    )
-    if any(len(LABELS[variant.template.labels]) < most for variant in every):
-        raise SteelyardError(f"Roman numerals label 10 options at most, and a question has {most}.")
-    return tuple(variant for variant in every if variant.task in tasks)

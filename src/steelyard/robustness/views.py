@@ -1,30 +1,52 @@
-"""A robustness Result as tables and charts."""
+"""Laying out SCORE's Results as the tables and charts of the terminal, reports and the site."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
-from typing import Any, get_args
+from typing import Any, Literal
 
-from steelyard.core.result import ProtocolName, Result, provenance_grid
+from steelyard.core.errors import SteelyardError
+from steelyard.core.options import ProtocolName
+from steelyard.core.result import Result, provenance_grid
 from steelyard.core.view import GREY, PALETTE, Chart, Grid, View, data_label
 from steelyard.robustness.answers.labels import LETTERS
 from steelyard.robustness.options import DESIGNS, TASKS
-from steelyard.robustness.precheck import TITLES
+from steelyard.robustness.results import (
+    CHECKS,
+    PROTOCOLS,
+    Cost,
+    DatasetSummary,
+    DryRun,
+    Figures,
+    Headline,
+    Precheck,
+    PublishedRobustness,
+    RedactedRobustness,
+    RobustnessComparison,
+    RobustnessScores,
+    ScoreRecord,
+    UnstableQuestion,
+    sides,
+)
 
 
 def view(result: Result) -> View:
-    """For the Result of `run`, `rescore` or `compare`."""
-    if "published" in result.details:
-        return published_view(result)
-    if "estimate" in result.details:
-        return estimate_view(result)
-    return comparison_view(result) if "compared" in result.details else scores_view(result)
+    """Lay out any Result of `run`, `rescore`, `compare` or `check_model` as tables and charts."""
+    match result.typed():
+        case RobustnessScores() | RedactedRobustness() as scores:
+            return _scores_view(scores)
+        case RobustnessComparison() as comparison:
+            return _comparison_view(comparison)
+        case DryRun() as cost:
+            return _estimate_view(cost)
+        case PublishedRobustness() as published:
+            return _published_view(published)
+        case Precheck() as checks:
+            return _check_view(checks)
+    raise SteelyardError("That is not a Result of `steelyard robustness`.")
 
 
-Figures = Mapping[str, Any]
-"""Scores by name, each as a Result's JSON holds it."""
-
-ABSENT = "n/a"
-NAMES = {
+_ABSENT = "n/a"
+_NAMES: dict[Headline, str] = {
     "accuracy": "Accuracy",
     "min": "Lowest variant",
     "max": "Highest variant",
@@ -32,31 +54,33 @@ NAMES = {
 }
 
 
-def percent(share: float | None) -> str:
-    return ABSENT if share is None else f"{100 * share:.1f}"
+def _percent(share: float | None) -> str:
+    return _ABSENT if share is None else f"{100 * share:.1f}"
 
 
-def bare(figures: Figures, name: str) -> str:
-    return percent(figures[name]["value"] if name in figures else None)
+def _bare(figures: Figures, name: Headline) -> str:
+    return _percent(figures[name]["value"] if name in figures else None)
 
 
-def with_interval(figures: Figures, name: str, sign: str = "") -> str:
+def _with_interval(figures: Figures, name: Headline, sign: str = "") -> str:
     if name not in figures:
-        return ABSENT
-    value, low, high = (figures[name][part] for part in ("value", "low", "high"))
-    bounds = "" if low is None else f" [{100 * low:{sign}z.1f}, {100 * high:{sign}z.1f}]"
+        return _ABSENT
+    value, low, high = figures[name]["value"], figures[name]["low"], figures[name]["high"]
+    bounds = (
+        "" if low is None or high is None else f" [{100 * low:{sign}z.1f}, {100 * high:{sign}z.1f}]"
+    )
     return f"{100 * value:{sign}z.1f}{bounds}"
 
 
-def extremes(figures: Figures) -> str:
-    return f"({bare(figures, 'min')}, {bare(figures, 'max')})"
+def _extremes(figures: Figures) -> str:
+    return f"({_bare(figures, 'min')}, {_bare(figures, 'max')})"
 
 
-def points(scores: Sequence[Mapping[str, Any]], axis: str, colour: str) -> dict[str, Any]:
-    """The part of a trace that draws scores along `axis`, with their intervals."""
+def _points(scores: Sequence[ScoreRecord], axis: str, colour: str) -> dict[str, Any]:
+    """Make the part of a trace that draws scores along `axis`, with their intervals."""
 
-    def arms(bound: str) -> list[float]:
-        return [0 if s[bound] is None else 100 * abs(s[bound] - s["value"]) for s in scores]
+    def arms(bound: Literal["low", "high"]) -> list[float]:
+        return [0 if (end := s[bound]) is None else 100 * abs(end - s["value"]) for s in scores]
 
     return {
         axis: [100 * score["value"] for score in scores],
@@ -72,13 +96,11 @@ def points(scores: Sequence[Mapping[str, Any]], axis: str, colour: str) -> dict[
     }
 
 
-_Dataset = Mapping[str, Any]
-
-_PROTOCOLS = get_args(ProtocolName)
-_GROUPS = {"prompt": "Prompt", "choice_order": "Slot of the right option", "non_greedy": "Sample"}
+_AXES = {"prompt": "Prompt", "choice_order": "Slot of the right option", "non_greedy": "Sample"}
+_VARIANTS = {"prompt": "prompt", "choice_order": "slot", "non_greedy": "sample"}
 
 
-def scores_view(result: Result) -> View:
+def _scores_view(result: RobustnessScores | RedactedRobustness) -> View:
     details, source = result.details, result.provenance
     datasets = {DESIGNS[name].title: dataset for name, dataset in details["datasets"].items()}
     parts = (
@@ -88,56 +110,66 @@ def scores_view(result: Result) -> View:
         f"{sum(dataset['questions'] for dataset in datasets.values()):,} questions",
         f"{sum(dataset['responses'] for dataset in datasets.values()):,} responses",
     )
+    caveats, unstable = "", []
+    if isinstance(result, RobustnessScores):
+        leads = {
+            "Not comparable with published scores": result.details["departures"],
+            "Partial": result.details["gaps"],
+        }
+        caveats = " ".join(f"{lead}: {'; '.join(found)}." for lead, found in leads.items() if found)
+        unstable = [
+            _unstable_question(DESIGNS[name].title, question)
+            for name, dataset in result.details["datasets"].items()
+            for question in dataset["least_stable"]
+        ]
     marks = ["partial"] * details["partial"] + ["not official"] * (not details["official"])
     return View(
         "SCORE" + (f" ({', '.join(marks)})" if marks else ""),
         " · ".join(filter(None, parts)),
-        [_row(datasets, _standing(details)), _scores(datasets), _tasks(datasets, source.protocol)],
+        [_leaderboard_row(datasets, caveats), _scores(datasets), _tasks(datasets, source.protocol)],
         [
-            *(_variants(title, dataset, source.protocol) for title, dataset in datasets.items()),
+            *(
+                _variant_chart(title, dataset, source.protocol)
+                for title, dataset in datasets.items()
+            ),
             *(
                 _subjects(title, dataset[source.protocol]["subjects"])
                 for title, dataset in datasets.items()
                 if len(dataset[source.protocol].get("subjects", ())) > 1
             ),
-            *(grid for title, own in datasets.items() for grid in unstable_grids(title, own)),
+            *unstable,
             provenance_grid(source),
         ],
         details["warnings"],
     )
 
 
-def _standing(details: Mapping[str, Any]) -> str:
-    leads = {"departures": "Not comparable with published scores", "gaps": "Partial"}
-    return " ".join(
-        f"{lead}: {'; '.join(details[name])}." for name, lead in leads.items() if details.get(name)
-    )
-
-
-def _row(datasets: Mapping[str, _Dataset], standing: str) -> Grid:
+def _leaderboard_row(datasets: Mapping[str, DatasetSummary], caveats: str) -> Grid:
     header = [name for title in datasets for name in (f"{title} mean", f"{title} CR")]
 
-    def cells(protocol: str) -> Iterator[str]:
+    def cells(protocol: ProtocolName) -> Iterator[str]:
         for figures in (dataset[protocol] for dataset in datasets.values()):
-            yield f"{bare(figures, 'accuracy')} {extremes(figures)}"
-            yield bare(figures, "consistency")
+            yield f"{_bare(figures, 'accuracy')} {_extremes(figures)}"
+            yield _bare(figures, "consistency")
 
-    rows = [[protocol, *cells(protocol)] for protocol in _PROTOCOLS]
-    caption = f"Mean (Min, Max) accuracy and consistency rate (CR), in percent. {standing}"
+    rows = [[protocol, *cells(protocol)] for protocol in PROTOCOLS]
+    caption = f"Mean (Min, Max) accuracy and consistency rate (CR), in percent. {caveats}"
     return Grid("Leaderboard row", ["Protocol", *header], rows, caption.strip())
 
 
-def _scores(datasets: Mapping[str, _Dataset]) -> Grid:
+def _scores(datasets: Mapping[str, DatasetSummary]) -> Grid:
     rows = []
     for title, dataset in datasets.items():
-        both = [dataset[protocol] for protocol in _PROTOCOLS]
+        both = [dataset[protocol] for protocol in PROTOCOLS]
         rows += [
-            [f"{title}: {label.lower()}", *(with_interval(figures, name) for figures in both)]
-            for name, label in NAMES.items()
+            [f"{title}: {label.lower()}", *(_with_interval(figures, name) for figures in both)]
+            for name, label in _NAMES.items()
         ]
-        rows.append([f"{title}: unreadable", *(percent(own["unreadable"]) for own in both)])
+        rows.append(
+            [f"{title}: unreadable", *(_percent(figures["unreadable"]) for figures in both)]
+        )
         if dataset["cut_off"] is not None:
-            rows.append([f"{title}: cut off", *[percent(dataset["cut_off"])] * 2])
+            rows.append([f"{title}: cut off", *[_percent(dataset["cut_off"])] * 2])
     caption = (
         "Percentages, with 95% intervals over the questions. Consistency is the share of "
         "pairs of answers to one question that agree."
@@ -145,7 +177,7 @@ def _scores(datasets: Mapping[str, _Dataset]) -> Grid:
     return Grid("Both protocols", ["Score", "Corrected", "Upstream"], rows, caption)
 
 
-def _tasks(datasets: Mapping[str, _Dataset], protocol: str) -> Grid:
+def _tasks(datasets: Mapping[str, DatasetSummary], protocol: ProtocolName) -> Grid:
     rows = [
         [f"{title}: {TASKS[task].lower()}", *_cells(figures)]
         for title, dataset in datasets.items()
@@ -155,21 +187,26 @@ def _tasks(datasets: Mapping[str, _Dataset], protocol: str) -> Grid:
     return Grid("By task", header, rows)
 
 
-def _subjects(title: str, subjects: Mapping[str, Any]) -> Grid:
-    rows = [[name, f"{own['questions']:,}", *_cells(own)] for name, own in subjects.items()]
+def _subjects(title: str, subjects: Mapping[str, Figures]) -> Grid:
+    rows = [
+        [name, f"{figures['questions']:,}", *_cells(figures)] for name, figures in subjects.items()
+    ]
     header = ["Subject", "Questions", "Accuracy", "(Min, Max)", "Consistency"]
     return Grid(f"{title} by subject", header, rows)
 
 
-def _cells(figures: Mapping[str, Any]) -> list[str]:
-    accuracy, consistency = (with_interval(figures, name) for name in ("accuracy", "consistency"))
-    return [accuracy, extremes(figures), consistency]
+def _cells(figures: Figures) -> list[str]:
+    return [
+        _with_interval(figures, "accuracy"),
+        _extremes(figures),
+        _with_interval(figures, "consistency"),
+    ]
 
 
-def _variants(title: str, dataset: _Dataset, chosen: str) -> Chart:
-    """A panel for each task, on one scale."""
+def _variant_chart(title: str, dataset: DatasetSummary, chosen: ProtocolName) -> Chart:
+    """Chart the accuracy of each variant, with a panel for each task on one scale."""
     tasks = dataset[chosen]["tasks"]
-    total = sum(len(own["variants"]) + 1 for own in tasks.values())
+    total = sum(len(figures["variants"]) + 1 for figures in tasks.values())
     layout: dict[str, Any] = {
         "height": 340,
         "scattermode": "group",
@@ -182,14 +219,14 @@ def _variants(title: str, dataset: _Dataset, chosen: str) -> Chart:
         layout[f"xaxis{suffix}"] = {
             "domain": [start / total, (start + width + 0.4) / total],
             "type": "category",
-            "title": {"text": _GROUPS[task]},
+            "title": {"text": _AXES[task]},
             "showgrid": False,
         }
         start += width + 1
-        for protocol in _PROTOCOLS:
+        for protocol in PROTOCOLS:
             variants = dataset[protocol]["tasks"][task]["variants"]
             traces.append(
-                points(list(variants.values()), "y", PALETTE[0] if protocol == chosen else GREY)
+                _points(list(variants.values()), "y", PALETTE[0] if protocol == chosen else GREY)
                 | {"x": list(map(escape, variants)), "xaxis": f"x{suffix}", "name": protocol}
                 | {"legendgroup": protocol, "showlegend": panel == 1, "offsetgroup": protocol}
             )
@@ -197,62 +234,53 @@ def _variants(title: str, dataset: _Dataset, chosen: str) -> Chart:
     return Chart(f"{title}: accuracy by variant", traces, layout, caption)
 
 
-_VARIANTS = {"prompt": "prompt", "choice_order": "slot", "non_greedy": "sample"}
+def _unstable_question(title: str, question: UnstableQuestion) -> Grid:
+    options = dict(zip(LETTERS, question["options"], strict=False))
 
+    def shown(answer: str | None) -> str:
+        # An option has its original letter here, which may differ from the one in the response.
+        if answer is None:
+            return "(unreadable)"
+        return f"{answer}: {options[answer]}" if answer in options else answer
 
-def unstable_grids(title: str, dataset: Mapping[str, Any]) -> Iterator[Grid]:
-    for question in dataset.get("least_stable", ()):
-        options = dict(zip(LETTERS, question["options"], strict=False))
-        rows = [
-            [
-                f"{group['count']}",
-                _answer(group["answer"], options),
-                "; ".join(
-                    f"{_VARIANTS[task]} {', '.join(labels)}"
-                    for task, labels in group["variants"].items()
-                ),
-                group["response"],
-            ]
-            for group in question["answers"]
+    rows = [
+        [
+            f"{group['count']}",
+            shown(group["answer"]),
+            "; ".join(f"{_VARIANTS[task]} {', '.join(v)}" for task, v in group["variants"].items()),
+            group["response"],
         ]
-        yield Grid(
-            f"Least stable in {title}: question {question['id']}, "
-            f"{question['consistency']:.0%} consistent",
-            ["Times", "Answer", "Under", "The first such response"],
-            rows,
-            f"{question['question']} (Right answer: {_answer(question['gold'], options)})",
-            numeric=False,
-        )
+        for group in question["answers"]
+    ]
+    return Grid(
+        f"Least stable in {title}: question {question['id']}, "
+        f"{question['consistency']:.0%} consistent",
+        ["Times", "Answer", "Under", "The first such response"],
+        rows,
+        f"{question['question']} (Right answer: {shown(question['gold'])})",
+        numeric=False,
+    )
 
 
-def _answer(answer: str | None, options: Mapping[str, str]) -> str:
-    """An option has the letter of its own place, which under a slot may not be the response's."""
-    if answer is None:
-        return "(unreadable)"
-    return f"{answer}: {options[answer]}" if answer in options else answer
+_Compared = Mapping[str, list[Figures]]
+"""For each label, the first model's figures, the second's and their difference."""
 
 
-_SIDES = ("first", "second", "difference")
-
-_Rows = Mapping[str, list[Figures]]
-"""By label, the figures of each of the sides."""
-
-
-def comparison_view(result: Result) -> View:
+def _comparison_view(result: RobustnessComparison) -> View:
     details, source = result.details, result.provenance
     first, second = (run["model"] or "an unnamed model" for run in details["compared"])
     datasets, tasks = {}, {}
     for name, dataset in details["datasets"].items():
         title = DESIGNS[name].title
-        datasets[title] = [dataset[side] for side in _SIDES]
+        datasets[title] = sides(dataset)
         for task in dataset["difference"]["tasks"]:
-            tasks[f"{title}, {TASKS[task].lower()}"] = [dataset[s]["tasks"][task] for s in _SIDES]
+            tasks[f"{title}, {TASKS[task].lower()}"] = sides(dataset, task)
     parts = (
         f"First: {first}",
         f"Second: {second}",
         data_label(source.data),
         f"{source.protocol} protocol",
-        f"{sum(own['questions'] for own in details['datasets'].values()):,} shared questions",
+        f"{sum(d['questions'] for d in details['datasets'].values()):,} shared questions",
     )
     caption = (
         "Percentage points, with paired 95% intervals over the questions. A model is ahead where "
@@ -261,46 +289,48 @@ def comparison_view(result: Result) -> View:
     return View(
         "SCORE: two models" + " (not official)" * (not details["official"]),
         " · ".join(filter(None, parts)),
-        [_grid("Differences", datasets, caption)],
+        [_differences("Differences", datasets, caption)],
         [
-            _chart({**datasets, **tasks}),
-            _grid("By task", tasks),
+            _difference_chart({**datasets, **tasks}),
+            _differences("By task", tasks),
             provenance_grid(source),
         ],
         details["warnings"],
     )
 
 
-def _grid(title: str, sides: _Rows, caption: str = "") -> Grid:
+def _differences(title: str, compared: _Compared, caption: str = "") -> Grid:
     rows = [
         [
-            f"{label}: {NAMES[name].lower()}",
-            bare(first, name),
-            bare(second, name),
-            with_interval(difference, name, "+"),
+            f"{label}: {_NAMES[name].lower()}",
+            _bare(first, name),
+            _bare(second, name),
+            _with_interval(difference, name, "+"),
             _ahead(difference[name]),
         ]
-        for label, (first, second, difference) in sides.items()
-        for name in NAMES
+        for label, (first, second, difference) in compared.items()
+        for name in _NAMES
         if name in difference
     ]
     return Grid(title, ["Score", "First", "Second", "Second less first", "Ahead"], rows, caption)
 
 
-def _ahead(difference: Mapping[str, Any]) -> str:
-    if difference["low"] is None or difference["low"] <= 0 <= difference["high"]:
+def _ahead(difference: ScoreRecord) -> str:
+    low, high = difference["low"], difference["high"]
+    if low is None or high is None or low <= 0 <= high:
         return "unclear"
-    return "second" if difference["low"] > 0 else "first"
+    return "second" if low > 0 else "first"
 
 
-def _chart(sides: _Rows) -> Chart:
+def _difference_chart(compared: _Compared) -> Chart:
     traces = []
-    for name, colour in zip(("accuracy", "consistency"), PALETTE, strict=False):
-        found = {label: own[-1][name] for label, own in sides.items() if name in own[-1]}
-        trace = {"y": list(found), "name": NAMES[name], "orientation": "h"}
-        traces.append(points(list(found.values()), "x", colour) | trace)
+    names: list[Headline] = ["accuracy", "consistency"]
+    for name, colour in zip(names, PALETTE, strict=False):
+        found = {label: gap[name] for label, (*_, gap) in compared.items() if name in gap}
+        trace = {"y": list(found), "name": _NAMES[name], "orientation": "h"}
+        traces.append(_points(list(found.values()), "x", colour) | trace)
     layout = {
-        "height": 130 + 34 * len(sides),
+        "height": 130 + 34 * len(compared),
         "scattermode": "group",
         "scattergap": 0.5,
         "xaxis": {
@@ -313,7 +343,7 @@ def _chart(sides: _Rows) -> Chart:
     return Chart("Where they differ", traces, layout, "The lines are paired 95% intervals.")
 
 
-_ROWS = {
+_COSTS: dict[Cost, str] = {
     "questions": "Questions",
     "requests": "Requests",
     "distinct": "Distinct requests",
@@ -324,14 +354,14 @@ _ROWS = {
 }
 
 
-def estimate_view(result: Result) -> View:
+def _estimate_view(result: DryRun) -> View:
     details, source = result.details, result.provenance
-    columns = {DESIGNS[name].title: own for name, own in details["datasets"].items()}
-    is_exact = all(own["exact"] for own in columns.values())
+    columns = {DESIGNS[name].title: cost for name, cost in details["datasets"].items()}
+    is_exact = all(cost["exact"] for cost in columns.values())
     if len(columns) > 1:
         columns["Total"] = details["estimate"]
     rows = [
-        [label, *(f"{own[name]:,}" for own in columns.values())] for name, label in _ROWS.items()
+        [label, *(f"{cost[name]:,}" for cost in columns.values())] for name, label in _COSTS.items()
     ]
     counted = "by the model's tokenizer" if is_exact else "at four characters each"
     caption = f"Tokens are those of the requests to ask, counted {counted}."
@@ -346,12 +376,13 @@ def estimate_view(result: Result) -> View:
     )
 
 
-def published_view(result: Result) -> View:
+def _published_view(result: PublishedRobustness) -> View:
     source = result.provenance
     rows = [
-        [f"{DESIGNS[dataset].title}: {NAMES[figure].lower()}", percent(score.value)]
-        for key, score in result.scores.items()
-        for dataset, figure in [key.split("/")]
+        [f"{DESIGNS[dataset].title}: {_NAMES[figure].lower()}", _percent(score.value)]
+        for dataset in DESIGNS
+        for figure in _NAMES
+        if (score := result.scores.get(f"{dataset}/{figure}"))
     ]
     grid = Grid("Scores", ["Score", "Percent"], rows, "As the file gives them, with no interval.")
     return View(
@@ -359,9 +390,9 @@ def published_view(result: Result) -> View:
     )
 
 
-def check_view(result: Result) -> View:
+def _check_view(result: Precheck) -> View:
     checks, provenance = result.details["checks"], result.provenance
-    rows = [[TITLES[name], check["status"], check["message"]] for name, check in checks.items()]
+    rows = [[CHECKS[name], check["status"], check["message"]] for name, check in checks.items()]
     if not result.details["passed"]:
         title = "Not ready for SCORE's leaderboard"
     elif all(check["status"] == "passed" for check in checks.values()):

@@ -1,1 +1,1 @@
-"""From a model's response to its answer, and from two answers to a verdict."""
+"""Reading the answer out of a response, and deciding whether two answers are the same."""

@@ -1,8 +1,10 @@
-"""Expressions that a model wrote: parsed into plain trees and compared by their values.
+"""Parsing the expressions that a model wrote, and comparing them by their values.
 
 SymPy's and math-verify's parsers hand text to Python's `eval`, and only killing a process stops
 their work on a tower of powers. Here text is never run and every operation has a bounded cost, so
 a time limit needs neither a signal nor a second process.
+
+A value is an exact fraction where it can be, and otherwise a complex number to 100 digits.
 """
 
 import math
@@ -27,12 +29,14 @@ class NoValueError(Exception):
 
 @dataclass(frozen=True)
 class Variable:
+    """A symbol that has no fixed value."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class Operation:
-    """An operator, a function or, with no arguments, a constant. Any name is allowed."""
+    """An operator or a function of any name. With no arguments it is a constant."""
 
     name: str
     arguments: tuple["Tree", ...] = ()
@@ -42,14 +46,17 @@ Tree = Fraction | Variable | Operation
 
 
 def call(name: str, *arguments: Tree) -> Operation:
+    """Make the tree that applies an operator or a function to its arguments."""
     return Operation(name, arguments)
 
 
 def negative(tree: Tree) -> Tree:
+    """Make the tree of an expression with its sign changed."""
     return -tree if isinstance(tree, Fraction) else call("*", Fraction(-1), tree)
 
 
 def variables(tree: Tree) -> Iterator[str]:
+    """Yield the name of each variable in a tree."""
     if isinstance(tree, Variable):
         yield tree.name
     elif isinstance(tree, Operation):
@@ -63,12 +70,12 @@ _deadline = ContextVar("deadline", default=inf)
 
 
 class OutOfTimeError(Exception):
-    pass
+    """A comparison has used up its time."""
 
 
 @contextmanager
 def time_limit() -> Iterator[None]:
-    """Counts this thread's processor time, so that a busy machine gives the same verdicts."""
+    """Limit a comparison by this thread's processor time, which a busy machine does not change."""
     token = _deadline.set(time.thread_time() + SECONDS)
     try:
         yield
@@ -77,6 +84,7 @@ def time_limit() -> Iterator[None]:
 
 
 def check_time() -> None:
+    """Raise if the enclosing `time_limit` has run out."""
     if time.thread_time() > _deadline.get():
         raise OutOfTimeError
 
@@ -101,7 +109,7 @@ _local = threading.local()
 
 
 def samples(*trees: Tree) -> list[list[Value]]:
-    """The trees' values at each of a few fixed points; at one, if they have no variables."""
+    """Evaluate the trees at a few fixed points, or at one if they have no variables."""
     constant = not any(any(variables(tree)) for tree in trees)
     try:
         return [
@@ -113,24 +121,25 @@ def samples(*trees: Tree) -> list[list[Value]]:
 
 
 def equal(a: Tree, b: Tree) -> bool:
-    return a == b or all(close(*pair) for pair in samples(a, b))
+    """Tell whether two expressions agree at the usual points, where they may be complex."""
+    return a == b or all(_close(*pair) for pair in samples(a, b))
 
 
 def equal_where_real(a: Tree, b: Tree) -> bool:
-    """Whether two expressions agree wherever both are real: `\\sqrt{x^3}` and `x^{3/2}` do."""
-    return a == b or all(close(*pair) for pair in _real_samples(a, b))
+    """Tell whether two expressions agree where both are real, as `\\sqrt{x^3}` and `x^{3/2}` do."""
+    return a == b or all(_close(*pair) for pair in _real_samples(a, b))
 
 
 def constant_ratio(a: Tree, b: Tree) -> Value | None:
-    """The factor that turns `b` into `a`, if there is one and it is not zero."""
+    """Find the factor that turns `b` into `a`, if there is one and it is not zero."""
     pairs = list(_real_samples(a, b))
     if not all(x and y for x, y in pairs):
         return None
     first, *others = (_divide(x, y) for x, y in pairs)
-    return first if all(close(first, other) for other in others) else None
+    return first if all(_close(first, other) for other in others) else None
 
 
-def close(a: Value, b: Value) -> bool:
+def _close(a: Value, b: Value) -> bool:
     if _exact(a, b):
         return a == b
     a, b = inexact(a), inexact(b)
@@ -140,11 +149,12 @@ def close(a: Value, b: Value) -> bool:
 
 
 def inexact(value: Value) -> Value:
+    """Convert a fraction to one of mpmath's numbers."""
     return _mp().mpf(value.numerator) / value.denominator if _exact(value) else value
 
 
 def _real_samples(a: Tree, b: Tree) -> Iterator[list[Value]]:
-    """Both values at the points of their common real domain; with too few, at the usual points."""
+    """Evaluate both trees where both are real, or at the usual points if that is too seldom."""
     # Only to widen the domain does one write ln|x|, so that it is not ln x.
     domains_count = _has_bars(a) != _has_bars(b)
     found = 0
@@ -175,7 +185,7 @@ def _has_bars(tree: Tree) -> bool:
 
 
 def _mp() -> Any:
-    """mpmath's functions change their context's precision as they work, so each thread has one."""
+    """Give this thread's mpmath context. Its functions change the precision as they work."""
     if not hasattr(_local, "context"):
         _local.context = mpmath.MPContext()
         _local.context.dps = _DIGITS
@@ -209,7 +219,7 @@ def _leaves_the_reals(tree: Operation, arguments: list[Value], value: Value) -> 
 
 
 def _arbitrary(name: str, point: int) -> Fraction:
-    """The same on every machine, and for no two variables in a simple relation."""
+    """Pick a variable's value: the same on every machine, and unrelated to any other's."""
     # Squaring undoes the checksum's linearity.
     draw = zlib.crc32(str(zlib.crc32(f"{point} {name!a}".encode()) ** 2).encode())
     sign, size = _POINTS[point]
@@ -246,7 +256,7 @@ def _add(a: Value, b: Value) -> Value:
     if _exact(a, b):
         return a + b
     # What is left after cancellation is rounding, and must not pass for a tiny number.
-    return Fraction(0) if close(a, -b) and _mp().isfinite(inexact(a)) else inexact(a) + inexact(b)
+    return Fraction(0) if _close(a, -b) and _mp().isfinite(inexact(a)) else inexact(a) + inexact(b)
 
 
 def _multiply(a: Value, b: Value) -> Value:
@@ -266,7 +276,7 @@ def _power(base: Value, exponent: Value) -> Value:
 
 
 def _real_power(base: Value, exponent: Value) -> Value:
-    """An odd root of a negative number is the real one."""
+    """Raise to a power, taking the real one of a negative number's odd roots."""
     if _exact(exponent) and exponent.denominator % 2 and base.imag == 0 and base.real < 0:
         return _multiply(Fraction(-1) ** (exponent.numerator % 2), _power(-base, exponent))
     return _power(base, exponent)
@@ -292,7 +302,7 @@ def _floor(value: Value) -> Fraction:
     if _exact(value):
         return Fraction(math.floor(value))
     nearest = _mp().nint(_moderate(value))
-    return Fraction(int(nearest if close(nearest, value) else _mp().floor(value)))
+    return Fraction(int(nearest if _close(nearest, value) else _mp().floor(value)))
 
 
 def _function(name: str, argument: Value) -> Value:
@@ -341,15 +351,14 @@ _NAMED_FUNCTIONS = {"\\log": "ln", "\\lg": "ln"} | {
 
 
 class UnknownCharacterError(NoValueError):
-    pass
+    """The text has a character that the grammar does not know."""
 
 
-def parse(text: str) -> Tree:
-    return Parser(text).parse()
+class LatexParser:
+    """A recursive-descent parser for answers in LaTeX or plain text.
 
-
-class Parser:
-    """Reads as a mathematician would. The public methods are where lm-eval's reading differs."""
+    It reads as a mathematician would. `upstream.py` overrides the public methods.
+    """
 
     token = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+|\\[A-Za-z]+|\\?\S|)")
     constants: ClassVar[Mapping[str, str]] = {
@@ -366,21 +375,24 @@ class Parser:
         self._text, self._position, self._open_bars = text, 0, 0
 
     def parse(self) -> Tree:
+        """Parse the whole text into a tree."""
         tree = self._sum()
         if self._peek():
             raise NoValueError
         return tree
 
     def number(self, digits: str) -> Tree:
+        """Convert the digits of a number."""
         return Fraction(digits)
 
     def symbol(self, name: str) -> Tree:
+        """Parse a constant or a variable, with its subscript."""
         if self._take("_"):
             return Variable(f"{name}_{{{self.script()}}}")
         return call(self.constants[name]) if name in self.constants else Variable(name)
 
     def script(self) -> Tree:
-        """What follows `^` or `_`."""
+        """Parse what follows `^` or `_`."""
         if self._take("-"):
             return negative(self.script())
         token = self._peek()
@@ -390,6 +402,7 @@ class Parser:
         return self._primary()
 
     def power(self) -> Tree:
+        """Parse an operand with its factorials and its exponent."""
         tree = self._primary()
         while self._take("!"):
             if self._peek() == "!":
@@ -398,6 +411,7 @@ class Parser:
         return call(self.exponentiation, tree, self._tower()) if self._take("^") else tree
 
     def root(self, degree: Tree) -> Tree:
+        """Parse what stands under a root of this degree."""
         return call(self.exponentiation, self.script(), call("/", Fraction(1), degree))
 
     def _tower(self) -> Tree:
@@ -456,7 +470,7 @@ class Parser:
         raise NoValueError
 
     def _argument(self) -> Tree:
-        """A group or, as in `\\frac12`, one character."""
+        """Parse a group or, as in `\\frac12`, one character."""
         token = self._peek()
         if not token[:1].isdecimal():
             return self.script()
@@ -476,7 +490,7 @@ class Parser:
         return tree if exponent is None else call(self.exponentiation, tree, exponent)
 
     def bare_argument(self) -> Tree:
-        """The argument of a function that has no parentheses."""
+        """Parse the argument of a function that has no parentheses."""
         return self._signed(in_argument=True)
 
     def _until(self, closer: str) -> Tree:

@@ -1,4 +1,8 @@
-"""Which option a response chooses, under the corrected protocol."""
+"""Reading which option a response chooses, under the corrected protocol.
+
+An explicit statement, such as "The answer is C", comes first. Only without one is a choice
+inferred from the way in which the response mentions the options.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -15,7 +19,7 @@ from steelyard.robustness.answers.labels import (
     LETTERS,
     PRAISE,
     REJECTED,
-    Labels,
+    LabelReader,
     LabelStyle,
     OptionTexts,
     is_supposed,
@@ -32,7 +36,7 @@ def read_choice(
     options: Sequence[str] | None = None,
     labels: LabelStyle = "letter",
 ) -> str | None:
-    """The letter of the option that a response chooses, or None if it does not choose one.
+    """Give the letter of the option that a response chooses, or None if it chooses none.
 
     Args:
         response: the model's text.
@@ -49,7 +53,7 @@ def read_choice(
         raise SteelyardError(f"Labels are one of {', '.join(LABELS)}, not {quote(labels)}.")
     text = reply_text(response)
     statements, implied = _readers(labels, int(n_options))
-    if letter := statements.usual(text):
+    if (label := _usual_ending(text)) and (letter := statements.labels.letter(label)):
         return letter
     english, texts = in_english(text), [] if options is None else list(map(str, options))
     # An option that the response quotes has been rewritten with it.
@@ -58,10 +62,9 @@ def read_choice(
 
 
 @cache
-def _readers(style: LabelStyle, n_options: int) -> tuple["Statements", "Implied"]:
-    labels = Labels(style, n_options)
-    statements = Statements(labels)
-    return statements, Implied(labels, statements)
+def _readers(style: LabelStyle, n_options: int) -> tuple["StatedChoice", "ImpliedChoice"]:
+    statements = StatedChoice(LabelReader(style, n_options))
+    return statements, ImpliedChoice(statements)
 
 
 _BOXES = ("boxed", "fbox")
@@ -85,7 +88,7 @@ _LINK = re.compile(
     re.IGNORECASE,
 )
 _PRAISED = re.compile(rf"\b(?:{PRAISE}(?: \w+)?|my) $", re.IGNORECASE)
-DISOWNED = re.compile(
+_DISOWNED = re.compile(
     r"\b(?:wrong|incorrect|tempting|worst|other|another|previous|original|initial|earlier|first|"
     r"(?:second|next)[- ]best|an? possible|alternative|common|not the(?: \w+)?) $"
     r"|\bwhether (?:\w+ ){1,2}$"
@@ -105,9 +108,11 @@ _SECOND_THOUGHT = re.compile(
 )
 
 
-class Statements:
-    def __init__(self, labels: Labels) -> None:
-        self._labels = labels
+class StatedChoice:
+    """Reads explicit statements of a choice: "The best answer is C", "Answer: C" or a box."""
+
+    def __init__(self, labels: LabelReader) -> None:
+        self.labels = labels
         label, capital = labels.pattern, f"(?![a-z]){labels.pattern}"
         self._named = re.compile(
             rf"(?i:option|choice|letter),? \(?({capital})\b|(?<!\S)\(({capital})\)"
@@ -125,7 +130,7 @@ class Statements:
         self._bare = re.compile(rf"(?i:option |choice )?\(?({label})\)?\.?")
 
     def read(self, text: str, options: OptionTexts) -> str | None:
-        """The last statement that names one option; one under a condition only for want of any."""
+        """Take the last statement that names one option. A conditional one is the last resort."""
         supposed, denied, seen = None, set(), set[tuple[str, str]]()
         for cue, start, end in _cues(text):
             window = text[max(0, start - BEFORE) : start], text[end : end + AFTER + options.longest]
@@ -150,30 +155,26 @@ class Statements:
                 return None if letter in denied else letter
         return supposed
 
-    def usual(self, text: str) -> str | None:
-        label = _usual_ending(text)
-        return self._labels.letter(label) if label else None
-
     def quoted(self, text: str, options: OptionTexts) -> str | None:
-        """The option whose text comes next. A label is a label, even if it is an option's text."""
+        """Find the option that `text` begins by quoting. A lone label is never a quotation."""
         labelled = text[past_filler(text, 0) :]
         # An article or a symbol is a label after all when its own option follows: "A London".
-        label = re.match(rf"\(?({self._labels.pattern})\b(?!-)", labelled)
-        letter = self._labels.letter(label[1]) if label else None
+        label = re.match(rf"\(?({self.labels.pattern})\b(?!-)", labelled)
+        letter = self.labels.letter(label[1]) if label else None
         if label and letter and options.follows(letter, labelled[label.end() :]):
-            is_one_of_several = self._labels.at(labelled) and not self._labels.alone(labelled)
-            if not (is_one_of_several or self._labels.begin_a_list(labelled)):
+            is_one_of_several = self.labels.at(labelled) and not self.labels.alone(labelled)
+            if not (is_one_of_several or self.labels.begin_a_list(labelled)):
                 return letter
         if (found := options.quoted(text)) is None:
             return None
         letter, quotation = found
         bare = self._bare.fullmatch(quotation.strip())
-        if bare and self._labels.letter(bare[1]):
+        if bare and self.labels.letter(bare[1]):
             return letter if bare[1].islower() and options.texts[letter].islower() else None
         return letter
 
     def _boxed(self, before: str, after: str, options: OptionTexts) -> str | None:
-        """Both texts still have their markup, which shows where the box ends."""
+        """Read a box. Both texts still have their markup, which shows where the box ends."""
         end = closing_braces(after).get(len(after) - len(after.lstrip(" ")), 0)
         if _AFTER_A_BOX.search(before) or (end and _BEFORE_A_BOX.match(after, end)):
             return None
@@ -182,23 +183,25 @@ class Statements:
             return letter
         if _A_FACTOR.match(after):
             return None
-        if end and self._bare.fullmatch(inside.strip()) is None and not self._labels.at(inside):
+        if end and self._bare.fullmatch(inside.strip()) is None and not self.labels.at(inside):
             return self._stated(inside, 0, options)
         return self._stated(plain(after), 0, options)
 
     def _around(self, before: str, cue: str, after: str, options: OptionTexts) -> str | None:
+        """Read the statement that a cue word such as "answer" is part of."""
         if before.endswith("<"):
             return self._stated(after, 0, options)
         link = _LINK.match(after)
         praised = cue in _ANSWERS or _PRAISED.search(before) or after.startswith(" that best")
-        if not praised or DISOWNED.search(before[-40:]):
+        if not praised or _DISOWNED.search(before[-40:]):
             return None
         if link and (letter := self._stated(after, link.end(), options)):
             return letter
         subject = self._subject.search(before)
-        return self._labels.letter(subject[1]) if subject else None
+        return self.labels.letter(subject[1]) if subject else None
 
     def _stated(self, text: str, start: int, options: OptionTexts) -> str | None:
+        """Read the option that `text` gives from `start` on, by its text or by its label."""
         excluded = self._excluded.match(text, past_filler(text, start))
         if excluded and excluded["instead"]:
             start = excluded.end()
@@ -206,41 +209,42 @@ class Statements:
             return letter
         begins = past_filler(text, start)
         lead, text = text[:begins], text[begins:]
-        if found := self._labels.at(text):
+        if found := self.labels.at(text):
             # After "the answer is", a label is a part's only if the options have parts.
             has_parts = any(re.match(r"\s*\(?[ai]\)", option) for option in options.texts.values())
             is_in_doubt = found[0] in "AI" and (has_parts or lead.rstrip(" ").endswith((":", "\n")))
-            if is_in_doubt and is_an_outline(text, *found, options):
+            if is_in_doubt and _is_an_outline(text, *found, options):
                 return None
-            return None if self._labels.begin_a_list(text) else self._labels.alone(text)
+            return None if self.labels.begin_a_list(text) else self.labels.alone(text)
         return self._named_last(_END_OF_SENTENCE.split(text, maxsplit=1)[0])
 
     def _named_last(self, sentence: str) -> str | None:
-        """As in "12 N, which is option C" and "Paris (C)"."""
+        """Read a label that ends a sentence, as in "12 N, which is option C" or "Paris (C)"."""
         named = list(self._named.finditer(sentence))
         if len(named) != 1 or sentence[named[0].end() :].strip(" )!"):
             return None
         working = re.search(r"(?i)\b(?:let|consider|check|look|start|rule|eliminat)", sentence)
         if working or DENIAL.search(sentence):
             return None
-        return self._labels.letter(named[0][1] or named[0][2])
+        return self.labels.letter(named[0][1] or named[0][2])
 
     def _denied(self, after: str) -> str | None:
+        """Read the label that a statement rules out, as in "The answer is not A"."""
         link = _LINK.match(after)
         excluded = link and self._excluded.match(after, past_filler(after, link.end()))
-        return self._labels.letter(excluded[1]) if excluded else None
+        return self.labels.letter(excluded[1]) if excluded else None
 
     def _reconsidered(self, after: str, letter: str, options: OptionTexts) -> str:
-        """As in "The answer is A. Wait, it's C"."""
+        """Follow second thoughts, as in "The answer is A. Wait, it's C"."""
         for thought in _SECOND_THOUGHT.finditer(after):
             rest = after[thought.end() :]
-            label = self._labels.alone(rest, past_filler(rest, 0))
+            label = self.labels.alone(rest, past_filler(rest, 0))
             letter = self.quoted(rest, options) or label or letter
         return letter
 
 
-def is_an_outline(text: str, letter: str, end: int, options: OptionTexts) -> bool:
-    """Whether the label that ends at `end` numbers a part or a section, as in "I. Setup"."""
+def _is_an_outline(text: str, letter: str, end: int, options: OptionTexts) -> bool:
+    """Tell whether the label that ends at `end` numbers a part or a section: "I. Setup"."""
     label = text[:end].strip("() ")
     line, _, later = text[end:].partition("\n")
     rest = line.lstrip(".:) ")
@@ -259,14 +263,14 @@ def is_an_outline(text: str, letter: str, end: int, options: OptionTexts) -> boo
 
 
 def _usual_ending(text: str) -> str | None:
-    """A short cut for most responses, whose last sentence is the one that they were asked for."""
+    """Read the closing sentence that the prompt asks for. Most replies end here."""
     start = text.rfind("he ", -40) - 1
     found = _USUAL_ENDING.fullmatch(text, max(start, 0))
     return found[1] if found else None
 
 
 def _cues(text: str) -> Iterator[tuple[str, int, int]]:
-    """Each cue word with its start and end, from the last to the first."""
+    """Yield each cue word with its start and end, from the last to the first."""
     # The dotted capital I is the one character whose lower case is longer.
     lower = text.replace("\u0130", "I").lower()
     places = {cue: lower.rfind(cue) for cue in _CUES}
@@ -291,9 +295,12 @@ _RULED_OUT = re.compile(r"[^\n]{0,60}?\b(?:which|[Tt]h(?:at|is)|it) is (?:wrong|
 _MOST_CITATIONS = 200
 
 
-class Implied:
-    def __init__(self, labels: Labels, statements: Statements) -> None:
-        self._labels, self._statements = labels, statements
+class ImpliedChoice:
+    """Reads a choice made without a statement: a lone label, a labelled option or "I pick C"."""
+
+    def __init__(self, statements: StatedChoice) -> None:
+        labels = self._labels = statements.labels
+        self._statements = statements
         capital = f"(?![a-z]){labels.pattern}"
         self._praised = re.compile(
             rf" (?:is|seems) (?:the )?{PRAISE}\b(?! (?:in|that|about|only)\b)"
@@ -323,6 +330,7 @@ class Implied:
         )
 
     def read(self, text: str, options: OptionTexts) -> str | None:
+        """Try each kind of evidence, from the strongest to the weakest."""
         text = plain(text)
         lines = [line for line in map(str.strip, text.split("\n")) if line]
         if not lines:
@@ -341,7 +349,7 @@ class Implied:
         return cited or labelled or self._ending(lines[-1], options)
 
     def _cited(self, text: str, options: OptionTexts) -> str | None:
-        """The one option that a sentence gives with its label: "is B. Jupiter", "Jupiter (B)"."""
+        """Find the one option that is given with its label: "is B. Jupiter" or "Jupiter (B)"."""
         chosen, listed = set(), set()
         for found in islice(self._mention.finditer(text), _MOST_CITATIONS if options.texts else 0):
             if (letter := self._labels.letter(found[2])) is None:
@@ -368,12 +376,12 @@ class Implied:
         return chosen.pop() if len(chosen) == 1 and listed <= chosen else None
 
     def _ending(self, line: str, options: OptionTexts) -> str | None:
-        """A last sentence that ends on a label, as in "The largest planet is (B)"."""
+        """Read a last sentence that ends on a label, as in "The largest planet is (B)"."""
         found = self._closing.search(line := line[-BEFORE - AFTER :])
         if found is None:
             return None
         sentence = re.split(r"[.!?] ", line[: found.start()])[-1]
-        if DENIAL.search(sentence) or DISOWNED.search(sentence) or is_supposed(sentence):
+        if DENIAL.search(sentence) or _DISOWNED.search(sentence) or is_supposed(sentence):
             return None
         if re.search(r"(?i)\b(?:answer|wrong|incorrect|tempting|next|whether)\b", sentence):
             return None
@@ -389,14 +397,14 @@ class Implied:
         return letter if not is_a_symbol and (is_marked or options.texts) else None
 
     def _conclusion_of(self, lines: list[str]) -> str | None:
-        """A label alone on the last line, or after "Therefore"."""
+        """Read a label that stands alone on the last line, or after "Therefore"."""
         if self._labels.begin_a_list("\n".join(lines[-2:])):
             return None
         found = self._conclusion.search(lines[-1][-BEFORE:])
         return self._labels.letter(found[1] if found else lines[-1].lstrip("( ").rstrip(").:! "))
 
     def _preferred(self, text: str) -> set[str]:
-        """The letters in "B is correct" and "I would choose B"."""
+        """Collect the letters in phrases such as "B is correct" and "I would choose B"."""
         letters = set()
         for found in (*self._praised.finditer(text), *self._picked.finditer(text)):
             before = text[max(0, found.start() - BEFORE) : found.start()]
@@ -412,7 +420,7 @@ class Implied:
         return {letter for letter in letters if letter}
 
     def _labelled_option(self, lines: list[str], options: OptionTexts) -> str | None:
-        """The only option to head a line: the first, the last, or one that a colon announces."""
+        """Find the only option that heads a line: the first, the last, or one after a colon."""
         labelled = {
             index: letter
             for index, line in enumerate(lines)
@@ -437,7 +445,7 @@ class Implied:
                     return letter
                 onward = "\n".join([line[past_filler(line, 0) :], *lines[index + 1 : index + 2]])
                 label = self._labels.at(onward)
-                if label is None or is_an_outline(onward, *label, options):
+                if label is None or _is_an_outline(onward, *label, options):
                     return None
                 return self._labels.alone(onward.partition("\n")[0])
         return None

@@ -1,4 +1,8 @@
-"""When two answers of any shape say the same. The relation is symmetric."""
+"""Deciding whether two mathematical answers say the same, under the corrected protocol.
+
+An answer is split into lists, sets, intervals, matrices and relations. These are compared part by
+part, down to single values with their units. The comparison is symmetric.
+"""
 
 import re
 import unicodedata
@@ -7,6 +11,7 @@ from dataclasses import dataclass
 from itertools import permutations
 
 from steelyard.robustness.answers.algebra import (
+    LatexParser,
     NoValueError,
     Tree,
     call,
@@ -14,7 +19,6 @@ from steelyard.robustness.answers.algebra import (
     constant_ratio,
     equal_where_real,
     negative,
-    parse,
     samples,
 )
 from steelyard.robustness.answers.languages import MULTIPLIER
@@ -22,7 +26,9 @@ from steelyard.robustness.answers.notation import UNIT_MARK, standard_name
 
 
 @dataclass(frozen=True)
-class Collection:
+class Compound:
+    """An answer that is made of several values."""
+
     kind: str
     """`list`, `set`, `union`, `matrix`, `row`, or the two brackets of a tuple or an interval."""
     items: tuple["Shape", ...]
@@ -30,14 +36,16 @@ class Collection:
 
 @dataclass(frozen=True)
 class Relation:
+    """An equation or an inequality."""
+
     left: "Shape"
     sign: str
     """`=`, or an inequality that has been turned to face `<`."""
     right: "Shape"
 
 
-Shape = str | Collection | Relation
-"""A string is a single value."""
+Shape = str | Compound | Relation
+"""The structure of an answer. A string is a single value."""
 
 _COMMA = r"[,;](?: ?(?:and|or)\b)?|\b(?:and|or)\b|\\(?:lor|vee)\b"
 _RELATION = r"[=<>\u2264\u2265\u2260]|\\(?:approx|in)(?![A-Za-z])"
@@ -51,26 +59,29 @@ _MATRIX = re.compile(
 _VARIABLE = re.compile(r"[A-Za-z]|\\(?!pi|infty)[a-z]+")
 
 
+# Splitting an answer into its parts
+
+
 def shape(text: str) -> Shape:
-    """The structure of a tidied answer."""
+    """Parse a tidied answer into its structure."""
     check_time()
     text = standard_name(text.strip())
     items = _items(text)
     if len(items) > 1:
         shapes = tuple(map(shape, items))
-        return _ranges(text, shapes) or Collection("list", shapes)
+        return _ranges(text, shapes) or Compound("list", shapes)
     sides, signs = _split(text, _RELATION)
     if signs:
         return _relation(sides, signs)
     if len(pieces := _split(text, r"\\cup(?![A-Za-z])")[0]) > 1:
-        return Collection("union", tuple(map(shape, pieces)))
+        return Compound("union", tuple(map(shape, pieces)))
     if matrix := _MATRIX.fullmatch(text):
         return _matrix(matrix["factor"].strip(), matrix["rows"])
     return _bracketed(text)
 
 
 def _items(text: str) -> list[str]:
-    """The members of a list, with each plus-or-minus written out."""
+    """List the members of a list, with each plus-or-minus written out."""
     items = [item for item in _split(text, _COMMA)[0] if item]
     return [choice for item in items for choice in _both_signs(item)] or [text]
 
@@ -86,7 +97,7 @@ def _both_signs(text: str) -> list[str]:
 
 
 def _split(text: str, separator: str) -> tuple[list[str], list[str]]:
-    """The pieces between separators that are outside every bracket, and those separators."""
+    """Split at the separators outside every bracket. Give the pieces and those separators."""
     pieces, separators, depth, start = [], [], 0, 0
     for found in re.finditer(rf"(?P<opens>[(\[{{])|(?P<closes>[)\]}}])|{separator}", text):
         if found.lastgroup:
@@ -106,9 +117,9 @@ def _bracketed(text: str) -> Shape:
         # Set-builder notation stands for its condition.
         if builder := re.fullmatch(r"[a-z] ?(?:\\in[^|:]*)?[|:](.*[<>\u2264\u2265].*)", inside):
             return shape(builder[1])
-        return Collection("set", tuple(dict.fromkeys(map(shape, _items(inside)))) if inside else ())
+        return Compound("set", tuple(dict.fromkeys(map(shape, _items(inside)))) if inside else ())
     entries = _split(inside, "[,;]")[0]
-    return Collection(found[1] + found[3], tuple(map(shape, entries))) if entries[1:] else text
+    return Compound(found[1] + found[3], tuple(map(shape, entries))) if entries[1:] else text
 
 
 def _balanced(text: str) -> bool:
@@ -127,11 +138,11 @@ def _matrix(factor: str, body: str) -> Shape:
         return f"({scale})*({entry})" if scale else entry.strip()
 
     rows = [
-        Collection("row", tuple(map(scaled, row.split("&"))))
+        Compound("row", tuple(map(scaled, row.split("&"))))
         for row in body.split("\n")
         if row.strip()
     ]
-    return Collection("matrix", tuple(rows))
+    return Compound("matrix", tuple(rows))
 
 
 def _relation(sides: list[str], signs: list[str]) -> Shape:
@@ -150,11 +161,11 @@ def _relation(sides: list[str], signs: list[str]) -> Shape:
         return shape(f"(-\\infty,{sides[1]})\\cup({sides[1]},\\infty)")
     steps = zip(sides, signs, sides[1:], strict=False)
     relations = tuple(Relation(left, sign, right) for left, sign, right in steps)
-    return Collection("set", relations) if relations[1:] else relations[0]
+    return Compound("set", relations) if relations[1:] else relations[0]
 
 
-def _interval(sides: list[str], signs: list[str]) -> Collection | None:
-    """The interval that rising inequalities leave to their one variable."""
+def _interval(sides: list[str], signs: list[str]) -> Compound | None:
+    """Turn rising inequalities in one variable into the interval that they allow."""
     free = [index for index, side in enumerate(sides) if _VARIABLE.fullmatch(side)]
     if len(free) != 1:
         return None
@@ -165,27 +176,30 @@ def _interval(sides: list[str], signs: list[str]) -> Collection | None:
     elif len(sides) > 3 or free != [1]:
         return None
     brackets = ("(" if signs[0] == "<" else "[") + (")" if signs[1] == "<" else "]")
-    return Collection(brackets, (sides[0], sides[2]))
+    return Compound(brackets, (sides[0], sides[2]))
 
 
-def _ranges(text: str, shapes: tuple[Shape, ...]) -> Collection | None:
-    """As in `x < 1 or x > 2`. Without a sign of that, `(1,2), (3,4)` is two points."""
-    ranges = [one for one in shapes if isinstance(one, Collection) and one.kind in _INTERVALS]
+def _ranges(text: str, shapes: tuple[Shape, ...]) -> Compound | None:
+    """Read `x < 1 or x > 2` as a union. With no sign of a range, `(1,2), (3,4)` is two points."""
+    ranges = [one for one in shapes if isinstance(one, Compound) and one.kind in _INTERVALS]
     if len(ranges) < len(shapes) or not re.search(r"[<>\u2264\u2265\[\]]|\\in", text):
         return None
     if "and" not in text:
-        return Collection("union", shapes)
+        return Compound("union", shapes)
     for low, high in permutations(ranges[:2]):
         if len(ranges) == 2 and (low.items[-1], high.items[0]) == ("\\infty", "-\\infty"):
-            return Collection(low.kind[0] + high.kind[1], (low.items[0], high.items[-1]))
+            return Compound(low.kind[0] + high.kind[1], (low.items[0], high.items[-1]))
     return None
 
+
+# Comparing answers part by part
 
 _UNORDERED = ({"list"}, {"set"}, {"union"}, {"list", "set"})
 _VALUE_NAME = re.compile(r"\\?[A-Za-z ]+'*(?:_\S+)?(?:\^\{-1\})? ?(?:\([^()]*\)|[a-z])?")
 
 
 def equivalent(a: Shape, b: Shape) -> bool:
+    """Tell whether two parsed answers say the same."""
     check_time()
     if a == b:
         return True
@@ -195,15 +209,15 @@ def equivalent(a: Shape, b: Shape) -> bool:
         return _names_a_value(a) and equivalent(a.right, b)
     if isinstance(b, Relation):
         return equivalent(b, a)
-    if isinstance(a, Collection) and isinstance(b, Collection):
+    if isinstance(a, Compound) and isinstance(b, Compound):
         return _same_collection(a, b)
-    if isinstance(a, Collection):
+    if isinstance(a, Compound):
         return a.kind == "set" and len(a.items) == 1 and equivalent(a.items[0], b)
-    return equivalent(b, a) if isinstance(b, Collection) else same_quantity(a, b)
+    return equivalent(b, a) if isinstance(b, Compound) else _same_quantity(a, b)
 
 
 def _names_a_value(relation: Relation) -> bool:
-    """`x = 5` and `a + b = 5` give the value asked for; `2x + y = 5` is a line."""
+    """Tell an equation that gives a value, `x = 5` or `a + b = 5`, from a line, `2x + y = 5`."""
     if relation.sign != "=" or not isinstance(left := relation.left, str):
         return relation.sign == "="
     coordinates = re.search("[xyz]", re.sub(r"\\[A-Za-z]+", "", left))
@@ -226,10 +240,10 @@ def _same_relation(a: Relation, b: Relation) -> bool:
 def _difference(relation: Relation) -> Tree:
     if not (isinstance(relation.left, str) and isinstance(relation.right, str)):
         raise NoValueError
-    return call("+", expression(relation.left), negative(expression(relation.right)))
+    return call("+", _expression(relation.left), negative(_expression(relation.right)))
 
 
-def _same_collection(a: Collection, b: Collection) -> bool:
+def _same_collection(a: Compound, b: Compound) -> bool:
     kinds = {a.kind, b.kind}
     if kinds in _UNORDERED:
         return _same_in_any_order(a.items, b.items)
@@ -246,19 +260,19 @@ def _same_collection(a: Collection, b: Collection) -> bool:
 
 
 def _by_name(items: Sequence[Shape]) -> Sequence[Shape]:
-    """`y = 2, x = 1` is the point (1, 2)."""
+    """Sort named values, so that `y = 2, x = 1` is the point (1, 2)."""
     named = [item for item in items if isinstance(item, Relation)]
     return sorted(named, key=lambda item: str(item.left)) if len(named) == len(items) else items
 
 
-def _entries(vector: Collection) -> Sequence[Shape]:
-    """A row or a column as a flat sequence; a wider matrix as a sequence of bracketed rows."""
+def _entries(vector: Compound) -> Sequence[Shape]:
+    """Flatten a row or a column. A wider matrix becomes a sequence of bracketed rows."""
     if vector.kind != "matrix":
         return vector.items
-    rows = [row.items for row in vector.items if isinstance(row, Collection)]
+    rows = [row.items for row in vector.items if isinstance(row, Compound)]
     if len(rows) == 1 or all(len(row) == 1 for row in rows):
         return [entry for row in rows for entry in row]
-    return [Collection("[]", row) for row in rows]
+    return [Compound("[]", row) for row in rows]
 
 
 def _same_in_order(a: Sequence[Shape], b: Sequence[Shape]) -> bool:
@@ -276,6 +290,8 @@ def _same_in_any_order(a: Sequence[Shape], b: Sequence[Shape]) -> bool:
         unmatched.remove(partner)
     return True
 
+
+# Comparing single values
 
 _UNITS = {
     "mm": "mm|millimet(?:er|re)s?",
@@ -353,14 +369,16 @@ _MIXED = re.compile(
 
 @dataclass(frozen=True)
 class Quantity:
+    """A single value and its units."""
+
     text: str
-    """Without its unit."""
+    """The value without its unit."""
     units: tuple[str, ...] = ()
-    """Only units that we know, a modulus, or the base of a numeral."""
+    """Its known units, its modulus or its base. Other words are dropped."""
 
 
-def same_quantity(first: str, second: str) -> bool:
-    """A unit or a base may be left out, but two that are given must be the same."""
+def _same_quantity(first: str, second: str) -> bool:
+    """Compare two values. A unit or a base may be left out, but two that are given must match."""
     if (first + second).isalpha() and any(map(_ELEMENT.fullmatch, (first, second))):
         # `Fe` is no product, and `Co` is not `CO`.
         return first in (second, second.lower()) or second == first.lower()
@@ -382,24 +400,24 @@ def same_quantity(first: str, second: str) -> bool:
 
 
 def rounds_to(exact: str, decimal: str) -> bool:
-    """Whether `decimal` is the value of `exact`, itself no decimal, to its last place."""
+    """Tell whether `decimal` equals `exact`, which is not a decimal, to its last place."""
     digits = re.fullmatch(r"-?\d*\.(\d{1,50})", decimal)
     if digits is None or re.fullmatch(r"-?[\d.]+", exact):
         return False
     try:
-        (value,) = samples(expression(f"({exact})-({decimal})"))[0]
+        (value,) = samples(_expression(f"({exact})-({decimal})"))[0]
     except (NoValueError, RecursionError):
         return False
     return abs(value) < 10 ** -len(digits[1])
 
 
-def expression(text: str) -> Tree:
-    """The tree of a tidied answer, in which a percentage is a fraction and angles are radians."""
+def _expression(text: str) -> Tree:
+    """Parse a tidied answer, taking a percentage as a fraction and degrees as radians."""
     text = _MIXED.sub(_mixed_number, _REPEATING.sub(_repeating_decimal, text))
     # Whoever writes 3/4x means three quarters of x.
     text = re.sub(r"(?<![\w.^/])(\d+)/(\d+)(?= ?(?:[a-z(]|\\pi|\\sqrt))", r"(\1/\2)", text)
     text = text.replace(UNIT_MARK, " ")
-    return parse(text.replace("%", "(1/100)").replace("\u00b0", "(\\pi/180)"))
+    return LatexParser(text.replace("%", "(1/100)").replace("\u00b0", "(\\pi/180)")).parse()
 
 
 def _same_value(a: str, b: str) -> bool:
@@ -415,7 +433,7 @@ def _same_value(a: str, b: str) -> bool:
 
 def _equal(a: str, b: str) -> bool:
     try:
-        return equal_where_real(expression(a), expression(b))
+        return equal_where_real(_expression(a), _expression(b))
     except NoValueError:
         return False
 
@@ -445,14 +463,14 @@ def _quantity(text: str) -> Quantity:
 
 
 def _is_unit(text: str, words: list[str], known: int) -> bool:
-    """`5 m`, `5cm` and `5 apples` have units; `5m` and `\\frac12 m v^2` are products."""
+    """Tell the units in `5 m`, `5cm` and `5 apples` from the products `5m` and `\\frac12 m v^2`."""
     if _WORD.fullmatch(words[0]) or words[0] in ("sq", "mph") or "\u00b0" in text:
         return True
     return known == len(words) and (len(words[0]) > 1 or bool(re.match(r"-?[\d.]+ [a-z]", text)))
 
 
 def _is_prose(text: str) -> bool:
-    """Words, or the label of an option. As products, `east` and `seat` would be equal."""
+    """Recognise words and option labels. Read as products, `east` and `seat` would be equal."""
     if re.fullmatch(r"\( ?[A-Za-z] ?\)|[A-D]", text):
         return True
     words = text.split() if re.fullmatch(r"[A-Za-z][A-Za-z' -]*", text) else []
@@ -460,7 +478,7 @@ def _is_prose(text: str) -> bool:
 
 
 def is_words(text: str) -> bool:
-    """Whether a tidied answer is a word or a name, such as `St. Louis`, `Apollo 11` or `H2O`."""
+    """Tell whether a tidied answer is a word or a name, like `St. Louis`, `Apollo 11` or `H2O`."""
     if re.search(r"[\\^=+*/<>|]", text) or re.match(r"-?[\d.]+(?: |$)", text):
         return False
     if any(character.isalpha() for character in text if not character.isascii()):
@@ -470,12 +488,12 @@ def is_words(text: str) -> bool:
 
 
 def _are_names(a: str, b: str) -> bool:
-    """As products, `H2O` and `O2H` would be equal. `IR` is still `I \\cdot R`."""
+    """Recognise names, since `H2O` and `O2H` are equal as products. `IR` is still `I \\cdot R`."""
     return (is_words(a) or is_words(b)) and not re.search(r"[\\^+*/]", a + b)
 
 
 def _letters(text: str) -> str:
-    """Without case, accents on Latin letters, or punctuation that is not part of a number."""
+    """Drop case, accents on Latin letters, and punctuation that is not part of a number."""
     text = re.sub("(?<=[a-z])[\u0300-\u036f]+", "", unicodedata.normalize("NFD", text.casefold()))
     text = re.sub(r"(?<=[a-z]{2})[-!]|(?<=[a-z])-(?=[a-z]{2})|\.(?!\d)", "", text)
     return re.sub(r"^(?:an?|the|option) +|[\s()'\u2019\u2063\"_{}]", "", text)

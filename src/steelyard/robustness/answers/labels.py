@@ -1,4 +1,7 @@
-"""How options are labelled, and whether a piece of text begins with one label."""
+"""Recognising an option in a response, by its label (A, 1 or I) or by its text.
+
+Everything here expects text that has been through `text.plain`.
+"""
 
 import re
 import string
@@ -41,8 +44,8 @@ _LATIN = re.compile("[A-Za-z0-9\u00c0-\u024f]")
 _HEDGE = r"(?:(?:maybe|perhaps|possibly|also|even|option|choice) ){0,2}"
 
 
-class Labels:
-    """The labels of one question. Text must have been through `markup.plain`."""
+class LabelReader:
+    """Finds the labels of one question's options in a text."""
 
     def __init__(self, style: LabelStyle, count: int) -> None:
         # A model that is shown numerals may still be asked for, and give, a letter.
@@ -62,10 +65,11 @@ class Labels:
         self._later = re.compile(rf"[^.\n]{{0,80}}? or {_HEDGE}\(?({self.pattern})[):]")
 
     def letter(self, label: str) -> str | None:
+        """Give the letter that a label stands for, or None if the question has no such option."""
         return self._letters.get(label.upper())
 
     def at(self, text: str, start: int = 0) -> tuple[str, int] | None:
-        """The letter of the label that begins at `start`, and where it ends."""
+        """Give the letter and the end of the label that begins at `start`, if one does."""
         found = self._first.match(text, start)
         if found is None or (letter := self.letter(found[2])) is None:
             return None
@@ -84,7 +88,7 @@ class Labels:
         return letter, end
 
     def alone(self, text: str, start: int = 0) -> str | None:
-        """As `at`, unless the label is one of several, as in "A or B", doubted or ruled out."""
+        """Give the letter at `start`, unless it is doubted, denied or one of several ("A or B")."""
         found = self.at(text, start)
         if found is None or self.marks_a_part(text[start:]):
             return None
@@ -93,12 +97,12 @@ class Labels:
         return None if doubted or self._joins(text, end, letter) else letter
 
     def heading(self, line: str) -> str | None:
-        """The letter of a line that is laid out as an option: `C`, `C. Paris` or `(C) Paris`."""
+        """Give the letter of a line that is laid out as an option: `C`, `C. Paris`, `(C) Paris`."""
         found = self._heading.match(line.rstrip())
         return self.letter(found[1] or found[2]) if found else None
 
     def marks_a_part(self, text: str) -> bool:
-        """Whether the first label is one of a series in small letters: `(a) 3 m/s, (b) 4 s`."""
+        """Tell whether the first label numbers a part of an answer: `(a) 3 m/s, (b) 4 s`."""
         found = re.match(r"\(?([a-z])\)", text)
         if found is None:
             return False
@@ -107,7 +111,7 @@ class Labels:
         return later is not None and not REJECTED.search(text, later.end())
 
     def begin_a_list(self, text: str) -> bool:
-        """Whether the first two lines are successive options, as when the question is repeated."""
+        """Tell whether the first two lines are successive options, as in a repeated question."""
         lines = [line for line in map(str.strip, text.split("\n")) if line][:2]
         if len(lines) < 2 or REJECTED.search(lines[1]):
             return False
@@ -129,7 +133,7 @@ class Labels:
 
 
 BEFORE, AFTER = 70, 260
-"""Patterns see only so many characters round a cue, which keeps reading linear in time."""
+"""Patterns see only this many characters around a cue, which keeps reading linear in time."""
 
 ADVERB = (
     r"(?:therefore|thus|then|hence|here|clearly|(?:most )?(?:definitely|certainly|likely|probably)|"
@@ -183,13 +187,13 @@ _WITH_A_UNIT = re.compile(rf"\(?({_NUMBER})\)?(?: ?[%\u00b0][CF]?| +[A-Za-z][A-Z
 
 
 def past_filler(text: str, start: int) -> int:
-    """Where the label would begin after "is: option"."""
+    """Skip the words and marks that may come before a label, as in "is: option C"."""
     found = _FILLER.match(text, start)
     return found.end() if found else start
 
 
 def is_supposed(before: str) -> bool:
-    """Whether what follows hangs on a condition, as after "If the gas were ideal,"."""
+    """Tell whether what follows hangs on a condition, as after "If the gas were ideal,"."""
     before = before.lower()
     return bool(
         _CONDITION.search(before)
@@ -198,7 +202,7 @@ def is_supposed(before: str) -> bool:
 
 
 class OptionTexts:
-    """The texts of a question's options, as one response may quote them. There may be none."""
+    """Finds the texts of a question's options in one response. The texts may be unknown."""
 
     def __init__(self, texts: Sequence[str], response: str) -> None:
         self.texts = dict(zip(LETTERS, texts, strict=False))
@@ -206,6 +210,7 @@ class OptionTexts:
 
     @cached_property
     def longest(self) -> int:
+        """The length of the longest option."""
         return max(map(len, self.texts.values()), default=0)
 
     @cached_property
@@ -224,7 +229,7 @@ class OptionTexts:
         return {key: same for key, same in (without_units | letters).items() if key}
 
     def named(self, text: str) -> str | None:
-        """The letter of the option whose whole text this is. A unit or an `x =` may be left out."""
+        """Give the letter of the option that is all of `text`. A unit or `x =` may be left out."""
         found = (self._by_spelling.get(spelling) for spelling in _readings(text))
         same = next(filter(None, found), None)
         if same is None:
@@ -232,7 +237,7 @@ class OptionTexts:
         return same[0] if len(same) == 1 else self._copied(same)
 
     def quoted(self, text: str) -> tuple[str, str] | None:
-        """The longest option that is `text` up to the end of a clause: its letter and that part."""
+        """Find the longest option that `text` quotes up to a clause's end, as (letter, quote)."""
         if not self.texts:
             return None
         lead = _LEAD.match(text)
@@ -245,13 +250,13 @@ class OptionTexts:
         return None
 
     def follows(self, letter: str, rest: str) -> bool:
-        """Whether `rest`, which comes after the letter's label, is that option's text."""
+        """Tell whether `rest`, which comes after a label, is the text of that label's option."""
         signed = re.sub(r"^(?:[:,=) ]|\.(?!\d))*", "", rest)
         texts = signed, signed.removeprefix("- "), re.split(r"[,;] | - ", signed, maxsplit=1)[0]
         return any((found := self.quoted(text)) and found[0] == letter for text in set(texts))
 
     def precedes(self, letter: str, before: str) -> int | None:
-        """Where that option's text begins, if `before` ends with it."""
+        """Give the position at which an option's text begins, if `before` ends with that text."""
         text = self._plain[letter].rstrip(". ")
         start = len(before) - len(text) - 1
         if not text or start < 0 or before[start:].lower() != f"{text.lower()} ":
@@ -259,13 +264,13 @@ class OptionTexts:
         return None if re.match(r"[\w.-]", before[start - 1 : start]) else start
 
     def resembles(self, letter: str, rest: str, share: float = 0.5) -> bool:
-        """Whether `rest` could be that option's text: cut off, reworded or with more after it."""
+        """Tell whether `rest` could be an option's text that is cut off, reworded or continued."""
         wanted, words = _words(self._plain[letter]), _words(rest)
         is_cut_off = words == wanted[: len(words)]
         return is_cut_off or len(set(wanted) & set(words)) > share * len(set(wanted))
 
     def _copied(self, letters: list[str]) -> str | None:
-        """Of options that differ only in case or brackets, the one that was last copied exactly."""
+        """Among options that differ only in case or brackets, pick the last one copied exactly."""
         texts = {letter: self.texts[letter].strip() for letter in letters}
         ends = {
             letter: (at + len(text), len(text))
@@ -282,7 +287,7 @@ def _plain_option(text: str) -> str:
 
 
 def _readings(text: str) -> list[str]:
-    """The spelling of a text, then without a leading `x =`, then with a decimal point."""
+    """Spell a text as it is, then without a leading `x =`, then with a decimal point."""
     value = re.sub(r"^\s*[A-Za-z]\w{0,5} ?=", "", text) if "=" in text else text
     with_a_point = re.sub(r"^([^,(]*\d),(?=\d[^,]*$)", r"\1.", value) if "," in value else value
     return list(map(_spelling, dict.fromkeys((text, value, with_a_point))))
@@ -290,7 +295,7 @@ def _readings(text: str) -> list[str]:
 
 @lru_cache(maxsize=1 << 12)
 def _spelling(text: str) -> str:
-    """One spelling for the ways to typeset an option. Signs and points are kept."""
+    """Reduce the ways to typeset an option to one spelling. Signs and points are kept."""
     text = text.strip().rstrip(". ").casefold()
     for pattern, replacement in _SPELLINGS:
         text = pattern.sub(replacement, text)

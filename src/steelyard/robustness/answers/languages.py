@@ -1,5 +1,5 @@
 # ruff: noqa: RUF001
-"""The words that announce an answer in other languages, put into the English that is read."""
+"""Translating the words that announce an answer into English, which the readers understand."""
 
 import re
 import unicodedata
@@ -7,7 +7,7 @@ from functools import lru_cache
 
 
 def _any(spaced: str, unspaced: str = "") -> str:
-    """A pattern for any of these words, in which `_` is a space. `unspaced` may touch others."""
+    """Make a pattern for any of these words, with `_` for a space. `unspaced` may touch others."""
 
     def either(words: str) -> str:
         return "|".join(sorted(words.split(), key=len, reverse=True)).replace("_", " ")
@@ -103,7 +103,7 @@ _NOUN = re.compile(
     rf"|(?:{_RESULT}|Richtig|Korrekt)(?= {_IS}(?: la)?[: *(]+{_LABEL}(?! ?=))"
 )
 RESULT_IS = rf"{_RESULT} ?(?:{_IS}|sind|son|:)(?: {_THEREFORE})?"
-"""These also announce a step's result, so they count only at the end of a response."""
+"""Phrases like "the result is". They also introduce a step, so count only at a response's end."""
 _VALUE = rf"{_WRAPPING}(?:{_LABEL}|-?\d[\d.,/]{{0,30}}+){_WRAPPING}"
 _LINKED = re.compile(
     rf"{_GAP}{_LINK}{_FILLER}{{0,5}}"
@@ -150,7 +150,7 @@ _MOST_CUES = 200
 
 
 def in_english(text: str) -> str:
-    """`Die richtige Antwort lautet daher B` becomes `Die richtige answer is B`."""
+    """Rewrite `Die richtige Antwort lautet daher B` as `Die richtige answer is B`."""
     if not text.isascii():
         text = unicodedata.normalize("NFC", text).translate(_PUNCTUATION)
     nouns = []
@@ -173,7 +173,7 @@ def in_english(text: str) -> str:
 
 
 def _may_have_a_cue(text: str) -> bool:
-    """Most responses are English, and looking up their words is far quicker than searching them."""
+    """Rule out most English responses by looking up their words, which is faster than a search."""
     if not text.isascii() or "solution est" in text.lower():
         return True
     return any(map(_is_a_cue, set(re.findall(r"[A-Za-z]{1,30}", text))))
@@ -185,5 +185,5 @@ def _is_a_cue(word: str) -> bool:
 
 
 def writes_decimal_commas(text: str) -> bool:
-    """Whether a response shows, by its language or its other numbers, that `1,234` is under 2."""
+    """Tell whether a response's language or numbers show that its commas are decimal marks."""
     return bool(_UNMISTAKABLE.search(text) or re.search(_ANSWER_WITH_COMMA, text))

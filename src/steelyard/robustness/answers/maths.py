@@ -1,4 +1,4 @@
-"""Reading and grading a mathematical answer under the corrected protocol."""
+"""Finding the final answer of a worked solution and grading it, under the corrected protocol."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.robustness.answers.algebra import OutOfTimeError, time_limit
 from steelyard.robustness.answers.equivalence import (
-    Collection,
+    Compound,
     equivalent,
     is_words,
     rounds_to,
@@ -42,23 +42,25 @@ _CONJUNCTION = re.compile(
 
 
 class Box(NamedTuple):
+    """The contents of a box in a response, with the text that leads up to it."""
+
     value: str
     lead: str
     """The text between the box before it and this one."""
 
 
 def read_math(response: str | None, gold: str = "") -> str | None:
-    """A response's final answer as it was written, or None if it gives none.
+    """Give a response's final answer as it was written, or None if it has none.
 
     That is the last complete box with an answer in it, along with the boxes that are joined to it,
     else the value that a closing statement gives. Thinking does not count. `gold` shows what kind
     of answer is asked for: words, one value or several.
     """
     text, gold = reply_text(response), gold if len(gold) <= _LONGEST else ""
-    if found := boxes(text):
+    if found := _boxes(text):
         answers = [_joined(found[-_MOST_BOXES:], gold)]
     else:
-        answers = stated_answers(text, in_words=gold.isalpha() or is_words(tidy(gold)))
+        answers = _stated_answers(text, in_words=gold.isalpha() or is_words(tidy(gold)))
     if not answers:
         return None
     if len(answers[0]) <= _LONGEST and re.search(r"\d[,.{]", answers[0]):
@@ -70,12 +72,12 @@ def read_math(response: str | None, gold: str = "") -> str | None:
 
 
 def grade_math(response: str | None, gold: str) -> bool:
-    """Whether a response's final answer is `gold`, which is LaTeX or plain text."""
+    """Tell whether a response's final answer equals `gold`, which is LaTeX or plain text."""
     return same_math(read_math(response, str(gold)), str(gold))
 
 
 def same_math(a: str | None, b: str | None) -> bool:
-    """Whether two answers are the same, in either order. No answer is the same as nothing.
+    """Tell whether two answers are the same, in either order. A missing answer matches nothing.
 
     Answers of over 1,000 characters, or too costly to work out, are the same only if they are
     written alike.
@@ -88,9 +90,9 @@ def same_math(a: str | None, b: str | None) -> bool:
 
 
 def math_gold(solution: str, problem: str, fixes: Iterable[Mapping[str, str]] = ()) -> str:
-    """The reference answer of a MATH row. `fixes` are the rows of `to_be_fixed_questions.json`."""
+    """Give a MATH row's reference answer. `fixes` are the rows of `to_be_fixed_questions.json`."""
     answers: list[str] = []
-    for box in map(str.strip, outermost(solution, BOX)):
+    for box in map(str.strip, outermost(solution, _BOX)):
         if box and not any(same_math(box, answer) for answer in answers):
             answers.append(box)
     if len(answers) > 1:
@@ -103,7 +105,7 @@ def math_gold(solution: str, problem: str, fixes: Iterable[Mapping[str, str]] = 
 
 
 def _joined(found: list[Box], gold: str) -> str:
-    """The last box and those that belong with it, as one list.
+    """Join the last box and the boxes that belong with it into one list.
 
     Two roots then make up an answer, and a hedge between two values is neither of them.
     """
@@ -139,7 +141,7 @@ def _joined(found: list[Box], gold: str) -> str:
 
 
 def _name(box: Box) -> str:
-    """The `x =` before a box."""
+    """Give the `x =` that comes before a box, if any."""
     found = _NAMING.search(_TYPESETTING.sub("", box.lead[-30:]).rstrip())
     return found[0] if found else ""
 
@@ -150,29 +152,29 @@ def _repeats(box: Box, value: str, name: str) -> bool:
 
 
 def _parts(answer: str) -> int:
-    """How many values an answer lists."""
+    """Count the values that an answer lists."""
     try:
         with time_limit():
             whole = shape(_readings(answer)[0]) if answer and len(answer) <= _LONGEST else ""
     except (OutOfTimeError, RecursionError, IndexError):
         return 1
-    is_listed = isinstance(whole, Collection) and whole.kind in ("list", "set", "union", "()")
-    return len(whole.items) if isinstance(whole, Collection) and is_listed else 1
+    is_listed = isinstance(whole, Compound) and whole.kind in ("list", "set", "union", "()")
+    return len(whole.items) if isinstance(whole, Compound) and is_listed else 1
 
 
 def _with_decimal_points(answer: str, gold: str, response: str) -> str:
-    """`2,5` as `2.5`. Only the rest of the response can show what `1,234` and `1.234` are."""
+    """Rewrite `2,5` as `2.5`. Only the rest of the response can show what `1,234` means."""
     if re.match(r"(?:\w ?= ?)?(?:\\left)?(?:[(\[]|\\\{)", answer) and ";" not in answer:
         return answer
     if not _GROUPED_DIGITS.search(answer.replace("{,}", ",")) and _COMMA_NUMBER.search(answer):
-        return _COMMA_NUMBER.sub(lambda number: with_decimal_point(number[0]), answer)
+        return _COMMA_NUMBER.sub(with_decimal_point, answer)
     pattern = _THOUSANDS_IN_POINTS if gold.strip("- ").isdigit() else _COMMA_NUMBER
     if (
         pattern.search(answer)
         and re.fullmatch(r"-?[\d.]+", gold)
         and writes_decimal_commas(response)
     ):
-        return pattern.sub(lambda number: with_decimal_point(number[0]), answer)
+        return pattern.sub(with_decimal_point, answer)
     return answer
 
 
@@ -191,7 +193,7 @@ def _same(a: str, b: str) -> bool:
 
 @lru_cache(maxsize=1 << 12)
 def _readings(answer: str) -> tuple[str, ...]:
-    """`1,234` is one number or two, `2e-1` may hold Euler's, and `(C) 12` is a label or a value."""
+    """List an answer's possible readings: `1,234` is one number or two, `(C) 12` a label or 12."""
     text = tidy(answer)
     readings = [_GROUPED_DIGITS.sub(lambda digits: digits[0].replace(",", ""), text), text]
     readings.append(re.sub(r"(?<=\d)[eE]([-+]?\d+)", r"*10^{\1}", text))
@@ -200,7 +202,7 @@ def _readings(answer: str) -> tuple[str, ...]:
     return tuple(filter(None, dict.fromkeys(readings)))
 
 
-BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s{0,9}\{")
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s{0,9}\{")
 
 _WINDOW, _MOST_STATEMENTS = 400, 1000
 # A box whose backslash was lost, or taken with its b for a backspace, is still a box.
@@ -257,8 +259,8 @@ _ONLY_MATHS = re.compile(
 )
 
 
-def boxes(text: str) -> list[Box]:
-    """The complete boxes that hold something other than a placeholder."""
+def _boxes(text: str) -> list[Box]:
+    """Find the complete boxes that hold something other than a placeholder."""
     openings = list(_ANY_BOX.finditer(text))
     closing = closing_braces(text) if openings else {}
     complete, reached, previous = [], 0, 0
@@ -283,8 +285,8 @@ def boxes(text: str) -> list[Box]:
     return complete
 
 
-def stated_answers(text: str, *, in_words: bool = False) -> list[str]:
-    """The value of the last statement that has one, of a closing result, or of a bare response.
+def _stated_answers(text: str, *, in_words: bool = False) -> list[str]:
+    """Read an unboxed answer from the last statement, a closing result or a bare response.
 
     An answer `in_words` may hold full stops, as `St. Louis` does, so each place where it could end
     is given, from the first.
@@ -319,7 +321,7 @@ def _values(rest: str, in_words: bool) -> list[str]:
 
 
 def _stated_value(rest: str) -> str | None:
-    """The value that `rest` begins with, or the only one in its first sentence."""
+    """Give the value that `rest` begins with, or the only value in its first sentence."""
     sentence = _END.split(rest, maxsplit=1)[0].strip(" *,")
     if _NO_VALUE.search(sentence) or _PLACEHOLDER.fullmatch(sentence):
         return None

@@ -1,4 +1,4 @@
-"""One spelling for the many ways in which an answer is typeset."""
+"""Reducing the many ways to typeset a mathematical answer to one spelling."""
 
 import re
 import unicodedata
@@ -46,13 +46,9 @@ _STYLE = re.compile(
 )
 
 
-def with_decimal_point(number: str) -> str:
-    """`1.234,5` as `1234.5`."""
-    return re.sub(r"\{,\}|,", ".", number.replace(".", ""))
-
-
-def _english(number: re.Match[str]) -> str:
-    return with_decimal_point(number[0])
+def with_decimal_point(number: re.Match[str]) -> str:
+    """Rewrite a matched number such as `1.234,5` as `1234.5`."""
+    return re.sub(r"\{,\}|,", ".", number[0].replace(".", ""))
 
 
 _SYSTEM = re.compile(r"\\begin\{(?:cases|aligned|gathered)\}(.*)\\end\{\w+\}")
@@ -64,8 +60,11 @@ _REWRITES = [
         # A line break is set aside first, or `\\,` would lose its second backslash to `\,`.
         (r"\\\\(?:\[\d+\w\w\])?|\\cr\b", "\n"),
         # Only a decimal comma comes after thousands in points, or in braces without three digits.
-        (r"(?<![\d.])\d{1,3}(?:\.\d{3})+(?:,|\{,\})\d+(?![\d.])|\d{1,3}(?:\.\d{3}){2,}", _english),
-        (r"(?<![\d.])0\{,\}|(?<=\d)\{,\}(?!\d{3}(?!\d))", _english),
+        (
+            r"(?<![\d.])\d{1,3}(?:\.\d{3})+(?:,|\{,\})\d+(?![\d.])|\d{1,3}(?:\.\d{3}){2,}",
+            with_decimal_point,
+        ),
+        (r"(?<![\d.])0\{,\}|(?<=\d)\{,\}(?!\d{3}(?!\d))", with_decimal_point),
         (r"(?<=\d)(?:,\\! ?|\{,\}|\\[,;] ?)(?=\d{3}(?!\d))", ""),
         (r"\\(?:left|right|[bB]igg?[lr]?)(?![A-Za-z])\.?|\\(?:display|text)style|\\!", ""),
         (r"\\[,;: ]|\\q?quad\b|~", " "),
@@ -112,7 +111,7 @@ _SYNONYMS = {
 
 
 def tidy(answer: str) -> str:
-    """The answer without fonts, spacing, currency or delimiters; rows of a matrix end in `\\n`."""
+    """Strip fonts, spacing, currency and delimiters. The rows of a matrix then end in `\\n`."""
     text = " ".join(answer.split())
     if not text.isascii():
         text = _spelled_out(text)
@@ -125,7 +124,7 @@ def tidy(answer: str) -> str:
 
 
 def standard_name(text: str) -> str:
-    """`3` for "three", and one spelling each for the empty set and the real line."""
+    """Write "three" as `3`, and give the empty set and the real line one spelling each."""
     for pattern, name in _SYNONYMS.items():
         if re.fullmatch(pattern, text, re.IGNORECASE):
             return name
@@ -133,6 +132,8 @@ def standard_name(text: str) -> str:
 
 
 def _spelled_out(text: str) -> str:
+    """Write Unicode superscripts, fractions, Greek letters and signs as LaTeX."""
+
     def plain(found: re.Match[str]) -> str:
         return unicodedata.normalize("NFKC", found[0])
 
@@ -150,6 +151,7 @@ def _spelled_out(text: str) -> str:
 
 
 def _unstyled(text: str) -> str:
+    """Remove font commands and boxes, and put `UNIT_MARK` before text that follows a value."""
     characters, closing, last_text = list(text), closing_braces(text), -1
     for found in _STYLE.finditer(text):
         if (end := closing.get(found.end() - 1)) is None:

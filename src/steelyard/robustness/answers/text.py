@@ -1,4 +1,4 @@
-"""What is taken off a response before it is read: tokens, loops, markup and typography."""
+"""Cleaning a response before it is read: thinking, special tokens, loops, markup and braces."""
 
 import re
 import unicodedata
@@ -56,12 +56,14 @@ _TYPOGRAPHY = str.maketrans(
 
 
 def reply_text(response: str | None) -> str:
-    """What is read of a response: no thinking, no special token, and nothing after an end token.
+    """Drop a response's thinking, its special tokens and whatever follows an end token.
 
-    Of a very long one, that is its end and, less repetitions, its beginning. The time to read
-    one is therefore bounded.
+    A very long response is cut to its end and, without repetitions, its beginning. That bounds the
+    time that reading it takes.
     """
-    text = after_reasoning(response)
+    if not isinstance(response, str | None):
+        raise SteelyardError(f"A response is text or None, not {quote(response)}.")
+    text = after_thinking(response or "")
     if len(text) > 2 * _KEPT:
         body = text[:-_KEPT]
         blocks = dict.fromkeys(body[at : at + _BLOCK] for at in range(0, len(body), _BLOCK))
@@ -78,7 +80,7 @@ def reply_text(response: str | None) -> str:
 
 
 def plain(text: str) -> str:
-    """`**Answer:** $\\boxed{\\text{C}}$` becomes `Answer: (C)`."""
+    """Strip markup, so that `**Answer:** $\\boxed{\\text{C}}$` becomes `Answer: (C)`."""
     if not text.isascii():
         text = _SUPERSCRIPT.sub(r"^\g<0>", _EMOJI.sub("", text).replace("\u2014", " - "))
         text = unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
@@ -95,21 +97,12 @@ def _quotient(fraction: re.Match[str]) -> str:
     return "{}/{}".format(*(part.strip() for part in fraction.groups() if part))
 
 
-def after_reasoning(response: str | None) -> str:
-    """What follows the last closing think tag; nothing if the model never stopped thinking."""
-    if response is None:
-        return ""
-    if not isinstance(response, str):
-        raise SteelyardError(f"A response is text or None, not {quote(response)}.")
-    return after_thinking(response)
-
-
 _BRACE = re.compile(r"[{}]")
 _BRACE_OR_ESCAPE = re.compile(r"\\[\\{}]|[{}]")
 
 
 def closing_braces(text: str, *, escapes: bool = True) -> dict[int, int]:
-    """The position of each opening brace that is closed, to that of its closing brace.
+    """Map the position of each opening brace that is closed to that of its closing brace.
 
     With `escapes`, `\\{` and `\\}` are characters and not braces, as they are for TeX.
     """
@@ -122,18 +115,8 @@ def closing_braces(text: str, *, escapes: bool = True) -> dict[int, int]:
     return closing
 
 
-def closing_brace(text: str) -> int | None:
-    """Where the brace that begins the text is closed. An escaped brace counts as a brace."""
-    depth = 0
-    for found in _BRACE.finditer(text if text.startswith("{") and "}" in text else ""):
-        depth += 1 if found[0] == "{" else -1
-        if depth == 0:
-            return found.start()
-    return None
-
-
 def outermost(text: str, opener: re.Pattern[str], *, escapes: bool = True) -> list[str]:
-    """The contents of each complete group that `opener`, which ends in `{`, begins."""
+    """List the contents of the complete groups that `opener` begins. It must end in `{`."""
     closing = closing_braces(text, escapes=escapes)
     contents, reached = [], 0
     for found in opener.finditer(text):

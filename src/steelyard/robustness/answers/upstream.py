@@ -1,4 +1,4 @@
-"""A multiple-choice response as lm-eval reads it."""
+"""Reading and grading answers exactly as lm-eval 0.4.13 does, with its faults."""
 
 import ast
 import operator
@@ -13,10 +13,10 @@ from steelyard.core.errors import SteelyardError, quote
 from steelyard.robustness.answers.algebra import (
     FUNCTIONS,
     LONGEST,
+    LatexParser,
     NoValueError,
     Operation,
     OutOfTimeError,
-    Parser,
     Tree,
     UnknownCharacterError,
     Variable,
@@ -30,13 +30,13 @@ from steelyard.robustness.answers.algebra import (
     variables,
 )
 from steelyard.robustness.answers.labels import LABELS, LETTERS
-from steelyard.robustness.answers.text import closing_brace, outermost
+from steelyard.robustness.answers.text import closing_braces, outermost
 
 _CUE = "the best answer is"
 
 
 def read_choice(response: str | None, options_format: str | None = None) -> str:
-    """The word after the cue, or else the whole response; in capitals either way."""
+    """Give the word after "the best answer is", or else the whole response, in capitals."""
     answer = response or ""
     if _CUE in (lower := answer.lower()):
         word = re.split("[\n ]", lower.rpartition(_CUE + " ")[2], maxsplit=1)[0]
@@ -57,15 +57,15 @@ _INTERVALS = {"": "[]", ".Ropen": "[)", ".Lopen": "(]", ".open": "()"}
 
 
 def read_math(response: str | None) -> str | None:
-    """The contents of the last box; None if that one is not complete."""
+    """Give the contents of the last box, or None if that box is not complete."""
     _, box, rest = (response or "").rpartition("\\boxed")
-    end = closing_brace(rest) if box else None
+    end = closing_braces(rest, escapes=False).get(0) if box else None
     return None if end is None else rest[1:end]
 
 
 def math_gold(solution: str, problem: str, fixes: Iterable[Mapping[str, str]] = ()) -> str:
-    """The reference answer of a MATH row. `fixes` are the rows of `to_be_fixed_questions.json`."""
-    boxes = [normal_form(box) for box in outermost(solution, _BOX, escapes=False)]
+    """Give a MATH row's reference answer. `fixes` are the rows of `to_be_fixed_questions.json`."""
+    boxes = [_normal_form(box) for box in outermost(solution, _BOX, escapes=False)]
     if not boxes:
         raise SteelyardError(f"The solution of {quote(problem)} has no \\boxed{{}} answer.")
     gold = boxes[0]
@@ -78,7 +78,7 @@ def math_gold(solution: str, problem: str, fixes: Iterable[Mapping[str, str]] = 
 
 @lru_cache(maxsize=1 << 14)
 def same_math(prediction: str | None, reference: str | None) -> bool:
-    """lm-eval's verdict, which is neither symmetric nor transitive."""
+    """Tell whether lm-eval takes two answers as equal. That is neither symmetric nor transitive."""
     if prediction is None:
         return False
     try:
@@ -119,7 +119,7 @@ def _same_structure(prediction: str, reference: str) -> bool:
     point = prediction.startswith("Point") and reference[:1] + reference[-1:] == "()"
     if point and _same_parts(prediction[prediction.find("(") + 1 : -1], reference[1:-1]):
         return True
-    return symbolically_equal(prediction, reference, _TOLERANCE)
+    return _symbolically_equal(prediction, reference, _TOLERANCE)
 
 
 def _same_without_brackets(prediction: str, reference: str) -> bool:
@@ -137,7 +137,7 @@ def _same_parts(prediction: str, reference: str) -> bool:
 
 
 def _prepared(answer: str) -> str:
-    return normal_form(answer[1:] if re.match(r"\$\d", answer) else answer)
+    return _normal_form(answer[1:] if re.match(r"\$\d", answer) else answer)
 
 
 def _float(text: str) -> float | None:
@@ -146,6 +146,8 @@ def _float(text: str) -> float | None:
     except ValueError:
         return None
 
+
+# lm-eval's normal form of an answer
 
 _WRAPPERS = ("text", "mathrm", "mathcal", "textbf", "textit")
 _REPLACEMENTS = {
@@ -174,7 +176,8 @@ _WEEKDAY = re.compile("(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 
 
-def normal_form(answer: str) -> str:
+def _normal_form(answer: str) -> str:
+    """Reduce an answer as lm-eval does, even where that loses information."""
     text = _without_text(answer.replace("\\left", "").replace("\\right", ""))
     if "\\in " in text:
         text = text.split("\\in ")[1].strip()
@@ -239,6 +242,8 @@ def _as_integer(text: str) -> str:
         return text
 
 
+# lm-eval's last resort, which reads an answer as Python or else as LaTeX. Nothing is run here.
+
 _CONSTANTS = {"pi": "pi", "E": "e", "I": "i", "oo": "infinity"}
 _FUNCTIONS = {name: name for name in FUNCTIONS} | {
     "log": "ln",
@@ -264,8 +269,8 @@ _OBJECT = Operation("object")
 """What Python accepts but is not a number: a tuple, a set, a truth value. It equals nothing."""
 
 
-def symbolically_equal(prediction: str, reference: str, tolerance: float) -> bool:
-    """Whether the two are the same expression, or real numbers within a relative tolerance."""
+def _symbolically_equal(prediction: str, reference: str, tolerance: float) -> bool:
+    """Tell whether two texts are one expression, or real numbers within a relative tolerance."""
     try:
         a, b = _parse(prediction), _parse(reference)
         if _OBJECT in (a, b):
@@ -289,7 +294,7 @@ def _parse(text: str) -> Tree:
 
 
 def _as_latex(text: str) -> Tree:
-    """SymPy reads the longest beginning that makes sense, so `1,2` and `1+` are both 1."""
+    """Parse the longest beginning that makes sense, as SymPy does. `1,2` and `1+` are both 1."""
     text = re.sub(r"(?<=\d) +(?=\d)", "", _IGNORED.sub(" ", text))
     while True:
         check_time()
@@ -355,7 +360,7 @@ def _applied(name: str, arguments: list[Tree]) -> Tree:
 
 
 def _bitwise(operation: Callable[[int, int], int], left: ast.expr, right: ast.expr) -> Tree:
-    """`2^3` is 1. Between two variables, `^` is SymPy's exclusive or, which is no number."""
+    """Apply a bitwise operator, so `2^3` is 1. On two variables it gives SymPy's Xor, no number."""
     trees = [_tree(left), _tree(right)]
     if all(isinstance(tree, Variable) for tree in trees):
         return _OBJECT
@@ -367,7 +372,7 @@ def _bitwise(operation: Callable[[int, int], int], left: ast.expr, right: ast.ex
     return Fraction(operation(int(a), int(b)))
 
 
-class _SympyLatex(Parser):
+class _SympyLatex(LatexParser):
     """SymPy's grammar, in which pi, e and i are mere variables and `x(x+1)` is a function."""
 
     token = re.compile(

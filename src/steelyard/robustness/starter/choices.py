@@ -1,47 +1,35 @@
-"""What a generator of starter questions returns."""
+"""Generators of the multiple-choice starter questions, which stand in for MMLU-Pro and AGIEval."""
 
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from steelyard.tasks.draws import Draws
 
 
 class ChoiceItem(NamedTuple):
+    """A generated question, before its options are drawn."""
+
     text: str
     answer: str
     candidates: Sequence[str]
     """What the wrong options are drawn from; the answer may be among them."""
 
 
-class MathItem(NamedTuple):
-    text: str
-    answer: str
-    level: str
-
-
-Item = TypeVar("Item", ChoiceItem, MathItem)
-
-
 def between(draws: Draws, low: int, high: int) -> int:
+    """Draw a whole number from `low` to `high`, both included."""
     return draws.one(range(low, high + 1))
 
 
-def numeric(draws: Draws, text: str, answer: int, unit: str = "") -> ChoiceItem:
-    """A question whose options are ten evenly spaced numbers, with the answer at any rank."""
+def _numeric(draws: Draws, text: str, answer: int, unit: str = "") -> ChoiceItem:
+    """Make a question with ten evenly spaced numbers as options, and the answer at any rank."""
     step = max(1, answer // 12)
     lowest = answer - step * between(draws, 0, min(9, answer // step))
     return ChoiceItem(text, f"{answer}{unit}", [f"{lowest + step * k}{unit}" for k in range(10)])
 
 
-def problem(level: int, text: str, answer: int | Fraction | str) -> MathItem:
-    if isinstance(answer, Fraction) and answer.denominator > 1:
-        sign = "-" if answer < 0 else ""
-        answer = f"{sign}\\frac{{{abs(answer.numerator)}}}{{{answer.denominator}}}"
-    return MathItem(text, str(answer), f"Level {level}")
-
+# In place of MMLU-Pro: facts and short calculations
 
 _CAPITALS = (
     "France:Paris, Japan:Tokyo, Italy:Rome, Spain:Madrid, Egypt:Cairo, Kenya:Nairobi, Peru:Lima, "
@@ -84,36 +72,36 @@ def _fact(table: str, question: str, draws: Draws, *, backward: bool = False) ->
 
 def _sum(draws: Draws) -> ChoiceItem:
     a, b = between(draws, 1, 9), between(draws, 1, 9)
-    return numeric(draws, f"What is {a} + {b}?", a + b)
+    return _numeric(draws, f"What is {a} + {b}?", a + b)
 
 
 def _product(draws: Draws) -> ChoiceItem:
     a, b = between(draws, 3, 19), between(draws, 3, 12)
-    return numeric(draws, f"What is {a} times {b}?", a * b)
+    return _numeric(draws, f"What is {a} times {b}?", a * b)
 
 
 def _slope(draws: Draws) -> ChoiceItem:
     a, b, x = between(draws, 2, 7), between(draws, 2, 9), between(draws, 1, 6)
-    return numeric(draws, f"What is the slope of y = {a}x^2 + {b}x at x = {x}?", 2 * a * x + b)
+    return _numeric(draws, f"What is the slope of y = {a}x^2 + {b}x at x = {x}?", 2 * a * x + b)
 
 
 def _force(draws: Draws) -> ChoiceItem:
     mass, rate = between(draws, 2, 20), between(draws, 2, 9)
     text = f"What net force gives a mass of {mass} kg an acceleration of {rate} m/s^2?"
-    return numeric(draws, text, mass * rate, " N")
+    return _numeric(draws, text, mass * rate, " N")
 
 
 def _current(draws: Draws) -> ChoiceItem:
     ohms, amperes = between(draws, 2, 30), between(draws, 2, 12)
     text = f"A {ohms} ohm resistor has {ohms * amperes} V across it. What current flows?"
-    return numeric(draws, text, amperes, " A")
+    return _numeric(draws, text, amperes, " A")
 
 
 def _neutrons(draws: Draws) -> ChoiceItem:
     protons = between(draws, 6, 30)
     neutrons = protons + between(draws, 0, 3)
     text = f"How many neutrons has an atom of atomic number {protons} and mass number "
-    return numeric(draws, f"{text}{protons + neutrons}?", neutrons)
+    return _numeric(draws, f"{text}{protons + neutrons}?", neutrons)
 
 
 def _strand(draws: Draws) -> ChoiceItem:
@@ -125,18 +113,18 @@ def _strand(draws: Draws) -> ChoiceItem:
 def _colony(draws: Draws) -> ChoiceItem:
     cells, hours = between(draws, 3, 15), between(draws, 2, 5)
     text = f"A colony of {cells} cells doubles every hour. How many are there after {hours} hours?"
-    return numeric(draws, text, cells * 2**hours)
+    return _numeric(draws, text, cells * 2**hours)
 
 
 def _binary(draws: Draws) -> ChoiceItem:
     number = between(draws, 3, 63)
-    return numeric(draws, f"What is the binary number {number:b} in decimal?", number)
+    return _numeric(draws, f"What is the binary number {number:b} in decimal?", number)
 
 
 def _python(draws: Draws) -> ChoiceItem:
     start, stop, step = between(draws, 0, 5), between(draws, 12, 40), between(draws, 2, 5)
     text = f"In Python, what is len(range({start}, {stop}, {step}))?"
-    return numeric(draws, text, len(range(start, stop, step)))
+    return _numeric(draws, text, len(range(start, stop, step)))
 
 
 def _interest(draws: Draws) -> ChoiceItem:
@@ -144,7 +132,7 @@ def _interest(draws: Draws) -> ChoiceItem:
     text = (
         f"How much simple interest do {hundreds}00 euros earn in {years} years at {rate}% a year?"
     )
-    return numeric(draws, text, hundreds * rate * years, " euros")
+    return _numeric(draws, text, hundreds * rate * years, " euros")
 
 
 def _break_even(draws: Draws) -> ChoiceItem:
@@ -153,7 +141,7 @@ def _break_even(draws: Draws) -> ChoiceItem:
         f"A firm has fixed costs of {margin * units} euros. Each unit costs {cost} euros to make "
         f"and sells for {cost + margin}. At how many units does it break even?"
     )
-    return numeric(draws, text, units)
+    return _numeric(draws, text, units)
 
 
 MMLU_PRO: dict[str, list[Callable[[Draws], ChoiceItem]]] = {
@@ -177,6 +165,8 @@ MMLU_PRO: dict[str, list[Callable[[Draws], ChoiceItem]]] = {
 }
 
 
+# In place of AGIEval: reading, deduction and word problems
+
 _NAMES = ("Amara", "Boris", "Chen", "Dalia", "Emeka", "Freya", "Goran", "Hana", "Ines", "Jamal")
 _JOBS = ("baker", "nurse", "pilot", "tailor", "farmer", "judge", "plumber", "teacher")
 _TOWNS = ("Ashby", "Brill", "Colne", "Deal", "Epping", "Frome", "Goole", "Hythe")
@@ -186,7 +176,7 @@ _DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Su
 
 
 def _passage(draws: Draws) -> tuple[str, list[str], list[str], list[str]]:
-    """Five people, each with a job and a town. The questions ask about the first."""
+    """Describe five people, each with a job and a town. The questions ask about the first."""
     names, jobs, towns = (draws.several(pool, 5) for pool in (_NAMES, _JOBS, _TOWNS))
     facts = [f"{name} works as a {job}." for name, job in zip(names, jobs, strict=True)]
     facts += [f"{name} lives in {town}." for name, town in zip(names, towns, strict=True)]
@@ -237,7 +227,7 @@ def _exclusion(draws: Draws) -> ChoiceItem:
 def _shopping(draws: Draws) -> ChoiceItem:
     name, had, bought = draws.one(_NAMES), between(draws, 2, 9), between(draws, 2, 9)
     text = f"{name} has {had} apples and buys {bought} more. How many apples has {name} now?"
-    return numeric(draws, text, had + bought)
+    return _numeric(draws, text, had + bought)
 
 
 def _trains(draws: Draws) -> ChoiceItem:
@@ -246,38 +236,38 @@ def _trains(draws: Draws) -> ChoiceItem:
         f"Two trains start {(a + b) * hours} km apart and head towards each other at {a} km/h "
         f"and {b} km/h. After how many hours do they meet?"
     )
-    return numeric(draws, text, hours)
+    return _numeric(draws, text, hours)
 
 
 def _discount(draws: Draws) -> ChoiceItem:
     price, cut = 20 * between(draws, 2, 25), 5 * between(draws, 1, 10)
     reduced = price * (100 - cut) // 100
     text = f"After {cut}% off, a coat costs {reduced} euros. What did it cost before?"
-    return numeric(draws, text, price, " euros")
+    return _numeric(draws, text, price, " euros")
 
 
 def _equation(draws: Draws) -> ChoiceItem:
     a, b, x = between(draws, 2, 9), between(draws, 1, 30), between(draws, 1, 15)
-    return numeric(draws, f"If {a}x + {b} = {a * x + b}, what is x?", x)
+    return _numeric(draws, f"If {a}x + {b} = {a * x + b}, what is x?", x)
 
 
 def _mean(draws: Draws) -> ChoiceItem:
     mean = between(draws, 12, 40)
     known = [mean + between(draws, -3, 3) for _ in range(3)]
     text = f"The mean of {', '.join(map(str, known))} and n is {mean}. What is n?"
-    return numeric(draws, text, 4 * mean - sum(known))
+    return _numeric(draws, text, 4 * mean - sum(known))
 
 
 def _arithmetic_series(draws: Draws) -> ChoiceItem:
     start, step = between(draws, 1, 20), between(draws, 1, 9)
     shown = ", ".join(str(start + step * k) for k in range(4))
-    return numeric(draws, f"What comes next in the sequence {shown}?", start + 4 * step)
+    return _numeric(draws, f"What comes next in the sequence {shown}?", start + 4 * step)
 
 
 def _geometric_series(draws: Draws) -> ChoiceItem:
     start, ratio = between(draws, 1, 12), between(draws, 2, 4)
     shown = ", ".join(str(start * ratio**k) for k in range(4))
-    return numeric(draws, f"What comes next in the geometric sequence {shown}?", start * ratio**4)
+    return _numeric(draws, f"What comes next in the geometric sequence {shown}?", start * ratio**4)
 
 
 AGIEVAL: dict[str, list[Callable[[Draws], ChoiceItem]]] = {

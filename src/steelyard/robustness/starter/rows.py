@@ -1,14 +1,16 @@
-"""Drawing the starter questions, the same on every machine."""
+"""Drawing the starter questions, the same on every machine, and the starter templates."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from steelyard.core.errors import choose
-from steelyard.robustness.starter.choices import AGIEVAL, MMLU_PRO, ChoiceItem, Item
-from steelyard.robustness.starter.problems import MATH
+from steelyard.robustness.starter.choices import AGIEVAL, MMLU_PRO, ChoiceItem
+from steelyard.robustness.starter.problems import MATH, MathItem
 from steelyard.tasks.draws import Draws
 
 DATASETS = ("mmlu_pro", "agieval", "math")
+
+Item = TypeVar("Item", ChoiceItem, MathItem)
 
 _PER_SUBJECT = 40
 # As in the official data, most of MMLU-Pro's questions have ten options.
@@ -16,7 +18,7 @@ _MMLU_PRO_COUNTS = (3, 4, 5, 6, 7, 8, 9, *[10] * 13)
 
 
 def questions(dataset: str, secret: int | None = None) -> list[dict[str, Any]]:
-    """The starter rows of a dataset. Every answer is computed, or looked up, with its question.
+    """Generate the starter rows of a dataset. Each answer is computed along with its question.
 
     A secret gives other rows, none of which asks what a public one does.
     """
@@ -43,7 +45,7 @@ def questions(dataset: str, secret: int | None = None) -> list[dict[str, Any]]:
 def _drawn(
     subjects: Mapping[str, Sequence[Callable[[Draws], Item]]], secret: int | None
 ) -> Iterator[tuple[str, Item, Draws]]:
-    """Distinct questions of each subject, from its generators in turn."""
+    """Draw distinct questions of each subject, from its generators in turn."""
     for subject, generators in subjects.items():
         draws, seen, turn = Draws(subject, secret), set[str](), 0
         while len(seen) < _PER_SUBJECT:
@@ -101,7 +103,7 @@ _MATH_CUE = "the result inside \\boxed{{}}"
 
 
 def templates(dataset: str) -> dict[str, Any]:
-    """The starter templates of a dataset, in the layout of SCORE's template files."""
+    """Give the starter templates of a dataset, in the layout of SCORE's template files."""
     dataset = choose("dataset", dataset, DATASETS)
     if dataset == "math":
         ten = [{"prompt": prompt.replace("<cue>", _MATH_CUE)} for prompt in _MATH]

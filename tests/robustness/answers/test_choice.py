@@ -3,7 +3,7 @@ import pytest
 from steelyard.core.errors import SteelyardError
 from steelyard.robustness.answers import choice, upstream
 from steelyard.robustness.answers.choice import read_choice
-from tests.robustness.choice_forms import FORMS
+from tests.robustness.answers.choice_forms import FORMS
 from tests.support.answers import read_lines
 
 CASES = [(response, letter) for letter, responses in FORMS.items() for response in responses]

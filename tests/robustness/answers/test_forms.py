@@ -11,7 +11,7 @@ from steelyard.robustness.answers import upstream
 from steelyard.robustness.answers.labels import LETTERS
 from steelyard.robustness.answers.maths import read_math
 from steelyard.robustness.answers.text import reply_text
-from tests.robustness.answer_forms import CHOICES, GRADES, PLANETS, SECOND, UNDECIDED
+from tests.robustness.answers.answer_forms import CHOICES, GRADES, PLANETS, SECOND, UNDECIDED
 from tests.support.answers import read_lines
 
 
@@ -19,7 +19,7 @@ def choose(response, options):
     return read_choice(response, len(options), options=options)
 
 
-@pytest.mark.parametrize("case", read_lines(Path(__file__).parents[1] / "cases/answers.jsonl"))
+@pytest.mark.parametrize("case", read_lines(Path(__file__).parents[2] / "cases/answers.jsonl"))
 def test_cases(case):
     if "options" in case:
         assert choose(case["response"], case["options"]) == case["expected"]

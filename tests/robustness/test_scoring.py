@@ -5,7 +5,7 @@ import pytest
 
 from steelyard.models.generation import Failure, Response
 from steelyard.robustness.marks import TaskMarks
-from steelyard.robustness.scoring import Rates
+from steelyard.robustness.scoring import Weighting
 from tests.support import quiz
 
 
@@ -77,7 +77,9 @@ def test_only_mmlu_pro_weighs_its_subjects_equally(workplace):
     result = scores(official)
     assert result.scores["mmlu_pro/accuracy"].value == pytest.approx(0.5)
     subjects = result.details["datasets"]["mmlu_pro"]["corrected"]["subjects"]
-    found = {name: (own["questions"], own["accuracy"]["value"]) for name, own in subjects.items()}
+    found = {
+        name: (part["questions"], part["accuracy"]["value"]) for name, part in subjects.items()
+    }
     assert found == {"common": (3, 0), "rare": (1, 1)}
 
 
@@ -140,7 +142,7 @@ def test_intervals_cover_the_truth_when_no_variant_is_really_worse():
             agreeing=(45 - k * (10 - k)).tolist(),
             pairs=[45] * n,
         )
-        rates = Rates.of({"prompt": sheet}, ["s"] * n, {"s": n}, macro=False, protocol="corrected")
+        rates = Weighting("custom", ["s"] * n, {"s": n}, "corrected").rates({"prompt": sheet})
         scores = rates.scores(seed=0)
         for name, value in truth.items():
             covered[name] += scores[(name,)].low <= value <= scores[(name,)].high

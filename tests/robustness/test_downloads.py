@@ -14,7 +14,6 @@ from steelyard.robustness import downloads, starter
 from steelyard.robustness.data import load_data
 from steelyard.robustness.variants import load_templates
 from tests.support import quiz
-from tests.support.server import python_with_hub
 
 
 @pytest.fixture
@@ -37,25 +36,20 @@ def wording():
     return json.dumps(starter.templates("math")).encode()
 
 
-def test_the_hubs_files_are_asked_for_at_their_commits(server, tmp_path):
+def test_the_hubs_files_are_asked_for_at_their_commits(hub):
     def publish(file, row):
         content = io.BytesIO()
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), content)
         path = f"/datasets/{file.repo}/resolve/{file.commit}/{file.filename}"
-        server.files[path] = content.getvalue()
+        hub.files[path] = content.getvalue()
 
     # The letter is wrong, as in one official row.
     row = {"question_id": 7, "answer_index": 2, "answer": "A", "category": "law"}
     publish(downloads.QUESTIONS["mmlu_pro"]["test"], quiz.rows(1)[0] | row)
     for name, file in downloads.QUESTIONS["math"].items():
         publish(file, {"problem": "?", "solution": "\\boxed{4}", "level": "Level 2", "type": name})
-    script = (
-        "from steelyard.robustness.data import load_data\n"
-        "for found in load_data(datasets='mmlu_pro,math').sets:\n"
-        "    print(len(found.questions), found.questions[0].id, found.questions[0].gold)"
-    )
-    done = python_with_hub(server, tmp_path, "-c", script)
-    assert done.stdout.splitlines() == ["1 7 C", "7 algebra/0 4"], done.stderr
+    found = [one.questions for one in load_data(datasets="mmlu_pro,math").sets]
+    assert [(len(q), q[0].id, q[0].gold) for q in found] == [(1, "7", "C"), (7, "algebra/0", "4")]
 
 
 def test_agieval_comes_from_its_own_files(pin):

@@ -8,13 +8,14 @@ import sys
 import threading
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from steelyard import robustness
 from steelyard.core import Result, SteelyardError
 from steelyard.models.generation import Endpoint, Failure
 from steelyard.robustness.options import DESIGNS
-from steelyard.robustness.run_folder import RunFolder
+from steelyard.robustness.plans import RunPlan
 from tests.support import quiz
 from tests.support.endpoint import error, prompt_of, serve_chat
 
@@ -177,10 +178,9 @@ def test_starter_data_gives_a_whole_row_that_is_marked(workplace):
 
 def test_only_scores_own_questions_and_settings_are_official(workplace, monkeypatch):
     quiz.run(lambda prompt: "A", "starter", limit=1, out="run")
-    folder = RunFolder(workplace / "run")
-    plan = folder.read_plan()
+    plan = RunPlan.read(workplace / "run")
     plan.departures, plan.provenance.data = [], "official"
-    folder.write_plan(plan)
+    plan.write(workplace / "run")
     assert not quiz.quietly(robustness.rescore, "run").details["official"]
     for name in ("mmlu_pro", "agieval", "math"):
         monkeypatch.setitem(vars(DESIGNS[name]), "sizes", {"test": 1})
@@ -208,6 +208,31 @@ def test_out_may_name_a_file(cli, chat, sums):
     )
 
 
+def test_python_takes_the_commands_options(cli, chat, sums):
+    _, out, _ = cli(*chat.command, "--data", sums(2), "--task", "prompt", "--top-k", 5, "--json")
+    options = {"endpoint": chat.url, "tasks": "prompt", "top_k": 5, "out": "copy.json"}
+    result = quiz.quietly(robustness.run, "m", sums(2), **options)
+    assert (
+        json.loads(out) == json.loads(result.to_json()) == json.loads(Path("copy.json").read_text())
+    )
+
+
+def test_the_copy_of_the_result_never_replaces_the_questions(workplace):
+    Path("rows.json").write_text(rows := json.dumps(quiz.rows(1)))
+    with pytest.raises(SteelyardError, match="also reads or writes it"):
+        quiz.run(quiz.right, "rows.json", out="rows.json")
+    assert Path("rows.json").read_text() == rows
+
+
+def test_a_dataframe_is_scored_as_its_csv_is(chat, workplace):
+    frame = pd.DataFrame(quiz.rows(3))
+    frame.to_csv("sums.csv", index=False)
+    model = Endpoint(chat.url, "m")
+    in_memory, saved = (quiz.run(model, data, tasks="prompt") for data in (frame, "sums.csv"))
+    assert in_memory.details["datasets"] == saved.details["datasets"]
+    assert (in_memory.provenance.data, in_memory.provenance.command) == ("DataFrame", None)
+
+
 def test_a_newer_run_format_is_refused(sums):
     quiz.run(quiz.right, sums(1), out="run")
     Path("run/run.json").write_text('{"format": 3}')
@@ -227,7 +252,7 @@ def test_a_folder_keeps_one_models_run(sums):
         (["--task", "promt"], "Did you mean 'prompt'"),
         (["--margin", "2"], "such as 0.02"),
         (["--temperature", "0"], "must be above 0"),
-        (["--top-p", "7"], "top-p"),
+        (["--top-p", "7"], "top p must be at most 1"),
         (["--templates", "nowhere"], "no file or folder 'nowhere'"),
         (["--dataset", "math"], "It has custom"),
         (["--report", "sums.jsonl"], "Cannot write sums.jsonl"),

@@ -9,7 +9,7 @@ import pytest
 from steelyard.core.errors import SteelyardError
 from steelyard.robustness.answers import algebra, maths, upstream
 from steelyard.robustness.answers.maths import grade_math, math_gold, read_math, same_math
-from tests.robustness.maths_forms import DIFFERENT, RESPONSES, SAME
+from tests.robustness.answers.maths_forms import DIFFERENT, RESPONSES, SAME
 from tests.support.answers import read_lines
 
 PROTOCOLS = pytest.mark.parametrize("protocol", [maths, upstream], ids=["ours", "upstream"])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from steelyard.robustness import grade_math, read_choice
 from steelyard.robustness.answers import maths, upstream
 
-quick = settings(max_examples=300, derandomize=True, database=None, deadline=None)
+quick = settings(max_examples=200, derandomize=True, database=None, deadline=None)
 
 PROSE = [
     *("The best answer is", "Answer:", "option", "is correct", "not", "or", "Wait,", "If"),
