@@ -4,7 +4,8 @@ import pytest
 
 from steelyard.core.errors import SteelyardError
 from steelyard.humanlike import starter
-from steelyard.humanlike.experiments import EXPERIMENTS, Stimulus, find
+from steelyard.humanlike.coding.stimuli import Stimulus
+from steelyard.humanlike.experiments import EXPERIMENTS, find
 
 
 def of_kind(kind):

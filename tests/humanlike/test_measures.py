@@ -1,5 +1,7 @@
 """Both measures on local models, against plain transformers."""
 
+import json
+
 import pytest
 import torch
 
@@ -93,8 +95,10 @@ def test_an_exact_run_is_labelled_resumes_and_scores_again(cli, folder, tmp_path
     measures = [one["measure"] for one in first["details"]["experiments"].values()]
     assert measures == ["exact", "next-word", "sampled"]
     repeat = first["provenance"]["command"].split()[1:]
-    outcome = cli(*repeat, "--out", tmp_path / "run", "--json")
+    assert json.loads((tmp_path / "run.json").read_text()) == first
+    (kept,) = tmp_path.glob("steelyard-runs/humanlike-exact-talker*-starter-*")
+    outcome = cli(*repeat, "--out", kept, "--json")
     assert "Loading" not in outcome[2]
     assert result_of(outcome) == first
-    again = result_of(cli("humanlike", "score", tmp_path / "run", "--recode", "--json"))
+    again = result_of(cli("humanlike", "score", kept, "--recode", "--json"))
     assert again["scores"] == first["scores"]

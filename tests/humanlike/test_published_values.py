@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from steelyard import humanlike
-from steelyard.humanlike.scoring import baselines, resampling
-from steelyard.humanlike.scoring.similarity import similarity
-from steelyard.humanlike.sources import open_studies
+from steelyard.core.intervals import bootstrap_sum_of_means
+from steelyard.humanlike.data import load_stimuli
+from steelyard.humanlike.similarity import redrawn, similarity
 from tests.support.humanlike import read_csv, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.core.errors.SteelyardWarning")
@@ -54,7 +54,7 @@ def test_upstreams_published_results(shared):
     assert (len(results), earlier) == (13, ["01-ai/Yi-1.5-34B-Chat"])
     for result in results[1:]:
         theirs, *ten = result.scores.values()
-        ours = resampling.mean(np.array([score.value for score in ten]), seed=0)
+        ours = bootstrap_sum_of_means([np.array([score.value for score in ten])], seed=0)
         assert [ours.low, ours.high] == pytest.approx([theirs.low, theirs.high], abs=0.05)
 
 
@@ -71,7 +71,7 @@ def test_the_open_studies(
     shared, monkeypatch, tmp_path, experiment, name, floors, split_half, ceiling, perfect
 ):
     monkeypatch.setenv("STEELYARD_DATA", str(shared / "data"))
-    source = open_studies.load([experiment])
+    source = load_stimuli("open", [experiment], "corrected")
     assert {trial.cell for trial in source.trials} == source.people.cells.keys()
     for trial in source.trials:
         trial.check()
@@ -94,5 +94,5 @@ def test_the_open_studies(
     assert [found["split_half"], found["ceiling"]] == pytest.approx([split_half, ceiling], abs=0.01)
     human = np.array([cell["human"] for cell in record["cells"]])
     hundred = np.full(len(human), 100)
-    sampled = baselines.redrawn(human, human, None, hundred, keep_other=True, seed=0)
+    sampled = redrawn(human, human, None, hundred, keep_other=True, seed=0)
     assert sampled == pytest.approx(perfect, abs=0.01)

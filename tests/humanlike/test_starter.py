@@ -3,8 +3,7 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from steelyard.humanlike import starter
-from steelyard.humanlike.coding import code_trial
+from steelyard.humanlike import code_trial, starter
 from steelyard.humanlike.coding.stimuli import Fields
 from steelyard.humanlike.experiments import EXPERIMENTS
 

@@ -16,7 +16,7 @@ from steelyard.core.hashing import digest, safe_name
 from steelyard.core.result import Result
 from steelyard.core.runs import RESULT
 from steelyard.core.units import Output, Store, Unit, run_units
-from steelyard.humanlike.running.exact import ThinksFirstError
+from steelyard.humanlike.measures import ThinksFirstError
 from steelyard.models.generation import Backend, ProbabilityBackend
 from steelyard.models.identity import Pinned
 

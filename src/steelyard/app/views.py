@@ -8,7 +8,7 @@ from steelyard.circuits.scoring import marked
 from steelyard.core.downloads import DATA_VARIABLE
 from steelyard.core.result import Result, Score, format_score, provenance_grid
 from steelyard.core.view import Grid, View, data_label
-from steelyard.humanlike.scoring.estimates import beside
+from steelyard.humanlike.results import beside
 
 _TITLES = {
     "circuits": "Circuits",

@@ -1,4 +1,4 @@
-"""The files that this benchmark downloads."""
+"""The official and the open files that Humanlikeness downloads, each at a pinned version."""
 
 from steelyard.core.downloads import Dataset, HubFile, WebFile
 

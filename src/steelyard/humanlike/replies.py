@@ -1,122 +1,244 @@
-"""Reads one side's table, of replies, codes, counts or probabilities, into tallies."""
+"""Tables of replies: reading one into tallies of codes, and writing a run's replies.csv."""
 
-import math
-import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from typing import TypeVar, cast, get_args
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
 
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.files import StrPath, too_new
-from steelyard.core.result import ProtocolName
-from steelyard.core.rows import (
-    Role,
-    Row,
-    Unread,
-    column_key,
-    left_out,
-    names_total,
-    refuse_unread,
-    unread_columns,
-    vocabulary,
-    without_totals,
+from steelyard.core.files import too_new, write_atomically
+from steelyard.core.options import ProtocolName
+from steelyard.core.progress import note
+from steelyard.core.rows import Row, left_out, names_total, without_totals
+from steelyard.core.tables import Table, TableSource, read_table, table_name, to_csv
+from steelyard.humanlike.coding.coders import code_trial
+from steelyard.humanlike.coding.datives import match_code
+from steelyard.humanlike.coding.text import OTHER
+from steelyard.humanlike.experiments import EXPERIMENTS
+from steelyard.humanlike.results import MeasureKind
+from steelyard.humanlike.trials import (
+    ID_COLUMNS,
+    SECOND_COMPLETION,
+    CellName,
+    NameSpellings,
+    OfficialFiles,
+    Trial,
+    text_of,
+    trial_of,
 )
-from steelyard.core.tables import Table, read_table
-from steelyard.humanlike import priming
-from steelyard.humanlike.cells import ID_COLUMNS, SECOND_COMPLETION, Cell, Names, text_of
-from steelyard.humanlike.coding import code_trial
-from steelyard.humanlike.experiments import EXPERIMENTS, OTHER
-from steelyard.humanlike.sources.rows import Keys, trial_of
-from steelyard.humanlike.tallies import Coded, Measure, Tallies, tally
-from steelyard.humanlike.trials import Trial
+from steelyard.humanlike.weights import (
+    CODE_COLUMNS,
+    CONDITION_COLUMNS,
+    FORMAT_COLUMN,
+    PARTICIPANT_COLUMNS,
+    REPLY_COLUMNS,
+    ROUNDING,
+    first_column,
+    row_weights,
+    weight_columns,
+    without_subtotals,
+)
 
 FORMAT = 1
-"""Of the table of replies that a run writes."""
-MAX_COUNT = 10**9
+"""The version of the table that a run writes."""
+MATCH_CODES = ("1", "0")
+"""Upstream's codes for a trial of E5: its two completions have the same structure, or do not."""
 
-CODE_COLUMNS = ("Coding", "Code")
-REPLY_COLUMNS = ("Response", "Reply")
-PARTICIPANT_COLUMNS = (
-    *("Subject ID", "Participant", "Participant ID"),
-    *("SubjID", "Respondent", "Respondent ID", "Worker ID", "Prolific PID"),
-)
-_CONDITION = ("Factor 1", "Condition")
-_COUNT = ("count", "counts")
-_PROBABILITY = ("Probability", "Proportion", "Rate")
-# Beside single replies these mean other things, such as a trial's number or a word's frequency.
-_LIKELY_COUNT = ("n", "frequency", "freq", "total", "tally", "votes")
-_LIKELY_PROBABILITY = ("prob", "probs", "p", "prop", "share", "percent", "percentage", "pct")
-_READ = (
-    *(*ID_COLUMNS, *CODE_COLUMNS, *REPLY_COLUMNS, *PARTICIPANT_COLUMNS, *_CONDITION),
-    *("Experiment", "Item", "Factor 2", "Stimuli 1", "Stimuli 2", "Measure", "Steelyard format"),
-)
-_WEIGHTS = {*_COUNT, *_LIKELY_COUNT, *_LIKELY_PROBABILITY} | vocabulary(
-    "probability proportion responses respondents participants people occurrences"
-)
-_PEOPLE = vocabulary("subject subj person rater annotator worker user pid")
-_SOURCES = {
-    name + ending
-    for name in ("model", "llm", "checkpoint", "engine", "experiment", "exp", "study", "task")
-    for ending in ("", "name", "id", "version")
-} - {"taskid"}  # on a crowd platform, each reply has its own
-_CODINGS = vocabulary("code codes coded coding label category annotation")
 _UNCODED = ("", "na", "n/a", "nan", "#n/a")
-_FRACTION = re.compile(r"0?[.,]\d+|[\d.,]+ ?%")
-_ROUNDING = 0.02
+_HEADER = (
+    *("Experiment", "Question_ID", "Item", "Condition", "Factor 2", "Shown", "Response", "Coding"),
+    *("Probability", "Measure", "Model", "Data", FORMAT_COLUMN),
+)
 
-T = TypeVar("T")
+
+class Observation(NamedTuple):
+    """One coded reply, a count of equal replies, or the probability of a code."""
+
+    cell: CellName
+    code: str
+    weight: float = 1
+    participant: str = ""
+    """An id that only groups rows, and is never written out."""
+    item: str = ""
+    condition: str = ""
+    measure: MeasureKind = "sampled"
+    reply: str = ""
+    trial: Trial | None = None
+    """The trial that the reply answers. Only a run knows this and the reply."""
 
 
-def read_rows(path: StrPath) -> Table:
+@dataclass
+class Tally:
+    """How often each code was given in one cell."""
+
+    counts: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    item: str = ""
+    condition: str = ""
+
+
+@dataclass
+class Tallies:
+    """How often one side, a model or people, gave each code in each cell."""
+
+    name: str
+    """The file, the data set or the model, for messages."""
+    cells: dict[CellName, Tally] = field(default_factory=dict)
+    measures: dict[str, MeasureKind] = field(default_factory=dict)
+    """How each experiment was measured."""
+    trials: dict[str, list[tuple[int, CellName, str]]] = field(default_factory=dict, repr=False)
+    """The participant's number, the cell and the code, where every reply names its author."""
+    respondents: dict[str, int] = field(default_factory=dict)
+    """The people per cell, for an experiment that published only rates among valid replies."""
+    uncodable: dict[CellName, SteelyardError] = field(default_factory=dict)
+    """Cells with replies but no stimulus to code them by. To score one is an error."""
+    notes: list[str] = field(default_factory=list)
+
+
+def tally(name: str, records: Iterable[Observation]) -> Tallies:
+    """Count the codes in each cell."""
+    found = Tallies(name)
+    named: dict[str, list[tuple[str, CellName, str]]] = defaultdict(list)
+    anonymous = set()
+    for record in records:
+        cell = record.cell
+        if not record.weight:
+            continue
+        counted = found.cells.get(cell) or found.cells.setdefault(cell, Tally())
+        counted.counts[record.code] += record.weight
+        counted.item = counted.item or record.item
+        counted.condition = counted.condition or record.condition
+        found.measures[cell.experiment] = record.measure
+        if record.participant and record.weight == 1:
+            named[cell.experiment].append((record.participant, cell, record.code))
+        else:
+            anonymous.add(cell.experiment)
+    for experiment in named.keys() - anonymous:
+        people = sorted({participant for participant, _, _ in named[experiment]})
+        numbers = {participant: number for number, participant in enumerate(people)}
+        found.trials[experiment] = [
+            (numbers[who], cell, code) for who, cell, code in named[experiment]
+        ]
+    return found
+
+
+def merge_priming(
+    records: Sequence[Observation], name: str, protocol: ProtocolName
+) -> tuple[list[Observation], int]:
+    """Merge the two rows of each E5 trial, `n_E5` and `n_E51`, and count those left unpaired.
+
+    Upstream codes a trial by whether its two completions match. Two rows belong together if they
+    are one participant's, or else if they have the same position in their cells.
+    """
+    if all(record.cell.experiment != SECOND_COMPLETION for record in records):
+        return list(records), 0
+    merged, unpaired = [], 0
+    groups: dict[tuple[str, str], tuple[list[Observation], list[Observation]]] = defaultdict(
+        lambda: ([], [])
+    )
+    for record in records:
+        if record.cell.experiment not in ("E5", SECOND_COMPLETION):
+            merged.append(record)
+            continue
+        if record.weight != 1 or record.code in MATCH_CODES:
+            raise SteelyardError(
+                f"{name} has rows for E51, so E5 and E51 need one row for each completion, coded "
+                f"PO, DO or Other. {record.cell.id} is already counted or merged."
+            )
+        group = groups[record.cell.number, record.participant]
+        group[record.cell.experiment == SECOND_COMPLETION].append(record)
+    for firsts, seconds in groups.values():
+        if firsts and seconds and len(firsts) != len(seconds) and not firsts[0].participant:
+            raise SteelyardError(
+                f"{name} has {len(firsts):,} rows for {firsts[0].cell.id} but {len(seconds):,} for "
+                f"{seconds[0].cell.id}, so the two completions of a trial cannot be paired."
+            )
+        unpaired += abs(len(firsts) - len(seconds))
+        for first, second in zip(firsts, seconds, strict=False):
+            # Upstream takes two refusals for a match.
+            invalid = protocol == "corrected" and OTHER in (first.code, second.code)
+            merged.append(
+                first._replace(code=OTHER if invalid else match_code(first.code, second.code))
+            )
+    return merged, unpaired
+
+
+def write_replies(path: Path, replies: Sequence[Observation], model: str, data: str) -> None:
+    """Write a run's replies. An earlier table may hold someone's corrections, so it is kept."""
+    rows = (
+        (
+            *(one.cell.experiment, one.cell.id, trial.stimulus.item, trial.stimulus.condition),
+            *(trial.stimulus.factor, trial.shown, one.reply.replace("\0", ""), one.code),
+            *(None if one.measure == "sampled" else one.weight, one.measure, model, data, FORMAT),
+        )
+        for one in replies
+        if (trial := one.trial)
+    )
+    # Excel needs the byte order mark.
+    content = to_csv([_HEADER, *rows]).encode("utf-8-sig", errors="backslashreplace")
+    try:
+        if path.is_file() and path.read_bytes() != content:
+            names = (path.with_stem(f"{path.stem}.{number}") for number in count(1))
+            kept = path.rename(next(name for name in names if not name.exists()))
+            note(f"Kept the earlier {path.name} as {kept}")
+    except OSError as error:
+        raise SteelyardError(f"Cannot replace {path}: {error.strerror}.") from error
+    write_atomically(path, content)
+
+
+def read_replies(source: TableSource) -> Table:
+    """Read the rows of a table of replies, codes, counts or probabilities."""
     answers = (*CODE_COLUMNS[1:], *REPLY_COLUMNS)
-    table = read_table(path, {ID_COLUMNS[0]: ID_COLUMNS[1:], CODE_COLUMNS[0]: answers})
-    written = text_of(table.rows[0], "Steelyard format")
+    table = read_table(source, {ID_COLUMNS[0]: ID_COLUMNS[1:], CODE_COLUMNS[0]: answers})
+    written = text_of(table.rows[0], FORMAT_COLUMN)
     if written not in ("", str(FORMAT)):
-        raise too_new(path, "reply", quote(written), FORMAT)
+        raise too_new(table_name(source), "reply", quote(written), FORMAT)
     return table
 
 
-class Reader:
-    """Reads the tables of one job, so that both sides agree on how names are spelled.
+class ReplyReader:
+    """Reads a model's table and people's, so that both agree on how names are spelled.
 
-    A reply with no code is coded here: against `trials`, or else against its row's own stimulus.
+    A reply without a code is coded here: against `trials`, or else against the stimulus in its row.
     """
 
     def __init__(self, trials: Sequence[Trial], protocol: ProtocolName) -> None:
-        self._names, self._protocol, self._keys = Names(), protocol, Keys()
-        self._trials: dict[Cell, list[Trial]] = defaultdict(list)
-        self._uncodable: dict[Cell, SteelyardError] = {}
-        self._codes = {key: _spellings(one.codes) for key, one in EXPERIMENTS.items()}
-        self._codes["E5"] |= _spellings(priming.MATCH_CODES)
+        self._names, self.protocol, self._official = NameSpellings(), protocol, OfficialFiles()
+        self._trials: dict[CellName, list[Trial]] = defaultdict(list)
+        self._uncodable: dict[CellName, SteelyardError] = {}
+        self._codes = {key: _spellings(design.codes) for key, design in EXPERIMENTS.items()}
+        self._codes["E5"] |= _spellings(MATCH_CODES)
         self._codes[SECOND_COMPLETION] = self._codes["E5"]
         for trial in trials:
-            self._trials[self._names.known(trial.cell)].append(trial)
+            self._trials[self._names.spell_cell(trial.cell)].append(trial)
             self._codes.setdefault(trial.cell.experiment, {}).update(_spellings(trial.codes))
 
     def know(self, tallies: Tallies) -> None:
-        """Spell the cells of later tables as these are spelled."""
+        """Spell the cells of later tables as these tallies spell them."""
         for cell in tallies.cells:
-            self._names.known(cell)
+            self._names.spell_cell(cell)
 
     def read(
-        self, name: str, table: Table, *, recode: bool = False, whole: bool = False
+        self, name: str, table: Table, *, recode: bool = False, trusted: bool = False
     ) -> Tallies:
-        """A table that is taken `whole` is the benchmark's own, in which every row counts."""
-        has_replies = bool(_first_column(table.rows, REPLY_COLUMNS))
+        """Tally a table. In a `trusted` one, the benchmark's own, every row counts as one reply."""
+        has_replies = bool(first_column(table.rows, REPLY_COLUMNS))
         if recode and not has_replies:
             raise SteelyardError(f"{name} has no column 'Response', so it cannot be coded again.")
         self._uncodable, notes = {}, list(table.notes)
         keys = (*ID_COLUMNS, *PARTICIPANT_COLUMNS, "Experiment")
         listed = {
-            cell.number.casefold() for cell in self._trials if names_total(cell[1], last=True)
+            cell.number.casefold() for cell in self._trials if names_total(cell.number, last=True)
         }
         rows = without_totals(
             table.rows, keys, notes, lambda row: text_of(row, *ID_COLUMNS).casefold() in listed
         )
-        cells = list(map(self._names.cell, rows))
-        counts, shares = (None, None) if whole else _weight_columns(rows, cells)
-        rows, cells = self._without_subtotals(rows, cells, counts or shares, notes)
-        weights = _counts(rows, cells, counts, shares) if counts else _shares(rows, cells, shares)
+        cells = list(map(self._names.cell_of, rows))
+        counts, shares = (None, None) if trusted else weight_columns(rows, cells)
+        if column := counts or shares:
+            rows, cells = without_subtotals(rows, cells, column, self._is_code, notes)
+        weights = row_weights(rows, cells, counts, shares)
         records = [
             self._record(row, cell, *weight, has_replies, recode)
             for row, cell, weight in zip(rows, cells, weights, strict=True)
@@ -124,11 +246,11 @@ class Reader:
         if counts and not has_replies:
             _refuse_repeats(rows, records)
         _check_probabilities(rows, records)
-        if not whole:
+        if not trusted:
             _refuse_mixed_cells(rows, records)
-        if not (whole or counts or shares) and self._protocol == "corrected":
+        if not (trusted or counts or shares) and self.protocol == "corrected":
             records = _once_each(rows, records, notes)
-        records, unpaired = priming.merge(records, name, self._protocol)
+        records, unpaired = merge_priming(records, name, self.protocol)
         found = tally(name, records)
         if not found.cells:
             raise SteelyardError(f"{name} holds no reply that can be counted.")
@@ -140,41 +262,15 @@ class Reader:
             )
         return found
 
-    def _without_subtotals(
-        self, rows: list[Row], cells: list[Cell], column: str | None, notes: list[str]
-    ) -> tuple[list[Row], list[Cell]]:
-        """Without a row `Total` in each cell, which holds the sum of the cell's other rows."""
-        if column is None:
-            return rows, cells
-        named = [
-            names_total(answer, last=True) and not self._is_code(cell, answer)
-            for cell, answer in zip(cells, map(_answer, rows), strict=True)
-        ]
-        weights = [_number(text_of(row, column).removesuffix("%")) for row in rows]
-        totals = [at for at, is_total in enumerate(named) if is_total]
-        others = _by_cell(cells, (0 if n else w for n, w in zip(named, weights, strict=True)))
-        wrong = [
-            rows[at]
-            for at in totals
-            if not math.isclose(weights[at], sum(others[cells[at]]), rel_tol=_ROUNDING)
-        ]
-        for row in wrong:
-            if names_total(text_of(row, *CODE_COLUMNS)):
-                raise row.error(
-                    f"{quote(_answer(row))} is not the sum of its cell's other rows. Delete the "
-                    "row, or if it is a code, list it in a table of stimuli (--data)"
-                )
-        # Beside a single other answer, an "All" of the same size is no evidence of a sum.
-        is_sure = any(names_total(_answer(rows[at])) or len(others[cells[at]]) > 2 for at in totals)
-        if wrong or not is_sure:  # they are answers, such as "All" or "Average"
-            return rows, cells
-        notes += left_out([rows[at] for at in totals], "with totals")
-        kept = [at for at, is_total in enumerate(named) if not is_total]
-        return [rows[at] for at in kept], [cells[at] for at in kept]
-
     def _record(
-        self, row: Row, cell: Cell, measure: Measure, weight: float, has_replies: bool, recode: bool
-    ) -> Coded:
+        self,
+        row: Row,
+        cell: CellName,
+        measure: MeasureKind,
+        weight: float,
+        has_replies: bool,
+        recode: bool,
+    ) -> Observation:
         written = text_of(row, *CODE_COLUMNS)
         uncoded = written.casefold() in _UNCODED and not self._is_code(cell, written)
         if not (uncoded or (recode and measure == "sampled")):
@@ -189,20 +285,20 @@ class Reader:
                 self._uncodable.setdefault(cell, error)
         else:
             raise row.error("'Coding' is empty, and there is no 'Response' to code")
-        return Coded(
+        return Observation(
             cell,
             code,
             weight,
             participant=text_of(row, *PARTICIPANT_COLUMNS),
             item=self._names.spell("item", text_of(row, "Item")),
-            condition=self._names.spell("condition", text_of(row, *_CONDITION)),
+            condition=self._names.spell("condition", text_of(row, *CONDITION_COLUMNS)),
             measure=measure,
         )
 
-    def _is_code(self, cell: Cell, written: str) -> bool:
+    def _is_code(self, cell: CellName, written: str) -> bool:
         return written.casefold() in self._codes.get(cell.experiment, ())
 
-    def _spelled(self, row: Row, cell: Cell, written: str) -> str:
+    def _spelled(self, row: Row, cell: CellName, written: str) -> str:
         if written.casefold() == OTHER.casefold():
             return OTHER
         if (known := self._codes.get(cell.experiment)) is None:
@@ -214,7 +310,7 @@ class Reader:
             )
         return known[written.casefold()]
 
-    def _coded(self, row: Row, cell: Cell) -> str:
+    def _coded(self, row: Row, cell: CellName) -> str:
         if isinstance(several := row.get("Response") or row.get("Reply"), list | dict):
             raise row.error(f"a row holds one reply, as text, not {quote(several)}")
         second = cell.experiment == SECOND_COMPLETION
@@ -228,13 +324,13 @@ class Reader:
             trial, reply = self._trial(row, asked), text_of(row, *REPLY_COLUMNS)
             if trial.paired:
                 return code_trial(trial.stimulus, reply)[second]
-            return trial.read(reply, self._protocol).code
+            return trial.read(reply, self.protocol).code
         except SteelyardError as error:
             raise row.error(f"cannot code this reply. {str(error).rstrip('.')}") from error
 
-    def _trial(self, row: Row, cell: Cell) -> Trial:
+    def _trial(self, row: Row, cell: CellName) -> Trial:
         if cell not in self._trials:
-            return trial_of(row, cell, self._keys)
+            return trial_of(row, cell, self._official)
         trials, order = self._trials[cell], text_of(row, "Factor 2").casefold()
         matching = [trial for trial in trials if trial.stimulus.factor.casefold() == order]
         if len(trials) > 1 and not matching:
@@ -247,190 +343,7 @@ def _spellings(codes: Sequence[str]) -> dict[str, str]:
     return {code.casefold(): code for code in codes if code != OTHER}
 
 
-def _answer(row: Row) -> str:
-    return text_of(row, *REPLY_COLUMNS, *CODE_COLUMNS).casefold()
-
-
-def _first_column(rows: Sequence[Row], names: Iterable[str]) -> str | None:
-    present = {key for row in rows for key in row.cells}
-    return next((name for name in names if column_key(name) in present), None)
-
-
-def _by_cell(cells: Iterable[Hashable], values: Iterable[T]) -> dict[Hashable, list[T]]:
-    found = defaultdict(list)
-    for cell, value in zip(cells, values, strict=True):
-        found[cell].append(value)
-    return found
-
-
-def _varies_within(cells: Iterable[Hashable], values: Iterable[str]) -> bool:
-    return any(len(set(some) - {""}) > 1 for some in _by_cell(cells, values).values())
-
-
-def _weight_columns(rows: Sequence[Row], cells: Sequence[Cell]) -> tuple[str | None, str | None]:
-    """The columns of counts and of probabilities. With neither, each row is one reply.
-
-    A column that would change the tallies if we understood it stops the reading.
-    """
-    counts, shares = (_first_column(rows, names) for names in (_COUNT, _PROBABILITY))
-    if text_of(rows[0], "Steelyard format"):
-        return counts, shares
-    unread = unread_columns(rows, (*_READ, *filter(None, (counts, shares))), _SOURCES)
-    answers = list(map(_answer, rows))
-    people = [text_of(row, *PARTICIPANT_COLUMNS) for row in rows]
-    # Either a row is someone's one reply, or it stands for all who gave that answer.
-    is_trials = all(people) and not _varies_within(zip(cells, people, strict=True), answers)
-    is_summary = not is_trials and _lists_answers_once(rows, cells, answers)
-    numbers = [c for c in unread if _holds_weights(c, cells) and c.noun not in _PEOPLE]
-    if is_summary:
-        counts = counts or _first_named(numbers, _LIKELY_COUNT)
-        shares = shares or _first_named(numbers, _LIKELY_PROBABILITY)
-        blank = _first_column(rows, (*_PROBABILITY, *_LIKELY_COUNT, *_LIKELY_PROBABILITY))
-        is_filled = counts or (shares and text_of(rows[0], shares))
-        if blank and not is_filled and not _first_column(rows, REPLY_COLUMNS):
-            rows[0].require(rows[0].spelled(blank))  # or its codes would count alike
-    # The same count in every row of a cell may be the cell's size.
-    is_weighed = shares or (counts and _varies_within(cells, (text_of(r, counts) for r in rows)))
-    taken = {column_key(name) for name in (counts, shares) if name}
-
-    def holds_weights(column: Unread) -> bool:
-        if column_key(column.name) in taken or not _is_numeric(column):
-            return False
-        if column.noun in ("weight", "weights"):
-            return column.varies
-        is_named = not _WEIGHTS.isdisjoint(column.words) and not is_trials
-        if len(set(cells)) == len(cells):  # such as the share of Yes alone
-            return not is_weighed and is_summary and all(map(_FRACTION.fullmatch, column.texts))
-        # A number that is the same throughout each cell would change no proportion.
-        differs = _varies_within(cells, column.texts)
-        return not is_weighed and differs and (is_named or (is_summary and column in numbers))
-
-    def holds_codes(column: Unread) -> bool:
-        coded = any(text_of(row, *CODE_COLUMNS) for row in rows)
-        return column.noun in _CODINGS and not coded and _varies_within(cells, column.texts)
-
-    refuse_unread(
-        rows,
-        unread,
-        Role("counts or probabilities", "Name it count or Probability", holds_weights),
-        Role("the codes of the replies", "Name it Coding", holds_codes),
-        Role(
-            "more replies",
-            "Give each reply a row of its own",
-            lambda column: re.fullmatch(r"(?:response|reply)\d+", column_key(column.name)),
-        ),
-        Role(
-            "several models or experiments",
-            "Score one at a time, or name the column Experiment",
-            lambda c: column_key(c.name) in _SOURCES and _varies_within(cells, c.texts),
-        ),
-    )
-    return counts, shares
-
-
-def _lists_answers_once(rows: Sequence[Row], cells: Sequence[Cell], answers: Sequence[str]) -> bool:
-    """Whether no answer comes twice in a cell, or twice in a cell's group such as a country."""
-    if len(set(zip(cells, answers, strict=True))) == len(cells):
-        return True
-    groups = ([str(row.cells.get(key)) for row in rows] for key in rows[0].cells)
-    return any(
-        len(set(zip(cells, group, strict=True))) <= len(cells) / 2
-        and len(set(zip(cells, answers, group, strict=True))) == len(cells)
-        for group in groups
-    )
-
-
-def _is_numeric(column: Unread) -> bool:
-    """Mostly so, since one `n/a` among counts is no reason to pass over them all."""
-    texts = list(filter(None, column.texts))
-    return 2 * sum(bool(re.fullmatch(r"[\d.,eE+ %-]+", text)) for text in texts) >= len(texts)
-
-
-def _holds_weights(column: Unread, cells: Sequence[Cell]) -> bool:
-    """Whether it holds numbers that do not just number the rows, of the table or of each cell."""
-
-    def counts_up(texts: Sequence[str]) -> bool:
-        return any(texts == [str(start + n) for n in range(len(texts))] for start in (0, 1))
-
-    groups = [column.texts], _by_cell(cells, column.texts).values()
-    return _is_numeric(column) and not any(
-        all(map(counts_up, group)) and max(map(len, group)) > 2 for group in groups
-    )
-
-
-def _first_named(columns: Sequence[Unread], names: Sequence[str]) -> str | None:
-    spelled = {column_key(column.name): column.name for column in columns}
-    return next((spelled[name] for name in names if name in spelled), None)
-
-
-def _counts(
-    rows: Sequence[Row], cells: Sequence[Cell], column: str, shares: str | None
-) -> list[tuple[Measure, float]]:
-    """Where there are `shares` too, both must tell the same."""
-    if shares and not _varies_within(cells, (text_of(row, column) for row in rows)):
-        return _shares(rows, cells, shares)  # the count is then the size of the cell
-    counts = [_count(row, column) for row in rows]
-    if shares and any(row.get(shares) is not None for row in rows):
-        stated = [share for _, share in _shares(rows, cells, shares)]
-        sizes, wholes = (
-            {cell: sum(some) or 1 for cell, some in _by_cell(cells, numbers).items()}
-            for numbers in (counts, stated)
-        )
-        for row, cell, count, share in zip(rows, cells, counts, stated, strict=True):
-            if abs(count / sizes[cell] - share / wholes[cell]) > _ROUNDING:
-                raise row.error(
-                    f"{row.spelled(column)!r} and {row.spelled(shares)!r} give different shares "
-                    f"of {quote(cell.id)}. Delete one of the two columns"
-                )
-    return [("sampled", count) for count in counts]
-
-
-def _count(row: Row, column: str) -> float:
-    text = "" if (cell := row.get(column)) is None else str(cell).strip()
-    # 1,000 and 1.000 may each be a thousand or one.
-    count = math.nan if re.search(r"[.,]\d{3}$", text) else _number(text)
-    if not (0 <= count <= MAX_COUNT and count.is_integer()):
-        raise row.error(
-            f"a count is a whole number from 0 to {MAX_COUNT:,} in bare digits, not {quote(text)} "
-            f"as in {row.spelled(column)!r}"
-        )
-    return count
-
-
-def _shares(
-    rows: Sequence[Row], cells: Sequence[Cell], column: str | None
-) -> list[tuple[Measure, float]]:
-    """A row without a probability is one reply."""
-    texts = [text_of(row, column) if column else "" for row in rows]
-    # Whether a cell's numbers are fractions or percentages shows in what they add up to.
-    limits = {
-        cell: min((math.inf, 0, 1), key=lambda above: abs(sum(_share(t, above) for t in some) - 1))
-        for cell, some in _by_cell(cells, texts).items()
-    }
-    found: list[tuple[Measure, float]] = []
-    for row, cell, text in zip(rows, cells, texts, strict=True):
-        if not 0 <= (share := _share(text, limits[cell])) <= 1:
-            raise row.error(f"a probability is from 0 to 1, or from 0% to 100%, not {quote(text)}")
-        named = text_of(row, "Measure").casefold()
-        measure = cast(Measure, named if named in get_args(Measure)[1:] else "exact")
-        found.append((measure, share) if text else ("sampled", 1))
-    return found
-
-
-def _share(text: str, above: float) -> float:
-    """A bare number is a percentage if it is `above` this limit."""
-    number = _number(text.removesuffix("%") or "0")
-    return number / 100 if text.endswith("%") or number > above else number
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text.replace(",", "."))
-    except ValueError:
-        return math.nan
-
-
-def _refuse_repeats(rows: Sequence[Row], records: Sequence[Coded]) -> None:
+def _refuse_repeats(rows: Sequence[Row], records: Sequence[Observation]) -> None:
     first: dict[object, Row] = {}
     for row, record in zip(rows, records, strict=True):
         if (earlier := first.setdefault((*record[:2], record.participant), row)) is not row:
@@ -440,9 +353,9 @@ def _refuse_repeats(rows: Sequence[Row], records: Sequence[Coded]) -> None:
             )
 
 
-def _refuse_mixed_cells(rows: Sequence[Row], records: Sequence[Coded]) -> None:
-    """An id that spans two items or conditions is not a cell's, and would pool them."""
-    first: dict[tuple[Cell, str], str] = {}
+def _refuse_mixed_cells(rows: Sequence[Row], records: Sequence[Observation]) -> None:
+    """Refuse an id that spans two items or conditions, since it would pool them."""
+    first: dict[tuple[CellName, str], str] = {}
     for row, record in zip(rows, records, strict=True):
         for kind, name in (("items", record.item), ("conditions", record.condition)):
             if name and (earlier := first.setdefault((record.cell, kind), name)) != name:
@@ -452,9 +365,11 @@ def _refuse_mixed_cells(rows: Sequence[Row], records: Sequence[Coded]) -> None:
                 )
 
 
-def _once_each(rows: Sequence[Row], records: Sequence[Coded], notes: list[str]) -> list[Coded]:
-    """A participant counts once in a cell, unless the study asked everyone several times."""
-    first: dict[tuple[Cell, str], int] = {}
+def _once_each(
+    rows: Sequence[Row], records: Sequence[Observation], notes: list[str]
+) -> list[Observation]:
+    """Count a participant once in a cell, unless the study asked most of them several times."""
+    first: dict[tuple[CellName, str], int] = {}
     repeats = {
         at: earlier
         for at, record in enumerate(records)
@@ -478,10 +393,10 @@ def _once_each(rows: Sequence[Row], records: Sequence[Coded], notes: list[str]) 
     return [record for at, record in enumerate(records) if at not in extra]
 
 
-def _check_probabilities(rows: Sequence[Row], records: Sequence[Coded]) -> None:
-    measures: dict[str, Measure] = {}
-    totals: dict[Cell, float] = defaultdict(float)
-    last: dict[Cell, Row] = {}
+def _check_probabilities(rows: Sequence[Row], records: Sequence[Observation]) -> None:
+    measures: dict[str, MeasureKind] = {}
+    totals: dict[CellName, float] = defaultdict(float)
+    last: dict[CellName, Row] = {}
     for row, record in zip(rows, records, strict=True):
         cell = record.cell
         if measures.setdefault(cell.experiment, record.measure) != record.measure:
@@ -490,7 +405,7 @@ def _check_probabilities(rows: Sequence[Row], records: Sequence[Coded]) -> None:
             totals[cell] += record.weight
             last[cell] = row
     for cell, total in totals.items():
-        if abs(total - 1) > _ROUNDING:
+        if abs(total - 1) > ROUNDING:
             raise last[cell].error(
                 f"the probabilities of {quote(cell.id)} add up to {total:.3g}, not 1. "
                 f"Give a row for every code, {OTHER} included"

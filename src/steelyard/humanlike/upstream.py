@@ -1,8 +1,9 @@
-"""Upstream's results file, read and written."""
+"""Read and write the results files of HLB's own leaderboard."""
 
 import json
 import math
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ from steelyard.core.files import StrPath, as_path, read_bytes, read_json, write_
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.core.tables import MAX_MB
 from steelyard.humanlike.experiments import EXPERIMENTS
+from steelyard.humanlike.results import BENCHMARK, ImportedHumanlikeScores
 
 OVERALL_KEY = "overall_js_divergence"
-"""A similarity, whatever its name says."""
+"""The key of the overall score, which is a similarity despite its name."""
 
 _KEYS = {"overall": (OVERALL_KEY, "overall_confidence_interval")} | {
     key: (key, f"{key}_ci") for key in EXPERIMENTS
@@ -22,6 +24,7 @@ _DTYPES = {"bfloat16": "BF16", "float16": "FP16", "float32": "FP32"}
 
 
 def is_results_file(path: Path) -> bool:
+    """Tell whether a file is one of upstream's results files."""
     if not path.is_file():
         return False
     # Without the zeros of UTF-16, every encoding spells this alike.
@@ -29,13 +32,14 @@ def is_results_file(path: Path) -> bool:
     return re.search(rb'"overall_js_divergence"\s*:', data) is not None
 
 
-def read_upstream(path: StrPath) -> Result:
-    """The scores of one of upstream's `results_*.json`, as a Result."""
+def read_upstream(path: StrPath) -> ImportedHumanlikeScores:
+    """Read the scores in one of upstream's `results_*.json` files."""
     file = as_path(path)
     return upstream_result(read_json(file, limit_mb=MAX_MB), file)
 
 
-def upstream_result(record: Any, file: Path) -> Result:
+def upstream_result(record: Any, file: Path) -> ImportedHumanlikeScores:
+    """Make a Result from the JSON of one of upstream's results files."""
     config, results = (
         part if isinstance(record, dict) and isinstance(part := record.get(key), dict) else {}
         for key in ("config", "results")
@@ -45,9 +49,9 @@ def upstream_result(record: Any, file: Path) -> Result:
     parts = [score.value for name, score in scores.items() if name != "overall"]
     if "overall" not in scores or not parts:
         raise SteelyardError(f"{file} needs 'results' with overall_js_divergence and E1 to E10.")
-    later = math.isclose(scores["overall"].value, sum(parts) / len(parts), abs_tol=1e-9)
+    is_current = math.isclose(scores["overall"].value, sum(parts) / len(parts), abs_tol=1e-9)
     notes = []
-    if not later:
+    if not is_current:
         notes.append(
             f"The overall score in {file} is not the mean of its experiments, so it seems to date "
             "from before 12 September 2024, when Other was dropped. It is not on the leaderboard's "
@@ -62,19 +66,21 @@ def upstream_result(record: Any, file: Path) -> Result:
         data="official",
         protocol="upstream",
         settings={"other": "keep", "overall": "experiments"}
-        if later
+        if is_current
         else {"other": "drop", "overall": "cells"},
         versions={},
     )
-    details = {"kind": "published", "warnings": [warn(note) for note in notes]}
-    return Result(benchmark="humanlike", scores=scores, details=details, provenance=provenance)
+    return ImportedHumanlikeScores(
+        benchmark=BENCHMARK,
+        scores=scores,
+        details={"kind": "published", "warnings": [warn(note) for note in notes]},
+        provenance=provenance,
+    )
 
 
 def write_upstream(result: Result, path: StrPath) -> None:
     """Save the scores in upstream's layout. A score without an interval is both of its bounds."""
-    check_exportable(result.provenance.data)
-    if "overall" not in result.scores or not result.scores.keys() <= _KEYS.keys():
-        raise SteelyardError("Upstream's results file holds similarity scores of E1 to E10 alone.")
+    check_exportable(result.provenance.data, result.scores)
     results: dict[str, Any] = {}
     for name, score in result.scores.items():
         bounds = [score.value if bound is None else bound for bound in (score.low, score.high)]
@@ -88,12 +94,15 @@ def write_upstream(result: Result, path: StrPath) -> None:
     write_atomically(path, json.dumps({"config": config, "results": results}, indent=2) + "\n")
 
 
-def check_exportable(data: str | None) -> None:
+def check_exportable(data: str | None, scores: Collection[str]) -> None:
+    """Refuse data, or names of scores, that upstream's results file cannot hold."""
     if data in ("open", "starter"):
         raise SteelyardError(
             f"Upstream's results file cannot say that its numbers are from the {data} data, so "
             "they would pass for official ones. Save them with --out."
         )
+    if "overall" not in scores or not _KEYS.keys() >= set(scores):
+        raise SteelyardError("Upstream's results file holds similarity scores of E1 to E10 alone.")
 
 
 def _score(results: dict[str, Any], key: str, interval: str, file: Path) -> Score | None:

@@ -1,22 +1,36 @@
-"""A Result as tables and charts."""
+"""Lay a Humanlikeness Result out as tables and charts."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from html import escape
+from itertools import cycle
+from typing import Any, Literal, get_args
 
 from steelyard.core.result import Result, Score, format_score, provenance_grid
-from steelyard.core.view import Chart, Grid, View, data_label
-from steelyard.humanlike import charts
+from steelyard.core.view import GREY, PALETTE, Chart, Grid, View, data_label
 from steelyard.humanlike.experiments import EXPERIMENTS
-from steelyard.humanlike.scoring.estimates import (
+from steelyard.humanlike.options import Treatment
+from steelyard.humanlike.results import (
     ANSWERED,
     COIN_FLIP,
     OVERALL,
     WHEN_ANSWERED,
+    CellCounts,
+    ConditionRates,
+    ExperimentRecord,
+    ExperimentSummary,
+    HumanlikeComparison,
+    HumanlikeScores,
+    OverallRecord,
+    RedactedHumanlikeScores,
+    StoredScore,
     beside,
+    stored,
 )
 
-Record = Mapping[str, Any]
+_Scores = HumanlikeScores | RedactedHumanlikeScores
+_Summaries = Mapping[str, ExperimentSummary]
 
+_PUBLISHED = "Published, on other items"
 _OPEN = "open data (other studies' participants; not comparable with official scores)"
 _NEXT_WORD = (
     " next-word: the probability of each pronoun as the next word, scored without Other on either "
@@ -25,52 +39,61 @@ _NEXT_WORD = (
 
 
 def view(result: Result) -> View:
-    """Of `run`, `score`, `compare` or `read_upstream`."""
-    kind, source = result.details["kind"], result.provenance
-    blocks: list[Chart | Grid] = []
-    if kind == "comparison":
+    """Lay out a Result of `run`, `score`, `compare` or `read_upstream`."""
+    result, source = result.typed(), result.provenance
+    title, blocks = "Humanlikeness", list[Chart | Grid]()
+    if isinstance(result, HumanlikeComparison):
+        title += " of two models"
         summary = [_comparison_grid(result), *_verdict_grids(result)]
-        blocks = [charts.differences(result)]
-    elif kind == "published":
-        rows = [[_label(name), format_score(score)] for name, score in result.scores.items()]
-        summary = [Grid("Scores", ["Experiment", "Similarity"], rows, "As the file gives them.")]
-    else:
+        blocks = [_difference_chart(result)]
+    elif isinstance(result, HumanlikeScores | RedactedHumanlikeScores):
         records = result.details["experiments"]
-        if "overall" in result.scores:
+        if OVERALL in result.scores:
             summary = [_score_grid(result), _cell_grid(records), *_effect_grids(records)]
-            blocks = [charts.scores(result), *charts.effects(records), *charts.cells(records)]
+            blocks = [_score_chart(result), *_effect_charts(records)]
+            if isinstance(result, HumanlikeScores):
+                blocks += _cell_charts(result.details["experiments"])
             blocks.append(_baseline_grid(result))
         else:
-            summary = [*_effect_grids(records), _reply_grid(records)]
-            blocks = [*charts.effects(records)]
+            summary = [*_effect_grids(records), _reply_grid(result)]
+            blocks += _effect_charts(records)
         if credit := result.details["credit"]:
             blocks.append(Grid("Human data", (), [["Credit", credit]], numeric=False))
+    else:
+        rows = [[_label(name), format_score(score)] for name, score in result.scores.items()]
+        summary = [Grid("Scores", ["Experiment", "Similarity"], rows, "As the file gives them.")]
     parts = (
         source.model,
         _OPEN if source.data == "open" else data_label(source.data),
         f"{source.protocol} protocol",
-        "overall" in result.scores and f"Other: {source.settings['other']}",
+        OVERALL in result.scores and f"Other: {source.settings['other']}",
     )
+    subtitle = " · ".join(part for part in parts if isinstance(part, str))
     return View(
-        "Humanlikeness of two models" if kind == "comparison" else "Humanlikeness",
-        " · ".join(part for part in parts if isinstance(part, str)),
-        summary,
-        [*blocks, provenance_grid(source)],
-        result.details["warnings"],
+        title, subtitle, summary, [*blocks, provenance_grid(source)], result.details["warnings"]
     )
 
 
-def _score_grid(result: Result) -> Grid:
-    records = result.details["experiments"]
+def _with_overall(result: _Scores) -> dict[str, ExperimentSummary | OverallRecord]:
+    return {**result.details["experiments"], OVERALL: result.details["overall"]}
+
+
+def _cell_counts(result: _Scores) -> dict[str, str]:
+    if isinstance(result, RedactedHumanlikeScores):
+        return {name: f"{one['n_cells']:,}" for name, one in result.details["experiments"].items()}
+    return {name: f"{len(one['cells']):,}" for name, one in result.details["experiments"].items()}
+
+
+def _score_grid(result: _Scores) -> Grid:
     rows = [
         [
-            "Overall" if name == OVERALL else name,
+            _short_label(name),
             format_score(result.scores[name]) if name in result.scores else "-",
             _percent(beside(result, name).get(ANSWERED)),
             _score(record["similarity"]["drop"]),
             *(_number(record["baselines"].get(key)) for key in ("coin_flip", "ceiling")),
         ]
-        for name, record in {**records, OVERALL: result.details[OVERALL]}.items()
+        for name, record in _with_overall(result).items()
     ]
     caption = (
         "In brackets: 95% intervals. Answered is the share of replies that take the asked form, "
@@ -81,7 +104,7 @@ def _score_grid(result: Result) -> Grid:
     return Grid("Scores", header, rows, caption)
 
 
-def _cell_grid(records: Mapping[str, Record]) -> Grid:
+def _cell_grid(records: _Summaries) -> Grid:
     rows = [
         [
             name,
@@ -97,7 +120,7 @@ def _cell_grid(records: Mapping[str, Record]) -> Grid:
     return Grid("Replies", header, rows, caption + _measure_caption(records))
 
 
-def _effect_grids(records: Mapping[str, Record]) -> list[Grid]:
+def _effect_grids(records: _Summaries) -> list[Grid]:
     rows, sources = [], []
     for name, record in records.items():
         if not (effect := record["effect"]):
@@ -119,14 +142,15 @@ def _effect_grids(records: Mapping[str, Record]) -> list[Grid]:
     return [Grid("Condition effects", header, rows, caption + "".join(sources))] if rows else []
 
 
-def _effect(side: Record) -> list[str]:
-    rates = " vs ".join(_number(rate and rate["value"], 2) for rate in side["rates"])
+def _effect(side: ConditionRates) -> list[str]:
+    rates = " vs ".join(_number(rate["value"] if rate else None, 2) for rate in side["rates"])
     return [rates, _score(side["difference"], 2)]
 
 
-def _reply_grid(records: Mapping[str, Record]) -> Grid:
+def _reply_grid(result: _Scores) -> Grid:
+    records, cells = result.details["experiments"], _cell_counts(result)
     rows = [
-        [_label(name), f"{len(record['cells']):,}", _other(record), record["measure"]]
+        [_label(name), cells[name], _other(record), record["measure"]]
         for name, record in records.items()
     ]
     caption = "No person has answered these stimuli here, so there is no similarity score."
@@ -134,18 +158,17 @@ def _reply_grid(records: Mapping[str, Record]) -> Grid:
     return Grid("Replies", header, rows, caption + _measure_caption(records))
 
 
-def _baseline_grid(result: Result) -> Grid:
+def _baseline_grid(result: _Scores) -> Grid:
     columns = {"constant": "Constant", "majority": "Majority", "split_half": "Split half"}
     columns |= {"if_sampled": "If sampled"}
-    records = {**result.details["experiments"], "Overall": result.details["overall"]}
     rows = [
         [
-            name,
-            f"{n:,}" if (n := record.get("n_cells") or len(record.get("cells", ()))) else "",
-            *(_score(record["similarity"][treatment]) for treatment in ("keep", "drop")),
+            _short_label(name),
+            _cell_counts(result).get(name, ""),
+            *(_score(record["similarity"][treatment]) for treatment in get_args(Treatment)),
             *(_number(record["baselines"].get(key)) for key in columns),
         ]
-        for name, record in records.items()
+        for name, record in _with_overall(result).items()
     ]
     caption = (
         "Constant gives people's mean distribution in every cell, and Majority their commonest "
@@ -156,12 +179,15 @@ def _baseline_grid(result: Result) -> Grid:
     return Grid("Both treatments of Other, and more baselines", header, rows, caption)
 
 
-def _comparison_grid(result: Result) -> Grid:
+def _comparison_grid(result: HumanlikeComparison) -> Grid:
     models = result.details["models"]
     rows = [
         [
             _label(name),
-            *(_number(one["scores"].get(name, {}).get("value")) for one in models),
+            *(
+                _number(score["value"] if (score := one["scores"].get(name)) else None)
+                for one in models
+            ),
             format_score(change),
         ]
         for name, change in result.scores.items()
@@ -175,14 +201,14 @@ def _comparison_grid(result: Result) -> Grid:
     return Grid("Differences", header, rows, caption)
 
 
-def _verdict_grids(result: Result) -> list[Grid]:
+def _verdict_grids(result: HumanlikeComparison) -> list[Grid]:
     def of_both(name: str, label: str, form: Callable[[float | None], str]) -> str:
         return " vs ".join(form(one["beside"][name].get(label)) for one in details["models"])
 
     details = result.details
     rows = [
         [
-            "Overall" if name == OVERALL else name,
+            _short_label(name),
             of_both(name, ANSWERED, _percent),
             of_both(name, WHEN_ANSWERED, _number),
             _score(details["when_answered"].get(name)),
@@ -202,19 +228,23 @@ def _verdict_grids(result: Result) -> list[Grid]:
 def _label(name: str) -> str:
     if name in EXPERIMENTS:
         return f"{name} {EXPERIMENTS[name].name}"
-    return "Overall" if name == "overall" else name.replace("/effect", " effect")
+    return _short_label(name).replace("/effect", " effect")
 
 
-def _measure_caption(records: Mapping[str, Record]) -> str:
+def _short_label(name: str) -> str:
+    return "Overall" if name == OVERALL else name
+
+
+def _measure_caption(records: _Summaries) -> str:
     return _NEXT_WORD if any(one["measure"] == "next-word" for one in records.values()) else ""
 
 
-def _other(record: Record) -> str:
+def _other(record: ExperimentSummary) -> str:
     text = _percent(record["other_rate"]["model"])
     return f"({text})" if record["measure"] == "next-word" else text
 
 
-def _score(score: Record | None, digits: int = 3) -> str:
+def _score(score: StoredScore | None, digits: int = 3) -> str:
     return format_score(Score(**score), digits) if score else "-"
 
 
@@ -224,3 +254,122 @@ def _number(value: float | None, digits: int = 3) -> str:
 
 def _percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.0%}"
+
+
+def _score_chart(result: _Scores) -> Chart:
+    records = _with_overall(result)
+    shown = {name: stored(result.scores[name]) for name in records if name in result.scores}
+    marks = [
+        {
+            "x": list(map(escape, shown)),
+            "y": [records[name]["baselines"][key] for name in shown],
+            "name": label,
+            "mode": "markers",
+            "marker": {"symbol": "line-ew", "size": 26, "line": {"color": colour, "width": 2}},
+        }
+        for key, label, colour in (
+            ("coin_flip", "Coin flip", PALETTE[1]),
+            ("ceiling", "Ceiling", PALETTE[2]),
+        )
+    ]
+    return Chart(
+        "Scores between floor and ceiling",
+        [_points("Model", shown, PALETTE[0]), *marks],
+        _by_experiment("Similarity to people", range=[0, 1.02]),
+        "Bars are 95% intervals. A model below the coin flip is further from people than guessing.",
+    )
+
+
+def _effect_charts(records: _Summaries) -> Iterator[Chart]:
+    found = {name: record["effect"] for name, record in records.items() if record["effect"]}
+    sides: dict[str, dict[str, StoredScore]] = {"Model": {}, "People": {}, _PUBLISHED: {}}
+    for name, effect in found.items():
+        for label, side in (("Model", effect["model"]), ("People", effect["human"])):
+            if side and side["difference"]:
+                sides[label][name] = side["difference"]
+        if effect["published"]:
+            high, low = effect["published"]["rates"]
+            sides[_PUBLISHED][name] = stored(Score(value=high - low))
+    colours = zip(sides.items(), (*PALETTE[:2], GREY), strict=True)
+    traces = [_points(label, values, colour) for (label, values), colour in colours if values]
+    if traces:
+        layout = _by_experiment("First condition less second", zerolinecolor=GREY)
+        layout["xaxis"]["categoryarray"] = list(map(escape, found))
+        layout |= {"scattermode": "group", "scattergap": 0.6}
+        yield Chart("Effects, model beside people", traces, layout, "Bars are 95% intervals.")
+
+
+def _cell_charts(records: Mapping[str, ExperimentRecord]) -> Iterator[Chart]:
+    """Plot the model's rate against people's in every cell, for each experiment."""
+    for name, record in records.items():
+        rated = [c for c in record["cells"] if None not in (c["human_rate"], c["model_rate"])]
+        if not rated:
+            continue
+        conditions = sorted({cell["condition"] for cell in rated})
+        traces = [
+            _cloud(condition, [cell for cell in rated if cell["condition"] == condition], colour)
+            for condition, colour in zip(conditions, cycle(PALETTE), strict=False)
+        ]
+        diagonal: dict[str, Any] = {"x": [0, 1], "y": [0, 1], "mode": "lines", "hoverinfo": "skip"}
+        diagonal |= {"line": {"color": GREY, "width": 1, "dash": "dot"}, "showlegend": False}
+        axis = {"range": [-0.03, 1.03], "zeroline": False}
+        yield Chart(
+            ", ".join(filter(None, [name, record["title"]])),
+            [diagonal, *traces],
+            {
+                "height": 380,
+                "showlegend": len(conditions) > 1,
+                "xaxis": axis | {"title": {"text": "People"}},
+                "yaxis": axis | {"title": {"text": "Model"}},
+            },
+            f"A point is a cell. Rate: {record['rate']}, among the replies that are not Other.",
+        )
+
+
+def _difference_chart(result: HumanlikeComparison) -> Chart:
+    changes = {name: stored(score) for name, score in result.scores.items()}
+    similarities = {name: one for name, one in changes.items() if not name.endswith("/effect")}
+    first, second = (one["model"] for one in result.details["models"])
+    return Chart(
+        "Paired differences",
+        [_points("Difference", similarities or changes, PALETTE[0])],
+        _by_experiment("Similarity" if similarities else "Effect", zerolinecolor=GREY),
+        f"{second} less {first}. Bars are 95% intervals.",
+    )
+
+
+def _points(label: str, values: Mapping[str, StoredScore], colour: str) -> dict[str, Any]:
+    def lengths(bound: Literal["low", "high"]) -> list[float | None]:
+        return [
+            None if (end := one[bound]) is None else abs(end - one["value"])
+            for one in values.values()
+        ]
+
+    return {
+        "x": list(map(escape, values)),
+        "y": [one["value"] for one in values.values()],
+        "error_y": {"array": lengths("high"), "arrayminus": lengths("low"), "color": colour},
+        "name": label,
+        "mode": "markers",
+        "marker": {"color": colour, "size": 9},
+    }
+
+
+def _cloud(condition: str, cells: Sequence[CellCounts], colour: str) -> dict[str, Any]:
+    return {
+        "x": [cell["human_rate"] for cell in cells],
+        "y": [cell["model_rate"] for cell in cells],
+        "text": [escape(cell["id"]) for cell in cells],
+        "name": escape(condition) or "No condition",
+        "mode": "markers",
+        "marker": {"color": colour, "size": 7, "opacity": 0.7},
+        "hovertemplate": "%{text}: people %{x:.2f}, model %{y:.2f}<extra></extra>",
+    }
+
+
+def _by_experiment(title: str, **y_axis: Any) -> dict[str, Any]:
+    return {
+        "height": 400,
+        "xaxis": {"type": "category", "showgrid": False},
+        "yaxis": {"title": {"text": title}, "hoverformat": ".3f", **y_axis},
+    }

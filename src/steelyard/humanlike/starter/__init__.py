@@ -7,7 +7,8 @@ from pathlib import Path
 
 from steelyard.core.rows import Row
 from steelyard.core.tables import read_table
-from steelyard.humanlike.experiments import Stimulus, find
+from steelyard.humanlike.coding.stimuli import Stimulus
+from steelyard.humanlike.experiments import find
 
 __all__ = ["stimuli"]
 
@@ -15,7 +16,7 @@ _DESIGN = ("item", "condition", "factor")
 
 
 def stimuli(experiment: str) -> list[Stimulus]:
-    """Every cell of an experiment, item by item."""
+    """Load the stimulus of every cell of an experiment, item by item."""
     key = find(experiment).key
     table = read_table(Path(__file__).with_name(f"{key}.csv"), dict.fromkeys(_DESIGN, ()))
     return [_cell(key, number, row) for number, row in enumerate(table.rows, start=1)]

@@ -1,23 +1,21 @@
 """Other studies' public data on the same paradigms. Each file is pinned, so its layout is known."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import zip_longest
-from pathlib import Path
 
 from steelyard.core.downloads import WebFile, fetch
 from steelyard.core.rows import Row
 from steelyard.core.table_formats import read_workbook
 from steelyard.core.tables import read_table
 from steelyard.humanlike import downloads
-from steelyard.humanlike.cells import Cell
-from steelyard.humanlike.experiments import EXPERIMENTS, OTHER
-from steelyard.humanlike.sources.source import Source
-from steelyard.humanlike.tallies import Coded, tally
-from steelyard.humanlike.trials import Trial
+from steelyard.humanlike.coding.text import OTHER
+from steelyard.humanlike.experiments import SYSTEM
+from steelyard.humanlike.replies import Observation, Tallies, tally
+from steelyard.humanlike.trials import CellName, Trial
 
-Study = tuple[list[Trial], list[Coded]]
+_Study = tuple[list[Trial], list[Observation]]
 
 _CAUSALITY_RESPONDENTS = 96
 _RATING_MIDPOINT = 4  # of the study's scale from 1, masculine, to 7, feminine
@@ -32,17 +30,18 @@ _STORY = (
 )
 
 
-def load(experiments: Sequence[str] | None) -> Source:
-    chosen = [name for name in STUDIES if experiments is None or name in experiments]
+def load_studies(names: Collection[str]) -> tuple[list[Trial], Tallies, str]:
+    """Load the trials of these `STUDIES`, their participants' replies and a line of credit."""
+    chosen = [name for name in STUDIES if name in names]
     studies = [STUDIES[name]() for name in chosen]
     people = tally("the open human data", (one for _, records in studies for one in records))
     people.respondents["E9"] = _CAUSALITY_RESPONDENTS
     credit = "; ".join(f"{name}: {downloads.OPEN_CREDITS[name]}" for name in chosen)
-    return Source("open", [trial for trials, _ in studies for trial in trials], people, credit)
+    return [trial for trials, _ in studies for trial in trials], people, credit
 
 
-def _name_gender() -> Study:
-    """The first-name condition: one cell for each name in each of three lists."""
+def _name_gender() -> _Study:
+    """Load E2, the study's first-name condition. Each name in each of three lists is a cell."""
     rows = [
         row
         for row in _rows(downloads.NAME_TRIALS, "Condition", "NameShown")
@@ -53,7 +52,7 @@ def _name_gender() -> Study:
     sheet = next(s for s in read_workbook(path.read_bytes(), path) if s.name == "Production")
     trials = [
         Trial.of(
-            Cell("E2", f"{name}_{number}"),
+            CellName("E2", f"{name}_{number}"),
             name,
             "Feminine name" if ratings[name] > _RATING_MIDPOINT else "Masculine name",
             fragment=re.sub(r"\bX\b", name, cells[0]).rstrip(".\u2026, ") + ",",
@@ -63,8 +62,8 @@ def _name_gender() -> Study:
         if name in ratings
     ]
     records = [
-        Coded(
-            Cell("E2", f"{row.text('NameShown')}_{row.text('List')}"),
+        Observation(
+            CellName("E2", f"{row.text('NameShown')}_{row.text('List')}"),
             "Female" if row.text("She") == "1" else "Male" if row.text("He") == "1" else OTHER,
             participant=row.text("SubjID"),
         )
@@ -73,11 +72,11 @@ def _name_gender() -> Study:
     return sorted(trials, key=lambda trial: trial.cell.order), records
 
 
-def _word_length() -> Study:
-    """A cell pools both orders of the options."""
+def _word_length() -> _Study:
+    """Load E3. A cell pools both orders of the options."""
     blocks = re.findall(
         r"# LongShort (\d+) (supp|neut)_(short|long)first\s*\n(.+)\n1\. (.+?)\s+2\. (.+)",
-        _text(fetch(downloads.WORD_ITEMS)),
+        _text(downloads.WORD_ITEMS),
     )
     trials = []
     for item, context, first, fragment, *shown in blocks:
@@ -85,7 +84,7 @@ def _word_length() -> Study:
         short, long = options if first == "short" else options[::-1]
         trials.append(
             Trial.of(
-                Cell("E3", f"{item}_{context}"),
+                CellName("E3", f"{item}_{context}"),
                 item,
                 "Predictive" if context == "supp" else "Neutral",
                 "SL" if first == "short" else "LS",
@@ -96,8 +95,8 @@ def _word_length() -> Study:
             )
         )
     records = [
-        Coded(
-            Cell("E3", f"{row.text('stimulus').split()[1]}_{row.text('context')}"),
+        Observation(
+            CellName("E3", f"{row.text('stimulus').split()[1]}_{row.text('context')}"),
             row.text("response").capitalize(),
             participant=row.text("workerid"),
         )
@@ -106,14 +105,14 @@ def _word_length() -> Study:
     return trials, records
 
 
-def _implicit_causality() -> Study:
-    """A bias runs from -100, always the object, to 100, always the subject."""
+def _implicit_causality() -> _Study:
+    """Load E9. A verb's bias runs from -100, always the object, to 100, always the subject."""
     verbs, biases = (
-        _text(fetch(file)).strip().splitlines() for file in (downloads.VERBS, downloads.VERB_BIASES)
+        _text(file).strip().splitlines() for file in (downloads.VERBS, downloads.VERB_BIASES)
     )
     trials, records = [], []
     for index, (verb, bias) in enumerate(zip(map(str.strip, verbs), biases, strict=True)):
-        cell, (man, woman) = Cell("E9", verb.replace(" ", "_")), _COUPLES[index % len(_COUPLES)]
+        cell, (man, woman) = CellName("E9", verb.replace(" ", "_")), _COUPLES[index % len(_COUPLES)]
         # The norms give no verb classes, so the sign of the bias stands in for SE and ES.
         kind = "" if float(bias) == 0 else "NP1-biased" if float(bias) > 0 else "NP2-biased"
         for order, (first, second) in {"MF": (man, woman), "FM": (woman, man)}.items():
@@ -121,32 +120,37 @@ def _implicit_causality() -> Study:
             trials.append(Trial.of(cell, verb, kind, order, fragment=fragment, order=order))
         rate = (100 + float(bias)) / 200
         shares = zip(("Subject", "Object"), (rate, 1 - rate), strict=True)
-        records += [Coded(cell, code, share, measure="exact") for code, share in shares]
+        records += [Observation(cell, code, share, measure="exact") for code, share in shares]
     return trials, records
 
 
-def _coherence() -> Study:
-    """Related to E10 but another task, so it has a name of its own."""
+def _coherence() -> _Study:
+    """Load a task that is related to E10, but differs enough to have its own name."""
     stories, key = (
-        dict(line.strip().split("\t")[1:] for line in _text(fetch(file)).strip().splitlines())
+        dict(line.strip().split("\t")[1:] for line in _text(file).strip().splitlines())
         for file in (downloads.STORIES, downloads.STORY_KEY)
     )
     codes = "Coherent", "Incoherent"
     by_condition = [[item for item in stories if key[item] == code] for code in codes]
     trials = [
         replace(
-            Trial.of(Cell("coherence", item), item, key[item], first[0], passage=stories[item]),
+            Trial.of(CellName("coherence", item), item, key[item], first[0], passage=stories[item]),
             prompt=_STORY.format(first, second, stories[item]),
-            system=EXPERIMENTS["E10"].system,
+            system=SYSTEM,
             answers=dict(zip(codes, codes, strict=True)),
         )
-        # In turn, so that the first few items hold both kinds.
+        # The conditions alternate, so that the first few items hold both kinds.
         for pair in zip_longest(*by_condition)
         for item in filter(None, pair)
         for first, second in (codes, codes[::-1])
     ]
     records = [
-        Coded(Cell("coherence", row.text("itemNum")), row.text("OptionChosen"), 1, row.text("pKey"))
+        Observation(
+            CellName("coherence", row.text("itemNum")),
+            row.text("OptionChosen"),
+            1,
+            row.text("pKey"),
+        )
         for row in _rows(downloads.STORY_TRIALS, "itemNum", "OptionChosen")
     ]
     return trials, records
@@ -156,11 +160,11 @@ def _rows(file: WebFile, *columns: str) -> list[Row]:
     return read_table(fetch(file), dict.fromkeys(columns, ())).rows
 
 
-def _text(path: Path) -> str:
-    return path.read_text(encoding="utf-8")
+def _text(file: WebFile) -> str:
+    return fetch(file).read_text(encoding="utf-8")
 
 
-STUDIES: dict[str, Callable[[], Study]] = {
+STUDIES: dict[str, Callable[[], _Study]] = {
     "E2": _name_gender,
     "E3": _word_length,
     "E9": _implicit_causality,

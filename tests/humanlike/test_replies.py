@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from steelyard.core import SteelyardError
-from steelyard.humanlike.replies import Reader, read_rows
-from steelyard.humanlike.sources import official
-from steelyard.humanlike.sources.loading import load_stimuli
+from steelyard.humanlike.data import load_stimuli, official_people
+from steelyard.humanlike.replies import ReplyReader, read_replies
+from steelyard.humanlike.trials import OfficialFiles
 from tests.support.humanlike import counts, error_of, official_files, read_csv, result_of, table
 
 CASES = Path(__file__).parents[1] / "cases"
@@ -97,7 +97,7 @@ def tallied(tmp_path):
 
     def read(text, protocol="corrected"):
         (file := tmp_path / "rows.csv").write_text("Question_ID," + text.replace(" ", "\n"))
-        found = Reader((), protocol).read("rows", read_rows(file))
+        found = ReplyReader((), protocol).read("rows", read_replies(file))
         assert {cell.number for cell in found.cells} <= {"1", "2"}
         return next(iter(found.cells.values())).counts
 
@@ -194,15 +194,15 @@ def test_a_stimulus_is_never_asked_without_a_part_of_it(tmp_path):
 )
 def test_the_official_participants_are_read_under_any_header(tmp_path, header):
     folder = official_files(tmp_path / "official")
-    known = official.people("corrected", folder)
+    known = official_people(OfficialFiles(folder), "corrected")
     rows = [list(row.values())[::-1] for row in read_csv(folder / "human_data.csv")]
     table(folder / "human_data.csv", ",".join(header.split(",")[::-1]), *rows)
-    found = official.people("corrected", folder)
+    found = official_people(OfficialFiles(folder), "corrected")
     assert (found.cells, found.trials) == (known.cells, known.trials)
     assert len(found.cells) == 40
     table(folder / "human_data.csv", "Item,Coding", (1, "Round"))
     with pytest.raises(SteelyardError, match=r"No column .* holds ids such as 126_E6"):
-        official.people("corrected", folder)
+        official_people(OfficialFiles(folder), "corrected")
 
 
 def test_a_participant_who_answers_twice_is_reported_but_not_named(score):

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from steelyard.core.errors import SteelyardError
-from steelyard.humanlike.coding import code_closed, code_reply, code_trial
+from steelyard.humanlike import code_closed, code_reply, code_trial
 from tests.support import coders
 from tests.support.coders import STIMULI
 

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from steelyard.humanlike import code_reply
-from steelyard.humanlike.experiments.registry import EXPERIMENTS
+from steelyard.humanlike import EXPERIMENTS, code_reply
 from tests.support.coders import STIMULI, own_cases
 
 quick = settings(max_examples=60, derandomize=True, database=None, deadline=None)

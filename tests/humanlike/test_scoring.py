@@ -8,8 +8,8 @@ from scipy import stats
 from scipy.spatial.distance import jensenshannon
 
 from steelyard import SteelyardError, SteelyardWarning, humanlike
-from steelyard.humanlike.scoring import baselines, effects, resampling
-from steelyard.humanlike.scoring.similarity import similarity
+from steelyard.core.intervals import bootstrap_sum_of_means
+from steelyard.humanlike.similarity import effect_size, floors, redrawn, similarity
 from tests.support.humanlike import counts, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.core.errors.SteelyardWarning")
@@ -84,7 +84,7 @@ def test_equal_distributions_score_one_whatever_the_rounding():
 
 @pytest.mark.parametrize("values", [[0.3], [0.3, 0.3, 0.3]])
 def test_values_that_do_not_vary_have_no_interval(values):
-    score = resampling.mean(np.array(values), seed=0)
+    score = bootstrap_sum_of_means([np.array(values)], seed=0)
     assert (score.value, score.low, score.high) == (pytest.approx(0.3), None, None)
 
 
@@ -119,7 +119,7 @@ def test_floors_are_the_scores_of_their_strategies():
         "constant": [[0.5, 0.45, 0.05]] * 2,
         "majority": [[1, 0, 0], [0, 1, 0]],
     }
-    assert baselines.floors(human, keep_other=True) == pytest.approx(
+    assert floors(human, keep_other=True) == pytest.approx(
         {name: 1 - jensenshannon(human, q, base=2, axis=1).mean() for name, q in guesses.items()}
     )
 
@@ -128,9 +128,9 @@ def test_the_ceiling_is_the_expected_score_of_a_perfect_model():
     human, n = np.tile([9.0, 3, 0], (20, 1)), np.arange(13)
     outcomes = 1 - jensenshannon(np.c_[n, 12 - n], [[0.75, 0.25]], base=2, axis=1)
     twelve, hundred = np.full(20, 12), np.full(20, 100)
-    exact = baselines.redrawn(human, human, twelve, None, keep_other=True, seed=0)
+    exact = redrawn(human, human, twelve, None, keep_other=True, seed=0)
     assert exact == pytest.approx(stats.binom.pmf(n, 12, 0.75) @ outcomes, abs=0.003)
-    assert baselines.redrawn(human, human, twelve, hundred, keep_other=True, seed=0) < exact
+    assert redrawn(human, human, twelve, hundred, keep_other=True, seed=0) < exact
 
 
 def test_an_effect_pairs_the_items_that_are_in_both_conditions():
@@ -138,8 +138,8 @@ def test_an_effect_pairs_the_items_that_are_in_both_conditions():
     level = rng.uniform(0.1, 0.8, 40)
     higher = level + rng.normal(0.1, 0.02, 40)
     first, second = ({str(i): rate for i, rate in enumerate(one)} for one in (higher, level))
-    paired = effects.difference(first, second, seed=0)
-    apart = effects.difference(first, {f"x{i}": rate for i, rate in second.items()}, seed=0)
+    paired = effect_size(first, second, seed=0)
+    apart = effect_size(first, {f"x{i}": rate for i, rate in second.items()}, seed=0)
     assert [paired.value, apart.value] == pytest.approx([(higher - level).mean()] * 2)
     for ours, test in ((paired, stats.ttest_rel), (apart, stats.ttest_ind)):
         low, high = test(higher, level).confidence_interval()

@@ -1,0 +1,65 @@
+"""The `steelyard humanlike` commands."""
+
+from pathlib import Path
+
+from cyclopts import App
+
+from steelyard import humanlike
+from steelyard.cli.output import ReportOutput, SavedOutput
+from steelyard.core.files import check_name
+from steelyard.core.options import SeedOptions
+from steelyard.core.runs import RESULT, check_run_outputs
+from steelyard.humanlike.options import REPLIES, HumanlikeOptions, HumanlikeScoreOptions
+
+app = App(name="humanlike", help="Does the model use language as people do? (Humanlikeness)")
+
+
+@app.command
+def run(
+    *, options: HumanlikeOptions = HumanlikeOptions(), output: ReportOutput = ReportOutput()
+) -> None:
+    """Put a model through the experiments, and score it against people.
+
+    The same command resumes a run that was stopped.
+    """
+    check_name(output.report, "HTML")
+    files = [output.report, options.upstream_json]
+    check_run_outputs(options.out, files, [options.data, options.human], kept=[REPLIES])
+    output.show(humanlike.run(options=options))
+
+
+@app.command
+def score(
+    file: Path,
+    /,
+    *,
+    options: HumanlikeScoreOptions = HumanlikeScoreOptions(),
+    output: SavedOutput = SavedOutput(),
+) -> None:
+    """Score a model's replies against people's. No model is run.
+
+    Args:
+        file: A model's table of replies, codes or counts, a run's folder, or one of the HLB
+            leaderboard's results files.
+    """
+    output.check([file, file / REPLIES, options.human, options.data], [options.upstream_json])
+    output.show(humanlike.score(file, options=options))
+
+
+@app.command
+def compare(
+    first: Path,
+    second: Path,
+    /,
+    *,
+    options: SeedOptions = SeedOptions(),
+    output: SavedOutput = SavedOutput(),
+) -> None:
+    """Subtract the first model's scores from the second's, with paired intervals.
+
+    Args:
+        first: One model's run folder or saved Result.
+        second: The other model's run folder or saved Result.
+    """
+    output.check([first, second, first / RESULT, second / RESULT])
+    output.show(humanlike.compare(first, second, options=options))

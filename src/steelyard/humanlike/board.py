@@ -1,0 +1,335 @@
+"""Humanlikeness as a leaderboard: its offers, columns, redaction, imports and jobs."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import PositiveInt
+
+from steelyard import humanlike
+from steelyard.core import hosting, redaction
+from steelyard.core.board import (
+    About,
+    Board,
+    Column,
+    Entry,
+    Measure,
+    Metric,
+    Offer,
+    Row,
+    Verdict,
+    Workplace,
+)
+from steelyard.core.defaults import CPU_PARAMETERS
+from steelyard.core.downloads import DATA_VARIABLE
+from steelyard.core.errors import DownloadError, SteelyardError, choose, count
+from steelyard.core.intervals import items_hash
+from steelyard.core.options import BOARD as OFFERED
+from steelyard.core.options import UNRECORDED
+from steelyard.core.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape, public_name
+from steelyard.core.result import Result
+from steelyard.core.tables import SUFFIXES
+from steelyard.humanlike.comparing import estimates
+from steelyard.humanlike.data import experiment_names, load_stimuli
+from steelyard.humanlike.experiments import EXPERIMENTS
+from steelyard.humanlike.open_data import STUDIES
+from steelyard.humanlike.options import REPLIES, HumanlikeOptions
+from steelyard.humanlike.replies import read_replies
+from steelyard.humanlike.results import OVERALL, HumanlikeComparison, HumanlikeScores, beside
+from steelyard.humanlike.trials import experiment_order, text_of
+from steelyard.humanlike.upstream import OVERALL_KEY, is_results_file, upstream_result
+from steelyard.humanlike.views import view
+from steelyard.humanlike.weights import FORMAT_COLUMN, REPLY_COLUMNS
+
+JOB = "all experiments"
+"""The one job of a submission, since the overall score and its interval need every experiment."""
+
+ABOUT = About(
+    question="Does the model use language as people do?",
+    method="""\
+HLB puts a model through ten psycholinguistic experiments, two each on sound, words, syntax, \
+meaning and discourse. Every reply is reduced to a code, such as which pronoun it chose. For each \
+stimulus, the model's distribution of codes is compared with people's: the similarity is 1 less \
+their Jensen-Shannon distance. An experiment's score is the mean over its stimuli, and the overall \
+score is the mean over the experiments. Intervals are 95% bootstrap intervals over the stimuli.
+
+A score needs people's replies to the same stimuli, so this board has no generated data. On open \
+human data it uses other studies' public data, which cover three of the ten experiments and one \
+more on coherence. Each result credits those studies, and cannot be compared with published \
+scores.""",
+    submitting="""\
+Name a model on the Hugging Face hub, and a revision. It must load without remote code.
+
+For any other model, run `steelyard humanlike run --data open --out FOLDER`, or with --data \
+official, and upload the folder or its replies.csv. The replies are coded and scored here and the \
+row is marked self-reported. It is ranked only with rows of the same stimuli and settings.""",
+    citation="""\
+@article{duan2024hlb,
+  title = {{HLB}: Benchmarking {LLMs}' Humanlikeness in Language Use},
+  author = {Duan, Xufeng and Xiao, Bei and Tang, Xuemei and Cai, Zhenguang G.},
+  journal = {arXiv preprint arXiv:2409.15890},
+  year = {2024}
+}""",
+)
+
+METRICS = (
+    Metric(
+        "similarity",
+        "Humanlikeness",
+        "How alike the model's replies and people's are, in percent. Higher is better. A model "
+        "ranks above another only if it also leads when answered: among the replies that take the "
+        "asked form. A coin flip is what guessing would score.",
+        percent=True,
+        digits=1,
+    ),
+)
+
+# What may be published of a run on private stimuli.
+_DIGITS = 3
+_MEANS: dict[str, Shape] = {"similarity": {ANY: SCORE}, "baselines": {ANY: ROUNDED}}
+_SIDE: dict[str, Shape] = {"rates": SCORE, "difference": SCORE}
+_EXPERIMENT: dict[str, Shape] = {
+    **_MEANS,
+    **dict.fromkeys(("title", "measure", "rate"), WORDS),
+    "n_cells": EXACT,
+    "other_rate": {"model": ROUNDED, "human": ROUNDED},
+    "correlation": SCORE,
+    "effect": {
+        "conditions": WORDS,
+        "model": _SIDE,
+        "human": _SIDE,
+        "published": {"rates": EXACT, "source": WORDS},
+    },
+}
+_DETAILS: dict[str, Shape] = {
+    **dict.fromkeys(("kind", "conditions", "credit"), WORDS),
+    "experiments": {ANY: _EXPERIMENT},
+    "overall": {**_MEANS, "answered": ROUNDED},
+}
+_SETTINGS: dict[str, Shape] = {
+    **dict.fromkeys(("measure", "other", "overall"), WORDS),
+    **dict.fromkeys(("limit", "samples", "temperature", "max_tokens", "chat_template"), EXACT),
+}
+
+
+class _HumanlikeOffer(HumanlikeOptions):
+    max_parameters: Annotated[PositiveInt | None, OFFERED, UNRECORDED] = None
+
+
+def _offered(offer: Offer) -> _HumanlikeOffer:
+    if offer.data in (hosting.GENERATED, "starter"):
+        raise SteelyardError(
+            f"Humanlikeness is scored against people, and nobody has answered {offer.data} "
+            "stimuli. Offer open, official, or a folder with stimuli and people's replies."
+        )
+    known = STUDIES if offer.data == "open" else EXPERIMENTS
+    names = experiment_names(offer.cells) or list(known)
+    if not hosting.is_private(offer):  # the operator's folder may have experiments of its own
+        names = [choose(f"experiment of the {offer.data} data", name, known) for name in names]
+    names = sorted(set(names), key=experiment_order)
+    return hosting.read_settings(
+        _HumanlikeOffer, offer, experiments=names, limit=offer.limit, protocol=offer.protocol
+    )
+
+
+def _columns(offer: Offer) -> list[Column]:
+    return list(map(_column, [OVERALL, *(_offered(offer).experiments or ())]))
+
+
+def _column(name: str) -> Column:
+    metric = METRICS[0].key
+    if name == OVERALL:
+        return Column(metric=metric, key=name, label="Overall", role="overall")
+    label = EXPERIMENTS[name].column if name in EXPERIMENTS else name[:1].upper() + name[1:]
+    return Column(metric=metric, key=name, label=label, task=label)
+
+
+def _measures(result: Result) -> list[Measure]:
+    if OVERALL not in result.scores:  # a run without people has only effects
+        return []
+    items, by_cell = {}, {}
+    if isinstance(result := result.typed(), HumanlikeScores):
+        for name, record in result.details["experiments"].items():
+            items[name] = items_hash([[cell["id"], cell["human"]] for cell in record["cells"]])
+        items[OVERALL], by_cell = items_hash(list(items.values())), estimates(result)
+    return [
+        Measure(
+            column=_column(name),
+            score=score,
+            items=items.get(name),
+            estimates=list(by_cell.get(name, {}).values()),
+            beside=beside(result, name),
+        )
+        for name, score in result.scores.items()
+    ]
+
+
+def _conditions(result: Result) -> str:
+    """Describe what was scored, since a table of replies does not record its run's options."""
+    if stated := result.details.get("conditions"):
+        return str(stated)
+    source, settings = result.provenance, result.provenance.settings
+    records = list(result.details.get("experiments", {}).values())
+    sampled = [one for one in records if one["measure"] == "sampled"]
+    replies = max((sum(cell["model"]) for one in sampled for cell in one["cells"]), default=0)
+    temperature = settings.get("temperature", 1)
+    return hosting.conditions(
+        source.protocol,
+        hosting.PUBLISHED if result.details["kind"] == "published" else source.data,
+        None,
+        None,
+        count(sum(len(one["cells"]) for one in records), "cell") if records else None,
+        "exact probabilities" if len(sampled) < len(records) else None,
+        f"{count(round(replies), 'sample')} a cell" if sampled else None,
+        None if temperature == 1 else f"temperature {temperature}",
+        None if settings["other"] == "keep" else "Other dropped",
+        None if settings["overall"] == "experiments" else "averaged over cells",
+    )
+
+
+def _redact(result: Result) -> Result:
+    records = {
+        name: _unnamed(name, one) for name, one in result.details.get("experiments", {}).items()
+    }
+    named = result.details | {"experiments": records, "conditions": _conditions(result)}
+    whole = result.model_copy(update={"details": named})
+    return redaction.redact(
+        whole, dict.fromkeys(result.scores, _DIGITS), _DETAILS, _SETTINGS, _DIGITS
+    ).typed()
+
+
+def _unnamed(name: str, record: Mapping[str, Any]) -> dict[str, Any]:
+    """Hide the names of conditions and codes, which may be the private table's own words."""
+    effect, design = record["effect"], EXPERIMENTS.get(name)
+    if effect and not (design and effect["conditions"] == list(design.conditions)):
+        numbered = [f"condition {n}" for n, _ in enumerate(effect["conditions"], 1)]
+        effect = effect | {"conditions": numbered}
+    rate = record["rate"] if design else "the first code"
+    n_cells = len(record["cells"]) if "cells" in record else record["n_cells"]
+    return {**record, "effect": effect, "rate": rate, "n_cells": n_cells}
+
+
+def _ours(result: Result, file: Path) -> Iterator[Row]:
+    if not isinstance(result, HumanlikeComparison) and OVERALL in result.scores:
+        yield Row(public_name(result.provenance.model or file.stem), [result])
+
+
+def _published(record: Mapping[str, Any], file: Path) -> Iterator[Row]:
+    results = hosting.template_results(record)
+    if OVERALL_KEY in results:
+        source = hosting.template_provenance(record)
+        flat = {key: _bare(value) for key, value in results.items()}
+        result = upstream_result({"results": flat}, Path(file.name))  # its notes are shown
+        result.provenance = source.model_copy(update={"settings": result.provenance.settings})
+        yield Row(str(source.model), [result])
+
+
+def _bare(value: Any) -> Any:
+    """Unwrap a number. The leaderboard template puts it under its metric's name, unlike HLB."""
+    return next(iter(value.values())) if isinstance(value, dict) and len(value) == 1 else value
+
+
+def verify(entry: Entry, offer: Offer) -> Verdict:
+    """Check that a submitted model loads, or that submitted replies can be scored."""
+    options = _offered(offer)
+    if entry.form == "responses":
+        return Verdict([JOB], (), _scored(entry, offer).details["warnings"])
+    from steelyard.models import admission
+
+    problems = admission.naming_problems(entry, offer)
+    problems = problems or admission.loading_problems(entry, options.max_parameters)
+    if not problems and not hosting.is_private(offer):
+        with _needing_people():
+            load_stimuli(offer.data, options.experiments, offer.protocol)
+    return Verdict([JOB], problems)
+
+
+def run(entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
+    """Run a submitted model through the offered experiments, or score submitted replies."""
+    if entry.form == "responses":
+        return _scored(entry, offer)
+    from steelyard.models import admission
+
+    data, human = _private(offer, workplace) if hosting.is_private(offer) else (offer.data, None)
+    options = _offered(offer).replace(data=data, human=human, out=workplace.scratch / "run")
+    return humanlike.run(admission.open_submitted(entry, offer), options=options, progress=False)
+
+
+def _private(offer: Offer, workplace: Workplace) -> tuple[str, str | None]:
+    """Find the operator's tables of stimuli and of people's replies, or else the official files."""
+    folder = Path(hosting.private_folder(offer, workplace))
+    stimuli, people = (_tables(folder, f"{name}.*") for name in ("stimuli", "human"))
+    if not stimuli:
+        return str(folder), None
+    if len(stimuli) > 1 or len(people) != 1:
+        raise SteelyardError(f"{folder} should hold one table named stimuli and one named human.")
+    return str(stimuli[0]), str(people[0])
+
+
+def _scored(entry: Entry, offer: Offer) -> Result:
+    """Score uploaded replies, on the public data that they name or else on the offer's."""
+    top = Path(hosting.source_of(entry))
+    tables = _tables(top, f"**/{REPLIES}") or _tables(top, "**/*")
+    if len(tables) != 1:
+        raise SteelyardError(f"{top} should hold one table of replies, and has {len(tables)}.")
+    if is_results_file(file := tables[0]):
+        raise SteelyardError(f"{file} holds scores and no replies.")
+    rows = read_replies(file).rows
+    usual = "official" if hosting.is_private(offer) else offer.data
+    data = (text_of(rows[0], FORMAT_COLUMN) and text_of(rows[0], "Data")) or usual
+    if data not in ("official", "open"):
+        raise SteelyardError("These replies are to neither the official nor the open stimuli.")
+    with _needing_people():
+        result = humanlike.score(
+            file,
+            data=data,
+            recode=any(text_of(row, *REPLY_COLUMNS) for row in rows),
+            other=_offered(offer).other,
+            protocol=offer.protocol,
+        )
+    if result.provenance.model == str(file):
+        result.provenance.model = None
+    return result
+
+
+def _tables(folder: Path, pattern: str) -> list[Path]:
+    def is_table(path: Path) -> bool:
+        is_litter = any(
+            part.startswith((".", "~", "__")) for part in path.relative_to(folder).parts
+        )
+        return path.is_file() and path.suffix.lower() in SUFFIXES and not is_litter
+
+    return sorted(filter(is_table, folder.glob(pattern)))
+
+
+@contextmanager
+def _needing_people() -> Iterator[None]:
+    try:
+        yield
+    except DownloadError as error:
+        raise DownloadError(
+            "This server lacks the human data that Humanlikeness is scored against. Its operator "
+            f"can get it with `steelyard data fetch` and set {DATA_VARIABLE}, or offer a folder of "
+            f"their own. {str(error).partition(' Without a network')[0]}"
+        ) from error
+
+
+BOARD: Board = hosting.AssembledBoard(
+    name="humanlike",
+    title="Humanlikeness",
+    subject="model",
+    about=ABOUT,
+    metrics=METRICS,
+    forms=("model", "responses"),
+    default=Offer(
+        data="open", limit=12, settings={"measure": "exact", "max_parameters": CPU_PARAMETERS}
+    ),
+    columns=_columns,
+    measures=_measures,
+    conditions=_conditions,
+    redact=_redact,
+    view=view,
+    readers=hosting.Readers("humanlike", _ours, _published),
+    jobs=__name__,
+)

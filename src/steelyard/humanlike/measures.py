@@ -1,0 +1,286 @@
+"""The two ways to measure a model's distribution of codes.
+
+The sampled measure draws many replies, and ends each as soon as its code is decided. The exact
+measure reads each answer's probability from one pass over the prompt.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from steelyard.core.errors import SteelyardError
+from steelyard.core.files import StrPath
+from steelyard.core.hashing import code_hash, digest
+from steelyard.humanlike.coding.coders import code_trial
+from steelyard.humanlike.coding.text import OTHER
+from steelyard.humanlike.options import HumanlikeOptions
+from steelyard.humanlike.replies import Observation
+from steelyard.humanlike.results import MeasureKind
+from steelyard.humanlike.trials import SECOND_COMPLETION, CellName, Trial
+from steelyard.models.generation import (
+    Backend,
+    Continuations,
+    Description,
+    Failure,
+    Outcome,
+    ProbabilityBackend,
+    Request,
+    Response,
+    Stop,
+    generate,
+)
+from steelyard.models.generation.running import past_thinking, room_for_thinking
+from steelyard.models.generation.thinking import outside_thinking
+
+MAX_TOKENS = 100
+MOST_THINKING = 0.01
+"""The chance that a reply begins by thinking, above which its first words are not its answer."""
+
+_STOP_RULE = "humanlike 0.1.0"  # a part of the keys of stored replies, so it never changes
+
+# A model that continues text goes on past its answer, to the next question or the next sentence.
+_END_OF_LINE = re.compile(r"(?<=\S)(?=[^\S\n]*\n)")
+_END_OF_SENTENCE = re.compile(
+    rf"{_END_OF_LINE.pattern}|(?<=[.!?])(?<!\b[A-Z][rs]\.)(?<!\bMrs\.)(?<!\.\.)(?=[\s\"\u201d])"
+)
+
+
+Measured = tuple[list[Observation], list[tuple[Trial, Outcome]]]
+"""The coded replies or probabilities, and the outcome of each request with its trial."""
+
+
+class ThinksFirstError(SteelyardError):
+    """The model's answer cannot be read from the beginning of its reply."""
+
+
+class Respondent:
+    """A model that takes part in the experiments."""
+
+    def __init__(self, backend: Backend, options: HumanlikeOptions, progress: bool) -> None:
+        self.backend, self.options, self.progress = backend, options, progress
+        self.max_tokens = options.max_tokens or MAX_TOKENS
+        self.thinking_tokens = room_for_thinking(
+            options.max_tokens, options.thinking_tokens, options.protocol
+        )
+
+    @cached_property
+    def chat(self) -> bool:
+        """Whether the model answers messages. If not, it only continues text."""
+        return self.backend.describe().chat_template is not False
+
+    def request(self, trial: Trial) -> Request:
+        """Make the request for one reply to a trial."""
+        prompt, system = trial.messages(self.chat)
+        return Request(
+            prompt, system, self.max_tokens, self.options.temperature, self.options.top_p
+        )
+
+    def plan(self, trials: Iterable[Trial]) -> list[tuple[Trial, Request]]:
+        """List the samples to draw. A cell's orders take turns, so more samples extend fewer."""
+        by_cell: dict[CellName, list[Trial]] = defaultdict(list)
+        for trial in trials:
+            by_cell[trial.cell].append(trial)
+        planned = []
+        for cell, orders in by_cell.items():
+            first_seed = int(digest([self.options.seed, cell.id]), 16) % 2**30
+            for place, trial in enumerate(orders):
+                request = replace(self.request(trial), stop=self._stop(trial))
+                planned += [
+                    (trial, replace(request, seed=first_seed + number))
+                    for number in range(place, self.options.samples, len(orders))
+                ]
+        return planned
+
+    def sample(self, planned: Sequence[tuple[Trial, Request]], store: StrPath | None) -> Measured:
+        """Draw the planned replies that the store lacks, and code them all."""
+        requests, ask = [request for _, request in planned], partial(self._ask, store=store)
+        description = self.backend.describe()
+        outcomes = past_thinking(requests, ask(requests), ask, description, self.thinking_tokens)
+        asked = [(trial, one) for (trial, _), one in zip(planned, outcomes, strict=True) if one]
+        replies: list[Observation] = []
+        known: dict[tuple[int, str], list[Observation]] = {}
+        for trial, outcome in asked:
+            if isinstance(outcome, Response):
+                text = outcome.text if self.options.protocol == "upstream" else outcome.marked
+                if (key := (id(trial), text)) not in known:
+                    known[key] = self.code(trial, text)
+                replies += known[key]
+        return replies, asked
+
+    def code(self, trial: Trial, text: str) -> list[Observation]:
+        """Code one reply. A paired trial gives a row for each of its two completions."""
+        if trial.paired:
+            cells = trial.cell, trial.cell._replace(experiment=SECOND_COMPLETION)
+            coded = zip(cells, code_trial(trial.stimulus, text), strict=True)
+            return [Observation(*pair, reply=text.strip(), trial=trial) for pair in coded]
+        if trial.is_plain(self.chat) and (
+            end := _end(trial).search(said := outside_thinking(text))
+        ):
+            text = said[: end.start()]
+        code = trial.read(text.strip(), self.options.protocol).code
+        return [Observation(trial.cell, code, reply=text.strip(), trial=trial)]
+
+    def compute(self, trials: Sequence[Trial], store: StrPath | None) -> Measured:
+        """Compute each option's probability. A cell's is the mean over its orders."""
+        assert isinstance(self.backend, ProbabilityBackend)
+        requests, queries = [], {}
+        for trial in trials:
+            query = _spellings(trial, self.chat)
+            name = digest([query.lead, list(query.spellings.items())])
+            request = replace(self.request(trial), max_tokens=1, stop=Stop(name, bool))
+            requests.append(request)
+            queries[request.key] = query
+        backend, label = _OptionProbabilities(self.backend, queries), "Computing probabilities"
+        outcomes = generate(requests, backend, store, label=label, progress=self.progress)
+        asked = list(zip(trials, outcomes, strict=True))
+        orders = defaultdict(list)
+        for trial, outcome in asked:
+            if isinstance(outcome, Response):
+                orders[trial.cell].append((trial, json.loads(outcome.text)))
+        rows = []
+        for trial, shares in chain.from_iterable(orders.values()):
+            kind: MeasureKind = "exact" if trial.kind == "closed" else "next-word"
+            row = partial(Observation, trial.cell, measure=kind, trial=trial)
+            weight = 1 / len(orders[trial.cell])
+            for option, code in trial.options.items():
+                rows.append(row(code, weight * min(1.0, shares.get(option, 0.0)), reply=option))
+            rows.append(row(OTHER, weight * max(0.0, 1 - sum(shares.values()))))
+        return rows, asked
+
+    def _ask(self, requests: Sequence[Request], store: StrPath | None) -> list[Outcome]:
+        """Get the replies. One that an earlier coder ended too soon for this one is drawn again."""
+        ask = partial(
+            generate,
+            model=self.backend,
+            store=store,
+            label="Sampling replies",
+            progress=self.progress,
+        )
+        outcomes = ask(requests)
+        again = {
+            index: replace(request, stop=replace(stop, name=f"{stop.name} {code_hash()}"))
+            for index, (request, outcome) in enumerate(zip(requests, outcomes, strict=True))
+            if (stop := request.stop)
+            and isinstance(outcome, Response)
+            and outcome.finish == "decided"
+            and not stop.is_decided(outcome.marked)
+        }
+        for index, outcome in zip(again, ask(list(again.values())) if again else (), strict=True):
+            outcomes[index] = outcome
+        return outcomes
+
+    def _stop(self, trial: Trial) -> Stop | None:
+        # Upstream's coder reads a whole reply.
+        whole = self.options.whole_replies or self.options.protocol == "upstream"
+        plain, early = trial.is_plain(self.chat), not (whole or trial.paired)
+        if not (plain or early):
+            return None
+
+        @lru_cache(maxsize=64)
+        def is_decided(text: str) -> bool:
+            has_ended = plain and _end(trial).search(outside_thinking(text))
+            return bool(has_ended) or (early and trial.read(text).decided)
+
+        return Stop(f"{_STOP_RULE} {trial.digest if early else 'whole'}", is_decided)
+
+
+def _end(trial: Trial) -> re.Pattern[str]:
+    completes = trial.kind == "pronoun" or trial.cell.experiment in ("E4", "E5")
+    return _END_OF_SENTENCE if completes else _END_OF_LINE
+
+
+@dataclass(frozen=True)
+class _OptionSpellings:
+    """The beginnings of a reply that count as each option."""
+
+    lead: str
+    """The fragment that the reply is taken to have repeated first."""
+    spellings: Mapping[str, str]
+    """Text after `lead` -> option."""
+
+    def texts(self, openings: Sequence[Sequence[int]]) -> list[str | Sequence[int]]:
+        """List the spellings, then the `openings` of thinking, then the lead if there is one."""
+        spelled = (self.lead + text for text in self.spellings)
+        return [*spelled, *openings, *[self.lead] * bool(self.lead)]
+
+    def probabilities(self, found: Continuations, unknown: int | None) -> dict[str, float]:
+        """Add up each option's spellings, but for those that need the `unknown` token."""
+        given, said = (found.log_probability[-1], len(found.tokens[-1])) if self.lead else (0.0, 0)
+        shares = dict.fromkeys(self.spellings.values(), 0.0)
+        if not np.isfinite(given):  # top-p has ruled the fragment out
+            return shares
+        claimed: dict[tuple[int, ...], tuple[str, float]] = {}
+        entries = zip(self.spellings, found.tokens, np.exp(found.as_word - given), strict=False)
+        # Longest first, since "agree" must not also claim the replies "agree strongly".
+        for text, tokens, probability in sorted(entries, key=lambda entry: -len(entry[1])):
+            if tokens not in claimed and unknown not in tokens[said:]:
+                longer = sum(
+                    share
+                    for other, (words, share) in claimed.items()
+                    if other[: len(tokens)] == tokens and not words[len(text) :][:1].isalnum()
+                )
+                claimed[tokens] = text, max(0.0, float(probability) - longer)
+                shares[self.spellings[text]] += claimed[tokens][1]
+        return shares
+
+
+def _spellings(trial: Trial, chat: bool) -> _OptionSpellings:
+    options = trial.options
+    if trial.design is None or trial.kind == "closed":
+        # The options' own spellings come last, so that they win where two differ only in case.
+        cases = [
+            *((text.lower(), text) for text in options),
+            *((text[:1].upper() + text[1:], text) for text in options),
+            *((text, text) for text in options),
+        ]
+        return _OptionSpellings(
+            "", {space + text: option for text, option in cases for space in ("", " ")}
+        )
+    fragment = trial.design.fragment(trial.stimulus)
+    joints = (" ",) if fragment.casefold().endswith((",", "because")) else (" ", ", ")
+    lead = "" if trial.is_plain(chat) else fragment if chat else f" {fragment}"
+    return _OptionSpellings(
+        lead, {joint + pronoun: pronoun for pronoun in options for joint in joints}
+    )
+
+
+@dataclass(frozen=True)
+class _OptionProbabilities:
+    """A back end whose replies are probabilities as JSON, so that they are stored like replies."""
+
+    model: ProbabilityBackend
+    queries: Mapping[str, _OptionSpellings]
+
+    def identity(self) -> Mapping[str, Any]:
+        return {**self.model.identity(), "replies": "probabilities"}
+
+    def describe(self) -> Description:
+        return self.model.describe()
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
+        queries = [self.queries[request.key] for request in requests]
+        openings = list(map(self.model.thinking_openings, requests))
+        texts = map(_OptionSpellings.texts, queries, openings)
+        for index, found in enumerate(
+            self.model.continuations(list(zip(requests, texts, strict=True)))
+        ):
+            if isinstance(found, Failure):
+                yield index, found
+                continue
+            start = len(queries[index].spellings)
+            thinking = found.log_probability[start : start + len(openings[index])]
+            if np.exp(thinking).sum() > MOST_THINKING:
+                raise ThinksFirstError(
+                    f"{self.describe().model} thinks before it answers, so the first words of a "
+                    "reply are not its answer, and have no exact probability. Use --measure "
+                    "sampled."
+                )
+            shares = queries[index].probabilities(found, self.model.tokenizer.unk_token_id)
+            yield index, Response(json.dumps(shares))

@@ -1,0 +1,286 @@
+"""The kinds of Result that Humanlikeness gives, with the layout of their details and frames."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from statistics import fmean
+from typing import Annotated, Any, Literal, NotRequired, cast
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from steelyard.core.intervals import Outcome
+from steelyard.core.result import Result, Score, Tables
+from steelyard.core.runs import unanswered
+from steelyard.humanlike.options import Treatment
+
+BENCHMARK = "humanlike"
+OVERALL = "overall"
+ANSWERED, WHEN_ANSWERED, COIN_FLIP = "Answered", "When answered", "Coin flip"
+
+MeasureKind = Literal["sampled", "exact", "next-word"]
+"""Counted replies, the probabilities of whole answers, or those of pronouns as the next word.
+A next word that is no pronoun may still lead to one, so it is no evidence of an `Other` reply."""
+
+
+class StoredScore(TypedDict):
+    """A `Score` as the details hold it."""
+
+    value: float
+    low: float | None
+    high: float | None
+
+
+class CellCounts(TypedDict):
+    """One item in one condition. The counts or probabilities are in the order of the codes."""
+
+    id: str
+    item: str
+    condition: str
+    model: list[float]
+    human: list[float] | None
+    model_rate: float | None
+    human_rate: NotRequired[float | None]
+    similarity: NotRequired[float | None]
+
+
+class ConditionRates(TypedDict):
+    """One side's rate in each condition, and with two conditions the first less the second."""
+
+    rates: list[StoredScore | None]
+    difference: StoredScore | None
+
+
+class PublishedRates(TypedDict):
+    """People's rates in the two conditions, as an earlier study found them on other items."""
+
+    rates: list[float]
+    source: str | None
+
+
+class ConditionEffect(TypedDict):
+    """How the model and people respond to an experiment's conditions."""
+
+    conditions: list[str]
+    model: ConditionRates
+    human: ConditionRates | None
+    published: PublishedRates | None
+
+
+class OtherRates(TypedDict):
+    """Each side's share of replies that are coded `Other`."""
+
+    model: float
+    human: float | None
+
+
+class ExperimentSummary(TypedDict):
+    """What may be published about one experiment. The last three keys need people's replies."""
+
+    title: str
+    measure: MeasureKind
+    rate: str
+    other_rate: OtherRates
+    effect: ConditionEffect | None
+    similarity: NotRequired[dict[Treatment, StoredScore | None]]
+    correlation: NotRequired[StoredScore | None]
+    baselines: NotRequired[dict[str, float | None]]
+
+
+class ExperimentRecord(ExperimentSummary):
+    """One experiment with all of its cells."""
+
+    codes: list[str]
+    replies: int | None
+    cells: list[CellCounts]
+
+
+class RedactedExperiment(ExperimentSummary):
+    """One experiment on private stimuli, of whose cells only the number is left."""
+
+    n_cells: int
+
+
+class OverallRecord(TypedDict):
+    """The means over experiments. Release 0.1.0 did not store `answered`."""
+
+    similarity: dict[Treatment, StoredScore | None]
+    answered: NotRequired[float | None]
+    baselines: dict[str, float | None]
+
+
+class _ScoredDetails(TypedDict):
+    kind: Literal["scores"]
+    credit: str | None
+    overall: NotRequired[OverallRecord]
+    warnings: list[str]
+
+
+class HumanlikeDetails(_ScoredDetails):
+    """The details of `run` and `score`. Without people there is no `overall` and no `missing`."""
+
+    experiments: dict[str, ExperimentRecord]
+    missing: NotRequired[dict[Literal["model", "human", "all_other"], list[str]]]
+    unfinished: NotRequired[dict[str, Annotated[float, Field(ge=0, le=1)]]]
+    """By cell, the share of requests that failed or ran out of tokens before any answer."""
+    unavailable: NotRequired[int]
+    """How many requests failed in a way that another try might mend, if any did."""
+
+
+class RedactedHumanlikeDetails(_ScoredDetails):
+    """The details that a leaderboard publishes of a run on private stimuli."""
+
+    experiments: dict[str, RedactedExperiment]
+    conditions: str
+    digits: int
+
+
+class ImportedHumanlikeDetails(TypedDict):
+    """The details of one of upstream's results files, which has only scores."""
+
+    kind: Literal["published"]
+    warnings: list[str]
+
+
+class ComparedHumanlikeModel(TypedDict):
+    """One of two compared models. Release 0.1.0 did not store `beside`."""
+
+    model: str | None
+    scores: dict[str, StoredScore]
+    beside: NotRequired[dict[str, dict[str, float]]]
+
+
+class HumanlikeComparisonDetails(TypedDict):
+    """The details of `compare`. Verdicts need the cells of both models."""
+
+    kind: Literal["comparison"]
+    models: list[ComparedHumanlikeModel]
+    ahead: NotRequired[dict[str, Outcome | Literal["incomparable"]]]
+    when_answered: NotRequired[dict[str, StoredScore]]
+    warnings: list[str]
+
+
+class HumanlikeScores(Result[HumanlikeDetails]):
+    """A model's similarity to people or, where there are no people, its effects."""
+
+    @property
+    def failures(self) -> list[str]:
+        return unanswered(self.details.get("unavailable", 0))
+
+    def tables(self) -> Tables:
+        cells: list[dict[str, Any]] = []
+        counts: list[dict[str, Any]] = []
+        for name, record in self.details["experiments"].items():
+            for cell in record["cells"]:
+                row = {"experiment": name, **cell}
+                sides = {"model": row.pop("model"), "human": row.pop("human")}
+                cells.append(row)
+                counts += [
+                    {"experiment": name, "id": cell["id"], "side": side, "code": code, "count": n}
+                    for side, numbers in cast(dict[str, list[float] | None], sides).items()
+                    for code, n in zip(record["codes"], numbers or (), strict=False)
+                ]
+        summaries = _summary_tables(self.details["experiments"])
+        return super().tables() | summaries | {"cells": cells, "counts": counts}
+
+
+class RedactedHumanlikeScores(Result[RedactedHumanlikeDetails]):
+    """A leaderboard's public copy of a run on private stimuli."""
+
+    def tables(self) -> Tables:
+        return super().tables() | _summary_tables(self.details["experiments"])
+
+
+class ImportedHumanlikeScores(Result[ImportedHumanlikeDetails]):
+    """The scores in one of upstream's results files."""
+
+
+class HumanlikeComparison(Result[HumanlikeComparisonDetails]):
+    """The second model's scores less the first's, and which model is more humanlike."""
+
+    def tables(self) -> Tables:
+        models = [
+            {"side": side, "model": model["model"], "score": name, **score}
+            for side, model in zip(("first", "second"), self.details["models"], strict=True)
+            for name, score in model["scores"].items()
+        ]
+        changes = self.details.get("when_answered", {})
+        verdicts = [
+            {"score": name, "ahead": ahead, **_flat("when_answered", changes.get(name))}
+            for name, ahead in self.details.get("ahead", {}).items()
+        ]
+        return super().tables() | {"models": models, "verdicts": verdicts}
+
+
+def kind_of(result: Result) -> type[Result] | None:
+    """Tell the class of a Humanlikeness Result from its details."""
+    kind = result.details.get("kind")
+    if kind == "scores":
+        return RedactedHumanlikeScores if "digits" in result.details else HumanlikeScores
+    if kind == "published":
+        return ImportedHumanlikeScores
+    return HumanlikeComparison if kind == "comparison" else None
+
+
+def stored(score: Score) -> StoredScore:
+    """Turn a Score into its form in the details."""
+    return {"value": score.value, "low": score.low, "high": score.high}
+
+
+def answer_rate(records: Iterable[ExperimentSummary]) -> float | None:
+    """Average over experiments the share of replies that are not `Other`."""
+    rates = [one["other_rate"]["model"] for one in records if one["measure"] != "next-word"]
+    return 1 - fmean(rates) if rates else None
+
+
+def model_effects(records: Mapping[str, ExperimentSummary]) -> dict[str, StoredScore]:
+    """Collect the model's difference between two conditions, under names such as `E1/effect`."""
+    return {
+        f"{name}/effect": difference
+        for name, record in records.items()
+        if record["effect"] and (difference := record["effect"]["model"]["difference"])
+    }
+
+
+def beside(result: Result, name: str) -> dict[str, float]:
+    """Give by label the figures that are shown beside an experiment's or the overall similarity."""
+    if not (records := result.details.get("experiments")):
+        return {}
+    record = result.details[OVERALL] if name == OVERALL else records[name]
+    figures = {
+        ANSWERED: answer_rate(records.values() if name == OVERALL else [record]),
+        WHEN_ANSWERED: (record["similarity"]["drop"] or {}).get("value"),
+        COIN_FLIP: record["baselines"].get("coin_flip"),
+    }
+    return {label: value for label, value in figures.items() if value is not None}
+
+
+def _summary_tables(records: Mapping[str, ExperimentSummary]) -> Tables:
+    experiments = [
+        {"experiment": name, "measure": record["measure"]}
+        | {f"{side}_other": rate for side, rate in record["other_rate"].items()}
+        | _flat("when_answered", record.get("similarity", {}).get("drop"))
+        | _flat("correlation", record.get("correlation"))
+        | record.get("baselines", {})
+        for name, record in records.items()
+    ]
+    rates: list[dict[str, Any]] = []
+    effects: list[dict[str, Any]] = []
+    for name, record in records.items():
+        for side, conditions, found in _sides(record["effect"]):
+            row = {"experiment": name, "side": side, "rate": record["rate"]}
+            pairs = zip(conditions, found["rates"], strict=True)
+            rates += [row | {"condition": condition, **rate} for condition, rate in pairs if rate]
+            if difference := found["difference"]:
+                effects.append(row | {"contrast": " - ".join(conditions), **difference})
+    return {"experiments": experiments, "effects": effects, "rates": rates}
+
+
+def _sides(effect: ConditionEffect | None) -> Iterator[tuple[str, list[str], ConditionRates]]:
+    if effect:
+        yield "model", effect["conditions"], effect["model"]
+        if effect["human"]:
+            yield "human", effect["conditions"], effect["human"]
+
+
+def _flat(name: str, score: StoredScore | None) -> dict[str, Any]:
+    """Spread a score over the columns `name`, `name_low` and `name_high`."""
+    return {f"{name}_{key}".removesuffix("_value"): n for key, n in (score or {}).items()}

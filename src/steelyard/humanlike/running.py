@@ -1,0 +1,284 @@
+"""Run a model through the experiments, or score replies that already exist."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from steelyard.core.cluster import remote
+from steelyard.core.errors import SteelyardError, quote
+from steelyard.core.files import check_name, check_outputs, is_folder
+from steelyard.core.options import DECLARED, accepts
+from steelyard.core.progress import note
+from steelyard.core.result import Provenance, Result
+from steelyard.core.runs import RESULT, RunFolder
+from steelyard.core.table_formats import DataFrameLike
+from steelyard.core.tables import Table, TableSource, table_name
+from steelyard.humanlike.data import (
+    StimulusSet,
+    built_in,
+    experiment_names,
+    load_data,
+    load_stimuli,
+    source_name,
+)
+from steelyard.humanlike.measures import Measured, Respondent
+from steelyard.humanlike.options import REPLIES, HumanlikeOptions, HumanlikeScoreOptions
+from steelyard.humanlike.replies import (
+    ReplyReader,
+    merge_priming,
+    read_replies,
+    tally,
+    write_replies,
+)
+from steelyard.humanlike.results import BENCHMARK, OVERALL, HumanlikeScores, ImportedHumanlikeScores
+from steelyard.humanlike.scoring import score_tallies
+from steelyard.humanlike.trials import SECOND_COMPLETION, NameSpellings, experiment_order, text_of
+from steelyard.humanlike.upstream import (
+    check_exportable,
+    is_results_file,
+    read_upstream,
+    write_upstream,
+)
+from steelyard.humanlike.weights import FORMAT_COLUMN
+from steelyard.models.generation import Description, Failure, ProbabilityBackend, describe
+from steelyard.models.generation.backend import ModelLike
+from steelyard.models.generation.running import backend_from, confirm_server, thinking_notes
+from steelyard.models.generation.store import RunStores
+
+MAX_REPLIES = 900_000
+"""The most replies in one run, so that its table of replies can be read again."""
+
+
+@accepts(HumanlikeOptions)
+def run(
+    model: ModelLike = DECLARED,
+    data: TableSource = DECLARED,
+    *,
+    options: HumanlikeOptions,
+    progress: bool = True,
+) -> HumanlikeScores:
+    """Put a model through the experiments, and score it against people where there are any.
+
+    Responses are stored as they arrive, so calling this again resumes. `model` may also be a loaded
+    model or a back end of `steelyard.models.generation`, and `data` and `human` may be DataFrames.
+    """
+    stimuli = load_data(options)
+    if options.upstream_json:
+        check_name(options.upstream_json, "JSON")
+        experiments = [trial.cell.experiment for trial in stimuli.trials]
+        check_exportable(stimuli.name, [OVERALL, *experiments] if stimuli.people else [])
+    with remote(None, options.cluster) as executor:
+        backend = backend_from(options, executor)
+        respondent, description = Respondent(backend, options, progress), backend.describe()
+        if options.measure == "exact" and not isinstance(backend, ProbabilityBackend):
+            raise SteelyardError("Exact probabilities need a local model. Use --measure sampled.")
+        exact = options.measure == "exact"
+        computed = [trial for trial in stimuli.trials if exact and trial.kind != "free"]
+        sampled = [trial for trial in stimuli.trials if not exact or trial.kind == "free"]
+        if len({trial.cell for trial in sampled}) * options.samples > MAX_REPLIES:
+            raise SteelyardError(
+                f"That is more than the limit of {MAX_REPLIES:,} replies in one run."
+            )
+        planned = respondent.plan(sampled)
+
+        label = f"{BENCHMARK}-{options.measure}"
+        folder = RunFolder.choose(options.out, label, description.model, stimuli.name)
+        folder.claim(description.model, folder.saved_model(BENCHMARK))
+        outputs = [folder.path / REPLIES, folder.result_file, options.upstream_json]
+        check_outputs(outputs, _input_files(options))
+        if progress:
+            note(f"Keeping this run in {folder.path}. If it stops, the same command resumes it.")
+        stores = RunStores(
+            folder.path, options.responses, renews=description.is_endpoint, reuse=options.reuse
+        )
+
+        def ask() -> Measured:
+            rows, asked = respondent.compute(computed, stores.path) if computed else ([], [])
+            replies, further = respondent.sample(planned, stores.path) if planned else ([], [])
+            return rows + replies, asked + further
+
+        measured = stores.fill(
+            ask, lambda store: confirm_server(backend, planned[0][1], store), progress=progress
+        )
+    with stores.scoring(outcome for _, outcome in measured[1]):
+        result = _score_run(measured, respondent, stimuli, folder.path, has_samples=bool(planned))
+        folder.save(result)
+    if options.upstream_json:
+        write_upstream(result, options.upstream_json)
+    return result
+
+
+@accepts(HumanlikeScoreOptions)
+def score(
+    file: TableSource, human: TableSource | None = DECLARED, *, options: HumanlikeScoreOptions
+) -> HumanlikeScores | ImportedHumanlikeScores:
+    """Score a model's replies, codes, counts or probabilities against people's. No model is run.
+
+    `file` is a table, a run's folder, or one of upstream's results files, which is only read.
+    Each table may be a DataFrame.
+    """
+    is_frame, path = isinstance(file, DataFrameLike), table_name(file)
+    check_name(options.upstream_json, "JSON")
+    check_outputs([options.upstream_json], [path, path / REPLIES, *_input_files(options)])
+    result: HumanlikeScores | ImportedHumanlikeScores
+    if not is_frame and is_results_file(path):
+        if human is not None or options.data is not None:
+            raise SteelyardError(f"{file} holds scores and no replies. Give it alone to read it.")
+        result = read_upstream(path)
+    else:
+        source = file if is_frame else path / REPLIES if is_folder(path) else path
+        words = None if is_frame else [BENCHMARK, "score", source_name(file)]
+        result = _score_table(source, words, options)
+    if options.upstream_json:
+        write_upstream(result, options.upstream_json)
+    return result
+
+
+def _score_run(
+    measured: Measured,
+    respondent: Respondent,
+    stimuli: StimulusSet,
+    folder: Path,
+    *,
+    has_samples: bool,
+) -> HumanlikeScores:
+    """Write the table of replies, and score them."""
+    (replies, asked), options = measured, respondent.options
+    outcomes = [outcome for _, outcome in asked]
+    model = describe(respondent.backend, outcomes)
+    notes = list(model.notes)
+    if failures := [outcome for outcome in outcomes if isinstance(outcome, Failure)]:
+        commonest = Counter(failure.message for failure in failures).most_common(1)[0][0]
+        if not replies:
+            raise SteelyardError(f"No request to {model.model} got a reply. {commonest}")
+        notes.append(
+            f"{len(failures):,} requests got no reply and are not counted; running again asks "
+            f"them again. {commonest}"
+        )
+    replies.sort(key=lambda reply: experiment_order((reply.trial or reply).cell.experiment))
+    write_replies(folder / REPLIES, replies, model.model, stimuli.name)
+
+    totals = Counter(trial.cell.id for trial, _ in asked)
+    lost = Counter(trial.cell.id for trial, o in asked if isinstance(o, Failure) or o.is_unanswered)
+    ran_out = thinking_notes(outcomes, respondent.thinking_tokens)
+    if ran_out and lost == totals and options.protocol != "upstream":
+        raise SteelyardError(f"{model.model} gave no answer to score. {ran_out[0]}")
+    tallies = tally(model.model, merge_priming(replies, model.model, options.protocol)[0])
+    tallies.notes += [*notes, *ran_out]
+    provenance = _provenance(model, respondent, stimuli, options.samples if has_samples else None)
+    result = score_tallies(tallies, stimuli, options, provenance)
+    result.details["unfinished"] = {cell: count / totals[cell] for cell, count in lost.items()}
+    if unavailable := sum(failure.kind == "unavailable" for failure in failures):
+        result.details["unavailable"] = unavailable
+    return result
+
+
+def _provenance(
+    model: Description, respondent: Respondent, stimuli: StimulusSet, samples: int | None
+) -> Provenance:
+    options = respondent.options
+    names = experiment_names(options.experiments)
+    return Provenance.of(
+        [BENCHMARK, "run"] if model.reloadable and not _frames(options) else None,
+        options,
+        model=model.model,
+        model_commit=model.commit,
+        endpoint=model.settings.get("endpoint"),
+        dtype=model.dtype,
+        device=model.device,
+        chat_template=respondent.chat,
+        **_frames(options) | {"data": stimuli.name},
+        experiments=names and ",".join(names),
+        samples=samples,
+        max_tokens=respondent.max_tokens,
+        thinking_tokens=respondent.thinking_tokens,
+        overall=options.averaged_over,
+        settings={"chat_template": model.chat_template, **model.settings},
+    )
+
+
+def _score_table(
+    source: TableSource, words: Sequence[str] | None, options: HumanlikeScoreOptions
+) -> HumanlikeScores:
+    table, path = read_replies(source), table_name(source)
+    is_from_run = bool(text_of(table.rows[0], FORMAT_COLUMN))
+    stimuli, human = _stimuli_of(table, _only(table, "Data") if is_from_run else "", options)
+    reader = ReplyReader(stimuli.trials, options.protocol)
+    if human is not None:
+        stimuli = stimuli.with_people(human, reader)
+    if stimuli.people:
+        reader.know(stimuli.people)
+    tallies = reader.read(str(path), table, recode=options.recode)
+    provenance = Provenance.of(
+        None if _frames(options) else words,
+        options,
+        model=_only(table, "Model") or str(path),
+        **_frames(options),
+        overall=options.averaged_over,
+        settings={"recode": True} if options.recode else {},
+    )
+    result = score_tallies(tallies, stimuli, options, provenance)
+    if is_from_run and path.name == REPLIES:
+        _add_from_run(result, path.with_name(RESULT))
+    return result
+
+
+def _stimuli_of(
+    table: Table, written: str, options: HumanlikeScoreOptions
+) -> tuple[StimulusSet, TableSource | None]:
+    """Load the stimuli that a table answers, and name the people to use in place of their own.
+
+    `written` is the data that the table itself names, if a run wrote it.
+    """
+    data, human = options.data, options.human
+    if written and built_in(data) not in (None, written):
+        raise SteelyardError(f"These replies are to the stimuli of {written}, not of {data}.")
+    if data is None:
+        data = built_in(written) or ("open" if built_in(human) == "open" else None)
+    if written and data is None and human is None:
+        raise SteelyardError(
+            f"These replies are to the stimuli of {quote(written, 200)}. Name that table with "
+            "--data, or people's replies to it with --human."
+        )
+    if data is None:
+        return StimulusSet(written or "your table"), "official" if human is None else human
+    experiments = None
+    if built_in(data) and written:  # so that a part of a run needs only that part's files
+        cells = map(NameSpellings().cell_of, table.rows)
+        experiments = sorted({cell.experiment for cell in cells} - {SECOND_COMPLETION})
+    return load_stimuli(data, experiments, options.protocol), human
+
+
+def _add_from_run(result: HumanlikeScores, file: Path) -> None:
+    """Copy from a run's Result what its table lacks: failed requests and ignored settings."""
+    if not file.is_file() or (ran := Result.load(file)).provenance.model != result.provenance.model:
+        return
+    result.details["unfinished"] = ran.details.get("unfinished", {})
+    try:
+        ignored = ran.provenance.settings.get("ignored", {})
+        if ignored := TypeAdapter(dict[str, int]).validate_python(ignored):
+            result.provenance.settings["ignored"] = ignored
+    except ValidationError as error:
+        raise SteelyardError(f"{file} is not as its run wrote it. Move it away.") from error
+
+
+def _only(table: Table, column: str) -> str:
+    values = sorted({text_of(row, column) for row in table.rows} - {""})
+    if len(values) > 1:
+        raise SteelyardError(
+            f"The column {column!r} holds both {quote(values[0])} and {quote(values[1])}. "
+            "Score one at a time."
+        )
+    return values[0] if values else ""
+
+
+def _frames(options: HumanlikeOptions | HumanlikeScoreOptions) -> dict[str, Any]:
+    """Name the options that are DataFrames, which no command can give."""
+    return {name: source_name(given) for name, given in options if isinstance(given, DataFrameLike)}
+
+
+def _input_files(options: HumanlikeOptions | HumanlikeScoreOptions) -> list[Path]:
+    return [table_name(given) for given in (options.data, options.human) if given is not None]

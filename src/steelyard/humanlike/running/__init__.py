@@ -1,1 +1,0 @@
-"""Puts a model through the experiments."""

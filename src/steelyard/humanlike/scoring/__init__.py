@@ -1,1 +1,0 @@
-"""From both sides' codes to scores. No model is needed."""

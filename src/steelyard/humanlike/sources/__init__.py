@@ -1,1 +1,0 @@
-"""Where stimuli and people's replies come from."""
