@@ -25,7 +25,7 @@ def main() -> None:
     for method, objective in (("eap-ig-inputs", None), ("mask", "cpr"), ("mask", "cmd")):
         start = time.perf_counter()
         circuit = circuits.discover(
-            model, train, method, objective=objective, seed=args.seed, progress=False, resume=False
+            model, train, method, objective=objective, seed=args.seed, progress=False
         )
         seconds = time.perf_counter() - start
         result = circuits.evaluate(model, held_out, circuit, progress=False)

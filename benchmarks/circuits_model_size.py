@@ -134,7 +134,7 @@ def main() -> None:
     )
     model = steelyard.load_model(module)
     at_rest = bytes_in_use(device)
-    options = {"progress": False, "resume": False}
+    options = {"progress": False}
     discover = partial(circuits.discover, model, pairs, "eap-ig-inputs", **options)
     found: list[circuits.Circuit] = []
     jobs: dict[str, Job] = {

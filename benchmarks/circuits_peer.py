@@ -154,7 +154,7 @@ def main() -> None:
 
     model = steelyard.load_model("gpt2", device="cpu")
     pairs = usable_pairs(model, args.data, args.pairs)
-    options = {"progress": False, "resume": False}
+    options = {"progress": False}
     discover = partial(circuits.discover, model, pairs, **options)
     circuit = circuits.load_circuit(args.circuit) if args.circuit else discover("eap-ig-inputs")
     jobs = {

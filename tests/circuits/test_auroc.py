@@ -8,7 +8,7 @@ from scipy import special, stats
 
 from steelyard import SteelyardError, SteelyardWarning
 from steelyard.circuits import Circuit, Graph, auroc, load_circuit, save_circuit
-from steelyard.circuits.truth.roc import Roc
+from steelyard.circuits.scoring import RocCurve
 from steelyard.models import names
 
 GRAPH = Graph(n_layers=6, n_heads=4, d_model=64)
@@ -55,7 +55,7 @@ def test_a_path_counts_only_once_it_reaches_the_input(truth):
 
 
 def test_the_area_starts_at_the_first_point():
-    roc = Roc(true=np.array([2, 3, 4]), false=np.array([1, 2, 4]))
+    roc = RocCurve(true=np.array([2, 3, 4]), false=np.array([1, 2, 4]))
     assert roc.area().value == pytest.approx(np.trapezoid([0.5, 0.75, 1], [0.25, 0.5, 1]))
 
 
@@ -65,7 +65,7 @@ def test_rank_auroc_and_its_interval_against_every_pair_of_edges():
     scores = (rng.normal(size=200) + is_true).round()  # many ties
     wins = (1 + np.sign(scores[is_true, None] - scores[~is_true])) / 2
     error = np.hypot(stats.sem(wins.mean(0)), stats.sem(wins.mean(1)))
-    area = Roc.of_ranking(scores, is_true).area()
+    area = RocCurve.of_ranking(scores, is_true).area()
     assert area.value == pytest.approx(wins.mean())
     width = np.ptp(special.logit([area.low, area.high])) * area.value * (1 - area.value)
     assert width == pytest.approx(2 * 1.96 * error, rel=1e-3)

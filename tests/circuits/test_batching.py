@@ -1,16 +1,12 @@
 import random
-import threading
 
 import pytest
 import torch
 
 import steelyard
-from steelyard import SteelyardError
 from steelyard.circuits import discover, evaluate
 from steelyard.circuits.engine.batch import CPU_ROWS, Workload, plan_batches
-from steelyard.circuits.engine.runner import Runner
 from steelyard.models import memory
-from steelyard.models.batching import side_by_side
 from steelyard.tasks import Pairs
 from steelyard.tasks.tokens import tokenise
 from tests.support import tiny
@@ -62,56 +58,6 @@ def test_batches_do_not_grow_with_the_number_of_pairs(llama):
     pairs = tokens(llama, 2000)
     for batch in plan_batches(llama, pairs, Workload(), None):
         assert sum(len(pairs[i].clean) - pairs[i].start for i in batch) <= CPU_ROWS
-
-
-def test_a_containers_limit_is_honoured(tmp_path, monkeypatch):
-    limit, statistics = tmp_path / "memory.max", tmp_path / "memory.stat"
-    statistics.write_text("anon 3000\nfile 9000\n")
-    monkeypatch.setattr(memory, "_CGROUP_FILES", [(limit, statistics, "anon")])
-    limit.write_text("10000\n")
-    assert memory.available_memory() == 7000
-    limit.write_text("max\n")
-    assert memory.available_memory() > 2**20
-
-
-def test_a_batch_that_runs_out_of_memory_is_halved(llama):
-    def run(most):
-        def work(batch, advance):
-            if len(batch) > most:
-                raise torch.OutOfMemoryError
-            return torch.tensor([[len(batch), pair.correct] for pair in batch])
-
-        return Runner(llama, batch_size=12).stack(tokens(llama), work, Workload(), "")
-
-    assert run(most=4).tolist() == [[3, pair.correct] for pair in tokens(llama)]
-    with pytest.raises(SteelyardError, match="Not even one pair"):
-        run(most=0)
-
-
-def test_a_failure_stops_the_other_worker_and_restores_the_threads():
-    threads, both_running, stopped = torch.get_num_threads(), threading.Barrier(2), []
-
-    def work(item, poll):
-        both_running.wait(timeout=30)
-        if item == 0:
-            raise KeyError(item)
-        try:
-            for _ in range(3000):
-                poll()
-                threading.Event().wait(0.01)
-        except BaseException:
-            stopped.append(item)
-            raise
-
-    torch.set_num_threads(2)
-    try:
-        with pytest.raises(KeyError):
-            list(side_by_side(work, [0, 1], workers=2))
-        assert stopped == [1]
-        assert list(side_by_side(lambda *_: torch.get_num_threads(), range(3), 2)) == [1, 1, 1]
-        assert torch.get_num_threads() == 2
-    finally:
-        torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize(

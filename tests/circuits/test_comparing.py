@@ -8,11 +8,19 @@ import torch
 from scipy import stats
 
 from steelyard import Result, load_model, tasks
-from steelyard.circuits import Circuit, Graph, compare, discover, evaluate, save_circuit, view
-from steelyard.circuits.comparing import fresh
-from steelyard.circuits.comparing.paired import differences
-from steelyard.circuits.scoring import SIZES
+from steelyard.circuits import (
+    Circuit,
+    Graph,
+    compare,
+    discover,
+    evaluate,
+    running,
+    save_circuit,
+    view,
+)
+from steelyard.circuits.scoring import SIZES, estimates
 from steelyard.core.errors import SteelyardError, SteelyardWarning
+from steelyard.core.intervals import difference
 from steelyard.models import ModelSpec
 from tests.support import tiny
 
@@ -89,8 +97,8 @@ def test_intervals_agree_with_a_plain_paired_jackknife(result, runs):
 def test_pairing_finds_a_steady_gain_under_large_noise():
     first = np.random.default_rng(0).normal(0, 10, (50, 22))
     first[:, :2] = 0, 1
-    (difference,) = differences({"a": first, "b": first + ([0, 0] + [0.01] * 20)})
-    gain = difference.areas["cpr"]
+    second = first + ([0, 0] + [0.01] * 20)
+    gain = difference(*(estimates(values, np.arange(50))[0] for values in (first, second)))
     assert (gain.low, gain.high) == pytest.approx((0.00999, 0.00999))
 
 
@@ -161,7 +169,7 @@ def test_one_pair_gives_no_interval(llama, pairs, found):
 def test_unlike_runs_are_refused_before_any_work(
     llama, pairs, found, runs, monkeypatch, n, options, message
 ):
-    monkeypatch.delattr(fresh, "evaluate")
+    monkeypatch.delattr(running, "score_ranking")
     with pytest.raises(SteelyardError, match=f"differ in {message}"):
         compare([runs["random"], found["eap"]], llama, pairs[:n], **options)
 
@@ -209,15 +217,15 @@ def test_mistakes_are_refused_before_the_weights_load(llama, pairs, found, monke
 def test_a_stopped_comparison_keeps_the_circuits_it_finished(
     llama, pairs, found, result, monkeypatch
 ):
-    begun = []
+    begun, score_ranking = [], running.score_ranking
 
-    def stopping_once(model, pairs, circuit, **options):
+    def stopping_once(run, circuit, *options):
         begun.append(circuit.discovery.provenance.settings["method"])
         if len(begun) == 2:
             raise KeyboardInterrupt
-        return evaluate(model, pairs, circuit, **options)
+        return score_ranking(run, circuit, *options)
 
-    monkeypatch.setattr(fresh, "evaluate", stopping_once)
+    monkeypatch.setattr(running, "score_ranking", stopping_once)
     with pytest.raises(KeyboardInterrupt):
         compare(list(found.values()), llama, pairs)
     assert compare(list(found.values()), llama, pairs) == result

@@ -23,8 +23,9 @@ def problem_on_meta(model, level="edge", *, constants=False):
         decoder, Constants.of_vectors(decoder, graph, vectors) if constants else None, KL
     )
     runner = SimpleNamespace(  # the real one copies each batch's result to the CPU
-        sum=lambda pairs, work, *_: work(pairs, lambda share: None),
-        sum_each=lambda units, work, *_: work(units[-1:], lambda share: None),
+        model=model,
+        batch_size=2,
+        sum=lambda _, items, work, split, cost: work([items[i] for i in split(items)[-1]], id),
     )
     pairs = tokenise(model, Pairs.of(tiny.pairs()[4:6])).kept
     return Problem(model, graph, pairs, level, 2, None, 0, setup, runner)

@@ -92,7 +92,8 @@ def test_members_that_work_against_each_other(second, message):
         ([noise(0), Circuit(GRAPH, -noise(0).scores)], {}, "cancel"),
         ([nodes(1, 2, 3, 4), nodes(1, 2, 3, float("inf"))], {}, "infinite"),
         ([noise(0), noise(1)], {"weights": [1]}, "2 positive weights"),
-        ([noise(0), noise(1)], {"weights": [1, NAN]}, "2 positive weights"),
+        ([noise(0), noise(1)], {"weights": [1, 0]}, "2 positive weights"),
+        ([noise(0), noise(1)], {"weights": [1, NAN]}, "weights should be a finite number"),
         ([noise(0), noise(1)], {"scale": "z"}, "Unknown scale"),
     ],
 )

@@ -7,7 +7,7 @@ import torch
 
 from steelyard import Result
 from steelyard.circuits import Circuit, Graph, discover, draw, evaluate, save_circuit, view
-from steelyard.circuits.pictures.layout import Line, lay_out
+from steelyard.circuits.drawing import Wire, lay_out
 from steelyard.core.errors import SteelyardError, SteelyardWarning
 from steelyard.core.view import RED, Chart
 from tests.support import tiny
@@ -106,7 +106,7 @@ def test_nothing_is_hidden_behind_a_node(graph):
 
 
 def test_the_layout_uncrosses_lines():
-    crossed = [Line(a, b, 0, 10) for a, b in ("az", "by", "cx")]
+    crossed = [Wire(a, b, 0, 10) for a, b in ("az", "by", "cx")]
     x = lay_out([["a", "b", "c"], ["x", "y", "z"]], crossed, 50, 400).nodes
     assert [x[name] for name in "abc"] == pytest.approx([x[name] for name in "zyx"], abs=1)
 
@@ -140,7 +140,7 @@ def test_reports_above_the_edge_level_map_the_nodes(llama, level):
     ("edges", "options", "message"),
     [
         ({}, {}, "ranks nothing and flags nothing"),
-        (EDGES, {"top": 0}, "1 to 500 edges"),
+        (EDGES, {"top": 0}, "must be at least 1"),
         (EDGES, {"top": 2, "pruned": True}, "No path leads"),
     ],
 )

@@ -24,8 +24,8 @@ from steelyard.circuits import (
     view,
 )
 from steelyard.circuits.cells import Cell
-from steelyard.circuits.grid.results import average
-from steelyard.circuits.grid.rows import read_rows
+from steelyard.circuits.grid import read_rows
+from steelyard.circuits.scoring import average
 from steelyard.core.result import Score
 from steelyard.models import ModelSpec, names
 from tests.support import lens, tiny

@@ -151,7 +151,7 @@ assert "torch" not in sys.modules and "transformers" not in sys.modules
 
 
 def test_mibs_spellings_of_options(cli, inputs, llama, pairs_file, tmp_path):
-    words = ["--ig-steps", 2, "--out", tmp_path / "a.pt", "--json"]
+    words = ["--steps", 2, "--out", tmp_path / "a.pt", "--json"]
     _, out, _ = cli("circuits", "discover", *inputs, *words)
     assert json.loads(out)["provenance"]["settings"]["steps"] == 2
     words = ["--methods", "random", "--tasks", "custom", "--models", f"net={llama.name}", "--json"]

@@ -14,15 +14,15 @@ from steelyard.app.options import BENCHMARKS, DemoOptions, ModelReportOptions
 from steelyard.app.registry import boards
 from steelyard.app.results import Survey, SurveyPart
 from steelyard.app.steps import StepRunner, SurveyStep, folder_name
+from steelyard.circuits.options import DISCOVERY_PAIRS
 from steelyard.core.cluster import remote
-from steelyard.core.defaults import DISCOVERY_PAIRS
 from steelyard.core.downloads import DATA_VARIABLE
 from steelyard.core.errors import SteelyardError, SteelyardWarning, warn
 from steelyard.core.executor import Executor
 from steelyard.core.files import StrPath, as_path
 from steelyard.core.hosting import AssembledBoard
 from steelyard.core.options import DECLARED, accepts
-from steelyard.core.result import Provenance, Result
+from steelyard.core.result import Provenance, Result, Score
 from steelyard.core.runs import DEFAULT_PARENT
 from steelyard.models.generation import THINKING_TOKENS, Backend
 from steelyard.models.generation.backend import ModelLike
@@ -285,7 +285,8 @@ def _gather(
     name: str, parts: Sequence[SurveyPart], provenance: Provenance, notes: list[str], **more: str
 ) -> Survey:
     """Name each score `<benchmark>/<name>`, with the label between if the benchmark ran twice."""
-    scores, benchmarks = {}, [part.benchmark for part in parts]
+    scores: dict[str, Score] = {}
+    benchmarks = [part.benchmark for part in parts]
     for part in parts:
         prefix = part.benchmark + f"/{part.label}" * (benchmarks.count(part.benchmark) > 1)
         if part.result:

@@ -1,37 +1,132 @@
-"""The five ablations by name, and the files that hold the optimal one's vectors."""
+"""The five ablations: their constants, and the files and training of the optimal one.
+
+The optimal ablation (Li and Janson, 2024) is the constants that the model misses least. As in MIB,
+each sublayer's vectors are trained with the rest of the model intact, on next-token cross-entropy
+over the clean prompts, starting from the mean outputs.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from steelyard.circuits.engine.batch import Constants, Workload, output_sums
-from steelyard.circuits.engine.runner import Runner
+from steelyard.circuits.engine.batch import Constants, Workload, ablated_losses, output_sums
 from steelyard.circuits.graph import Graph
-from steelyard.core.errors import SteelyardError, choose, first_line
+from steelyard.circuits.methods.learned import ResumableOptimiser
+from steelyard.circuits.results import SublayerLoss
+from steelyard.core.errors import SteelyardError, first_line
 from steelyard.core.files import StrPath, as_path, check_writable, read_bytes, write_atomically
-from steelyard.core.progress import Advance
+from steelyard.core.progress import Advance, track
+from steelyard.models.batching import BatchRunner
 from steelyard.models.tensor_files import load_pickle
 from steelyard.tasks.tokens import TokenPair
 
-ABLATIONS = ("patching", "zero", "mean", "mean-positional", "optimal")
 MAX_MB = 1024
-
-Vectors = StrPath | Tensor
-"""The optimal ablation: its file, or its vectors [sources, d_model]."""
-
-
-def choose_ablation(name: str) -> str:
-    return choose("ablation", name, ABLATIONS)
+_CHECK_EVERY, _PATIENCE = 100, 3
+_PROMPTS, _CHECKED_PROMPTS = 8, 32
 
 
-def read_vectors(ablation: str, vectors: Vectors | None, graph: Graph) -> Tensor | None:
-    """The vectors that the ablation needs, if it needs any."""
-    if choose_ablation(ablation) != "optimal":
+def constants_for(
+    ablation: str, vectors: Tensor | None, pairs: Sequence[TokenPair], runner: BatchRunner
+) -> Constants | None:
+    """Make an ablation's constants, or None for patching. Means are over the clean prompts."""
+    decoder = runner.decoder
+    if ablation == "patching":
+        return None
+    if ablation == "zero":
+        return Constants.zero(decoder)
+    if vectors is not None:
+        return Constants.of_vectors(decoder, Graph.of(runner.model), vectors)
+    return _mean_constants(pairs, runner, positional=ablation == "mean-positional")
+
+
+def _mean_constants(
+    pairs: Sequence[TokenPair], runner: BatchRunner, *, positional: bool
+) -> Constants:
+    decoder, lengths = runner.decoder, torch.tensor([len(pair.clean) for pair in pairs])
+    counts = (torch.arange(int(lengths.max()))[:, None] < lengths).sum(1, keepdim=True)
+    counts = counts if positional else counts.sum(0, keepdim=True)  # [positions, 1]
+
+    def work(batch: list[TokenPair], advance: Advance) -> Tensor:
+        return output_sums(decoder, [pair.clean for pair in batch], len(counts))
+
+    load = Workload(skips_prefix=False)
+    total = runner.sum("Averaging outputs", pairs, work, load.split(runner), load.cost)
+    return Constants.of_means(decoder, total / counts)
+
+
+def train_vectors(
+    pairs: Sequence[TokenPair], runner: BatchRunner, steps: int, seed: int
+) -> tuple[Tensor, list[SublayerLoss]]:
+    """Train the optimal ablation's vectors [sources, d_model], one sublayer at a time."""
+    prompts = sorted(pair.clean for pair in pairs if len(pair.clean) > 1)
+    if not prompts:
+        raise SteelyardError("The prompts have one token each, so there is nothing to predict.")
+    graph = Graph.of(runner.model)
+    vectors = _mean_constants(pairs, runner, positional=False).vectors(runner.decoder).float()
+    losses: list[SublayerLoss] = []
+    total = steps * len(graph.sublayers)
+    with track("Training the ablation", total, show=runner.progress) as advance:
+        for sublayer, span in enumerate(graph.sublayers):
+            vectors[span], start, end = _train(
+                runner, prompts, sublayer, vectors[span], steps, seed, advance
+            )
+            name = graph.sources[span.start].partition(".")[0]
+            losses.append({"sublayer": name, "mean": start, "optimal": end})
+    return vectors.cpu(), losses
+
+
+def _train(
+    runner: BatchRunner,
+    prompts: Sequence[Sequence[int]],
+    sublayer: int,
+    means: Tensor,
+    steps: int,
+    seed: int,
+    advance: Advance,
+) -> tuple[Tensor, float, float]:
+    """Train one sublayer. Return its best vectors, and the loss before and after."""
+    decoder, size = runner.decoder, runner.batch_size or _PROMPTS
+    vectors = means.clone().requires_grad_()
+    optimiser = ResumableOptimiser(torch.optim.Adam([vectors], lr=1e-3), seed, runner.checkpoint)
+    places = np.random.default_rng(seed).permutation(len(prompts))[:_CHECKED_PROMPTS]
+    checked = [prompts[i] for i in places]
+
+    @torch.no_grad()
+    def check() -> Tensor:
+        parts = [checked[i : i + size] for i in range(0, len(checked), size)]
+        return torch.cat(
+            [ablated_losses(decoder, part, sublayer, vectors) for part in parts]
+        ).mean()
+
+    notes = optimiser.notes
+    if not notes:
+        notes.update(best=means, losses=check()[None].cpu())
+    advance(optimiser.done)
+    while optimiser.done < steps and len(notes["losses"]) - notes["losses"].argmin() <= _PATIENCE:
+        with optimiser.step() as generator:
+            chosen = torch.randperm(len(prompts), generator=generator)[:size].tolist()
+            ablated_losses(
+                decoder, [prompts[i] for i in chosen], sublayer, vectors
+            ).mean().backward()
+        if optimiser.done % _CHECK_EVERY == 0 or optimiser.done == steps:
+            losses = torch.cat([notes["losses"], check()[None].cpu()])
+            is_best = losses.argmin() == len(losses) - 1
+            notes.update(best=vectors.detach().clone() if is_best else notes["best"], losses=losses)
+        optimiser.keep()
+        advance(1)
+    advance(steps - optimiser.done)
+    return notes["best"], float(notes["losses"][0]), float(notes["losses"].min())
+
+
+def read_vectors(ablation: str, vectors: StrPath | Tensor | None, graph: Graph) -> Tensor | None:
+    """Read and check the vectors [sources, d_model] of the optimal ablation; None for others."""
+    if ablation != "optimal":
         if vectors is not None:
             raise SteelyardError("An ablation file is read only with --ablation optimal.")
         return None
@@ -56,47 +151,21 @@ def read_vectors(ablation: str, vectors: Vectors | None, graph: Graph) -> Tensor
     return found.detach().to("cpu", torch.float32).contiguous()
 
 
-def constants_for(
-    ablation: str, vectors: Tensor | None, pairs: Sequence[TokenPair], runner: Runner
-) -> Constants | None:
-    """None for patching. Means are taken over the clean prompts of `pairs`."""
-    decoder = runner.model.decoder
-    if ablation == "patching":
-        return None
-    if ablation == "zero":
-        return Constants.zero(decoder)
-    if vectors is not None:
-        return Constants.of_vectors(decoder, Graph.of(runner.model), vectors)
-    return mean_constants(pairs, runner, positional=ablation == "mean-positional")
-
-
-def mean_constants(pairs: Sequence[TokenPair], runner: Runner, *, positional: bool) -> Constants:
-    decoder, lengths = runner.model.decoder, torch.tensor([len(pair.clean) for pair in pairs])
-    counts = (torch.arange(int(lengths.max()))[:, None] < lengths).sum(1, keepdim=True)
-    counts = counts if positional else counts.sum(0, keepdim=True)  # [positions, 1]
-
-    def work(batch: list[TokenPair], advance: Advance) -> Tensor:
-        sums = output_sums(decoder, [pair.clean for pair in batch], len(counts))
-        advance(1)
-        return sums
-
-    total = runner.sum(pairs, work, Workload(skips_prefix=False), "Averaging outputs")
-    return Constants.of_means(decoder, total / counts)
-
-
-def check_destination(path: StrPath) -> None:
+def check_vectors_destination(path: StrPath) -> None:
+    """Refuse a path to which no ablation file can be written."""
     check_writable(path)
     if Path(path).suffix.lower() != ".safetensors":
         raise SteelyardError(f"Cannot write {path}: an ablation file's name ends in .safetensors.")
 
 
 def save_vectors(vectors: Tensor, graph: Graph, path: StrPath) -> None:
+    """Write the optimal ablation's vectors under MIB's keys."""
     tensors = {key: vectors[span].clone() for key, span in _keys(graph).items()}
     write_atomically(path, safetensors.torch.save(tensors))
 
 
 def _keys(graph: Graph) -> dict[str, slice]:
-    """MIB's name for each sublayer's output."""
+    """Map MIB's name for each sublayer's output to its sources."""
     hooks = ("attn.hook_result", "hook_mlp_out")
     names = [f"blocks.{layer}.{hook}" for layer in range(graph.n_layers) for hook in hooks]
     return dict(zip(["hook_embed", *names], graph.sublayers, strict=True))

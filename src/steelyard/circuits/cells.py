@@ -4,11 +4,10 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import StrPath, as_path, is_folder
-from steelyard.core.result import Result
 from steelyard.models.names import short_name
 from steelyard.tasks.loading import TASKS, choose_task
 
@@ -31,33 +30,42 @@ SHAPES: dict[str, tuple[int, int, int]] = {
     "llama3": (32, 32, 4096),
     INTERPBENCH: (6, 4, 0),  # its width is unconfirmed, so any is accepted
 }
-"""Layers, heads and width."""
+"""Each model's numbers of layers and heads, and its width."""
 
 OBJECTIVES = ("cpr", "cmd")
 OBJECTIVE_FOLDERS = {"cpr": "abs-False", "cmd": "abs-True"}
-"""The parent of a circuit that is meant for one score alone. CMD ranks by absolute value."""
+"""The folder that holds the circuits meant for one score alone. CMD ranks by absolute value."""
 
-Names = StrPath | Iterable[StrPath]
+Names = StrPath | Iterable[StrPath] | None
 
 
 class Cell(NamedTuple):
+    """One task on one model, which is named by its label."""
+
     task: str
     model: str
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> Self:
+        """Read the cell from a record in a Result's details."""
+        return cls(record["task"], record["model"])
 
     def __str__(self) -> str:
         return f"{self.task}/{self.model}"
 
     @property
     def folder(self) -> str:
-        """MIB's back end splits this name at the underscore, so there must be only one."""
+        """The cell's folder name, which MIB's back end splits at its only underscore."""
         return f"{self.task.replace('_', '-')}_{self.model}"
 
     @property
     def in_track(self) -> bool:
+        """Whether MIB's circuit track has this cell."""
         return self.model in TRACK.get(self.task, ())
 
     @property
     def on_leaderboard(self) -> bool:
+        """Whether MIB's leaderboard scores this cell."""
         return self.in_track and self.model != INTERPBENCH
 
 
@@ -65,16 +73,16 @@ _DEFAULT = Cell("ioi", "gpt2")
 
 
 def in_order(cells: Iterable[Cell]) -> list[Cell]:
-    """As the paper's columns, and then any others by name."""
+    """Sort cells as the paper's columns, followed by any others by name."""
     track = [Cell(task, model) for task, models in TRACK.items() for model in models]
     given = set(cells)
     return [cell for cell in track if cell in given] + sorted(given.difference(track))
 
 
 def read_cell(name: str, models: Collection[str] = ()) -> Cell:
-    """The cell in a folder's name, such as `arc-easy_llama3` or `GPT2_IOI_final`.
+    """Read the cell from a folder's name, such as `arc-easy_llama3` or `GPT2_IOI_final`.
 
-    `models` are the labels of any beyond the track's own.
+    `models` are the labels of any models beyond the track's.
     """
     tasks, known = list(TASKS), list(dict.fromkeys([*SHAPES, *models]))
     # A label may begin like another, as gpt2-medium does, so a whole match comes first.
@@ -88,7 +96,7 @@ def read_cell(name: str, models: Collection[str] = ()) -> Cell:
 
 
 def cell_for(path: str, task: str | None, model: str | None) -> Cell:
-    """What a lone circuit's folder is scored on: as asked, else as named, else IOI on GPT-2."""
+    """Choose a lone folder's cell: as asked, or else as it is named, or else IOI on GPT-2."""
     name = last_name(path)
     try:
         return Cell(
@@ -102,7 +110,7 @@ def cell_for(path: str, task: str | None, model: str | None) -> Cell:
 
 
 def cell_of_file(path: str) -> Cell:
-    """A circuit file's default cell. It may lie anywhere, so only a cell's exact name counts."""
+    """Choose a circuit file's default cell. Only a folder with a cell's exact name counts."""
     folder = as_path(path).absolute().parent.name
     cells = (Cell(name, label) for name, labels in TRACK.items() for label in labels)
     return next((cell for cell in cells if cell.folder == folder), _DEFAULT)
@@ -118,14 +126,15 @@ def _named(kind: str, name: str, choices: Collection[str], default: str | None =
 
 
 def _mentions(name: str, choice: str) -> bool:
-    """At the start of a word, with any separators or none, and not as part of a longer number."""
+    """Look for `choice` at the start of a word, with any separators, and not in a longer number."""
     pattern = r"[-_. ]?".join(map(re.escape, re.findall(r"[^\W\d_]+|\d+", choice)))
     return re.search(rf"(?<![^\W_]){pattern}(?!\d)", name, re.IGNORECASE) is not None
 
 
 def as_names(names: Names) -> list[str]:
-    """One name or path, or several, as a list."""
-    several = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
+    """Turn one name or path, or several, into a list."""
+    is_one = isinstance(names, str) or not isinstance(names, Iterable | None)
+    several: list[Any] = [names] if is_one else list(names or ())  # type: ignore[arg-type]
     for name in several:
         if not isinstance(name, str | os.PathLike):
             raise SteelyardError(f"Expected a name or a path, not {type(name).__name__}.")
@@ -133,7 +142,7 @@ def as_names(names: Names) -> list[str]:
 
 
 def split_names(names: Names) -> list[str]:
-    """The items of a list that was given by commas, by repetition or both, each once."""
+    """List the distinct items that were given with commas, by repetition or both."""
     items = []
     for name in as_names(names):
         places = filter(None, (name, name.partition("=")[2]))
@@ -143,7 +152,7 @@ def split_names(names: Names) -> list[str]:
 
 
 def read_models(names: Names) -> dict[str, str]:
-    """From names and `LABEL=SOURCE` items, each model's label and the hub id or folder to load."""
+    """Map each model's label to its hub id or folder, from names and `LABEL=SOURCE` items."""
     models: dict[str, str] = {}
     for item in split_names(names):
         label, sign, source = item.partition("=")
@@ -163,7 +172,7 @@ def read_models(names: Names) -> dict[str, str]:
 
 
 def read_cells(names: Names) -> tuple[list[Cell], dict[str, str]]:
-    """From `TASK/MODEL` items, the cells in order and their models, as `read_models` takes them."""
+    """Read `TASK/MODEL` items as the sorted cells and their models by label."""
     parts = [name.partition("/") for name in split_names(names)]
     if odd := [task for task, _, model in parts if not model]:
         raise SteelyardError(f"The cell {quote(odd[0])} should be TASK/MODEL, as in ioi/gpt2.")
@@ -171,34 +180,21 @@ def read_cells(names: Names) -> tuple[list[Cell], dict[str, str]]:
     return in_order(cells), read_models([model for _, _, model in parts])
 
 
-def cell_of_result(result: Result) -> Cell:
-    """Of one circuit's Result."""
-    details, source = result.details, result.provenance
-    if "cell" in details:
-        return Cell(*details["cell"].split("/"))
-    if "roc" in details:
-        return Cell("ioi", INTERPBENCH)
-    for circuit in details.get("submission", {}).get("circuits", ()):
-        return Cell(str(source.task), circuit["model"])
-    model = source.model or "model"
-    return Cell(str(source.task), short_name(model) or slug(last_name(model)))
-
-
 def spell_models(models: Mapping[str, str]) -> list[str]:
-    """As `read_models` takes them."""
-    return [name if is_own(label, name) else f"{label}={name}" for label, name in models.items()]
+    """Write models back as the items that `read_models` takes."""
+    return [name if is_mibs(label, name) else f"{label}={name}" for label, name in models.items()]
 
 
-def is_own(label: str, name: str) -> bool:
-    """Whether this is the track's own model, rather than one that stands in for it."""
+def is_mibs(label: str, name: str) -> bool:
+    """Tell whether this is MIB's model for the label, rather than a stand-in."""
     return short_name(name) == label and not is_folder(as_path(name))
 
 
 def last_name(path: str) -> str:
-    """Of a file, a folder or a hub id, even if it is written as `.`. Links are not followed."""
+    """Give the last part of a path or a hub id, even of `.`. Links are not followed."""
     return Path(os.path.normpath(Path(path).absolute())).name
 
 
 def slug(name: str) -> str:
-    """A name that is safe as one part of a folder's name."""
+    """Make a name safe as one part of a cell's folder name, which may hold no underscore."""
     return re.sub(r"(?:[^\w.]|_)+", "-", name).strip("-.")[:80]

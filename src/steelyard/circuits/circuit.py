@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from steelyard.circuits.graph import INPUT, Graph
-from steelyard.circuits.levels import Level, choose_level
+from steelyard.circuits.options import Level, choose_level
+from steelyard.circuits.scoring import budgets
 from steelyard.core.errors import SteelyardError
 from steelyard.core.result import Result
 
@@ -58,29 +59,26 @@ def greedy_order(graph: Graph, scores: Tensor, n: int) -> Tensor:
     return ranked[torch.tensor(taken, dtype=torch.long)]
 
 
-ORDERINGS = ("top-n", "greedy")
-
-
 def n_scored(graph: Graph, level: Level, scores: Tensor) -> int:
     """Count the edges, nodes or neurons that a budget is a share of."""
     return graph.n_edges if level == "edge" else int((~scores.isnan()).sum())
 
 
 def cut(
-    graph: Graph, level: Level, scores: Tensor, budgets: Sequence[int], selection: str = "top-n"
+    graph: Graph, level: Level, scores: Tensor, counts: Sequence[int], selection: str = "top-n"
 ) -> list[Subgraph]:
     """Take the best items for each budget, unpruned. Unscored nodes and neurons are always kept."""
     total = n_scored(graph, level, scores)
-    if wrong := [n for n in budgets if not 0 <= n <= total]:
+    if wrong := [n for n in counts if not 0 <= n <= total]:
         raise SteelyardError(f"Cannot take {wrong[0]:,} {level}s from a graph of {total:,}.")
     if level == "edge":
-        order = (top_n_order if selection == "top-n" else greedy_order)(graph, scores, max(budgets))
-        return [Subgraph(as_mask(graph, order[:n])) for n in budgets]
+        order = (top_n_order if selection == "top-n" else greedy_order)(graph, scores, max(counts))
+        return [Subgraph(as_mask(graph, order[:n])) for n in counts]
     if selection != "top-n":
         raise SteelyardError(f"The {selection} selection takes edges, not {level}s.")
     order = scores.flatten().argsort(descending=True, stable=True)  # NaN sorts first
     circuits = []
-    for n in budgets:
+    for n in counts:
         kept = torch.zeros(scores.numel(), dtype=torch.bool)
         kept = kept.index_fill(0, order[: len(order) - total + n], True).view(len(scores), -1)
         circuits.append(
@@ -278,6 +276,14 @@ class Circuit:
     def greedy(self, n: int, *, absolute: bool = True, prune: bool = True) -> Self:
         """Flag `n` edges by growing backwards from the logits, one best edge at a time."""
         return self._select("greedy", "edge", n, absolute, prune)
+
+    def cuts(self, objective: str, level: Level, selection: str) -> list[Subgraph]:
+        """Cut the ranking at each of MIB's ten sizes: by sign for CPR, by magnitude for CMD."""
+        scores = self.scores_at(level)
+        scores = scores.abs() if objective == "cmd" else scores
+        return cut(
+            self.graph, level, scores, budgets(n_scored(self.graph, level, scores)), selection
+        )
 
     def pruned(self) -> Self:
         """Unflag the edges that lie on no path from the input to the logits."""

@@ -1,8 +1,6 @@
-"""One circuit from several: the mean of their scores on a common scale."""
+"""Makes one circuit from several, by averaging their scores on a common scale."""
 
 import math
-import os
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
@@ -12,89 +10,70 @@ from scipy.stats import rankdata
 from torch import Tensor
 
 from steelyard.circuits.circuit import Circuit
-from steelyard.circuits.files import check_destination, save_circuit
+from steelyard.circuits.comparing import name_inputs, read_input
+from steelyard.circuits.files import check_destination, saved_as
 from steelyard.circuits.graph import Graph
-from steelyard.circuits.inputs import name_inputs, read_input
-from steelyard.circuits.levels import Level, choose_level
-from steelyard.circuits.pictures.contents import node_totals, strongest
-from steelyard.core.errors import SteelyardError, choose, quote, warn
+from steelyard.circuits.inspecting import node_totals, sketch
+from steelyard.circuits.options import EnsembleOptions, Level
+from steelyard.circuits.results import EnsembleDiscovery, EnsembleMember
+from steelyard.core.errors import SteelyardError, quote, warn
 from steelyard.core.files import StrPath
+from steelyard.core.options import accepts
 from steelyard.core.result import Provenance, Result
 
-SCALES = ("magnitude", "rank", "none")
 
-
+@accepts(EnsembleOptions)
 def ensemble(
     circuits: Sequence[Circuit | StrPath] | Mapping[str, Circuit | StrPath],
     *,
-    scale: str = "magnitude",
-    weights: Sequence[float] | None = None,
-    level: str | None = None,
     out: StrPath | None = None,
+    options: EnsembleOptions,
 ) -> Circuit:
-    """Average the scores of two or more circuits of one graph.
+    """Average the scores of two or more circuits of one graph, and save them to `out` if given.
 
-    Args:
-        scale: `magnitude` divides each circuit's scores by their mean magnitude, and `none`
-            takes the plain mean. `rank` averages the ranks of the magnitudes, and takes the signs
-            that `magnitude` gives.
-        weights: one for each circuit; by default all count the same.
-        level: by default the circuits' own, which must then agree. At `node`, a circuit of
-            edges or neurons gives each node the sum of its own.
-        out: a `.json` or `.pt` file to save the circuit to.
+    The circuits must share a level, unless `level="node"` sums each one's edges or neurons. The
+    scale `rank` averages the ranks of the magnitudes, and takes the signs that `magnitude` gives.
     """
-    scale = choose("scale", scale, SCALES, {"plain": "none", "ranks": "rank"})
     named = name_inputs(circuits)
-    shares = _shares(weights, len(named))
+    shares = _shares(options.weights, len(named))
     if out is not None:
         check_destination(out)
     members = {name: _circuit(name, read_input(item)) for name, item in named.items()}
-    graph = _common_graph(members)
-    level = _common_level(members, level)
+    graph, level = _common_graph(members), _common_level(members, options.level)
 
     exists = graph.real if level == "edge" else torch.ones(graph.shape_at(level), dtype=torch.bool)
     raw = torch.stack([_scores(name, c, level)[exists] for name, c in members.items()])
-    mean = _mean(raw, shares, scale).float()
+    mean = _mean(raw, shares, options.scale).float()
     circuit = Circuit.at_level(graph, level, torch.zeros(exists.shape).masked_scatter(exists, mean))
-    found_with = frozenset[str]().union(*(member.found_with for member in members.values()))
-    circuit = replace(circuit, found_with=found_with)
     if not circuit.has_ranking(level):
         raise SteelyardError("These circuits' scores cancel, so their mean ranks nothing.")
 
-    listed = [
+    listed: list[EnsembleMember] = [
         {"name": name, "hash": member.hash, "weight": share, "mean_magnitude": magnitude}
         for (name, member), share, magnitude in zip(
             members.items(), shares.tolist(), raw.abs().nanmean(1).tolist(), strict=True
         )
     ]
-    notes = list(map(warn, _doubts(list(members), raw.nan_to_num(), scale)))
+    notes = list(map(warn, _doubts(list(members), raw.nan_to_num(), options.scale)))
     paths = [member.path for member in members.values() if member.path]
-    command = None
-    if out is not None and len(paths) == len(members):
-        flags = ["--scale", scale, "--level", level, "--out", os.fspath(out)]
-        flags += [word for weight in weights or () for word in ("--weight", str(weight))]
-        command = shlex.join(["steelyard", "circuits", "ensemble", *paths, *flags])
-    record = Result(
-        benchmark="circuits",
+    is_repeatable = len(paths) == len(members)
+    words = ["circuits", "ensemble", *paths, "--out", out] if out and is_repeatable else None
+    record = EnsembleDiscovery(
         scores={},
         details={
             "graph": str(graph),
             "members": listed,
-            **strongest(circuit, level),
+            **sketch(circuit, level),
             "warnings": notes,
         },
-        provenance=Provenance(
-            settings={"method": "ensemble", "level": level, "scale": scale}, command=command
-        ),
+        provenance=Provenance.of(words, options, level=level, settings={"method": "ensemble"}),
     )
-    if out is None:
-        return replace(circuit, discovery=record)
-    save_circuit(circuit, out)
-    return replace(circuit, discovery=record, saved=(os.fspath(out), circuit.hash))
+    found_with = frozenset[str]().union(*(member.found_with for member in members.values()))
+    return saved_as(replace(circuit, discovery=record, found_with=found_with), out)
 
 
 def _mean(raw: Tensor, shares: Tensor, scale: str) -> Tensor:
-    """[items], from `raw` [members, items]. An item that no member scores stays NaN."""
+    """Average `raw` [members, items] over the members. An item that no member scores stays NaN."""
 
     def over_members(scores: Tensor) -> Tensor:
         return shares @ scores.nan_to_num() / (shares @ (~raw.isnan()).double())
@@ -135,9 +114,9 @@ def _common_graph(members: Mapping[str, Circuit]) -> Graph:
     return graph
 
 
-def _common_level(members: Mapping[str, Circuit], wanted: str | None) -> Level:
+def _common_level(members: Mapping[str, Circuit], wanted: Level | None) -> Level:
     first_name, first = next(iter(members.items()))
-    level = first.level if wanted is None else choose_level(wanted)
+    level = wanted or first.level
     for name, member in members.items():
         if wanted is None and member.level != level and member.has_ranking(member.level):
             raise SteelyardError(

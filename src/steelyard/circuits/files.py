@@ -99,7 +99,7 @@ def largest_size(graph: Graph) -> int:
     return min(MAX_MB * 2**20, _SPARE_BYTES + needed)
 
 
-def as_circuit(given: Circuit | StrPath) -> Circuit:
+def as_circuit(given: Circuit | StrPath | None) -> Circuit:
     """Take a Circuit as it is, or load it from its file."""
     if isinstance(given, Circuit):
         return given
@@ -118,6 +118,14 @@ def save_circuit(circuit: Circuit, path: StrPath) -> None:
         buffer = io.BytesIO()
         torch.save(_to_tensors(circuit), buffer)
         write_atomically(path, buffer.getvalue())
+
+
+def saved_as(circuit: Circuit, path: StrPath | None) -> Circuit:
+    """Save a circuit if there is a path, and give it back knowing its file."""
+    if path is None:
+        return circuit
+    save_circuit(circuit, path)
+    return replace(circuit, saved=(os.fspath(path), circuit.hash))
 
 
 def check_destination(path: StrPath) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
-from steelyard.circuits.levels import Level
+from steelyard.circuits.options import Level
 from steelyard.core.errors import SteelyardError, quote
 
 if TYPE_CHECKING:

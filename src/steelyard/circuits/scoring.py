@@ -1,13 +1,16 @@
-"""From each example's metric to the curves, CPR and CMD. No model is needed."""
+"""Turns each pair's metric into faithfulness curves, CPR and CMD, and edge counts into AUROC."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy import special, stats
 
 from steelyard.core.errors import SteelyardError
-from steelyard.core.intervals import Floats, bootstrap_means
+from steelyard.core.intervals import CONFIDENCE, Estimate, Floats, Keys, bootstrap_means
 from steelyard.core.result import Score
 
 SIZES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
@@ -22,11 +25,12 @@ NOT_HELD_OUT = "not held out"
 
 
 def marked(label: str, details: Mapping[str, Any]) -> str:
-    """The label of a score, which says so if its circuit was found with any of the scored pairs."""
+    """Add "not held out" to a label if the circuit was found with any of the scored pairs."""
     return f"{label} ({NOT_HELD_OUT})" if details.get("seen_pairs") else label
 
 
 def seen_sentence(n_seen: int, n_pairs: int) -> str:
+    """Word the warning for a score that is not held out."""
     return (
         f"Not held out: the circuit was found with {n_seen:,} of the {n_pairs:,} pairs that it is "
         "scored on, which can flatter it."
@@ -34,22 +38,25 @@ def seen_sentence(n_seen: int, n_pairs: int) -> str:
 
 
 def budgets(n_items: int) -> list[int]:
+    """Count the items in a circuit of each size, rounding down."""
     return [int(size * n_items) for size in SIZES]
 
 
 @dataclass(frozen=True)
-class Curves:
+class Faithfulness:
+    """The scores and curves of one evaluation, and the metric at its two ends."""
+
     scores: dict[str, Score]
     """CPR and CMD, and the same two areas over the logarithm of the size."""
-    curves: dict[str, dict[str, Any]]
+    curves: dict[str, Any]
     """For each of the two rankings, the faithfulness at each size, with its interval."""
     full: Score
     empty: Score
     effect: Score
-    """The full model's metric less the empty circuit's: what faithfulness is a share of."""
+    """The full model's metric minus the empty circuit's. Faithfulness is a share of this."""
 
 
-def score_curves(empty: Floats, signed: Floats, absolute: Floats, *, seed: int) -> Curves:
+def score_curves(empty: Floats, signed: Floats, absolute: Floats, *, seed: int) -> Faithfulness:
     """Score the metric of the empty circuit [examples] and of both rankings [examples, sizes]."""
     found = _resample(np.column_stack([empty, signed, absolute]), areas, seed)
     scores = {name: next(found) for name in AREAS}
@@ -64,33 +71,33 @@ def score_curves(empty: Floats, signed: Floats, absolute: Floats, *, seed: int) 
             "average": float(np.mean([point.value for point in points])),
             "metric": metric.mean(axis=0).tolist(),
         }
-    return Curves(scores, curves, *found)
+    return Faithfulness(scores, curves, *found)
 
 
-def score_circuit(values: Floats, *, seed: int) -> Curves:
+def score_circuit(values: Floats, *, seed: int) -> Faithfulness:
     """Score the metric [examples, 3] of the empty circuit, one circuit and the full model."""
     faithfulness, *_, full, empty, effect = _resample(values, lambda f: f[..., :1], seed)
-    return Curves({"faithfulness": faithfulness}, {}, full, empty, effect)
+    return Faithfulness({"faithfulness": faithfulness}, {}, full, empty, effect)
 
 
 def area(heights: Any, *, log: bool = False) -> Any:
-    """The trapezoid area under heights [..., sizes], over the sizes or their natural logarithms."""
+    """Integrate heights [..., sizes] by trapezoids, over the sizes or their natural logarithms."""
     return np.trapezoid(heights, np.log(SIZES) if log else SIZES)
 
 
 def curve_area(objective: str, faithfulness: Floats, *, log: bool = False) -> Any:
-    """The CPR or the CMD of curves [..., sizes]."""
+    """Compute the CPR or the CMD of curves [..., sizes]."""
     return area(faithfulness if objective == "cpr" else np.abs(1 - faithfulness), log=log)
 
 
 def areas(faithfulness: Floats) -> Floats:
-    """The four `AREAS` [..., 4] of the signed curve followed by the absolute [..., 2 x sizes]."""
+    """Compute the four `AREAS` [..., 4] from the signed and the absolute curve [..., 2 x sizes]."""
     curves = list(zip(("cpr", "cmd"), np.split(faithfulness, 2, axis=-1), strict=True))
     return np.stack([curve_area(*curve, log=log) for log in (False, True) for curve in curves], -1)
 
 
 def _resample(values: Floats, scores: Callable[[Floats], Floats], seed: int) -> Iterator[Score]:
-    """The `scores` of the faithfulness, each circuit's own, and the two ends and their gap.
+    """Bootstrap the `scores`, each circuit's faithfulness, and the two ends and their gap.
 
     `values` [examples, circuits] begins with the empty circuit and ends with the full model.
     """
@@ -109,3 +116,99 @@ def _resample(values: Floats, scores: Callable[[Floats], Floats], seed: int) -> 
         return np.concatenate([scores(faithfulness), faithfulness, full, empty, full - empty], -1)
 
     return iter(bootstrap_means(values, statistics, seed=seed))
+
+
+def estimates(values: Floats, keys: Keys) -> list[Estimate]:
+    """Estimate the four `AREAS` and then each point of both curves, for paired comparisons.
+
+    `values` [pairs, 2 + 2 x sizes] holds the metric of the empty circuit, of the full model, and of
+    both rankings at each size.
+    """
+
+    def scores(means: Floats) -> Floats:
+        empty, full = means[..., :1], means[..., 1:2]
+        faithfulness = (means[..., 2:] - empty) / (full - empty)
+        return np.concatenate([areas(faithfulness), faithfulness], axis=-1)
+
+    return Estimate.of_statistic(values, scores, keys)
+
+
+def average(scores: Mapping[Any, Score]) -> Score:
+    """Average the scores of several cells, with an approximate interval.
+
+    The cells of a task are measured on the same rows, so their errors are added as if they moved
+    together. Those of different tasks are independent, and add in quadrature.
+    """
+    mean = math.fsum(score.value for score in scores.values()) / len(scores)
+    below: dict[str, float] = {}
+    above: dict[str, float] = {}
+    for (task, _), score in scores.items():
+        if score.low is None or score.high is None:
+            return Score(value=mean)
+        below[task] = below.get(task, 0) + (score.value - score.low) / len(scores)
+        above[task] = above.get(task, 0) + (score.high - score.value) / len(scores)
+    low, high = mean - math.hypot(*below.values()), mean + math.hypot(*above.values())
+    return Score(value=mean, low=low, high=high)
+
+
+@dataclass(frozen=True)
+class RocCurve:
+    """How many true and false edges are kept by circuits that grow until they hold every edge."""
+
+    true: NDArray[np.int64]  # [points]
+    false: NDArray[np.int64]  # [points]
+
+    @classmethod
+    def of_ranking(cls, scores: NDArray[np.floating], is_true: NDArray[np.bool_]) -> Self:
+        """Trace the curve from the origin, with a point for each distinct score [edges]."""
+        values, places = np.unique(-scores, return_inverse=True)
+        entering = (
+            np.bincount(places[edges] + 1, minlength=len(values) + 1)
+            for edges in (is_true, ~is_true)
+        )
+        return cls(*map(np.cumsum, entering))
+
+    @property
+    def tpr(self) -> Floats:
+        return self.true / self.true[-1]
+
+    @property
+    def fpr(self) -> Floats:
+        return self.false / self.false[-1]
+
+    @property
+    def precision(self) -> list[float | None]:
+        """The precision at each point, or None where nothing is kept."""
+        counts = zip(self.true.tolist(), self.false.tolist(), strict=True)
+        return [true / (true + false) if true + false else None for true, false in counts]
+
+    def area(self) -> Score:
+        """Integrate the curve by trapezoids, from its first point on.
+
+        The interval is DeLong's, on the logit scale. It takes the true edges and the false ones as
+        two independent samples, and needs two of each and some disagreement among them.
+        """
+        # Reaching the first point along the axes adds no area, and gives every edge a segment.
+        true, false = np.r_[0, 0, self.true], np.r_[0, self.false[0], self.false]
+        n_true, n_false = true[-1], false[-1]
+        # For the edges of each segment, the share of the other kind that they are ordered against
+        # rightly. The area is the mean of either.
+        of_true = 1 - (false[:-1] + false[1:]) / (2 * n_false)
+        of_false = (true[:-1] + true[1:]) / (2 * n_true)
+        value = float(np.diff(false) @ of_false / n_false)
+        if min(n_true, n_false) < 2 or not 0 < value < 1:
+            return Score(value=value)
+        variance = sum(
+            np.diff(counts) @ (shares - value) ** 2 / (counts[-1] * (counts[-1] - 1))
+            for counts, shares in ((true, of_true), (false, of_false))
+        )
+        if variance == 0:
+            return Score(value=value)
+        spread = np.sqrt(variance) / (value * (1 - value))
+        low, high = special.expit(stats.norm.interval(CONFIDENCE, special.logit(value), spread))
+        return Score(value=value, low=low, high=high)
+
+
+def percent(size: float) -> str:
+    """Write a size such as 0.005 as "0.5%"."""
+    return f"{100 * size:g}%"

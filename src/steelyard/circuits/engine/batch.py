@@ -11,7 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 import torch
@@ -19,9 +19,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from steelyard.circuits.graph import INPUT, Graph
-from steelyard.core.errors import choose
 from steelyard.models.attention import Context, KeysValues, Packing, on_grid
-from steelyard.models.batching import n_workers
+from steelyard.models.batching import BatchRunner, Split, n_workers
 from steelyard.models.decoder import Decoder, Model, Site, Tap
 from steelyard.models.layers import wide
 from steelyard.models.memory import batch_budget
@@ -169,15 +168,6 @@ METRICS = {
         KL,
     )
 }
-_ALIASES = {
-    "logit_diff": "logit-difference",
-    "prob_diff": "probability-difference",
-    "kl_divergence": "kl",
-}
-
-
-def choose_metric(name: str) -> TaskMetric:
-    return METRICS[choose("metric", name, METRICS, _ALIASES)]
 
 
 Activations = dict[Site, list[Tensor]]
@@ -294,6 +284,15 @@ class PairBatch:
         if self.setup.constants is None or self.setup.constants.offsets is None:
             return outputs
         return outputs.sub_(self.setup.constants.offsets[layer, heads, None])
+
+
+def is_right(decoder: Decoder, pairs: Sequence[TokenPair], residual: Tensor) -> Tensor:
+    """Tell for each pair whether the last residual ranks the correct answer above its rivals."""
+    rivals = [pair.rivals or (pair.incorrect,) for pair in pairs]
+    width = max(map(len, rivals))
+    tokens = [(p.correct, *(r * width)[:width]) for p, r in zip(pairs, rivals, strict=True)]
+    logits = decoder.logits_of(residual, torch.tensor(tokens, device=residual.device))
+    return logits[:, 0] > logits[:, 1:].amax(1)
 
 
 OUTPUTS: tuple[Site, ...] = ("z", "mlp_out")
@@ -442,6 +441,10 @@ class Workload:
 
     def cost(self, pair: TokenPair) -> int:
         return len(pair.clean) + (_PASSES - 1) * self.rows(pair)
+
+    def split(self, runner: BatchRunner) -> Split[TokenPair]:
+        """Give the function with which a runner divides pairs into batches for this work."""
+        return partial(plan_batches, runner.model, load=self, batch_size=runner.batch_size)
 
 
 def plan_batches(

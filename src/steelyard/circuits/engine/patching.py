@@ -25,7 +25,7 @@ from steelyard.circuits.engine.batch import (
     shifted,
 )
 from steelyard.circuits.graph import INPUT, LOGITS, Graph
-from steelyard.circuits.levels import Level
+from steelyard.circuits.options import Level
 from steelyard.core.progress import Advance
 from steelyard.models.attention import KeysValues
 from steelyard.models.decoder import Site, no_tap

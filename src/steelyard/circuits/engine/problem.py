@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from steelyard.circuits.engine.batch import PatchSetup, Workload, plan_batches
+from steelyard.circuits.engine.batch import PatchSetup, Workload
 from steelyard.circuits.engine.masking import MaskedModel
-from steelyard.circuits.engine.runner import Runner
 from steelyard.circuits.graph import Graph
-from steelyard.circuits.levels import Level
+from steelyard.circuits.options import Level
+from steelyard.models.batching import BatchRunner
 from steelyard.models.decoder import Model
 from steelyard.tasks.tokens import TokenPair
 
@@ -25,7 +25,7 @@ class Problem:
     seed: int
     setup: PatchSetup = field(repr=False)
     """The ablation and the metric."""
-    runner: Runner = field(repr=False)
+    runner: BatchRunner = field(repr=False)
 
     def load(self, gradient_passes: int = 0) -> Workload:
         """Describe the cost of work that makes so many gradient passes, for batch planning."""
@@ -38,5 +38,5 @@ class Problem:
     def batches(self) -> Iterator[MaskedModel]:
         """Yield all the pairs as `masked` batches that fit the free memory."""
         load = self.load(gradient_passes=6 * self.graph.n_heads)  # each receiver keeps its input
-        for indices in plan_batches(self.model, self.pairs, load, self.runner.batch_size):
+        for indices in load.split(self.runner)(list(self.pairs)):
             yield self.masked([self.pairs[i] for i in indices])

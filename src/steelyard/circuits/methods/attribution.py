@@ -53,8 +53,10 @@ def eap_ig_activations(problem: Problem) -> Tensor:
 def _mean(
     problem: Problem, work: Callable[[list[TokenPair], Advance], Tensor], passes: int
 ) -> Tensor:
-    description = f"Scoring {problem.level}s"
-    total = problem.runner.sum(problem.pairs, work, problem.load(passes), description)
+    runner, load = problem.runner, problem.load(passes)
+    total = runner.sum(
+        f"Scoring {problem.level}s", problem.pairs, work, load.split(runner), load.cost
+    )
     return (total.sum(1) if problem.level == "node" else total) / len(problem.pairs)
 
 

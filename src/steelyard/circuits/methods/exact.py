@@ -33,5 +33,8 @@ def exact(problem: Problem) -> Tensor:
         return ablations.edges_into(part) if is_edges else ablations.outputs_of(part)
 
     units = list(product(sorted(problem.pairs), range(n_parts)))
-    total = problem.runner.sum_each(units, work, cost, f"Ablating each {problem.level}")
+    description = f"Ablating each {problem.level}"
+    total = problem.runner.sum(
+        description, units, work, lambda left: [[i] for i in range(len(left))], cost
+    )
     return total / len(problem.pairs)

@@ -1,4 +1,4 @@
-"""The methods by name, and what each can do."""
+"""The circuit discovery methods by name, and what each can do."""
 
 import importlib
 import inspect
@@ -10,11 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from steelyard.circuits.ablations import ABLATIONS, choose_ablation
-from steelyard.circuits.engine.batch import KL, METRICS, TaskMetric, choose_metric
+from steelyard.circuits.engine.batch import KL, METRICS, TaskMetric
 from steelyard.circuits.engine.problem import Problem
-from steelyard.circuits.levels import LEVELS, Level, choose_level
 from steelyard.circuits.methods import attribution, exact, learned, routes
+from steelyard.circuits.options import ABLATIONS, LEVELS, Level, choose_level, choose_metric
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.files import as_path
 from steelyard.core.plugins import Registry, named
@@ -24,24 +23,26 @@ Scorer = Callable[[Problem], Tensor]
 
 @dataclass(frozen=True)
 class Method:
+    """A function that scores a `Problem`, with the options that it supports."""
+
     name: str
     label: str
-    """As the paper's tables spell it."""
+    """The method's name in tables."""
     score: Scorer
     levels: tuple[Level, ...] = LEVELS
-    """The first is its default."""
+    """The levels that it can score. The first is its default."""
     ablations: tuple[str, ...] = ABLATIONS
     metrics: tuple[str, ...] = tuple(METRICS)
-    """Empty if it has no use for the caller's choice."""
+    """The metrics that it can use; empty if it ignores the caller's choice."""
     own_metric: TaskMetric | None = None
     ablates: bool = True
     steps: int | None = None
-    """The default, if it takes steps."""
+    """The default number of steps, if it takes any."""
     learns: bool = False
     """Whether it trains on minibatches, so that the batch size matters."""
     objectives: tuple[str, ...] = ()
     selection: str = "top-n"
-    """How MIB cuts its scores."""
+    """How MIB cuts this method's scores."""
 
     def check(
         self,
@@ -51,15 +52,15 @@ class Method:
         metric: str = "logit-difference",
         objective: str | None = None,
     ) -> None:
-        """Refuse a combination that it cannot do."""
+        """Refuse options that this method cannot use."""
         if objective is not None and not self.objectives:
             raise SteelyardError(f"The method {self.name} has no objective to choose.")
         if objective is not None:
             choose("objective", objective, self.objectives)
         asked = (
             ("level", choose_level(level or self.levels[0]), self.levels),
-            ("ablation", choose_ablation(ablation), self.ablations),
-            ("metric", choose_metric(metric).name, self.metrics),
+            ("ablation", choose("ablation", ablation, ABLATIONS), self.ablations),
+            ("metric", choose_metric(metric), self.metrics),
         )
         for kind, name, known in asked:
             if known and name not in known:
@@ -132,7 +133,7 @@ _BUILT_IN = {
 
 
 def _plugged(name: str, value: object) -> Method:
-    return _own(name, name, value) if callable(value) else named(Method)(name, value)
+    return _from_function(name, name, value) if callable(value) else named(Method)(name, value)
 
 
 METHODS = Registry("circuit_method", _BUILT_IN, _plugged)
@@ -146,12 +147,12 @@ _ALIASES = {
 
 
 def choose_method(method: str | Method | Scorer) -> Method:
-    """From a built-in method's name, a function, `file.py:function` or `module:function`."""
+    """Find a method from its name, a function, `file.py:function` or `module:function`."""
     if isinstance(method, Method):
         return method
     if callable(method):
         name = getattr(method, "__name__", type(method).__name__)
-        return _own(name, name, method)
+        return _from_function(name, name, method)
     if not isinstance(method, str):
         raise SteelyardError(f"A method is a name or a function, not {type(method).__name__}.")
     if method.endswith(".py"):
@@ -162,10 +163,10 @@ def choose_method(method: str | Method | Scorer) -> Method:
     function = _names_in(place).get(name)
     if not callable(function):
         raise SteelyardError(f"{place} has no function {quote(name)}.")
-    return _own(method, name, function)
+    return _from_function(method, name, function)
 
 
-def _own(name: str, label: str, function: Scorer) -> Method:
+def _from_function(name: str, label: str, function: Scorer) -> Method:
     try:
         with suppress(ValueError):  # a compiled function may not tell its signature
             inspect.signature(function).bind(None)

@@ -23,7 +23,8 @@ from steelyard.tasks.tokens import TokenPair
 def information_flow_routes(problem: Problem) -> Tensor:
     """Score each edge by its source's share of its receiver's input."""
     work = partial(_shares, problem.setup.decoder, problem.graph)
-    total = problem.runner.sum(problem.pairs, work, Workload(skips_prefix=False), "Tracing routes")
+    runner, load = problem.runner, Workload(skips_prefix=False)
+    total = runner.sum("Tracing routes", problem.pairs, work, load.split(runner), load.cost)
     return total / len(problem.pairs)
 
 

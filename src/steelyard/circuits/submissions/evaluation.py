@@ -1,146 +1,138 @@
-"""Scoring a submission, cell by cell."""
+"""Scores a submission cell by cell, or a lone circuit on the cell that its folder names."""
 
+import os
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from steelyard.circuits.cells import (
-    Names,
+    as_names,
     cell_for,
+    cell_of_file,
     in_order,
     read_models,
     spell_models,
     split_names,
 )
-from steelyard.circuits.grid import results
-from steelyard.circuits.grid.inputs import PinnedModel, PinnedPairs, ablation_files
-from steelyard.circuits.grid.units import Settings, Site, scoring_unit
-from steelyard.circuits.levels import choose_level
+from steelyard.circuits.data import CellInputs, PinnedModel, PinnedPairs, ablation_files
+from steelyard.circuits.grid import CellTable, scoring_unit, unit_name
+from steelyard.circuits.options import EvaluateOptions, MembersOptions, SubmissionOptions
+from steelyard.circuits.running import evaluate, evaluate_members
 from steelyard.circuits.submissions import layout as folders
-from steelyard.circuits.submissions.layout import Layout
-from steelyard.circuits.submissions.sources import open_source
-from steelyard.circuits.submissions.verification import describe, examine, graphs_of, named_cell
+from steelyard.circuits.submissions.layout import CellFolders
+from steelyard.circuits.submissions.verification import examine, graphs_of
 from steelyard.core.board import refuse
+from steelyard.core.cluster import remote
 from steelyard.core.errors import SteelyardError, warn
-from steelyard.core.executor import Executor, using
+from steelyard.core.executor import Executor
 from steelyard.core.files import StrPath
+from steelyard.core.options import accepts
 from steelyard.core.result import Result
 from steelyard.core.sources import Source
-from steelyard.core.units import cell_store, run_units
+from steelyard.models.names import hub_id
 from steelyard.tasks.loading import choose_task
+from steelyard.tasks.submissions import score_cells
 
 
+@accepts(SubmissionOptions)
 def evaluate_submission(
     source: StrPath,
     *,
-    model: Names | None = None,
-    task: Names | None = None,
+    options: SubmissionOptions,
     labels: Collection[str] = (),
-    revision: str | None = None,
-    device: str | None = None,
-    dtype: str | None = None,
-    data: StrPath = "official",
-    split: str = "validation",
-    limit: int | None = None,
-    counterfactual: str | None = None,
-    verbatim: bool = False,
-    level: str | None = None,
-    ablation: str = "patching",
-    ablation_file: StrPath | None = None,
-    metric: str = "logit-difference",
-    selection: str = "top-n",
-    seed: int = 0,
-    batch_size: int | None = None,
-    protocol: str = "corrected",
     executor: Executor | None = None,
     progress: bool = True,
 ) -> Result:
     """Score each cell of a submission, as `<task>/<model>/cpr` and `/cmd`.
 
-    One cell's folder, with its files at the top, gives the Result of `evaluate` instead. Problems
-    in the files raise one error, before any weights are loaded. A cell that fails later is listed
-    in `details["failures"]`, and `check_finished` raises for it. Other options are `evaluate`'s.
+    Problems in the files raise one error, before any weights are loaded. A cell that fails later is
+    listed in the Result's `failures`, and its `check` raises for it.
 
     Args:
-        source: a folder, a hub repository's id, or the address of a folder in one.
-        model: only these models. `LABEL=SOURCE` loads one from a folder or from another hub id.
-        task: only these tasks.
-        labels: of further models that have folders here, which are then passed over.
-        data: as for `tasks.load`. A folder may hold a folder for each task.
+        source: a folder, a hub repository's id, or the address of a folder in one. One circuit's
+            file, or one cell's folder with its files at the top, gives the Result of `evaluate`.
+        labels: further models that have folders here, which are then passed over.
     """
-    declared = None if level is None else choose_level(level)
-    settings = Settings(declared, ablation, metric, selection, seed, protocol, batch_size, progress)
-    settings = settings.checked()
-    models = read_models(model or ())
-    tasks = [choose_task(name) for name in split_names(task or ())]
-    opened = open_source(source)
-    known = [*models, *labels]
+    is_submission = folders.is_submission(source)
+    if options.members and (is_submission or options.selection != "top-n"):
+        raise SteelyardError("--members runs the flags of one file, and takes no --selection.")
+    if not is_submission:
+        return _evaluate_file(os.fspath(source), options, executor, progress)
+
+    models, tasks = read_models(options.model), list(map(choose_task, split_names(options.task)))
+    opened, known = folders.open_source(source), [*models, *labels]
     alone = folders.is_one_cell(opened, known)
-    layout = _own_cell(opened, models, tasks) if alone else folders.read_layout(opened, known)
+    layout = _lone_cell(opened, models, tasks) if alone else folders.read_layout(opened, known)
     layout = _restrict(layout, models, tasks, opened.name)
     sources = {entry.cell.model: entry.cell.model for entry in layout.entries} | models
-    if revision is not None and len(sources) > 1:
+    if options.revision is not None and len(sources) > 1:
         raise SteelyardError("--revision is that of one model. Choose the model with --model.")
-    found = examine(opened, layout, layout.entries, graphs_of(models, revision), declared, progress)
+    found = examine(opened, layout, graphs_of(models, options.revision), options.level, progress)
     refuse(opened.name, [problem for problem in found.problems if not problem.rule])
-
     ranked = {item.level for item in found.valid if item.entry.form == "scores"}
-    if settings.selection != "top-n" and ranked - {"edge"}:
-        raise SteelyardError(f"The {settings.selection} selection takes only scores of edges.")
+    if options.selection != "top-n" and ranked - {"edge"}:
+        raise SteelyardError(f"The {options.selection} selection takes only scores of edges.")
 
     cells = in_order(item.entry.cell for item in found.valid)
     broken = [*found.problems, *(() if alone or models or tasks else folders.coverage(cells))]
     notes = [*layout.warnings, *(f"Not valid for the leaderboard. {rule}" for rule in broken)]
     notes = [warn(text) for text in (*notes, *folders.meant_for_one(opened.name))]
-    vectors = ablation_files(ablation_file, cells, needed=settings.ablation == "optimal")
-    pinned = {
-        label: PinnedModel.of(name, revision, device, dtype) for label, name in sources.items()
-    }
-    rows = {"split": split, "limit": limit, "counterfactual": counterfactual, "verbatim": verbatim}
-    names = dict.fromkeys(cell.task for cell in cells)
-    pairs = {name: PinnedPairs.load(name, data, **rows) for name in names}
+    vectors = ablation_files(options.ablation_file, cells, needed=options.ablation == "optimal")
+    pinned = {label: PinnedModel.of(name, options) for label, name in sources.items()}
+    pairs = {task: PinnedPairs.load(task, options) for task in dict.fromkeys(c.task for c in cells)}
 
-    items = sorted(found.valid, key=lambda item: item.entry.cell.model)
-    work = []
+    items, units = sorted(found.valid, key=lambda item: item.entry.cell.model), []
     for item in items:
-        cell, objectives = item.entry.cell, item.entry.objectives
-        site = Site(cell, pinned[cell.model], pairs[cell.task], vectors[cell])
-        work.append(scoring_unit(str(cell), objectives, site, item.paths, settings, curves=alone))
-    sheet = results.Sheet()
-    with using(executor) as running, cell_store() as store:
-        for outcome in run_units(work, store, running, progress=progress):
-            entry = items[outcome.index].entry
-            sheet.enter(None, entry.cell, entry.objectives, outcome)
-        if not sheet.failures:
-            store.forget(work)
+        cell = item.entry.cell
+        inputs = CellInputs(cell, pinned[cell.model], pairs[cell.task], vectors[cell])
+        name, patching = unit_name(str(cell), item.entry.objectives), inputs.patching(options)
+        units.append(
+            scoring_unit(
+                name, inputs, item.paths, patching, options.selection, progress, curves=alone
+            )
+        )
+    with remote(executor, options.cluster) as workers:
+        results, failures = score_cells(units, workers, progress)
 
-    flags: dict[str, Any] = {
-        "model": spell_models(models),
-        "task": tasks,
-        "revision": revision,
-        "data": data,
-        **rows,
-        **settings.without("progress"),
-        "ablation_file": ablation_file,
-        "dtype": dtype,
-        "device": device,
-    }
-    command = results.command(["evaluate", opened.name], flags)
-    result = sheet.only(notes, command) if alone else sheet.result([None], cells, notes, command)
-    result.details["submission"] = describe(opened, found)
+    command = options.repeat(["evaluate", opened.name], model=spell_models(models), task=tasks)
+    table = CellTable(command, notes)
+    for item, unit in zip(items, units, strict=True):
+        outcome = results.get(unit.name) or failures[unit.name]
+        table.enter(None, item.entry.cell, item.entry.objectives, outcome)
+    result = table.cell(None, cells[0]) if alone else table.result([None], cells)
+    if result is None:
+        raise SteelyardError(*failures.values())
+    if alone:
+        result.details["warnings"] = [*notes, *result.details["warnings"]]
+    result.details["submission"] = found.describe()
     return result
 
 
-def _own_cell(source: Source, models: Mapping[str, str], tasks: list[str]) -> Layout:
+def _evaluate_file(
+    file: str, options: SubmissionOptions, executor: Executor | None, progress: bool
+) -> Result:
+    cell, score = cell_of_file(file), evaluate_members if options.members else evaluate
+    # As with any other option, the last one given counts.
+    model = [hub_id(cell.model), *as_names(options.model)][-1]
+    task = [cell.task, *as_names(options.task)][-1]
+    kind = MembersOptions if options.members else EvaluateOptions
+    chosen = options.part(kind, model=model, task=task)
+    return score(
+        model, None, file, options=chosen, executor=executor, progress=progress, announce=progress
+    )
+
+
+def _lone_cell(source: Source, models: Mapping[str, str], tasks: list[str]) -> CellFolders:
     if len(models) > 1 or len(tasks) > 1:
         raise SteelyardError(f"{source.name} holds one cell's circuits: name one task and model.")
-    named = named_cell(source.name, models)
+    named = folders.named_cell(source.name, models)
     task = next(iter(tasks), named.task if named else None)
     model = next(iter(models), named.model if named else None)
     return folders.one_cell(source, cell_for(source.name, task, model))
 
 
-def _restrict(layout: Layout, models: Mapping[str, str], tasks: list[str], name: str) -> Layout:
-    """Only the cells that were asked for, and only their problems."""
+def _restrict(
+    layout: CellFolders, models: Mapping[str, str], tasks: list[str], name: str
+) -> CellFolders:
+    """Keep only the cells that were asked for, and only their problems."""
     if not models and not tasks:
         return layout
     entries = [
@@ -163,4 +155,4 @@ def _restrict(layout: Layout, models: Mapping[str, str], tasks: list[str], name:
     # A folder whose name tells no cell may be one that was meant.
     named = {str(entry.folder) for entry in layout.entries}
     unread = [f"Not read. {problem}" for problem in layout.problems if problem.file not in named]
-    return Layout(entries, problems, [*layout.warnings, *unread])
+    return CellFolders(entries, problems, [*layout.warnings, *unread])

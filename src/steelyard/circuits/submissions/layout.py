@@ -1,24 +1,51 @@
-"""Which folder holds which cell's circuits, read from the names alone."""
+"""Finds which folder of a submission holds which cell's circuits, from the names alone."""
 
+import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
-from steelyard.circuits.cells import INTERPBENCH, OBJECTIVES, TRACK, Cell, read_cell
-from steelyard.circuits.submissions.sources import is_circuit_file
+from steelyard.circuits.cells import INTERPBENCH, OBJECTIVES, TRACK, Cell, last_name, read_cell
 from steelyard.core import hosting
 from steelyard.core.board import Problem
 from steelyard.core.errors import SteelyardError, count
-from steelyard.core.sources import Source
+from steelyard.core.files import StrPath, as_path, is_folder
+from steelyard.core.sources import Source, list_source, names_repository
 
 N_MEMBERS = 9
 TOP = PurePosixPath()
 
 
+def is_circuit_file(path: Path | PurePosixPath) -> bool:
+    """Tell whether a file's name is that of a circuit."""
+    return path.suffix.lower() in (".json", ".pt")
+
+
+def open_source(source: StrPath) -> Source:
+    """List the files of a folder or of a hub repository."""
+    return list_source(source, is_circuit_file)
+
+
+def is_submission(source: StrPath) -> bool:
+    """Tell whether this names a folder or a hub repository, rather than one circuit file."""
+    name, path = os.fspath(source), as_path(source)
+    if os.path.lexists(path):
+        return is_folder(path)
+    return names_repository(name, is_circuit_file)
+
+
+def named_cell(path: str, models: Collection[str]) -> Cell | None:
+    """Give the cell that a file or a folder is named for, if any."""
+    try:
+        return read_cell(last_name(path), models)
+    except SteelyardError:
+        return None
+
+
 @dataclass(frozen=True)
-class Entry:
-    """One cell's folder."""
+class CellFolder:
+    """One cell's folder, its circuit files, and the scores that they are meant for."""
 
     cell: Cell
     folder: PurePosixPath
@@ -29,13 +56,15 @@ class Entry:
     def form(self) -> str:
         return "scores" if len(self.files) == 1 else "members"
 
-    def clashes(self, other: "Entry") -> bool:
+    def clashes(self, other: "CellFolder") -> bool:
         return self.cell == other.cell and not set(self.objectives).isdisjoint(other.objectives)
 
 
 @dataclass
-class Layout:
-    entries: list[Entry] = field(default_factory=list)
+class CellFolders:
+    """The cell folders of a submission, with what is wrong or odd about them."""
+
+    entries: list[CellFolder] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -57,15 +86,15 @@ class Layout:
             expected = "one file of scores or nine of membership flags, each .json or .pt"
             names = f" ({', '.join(file.name for file in files)})" if files else ""
             self.problems.append(Problem(str(folder), expected, count(len(files), "file") + names))
-        entry = Entry(cell, folder, files[:N_MEMBERS], objectives)
+        entry = CellFolder(cell, folder, files[:N_MEMBERS], objectives)
         if other := next(filter(entry.clashes, self.entries), None):
             found = f"a second, beside {other.folder}"
             self.problems.append(Problem(str(folder), f"one folder for {cell}", found))
         self.entries.append(entry)
 
 
-def circuit_files(source: Source) -> dict[PurePosixPath, list[PurePosixPath]]:
-    """The circuit files of every folder, in name order."""
+def _circuit_files(source: Source) -> dict[PurePosixPath, list[PurePosixPath]]:
+    """List the circuit files of every folder, in name order."""
     folders: dict[PurePosixPath, list[PurePosixPath]] = {TOP: []}
     for path, size in sorted(source.entries.items()):
         if size is None:
@@ -76,21 +105,22 @@ def circuit_files(source: Source) -> dict[PurePosixPath, list[PurePosixPath]]:
 
 
 def is_one_cell(source: Source, models: Collection[str] = ()) -> bool:
-    """Whether its circuit files are at the top, with no cell's folder below."""
-    return bool(circuit_files(source)[TOP]) and not read_layout(source, models).entries
+    """Tell whether the circuit files are at the top, with no cell's folder below."""
+    return bool(_circuit_files(source)[TOP]) and not read_layout(source, models).entries
 
 
-def one_cell(source: Source, cell: Cell) -> Layout:
-    layout = Layout()
-    layout.add(cell, TOP, circuit_files(source)[TOP])
+def one_cell(source: Source, cell: Cell) -> CellFolders:
+    """Take the files at the top as this cell's."""
+    layout = CellFolders()
+    layout.add(cell, TOP, _circuit_files(source)[TOP])
     return layout
 
 
 def read_layout(
     source: Source, models: Collection[str] = (), offered: Collection[Cell] = ()
-) -> Layout:
-    """`offered` are a server's cells, in place of the track's."""
-    layout, folders = Layout(), circuit_files(source)
+) -> CellFolders:
+    """Find the cell folders. `offered` are a server's cells, in place of the track's."""
+    layout, folders = CellFolders(), _circuit_files(source)
     loose = folders.pop(TOP)
     parents = {parent for folder, files in folders.items() if files for parent in folder.parents}
     for folder, files in folders.items():
@@ -119,14 +149,14 @@ def read_layout(
 def coverage(
     cells: Collection[Cell], offered: Collection[Cell] = (), min_tasks: int = 2, min_models: int = 2
 ) -> Iterator[Problem]:
-    """A leaderboard wants so many tasks and models among the valid cells that it scores."""
+    """Check that the valid cells which a leaderboard scores span enough tasks and models."""
     scored = [cell for cell in offered if cell.model != INTERPBENCH] or offered
     counted = [cell for cell in cells if (cell in scored if offered else cell.on_leaderboard)]
     return hosting.coverage(counted, "circuits", min_tasks, min_models)
 
 
-def back_end_warnings(entries: Sequence[Entry]) -> Iterator[str]:
-    """Names that we read, and that the published code of MIB's back end may not."""
+def back_end_warnings(entries: Sequence[CellFolder]) -> Iterator[str]:
+    """Warn of names that Steelyard reads, and that MIB's published back end may not."""
     scored = [entry for entry in entries if entry.cell.on_leaderboard and entry.folder != TOP]
     if odd := [str(entry.folder) for entry in scored if not _is_plain(entry)]:
         yield (
@@ -138,7 +168,7 @@ def back_end_warnings(entries: Sequence[Entry]) -> Iterator[str]:
 
 
 def meant_for_one(name: str) -> Iterator[str]:
-    """The `abs` folders at and above the top are no part of a layout, but still say something."""
+    """Warn if the submission itself lies in an `abs` folder, and so is meant for one score."""
     marked = {objective for part in PurePosixPath(name).parts[-2:] for objective in _marks(part)}
     if len(marked) == 1:
         (meant,), (other,) = marked, set(OBJECTIVES) - marked
@@ -148,7 +178,7 @@ def meant_for_one(name: str) -> Iterator[str]:
         )
 
 
-def _outside(entries: Sequence[Entry], offered: Collection[Cell]) -> Iterator[Problem]:
+def _outside(entries: Sequence[CellFolder], offered: Collection[Cell]) -> Iterator[Problem]:
     for entry in entries:
         task, model = entry.cell
         if offered and entry.cell not in offered:
@@ -160,7 +190,7 @@ def _outside(entries: Sequence[Entry], offered: Collection[Cell]) -> Iterator[Pr
             yield Problem(str(entry.folder), "a cell of the track", found, True)
 
 
-def _is_plain(entry: Entry) -> bool:
+def _is_plain(entry: CellFolder) -> bool:
     return (
         entry.folder.name == entry.cell.folder
         and all(map(_marks, entry.folder.parts[:-1]))
@@ -181,7 +211,7 @@ def _objectives(folder: PurePosixPath) -> tuple[str, ...]:
     return tuple(marked) or OBJECTIVES
 
 
-def _half_cells(entries: Sequence[Entry]) -> Iterator[str]:
+def _half_cells(entries: Sequence[CellFolder]) -> Iterator[str]:
     for entry in entries:
         served = {name for e in entries if e.cell == entry.cell for name in e.objectives}
         for missing in set(OBJECTIVES) - served:

@@ -1,1 +1,0 @@
-"""Several circuits side by side: curves, paired differences and overlap."""

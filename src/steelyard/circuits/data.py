@@ -1,0 +1,234 @@
+"""The inputs of a run: its model, its pairs and its ablation vectors.
+
+Whatever can be refused without the model's weights is refused before they are loaded.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from steelyard.circuits.ablations import constants_for, read_vectors
+from steelyard.circuits.cells import Cell
+from steelyard.circuits.engine.batch import PatchSetup, TaskMetric
+from steelyard.circuits.graph import Graph
+from steelyard.circuits.options import PatchOptions, TaskOptions
+from steelyard.core.cluster import remote
+from steelyard.core.downloads import fetch
+from steelyard.core.errors import SteelyardError
+from steelyard.core.executor import Executor
+from steelyard.core.files import StrPath, as_path, existing, is_folder
+from steelyard.core.hashing import digest
+from steelyard.core.result import Provenance
+from steelyard.core.units import Unit, run_unit
+from steelyard.models import names
+from steelyard.models.batching import BatchRunner
+from steelyard.models.decoder import Model
+from steelyard.models.identity import Pinned, pin
+from steelyard.models.loading import ModelSpec, model_from
+from steelyard.models.options import ModelOptions
+from steelyard.tasks.loading import pairs_from
+from steelyard.tasks.options import BUILT_IN_DATA, PairOptions
+from steelyard.tasks.pairs import Pair, Pairs
+from steelyard.tasks.tokens import tokenise
+
+T = TypeVar("T")
+
+PairSource = Iterable[Pair] | Callable[[], Pairs] | None
+"""Loaded pairs, a function that loads them, or None for those that the options name."""
+
+
+class RunInputs:
+    """A model that may not be loaded yet, checked together with the options of a run."""
+
+    def __init__(self, options: TaskOptions, progress: bool) -> None:
+        self.options, self.progress = options, progress
+        self.patching = options.part(PatchOptions)
+        model, file = options.model, self.patching.ablation_file
+        # Graph.of explains what to do with a bare transformers model.
+        self.model = model if hasattr(model, "state_dict") else model_from(options)
+        if isinstance(self.model, ModelSpec):
+            self.graph = Graph.from_config(self.model.check())
+        else:
+            self.graph = Graph.of(self.model)
+        self.vectors = read_vectors(self.patching.ablation, file, self.graph)
+        if isinstance(file, os.PathLike):  # a worker is sent the vectors, and only names their file
+            self.options = options.replace(ablation_file=os.fspath(file))
+
+    def run(
+        self, pairs: PairSource, work: Callable[["TaskRun"], T], executor: Executor | None
+    ) -> T:
+        """Load the pairs and the model, and call `work` here or on a cluster's worker."""
+        given = pairs() if callable(pairs) else pairs
+        loaded, model = (
+            pairs_from(self.options, None if given is None else Pairs.of(given)),
+            self.model,
+        )
+        with remote(executor, self.options.cluster) as workers:
+            if workers is None:
+                model = model.load() if isinstance(model, ModelSpec) else model
+                return work(TaskRun(self, model, loaded))
+            if not isinstance(model, ModelSpec):
+                raise SteelyardError("A cluster loads the model itself, so give the model's name.")
+            pinned = pin(model)
+            self.options = self.options.replace(cluster=None)  # a cluster object cannot be sent
+
+            def call() -> T:
+                return work(TaskRun(self, pinned.load(), loaded))
+
+            unit = Unit("circuits", None, call, reads=existing(model.name), device=pinned.device)
+            return run_unit(unit, workers)
+
+
+class TaskRun:
+    """A loaded model with its tokenised pairs, under one ablation."""
+
+    def __init__(self, inputs: RunInputs, model: Model, pairs: Pairs) -> None:
+        self.model, self.graph, self.pairs = model, inputs.graph, pairs
+        self.options, self.progress = inputs.patching, inputs.progress
+        self.tokens = tokenise(model, pairs, self.options.protocol)
+        self._inputs, vectors = inputs, inputs.vectors
+        self._hash = (
+            None if vectors is None else hashlib.sha256(vectors.numpy().tobytes()).hexdigest()
+        )
+
+    @cached_property
+    def prompt_keys(self) -> list[str]:
+        """A hash of each clean prompt. With another counterfactual it is still the same prompt."""
+        return [digest(pair.clean, 12) for pair in self.tokens.kept]
+
+    @contextmanager
+    def resumable(self, work: object) -> Iterator[BatchRunner]:
+        """Give a runner that resumes `work`, which is described as JSON. None is never resumed."""
+        key = None if work is None else [work, self.options.key(), self._hash, self.tokens.kept]
+        runner = BatchRunner(self.model, self.options.batch_size, self.progress, parallel=True)
+        with runner, runner.checkpointed(key):
+            yield runner
+
+    def setup(self, metric: TaskMetric, runner: BatchRunner) -> PatchSetup:
+        """Prepare the ablation, which for the means takes a pass over the pairs."""
+        ablation, vectors = self.options.ablation, self._inputs.vectors
+        constants = constants_for(ablation, vectors, self.tokens.kept, runner)
+        return PatchSetup(self.model.decoder, constants, metric)
+
+    def provenance(self, words: Sequence[str] | None, **used: Any) -> Provenance:
+        """Record the run. `words` follow `steelyard circuits`, and `used` overrides options."""
+        model, pairs, options = self.model, self.pairs, self._inputs.options
+        is_repeatable = pairs.reloadable and model.reloadable
+        source = Provenance.of(
+            ["circuits", *words] if words and is_repeatable else None,
+            options,
+            model=model.name,
+            model_commit=model.commit,
+            dtype=model.dtype_name,
+            device=str(model.decoder.device),
+            task=pairs.task,
+            data=pairs.data,
+            data_hash=self.tokens.hash,
+            split=pairs.split,
+            **pairs.options,
+            **used,
+        )
+        for name in PairOptions.model_fields.keys() - pairs.options.keys():  # pairs made in memory
+            source.settings.pop(name, None)
+        if isinstance(file := getattr(options, "ablation_file", None), str):
+            source.settings["ablation_file"] = file
+        if self._hash:
+            source.settings["ablation_hash"] = self._hash
+        return source
+
+
+@dataclass(frozen=True)
+class PinnedModel(Pinned):
+    """A model of a grid or a submission, held to one version, with its graph."""
+
+    graph: Graph
+
+    @classmethod
+    def of(cls, name: str, options: ModelOptions) -> Self:
+        """Check and pin the named model, with the options' revision, device and dtype."""
+        spec = ModelSpec(
+            name, options.revision, options.device or "auto", options.dtype or "float32"
+        )
+        graph, pinned = Graph.from_config(spec.check()), pin(spec)
+        return cls(pinned.spec, pinned.version, graph)
+
+    def truth(self) -> Path:
+        """Find the file of InterpBench's true circuit, which lies beside its weights."""
+        folder = self.spec.folder
+        if folder is None:
+            return fetch(names.TRUTH, "name a folder with --model interpbench=FOLDER")
+        if not (path := folder / names.TRUTH.filename).is_file():
+            raise SteelyardError(f"{self.spec.name} has no {path.name} with the true edges.")
+        return path
+
+
+@dataclass(frozen=True)
+class PinnedPairs:
+    """A task's pairs, with a hash that stands for them in a unit's key."""
+
+    pairs: Pairs
+    key: str
+
+    @classmethod
+    def load(cls, task: str, options: PairOptions, **changes: Any) -> Self:
+        """Load a task's pairs. A data folder may hold a folder for each task."""
+        data = options.data
+        if isinstance(data, str | os.PathLike) and data not in BUILT_IN_DATA:
+            folders = (Path(data, name) for name in (task, task.replace("_", "-")))
+            data = next((folder for folder in folders if is_folder(as_path(folder))), data)
+        pairs = pairs_from(options.part(PairOptions, task=task, data=data, **changes))
+        return cls(pairs, digest(ascii(vars(pairs))))
+
+
+@dataclass(frozen=True)
+class CellInputs:
+    """The model, the pairs and the optimal ablation's file of one cell."""
+
+    cell: Cell
+    model: PinnedModel
+    data: PinnedPairs
+    ablation_file: Path | None
+
+    def __post_init__(self) -> None:
+        if self.ablation_file is not None:
+            read_vectors("optimal", self.ablation_file, self.model.graph)
+
+    def patching(self, options: PatchOptions, **changes: Any) -> PatchOptions:
+        """Narrow the options to this cell's, which name its file only if the ablation reads it."""
+        is_optimal = changes.get("ablation", options.ablation) == "optimal"
+        file = self.ablation_file if is_optimal else None
+        return options.part(PatchOptions, ablation_file=file, **changes)
+
+
+def ablation_files(
+    given: StrPath | None, cells: Sequence[Cell], *, needed: bool
+) -> dict[Cell, Path | None]:
+    """Find each cell's file for the optimal ablation, given one file or a folder of them."""
+    if needed and given is None:
+        raise SteelyardError(
+            "The optimal ablation needs vectors from `steelyard circuits train-ablation`. Name "
+            "them with --ablation-file."
+        )
+    if given is None:
+        return dict.fromkeys(cells)
+    if not needed:
+        raise SteelyardError(
+            "--ablation-file is for the optimal ablation, which nothing here uses."
+        )
+    path = as_path(given)
+    if not os.path.lexists(path):
+        raise SteelyardError(f"There is no file or folder {given}.")
+    if not is_folder(path) and len(cells) == 1:
+        return {cells[0]: path}
+    found = {file.stem: file for file in sorted(path.glob("*"))}
+    if missing := [cell.folder for cell in cells if cell.folder not in found]:
+        raise SteelyardError(
+            f"Each cell has its own optimal ablation, so {given} should be a folder with a file "
+            f"named for each. It lacks {', '.join(missing)}."
+        )
+    return {cell: found[cell.folder] for cell in cells}

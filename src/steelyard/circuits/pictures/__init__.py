@@ -1,1 +1,0 @@
-"""Pictures of a circuit: its edges as a layered graph, and its nodes as a heat map."""

@@ -1,0 +1,471 @@
+"""The Result of each circuit command: the shape of its details, and its tidy tables."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Generic, NamedTuple, NotRequired
+
+from pydantic import Field, FiniteFloat
+from typing_extensions import TypedDict
+
+from steelyard.circuits.cells import INTERPBENCH, Cell, last_name, slug
+from steelyard.circuits.options import Level
+from steelyard.circuits.scoring import SIZES
+from steelyard.core.errors import SteelyardError
+from steelyard.core.result import DetailsT, Result, Tables
+from steelyard.core.result import check_finished as check_finished
+from steelyard.models.names import short_name
+from steelyard.tasks.submissions import SubmissionVerdict, VerdictDetails
+from steelyard.tasks.submissions import check_valid as check_valid
+
+_ONE_FOR_EACH_SIZE = Field(min_length=len(SIZES), max_length=len(SIZES))
+Points = Annotated[list[FiniteFloat], _ONE_FOR_EACH_SIZE]
+Bounds = Annotated[list[FiniteFloat | None], _ONE_FOR_EACH_SIZE]
+
+
+class ScoreFields(TypedDict):
+    """A `Score` inside the details."""
+
+    value: float
+    low: float | None
+    high: float | None
+
+
+class TaskAccuracy(TypedDict):
+    """How often the whole model ranks the correct answer first, and how often guessing would."""
+
+    accuracy: ScoreFields
+    chance: float
+    pairs: int
+
+
+class UsedPairs(TypedDict):
+    """How many pairs were scored. A whole Result also lists those that were dropped."""
+
+    total: int
+    kept: int
+    hash_order: NotRequired[list[int]]
+    keys: NotRequired[list[str]]
+
+
+class FaithfulnessCurve(TypedDict):
+    """One ranking's faithfulness at each size, with its interval and its edges after pruning."""
+
+    sizes: Points
+    faithfulness: Points
+    low: Bounds
+    high: Bounds
+    edges: Points
+    average: NotRequired[float]
+    metric: NotRequired[Points]
+
+
+class PairMetrics(TypedDict):
+    """The metric on each pair. `cpr` and `cmd` hold one list for each size."""
+
+    full: list[FiniteFloat]
+    empty: list[FiniteFloat]
+    circuit: NotRequired[list[FiniteFloat]]
+    cpr: NotRequired[Annotated[list[list[FiniteFloat]], _ONE_FOR_EACH_SIZE]]
+    cmd: NotRequired[Annotated[list[list[FiniteFloat]], _ONE_FOR_EACH_SIZE]]
+
+
+class ScoredEdge(TypedDict):
+    """One edge and its score."""
+
+    source: str
+    receiver: str
+    score: float
+
+
+class ScoredNode(TypedDict):
+    """One node and its score, which is None if it has none."""
+
+    node: str
+    score: float | None
+
+
+class CircuitSketch(TypedDict):
+    """Enough of a circuit to draw it without its file."""
+
+    strongest_edges: list[ScoredEdge]
+    nodes: NotRequired[list[ScoredNode]]
+
+
+class CellFields(TypedDict):
+    """A cell's task and the label of its model."""
+
+    task: str
+    model: str
+
+
+class SubmittedCircuit(CellFields):
+    """One valid folder of a submission."""
+
+    folder: str
+    form: str
+    objectives: list[str]
+    files: list[str]
+
+
+class SubmittedCircuits(TypedDict):
+    """Where a submission came from, and its valid folders."""
+
+    source: str
+    commit: str | None
+    level: Level | None
+    circuits: list[SubmittedCircuit]
+
+
+class _Placed(TypedDict):
+    warnings: list[str]
+    submission: NotRequired[SubmittedCircuits]
+    # A board adds these.
+    cell: NotRequired[str]
+    conditions: NotRequired[str]
+    digits: NotRequired[int]
+
+
+class DiscoveryDetails(CircuitSketch):
+    """The details of a `Discovery`."""
+
+    task: NotRequired[TaskAccuracy]
+    n_edges: int
+    pairs: UsedPairs
+    warnings: list[str]
+
+
+class EvaluationDetails(CircuitSketch, _Placed):
+    """The details of an `Evaluation`: `curves` for a ranking, or the edge counts of one circuit."""
+
+    curves: NotRequired[dict[str, FaithfulnessCurve]]
+    edges: NotRequired[float]
+    flagged_edges: NotRequired[float]
+    task: TaskAccuracy
+    metric: dict[str, ScoreFields]
+    n_edges: int
+    pairs: UsedPairs
+    seen_pairs: NotRequired[int | None]
+    whole: NotRequired[bool]
+    per_example: NotRequired[PairMetrics]
+    circuit_hash: str | dict[str, str]
+
+
+class PublishedCurvesDetails(_Placed):
+    """The details of `PublishedCurves`."""
+
+    curves: dict[str, FaithfulnessCurve]
+    task: NotRequired[TaskAccuracy]
+    pairs: NotRequired[UsedPairs]
+    seen_pairs: NotRequired[int | None]
+
+
+class RocRates(TypedDict):
+    """True and false positive rates along an ROC curve."""
+
+    tpr: list[float]
+    fpr: list[float]
+
+
+class RocPoints(RocRates):
+    """MIB's ten greedy circuits, measured against the true edges."""
+
+    sizes: list[float]
+    edges: list[int]
+    precision: list[float | None]
+    recall: NotRequired[list[float]]
+
+
+class RecoveryDetails(_Placed):
+    """The details of a `Recovery`. Redaction leaves out the hash."""
+
+    roc: RocPoints
+    rank_roc: RocRates
+    n_edges: int
+    n_true_edges: int
+    circuit_hash: NotRequired[str]
+
+
+class DrawingDetails(CircuitSketch):
+    """The details of a `Drawing`."""
+
+    file: str | None
+    graph: str
+    circuit_hash: str
+    ranked: bool
+    n_flagged: int
+    warnings: list[str]
+
+
+class EnsembleMember(TypedDict):
+    """One of the circuits that were averaged."""
+
+    name: str
+    hash: str
+    weight: float
+    mean_magnitude: float
+
+
+class EnsembleDetails(CircuitSketch):
+    """The details of an `EnsembleDiscovery`."""
+
+    graph: str
+    members: list[EnsembleMember]
+    warnings: list[str]
+
+
+class SublayerLoss(TypedDict):
+    """The cross-entropy with one sublayer replaced by its mean, and by its trained vectors."""
+
+    sublayer: str
+    mean: float
+    optimal: float
+
+
+class AblationDetails(TypedDict):
+    """The details of an `AblationTraining`."""
+
+    losses: list[SublayerLoss]
+    pairs: UsedPairs
+    warnings: list[str]
+
+
+class CircuitDifference(TypedDict):
+    """The second circuit minus the first, for each ranking and at each size."""
+
+    first: str
+    second: str
+    faithfulness: dict[str, list[ScoreFields]]
+    overlap: dict[str, dict[str, list[float | None]]] | None
+    """For each ranking, the lists `edges`, `share`, `chance` and `jaccard`."""
+
+
+class CircuitComparisonDetails(TypedDict):
+    """The details of a `CircuitComparison`. `runs` holds each circuit's whole Result."""
+
+    runs: dict[str, dict[str, Any]]
+    differences: list[CircuitDifference]
+    warnings: list[str]
+
+
+class GridCell(CellFields):
+    """One method's Result on one cell. A submission's method is None."""
+
+    method: str | None
+    result: dict[str, Any]
+
+
+class GridFailure(CellFields):
+    """Why one method has no Result on one cell."""
+
+    method: str | None
+    reason: str
+
+
+class GridMethod(TypedDict):
+    """A method's name in tables, and its folder in a run."""
+
+    label: str
+    folder: str
+
+
+class GridDetails(_Placed):
+    """The details of a `GridResult`. A run has `methods`, and a submission has `submission`."""
+
+    rows: list[str | None]
+    columns: list[CellFields]
+    cells: list[GridCell]
+    failures: list[GridFailure]
+    skipped: NotRequired[list[CellFields]]
+    methods: NotRequired[dict[str, GridMethod]]
+
+
+class CircuitVerdictDetails(VerdictDetails):
+    """The details of a `CircuitVerdict`."""
+
+    submission: SubmittedCircuits
+
+
+class CircuitResult(Result[DetailsT], Generic[DetailsT]):
+    """The base of the Results here, which makes tables of whatever their details hold."""
+
+    benchmark: str = "circuits"
+
+    def tables(self) -> Tables:
+        """Add `curve`, `pairs`, `edges`, `nodes`, `roc`, `members` and `losses`, where present."""
+        details: Any = self.details
+        tables = super().tables()
+        if "curves" in details:
+            tables["curve"] = _curve_rows(details["curves"])
+        if "per_example" in details:
+            tables["pairs"] = list(_pair_rows(details["per_example"]))
+        if "roc" in details:
+            tables["roc"] = _by_size(details["roc"])
+        listed = {"edges": "strongest_edges"} | {key: key for key in ("nodes", "members", "losses")}
+        return tables | {name: details[key] for name, key in listed.items() if details.get(key)}
+
+
+class Discovery(CircuitResult[DiscoveryDetails]):
+    """The record of `discover`, which a Circuit holds as its `discovery`."""
+
+
+class EnsembleDiscovery(CircuitResult[EnsembleDetails]):
+    """The record of `ensemble`, which a Circuit holds as its `discovery`."""
+
+
+class Evaluation(CircuitResult[EvaluationDetails]):
+    """The Result of `evaluate` or `evaluate_members`."""
+
+
+class PublishedCurves(CircuitResult[PublishedCurvesDetails]):
+    """An evaluation that a board has redacted, or has imported from MIB's leaderboard."""
+
+
+class Recovery(CircuitResult[RecoveryDetails]):
+    """The Result of `auroc`."""
+
+
+class Drawing(CircuitResult[DrawingDetails]):
+    """The Result of `draw`."""
+
+
+class AblationTraining(CircuitResult[AblationDetails]):
+    """The record of `train_ablation`."""
+
+
+class CircuitVerdict(SubmissionVerdict[CircuitVerdictDetails]):
+    """The Result of `verify_submission` or `export_submission`."""
+
+    benchmark: str = "circuits"
+
+    def tables(self) -> Tables:
+        """Add the table `circuits`, of the valid folders."""
+        columns = ("task", "model", "folder", "form")
+        circuits: list[Any] = self.details["submission"]["circuits"]
+        return super().tables() | {"circuits": [{k: c[k] for k in columns} for c in circuits]}
+
+
+class CircuitComparison(CircuitResult[CircuitComparisonDetails]):
+    """The Result of `compare`."""
+
+    def runs(self) -> dict[str, Evaluation]:
+        """Give each circuit's evaluation, by name."""
+        return {name: Evaluation(**record) for name, record in self.details["runs"].items()}
+
+    def tables(self) -> Tables:
+        """Add each circuit's `curve`, and the `differences` with their overlap at each size."""
+        curve = [
+            {"circuit": name} | row
+            for name, run in self.runs().items()
+            for row in _curve_rows(run.details["curves"])
+        ]
+        differences = [
+            {
+                "first": pair["first"],
+                "second": pair["second"],
+                "ranking": ranking,
+                **shared,
+                **point,
+            }
+            for pair in self.details["differences"]
+            for ranking, points in pair["faithfulness"].items()
+            for point, shared in zip(
+                points, _by_size((pair["overlap"] or {}).get(ranking, {})), strict=True
+            )
+        ]
+        return super().tables() | {"curve": curve, "differences": differences}
+
+
+class ScoredCell(NamedTuple):
+    """One method's Result on one cell."""
+
+    method: str | None
+    cell: Cell
+    result: Result
+
+
+class GridResult(CircuitResult[GridDetails]):
+    """The Result of `run_grid` or `evaluate_submission`: a row for each method, over many cells."""
+
+    def cells(self) -> list[ScoredCell]:
+        """Give the Result of each method on each cell that it finished."""
+        return [
+            ScoredCell(entry["method"], Cell.of(entry), Result(**entry["result"]).typed())
+            for entry in self.details["cells"]
+        ]
+
+    @property
+    def failures(self) -> list[str]:
+        """A sentence for each cell that failed."""
+        failed = self.details["failures"]
+        return [f"{score_name(f['method'], Cell.of(f))}: {f['reason']}" for f in failed]
+
+    def check(self) -> None:
+        """Raise one error that lists the cells that failed, if any did."""
+        if lines := "".join(f"\n  {failure}" for failure in self.failures):
+            raise SteelyardError(
+                f"Some cells failed. The others are kept, and running again tries these:{lines}"
+            )
+
+    def tables(self) -> Tables:
+        """Add the scores by method, task and model as `cells`, and their curves as `curve`."""
+        scores: list[dict[str, Any]] = []
+        curve: list[dict[str, Any]] = []
+        for method, cell, result in self.cells():
+            place = {"method": method, **cell._asdict()}
+            scores += [place | {"score": name, **dict(s)} for name, s in result.scores.items()]
+            curve += [place | row for row in _curve_rows(result.details.get("curves", {}))]
+        return super().tables() | {"cells": scores, "curve": curve}
+
+
+# The first of these keys that a Result's details have tells its kind.
+_KINDS: dict[str, type[Result]] = {
+    "cells": GridResult,
+    "roc": Recovery,
+    "ranked": Drawing,
+    "members": EnsembleDiscovery,
+    "differences": CircuitComparison,
+    "problems": CircuitVerdict,
+    "losses": AblationTraining,
+    "metric": Evaluation,
+    "curves": PublishedCurves,
+    "strongest_edges": Discovery,
+}
+
+
+def kind_of(result: Result) -> type[Result] | None:
+    """Tell a circuit Result's class from the keys of its details."""
+    return next((kind for key, kind in _KINDS.items() if key in result.details), None)
+
+
+def score_name(method: str | None, *parts: object) -> str:
+    """Name a score of a grid, such as `eap/ioi/gpt2/cpr`. A submission has no method."""
+    return "/".join(map(str, parts if method is None else (method, *parts)))
+
+
+def cell_of_result(result: Result) -> Cell:
+    """Find the cell that one circuit was scored on."""
+    details, source = result.details, result.provenance
+    if "cell" in details:
+        return Cell(*details["cell"].split("/"))
+    if "roc" in details:
+        return Cell("ioi", INTERPBENCH)
+    for circuit in details.get("submission", {}).get("circuits", ()):
+        return Cell(str(source.task), circuit["model"])
+    model = source.model or "model"
+    return Cell(str(source.task), short_name(model) or slug(last_name(model)))
+
+
+def _by_size(lists: Mapping[str, Any]) -> list[dict[str, Any]]:
+    columns = {k: v for k, v in lists.items() if isinstance(v, list) and k != "sizes"}
+    return [{"size": size} | {k: v[i] for k, v in columns.items()} for i, size in enumerate(SIZES)]
+
+
+def _curve_rows(curves: Mapping[str, FaithfulnessCurve]) -> list[dict[str, Any]]:
+    return [{"ranking": name} | row for name, curve in curves.items() for row in _by_size(curve)]
+
+
+def _pair_rows(values: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    for name, held in values.items():
+        by_size = zip(SIZES, held, strict=True) if name in ("cpr", "cmd") else [(None, held)]
+        for size, metrics in by_size:
+            for pair, metric in enumerate(metrics):
+                yield {"pair": pair, "circuit": name, "size": size, "metric": metric}

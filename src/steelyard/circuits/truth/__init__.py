@@ -1,1 +1,0 @@
-"""Scoring a circuit against one that is known to be true."""
