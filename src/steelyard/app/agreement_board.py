@@ -43,7 +43,7 @@ _FIELDS = {
 }
 
 
-class Setup(Address, frozen=True):
+class AgreementSetup(Address, frozen=True):
     """The part of the page's address that decides what is computed."""
 
     catalog: str = Field(default="", description="By default the first that the server has.")
@@ -54,7 +54,7 @@ class Setup(Address, frozen=True):
     ours: bool = Field(default=False, description="Test the columns of the server's model boards.")
 
 
-class Choice(Setup, frozen=True):
+class AgreementQuery(AgreementSetup, frozen=True):
     """The page's whole address: the setup, and how its table is filtered and sorted."""
 
     upload: str = Field(default="", description="A table that this browser has uploaded.")
@@ -69,11 +69,11 @@ class Choice(Setup, frozen=True):
         return {k: v for k, v in given.items() if k not in _USUAL or v != _USUAL[k]}
 
 
-_USUAL = dict(Choice())
+_USUAL = dict(AgreementQuery())
 
 
 @dataclass(frozen=True, eq=False)
-class Tested:
+class TestedCatalog:
     """A ranking of benchmarks, with the tables and settings that gave it."""
 
     result: Result
@@ -96,12 +96,12 @@ class Tested:
         members = self.result.details["aggregate"]["members"]
         return sorted(names, key=lambda name: (name not in members, name.casefold()))
 
-    def marked(self, choice: Choice) -> str:
+    def marked(self, choice: AgreementQuery) -> str:
         """Name the benchmark to highlight: the chosen one, the visitor's, or the Arena."""
         rows = sorted(self.rows, key=lambda row: (not row["yours"], row["name"] != "LMSys Arena"))
         return choice.benchmark or rows[0]["name"]
 
-    def shown(self, choice: Choice) -> list[dict[str, Any]]:
+    def shown(self, choice: AgreementQuery) -> list[dict[str, Any]]:
         """Filter and sort the rows as the address asks."""
         texts = {i: f"{row['name']} {row['source']}".casefold() for i, row in enumerate(self.rows)}
         found = (self.rows[i] for i in matching(choice.q, texts))
@@ -113,7 +113,7 @@ class Tested:
 
         return in_order(rows, key, choice.order or usual_order(sort))
 
-    def csv(self, choice: Choice) -> str:
+    def csv(self, choice: AgreementQuery) -> str:
         lines = ([row[key] for key in _FIELDS.values()] for row in self.shown(choice))
         return to_csv([_FIELDS, *lines])
 
@@ -132,7 +132,9 @@ class AgreementBoard:
         self._catalogs = lru_cache(1)(lambda period: board.catalogs_here())
         self._ours = lru_cache(1)(_columns_of)
         self._tested = lru_cache(32)(_tested)
-        self._analysed = lru_cache(None)(lambda name: _tested(Setup(catalog=name), (), True))
+        self._analysed = lru_cache(None)(
+            lambda name: _tested(AgreementSetup(catalog=name), (), True)
+        )
 
     def catalogs(self) -> list[str]:
         """Name the catalogs that are on this machine."""
@@ -169,14 +171,14 @@ class AgreementBoard:
             )
         return found
 
-    def test(self, asked: Setup, upload: ScoreTable | None = None) -> Tested:
+    def test(self, asked: AgreementSetup, upload: ScoreTable | None = None) -> TestedCatalog:
         """Rank the benchmarks of a catalog, with those of the server or an upload."""
         ours = self.own_columns() if asked.ours else None
         if asked.ours and ours is None:
             raise SteelyardError("No model has finished on this server's boards yet.")
         here = self.catalogs()
         name = choose("catalog", asked.catalog, here) if asked.catalog else here[0]
-        setup = Setup.model_validate(dict(asked) | {"catalog": name})
+        setup = AgreementSetup.model_validate(dict(asked) | {"catalog": name})
         with self._lock:
             return self._tested(setup, tuple(filter(None, (upload, ours))))
 
@@ -185,7 +187,7 @@ class AgreementBoard:
         with self._lock:
             return self._analysed(self.catalogs()[0]).result
 
-    def pair(self, tested: Tested, names: Sequence[str]) -> Grid | str:
+    def pair(self, tested: TestedCatalog, names: Sequence[str]) -> Grid | str:
         """Compare two benchmarks in a table, or say why they cannot be compared."""
         try:
             with self._lock:
@@ -195,13 +197,15 @@ class AgreementBoard:
         return board.pair_grid(found)
 
 
-def _tested(setup: Setup, tables: tuple[ScoreTable, ...], analyses: bool = False) -> Tested:
+def _tested(
+    setup: AgreementSetup, tables: tuple[ScoreTable, ...], analyses: bool = False
+) -> TestedCatalog:
     catalog = board.catalog_for(tables, setup.catalog)
     settings = {"catalog": catalog, "correlation": setup.correlation, "strategy": setup.strategy}
     settings["k"] = setup.k or None
     members = ("all",) if "all" in setup.members or not catalog.tables else setup.members
     result = _quietly(agreement.rank, tables, members=members, analyses=analyses, **settings)
-    return Tested(result, tables, settings)
+    return TestedCatalog(result, tables, settings)
 
 
 def _quietly(run: Callable[..., Result], *arguments: Any, **options: Any) -> Result:

@@ -14,6 +14,7 @@ from steelyard.core.options import (
     ProtocolOptions,
     SeedOptions,
     flag,
+    split_names,
 )
 from steelyard.models.options import CHAT_MODEL, MODEL, GenerationOptions, ModelOptions
 
@@ -56,5 +57,4 @@ class ModelReportOptions(ProtocolOptions, SeedOptions, GenerationOptions):
     @field_validator("benchmarks", mode="before")
     @classmethod
     def _split_at_commas(cls, value: Any) -> list[str]:
-        names = ",".join([value] if isinstance(value, str) else map(str, value or ())).split(",")
-        return [choose("benchmark", name, BENCHMARKS) for name in names if name.strip()]
+        return [choose("benchmark", name, BENCHMARKS) for name in split_names(value)]

@@ -79,7 +79,7 @@ class StepRunner:
         spec, options = model.spec, options | dict(self.shared)
 
         def run(folder: Path) -> Result:
-            result = circuits.run_grid(
+            return circuits.run_grid(
                 methods,
                 "ioi",
                 [spec.name],
@@ -92,8 +92,6 @@ class StepRunner:
                 progress=self.progress,
                 **options,
             )
-            result.check()
-            return result
 
         key = {"model": model.key, "methods": methods, **options}
         return SurveyStep("circuits", spec.name, key, run)
@@ -116,9 +114,7 @@ class StepRunner:
         """Make the step that runs SCORE."""
 
         def run(folder: Path) -> Result:
-            result = robustness.run(model, **self._generating(model, folder), **options)
-            result.check()
-            return result
+            return robustness.run(model, **self._generating(model, folder), **options)
 
         key = {"model": dict(model.identity()), **options, **self.shared}
         return SurveyStep("robustness", label, key, run, kept=not model.describe().is_endpoint)
@@ -151,4 +147,6 @@ def folder_name(name: str, key: object) -> str:
 
 
 def _run(step: SurveyStep, folder: Path) -> Output:
-    return Output(step.run(folder).model_dump())
+    result = step.run(folder)
+    result.check()
+    return Output(result.model_dump())

@@ -134,7 +134,8 @@ class RemoteCall:
         except (pickle.PicklingError, TypeError) as error:
             raise SteelyardError(f"This work cannot be sent to a cluster: {error}.") from error
         reads = {os.fspath(name): InputFiles.of(name) for name in call.reads}
-        return cls(pickled, reads, list(map(os.fspath, call.writes)), call.device, code_hash())
+        writes = [os.fspath(name) for name in call.writes]
+        return cls(pickled, reads, writes, call.device, code_hash())
 
     def run(self, folder: Path) -> bytes:
         """Make the call on the inputs' copies in `folder`, and pickle the reply."""

@@ -46,7 +46,7 @@ from steelyard.core.files import (
     read_json,
     write_atomically,
 )
-from steelyard.core.options import BOARD, Options, OptionsT
+from steelyard.core.options import BOARD, OptionsT
 from steelyard.core.result import MAX_MB, Provenance, Result
 from steelyard.core.view import View
 
@@ -165,22 +165,11 @@ def read_settings(kind: type[OptionsT], offer: Offer, **defaults: Any) -> Option
     `defaults` gives any other field, or the board's default where it differs from the command's.
     """
     for name in offer.settings:
-        if (
-            choose(
-                "setting",
-                name,
-                kind.marked(BOARD) if issubclass(kind, Options) else kind.model_fields,
-            )
-            != name
-        ):
+        if choose("setting", name, kind.marked(BOARD)) != name:
             raise SteelyardError(
                 f"Write the setting {quote(name)} in lower case, with underscores."
             )
-    try:
-        return kind(**{**defaults, **offer.settings})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise SteelyardError(f"The setting {problem['loc'][0]}: {problem['msg']}.") from error
+    return kind(**{**defaults, **offer.settings})
 
 
 def is_private(offer: Offer) -> bool:

@@ -61,7 +61,7 @@ def is_blank(value: object) -> bool:
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     """One row of a user's table. Its errors name the file and the line."""
 
     where: str
@@ -105,12 +105,12 @@ class Row:
         """Make an error about this row."""
         return SteelyardError(f"{self.where}: {problem}.")
 
-    def _record(self, column: str) -> "Row":
+    def _record(self, column: str) -> "TableRow":
         value = self.get(column) or {}
         record = _parse_record(value) if isinstance(value, str) else value
         if not isinstance(record, dict):
             raise self.error(f"{column!r} should be a JSON object, not {quote(value)}")
-        return Row(self.where, {column_key(str(key)): cell for key, cell in record.items()})
+        return TableRow(self.where, {column_key(str(key)): cell for key, cell in record.items()})
 
 
 def _parse_record(text: str) -> object:
@@ -209,14 +209,14 @@ class Role(NamedTuple):
     fits: Callable[[Unread], object]
 
 
-def place_of(rows: Sequence[Row], name: str) -> int:
+def place_of(rows: Sequence[TableRow], name: str) -> int:
     """Give a column's position, or 0 if there is no such column."""
     keys = list(dict.fromkeys(key for row in rows for key in row.cells))
     return keys.index(column_key(name)) if column_key(name) in keys else 0
 
 
 def unread_columns(
-    rows: Sequence[Row], read: Iterable[str], watched: Collection[str] = ()
+    rows: Sequence[TableRow], read: Iterable[str], watched: Collection[str] = ()
 ) -> list[Unread]:
     """Find the columns that hold something, are not among `read`, and are not remarks.
 
@@ -242,7 +242,7 @@ def unread_columns(
     ]
 
 
-def refuse_unread(rows: Sequence[Row], columns: Sequence[Unread], *roles: Role) -> None:
+def refuse_unread(rows: Sequence[TableRow], columns: Sequence[Unread], *roles: Role) -> None:
     """Raise if a column fits one of the roles, or marks rows that should be left out."""
     exclusion = Role(
         "marks of rows to leave out",
@@ -307,15 +307,18 @@ def names_total(label: object, *, last: bool = False) -> bool:
 
 
 def without_totals(
-    rows: Sequence[Row], keys: Sequence[str], notes: list[str], unless: Callable[[Row], object]
-) -> list[Row]:
+    rows: Sequence[TableRow],
+    keys: Sequence[str],
+    notes: list[str],
+    unless: Callable[[TableRow], object],
+) -> list[TableRow]:
     """Drop the rows in which a spreadsheet sums up the others, and add a note that says so.
 
     Such a row has its label in one of the columns `keys`, or leaves those empty and begins with the
     label. A row for which `unless` holds is always kept.
     """
-    kept: list[Row] = []
-    totals: list[Row] = []
+    kept: list[TableRow] = []
+    totals: list[TableRow] = []
     for row in reversed(rows):
         labels = [cell for key in keys if (cell := row.get(key)) is not None]
         labels = labels or [cell for cell in row.cells.values() if not is_blank(cell)][:1]
@@ -327,6 +330,6 @@ def without_totals(
     return kept[::-1]
 
 
-def left_out(rows: Sequence[Row], reason: str) -> list[str]:
+def left_out(rows: Sequence[TableRow], reason: str) -> list[str]:
     """Write the note that these rows were left out. The list is empty if there are none."""
     return [f"Left out {count(len(rows), 'row')} {reason}, from {row.where}." for row in rows[:1]]

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import StrPath, as_path, decode, read_bytes
-from steelyard.core.rows import Row, Sheet, column_key, filled, is_blank
+from steelyard.core.rows import Sheet, TableRow, column_key, filled, is_blank
 from steelyard.core.table_formats import (
     JSON_SUFFIXES,
     DataFrameLike,
@@ -55,7 +55,7 @@ Columns = Mapping[str, Sequence[str]]
 class Table:
     """The rows that `read_table` found."""
 
-    rows: list[Row]
+    rows: list[TableRow]
     notes: list[str]
     """What had to be guessed to read the file."""
     separator: str = ""
@@ -84,7 +84,7 @@ def read_table(path: TableSource, columns: Columns) -> Table:
             records = _delimited_records(text, file, columns, header)
             separator = header.separator if header else ""
 
-    rows: list[Row] = []
+    rows: list[TableRow] = []
     for place, record in records:
         if len(rows) == MAX_ROWS:
             raise SteelyardError(f"{file} has more than the limit of {MAX_ROWS:,} rows.")
@@ -93,7 +93,7 @@ def read_table(path: TableSource, columns: Columns) -> Table:
             raise SteelyardError(f"{where}: expected a JSON object, found {quote(record)}.")
         if not all(map(is_blank, record.values())):
             cells = dict(zip(_keys(record, where), record.values(), strict=True))
-            rows.append(Row(where, cells, names=tuple(record)))
+            rows.append(TableRow(where, cells, names=tuple(record)))
     if not rows:
         raise SteelyardError(f"{file} has no rows.")
     found = list(dict.fromkeys(key for row in rows for key in row.cells))

@@ -15,8 +15,8 @@ from steelyard.core.files import is_folder, read_bytes
 from steelyard.core.options import ProtocolName
 from steelyard.core.rows import (
     Role,
-    Row,
     Sheet,
+    TableRow,
     Unread,
     column_key,
     refuse_unread,
@@ -197,7 +197,7 @@ def _user_stimuli(source: TableSource, experiments: Sequence[str] | None) -> Sti
     if column_key("User_prompt") in table.rows[0].cells:  # upstream's raw replies
         trials, notes = _official_trials(rows, official, experiments or list(EXPERIMENTS))
         return StimulusSet(name, trials, notes=[*table.notes, *notes])
-    first: dict[CellName, Row] = {}
+    first: dict[CellName, TableRow] = {}
     for cell, row in rows:
         if (earlier := first.setdefault(cell, row)) is not row:
             raise row.error(f"duplicate id {quote(cell.id)}; the first is at {earlier.where}")
@@ -206,11 +206,11 @@ def _user_stimuli(source: TableSource, experiments: Sequence[str] | None) -> Sti
     return StimulusSet(name, trials, notes=table.notes)
 
 
-def _has_stimulus(row: Row) -> bool:
+def _has_stimulus(row: TableRow) -> bool:
     return any(map(str.isalpha, text_of(row, *PROMPT_COLUMNS, "Experiment")))
 
 
-def _refuse_unread(rows: Sequence[Row], trials: Sequence[Trial]) -> None:
+def _refuse_unread(rows: Sequence[TableRow], trials: Sequence[Trial]) -> None:
     read = [*ID_COLUMNS, "Experiment", "Item", "Condition", "Factor 1", "Factor 2", "Factor"]
     read += ["Options", "Codes", *(_FIELDS if any(trial.design for trial in trials) else ())]
     sent = [" ".join(filter(None, trial.messages(chat=True))) for trial in trials]
@@ -229,7 +229,9 @@ def _refuse_unread(rows: Sequence[Row], trials: Sequence[Trial]) -> None:
     )
 
 
-def _user_trial(cell: CellName, row: Row, official: OfficialFiles, names: NameSpellings) -> Trial:
+def _user_trial(
+    cell: CellName, row: TableRow, official: OfficialFiles, names: NameSpellings
+) -> Trial:
     try:
         trial = trial_of(row, cell, official)
         condition = names.spell("condition", trial.stimulus.condition)
@@ -249,7 +251,7 @@ def _user_trial(cell: CellName, row: Row, official: OfficialFiles, names: NameSp
     return trial
 
 
-def _answers(row: Row) -> dict[str, str]:
+def _answers(row: TableRow) -> dict[str, str]:
     options, codes = _listed(row, "Option"), _listed(row, "Code")
     if not 2 <= len(options) <= MAX_OPTIONS:
         raise SteelyardError(
@@ -264,7 +266,7 @@ def _answers(row: Row) -> dict[str, str]:
     return dict(zip(options, spelled, strict=True))
 
 
-def _listed(row: Row, name: str) -> list[str]:
+def _listed(row: TableRow, name: str) -> list[str]:
     """Read a list from a column such as `Options`, or from `Option 1`, `Option 2` and so on."""
     if isinstance(value := row.get(f"{name}s"), list):
         return [text for entry in value if (text := str(entry).strip())]
@@ -289,14 +291,16 @@ def _by_meaning(path: Path) -> Table:
     rows, keys = table.rows, list(table.rows[0].cells)
     sample = rows[:: len(rows) // _SAMPLED_ROWS + 1]
 
-    def holding(name: str, others: Sequence[str], fits: Callable[[Row, str], object]) -> str | None:
+    def holding(
+        name: str, others: Sequence[str], fits: Callable[[TableRow, str], object]
+    ) -> str | None:
         """Find a column in which most entries fit, or else one with one of the names."""
         shares = {k: fmean(bool(fits(row, text_of(row, k))) for row in sample) for k in keys if k}
         named = [key for key in map(column_key, (name, *others)) if key in keys]
         fitting = [key for key in (*named, *shares) if shares[key] >= _FITTING_SHARE]
         return next(iter(fitting or named), None)
 
-    def experiment_of(row: Row) -> str:
+    def experiment_of(row: TableRow) -> str:
         text = text_of(row, *filter(None, (ids, experiments))).upper()
         return text.rpartition("_")[2] if "_" in text else text_of(row, experiments or "").upper()
 
@@ -314,7 +318,9 @@ def _by_meaning(path: Path) -> Table:
     found["Subject ID"] = next(authors, None)
     moves = {column_key(name): key for name, key in found.items() if key}
     renamed = [
-        Row(row.where, {**row.cells, **{new: row.cells.get(old) for new, old in moves.items()}})
+        TableRow(
+            row.where, {**row.cells, **{new: row.cells.get(old) for new, old in moves.items()}}
+        )
         for row in rows
     ]
     return Table(renamed, table.notes)
@@ -326,7 +332,7 @@ def _is_code(experiment: str, text: str) -> bool:
 
 
 def _official_trials(
-    rows: Iterable[tuple[CellName, Row]], official: OfficialFiles, experiments: Sequence[str]
+    rows: Iterable[tuple[CellName, TableRow]], official: OfficialFiles, experiments: Sequence[str]
 ) -> tuple[list[Trial], list[str]]:
     """Make a trial for each cell, and a note on the cells whose replies could not be coded."""
     system = _system_message(official.path(downloads.SYSTEM_PROMPT))
@@ -374,7 +380,7 @@ def _system_message(path: Path) -> str:
     raise SteelyardError(f"The column 'SystemPrompt' of {path} is empty.")
 
 
-def _material_rows(path: Path) -> Iterator[tuple[CellName, Row]]:
+def _material_rows(path: Path) -> Iterator[tuple[CellName, TableRow]]:
     sheets, names = read_workbook(read_bytes(path, limit_mb=MAX_MB), path), NameSpellings()
     prompts = set(map(column_key, PROMPT_COLUMNS))
     for experiment, sheet in _by_experiment(sheets, path).items():
@@ -384,7 +390,7 @@ def _material_rows(path: Path) -> Iterator[tuple[CellName, Row]]:
         if header is None:
             raise SteelyardError(f"{sheet.where} needs the columns ID and Prompt0.")
         for number, cells in lines:
-            row = Row(sheet.place(number), dict(zip(header, cells, strict=False)))
+            row = TableRow(sheet.place(number), dict(zip(header, cells, strict=False)))
             yield names.cell_of(row, experiment), row
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from steelyard.core.downloads import WebFile, fetch
-from steelyard.core.rows import Row
+from steelyard.core.rows import TableRow
 from steelyard.core.table_formats import read_workbook
 from steelyard.core.tables import read_table
 from steelyard.humanlike import downloads
@@ -156,7 +156,7 @@ def _coherence() -> _Study:
     return trials, records
 
 
-def _rows(file: WebFile, *columns: str) -> list[Row]:
+def _rows(file: WebFile, *columns: str) -> list[TableRow]:
     return read_table(fetch(file), dict.fromkeys(columns, ())).rows
 
 

@@ -11,7 +11,7 @@ from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import too_new, write_atomically
 from steelyard.core.options import ProtocolName
 from steelyard.core.progress import note
-from steelyard.core.rows import Row, left_out, names_total, without_totals
+from steelyard.core.rows import TableRow, left_out, names_total, without_totals
 from steelyard.core.tables import Table, TableSource, read_table, table_name, to_csv
 from steelyard.humanlike.coding.coders import code_trial
 from steelyard.humanlike.coding.datives import match_code
@@ -264,7 +264,7 @@ class ReplyReader:
 
     def _record(
         self,
-        row: Row,
+        row: TableRow,
         cell: CellName,
         measure: MeasureKind,
         weight: float,
@@ -298,7 +298,7 @@ class ReplyReader:
     def _is_code(self, cell: CellName, written: str) -> bool:
         return written.casefold() in self._codes.get(cell.experiment, ())
 
-    def _spelled(self, row: Row, cell: CellName, written: str) -> str:
+    def _spelled(self, row: TableRow, cell: CellName, written: str) -> str:
         if written.casefold() == OTHER.casefold():
             return OTHER
         if (known := self._codes.get(cell.experiment)) is None:
@@ -310,7 +310,7 @@ class ReplyReader:
             )
         return known[written.casefold()]
 
-    def _coded(self, row: Row, cell: CellName) -> str:
+    def _coded(self, row: TableRow, cell: CellName) -> str:
         if isinstance(several := row.get("Response") or row.get("Reply"), list | dict):
             raise row.error(f"a row holds one reply, as text, not {quote(several)}")
         second = cell.experiment == SECOND_COMPLETION
@@ -328,7 +328,7 @@ class ReplyReader:
         except SteelyardError as error:
             raise row.error(f"cannot code this reply. {str(error).rstrip('.')}") from error
 
-    def _trial(self, row: Row, cell: CellName) -> Trial:
+    def _trial(self, row: TableRow, cell: CellName) -> Trial:
         if cell not in self._trials:
             return trial_of(row, cell, self._official)
         trials, order = self._trials[cell], text_of(row, "Factor 2").casefold()
@@ -343,8 +343,8 @@ def _spellings(codes: Sequence[str]) -> dict[str, str]:
     return {code.casefold(): code for code in codes if code != OTHER}
 
 
-def _refuse_repeats(rows: Sequence[Row], records: Sequence[Observation]) -> None:
-    first: dict[object, Row] = {}
+def _refuse_repeats(rows: Sequence[TableRow], records: Sequence[Observation]) -> None:
+    first: dict[object, TableRow] = {}
     for row, record in zip(rows, records, strict=True):
         if (earlier := first.setdefault((*record[:2], record.participant), row)) is not row:
             raise row.error(
@@ -353,7 +353,7 @@ def _refuse_repeats(rows: Sequence[Row], records: Sequence[Observation]) -> None
             )
 
 
-def _refuse_mixed_cells(rows: Sequence[Row], records: Sequence[Observation]) -> None:
+def _refuse_mixed_cells(rows: Sequence[TableRow], records: Sequence[Observation]) -> None:
     """Refuse an id that spans two items or conditions, since it would pool them."""
     first: dict[tuple[CellName, str], str] = {}
     for row, record in zip(rows, records, strict=True):
@@ -366,7 +366,7 @@ def _refuse_mixed_cells(rows: Sequence[Row], records: Sequence[Observation]) -> 
 
 
 def _once_each(
-    rows: Sequence[Row], records: Sequence[Observation], notes: list[str]
+    rows: Sequence[TableRow], records: Sequence[Observation], notes: list[str]
 ) -> list[Observation]:
     """Count a participant once in a cell, unless the study asked most of them several times."""
     first: dict[tuple[CellName, str], int] = {}
@@ -393,10 +393,10 @@ def _once_each(
     return [record for at, record in enumerate(records) if at not in extra]
 
 
-def _check_probabilities(rows: Sequence[Row], records: Sequence[Observation]) -> None:
+def _check_probabilities(rows: Sequence[TableRow], records: Sequence[Observation]) -> None:
     measures: dict[str, MeasureKind] = {}
     totals: dict[CellName, float] = defaultdict(float)
-    last: dict[CellName, Row] = {}
+    last: dict[CellName, TableRow] = {}
     for row, record in zip(rows, records, strict=True):
         cell = record.cell
         if measures.setdefault(cell.experiment, record.measure) != record.measure:

@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 from steelyard.core.downloads import HubFile, fetch
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.options import ProtocolName
-from steelyard.core.rows import Row, column_key
+from steelyard.core.rows import TableRow, column_key
 from steelyard.core.tables import read_table
 from steelyard.humanlike import downloads
 from steelyard.humanlike.coding.coders import read_closed, read_reply
@@ -153,7 +153,7 @@ class NameSpellings:
         experiment = self.spell("experiment", cell.experiment)
         return CellName(experiment, self.spell(f"cell of {experiment}", cell.number))
 
-    def cell_of(self, row: Row, experiment: str = "") -> CellName:
+    def cell_of(self, row: TableRow, experiment: str = "") -> CellName:
         """Name a row's cell, from an id such as `126_E6`, or from `126` and the experiment."""
         number = text_of(row, *ID_COLUMNS)
         if not number:
@@ -181,7 +181,7 @@ class OfficialFiles:
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
-        self._rows_by_id: dict[str, dict[str, Row]] = {}
+        self._rows_by_id: dict[str, dict[str, TableRow]] = {}
 
     def path(self, file: HubFile) -> Path:
         if self._folder is None:
@@ -221,7 +221,7 @@ class OfficialFiles:
             found[cue.casefold()][text_of(row, "Coding", "Code")].append(word)
         return found
 
-    def _row(self, file: HubFile, cell: CellName, *columns: str) -> Row:
+    def _row(self, file: HubFile, cell: CellName, *columns: str) -> TableRow:
         if (rows := self._rows_by_id.get(file.name)) is None:
             rows = {}
             for row in read_table(self.path(file), dict.fromkeys(("ID", *columns), ())).rows:
@@ -233,7 +233,7 @@ class OfficialFiles:
         return rows[cell.number]
 
 
-def trial_of(row: Row, cell: CellName, official: OfficialFiles) -> Trial:
+def trial_of(row: TableRow, cell: CellName, official: OfficialFiles) -> Trial:
     """Make a trial whose fields are a row's columns, and those of a record in `stimulus`.
 
     A row in upstream's layout is completed from the `official` tables.
@@ -257,7 +257,7 @@ def trial_of(row: Row, cell: CellName, official: OfficialFiles) -> Trial:
     return Trial(cell, stimulus, prompt or None, text_of(row, *SYSTEM_COLUMNS) or None)
 
 
-def text_of(row: Row, *columns: str) -> str:
+def text_of(row: TableRow, *columns: str) -> str:
     """Read the first of these columns that is filled. A spreadsheet's 3.0 is read as 3."""
     value = next((cell for name in columns if (cell := row.get(name)) is not None), "")
     text = str(value).strip()

@@ -9,7 +9,7 @@ from typing import TypeVar, cast, get_args
 from steelyard.core.errors import quote
 from steelyard.core.rows import (
     Role,
-    Row,
+    TableRow,
     Unread,
     column_key,
     left_out,
@@ -58,7 +58,9 @@ _FRACTION = re.compile(r"0?[.,]\d+|[\d.,]+ ?%")
 T = TypeVar("T")
 
 
-def weight_columns(rows: Sequence[Row], cells: Sequence[CellName]) -> tuple[str | None, str | None]:
+def weight_columns(
+    rows: Sequence[TableRow], cells: Sequence[CellName]
+) -> tuple[str | None, str | None]:
     """Find the column of counts and that of probabilities. With neither, a row is one reply.
 
     An unknown column that might change the tallies is an error.
@@ -120,7 +122,7 @@ def weight_columns(rows: Sequence[Row], cells: Sequence[CellName]) -> tuple[str 
 
 
 def row_weights(
-    rows: Sequence[Row], cells: Sequence[CellName], column: str | None, shares: str | None
+    rows: Sequence[TableRow], cells: Sequence[CellName], column: str | None, shares: str | None
 ) -> list[tuple[MeasureKind, float]]:
     """Weigh each row by its count in `column`, or else by its probability in `shares`.
 
@@ -147,12 +149,12 @@ def row_weights(
 
 
 def without_subtotals(
-    rows: list[Row],
+    rows: list[TableRow],
     cells: list[CellName],
     column: str,
     is_code: Callable[[CellName, str], bool],
     notes: list[str],
-) -> tuple[list[Row], list[CellName]]:
+) -> tuple[list[TableRow], list[CellName]]:
     """Leave out each cell's row `Total`, if its `column` holds the sum of the other rows."""
     named = [
         names_total(answer, last=True) and not is_code(cell, answer)
@@ -181,11 +183,11 @@ def without_subtotals(
     return [rows[at] for at in kept], [cells[at] for at in kept]
 
 
-def _answer(row: Row) -> str:
+def _answer(row: TableRow) -> str:
     return text_of(row, *REPLY_COLUMNS, *CODE_COLUMNS).casefold()
 
 
-def first_column(rows: Sequence[Row], names: Iterable[str]) -> str | None:
+def first_column(rows: Sequence[TableRow], names: Iterable[str]) -> str | None:
     """Find the first of these columns that the table has."""
     present = {key for row in rows for key in row.cells}
     return next((name for name in names if column_key(name) in present), None)
@@ -203,7 +205,7 @@ def _varies_within(cells: Iterable[Hashable], values: Iterable[str]) -> bool:
 
 
 def _lists_answers_once(
-    rows: Sequence[Row], cells: Sequence[CellName], answers: Sequence[str]
+    rows: Sequence[TableRow], cells: Sequence[CellName], answers: Sequence[str]
 ) -> bool:
     """Tell whether each answer comes once in a cell, or once in its group such as a country."""
     if len(set(zip(cells, answers, strict=True))) == len(cells):
@@ -239,7 +241,7 @@ def _first_named(columns: Sequence[Unread], names: Sequence[str]) -> str | None:
     return next((spelled[name] for name in names if name in spelled), None)
 
 
-def _count(row: Row, column: str) -> float:
+def _count(row: TableRow, column: str) -> float:
     text = "" if (cell := row.get(column)) is None else str(cell).strip()
     # 1,000 and 1.000 may each be a thousand or one.
     count = math.nan if re.search(r"[.,]\d{3}$", text) else _number(text)
@@ -252,7 +254,7 @@ def _count(row: Row, column: str) -> float:
 
 
 def _shares(
-    rows: Sequence[Row], cells: Sequence[CellName], column: str | None
+    rows: Sequence[TableRow], cells: Sequence[CellName], column: str | None
 ) -> list[tuple[MeasureKind, float]]:
     """Read each row's probability. A row without one is a single reply."""
     texts = [text_of(row, column) if column else "" for row in rows]

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from steelyard.core.errors import quote
 from steelyard.core.hashing import digest
-from steelyard.core.rows import Row, column_key, is_blank
+from steelyard.core.rows import TableRow, column_key, is_blank
 from steelyard.robustness.answers.labels import LETTERS
 from steelyard.robustness.options import DESIGNS, DatasetDesign
 
@@ -102,18 +102,18 @@ def whole_number(value: object) -> int | None:
     return int(match[1]) if match else None
 
 
-def first_column(rows: Sequence[Row], names: Sequence[str]) -> str | None:
+def first_column(rows: Sequence[TableRow], names: Sequence[str]) -> str | None:
     """Give the first of `names` whose column holds anything."""
     return next((name for name in names if any(row.get(name) is not None for row in rows)), None)
 
 
-def read_level(row: Row) -> int | None:
+def read_level(row: TableRow) -> int | None:
     """Read the number in a row's `level`, as in "Level 3"."""
     found = re.search(r"\d{1,3}", as_text(row.get("level")))
     return int(found[0]) if found else None
 
 
-def read_list(row: Row, name: str) -> list[Any]:
+def read_list(row: TableRow, name: str) -> list[Any]:
     """Read a cell that must hold a list, or raise an error that names the row."""
     value = row.require(name)
     if (items := as_list(value)) is None:
@@ -141,7 +141,7 @@ def as_list(value: object) -> list[Any] | None:
     return [text for _, text in labelled] if len(labels) == len(texts) else texts
 
 
-def checked_options(row: Row, name: str, options: Sequence[Any]) -> tuple[str, ...]:
+def checked_options(row: TableRow, name: str, options: Sequence[Any]) -> tuple[str, ...]:
     """Give the options as text, after checking their number and their types."""
     if not 2 <= len(options) <= len(LETTERS):
         raise row.error(f"{name!r} should hold 2 to {len(LETTERS)} options, not {len(options)}")
@@ -150,7 +150,7 @@ def checked_options(row: Row, name: str, options: Sequence[Any]) -> tuple[str, .
     return tuple(option if isinstance(option, str) else as_text(option) for option in options)
 
 
-def option_columns(rows: Sequence[Row]) -> list[str]:
+def option_columns(rows: Sequence[TableRow]) -> list[str]:
     """Find the column that lists the options, or a column for each, such as A or option 1."""
     if name := first_column(rows, _LIST_COLUMNS):
         return [name]
@@ -167,7 +167,7 @@ def option_columns(rows: Sequence[Row]) -> list[str]:
     return []
 
 
-def read_options(row: Row, columns: Sequence[str]) -> tuple[str, ...]:
+def read_options(row: TableRow, columns: Sequence[str]) -> tuple[str, ...]:
     """Read a row's options, and strip their labels if these run A, B, C and so on."""
     cells = read_list(row, columns[0]) if len(columns) == 1 else [row.get(name) for name in columns]
     while cells and is_blank(cells[-1]):

@@ -12,7 +12,7 @@ from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.hashing import digest
 from steelyard.core.rows import (
     Role,
-    Row,
+    TableRow,
     Unread,
     column_key,
     left_out,
@@ -64,7 +64,7 @@ _WRONG = re.compile(r"(?:wrong|incorrect|false)(?:answers?)?[a-z]?\d*")
 _ALSO_RIGHT = vocabulary("alias aliases accepted acceptable alt alternate also tolerance")
 
 
-def drop_totals(rows: Sequence[Row], notes: list[str]) -> list[Row]:
+def drop_totals(rows: Sequence[TableRow], notes: list[str]) -> list[TableRow]:
     """Leave out the rows in which a spreadsheet sums up the others, and add a note."""
     asked = first_column(rows, QUESTION_COLUMNS) or "question"
     # After a passage, "Total?" is a question.
@@ -73,15 +73,15 @@ def drop_totals(rows: Sequence[Row], notes: list[str]) -> list[Row]:
     )
 
 
-def drop_repeats(rows: Sequence[Row], notes: list[str]) -> list[Row]:
+def drop_repeats(rows: Sequence[TableRow], notes: list[str]) -> list[TableRow]:
     """Leave out repeated rows, which would count double and narrow the interval."""
-    first: dict[str, Row] = {}
+    first: dict[str, TableRow] = {}
     repeats = [row for row in rows if first.setdefault(repr(row.cells), row) is not row]
     notes += left_out(repeats, "found earlier in the file too")
     return list(first.values())
 
 
-def read_questions(rows: Sequence[Row], separator: str = "") -> tuple[str, list[Question]]:
+def read_questions(rows: Sequence[TableRow], separator: str = "") -> tuple[str, list[Question]]:
     """Read rows as questions. Their dataset is `custom`, or `custom_math` without options."""
     asked = first_column(rows, QUESTION_COLUMNS) or "question"
     answered = first_column(rows, ANSWER_COLUMNS) or "answer"
@@ -190,7 +190,9 @@ def _roles_beside_values(
     ]
 
 
-def _refuse_positions(rows: Sequence[Row], read: Sequence[str], answers: Sequence[str]) -> None:
+def _refuse_positions(
+    rows: Sequence[TableRow], read: Sequence[str], answers: Sequence[str]
+) -> None:
     """Stop where every answer is a position in a series of columns, whatever they are called."""
     if None in map(whole_number, answers):
         return
@@ -215,7 +217,7 @@ def _stem(name: str) -> str:
     return re.sub(r"(?:\d+|\w)\W*$", "", name.casefold())
 
 
-def _refuse_labels(row: Row, column: str, answers: Sequence[str]) -> None:
+def _refuse_labels(row: TableRow, column: str, answers: Sequence[str]) -> None:
     letters = all(answer.upper() in tuple(LETTERS[:10]) for answer in answers)
     if letters or column in ("answer_index", "correct_option"):
         raise row.error(
@@ -224,8 +226,8 @@ def _refuse_labels(row: Row, column: str, answers: Sequence[str]) -> None:
         )
 
 
-def _refuse_contradictions(rows: Sequence[Row], questions: Sequence[Question]) -> None:
-    first: dict[object, tuple[Row, str]] = {}
+def _refuse_contradictions(rows: Sequence[TableRow], questions: Sequence[Question]) -> None:
+    first: dict[object, tuple[TableRow, str]] = {}
     for row, question in zip(rows, questions, strict=True):
         asked = question.text, question.options, question.subject
         earlier, gold = first.setdefault(asked, (row, question.gold))
@@ -236,7 +238,7 @@ def _refuse_contradictions(rows: Sequence[Row], questions: Sequence[Question]) -
             )
 
 
-def _shuffled(row: Row, answer: str) -> tuple[str, ...]:
+def _shuffled(row: TableRow, answer: str) -> tuple[str, ...]:
     """Put the right answer among the wrong ones, in an order that their texts alone decide."""
     texts = [answer, *filter(None, (as_text(row.get(name)) for name in _DISTRACTORS))]
     order = sorted(texts, key=lambda text: digest([text, sorted(texts)]))
@@ -280,7 +282,9 @@ _READINGS = {
 }
 
 
-def _right_options(rows: Sequence[Row], column: str, options: Sequence[Sequence[str]]) -> list[int]:
+def _right_options(
+    rows: Sequence[TableRow], column: str, options: Sequence[Sequence[str]]
+) -> list[int]:
     """Give the index of each row's right option, by the reading that fits the whole column."""
     answers = [as_text(row.require(column)) for row in rows]
     read = {
@@ -341,7 +345,7 @@ _NO_VALUE = re.compile(r"NaN|nan|[Nn]/[Aa]|NULL|#N/A|#[A-Z/0]+[!?]")  # as progr
 _LIST = re.compile(r"\d,\s?-\d|\d,\s\d|\d,\d\d?,\d|\\[a-z]{2}")
 
 
-def _right_values(rows: Sequence[Row], column: str, separator: str) -> list[str]:
+def _right_values(rows: Sequence[TableRow], column: str, separator: str) -> list[str]:
     """Read each row's value, with the decimal mark that the whole column shows.
 
     Spreadsheets put semicolons between cells where the comma is the decimal mark, so the file's
@@ -368,7 +372,7 @@ def _right_values(rows: Sequence[Row], column: str, separator: str) -> list[str]
     return read
 
 
-def _value(row: Row, column: str) -> str:
+def _value(row: TableRow, column: str) -> str:
     """Read one answer. A worked solution has its value in a box, or after GSM8K's `####`."""
     cell = row.require(column)
     if isinstance(cell, list | dict) or re.match(r"""\s*\[\s*["']""", str(cell)):
@@ -399,7 +403,7 @@ def _with_point(number: re.Match[str]) -> str:
     return re.sub(r"[.\s{}]", "", number[0]).replace(",", ".")
 
 
-def _unclear(row: Row, column: str, value: str, form: str | None) -> SteelyardError:
+def _unclear(row: TableRow, column: str, value: str, form: str | None) -> SteelyardError:
     decimal = quote(value.replace(",", "."))
     if form == "pair":
         return row.error(

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from steelyard.core.errors import quote
-from steelyard.core.rows import Row
+from steelyard.core.rows import TableRow
 from steelyard.tasks import cells
 from steelyard.tasks.draws import Draws
 from steelyard.tasks.pairs import Dropped, Pair, Task
@@ -56,13 +56,13 @@ Operands = tuple[int, int]
 
 
 def to_pairs(
-    operator: str, rows: Sequence[Row], *, counterfactual: str | None, verbatim: bool
+    operator: str, rows: Sequence[TableRow], *, counterfactual: str | None, verbatim: bool
 ) -> tuple[list[Pair | Dropped], list[str]]:
     """Pair each problem with its counterfactual, whose answer is the incorrect one."""
     column = f"{counterfactual}_counterfactual"
     spaced: list[str] = []
 
-    def prompt(row: Row, name: str) -> str:
+    def prompt(row: TableRow, name: str) -> str:
         """Restore the last space, which spreadsheets trim. Official text is never repaired."""
         text = cells.prompt(row, name, verbatim)
         if isinstance(row, RepairedRow) and text[-1].isascii() and text[-1].isalnum():
@@ -70,7 +70,7 @@ def to_pairs(
             return text + " "
         return text
 
-    def pair(row: Row) -> Pair | Dropped:
+    def pair(row: TableRow) -> Pair | Dropped:
         clean = prompt(row, "prompt")
         if str(row.get("operator") or operator).strip().replace("\u2212", "-") != operator:
             return Dropped.OTHER_OPERATOR
@@ -92,7 +92,7 @@ def to_pairs(
     return read, [f"{where}: {_SPACED}" for where in spaced[:1]]
 
 
-def _number(row: Row, name: str) -> str:
+def _number(row: TableRow, name: str) -> str:
     number = cells.digits(row.require(name))
     if number is None:
         raise row.error(f"{name!r} should be a whole number, not {quote(row.get(name))}")

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 
 from steelyard.core.errors import quote
-from steelyard.core.rows import Row
+from steelyard.core.rows import TableRow
 
 _WHOLE = re.compile(r"(-?\d{1,30})(?:\.0+)?", re.ASCII)  # spreadsheets and pandas turn 49 into 49.0
 _NULLS = ("null", "none", "nan")
@@ -17,7 +17,7 @@ def digits(value: object) -> str | None:
     return match[1] if match else None
 
 
-def labels(row: Row, name: str) -> list[str]:
+def labels(row: TableRow, name: str) -> list[str]:
     """Read a list of two or more option labels."""
     value = cell = row.require(name)
     if isinstance(cell, str):
@@ -30,12 +30,12 @@ def labels(row: Row, name: str) -> list[str]:
     return texts
 
 
-def prompt(row: Row, name: str, verbatim: bool) -> str:
+def prompt(row: TableRow, name: str, verbatim: bool) -> str:
     """Read a prompt without trimming it. The answer has no leading space, so a last one matters."""
     return row.text(name) if verbatim else row.text(name).replace("\r\n", "\n")
 
 
-def has_version(row: Row, column: str) -> bool:
+def has_version(row: TableRow, column: str) -> bool:
     """Tell whether the row holds this counterfactual. The hub leaves it or its fields null."""
     cell = row.get(column)
     if isinstance(cell, str | float) and str(cell).strip().casefold() in _NULLS:

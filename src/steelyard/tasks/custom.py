@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from steelyard.core.errors import quote
-from steelyard.core.rows import Role, Row, column_key
+from steelyard.core.rows import Role, TableRow, column_key
 from steelyard.tasks.pairs import Pair, Task
 from steelyard.tasks.sources import refuse_unsent
 
@@ -48,7 +48,7 @@ _GUESSES = {
 
 
 def to_pairs(
-    rows: Sequence[Row], *, counterfactual: str | None, verbatim: bool
+    rows: Sequence[TableRow], *, counterfactual: str | None, verbatim: bool
 ) -> tuple[list[Pair], list[str]]:
     """Read each row as text or token ids, and note the first row at which each guess was made."""
     # One prompt of words shows that the file's "2 4 6" is text too.
@@ -68,7 +68,7 @@ class _PairReader:
     guesses: dict[str, str] = field(default_factory=dict)
     """The place at which each kind of guess was first made."""
 
-    def pair(self, row: Row) -> Pair:
+    def pair(self, row: TableRow) -> Pair:
         clean, counterfactual = self._prompt(row, "clean"), self._prompt(row, "counterfactual")
         if isinstance(clean, str) != isinstance(counterfactual, str):
             raise row.error("one prompt is text and the other is token ids")
@@ -81,7 +81,7 @@ class _PairReader:
             return prompt
         return prompt.strip(_SPACES).replace("\r\n", "\n")
 
-    def _prompt(self, row: Row, name: str) -> str | list[int]:
+    def _prompt(self, row: TableRow, name: str) -> str | list[int]:
         column = _column(row, name)
         cell = row.require(column)
         if not isinstance(cell, str):
@@ -93,7 +93,7 @@ class _PairReader:
             return _ids(row, column)
         return cell
 
-    def _answer(self, row: Row, name: str, prompt: str | list[int]) -> str | int:
+    def _answer(self, row: TableRow, name: str, prompt: str | list[int]) -> str | int:
         column = _column(row, name)
         cell = row.require(column)
         is_set = isinstance(cell, list) and (len(cell) > 1 or any(isinstance(a, str) for a in cell))
@@ -131,7 +131,7 @@ class _PairReader:
         return word
 
 
-def _refuse_sequences(rows: Sequence[Row]) -> None:
+def _refuse_sequences(rows: Sequence[TableRow]) -> None:
     """Refuse bare numbers that could be text: ids would share a BOS, or be larger than years."""
     prompts = [_ids(row, "clean") for row in rows]
     prompts += [_ids(row, _column(row, "counterfactual")) for row in rows]
@@ -142,7 +142,7 @@ def _refuse_sequences(rows: Sequence[Row]) -> None:
         )
 
 
-def _refuse_unclear_number(row: Row, name: str, prompt: str) -> None:
+def _refuse_unclear_number(row: TableRow, name: str, prompt: str) -> None:
     """Refuse a JSON number that looks like text, or a string of digits that looks like an id."""
     cell, about_numbers = row.get(name), any(map(str.isdigit, prompt))
     if type(cell) in (int, float):
@@ -158,7 +158,7 @@ def _refuse_unclear_number(row: Row, name: str, prompt: str) -> None:
         )
 
 
-def _check(rows: Sequence[Row]) -> None:
+def _check(rows: Sequence[TableRow]) -> None:
     more_answers = Role(
         "more answers",
         "Sets of answers cannot be scored",
@@ -167,11 +167,11 @@ def _check(rows: Sequence[Row]) -> None:
     refuse_unsent(rows, "clean", more_answers)
 
 
-def _column(row: Row, name: str) -> str:
+def _column(row: TableRow, name: str) -> str:
     return next((other for other in (name, *COLUMNS[name]) if row.get(other) is not None), name)
 
 
-def _ids(row: Row, column: str) -> list[int]:
+def _ids(row: TableRow, column: str) -> list[int]:
     cell = row.require(column)
     text = f"[{', '.join(map(str, cell))}]" if isinstance(cell, list) else str(cell)
     match = _BRACKETED.fullmatch(text) or _BARE.fullmatch(text)
@@ -180,7 +180,7 @@ def _ids(row: Row, column: str) -> list[int]:
     return [int(float(number)) for number in re.findall(_ID, match[1])]
 
 
-def _id(row: Row, column: str) -> int:
+def _id(row: TableRow, column: str) -> int:
     ids = _ids(row, column)
     if len(ids) != 1:
         raise row.error(f"{column!r} should be one token id, not {quote(row.get(column))}")

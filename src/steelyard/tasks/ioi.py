@@ -5,7 +5,7 @@ from typing import Any
 
 from steelyard.core.downloads import HubFile
 from steelyard.core.errors import quote
-from steelyard.core.rows import Row
+from steelyard.core.rows import TableRow
 from steelyard.tasks.draws import Draws
 from steelyard.tasks.pairs import Pair, Task
 from steelyard.tasks.sources import refuse_unsent
@@ -75,11 +75,11 @@ _ROLES = ("indirect_object", "subject", "random_a", "random_b", "random_c", "pla
 
 
 def to_pairs(
-    rows: Sequence[Row], *, counterfactual: str | None, verbatim: bool
+    rows: Sequence[TableRow], *, counterfactual: str | None, verbatim: bool
 ) -> tuple[list[Pair], list[str]]:
     """Pair each prompt with its counterfactual. The answers are the indirect object and subject."""
 
-    def pair(row: Row) -> Pair:
+    def pair(row: TableRow) -> Pair:
         prompts = row.text("prompt"), row.text(f"{counterfactual}_counterfactual.prompt")
         clean, other = prompts if verbatim else (prompt.strip() for prompt in prompts)
         # MIB asks the third name to match in length too, whichever counterfactual is used.

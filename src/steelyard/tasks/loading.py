@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from steelyard.core.errors import SteelyardError, choose, warn
 from steelyard.core.options import DECLARED, accepts
 from steelyard.core.plugins import Registry, named
-from steelyard.core.rows import Row, column_key
+from steelyard.core.rows import TableRow, column_key
 from steelyard.core.table_formats import DataFrameLike
 from steelyard.core.tables import TableSource
 from steelyard.tasks import arithmetic, custom, ioi, multiple_choice
@@ -85,7 +85,7 @@ def choose_task(name: str) -> str:
     return choose("task", name.strip().removeprefix("mib-bench/"), TASKS, TASK_ALIASES)
 
 
-def _counterfactual(task: str, name: str | None, rows: Sequence[Row]) -> str | None:
+def _counterfactual(task: str, name: str | None, rows: Sequence[TableRow]) -> str | None:
     """Check that the rows hold the named counterfactual, and return its usual spelling."""
     known = TASKS[task].counterfactuals
     if not known:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from steelyard.core.errors import quote
-from steelyard.core.rows import Row
+from steelyard.core.rows import TableRow
 from steelyard.tasks import cells
 from steelyard.tasks.draws import Draws
 from steelyard.tasks.pairs import Dropped, Pair, Task
@@ -70,12 +70,12 @@ _SAME_ANSWER = (
 
 
 def to_pairs(
-    rows: Sequence[Row], *, counterfactual: str | None, verbatim: bool
+    rows: Sequence[TableRow], *, counterfactual: str | None, verbatim: bool
 ) -> tuple[list[Pair | Dropped], list[str]]:
     """Pair each question with its counterfactual, whose correct label is the incorrect answer."""
     column = f"{counterfactual}_counterfactual"
 
-    def pair(row: Row) -> Pair | Dropped:
+    def pair(row: TableRow) -> Pair | Dropped:
         clean = cells.prompt(row, "prompt", verbatim)
         if not cells.has_version(row, column):
             return Dropped.NO_COUNTERFACTUAL
@@ -100,14 +100,14 @@ def to_pairs(
     return read, notes
 
 
-def _labels(row: Row, version: str) -> list[str]:
+def _labels(row: TableRow, version: str) -> list[str]:
     """Return the options' labels, rotated so that the answer's comes first."""
     labels = cells.labels(row, f"{version}choices.label")
     index = answer_index(row, version, labels)
     return labels[index:] + labels[:index]
 
 
-def answer_index(row: Row, version: str, labels: Sequence[str]) -> int:
+def answer_index(row: TableRow, version: str, labels: Sequence[str]) -> int:
     """Read `answerKey`, an index or a label. `version` is a counterfactual's prefix, or empty."""
     key = row.require(f"{version}answerKey")
     number = cells.digits(key)

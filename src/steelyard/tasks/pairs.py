@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Any, Literal, Protocol, Self, overload
 
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.rows import Row
+from steelyard.core.rows import TableRow
 from steelyard.tasks.sources import RowSource
 
 
@@ -126,7 +126,7 @@ class ToPairs(Protocol):
     """Turns a task's rows into pairs."""
 
     def __call__(
-        self, rows: Sequence[Row], *, counterfactual: str | None, verbatim: bool
+        self, rows: Sequence[TableRow], *, counterfactual: str | None, verbatim: bool
     ) -> tuple[Sequence[Pair | Dropped], list[str]]:
         """Return each row's pair or why it has none, and notes on anything that was guessed."""
 

@@ -14,7 +14,7 @@ from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.files import as_path, is_folder
 from steelyard.core.rows import (
     Role,
-    Row,
+    TableRow,
     column_key,
     refuse_unread,
     unread_columns,
@@ -69,7 +69,7 @@ class RowSource:
     """The number of rows in each split, if known. It exposes another file of the official name."""
     starter: StarterGenerator | None = None
     credit: str = ""
-    check: Callable[[Sequence[Row]], None] | None = None
+    check: Callable[[Sequence[TableRow]], None] | None = None
     """Refuses a user's rows if a column that the task does not read could change its scores."""
 
     @property
@@ -82,7 +82,7 @@ class RowSource:
 class Rows:
     """A task's rows as they were read, with notes on what was guessed or repaired."""
 
-    rows: Sequence[Row]
+    rows: Sequence[TableRow]
     data: str
     """`official`, `starter`, the user's path, or `DataFrame`."""
     split: str | None
@@ -97,7 +97,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class RepairedRow(Row):
+class RepairedRow(TableRow):
     """A user's row, whose invisible characters are repaired as each cell is read."""
 
     notes: dict[str, str] = field(default_factory=dict)
@@ -169,13 +169,13 @@ def _built_in(task: str, source: RowSource, data: str, split: str) -> Table:
     )
 
 
-def _has_prompts(row: Row) -> bool:
+def _has_prompts(row: TableRow) -> bool:
     """Whether a row has more than one text, as a pair does and a row of totals does not."""
     texts = [cell for cell in row.cells.values() if any(map(str.isalpha, str(cell or "")))]
     return len(texts) > 1
 
 
-def refuse_unsent(rows: Sequence[Row], prompt: str = "prompt", *roles: Role) -> None:
+def refuse_unsent(rows: Sequence[TableRow], prompt: str = "prompt", *roles: Role) -> None:
     """Refuse rows with a column that looks like more prompt text or a weight.
 
     The built-in tasks send a row's prompt alone and count each row once, so they would ignore it.
@@ -192,15 +192,15 @@ def refuse_unsent(rows: Sequence[Row], prompt: str = "prompt", *roles: Role) -> 
     )
 
 
-def as_rows(records: Iterable[Mapping[str, Any]], origin: str) -> list[Row]:
+def as_rows(records: Iterable[Mapping[str, Any]], origin: str) -> list[TableRow]:
     """Wrap generated records as rows, whose messages name `origin` and the row's number."""
     return [
-        Row(f"{origin}, row {number}", {column_key(key): cell for key, cell in record.items()})
+        TableRow(f"{origin}, row {number}", {column_key(key): cell for key, cell in record.items()})
         for number, record in enumerate(records, 1)
     ]
 
 
-def counterfactual_keys(rows: Iterable[Row]) -> list[str]:
+def counterfactual_keys(rows: Iterable[TableRow]) -> list[str]:
     """Return the column key of X for each column `X_counterfactual`."""
     suffix = column_key("counterfactual")
     columns = dict.fromkeys(key.split(".")[0] for row in rows for key in row.cells)

@@ -10,9 +10,15 @@ from fastapi.responses import RedirectResponse
 from starlette.datastructures import FormData
 
 from steelyard.agreement import ScoreTable, board
+from steelyard.agreement import views as agreement_views
 from steelyard.agreement.charts import analysis_charts
-from steelyard.agreement.views import CORRELATIONS
-from steelyard.app.agreement_board import AgreementBoard, Choice, Setup, Tested, usual_order
+from steelyard.app.agreement_board import (
+    AgreementBoard,
+    AgreementQuery,
+    AgreementSetup,
+    TestedCatalog,
+    usual_order,
+)
 from steelyard.core.errors import SteelyardError
 from steelyard.core.result import Result
 from steelyard.server.records import BadInput
@@ -27,7 +33,7 @@ _SCHEMA = {"type": "object", "properties": {"file": FILE_SCHEMA}, "required": ["
 _UPLOAD = {"requestBody": {"content": {"multipart/form-data": {"schema": _SCHEMA}}}}
 
 
-class _TwoBenchmarks(Choice, frozen=True):
+class _TwoBenchmarks(AgreementQuery, frozen=True):
     row: tuple[str, ...] = ()
 
 
@@ -38,7 +44,7 @@ async def _take_slot(site: ThisSite) -> AsyncIterator[AgreementBoard]:
 
 
 _Board = Annotated[AgreementBoard, Depends(_take_slot)]
-_Asked = Annotated[Choice, Query()]
+_Asked = Annotated[AgreementQuery, Query()]
 
 
 @_page("/agreement")
@@ -61,7 +67,7 @@ async def _upload(site: ThisSite, agreement: _Board, request: Request, choice: _
 
 @router.post("/api/agreement", openapi_extra=_UPLOAD)
 async def test_a_table(
-    agreement: _Board, request: Request, setup: Annotated[Setup, Query()]
+    agreement: _Board, request: Request, setup: Annotated[AgreementSetup, Query()]
 ) -> Result:
     """Test a table of scores, as CSV or xlsx, against the aggregate. It needs no token."""
     async with read_form(request, board.MAX_UPLOAD_MB, 1, check_csrf=False) as form:
@@ -86,7 +92,7 @@ def agreement_as_csv(agreement: _Board, request: Request, choice: _Asked) -> Res
 @router.get("/agreement/example.csv", response_class=Response)
 def example(agreement: _Board, request: Request, catalog: str = "") -> Response:
     """Give a table to try the upload with: a simulated benchmark on the catalog's models."""
-    text = board.example(agreement.test(Setup(catalog=catalog)).result)
+    text = board.example(agreement.test(AgreementSetup(catalog=catalog)).result)
     return PackedReply(text, "text/csv").answer(request)
 
 
@@ -122,7 +128,7 @@ def _read_scores(agreement: AgreementBoard, form: FormData) -> ScoreTable:
     raise BadInput("Choose a file of scores to upload.")
 
 
-def _test(agreement: AgreementBoard, request: Request, choice: Choice) -> Tested:
+def _test(agreement: AgreementBoard, request: Request, choice: AgreementQuery) -> TestedCatalog:
     return agreement.test(choice, agreement.upload(visitor(request), choice.upload))
 
 
@@ -135,7 +141,7 @@ def _table_page(
     site: WebSite,
     agreement: AgreementBoard,
     request: Request,
-    choice: Choice,
+    choice: AgreementQuery,
     error: SteelyardError | None = None,
 ) -> Response:
     """Draw the board. If the choice cannot be tested, say why above the default table."""
@@ -143,7 +149,9 @@ def _table_page(
         tested = _test(agreement, request, choice)
         histogram = board.histogram(tested.result, tested.marked(choice))
     except SteelyardError as found:
-        default = Choice(catalog=choice.catalog if choice.catalog in agreement.catalogs() else "")
+        default = AgreementQuery(
+            catalog=choice.catalog if choice.catalog in agreement.catalogs() else ""
+        )
         if choice == default:
             raise
         return _table_page(site, agreement, request, default, error or found)
@@ -157,7 +165,7 @@ def _table_page(
         tested=tested,
         histogram=histogram,
         catalogs=agreement.catalogs(),
-        correlations=CORRELATIONS,
+        views=agreement_views,
         has_own_columns=agreement.own_columns() is not None,
         usual_order=usual_order,
     )

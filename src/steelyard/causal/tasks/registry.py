@@ -28,7 +28,7 @@ from steelyard.core.downloads import fetch
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.plugins import Registry, named
 from steelyard.core.result import ProtocolName, choose_protocol
-from steelyard.core.rows import Row
+from steelyard.core.rows import TableRow
 from steelyard.models.names import short_name
 from steelyard.tasks import arithmetic, cells, custom, ioi, multiple_choice, ravel
 from steelyard.tasks.loading import TASK_ALIASES
@@ -37,7 +37,7 @@ from steelyard.tasks.sources import Rows
 TaskMaker = Callable[[ProtocolName, str | None], CausalTask]
 
 
-def read_prompt(row: Row, prefix: str) -> dict[str, object]:
+def read_prompt(row: TableRow, prefix: str) -> dict[str, object]:
     """Start a setting with the prompt of a base or a source."""
     return {"raw_input": cells.prompt(row, f"{prefix}prompt", verbatim=False)}
 
@@ -79,7 +79,7 @@ def _token_signal(name_A: str, name_B: str, name_C: str, output_token: str) -> i
     return -1 if output_token == name_C else 1
 
 
-def _read_names(row: Row, prefix: str) -> Setting:
+def _read_names(row: TableRow, prefix: str) -> Setting:
     prompt = row.text(f"{prefix}prompt").strip()
     names = [row.text(f"metadata.{role}").strip() for role in ("subject", "indirect_object")]
     found = re.findall(rf"(?<!\w)({'|'.join(map(re.escape, names))})(?!\w)", prompt)
@@ -91,7 +91,7 @@ def _read_names(row: Row, prefix: str) -> Setting:
     return {"raw_input": prompt, "name_A": found[0], "name_B": found[1], "name_C": found[2]}
 
 
-def _read_subject_first(row: Row, prefix: str) -> Setting:
+def _read_subject_first(row: TableRow, prefix: str) -> Setting:
     """Presume, as MIB does, that a base names its subject first, whatever its text says."""
     setting = _read_names(row, prefix)
     if prefix or setting["name_A"] == setting["name_C"]:
@@ -162,7 +162,7 @@ def _choice_recipe(epochs: int, batch_size: int, variable: str) -> Recipe:
     return Recipe(None, batch_size, 0.01, 0.5 if variable == "answer" else 16, 0.0, epochs)
 
 
-def _read_answer_key(row: Row, prefix: str) -> Setting:
+def _read_answer_key(row: TableRow, prefix: str) -> Setting:
     symbols = _options(row, f"{prefix}choices.label")
     return {
         **read_prompt(row, prefix),
@@ -171,7 +171,7 @@ def _read_answer_key(row: Row, prefix: str) -> Setting:
     }
 
 
-def _read_colours(row: Row, prefix: str) -> Setting:
+def _read_colours(row: TableRow, prefix: str) -> Setting:
     setting, choices = _read_answer_key(row, prefix), _options(row, f"{prefix}choices.text")
     text = setting["raw_input"].lower()
     noun, _, rest = text.partition(" is " if " is " in text else " are ")
@@ -182,7 +182,7 @@ def _read_colours(row: Row, prefix: str) -> Setting:
     return {**setting, "question": (colour, noun.strip()), **options}
 
 
-def _options(row: Row, column: str) -> list[str]:
+def _options(row: TableRow, column: str) -> list[str]:
     found = cells.labels(row, column)
     if len(found) != _N_OPTIONS:
         raise row.error(f"{column!r} should list {_N_OPTIONS} options, not {len(found)}")
@@ -244,21 +244,21 @@ def _addition(protocol: ProtocolName, model: str | None) -> CausalTask:
     )
 
 
-def _adds_two_digits(row: Row) -> bool:
+def _adds_two_digits(row: TableRow) -> bool:
     if str(row.get("operator") or "+").strip() != "+":
         return False
     stated = row.get("num_digit")
     return cells.digits(stated) == "2" if stated is not None else min(_operands(row, "")) > 9
 
 
-def _operands(row: Row, prefix: str) -> list[int]:
+def _operands(row: TableRow, prefix: str) -> list[int]:
     numbers = _NUMBER.findall(row.text(f"{prefix}prompt"))[-2:]
     if len(numbers) < 2 or any(len(number) > 2 for number in numbers):
         raise row.error(f"the last two numbers in '{prefix}prompt' should be below 100")
     return [int(number) for number in numbers]
 
 
-def _read_digits(row: Row, prefix: str) -> Setting:
+def _read_digits(row: TableRow, prefix: str) -> Setting:
     setting = read_prompt(row, prefix)
     for name, operand in zip(("op1", "op2"), _operands(row, prefix), strict=True):
         setting[f"{name}_tens"], setting[f"{name}_ones"] = divmod(operand, 10)
@@ -311,7 +311,7 @@ def _city_reader(rows: Rows) -> ReadInputs:
         instead = f"give each city's facts in the columns {', '.join(ravel.ATTRIBUTES)}"
         return json.loads(fetch(ravel.CITIES, instead).read_bytes())
 
-    def fact(row: Row, prefix: str, entity: str, attribute: str) -> str:
+    def fact(row: TableRow, prefix: str, entity: str, attribute: str) -> str:
         if columns and row.get(prefix + attribute):
             return row.text(prefix + attribute).strip()
         if entity not in table():
@@ -320,7 +320,7 @@ def _city_reader(rows: Rows) -> ReadInputs:
             )
         return table()[entity][attribute]
 
-    def read(row: Row, prefix: str) -> Setting:
+    def read(row: TableRow, prefix: str) -> Setting:
         entity = row.text(f"{prefix}entity").strip()
         facts = {name: fact(row, prefix, entity, name) for name in columns or ravel.ATTRIBUTES}
         try:
@@ -372,7 +372,7 @@ def _custom(protocol: ProtocolName, model: str | None) -> CausalTask:
     )
 
 
-def _read_plain_pair(row: Row, prefix: str) -> Setting:
+def _read_plain_pair(row: TableRow, prefix: str) -> Setting:
     # The answer to the counterfactual prompt is the clean prompt's incorrect one.
     (pair,), _ = custom.to_pairs([row], counterfactual=None, verbatim=False)
     prompt, answer = (pair.counterfactual, pair.incorrect) if prefix else (pair.clean, pair.correct)

@@ -10,7 +10,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from steelyard.core.errors import SteelyardError
-from steelyard.core.rows import Row
+from steelyard.core.rows import TableRow
 from steelyard.tasks.cells import has_version
 from steelyard.tasks.sources import Rows, RowSource
 
@@ -26,7 +26,7 @@ Position = Callable[[Setting, Encode], Sequence[int]]
 Checker = Callable[[str, str], bool]
 """Says whether the model's output (the first argument) gives the label (the second)."""
 
-ReadInputs = Callable[[Row, str], Setting]
+ReadInputs = Callable[[TableRow, str], Setting]
 """Reads the causal model's inputs from the columns of a row that begin with a prefix: "" for the
 base, and one such as "random_counterfactual." for a source."""
 
@@ -203,9 +203,11 @@ class CausalTask:
     recipe: Callable[[str], Recipe] = lambda variable: Recipe()
     reader: Callable[[Rows], ReadInputs] | None = None
     source: RowSource = field(default_factory=lambda: RowSource(columns={"prompt": ()}))
-    admits: Callable[[Row], bool] = lambda row: True
+    admits: Callable[[TableRow], bool] = lambda row: True
     """False for a row that is outside the task, such as a question with five options."""
-    holds: Callable[[Row, str], bool] = lambda row, name: has_version(row, f"{name}_counterfactual")
+    holds: Callable[[TableRow, str], bool] = lambda row, name: has_version(
+        row, f"{name}_counterfactual"
+    )
     """Whether a row has a source in the set of that name."""
 
     shuffled: bool = False

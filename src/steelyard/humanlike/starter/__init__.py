@@ -5,7 +5,7 @@ Each experiment is one CSV file beside this module, with a row for each cell.
 
 from pathlib import Path
 
-from steelyard.core.rows import Row
+from steelyard.core.rows import TableRow
 from steelyard.core.tables import read_table
 from steelyard.humanlike.coding.stimuli import Stimulus
 from steelyard.humanlike.experiments import find
@@ -22,7 +22,7 @@ def stimuli(experiment: str) -> list[Stimulus]:
     return [_cell(key, number, row) for number, row in enumerate(table.rows, start=1)]
 
 
-def _cell(key: str, number: int, row: Row) -> Stimulus:
+def _cell(key: str, number: int, row: TableRow) -> Stimulus:
     return Stimulus(
         experiment=key,
         id=f"{number}_{key}",
