@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Iterator
-from dataclasses import replace
 
 import steelyard
 from steelyard import causal
@@ -40,7 +39,7 @@ def cities(model: steelyard.models.Model, variable: str, method: str) -> Results
     sites = {"layers": [4, 7], "positions": ["entity_last_token"]}
     trained = causal.train(model, experiment, method, epochs=4, batch_size=32, **sites)
     yield f"{variable}, new pairs of known cities", trained.result
-    unseen = replace(experiment, data=generate("test", CITY_TEST_ROWS))
+    unseen = experiment.replace(data=generate("test", CITY_TEST_ROWS))
     yield (
         f"{variable}, new cities and templates",
         causal.evaluate(model, unseen, trained.interventions),
@@ -54,7 +53,7 @@ def main() -> None:
     args = parser.parse_args()
     model = steelyard.load_model("openai-community/gpt2")
 
-    print(f"| Variable | Pairs | {' | '.join(COLUMNS.values())} |")
+    print(f"| Variable | CausalPairs | {' | '.join(COLUMNS.values())} |")
     print("|---" * (2 + len(COLUMNS)) + "|")
     for variable in args.variables:
         run = names if variable.startswith("output") else cities

@@ -11,7 +11,6 @@ import argparse
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,11 +23,11 @@ from circuits_speed import in_turns
 
 import steelyard
 from steelyard import causal
-from steelyard.causal.data import Inputs
+from steelyard.causal.data import ExperimentData
 from steelyard.causal.engine.plan import PatchPlan
 from steelyard.causal.methods.learners import Das
-from steelyard.causal.methods.training import Trainer
-from steelyard.causal.study import Study, opened
+from steelyard.causal.methods.training import TrainingLoop
+from steelyard.causal.study import Study, StudySetup
 from steelyard.tasks.sources import read_rows
 
 MODEL = "openai-community/gpt2"
@@ -41,10 +40,6 @@ TRAINED, N_FEATURES, STEPS = causal.Site(6, "last_token"), 16, 8
 SWEEP, DAS = "Sweep, 12 layers x 2 positions", f"{STEPS} DAS steps at layer 6, last token"
 
 
-@contextmanager
-def studying(model: steelyard.models.Model, experiment: causal.Experiment) -> Iterator[Study]:
-    with opened(model, Inputs(experiment, MODEL), SITES, None, False) as study:
-        yield study
 
 
 def plain_pass(prompts: list[str]) -> Callable[[], object]:
@@ -54,15 +49,15 @@ def plain_pass(prompts: list[str]) -> Callable[[], object]:
     return torch.no_grad()(lambda: model(**batch))
 
 
-def trainer(study: Study) -> Trainer:
+def trainer(study: Study) -> TrainingLoop:
     examples = study.test.examples
     recipe = causal.Recipe(STEPS, len(examples), 0.01, N_FEATURES)
     width, generator = study.width(TRAINED), study.generator(TRAINED, "start")
     start = causal.Start(TRAINED, width, N_FEATURES, recipe, "cpu", generator, None, None)
-    return Trainer(study.runner, study.objective, examples, [{TRAINED: Das(start)}], recipe, 0)
+    return TrainingLoop(study.runner, study.objective, examples, [{TRAINED: Das(start)}], recipe, 0)
 
 
-def steps(training: Trainer) -> list[list[float]]:
+def steps(training: TrainingLoop) -> list[list[float]]:
     return [training.step(step) for step in range(STEPS)]
 
 
@@ -76,7 +71,7 @@ def peer_jobs(study: Study, python: str, stack: ExitStack) -> dict[str, Callable
     )
     sweep = partial(ask, job="sweep", sites=[(site.layer, site.position) for site in SITES])
     plan = PatchPlan([{site: causal.Intervention(site)} for site in SITES], 12)
-    ours = study.runner.map("", plan, pairs, lambda run, _: run.generate()[0])[..., 0]
+    ours = study.runner.patch("", plan, pairs, lambda run, _: run.generate()[0])[..., 0]
     same = int(np.equal(ours.T, sweep()).sum())
     print(f"{versions}: {same} of {ours.size} patched outputs are the same as ours")
     das = partial(ask, job="das", layer=TRAINED.layer, n_features=N_FEATURES, steps=STEPS)
@@ -100,13 +95,14 @@ def main() -> None:
         "ravel", "Country", distinct, sets=["attribute"], filter=False, new_tokens=1
     )
     sweep = partial(causal.sweep, model, progress=False)
+    setup = StudySetup(model, ExperimentData(experiment, MODEL), SITES, progress=False)
 
     with ExitStack() as stack:
-        study = stack.enter_context(studying(model, experiment))
+        study = stack.enter_context(setup.open())
         warm = trainer(study)
         timed = {
             SWEEP: partial(sweep, experiment),
-            "The same with two new tokens": partial(sweep, replace(experiment, new_tokens=2)),
+            "The same with two new tokens": partial(sweep, experiment.replace(new_tokens=2)),
             f"{DAS}, with the unpatched runs": lambda: steps(trainer(study)),
             "The same from the cache": partial(steps, warm),
         }

@@ -78,7 +78,7 @@ def test_dropping_unswapped_latents_changes_nothing(w, x):
 @pytest.mark.parametrize(
     ("tensors", "settings", "message"),
     [
-        ({"b_dec": torch.zeros(3)}, {"apply_b_dec_to_input": False}, "b_dec has the shape"),
+        ({"b_dec": torch.zeros(3)}, {"apply_b_dec_to_input": False}, r"b_dec is \[3\]"),
         ({"b_enc": torch.full((LATENTS,), torch.nan)}, {}, "not finite"),
         ({}, {"hook_name": "blocks.0.hook_resid_post"}, "not the output of block 1"),
         ({}, {"architecture": "gated"}, "architecture is gated"),

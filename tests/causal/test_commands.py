@@ -8,7 +8,7 @@ import torch
 
 import steelyard
 from steelyard import causal
-from steelyard.causal.methods.training import Trainer
+from steelyard.causal.methods.training import TrainingLoop
 from steelyard.core import checkpoint
 from tests.support import planted
 
@@ -86,12 +86,12 @@ def test_interrupted_training_ends_as_if_it_had_not_been(
             raise KeyboardInterrupt
         return real(trainer, number)
 
-    whole, steps, real = losses(), [], Trainer.step
+    whole, steps, real = losses(), [], TrainingLoop.step
     searched = max((step for checks in whole["held_out_losses"] for step, _ in checks), default=0)
     stops = {searched // 2 + 3, searched + 6}  # in the search for the number of steps, and after it
     monkeypatch.setenv("STEELYARD_CHECKPOINTS", str(tmp_path))
     monkeypatch.setattr(checkpoint, "SAVE_EVERY_SECONDS", 0)
-    monkeypatch.setattr(Trainer, "step", step)
+    monkeypatch.setattr(TrainingLoop, "step", step)
     for _ in stops:
         with pytest.raises(KeyboardInterrupt):
             losses()

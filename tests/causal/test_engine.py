@@ -9,8 +9,8 @@ import torch
 
 from steelyard.causal import Intervention, Site, Subspace
 from steelyard.causal.engine.branches import Branches
-from steelyard.causal.engine.plan import PatchPlan, Places, TokenPair
-from steelyard.causal.engine.runner import Runner
+from steelyard.causal.engine.plan import PatchPair, PatchPlan, Places
+from steelyard.causal.engine.runner import PatchRunner
 from steelyard.causal.engine.traces import TraceCache
 from steelyard.causal.examples import align_ends
 from steelyard.models.families import FAMILIES
@@ -29,7 +29,7 @@ def token_pairs():
             "two": Places((2, 0), (0, 1)),
             "all": align_ends(base, source),
         }
-        pairs.append(TokenPair(base, source, places))
+        pairs.append(PatchPair(base, source, places))
     return [*pairs, pairs[0]]
 
 
@@ -104,8 +104,8 @@ def some_branches(model):
 @torch.no_grad()
 def test_every_generated_token_sees_the_patch(model):
     pairs, plan = token_pairs(), PatchPlan(some_branches(model), 3, new_tokens=3)
-    with Runner(model, batch_size=4, progress=False) as runner:
-        found = runner.map("", plan, pairs, lambda run, _: torch.stack(run.generate(), -1))
+    with PatchRunner(model, batch_size=4, progress=False) as runner:
+        found = runner.patch("", plan, pairs, lambda run, _: torch.stack(run.generate(), -1))
     for pair, own in zip(pairs, torch.tensor(found), strict=True):
         for branch, steps in zip(plan.branches, own, strict=True):
             tokens = steps[:, 0].long().tolist()
@@ -125,7 +125,7 @@ def test_gradients_through_teacher_forced_tokens(model, site):
     rotation = intervention.featurizer.rotation.requires_grad_()
     pairs, counts = token_pairs()[:4], [1, 2, 3, 1]
     forced = [
-        TokenPair((*p.base, *[7] * (n - 1)), p.source, p.places)
+        PatchPair((*p.base, *[7] * (n - 1)), p.source, p.places)
         for p, n in zip(pairs, counts, strict=True)
     ]
     plan = PatchPlan([{site: intervention}], 3)
@@ -164,11 +164,11 @@ def test_the_cache_of_traces_stops_at_its_budget(llama, monkeypatch):
 
 
 def test_batches_do_not_grow_with_the_number_of_pairs(llama):
-    plan, runner = PatchPlan(some_branches(llama), 3), Runner(llama)
+    plan, runner = PatchPlan(some_branches(llama), 3), PatchRunner(llama)
     runner.budget = 2**22
     sizes = [
-        max(span.stop - span.start for span in runner.batches(plan, token_pairs() * n))
-        for n in (100, 1000)
+        max(map(len, runner.split(plan, pairs)(list(range(len(pairs))))))
+        for pairs in (token_pairs() * 100, token_pairs() * 1000)
     ]
     assert 1 < sizes[0] == sizes[1] < 100
 

@@ -2,7 +2,8 @@
 
 import json
 import os
-from pathlib import PurePosixPath
+import re
+from pathlib import Path, PurePosixPath
 
 import psutil
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 from steelyard import causal
 from steelyard.causal.sandbox import process
-from steelyard.causal.sandbox.proxy import ScriptError, running
+from steelyard.causal.sandbox.proxy import ScriptError, start_host
 from tests.support import featurizers as f
 from tests.support.featurizers import HEAD, IOI, MCQA, STREAM
 
@@ -140,7 +141,7 @@ def failure(tmp_path, text, **policy):
     (tmp_path / "mine.py").write_text(text)
     files = {PurePosixPath("mine.py"): tmp_path / "mine.py"}
     with (
-        running(files, causal.CodePolicy(**policy), tokenizes=False) as scripts,
+        start_host(files, causal.CodePolicy(**policy), tokenizes=False) as scripts,
         pytest.raises(ScriptError) as raised,
     ):
         scripts.run("mine.py")
@@ -244,6 +245,17 @@ def test_verify_tries_the_positions(sandbox, cli, chooser, tmp_path):
 def test_a_script_that_hangs_is_stopped(sandbox, tmp_path):
     said = failure(tmp_path, "while True: pass", seconds=0.2)
     assert said == "mine.py did not finish a step in 0.2 seconds (--code-seconds)."
+
+
+def test_the_child_imports_nothing_of_steelyard_but_its_own_side():
+    folder = Path(process.__file__).parent
+    imported = {
+        line.split()[1]
+        for name in ("child", "stubs", "wire")
+        for line in (folder / f"{name}.py").read_text().splitlines()
+        if re.match(r"\s*(from|import) steelyard", line)
+    }
+    assert imported == {"steelyard.causal.sandbox", "steelyard.causal.sandbox.wire"}
 
 
 def test_endless_printing_is_stopped_and_private_data_is_not_repeated(sandbox, tmp_path):

@@ -98,6 +98,7 @@ def test_only_submitted_sites_are_scored_and_the_folder_is_left_alone(chooser, s
 
 def test_what_train_writes_is_scored_the_same_and_the_command_repeats(cli, chooser, tmp_path):
     words = ("--task", "mcqa", "--variable", "answer_pointer", "--positions", "last_token")
+    words += ("--epochs", 2)
     code, out, err = cli("causal", "train", *words, *chooser.flags, "--out", tmp_path, "--json")
     assert code == 0, err
     trained = json.loads(out)["scores"]

@@ -11,11 +11,11 @@ import transformers
 
 import steelyard
 from steelyard import SteelyardError, causal
-from steelyard.causal.data import Inputs
-from steelyard.causal.engine.plan import TokenPair
+from steelyard.causal.data import ExperimentData
+from steelyard.causal.engine.plan import PatchPair
 from steelyard.causal.examples import Example, Labeller
-from steelyard.causal.methods import training as optimising
-from steelyard.causal.study import opened
+from steelyard.causal.methods import training
+from steelyard.causal.study import StudySetup
 from steelyard.core.executor import using
 from steelyard.models.loading import ModelSpec
 from steelyard.tasks import ioi
@@ -57,9 +57,9 @@ def test_a_small_task_is_trained_until_its_held_out_loss_stops_falling(adder):
     assert trained(adder, n_rows=24, n_features=4, epochs=3).scores["selected"].value == 0
     result = trained(adder, n_rows=24, n_features=4)
     assert result.scores["selected"].value > 0.2
-    training = result.details["training"]
-    held_out = dict(training["held_out_losses"][0])
-    assert training["steps"] == max(40, min(held_out, key=held_out.get))
+    record = result.details["training"]
+    held_out = dict(record["held_out_losses"][0])
+    assert record["steps"] == max(40, min(held_out, key=held_out.get))
     *_, earlier, _, _, _, last = held_out.values()
     assert last > earlier - 0.02 * max(1, earlier)
 
@@ -91,7 +91,9 @@ def test_only_mibs_own_cells_are_trained_as_in_mib(tmp_path, monkeypatch):
     monkeypatch.setenv("STEELYARD_DATA", str(tmp_path))
 
     def as_mib(model, **options):
-        return Inputs(causal.Experiment("ioi", "output_token", **options), model).trains_as_mib
+        return ExperimentData(
+            causal.Experiment("ioi", "output_token", **options), model
+        ).trains_as_mib
 
     assert as_mib("openai-community/gpt2")
     assert not as_mib("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -100,7 +102,7 @@ def test_only_mibs_own_cells_are_trained_as_in_mib(tmp_path, monkeypatch):
 
 
 def test_training_that_does_not_settle_gives_no_score(adder, monkeypatch):
-    monkeypatch.setattr(optimising, "MAX_STEPS", 20)
+    monkeypatch.setattr(training, "MAX_STEPS", 20)
     with pytest.raises(SteelyardError, match="still falling after 20 steps"):
         trained(adder)
 
@@ -180,10 +182,10 @@ def cities(template, attribute="Country"):
 
 
 def taught(model, rows, variable="Country", **options):
-    inputs = Inputs(
+    inputs = ExperimentData(
         causal.Experiment("ravel", variable, rows, sets=["attribute"], **options), model.name
     )
-    with opened(model, inputs, [causal.Site(0, "last_token")], None, False) as study:
+    with StudySetup(model, inputs, [causal.Site(0, "last_token")], progress=False).open() as study:
         return [model.tokenizer.decode(study.objective.target(e)) for e in study.labelled]
 
 
@@ -205,7 +207,7 @@ def unheard(model, prompts):
     """The targets where the model says nothing, so that only the prompts' endings can tell."""
     task = causal.load_task("ravel")
     rows = [row for prompt in prompts for row in cities(prompt)]
-    silent = TokenPair((), ())
+    silent = PatchPair((), ())
     examples = [
         Example(pair, silent, {"raw_output": " France"})
         for pair in causal.load_pairs(task, rows).pairs
@@ -231,7 +233,7 @@ def test_the_text_that_follows_an_answer_without_a_space_is_not_taught(gpt2):
     row = {"clean": "甲", "counterfactual": "乙", "correct": "北京", "incorrect": "南京"}
     outputs = {(1,): tuple(gpt2.encode("北京是")), (2,): tuple(gpt2.encode("南京是"))}
     example = Example(
-        causal.load_pairs(task, [row]).pairs[0], TokenPair((1,), (2,)), {"raw_output": "南京"}
+        causal.load_pairs(task, [row]).pairs[0], PatchPair((1,), (2,)), {"raw_output": "南京"}
     )
     (found,) = Labeller(gpt2, task, outputs).labelled([example])
     assert gpt2.tokenizer.decode(found.target.tokens) == "南京"

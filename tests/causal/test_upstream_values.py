@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -9,11 +10,11 @@ import torch
 
 import steelyard
 from steelyard import causal
-from steelyard.causal.data import Inputs
+from steelyard.causal.data import ExperimentData
 from steelyard.causal.engine.plan import PatchPlan
 from steelyard.causal.objectives import LogitDifference
-from steelyard.causal.study import opened
-from steelyard.causal.tasks import task as checkers
+from steelyard.causal.study import Study, StudySetup
+from steelyard.causal.tasks.task import first_number, loose_attribute, substring
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.filterwarnings("ignore:.*lack the set")
@@ -28,6 +29,20 @@ def read(shared, monkeypatch):
 @pytest.fixture(scope="module")
 def models(gpt2, smollm2):
     return {"openai-community/gpt2": gpt2, SMOLLM2: smollm2}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _each_prompt_is_filtered_once():
+    """These tests filter the same rows again and again."""
+    outputs, start = defaultdict(dict), Study.__init__
+
+    def init(study, *arguments):
+        start(study, *arguments)
+        study.outputs = outputs[study.model.name, study.task.new_tokens]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Study, "__init__", init)
+        yield
 
 
 def cosine(width, k):
@@ -71,9 +86,9 @@ def test_variables_labels_and_positions(read, models, name):
 
 
 def test_checkers(read):
-    ours = {"ravel": checkers.loose_attribute, "arithmetic": checkers.first_number}
+    ours = {"ravel": loose_attribute, "arithmetic": first_number}
     for name, cases in read("task_logic")["checkers"].items():
-        check = ours.get(name, checkers.substring)
+        check = ours.get(name, substring)
         assert [check(c["output"], c["label"]) for c in cases] == [c["passes"] for c in cases]
 
 
@@ -99,9 +114,12 @@ def test_patched_tokens_and_logits(read, models, name):
     )
     branches = [{site: intervention(method, site, width)} for method, site in keys]
     plan = PatchPlan(branches, model.decoder.n_layers, file["max_new_tokens"])
-    with opened(model, Inputs(experiment, ""), [site for _, site in keys], None, False) as study:
+    setup = StudySetup(
+        model, ExperimentData(experiment, ""), [site for _, site in keys], progress=False
+    )
+    with setup.open() as study:
         examples = study.test.examples
-        found = study.runner.map(
+        found = study.runner.patch(
             "", plan, [e.tokens for e in examples], lambda run, _: torch.stack(run.generate(), -1)
         )
     for method, entry in entries:
@@ -150,13 +168,15 @@ def test_an_empty_index_list_swaps_nothing(read, gpt2):
 )
 def test_ioi_logit_differences_and_their_fit(read, gpt2, protocol, column):
     file = read("ioi_gpt2")
-    inputs = Inputs(causal.Experiment("ioi", "output_token", file["rows"], protocol=protocol), "")
+    inputs = ExperimentData(
+        causal.Experiment("ioi", "output_token", file["rows"], protocol=protocol), ""
+    )
     methods = ("full_vector", "full_vector_one_head", "cosine_32")
     sites = {
         m: [causal.Site(layer, head=head) for layer, head in file[m]["heads"]] for m in methods
     }
     branches = [{site: intervention(m, site, 64) for site in sites[m]} for m in methods]
-    with opened(gpt2, inputs, sites["full_vector"], None, False) as study:
+    with StudySetup(gpt2, inputs, sites["full_vector"], progress=False).open() as study:
         examples = study.test.examples
         found = LogitDifference(study.runner, study.task).observe("", examples, branches)
         assert study.linear_model.model_dump() == pytest.approx(file["fit"][column], abs=1e-3)

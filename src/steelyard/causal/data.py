@@ -1,28 +1,33 @@
-"""What is asked of a model: a variable of a task, on some data, under a protocol."""
+"""Reads an experiment's rows as (base, source) pairs in counterfactual sets. No model is needed."""
 
 import hashlib
 import json
 import os
+import secrets
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
+from pydantic import SkipValidation
 
 from steelyard.causal.cells import MODELS_OF
-from steelyard.causal.scoring import LinearModel
-from steelyard.causal.tasks.registry import load_task
+from steelyard.causal.options import ExperimentOptions
+from steelyard.causal.tasks.registry import load_task, read_prompt
 from steelyard.causal.tasks.task import CausalModel, CausalTask, Position, Setting
-from steelyard.core.defaults import BUILT_IN_DATA
-from steelyard.core.errors import SteelyardError, choose, first_line, require_at_least
-from steelyard.core.files import StrPath, as_path, is_folder
-from steelyard.core.result import choose_protocol
-from steelyard.core.rows import Row, column_key
+from steelyard.core.errors import SteelyardError, choose, first_line
+from steelyard.core.files import as_path, is_folder
+from steelyard.core.hashing import digest
+from steelyard.core.options import INPUT
+from steelyard.core.rows import TableRow, column_key
+from steelyard.core.table_formats import DataFrameLike
+from steelyard.core.tables import TableSource
 from steelyard.models.names import short_name
 from steelyard.tasks import cells
+from steelyard.tasks.options import BUILT_IN_DATA
 from steelyard.tasks.sources import (
     Rows,
     as_rows,
@@ -32,58 +37,48 @@ from steelyard.tasks.sources import (
     read_rows,
 )
 
-Data = StrPath | Sequence[Mapping[str, Any]]
-"""`official`, `starter`, a folder of splits, or a file or list of rows, which is used whole."""
+Data = TableSource | Sequence[Mapping[str, Any]]
+"""`official`, `starter` or a folder of splits; or a file, DataFrame or list of rows, used whole."""
 
-MAX_NEW_TOKENS = 64
+_MIB_SHUFFLE_SEED = 42
 
 
-@dataclass(frozen=True)
-class Experiment:
-    task: str | CausalTask
-    variable: str | None = None
-    """May be left out if the task has only one."""
-    data: Data = "official"
-    _: KW_ONLY
-    split: str = "test"
-    limit: int | None = None
-    """Rows of each split, before filtering. A row gives one pair to each counterfactual set."""
-    train_data: Data | None = None
-    train_limit: int | None = None
-    """For training, in place of `data` and `limit`."""
-    sets: Sequence[str] = ()
-    """The counterfactual sets; by default the task's."""
-    filter: bool = True
-    """Keep only the pairs whose base and source the model answers correctly."""
-    balance: bool | None = None
-    """In RAVEL, let half the pairs ask about the variable; by default, in a split."""
-    new_tokens: int | None = None
-    positions: Mapping[str, Position] = field(default_factory=dict)
+class Experiment(ExperimentOptions):
+    """Says what is asked of a model: a variable of a task, on some data, under a protocol.
+
+    Its keywords are the options of `steelyard causal sweep` that concern the data. In Python the
+    task may also be a `CausalTask`, the data a DataFrame or a list of rows, and the coefficients a
+    `LinearModel`.
+    """
+
+    positions: Annotated[Mapping[str, Position], SkipValidation, INPUT] = {}
     """Token positions besides the task's, or in place of those of the same name."""
-    coefficients: LinearModel | StrPath | None = None
-    """IOI's linear model, or MIB's file of them. By default it is fitted on the training data."""
-    protocol: str = "corrected"
-    seed: int = 0
 
-    def __post_init__(self) -> None:
-        for name in ("limit", "train_limit", "new_tokens"):
-            require_at_least(name.replace("_", " "), getattr(self, name), 1)
-        if (self.new_tokens or 0) > MAX_NEW_TOKENS:
-            raise SteelyardError(f"At most {MAX_NEW_TOKENS} new tokens can be generated.")
-        object.__setattr__(self, "split", choose_split(self.split))
-        object.__setattr__(self, "protocol", choose_protocol(self.protocol))
-        task = self.task_for("")
-        if self.variable is None and len(task.variables) > 1:
-            raise SteelyardError(
-                f"Name a variable of {task.name} with --variable: {', '.join(task.variables)}."
-            )
-        variable = choose("variable", self.variable or task.variables[0], task.variables)
-        object.__setattr__(self, "variable", variable)
-        if self.coefficients is not None and task.rivals is None:
-            raise SteelyardError(f"Only IOI has coefficients, and the task is {task.name}.")
+    def __init__(
+        self,
+        task: str | CausalTask = "ioi",
+        variable: str | None = None,
+        data: Data = "official",
+        **options: Any,
+    ) -> None:
+        known = load_task(task) if isinstance(task, str) else task
+        if variable is None and len(known.variables) > 1:
+            names = ", ".join(known.variables)
+            raise SteelyardError(f"Name a variable of {known.name} with --variable: {names}.")
+        variable = choose("variable", variable or known.variables[0], known.variables)
+        if "split" in options:
+            options["split"] = choose_split(options["split"])
+        super().__init__(task=task, variable=variable, data=data, **options)
+        if self.coefficients is not None and known.rivals is None:
+            raise SteelyardError(f"Only IOI has coefficients, and the task is {known.name}.")
+
+    @property
+    def has_code(self) -> bool:
+        """Say whether the user's own code defines the task or a position."""
+        return bool(self.positions) or not isinstance(self.task, str)
 
     def task_for(self, model: str) -> CausalTask:
-        """The task with this experiment's changes, and its defaults for the model of that name."""
+        """Return the task with this experiment's changes and the named model's defaults."""
         task = self.task
         task = load_task(task, self.protocol, model) if isinstance(task, str) else task
         return replace(
@@ -93,32 +88,34 @@ class Experiment:
         )
 
 
-_MIB_SHUFFLE = 42
-
-
 @dataclass(frozen=True, eq=False)
-class Pair:
+class CausalPair:
+    """Holds a base, which is patched, and the source that the patch is taken from."""
+
     set: str
     row: int
-    """Counted from 0 in the split. The pairs of a row share their base."""
+    """The row's index in its split. The pairs of a row share their base."""
     base: Setting
     source: Setting
-    """The causal model's inputs."""
+    """The base and the source are given as the causal model's inputs."""
     where: str = ""
 
     @property
     def prompts(self) -> tuple[str, str]:
+        """Give the base's prompt and the source's."""
         return self.base["raw_input"], self.source["raw_input"]
 
     @property
     def digest(self) -> str:
-        """Short, since a cell lists one for each pair that it was trained on."""
-        return hashlib.sha256(json.dumps(self.prompts).encode()).hexdigest()[:10]
+        """Hash the prompts, briefly, since a saved cell lists every pair that it was trained on."""
+        return digest(self.prompts, 10)
 
 
 @dataclass(frozen=True)
-class Pairs:
-    pairs: Sequence[Pair]
+class CausalPairs:
+    """Holds the pairs of one split, with where they came from."""
+
+    pairs: Sequence[CausalPair]
     totals: dict[str, int]
     """How many pairs each set had when it was read."""
     data: str | None
@@ -127,20 +124,23 @@ class Pairs:
     """None if the data is used whole."""
     notes: Sequence[str] = ()
     outside: int = 0
-    """Rows that are not part of the task."""
+    """The number of rows that are not part of the task."""
 
     @property
     def origin(self) -> str:
+        """Name the data in a message."""
         built_in = f"the {self.data} data" if self.data in BUILT_IN_DATA else self.data
         return (f"the {self.split} split of " if self.split else "") + (built_in or "the rows")
 
     @property
     def counts(self) -> dict[str, int]:
+        """Count the pairs that each set has now."""
         counted = Counter(pair.set for pair in self.pairs)
         return {name: counted[name] for name in self.totals}
 
     @property
     def hash(self) -> str:
+        """Hash the pairs, whatever their order or file format."""
         lines = sorted(
             json.dumps([pair.set, pair.base, pair.source], sort_keys=True, default=str)
             for pair in self.pairs
@@ -148,13 +148,16 @@ class Pairs:
         return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
     def share_among(self, digests: Collection[str]) -> float:
+        """Measure the share of the pairs whose digests are among these."""
         return sum(pair.digest in digests for pair in self.pairs) / len(self.pairs)
 
     @property
     def digests(self) -> set[str]:
+        """Collect the digest of every pair."""
         return {pair.digest for pair in self.pairs}
 
-    def only(self, keep: Callable[[Pair], bool]) -> Self:
+    def only(self, keep: Callable[[CausalPair], bool]) -> Self:
+        """Keep the pairs that pass a test."""
         return replace(self, pairs=[pair for pair in self.pairs if keep(pair)])
 
 
@@ -165,9 +168,9 @@ def load_pairs(
     split: str = "test",
     limit: int | None = None,
     sets: Sequence[str] = (),
-) -> Pairs:
-    """The pairs of the first `limit` rows, unfiltered."""
-    if isinstance(data, str | os.PathLike):
+) -> CausalPairs:
+    """Read the pairs of the first `limit` rows of a split, without filtering them."""
+    if isinstance(data, str | os.PathLike | DataFrameLike):
         found = read_rows(task.name, task.source, data, split)
     else:
         found = Rows(as_rows(data, "the rows"), "", None)
@@ -177,7 +180,9 @@ def load_pairs(
         raise SteelyardError(f"No row of {found.data or 'the data'} belongs to {task.name}.")
     if found.data == "official":
         if task.shuffled:  # as the `datasets` library does it
-            rows = [rows[i] for i in np.random.default_rng(_MIB_SHUFFLE).permutation(len(rows))]
+            rows = [
+                rows[i] for i in np.random.default_rng(_MIB_SHUFFLE_SEED).permutation(len(rows))
+            ]
         rows = rows[: task.max_rows]
     rows = rows[:limit]
 
@@ -187,18 +192,20 @@ def load_pairs(
     for index, row in rows:
         base = read(row, "")
         pairs += [
-            Pair(name, index, base, read(row, f"{name}_counterfactual."), row.where)
+            CausalPair(name, index, base, read(row, f"{name}_counterfactual."), row.where)
             for name in names
             if task.holds(row, name)
         ]
     noted = {pair.base["note"]: pair.where for pair in pairs[::-1] if "note" in pair.base}
     notes += [*found.notes, *(f"{where}: {note}" for note, where in noted.items())]
     totals = {name: sum(pair.set == name for pair in pairs) for name in names}
-    return Pairs(pairs, totals, found.data or None, found.split, notes, outside)
+    return CausalPairs(pairs, totals, found.data or None, found.split, notes, outside)
 
 
-def balanced(pairs: Pairs, asked: str, variable: str, variables: Sequence[str], seed: int) -> Pairs:
-    """In each set, the n pairs that ask about `variable` and up to n that ask about the others."""
+def balanced(
+    pairs: CausalPairs, asked: str, variable: str, variables: Sequence[str], seed: int
+) -> CausalPairs:
+    """Keep, in each set, the n pairs that ask about `variable` and up to n that ask otherwise."""
     rng, kept = np.random.default_rng(seed), set()
     for name in pairs.totals:
         asking = {
@@ -215,8 +222,8 @@ def balanced(pairs: Pairs, asked: str, variable: str, variables: Sequence[str], 
 
 
 @contextmanager
-def blamed_on(pair: Pair) -> Iterator[None]:
-    """Mechanisms and positions know nothing of files, so their errors get the row here."""
+def naming_row(pair: CausalPair) -> Iterator[None]:
+    """Add the pair's row to an error from a mechanism or a position, which know no files."""
     try:
         yield
     except SteelyardError as error:
@@ -228,8 +235,10 @@ def blamed_on(pair: Pair) -> Iterator[None]:
         ) from error
 
 
-def _sets(task: CausalTask, rows: list[Row], asked: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The sets to read, and a note if some of the task's own are absent."""
+def _sets(
+    task: CausalTask, rows: list[TableRow], asked: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """Choose the sets to read, with a note if some of the task's own are absent."""
     # Column keys have lost their underscores and capitals, which known names bring back.
     spelled = {column_key(name): name for name in (*asked, *task.sets)}
     columns = [spelled.get(key, key) for key in counterfactual_keys(rows)]
@@ -249,8 +258,8 @@ def _sets(task: CausalTask, rows: list[Row], asked: Sequence[str]) -> tuple[list
     return usable, [f"The rows lack the set {absent}, so scores leave it out."] if absent else []
 
 
-def _read_inputs(causal_model: CausalModel, row: Row, prefix: str) -> Setting:
-    """Delimited text has no types, so whole numbers are read as numbers."""
+def _read_inputs(causal_model: CausalModel, row: TableRow, prefix: str) -> Setting:
+    """Read a column for each input. Delimited text has no types, so digits become numbers."""
 
     def value(cell: object) -> object:
         is_number = isinstance(cell, str) and cells.digits(cell) == cell.strip()
@@ -261,30 +270,35 @@ def _read_inputs(causal_model: CausalModel, row: Row, prefix: str) -> Setting:
         for name in causal_model.inputs
         if name != "raw_input"
     }
-    return {"raw_input": cells.prompt(row, f"{prefix}prompt", verbatim=False), **inputs}
+    return read_prompt(row, prefix) | inputs
 
 
-class Inputs:
-    """Each is read on first use. None needs the model's weights."""
+class ExperimentData:
+    """Holds the pairs that an experiment scores, chooses its site on, and trains on.
+
+    Each split is read when it is first used.
+    """
 
     def __init__(self, experiment: Experiment, model: str) -> None:
         self.experiment, self.task = experiment, experiment.task_for(model)
         self.variable, self._model = str(experiment.variable), model
 
     @cached_property
-    def test(self) -> Pairs:
+    def test(self) -> CausalPairs:
+        """Read the pairs that are scored."""
         return self._load(self.experiment.data, self.experiment.split, self.experiment.limit)
 
     @cached_property
-    def validation(self) -> Pairs | None:
-        """None unless the data has a validation split that is neither scored nor trained on."""
+    def validation(self) -> CausalPairs | None:
+        """Read the validation split, if there is one that is neither scored nor trained on."""
         data, taken = self.experiment.data, (self.experiment.split, *self.task.train_splits)
         if "validation" in taken or not _has_split(data, "validation"):
             return None
         return self._load(data, "validation", self.experiment.limit)
 
     @cached_property
-    def train(self) -> Pairs:
+    def train(self) -> CausalPairs:
+        """Read the training pairs. For a single file, they are the scored ones."""
         experiment = self.experiment
         limit = experiment.train_limit or experiment.limit
         if experiment.train_data is None and self.test.split is None and limit == experiment.limit:
@@ -299,24 +313,36 @@ class Inputs:
 
     @cached_property
     def trained_on(self) -> set[str]:
-        """The digests of the training pairs, less the scored ones where training can spare them."""
+        """List the digests of the training pairs, less scored ones that training can spare."""
         keeps_all = self.trains_as_mib or self.cross_validates
         return self.train.digests if keeps_all else self.train.digests - self.test.digests
 
     @cached_property
     def cross_validates(self) -> bool:
-        """Whether so many training pairs are scored that training cannot do without them."""
+        """Say whether so many training pairs are scored that training cannot do without them."""
         return not self.trains_as_mib and self.train.share_among(self.test.digests) > 0.5
+
+    def key(self) -> dict[str, Any]:
+        """Identify what scores depend on. This reads every split that scoring will need."""
+        experiment = self.experiment
+        is_fitted = self.task.rivals and experiment.coefficients is None
+        splits = [self.test, self.validation, self.train if is_fitted else None]
+        return {
+            "experiment": [self.task.name, experiment.key(), repr(experiment.coefficients)],
+            "pairs": [split and split.hash for split in splits],
+            # Nothing tells whether a user's code is what it was, so such work is never reused.
+            "once": secrets.token_hex() if experiment.has_code else None,
+        }
 
     @property
     def trains_on_official(self) -> bool:
-        """On the whole of it."""
+        """Say whether training uses the whole of the official data."""
         experiment = self.experiment
         return self.train.data == "official" and not (experiment.train_limit or experiment.limit)
 
     @property
     def trains_as_mib(self) -> bool:
-        """For a fixed number of epochs and on every training pair, as MIB's baselines were."""
+        """Say whether to train as MIB's baselines were: for fixed epochs, and on every pair."""
         name, models = self.task.name, MODELS_OF.get(self.task.name, ())
         is_mibs_cell = (
             short_name(self._model, "causal") in models
@@ -325,7 +351,7 @@ class Inputs:
         )
         return is_mibs_cell or self.experiment.protocol == "upstream"
 
-    def _load(self, data: Data, split: str, limit: int | None) -> Pairs:
+    def _load(self, data: Data, split: str, limit: int | None) -> CausalPairs:
         return load_pairs(self.task, data, split=split, limit=limit, sets=self.experiment.sets)
 
 
@@ -335,7 +361,7 @@ def _has_split(data: Data, split: str) -> bool:
     return data in BUILT_IN_DATA or (is_folder(as_path(data)) and has_split(as_path(data), split))
 
 
-def _joined(first: Pairs, second: Pairs) -> Pairs:
+def _joined(first: CausalPairs, second: CausalPairs) -> CausalPairs:
     offset = 1 + max(pair.row for pair in first.pairs)
     return replace(
         first,

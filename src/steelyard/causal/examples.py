@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from steelyard.causal.data import Pair, blamed_on
-from steelyard.causal.engine.plan import PADDING, Places, TokenPair, Tokens
+from steelyard.causal.data import CausalPair, naming_row
+from steelyard.causal.engine.plan import PADDING, PatchPair, Places, Tokens
 from steelyard.causal.sites import ALL
 from steelyard.causal.tasks.task import CausalTask, Setting
 from steelyard.core.errors import SteelyardError, quote
@@ -28,8 +28,8 @@ class LabelTokens(NamedTuple):
 class Example:
     """A pair that has been tokenized and labelled."""
 
-    pair: Pair
-    tokens: TokenPair
+    pair: CausalPair
+    tokens: PatchPair
     label: Setting
     """The causal model's run on the base, with the variable taken from the source."""
     target: LabelTokens | None = None
@@ -61,13 +61,13 @@ class PairTokenizer:
         return tokens
 
     def examples(
-        self, pairs: Sequence[Pair], variable: str, positions: Collection[str]
+        self, pairs: Sequence[CausalPair], variable: str, positions: Collection[str]
     ) -> list[Example]:
         """Tokenize pairs, and label each with the causal model's interchange of `variable`."""
         made: list[Example] = []
         pad_token = self._model.tokenizer.eos_token_id or 0
         for pair in pairs:
-            with blamed_on(pair):
+            with naming_row(pair):
                 base, source = self.prompt(pair.base), self.prompt(pair.source)
                 places = {
                     name: align_ends(base, source) if name == ALL else self._places(pair, name)
@@ -80,14 +80,14 @@ class PairTokenizer:
                 label = self._task.causal_model.interchange(pair.base, pair.source, variable)
                 if label["raw_output"] is None:
                     raise SteelyardError(f"the rows do not give a value for {variable}")
-            made.append(Example(pair, TokenPair(base, source, places, pad_token), label))
+            made.append(Example(pair, PatchPair(base, source, places, pad_token), label))
         return made
 
     def _encode(self, text: str) -> Tokens:
         """Encode as MIB does: no chat template, and only the tokenizer's own special tokens."""
         return tuple(self._model.tokenizer.encode(text, verbose=False))
 
-    def _places(self, pair: Pair, name: str) -> Places:
+    def _places(self, pair: CausalPair, name: str) -> Places:
         def find(setting: Setting) -> Tokens:
             length = len(self.prompt(setting))
             found = self._task.positions[name](self._task.causal_model.run(setting), self.encode)
@@ -143,14 +143,14 @@ class Labeller:
         """Keep the examples that have a label, and give each its target tokens."""
         bases = []
         for example in examples:
-            with blamed_on(example.pair):
+            with naming_row(example.pair):
                 bases.append(self._note_answer(example.pair.base, example.tokens.base))
                 self._note_answer(example.pair.source, example.tokens.source)
         found = []
         for example, (output, words) in zip(examples, bases, strict=True):
             if label := str(example.label["raw_output"]):
                 lead = _lead(example.pair.base["raw_input"], output, bool(words), label)
-                with blamed_on(example.pair):
+                with naming_row(example.pair):
                     found.append(replace(example, target=self._target(label, lead, words)))
         return found
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from steelyard.causal.engine.branches import Branches
-from steelyard.causal.engine.plan import Branch, PatchPlan, TokenPair, Tokens
-from steelyard.causal.engine.runner import Runner
+from steelyard.causal.engine.plan import Branch, PatchPair, PatchPlan, Tokens
+from steelyard.causal.engine.runner import PatchRunner
 from steelyard.causal.examples import Example, LabelTokens, text_of
 from steelyard.causal.scoring import LinearModel
 from steelyard.causal.tasks.task import CausalTask
@@ -34,7 +34,7 @@ class Objective(Protocol):
     def target(self, example: Example) -> Sequence[float]:
         """List the numbers that the loss depends on besides the prompts, for a checkpoint's key."""
 
-    def for_training(self, example: Example) -> tuple[TokenPair, int]:
+    def for_training(self, example: Example) -> tuple[PatchPair, int]:
         """Return the tokens to run, and the number of terms that they add to the loss."""
 
     def loss(self, branches: Branches, examples: Sequence[Example]) -> Tensor:
@@ -42,15 +42,15 @@ class Objective(Protocol):
 
 
 def generate_tokens(
-    runner: Runner, description: str, pairs: Sequence[TokenPair], plan: PatchPlan
+    runner: PatchRunner, description: str, pairs: Sequence[PatchPair], plan: PatchPlan
 ) -> list[list[Tokens]]:
     """Continue each pair greedily under each branch, up to an end-of-text token."""
 
-    def read(branches: Branches, span: slice) -> Tensor:
+    def read(branches: Branches, indices: list[int]) -> Tensor:
         tokens, logits = branches.generate()
         return tokens.where(logits.isfinite(), -1).int()
 
-    tokens = runner.map(description, plan, pairs, read)
+    tokens = runner.patch(description, plan, pairs, read)
     _require_finite(runner, plan, (tokens >= 0).all(2))
     ends = getattr(getattr(runner.model.module, "generation_config", None), "eos_token_id", None)
     stops = {runner.model.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
@@ -66,7 +66,7 @@ def generate_tokens(
 class InterchangeAccuracy:
     """Scores whether the output gives the label, and trains by cross-entropy on its tokens."""
 
-    runner: Runner
+    runner: PatchRunner
     task: CausalTask
 
     def scores(
@@ -85,7 +85,7 @@ class InterchangeAccuracy:
     def target(self, example: Example) -> list[int]:
         return [token for tokens in self._target(example) for token in tokens]
 
-    def for_training(self, example: Example) -> tuple[TokenPair, int]:
+    def for_training(self, example: Example) -> tuple[PatchPair, int]:
         label = self._target(example).tokens
         return replace(example.tokens, base=(*example.tokens.base, *label[:-1])), len(label)
 
@@ -113,7 +113,7 @@ class InterchangeAccuracy:
 class LogitDifference:
     """Measures the logit of the base's answer less that of its rival, each by its first token."""
 
-    runner: Runner
+    runner: PatchRunner
     task: CausalTask
 
     def tokens(self, example: Example) -> list[int]:
@@ -136,11 +136,11 @@ class LogitDifference:
     ) -> Floats:
         """Compute the differences of all examples, batch by batch: [examples, branches]."""
         plan = PatchPlan(branches, self.runner.decoder.n_layers)
-        values = self.runner.map(
+        values = self.runner.patch(
             description,
             plan,
             [example.tokens for example in examples],
-            lambda run, span: self.of(run, examples[span]),
+            lambda run, indices: self.of(run, [examples[index] for index in indices]),
             key=list(map(self.tokens, examples)),
         )
         _require_finite(self.runner, plan, np.isfinite(values))
@@ -164,7 +164,7 @@ class SquaredError:
         # Rounded, since a refit on another batching differs in its last digits.
         return [*self.difference.tokens(example), round(self.linear_model(example.label), 3)]
 
-    def for_training(self, example: Example) -> tuple[TokenPair, int]:
+    def for_training(self, example: Example) -> tuple[PatchPair, int]:
         return example.tokens, 1
 
     def loss(self, branches: Branches, examples: Sequence[Example]) -> Tensor:
@@ -173,7 +173,7 @@ class SquaredError:
         return (observed - wanted[:, None]).square().sum(0)
 
 
-def _require_finite(runner: Runner, plan: PatchPlan, finite: ArrayLike) -> None:
+def _require_finite(runner: PatchRunner, plan: PatchPlan, finite: ArrayLike) -> None:
     """Name the first branch that is not finite in `finite` [pairs, branches]."""
     for branch, by_pair in zip(plan.branches, np.transpose(finite), strict=True):
         if not by_pair.all():

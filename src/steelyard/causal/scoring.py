@@ -8,15 +8,16 @@ position. `selected` is the score of a site that was chosen on other pairs. MIB'
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from steelyard.causal.cells import MODEL_CLASSES
+from steelyard.causal.results import Coefficients
 from steelyard.causal.tasks.task import Setting
-from steelyard.core.errors import SteelyardError, quote
+from steelyard.core.errors import SteelyardError, explain, quote
 from steelyard.core.files import StrPath, as_path, read_json
 from steelyard.core.intervals import Floats, bootstrap_means, proportion
 from steelyard.core.result import Score
@@ -200,6 +201,10 @@ class LinearModel(BaseModel, frozen=True):
         token, position = label["token_signal"], label["position_signal"]
         return self.bias + self.token_coeff * token + self.position_coeff * position
 
+    def record(self) -> Coefficients:
+        """Give the coefficients as a Result stores them."""
+        return cast(Coefficients, self.model_dump())
+
     @classmethod
     def fit(cls, labels: Sequence[Setting], observed: Sequence[float]) -> Self:
         """Fit the coefficients to observed logit differences by least squares."""
@@ -232,6 +237,4 @@ class LinearModel(BaseModel, frozen=True):
         try:
             return cls.model_validate(entry)
         except ValidationError as error:
-            problem = error.errors()[0]
-            field = ".".join(map(str, problem["loc"])) or model_class
-            raise SteelyardError(f"{file}, {field}: {problem['msg']}.") from error
+            raise SteelyardError(f"{file}, {explain(error)}.") from error

@@ -55,6 +55,11 @@ class Site:
         """Say whether each token is featurized alone. Otherwise a position's tokens are joined."""
         return self.head is not None or self.position == ALL
 
+    @property
+    def residual_layer(self) -> int | None:
+        """Give the layer of a residual site, or None for a head: heads count as one layer."""
+        return self.layer if self.head is None else None
+
     def check(self, n_layers: int, n_heads: int) -> None:
         """Raise if a model of this size has no such layer or head."""
         for kind, index, count in (("layer", self.layer, n_layers), ("head", self.head, n_heads)):

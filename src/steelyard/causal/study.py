@@ -1,20 +1,20 @@
-"""An experiment on one model: its filtered pairs for each purpose, and its measure."""
+"""Runs an experiment on one model: filters its pairs, scores interventions and selects a site."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache, partial
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 
-from steelyard.causal.data import Inputs, Pair, Pairs, balanced, blamed_on
-from steelyard.causal.engine.plan import PatchPlan, TokenPair, Tokens
-from steelyard.causal.engine.runner import Runner
+from steelyard.causal.data import CausalPair, CausalPairs, ExperimentData, balanced, naming_row
+from steelyard.causal.engine.plan import PatchPair, PatchPlan, Tokens
+from steelyard.causal.engine.runner import PatchRunner
 from steelyard.causal.examples import Example, Labeller, PairTokenizer, text_of
-from steelyard.causal.featurizers import Intervention
+from steelyard.causal.featurizers import Intervention, Subspace, check_intervention
 from steelyard.causal.objectives import (
     InterchangeAccuracy,
     LogitDifference,
@@ -22,6 +22,7 @@ from steelyard.causal.objectives import (
     SquaredError,
     generate_tokens,
 )
+from steelyard.causal.results import CellDetails, SetCounts, SiteSelection
 from steelyard.causal.scoring import (
     LinearModel,
     ScoredPairs,
@@ -29,30 +30,45 @@ from steelyard.causal.scoring import (
     selected_scores,
     summarise,
 )
-from steelyard.causal.sites import Site
-from steelyard.causal.tasks.task import BUILT_IN_CHECKERS, Setting
+from steelyard.causal.sites import Site, runs_of
+from steelyard.causal.tasks.task import BUILT_IN_CHECKERS
 from steelyard.core.errors import SteelyardError, warn
+from steelyard.core.executor import Executor
+from steelyard.core.files import existing
 from steelyard.core.intervals import Floats
 from steelyard.core.result import Score
-from steelyard.models.batching import default_modes
+from steelyard.core.units import Unit, run_unit
 from steelyard.models.decoder import Model
+from steelyard.models.identity import Pinned, pin
 from steelyard.models.layers import wide
 from steelyard.models.loading import ModelSpec
+
+T = TypeVar("T")
+
+JointPatch = tuple[Intervention, ...]
+"""The interventions of one patched run."""
 
 _POOR_FIT = 0.3
 """Below this R², heads carry too little of the two signals for a low error to mean much."""
 
 
 @dataclass(frozen=True)
-class Split:
-    pairs: Pairs
-    """As read."""
-    passed: Pairs
-    """After the filter."""
-    examples: Sequence[Example]
-    """After balancing too."""
+class FilteredPairs:
+    """Holds a split's pairs as they were read, after the filter, and balanced and tokenized."""
 
-    def counts(self) -> dict[str, dict[str, int]]:
+    pairs: CausalPairs
+    passed: CausalPairs
+    examples: Sequence[Example]
+
+    @property
+    def scored(self) -> ScoredPairs:
+        """Give the row and the set of each example."""
+        names, pairs = list(self.pairs.totals), [example.pair for example in self.examples]
+        rows, sets = [pair.row for pair in pairs], [names.index(pair.set) for pair in pairs]
+        return ScoredPairs(np.array(rows), np.array(sets))
+
+    def counts(self) -> dict[str, SetCounts]:
+        """Count each set's pairs at those three stages."""
         used = [example.pair.set for example in self.examples]
         return {
             name: {"total": self.pairs.totals[name], "kept": kept, "used": used.count(name)}
@@ -61,62 +77,67 @@ class Split:
 
 
 class Study:
-    def __init__(self, runner: Runner, inputs: Inputs, sites: Collection[Site]) -> None:
+    """Joins a loaded model with an experiment's data. Each part is computed when first used."""
+
+    def __init__(self, runner: PatchRunner, inputs: ExperimentData, sites: Sequence[Site]) -> None:
         self.runner, self.model, self.inputs = runner, runner.model, inputs
         self.experiment, self.task, self.variable = inputs.experiment, inputs.task, inputs.variable
         self.warnings: list[str] = []
-        self._sites, self._tokenizer = sites, PairTokenizer(runner.model, self.task)
+        self.sites, self._tokenizer = sites, PairTokenizer(runner.model, self.task)
         self.outputs: dict[Tokens, Tokens] = {}
         """What the unpatched model says to each prompt."""
 
     @cached_property
-    def test(self) -> Split:
+    def test(self) -> FilteredPairs:
+        """Filter the pairs that are scored."""
         return self._split(self.inputs.test)
 
     @cached_property
-    def validation(self) -> Split | None:
+    def validation(self) -> FilteredPairs | None:
+        """Filter the pairs on which a site is chosen, if there are any."""
         return None if self.inputs.validation is None else self._split(self.inputs.validation)
 
     @cached_property
-    def train(self) -> Split:
-        return (
-            self.test if self.inputs.train is self.inputs.test else self._split(self.inputs.train)
-        )
+    def train(self) -> FilteredPairs:
+        """Filter the training pairs."""
+        pairs = self.inputs.train
+        return self.test if pairs is self.inputs.test else self._split(pairs)
 
     @cached_property
     def labelled(self) -> list[Example]:
-        """The training examples that have something to teach."""
+        """List the training examples that have something to teach, with their target tokens."""
         examples = self.train.examples
         as_mib = self.experiment.protocol == "upstream" and self.task.checker in BUILT_IN_CHECKERS
         if as_mib or self.task.rivals:
             return [example for example in examples if self.objective.for_training(example)[1]]
         sides = (side for e in examples for side in (e.pair.base, e.pair.source))
         asked = (side for side in sides if str(self.task.causal_model.run(side)["raw_output"]))
-        self._ask(map(self._tokenizer.prompt, asked), "Running the training prompts")
+        self._run_unpatched(map(self._tokenizer.prompt, asked), "Running the training prompts")
         return Labeller(self.model, self.task, self.outputs).labelled(examples)
 
     @cached_property
     def objective(self) -> Objective:
+        """Choose the task's measure."""
         if self.linear_model is None:
             return InterchangeAccuracy(self.runner, self.task)
         return SquaredError(LogitDifference(self.runner, self.task), self.linear_model)
 
     @cached_property
     def linear_model(self) -> LinearModel | None:
-        """The given one, or else the fit to a swap of the whole of every head under study."""
-        given = self.experiment.coefficients
+        """Read IOI's linear model, or else fit it to a swap of the whole of every head."""
+        given: Any = self.experiment.coefficients
         if self.task.rivals is None or isinstance(given, LinearModel):
-            return given  # type: ignore[return-value]
+            return given
         if given is not None:
             return LinearModel.load(given, self.model_class)
         pairs = [example.pair for example in self.train.examples]
-        pairs += {
-            p.row: replace(p, set="same", source=p.base) for p in self._sound_bases()
-        }.values()
+        bases = self.train.pairs
+        bases = self._passing(bases, "base") if self.experiment.filter else bases
+        pairs += {p.row: replace(p, set="same", source=p.base) for p in bases.pairs}.values()
         examples = self._examples(pairs)
-        swap = {site: Intervention(site) for site in self._sites}
+        swap = {site: Intervention(site) for site in self.sites}
         difference = LogitDifference(self.runner, self.task)
-        observed = difference.observe("Fitting the linear model", examples, [swap])[:, 0]
+        observed = difference.observe("MethodTrainer the linear model", examples, [swap])[:, 0]
         labels = [
             self.task.causal_model.interchange(pair.base, pair.source, self.task.variables)
             for pair in pairs
@@ -132,36 +153,171 @@ class Study:
 
     @property
     def model_class(self) -> str:
+        """Name the model's transformers class, by which MIB's files know it."""
         return type(self.model.module).__name__
 
     def width(self, site: Site) -> int:
+        """Give the length of the vectors that the site's featurizer takes."""
         decoder = self.model.decoder
         if site.by_token:
             return decoder.d_model if site.head is None else decoder.d_head
         return decoder.d_model * len(self.test.examples[0].tokens.places[site.position].base)
 
     def generator(self, site: Site, purpose: str) -> torch.Generator:
+        """Seed a generator by the site, so that no site's draws depend on the others."""
         name = f"{self.experiment.seed}/{site}/{purpose}".encode()
         return torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(name).digest()[:7]))
 
     def probe(self, site: Site) -> torch.Tensor:
-        """A few vectors [rows, width] of the kind that the site's featurizer will be given."""
+        """Make a few vectors [rows, width] of the kind that the site's featurizer will be given."""
         x = torch.randn(4, self.width(site), generator=self.generator(site, "probe"))
         return x.to(self.model.decoder.device, wide(self.model.decoder.dtype))
 
-    def balances(self, pairs: Pairs) -> bool:
+    def balances(self, pairs: CausalPairs) -> bool:
+        """Say whether these pairs are to be balanced."""
         wanted = self.experiment.balance
         return pairs.split is not None if wanted is None else wanted
 
     def warn(self, message: str) -> None:
+        """Give a warning once, and keep it for the Result."""
         if message not in self.warnings:
             self.warnings.append(warn(message))
 
-    def _sound_bases(self) -> Sequence[Pair]:
-        pairs = self.train.pairs
-        return self._passing(pairs, "base").pairs if self.experiment.filter else pairs.pairs
+    def compare(
+        self,
+        interventions: Sequence[Intervention],
+        method: str,
+        *,
+        baselines: bool = True,
+        unseen: Sequence[Sequence[float]] = (),
+    ) -> tuple[dict[str, Score], CellDetails]:
+        """Check the interventions, and `measure` them beside their baselines."""
+        by_site = {item.site: item for item in interventions}
+        runs = [tuple(by_site[site] for site in run) for run in runs_of(by_site)]
+        for item in interventions:
+            check_intervention(item, self.probe(item.site))
+        others = {}
+        if baselines:
+            others["control"] = [tuple(map(self._control, run)) for run in runs]
+            others["full_vector"] = [tuple(map(Intervention, run)) for run in runs_of(by_site)]
+        return self.measure(runs, method, others, unseen)
 
-    def _split(self, pairs: Pairs) -> Split:
+    def measure(
+        self,
+        runs: Sequence[JointPatch],
+        method: str,
+        baselines: Mapping[str, Sequence[JointPatch]] = {},
+        unseen: Sequence[Sequence[float]] = (),
+    ) -> tuple[dict[str, Score], CellDetails]:
+        """Score the runs on the test pairs, and return a Result's scores and details.
+
+        Each baseline has a run for each of `runs`. If those were trained on the scored pairs,
+        `unseen` [runs, pairs] has their cross-validated scores, from which `selected` is taken.
+        """
+        metric, scored, seed = self.task.metric, self.test.scored, self.experiment.seed
+        every = [*runs, *(run for others in baselines.values() for run in others)]
+        scores, *others = np.hsplit(self._scores(self.test, every), 1 + len(baselines))
+        by_baseline = dict(zip(baselines, others, strict=True))
+        layers = [run[0].site.residual_layer for run in runs]
+        held_out = np.transpose(unseen) if unseen else scores
+        candidates, selection = self._select(every, [held_out, *others])
+        summary = summarise(scored, scores, layers, metric, baselines=by_baseline, seed=seed)
+        selected: dict[str, Score] = {}
+        by_pair: Any = {"row": scored.rows.tolist(), "set": scored.sets.tolist()}
+        if len(runs) == 1 and not unseen:  # with nothing to choose, `selected` is `best`
+            names = [name for name in summary.scores if "best" in name]
+            selected = {name.replace("best", "selected"): summary.scores[name] for name in names}
+            by_pair["selected"] = scores[:, 0].tolist()
+        elif candidates:
+            first, *rest = candidates
+            rivals = dict(zip(baselines, rest, strict=True))
+            selected = selected_scores(scored, first, metric, baselines=rivals, seed=seed)
+            chosen = scored.cross_selected(first, metric, seed) if first.shape[1] > 1 else 0
+            by_pair["selected"] = first[np.arange(len(first)), chosen].tolist()
+
+        def with_sets(table: Floats, overall: Sequence[Score]) -> list[Any]:
+            names, by_set = self.test.pairs.totals, scored.set_means(table).T.tolist()
+            return [
+                score.model_dump() | {"sets": dict(zip(names, means, strict=True))}
+                for score, means in zip(overall, by_set, strict=True)
+            ]
+
+        figures, means, crossed = with_sets(scores, summary.sites), scored.means(scores), None
+        if unseen:
+            crossed = with_sets(
+                held_out, summarise(scored, held_out, layers, metric, seed=seed).sites
+            )
+        baseline_means = {name: scored.means(table) for name, table in by_baseline.items()}
+        sites: list[Any] = [
+            {
+                "sites": [str(item.site) for item in run],
+                "layer": layers[index],
+                "position": run[0].site.position,
+                **figures[index],
+                "features": sum(item.n_swapped(self.probe(item.site)) for item in run),
+                "parameters": sum(item.n_parameters for item in run),
+                **{name: float(values[index]) for name, values in baseline_means.items()},
+            }
+            for index, run in enumerate(runs)
+        ]
+        by_layer = ([i for i, at in enumerate(layers) if at == layer] for layer in set(layers))
+        winners = [indices[best_index(means[indices], metric)] for indices in by_layer]
+        best = best_index(means, metric)
+        by_pair |= {
+            "best": scores[:, best].tolist(),
+            "average": scores[:, winners].mean(1).tolist(),
+        }
+        return selected | summary.scores, CellDetails(
+            method=method,
+            variable=self.variable,
+            metric=metric,
+            model_class=self.model_class,
+            sets=self.test.counts(),
+            rows_outside_the_task=self.test.pairs.outside,
+            sites=sites,
+            best=best,
+            selection=selection,
+            unseen=crossed,
+            covers_every_layer=layers[0] is None or len(winners) == self.model.decoder.n_layers,
+            linear_model=self.linear_model.record() if self.linear_model else None,
+            items=by_pair,
+            warnings=self.warnings,
+        )
+
+    def _control(self, intervention: Intervention) -> Intervention:
+        site, width = intervention.site, self.width(intervention.site)
+        n_features = min(width, intervention.n_swapped(self.probe(site)))
+        if n_features in (0, width):
+            return Intervention(site, indices=None if n_features else [])
+        subspace = Subspace.random(width, n_features, self.generator(site, "control"))
+        return Intervention(site, subspace)
+
+    def _scores(self, split: FilteredPairs, runs: Sequence[JointPatch]) -> Floats:
+        branches = [{item.site: item for item in run} for run in runs]
+        return self.objective.scores(f"Scoring {split.pairs.origin}", split.examples, branches)
+
+    def _select(
+        self, runs: Sequence[JointPatch], tables: list[Floats]
+    ) -> tuple[list[Floats], SiteSelection | None]:
+        """Find the columns that `selected` may come from, and record how its site is chosen.
+
+        The method and each baseline have a table [pairs, sites], and choose their sites apart.
+        """
+        metric, scored, n_sites = self.task.metric, self.test.scored, tables[0].shape[1]
+        if n_sites == 1:
+            return tables, {"on": None, "sites": [0]}
+        if self.validation is None:
+            if not scored.clusters.any():  # a single row has no other half
+                return [], None
+            chosen = scored.cross_selected(tables[0], metric, self.experiment.seed)
+            return tables, {"on": "other half", "sites": np.unique(chosen).tolist()}
+        means = self.validation.scored.means(self._scores(self.validation, runs))
+        sites = [best_index(part, metric) for part in np.split(means, len(tables))]
+        columns = [table[:, [site]] for table, site in zip(tables, sites, strict=True)]
+        sets, scores = self.validation.counts(), means[:n_sites].tolist()
+        return columns, {"on": "validation", "sites": sites[:1], "sets": sets, "scores": scores}
+
+    def _split(self, pairs: CausalPairs) -> FilteredPairs:
         for note in pairs.notes:
             self.warn(note)
         passed = pairs
@@ -178,24 +334,24 @@ class Study:
             variables, seed = self.task.variables, self.experiment.seed
             used = balanced(passed, self.task.asked, self.variable, variables, seed)
             _require_sets(used, f"none that is left asks about {self.variable}. Use more rows")
-        return Split(pairs, passed, self._examples(used.pairs))
+        return FilteredPairs(pairs, passed, self._examples(used.pairs))
 
-    def _examples(self, pairs: Sequence[Pair]) -> list[Example]:
-        positions = {site.position for site in self._sites}
+    def _examples(self, pairs: Sequence[CausalPair]) -> list[Example]:
+        positions = {site.position for site in self.sites}
         return self._tokenizer.examples(pairs, self.variable, positions)
 
-    def _passing(self, pairs: Pairs, side: str) -> Pairs:
-        """Those whose base or source the unpatched model answers, or has nothing to answer."""
-        questions: dict[Pair, tuple[Tokens, str]] = {}
+    def _passing(self, pairs: CausalPairs, side: str) -> CausalPairs:
+        """Keep the pairs whose base or source the model answers correctly, or that ask nothing."""
+        questions: dict[CausalPair, tuple[Tokens, str]] = {}
         for pair in pairs.pairs:
-            with blamed_on(pair):
-                setting: Setting = getattr(pair, side)
-                answer: Any = self.task.causal_model.run(setting)["raw_output"]
+            with naming_row(pair):
+                setting = getattr(pair, side)
+                answer = self.task.causal_model.run(setting)["raw_output"]
                 questions[pair] = self._tokenizer.prompt(setting), str(answer)
         asked = (prompt for prompt, answer in questions.values() if answer)
-        self._ask(asked, f"Filtering the {side}s of {pairs.origin}")
+        self._run_unpatched(asked, f"Filtering the {side}s of {pairs.origin}")
 
-        def passes(pair: Pair) -> bool:
+        def passes(pair: CausalPair) -> bool:
             prompt, answer = questions[pair]
             if not answer:
                 return True
@@ -203,150 +359,75 @@ class Study:
 
         return pairs.only(passes)
 
-    def _ask(self, prompts: Iterable[Tokens], description: str) -> None:
+    def _run_unpatched(self, prompts: Iterable[Tokens], description: str) -> None:
         # Sorted, so that prompts with a common beginning meet in one batch and share it.
         if new := sorted({*prompts} - {*self.outputs}):
             plan = PatchPlan([{}], self.model.decoder.n_layers, self.task.new_tokens)
-            outputs = generate_tokens(self.runner, description, list(map(TokenPair, new)), plan)
+            outputs = generate_tokens(self.runner, description, list(map(PatchPair, new)), plan)
             self.outputs |= {prompt: row[0] for prompt, row in zip(new, outputs, strict=True)}
 
 
-@contextmanager
-def opened(
-    model: Model | ModelSpec,
-    inputs: Inputs,
-    sites: Sequence[Site],
-    batch_size: int | None,
-    progress: bool,
-) -> Iterator[Study]:
-    inputs.test  # noqa: B018 (a mistake in the data is reported before the weights are loaded)
-    loaded = model.load() if isinstance(model, ModelSpec) else model
-    with default_modes(loaded.decoder.device), Runner(loaded, batch_size, progress) as runner:
-        yield Study(runner, inputs, sites)
+@dataclass(frozen=True)
+class StudySetup:
+    """Holds all that is needed to open a `Study`, in this process or on a worker."""
+
+    model: Model | ModelSpec
+    inputs: ExperimentData
+    sites: Sequence[Site]
+    batch_size: int | None = None
+    progress: bool = True
+    pinned: Pinned | None = None
+    """Set by `for_workers`, so that every unit loads the same weights."""
+
+    @contextmanager
+    def open(self) -> Iterator[Study]:
+        """Load the model. The study's checkpoints last until the block ends."""
+        _ = self.inputs.test  # a mistake in the data is reported before the weights are loaded
+        model = self.model if isinstance(self.model, Model) else (self.pinned or self.model).load()
+        with PatchRunner(model, self.batch_size, self.progress) as runner:
+            study = Study(runner, self.inputs, self.sites)
+            if self.pinned:
+                study.outputs = _worker_outputs(self.pinned.key, self.inputs.task.new_tokens)
+            yield study
+
+    def for_workers(self) -> Self:
+        """Pin the model's version, for work that an executor will run."""
+        if isinstance(self.model, Model):
+            raise SteelyardError("An executor loads the model itself, so give it a ModelSpec.")
+        return replace(self, pinned=self.pinned or pin(self.model))
+
+    def unit(
+        self,
+        name: str,
+        key: dict[str, Any] | None,
+        work: Callable[[Study], object],
+        reads: Sequence[str] = (),
+    ) -> Unit:
+        """Wrap some work on the study for `run_units`, after `for_workers`."""
+        assert self.pinned is not None
+        data = self.inputs.key()  # the rows are read here, and travel with the unit
+        key = key and key | data | {"model": self.pinned.key}
+        reads = [*existing(self.model.name, self.inputs.experiment.coefficients), *reads]
+        return Unit(name, key, partial(self.run, work), reads=reads, device=self.pinned.device)
+
+    def run(self, work: Callable[[Study], T], executor: Executor | None = None) -> T:
+        """Do some work on the study, in this process or through the executor."""
+        if executor is not None:
+            return run_unit(self.for_workers().unit("Scoring", None, work), executor)
+        with self.open() as study:
+            return work(study)
 
 
-def _require_sets(pairs: Pairs, reason: str) -> None:
+@lru_cache(maxsize=1)
+def _worker_outputs(model: object, new_tokens: int) -> dict[Tokens, Tokens]:
+    """Keep a model's outputs, so that a worker filters the pairs once for all of its units."""
+    return {}
+
+
+def _require_sets(pairs: CausalPairs, reason: str) -> None:
     for name, count in pairs.counts.items():
         if count == 0:
             raise SteelyardError(
                 f"In {pairs.origin}, the set {name} keeps 0 of its {pairs.totals[name]:,} pairs: "
                 f"{reason}."
             )
-
-
-Run = tuple[Intervention, ...]
-"""What is patched at once."""
-
-
-def measure(
-    study: Study,
-    runs: Sequence[Run],
-    baselines: Mapping[str, Sequence[Run]],
-    unseen: Sequence[Sequence[float]] = (),
-) -> tuple[dict[str, Score], dict[str, Any]]:
-    """A Result's scores and details. Each baseline has a run for each of `runs`.
-
-    If the runs were trained on the scored pairs, `unseen` [runs, pairs] has their cross-validated
-    scores, from which `selected` is then taken.
-    """
-    metric, items, seed = study.task.metric, _items(study.test), study.experiment.seed
-    every = [*runs, *(run for others in baselines.values() for run in others)]
-    scores, *others = np.hsplit(_scores(study, study.test, every), 1 + len(baselines))
-    theirs = dict(zip(baselines, others, strict=True))
-    layers = [run[0].site.layer if run[0].site.head is None else None for run in runs]
-    fair = np.transpose(unseen) if unseen else scores
-    candidates, selection = _select(study, every, items, [fair, *others])
-    summary = summarise(items, scores, layers, metric, baselines=theirs, seed=seed)
-    leading, by_pair = {}, {}
-    if len(runs) == 1 and not unseen:  # with nothing to choose, the two are one score
-        names = [name for name in summary.scores if "best" in name]
-        leading = {name.replace("best", "selected"): summary.scores[name] for name in names}
-        by_pair = {"selected": scores[:, 0].tolist()}
-    elif candidates:
-        first, *rest = candidates
-        rivals = dict(zip(baselines, rest, strict=True))
-        leading = selected_scores(items, first, metric, baselines=rivals, seed=seed)
-        chosen = items.cross_selected(first, metric, seed) if first.shape[1] > 1 else 0
-        by_pair = {"selected": first[np.arange(len(first)), chosen].tolist()}
-
-    def figures(table: Floats, overall: Sequence[Score]) -> list[dict[str, Any]]:
-        by_set = items.set_means(table).T.tolist()
-        return [
-            score.model_dump() | {"sets": dict(zip(study.test.pairs.totals, sets, strict=True))}
-            for score, sets in zip(overall, by_set, strict=True)
-        ]
-
-    each, means = figures(scores, summary.sites), items.means(scores)
-    crossed = unseen and figures(fair, summarise(items, fair, layers, metric, seed=seed).sites)
-    baseline_means = {name: items.means(own) for name, own in theirs.items()}
-    sites = [
-        {
-            "sites": [str(own.site) for own in run],
-            "layer": layers[index],
-            "position": run[0].site.position,
-            **each[index],
-            "features": sum(own.n_swapped(study.probe(own.site)) for own in run),
-            "parameters": sum(own.n_parameters for own in run),
-            **{name: float(own[index]) for name, own in baseline_means.items()},
-        }
-        for index, run in enumerate(runs)
-    ]
-    winners = [
-        own[best_index(means[own], metric)]
-        for own in ([i for i, at in enumerate(layers) if at == layer] for layer in set(layers))
-    ]
-    best = best_index(means, metric)
-    return leading | summary.scores, {
-        "variable": study.variable,
-        "metric": metric,
-        "model_class": study.model_class,
-        "sets": study.test.counts(),
-        "rows_outside_the_task": study.test.pairs.outside,
-        "sites": sites,
-        "best": best,
-        "selection": selection,
-        "unseen": crossed or None,
-        "covers_every_layer": layers[0] is None or len(winners) == study.model.decoder.n_layers,
-        "linear_model": study.linear_model and study.linear_model.model_dump(),
-        "items": {
-            "row": items.rows.tolist(),
-            "set": items.sets.tolist(),
-            **by_pair,
-            "best": scores[:, best].tolist(),
-            "average": scores[:, winners].mean(1).tolist(),
-        },
-    }
-
-
-def _scores(study: Study, split: Split, runs: Sequence[Run]) -> Floats:
-    branches = [{own.site: own for own in run} for run in runs]
-    return study.objective.scores(f"Scoring {split.pairs.origin}", split.examples, branches)
-
-
-def _items(split: Split) -> ScoredPairs:
-    names, pairs = list(split.pairs.totals), [example.pair for example in split.examples]
-    return ScoredPairs(
-        np.array([p.row for p in pairs]), np.array([names.index(p.set) for p in pairs])
-    )
-
-
-def _select(
-    study: Study, runs: Sequence[Run], items: ScoredPairs, tables: Sequence[Floats]
-) -> tuple[list[Floats], dict[str, Any] | None]:
-    """The columns that `selected` may come from, and how the method's site is chosen.
-
-    The method and each baseline have a table [pairs, sites], and choose for themselves.
-    """
-    metric, n_sites = study.task.metric, tables[0].shape[1]
-    if n_sites == 1:
-        return list(tables), {"on": None, "sites": [0]}
-    if study.validation is None:
-        if not items.clusters.any():  # a single row has no other half
-            return [], None
-        chosen = items.cross_selected(tables[0], metric, study.experiment.seed)
-        return list(tables), {"on": "other half", "sites": np.unique(chosen).tolist()}
-    means = _items(study.validation).means(_scores(study, study.validation, runs))
-    sites = [best_index(part, metric) for part in np.split(means, len(tables))]
-    record = {"on": "validation", "sites": sites[:1], "sets": study.validation.counts()}
-    columns = [table[:, [site]] for table, site in zip(tables, sites, strict=True)]
-    return columns, record | {"scores": means[:n_sites].tolist()}

@@ -1,4 +1,4 @@
-"""How MIB's files name tasks and models, and which cells its leaderboard has."""
+"""Writes MIB's result files from a Result, and reads and aggregates such files."""
 
 import json
 import math
@@ -11,13 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from steelyard.causal.cells import TASK_NAMES
+from steelyard.causal.cells import TASK_NAMES, mib_task_name
+from steelyard.causal.options import AggregateOptions
+from steelyard.causal.results import CausalAggregate, CausalSubmissionResult
 from steelyard.causal.scoring import aggregate, best_index
 from steelyard.causal.sites import Site
-from steelyard.core.errors import SteelyardError, quote, warn
+from steelyard.causal.views import latex_table
+from steelyard.core.errors import SteelyardError, explain, quote, warn
 from steelyard.core.files import (
     StrPath,
     as_path,
+    check_name,
     decode,
     is_folder,
     make_folder,
@@ -25,7 +29,7 @@ from steelyard.core.files import (
     write_atomically,
 )
 from steelyard.core.intervals import Floats
-from steelyard.core.options import command_line
+from steelyard.core.options import accepts
 from steelyard.core.result import Provenance, Result, Score
 
 MAX_MB = 256
@@ -40,20 +44,22 @@ Runs = dict[tuple[Site, ...], dict[str, float]]
 """Each site's score on each set."""
 
 
-class _Set(BaseModel):
+class _MibSet(BaseModel):
     model_unit: dict[str, dict[str, Any]]
 
 
-class _File(BaseModel):
+class _MibResultFile(BaseModel):
     method_name: str
     model_name: str
     task_name: str
-    dataset: dict[str, _Set]
+    dataset: dict[str, _MibSet]
     selected: Score | None = None
-    """Ours alone, since a file of one split does not let a reader work it out."""
+    """Only Steelyard writes this, since it cannot be worked out from a file of one split."""
 
 
 class UpstreamCell(NamedTuple):
+    """Names a cell as MIB's files do."""
+
     method_name: str
     model_name: str
     task_name: str
@@ -62,7 +68,7 @@ class UpstreamCell(NamedTuple):
 
 @dataclass
 class CellScores:
-    """All that some result files say of one cell."""
+    """Holds all that some result files say about one cell."""
 
     metric: str
     runs: Runs = field(default_factory=dict)
@@ -70,7 +76,7 @@ class CellScores:
     """What the files give as `selected`, without repeats."""
 
     def on(self, is_wanted: Callable[[str], object]) -> Runs:
-        """The scores on the sets with such names, for the sites that have any."""
+        """Keep the scores on the sets whose names pass a test, for the sites that have any."""
         found = {
             sites: {name: score for name, score in sets.items() if is_wanted(name)}
             for sites, sets in self.runs.items()
@@ -78,16 +84,18 @@ class CellScores:
         return {sites: sets for sites, sets in found.items() if sets}
 
     def scored(self, private: bool) -> Runs:
+        """Keep the scores on the private sets, or on the public ones."""
         return self.on(lambda name: ("private" in name) == private)
 
     def scores(self, private: bool) -> dict[str, Score]:
+        """Compute `best` and `average`, and `selected` if the files allow it."""
         runs = self.scored(private)
         best, average = map(float, aggregate(means_of(runs), layers_of(runs), self.metric))
         figures = {"best": Score(value=best), "average": Score(value=average)}
         return ({"selected": found} if (found := self._selected(private)) else {}) | figures
 
     def _selected(self, private: bool) -> Score | None:
-        """The site is chosen on validation sets, or for the private sets on the public ones."""
+        """Choose the site on validation sets or, for the private sets, on the public ones."""
         if not private and len(self.stated) == 1 and self.stated[0]:
             return self.stated[0]
         tested = self.on(lambda name: ("private" in name) == private and not _NO_TEST.search(name))
@@ -101,11 +109,13 @@ class CellScores:
 
 
 def means_of(runs: Runs) -> Floats:
+    """Average each site's scores over the sets."""
     return np.array([np.mean(list(sets.values())) for sets in runs.values()])
 
 
 def layers_of(runs: Runs) -> list[int | None]:
-    return [sites[0].layer if sites[0].head is None else None for sites in runs]
+    """List each site's layer, with None for heads."""
+    return [sites[0].residual_layer for sites in runs]
 
 
 def _is_uneven(runs: Runs) -> bool:
@@ -113,15 +123,15 @@ def _is_uneven(runs: Runs) -> bool:
 
 
 def method_title(method: str) -> str:
-    """As MIB spells it."""
+    """Spell a method's name as MIB does."""
     return _METHODS.get(method, method)
 
 
 def write_upstream_results(result: Result, folder: StrPath) -> Path:
-    """The Result of one task and variable as MIB's `...__results.json`, in `folder`."""
+    """Write the Result of one task and variable as MIB's `...__results.json`, in `folder`."""
     details, source = result.details, result.provenance
-    task = TASK_NAMES[source.task].result if source.task in TASK_NAMES else str(source.task)
-    method, variable = method_title(details["method"]), details["variable"]
+    task, variable = mib_task_name(str(source.task)), details["variable"]
+    method = method_title(details["method"])
 
     def unit(run: dict[str, Any], name: str) -> tuple[str, dict[str, Any]]:
         first = Site.parse(run["sites"][0])
@@ -133,50 +143,55 @@ def write_upstream_results(result: Result, folder: StrPath) -> Path:
         }
 
     dataset = {
-        f"{name}_{source.split or 'test'}": _Set(
+        f"{name}_{source.split or 'test'}": _MibSet(
             model_unit=dict(unit(run, name) for run in details["sites"])
         )
         for name in details["sets"]
     }
     model = details["model_class"]
-    record = _File(method_name=method, model_name=model, task_name=task, dataset=dataset)
-    if (
-        source.protocol != "upstream"
-        and "selected" in result.scores
-        and not details.get("trained_on")
-    ):
-        record.selected = result.scores["selected"]
-    make_folder(as_path(folder))
+    record = _MibResultFile(method_name=method, model_name=model, task_name=task, dataset=dataset)
+    selected = result.scores.get("selected")
+    if selected and source.protocol != "upstream" and not details.get("trained_on"):
+        record.selected = selected
     name = re.sub(r"[^\w+.-]", "-", f"{task}_{model}_{method}_{variable}__results.json")
-    write_atomically(
-        as_path(folder) / name, record.model_dump_json(indent=2, exclude_unset=True) + "\n"
-    )
-    return as_path(folder) / name
+    file = as_path(folder) / name
+    make_folder(file.parent)
+    write_atomically(file, record.model_dump_json(indent=2, exclude_unset=True) + "\n")
+    return file
 
 
-def aggregate_upstream_results(*paths: StrPath, private: bool = False) -> Result:
-    """`selected`, `best` and `average` of MIB's result files, or of the folders that hold them.
+def write_cell_results(result: CausalSubmissionResult, folder: StrPath) -> None:
+    """Write MIB's result file for each cell. Files that would share a name go in subfolders."""
+    cells, scored = result.details["submission"]["cells"], result.cells
+    names = [(c["task"], c["architecture"], c["method"].casefold(), c["variable"]) for c in cells]
+    for number, (cell, name) in enumerate(zip(cells, names, strict=True), 1):
+        if cell["name"] in scored:
+            apart = f"cell-{number}" if names.count(name) > 1 else ""
+            write_upstream_results(scored[cell["name"]], as_path(folder) / apart)
+
+
+@accepts(AggregateOptions)
+def aggregate_upstream_results(*paths: StrPath, options: AggregateOptions) -> CausalAggregate:
+    """Compute `selected`, `best` and `average` from MIB's result files, or folders of them.
 
     The files keep no per-pair scores, so only a `selected` that Steelyard wrote has an interval.
-    Files that hold one split and several sites give none otherwise. `private` takes the sets of
-    the private test split in place of the others.
+    Other files that hold one split and several sites give no `selected`.
     """
-    files = dict.fromkeys(file for path in paths for file in _files(as_path(path)))
-    found = {cell: known for cell, known in read_results(files).items() if known.scored(private)}
+    check_name(options.mib_out, "JSON")
+    check_name(options.latex, "LaTeX")
+    private, files = options.private, (file for path in paths for file in _files(as_path(path)))
+    found = {c: known for c, known in read_results(files).items() if known.scored(private)}
     if not found:
         kind = "private sets" if private else "public sets; --private takes the others"
         raise SteelyardError(f"These files hold no scores on {kind}.")
 
     scores: dict[str, Score] = {}
-    cells, warnings = [], []
+    cells: list[Any] = []
+    warnings = []
     for cell, known in sorted(found.items()):
         runs, figures = known.scored(private), known.scores(private)
-        task = _TASKS.get(cell.task_name, cell.task_name)
-        name = f"{task}/{cell.target_variables}"
-        if (
-            len({(other.method_name, other.model_name) for other in found if other[2:] == cell[2:]})
-            > 1
-        ):
+        name = f"{_TASKS.get(cell.task_name, cell.task_name)}/{cell.target_variables}"
+        if sum(other[2:] == cell[2:] for other in found) > 1:
             name = f"{cell.method_name}/{cell.model_name}/{name}"
         if _is_uneven(runs):
             warnings.append(warn(f"In {name}, some sites lack a set and are a mean of the others."))
@@ -191,21 +206,21 @@ def aggregate_upstream_results(*paths: StrPath, private: bool = False) -> Result
                 "layers": len(set(layers_of(runs))),
             }
         )
-    words = ["causal", "aggregate", *map(str, paths)]
-    return Result(
+    result = CausalAggregate(
         benchmark="causal",
         scores=scores,
         details={"aggregated": cells, "warnings": warnings},
-        provenance=Provenance(
-            protocol="upstream",
-            settings={"private": private},
-            command=command_line(words, {"private": private}),
-        ),
+        provenance=Provenance.of(["causal", "aggregate", *paths], options, protocol="upstream"),
     )
+    if options.mib_out is not None:
+        write_upstream_aggregate(result, options.mib_out)
+    if options.latex is not None:
+        write_atomically(options.latex, latex_table(result))
+    return result
 
 
 def write_upstream_aggregate(result: Result, path: StrPath) -> None:
-    """As MIB's `aggregated_results.json`."""
+    """Write an aggregate as MIB's `aggregated_results.json`."""
     keys = ("average_accuracy", "highest_accuracy", *UpstreamCell._fields)
     record = {
         str(tuple(cell[key] for key in UpstreamCell._fields)): {key: cell[key] for key in keys}
@@ -222,8 +237,9 @@ def _files(path: Path) -> list[Path]:
 
 
 def read_results(files: Iterable[Path]) -> dict[UpstreamCell, CellScores]:
+    """Read result files, and join what they say about each cell."""
     found: dict[UpstreamCell, CellScores] = {}
-    for file in files:
+    for file in dict.fromkeys(files):
         record = _read(file)
         metric = "mse" if _TASKS.get(record.task_name, record.task_name) == "ioi" else "iia"
         for cell, sites, name, score in _site_scores(record, file):
@@ -238,38 +254,31 @@ def read_results(files: Iterable[Path]) -> dict[UpstreamCell, CellScores]:
     return found
 
 
-def _read(file: Path) -> _File:
+def _read(file: Path) -> _MibResultFile:
     text, _ = decode(read_bytes(file, limit_mb=MAX_MB), file)
     try:
-        return _File.model_validate_json(text)
+        return _MibResultFile.model_validate_json(text)
     except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"])) or "the text"
-        raise SteelyardError(
-            f"{file} is not a MIB result file ({place}: {problem['msg']})."
-        ) from error
+        raise SteelyardError(f"{file} is not a MIB result file ({explain(error)}).") from error
 
 
 def _site_scores(
-    record: _File, file: Path
+    record: _MibResultFile, file: Path
 ) -> Iterator[tuple[UpstreamCell, tuple[Site, ...], str, float]]:
-    """Each score in a result file, after its cell, its sites and its set."""
+    """Yield each score in a result file, after its cell, its sites and its set."""
+    names = record.method_name, record.model_name, record.task_name
     for name, scored in record.dataset.items():
         for key, entry in scored.model_unit.items():
             try:
-                sites = tuple(
-                    sorted(map(Site.parse, re.findall(r"id='([^']*)'", key) or [key]), key=str)
-                )
+                ids = re.findall(r"id='([^']*)'", key) or [key]
+                sites = tuple(sorted(map(Site.parse, ids), key=str))
             except SteelyardError as error:
                 raise SteelyardError(f"{file}, {name}: {error}") from None
             for variable in entry.keys() - {"metadata"}:
                 value = entry[variable]
-                score = value.get("average_score") if isinstance(value, dict) else None
-                if type(score) not in (int, float) or not math.isfinite(score):  # type: ignore[arg-type]
+                score: Any = value.get("average_score") if isinstance(value, dict) else None
+                if type(score) not in (int, float) or not math.isfinite(score):
                     raise SteelyardError(
                         f"{file}, {name}, {sites[0]}: {quote(variable)} lacks a finite score."
                     )
-                cell = UpstreamCell(
-                    record.method_name, record.model_name, record.task_name, variable
-                )
-                yield cell, sites, name, float(score)  # type: ignore[arg-type]
+                yield UpstreamCell(*names, variable), sites, name, float(score)

@@ -1,37 +1,198 @@
-"""A causal Result as tables and charts."""
+"""Lays out the causal track's Results as tables and charts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from html import escape
 from typing import Any
 
+from steelyard.causal.results import (
+    AggregatedCell,
+    CausalAggregate,
+    CausalResult,
+    CausalSubmissionResult,
+    CausalVerdict,
+    PatchedRun,
+    PublishedCausalResult,
+    PublishedSite,
+    ValidCellRecord,
+)
 from steelyard.causal.sites import Site
-from steelyard.core.errors import count, printable
-from steelyard.core.result import Result, Score, format_score, provenance_grid
-from steelyard.core.view import GREY, PALETTE, Chart, Grid, View, data_label
+from steelyard.core.errors import SteelyardError, count, printable
+from steelyard.core.result import Provenance, Result, Score, format_score, provenance_grid
+from steelyard.core.view import GREY, PALETTE, Chart, Grid, View, data_label, latex_text
+from steelyard.tasks.submissions import verdict_view
 
-Details = Mapping[str, Any]
+_METRICS = {"iia": "IIA (higher is better)", "mse": "MSE (lower is better)"}
+_BASELINES = {"control": "Random subspace", "full_vector": "Full vector"}
+_CHOSEN = {
+    None: "Score",
+    "validation": "Selected on validation",
+    "other half": "Selected on the other half of the rows",
+}
+_BEST = "Best on these pairs (biased upward)"
+_COEFFICIENTS = {
+    "bias": "Bias",
+    "token_coeff": "Token",
+    "position_coeff": "Position",
+    "score": "R²",
+}
+
+Blocks = tuple[list[Grid], list[Chart | Grid]]
+"""A View's summary, which a terminal shows too, and its details."""
 
 
-def run_label(run: Mapping[str, Any]) -> str:
+def view(result: Result) -> View:
+    """Lay out any causal Result for a terminal, a notebook, a report or the site."""
+    result = result.typed()
+    if isinstance(result, CausalVerdict):
+        return _verdict_view(result)
+    if isinstance(result, CausalSubmissionResult):
+        return _submission_view(result)
+    if isinstance(result, CausalAggregate):
+        return _aggregate_view(result)
+    if isinstance(result, PublishedCausalResult):
+        summary, rest = _published_blocks(result)
+    elif isinstance(result, CausalResult):
+        summary, rest = _cell_blocks(result)
+    else:
+        raise SteelyardError("This is not a Result of the causal variable track.")
+    details, source = result.details, result.provenance
+    title = f"Causal variable {details['variable']}, by {details['method']}"
+    subtitle = _subtitle(source, source.model, source.task)
+    return View(title, subtitle, summary, [*rest, provenance_grid(source)], details["warnings"])
+
+
+def _subtitle(source: Provenance, *subject: str | None) -> str:
+    split = source.split and f"{source.split} split"
+    parts = [*subject, data_label(source.data), split, f"{source.protocol} protocol"]
+    parts += [] if source.settings.get("filter", True) else ["unfiltered"]
+    return " · ".join(filter(None, parts))
+
+
+def _cell_blocks(result: CausalResult) -> Blocks:
+    """Lay out one task and variable. No score on a pair that was trained on is shown."""
+    details, runs = result.details, result.held_out_runs
+    summary = [_score_grid(result), _set_grid(result)]
+    if model := details["linear_model"]:
+        row = ["Logit difference", *_coefficients(model, "not given")]
+        summary.append(Grid("Linear model", ["Target", *_COEFFICIENTS.values()], [row]))
+    charts = _heat_map(runs, details["variable"]), _profile(runs), _losses(result)
+    return summary, [*filter(None, charts), _site_grid(result)]
+
+
+def _published_blocks(result: PublishedCausalResult) -> Blocks:
+    details, scores = result.details, result.scores
+    labels = {"selected": "Selected site", "best": _BEST, "average": "Mean over layers"}
+    rows = [[label, format_score(scores[key])] for key, label in labels.items() if key in scores]
+    header = ["Score", _METRICS[details["metric"]]]
+    chart = _heat_map(details["sites"], details["variable"])
+    return [Grid("Scores", header, rows, "MIB's files have no intervals.")], [
+        chart
+    ] if chart else []
+
+
+def _coefficients(model: Mapping[str, Any], absent: str) -> list[str]:
+    return [absent if model[key] is None else f"{model[key]:z.3f}" for key in _COEFFICIENTS]
+
+
+def _trained_on_mark(result: CausalResult) -> str:
+    share = result.details.get("trained_on")
+    return f" (trained on {share:.0%} of these pairs)" if share else ""
+
+
+def _score_grid(result: CausalResult) -> Grid:
+    details, scores = result.details, result.scores
+    runs, selection = details["sites"], details["selection"]
+    baselines = [name for name in _BASELINES if f"{name}/best" in scores]
+    selected = [runs[index] for index in result.selected_indices]
+
+    def row(label: str, where: str, key: str) -> list[str]:
+        others = (scores.get(f"{name}/{key}") for name in baselines)
+        return [label, where, *(format_score(s) if s else "" for s in (scores[key], *others))]
+
+    def gains(key: str) -> list[list[str]]:
+        found = (scores[f"{key}_minus_{name}"] for name in baselines)
+        return [["Less each baseline", "", "", *map(format_score, found)]] if baselines else []
+
+    rows = []
+    # Results of 0.1.0, and those of a single row, have baselines only for `best`.
+    compared = "best" if baselines and "control/selected" not in scores else "selected"
+    if selection:
+        where = "; ".join(map(_run_label, selected))
+        rows.append(row(_CHOSEN[selection["on"]], where, "selected" if runs[1:] else compared))
+        rows += gains(compared) if compared == "selected" or not runs[1:] else []
+    caption = "In brackets: 95% intervals over the rows."
+    if details.get("unseen"):
+        caption += " Cross-validated: each row is scored by featurizers trained without it."
+    elif runs[1:]:
+        rows.append(row(_BEST, _run_label(runs[details["best"]]), "best"))
+        rows += gains(compared) if compared == "best" else []
+        if len(layers := {run["layer"] for run in runs}) > 1:
+            some = "all" if details["covers_every_layer"] else "only"
+            rows.append(row("Mean over layers", f"{some} {len(layers)} layers", "average"))
+    if baselines:
+        caption += (
+            f" At {_run_label(selected[0])}, the method swaps {selected[0]['features']:,} "
+            f"features and has {selected[0]['parameters']:,} parameters."
+        )
+    header = [
+        _METRICS[details["metric"]],
+        "Site",
+        details["method"] + _trained_on_mark(result),
+        *(_BASELINES[name] for name in baselines),
+    ]
+    return Grid("Scores", header, rows, caption, marked=[0] if selection else [])
+
+
+def _set_grid(result: CausalResult) -> Grid:
+    details = result.details
+    selected = [result.held_out_runs[index] for index in result.selected_indices]
+    rows = [
+        [
+            name,
+            *(f"{n:,}" for n in (counts["total"], counts["kept"], counts["used"])),
+            *(f"{run['sets'][name]:.3f}" for run in selected),
+        ]
+        for name, counts in details["sets"].items()
+    ]
+    outside = details["rows_outside_the_task"]
+    caption = f"{outside:,} rows are outside the task and were left out." if outside else ""
+    header = ["Counterfactual set", "Pairs", "Kept by the filter", "Scored"]
+    header += [f"At {_run_label(run)}" for run in selected]
+    return Grid("Pairs", header, rows, caption)
+
+
+def _site_grid(result: CausalResult) -> Grid:
+    details = result.details
+    baselines = [name for name in _BASELINES if name in details["sites"][0]]
+    rows = [
+        [
+            _run_label(run),
+            format_score(Score.model_validate(run)),
+            *(f"{value:.3f}" for value in (*run["sets"].values(), *map(run.get, baselines))),
+            f"{run['features']:,}",
+            f"{run['parameters']:,}",
+        ]
+        for run in result.held_out_runs
+    ]
+    names = [*details["sets"], *(_BASELINES[name] for name in baselines)]
+    header = ["Site", details["metric"].upper(), *names, "Features", "Parameters"]
+    return Grid("Every site", header, rows)
+
+
+def _run_label(run: PatchedRun) -> str:
     if run["layer"] is not None:
         return f"layer {run['layer']}, {run['position']}"
     heads = (f"{site.layer}.{site.head}" for site in map(Site.parse, run["sites"]))
     return f"head{'s' * (len(run['sites']) > 1)} {', '.join(heads)}"
 
 
-def leading_sites(details: Details) -> list[int]:
-    """The indices of the selected sites: one, or one for each half of the rows."""
-    return details["selection"]["sites"] if details["selection"] else [details["best"]]
-
-
-def heat_map(details: Details) -> Chart | None:
-    runs = details["sites"]
-    if runs[0]["layer"] is None:
+def _heat_map(runs: Sequence[PatchedRun | PublishedSite], variable: str) -> Chart | None:
+    if not runs or runs[0]["layer"] is None:
         return None
     values = {(run["position"], run["layer"]): run["value"] for run in runs}
     positions = list(dict.fromkeys(run["position"] for run in runs))
-    layers = sorted({run["layer"] for run in runs})
+    layers = sorted({run["layer"] or 0 for run in runs})
     trace = {
         "type": "heatmap",
         "x": list(map(str, layers)),
@@ -53,32 +214,32 @@ def heat_map(details: Details) -> Chart | None:
         "yaxis": {"type": "category", "automargin": True, "showgrid": False},
     }
     caption = "Each cell is an intervention on the output of that block, at that token."
-    return Chart(f"Where the model holds {details['variable']}", [trace], layout, caption)
+    return Chart(f"Where the model holds {variable}", [trace], layout, caption)
 
 
-def profile(details: Details) -> Chart | None:
-    """Each position's score by layer with its interval, and its random control."""
-    runs = sorted(details["sites"], key=lambda run: run["layer"] or 0)
+def _profile(runs: Sequence[PatchedRun]) -> Chart | None:
+    """Plot each position's score by layer, with its interval and its random control."""
+    runs = sorted(runs, key=lambda run: run["layer"] or 0)
     if len({run["layer"] for run in runs}) < 2:
         return None
     traces: list[dict[str, Any]] = []
     for index, position in enumerate(dict.fromkeys(run["position"] for run in runs)):
-        own = [run for run in runs if run["position"] == position]
+        line: list[Any] = [run for run in runs if run["position"] == position]
         name, colour = escape(position, quote=False), PALETTE[index % len(PALETTE)]
-        shared = {"x": [run["layer"] for run in own], "legendgroup": index}
+        shared = {"x": [run["layer"] for run in line], "legendgroup": index}
         bars = {
-            key: [None if run[end] is None else abs(run[end] - run["value"]) for run in own]
+            key: [None if run[end] is None else abs(run[end] - run["value"]) for run in line]
             for key, end in (("array", "high"), ("arrayminus", "low"))
         }
         traces.append(
             shared
-            | {"y": [run["value"] for run in own], "name": name, "line": {"color": colour}}
+            | {"y": [run["value"] for run in line], "name": name, "line": {"color": colour}}
             | {"mode": "lines+markers", "error_y": bars | {"thickness": 1, "width": 2}}
         )
-        if "control" in own[0]:
+        if "control" in line[0]:
             traces.append(
                 shared
-                | {"y": [run["control"] for run in own], "name": f"{name}, random subspace"}
+                | {"y": [run["control"] for run in line], "name": f"{name}, random subspace"}
                 | {"mode": "lines", "line": {"color": colour, "dash": "dot", "width": 1.5}}
             )
     layout = {
@@ -89,27 +250,28 @@ def profile(details: Details) -> Chart | None:
     return Chart("By layer", traces, layout, "Bars are 95% intervals.")
 
 
-def losses(details: Details) -> Chart | None:
+def _losses(result: CausalResult) -> Chart | None:
+    details = result.details
     if not (training := details.get("training")):
         return None
-    leading = leading_sites(details)[0]
-    curves = list(enumerate(zip(details["sites"], training["losses"], strict=True)))
-    traces = [
+    selected = result.selected_indices[0]
+    curves = enumerate(zip(details["sites"], training["losses"], strict=True))
+    traces: list[dict[str, Any]] = [
         {
             "y": curve,
             "x0": 1,
-            "name": escape(run_label(run), quote=False),
+            "name": escape(_run_label(run), quote=False),
             "mode": "lines",
             "line": {"color": PALETTE[0], "width": 2.5} if leads else {"color": GREY, "width": 1},
             "opacity": 1 if leads else 0.35,
             "showlegend": leads,
         }
         for index, (run, curve) in curves
-        for leads in [index == leading]
+        for leads in [index == selected]
     ]
     caption = "On each step's batch."
-    if (checks := training.get("held_out_losses")) and checks[leading]:
-        steps, held_out = zip(*checks[leading], strict=True)
+    if (checks := training.get("held_out_losses")) and checks[selected]:
+        steps, held_out = zip(*checks[selected], strict=True)
         traces.append(
             {"x": steps, "y": held_out, "name": "held out", "line": {"color": PALETTE[1]}}
         )
@@ -123,228 +285,62 @@ def losses(details: Details) -> Chart | None:
     return Chart("Training loss", traces, layout, caption)
 
 
-METRICS = {"iia": "IIA (higher is better)", "mse": "MSE (lower is better)"}
-_BASELINES = {"control": "Random subspace", "full_vector": "Full vector"}
-_CHOSEN = {
-    None: "Score",
-    "validation": "Selected on validation",
-    "other half": "Selected on the other half of the rows",
-}
-_BEST = "Best on these pairs (biased upward)"
-
-
-def cell_blocks(result: Result) -> tuple[list[Grid], list[Chart | Grid]]:
-    """A View's summary and details. No score on a pair that was trained on is shown."""
-    details = result.details
-    if unseen := details.get("unseen"):
-        runs = zip(details["sites"], unseen, strict=True)
-        details = details | {"sites": [run | figures for run, figures in runs]}
-    summary = [_score_grid(result), _set_grid(details)]
-    if details["linear_model"]:
-        summary.append(_linear_grid(details["linear_model"]))
-    pictures = filter(None, (heat_map(details), profile(details), losses(details)))
-    return summary, [*pictures, _site_grid(details)]
-
-
-def published_blocks(result: Result) -> tuple[list[Grid], list[Chart | Grid]]:
-    """As `cell_blocks`, for what one of MIB's files says of a cell."""
-    details, scores = result.details, result.scores
-    labels = {"selected": "Selected site", "best": _BEST, "average": "Mean over layers"}
-    rows = [[label, format_score(scores[key])] for key, label in labels.items() if key in scores]
-    caption = "MIB's files have no intervals."
-    grid = Grid("Scores", ["Score", METRICS[details["metric"]]], rows, caption)
-    picture = heat_map(details) if details["sites"] else None
-    return [grid], [picture] if picture else []
-
-
-def trained_on_mark(details: Mapping[str, Any]) -> str:
-    """What follows the name over a score that is not a held-out one."""
-    share = details.get("trained_on")
-    return f" (trained on {share:.0%} of these pairs)" if share else ""
-
-
-def _score_grid(result: Result) -> Grid:
-    details, scores = result.details, result.scores
-    runs, selection = details["sites"], details["selection"]
-    baselines = [name for name in _BASELINES if f"{name}/best" in scores]
-    leading = [runs[index] for index in leading_sites(details)]
-
-    def row(label: str, where: str, key: str) -> list[str]:
-        others = (scores.get(f"{name}/{key}") for name in baselines)
-        return [label, where, *(format_score(s) if s else "" for s in (scores[key], *others))]
-
-    def gains(key: str) -> list[list[str]]:
-        found = (scores[f"{key}_minus_{name}"] for name in baselines)
-        return [["Less each baseline", "", "", *map(format_score, found)]] if baselines else []
-
-    rows = []
-    # Results of 0.1.0, and those of a single row, have baselines only for `best`.
-    compared = "best" if baselines and "control/selected" not in scores else "selected"
-    if selection:
-        where = "; ".join(map(run_label, leading))
-        rows.append(row(_CHOSEN[selection["on"]], where, "selected" if runs[1:] else compared))
-        rows += gains(compared) if compared == "selected" or not runs[1:] else []
-    caption = "In brackets: 95% intervals over the rows."
-    if details.get("unseen"):
-        caption += " Cross-validated: each row is scored by featurizers trained without it."
-    elif runs[1:]:
-        rows.append(row(_BEST, run_label(runs[details["best"]]), "best"))
-        rows += gains(compared) if compared == "best" else []
-        if len(layers := {run["layer"] for run in runs}) > 1:
-            some = "all" if details["covers_every_layer"] else "only"
-            rows.append(row("Mean over layers", f"{some} {len(layers)} layers", "average"))
-    if baselines:
-        caption += (
-            f" At {run_label(leading[0])}, the method swaps {leading[0]['features']:,} "
-            f"features and has {leading[0]['parameters']:,} parameters."
-        )
-    header = [
-        METRICS[details["metric"]],
-        "Site",
-        details["method"] + trained_on_mark(details),
-        *(_BASELINES[name] for name in baselines),
-    ]
-    return Grid("Scores", header, rows, caption, marked=[0] if selection else [])
-
-
-def _set_grid(details: Mapping[str, Any]) -> Grid:
-    leading = [details["sites"][index] for index in leading_sites(details)]
-    rows = [
-        [
-            name,
-            *(f"{counts[key]:,}" for key in ("total", "kept", "used")),
-            *(f"{run['sets'][name]:.3f}" for run in leading),
-        ]
-        for name, counts in details["sets"].items()
-    ]
-    outside = details["rows_outside_the_task"]
-    caption = f"{outside:,} rows are outside the task and were left out." if outside else ""
-    header = ["Counterfactual set", "Pairs", "Kept by the filter", "Scored"]
-    header += [f"At {run_label(run)}" for run in leading]
-    return Grid("Pairs", header, rows, caption)
-
-
-def _linear_grid(model: Mapping[str, float | None]) -> Grid:
-    values = (model[key] for key in ("bias", "token_coeff", "position_coeff", "score"))
-    row = ["Logit difference", *("not given" if v is None else f"{v:z.3f}" for v in values)]
-    return Grid("Linear model", ["Target", "Bias", "Token", "Position", "R²"], [row])
-
-
-def _site_grid(details: Mapping[str, Any]) -> Grid:
-    baselines = [name for name in _BASELINES if name in details["sites"][0]]
-    rows = [
-        [
-            run_label(run),
-            format_score(Score(**run)),
-            *(f"{value:.3f}" for value in (*run["sets"].values(), *map(run.get, baselines))),
-            f"{run['features']:,}",
-            f"{run['parameters']:,}",
-        ]
-        for run in details["sites"]
-    ]
-    names = [*details["sets"], *(_BASELINES[name] for name in baselines)]
-    return Grid(
-        "Every site", ["Site", details["metric"].upper(), *names, "Features", "Parameters"], rows
-    )
-
-
-_LEADING = {
-    "selected": "Selected site",
-    "control/selected": "Random subspace",
-    "full_vector/selected": "Full vector",
-}
-_OTHERS = {"best": "Best (biased upward)", "average": "Mean over layers"}
-_COEFFICIENTS = ("bias", "token_coeff", "position_coeff", "score")
-
-Cells = Sequence[Mapping[str, Any]]
-
-
-def submission_view(result: Result) -> View:
-    return _verdict(result) if "problems" in result.details else _scores(result)
-
-
-def _scores(result: Result) -> View:
-    details, source = result.details, result.provenance
-    scored = {name: Result.model_validate(record) for name, record in details["cells"].items()}
-    cells = [cell for cell in details["submission"]["cells"] if cell["name"] in scored]
-    summary = [_selected_sites(cells, scored), _coverage(cells, scored)]
-    fits = [
-        [cell["name"], origin, *(_coefficient(values[key]) for key in _COEFFICIENTS)]
-        for cell in cells
-        if cell["coefficients"]
-        for origin, values in _linear_models(cell, scored[cell["name"]]).items()
-    ]
+def _submission_view(result: CausalSubmissionResult) -> View:
+    details, source, scored = result.details, result.provenance, result.cells
+    cells = [(c, scored[c["name"]]) for c in details["submission"]["cells"] if c["name"] in scored]
+    summary, fits = _submission_grids(cells), []
+    for cell, cell_result in cells:
+        if submitted := cell["coefficients"]:
+            fitted = cell_result.details["linear_model"] or submitted
+            models = {"fitted, used": fitted, "submitted": submitted}
+            models = {"submitted, used": submitted} if source.protocol == "upstream" else models
+            fits += [[cell["name"], name, *_coefficients(m, "")] for name, m in models.items()]
     if fits:
-        header = ["Cell", "IOI's target", "Bias", "Token", "Position", "R²"]
-        summary.append(Grid("Linear models", header, fits))
+        summary.append(
+            Grid("Linear models", ["Cell", "IOI's target", *_COEFFICIENTS.values()], fits)
+        )
 
     blocks: list[Chart | Grid] = []
-    if failures := details["failures"]:
-        rows = list(failures.items())
-        blocks.append(Grid("Cells that failed", ["Cell", "Reason"], rows, numeric=False))
-    for name, own in scored.items():
-        top, rest = cell_blocks(own)
-        shown: list[Chart | Grid] = [*top, *rest]
-        blocks += [replace(block, title=f"{name}: {block.title}") for block in shown]
-    parts = (
-        details["submission"]["source"],
-        source.model,
-        data_label(source.data),
-        source.split and f"{source.split} split",
-        f"{source.protocol} protocol",
-        None if source.settings["filter"] else "unfiltered",
-    )
-    subtitle = " · ".join(filter(None, parts))
+    if failures := list(details["failures"].items()):
+        blocks.append(Grid("Cells that failed", ["Cell", "Reason"], failures, numeric=False))
+    for name, cell_result in scored.items():
+        for part in _cell_blocks(cell_result):
+            blocks += [replace(block, title=f"{name}: {block.title}") for block in part]
+    subtitle = _subtitle(source, details["submission"]["source"], source.model)
     blocks.append(provenance_grid(source))
     return View("Causal variable submission", subtitle, summary, blocks, details["warnings"])
 
 
-def _selected_sites(cells: Cells, scored: Mapping[str, Result]) -> Grid:
-    titles, values = _columns(_LEADING, scored)
-    rows = []
-    for name in (cell["name"] for cell in cells):
-        details = scored[name].details
-        size = details["sites"][leading_sites(details)[0]]["parameters"]
-        rows.append(
-            [name + trained_on_mark(details), details["metric"].upper(), *values[name], f"{size:,}"]
-        )
+def _submission_grids(cells: Sequence[tuple[ValidCellRecord, CausalResult]]) -> list[Grid]:
+    def present(titles: dict[str, str]) -> dict[str, str]:
+        return {key: titles[key] for key in titles if any(key in r.scores for _, r in cells)}
+
+    def values(result: CausalResult, titles: dict[str, str]) -> list[str]:
+        return [format_score(result.scores[key]) if key in result.scores else "" for key in titles]
+
+    baselines = {f"{name}/selected": title for name, title in _BASELINES.items()}
+    main = present({"selected": "Selected site"} | baselines)
+    others = present({"best": "Best (biased upward)", "average": "Mean over layers"})
+    scores, coverage = [], []
+    for cell, result in cells:
+        details, name = result.details, cell["name"] + _trained_on_mark(result)
+        size = details["sites"][result.selected_indices[0]]["parameters"]
+        scores.append([name, details["metric"].upper(), *values(result, main), f"{size:,}"])
+        sets = details["sets"].values()
+        kept = f"{sum(s['kept'] for s in sets):,} of {sum(s['total'] for s in sets):,}"
+        coverage.append([cell["name"], _layers(cell), *values(result, others), kept])
     caption = (
         "IIA: higher is better. MSE: lower is better. In brackets: 95% intervals over the rows."
     )
-    return Grid("Scores", ["Cell", "Metric", *titles, "Parameters"], rows, caption)
+    return [
+        Grid("Scores", ["Cell", "Metric", *main.values(), "Parameters"], scores, caption),
+        Grid("Coverage", ["Cell", "Layers", *others.values(), "Pairs kept"], coverage),
+    ]
 
 
-def _coverage(cells: Cells, scored: Mapping[str, Result]) -> Grid:
-    titles, values = _columns(_OTHERS, scored)
-    rows = []
-    for cell in cells:
-        sets = scored[cell["name"]].details["sets"].values()
-        kept, total = (sum(counts[key] for counts in sets) for key in ("kept", "total"))
-        rows.append([cell["name"], _layers(cell), *values[cell["name"]], f"{kept:,} of {total:,}"])
-    return Grid("Coverage", ["Cell", "Layers", *titles, "Pairs kept"], rows)
-
-
-def _columns(
-    titles: Mapping[str, str], scored: Mapping[str, Result]
-) -> tuple[list[str], dict[str, list[str]]]:
-    """The titles of the scores that some cell has, and each cell's values under them."""
-    keys = [key for key in titles if any(key in own.scores for own in scored.values())]
-    values = {
-        name: [format_score(own.scores[key]) if key in own.scores else "" for key in keys]
-        for name, own in scored.items()
-    }
-    return [titles[key] for key in keys], values
-
-
-def _linear_models(cell: Mapping[str, Any], result: Result) -> dict[str, Mapping[str, Any]]:
-    if result.provenance.protocol == "upstream":
-        return {"submitted, used": cell["coefficients"]}
-    return {"fitted, used": result.details["linear_model"], "submitted": cell["coefficients"]}
-
-
-def _verdict(result: Result) -> View:
-    submission, problems = result.details["submission"], result.details["problems"]
-    cells = [
+def _verdict_view(result: CausalVerdict) -> View:
+    submission = result.details["submission"]
+    rows = [
         [
             cell["name"],
             cell["model"],
@@ -358,122 +354,70 @@ def _verdict(result: Result) -> View:
     ]
     header = ["Valid cell", "Model", "Method", "Sites", "Layers", "Parameters", "On MIB's board"]
     caption = "Only a cell that covers every layer may be ranked on the mean over layers."
-    # A terminal gets the problems as the command's error.
-    rows = [[problem["file"], problem["expected"], problem["found"]] for problem in problems]
-    wrong = [Grid("Problems", ["File", "Expected", "Found"], rows, numeric=False)] if rows else []
-    return View(
-        f"Not a valid submission: {count(len(rows), 'problem')}" if rows else "A valid submission",
-        " · ".join([submission["source"], *submission["scripts"]]),
-        [Grid("Valid cells", header, cells, caption, numeric=False)] if cells else [],
-        [*wrong, provenance_grid(result.provenance)],
-        result.details["warnings"],
-    )
+    grid = Grid("Valid cells", header, rows, caption, numeric=False)
+    return verdict_view(result, grid, *submission["scripts"])
 
 
-def _layers(cell: Mapping[str, Any]) -> str:
+def _layers(cell: ValidCellRecord) -> str:
     if cell["sites"][0].startswith("AttentionHead"):
         return count(len(cell["sites"]), "head")
     return f"{len(cell['layers'])} of {cell['n_layers']}"
 
 
-def _coefficient(value: float | None) -> str:
-    return "" if value is None else f"{value:z.3f}"
-
-
-_LATEX = str.maketrans(
-    {character: "\\" + character for character in "&%$#_{}"}
-    # At the start of a row these would be read as options of the line break before it.
-    | {character: "{" + character + "}" for character in "[*"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"}
-)
-
-
-def view(result: Result) -> View:
-    details, source = result.details, result.provenance
-    if "submission" in details:
-        return submission_view(result)
-    if "aggregated" in details:
-        subtitle = "private sets" if source.settings["private"] else "public sets"
-        grid = _aggregate_grid(details["aggregated"])
-        return View("MIB's results", subtitle, [grid], [], details["warnings"])
-    parts = (
-        source.model,
-        source.task,
-        data_label(source.data),
-        source.split and f"{source.split} split",
-        f"{source.protocol} protocol",
-        None if source.settings.get("filter", True) else "unfiltered",
-    )
-    summary, rest = published_blocks(result) if "published" in details else cell_blocks(result)
-    return View(
-        f"Causal variable {details['variable']}, by {details['method']}",
-        " · ".join(filter(None, parts)),
-        summary,
-        [*rest, provenance_grid(source)],
-        details["warnings"],
-    )
+def _aggregate_view(result: CausalAggregate) -> View:
+    cells, rows = result.details["aggregated"], []
+    for cell in cells:
+        names = cell["method_name"], cell["model_name"], cell["task_name"], cell["target_variables"]
+        # Each name stays on one line, so that it cannot pass for a row of its own.
+        plain = (" ".join(printable(name).split()) for name in names)
+        rows.append([*plain, str(cell["layers"]), *_figures(cell)])
+    header = ["Method", "Model", "Task", "Variable", "Layers", "Selected", "Mean (best)"]
+    caption = "IIA in percent; for IOI the MSE, where lower is better. The best is biased upward."
+    if not all(cell.get("selected") for cell in cells):
+        caption += " A site cannot be selected from the scores of one split."
+    subtitle = "private sets" if result.provenance.settings["private"] else "public sets"
+    grid = Grid("Scores", header, rows, caption, numeric=False)
+    return View("MIB's results", subtitle, [grid], [], result.details["warnings"])
 
 
 def latex_table(result: Result) -> str:
-    """Aggregated results with a row for each method, as "selected / mean (best)".
+    """Write an aggregate as a LaTeX table with a row for each method: "selected / mean (best)".
 
-    Where no file allows a site to be selected, it is MIB's "mean (best)".
+    If no file allows a site to be selected, each entry is MIB's "mean (best)".
     """
     cells = result.details["aggregated"]
     keys = ("task_name", "model_name", "target_variables")
     columns = sorted({tuple(cell[key] for key in keys) for cell in cells})
     selects = any(cell.get("selected") for cell in cells)
 
-    def entry(cell: Mapping[str, Any]) -> str:
-        return f"{_selected(cell)} / {_figures(cell)}" if selects else _figures(cell)
+    def entry(selected: str, overall: str) -> str:
+        return f"{selected} / {overall}" if selects else overall
 
-    values = {(cell["method_name"], *(cell[key] for key in keys)): entry(cell) for cell in cells}
+    entries = {
+        (cell["method_name"], *(cell[key] for key in keys)): entry(*_figures(cell))
+        for cell in cells
+    }
     corner = ["Selected / mean (best)" if selects else "Mean (best)", "", "Method"]
     head = [[label, *(column[i] for column in columns)] for i, label in enumerate(corner)]
     body = [
-        [method, *(values.get((method, *column), "--") for column in columns)]
+        [method, *(entries.get((method, *column), "--") for column in columns)]
         for method in sorted({cell["method_name"] for cell in cells})
     ]
 
     def lines(rows: list[list[str]]) -> list[str]:
-        return [" & ".join(map(_latex, row)) + r" \\" for row in rows]
+        return [" & ".join(map(latex_text, row)) + r" \\" for row in rows]
 
     opening = rf"\begin{{tabular}}{{l{'r' * len(columns)}}}"
     rules = [r"\toprule", *lines(head), r"\midrule", *lines(body), r"\bottomrule"]
     return "\n".join([opening, *rules, r"\end{tabular}", ""])
 
 
-def _aggregate_grid(cells: list[dict[str, Any]]) -> Grid:
-    keys = ("method_name", "model_name", "task_name", "target_variables")
-    rows = [
-        [*(_plain(cell[key]) for key in keys), str(cell["layers"]), _selected(cell), _figures(cell)]
-        for cell in cells
-    ]
-    header = ["Method", "Model", "Task", "Variable", "Layers", "Selected", "Mean (best)"]
-    caption = "IIA in percent; for IOI the MSE, where lower is better. The best is biased upward."
-    if not all(cell.get("selected") for cell in cells):
-        caption += " A site cannot be selected from the scores of one split."
-    return Grid("Scores", header, rows, caption, numeric=False)
+def _figures(cell: AggregatedCell) -> tuple[str, str]:
+    """Format the selected site's score, and "mean (best)". IOI has no layers to average."""
 
+    def number(value: float) -> str:
+        return f"{value:.2f}" if cell["metric"] == "mse" else f"{100 * value:.1f}"
 
-def _selected(cell: Mapping[str, Any]) -> str:
-    return _number(cell, cell["selected"]["value"]) if cell.get("selected") else "--"
-
-
-def _figures(cell: Mapping[str, Any]) -> str:
-    mean, best = (_number(cell, cell[key]) for key in ("average_accuracy", "highest_accuracy"))
-    return best if cell["metric"] == "mse" else f"{mean} ({best})"
-
-
-def _number(cell: Mapping[str, Any], value: float) -> str:
-    return f"{value:.2f}" if cell["metric"] == "mse" else f"{100 * value:.1f}"
-
-
-def _plain(name: str) -> str:
-    """On one line, so that a name cannot pass for a row of its own."""
-    return " ".join(printable(name).split())
-
-
-def _latex(text: str) -> str:
-    return _plain(text).translate(_LATEX)
+    selected, best = cell.get("selected"), number(cell["highest_accuracy"])
+    overall = best if cell["metric"] == "mse" else f"{number(cell['average_accuracy'])} ({best})"
+    return number(selected["value"]) if selected else "--", overall

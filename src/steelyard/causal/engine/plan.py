@@ -25,7 +25,7 @@ class Places(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class TokenPair:
+class PatchPair:
     """Holds a base and a source in tokens, with the places of each named position."""
 
     base: Tokens

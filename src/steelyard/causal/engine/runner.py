@@ -1,10 +1,8 @@
-"""Batches that fit in memory, with progress, and checkpoints that last until the whole run ends."""
+"""Runs a patch plan over many pairs, in batches that fit in memory and can be resumed."""
 
 import hashlib
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -13,106 +11,65 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from steelyard.causal.engine.branches import Branches
-from steelyard.causal.engine.plan import PatchPlan, TokenPair
+from steelyard.causal.engine.plan import PatchPair, PatchPlan
 from steelyard.causal.engine.traces import TracedBatch, record
 from steelyard.causal.featurizers import Intervention, is_built_in
-from steelyard.core import checkpoint
-from steelyard.core.checkpoint import Checkpoint, checkpointed
-from steelyard.core.errors import require_at_least
-from steelyard.core.progress import track
+from steelyard.core.checkpoint import Checkpoint
+from steelyard.models.batching import BatchRunner, Split
 from steelyard.models.decoder import Model
-from steelyard.models.identity import fingerprint
-from steelyard.models.memory import batch_budget, release_freed_memory
-
-_TIDY_SECONDS = 1
+from steelyard.models.memory import batch_budget
 
 
-class Runner(ExitStack):
+class PatchRunner(BatchRunner):
+    """A `BatchRunner` that knows how much memory a patch plan takes."""
+
     def __init__(self, model: Model, batch_size: int | None = None, progress: bool = True) -> None:
-        super().__init__()
-        require_at_least("batch size", batch_size, 1)
-        self.model, self.decoder, self.progress = model, model.decoder, progress
+        super().__init__(model, batch_size, progress)
         self.budget = batch_budget(model) // 2
-        """Bytes for one batch. A cache of traces may take as much again."""
-        self._batch_size, self._began = batch_size, time.monotonic()
-        self._tidied = self._began
-        self._weights = cache(partial(fingerprint, model.decoder))
+        """The bytes for one batch. A cache of traces may take as much again."""
 
-    def batches(
-        self, plan: PatchPlan, pairs: Sequence[TokenPair], *, training: bool = False
-    ) -> Iterator[slice]:
-        """Consecutive pairs, as many as the budget or the caller's batch size allows."""
-        cost, start, used = self._cost(plan, training), 0, 0.0
-        for index, pair in enumerate(pairs):
-            share = 1 / self._batch_size if self._batch_size else cost(pair) / self.budget
-            if used + share > 1 + 1e-9 and index > start:
-                yield slice(start, index)
-                self._tidy()
-                start, used = index, 0.0
-            used += share
-        if pairs:
-            yield slice(start, len(pairs))
-            self._tidy()
-
-    @torch.no_grad()
-    def map(
+    def patch(
         self,
         description: str,
         plan: PatchPlan,
-        pairs: Sequence[TokenPair],
-        read: Callable[[Branches, slice], Tensor],
+        pairs: Sequence[PatchPair],
+        read: Callable[[Branches, list[int]], Tensor],
         key: object = None,
     ) -> NDArray[Any]:
-        """`read` of every pair and branch, [pairs, branches, ...]. `key` says what it reads."""
-        sites = [list(map(str, branch)) for branch in plan.branches]
-        swaps = [swap for branch in plan.branches for swap in branch.values()]
-        order = np.argsort([index for group in plan.groups.values() for index in group])
-        key = [description, sites, plan.new_tokens, key]
-        with self.stage(key, pairs, swaps, keep=all(map(_is_data, swaps))) as stored:
-            state, update = stored.stage()
-            parts = [state["values"]] if state else []
-            done = sum(map(len, parts))
-            with track(description, len(pairs) - done, show=self.progress) as advance:
-                for rest in self.batches(plan, pairs[done:]):
-                    span = slice(done + rest.start, done + rest.stop)
-                    own = pairs[span]
-                    batch = TracedBatch(self.decoder, plan, own, record(self.decoder, plan, own))
-                    groups = [read(Branches(batch, position), span) for position in plan.groups]
-                    parts.append(torch.cat(groups, 1).cpu().numpy()[:, order])
-                    if stored.is_due or span.stop == len(pairs):
-                        update({"values": np.concatenate(parts)})
-                    advance(len(own))
-        return np.concatenate(parts)
+        """Run every branch on every pair, and gather what `read` gives: [pairs, branches, ...].
 
-    @contextmanager
-    def stage(
-        self, key: object, pairs: Sequence[TokenPair], weights: Sequence[object] = (), *, keep: bool
-    ) -> Iterator[Checkpoint]:
-        """The checkpoint of one stage, known by its key, its pairs and any weights that it uses."""
-        if not keep:
-            yield Checkpoint()
-            return
+        `read` gets one position's branches and the indices of the batch's pairs. `key` holds
+        whatever else its result depends on.
+        """
+        order = np.argsort([index for group in plan.groups.values() for index in group]).tolist()
+
+        @torch.no_grad()
+        def work(indices: list[int], report: object) -> Tensor:
+            some = [pairs[index] for index in indices]
+            batch = TracedBatch(self.decoder, plan, some, record(self.decoder, plan, some))
+            groups = [read(Branches(batch, position), indices) for position in plan.groups]
+            return torch.cat(groups, 1).cpu()[:, order]
+
+        swaps = [swap for branch in plan.branches for swap in branch.values()]
+        key = [description, [list(map(str, b)) for b in plan.branches], plan.new_tokens, key]
+        # A user's own code may have changed since a checkpoint was written.
+        is_data = all(isinstance(s, Intervention) and is_built_in(s.featurizer) for s in swaps)
+        with self.resumable(key if is_data else None, pairs, swaps):
+            return self.stack(description, range(len(pairs)), work, self.split(plan, pairs)).numpy()
+
+    def resumable(
+        self, key: object, pairs: Sequence[PatchPair], weights: Sequence[object] = ()
+    ) -> AbstractContextManager[Checkpoint]:
+        """Open the checkpoint of some work on these pairs. With no key, nothing is stored."""
         digest = hashlib.sha256()
         for pair in pairs:
             digest.update(repr((pair.base, pair.source, sorted(pair.places.items()))).encode())
-        stored = self.enter_context(
-            checkpointed(
-                ["causal", self.model.name, self.model.dtype_name, digest.hexdigest(), key],
-                lambda: self._weights() + fingerprint(weights),
-            )
-        )
-        yield stored
-        if time.monotonic() - self._began >= checkpoint.SAVE_EVERY_SECONDS:
-            stored.flush()
+        return self.checkpointed(key and ["causal", digest.hexdigest(), key], weights)
 
-    def _tidy(self) -> None:
-        """Batches of changing sizes leave holes in the heap, which would grow with the run."""
-        if time.monotonic() - self._tidied >= _TIDY_SECONDS:
-            release_freed_memory()
-            self._tidied = time.monotonic()
-
-    def _cost(self, plan: PatchPlan, training: bool) -> Callable[[TokenPair], int]:
-        """Roughly, the bytes that a pair adds to a batch."""
+    def split(
+        self, plan: PatchPlan, pairs: Sequence[PatchPair], *, training: bool = False
+    ) -> Split[int]:
+        """Divide indices into `pairs` into batches, by a rough count of each pair's bytes."""
         decoder = self.decoder
         block = 3 * len(decoder.blocks[0].mlp.up.weight) + 8 * decoder.d_model
         cached = 2 * (plan.n_layers - plan.first_cached_layer) * decoder.n_kv_heads * decoder.d_head
@@ -129,9 +86,10 @@ class Runner(ExitStack):
             for position, group in plan.groups.items()
         }
 
-        def cost(pair: TokenPair) -> int:
+        def size_of(index: int) -> int:
+            pair = pairs[index]
             length = max(len(pair.base), len(pair.source))
-            scores = 3 * decoder.n_heads * length  # of attention, for each row
+            scores = 3 * decoder.n_heads * length  # attention scores, for each row
             patched = max(
                 (len(pair.base) - pair.start(position)) * (per_row[position] + scores * len(group))
                 + logits * len(group)
@@ -139,9 +97,4 @@ class Runner(ExitStack):
             )
             return (length * (per_token + scores) + patched) * decoder.dtype.itemsize
 
-        return cost
-
-
-def _is_data(swap: object) -> bool:
-    """False for a user's own code, which may have changed since a checkpoint was written."""
-    return isinstance(swap, Intervention) and is_built_in(swap.featurizer)
+        return self.consecutive(size_of, self.budget)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from steelyard.causal.engine.plan import PADDING, PatchPlan, TokenPair, Tokens
+from steelyard.causal.engine.plan import PADDING, PatchPair, PatchPlan, Tokens
 from steelyard.causal.sites import Site
 from steelyard.models.attention import KeysValues, Packing, on_grid
 from steelyard.models.decoder import Decoder
@@ -24,7 +24,7 @@ class Trace(NamedTuple):
 
 
 @torch.no_grad()
-def record(decoder: Decoder, plan: PatchPlan, pairs: Sequence[TokenPair]) -> list[Trace]:
+def record(decoder: Decoder, plan: PatchPlan, pairs: Sequence[PatchPair]) -> list[Trace]:
     """Run a batch's bases and sources once, and return each pair's trace."""
     packing = Packing.of([pair.base for pair in pairs], decoder.device)
     n_planes = 2 * (plan.n_layers - plan.first_cached_layer)
@@ -109,7 +109,7 @@ class TracedBatch:
     """Joins pairs with their traces, which may have been recorded at different times."""
 
     def __init__(
-        self, decoder: Decoder, plan: PatchPlan, pairs: Sequence[TokenPair], traces: Sequence[Trace]
+        self, decoder: Decoder, plan: PatchPlan, pairs: Sequence[PatchPair], traces: Sequence[Trace]
     ) -> None:
         self.decoder, self.plan, self.pairs, self._traces = decoder, plan, pairs, traces
         self.bases = [pair.base for pair in pairs]
@@ -153,9 +153,9 @@ class TraceCache:
 
     def __init__(self, decoder: Decoder, plan: PatchPlan, n_bytes: int) -> None:
         self._decoder, self._plan, self._room = decoder, plan, n_bytes
-        self._traces: dict[TokenPair, Trace] = {}
+        self._traces: dict[PatchPair, Trace] = {}
 
-    def batch(self, pairs: Sequence[TokenPair]) -> TracedBatch:
+    def batch(self, pairs: Sequence[PatchPair]) -> TracedBatch:
         """Make a batch of these pairs, recording the traces that are not kept."""
         missing = [pair for pair in pairs if pair not in self._traces]
         traces = record(self._decoder, self._plan, missing) if missing else []

@@ -1,4 +1,4 @@
-"""The mean and the second moment of each site's vectors, summed batch by batch."""
+"""The trainable part of each method at one site: DAS's subspace, or a mask over fixed features."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from steelyard.causal.engine.plan import PatchPlan, TokenPair
-from steelyard.causal.engine.runner import Runner
+from steelyard.causal.engine.plan import PatchPair, PatchPlan
+from steelyard.causal.engine.runner import PatchRunner
 from steelyard.causal.engine.traces import read_sites
 from steelyard.causal.featurizers import (
     Coupling,
@@ -22,19 +22,20 @@ from steelyard.causal.featurizers import (
 )
 from steelyard.causal.sites import Site
 from steelyard.causal.tasks.task import Recipe
-from steelyard.core.progress import track
 
 _LEAST_DEVIATION = 1e-6
 
 
 @dataclass
 class Moments:
+    """Holds the count, the sum and the summed outer products of a site's vectors."""
+
     count: int
     total: Tensor  # [width]
     products: Tensor  # [width, width]
 
     def singular_vectors(self, *, standardised: bool) -> Tensor:
-        """[width, min(count, width) - 1]: the right singular vectors of the data, largest first."""
+        """Find the data's right singular vectors, largest first: [width, min(count, width) - 1]."""
         matrix = self.products / self.count
         if standardised:
             mean = self.total / self.count
@@ -46,84 +47,87 @@ class Moments:
 
 
 def measure_moments(
-    runner: Runner, widths: Mapping[Site, int], pairs: Sequence[TokenPair]
+    runner: PatchRunner, widths: Mapping[Site, int], pairs: Sequence[PatchPair]
 ) -> dict[Site, Moments]:
+    """Sum the moments of each site's vectors over the bases and the sources, batch by batch."""
+    plan = PatchPlan([{site: Intervention(site)} for site in widths], runner.decoder.n_layers)
+
+    def read(indices: list[int], report: object) -> list[dict[Site, Tensor]]:
+        batch = [pairs[index] for index in indices]
+        prompts = [prompt for pair in batch for prompt in (pair.base, pair.source)]
+        places = [
+            {name: both[side] for name, both in pair.places.items()}
+            for pair in batch
+            for side in (0, 1)
+        ]
+        return read_sites(runner.decoder, plan.sites, prompts, places, batch[0].pad_token)
+
     # In float64, since centring cancels most digits of a residual stream's few huge coordinates.
     zeros = torch.zeros((), dtype=torch.float64).new_zeros
     found = {site: Moments(0, zeros(width), zeros(width, width)) for site, width in widths.items()}
-    plan = PatchPlan([{site: Intervention(site)} for site in widths], runner.decoder.n_layers)
-    with track("Collecting activations", len(pairs), show=runner.progress) as advance:
-        for span in runner.batches(plan, pairs):
-            own = pairs[span]
-            prompts = [prompt for pair in own for prompt in (pair.base, pair.source)]
-            places = [
-                {name: both[side] for name, both in pair.places.items()}
-                for pair in own
-                for side in (0, 1)
-            ]
-            vectors = read_sites(runner.decoder, plan.sites, prompts, places, own[0].pad_token)
-            for site, moments in found.items():
-                x = (
-                    torch.cat([read[site] for read in vectors])
-                    .cpu()
-                    .double()
-                    .view(-1, widths[site])
-                )
-                moments.count += len(x)
-                moments.total += x.sum(0)
-                moments.products.addmm_(x.T, x)
-            advance(len(own))
+    split = runner.split(plan, pairs)
+    for _, vectors in runner.map("Collecting activations", range(len(pairs)), read, split):
+        for site, moments in found.items():
+            x = (
+                torch.cat([prompt[site] for prompt in vectors])
+                .cpu()
+                .double()
+                .view(-1, widths[site])
+            )
+            moments.count += len(x)
+            moments.total += x.sum(0)
+            moments.products.addmm_(x.T, x)
     return found
 
 
 @dataclass(frozen=True)
 class Start:
+    """Holds what a method is given to make its learner for one site."""
+
     site: Site
     width: int
     n_features: int
     recipe: Recipe
     device: torch.device
     generator: torch.Generator
-    """On the CPU, seeded by the run and the site, so that no site depends on the others."""
+    """A CPU generator seeded by the run and the site, so that no site depends on the others."""
     moments: Callable[[], Moments]
-    """Of the site's vectors on the training bases and sources."""
+    """Measures the moments of the site's vectors on the training bases and sources."""
     sae: Callable[[], SparseAutoencoder]
 
 
 class Learner(Protocol):
+    """Holds one site's trainable tensors, and makes the patch that they describe."""
+
     @property
     def parameters(self) -> Mapping[float, Sequence[Tensor]]:
-        """The leaves to train, by their learning rate."""
+        """List the tensors to train, by their learning rate."""
 
     def swap(self, base: Tensor, source: Tensor, progress: float) -> Tensor:
-        """The patched vectors [rows, width].
+        """Return the patched vectors [rows, width].
 
-        `progress` runs from 0 to 1 over the steps. Where their number is open it rises towards 1,
+        `progress` runs from 0 to 1 over the steps. If their number is not known it rises towards 1,
         and is 1 whenever the held-out loss is measured.
         """
 
-    def penalty(self, progress: float) -> Tensor | None: ...
+    def penalty(self, progress: float) -> Tensor | None:
+        """Return a term to add to the loss, if there is one."""
 
     def finished(self) -> tuple[Featurizer, Sequence[int] | None]:
-        """The featurizer, and the features to swap."""
-
-
-@dataclass(frozen=True)
-class Method:
-    name: str
-    learner: Callable[[Start], Learner]
-    n_floats: Callable[[int, int], int] = lambda width, n_features: 4 * width * n_features
-    """Roughly what a site needs in training, which decides how many are trained at once."""
+        """Return the trained featurizer, and the indices of the features to swap."""
 
 
 COUPLING_LAYERS = 2
 COUPLING_HIDDEN = 64
 COUPLING_RATE = 0.001
-"""At most. A rotation is normalised and bears IOI's rate of 1; a network's weights do not."""
+"""The coupling layers' highest learning rate. Only a normalised rotation bears IOI's rate of 1."""
 
 
 class Das:
-    """Trains a free matrix whose orthonormalised columns span the subspace."""
+    """Learns a subspace by distributed alignment search (Geiger et al., 2024).
+
+    A free matrix is trained, whose orthonormalised columns span the subspace.
+    """
 
     def __init__(self, start: Start) -> None:
         rotation = Subspace.random(start.width, start.n_features, start.generator).rotation
@@ -144,7 +148,7 @@ class Das:
 
 
 class NonlinearDas(Das):
-    """Starts as DAS does, since the coupling layers start as the identity."""
+    """Learns a subspace after coupling layers, which start as the identity."""
 
     def __init__(self, start: Start) -> None:
         super().__init__(start)
@@ -162,6 +166,8 @@ TEMPERATURES = (1.0, 0.01)
 
 
 class Mask:
+    """Learns which fixed features to swap, by desiderata-based masking (Davies et al., 2023)."""
+
     def __init__(self, start: Start, featurizer: Featurizer) -> None:
         self._featurizer, self._weight = featurizer, start.recipe.penalty
         features, _ = featurizer.featurize(torch.zeros(1, start.width, device=start.device))
@@ -175,7 +181,7 @@ class Mask:
         return self._weight * self._gates(progress).sum() if self._weight else None
 
     def finished(self) -> tuple[Featurizer, Sequence[int] | None]:
-        """Where it changes nothing, the features that are not swapped are dropped."""
+        """Return the featurizer, without its unswapped features where that changes nothing."""
         featurizer, indices = self._featurizer, (self._logits > 0).nonzero()[:, 0].tolist()
         if not indices:
             return Identity(), []
@@ -188,17 +194,3 @@ class Mask:
     def _gates(self, progress: float) -> Tensor:
         first, last = TEMPERATURES
         return torch.sigmoid(self._logits / (first + progress * (last - first)))
-
-
-def over_coordinates(start: Start) -> Mask:
-    return Mask(start, Identity())
-
-
-def over_singular_vectors(start: Start, *, standardised: bool) -> Mask:
-    """As in MIB, standardising serves only to find the vectors, which then meet the raw data."""
-    vectors = start.moments().singular_vectors(standardised=standardised)
-    return Mask(start, Subspace(vectors.to(start.device)))
-
-
-def over_latents(start: Start) -> Mask:
-    return Mask(start, start.sae())

@@ -1,4 +1,7 @@
-"""The child's loop: take a step, run the scripts' part of it, and reply."""
+"""The sandboxed side: a loop that runs each step, and rebuilds the submitter's modules.
+
+It imports nothing else of Steelyard but `stubs` and `wire`.
+"""
 
 import importlib.util
 import inspect
@@ -22,11 +25,11 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import orthogonal
 
 from steelyard.causal.sandbox import stubs, wire
-from steelyard.causal.sandbox.wire import SCRATCH_BYTES, Message
+from steelyard.causal.sandbox.wire import SCRATCH_BYTES, WireMessage
 
 
-class Steps:
-    """Each public method is a step that the parent can name."""
+class ChildSteps:
+    """Carries out the parent's requests. Each public method is a step that the parent can name."""
 
     def __init__(self, folder: Path, ask: Callable[..., Any]) -> None:
         self._folder, self._ask = folder, ask
@@ -50,29 +53,29 @@ class Steps:
         self._featurizers.pop(key, None)
 
     @torch.no_grad()
-    def featurize(self, key: str, x: Tensor) -> Message:
+    def featurize(self, key: str, x: Tensor) -> WireMessage:
         output = self._featurizers[key].featurize(x)
         if not isinstance(output, tuple | list) or len(output) != 2:
             raise TypeError("a featurizer must return two values, the features and the error")
         return _tensors(features=output[0], **{} if output[1] is None else {"error": output[1]})
 
     @torch.no_grad()
-    def invert(self, key: str, features: Tensor, error: Tensor | None = None) -> Message:
+    def invert(self, key: str, features: Tensor, error: Tensor | None = None) -> WireMessage:
         return _tensors(x=self._featurizers[key].inverse_featurize(features, error))
 
-    def list_positions(self, script: str, task: str, variables: list[str]) -> Message:
+    def list_positions(self, script: str, task: str, variables: list[str]) -> WireMessage:
         pipeline = stubs.LMPipeline(cache(self._tokenizer))
         model = stubs.CausalModel(task, variables, lambda given: self._ask("run", setting=given))
         found = self._scripts[script].get_token_positions(pipeline, model)
         if not isinstance(found, list | tuple) or not all(hasattr(p, "indexer") for p in found):
             raise TypeError("get_token_positions must return a list of TokenPosition objects")
         self._positions = {position.id: position for position in found}
-        return Message({"ids": [position.id for position in found]})
+        return WireMessage({"ids": [position.id for position in found]})
 
-    def index(self, position: str, setting: dict[str, Any]) -> Message:
+    def index(self, position: str, setting: dict[str, Any]) -> WireMessage:
         found = self._positions[position].index(setting)
         try:
-            return Message({"indices": torch.as_tensor(found).flatten().tolist()})
+            return WireMessage({"indices": torch.as_tensor(found).flatten().tolist()})
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(f"{position} must be a list of token indices, not {found!r}") from None
 
@@ -86,13 +89,14 @@ class Steps:
 
 
 def main() -> None:
+    """Set the limits, then answer requests until the parent ends this process."""
     # The pipes move aside, so that what a script prints or reads cannot disturb them.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
 
     def ask(what: str, **fields: Any) -> Any:
-        wire.send(replies, Message({"ask": what, **fields}))
+        wire.send(replies, WireMessage({"ask": what, **fields}))
         reply = wire.receive(requests).fields
         if "refusal" in reply:
             raise ValueError(reply["refusal"])
@@ -107,17 +111,17 @@ def main() -> None:
     sys.path.append(str(folder / "scripts"))
     if settings["memory"]:
         _limit(settings["memory"])
-    steps = Steps(folder, ask)
-    wire.send(replies, Message({}))
+    steps = ChildSteps(folder, ask)
+    wire.send(replies, WireMessage({}))
     with chdir(folder / "scripts"):
         while True:
             fields, tensors = wire.receive(requests)
             try:
-                reply = getattr(steps, fields.pop("step"))(**fields, **tensors) or Message({})
+                reply = getattr(steps, fields.pop("step"))(**fields, **tensors) or WireMessage({})
             except BaseException as error:  # sys.exit() too
                 said = _describe(error, folder / "scripts")
                 is_full = isinstance(error, MemoryError) or "can't allocate memory" in said
-                reply = Message({"raised": said, "out_of_memory": is_full})
+                reply = WireMessage({"raised": said, "out_of_memory": is_full})
             wire.send(replies, reply)
 
 
@@ -128,7 +132,7 @@ def _is_importable(path: Path) -> bool:
 
 
 def _limit(memory: int) -> None:
-    """Hard limits, which a process without privileges cannot raise again."""
+    """Set hard limits, which a process without privileges cannot raise again."""
     import resource
 
     for kind, limit in (
@@ -142,24 +146,21 @@ def _limit(memory: int) -> None:
         resource.setrlimit(kind, (lowest, lowest))
 
 
-def _tensors(**values: Any) -> Message:
+def _tensors(**values: Any) -> WireMessage:
     for name, value in values.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"the {name} must be a tensor, not {type(value).__name__}")
-    return Message({}, {name: value.to_dense() for name, value in values.items()})
+    return WireMessage({}, {name: value.to_dense() for name, value in values.items()})
 
 
 def _describe(error: BaseException, scripts: Path) -> str:
-    """The exception, and the last line of a submitted file that it passed through."""
+    """Name the exception, and the last line of a submitted file that it passed through."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if Path(frame.filename).is_relative_to(scripts)]
-    where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    submitted = [frame for frame in frames if Path(frame.filename).is_relative_to(scripts)]
+    where = (
+        f" ({Path(submitted[-1].filename).name}, line {submitted[-1].lineno})" if submitted else ""
+    )
     return f"{type(error).__name__}{where}: {str(error)[:500]}".removesuffix(": ")
-
-
-# A submitter's modules from their state dicts. MIB's files record no constructor's arguments.
-#
-# So arguments are tried, likeliest first, until the state dict loads with no key or shape amiss.
 
 
 ROLES = ("featurizer", "inverse_featurizer")
@@ -173,7 +174,7 @@ State = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
-class _Clues:
+class _ArgumentClues:
     width: int
     n_features: int | None
     config: Mapping[str, Any]
@@ -181,13 +182,13 @@ class _Clues:
 
     @property
     def sizes(self) -> list[int]:
-        """Every length of a tensor and of a list of layers."""
+        """List every length of a tensor and of a list of layers."""
         lengths = [n for tensor in self.state.values() for n in tensor.shape]
         counts = [int(part) + 1 for key in self.state for part in key.split(".") if part.isdigit()]
         return list(dict.fromkeys(filter(None, [self.width, self.n_features, *lengths, *counts])))
 
     def known(self, name: str) -> list[Any]:
-        """The value that an argument's name gives away, if it does."""
+        """Give the value that an argument's name implies, if it implies one."""
         if name in self.config:
             return [self.config[name]]
         if _WIDTH.fullmatch(name):
@@ -201,15 +202,19 @@ class _Clues:
         if name == "shape":
             return [(self.width, n) for n in self.sizes if n != self.width] + [(self.width,) * 2]
         if default is parameter.empty:
-            own = [tensor for key, tensor in self.state.items() if key == name]
-            return [*own, *_layers(self.state), *self.sizes, *self.state.values()]
+            named = [tensor for key, tensor in self.state.items() if key == name]
+            return [*named, *_layers(self.state), *self.sizes, *self.state.values()]
         if default is None:
             return [None, *self.sizes, *self.state.values()]
         return [default, *self.sizes] if type(default) is int else [default]
 
 
 def rebuild(script: ModuleType, stem: str, width: int) -> Any:
-    """The featurizer whose two files begin with `stem`, for vectors of this width."""
+    """Rebuild the featurizer whose two files begin with `stem`, for vectors of this width.
+
+    MIB's files record no constructor's arguments. So arguments are tried, likeliest first, until
+    the state dict loads with no key or shape amiss.
+    """
     wrappers = [
         value
         for value in vars(script).values()
@@ -221,7 +226,7 @@ def rebuild(script: ModuleType, stem: str, width: int) -> Any:
     info, states = saved[0]["model_info"], [record["state_dict"] for record in saved]
     wanted = [info[f"{role}_class"] for role in ROLES]
     config = info.get("additional_config") or {}
-    clues = [_Clues(width, info.get("n_features"), config, state) for state in states]
+    clues = [_ArgumentClues(width, info.get("n_features"), config, state) for state in states]
 
     def load(made: Any) -> Any:
         for role, name, state in zip(ROLES, wanted, states, strict=True):
@@ -239,7 +244,7 @@ def rebuild(script: ModuleType, stem: str, width: int) -> Any:
                     return made
     # A subclass knows what its modules share, and any settings that are in no state dict.
     for wrapper in wrappers:
-        with suppress(_NoFit):
+        with suppress(_NoArgumentsFit):
             return _construct(wrapper, clues[0], load)
     classes: dict[str, Any] = {cls.__name__: cls for cls in stubs.FEATURIZERS}
     for module in (*(v for v in vars(script).values() if isinstance(v, ModuleType)), script):
@@ -247,13 +252,13 @@ def rebuild(script: ModuleType, stem: str, width: int) -> Any:
     if absent := [name for name in wanted if name not in classes]:
         raise NameError(f"the files name the class {absent[0]}, which is not defined")
     pair = [
-        _construct(classes[name], own, _load(own.state))
-        for name, own in zip(wanted, clues, strict=True)
+        _construct(classes[name], known, _load(known.state))
+        for name, known in zip(wanted, clues, strict=True)
     ]
     return stubs.Featurizer(*pair)
 
 
-class _NoFit(TypeError):
+class _NoArgumentsFit(TypeError):
     pass
 
 
@@ -265,7 +270,7 @@ def _load(state: State) -> Callable[[nn.Module], nn.Module]:
     return load
 
 
-def _construct(cls: type, clues: _Clues, load: Callable[[Any], Any]) -> Any:
+def _construct(cls: type, clues: _ArgumentClues, load: Callable[[Any], Any]) -> Any:
     parameters = [
         p
         for p in inspect.signature(cls).parameters.values()
@@ -287,7 +292,7 @@ def _construct(cls: type, clues: _Clues, load: Callable[[Any], Any]) -> Any:
             _check_determined(cls, parameter, arguments, clues, load)
         return made
     first = " ".join(str(failures[0]).split())
-    raise _NoFit(
+    raise _NoArgumentsFit(
         f"no arguments were found with which {cls.__name__} takes its state dict. Record them in "
         f"additional_config, or define load_modules. The first try raised {first[:200]}"
     ).with_traceback(failures[0].__traceback__)
@@ -297,10 +302,10 @@ def _check_determined(
     cls: type,
     parameter: inspect.Parameter,
     arguments: dict[str, Any],
-    clues: _Clues,
+    clues: _ArgumentClues,
     load: Callable[[Any], Any],
 ) -> None:
-    """A guess that the state dict does not confirm would give another featurizer, silently."""
+    """Refuse a guess that the state dict does not confirm: it could give another featurizer."""
     name, value = parameter.name, arguments[parameter.name]
     if value is parameter.default or any(value is known for known in clues.known(name)):
         return
@@ -314,14 +319,14 @@ def _check_determined(
             load(cls(**arguments | {name: other}))
         except Exception:
             return
-    raise _NoFit(
+    raise _NoArgumentsFit(
         f"the state dict does not tell the argument {name!r} of {cls.__name__}. Give it a "
         "default, or record it in additional_config"
     )
 
 
 def _layers(state: State) -> Iterator[nn.Module]:
-    """For each submodule that is a single matrix, a layer with its keys and shapes."""
+    """Make a layer with the keys and shapes of each submodule that is a single matrix."""
     for prefix in dict.fromkeys(key.split(".")[0] for key in state):
         if (matrix := state.get(f"{prefix}.{_ORIGINAL}")) is not None:
             n, m = matrix.shape[:2]

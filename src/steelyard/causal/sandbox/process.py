@@ -1,4 +1,7 @@
-"""The child process, and the limits that it is held to."""
+"""Starts the child process under bubblewrap, and holds it to its limits.
+
+The sandbox has no network and no environment, and can read only Python and the scripts.
+"""
 
 import json
 import os
@@ -20,7 +23,7 @@ import torch
 import steelyard
 from steelyard.causal.options import CodePolicy
 from steelyard.causal.sandbox import wire
-from steelyard.causal.sandbox.wire import SCRATCH_BYTES, Message
+from steelyard.causal.sandbox.wire import SCRATCH_BYTES, WireMessage
 from steelyard.core.errors import first_line
 
 VARIABLE = "STEELYARD_SANDBOX"
@@ -37,21 +40,12 @@ _READ_ONLY = ("--remount-ro", "/proc", "--remount-ro", "/dev", "--remount-ro", "
 
 
 def why_unavailable() -> str | None:
-    """None if a sandbox can be started here. Containers often forbid the namespaces it needs."""
+    """Say why no sandbox can start here, if none can. Containers often forbid its namespaces."""
     if program := _program():
         return _probe(program)
     if named := os.environ.get(VARIABLE):
         return f"{VARIABLE} names {named}, which is not a program"
     return "bubblewrap is not installed (on Debian or Ubuntu: apt install bubblewrap)"
-
-
-def python_command(folder: Path) -> list[str]:
-    """Starts a bare Python in the sandbox. It needs `import_path` to find any package."""
-    return _command(str(_program()), "--ro-bind", str(folder), FOLDER)
-
-
-def import_path() -> list[str]:
-    return [_PACKAGE, *_libraries()]
 
 
 def _program() -> str | None:
@@ -72,6 +66,7 @@ def _probe(program: str) -> str | None:
 
 
 def _command(program: str, *mounts: str) -> list[str]:
+    """Make the command that starts a bare Python in the sandbox."""
     python = os.path.realpath(sys.executable)
     base = (sysconfig.get_config_var("LIBDIR") or "/usr/lib", str(Path(sys.base_prefix, "lib")))
     shown = dict.fromkeys([*_SYSTEM, *base, *_libraries(), python])
@@ -87,7 +82,7 @@ def _command(program: str, *mounts: str) -> list[str]:
 
 
 def _libraries() -> Iterator[str]:
-    """Not the rest of `sys.path`, which may be a project's folder with its data."""
+    """List the libraries in `sys.path`. The rest may be a project's folder, with its data."""
     for entry in sys.path:
         standard = Path(entry).is_relative_to(Path(sys.base_prefix, sys.platlibdir))
         if standard or Path(entry).name in ("site-packages", "dist-packages"):
@@ -95,7 +90,7 @@ def _libraries() -> Iterator[str]:
 
 
 STARTUP_SECONDS = 300
-"""For our own imports, which a cold disk makes slow."""
+"""The time allowed for Steelyard's own imports, which a cold disk makes slow."""
 MAX_PROCESSES = 16
 
 _START = (
@@ -103,28 +98,31 @@ _START = (
     "from steelyard.causal.sandbox.child import main; main()"
 )
 
-Answer = Callable[[dict[str, Any]], dict[str, Any]]
+AnswerChild = Callable[[dict[str, Any]], dict[str, Any]]
 """The parent's reply to something that the child asks in the middle of a step."""
 
 
-class Stopped(Exception):
-    """The child is gone. The text, which is ours, completes "The script ..."."""
+class ScriptStopped(Exception):
+    """Says that the child is gone. The text is ours, and completes "The script ..."."""
 
 
-class Child:
+class SandboxProcess:
+    """Runs the child, and stops it if it takes too long, grows too large or prints too much."""
+
     def __init__(self, folder: Path, policy: CodePolicy) -> None:
         self.policy = policy
         self.printed = b""
         """The end of what the latest step printed."""
         self._n_printed, self._seconds, self._deadline = 0, 0.0, float("inf")
         self._reason: str | None = None
-        self._own_memory = float("inf")
+        self._memory_at_start = float("inf")
         self._ended = threading.Event()
 
         if policy.trusted:
             python, path = [sys.executable], [str(Path(entry).absolute()) for entry in sys.path]
         else:
-            python, path = python_command(folder), import_path()
+            python = _command(str(_program()), "--ro-bind", str(folder), FOLDER)
+            path = [_PACKAGE, *_libraries()]
         self._process = psutil.Popen(
             [*python, "-B", "-u", "-X", "utf8", "-c", _START, json.dumps(path)],
             env=None if policy.trusted else {},
@@ -139,20 +137,21 @@ class Child:
         self._folder = str(folder) if policy.trusted else FOLDER
 
     def start(self, tokenizes: bool) -> None:
-        """Wait for its imports, after which it limits itself. No script has run yet."""
+        """Wait for the child's imports, after which it limits itself. No script has run yet."""
         settings = {
             "folder": self._folder,
             "tokenizes": tokenizes,
             "threads": min(torch.get_num_threads(), 8),
             "memory": None if self.policy.trusted else int(self.policy.memory_gb * 2**30),
         }
-        self.call(Message(settings), seconds=STARTUP_SECONDS)
+        self.call(WireMessage(settings), seconds=STARTUP_SECONDS)
         if not self.policy.trusted:
-            self._own_memory = _resident(self._family())
+            self._memory_at_start = _resident(self._process_tree())
 
     def call(
-        self, message: Message, answer: Answer | None = None, seconds: float | None = None
-    ) -> Message:
+        self, message: WireMessage, answer: AnswerChild | None = None, seconds: float | None = None
+    ) -> WireMessage:
+        """Send one step and return its reply, answering the child's questions meanwhile."""
         self.printed, self._n_printed = b"", 0
         self._seconds = seconds or self.policy.seconds
         self._deadline = time.monotonic() + self._seconds
@@ -161,13 +160,13 @@ class Child:
                 reply = self._exchange(message)
                 if answer is None or "ask" not in reply.fields:
                     return reply
-                message = Message(answer(reply.fields))
+                message = WireMessage(answer(reply.fields))
         finally:
             self._deadline = float("inf")
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """The parent's slow work does not count against the step."""
+        """Stop the step's clock while the parent does slow work."""
         left, self._deadline = self._deadline - time.monotonic(), float("inf")
         try:
             yield
@@ -175,13 +174,14 @@ class Child:
             self._deadline = time.monotonic() + left
 
     def close(self) -> None:
+        """Kill the child and every process that it started."""
         self._stop("was stopped")
         self._process.wait()
         for pipe in (self._requests, self._replies):
             with suppress(OSError):
                 pipe.close()
 
-    def _exchange(self, message: Message) -> Message:
+    def _exchange(self, message: WireMessage) -> WireMessage:
         try:
             if self._reason is None:
                 wire.send(self._requests, message)
@@ -191,29 +191,29 @@ class Child:
             self._stop("ended its process")
         except ValueError:
             self._stop("sent a reply that is damaged or too long")
-        raise Stopped(self._reason)
+        raise ScriptStopped(self._reason)
 
     def _stop(self, reason: str) -> None:
         self._reason = self._reason or reason
-        for process in self._family():
+        for process in self._process_tree():
             with suppress(psutil.Error):
                 process.kill()
 
-    def _family(self) -> list[psutil.Process]:
+    def _process_tree(self) -> list[psutil.Process]:
         try:
             return [self._process, *self._process.children(recursive=True)]
         except psutil.Error:
             return []
 
     def _watch(self) -> None:
-        """The child's own limit on memory holds for each process, and this one for all of them."""
+        """Enforce the limits. The child's own limit on memory covers only one process."""
         while self._reason is None:
-            family = [] if self.policy.trusted else self._family()
+            processes = [] if self.policy.trusted else self._process_tree()
             if time.monotonic() > self._deadline:
                 self._stop(f"did not finish a step in {self._seconds:g} seconds (--code-seconds)")
-            elif len(family) > MAX_PROCESSES:
+            elif len(processes) > MAX_PROCESSES:
                 self._stop(f"started more than {MAX_PROCESSES} processes")
-            elif _resident(family) - self._own_memory > self.policy.memory_gb * 2**30:
+            elif _resident(processes) - self._memory_at_start > self.policy.memory_gb * 2**30:
                 self._stop(f"used more than {self.policy.memory_gb:g} GB (--code-memory)")
             time.sleep(0.2)
 
@@ -228,9 +228,9 @@ class Child:
         self._ended.set()
 
 
-def _resident(family: list[psutil.Process]) -> int:
+def _resident(processes: list[psutil.Process]) -> int:
     total = 0
-    for process in family:
+    for process in processes:
         with suppress(psutil.Error):
             total += process.memory_info().rss
     return total

@@ -1,4 +1,4 @@
-"""A submission's scripts as featurizers and positions that the rest of the track can call."""
+"""Presents a submission's scripts as featurizers and positions, and checks all that they return."""
 
 import json
 import secrets
@@ -14,24 +14,31 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from steelyard.causal.cells import TASK_NAMES
+from steelyard.causal.cells import mib_task_name
 from steelyard.causal.featurizers import TOLERANCE, inversion_error
 from steelyard.causal.options import CodePolicy
-from steelyard.causal.sandbox import process
-from steelyard.causal.sandbox.process import Answer, Child, Stopped
-from steelyard.causal.sandbox.wire import Message
+from steelyard.causal.sandbox.process import (
+    AnswerChild,
+    SandboxProcess,
+    ScriptStopped,
+    why_unavailable,
+)
+from steelyard.causal.sandbox.wire import WireMessage
 from steelyard.causal.tasks.task import CausalTask, Encode, Position, Setting
 from steelyard.core.errors import SteelyardError, first_line, quote
 
 
 class ScriptError(SteelyardError):
+    """Says that a script failed. `what` completes a sentence that begins with its name."""
+
     def __init__(self, script: str, what: str) -> None:
         super().__init__(f"{script} {what}.")
         self.script, self.what = script, what
 
 
 def check_runnable(script: str, policy: CodePolicy) -> None:
-    if not policy.trusted and (reason := process.why_unavailable()):
+    """Raise if the script is not trusted and no sandbox can be started here."""
+    if not policy.trusted and (reason := why_unavailable()):
         raise SteelyardError(
             f"{script} is code, and there is no sandbox to run it in: {reason}. If you trust "
             "its author with all that you can read and write, pass --trust-code."
@@ -39,35 +46,38 @@ def check_runnable(script: str, policy: CodePolicy) -> None:
 
 
 @contextmanager
-def running(
+def start_host(
     files: Mapping[PurePosixPath, Path], policy: CodePolicy, *, tokenizes: bool
-) -> Iterator["Scripts"]:
-    """The child works on copies of `files`, so even trusted code leaves no trace beside them."""
+) -> Iterator["ScriptHost"]:
+    """Start a process on copies of `files`, so even trusted code leaves no trace beside them."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="steelyard-"))).resolve()
         (folder / "sites").mkdir()
         for name, file in files.items():
             (folder / "scripts" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, folder / "scripts" / name)
-        child = Child(folder, policy)
+        child = SandboxProcess(folder, policy)
         stack.callback(child.close)
         try:
             child.start(tokenizes)
-        except Stopped as stop:
+        except ScriptStopped as stop:
             said = _plain(child.printed.decode(errors="replace"))
             raise SteelyardError(f"The Python that runs scripts {stop}: {said}") from None
-        yield Scripts(child, folder)
+        yield ScriptHost(child, folder)
 
 
-class Scripts:
-    def __init__(self, child: Child, folder: Path) -> None:
+class ScriptHost:
+    """Asks the sandboxed process to import scripts and to run their functions."""
+
+    def __init__(self, child: SandboxProcess, folder: Path) -> None:
         self._child, self._folder = child, folder
 
     def run(self, script: str) -> None:
+        """Import a script."""
         self.step(script, "run_script", {"script": script})
 
     def build(self, script: str, files: Mapping[str, Path], width: int) -> str:
-        """Make the featurizer of these archives, by role, and give its key."""
+        """Rebuild the featurizer that these archives hold, and return its key."""
         key = secrets.token_hex(8)
         copies = [
             shutil.copyfile(file, self._folder / "sites" / f"{key}_{role}")
@@ -83,7 +93,7 @@ class Scripts:
     def positions(
         self, script: str, task: CausalTask, tokenizer: Callable[[], Any]
     ) -> dict[str, Position]:
-        """By id. They hold until the next call."""
+        """Return the script's positions by id. They stay valid until the next call."""
         model = task.causal_model
 
         def answer(asked: dict[str, Any]) -> dict[str, Any]:
@@ -116,8 +126,7 @@ class Scripts:
                 raise self.error(script, what, f"{name} is {quote(found)}, among {length}")
             return found
 
-        label = TASK_NAMES[task.name].result if task.name in TASK_NAMES else task.name
-        fields = {"script": script, "task": label, "variables": model.variables}
+        fields = {"script": script, "task": mib_task_name(task.name), "variables": model.variables}
         ids = self.step(script, "list_positions", fields, answer=answer).fields.get("ids")
         if not _is_list(ids, str) or len(set(ids)) < len(ids):
             raise self.error(script, "did not give each position an id of its own", quote(ids))
@@ -129,12 +138,13 @@ class Scripts:
         name: str,
         fields: Mapping[str, Any],
         tensors: Mapping[str, Tensor] | None = None,
-        answer: Answer | None = None,
-    ) -> Message:
+        answer: AnswerChild | None = None,
+    ) -> WireMessage:
+        """Run one method of `ChildSteps`, and turn any failure into a `ScriptError`."""
         try:
-            message = Message({"step": name, **fields}, tensors or {})
+            message = WireMessage({"step": name, **fields}, tensors or {})
             reply = self._child.call(message, answer)
-        except Stopped as stop:
+        except ScriptStopped as stop:
             said = self._child.printed.decode(errors="replace").strip().rpartition("\n")[2]
             raise self.error(
                 script, str(stop), said and f"its last line was {quote(said)}"
@@ -148,7 +158,7 @@ class Scripts:
         return reply
 
     def error(self, script: str, what: str, detail: str) -> ScriptError:
-        """`what` is in our words. `detail` is anything that the script had a say in."""
+        """Word an error. `detail` is anything that the script had a say in, and may be withheld."""
         if self._child.policy.private:
             return ScriptError(script, f"{what}; the data is private, so no more is shown")
         return ScriptError(script, f"{what}: {_plain(detail)}" if detail else what)
@@ -159,15 +169,15 @@ def _is_list(value: Any, kind: type) -> TypeGuard[list[Any]]:
 
 
 def _plain(text: str) -> str:
-    """A stranger's text must not be able to drive the terminal."""
+    """Strip a stranger's text of anything that could drive the terminal."""
     return "".join(c for c in " ".join(text.split())[:600] if c.isprintable()).rstrip(".")
 
 
 @dataclass(frozen=True, eq=False)
 class ScriptFeaturizer:
-    """Base and source go to the script in separate steps, and each must come back whole."""
+    """Calls a featurizer in the sandbox. Bases and sources go apart, and each must invert."""
 
-    scripts: Scripts
+    host: ScriptHost
     script: str
     key: str
     site: str
@@ -183,7 +193,7 @@ class ScriptFeaturizer:
         missed = inversion_error(x, self.inverse_featurize(features, error))
         if not missed <= TOLERANCE:
             what = f"has a featurizer that does not invert at {self.site}"
-            raise self.scripts.error(self.script, what, f"G(F(x)) misses x by {missed:.1%}")
+            raise self.host.error(self.script, what, f"G(F(x)) misses x by {missed:.1%}")
         return features, error
 
     def inverse_featurize(self, features: Tensor, error: Tensor | None) -> Tensor:
@@ -193,6 +203,7 @@ class ScriptFeaturizer:
         return self._checked(reply, "x", len(features), self.width).to(features)
 
     def forget(self) -> None:
+        """Let the process free the featurizer."""
         with suppress(ScriptError):
             self._step("forget", {})
 
@@ -200,7 +211,7 @@ class ScriptFeaturizer:
         return x.float()[:, None] if self.by_token else x.float()
 
     def _step(self, name: str, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        return self.scripts.step(self.script, name, {"key": self.key}, tensors).tensors
+        return self.host.step(self.script, name, {"key": self.key}, tensors).tensors
 
     def _checked(
         self, reply: Mapping[str, Tensor], name: str, rows: int, width: int | None
@@ -210,8 +221,8 @@ class ScriptFeaturizer:
         if found.shape[:-1] != leading or width not in (None, found.shape[-1]):
             what = f"returned a tensor of the wrong shape at {self.site}"
             shapes = f"{name} is {list(found.shape)}, not {[*leading, width or 'n']}"
-            raise self.scripts.error(self.script, what, shapes)
+            raise self.host.error(self.script, what, shapes)
         if not all(x.is_floating_point() and x.float().isfinite().all() for x in reply.values()):
             what = f"returned numbers that are not finite floats at {self.site}"
-            raise self.scripts.error(self.script, what, "")
+            raise self.host.error(self.script, what, "")
         return found.reshape(rows, found.shape[-1])

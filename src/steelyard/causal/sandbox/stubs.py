@@ -1,6 +1,7 @@
 """Stand-ins for what a submitted script imports from MIB's library and from pyvene.
 
 Class names, attributes and the keys of state dicts are the originals', since files record them.
+Each behaves as its original does, so they are not described again here.
 """
 
 import sys
@@ -11,8 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import orthogonal
-
-from steelyard.causal.featurizers import Subspace
 
 
 class LowRankRotateLayer(nn.Module):
@@ -49,12 +48,15 @@ class _Rotating(nn.Module):
 
 class SubspaceFeaturizerModule(_Rotating):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return Subspace(self.rotate.weight).featurize(x)
+        rotation = self.rotate.weight.to(x)
+        features = x @ rotation
+        return features, x - features @ rotation.T
 
 
 class SubspaceInverseFeaturizerModule(_Rotating):
-    def forward(self, f: Tensor, error: Tensor) -> Tensor:
-        return Subspace(self.rotate.weight).inverse_featurize(f, error)
+    def forward(self, f: Tensor, error: Tensor | None) -> Tensor:
+        inside = f @ self.rotate.weight.to(f).T
+        return inside if error is None else inside + error
 
 
 class _Autoencoding(nn.Module):
@@ -143,7 +145,7 @@ class SAEFeaturizer(Featurizer):
 
 
 class LMPipeline:
-    """The tokenizer alone. A position has no use for the model but to cheat."""
+    """Offers the tokenizer alone. A position has no use for the model but to cheat."""
 
     def __init__(self, tokenizer: Callable[[], Any]) -> None:
         self._tokenizer = tokenizer

@@ -1,4 +1,4 @@
-"""Writing a submission in the layout that MIB's leaderboard takes.
+"""Writes a submission in the layout that MIB's leaderboard takes.
 
 MIB's evaluator discards the indices. So a selection of features is written as the subspace that
 they span, which is the same intervention whether or not indices are read.
@@ -16,54 +16,47 @@ from torch import Tensor
 
 from steelyard.causal.cells import TASK_NAMES
 from steelyard.causal.featurizers import Identity, Subspace
-from steelyard.causal.options import CodePolicy
+from steelyard.causal.options import CausalExportOptions, CellOptions, CodePolicy
+from steelyard.causal.results import CausalVerdict
 from steelyard.causal.scoring import COEFFICIENTS_FILE, LinearModel
 from steelyard.causal.submissions.layout import (
-    Cell,
-    Choice,
-    Flaw,
-    check_outside,
+    ProblemError,
+    SubmittedCell,
     implied_model,
     read_layout,
+    task_name,
 )
 from steelyard.causal.submissions.native import reduced
-from steelyard.causal.submissions.reading import ROLES, Claim, Reader, archives_of, find_code
-from steelyard.causal.submissions.verification import Findings, Verified, examine, verdict
+from steelyard.causal.submissions.reading import (
+    ROLES,
+    LoadedSite,
+    SiteReader,
+    archives_of,
+    find_code,
+)
+from steelyard.causal.submissions.verification import ExaminedSubmission, ValidCell, examine
 from steelyard.causal.tasks.registry import load_task
 from steelyard.core.board import refuse
 from steelyard.core.errors import SteelyardError
 from steelyard.core.files import StrPath, check_vacant, drafting, make_folder, write_atomically
-from steelyard.core.progress import track
-from steelyard.core.result import Result
+from steelyard.core.options import DECLARED, accepts
+from steelyard.core.progress import note, track
+from steelyard.tasks.submissions import check_outside
 
 
+@accepts(CausalExportOptions)
 def export_submission(
-    source: StrPath,
-    out: StrPath,
-    *,
-    task: str | None = None,
-    variable: str | None = None,
-    method: str | None = None,
-    model: str | None = None,
-    coefficients: StrPath | None = None,
-    progress: bool = True,
-) -> Result:
-    """Write a submission for MIB, whole or not at all, and give the Result of verifying it.
-
-    Args:
-        out: a folder that is empty or not there yet.
-        task, variable, method, model: only these cells.
-        coefficients: MIB's file of IOI coefficients, in place of those that the cells have.
-    """
+    source: StrPath, out: StrPath = DECLARED, *, options: CausalExportOptions, progress: bool = True
+) -> CausalVerdict:
+    """Write a submission for MIB, whole or not at all, and return the Result of verifying it."""
     check_vacant(out)
     check_outside(source, [out])
-    scripts = find_code(read_layout(source))
-    if scripts.featurizers or scripts.positions:
+    if find_code(read_layout(source)).scripts:
         raise SteelyardError(
             f"{source} has scripts, which an export would lose. Submit it as it is."
         )
-    choice, policy = Choice(task, variable, method, model), CodePolicy()
-    found = examine(source, choice, policy, progress)
+    policy = CodePolicy()
+    found = examine(source, options, policy, progress)
     layout = found.layout
     refuse(layout.source.name, layout.problems)
     stand_in = _stand_in([item.cell for item in found.valid])
@@ -72,24 +65,26 @@ def export_submission(
     with drafting(out) as draft:
         with track("Writing sites", n_sites, show=progress) as advance:
             for item in found.valid:
-                with layout.collecting(), Reader(item.paths, found.code, policy) as reader:
+                with layout.collecting(), SiteReader(item.paths, found.code, policy) as reader:
                     folder = _folder(draft, item.cell, found)
                     for entry in item.cell.entries:
-                        claim = reader.claim(item.cell, entry, may_join=False)
-                        _write_site(folder, claim, _rotation(claim, item.cell))
+                        loaded = reader.load(item.cell, entry, may_join=False)
+                        _write_site(folder, loaded, _rotation(loaded, item.cell))
                         advance(1)
         refuse(f"For MIB's leaderboard, {layout.source.name}", layout.problems)
-        _write_coefficients(draft, found.valid, coefficients)
-        written = examine(draft, Choice(model=stand_in), policy, progress)
+        _write_coefficients(draft, found.valid, options.coefficients)
+        written = examine(draft, CellOptions(model=stand_in), policy, progress)
         refuse("The export", written.layout.problems)
     written.layout.source = replace(written.layout.source, name=os.fspath(out))
     written.layout.warnings += [*layout.warnings, *_cautions(found.valid)]
-    flags = {"out": out, **choice.flags, "coefficients": coefficients}
-    return verdict(written, ["export", layout.source.name], flags)
+    if progress:
+        note(f"Wrote the submission to {out}")
+    words = ["causal", "export", layout.source.name]
+    return written.verdict(options.replace(task=task_name(options)).command(words))
 
 
-def _stand_in(cells: Sequence[Cell]) -> str | None:
-    """The model, if it is not the one that its class stands for in MIB's folders."""
+def _stand_in(cells: Sequence[SubmittedCell]) -> str | None:
+    """Name the model to verify the export with, since MIB's folders give only its class."""
     if len({cell.model.name for cell in cells}) == 1:
         return cells[0].model.name
     for cell in cells:
@@ -102,69 +97,68 @@ def _stand_in(cells: Sequence[Cell]) -> str | None:
     return None
 
 
-def _folder(draft: Path, cell: Cell, found: Findings) -> Path:
-    """The cell's own, or a subfolder if the cell has several methods."""
+def _folder(draft: Path, cell: SubmittedCell, found: ExaminedSubmission) -> Path:
+    """Make the cell's folder, or a subfolder of it if the cell has several methods."""
     if cell.task not in TASK_NAMES or implied_model(cell.model.architecture) is None:
         named = f"{cell.task} on a {cell.model.architecture}"
-        raise Flaw(cell.folder, "a task and a model that MIB's folders can name", named)
+        raise ProblemError(cell.folder, "a task and a model that MIB's folders can name", named)
     folder = draft / cell.mib_folder
     others = [item.cell for item in found.valid if item.cell.task == cell.task]
     if sum(other.mib_folder == cell.mib_folder for other in others) > 1:
         method = re.sub(r"[^\w+-]", "-", cell.method)[:60]
         folder /= f"{method}_{cell.model.architecture}_{cell.variable}"
     if folder.exists():
-        raise Flaw(cell.folder, "one folder for each method of a cell", f"{cell.method} again")
+        raise ProblemError(
+            cell.folder, "one folder for each method of a cell", f"{cell.method} again"
+        )
     make_folder(folder)
     return folder
 
 
-def _rotation(claim: Claim, cell: Cell) -> Tensor | None:
-    """The subspace that is swapped; None for the whole vector."""
-    own = reduced(claim.intervention)
-    if isinstance(own.featurizer, Subspace):
-        rotation = own.featurizer.rotation
-    elif isinstance(own.featurizer, Identity):
-        rotation = torch.eye(claim.width)[:, slice(None) if own.indices is None else own.indices]
+def _rotation(loaded: LoadedSite, cell: SubmittedCell) -> Tensor | None:
+    """Find the subspace that is swapped, or None for the whole vector."""
+    swap = reduced(loaded.intervention)
+    if isinstance(swap.featurizer, Subspace):
+        rotation = swap.featurizer.rotation
+    elif isinstance(swap.featurizer, Identity):
+        rotation = torch.eye(loaded.width)[:, slice(None) if swap.indices is None else swap.indices]
     else:
-        raise Flaw(
+        raise ProblemError(
             cell.folder,
             "subspaces or raw dimensions, the only featurizers that MIB's evaluator can load "
             "(choose other cells with --method)",
-            f"a {type(own.featurizer).__name__} at {own.site}",
+            f"a {type(swap.featurizer).__name__} at {swap.site}",
         )
-    return rotation if rotation.shape[1] < claim.width else None
+    return rotation if rotation.shape[1] < loaded.width else None
 
 
-def _write_site(folder: Path, claim: Claim, rotation: Tensor | None) -> None:
-    site, content = claim.intervention.site, archives_of(rotation, claim.width)
+def _write_site(folder: Path, loaded: LoadedSite, rotation: Tensor | None) -> None:
+    site, content = loaded.intervention.site, archives_of(rotation, loaded.width)
     for role in ROLES:
         write_atomically(folder / f"{site}_{role}", content)
     write_atomically(folder / f"{site}_indices", "null")  # MIB's verifier fails on a newline
 
 
-def _write_coefficients(draft: Path, valid: Sequence[Verified], given: StrPath | None) -> None:
+def _write_coefficients(draft: Path, valid: Sequence[ValidCell], given: StrPath | None) -> None:
     by_class: dict[str, LinearModel] = {}
     for item in valid:
         if item.coefficients is not None:
             name = item.cell.model.architecture
-            own = item.coefficients if given is None else LinearModel.load(given, name)
-            first = by_class.setdefault(name, own)
-            if not torch.allclose(_values(first), _values(own), rtol=0, atol=1e-4):
+            stated = item.coefficients if given is None else LinearModel.load(given, name)
+            first = by_class.setdefault(name, stated)
+            terms = ("bias", "token_coeff", "position_coeff")
+            if any(abs(getattr(first, term) - getattr(stated, term)) > 1e-4 for term in terms):
                 raise SteelyardError(
                     f"MIB takes one set of IOI coefficients for {name}, and {item.cell.folder} has "
                     "other ones than an earlier cell. Train both with the same heads and data, or "
                     "choose with --coefficients FILE."
                 )
     if by_class:
-        record = {name: own.model_dump(exclude_none=True) for name, own in by_class.items()}
+        record = {name: stated.model_dump(exclude_none=True) for name, stated in by_class.items()}
         write_atomically(draft / COEFFICIENTS_FILE, json.dumps(record, indent=2) + "\n")
 
 
-def _values(model: LinearModel) -> Tensor:
-    return torch.tensor([model.bias, model.token_coeff, model.position_coeff])
-
-
-def _cautions(valid: Sequence[Verified]) -> Iterator[str]:
+def _cautions(valid: Sequence[ValidCell]) -> Iterator[str]:
     for item in valid:
         cell, sites = item.cell, {entry.site for entry in item.cell.entries}
         if item.coefficients and cell.manifest and cell.manifest.protocol == "corrected":

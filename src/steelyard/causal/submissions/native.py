@@ -1,4 +1,4 @@
-"""Our own format: a manifest, and beside it a safetensors file for each site that has weights.
+"""Reads and writes our own format: `cell.json`, and a safetensors file for each site's weights.
 
 Weights are named for their content and the manifest is replaced last, so an interrupted run
 leaves the cell as it was.
@@ -7,18 +7,18 @@ leaves the cell as it was.
 import hashlib
 import math
 import os
-import re
-import sys
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields, replace
 from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import safetensors.torch
+from filelock import FileLock
 from pydantic import BaseModel, Field, StrictInt
 
+from steelyard.causal.cells import ModelShape
 from steelyard.causal.featurizers import (
     Coupling,
     Featurizer,
@@ -41,6 +41,7 @@ from steelyard.core.files import (
     read_bytes,
     write_atomically,
 )
+from steelyard.core.hashing import safe_name
 from steelyard.core.result import ProtocolName, choose_protocol
 from steelyard.models.decoder import Model
 
@@ -49,55 +50,42 @@ FORMAT = 1
 MAX_JSON_MB = 64
 MAX_DIGESTS = 100_000
 MAX_MARKS, MAX_NUMBERS = 100_000, 3_000_000
-"""In one JSON file. A site takes some 14 brackets and quotation marks, and a number an index."""
+"""The limits of one JSON file. A site takes 14 brackets and quotation marks, and its indices."""
 
-Size = Annotated[int, Field(gt=0, le=2**16)]
 Text = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
 
 
-class Shape(BaseModel, frozen=True):
-    n_layers: Size
-    n_heads: Size
-    d_model: Size
-    d_head: Size
-
-    @classmethod
-    def of(cls, config: Any) -> Self:
-        """From a transformers config."""
-        n_heads = config.num_attention_heads
-        return cls(
-            n_layers=config.num_hidden_layers,
-            n_heads=n_heads,
-            d_model=config.hidden_size,
-            d_head=getattr(config, "head_dim", None) or config.hidden_size // n_heads,
-        )
-
-
 class ModelRecord(BaseModel, frozen=True):
+    """Says which model a cell was trained on."""
+
     name: Text
     """The hub id or the folder."""
     commit: Text | None = None
     architecture: Text
     """The transformers class, which is all that MIB's folders say of a model."""
-    shape: Shape
+    shape: ModelShape
 
 
 class SiteRecord(BaseModel, frozen=True):
+    """Says which featurizer a site has, where its weights are, and which features it swaps."""
+
     featurizer: Literal["identity", "subspace", "coupling", "sae"]
     tensors: Annotated[str, Field(pattern=r"^\w[\w.-]*\.safetensors$")] | None = None
-    """A file beside the manifest."""
+    """The name of a file beside the manifest."""
     settings: dict[str, StrictInt | None] = Field(default_factory=dict)
     indices: Annotated[list[StrictInt], Field(fail_fast=True)] | None = None
 
 
 class Manifest(BaseModel, frozen=True):
+    """Holds `cell.json`: one method's sites for one task, model and variable."""
+
     format: int = FORMAT
     task: Text
     variable: Text
     method: Text
     model: ModelRecord
     protocol: ProtocolName | None = None
-    """That of the latest training run."""
+    """The protocol of the latest training run."""
     coefficients: LinearModel | None = None
     sites: dict[Text, SiteRecord]
     trained_on: Annotated[str, Field(max_length=MAX_DIGESTS * 11)] = ""
@@ -105,12 +93,13 @@ class Manifest(BaseModel, frozen=True):
 
     @classmethod
     def load(cls, file: Path) -> Self:
+        """Read a manifest, unless it is larger than any cell can need."""
         check_json(file)
         return load_record(cls, file, "cell", FORMAT, limit_mb=MAX_JSON_MB)
 
 
 def check_json(file: Path) -> float:
-    """Refuse, unparsed, what holds more than a cell can need. Gives the share that it holds."""
+    """Refuse, without parsing it, JSON that is too large. Return its share of the limits."""
     data = read_bytes(file, limit_mb=MAX_JSON_MB)
     share = max(sum(map(data.count, b'{["')) / MAX_MARKS, data.count(b",") / MAX_NUMBERS)
     if share > 1:
@@ -122,7 +111,7 @@ def check_json(file: Path) -> float:
 
 
 def weights_mb(width: int, *, is_linear: bool) -> int:
-    """The most that the weights of a site of this width can need."""
+    """Give the most megabytes that the weights of a site of this width can need."""
     # Three square matrices in float64, or else an autoencoder with 256 latents a dimension.
     return math.ceil(24 * width**2 / 2**20 + 1 if is_linear else 2048 * width**2 / 2**20 + 64)
 
@@ -138,7 +127,7 @@ KINDS: dict[str, Any] = {
 
 
 def check_destination(folder: StrPath) -> None:
-    """Fail now rather than after training. Nothing is made."""
+    """Raise now, rather than after a long run, if `folder` cannot be written. Nothing is made."""
     path = as_path(folder).absolute()
     nearest = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
     if not is_folder(nearest):
@@ -165,7 +154,7 @@ def save_cell(
     each training pair, by which a later score on those pairs is marked.
     """
     check_destination(folder)
-    written = {str(item.site): stored(reduced(item)) for item in interventions}
+    written = {str(item.site): serialise(reduced(item)) for item in interventions}
     cell = Manifest(
         task=task,
         variable=variable,
@@ -175,7 +164,8 @@ def save_cell(
         coefficients=coefficients,
         sites={name: record for name, (record, _) in written.items()},
     )
-    parent = as_path(folder) / "_".join(map(_slug, (task, Path(cell.model.name).name, variable)))
+    words = task, Path(cell.model.name).name, variable
+    parent = as_path(folder) / "_".join(safe_name(word, keep="+") for word in words)
     make_folder(parent)
     with _locked(parent):
         target, before = _place(parent, cell)
@@ -197,7 +187,7 @@ def save_cell(
 
 
 def load_cell(folder: StrPath) -> list[Intervention]:
-    """The interventions in a subfolder that `save_cell` gave."""
+    """Read the interventions in a subfolder that `save_cell` returned."""
     path = as_path(folder)
     return [
         Intervention(
@@ -210,6 +200,7 @@ def load_cell(folder: StrPath) -> list[Intervention]:
 
 
 def load_featurizer(site: SiteRecord, file: Path | None, limit_mb: int = MAX_MB) -> Featurizer:
+    """Build a site's featurizer from its record and its file of weights."""
     data = read_bytes(file, limit_mb=min(limit_mb, MAX_MB)) if file else None
     # The file begins with the length of a JSON header, which names five tensors at most.
     if data and _MAX_HEADER < int.from_bytes(data[:8], "little") < len(data):
@@ -229,7 +220,7 @@ def load_featurizer(site: SiteRecord, file: Path | None, limit_mb: int = MAX_MB)
 
 
 def reduced(item: Intervention) -> Intervention:
-    """The same intervention without the features that it leaves alone: they join the error."""
+    """Drop the features that an intervention does not swap, which changes nothing that it does."""
     featurizer = item.featurizer
     kept = None if item.indices is None else sorted(set(map(int, item.indices)))
     if isinstance(featurizer, Subspace):
@@ -247,7 +238,8 @@ def reduced(item: Intervention) -> Intervention:
     return replace(item, indices=kept)
 
 
-def stored(item: Intervention) -> tuple[SiteRecord, bytes]:
+def serialise(item: Intervention) -> tuple[SiteRecord, bytes]:
+    """Return an intervention's record, and the content of its file of weights."""
     kind = next((name for name, cls in KINDS.items() if type(item.featurizer) is cls), None)
     if kind is None:
         raise SteelyardError(
@@ -275,25 +267,20 @@ def _absolute(model: ModelRecord) -> ModelRecord:
 
 
 def model_record(model: Model) -> ModelRecord:
-    decoder = model.decoder
+    """Describe a loaded model for a manifest."""
     return ModelRecord(
         name=model.name,
         commit=model.commit,
         architecture=type(model.module or model.decoder).__name__,
-        shape=Shape(
-            n_layers=decoder.n_layers,
-            n_heads=decoder.n_heads,
-            d_model=decoder.d_model,
-            d_head=decoder.d_head,
-        ),
+        shape=ModelShape.model_validate(model.decoder, from_attributes=True),
     )
 
 
 def _place(parent: Path, cell: Manifest) -> tuple[Path, Manifest | None]:
-    """The method's subfolder and any manifest in it. One that holds anything else is skipped."""
+    """Find the method's subfolder and any manifest in it, skipping those that hold other cells."""
     same = {"task", "variable", "method", "model"}
     for number in count(1):
-        target = parent / (_slug(cell.method) + (f"-{number}" if number > 1 else ""))
+        target = parent / (safe_name(cell.method, keep="+") + (f"-{number}" if number > 1 else ""))
         if not os.path.lexists(target / FILE_NAME if is_folder(target) else target):
             break
         with suppress(SteelyardError):
@@ -305,20 +292,12 @@ def _place(parent: Path, cell: Manifest) -> tuple[Path, Manifest | None]:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Runs that train different layers side by side take turns at the manifest."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    handle = os.open(folder, os.O_RDONLY)
-    try:
+    """Make runs that train different layers side by side take turns at the manifest."""
+    with ExitStack() as stack:
         with suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(handle, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(handle)
-
-
-def _slug(name: str) -> str:
-    return re.sub(r"[^\w.+-]+", "-", name).strip(".-")[:60] or "unnamed"
+            stack.enter_context(FileLock(folder / ".lock"))
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # leave no stray file in the submission
+                (folder / ".lock").unlink()

@@ -1,4 +1,8 @@
-"""From a cell's files to checked interventions and positions. No model's weights are needed."""
+"""Reads a submission's files into checked interventions and positions, with no model's weights.
+
+In MIB's layout a site is two archives of `torch.save` and a list of indices. An archive of a class
+that is not built in needs one of the submission's scripts, which run only in the sandbox.
+"""
 
 import ast
 import io
@@ -29,13 +33,19 @@ from steelyard.causal.options import CodePolicy
 from steelyard.causal.sandbox.proxy import (
     ScriptError,
     ScriptFeaturizer,
-    Scripts,
+    ScriptHost,
     check_runnable,
-    running,
+    start_host,
 )
 from steelyard.causal.sites import ALL
 from steelyard.causal.submissions import native
-from steelyard.causal.submissions.layout import Cell, Entry, Flaw, Layout, expecting
+from steelyard.causal.submissions.layout import (
+    CausalLayout,
+    ProblemError,
+    SiteFiles,
+    SubmittedCell,
+    expecting,
+)
 from steelyard.causal.submissions.native import MAX_JSON_MB, check_json, weights_mb
 from steelyard.causal.tasks.registry import TASKS
 from steelyard.causal.tasks.task import CausalTask, Encode, Position, Setting
@@ -55,7 +65,9 @@ _BASE = "rotate.parametrizations.weight.0.base"
 
 
 @dataclass(frozen=True)
-class Archive:
+class MibArchive:
+    """Holds the content of a site's `_featurizer` or `_inverse_featurizer` file."""
+
     file: str
     classes: tuple[str, str]
     n_features: int | None
@@ -64,10 +76,10 @@ class Archive:
 
     @property
     def rotations(self) -> dict[str, Tensor]:
-        """Each form of a subspace that it holds. MIB's loader ends up with the state dict's."""
+        """Collect each form of the rotation that it holds. MIB's loader uses the state dict's."""
         stated = self.config.get("rotation_matrix")
         if not isinstance(stated, Tensor):
-            raise Flaw(self.file, "a rotation_matrix in additional_config", "none")
+            raise ProblemError(self.file, "a rotation_matrix in additional_config", "none")
         forms = {"rotation_matrix": stated}
         if self.state.keys() == {_ORIGINAL, _BASE}:
             original, base = self.state[_ORIGINAL], self.state[_BASE]
@@ -75,50 +87,56 @@ class Archive:
                 stated.shape,
                 (len(stated),) * 2,
             ):
-                raise Flaw(self.file, "a state dict of the rotation's shape", "another shape")
+                raise ProblemError(
+                    self.file, "a state dict of the rotation's shape", "another shape"
+                )
             if len(stated) >= stated.shape[1]:
                 forms["state dict"] = _orthogonal(original.float(), base.float())
         elif self.state.keys() == {"rotate.weight"}:
             forms["state dict"] = self.state["rotate.weight"]
         elif self.state:
-            raise Flaw(self.file, f"the keys {_ORIGINAL} and {_BASE}", quote([*self.state], 200))
+            raise ProblemError(
+                self.file, f"the keys {_ORIGINAL} and {_BASE}", quote([*self.state], 200)
+            )
         return forms
 
 
-def read_archive(file: str, local: Path, limit_mb: int) -> Archive:
+def read_archive(file: str, local: Path, limit_mb: int) -> MibArchive:
+    """Read an archive as plain tensors, without running any code in it."""
     limit_mb = min(limit_mb, MAX_MB)
     with expecting("an archive of torch.save", file, local):
         record = load_saved(read_bytes(local, limit_mb=limit_mb))
     info = record.get("model_info") if isinstance(record, dict) else None
     if not isinstance(info, dict) or not isinstance(state := record.get("state_dict"), dict):
-        raise Flaw(file, "a dict of model_info and state_dict", "something else")
+        raise ProblemError(file, "a dict of model_info and state_dict", "something else")
     first, second = (info.get(f"{role}_class") for role in ROLES)
     if not (_is_name(first) and _is_name(second)):
         # A pickle's few bytes can nest one list in itself until it is too long to print.
         shown = [x if isinstance(x, str | None) else type(x).__name__ for x in (first, second)]
-        raise Flaw(file, "two class names in model_info", quote(tuple(shown), 100))
+        raise ProblemError(file, "two class names in model_info", quote(tuple(shown), 100))
     n_features, config = info.get("n_features"), info.get("additional_config") or {}
     if type(n_features) not in (int, type(None)) or not isinstance(config, dict):
-        raise Flaw(file, "a whole n_features and a dict additional_config", "other types")
+        raise ProblemError(file, "a whole n_features and a dict additional_config", "other types")
     if not all(isinstance(key, str) and isinstance(x, Tensor) for key, x in state.items()):
-        raise Flaw(file, "a state dict of tensors", "other values")
+        raise ProblemError(file, "a state dict of tensors", "other values")
     _check_tensors(file, [*config.items(), *state.items()], limit_mb)
-    return Archive(file, (str(first), str(second)), n_features, config, state)
+    return MibArchive(file, (str(first), str(second)), n_features, config, state)
 
 
 def read_indices(file: str, local: Path) -> list[int] | None:
+    """Read a site's feature indices. None means all features."""
     with expecting("null or a list of whole numbers", file, local):
         check_json(local)
         indices = read_json(local, limit_mb=MAX_JSON_MB)
     if indices is not None and not (
         isinstance(indices, list) and all(type(i) is int for i in indices)
     ):
-        raise Flaw(file, "null or a list of whole numbers", quote(indices))
+        raise ProblemError(file, "null or a list of whole numbers", quote(indices))
     return indices and list(dict.fromkeys(indices))
 
 
 def archives_of(rotation: Tensor | None, width: int) -> bytes:
-    """What both archives of a site hold: a subspace narrower than `width`, or else the identity."""
+    """Make the content of both of a site's archives, for a subspace or else for the identity."""
     classes, config, state = IDENTITY, {}, {}
     if rotation is not None:
         rotation = rotation.float().clone(memory_format=torch.contiguous_format)
@@ -138,7 +156,7 @@ def archives_of(rotation: Tensor | None, width: int) -> bytes:
 
 
 def _orthogonal(original: Tensor, base: Tensor) -> Tensor:
-    """The value of torch's orthogonal parametrization, without building a module for it."""
+    """Compute the value of torch's orthogonal parametrization, without building a module."""
     if original.shape[0] == original.shape[1]:
         return base @ torch.matrix_exp(original.tril() - original.tril().T)
     reflectors = original.tril(-1)
@@ -147,7 +165,7 @@ def _orthogonal(original: Tensor, base: Tensor) -> Tensor:
 
 
 def _check_tensors(file: str, values: Iterable[tuple[object, object]], limit_mb: int) -> None:
-    """A few stored bytes can claim to be any number of views, of any size."""
+    """Bound the tensors' sizes, since a few stored bytes can claim to be huge views."""
     room = limit_mb * 2**20
     for key, tensor in values:
         if not isinstance(tensor, Tensor):
@@ -156,10 +174,10 @@ def _check_tensors(file: str, values: Iterable[tuple[object, object]], limit_mb:
         plain = tensor.layout == torch.strided and tensor.device.type == "cpu"
         if not plain or tensor.is_quantized or tensor.is_nested or tensor.nbytes > room:
             wanted = f"{name} to be a dense tensor, and at most {limit_mb} MB of them in all"
-            raise Flaw(file, wanted, "another")
+            raise ProblemError(file, wanted, "another")
         room -= tensor.nbytes
         if tensor.is_floating_point() and not tensor.float().isfinite().all():
-            raise Flaw(file, "finite numbers", f"NaN or infinity in {name}")
+            raise ProblemError(file, "finite numbers", f"NaN or infinity in {name}")
 
 
 def _is_name(value: object) -> bool:
@@ -167,13 +185,15 @@ def _is_name(value: object) -> bool:
 
 
 MAX_SCRIPTS_MB = 256
-"""For the scripts and the files beside them."""
+"""The limit for the scripts and the files beside them."""
 
 _FUNCTION = "get_token_positions"
 
 
 @dataclass(frozen=True)
-class Code:
+class SubmittedCode:
+    """Says which scripts a submission has, and what each is for."""
+
     featurizers: Sequence[str] = ()
     positions: str | None = None
     classes: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -183,21 +203,27 @@ class Code:
     files: Mapping[PurePosixPath, Path] = field(default_factory=dict)
     """All that a script may import or open: whatever is in no cell's folder."""
 
+    @property
+    def scripts(self) -> list[str]:
+        """List the scripts that are meant to run."""
+        return list(dict.fromkeys(filter(None, [*self.featurizers, self.positions])))
+
     def script_for(self, name: str, file: str) -> str:
-        """The one to build the class `name` from. `file` is the archive that names the class."""
+        """Choose the script that builds the class `name`, which the archive `file` names."""
         defining = self.classes.get(name, ())
         # The Featurizer comes first even if it imports the class: it knows the arguments.
-        own = [script for script in self.featurizers if script in defining]
+        wrapping = [script for script in self.featurizers if script in defining]
         using = [script for script in self.featurizers if name in self.mentions[script]]
-        found = own or using or defining
+        found = wrapping or using or defining
         chosen = _one(found or self.featurizers, "featurizer.py")
         if chosen is None:
             wanted = f"one script at the top of the submission that defines {name}"
-            raise Flaw(file, wanted, ", ".join(found) or "none")
+            raise ProblemError(file, wanted, ", ".join(found) or "none")
         return chosen
 
 
-def find_code(layout: Layout) -> Code:
+def find_code(layout: CausalLayout) -> SubmittedCode:
+    """Find the scripts by what they define. They are parsed here, and not run."""
     scripts = [f for f in layout.files if f.parent == layout.home and f.suffix.lower() == ".py"]
     featurizers, positions, others = [], [], []
     classes: dict[str, list[str]] = {}
@@ -224,7 +250,9 @@ def find_code(layout: Layout) -> Code:
     chosen = _one(positions, "token_position.py")
     with layout.collecting():
         if positions and chosen is None:
-            raise Flaw(layout.home, f"one script that defines {_FUNCTION}", ", ".join(positions))
+            raise ProblemError(
+                layout.home, f"one script that defines {_FUNCTION}", ", ".join(positions)
+            )
     placed = (entry.site for cell in layout.cells if not cell.manifest for entry in cell.entries)
     if chosen and all(site.position == ALL for site in placed):
         layout.warnings.append(
@@ -232,15 +260,15 @@ def find_code(layout: Layout) -> Code:
             "in Steelyard's format use the task's own positions."
         )
     needed = featurizers or positions or classes
-    return Code(featurizers, chosen, classes, mentions, _beside(layout) if needed else {})
+    return SubmittedCode(featurizers, chosen, classes, mentions, _beside(layout) if needed else {})
 
 
-def refuse_code(layout: Layout, code: Code) -> Code:
-    """No code, and a problem for each script that was meant to run."""
-    for script in dict.fromkeys(filter(None, [*code.featurizers, code.positions])):
+def refuse_code(layout: CausalLayout, code: SubmittedCode) -> SubmittedCode:
+    """Report a problem for each script that was meant to run, and return no code."""
+    for script in code.scripts:
         expected = "no Python, but built-in featurizers and positions, as this server runs no code"
         layout.problems.append(Problem(str(layout.home / script), expected, "a script"))
-    return Code()
+    return SubmittedCode()
 
 
 def _one(scripts: Sequence[str], usual: str) -> str | None:
@@ -255,19 +283,23 @@ def _defines_positions(node: ast.AST) -> bool:
 
 def _parse(file: PurePosixPath, local: Path) -> ast.AST:
     if not local.is_file() or local.stat().st_size > 2**20:
-        raise Flaw(file, "a Python script of at most 1 MB", "something else")
+        raise ProblemError(file, "a Python script of at most 1 MB", "something else")
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(local.read_bytes())
     except OSError as error:
-        raise Flaw(file, "a Python script", f"that it cannot be read: {error.strerror}") from None
+        raise ProblemError(
+            file, "a Python script", f"that it cannot be read: {error.strerror}"
+        ) from None
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         said = first_line(error).replace("<unknown>, ", "")
-        raise Flaw(file, "a Python script", f"a syntax error: {ascii(said)[1:-1]}") from None
+        raise ProblemError(
+            file, "a Python script", f"a syntax error: {ascii(said)[1:-1]}"
+        ) from None
 
 
-def _beside(layout: Layout) -> dict[PurePosixPath, Path]:
-    """The smallest first, so that a stray checkpoint is what gets left out."""
+def _beside(layout: CausalLayout) -> dict[PurePosixPath, Path]:
+    """List the files that scripts may read, smallest first, so a stray checkpoint is left out."""
     cells = [cell.folder for cell in layout.cells if cell.folder != layout.home]
     sizes = {
         file: layout.source.entries[file] or 0
@@ -291,79 +323,84 @@ def _beside(layout: Layout) -> dict[PurePosixPath, Path]:
 
 
 MAX_TOKENS = 8
-"""That a position may join into one vector."""
+"""The most tokens that a position may join into one vector."""
 
 _SOUND = "a sound featurizer"
 _WITH_WEIGHTS = "the featurizer's weights (`steelyard causal train --method dbm-sae` saves them)"
 
 
 @dataclass(frozen=True)
-class Claim:
+class LoadedSite:
+    """Holds a submitted intervention, and the width of the vectors that its featurizer takes."""
+
     intervention: Intervention
     width: int
-    """Of the vectors that its featurizer takes."""
 
     @property
     def is_full_vector(self) -> bool:
+        """Say whether it swaps the whole vector, and so suits any width."""
         return self.intervention.featurizer == Identity() and self.intervention.indices is None
 
 
-class Reader(ExitStack):
-    """Starts a child for each script when it is first needed, and ends them all on leaving.
+class SiteReader(ExitStack):
+    """Loads sites and positions. It starts a process for each script, and ends them on leaving.
 
-    Positions and featurizers never share one, so a featurizer cannot learn a prompt's answer
+    Positions and featurizers never share a process, so a featurizer cannot learn a prompt's answer
     from the script that is shown it.
     """
 
-    def __init__(self, paths: Mapping[PurePosixPath, Path], code: Code, policy: CodePolicy) -> None:
+    def __init__(
+        self, paths: Mapping[PurePosixPath, Path], code: SubmittedCode, policy: CodePolicy
+    ) -> None:
         super().__init__()
         self._paths, self._code, self._policy = paths, code, policy
-        self._children: dict[tuple[str, str], Scripts | ScriptError] = {}
+        self._hosts: dict[tuple[str, str], ScriptHost | ScriptError] = {}
 
-    def scripts(self, script: str, purpose: str) -> Scripts:
-        """A script that fails on import is not run again, and gives the same error each time."""
-        if (script, purpose) not in self._children:
+    def host(self, script: str, purpose: str) -> ScriptHost:
+        """Return the script's process. A script that fails on import gives the same error again."""
+        if (script, purpose) not in self._hosts:
             check_runnable(script, self._policy)
             tokenizes = purpose == "positions"
-            child = self.enter_context(running(self._code.files, self._policy, tokenizes=tokenizes))
+            child = self.enter_context(
+                start_host(self._code.files, self._policy, tokenizes=tokenizes)
+            )
             try:
                 child.run(script)
-                self._children[script, purpose] = child
+                self._hosts[script, purpose] = child
             except ScriptError as error:
-                self._children[script, purpose] = error
-        if isinstance(found := self._children[script, purpose], ScriptError):
+                self._hosts[script, purpose] = error
+        if isinstance(found := self._hosts[script, purpose], ScriptError):
             raise found
         return found
 
-    def positions(self, cell: Cell, task: CausalTask) -> dict[str, Position]:
-        """The submitted ones that this cell's sites are at."""
+    def positions(self, cell: SubmittedCell, task: CausalTask) -> dict[str, Position]:
+        """Return the submitted positions that this cell's sites use."""
         script, used = self._code.positions, {entry.site.position for entry in cell.entries} - {ALL}
         if script is None or not used or cell.manifest:
             return {}
-        found = self.scripts(script, "positions").positions(
-            script, task, partial(tokenizer_of, cell)
-        )
+        found = self.host(script, "positions").positions(script, task, partial(tokenizer_of, cell))
         return {name: position for name, position in found.items() if name in used}
 
-    def held_to(self, cell: Cell, claim: Claim, position: Position) -> Position:
-        """The submitted position, which must give as many tokens as the featurizer takes."""
-        site, script = claim.intervention.site, str(self._code.positions)
-        if claim.is_full_vector or site.by_token:
+    def checked_position(
+        self, cell: SubmittedCell, loaded: LoadedSite, position: Position
+    ) -> Position:
+        """Wrap a submitted position, which must give as many tokens as the featurizer takes."""
+        site, script = loaded.intervention.site, str(self._code.positions)
+        if loaded.is_full_vector or site.by_token:
             return position
-        assert cell.model.shape is not None
-        name, count = site.position, claim.width // cell.model.shape.d_model
+        name, count = site.position, loaded.width // cell.shape.d_model
 
         def find(setting: Setting, encode: Encode) -> Sequence[int]:
             if len(found := position(setting, encode)) != count:
                 what = f"did not give {name} the {count} token(s) that its featurizers take"
-                raise self.scripts(script, "positions").error(script, what, quote(found))
+                raise self.host(script, "positions").error(script, what, quote(found))
             return found
 
         return find
 
-    def claim(self, cell: Cell, entry: Entry, *, may_join: bool) -> Claim:
-        site, shape = entry.site, cell.model.shape
-        assert shape is not None
+    def load(self, cell: SubmittedCell, entry: SiteFiles, *, may_join: bool) -> LoadedSite:
+        """Load and check one site. With `may_join`, its position may be several tokens."""
+        site, shape = entry.site, cell.shape
         with expecting(f"a site of {cell.model.name}", entry.name):
             site.check(shape.n_layers, shape.n_heads)
         unit = shape.d_model if site.head is None else shape.d_head
@@ -387,15 +424,19 @@ class Reader(ExitStack):
         if is_built_in(featurizer):  # a script's is checked on every batch
             with expecting(_SOUND, entry.files.get("tensors", entry.name)):
                 check_inverse(featurizer, probe(width))
-        return Claim(intervention, width)
+        return LoadedSite(intervention, width)
 
-    def _required(self, entry: Entry, role: str) -> PurePosixPath:
+    def _required(self, entry: SiteFiles, role: str) -> PurePosixPath:
         if role not in entry.files:
-            raise Flaw(f"{entry.name}_{role}", "this file beside the site's others", "none")
+            raise ProblemError(f"{entry.name}_{role}", "this file beside the site's others", "none")
         return entry.files[role]
 
     def _from_archives(
-        self, cell: Cell, entry: Entry, indices: Sequence[int] | None, widths: Sequence[int]
+        self,
+        cell: SubmittedCell,
+        entry: SiteFiles,
+        indices: Sequence[int] | None,
+        widths: Sequence[int],
     ) -> tuple[Featurizer, int]:
         if entry.files.keys() == {"indices"}:
             _check_not_latents(cell, entry, indices, widths[0])
@@ -404,23 +445,27 @@ class Reader(ExitStack):
         limit_mb = weights_mb(widths[-1], is_linear=not self._code.files)
         forward, inverse = (read_archive(str(f), self._paths[f], limit_mb) for f in files)
         if forward.classes != inverse.classes:
-            raise Flaw(inverse.file, f"the classes {forward.classes}", str(inverse.classes))
+            raise ProblemError(inverse.file, f"the classes {forward.classes}", str(inverse.classes))
         if forward.classes == IDENTITY:
             return Identity(), next((n for n in widths if n == forward.n_features), widths[0])
         if forward.classes == SUBSPACE:
             return _subspace(forward, inverse, widths)
         if forward.classes == SAE:
-            raise Flaw(forward.file, _WITH_WEIGHTS, "an SAE that only SAELens could rebuild")
+            raise ProblemError(
+                forward.file, _WITH_WEIGHTS, "an SAE that only SAELens could rebuild"
+            )
         return self._scripted(entry, forward, inverse, widths)
 
     def _scripted(
-        self, entry: Entry, forward: Archive, inverse: Archive, widths: Sequence[int]
+        self, entry: SiteFiles, forward: MibArchive, inverse: MibArchive, widths: Sequence[int]
     ) -> tuple[Featurizer, int]:
-        own = [n for n in forward.classes if n not in (*IDENTITY, *SUBSPACE)]
-        if not own:
-            raise Flaw(forward.file, "a featurizer and its own inverse", str(forward.classes))
-        script = self._code.script_for(own[0], forward.file)
-        scripts = self.scripts(script, "featurizers")
+        custom = [n for n in forward.classes if n not in (*IDENTITY, *SUBSPACE)]
+        if not custom:
+            raise ProblemError(
+                forward.file, "a featurizer and its own inverse", str(forward.classes)
+            )
+        script = self._code.script_for(custom[0], forward.file)
+        host = self.host(script, "featurizers")
         files = {role: self._paths[entry.files[role]] for role in ROLES}
         size, by_token = _n_parameters(forward, inverse), entry.site.head is not None
         stored = {n for tensor in forward.state.values() for n in tensor.shape}
@@ -428,8 +473,8 @@ class Reader(ExitStack):
         # The width of a position of several tokens can be told only by trying.
         for width in sorted(widths, key=lambda width: width not in stored):
             try:
-                key = scripts.build(script, files, width)
-                made = ScriptFeaturizer(scripts, script, key, entry.name, width, by_token, size)
+                key = host.build(script, files, width)
+                made = ScriptFeaturizer(host, script, key, entry.name, width, by_token, size)
                 made.featurize(probe(width))
                 return made, width
             except ScriptError as error:
@@ -437,25 +482,29 @@ class Reader(ExitStack):
         raise failures[0]
 
 
-def may_join(entry: Entry, task: CausalTask, submitted: Collection[str]) -> bool:
-    """Whether the site's position may be several tokens. No built-in position is."""
+def may_join(entry: SiteFiles, task: CausalTask, submitted: Collection[str]) -> bool:
+    """Say whether the site's position may be several tokens. No built-in position is."""
     return not entry.site.by_token and (
         entry.site.position in submitted or task.name not in TASKS.built_in
     )
 
 
-def _check_not_latents(cell: Cell, entry: Entry, indices: Sequence[int] | None, width: int) -> None:
+def _check_not_latents(
+    cell: SubmittedCell, entry: SiteFiles, indices: Sequence[int] | None, width: int
+) -> None:
     """MIB saves nothing of an SAE but its indices, and then reads them as raw dimensions."""
     may_be = cell.model.short in ("gemma2", "llama3") or max(indices or [0]) >= width
     if indices and ((entry.site.head is None and may_be) or "sae" in cell.method.casefold()):
-        raise Flaw(
+        raise ProblemError(
             entry.files["indices"],
             _WITH_WEIGHTS,
             "only indices, which is how MIB saves an SAE's latents",
         )
 
 
-def _subspace(forward: Archive, inverse: Archive, widths: Sequence[int]) -> tuple[Subspace, int]:
+def _subspace(
+    forward: MibArchive, inverse: MibArchive, widths: Sequence[int]
+) -> tuple[Subspace, int]:
     rotation = forward.rotations["rotation_matrix"].detach()
     with expecting(_SOUND, forward.file):
         width = check_weights(Subspace(rotation), widths)
@@ -465,12 +514,12 @@ def _subspace(forward: Archive, inverse: Archive, widths: Sequence[int]) -> tupl
                 other.float(), rotation.float(), rtol=0, atol=rotation_tolerance(rotation)
             ):
                 wanted = "one rotation throughout the site's two files, so that it inverts"
-                raise Flaw(archive.file, wanted, f"another in its {form}")
+                raise ProblemError(archive.file, wanted, f"another in its {form}")
     return Subspace(rotation), width
 
 
-def _n_parameters(forward: Archive, inverse: Archive) -> int:
-    """Tensors that both modules hold count once. A parametrization's fixed base does not count."""
+def _n_parameters(forward: MibArchive, inverse: MibArchive) -> int:
+    """Count shared tensors once, and a parametrization's fixed base not at all."""
     apart = [
         (key, tensor)
         for key, tensor in inverse.state.items()
@@ -483,7 +532,8 @@ def _n_parameters(forward: Archive, inverse: Archive) -> int:
     )
 
 
-def tokenizer_of(cell: Cell) -> Any:
+def tokenizer_of(cell: SubmittedCell) -> Any:
+    """Load the tokenizer of a cell's model, without its weights."""
     spec = ModelSpec(str(cell.model.name), cell.model.revision, track="causal")
     if (tokenizer := spec.load_tokenizer()) is None:
         raise SteelyardError(f"{spec.name} has no tokenizer, which token positions need.")

@@ -1,40 +1,47 @@
-"""Every problem of a submission, found without any model's weights."""
+"""Verifying a submission, which needs no model's weights, and then scoring it cell by cell."""
 
 import os
-import secrets
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from steelyard.causal.data import Data, Experiment, Inputs, load_pairs
+from steelyard.causal.cells import SHAPES, ModelShape
+from steelyard.causal.data import Data, Experiment, ExperimentData, load_pairs
 from steelyard.causal.featurizers import to_device
-from steelyard.causal.options import CodePolicy
+from steelyard.causal.options import (
+    CausalSubmissionOptions,
+    CausalVerifyOptions,
+    CellOptions,
+    CodePolicy,
+)
+from steelyard.causal.results import (
+    CausalSubmissionRecord,
+    CausalSubmissionResult,
+    CausalVerdict,
+    ValidCellRecord,
+)
 from steelyard.causal.running import evaluate, mark_trained_on
-from steelyard.causal.sandbox.proxy import ScriptError, ScriptFeaturizer
+from steelyard.causal.sandbox.proxy import ScriptFeaturizer
 from steelyard.causal.scoring import LinearModel
 from steelyard.causal.sites import ALL, check_sites
 from steelyard.causal.submissions import native
 from steelyard.causal.submissions.layout import (
-    SHAPES,
-    Cell,
-    Choice,
-    Entry,
-    Flaw,
-    Layout,
+    CausalLayout,
+    ProblemError,
+    SiteFiles,
+    SubmittedCell,
     expecting,
     narrow,
     read_coefficients,
     read_layout,
     score_names,
+    task_name,
 )
-from steelyard.causal.submissions.native import Shape
 from steelyard.causal.submissions.reading import (
-    Code,
-    Reader,
+    SiteReader,
+    SubmittedCode,
     find_code,
     may_join,
     refuse_code,
@@ -42,208 +49,228 @@ from steelyard.causal.submissions.reading import (
 )
 from steelyard.causal.tasks.registry import TASKS, choose_task, load_task
 from steelyard.causal.tasks.task import CausalTask, Position
-from steelyard.causal.upstream import write_upstream_results
-from steelyard.core.board import Problem, refuse
-from steelyard.core.defaults import BUILT_IN_DATA
-from steelyard.core.errors import SteelyardError, SteelyardWarning, quote, warn
-from steelyard.core.executor import Executor, using
+from steelyard.causal.upstream import write_cell_results
+from steelyard.core.board import refuse
+from steelyard.core.cluster import remote
+from steelyard.core.errors import SteelyardError, quote, warn
+from steelyard.core.executor import Executor
 from steelyard.core.files import StrPath, as_path, existing, is_folder
-from steelyard.core.options import command_line
-from steelyard.core.progress import track
-from steelyard.core.result import Provenance, Result, choose_protocol
+from steelyard.core.hosting import quietly
+from steelyard.core.options import accepts
+from steelyard.core.progress import note, track
+from steelyard.core.result import Provenance
 from steelyard.core.tables import SUFFIXES
-from steelyard.core.units import Output, Unit, cell_store, run_units
+from steelyard.core.units import Output, Unit
 from steelyard.models.identity import Pinned, pin
 from steelyard.models.loading import ModelSpec
+from steelyard.tasks.options import BUILT_IN_DATA
+from steelyard.tasks.submissions import (
+    check_outside,
+    score_cells,
+    shared_provenance,
+    verdict_details,
+)
 
 MAX_TOTAL_GB = 256
 _TRIAL_ROWS = 3
-
-Trial = Callable[[Position], object]
-"""Runs a submitted position on a few prompts."""
+_EXTRA_RAVEL_SET = "prompt_template"
 
 
 @dataclass(frozen=True)
-class Verified:
-    cell: Cell
+class ValidCell:
+    """Holds a cell that passed every check, with the local paths of its sites' files."""
+
+    cell: SubmittedCell
     paths: Mapping[PurePosixPath, Path]
-    """Its sites' files on this machine."""
     coefficients: LinearModel | None
     n_parameters: int
 
+    def describe(self, name: str) -> ValidCellRecord:
+        """Describe the cell for a Result's details."""
+        cell = self.cell
+        return {
+            "name": name,
+            "folder": str(cell.folder),
+            "task": cell.task,
+            "variable": cell.variable,
+            "method": cell.method,
+            "model": str(cell.model.name),
+            "architecture": cell.model.architecture,
+            "layout": "steelyard" if cell.manifest else "mib",
+            "official": cell.is_official,
+            "sites": [str(entry.site) for entry in cell.entries],
+            "layers": sorted({entry.site.layer for entry in cell.entries}),
+            "n_layers": cell.shape.n_layers,
+            "n_parameters": self.n_parameters,
+            "coefficients": self.coefficients.record() if self.coefficients else None,
+        }
+
 
 @dataclass(frozen=True)
-class Findings:
-    layout: Layout
-    code: Code
-    valid: list[Verified]
+class ExaminedSubmission:
+    """Holds what verification found. The problems and the warnings are in `layout`."""
 
-    def describe(self) -> dict[str, Any]:
+    layout: CausalLayout
+    code: SubmittedCode
+    valid: list[ValidCell]
+
+    def describe(self) -> CausalSubmissionRecord:
+        """Describe the submission for a Result's details."""
         names = score_names([item.cell for item in self.valid])
         return {
             "source": self.layout.source.name,
             "commit": self.layout.source.commit,
-            "scripts": [
-                *dict.fromkeys(filter(None, [*self.code.featurizers, self.code.positions]))
-            ],
+            "scripts": self.code.scripts,
             "runs_code": bool(self.code.files),
-            "cells": [_describe(item, name) for item, name in zip(self.valid, names, strict=True)],
+            "cells": [item.describe(name) for item, name in zip(self.valid, names, strict=True)],
         }
 
+    def verdict(self, command: str | None, *, for_mib: bool = True) -> CausalVerdict:
+        """Make the Result, with warnings about MIB's leaderboard if the submission is for it."""
+        notes = [*self.layout.warnings, *(self._notes_for_mib() if for_mib else ())]
+        return CausalVerdict(
+            benchmark="causal",
+            scores={},
+            details={"submission": self.describe(), **verdict_details(self.layout.problems, notes)},
+            provenance=Provenance(command=command),
+        )
 
+    def _notes_for_mib(self) -> Iterator[str]:
+        for cell in (item.cell for item in self.valid):
+            if not cell.is_official:
+                yield (
+                    f"{cell.folder} can be scored here, but MIB's leaderboard has no cell for "
+                    f"{cell.task} on {cell.model.name}."
+                )
+            elif cell.task != "ioi" and cell.entries[0].site.head is not None:
+                yield f"{cell.folder} can be scored here, but MIB scores heads only on IOI."
+        if bool(self.code.featurizers) != bool(self.code.positions):
+            yield (
+                "MIB's own verifier wants both a featurizer and a token-position script, "
+                "or neither."
+            )
+
+
+@accepts(CausalVerifyOptions)
 def verify_submission(
     source: StrPath,
     *,
-    task: str | CausalTask | None = None,
-    variable: str | None = None,
-    method: str | None = None,
-    model: str | None = None,
-    cells: Sequence[str] = (),
+    options: CausalVerifyOptions,
     code: CodePolicy | None = None,
-    data: Data = "starter",
     progress: bool = True,
-) -> Result:
+) -> CausalVerdict:
     """Check every site of a submission, and list all that is wrong with it.
 
-    `details["valid"]` is the verdict and `details["problems"]` the list; nothing is raised for
-    them. `check_valid` turns them into an error. The options are `evaluate_submission`'s, but
-    `data` only gives a few training prompts to try submitted positions on.
+    Nothing is raised for the problems, which are in `details["problems"]`, until `result.check()`.
+    `source`, `code` and `task` are as in `evaluate_submission`.
     """
-    choice, policy = Choice(task, variable, method, model, cells=cells), code or CodePolicy()
-    found = examine(source, choice, policy, progress, data)
-    named = isinstance(data, str | os.PathLike) and data != "starter"
-    flags = choice.flags | {"data": named and data} | policy.flags
-    return verdict(found, ["verify", found.layout.source.name], flags, for_mib=not cells)
-
-
-def verdict(
-    found: Findings, words: Sequence[str], flags: Mapping[str, object], *, for_mib: bool = True
-) -> Result:
-    layout = found.layout
-    notes = [*layout.warnings, *(_for_the_board(found) if for_mib else ())]
-    return Result(
-        benchmark="causal",
-        scores={},
-        details={
-            "submission": found.describe(),
-            "valid": not layout.problems,
-            "problems": [asdict(problem) for problem in layout.problems],
-            "warnings": [warn(text) for text in notes],
-        },
-        provenance=Provenance(command=command_line(["causal", *words], flags)),
-    )
-
-
-def check_valid(result: Result) -> None:
-    """Raise one error that lists the problems in a Result of `verify_submission`, if it has any."""
-    problems = [Problem(**record) for record in result.details["problems"]]
-    refuse(result.details["submission"]["source"], problems)
+    found = examine(source, options, code or options.policy, progress, data=options.data)
+    data = options.data if options.is_changed("data") else None
+    command = _command("verify", found, options.replace(data=data), code)
+    return found.verdict(command, for_mib=not options.cells)
 
 
 def examine(
-    source: StrPath, choice: Choice, policy: CodePolicy, progress: bool, data: Data | None = None
-) -> Findings:
-    """Submitted positions are tried only if there is `data`."""
+    source: StrPath,
+    choice: CellOptions,
+    policy: CodePolicy,
+    progress: bool,
+    *,
+    data: Data | None = None,
+    revision: str | None = None,
+) -> ExaminedSubmission:
+    """Check the chosen cells of a submission. Its positions are tried only if there is `data`."""
     layout = read_layout(source)
     code = find_code(layout) if policy.allowed else refuse_code(layout, find_code(layout))
-    narrow(layout, choice)
-    files = [f for cell in layout.cells for entry in cell.entries for f in entry.files.values()]
-    total = sum(layout.source.entries.get(file) or 0 for file in files) / 2**30
+    narrow(layout, choice.part(CausalVerifyOptions), revision)
+    total = sum(layout.source.entries.get(f) or 0 for c in layout.cells for f in c.files) / 2**30
     if total > MAX_TOTAL_GB:
         raise SteelyardError(f"{source} takes {total:,.0f} GB, past the limit of {MAX_TOTAL_GB}.")
 
     paths: dict[PurePosixPath, Path] = {}
-    valid = []
-    n_sites = sum(len(cell.entries) for cell in layout.cells)
+    valid, n_sites = [], sum(len(cell.entries) for cell in layout.cells)
     # What scripts say may be shown unless they have seen data that could be private.
-    private = policy.private and data not in (None, "starter")
+    private = policy.private and data is not None and not _is_starter(data)
     with (
-        Reader(paths, code, replace(policy, private=private)) as reader,
+        SiteReader(paths, code, replace(policy, private=private)) as reader,
         track("Checking sites", n_sites, show=progress) as advance,
     ):
         for script in code.featurizers:
-            with _collecting(layout):
-                reader.scripts(script, "featurizers")
+            with layout.collecting():
+                reader.host(script, "featurizers")
         if code.positions:
-            with _collecting(layout):
-                reader.scripts(code.positions, "positions")
+            with layout.collecting():
+                reader.host(code.positions, "positions")
         for cell in layout.cells:
-            with _collecting(layout):
+            with layout.collecting():
                 task, sizes = _task(cell, choice), []
                 submitted = reader.positions(cell, task)
-                trial = _trial(layout, cell, task, data) if submitted and data else None
+                trial = _trial(layout, cell, task, data) if submitted and data is not None else None
                 for entry in cell.entries:
-                    with _collecting(layout):
+                    with layout.collecting():
                         paths |= {file: layout.local(file) for file in entry.files.values()}
                         sizes.append(_check_site(reader, cell, entry, task, submitted, trial))
                     advance(1)
                 coefficients = read_coefficients(layout, cell) if task.rivals else None
                 if sizes and len(sizes) == len(cell.entries):
-                    _check_together(cell, replace(task, positions={**task.positions, **submitted}))
-                    own = {f: paths[f] for entry in cell.entries for f in entry.files.values()}
-                    valid.append(Verified(cell, own, coefficients, sum(sizes)))
-    return Findings(layout, code, valid)
+                    task = replace(task, positions={**task.positions, **submitted})
+                    sites = [entry.site for entry in cell.entries]
+                    with expecting("sites that can be scored together", cell.folder):
+                        check_sites(task, sites, cell.shape.n_layers, cell.shape.n_heads)
+                    local = {file: paths[file] for file in cell.files}
+                    valid.append(ValidCell(cell, local, coefficients, sum(sizes)))
+    return ExaminedSubmission(layout, code, valid)
 
 
-@contextmanager
-def _collecting(layout: Layout) -> Iterator[None]:
-    with layout.collecting():
-        try:
-            yield
-        except ScriptError as error:
-            raise Flaw(
-                layout.home / error.script, "working code", f"that it {error.what}"
-            ) from None
-
-
-def _task(cell: Cell, choice: Choice) -> CausalTask:
+def _task(cell: SubmittedCell, choice: CellOptions) -> CausalTask:
+    """Check what a cell says of its model, its task and its variable, and return the task."""
     file = cell.folder / native.FILE_NAME if cell.manifest else cell.folder
     if cell.model.shape is None:
         found = f"{cell.model.architecture} (name the model with --model)"
-        raise Flaw(file, "the class of one of MIB's models", found)
-    if (known := SHAPES.get(str(cell.model.short))) and cell.model.shape != known:
-        raise Flaw(file, f"the shape of {cell.model.name}, {known}", str(cell.model.shape))
+        raise ProblemError(file, "the class of one of MIB's models", found)
+    if (known := SHAPES.get(str(cell.model.short))) and cell.shape != known:
+        raise ProblemError(file, f"the shape of {cell.model.name}, {known}", str(cell.shape))
     if not isinstance(choice.task, CausalTask) and cell.task not in TASKS:
-        raise Flaw(file, "a built-in task, or your own passed from Python", quote(cell.task))
+        raise ProblemError(
+            file, "a built-in task, or your own passed from Python", quote(cell.task)
+        )
     task = choice.task if isinstance(choice.task, CausalTask) else load_task(cell.task)
     if cell.variable not in task.variables:
-        raise Flaw(file, f"a variable among {', '.join(task.variables)}", quote(cell.variable))
+        raise ProblemError(
+            file, f"a variable among {', '.join(task.variables)}", quote(cell.variable)
+        )
     return task
 
 
 def _check_site(
-    reader: Reader,
-    cell: Cell,
-    entry: Entry,
+    reader: SiteReader,
+    cell: SubmittedCell,
+    entry: SiteFiles,
     task: CausalTask,
     submitted: Mapping[str, Position],
-    trial: Trial | None,
+    trial: Callable[[Position], object] | None,
 ) -> int:
-    """Gives its number of parameters."""
+    """Check one site, and return its number of parameters."""
     position, known = entry.site.position, [*task.positions, *submitted, ALL]
     if position not in known:
-        raise Flaw(entry.name, f"a position among {', '.join(known)}", quote(position))
-    claim = reader.claim(cell, entry, may_join=may_join(entry, task, submitted))
-    if isinstance(claim.intervention.featurizer, ScriptFeaturizer):
-        claim.intervention.featurizer.forget()
+        raise ProblemError(entry.name, f"a position among {', '.join(known)}", quote(position))
+    loaded = reader.load(cell, entry, may_join=may_join(entry, task, submitted))
+    if isinstance(loaded.intervention.featurizer, ScriptFeaturizer):
+        loaded.intervention.featurizer.forget()
     if trial and position in submitted:
-        trial(reader.held_to(cell, claim, submitted[position]))
-    return claim.intervention.n_parameters
+        trial(reader.checked_position(cell, loaded, submitted[position]))
+    return loaded.intervention.n_parameters
 
 
-def _check_together(cell: Cell, task: CausalTask) -> None:
-    shape = cell.model.shape
-    assert shape is not None
-    with expecting("sites that can be scored together", cell.folder):
-        check_sites(task, [entry.site for entry in cell.entries], shape.n_layers, shape.n_heads)
-
-
-def _trial(layout: Layout, cell: Cell, task: CausalTask, data: Data) -> Trial | None:
+def _trial(
+    layout: CausalLayout, cell: SubmittedCell, task: CausalTask, data: Data
+) -> Callable[[Position], object] | None:
+    """Return a function that runs a submitted position on a few training prompts."""
     try:
         encode = tokenizer_of(cell).encode
         pairs = load_pairs(task, data, split="train", limit=_TRIAL_ROWS).pairs
     except SteelyardError as error:
-        if data != "starter":
+        if not _is_starter(data):
             raise
         layout.warnings.append(f"The positions of {cell.folder} were not tried. {error}")
         return None
@@ -251,201 +278,66 @@ def _trial(layout: Layout, cell: Cell, task: CausalTask, data: Data) -> Trial | 
     return lambda position: [position(prompt, encode) for prompt in prompts]
 
 
-def _for_the_board(found: Findings) -> Iterator[str]:
-    for item in found.valid:
-        cell = item.cell
-        if not cell.is_official:
-            yield (
-                f"{cell.folder} can be scored here, but MIB's leaderboard has no cell for "
-                f"{cell.task} on {cell.model.name}."
-            )
-        elif cell.task != "ioi" and cell.entries[0].site.head is not None:
-            yield f"{cell.folder} can be scored here, but MIB scores heads only on IOI."
-    if bool(found.code.featurizers) != bool(found.code.positions):
-        yield "MIB's own verifier wants both a featurizer and a token-position script, or neither."
+def _is_starter(data: Data) -> bool:
+    return isinstance(data, str) and data == "starter"
 
 
-def _describe(item: Verified, name: str) -> dict[str, Any]:
-    cell = item.cell
-    return {
-        "name": name,
-        "folder": str(cell.folder),
-        "task": cell.task,
-        "variable": cell.variable,
-        "method": cell.method,
-        "model": cell.model.name,
-        "architecture": cell.model.architecture,
-        "layout": "steelyard" if cell.manifest else "mib",
-        "official": cell.is_official,
-        "sites": [str(entry.site) for entry in cell.entries],
-        "layers": sorted({entry.site.layer for entry in cell.entries}),
-        "n_layers": cell.model.shape and cell.model.shape.n_layers,
-        "n_parameters": item.n_parameters,
-        "coefficients": item.coefficients and item.coefficients.model_dump(),
-    }
+def _command(
+    name: str, found: ExaminedSubmission, options: CausalVerifyOptions, code: CodePolicy | None
+) -> str | None:
+    policy = code or options.policy
+    return options.replace(
+        task=task_name(options),
+        trust_code=policy.trusted,
+        private_data=policy.private,
+        code_seconds=policy.seconds,
+        code_memory_gb=policy.memory_gb,
+    ).command(["causal", name, found.layout.source.name])
 
 
-_EXTRA_RAVEL_SET = "prompt_template"
-
-
-def experiment_for(
-    item: Verified, own_task: CausalTask | None, settings: Mapping[str, Any]
-) -> Experiment:
-    cell = item.cell
-    data = {name: _data_for(cell.task, settings.get(name)) for name in ("data", "train_data")}
-    made = Experiment(own_task or cell.task, cell.variable, **{**settings, **data})
-    if made.protocol != "upstream":
-        return made
-    if cell.task == "ravel" and not made.sets:
-        inputs = Inputs(made, str(cell.model.name))
-        usual = list(inputs.test.totals)
-        with suppress(SteelyardError):  # MIB's evaluator scores it, though its baselines do not
-            load_pairs(
-                inputs.task, made.data, split=made.split, limit=made.limit, sets=[_EXTRA_RAVEL_SET]
-            )
-            return replace(made, sets=[*usual, _EXTRA_RAVEL_SET])
-    return replace(made, coefficients=item.coefficients)
-
-
-def pinned_model(cell: Cell, device: str | None, dtype: str | None) -> Pinned:
-    model = cell.model
-    spec = ModelSpec(str(model.name), model.revision, device, dtype, "causal")
-    if (shape := Shape.of(spec.check())) != model.shape:
-        raise SteelyardError(
-            f"{cell.folder} is for a model with {model.shape}; {spec.name} has {shape}."
-        )
-    return pin(spec)
-
-
-def scoring_unit(
-    name: str,
-    item: Verified,
-    code: Code,
-    policy: CodePolicy,
-    model: Pinned,
-    experiment: Experiment,
-    options: Mapping[str, Any],
-) -> Unit:
-    """Reads the data, so that a mistake in it stops the run before any weights are loaded."""
-    inputs = Inputs(experiment, model.spec.name)
-    is_fitted = inputs.task.rivals and experiment.coefficients is None
-    splits = [inputs.test, inputs.validation, inputs.train if is_fitted else None]
-    key = {
-        "cell": repr(item.cell),
-        "model": model.key,
-        "experiment": repr(experiment),
-        "pairs": [split and split.hash for split in splits],
-        "baselines": options["baselines"],
-        "scripts": [*map(str, code.files), policy.trusted],
-        # Nothing tells whether the code of a user's task is what it was.
-        "once": None if isinstance(experiment.task, str) else secrets.token_hex(),
-    }
-    function = partial(_score, item, code, policy, model, experiment, options)
-    own = (data for data in (experiment.data, experiment.train_data) if data not in BUILT_IN_DATA)
-    files, reads = [*item.paths.values(), *code.files.values()], existing(model.spec.name, *own)
-    return Unit(name, key, function, files, reads, model.device)
-
-
-def _score(
-    item: Verified,
-    code: Code,
-    policy: CodePolicy,
-    pinned: Pinned,
-    experiment: Experiment,
-    options: Mapping[str, Any],
-) -> Output:
-    cell, model = item.cell, pinned.load()
-    task = experiment.task_for(model.name)
-    with Reader(item.paths, code, policy) as reader:
-        submitted = reader.positions(cell, task)
-        claims = [
-            reader.claim(cell, entry, may_join=may_join(entry, task, submitted))
-            for entry in cell.entries
-        ]
-        positions, interventions = dict(submitted), []
-        for claim in claims:
-            own, name = claim.intervention, claim.intervention.site.position
-            if name in submitted:
-                positions[name] = reader.held_to(cell, claim, positions[name])
-            interventions.append(
-                replace(own, featurizer=to_device(own.featurizer, model.decoder.device))
-            )
-        experiment = replace(experiment, positions={**experiment.positions, **positions})
-        result = evaluate(model, experiment, interventions, method=cell.method, **options)
-    if cell.manifest:
-        scored = Inputs(experiment, model.name).test
-        mark_trained_on(result, scored.share_among({*cell.manifest.trained_on.split()}))
-    return Output(result.model_dump())
-
-
-def _data_for(task: str, data: Data | None) -> Data | None:
-    """A folder may hold a file or a folder for each task, under any of the task's names."""
-    if not isinstance(data, str | os.PathLike) or data in BUILT_IN_DATA:
-        return data
-    folder, own = as_path(data), []
-    for path in sorted(folder.glob("*")):
-        if is_folder(path) or path.suffix.lower() in SUFFIXES:
-            with suppress(SteelyardError):
-                name = path.name if is_folder(path) else path.stem
-                own += [path] if name == task or choose_task(name) == task else []
-    if len(own) > 1:
-        raise SteelyardError(f"{data} has rows for {task} in both {own[0].name} and {own[1].name}.")
-    return os.fspath(own[0]) if own else data
-
-
+@accepts(CausalSubmissionOptions)
 def evaluate_submission(
     source: StrPath,
     *,
-    task: str | CausalTask | None = None,
-    variable: str | None = None,
-    method: str | None = None,
-    model: str | None = None,
-    revision: str | None = None,
-    cells: Sequence[str] = (),
-    device: str | None = None,
-    dtype: str | None = None,
-    data: Data = "official",
+    options: CausalSubmissionOptions,
+    positions: Mapping[str, Position] = {},
     code: CodePolicy | None = None,
-    baselines: bool = True,
-    batch_size: int | None = None,
     executor: Executor | None = None,
     progress: bool = True,
-    **settings: Any,
-) -> Result:
+) -> CausalSubmissionResult:
     """Score each cell of a submission, as `<task>/<variable>/selected`, `/best` and so on.
 
     Problems in the files raise one error, before any weights are loaded. If only some cells fail
-    later, they are listed in `details["failures"]`, and `check_finished` raises for them.
+    later, they are listed in `details["failures"]`, and `result.check()` raises for them.
 
     Args:
         source: a folder, a hub repository's id, or the address of a folder in one.
-        task, variable, method: only these cells. A task of your own is passed as the object.
-        model: only this model's cells, or if there are none, those of its transformers class.
-        cells: a server's, as `TASK/VARIABLE/MODEL`. Any other is a problem.
+        task: a name, or the `CausalTask` of cells that are for a task of your own.
         data: as in an `Experiment`. A folder may hold a file or a folder for each task.
-        code: what the submission's scripts are allowed; by default they run in the sandbox.
-        settings: the other fields of an `Experiment`, such as `split`, `limit` and `protocol`.
+        positions: as in an `Experiment`.
+        code: what the submission's scripts may do, in place of `trust_code` and the limits.
     """
-    if "coefficients" in settings:
-        raise SteelyardError("IOI's coefficients are fitted, or else they are the submission's.")
-    choice, policy = Choice(task, variable, method, model, revision, cells), code or CodePolicy()
-    protocol = choose_protocol(settings.get("protocol", "corrected"))
-    found = examine(source, choice, policy, progress)
+    if options.mib_results is not None:
+        check_outside(source, [options.mib_results])
+        native.check_destination(options.mib_results)
+    policy = code or options.policy
+    found = examine(source, options, policy, progress, revision=options.revision)
     name, submission = found.layout.source.name, found.describe()
     refuse(name, found.layout.problems)
-    notes = [warn(text) for text in (*found.layout.warnings, *_mismatches(found.valid, protocol))]
+    notes = list(map(warn, [*found.layout.warnings, *_mismatches(found.valid, options.protocol)]))
 
-    own_task = task if isinstance(task, CausalTask) else None
-    options = {"baselines": baselines, "batch_size": batch_size, "progress": progress}
-    each = list(zip(found.valid, submission["cells"], strict=True))
-    each.sort(key=lambda cell: repr(cell[0].cell.model))  # so that each model is loaded once
-    work = []
-    for item, record in each:
-        pinned = pinned_model(item.cell, device, dtype)
+    scoring = {
+        "baselines": options.baselines,
+        "batch_size": options.batch_size,
+        "progress": progress,
+    }
+    cells, units = zip(found.valid, submission["cells"], strict=True), []
+    for item, record in sorted(cells, key=lambda pair: repr(pair[0].cell.model)):  # model by model
+        model = _pinned_model(item.cell, options)
         try:
-            experiment = experiment_for(item, own_task, {"data": data, **settings})
-            unit = scoring_unit(
-                record["name"], item, found.code, policy, pinned, experiment, options
+            experiment = _experiment(item, options, positions)
+            units.append(
+                _unit(record["name"], item, found.code, policy, model, experiment, scoring)
             )
         except SteelyardError as error:
             if len({other.cell.task for other in found.valid}) == 1:
@@ -454,74 +346,36 @@ def evaluate_submission(
                 f"For {record['name']}: {error} The submission has several tasks: choose one with "
                 "--task, or give --data a folder with a file or a folder named for each."
             ) from error
-        work.append(unit)
-
-    results, failures = _run(work, executor, progress)
+    # A cell's warnings are in its Result, and are given afterwards under the cell's name.
+    with remote(executor, options.cluster) as executor, quietly():
+        results, failures = score_cells(units, executor, progress)
     if not results:
-        raise SteelyardError(f"No cell of {name} could be scored:{_listed(failures)}")
+        reasons = "".join(f"\n  {cell}: {reason}" for cell, reason in failures.items())
+        raise SteelyardError(f"No cell of {name} could be scored:{reasons}")
     notes += [
-        warn(f"{key}: {text}") for key, own in results.items() for text in own.details["warnings"]
+        warn(f"{key}: {text}") for key, r in results.items() for text in r.details["warnings"]
     ]
-    flags = choice.flags | _flags({"data": data, **settings}) | policy.flags
-    flags |= {"no_baselines": not baselines, "dtype": dtype, "device": device}
-    in_memory = own_task or "positions" in settings or _has_rows(data, settings.get("train_data"))
-    command = None if in_memory else command_line(["causal", "evaluate", name], flags)
-    return Result(
+    has_code = positions or isinstance(options.task, CausalTask)
+    command = None if has_code else _command("evaluate", found, options, code)
+    result = CausalSubmissionResult(
         benchmark="causal",
-        scores={
-            f"{key}/{kind}": score
-            for key, own in results.items()
-            for kind, score in own.scores.items()
-        },
+        scores={f"{key}/{k}": score for key, r in results.items() for k, score in r.scores.items()},
         details={
             "submission": submission,
-            "cells": {key: own.model_dump() for key, own in results.items()},
+            "cells": {key: cell.model_dump() for key, cell in results.items()},
             "failures": failures,
             "warnings": notes,
         },
-        provenance=_in_common([own.provenance for own in results.values()], command),
+        provenance=shared_provenance(results.values(), command),
     )
+    if options.mib_results is not None:
+        write_cell_results(result, options.mib_results)
+        if progress:
+            note(f"Wrote MIB's result files to {options.mib_results}")
+    return result
 
 
-def check_finished(result: Result) -> None:
-    """Raise one error that lists the cells of a submission that failed, if any did."""
-    if failures := result.details["failures"]:
-        raise SteelyardError(
-            f"The other cells are kept. Running again tries those that failed:{_listed(failures)}"
-        )
-
-
-def write_cell_results(result: Result, folder: StrPath) -> None:
-    """MIB's result file for each cell. Cells whose files would share a name get subfolders."""
-    cells = result.details["submission"]["cells"]
-    names = [(c["task"], c["architecture"], c["method"].casefold(), c["variable"]) for c in cells]
-    for number, (cell, name) in enumerate(zip(cells, names, strict=True), 1):
-        if record := result.details["cells"].get(cell["name"]):
-            apart = f"cell-{number}" if names.count(name) > 1 else ""
-            write_upstream_results(Result.model_validate(record), as_path(folder) / apart)
-
-
-def _run(
-    work: Sequence[Unit], executor: Executor | None, progress: bool
-) -> tuple[dict[str, Result], dict[str, str]]:
-    results, failures = {}, {}
-    # A cell's warnings are in its Result, and are given afterwards under the cell's name.
-    with (
-        using(executor) as running,
-        cell_store() as store,
-        warnings.catch_warnings(action="ignore", category=SteelyardWarning),
-    ):
-        for outcome in run_units(work, store, running, progress=progress):
-            if outcome.failure is None:
-                results[work[outcome.index].name] = Result.model_validate(outcome.value)
-            else:
-                failures[work[outcome.index].name] = outcome.failure
-        if not failures:
-            store.forget(work)
-    return dict(sorted(results.items())), failures
-
-
-def _mismatches(valid: Sequence[Verified], protocol: str) -> Iterator[str]:
+def _mismatches(valid: Sequence[ValidCell], protocol: str) -> Iterator[str]:
     for item in valid:
         trained = item.cell.manifest.protocol if item.cell.manifest else "upstream"
         if item.coefficients and trained not in (None, protocol):
@@ -531,26 +385,97 @@ def _mismatches(valid: Sequence[Verified], protocol: str) -> Iterator[str]:
             )
 
 
-def _flags(settings: Mapping[str, Any]) -> dict[str, object]:
-    flags = dict(settings) | {"sets": ",".join(settings.get("sets", ())) or None}
-    off = {f"no_{name}": settings.get(name) is False for name in ("filter", "balance")}
-    return flags | off | {"filter": None}
+def _pinned_model(cell: SubmittedCell, options: CausalSubmissionOptions) -> Pinned:
+    model = cell.model
+    spec = ModelSpec(str(model.name), model.revision, options.device, options.dtype, "causal")
+    if (shape := ModelShape.of(spec.check())) != cell.shape:
+        raise SteelyardError(
+            f"{cell.folder} is for a model with {cell.shape}; {spec.name} has {shape}."
+        )
+    return pin(spec)
 
 
-def _has_rows(*data: Data | None) -> bool:
-    return not all(isinstance(own, str | os.PathLike | None) for own in data)
+def _experiment(
+    item: ValidCell, options: CausalSubmissionOptions, positions: Mapping[str, Position]
+) -> Experiment:
+    cell = item.cell
+    experiment = options.part(
+        Experiment,
+        task=options.task if isinstance(options.task, CausalTask) else cell.task,
+        variable=cell.variable,
+        data=_data_for(cell.task, options.data),
+        train_data=_data_for(cell.task, options.train_data),
+        positions=positions,
+    )
+    if options.protocol != "upstream":
+        return experiment
+    if cell.task == "ravel" and not options.sets:
+        # MIB's evaluator scores one more set than its baselines do, if the rows have it.
+        usual = ExperimentData(experiment, str(cell.model.name)).test.totals
+        extended = experiment.replace(sets=[*usual, _EXTRA_RAVEL_SET])
+        with suppress(SteelyardError):
+            _ = ExperimentData(extended, str(cell.model.name)).test
+            return extended
+    return experiment.replace(coefficients=item.coefficients)
 
 
-def _in_common(each: Sequence[Provenance], command: str | None) -> Provenance:
-    """What differs between cells is in their own Results."""
+def _data_for(task: str, data: Data | None) -> Data | None:
+    """Pick the task's file or folder, under any of the task's names, if `data` holds one."""
+    if not isinstance(data, str | os.PathLike) or data in BUILT_IN_DATA:
+        return data
+    found = []
+    for path in sorted(as_path(data).glob("*")):
+        if is_folder(path) or path.suffix.lower() in SUFFIXES:
+            with suppress(SteelyardError):
+                name = path.name if is_folder(path) else path.stem
+                found += [path] if name == task or choose_task(name) == task else []
+    if len(found) > 1:
+        raise SteelyardError(
+            f"{data} has rows for {task} in both {found[0].name} and {found[1].name}."
+        )
+    return os.fspath(found[0]) if found else data
 
-    def common(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        return {k: v for k, v in records[0].items() if all(own.get(k) == v for own in records)}
 
-    settings = common([own.settings for own in each])
-    shared = common([own.model_dump() for own in each])
-    return Provenance.model_validate(shared | {"settings": settings, "command": command})
+def _unit(
+    name: str,
+    item: ValidCell,
+    code: SubmittedCode,
+    policy: CodePolicy,
+    pinned: Pinned,
+    experiment: Experiment,
+    scoring: Mapping[str, Any],
+) -> Unit:
+    """Make a cell's unit. This reads the data, so a mistake in it shows before weights load."""
+    cell = item.cell
 
+    def score() -> Output:
+        model = pinned.load()
+        task, interventions = experiment.task_for(model.name), []
+        with SiteReader(item.paths, code, policy) as reader:
+            positions = reader.positions(cell, task)
+            for entry in cell.entries:
+                loaded = reader.load(cell, entry, may_join=may_join(entry, task, positions))
+                if (at := entry.site.position) in positions:
+                    positions[at] = reader.checked_position(cell, loaded, positions[at])
+                featurizer = to_device(loaded.intervention.featurizer, model.decoder.device)
+                interventions.append(replace(loaded.intervention, featurizer=featurizer))
+            placed = experiment.replace(positions={**experiment.positions, **positions})
+            result = evaluate(model, placed, interventions, method=cell.method, **scoring)
+        if cell.manifest:
+            scored = ExperimentData(experiment, model.name).test
+            mark_trained_on(result, scored.share_among({*cell.manifest.trained_on.split()}))
+        return Output(result.model_dump())
 
-def _listed(failures: Mapping[str, str]) -> str:
-    return "".join(f"\n  {name}: {reason}" for name, reason in failures.items())
+    key = ExperimentData(experiment, pinned.spec.name).key() | {
+        "cell": repr(cell),
+        "model": pinned.key,
+        "baselines": scoring["baselines"],
+        "scripts": [*map(str, code.files), policy.trusted],
+    }
+    data = [
+        name
+        for name in existing(experiment.data, experiment.train_data)
+        if name not in BUILT_IN_DATA
+    ]
+    files = [*item.paths.values(), *code.files.values()]
+    return Unit(name, key, score, files, [*existing(pinned.spec.name), *data], pinned.device)

@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -103,3 +104,13 @@ def test_a_destination_is_checked_without_being_made(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SteelyardError, match="is not a folder"):
         check_destination(tmp_path / "file" / "inside")
+
+
+def test_runs_side_by_side_lose_no_site_and_leave_no_lock(llama, tmp_path):
+    def save_layer(layer):
+        return save(tmp_path, llama, Intervention(Site(layer, "last_token")))
+
+    with ThreadPoolExecutor(4) as pool:
+        (cell,) = set(pool.map(save_layer, range(12)))
+    assert len(load_cell(cell)) == 12
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["cell.json"]

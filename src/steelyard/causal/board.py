@@ -1,0 +1,397 @@
+"""The causal variable track as a leaderboard: its columns, redaction, imports and jobs.
+
+This module loads no torch. The jobs reach it through the package's lazy names.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path, PurePath
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, FiniteFloat
+
+from steelyard import causal
+from steelyard.causal.cells import MODEL_CLASSES, SHAPES, OfferedCell, read_cells
+from steelyard.causal.options import CausalSubmissionOptions, CodePolicy
+from steelyard.causal.results import BASELINES, PublishedCausalResult
+from steelyard.causal.tasks.registry import TASKS, load_task
+from steelyard.causal.upstream import UpstreamCell, layers_of, means_of, method_title, read_results
+from steelyard.causal.views import view
+from steelyard.core import hosting, redaction
+from steelyard.core.board import (
+    About,
+    Board,
+    Column,
+    Entry,
+    Measure,
+    Metric,
+    Offer,
+    Row,
+    Verdict,
+    Workplace,
+)
+from steelyard.core.errors import choose
+from steelyard.core.intervals import Estimate, item_keys, items_hash
+from steelyard.core.redaction import EXACT, ROUNDED, SCORE, WORDS, Shape
+from steelyard.core.result import Provenance, Result, Score
+from steelyard.models.names import hub_id, model_title, short_name
+from steelyard.models.options import CHAT_MODEL
+from steelyard.tasks.mib import CITATION, task_title
+from steelyard.tasks.sources import secret_rows
+
+ABOUT = About(
+    question="Where does the model hold a variable?",
+    method="""\
+This is the causal variable track of MIB, the Mechanistic Interpretability Benchmark. A causal \
+model says how a task could be solved, and names its variables. A method picks features of the \
+language model's activations that are meant to hold one of them. The features are swapped in from \
+a second prompt, and the model should then answer as the causal model does when that variable is \
+swapped. The share of pairs where it does is the interchange intervention accuracy (IIA).
+
+A site's score is the mean over the counterfactual sets, and a layer's is that of its best token \
+position. The first view scores a site that was selected on other rows than those that it is \
+scored on. The averaged view takes the mean over layers, and admits only cells that cover every \
+layer. The best-layer view takes the highest, which is biased upward and favours many sites.
+
+IOI is scored on attention heads, by the mean squared error (MSE) of the logit difference. Lower \
+is better there, so it stands apart from a row's average.
+
+Intervals are 95% bootstrap intervals over the rows of the data.""",
+    submitting="""\
+Send a folder, an archive of one, or a folder in a public model repository on the Hugging Face \
+hub. `steelyard causal train --out FOLDER` writes one, a cell at a time. MIB's layout is read too, \
+with a folder such as ioi_task_GPT2LMHeadModel_output_token for each cell. A submission has one \
+method for each cell.
+
+Python featurizers and token positions are accepted only where the operator allows them, and then \
+run in a sandbox.
+
+`steelyard causal verify FOLDER --cells CELLS` is the check that this server makes, and \
+`steelyard causal evaluate FOLDER --data starter` is a dry run on public data.""",
+    citation=CITATION,
+)
+
+_DIGITS = 3
+_APART = "IOI's columns are errors, where lower is better, and stay out of the average."
+
+METRICS = (
+    Metric(
+        "selected",
+        "Selected site",
+        "Interchange intervention accuracy at a layer and position that were chosen on other "
+        f"rows. {_APART}",
+        digits=_DIGITS,
+    ),
+    Metric(
+        "average",
+        "Averaged over layers",
+        f"Interchange intervention accuracy, for cells that cover every layer. {_APART}",
+        digits=_DIGITS,
+    ),
+    Metric(
+        "best",
+        "Best layer",
+        "Interchange intervention accuracy at the best layer and position. They are chosen on "
+        f"the scored rows, which flatters a method with many sites. {_APART}",
+        digits=_DIGITS,
+    ),
+)
+
+DEFAULT = Offer(
+    cells=(
+        "ioi/output_token/gpt2",
+        "ioi/output_position/gpt2",
+        "ravel/Country/gpt2",
+        f"ravel/Country/{CHAT_MODEL}",
+    ),
+    limit=192,  # GPT-2 gets only about one pair in twenty of a RAVEL set through the filter
+)
+
+
+class _CausalOfferOptions(CausalSubmissionOptions):
+    split: Literal["validation", "test"] = "test"
+    baselines: bool = False
+
+
+def _read_offer(offer: Offer) -> tuple[list[OfferedCell], CausalSubmissionOptions, CodePolicy]:
+    names = offer.cells or DEFAULT.cells
+    cells = read_cells(names)
+    for cell in cells:
+        hosting.require_data(offer, load_task(cell.task).source.built_in, f"The task {cell.task}")
+    hosting.require_satisfiable([(cell.task, cell.label) for cell in cells], offer)
+    shared = offer.model_dump(include={"limit", "protocol", "device", "dtype"})
+    options = hosting.read_settings(_CausalOfferOptions, offer, cells=names, **shared)
+    policy = replace(options.policy, allowed=offer.allow_code, private=hosting.is_private(offer))
+    return cells, options, policy
+
+
+def verify(entry: Entry, offer: Offer) -> Verdict:
+    """Check a submission against an offer."""
+    _, options, policy = _read_offer(offer)
+    source = hosting.source_of(entry)
+    result = causal.verify_submission(source, cells=options.cells, code=policy, progress=False)
+    submission, problems = result.details["submission"], result.problems
+    cells = [OfferedCell(c["task"], c["variable"], c["model"]) for c in submission["cells"]]
+    if cells or not problems:
+        covered = [(cell.task, cell.label) for cell in cells]
+        problems += hosting.coverage(covered, "cells", offer.min_tasks, offer.min_models)
+    warnings = result.details["warnings"] + [
+        f"{cell['folder']} covers {len(cell['layers'])} of {cell['n_layers']} layers, so it stays "
+        "out of the view that averages over layers."
+        for cell in submission["cells"]
+        if len(cell["layers"]) < cell["n_layers"] and not load_task(cell["task"]).heads
+    ]
+    return Verdict(list(map(str, cells)), problems, warnings, submission["runs_code"])
+
+
+def run(entry: Entry, name: str, offer: Offer, workplace: Workplace) -> Result:
+    """Score one cell of a submission."""
+    offered, options, policy = _read_offer(offer)
+    cells = {str(cell): cell for cell in offered}
+    cell = cells[choose("cell", name, cells)]
+
+    def generate(secret: int) -> dict[str, list[dict[str, Any]]]:
+        task = load_task(cell.task)
+        splits = [options.split, *(["train"] if task.rivals else [])]  # for IOI's linear model
+        return {f"{task.name}/{s}.jsonl": secret_rows(task.source, s, secret) for s in splits}
+
+    options = options.replace(
+        data=hosting.locate_data(offer, workplace, generate), **cell._asdict()
+    )
+    source = hosting.source_of(entry)
+    scored = causal.evaluate_submission(source, options=options, code=policy, progress=False)
+    (result,) = scored.cells.values()
+    result.provenance.command = scored.provenance.command
+    return result
+
+
+def _columns(offer: Offer) -> list[Column]:
+    cells = _read_offer(offer)[0]
+    return [_column(m.key, cell, load_task(cell.task).metric) for m in METRICS for cell in cells]
+
+
+def _column(view: str, cell: OfferedCell, metric: str) -> Column:
+    task, model, is_error = task_title(cell.task), model_title(cell.label), metric == "mse"
+    return Column(
+        metric=view,
+        key=str(cell),
+        label=f"{task} - {model} - {cell.variable.replace('_', ' ')}" + " (MSE)" * is_error,
+        task=task,
+        model=model,
+        better="lower" if is_error else "higher",
+        role="apart" if is_error else "averaged",
+    )
+
+
+def _measures(result: Result) -> list[Measure]:
+    details, source = result.details, result.provenance
+    cell = OfferedCell(str(source.task), details["variable"], str(source.model))
+    pairs = details.get("items", {})
+    # Which pairs are scored depends on the model, through the filter.
+    kept = pairs.get("row"), pairs.get("set")
+    items = source.data_hash and items_hash(source.data_hash, cell.label, kept)
+    # Where training saw the scored pairs, `selected` alone is cross-validated.
+    held_out = not details.get("unseen")
+    ranked = {
+        "selected": True,
+        "average": held_out and details["covers_every_layer"],
+        "best": held_out,
+    }
+    return [
+        Measure(
+            column=_column(name, cell, details["metric"]),
+            score=score,
+            items=items,
+            estimates=_by_row(details, name, cell.task, score) if items else [],
+        )
+        for name, is_ranked in ranked.items()
+        if is_ranked and (score := result.scores.get(name))
+    ]
+
+
+def _conditions(result: Result) -> str:
+    source, settings = result.provenance, result.provenance.settings
+    return hosting.conditions(
+        source.protocol,
+        source.data,
+        source.split,
+        settings.get("limit"),
+        None if settings.get("filter", True) else "unfiltered",
+        "not held out" if result.details.get("trained_on") else None,
+    )
+
+
+def _redact(result: Result) -> Result:
+    task = result.provenance.task or ""
+    # Any other task's sets are named by the columns of its rows, which may be private.
+    sets = load_task(task).sets if task in TASKS else ()
+    site: dict[str, Shape] = {
+        **SCORE,
+        **dict.fromkeys(BASELINES, ROUNDED),
+        **dict.fromkeys(("layer", "features", "parameters"), EXACT),
+        **dict.fromkeys(("sites", "position"), WORDS),
+        "sets": dict.fromkeys(sets, ROUNDED),
+    }
+    details: dict[str, Shape] = {
+        **dict.fromkeys(("method", "variable", "metric"), WORDS),
+        **dict.fromkeys(("best", "covers_every_layer", "rows_outside_the_task"), EXACT),
+        "published": EXACT,
+        "sites": site,
+        "trained_on": ROUNDED,
+        "sets": {name: dict.fromkeys(("total", "kept", "used"), EXACT) for name in sets},
+        "selection": {"on": WORDS, "sites": EXACT},
+        "linear_model": dict.fromkeys(("bias", "token_coeff", "position_coeff", "score"), ROUNDED),
+    }
+    settings = {"variable": WORDS, "limit": EXACT, "filter": EXACT, "balance": EXACT}
+    scores = dict.fromkeys(result.scores, _DIGITS)
+    return redaction.redact(result, scores, details, settings, _DIGITS)
+
+
+def _by_row(details: Mapping[str, Any], view: str, task: str, score: Score) -> list[Estimate]:
+    """Estimate a score with each row's pairs as one item, at the sites that were chosen."""
+    pairs = details.get("items", {})
+    # Release 0.1.0 lists only the best site's pairs, which serve if that site was also selected.
+    selected = (details.get("selection") or {}).get("sites")
+    if view == "selected" and view not in pairs and selected == [details.get("best")]:
+        view = "best"
+    if view not in pairs:
+        return []
+    numbers, rows = np.unique(pairs["row"], return_inverse=True)
+    _, sets, sizes = np.unique(pairs["set"], return_inverse=True, return_counts=True)
+    shares = 1 / sizes[sets]  # the score is a mean over the sets
+    weights = np.bincount(rows, shares).astype(float)
+    estimate = Estimate.of_mean(
+        np.bincount(rows, shares * np.array(pairs[view])) / weights,
+        item_keys((task, row) for row in numbers.tolist()),
+        weights,
+        is_rate=details["metric"] != "mse",
+    )
+    return [estimate.model_copy(update={"value": score.value})]
+
+
+_UNNAMED = "submission"
+"""MIB's name for the method of every submission."""
+_MODELS = {name: short for short, name in MODEL_CLASSES.items()}
+
+
+class _MibAggregate(BaseModel):
+    method_name: str
+    model_name: str
+    task_name: str
+    target_variables: str
+    average_accuracy: FiniteFloat
+    highest_accuracy: FiniteFloat
+    layers: int | None = None
+    selected: Score | None = None
+    """Only Steelyard's aggregates give `layers` and `selected`."""
+
+
+def _our_rows(result: Result, file: Path) -> Iterator[Row]:
+    details = result.details
+    if "aggregated" in details:
+        split = "private" if result.provenance.settings["private"] else "public"
+        yield from _aggregates(details["aggregated"], file.stem, split)
+        return
+    cells = [Result(**record) for record in details["cells"].values()] if "cells" in details else []
+    source = PurePath(details["submission"]["source"]).name if cells else ""
+    for cell in cells or [result]:
+        yield Row(_name(cell.details["method"], source or file.stem), [cell])
+
+
+def _published_rows(record: Mapping[str, Any], file: Path) -> Iterator[Row]:
+    if {"method_name", "dataset"} <= record.keys():
+        yield from _by_site(file)
+    elif any(isinstance(cell, dict) and "highest_accuracy" in cell for cell in record.values()):
+        yield from _aggregates(record.values(), file.absolute().parent.name, None)
+
+
+def _aggregates(records: Iterable[Any], source: str, split: str | None) -> Iterator[Row]:
+    for record in map(_MibAggregate.model_validate, records):
+        cell = UpstreamCell(
+            record.method_name, record.model_name, record.task_name, record.target_variables
+        )
+        result = _published_result(cell, split, record.layers)
+        result.scores |= {"selected": record.selected} if record.selected else {}
+        result.scores["best"] = Score(value=record.highest_accuracy)
+        result.scores["average"] = Score(value=record.average_accuracy)
+        yield Row(_name(record.method_name, source), [result])
+
+
+def _by_site(file: Path) -> Iterator[Row]:
+    """Read one of MIB's result files: its private sets if it has any, as MIB's leaderboard does."""
+    found = read_results([file])
+    private = any(known.scored(True) for known in found.values())
+    for cell, known in found.items():
+        if not (runs := known.scored(private)):
+            continue
+        layers, values = layers_of(runs), means_of(runs).tolist()
+        result = _published_result(cell, "private" if private else "public", len(set(layers)))
+        result.scores = known.scores(private)
+        result.details["sites"] = [
+            {
+                "layer": layer,
+                "position": sites[0].position,
+                "value": value,
+                "low": None,
+                "high": None,
+            }
+            for sites, layer, value in zip(runs, layers, values, strict=True)
+        ]
+        # The file lies in a cell's folder, or one level down, and those are named for the model.
+        above = (
+            folder.name for folder in file.absolute().parents if cell.model_name not in folder.name
+        )
+        yield Row(_name(cell.method_name, next(above)), [result])
+
+
+def _published_result(
+    cell: UpstreamCell, split: str | None, n_layers: int | None
+) -> PublishedCausalResult:
+    """Make a Result with no scores yet. An aggregate that counts no layers is taken to have all."""
+    task = load_task(cell.task_name)
+    short = _MODELS.get(cell.model_name) or short_name(cell.model_name, "causal")
+    is_whole = n_layers is None or short is None or n_layers == SHAPES[short].n_layers
+    return PublishedCausalResult(
+        benchmark="causal",
+        scores={},
+        details={
+            "published": True,
+            "method": cell.method_name,
+            "variable": choose("variable", cell.target_variables, task.variables),
+            "metric": task.metric,
+            "covers_every_layer": is_whole or bool(task.heads),
+            "sites": [],
+            "warnings": [],
+        },
+        provenance=Provenance(
+            model=hub_id(short or cell.model_name, "causal"),
+            task=task.name,
+            data=hosting.PUBLISHED,
+            split=split,
+            protocol="upstream",
+            versions={},
+        ),
+    )
+
+
+def _name(method: str, source: str) -> str:
+    return source or method if method == _UNNAMED else method_title(method)
+
+
+BOARD: Board = hosting.AssembledBoard(
+    name="causal",
+    title="Causal variables",
+    subject="method",
+    about=ABOUT,
+    metrics=METRICS,
+    forms=("files", "repository"),
+    default=DEFAULT,
+    columns=_columns,
+    measures=_measures,
+    conditions=_conditions,
+    redact=_redact,
+    view=view,
+    readers=hosting.Readers("causal", _our_rows, _published_rows),
+    jobs=__name__,
+)
