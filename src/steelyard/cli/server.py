@@ -16,11 +16,11 @@ from steelyard.core.progress import note, say
 from steelyard.core.view import Grid, View
 from steelyard.server.options import (
     ClientOptions,
+    FreeText,
     HomeOptions,
     ImportOptions,
     ServeOptions,
     SubmitOptions,
-    Text,
 )
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class AdminOptions(HomeOptions):
 class MarkOptions(AdminOptions):
     """Why a row is flagged or hidden."""
 
-    reason: Text | None = None
+    reason: FreeText = None
     """The reason, which everyone will see."""
     undo: bool = False
     """Remove the mark that an earlier command set."""
@@ -108,7 +108,7 @@ def submit(
         return _dry_run(board, source, options, output)
     if options.data or options.limit:
         raise SteelyardError("--data and --limit go with --dry-run. A server chooses its own.")
-    named = options.model_dump(include={"name", "description", "revision"})
+    named = options.model_dump(include={"name", "description", "revision"}, exclude_none=True)
     with _connect(options) as client:
         admitted = client.submit(steelyard.server.Draft(board=board, **named), source)
         found = admitted.submission

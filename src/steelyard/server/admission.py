@@ -275,7 +275,7 @@ def _public_offer(board: Board, options: SubmitOptions) -> Offer:
 
 def dry_run(board: Board, source: str, options: SubmitOptions) -> DryRunReport:
     """Run a server's check and jobs in this process. One error lists every problem found."""
-    offer, revision = _public_offer(board, options), options.revision
+    offer, revision = _public_offer(board, options), options.revision or ""
     with TemporaryDirectory() as folder:
         with open_source(Draft(board=board.name, revision=revision), source) as (draft, uploads):
             form = _choose_form(board, uploaded=bool(uploads), addressed=not uploads)

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 from steelyard.core.files import as_path
 from steelyard.core.options import Options
 
-Text = Annotated[str, Parameter(allow_leading_hyphen=True, show_default=False)]
+FreeText = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 
 
 class HomeOptions(Options):
@@ -46,9 +46,9 @@ class ServeOptions(Options):
 class ImportOptions(Options):
     """How imported results appear on their board."""
 
-    name: Text | None = None
+    name: FreeText = None
     """Put all the results in the row of this name."""
-    description: Text = ""
+    description: FreeText = None
     """A description to show with each row."""
     origin: str = "imported"
     """Where the rows are said to come from: imported, self-reported or 'run here'."""
@@ -76,11 +76,11 @@ class ClientOptions(Options):
 class SubmitOptions(ClientOptions):
     """How a submission is named, and whether it is only tried out."""
 
-    name: Text = ""
+    name: FreeText = None
     """The name of the row. By default, the name of the folder, the file or the model."""
-    description: Text = ""
+    description: FreeText = None
     """A description to show with the row."""
-    revision: Text = ""
+    revision: FreeText = None
     """The branch, tag or commit to take from the hub."""
     dry_run: bool = False
     """Send nothing, but check and score the submission on this machine, on public data."""

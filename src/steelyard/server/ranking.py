@@ -309,7 +309,7 @@ def compare(metric: Metric, first: Cells, second: Cells) -> list[RowDifference]:
             comparable.append(column)
             lines.append(_difference(metric, column, CellMean([a]), CellMean([b])))
         else:
-            shown = a and a.figure(metric), b and b.figure(metric), None
+            shown = a.figure(metric) if a else None, b.figure(metric) if b else None, None
             lines.append(RowDifference(column, *shown, "incomparable" if a and b else "missing"))
     counted = _counted(comparable)
     if len(counted) > 1 and not any(column.role == "overall" for column in comparable):

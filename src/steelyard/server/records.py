@@ -248,30 +248,44 @@ class Refusal(SteelyardError):
 
 
 class Unauthorised(Refusal):
+    """The token is missing, unknown or revoked."""
+
     status = 401
 
 
 class Forbidden(Refusal):
+    """The caller may not do this."""
+
     status = 403
 
 
 class NotFound(Refusal):
+    """There is no board, row, account or submission of that name."""
+
     status = 404
 
 
 class Conflict(Refusal):
+    """The request does not fit the current state of what it names."""
+
     status = 409
 
 
 class TooLarge(Refusal):
+    """The submission is past one of the server's limits."""
+
     status = 413
 
 
 class BadInput(Refusal):
+    """The request has a mistake that its sender can put right."""
+
     status = 422
 
 
 class Unavailable(Refusal):
+    """The server lacks disk space or the hub, and may do it later."""
+
     status = 503
 
 

@@ -89,6 +89,8 @@ class DbStatus(DbTable):
 
 
 class DbAccount(DbTable):
+    """An account that may submit."""
+
     __tablename__ = "accounts"
     name: Mapped[str] = mapped_column(primary_key=True)
     email: Mapped[str | None]
@@ -96,6 +98,8 @@ class DbAccount(DbTable):
 
 
 class DbToken(DbTable):
+    """The hash of one of an account's tokens."""
+
     __tablename__ = "tokens"
     digest: Mapped[str] = mapped_column(primary_key=True)
     account: Mapped[str] = mapped_column(ForeignKey("accounts.name"))
@@ -160,6 +164,8 @@ OLDEST_FIRST = (DbSubmission.submitted, DbSubmission.id)
 
 
 class DbEvent(DbTable):
+    """One line of a submission's history."""
+
     __tablename__ = "events"
     submission_id: Mapped[str] = mapped_column(ForeignKey("submissions.id"), primary_key=True)
     number: Mapped[int] = mapped_column(primary_key=True)
@@ -169,6 +175,8 @@ class DbEvent(DbTable):
 
 
 class DbJob(DbTable):
+    """The check of a submission, or the scoring of one of its cells."""
+
     __tablename__ = "jobs"
     submission_id: Mapped[str] = mapped_column(ForeignKey("submissions.id"), primary_key=True)
     number: Mapped[int] = mapped_column(primary_key=True)
@@ -190,6 +198,8 @@ class DbJob(DbTable):
 
 
 class DbRow(DbTable):
+    """A method or a model on a board, under one set of conditions."""
+
     __tablename__ = "board_rows"
     id: Mapped[str] = mapped_column(primary_key=True)
     board: Mapped[str] = mapped_column(index=True)

@@ -393,4 +393,5 @@ class BoardExport(BaseModel):
 
 
 def _exported(figure: Figure | None) -> ExportedScore | None:
-    return figure and ExportedScore(**dict(zip(ExportedScore.model_fields, figure, strict=True)))
+    fields = ExportedScore.model_fields
+    return figure and ExportedScore.model_validate(dict(zip(fields, figure, strict=True)))
