@@ -50,13 +50,20 @@ def test_the_frames_of_a_model_that_always_says_a(results):
     assert frame("tasks").set_index("score")["value"]["accuracy"] == 0.25
     assert frame("subjects").groupby("subject")["questions"].max().to_dict() == {"s0": 2, "s1": 2}
     counts = frame("questions")[["responses", "right", "pairs", "agreeing"]]
-    assert counts.values.tolist() == [[4, 1, 6, 0]] * 4
+    assert counts.values.tolist() == [[4, 1, 6, 0]] + [[4, 1, 6, 3]] * 3
 
 
 def test_a_comparison_has_both_sides_in_its_frame(results):
     frame = results["RobustnessComparison"].to_frame("differences").set_index(["task", "score"])
     row = frame.loc["all", "accuracy"]
     assert (row["first"], row["second"], row["value"]) == (0.25, 1, 0.75)
+
+
+def test_a_comparison_from_before_verdicts_were_stored_still_opens(results, tmp_path):
+    earlier = results["RobustnessComparison"].model_copy(deep=True)
+    del earlier.details["datasets"]["custom"]["ahead"]
+    earlier.save(tmp_path / "result.json")
+    assert Result.load(tmp_path / "result.json").to_frame("differences")["ahead"].isna().all()
 
 
 def test_a_redacted_result_has_no_table_of_questions_or_subjects(results):

@@ -13,25 +13,13 @@ from steelyard.core.errors import DownloadError, SteelyardError, choose, quote
 from steelyard.core.files import as_path, is_folder, read_json
 from steelyard.core.hosting import GENERATED
 from steelyard.core.options import DECLARED, accepts
-from steelyard.core.rows import Row, column_key, refuse_unread, unread_columns
+from steelyard.core.rows import TableRow, column_key, refuse_unread, unread_columns
 from steelyard.core.table_formats import DataFrameLike
-from steelyard.core.tables import (
-    SUFFIXES,
-    DataFrameLike,
-    Table,
-    TableSource,
-    read_table,
-    table_name,
-)
+from steelyard.core.tables import SUFFIXES, Table, TableSource, read_table, table_name
 from steelyard.robustness import downloads, starter, user_data
 from steelyard.robustness.answers import maths, upstream
 from steelyard.robustness.answers.labels import LETTERS
-from steelyard.robustness.options import (
-    DATASET_ALIASES,
-    DESIGNS,
-    OFFICIAL,
-    QuestionOptions,
-)
+from steelyard.robustness.options import DATASET_ALIASES, DESIGNS, OFFICIAL, QuestionOptions
 from steelyard.robustness.questions import (
     Question,
     QuestionSet,
@@ -115,7 +103,7 @@ def _numbered(questions: Sequence[Question]) -> list[Question]:
 
 def _starter(dataset: str, secret: int | None = None) -> list[Question]:
     rows = [
-        Row(f"starter {dataset}, row {number}", {column_key(k): v for k, v in record.items()})
+        TableRow(f"starter {dataset}, row {number}", {column_key(k): v for k, v in record.items()})
         for number, record in enumerate(starter.questions(dataset, secret), 1)
     ]
     return user_data.read_questions(rows)[1]
@@ -266,7 +254,7 @@ _LAYOUTS = (
 )
 
 
-def _official_layout(rows: Sequence[Row]) -> tuple[str | None, Sequence[str]]:
+def _official_layout(rows: Sequence[TableRow]) -> tuple[str | None, Sequence[str]]:
     """Name the dataset whose columns the rows have, if any, and those columns."""
     present = {key for row in rows for key in row.cells}
     fitting = (one for one in _LAYOUTS if present.issuperset(map(column_key, one[1])))
@@ -279,7 +267,7 @@ def _subject_name(text: str) -> str:
     return name.removeprefix("agieval_")
 
 
-def _mmlu_pro_question(row: Row) -> Question:
+def _mmlu_pro_question(row: TableRow) -> Question:
     options = checked_options(row, "options", read_list(row, "options"))
     # Not the `answer` column, which is wrong in one official row.
     gold = _letter(row, "answer_index", row.require("answer_index"), options)
@@ -295,7 +283,7 @@ def _mmlu_pro_question(row: Row) -> Question:
     )
 
 
-def _agieval_question(row: Row, subset: str) -> Question:
+def _agieval_question(row: TableRow, subset: str) -> Question:
     """Read a row with the hub's columns, or with those of AGIEval's own files."""
     if row.get("query") is not None:
         text = row.text("query").split(" Answer Choices:")[0].removeprefix("Q: ")
@@ -313,7 +301,7 @@ def _agieval_question(row: Row, subset: str) -> Question:
     return Question("", subset, text, gold, gold, options)
 
 
-def _math_question(row: Row, fixes: Callable[[], Fixes]) -> Question:
+def _math_question(row: TableRow, fixes: Callable[[], Fixes]) -> Question:
     """Read a MATH row. `fixes` is called only if it could matter, since it may download a file."""
     problem, solution = row.text("problem"), row.text("solution")
     known = fixes() if solution.count("\\boxed") > 1 else ()
@@ -326,7 +314,7 @@ def _math_question(row: Row, fixes: Callable[[], Fixes]) -> Question:
     return Question("", subject, problem, gold, upstream_gold, level=read_level(row))
 
 
-def _letter(row: Row, name: str, value: object, options: Sequence[str]) -> str:
+def _letter(row: TableRow, name: str, value: object, options: Sequence[str]) -> str:
     index = whole_number(value)
     if index is None or index >= len(options):
         raise row.error(

@@ -188,8 +188,8 @@ class ComparedDataset(TypedDict):
     first: Figures
     second: Figures
     difference: Figures
-    ahead: dict[str, str]
-    """For each score, `first` or `second`, or the reason why neither model is ahead."""
+    ahead: NotRequired[dict[str, str]]
+    """For each score, `first`, `second` or why neither is ahead. Release 0.1.0 did not store it."""
 
 
 class RobustnessComparisonDetails(TypedDict):
@@ -215,7 +215,7 @@ class RobustnessComparison(Result[RobustnessComparisonDetails]):
                     {"dataset": name, "task": task or "all", "score": score}
                     | {"first": first[score]["value"], "second": second[score]["value"]}
                     | dict(difference[score])
-                    | {"ahead": dataset["ahead"][f"{task}/{score}" if task else score]}
+                    | {"ahead": dataset.get("ahead", {}).get(f"{task}/{score}" if task else score)}
                     for score in HEADLINES
                     if score in difference
                 ]
