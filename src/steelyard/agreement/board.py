@@ -164,18 +164,12 @@ def standings(result: Result) -> list[dict[str, Any]]:
     ]
 
 
-def caption(result: Result) -> str:
-    """Explain the board's table."""
-    return views.standings_caption(result.details)
-
-
 def histogram(result: Result, name: str) -> Chart:
     """Plot the other benchmarks' correlations, with a line at that of the named one."""
     rows, chosen = result.details["benchmarks"], _benchmark(result, name)
     others = [row for row in rows if row is not chosen]
-    return _fixed(
-        charts.histogram(others, [chosen], result.details["peers"], views.correlation_name(result))
-    )
+    correlation = views.correlation_name(result)
+    return _fixed(charts.histogram(others, [chosen], result.details["peers"], correlation))
 
 
 def benchmark_view(result: Result, name: str) -> View:
@@ -186,9 +180,8 @@ def benchmark_view(result: Result, name: str) -> View:
         blocks.append(_fixed(charts.scatter([row])))
     if row["disagreements"]:
         blocks.append(views.disagreements_grid([row]))
-    summary = views.standings_grid(
-        "Against the aggregate", [row], views.correlation_name(result), caption(result)
-    )
+    correlation, caption = views.correlation_name(result), views.standings_caption(result.details)
+    summary = views.standings_grid("Against the aggregate", [row], correlation, caption)
     return View(row["name"], f"From {row['source']}", [summary], blocks)
 
 
@@ -197,19 +190,8 @@ def pair_grid(matrix: Result) -> Grid:
     [(name, score)] = matrix.scores.items()
     shared, p = (matrix.details[key][0][1] for key in ("shared", "p"))
     line = [name, format_score(score, 2), f"{shared:,}", views.p_value(p)]
-    return Grid(
-        "Against each other", ["Pair", views.correlation_name(matrix), "Models", "p"], [line]
-    )
-
-
-def your_models(result: Result) -> Grid:
-    """Tabulate what became of each model of a visitor's table."""
-    return views.your_models_grid(result.details)
-
-
-def remarks(result: Result) -> list[Grid]:
-    """Tabulate what could not be tested or matched, and how the tables were read."""
-    return views.joining_grids(result)
+    header = ["Pair", views.correlation_name(matrix), "Models", "p"]
+    return Grid("Against each other", header, [line])
 
 
 def model_scores(model: str, name: str) -> Grid:

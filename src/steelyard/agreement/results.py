@@ -1,5 +1,6 @@
 """Define the Results of `rank`, `matrix`, `recommend` and `clean`, and the details of each."""
 
+from collections.abc import Iterator
 from itertools import combinations
 from typing import Any, Literal, NotRequired
 
@@ -304,12 +305,11 @@ class CleanedTable(Result[CleanedDetails]):
         ]
         return {"scores": scores, "benchmarks": benchmarks}
 
-    def wide_rows(self) -> list[list[str]]:
-        """Give a header, and then a row for each model with a bare number for each benchmark."""
-        rows = [["model", *(benchmark["name"] for benchmark in self.details["benchmarks"])]]
+    def wide_rows(self) -> Iterator[list[str]]:
+        """Yield a header, and then a row for each model with a bare number for each benchmark."""
+        yield ["model", *(benchmark["name"] for benchmark in self.details["benchmarks"])]
         for model, scores in zip(self.details["models"], self.details["scores"], strict=True):
-            rows.append([model, *("" if v is None else repr(v).removesuffix(".0") for v in scores)])
-        return rows
+            yield [model, *("" if v is None else repr(v).removesuffix(".0") for v in scores)]
 
     def wide_csv(self) -> str:
         """Write the table as CSV, with a row for each model and a column for each benchmark."""
