@@ -38,7 +38,7 @@ Ask = Callable[..., Any]
 
 @contextmanager
 def started(python: str, clock: str) -> Iterator[Ask]:
-    """A function that has the peer generate, and gives its seconds and texts."""
+    """Start the peer, and yield a function that returns its seconds and texts for a job."""
     command = [python, WORKER, MODEL, str(torch.get_num_threads()), clock]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
@@ -58,7 +58,7 @@ def started(python: str, clock: str) -> Iterator[Ask]:
 
 
 def user_messages(files: list[Path], model: LocalModel) -> list[str]:
-    """The files hold each prompt under the chat template."""
+    """Recover the user's messages from samples files, which hold them under the chat template."""
     before, after = model.render(Request("\0")).split("\0")
     rows = [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
     prompts = [row["arguments"]["gen_args_0"]["arg_0"] for row in rows]
@@ -68,7 +68,7 @@ def user_messages(files: list[Path], model: LocalModel) -> list[str]:
 
 
 def race(ask: Ask, model: LocalModel, requests: list[Request], args: argparse.Namespace) -> bool:
-    """Prints a row of the table, and says whether the texts agree."""
+    """Time both sides, print a row of the table, and return whether their texts agree."""
     clock, prompts = getattr(time, args.clock), list(map(model.render, requests))
     n_new, ours, theirs, same = requests[0].max_tokens, [], {}, len(requests)
     for size in args.batch_sizes:
@@ -78,11 +78,11 @@ def race(ask: Ask, model: LocalModel, requests: list[Request], args: argparse.Na
         ours.append(clock() - start)
         print(f"batch {size}: {theirs[size]:.1f} s, ours {ours[-1]:.1f} s", file=sys.stderr)
         same = min(same, sum(r.text == text for r, text in zip(responses, texts, strict=True)))
-    own = statistics.median(ours)
+    median = statistics.median(ours)
     peer = ", ".join(f"{seconds:.1f} ({size})" for size, seconds in theirs.items())
     print(
-        f"| {n_new} | {own:.1f} ({min(ours):.1f} to {max(ours):.1f}) | {peer} "
-        f"| {min(theirs.values()) / own:.1f} | {same} of {len(requests)} |",
+        f"| {n_new} | {median:.1f} ({min(ours):.1f} to {max(ours):.1f}) | {peer} "
+        f"| {min(theirs.values()) / median:.1f} | {same} of {len(requests)} |",
         flush=True,
     )
     return same >= LEAST_SAME * len(requests)
@@ -92,7 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("python", help="of the environment that holds lm-eval")
+    parser.add_argument("python", help="the Python of the environment that holds lm-eval")
     parser.add_argument("samples", type=Path, nargs="+", help="lm-eval's samples_*.jsonl files")
     parser.add_argument("--new-tokens", type=int, nargs="+", default=(48, 192))
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=(10, 20, 30))

@@ -46,11 +46,10 @@ def test_other_rotary_scalings(rope):
     )
 
 
-def test_a_trained_llama():
-    model = steelyard.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    prompts = [model.encode_prompt(text) for text in ("The capital of France is", "The capital of")]
-    ours = our_logits(model, prompts)
-    torch.testing.assert_close(ours, their_logits(model, prompts), atol=1e-3, rtol=0)
+def test_a_trained_llama(smollm2):
+    prompts = list(map(smollm2.encode_prompt, ["The capital of France is", "The capital of"]))
+    ours = our_logits(smollm2, prompts)
+    torch.testing.assert_close(ours, their_logits(smollm2, prompts), atol=1e-3, rtol=0)
 
 
 def test_common_prefixes_share_rows_and_last_tokens_come_first():

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import constants
 
 from steelyard import SteelyardError, load_model
 from steelyard.circuits import Graph
 from steelyard.models import ModelSpec, Packing, names
 from tests.support import lens
-from tests.support.server import python_with_hub
 
 TOKENS = [1, 7, 30, 7, 22, 5, 9]
 VARIANTS = [
@@ -76,8 +76,8 @@ def test_a_config_object_is_read_without_its_library(saved, monkeypatch):
 def test_the_tokenizer_is_the_folders_own_or_else_gpt2s(saved):
     folder = saved(d_vocab=50257)
     assert load_model(folder).encode_prompt("Hello") == [50256, 15496]
-    own = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2", bos_token="!")
-    own.save_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2", bos_token="!")
+    tokenizer.save_pretrained(folder)
     assert load_model(folder).encode_prompt("Hello") == [0, 15496]
 
 
@@ -132,16 +132,18 @@ def test_the_name_is_looked_up_in_the_data_folder(saved, tmp_path, monkeypatch):
     assert (model.name, model.commit) == ("mib-bench/interpbench", None)
 
 
-def test_the_hubs_files_come_from_one_commit(saved, server, tmp_path):
+def test_the_hubs_files_come_from_one_commit(saved, server, tmp_path, monkeypatch):
     folder, commit = saved(), "c0ffee12" * 5
     for file in (names.CONFIG, names.WEIGHTS):
         address = f"/{file.repo}/resolve/{commit}/{file.filename}"
         server.files[address] = (folder / file.filename).read_bytes()
-    script = (
-        f"import steelyard; print(steelyard.load_model('interpbench', revision='{commit}').commit);"
-        "steelyard.load_model('interpbench')"
-    )
-    run = python_with_hub(server, tmp_path / "home", "-c", script)
-    assert run.stdout.strip() == commit, run.stderr
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert load_model("interpbench", revision=commit).commit == commit
+    with pytest.raises(SteelyardError) as refusal:
+        load_model("interpbench")
     for part in ("mib-bench/interpbench/ll_model_cfg.pkl", "404", "STEELYARD_DATA", "--model"):
-        assert part in run.stderr.splitlines()[-1]
+        assert part in str(refusal.value)

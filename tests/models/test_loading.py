@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 from dataclasses import replace
@@ -138,7 +139,11 @@ def test_text_needs_a_tokenizer(llama):
 
 
 def test_a_fault_behind_gpt2s_logit_offset_is_caught_in_bfloat16(gpt2):
-    module = load_model(gpt2.name, dtype="bfloat16").module
+    module = copy.deepcopy(gpt2.module).bfloat16()
+    for weight in module.transformer.h.parameters():
+        # The same values, in the layout for which every CPU has a fast bfloat16 product.
+        weight.data = weight.data.t().contiguous().t()
+    load_model(module)
     for layer in module.transformer.h[5:11]:
         layer.attn.c_proj.register_forward_hook(lambda part, inputs, output: output * 0)
     with pytest.raises(SteelyardError, match="does not match"):

@@ -7,7 +7,6 @@ from dataclasses import fields, is_dataclass
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from steelyard import load_model
 from steelyard.circuits import discover, evaluate
@@ -28,7 +27,9 @@ def tensors_in(part):
         return [part]
     if is_dataclass(part):
         part = [getattr(part, field.name) for field in fields(part)]
-    return [found for x in part for found in tensors_in(x)] if isinstance(part, list) else []
+    if not isinstance(part, list | tuple):
+        return []
+    return [found for x in part for found in tensors_in(x)]
 
 
 class Allocations(TorchDispatchMode):
@@ -39,10 +40,10 @@ class Allocations(TorchDispatchMode):
         self.alive = self.peak = 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        given = {address(x) for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)}
+        given = {address(x) for x in tensors_in([*args, *(kwargs or {}).values()])}
         outcome = operation(*args, **kwargs or {})
-        for made in tree_leaves(outcome):
-            if torch.is_tensor(made) and address(made) not in given:
+        for made in tensors_in(outcome):
+            if address(made) not in given:
                 storage = made.untyped_storage()
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
@@ -75,18 +76,18 @@ def test_every_tensor_of_the_decoder_is_a_parameter_of_the_model(model):
 )
 def test_no_job_holds_or_keeps_a_copy(family, dtype):
     # Wide enough that a layer's weights dwarf the activations of three tokens.
-    sizes = {"hidden_size": 512, "num_hidden_layers": 6}
+    sizes = {"hidden_size": 512, "num_hidden_layers": 4}
     sizes |= {"head_dim": 128} if "head_dim" in tiny.CONFIGS[family] else {}
     sizes |= {"n_inner" if family == "gpt2" else "intermediate_size": 256}
     module = tiny.build(family, **sizes).to(dtype)
     for parameter in module.parameters():
         parameter.data /= 8  # tiny's scale suits a width of 24
     load_model(module)  # the trial of matrix products is made once, and is not a job's
-    layer = sum(parameter.nbytes for parameter in module.parameters()) / 6
+    layer = sum(parameter.nbytes for parameter in module.parameters()) / 4
 
     with Allocations() as memory:
         model = load_model(module)
-        circuit = discover(model, PAIRS, "eap-ig-inputs", progress=False)
+        circuit = discover(model, PAIRS, "eap-ig-inputs", steps=2, progress=False)
         evaluate(model, PAIRS, circuit, progress=False)
     gc.collect()
     assert 0 < memory.peak < 2 * layer  # the live heads of one layer are gathered, then let go

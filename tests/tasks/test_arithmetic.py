@@ -5,19 +5,13 @@ from itertools import combinations
 
 import pytest
 
-from steelyard import SteelyardError, SteelyardWarning, load_model, tasks
+from steelyard import SteelyardError, SteelyardWarning, tasks
 from steelyard.tasks.arithmetic import COUNTERFACTUALS, generate
 from steelyard.tasks.sources import SPLITS
 from steelyard.tasks.tokens import tokenise
 from tests.support.rows import write_csv, write_jsonl
 
 NAMES = {"+": "arithmetic_addition", "-": "arithmetic_subtraction"}
-
-
-@pytest.fixture(scope="module")
-def smollm():
-    """Its tokenizer takes numbers digit by digit."""
-    return load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 def row(label, other, operator="+"):
@@ -77,13 +71,13 @@ def test_starter_splits_are_disjoint_and_never_change(sign, digest):
 
 
 @pytest.mark.parametrize("task", NAMES.values())
-def test_gpt2_keeps_every_starter_pair_and_a_digit_tokenizer_a_fifth(gpt2, smollm, task):
+def test_gpt2_keeps_every_starter_pair_and_a_digit_tokenizer_a_fifth(gpt2, smollm2, task):
     pairs = tasks.load(task, "starter")
     assert tokenise(gpt2, pairs).dropped == {}
     with pytest.warns(SteelyardWarning, match="Dropped 800 of 1000 .* keeps whole numbers"):
-        kept = tokenise(smollm, pairs).kept
+        kept = tokenise(smollm2, pairs).kept
     for pair in kept:
-        answer, *rivals = (int(smollm.tokenizer.decode(i)) for i in (pair.correct, *pair.rivals))
+        answer, *rivals = (int(smollm2.tokenizer.decode(i)) for i in (pair.correct, *pair.rivals))
         assert set(rivals) == {answer + step for step in (-2, -1, 1, 2)} & set(range(10))
 
 
@@ -114,10 +108,10 @@ def test_mibs_filters_and_its_tokens(gpt2, tmp_path):
         assert set(pair.rivals) == set(ids(["25", "33", "34", "36", "37", "45"]))
 
 
-def test_a_tokenizer_that_leaves_no_pair(smollm, tmp_path):
+def test_a_tokenizer_that_leaves_no_pair(smollm2, tmp_path):
     pairs = tasks.load("addition", write_jsonl(tmp_path / "rows.jsonl", [row(35, 47)]))
     with pytest.raises(SteelyardError, match=r"No pair is usable.*more than one token.*Llama 3"):
-        tokenise(smollm, pairs)
+        tokenise(smollm2, pairs)
 
 
 @pytest.mark.parametrize(

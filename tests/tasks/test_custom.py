@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from steelyard import SteelyardError, SteelyardWarning, load_model, tasks
+from steelyard import SteelyardError, SteelyardWarning, tasks
 from steelyard.tasks import Pair, Pairs
 from steelyard.tasks.tokens import tokenise
 
@@ -175,11 +175,10 @@ def test_pairs_that_the_model_cannot_run(llama, pair, message):
         tokenise(llama, Pairs.of([pair]))
 
 
-def test_a_space_that_is_a_token_of_its_own_joins_the_prompts(load):
-    model = load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+def test_a_space_that_is_a_token_of_its_own_joins_the_prompts(load, smollm2):
     with pytest.warns(SteelyardWarning, match="read as text"):
-        (pair,) = tokenise(model, load(HEADER + "2 + 2 = ,2 + 3 = ,4,5")).kept
-    decode = model.tokenizer.decode
+        (pair,) = tokenise(smollm2, load(HEADER + "2 + 2 = ,2 + 3 = ,4,5")).kept
+    decode = smollm2.tokenizer.decode
     assert [decode(pair.clean[1:]), decode(pair.correct), decode(pair.incorrect)] == [
         "2 + 2 = ",
         "4",

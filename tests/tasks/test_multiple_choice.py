@@ -6,6 +6,7 @@ from itertools import combinations
 import pytest
 
 from steelyard import SteelyardError, SteelyardWarning, tasks
+from steelyard.tasks.loading import choose_task
 from steelyard.tasks.multiple_choice import COLORS, COUNTERFACTUALS, NOUNS, generate
 from steelyard.tasks.sources import SPLITS
 from steelyard.tasks.tokens import tokenise
@@ -156,7 +157,7 @@ def test_a_bad_row_names_its_line_and_field(tmp_path, change, message):
     ],
 )
 def test_mibs_other_spellings(spelling, name):
-    assert tasks.choose_task(spelling) == name
+    assert choose_task(spelling) == name
 
 
 def test_arc_has_no_starter_rows():

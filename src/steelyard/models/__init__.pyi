@@ -1,3 +1,4 @@
+from . import admission as admission
 from . import generation as generation
 from .attention import Packing as Packing
 from .decoder import Decoder as Decoder

@@ -43,6 +43,8 @@ def test_a_bare_prompt_is_reported():
         assert model.render(Request("hi", "rule")) == "rule\n\nhi"
         assert "bare prompt" in describe(model, []).notes[0]
         assert model.identity() != local().identity()
+        assert describe(model.describe(), []) == describe(model, [])
+        assert model.describe().facts()["chat_template"] is False
     assert describe(local(), []).notes == ()
 
 
@@ -89,13 +91,13 @@ def test_every_end_token_of_the_checkpoint_counts_and_none_of_its_sampling(famil
     )
     reply = talkers.greedy(module, tokenizer.encode("u:abc;a:"), 8)
     last = list(dict.fromkeys(reply))[-1]
-    own = module.generation_config = transformers.GenerationConfig(
+    wanted = module.generation_config = transformers.GenerationConfig(
         eos_token_id=[talkers.EOS, last], do_sample=True, temperature=9.0, suppress_tokens=reply[:1]
     )
     (response,) = generate([request], LocalModel(module.train(), tokenizer=tokenizer))
     assert response.text == tokenizer.decode(reply[: reply.index(last)], skip_special_tokens=True)
     assert (response.finish, response.new_tokens) == ("stop", reply.index(last) + 1)
-    assert module.generation_config is own
+    assert module.generation_config is wanted
     assert module.training
 
 
@@ -168,10 +170,10 @@ def test_continuations_have_the_models_own_probabilities(family):
                 (talkers.next_logits(module, [*prompt, *tokens[:n]]) / 0.7).log_softmax(0)
                 for n in range(len(tokens) + 1)
             )
-            own = sum(float(step[token]) for step, token in zip(steps, tokens, strict=True))
-            assert scored.log_probability[i] == pytest.approx(own, abs=1e-3)
+            wanted = sum(float(step[token]) for step, token in zip(steps, tokens, strict=True))
+            assert scored.log_probability[i] == pytest.approx(wanted, abs=1e-3)
             assert scored.following[i] == pytest.approx(after.numpy(), abs=1e-3)
-            as_word = own + float(after[ends_word].logsumexp(0))
+            as_word = wanted + float(after[ends_word].logsumexp(0))
             assert scored.as_word[i] == pytest.approx(as_word, abs=1e-3)
 
 
@@ -227,7 +229,7 @@ def test_a_model_that_our_pass_does_not_match_goes_through_transformers(capsys):
 def test_models_that_cannot_generate(tmp_path, tiny_folder):
     with pytest.raises(SteelyardError, match="no tokenizer"):
         LocalModel(tiny_folder("llama"))
-    config = {"model_type": "homemade", "auto_map": {"AutoConfig": "own.Config"}}
+    config = {"model_type": "homemade", "auto_map": {"AutoConfig": "custom.Config"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(SteelyardError, match=r"'homemade'.*never run"):
         LocalModel(tmp_path)

@@ -1,4 +1,4 @@
-"""Storing, resuming, a user's own back end, and the command line's options."""
+"""Storing, resuming, and a user's own back end."""
 
 import itertools
 import json
@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 from steelyard import SteelyardError
-from steelyard.cli.generation import backend
 from steelyard.models.generation import (
     Description,
     Endpoint,
@@ -25,7 +24,6 @@ from steelyard.models.generation import (
     estimate,
     generate,
 )
-from tests.support import talkers
 from tests.support.endpoint import prompt_of, serve_chat
 
 REQUESTS = [Request(f"q{i}") for i in range(12)]
@@ -209,19 +207,3 @@ def test_ctrl_c_while_a_response_is_stored_loses_none_that_has_arrived(tmp_path)
         with pytest.raises(KeyboardInterrupt):
             generate(REQUESTS, model, Interrupted(tmp_path))
     assert estimate(REQUESTS, model, tmp_path).stored == 12
-
-
-def test_options_make_a_back_end(tmp_path):
-    with serve_chat() as server:
-        remote = backend("m", endpoint=server.url, concurrency=2)
-        assert (generate(REQUESTS[:1], remote)[0].text, remote.concurrency) == ("q0", 2)
-        for model, options, message in [
-            ("m", {"endpoint": server.url, "dtype": "bfloat16"}, "--dtype is for a local model"),
-            ("m", {"endpoint": server.url, "timeout": 0}, "timeout must be"),
-            ("m", {"requests_per_minute": 5}, "--requests-per-minute needs an --endpoint"),
-            (server.url, {}, "as --endpoint"),
-        ]:
-            with pytest.raises(SteelyardError, match=message):
-                backend(model, **options)
-    described = backend(str(talkers.save("gpt2", tmp_path)), chat_template=False).describe()
-    assert (described.dtype, described.chat_template) == ("float32", False)

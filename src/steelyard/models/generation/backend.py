@@ -167,6 +167,17 @@ class Description:
         """Whether it is a server, whose weights may change between runs under the same name."""
         return "endpoint" in self.settings
 
+    def facts(self) -> dict[str, Any]:
+        """Return the model's part of the keywords for `Provenance.of`."""
+        return {
+            "model": self.model,
+            "model_commit": self.commit,
+            "endpoint": self.settings.get("endpoint"),
+            "dtype": self.dtype,
+            "device": self.device,
+            "chat_template": self.chat_template is not False,
+        }
+
 
 @runtime_checkable
 class Backend(Protocol):
@@ -235,10 +246,10 @@ ModelLike: TypeAlias = "Backend | Model | StrPath"
 """A back end, or a loaded model, hub id or folder to run as a `LocalModel`."""
 
 
-def describe(backend: Backend, outcomes: Iterable[Outcome]) -> Description:
-    """Describe a back end, adding what its responses show: ignored settings and server names."""
+def describe(backend: Backend | Description, outcomes: Iterable[Outcome]) -> Description:
+    """Add to a back end's description what its responses show: ignored settings and servers."""
     responses = [outcome for outcome in outcomes if isinstance(outcome, Response)]
-    stated = backend.describe()
+    stated = backend if isinstance(backend, Description) else backend.describe()
     settings, notes = dict(stated.settings), list(stated.notes)
     if stated.chat_template is False:
         notes.append(f"{stated.model} got the bare prompt, with no chat template.")

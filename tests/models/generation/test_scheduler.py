@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from steelyard import SteelyardError
+from steelyard import SteelyardError, load_model
 from steelyard.models.generation import LocalModel, Request, Stop, generate, scheduler, step
 from steelyard.models.generation.scheduler import Drafter
 from steelyard.models.matmul import prepacked
@@ -33,19 +33,19 @@ def prompts(n, seed=0):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """The cache and the pieces of every pass."""
+    """The cache and the chunks of every pass."""
     seen = []
 
-    def recorded(decoder, cache, pieces, copies):
-        seen.append((cache, pieces))
-        return step.run_step(decoder, cache, pieces, copies)
+    def recorded(decoder, cache, chunks, copies):
+        seen.append((cache, chunks))
+        return step.run_step(decoder, cache, chunks, copies)
 
     monkeypatch.setattr(scheduler, "run_step", recorded)
     return seen
 
 
 def n_rows(steps):
-    return sum(len(piece.tokens) for _, pieces in steps for piece in pieces)
+    return sum(len(chunk.tokens) for _, chunks in steps for chunk in chunks)
 
 
 @pytest.mark.parametrize("family", [*tiny.CONFIGS, "opt"])
@@ -78,6 +78,16 @@ def test_samples_are_the_same_through_transformers(family, monkeypatch):
     monkeypatch.setattr("steelyard.models.generation.local.has_fast_path", lambda config: False)
     assert generate(mixed_requests(), local(family)) == fast
     assert len({response.text for response in fast}) > 15
+
+
+def test_a_loaded_model_whose_angles_depend_on_length_gets_no_cache(steps):
+    rotary = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16}
+    rotary |= {"factor": 4.0, "short_factor": [1.0] * 3, "long_factor": [9.0] * 3}
+    module = tiny.build("llama", max_position_embeddings=64, rope_parameters=rotary)
+    model = LocalModel(load_model(module, tokenizer=TOKENIZER))
+    short, long = Request("ab", max_tokens=6), Request("b" * 20, max_tokens=6)
+    assert generate([short, long], model)[:1] == generate([short], model)
+    assert not steps
 
 
 @pytest.mark.parametrize(
