@@ -53,6 +53,10 @@ class Score(BaseModel, frozen=True):
     low: FiniteFloat | None = None
     high: FiniteFloat | None = None
 
+    def record(self) -> "ScoreRecord":
+        """Give the Score as a Result's details store it."""
+        return {"value": self.value, "low": self.low, "high": self.high}
+
 
 class ScoreRecord(TypedDict):
     """A Score as a Result's details store it."""
