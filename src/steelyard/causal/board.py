@@ -9,12 +9,12 @@ from pathlib import Path, PurePath
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, FiniteFloat
+from pydantic import TypeAdapter
 
 from steelyard import causal
 from steelyard.causal.cells import MODEL_CLASSES, SHAPES, OfferedCell, read_cells
 from steelyard.causal.options import CausalSubmissionOptions, CodePolicy
-from steelyard.causal.results import BASELINES, PublishedCausalResult
+from steelyard.causal.results import BASELINES, MibAggregate, PublishedCausalResult, PublishedSite
 from steelyard.causal.tasks.registry import TASKS, load_task
 from steelyard.causal.upstream import UpstreamCell, layers_of, means_of, method_title, read_results
 from steelyard.causal.views import view
@@ -275,18 +275,6 @@ _UNNAMED = "submission"
 _MODELS = {name: short for short, name in MODEL_CLASSES.items()}
 
 
-class _MibAggregate(BaseModel):
-    method_name: str
-    model_name: str
-    task_name: str
-    target_variables: str
-    average_accuracy: FiniteFloat
-    highest_accuracy: FiniteFloat
-    layers: int | None = None
-    selected: Score | None = None
-    """Only Steelyard's aggregates give `layers` and `selected`."""
-
-
 def _our_rows(result: Result, file: Path) -> Iterator[Row]:
     details = result.details
     if "aggregated" in details:
@@ -307,15 +295,14 @@ def _published_rows(record: Mapping[str, Any], file: Path) -> Iterator[Row]:
 
 
 def _aggregates(records: Iterable[Any], source: str, split: str | None) -> Iterator[Row]:
-    for record in map(_MibAggregate.model_validate, records):
-        cell = UpstreamCell(
-            record.method_name, record.model_name, record.task_name, record.target_variables
-        )
-        result = _published_result(cell, split, record.layers)
-        result.scores |= {"selected": record.selected} if record.selected else {}
-        result.scores["best"] = Score(value=record.highest_accuracy)
-        result.scores["average"] = Score(value=record.average_accuracy)
-        yield Row(_name(record.method_name, source), [result])
+    for record in map(TypeAdapter(MibAggregate).validate_python, records):
+        cell = UpstreamCell(*(str(record.get(name)) for name in UpstreamCell._fields))
+        result = _published_result(cell, split, record.get("layers"))
+        if selected := record.get("selected"):
+            result.scores["selected"] = Score(**selected)
+        result.scores["best"] = Score(value=record["highest_accuracy"])
+        result.scores["average"] = Score(value=record["average_accuracy"])
+        yield Row(_name(cell.method_name, source), [result])
 
 
 def _by_site(file: Path) -> Iterator[Row]:
@@ -329,13 +316,7 @@ def _by_site(file: Path) -> Iterator[Row]:
         result = _published_result(cell, "private" if private else "public", len(set(layers)))
         result.scores = known.scores(private)
         result.details["sites"] = [
-            {
-                "layer": layer,
-                "position": sites[0].position,
-                "value": value,
-                "low": None,
-                "high": None,
-            }
+            PublishedSite(layer=layer, position=sites[0].position, value=value, low=None, high=None)
             for sites, layer, value in zip(runs, layers, values, strict=True)
         ]
         # The file lies in a cell's folder, or one level down, and those are named for the model.

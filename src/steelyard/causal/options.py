@@ -27,6 +27,7 @@ from steelyard.core.options import (
     ProtocolOptions,
     SeedOptions,
     flag,
+    split_names,
 )
 from steelyard.models.options import ModelOptions
 
@@ -58,10 +59,6 @@ def _heads(value: Any) -> tuple[tuple[int, int], ...] | None:
     if not heads or not all(heads):
         raise SteelyardError(f"Heads are written as layer.head, as in 7.3,7.9, not {quote(value)}.")
     return tuple((int(head[1]), int(head[2])) for head in heads if head)
-
-
-def _cells(value: Any) -> tuple[str, ...]:
-    return tuple(filter(None, value.split(",")) if isinstance(value, str) else value or ())
 
 
 class CausalDataOptions(ProtocolOptions, SeedOptions):
@@ -243,7 +240,7 @@ class CausalVerifyOptions(CellOptions):
 
     heading = "Checks and scripts"
 
-    cells: Annotated[NameOrObject, AfterValidator(_cells)] = ()
+    cells: Annotated[NameOrObject, AfterValidator(split_names)] = ()
     """Accept only a server's cells, written as TASK/VARIABLE/MODEL with commas between."""
     data: NameOrObject = "starter"
     """The rows on which a script's token positions are tried."""

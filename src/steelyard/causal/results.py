@@ -6,7 +6,7 @@ from pydantic import ValidationError
 from typing_extensions import TypedDict
 
 from steelyard.core.errors import SteelyardError, explain
-from steelyard.core.result import Result, Tables
+from steelyard.core.result import Result, ScoreRecord, Tables
 from steelyard.core.result import check_finished as check_finished
 from steelyard.tasks.submissions import SubmissionVerdict, VerdictDetails
 from steelyard.tasks.submissions import check_valid as check_valid
@@ -15,15 +15,7 @@ BASELINES = ("control", "full_vector")
 """Beside a method are scored a random subspace of its size, and the whole vector."""
 
 
-class SiteInterval(TypedDict):
-    """A score and its 95% interval, if it has one."""
-
-    value: float
-    low: float | None
-    high: float | None
-
-
-class SiteScore(SiteInterval):
+class SiteScore(ScoreRecord):
     """The score of one patched run, overall and on each counterfactual set."""
 
     sets: dict[str, float]
@@ -164,7 +156,7 @@ class RedactedCausalResult(CausalResult):
     """A cell as a leaderboard publishes it for private data: rounded, and without its pairs."""
 
 
-class PublishedSite(SiteInterval):
+class PublishedSite(ScoreRecord):
     """A site's score in one of MIB's result files."""
 
     layer: int | None
@@ -278,18 +270,23 @@ class CausalSubmissionResult(Result[CausalSubmissionDetails]):
         return joined
 
 
-class AggregatedCell(TypedDict):
-    """One method's figures for a cell, under MIB's names."""
+class MibAggregate(TypedDict):
+    """One method's figures for a cell, under MIB's names. Only Steelyard writes the optional."""
 
-    selected: NotRequired[SiteInterval | None]
+    selected: NotRequired[ScoreRecord | None]
     average_accuracy: float
     highest_accuracy: float
     method_name: str
     model_name: str
     task_name: str
     target_variables: str
+    layers: NotRequired[int | None]
+
+
+class AggregatedCell(MibAggregate):
+    """A cell of an aggregate, with the name of its metric."""
+
     metric: str
-    layers: int
 
 
 class AggregateDetails(TypedDict):

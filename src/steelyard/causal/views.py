@@ -15,6 +15,7 @@ from steelyard.causal.results import (
     PublishedCausalResult,
     PublishedSite,
     ValidCellRecord,
+    kind_of,
 )
 from steelyard.causal.sites import Site
 from steelyard.core.errors import SteelyardError, count, printable
@@ -43,7 +44,8 @@ Blocks = tuple[list[Grid], list[Chart | Grid]]
 
 def view(result: Result) -> View:
     """Lay out any causal Result for a terminal, a notebook, a report or the site."""
-    result = result.typed()
+    if kind := kind_of(result):  # not validated, since a server shows rows of any age
+        result = kind.model_construct(**dict(result))
     if isinstance(result, CausalVerdict):
         return _verdict_view(result)
     if isinstance(result, CausalSubmissionResult):

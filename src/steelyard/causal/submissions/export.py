@@ -68,7 +68,7 @@ def export_submission(
                 with layout.collecting(), SiteReader(item.paths, found.code, policy) as reader:
                     folder = _folder(draft, item.cell, found)
                     for entry in item.cell.entries:
-                        loaded = reader.load(item.cell, entry, may_join=False)
+                        loaded = reader.load(item.cell, entry)
                         _write_site(folder, loaded, _rotation(loaded, item.cell))
                         advance(1)
         refuse(f"For MIB's leaderboard, {layout.source.name}", layout.problems)

@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
 from steelyard.causal.cells import (
     MODEL_CLASSES,
     MODELS_OF,
@@ -23,8 +21,13 @@ from steelyard.causal.options import CausalVerifyOptions, CellOptions
 from steelyard.causal.sandbox.proxy import ScriptError
 from steelyard.causal.scoring import COEFFICIENTS_FILE, LinearModel
 from steelyard.causal.sites import Site
-from steelyard.causal.submissions import native
-from steelyard.causal.submissions.native import MAX_JSON_MB, Manifest, SiteRecord
+from steelyard.causal.submissions.native import (
+    FILE_NAME,
+    MAX_JSON_MB,
+    Manifest,
+    SiteRecord,
+    check_json,
+)
 from steelyard.causal.tasks.registry import choose_task, load_task
 from steelyard.causal.tasks.task import CausalTask
 from steelyard.core.board import Problem
@@ -41,8 +44,8 @@ class ProblemError(SteelyardError):
     """Carries a submission's `Problem` up to the block that collects it."""
 
     def __init__(self, file: object, expected: str, found: str) -> None:
-        self.problem = Problem(str(file), expected, found)
-        super().__init__(str(self.problem))
+        self.parts = str(file), expected, found
+        super().__init__(str(Problem(*self.parts)))
 
 
 @contextmanager
@@ -183,20 +186,20 @@ class CausalLayout:
             )
         return path
 
+    def report(self, file: object, expected: str, found: str) -> None:
+        """Add a problem, unless it is listed already."""
+        if (problem := Problem(str(file), expected, found)) not in self.problems:
+            self.problems.append(problem)
+
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Let a problem, or a script's error, end the block and join the list of problems."""
+        """Let a problem, or a script's error, end the block and be reported."""
         try:
             yield
-            return
         except ProblemError as error:
-            problem = error.problem
+            self.report(*error.parts)
         except ScriptError as error:
-            problem = Problem(
-                str(self.home / error.script), "working code", f"that it {error.what}"
-            )
-        if problem not in self.problems:
-            self.problems.append(problem)
+            self.report(self.home / error.script, "working code", f"that it {error.what}")
 
 
 def read_layout(name: StrPath) -> CausalLayout:
@@ -205,30 +208,29 @@ def read_layout(name: StrPath) -> CausalLayout:
     layout = CausalLayout(source, _home(source))
     folders = defaultdict(list)
     for file in layout.files:
-        if file.name == native.FILE_NAME or _is_site_file(file):
+        if file.name == FILE_NAME or _is_site_file(file):
             folders[file.parent].append(file)
     for folder, files in folders.items():
-        if (file := folder / native.FILE_NAME) in files:
+        if (file := folder / FILE_NAME) in files:
             files.remove(file)
             with layout.collecting():
                 layout.cells.append(_our_cell(layout, file))
         if files:
             with layout.collecting():
-                layout.cells.append(
-                    replace(_mib_cell(layout, folder), entries=_sites(layout, files))
-                )
+                cell = _mib_cell(layout, folder)
+                layout.cells.append(replace(cell, entries=_sites(layout, files)))
 
     used = {parent for folder in folders for parent in (folder, *folder.parents)}
     for path, size in source.entries.items():
         is_unused = size is None and path not in used
         if is_unused and path.parent == layout.home and named_cell(path):
-            layout.problems.append(Problem(str(path), "the files of at least one site", "none"))
+            layout.report(path, "the files of at least one site", "none")
         elif is_unused and path.parent in used and path.name != "__pycache__":
             layout.warnings.append(f"The folder {path} holds no sites, so it is not scored.")
     if not layout.cells and not layout.problems:
         held = quote(", ".join(map(str, source.entries)), 200) if source.entries else "nothing"
         wanted = f"what `steelyard causal train --out` writes, or {_CELL_NAME}"
-        layout.problems.append(Problem(".", wanted, held))
+        layout.report(".", wanted, held)
     return layout
 
 
@@ -265,14 +267,14 @@ def _home(source: Source) -> PurePosixPath:
 def _our_cell(layout: CausalLayout, file: PurePosixPath) -> SubmittedCell:
     local = layout.local(file)
     with expecting("a cell's manifest", file, local):
-        share = native.check_json(local)
+        share = check_json(local)
         if share > layout.manifest_budget:
             wanted = "manifests that together hold no more than a submission can need"
             raise ProblemError(
                 file, wanted, "too many sites and indices; submit the cells in parts"
             )
         layout.manifest_budget -= share
-        read = native.Manifest.load(local)
+        read = Manifest.load(local)
     if not read.sites:
         raise ProblemError(file, "at least one site", "none")
     entries: dict[Site, SiteFiles] = {}
@@ -302,11 +304,11 @@ def _mib_cell(layout: CausalLayout, folder: PurePosixPath) -> SubmittedCell:
 def _sites(layout: CausalLayout, files: Sequence[PurePosixPath]) -> list[SiteFiles]:
     stems: dict[PurePosixPath, dict[str, PurePosixPath]] = defaultdict(dict)
     for file in files:
-        with layout.collecting():
-            if not (match := _SITE_FILE.fullmatch(file.name)):
-                ending = "a name that ends in _featurizer, _inverse_featurizer or _indices"
-                raise ProblemError(file, ending, "another ending")
+        if match := _SITE_FILE.fullmatch(file.name):
             stems[file.parent / match[1]][match[2]] = file
+        else:
+            ending = "a name that ends in _featurizer, _inverse_featurizer or _indices"
+            layout.report(file, ending, "another ending")
     # The files of one site may differ in their separators, after a trip through Windows.
     by_site: dict[Site, dict[str, PurePosixPath]] = defaultdict(dict)
     entries: dict[Site, SiteFiles] = {}
@@ -454,6 +456,9 @@ def _for_model(
 def _read_model(name: str) -> CellModel:
     if not is_folder(as_path(name)) and (known := implied_model(name)) and known.name:
         return known
+    # Imported late, since it takes seconds and MIB's own models do not need it.
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
     spec = ModelSpec(name, track="causal")
     config = spec.check()
     architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]

@@ -38,7 +38,6 @@ from steelyard.causal.sandbox.proxy import (
     start_host,
 )
 from steelyard.causal.sites import ALL
-from steelyard.causal.submissions import native
 from steelyard.causal.submissions.layout import (
     CausalLayout,
     ProblemError,
@@ -46,10 +45,8 @@ from steelyard.causal.submissions.layout import (
     SubmittedCell,
     expecting,
 )
-from steelyard.causal.submissions.native import MAX_JSON_MB, check_json, weights_mb
-from steelyard.causal.tasks.registry import TASKS
+from steelyard.causal.submissions.native import MAX_JSON_MB, check_json, load_featurizer, weights_mb
 from steelyard.causal.tasks.task import CausalTask, Encode, Position, Setting
-from steelyard.core.board import Problem
 from steelyard.core.errors import SteelyardError, first_line, quote
 from steelyard.core.files import read_bytes, read_json
 from steelyard.models.loading import ModelSpec
@@ -248,11 +245,8 @@ def find_code(layout: CausalLayout) -> SubmittedCode:
             "only where a site or another script needs it."
         )
     chosen = _one(positions, "token_position.py")
-    with layout.collecting():
-        if positions and chosen is None:
-            raise ProblemError(
-                layout.home, f"one script that defines {_FUNCTION}", ", ".join(positions)
-            )
+    if positions and chosen is None:
+        layout.report(layout.home, f"one script that defines {_FUNCTION}", ", ".join(positions))
     placed = (entry.site for cell in layout.cells if not cell.manifest for entry in cell.entries)
     if chosen and all(site.position == ALL for site in placed):
         layout.warnings.append(
@@ -267,7 +261,7 @@ def refuse_code(layout: CausalLayout, code: SubmittedCode) -> SubmittedCode:
     """Report a problem for each script that was meant to run, and return no code."""
     for script in code.scripts:
         expected = "no Python, but built-in featurizers and positions, as this server runs no code"
-        layout.problems.append(Problem(str(layout.home / script), expected, "a script"))
+        layout.report(layout.home / script, expected, "a script")
     return SubmittedCode()
 
 
@@ -288,14 +282,10 @@ def _parse(file: PurePosixPath, local: Path) -> ast.AST:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(local.read_bytes())
     except OSError as error:
-        raise ProblemError(
-            file, "a Python script", f"that it cannot be read: {error.strerror}"
-        ) from None
+        found = f"that it cannot be read: {error.strerror}"
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        said = first_line(error).replace("<unknown>, ", "")
-        raise ProblemError(
-            file, "a Python script", f"a syntax error: {ascii(said)[1:-1]}"
-        ) from None
+        found = f"a syntax error: {ascii(first_line(error).replace('<unknown>, ', ''))[1:-1]}"
+    raise ProblemError(file, "a Python script", found)
 
 
 def _beside(layout: CausalLayout) -> dict[PurePosixPath, Path]:
@@ -336,11 +326,6 @@ class LoadedSite:
     intervention: Intervention
     width: int
 
-    @property
-    def is_full_vector(self) -> bool:
-        """Say whether it swaps the whole vector, and so suits any width."""
-        return self.intervention.featurizer == Identity() and self.intervention.indices is None
-
 
 class SiteReader(ExitStack):
     """Loads sites and positions. It starts a process for each script, and ends them on leaving.
@@ -360,10 +345,8 @@ class SiteReader(ExitStack):
         """Return the script's process. A script that fails on import gives the same error again."""
         if (script, purpose) not in self._hosts:
             check_runnable(script, self._policy)
-            tokenizes = purpose == "positions"
-            child = self.enter_context(
-                start_host(self._code.files, self._policy, tokenizes=tokenizes)
-            )
+            starting = start_host(self._code.files, self._policy, tokenizes=purpose == "positions")
+            child = self.enter_context(starting)
             try:
                 child.run(script)
                 self._hosts[script, purpose] = child
@@ -386,7 +369,10 @@ class SiteReader(ExitStack):
     ) -> Position:
         """Wrap a submitted position, which must give as many tokens as the featurizer takes."""
         site, script = loaded.intervention.site, str(self._code.positions)
-        if loaded.is_full_vector or site.by_token:
+        is_whole = (
+            loaded.intervention.featurizer == Identity() and loaded.intervention.indices is None
+        )
+        if is_whole or site.by_token:  # either suits any number of tokens
             return position
         name, count = site.position, loaded.width // cell.shape.d_model
 
@@ -398,24 +384,29 @@ class SiteReader(ExitStack):
 
         return find
 
-    def load(self, cell: SubmittedCell, entry: SiteFiles, *, may_join: bool) -> LoadedSite:
-        """Load and check one site. With `may_join`, its position may be several tokens."""
+    def load(
+        self, cell: SubmittedCell, entry: SiteFiles, custom: Collection[str] = ()
+    ) -> LoadedSite:
+        """Load and check one site. Only the `custom` positions may join several tokens."""
         site, shape = entry.site, cell.shape
         with expecting(f"a site of {cell.model.name}", entry.name):
             site.check(shape.n_layers, shape.n_heads)
         unit = shape.d_model if site.head is None else shape.d_head
-        widths = [unit * n for n in range(1, MAX_TOKENS + 1)] if may_join else [unit]
+        most = MAX_TOKENS if site.position in custom and not site.by_token else 1
+        widths = [unit * n for n in range(1, most + 1)]
         if entry.record is None:
             listed = self._required(entry, "indices")
             indices = read_indices(str(listed), self._paths[listed])
-            featurizer, width = self._from_archives(cell, entry, indices, widths)
+            if entry.files.keys() == {"indices"}:
+                _check_not_latents(cell, entry, indices or [], unit)
+            featurizer, width = self._from_archives(entry, widths)
         else:
             indices, file = entry.record.indices, entry.files.get("tensors")
             local = self._paths[file] if file else None
             is_linear = entry.record.featurizer in ("identity", "subspace")
             limit_mb = weights_mb(widths[-1], is_linear=is_linear)
             with expecting(_SOUND, file or entry.name, local):
-                featurizer = native.load_featurizer(entry.record, local, limit_mb)
+                featurizer = load_featurizer(entry.record, local, limit_mb)
                 width = check_weights(featurizer, widths)
         intervention = Intervention(site, featurizer, indices)
         n_features = intervention.n_features(probe(width))
@@ -431,15 +422,8 @@ class SiteReader(ExitStack):
             raise ProblemError(f"{entry.name}_{role}", "this file beside the site's others", "none")
         return entry.files[role]
 
-    def _from_archives(
-        self,
-        cell: SubmittedCell,
-        entry: SiteFiles,
-        indices: Sequence[int] | None,
-        widths: Sequence[int],
-    ) -> tuple[Featurizer, int]:
+    def _from_archives(self, entry: SiteFiles, widths: Sequence[int]) -> tuple[Featurizer, int]:
         if entry.files.keys() == {"indices"}:
-            _check_not_latents(cell, entry, indices, widths[0])
             return Identity(), widths[0]
         files = [self._required(entry, role) for role in ROLES]
         limit_mb = weights_mb(widths[-1], is_linear=not self._code.files)
@@ -482,24 +466,14 @@ class SiteReader(ExitStack):
         raise failures[0]
 
 
-def may_join(entry: SiteFiles, task: CausalTask, submitted: Collection[str]) -> bool:
-    """Say whether the site's position may be several tokens. No built-in position is."""
-    return not entry.site.by_token and (
-        entry.site.position in submitted or task.name not in TASKS.built_in
-    )
-
-
 def _check_not_latents(
-    cell: SubmittedCell, entry: SiteFiles, indices: Sequence[int] | None, width: int
+    cell: SubmittedCell, entry: SiteFiles, indices: list[int], width: int
 ) -> None:
-    """MIB saves nothing of an SAE but its indices, and then reads them as raw dimensions."""
+    """Refuse bare indices that may be an SAE's latents, which MIB misreads as raw dimensions."""
     may_be = cell.model.short in ("gemma2", "llama3") or max(indices or [0]) >= width
     if indices and ((entry.site.head is None and may_be) or "sae" in cell.method.casefold()):
-        raise ProblemError(
-            entry.files["indices"],
-            _WITH_WEIGHTS,
-            "only indices, which is how MIB saves an SAE's latents",
-        )
+        found = "only indices, which is how MIB saves an SAE's latents"
+        raise ProblemError(entry.files["indices"], _WITH_WEIGHTS, found)
 
 
 def _subspace(

@@ -43,7 +43,6 @@ from steelyard.causal.submissions.reading import (
     SiteReader,
     SubmittedCode,
     find_code,
-    may_join,
     refuse_code,
     tokenizer_of,
 )
@@ -254,12 +253,16 @@ def _check_site(
     position, known = entry.site.position, [*task.positions, *submitted, ALL]
     if position not in known:
         raise ProblemError(entry.name, f"a position among {', '.join(known)}", quote(position))
-    loaded = reader.load(cell, entry, may_join=may_join(entry, task, submitted))
+    loaded = reader.load(cell, entry, _custom_positions(task, submitted))
     if isinstance(loaded.intervention.featurizer, ScriptFeaturizer):
         loaded.intervention.featurizer.forget()
     if trial and position in submitted:
         trial(reader.checked_position(cell, loaded, submitted[position]))
     return loaded.intervention.n_parameters
+
+
+def _custom_positions(task: CausalTask, submitted: Mapping[str, Position]) -> list[str]:
+    return [*submitted, *(() if task.name in TASKS.built_in else task.positions)]
 
 
 def _trial(
@@ -386,12 +389,10 @@ def _mismatches(valid: Sequence[ValidCell], protocol: str) -> Iterator[str]:
 
 
 def _pinned_model(cell: SubmittedCell, options: CausalSubmissionOptions) -> Pinned:
-    model = cell.model
-    spec = ModelSpec(str(model.name), model.revision, options.device, options.dtype, "causal")
-    if (shape := ModelShape.of(spec.check())) != cell.shape:
-        raise SteelyardError(
-            f"{cell.folder} is for a model with {cell.shape}; {spec.name} has {shape}."
-        )
+    name, wanted = str(cell.model.name), cell.shape
+    spec = ModelSpec(name, cell.model.revision, options.device, options.dtype, "causal")
+    if (shape := ModelShape.of(spec.check())) != wanted:
+        raise SteelyardError(f"{cell.folder} is for a model with {wanted}; {name} has {shape}.")
     return pin(spec)
 
 
@@ -454,7 +455,7 @@ def _unit(
         with SiteReader(item.paths, code, policy) as reader:
             positions = reader.positions(cell, task)
             for entry in cell.entries:
-                loaded = reader.load(cell, entry, may_join=may_join(entry, task, positions))
+                loaded = reader.load(cell, entry, _custom_positions(task, positions))
                 if (at := entry.site.position) in positions:
                     positions[at] = reader.checked_position(cell, loaded, positions[at])
                 featurizer = to_device(loaded.intervention.featurizer, model.decoder.device)
