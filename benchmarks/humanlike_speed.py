@@ -13,9 +13,10 @@ from collections.abc import Callable
 import torch
 
 import steelyard
-from steelyard.humanlike.running import exact, sampled
-from steelyard.humanlike.running.asking import Answer, Asking
-from steelyard.humanlike.sources.loading import load_stimuli
+from steelyard.humanlike.data import load_stimuli
+from steelyard.humanlike.measures import Respondent
+from steelyard.humanlike.options import HumanlikeOptions
+from steelyard.humanlike.replies import Observation
 from steelyard.humanlike.trials import Trial
 from steelyard.models import Model
 from steelyard.models.generation import LocalModel
@@ -24,7 +25,7 @@ CLOSED = ("E1", "E3", "E6", "E7", "E10")
 
 
 def first_cells(experiment: str, n_cells: int) -> list[list[Trial]]:
-    """Each cell's trials: one for each order of its options."""
+    """List the trials of each cell, one for each order of its options."""
     cells = defaultdict(list)
     for trial in load_stimuli("starter", [experiment], "corrected").trials:
         cells[trial.cell].append(trial)
@@ -32,12 +33,12 @@ def first_cells(experiment: str, n_cells: int) -> list[list[Trial]]:
 
 
 def with_transformers(
-    model: Model, local: LocalModel, asking: Asking, cells: list[list[Trial]], samples: int
-) -> list[Answer]:
-    answers: list[Answer] = []
+    model: Model, local: LocalModel, respondent: Respondent, cells: list[list[Trial]]
+) -> list[Observation]:
+    answers: list[Observation] = []
     for orders in cells:
         for trial in orders:
-            prompt = local.render(asking.request(trial))
+            prompt = local.render(respondent.request(trial))
             inputs = model.tokenizer(prompt, add_special_tokens=False, return_tensors="pt")
             tokens = model.module.generate(
                 **inputs,
@@ -45,25 +46,25 @@ def with_transformers(
                 temperature=1.0,
                 top_k=0,
                 top_p=1.0,
-                max_new_tokens=asking.max_tokens,
-                num_return_sequences=samples // len(orders),
+                max_new_tokens=respondent.max_tokens,
+                num_return_sequences=respondent.options.samples // len(orders),
                 pad_token_id=model.tokenizer.eos_token_id,
             )[:, inputs["input_ids"].shape[1] :]
             replies = model.tokenizer.batch_decode(tokens, skip_special_tokens=True)
             for reply in replies:
-                answers += sampled.coded(trial, reply, asking.chat, "corrected")
+                answers += respondent.code(trial, reply)
     return answers
 
 
-def share_of_other(answers: list[Answer]) -> float:
+def share_of_other(answers: list[Observation]) -> float:
     weights: Counter[str] = Counter()
     for answer in answers:
-        weights[answer.code] += 1 if answer.probability is None else answer.probability
+        weights[answer.code] += answer.weight
     return weights["Other"] / weights.total()
 
 
-def timed(work: Callable[[], list[Answer]]) -> tuple[float, float]:
-    """The seconds taken, and the share of Other as a check that all three measure one thing."""
+def timed(work: Callable[[], list[Observation]]) -> tuple[float, float]:
+    """Give the seconds taken, and the share of Other to check that all three measure alike."""
     start = time.process_time()
     answers = work()
     return time.process_time() - start, share_of_other(answers)
@@ -82,20 +83,18 @@ def main() -> None:
     torch.manual_seed(0)
     model = steelyard.load_model(args.model, device="cpu")
     local = LocalModel(model)
-    chat = bool(local.describe().chat_template)
-    asking = Asking(local, None, chat, 1.0, 1.0, args.max_tokens, progress=False)
 
-    def measures(cells: list[list[Trial]], samples: int) -> list[Callable[[], list[Answer]]]:
+    def measures(cells: list[list[Trial]], samples: int) -> list[Callable[[], list[Observation]]]:
         trials = [trial for orders in cells for trial in orders]
 
-        def sample() -> list[Answer]:
-            planned = sampled.plan(trials, asking, samples=samples, seed=0, whole=False)
-            return sampled.sample(planned, asking, "corrected")[0]
+        def respondent(measure: str) -> Respondent:
+            options = HumanlikeOptions(measure=measure, samples=samples, max_tokens=args.max_tokens)
+            return Respondent(local, trials, options, progress=False)
 
         return [
-            lambda: with_transformers(model, local, asking, cells, samples),
-            sample,
-            lambda: exact.measure(trials, asking, local)[0],
+            lambda: with_transformers(model, local, respondent("exact"), cells),
+            lambda: respondent("sampled").measure(None)[0],
+            lambda: respondent("exact").measure(None)[0],
         ]
 
     for warm_up in measures(first_cells("E3", 1), 1):

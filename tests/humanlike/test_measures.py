@@ -1,14 +1,16 @@
 """Both measures on local models, against plain transformers."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 
 import steelyard
 from steelyard import humanlike
-from steelyard.models.generation import LocalModel, Request
+from steelyard.models.generation import LocalModel, Request, Response
 from tests.support.humanlike import read_csv, result_of, save_talker, table
+from tests.support.quiz import Scripted
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.core.errors.SteelyardWarning")
 
@@ -102,3 +104,29 @@ def test_an_exact_run_is_labelled_resumes_and_scores_again(cli, folder, tmp_path
     assert result_of(outcome) == first
     again = result_of(cli("humanlike", "score", kept, "--recode", "--json"))
     assert again["scores"] == first["scores"]
+
+
+def terse(said):
+    """A back end that reports every reply as stopped early, once it has `said` this."""
+    return Scripted(lambda _: Response(said, "decided"))
+
+
+def test_the_keys_of_stored_replies_are_those_of_the_first_release():
+    model = terse("The shape is round. ")
+    for _ in range(2):
+        humanlike.run(model, "starter", experiments="E1", limit=1, samples=1)
+    assert [request.key for request in model.asked] == [
+        "2cab5a1624c176f118fa52db267b951a",
+        "716dea34c55f2f425da6fdaec19d5f47",
+    ]
+
+
+def test_a_stored_reply_that_this_coder_would_not_have_ended_is_drawn_again():
+    options = {"experiments": "E1", "limit": 1, "samples": 1}
+    humanlike.run(terse("The shape is round. "), "starter", out="run", **options)
+    (file,) = Path("run").rglob("*.jsonl")
+    file.write_text(file.read_text().replace("The shape is round. ", "Round", 1))
+    model = terse("The shape is spiky. ")
+    result = humanlike.run(model, "starter", out="run", **options)
+    assert cells(result, "E1") == [[0, 1, 0], [1, 0, 0]]
+    assert len(model.asked) == 1

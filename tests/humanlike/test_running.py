@@ -2,11 +2,15 @@
 
 import json
 
+import pandas as pd
 import pytest
 
+from steelyard import Result, SteelyardError, SteelyardWarning, humanlike
 from steelyard.humanlike import EXPERIMENTS, downloads, starter
+from steelyard.models.generation import Failure
 from tests.support.endpoint import error, prompt_of, serve_chat
 from tests.support.humanlike import error_of, official_files, read_csv, result_of, table
+from tests.support.quiz import Scripted
 from tests.support.server import python_with_hub
 
 REPLIES = {
@@ -115,6 +119,47 @@ def test_a_request_that_fails_is_no_reply(run, chat):
     record = result["details"]["experiments"]["E1"]
     assert (record["replies"], record["other_rate"]["model"]) == (23, 0)
     assert "got no reply" in result["details"]["warnings"][0]
+
+
+def test_a_run_with_requests_left_to_ask_fails_its_check():
+    replies = iter([Failure("unavailable", "Overloaded.")])
+    flaky = Scripted(lambda _: next(replies, "Round"))
+    options = {"experiments": "E1", "limit": 1, "samples": 2, "out": "run", "progress": False}
+    with pytest.warns(SteelyardWarning, match="1 requests got no reply"):
+        partial = humanlike.run(flaky, "starter", **options)
+    with pytest.raises(SteelyardError, match="these scores are partial"):
+        Result.load("run/result.json").check()
+    assert partial.details["experiments"]["E1"]["replies"] == 3
+    assert humanlike.run(flaky, "starter", **options).failures == []
+    assert len(flaky.asked) == 4 + 1
+
+
+def test_the_default_folder_is_the_models_own_and_no_other_model_overwrites_it(cli, chat, tmp_path):
+    remote = "humanlike", "run", "--endpoint", chat.url, *STARTER, "--samples", 1, "--json"
+    first = result_of(cli(*remote, "--model", "talker"))
+    (folder,) = tmp_path.glob("steelyard-runs/humanlike-sampled-talker-starter-*")
+    assert "holds a run of talker" in error_of(cli(*remote, "--model", "b", "--out", folder))
+    assert json.loads((folder / "result.json").read_text()) == first
+
+
+def test_responses_are_kept_where_the_variable_says(run, chat, tmp_path, monkeypatch):
+    monkeypatch.setenv("STEELYARD_RESPONSES", str(tmp_path / "kept"))
+    assert result_of(run(*STARTER)) == result_of(run(*STARTER))
+    assert len(chat.bodies) == 24
+    assert {file.parents[1].name for file in tmp_path.rglob("*.jsonl")} == {"kept"}
+
+
+def test_python_takes_the_commands_options_and_dataframes(run, chat, lab):
+    chat.script = lambda body: "I'd take coffee" if body["seed"] % 2 else "Tea"
+    typed = result_of(run(*lab))
+    stimuli, people = map(pd.read_csv, lab[1::2])
+    options = {"endpoint": chat.url, "samples": 4, "out": "frames", "progress": False}
+    result = humanlike.run("talker", stimuli, human=people, **options)
+    assert json.loads(result.to_json())["details"] == typed["details"]
+    assert (result.provenance.data, result.provenance.command) == ("DataFrame", None)
+    again = humanlike.score(pd.read_csv("frames/replies.csv"), people, data=stimuli, recode=True)
+    assert json.loads(again.to_json())["scores"] == typed["scores"]
+    assert again.provenance.command is None
 
 
 def test_refusals_are_kept_and_explained(run, chat, tmp_path):

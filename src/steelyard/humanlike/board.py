@@ -3,15 +3,12 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import PositiveInt
-
-from steelyard import humanlike
+from steelyard import humanlike, models
 from steelyard.core import hosting, redaction
 from steelyard.core.board import (
     About,
-    Board,
     Column,
     Entry,
     Measure,
@@ -21,12 +18,9 @@ from steelyard.core.board import (
     Verdict,
     Workplace,
 )
-from steelyard.core.defaults import CPU_PARAMETERS
 from steelyard.core.downloads import DATA_VARIABLE
 from steelyard.core.errors import DownloadError, SteelyardError, choose, count
 from steelyard.core.intervals import items_hash
-from steelyard.core.options import BOARD as OFFERED
-from steelyard.core.options import UNRECORDED
 from steelyard.core.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape, public_name
 from steelyard.core.result import Result
 from steelyard.core.tables import SUFFIXES
@@ -34,13 +28,20 @@ from steelyard.humanlike.comparing import estimates
 from steelyard.humanlike.data import experiment_names, load_stimuli
 from steelyard.humanlike.experiments import EXPERIMENTS
 from steelyard.humanlike.open_data import STUDIES
-from steelyard.humanlike.options import REPLIES, HumanlikeOptions
+from steelyard.humanlike.options import REPLIES, HumanlikeOffer
 from steelyard.humanlike.replies import read_replies
-from steelyard.humanlike.results import OVERALL, HumanlikeComparison, HumanlikeScores, beside
+from steelyard.humanlike.results import (
+    OVERALL,
+    HumanlikeComparison,
+    HumanlikeScores,
+    as_kind,
+    beside,
+)
 from steelyard.humanlike.trials import experiment_order, text_of
 from steelyard.humanlike.upstream import OVERALL_KEY, is_results_file, upstream_result
 from steelyard.humanlike.views import view
 from steelyard.humanlike.weights import FORMAT_COLUMN, REPLY_COLUMNS
+from steelyard.models.options import CPU_PARAMETERS
 
 JOB = "all experiments"
 """The one job of a submission, since the overall score and its interval need every experiment."""
@@ -113,11 +114,7 @@ _SETTINGS: dict[str, Shape] = {
 }
 
 
-class _HumanlikeOffer(HumanlikeOptions):
-    max_parameters: Annotated[PositiveInt | None, OFFERED, UNRECORDED] = None
-
-
-def _offered(offer: Offer) -> _HumanlikeOffer:
+def _offered(offer: Offer) -> HumanlikeOffer:
     if offer.data in (hosting.GENERATED, "starter"):
         raise SteelyardError(
             f"Humanlikeness is scored against people, and nobody has answered {offer.data} "
@@ -129,7 +126,7 @@ def _offered(offer: Offer) -> _HumanlikeOffer:
         names = [choose(f"experiment of the {offer.data} data", name, known) for name in names]
     names = sorted(set(names), key=experiment_order)
     return hosting.read_settings(
-        _HumanlikeOffer, offer, experiments=names, limit=offer.limit, protocol=offer.protocol
+        HumanlikeOffer, offer, experiments=names, limit=offer.limit, protocol=offer.protocol
     )
 
 
@@ -149,7 +146,7 @@ def _measures(result: Result) -> list[Measure]:
     if OVERALL not in result.scores:  # a run without people has only effects
         return []
     items, by_cell = {}, {}
-    if isinstance(result := result.typed(), HumanlikeScores):
+    if isinstance(result := as_kind(result), HumanlikeScores):
         for name, record in result.details["experiments"].items():
             items[name] = items_hash([[cell["id"], cell["human"]] for cell in record["cells"]])
         items[OVERALL], by_cell = items_hash(list(items.values())), estimates(result)
@@ -194,9 +191,8 @@ def _redact(result: Result) -> Result:
     }
     named = result.details | {"experiments": records, "conditions": _conditions(result)}
     whole = result.model_copy(update={"details": named})
-    return redaction.redact(
-        whole, dict.fromkeys(result.scores, _DIGITS), _DETAILS, _SETTINGS, _DIGITS
-    ).typed()
+    digits = dict.fromkeys(result.scores, _DIGITS)
+    return as_kind(redaction.redact(whole, digits, _DETAILS, _SETTINGS, _DIGITS))
 
 
 def _unnamed(name: str, record: Mapping[str, Any]) -> dict[str, Any]:
@@ -235,10 +231,8 @@ def verify(entry: Entry, offer: Offer) -> Verdict:
     options = _offered(offer)
     if entry.form == "responses":
         return Verdict([JOB], (), _scored(entry, offer).details["warnings"])
-    from steelyard.models import admission
-
-    problems = admission.naming_problems(entry, offer)
-    problems = problems or admission.loading_problems(entry, options.max_parameters)
+    problems = models.admission.naming_problems(entry, offer)
+    problems = problems or models.admission.loading_problems(entry, options.max_parameters)
     if not problems and not hosting.is_private(offer):
         with _needing_people():
             load_stimuli(offer.data, options.experiments, offer.protocol)
@@ -249,11 +243,10 @@ def run(entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
     """Run a submitted model through the offered experiments, or score submitted replies."""
     if entry.form == "responses":
         return _scored(entry, offer)
-    from steelyard.models import admission
-
     data, human = _private(offer, workplace) if hosting.is_private(offer) else (offer.data, None)
     options = _offered(offer).replace(data=data, human=human, out=workplace.scratch / "run")
-    return humanlike.run(admission.open_submitted(entry, offer), options=options, progress=False)
+    model = models.admission.open_submitted(entry, offer)
+    return humanlike.run(model, options=options, progress=False)
 
 
 def _private(offer: Offer, workplace: Workplace) -> tuple[str, str | None]:
@@ -294,13 +287,11 @@ def _scored(entry: Entry, offer: Offer) -> Result:
 
 
 def _tables(folder: Path, pattern: str) -> list[Path]:
-    def is_table(path: Path) -> bool:
-        is_litter = any(
-            part.startswith((".", "~", "__")) for part in path.relative_to(folder).parts
-        )
-        return path.is_file() and path.suffix.lower() in SUFFIXES and not is_litter
+    def is_litter(path: Path) -> bool:
+        return any(part.startswith((".", "~", "__")) for part in path.relative_to(folder).parts)
 
-    return sorted(filter(is_table, folder.glob(pattern)))
+    tables = (path for path in folder.glob(pattern) if path.suffix.lower() in SUFFIXES)
+    return sorted(path for path in tables if path.is_file() and not is_litter(path))
 
 
 @contextmanager
@@ -315,7 +306,7 @@ def _needing_people() -> Iterator[None]:
         ) from error
 
 
-BOARD: Board = hosting.AssembledBoard(
+BOARD = hosting.AssembledBoard(
     name="humanlike",
     title="Humanlikeness",
     subject="model",

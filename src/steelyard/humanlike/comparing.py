@@ -6,21 +6,15 @@ like people's its answers are. So a model is called more humanlike only if it al
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 
+from steelyard.core import intervals
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.files import StrPath, as_path, is_folder
-from steelyard.core.intervals import (
-    Estimate,
-    Floats,
-    difference,
-    interval,
-    item_keys,
-    outcome,
-    weighted_sum,
-)
+from steelyard.core.intervals import Estimate, Floats, item_keys
 from steelyard.core.options import SeedOptions, accepts
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.core.runs import RESULT
@@ -35,8 +29,10 @@ from steelyard.humanlike.results import (
     HumanlikeComparison,
     HumanlikeComparisonDetails,
     HumanlikeScores,
+    MeasureKind,
     RedactedHumanlikeScores,
     beside,
+    keeps_other,
     model_effects,
     stored,
 )
@@ -133,7 +129,9 @@ def _by_experiment(a: Result, b: Result, notes: list[str]) -> dict[str, Score]:
         "Upstream's results hold no cells, so the interval is over the experiments. Nor do they "
         "say how often a model answered, so neither is called more humanlike."
     )
-    return {OVERALL: interval(mean)} | {name: Score(value=n) for name, n in changes.items()}
+    return {OVERALL: intervals.interval(mean)} | {
+        name: Score(value=n) for name, n in changes.items()
+    }
 
 
 def _by_cell(
@@ -148,10 +146,10 @@ def _by_cell(
     details["ahead"], details["when_answered"], notes = {}, {}, details["warnings"]
     for name in (name for name in before if name in a.scores and name in b.scores):
         first, second = list(before[name].values()), list(after[name].values())
-        scores[name] = difference(first[0], second[0])
-        details["ahead"][name] = outcome(first, second)
+        scores[name] = intervals.difference(first[0], second[0])
+        details["ahead"][name] = intervals.outcome(first, second)
         if all(WHEN_ANSWERED in beside(one, name) for one in (a, b)):
-            change = difference(before[name]["drop"], after[name]["drop"])
+            change = intervals.difference(before[name]["drop"], after[name]["drop"])
             details["when_answered"][name] = stored(change)
     for name, pairs in shared.items():
         if effect := _effect_change(pairs, of_a[name]["effect"]):
@@ -204,8 +202,8 @@ def _effect_change(pairs: _CellPairs, effect: ConditionEffect | None) -> Score |
         Estimate.of_mean(np.array(list(group.values())), item_keys(group), is_rate=False)
         for group in groups
     ]
-    change = weighted_sum(means, [1, -1])
-    return interval(change) if min(map(len, groups)) > 1 else Score(value=change.value)
+    change = intervals.weighted_sum(means, [1, -1])
+    return intervals.interval(change) if min(map(len, groups)) > 1 else Score(value=change.value)
 
 
 def estimates(
@@ -217,38 +215,29 @@ def estimates(
     """
     settings, unfinished = result.provenance.settings, result.details.get("unfinished", {})
     treatments = ("keep", "drop") if settings["other"] == "keep" else ("drop", "keep")
-    found: dict[str, dict[str, Estimate]] = {}
-    counts: dict[str, dict[str, int]] = {}
-    for name, record in result.details["experiments"].items():
-        cells = [cell for cell in record["cells"] if only is None or cell["id"] in only]
-        if cells and cells[0]["human"]:
-            lost = np.array([unfinished.get(cell["id"], 0.0) for cell in cells])
-            found[name], counts[name] = {}, {}
-            for other in treatments:
-                found[name][other], counts[name][other] = _of_cells(
-                    cells, lost, record["measure"], other
-                )
-    if not found:
-        return {}
-    overall = {
-        other: _overall(
-            [one[other] for one in found.values()],
-            np.array([one[other] for one in counts.values()]),
-            by_cells=settings["overall"] == "cells",
-        )
-        for other in treatments
-    }
-    return {OVERALL: overall, **found}
+    found: dict[str, dict[str, Estimate]] = defaultdict(dict)
+    for other in treatments:
+        parts = {}
+        for name, record in result.details["experiments"].items():
+            cells = [cell for cell in record["cells"] if only is None or cell["id"] in only]
+            if cells and cells[0]["human"]:
+                lost = np.array([unfinished.get(cell["id"], 0.0) for cell in cells])
+                parts[name] = _of_cells(cells, lost, record["measure"], other)
+        if parts:
+            means, scored = zip(*parts.values(), strict=True)
+            overall = _overall(means, np.array(scored), by_cells=settings["overall"] == "cells")
+            for name, mean in zip([OVERALL, *parts], [overall, *means], strict=True):
+                found[name][other] = mean
+    return dict(found)
 
 
 def _of_cells(
-    cells: Sequence[CellCounts], lost: Floats, measure: str, other: str
+    cells: Sequence[CellCounts], lost: Floats, measure: MeasureKind, other: str
 ) -> tuple[Estimate, int]:
     """Average the similarities, and count them. `lost` [cells] is the unfinished share."""
-    human, model = np.array([(cell["human"], cell["model"]) for cell in cells], float).swapaxes(
-        0, 1
-    )
-    keep_other = other == "keep" and measure != "next-word"
+    human = np.array([cell["human"] for cell in cells], float)
+    model = np.array([cell["model"] for cell in cells], float)
+    keep_other = keeps_other(other, measure)
     scores = similarity(human, model, keep_other=keep_other)
     scored, keys = np.isfinite(scores), item_keys(cell["id"] for cell in cells)
     if scored.any():
@@ -300,7 +289,7 @@ def _cost_of_sampling(human: Floats, model: Floats, keep_other: bool) -> float:
 def _overall(parts: Sequence[Estimate], scored: Floats, *, by_cells: bool) -> Estimate:
     """Average the experiments. `scored` [experiments] counts the cells that have a similarity."""
     sizes = np.array([part.size if by_cells else 1 for part in parts])
-    mean = weighted_sum(parts, (sizes / sizes.sum()).tolist())
+    mean = intervals.weighted_sum(parts, (sizes / sizes.sum()).tolist())
     if not scored.any():
         return mean
     value = np.average([part.value for part in parts], weights=scored if by_cells else scored > 0)

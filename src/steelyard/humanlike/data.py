@@ -12,7 +12,7 @@ from typing import Self
 
 from steelyard.core.errors import DownloadError, SteelyardError, choose, quote
 from steelyard.core.files import is_folder, read_bytes
-from steelyard.core.options import ProtocolName
+from steelyard.core.options import ProtocolName, split_names
 from steelyard.core.rows import (
     Role,
     Sheet,
@@ -174,8 +174,7 @@ def source_name(source: TableSource) -> str:
 def experiment_names(experiments: Sequence[str] | None) -> list[str] | None:
     """Split names at commas, and turn the number or column of one of the ten into its key."""
     keys = {column_key(alias): key for alias, key in ALIASES.items()}
-    names = [name.strip() for entry in experiments or () for name in entry.split(",")]
-    return [keys.get(column_key(name), name) for name in names if name] or None
+    return [keys.get(column_key(name), name) for name in split_names(experiments)] or None
 
 
 def _starter_trials(stimulus: Stimulus) -> Iterator[Trial]:

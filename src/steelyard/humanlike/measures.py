@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
 
@@ -24,22 +24,21 @@ from steelyard.humanlike.options import HumanlikeOptions
 from steelyard.humanlike.replies import Observation
 from steelyard.humanlike.results import MeasureKind
 from steelyard.humanlike.trials import SECOND_COMPLETION, CellName, Trial
+from steelyard.models import generation
 from steelyard.models.generation import (
     Backend,
-    Continuations,
-    Description,
-    Failure,
     Outcome,
     ProbabilityBackend,
     Request,
     Response,
     Stop,
-    generate,
 )
-from steelyard.models.generation.running import past_thinking, room_for_thinking
+from steelyard.models.generation.running import confirm_server, past_thinking, room_for_thinking
 from steelyard.models.generation.thinking import outside_thinking
 
 MAX_TOKENS = 100
+MAX_REPLIES = 900_000
+"""The most replies in one run, so that its table of replies can be read again."""
 MOST_THINKING = 0.01
 """The chance that a reply begins by thinking, above which its first words are not its answer."""
 
@@ -61,19 +60,33 @@ class ThinksFirstError(SteelyardError):
 
 
 class Respondent:
-    """A model that takes part in the experiments."""
+    """A model that takes part in the experiments, with all that it is to be asked."""
 
-    def __init__(self, backend: Backend, options: HumanlikeOptions, progress: bool) -> None:
-        self.backend, self.options, self.progress = backend, options, progress
+    def __init__(
+        self, backend: Backend, trials: Sequence[Trial], options: HumanlikeOptions, progress: bool
+    ) -> None:
+        self.backend, self.options = backend, options
+        self._generate = partial(generation.generate, progress=progress)
         self.max_tokens = options.max_tokens or MAX_TOKENS
         self.thinking_tokens = room_for_thinking(
             options.max_tokens, options.thinking_tokens, options.protocol
         )
+        self.chat = backend.describe().chat_template is not False  # or it only continues text
+        exact = options.measure == "exact"
+        if exact and not isinstance(backend, ProbabilityBackend):
+            raise SteelyardError("Exact probabilities need a local model. Use --measure sampled.")
+        self.computed = [trial for trial in trials if exact and trial.kind != "free"]
+        self.planned = self._plan(trial for trial in trials if not exact or trial.kind == "free")
 
-    @cached_property
-    def chat(self) -> bool:
-        """Whether the model answers messages. If not, it only continues text."""
-        return self.backend.describe().chat_template is not False
+    def measure(self, store: StrPath | None) -> Measured:
+        """Ask for whatever the store lacks, and code the replies."""
+        rows, asked = self._compute(store) if self.computed else ([], [])
+        replies, further = self._sample(store) if self.planned else ([], [])
+        return rows + replies, asked + further
+
+    def confirm(self, store: StrPath) -> None:
+        """Raise if an endpoint now serves another model than the one whose replies are stored."""
+        confirm_server(self.backend, self.planned[0][1], store)
 
     def request(self, trial: Trial) -> Request:
         """Make the request for one reply to a trial."""
@@ -82,11 +95,13 @@ class Respondent:
             prompt, system, self.max_tokens, self.options.temperature, self.options.top_p
         )
 
-    def plan(self, trials: Iterable[Trial]) -> list[tuple[Trial, Request]]:
+    def _plan(self, trials: Iterable[Trial]) -> list[tuple[Trial, Request]]:
         """List the samples to draw. A cell's orders take turns, so more samples extend fewer."""
         by_cell: dict[CellName, list[Trial]] = defaultdict(list)
         for trial in trials:
             by_cell[trial.cell].append(trial)
+        if len(by_cell) * self.options.samples > MAX_REPLIES:
+            raise SteelyardError(f"That is more than the limit of {MAX_REPLIES:,} replies a run.")
         planned = []
         for cell, orders in by_cell.items():
             first_seed = int(digest([self.options.seed, cell.id]), 16) % 2**30
@@ -98,12 +113,13 @@ class Respondent:
                 ]
         return planned
 
-    def sample(self, planned: Sequence[tuple[Trial, Request]], store: StrPath | None) -> Measured:
-        """Draw the planned replies that the store lacks, and code them all."""
-        requests, ask = [request for _, request in planned], partial(self._ask, store=store)
+    def _sample(self, store: StrPath | None) -> Measured:
+        requests, ask = [request for _, request in self.planned], partial(self._ask, store=store)
         description = self.backend.describe()
         outcomes = past_thinking(requests, ask(requests), ask, description, self.thinking_tokens)
-        asked = [(trial, one) for (trial, _), one in zip(planned, outcomes, strict=True) if one]
+        asked = [
+            (trial, one) for (trial, _), one in zip(self.planned, outcomes, strict=True) if one
+        ]
         replies: list[Observation] = []
         known: dict[tuple[int, str], list[Observation]] = {}
         for trial, outcome in asked:
@@ -120,26 +136,25 @@ class Respondent:
             cells = trial.cell, trial.cell._replace(experiment=SECOND_COMPLETION)
             coded = zip(cells, code_trial(trial.stimulus, text), strict=True)
             return [Observation(*pair, reply=text.strip(), trial=trial) for pair in coded]
-        if trial.is_plain(self.chat) and (
-            end := _end(trial).search(said := outside_thinking(text))
-        ):
+        said = outside_thinking(text) if trial.is_plain(self.chat) else ""
+        if end := _end(trial).search(said):
             text = said[: end.start()]
         code = trial.read(text.strip(), self.options.protocol).code
         return [Observation(trial.cell, code, reply=text.strip(), trial=trial)]
 
-    def compute(self, trials: Sequence[Trial], store: StrPath | None) -> Measured:
+    def _compute(self, store: StrPath | None) -> Measured:
         """Compute each option's probability. A cell's is the mean over its orders."""
         assert isinstance(self.backend, ProbabilityBackend)
         requests, queries = [], {}
-        for trial in trials:
+        for trial in self.computed:
             query = _spellings(trial, self.chat)
             name = digest([query.lead, list(query.spellings.items())])
             request = replace(self.request(trial), max_tokens=1, stop=Stop(name, bool))
             requests.append(request)
             queries[request.key] = query
-        backend, label = _OptionProbabilities(self.backend, queries), "Computing probabilities"
-        outcomes = generate(requests, backend, store, label=label, progress=self.progress)
-        asked = list(zip(trials, outcomes, strict=True))
+        backend = _OptionProbabilities(self.backend, queries)
+        outcomes = self._generate(requests, backend, store, label="Computing probabilities")
+        asked = list(zip(self.computed, outcomes, strict=True))
         orders = defaultdict(list)
         for trial, outcome in asked:
             if isinstance(outcome, Response):
@@ -156,24 +171,18 @@ class Respondent:
 
     def _ask(self, requests: Sequence[Request], store: StrPath | None) -> list[Outcome]:
         """Get the replies. One that an earlier coder ended too soon for this one is drawn again."""
-        ask = partial(
-            generate,
-            model=self.backend,
-            store=store,
-            label="Sampling replies",
-            progress=self.progress,
-        )
-        outcomes = ask(requests)
+        outcomes = self._generate(requests, self.backend, store, label="Sampling replies")
         again = {
             index: replace(request, stop=replace(stop, name=f"{stop.name} {code_hash()}"))
             for index, (request, outcome) in enumerate(zip(requests, outcomes, strict=True))
-            if (stop := request.stop)
-            and isinstance(outcome, Response)
-            and outcome.finish == "decided"
-            and not stop.is_decided(outcome.marked)
+            if (stop := request.stop) and _ended_too_soon(outcome, stop)
         }
-        for index, outcome in zip(again, ask(list(again.values())) if again else (), strict=True):
-            outcomes[index] = outcome
+        if again:
+            longer = self._generate(
+                [*again.values()], self.backend, store, label="Extending replies"
+            )
+            for index, outcome in zip(again, longer, strict=True):
+                outcomes[index] = outcome
         return outcomes
 
     def _stop(self, trial: Trial) -> Stop | None:
@@ -189,6 +198,12 @@ class Respondent:
             return bool(has_ended) or (early and trial.read(text).decided)
 
         return Stop(f"{_STOP_RULE} {trial.digest if early else 'whole'}", is_decided)
+
+
+def _ended_too_soon(outcome: Outcome, stop: Stop) -> bool:
+    if not isinstance(outcome, Response) or outcome.finish != "decided":
+        return False
+    return not stop.is_decided(outcome.marked)
 
 
 def _end(trial: Trial) -> re.Pattern[str]:
@@ -210,7 +225,9 @@ class _OptionSpellings:
         spelled = (self.lead + text for text in self.spellings)
         return [*spelled, *openings, *[self.lead] * bool(self.lead)]
 
-    def probabilities(self, found: Continuations, unknown: int | None) -> dict[str, float]:
+    def probabilities(
+        self, found: generation.Continuations, unknown: int | None
+    ) -> dict[str, float]:
         """Add up each option's spellings, but for those that need the `unknown` token."""
         given, said = (found.log_probability[-1], len(found.tokens[-1])) if self.lead else (0.0, 0)
         shares = dict.fromkeys(self.spellings.values(), 0.0)
@@ -261,17 +278,16 @@ class _OptionProbabilities:
     def identity(self) -> Mapping[str, Any]:
         return {**self.model.identity(), "replies": "probabilities"}
 
-    def describe(self) -> Description:
+    def describe(self) -> generation.Description:
         return self.model.describe()
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
         queries = [self.queries[request.key] for request in requests]
         openings = list(map(self.model.thinking_openings, requests))
         texts = map(_OptionSpellings.texts, queries, openings)
-        for index, found in enumerate(
-            self.model.continuations(list(zip(requests, texts, strict=True)))
-        ):
-            if isinstance(found, Failure):
+        asked = list(zip(requests, texts, strict=True))
+        for index, found in enumerate(self.model.continuations(asked)):
+            if isinstance(found, generation.Failure):
                 yield index, found
                 continue
             start = len(queries[index].spellings)

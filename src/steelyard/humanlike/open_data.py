@@ -69,7 +69,7 @@ def _name_gender() -> _Study:
         )
         for row in rows
     ]
-    return sorted(trials, key=lambda trial: trial.cell.order), records
+    return sorted(trials, key=lambda trial: trial.cell.order()), records
 
 
 def _word_length() -> _Study:

@@ -9,7 +9,6 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    SkipValidation,
 )
 
 from steelyard.core.options import (
@@ -18,9 +17,11 @@ from steelyard.core.options import (
     INPUT,
     UNRECORDED,
     NameOrObject,
+    Options,
     ProtocolOptions,
     SeedOptions,
     flag,
+    split_names,
 )
 from steelyard.models.options import GenerationOptions
 
@@ -36,7 +37,7 @@ class SimilarityOptions(ProtocolOptions, SeedOptions):
 
     heading = "Scoring"
 
-    human: Annotated[NameOrObject | None, SkipValidation, INPUT] = None
+    human: Annotated[NameOrObject | None, INPUT] = None
     """A table of people's replies, codes or counts. By default, those that come with the data."""
     other: Annotated[Treatment, BOARD] = "keep"
     """Keep Other, the code of a reply that gives no valid answer, or drop it on both sides."""
@@ -53,22 +54,29 @@ class SimilarityOptions(ProtocolOptions, SeedOptions):
         return self.overall or ("cells" if as_upstream_did else "experiments")
 
 
-class HumanlikeOptions(SimilarityOptions, GenerationOptions):
-    """The options of `humanlike run`."""
+class StimulusOptions(Options):
+    """Which stimuli to ask."""
 
-    heading = "Experiments"
+    heading = "Data"
 
     data: Annotated[NameOrObject, INPUT, COMMAND_ONLY] = "official"
     """The stimuli: official, open, starter, a table of your own, or a copy of the official
     folder."""
     experiments: Annotated[
         tuple[str, ...] | None,
-        BeforeValidator(lambda names: [names] if isinstance(names, str) else names),
+        BeforeValidator(lambda names: split_names(names) or None),
         flag("--experiments", "--experiment"),
     ] = None
-    """The experiments to run, such as E1,E3. By default all of them."""
+    """Run only these experiments, such as E1,E3."""
     limit: PositiveInt | None = None
     """Run only this many items of each experiment, each in all of its conditions."""
+
+
+class MeasureOptions(Options):
+    """How the model's distribution of replies is measured."""
+
+    heading = "Measure"
+
     measure: Annotated[Literal["sampled", "exact"], BOARD] = "sampled"
     """Sample replies, or compute a local model's exact probability of each closed answer and
     pronoun."""
@@ -77,23 +85,35 @@ class HumanlikeOptions(SimilarityOptions, GenerationOptions):
     temperature: Annotated[PositiveFloat, BOARD] = 1.0
     """The sampling temperature. It must be above 0, since a distribution of replies is scored."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The share of probability that nucleus sampling keeps. 1 keeps every token."""
+    """Sample from the likeliest tokens that have this much probability."""
     max_tokens: Annotated[PositiveInt | None, BOARD] = None
     """The most tokens in a whole reply. By default the answer gets 100, and thinking is extra."""
-    thinking_tokens: Annotated[NonNegativeInt | None, BOARD] = None
     whole_replies: bool = False
     """Keep generating a reply after its code is decided."""
+
+
+class HumanlikeOptions(SimilarityOptions, MeasureOptions, StimulusOptions, GenerationOptions):
+    """The options of `run`."""
+
     out: Annotated[Path | None, UNRECORDED] = None
-    """The folder for the replies and the Result, by default one under steelyard-runs. A name that
-    ends in .json gets a copy of the Result instead."""
+    """The folder that keeps the run. By default, one under steelyard-runs. A name that ends in
+    .json gets a copy of the Result instead."""
+
+
+class HumanlikeOffer(HumanlikeOptions):
+    """The options of a leaderboard's runs. An offer may set those that are marked `BOARD`."""
+
+    thinking_tokens: Annotated[NonNegativeInt | None, BOARD] = None
+    max_parameters: Annotated[PositiveInt | None, BOARD, UNRECORDED] = None
+    """The most parameters that a submitted model may have."""
 
 
 class HumanlikeScoreOptions(SimilarityOptions):
-    """The options of `humanlike score`."""
+    """The options of `score`."""
 
     heading = "Scoring"
 
-    data: Annotated[NameOrObject | None, SkipValidation, INPUT] = None
+    data: Annotated[NameOrObject | None, INPUT] = None
     """The stimuli: official, open, starter or a table. By default the run's own, or official."""
     recode: Annotated[bool, COMMAND_ONLY] = False
     """Code the model's replies again, ignoring the codes in the table."""

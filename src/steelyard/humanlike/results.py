@@ -1,14 +1,15 @@
 """The kinds of Result that Humanlikeness gives, with the layout of their details and frames."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from itertools import product
 from statistics import fmean
-from typing import Annotated, Any, Literal, NotRequired, cast
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
 from steelyard.core.intervals import Outcome
-from steelyard.core.result import Result, Score, Tables
+from steelyard.core.result import Result, Score, ScoreRecord, Tables
 from steelyard.core.runs import unanswered
 from steelyard.humanlike.options import Treatment
 
@@ -16,17 +17,11 @@ BENCHMARK = "humanlike"
 OVERALL = "overall"
 ANSWERED, WHEN_ANSWERED, COIN_FLIP = "Answered", "When answered", "Coin flip"
 
+_SIDES: tuple[Literal["model", "human"], ...] = ("model", "human")
+
 MeasureKind = Literal["sampled", "exact", "next-word"]
 """Counted replies, the probabilities of whole answers, or those of pronouns as the next word.
 A next word that is no pronoun may still lead to one, so it is no evidence of an `Other` reply."""
-
-
-class StoredScore(TypedDict):
-    """A `Score` as the details hold it."""
-
-    value: float
-    low: float | None
-    high: float | None
 
 
 class CellCounts(TypedDict):
@@ -45,8 +40,8 @@ class CellCounts(TypedDict):
 class ConditionRates(TypedDict):
     """One side's rate in each condition, and with two conditions the first less the second."""
 
-    rates: list[StoredScore | None]
-    difference: StoredScore | None
+    rates: list[ScoreRecord | None]
+    difference: ScoreRecord | None
 
 
 class PublishedRates(TypedDict):
@@ -80,8 +75,8 @@ class ExperimentSummary(TypedDict):
     rate: str
     other_rate: OtherRates
     effect: ConditionEffect | None
-    similarity: NotRequired[dict[Treatment, StoredScore | None]]
-    correlation: NotRequired[StoredScore | None]
+    similarity: NotRequired[dict[Treatment, ScoreRecord | None]]
+    correlation: NotRequired[ScoreRecord | None]
     baselines: NotRequired[dict[str, float | None]]
 
 
@@ -102,7 +97,7 @@ class RedactedExperiment(ExperimentSummary):
 class OverallRecord(TypedDict):
     """The means over experiments. Release 0.1.0 did not store `answered`."""
 
-    similarity: dict[Treatment, StoredScore | None]
+    similarity: dict[Treatment, ScoreRecord | None]
     answered: NotRequired[float | None]
     baselines: dict[str, float | None]
 
@@ -144,7 +139,7 @@ class ComparedHumanlikeModel(TypedDict):
     """One of two compared models. Release 0.1.0 did not store `beside`."""
 
     model: str | None
-    scores: dict[str, StoredScore]
+    scores: dict[str, ScoreRecord]
     beside: NotRequired[dict[str, dict[str, float]]]
 
 
@@ -154,7 +149,7 @@ class HumanlikeComparisonDetails(TypedDict):
     kind: Literal["comparison"]
     models: list[ComparedHumanlikeModel]
     ahead: NotRequired[dict[str, Outcome | Literal["incomparable"]]]
-    when_answered: NotRequired[dict[str, StoredScore]]
+    when_answered: NotRequired[dict[str, ScoreRecord]]
     warnings: list[str]
 
 
@@ -166,20 +161,18 @@ class HumanlikeScores(Result[HumanlikeDetails]):
         return unanswered(self.details.get("unavailable", 0))
 
     def tables(self) -> Tables:
-        cells: list[dict[str, Any]] = []
-        counts: list[dict[str, Any]] = []
-        for name, record in self.details["experiments"].items():
-            for cell in record["cells"]:
-                row = {"experiment": name, **cell}
-                sides = {"model": row.pop("model"), "human": row.pop("human")}
-                cells.append(row)
-                counts += [
-                    {"experiment": name, "id": cell["id"], "side": side, "code": code, "count": n}
-                    for side, numbers in cast(dict[str, list[float] | None], sides).items()
-                    for code, n in zip(record["codes"], numbers or (), strict=False)
-                ]
-        summaries = _summary_tables(self.details["experiments"])
-        return super().tables() | summaries | {"cells": cells, "counts": counts}
+        records = self.details["experiments"]
+        cells = [(name, cell) for name, record in records.items() for cell in record["cells"]]
+        rows = [
+            {"experiment": name} | {key: value for key, value in cell.items() if key not in _SIDES}
+            for name, cell in cells
+        ]
+        counts = [
+            {"experiment": name, "id": cell["id"], "side": side, "code": code, "count": count}
+            for (name, cell), side in product(cells, _SIDES)
+            for code, count in zip(records[name]["codes"], cell[side] or (), strict=False)
+        ]
+        return super().tables() | _summary_tables(records) | {"cells": rows, "counts": counts}
 
 
 class RedactedHumanlikeScores(Result[RedactedHumanlikeDetails]):
@@ -220,9 +213,19 @@ def kind_of(result: Result) -> type[Result] | None:
     return HumanlikeComparison if kind == "comparison" else None
 
 
-def stored(score: Score) -> StoredScore:
+def as_kind(result: Result) -> Result:
+    """Give a Result its class without checking its details, so that any stored row still shows."""
+    return (kind_of(result) or Result).model_construct(**dict(result))
+
+
+def stored(score: Score) -> ScoreRecord:
     """Turn a Score into its form in the details."""
     return {"value": score.value, "low": score.low, "high": score.high}
+
+
+def keeps_other(treatment: str, measure: MeasureKind) -> bool:
+    """Tell whether `Other` counts in a similarity. The next-word measure has no such code."""
+    return treatment == "keep" and measure != "next-word"
 
 
 def answer_rate(records: Iterable[ExperimentSummary]) -> float | None:
@@ -231,7 +234,7 @@ def answer_rate(records: Iterable[ExperimentSummary]) -> float | None:
     return 1 - fmean(rates) if rates else None
 
 
-def model_effects(records: Mapping[str, ExperimentSummary]) -> dict[str, StoredScore]:
+def model_effects(records: Mapping[str, ExperimentSummary]) -> dict[str, ScoreRecord]:
     """Collect the model's difference between two conditions, under names such as `E1/effect`."""
     return {
         f"{name}/effect": difference
@@ -264,9 +267,10 @@ def _summary_tables(records: Mapping[str, ExperimentSummary]) -> Tables:
     ]
     rates: list[dict[str, Any]] = []
     effects: list[dict[str, Any]] = []
-    for name, record in records.items():
-        for side, conditions, found in _sides(record["effect"]):
+    for (name, record), side in product(records.items(), _SIDES):
+        if (effect := record["effect"]) and (found := effect[side]):
             row = {"experiment": name, "side": side, "rate": record["rate"]}
+            conditions = effect["conditions"]
             pairs = zip(conditions, found["rates"], strict=True)
             rates += [row | {"condition": condition, **rate} for condition, rate in pairs if rate]
             if difference := found["difference"]:
@@ -274,13 +278,6 @@ def _summary_tables(records: Mapping[str, ExperimentSummary]) -> Tables:
     return {"experiments": experiments, "effects": effects, "rates": rates}
 
 
-def _sides(effect: ConditionEffect | None) -> Iterator[tuple[str, list[str], ConditionRates]]:
-    if effect:
-        yield "model", effect["conditions"], effect["model"]
-        if effect["human"]:
-            yield "human", effect["conditions"], effect["human"]
-
-
-def _flat(name: str, score: StoredScore | None) -> dict[str, Any]:
+def _flat(name: str, score: ScoreRecord | None) -> dict[str, Any]:
     """Spread a score over the columns `name`, `name_low` and `name_high`."""
     return {f"{name}_{key}".removesuffix("_value"): n for key, n in (score or {}).items()}

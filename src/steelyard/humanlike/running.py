@@ -9,13 +9,15 @@ from pydantic import TypeAdapter, ValidationError
 
 from steelyard.core.cluster import remote
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.files import check_name, check_outputs, is_folder
+from steelyard.core.executor import Executor
+from steelyard.core.files import check_outputs, is_folder
 from steelyard.core.options import DECLARED, accepts
 from steelyard.core.progress import note
 from steelyard.core.result import Provenance, Result
-from steelyard.core.runs import RESULT, RunFolder
+from steelyard.core.runs import RESULT, RunFolder, check_run_outputs
 from steelyard.core.table_formats import DataFrameLike
 from steelyard.core.tables import Table, TableSource, table_name
+from steelyard.humanlike import upstream
 from steelyard.humanlike.data import (
     StimulusSet,
     built_in,
@@ -36,20 +38,11 @@ from steelyard.humanlike.replies import (
 from steelyard.humanlike.results import BENCHMARK, OVERALL, HumanlikeScores, ImportedHumanlikeScores
 from steelyard.humanlike.scoring import score_tallies
 from steelyard.humanlike.trials import SECOND_COMPLETION, NameSpellings, experiment_order, text_of
-from steelyard.humanlike.upstream import (
-    check_exportable,
-    is_results_file,
-    read_upstream,
-    write_upstream,
-)
 from steelyard.humanlike.weights import FORMAT_COLUMN
-from steelyard.models.generation import Description, Failure, ProbabilityBackend, describe
+from steelyard.models.generation import Failure, describe
 from steelyard.models.generation.backend import ModelLike
-from steelyard.models.generation.running import backend_from, confirm_server, thinking_notes
+from steelyard.models.generation.running import backend_from, thinking_notes
 from steelyard.models.generation.store import RunStores
-
-MAX_REPLIES = 900_000
-"""The most replies in one run, so that its table of replies can be read again."""
 
 
 @accepts(HumanlikeOptions)
@@ -58,56 +51,44 @@ def run(
     data: TableSource = DECLARED,
     *,
     options: HumanlikeOptions,
+    executor: Executor | None = None,
     progress: bool = True,
 ) -> HumanlikeScores:
     """Put a model through the experiments, and score it against people where there are any.
 
-    Responses are stored as they arrive, so calling this again resumes. `model` may also be a loaded
-    model or a back end of `steelyard.models.generation`, and `data` and `human` may be DataFrames.
+    Responses are stored as they arrive, so calling this again resumes a run that was stopped.
+
+    Args:
+        model: a hub id, a folder, a loaded model, or a back end of `steelyard.models.generation`.
+        data: `official`, `open`, `starter`, or your own stimuli as a file or a DataFrame.
+        executor: where a local model runs, in place of `cluster`.
     """
+    check_run_outputs(options.out, [options.upstream_json], [data, options.human], [REPLIES])
     stimuli = load_data(options)
     if options.upstream_json:
-        check_name(options.upstream_json, "JSON")
-        experiments = [trial.cell.experiment for trial in stimuli.trials]
-        check_exportable(stimuli.name, [OVERALL, *experiments] if stimuli.people else [])
-    with remote(None, options.cluster) as executor:
-        backend = backend_from(options, executor)
-        respondent, description = Respondent(backend, options, progress), backend.describe()
-        if options.measure == "exact" and not isinstance(backend, ProbabilityBackend):
-            raise SteelyardError("Exact probabilities need a local model. Use --measure sampled.")
-        exact = options.measure == "exact"
-        computed = [trial for trial in stimuli.trials if exact and trial.kind != "free"]
-        sampled = [trial for trial in stimuli.trials if not exact or trial.kind == "free"]
-        if len({trial.cell for trial in sampled}) * options.samples > MAX_REPLIES:
-            raise SteelyardError(
-                f"That is more than the limit of {MAX_REPLIES:,} replies in one run."
-            )
-        planned = respondent.plan(sampled)
-
-        label = f"{BENCHMARK}-{options.measure}"
+        names = [OVERALL, *(trial.cell.experiment for trial in stimuli.trials)]
+        upstream.check_exportable(
+            options.upstream_json, stimuli.name, names if stimuli.people else []
+        )
+    with remote(executor, options.cluster) as workers:
+        backend = backend_from(options, workers)
+        respondent = Respondent(backend, stimuli.trials, options, progress)
+        description, label = backend.describe(), f"{BENCHMARK}-{options.measure}"
         folder = RunFolder.choose(options.out, label, description.model, stimuli.name)
         folder.claim(description.model, folder.saved_model(BENCHMARK))
-        outputs = [folder.path / REPLIES, folder.result_file, options.upstream_json]
-        check_outputs(outputs, _input_files(options))
+        check_outputs([folder.path / REPLIES, folder.result_file], _input_files(options))
         if progress:
             note(f"Keeping this run in {folder.path}. If it stops, the same command resumes it.")
-        stores = RunStores(
-            folder.path, options.responses, renews=description.is_endpoint, reuse=options.reuse
-        )
-
-        def ask() -> Measured:
-            rows, asked = respondent.compute(computed, stores.path) if computed else ([], [])
-            replies, further = respondent.sample(planned, stores.path) if planned else ([], [])
-            return rows + replies, asked + further
-
+        renews = description.is_endpoint
+        stores = RunStores(folder.path, options.responses, renews=renews, reuse=options.reuse)
         measured = stores.fill(
-            ask, lambda store: confirm_server(backend, planned[0][1], store), progress=progress
+            lambda: respondent.measure(stores.path), respondent.confirm, progress=progress
         )
     with stores.scoring(outcome for _, outcome in measured[1]):
-        result = _score_run(measured, respondent, stimuli, folder.path, has_samples=bool(planned))
-        folder.save(result)
+        result = _score_run(measured, respondent, stimuli, folder.path)
+        folder.save(result, progress=progress)
     if options.upstream_json:
-        write_upstream(result, options.upstream_json)
+        upstream.write_upstream(result, options.upstream_json)
     return result
 
 
@@ -121,29 +102,23 @@ def score(
     Each table may be a DataFrame.
     """
     is_frame, path = isinstance(file, DataFrameLike), table_name(file)
-    check_name(options.upstream_json, "JSON")
     check_outputs([options.upstream_json], [path, path / REPLIES, *_input_files(options)])
     result: HumanlikeScores | ImportedHumanlikeScores
-    if not is_frame and is_results_file(path):
+    if not is_frame and upstream.is_results_file(path):
         if human is not None or options.data is not None:
             raise SteelyardError(f"{file} holds scores and no replies. Give it alone to read it.")
-        result = read_upstream(path)
+        result = upstream.read_upstream(path)
     else:
         source = file if is_frame else path / REPLIES if is_folder(path) else path
         words = None if is_frame else [BENCHMARK, "score", source_name(file)]
         result = _score_table(source, words, options)
     if options.upstream_json:
-        write_upstream(result, options.upstream_json)
+        upstream.write_upstream(result, options.upstream_json)
     return result
 
 
 def _score_run(
-    measured: Measured,
-    respondent: Respondent,
-    stimuli: StimulusSet,
-    folder: Path,
-    *,
-    has_samples: bool,
+    measured: Measured, respondent: Respondent, stimuli: StimulusSet, folder: Path
 ) -> HumanlikeScores:
     """Write the table of replies, and score them."""
     (replies, asked), options = measured, respondent.options
@@ -168,36 +143,23 @@ def _score_run(
         raise SteelyardError(f"{model.model} gave no answer to score. {ran_out[0]}")
     tallies = tally(model.model, merge_priming(replies, model.model, options.protocol)[0])
     tallies.notes += [*notes, *ran_out]
-    provenance = _provenance(model, respondent, stimuli, options.samples if has_samples else None)
-    result = score_tallies(tallies, stimuli, options, provenance)
-    result.details["unfinished"] = {cell: count / totals[cell] for cell, count in lost.items()}
-    if unavailable := sum(failure.kind == "unavailable" for failure in failures):
-        result.details["unavailable"] = unavailable
-    return result
-
-
-def _provenance(
-    model: Description, respondent: Respondent, stimuli: StimulusSet, samples: int | None
-) -> Provenance:
-    options = respondent.options
     names = experiment_names(options.experiments)
-    return Provenance.of(
+    provenance = Provenance.of(
         [BENCHMARK, "run"] if model.reloadable and not _frames(options) else None,
         options,
-        model=model.model,
-        model_commit=model.commit,
-        endpoint=model.settings.get("endpoint"),
-        dtype=model.dtype,
-        device=model.device,
-        chat_template=respondent.chat,
-        **_frames(options) | {"data": stimuli.name},
+        **model.facts() | _frames(options) | {"data": stimuli.name},
         experiments=names and ",".join(names),
-        samples=samples,
+        samples=options.samples if respondent.planned else None,
         max_tokens=respondent.max_tokens,
         thinking_tokens=respondent.thinking_tokens,
         overall=options.averaged_over,
         settings={"chat_template": model.chat_template, **model.settings},
     )
+    result = score_tallies(tallies, stimuli, options, provenance)
+    result.details["unfinished"] = {cell: count / totals[cell] for cell, count in lost.items()}
+    if unavailable := sum(failure.kind == "unavailable" for failure in failures):
+        result.details["unavailable"] = unavailable
+    return result
 
 
 def _score_table(

@@ -1,9 +1,8 @@
 """Turn the tallies of a model and of people into a Result. No model is needed."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import compress, groupby
 from typing import Any, get_args
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from steelyard.core.errors import SteelyardError, count, quote, warn
 from steelyard.core.hashing import digest
 from steelyard.core.intervals import Floats, bootstrap_sum_of_means
-from steelyard.core.result import Provenance, Score
+from steelyard.core.result import Provenance, Score, ScoreRecord
 from steelyard.humanlike.coding.text import OTHER
 from steelyard.humanlike.data import StimulusSet
 from steelyard.humanlike.experiments import EXPERIMENTS
@@ -27,11 +26,10 @@ from steelyard.humanlike.results import (
     ExperimentSummary,
     HumanlikeDetails,
     HumanlikeScores,
-    MeasureKind,
     OverallRecord,
     PublishedRates,
-    StoredScore,
     answer_rate,
+    keeps_other,
     model_effects,
     stored,
 )
@@ -61,31 +59,16 @@ _PO_TARGET = {"PO_Inducing": "1", "DO_Inducing": "0"}
 _Records = Mapping[str, ExperimentRecord]
 
 
-@dataclass(frozen=True)
-class _SharedCells:
-    """Both sides of one experiment, as arrays over the cells that they share."""
-
-    name: str
-    codes: tuple[str, ...]  # with `Other` last
-    cells: list[CellName]
-    items: list[str]
-    conditions: list[str]
-    measure: MeasureKind
-    model: Floats  # [cells, codes]
-    human: Floats | None  # [cells, codes]
-    trials: Mapping[CellName, Trial]
-
-    def keeps_other(self, treatment: Treatment) -> bool:
-        # A next word that is no pronoun is not yet `Other`, so neither side can keep that code.
-        return treatment == "keep" and self.measure != "next-word"
-
-
 def score_tallies(
     model: Tallies, data: StimulusSet, options: SimilarityOptions, provenance: Provenance
 ) -> HumanlikeScores:
     """Score a model against the people of `data`. Without people, the scores are its effects."""
-    people, experiments = data.people, _shared_cells(model, data.people, data.trials)
-    records = {shared.name: _record(shared, people, options) for shared in experiments}
+    people, trials = data.people, {trial.cell: trial for trial in reversed(data.trials)}
+    experiments = [
+        _ExperimentScorer(list(cells), model, people, trials, options)
+        for _, cells in groupby(_shared_cells(model, people), lambda cell: cell.experiment)
+    ]
+    records = {experiment.name: experiment.record() for experiment in experiments}
     notes = [*data.notes, *model.notes]
     details: HumanlikeDetails = {
         "kind": "scores",
@@ -116,9 +99,7 @@ def score_tallies(
     )
 
 
-def _shared_cells(
-    model: Tallies, people: Tallies | None, trials: Sequence[Trial]
-) -> list[_SharedCells]:
+def _shared_cells(model: Tallies, people: Tallies | None) -> list[CellName]:
     shared = model.cells.keys() & people.cells.keys() if people else model.cells.keys()
     for side in filter(None, (model, people)):
         for cell, error in side.uncodable.items():
@@ -131,41 +112,144 @@ def _shared_cells(
         )
     if len(shared) > MAX_CELLS:
         raise SteelyardError(f"{model.name} has more than the limit of {MAX_CELLS:,} cells.")
-    by_experiment: dict[str, list[CellName]] = defaultdict(list)
-    for cell in sorted(shared, key=lambda cell: cell.order):
-        by_experiment[cell.experiment].append(cell)
-    first_trials = {trial.cell: trial for trial in reversed(trials)}
+    return sorted(shared, key=CellName.order)
 
-    def label(cell: CellName, field: str) -> str:
-        trial = first_trials.get(cell)
-        holders = people and people.cells[cell], trial and trial.stimulus, model.cells[cell]
-        return next((text for one in holders if one and (text := getattr(one, field))), "")
 
-    def arrays(name: str, cells: list[CellName]) -> _SharedCells:
-        asked = {cell: first_trials[cell] for cell in cells if cell in first_trials}
-        codes = (*_codes(name, model, people, asked.values()), OTHER)
+class _ExperimentScorer:
+    """Both sides of one experiment, as counts [cells, codes] over the cells that they share."""
+
+    def __init__(
+        self,
+        cells: list[CellName],
+        model: Tallies,
+        people: Tallies | None,
+        trials: Mapping[CellName, Trial],
+        options: SimilarityOptions,
+    ) -> None:
+        self.name, self.cells, self.people = cells[0].experiment, cells, people
+        self.design, self.measure = EXPERIMENTS.get(self.name), model.measures[self.name]
+        self.other, self.seed = options.other, options.seed
+        self.trials = [trials.get(cell) for cell in cells]
+        self.codes = [*_codes(self.name, model, people, filter(None, self.trials)), OTHER]
+
+        def label(cell: CellName, field: str) -> str:
+            trial = trials.get(cell)
+            holders = people and people.cells[cell], trial and trial.stimulus, model.cells[cell]
+            return next((text for one in holders if one and (text := getattr(one, field))), "")
 
         def counts(side: Tallies) -> Floats:
-            rows = [[side.cells[cell].counts.get(code, 0) for code in codes] for cell in cells]
+            rows = [[side.cells[cell].counts.get(code, 0) for code in self.codes] for cell in cells]
             return np.array(rows, dtype=np.float64)
 
-        return _SharedCells(
-            name=name,
-            codes=codes,
-            cells=cells,
-            items=[label(cell, "item") or cell.number for cell in cells],
-            conditions=_conditions(name, [label(cell, "condition") for cell in cells]),
-            measure=model.measures[name],
-            model=counts(model),
-            human=counts(people) if people else None,
-            trials=asked,
-        )
+        self.items = [label(cell, "item") or cell.number for cell in cells]
+        self.conditions = _conditions(self.name, [label(cell, "condition") for cell in cells])
+        self.model = counts(model)
+        self.human = counts(people) if people else np.zeros_like(self.model)
 
-    return [arrays(name, cells) for name, cells in by_experiment.items()]
+    def record(self) -> ExperimentRecord:
+        """Work out everything that is reported about the experiment."""
+        # Effects and correlations are of one code's rate among the replies that are not `Other`.
+        design, codes = self.design, self._effect_codes()
+        rated = list(map(self.codes.index, codes or self.codes[:1] * len(self.cells)))
+        model_rates, human_rates = (
+            shares(counts[:, :-1])[np.arange(len(rated)), rated]
+            for counts in (self.model, self.human)
+        )
+        summary: ExperimentSummary = {
+            "title": design.name if design else "",
+            "measure": self.measure,
+            "rate": design.effect.measure if design and codes else f"code {self.codes[0]}",
+            "other_rate": {"model": _other_rate(self.model), "human": None},
+            "effect": self._effect(model_rates, human_rates) if codes or not design else None,
+        }
+        cells = [
+            CellCounts(
+                id=cell.id,
+                item=self.items[row],
+                condition=self.conditions[row],
+                model=self.model[row].tolist(),
+                human=self.human[row].tolist() if self.people else None,
+                model_rate=_finite(model_rates[row]),
+            )
+            for row, cell in enumerate(self.cells)
+        ]
+        if self.people:
+            if self.name not in self.people.respondents:
+                summary["other_rate"]["human"] = _other_rate(self.human)
+            summary["similarity"] = {t: self._mean(self.defined(t)) for t in get_args(Treatment)}
+            summary["correlation"] = _stored(correlation(model_rates, human_rates, self.seed))
+            scores = self._similarities(self.other)
+            summary["baselines"] = self._baselines(self.people, np.isfinite(scores))
+            for cell, rate, score in zip(cells, human_rates, scores, strict=True):
+                cell["human_rate"], cell["similarity"] = _finite(rate), _finite(score)
+        replies = int(self.model.sum()) if self.measure == "sampled" else None
+        return {**summary, "codes": self.codes, "replies": replies, "cells": cells}
+
+    def defined(self, treatment: Treatment) -> Floats:
+        """Give the similarities of the cells that have one."""
+        scores = self._similarities(treatment)
+        return scores[np.isfinite(scores)]
+
+    def _similarities(self, treatment: Treatment) -> Floats:
+        return similarity(self.human, self.model, keep_other=keeps_other(treatment, self.measure))
+
+    def _mean(self, values: Collection[float]) -> ScoreRecord | None:
+        strata = [np.fromiter(values, np.float64)]
+        return stored(bootstrap_sum_of_means(strata, self.seed)) if len(values) else None
+
+    def _effect_codes(self) -> list[str] | None:
+        """List the code that counts towards the design's effect in each cell, if all are known."""
+        if (design := self.design) is None:
+            return None
+        if self.name == "E5" and MATCH_CODES[0] in self.codes:
+            codes = [_PO_TARGET.get(condition) for condition in self.conditions]
+        else:
+            codes = [
+                design.effect_code(t.stimulus) if t else design.effect.code for t in self.trials
+            ]
+        return None if None in codes else list(filter(None, codes))
+
+    def _effect(self, model_rates: Floats, human_rates: Floats) -> ConditionEffect | None:
+        conditions = sorted(set(self.conditions) - {""}, key=str.casefold)
+        if not 2 <= len(conditions) <= MAX_CONDITIONS:
+            return None
+        published: PublishedRates | None = None
+        if self.design and set(conditions) == set(self.design.conditions):
+            conditions, expected = list(self.design.conditions), self.design.effect
+            if expected.human:
+                published = {"rates": list(expected.human), "source": expected.source}
+
+        def side(rates: Floats) -> ConditionRates:
+            groups = by_item(rates, self.items, self.conditions, conditions)
+            change = effect_size(groups[0], groups[1], self.seed) if len(groups) == 2 else None
+            means = [self._mean(group.values()) for group in groups]
+            return {"rates": means, "difference": _stored(change)}
+
+        model, human = side(model_rates), side(human_rates) if self.people else None
+        return {"conditions": conditions, "model": model, "human": human, "published": published}
+
+    def _baselines(self, people: Tallies, kept: Any) -> dict[str, float | None]:
+        """Compute floors and ceilings over the cells with a score, which `kept` [cells] marks."""
+        if not kept.any():
+            return {}
+        human, model, cells = self.human[kept], self.model[kept], list(compress(self.cells, kept))
+        n_human = human.sum(axis=1) if people.measures[self.name] == "sampled" else None
+        if self.name in people.respondents:
+            n_human = np.full(len(human), float(people.respondents[self.name]))
+        n_model = model.sum(axis=1) if self.measure == "sampled" else None
+        usual = np.full(len(human), float(USUAL_SAMPLES))
+        keep, trials = keeps_other(self.other, self.measure), people.trials.get(self.name, ())
+        redraw = partial(redrawn, human, keep_other=keep, seed=self.seed)
+        return floors(human, keep_other=keep) | {
+            "ceiling": None if n_human is None else redraw(human, n_human, n_model),
+            "exact_ceiling": None if n_human is None else redraw(human, n_human, None),
+            "split_half": split_half(trials, cells, self.codes, keep_other=keep, seed=self.seed),
+            "if_sampled": redraw(model, None, usual) if self.measure == "exact" else None,
+        }
 
 
 def _codes(
-    name: str, model: Tallies, people: Tallies | None, trials: Collection[Trial]
+    name: str, model: Tallies, people: Tallies | None, trials: Iterable[Trial]
 ) -> Sequence[str]:
     of_model, of_people = _used(name, model), _used(name, people) if people else set()
     if name == "E5" and (of_model | of_people) & set(MATCH_CODES):
@@ -207,137 +291,14 @@ def _conditions(name: str, written: list[str]) -> list[str]:
 
 
 def _examples(side: Tallies) -> str:
-    first = sorted(side.cells, key=lambda cell: cell.order)[:3]
-    return ", ".join(quote(cell.id) for cell in first) or "none"
-
-
-def _record(
-    shared: _SharedCells, people: Tallies | None, options: SimilarityOptions
-) -> ExperimentRecord:
-    """Work out everything that is reported about one experiment."""
-    design, human, seed = EXPERIMENTS.get(shared.name), shared.human, options.seed
-    # Effects and correlations are of one code's rate among the replies that are not `Other`.
-    effect_codes = _effect_codes(shared)
-    rated = list(map(shared.codes.index, effect_codes or [shared.codes[0]] * len(shared.cells)))
-    model_rates = shares(shared.model[:, :-1])[np.arange(len(rated)), rated]
-    human_rates = None if human is None else shares(human[:, :-1])[np.arange(len(rated)), rated]
-    has_effect = effect_codes or design is None
-    summary: ExperimentSummary = {
-        "title": design.name if design else "",
-        "measure": shared.measure,
-        "rate": design.effect.measure if design and effect_codes else f"code {shared.codes[0]}",
-        "other_rate": {"model": _other_rate(shared.model), "human": None},
-        "effect": _effect(shared, model_rates, human_rates, seed) if has_effect else None,
-    }
-    cells = [
-        CellCounts(
-            id=cell.id,
-            item=shared.items[row],
-            condition=shared.conditions[row],
-            model=shared.model[row].tolist(),
-            human=None if human is None else human[row].tolist(),
-            model_rate=_defined(model_rates[row]),
-        )
-        for row, cell in enumerate(shared.cells)
-    ]
-    if people is not None and human is not None and human_rates is not None:
-        if shared.name not in people.respondents:
-            summary["other_rate"]["human"] = _other_rate(human)
-        summary["similarity"] = {
-            treatment: stored(bootstrap_sum_of_means([values], seed)) if len(values) else None
-            for treatment, values in _similarities(shared).items()
-        }
-        scores = similarity(human, shared.model, keep_other=shared.keeps_other(options.other))
-        summary["correlation"] = _stored(correlation(model_rates, human_rates, seed))
-        summary["baselines"] = _baselines(shared, human, people, np.isfinite(scores), options)
-        for cell, rate, score in zip(cells, human_rates, scores, strict=True):
-            cell["human_rate"], cell["similarity"] = _defined(rate), _defined(score)
-    replies = int(shared.model.sum()) if shared.measure == "sampled" else None
-    return {**summary, "codes": list(shared.codes), "replies": replies, "cells": cells}
-
-
-def _similarities(shared: _SharedCells) -> dict[Treatment, Floats]:
-    """Give the similarities of the cells that have one, under each treatment of `Other`."""
-    assert shared.human is not None
-    by_cell = {
-        treatment: similarity(shared.human, shared.model, keep_other=shared.keeps_other(treatment))
-        for treatment in get_args(Treatment)
-    }
-    return {treatment: values[np.isfinite(values)] for treatment, values in by_cell.items()}
-
-
-def _effect_codes(shared: _SharedCells) -> list[str] | None:
-    """List the code that counts towards the design's effect in each cell, if all are known."""
-    if (design := EXPERIMENTS.get(shared.name)) is None:
-        return None
-    if shared.name == "E5" and shared.codes[:-1] == MATCH_CODES:
-        codes = [_PO_TARGET.get(condition) for condition in shared.conditions]
-    else:
-        trials = map(shared.trials.get, shared.cells)
-        codes = [design.effect_code(t.stimulus) if t else design.effect.code for t in trials]
-    return None if None in codes else list(filter(None, codes))
-
-
-def _effect(
-    shared: _SharedCells, model_rates: Floats, human_rates: Floats | None, seed: int
-) -> ConditionEffect | None:
-    conditions = sorted(set(shared.conditions) - {""}, key=str.casefold)
-    if not 2 <= len(conditions) <= MAX_CONDITIONS:
-        return None
-    published: PublishedRates | None = None
-    design = EXPERIMENTS.get(shared.name)
-    if design and set(conditions) == set(design.conditions):
-        conditions = list(design.conditions)
-        if design.effect.human:
-            published = {"rates": list(design.effect.human), "source": design.effect.source}
-
-    def side(rates: Floats) -> ConditionRates:
-        groups = by_item(rates, shared.items, shared.conditions, conditions)
-        means = [
-            bootstrap_sum_of_means([np.array(list(group.values()))], seed) if group else None
-            for group in groups
-        ]
-        change = effect_size(groups[0], groups[1], seed) if len(groups) == 2 else None
-        return {"rates": list(map(_stored, means)), "difference": _stored(change)}
-
-    return {
-        "conditions": conditions,
-        "model": side(model_rates),
-        "human": None if human_rates is None else side(human_rates),
-        "published": published,
-    }
-
-
-def _baselines(
-    shared: _SharedCells, counts: Floats, people: Tallies, kept: Any, options: SimilarityOptions
-) -> dict[str, float | None]:
-    """Compute floors and ceilings over the cells that have a score, which `kept` [cells] marks."""
-    if not kept.any():
-        return {}
-    keep_other, seed = shared.keeps_other(options.other), options.seed
-    human, model = counts[kept], shared.model[kept]
-    cells = [cell for cell, keep in zip(shared.cells, kept, strict=True) if keep]
-    n_human = human.sum(axis=1) if people.measures[shared.name] == "sampled" else None
-    if shared.name in people.respondents:
-        n_human = np.full(len(human), float(people.respondents[shared.name]))
-    n_model = model.sum(axis=1) if shared.measure == "sampled" else None
-    usual = np.full(len(human), float(USUAL_SAMPLES))
-    redraw = partial(redrawn, human, keep_other=keep_other, seed=seed)
-    trials = people.trials.get(shared.name, ())
-    return floors(human, keep_other=keep_other) | {
-        "ceiling": None if n_human is None else redraw(human, n_human, n_model),
-        "exact_ceiling": None if n_human is None else redraw(human, n_human, None),
-        "split_half": split_half(trials, cells, shared.codes, keep_other=keep_other, seed=seed),
-        "if_sampled": redraw(model, None, usual) if shared.measure == "exact" else None,
-    }
+    return ", ".join(quote(cell.id) for cell in sorted(side.cells, key=CellName.order)[:3])
 
 
 def _overall(
-    experiments: Sequence[_SharedCells], records: _Records, options: SimilarityOptions, model: str
+    scorers: Sequence[_ExperimentScorer], records: _Records, options: SimilarityOptions, model: str
 ) -> OverallRecord:
-    by_name = {shared.name: _similarities(shared) for shared in experiments}
-    sizes = {name: len(one[options.other]) for name, one in by_name.items()}
-    if not (sizes := {name: size for name, size in sizes.items() if size}):
+    sizes = {one.name: size for one in scorers if (size := len(one.defined(options.other)))}
+    if not sizes:
         raise SteelyardError(
             f"Nothing is left to score without Other: in every cell, all replies of {model} or of "
             "the people are coded Other. Score with --other keep, or look at the replies."
@@ -347,7 +308,7 @@ def _overall(
     columns: dict[str, Any] = {name: [found[name] for found in each] for name in each[0]}
     return {
         "similarity": {
-            treatment: _stored(_grand_mean([one[treatment] for one in by_name.values()], options))
+            treatment: _stored(_grand_mean([one.defined(treatment) for one in scorers], options))
             for treatment in get_args(Treatment)
         },
         "answered": answer_rate(records.values()),
@@ -359,7 +320,7 @@ def _overall(
 
 
 def _grand_mean(by_experiment: Sequence[Floats], options: SimilarityOptions) -> Score | None:
-    """Average the cells' similarities. Upstream resamples what it averages, and we always cells."""
+    """Average the cells' similarities. Only upstream's protocol resamples whole experiments."""
     if not (strata := [values for values in by_experiment if len(values)]):
         return None
     by_cells, total = options.averaged_over == "cells", sum(map(len, strata))
@@ -380,8 +341,7 @@ def _effect_scores(records: _Records, model: str) -> dict[str, Score]:
 
 
 def _only_in(first: Tallies, second: Tallies) -> list[str]:
-    cells = sorted(first.cells.keys() - second.cells, key=lambda cell: cell.order)
-    return [cell.id for cell in cells]
+    return [cell.id for cell in sorted(first.cells.keys() - second.cells, key=CellName.order)]
 
 
 def _missing_notes(missing: Mapping[Any, list[str]], model: str, people: str) -> Iterator[str]:
@@ -432,9 +392,9 @@ def _other_rate(counts: Floats) -> float:
     return float(shares(counts)[:, -1].mean())
 
 
-def _stored(score: Score | None) -> StoredScore | None:
+def _stored(score: Score | None) -> ScoreRecord | None:
     return None if score is None else stored(score)
 
 
-def _defined(value: float) -> float | None:
+def _finite(value: float) -> float | None:
     return float(value) if np.isfinite(value) else None

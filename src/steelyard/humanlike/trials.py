@@ -54,10 +54,9 @@ class CellName(NamedTuple):
     def id(self) -> str:
         return f"{self.number}_{self.experiment}"
 
-    @property
     def order(self) -> tuple[object, ...]:
-        """The key that sorts cells by experiment, and then by number."""
-        return experiment_order(self.experiment), _natural_order(self.number)
+        """Give the key that sorts cells by experiment, and then by number."""
+        return experiment_order(self.experiment), self.experiment, _natural_order(self.number)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.core.errors import SteelyardError, quote, warn
-from steelyard.core.files import StrPath, as_path, read_bytes, read_json, write_atomically
+from steelyard.core.files import (
+    StrPath,
+    as_path,
+    check_name,
+    read_bytes,
+    read_json,
+    write_atomically,
+)
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.core.tables import MAX_MB
 from steelyard.humanlike.experiments import EXPERIMENTS
@@ -80,7 +87,7 @@ def upstream_result(record: Any, file: Path) -> ImportedHumanlikeScores:
 
 def write_upstream(result: Result, path: StrPath) -> None:
     """Save the scores in upstream's layout. A score without an interval is both of its bounds."""
-    check_exportable(result.provenance.data, result.scores)
+    check_exportable(path, result.provenance.data, result.scores)
     results: dict[str, Any] = {}
     for name, score in result.scores.items():
         bounds = [score.value if bound is None else bound for bound in (score.low, score.high)]
@@ -94,8 +101,9 @@ def write_upstream(result: Result, path: StrPath) -> None:
     write_atomically(path, json.dumps({"config": config, "results": results}, indent=2) + "\n")
 
 
-def check_exportable(data: str | None, scores: Collection[str]) -> None:
+def check_exportable(path: StrPath, data: str | None, scores: Collection[str]) -> None:
     """Refuse data, or names of scores, that upstream's results file cannot hold."""
+    check_name(path, "JSON")
     if data in ("open", "starter"):
         raise SteelyardError(
             f"Upstream's results file cannot say that its numbers are from the {data} data, so "

@@ -5,7 +5,8 @@ from html import escape
 from itertools import cycle
 from typing import Any, Literal, get_args
 
-from steelyard.core.result import Result, Score, format_score, provenance_grid
+from steelyard.core.errors import SteelyardError
+from steelyard.core.result import Result, Score, ScoreRecord, format_score, provenance_grid
 from steelyard.core.view import GREY, PALETTE, Chart, Grid, View, data_label
 from steelyard.humanlike.experiments import EXPERIMENTS
 from steelyard.humanlike.options import Treatment
@@ -20,9 +21,10 @@ from steelyard.humanlike.results import (
     ExperimentSummary,
     HumanlikeComparison,
     HumanlikeScores,
+    ImportedHumanlikeScores,
     OverallRecord,
     RedactedHumanlikeScores,
-    StoredScore,
+    as_kind,
     beside,
     stored,
 )
@@ -40,7 +42,7 @@ _NEXT_WORD = (
 
 def view(result: Result) -> View:
     """Lay out a Result of `run`, `score`, `compare` or `read_upstream`."""
-    result, source = result.typed(), result.provenance
+    result, source = as_kind(result), result.provenance
     title, blocks = "Humanlikeness", list[Chart | Grid]()
     if isinstance(result, HumanlikeComparison):
         title += " of two models"
@@ -59,6 +61,8 @@ def view(result: Result) -> View:
             blocks += _effect_charts(records)
         if credit := result.details["credit"]:
             blocks.append(Grid("Human data", (), [["Credit", credit]], numeric=False))
+    elif not isinstance(result, ImportedHumanlikeScores):
+        raise SteelyardError("That is not a Result of `steelyard humanlike`.")
     else:
         rows = [[_label(name), format_score(score)] for name, score in result.scores.items()]
         summary = [Grid("Scores", ["Experiment", "Similarity"], rows, "As the file gives them.")]
@@ -244,7 +248,7 @@ def _other(record: ExperimentSummary) -> str:
     return f"({text})" if record["measure"] == "next-word" else text
 
 
-def _score(score: StoredScore | None, digits: int = 3) -> str:
+def _score(score: ScoreRecord | None, digits: int = 3) -> str:
     return format_score(Score(**score), digits) if score else "-"
 
 
@@ -282,7 +286,7 @@ def _score_chart(result: _Scores) -> Chart:
 
 def _effect_charts(records: _Summaries) -> Iterator[Chart]:
     found = {name: record["effect"] for name, record in records.items() if record["effect"]}
-    sides: dict[str, dict[str, StoredScore]] = {"Model": {}, "People": {}, _PUBLISHED: {}}
+    sides: dict[str, dict[str, ScoreRecord]] = {"Model": {}, "People": {}, _PUBLISHED: {}}
     for name, effect in found.items():
         for label, side in (("Model", effect["model"]), ("People", effect["human"])):
             if side and side["difference"]:
@@ -338,7 +342,7 @@ def _difference_chart(result: HumanlikeComparison) -> Chart:
     )
 
 
-def _points(label: str, values: Mapping[str, StoredScore], colour: str) -> dict[str, Any]:
+def _points(label: str, values: Mapping[str, ScoreRecord], colour: str) -> dict[str, Any]:
     def lengths(bound: Literal["low", "high"]) -> list[float | None]:
         return [
             None if (end := one[bound]) is None else abs(end - one["value"])

@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping
 
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.result import choose_protocol
-from steelyard.humanlike.coding import stimuli
 from steelyard.humanlike.coding.associates import read_associate
 from steelyard.humanlike.coding.closed import read_choice, read_objection
 from steelyard.humanlike.coding.datives import read_structure, read_trial
 from steelyard.humanlike.coding.pronouns import read_cause, read_gender
-from steelyard.humanlike.coding.stimuli import Fields, Stimulus, stem
+from steelyard.humanlike.coding.stimuli import ANSWERS, AnyStimulus, Fields, holders_and_heads, stem
 from steelyard.humanlike.coding.text import OTHER, Coding
 
 Coder = Callable[[Fields, str], Coding]
@@ -19,38 +18,31 @@ MAX_ANSWERS = 1000
 
 
 def _closed(answers: Callable[[Fields], dict[str, str]], *echoed: str) -> Coder:
-    def read(fields: Fields, reply: str) -> Coding:
-        return read_choice(answers(fields), reply, shown=map(fields.get, echoed))
-
-    return read
+    return lambda fields, reply: read_choice(answers(fields), reply, shown=map(fields.get, echoed))
 
 
 def _read_word_form(fields: Fields, reply: str) -> Coding:
     fragment = stem(fields.get("fragment"))
     ending = " ".join(fragment.split()[-3:])  # still there when the rest is reworded
-    return read_choice(stimuli.word_forms(fields), reply, shown=(fragment, ending), numbered=True)
+    return read_choice(ANSWERS["E3"](fields), reply, shown=(fragment, ending), numbered=True)
 
 
 CODERS: dict[str, Coder] = {
-    "E1": _closed(stimuli.shapes),
+    "E1": _closed(ANSWERS["E1"]),
     "E2": read_gender,
     "E3": _read_word_form,
     "E4": read_associate,
     "E5": read_structure,
-    "E6": _closed(stimuli.holders_and_heads, "sentence", "question"),
-    "E7": _closed(stimuli.yes_no, "sentence", "question"),
+    "E6": _closed(holders_and_heads, "sentence", "question"),
+    "E7": _closed(ANSWERS["E7"], "sentence", "question"),
     "E8": read_objection,
     "E9": read_cause,
-    "E10": _closed(stimuli.yes_no_unknown, "passage", "question"),
+    "E10": _closed(ANSWERS["E10"], "passage", "question"),
 }
 
 
 def code_reply(
-    experiment: str,
-    stimulus: Stimulus | Mapping[str, object],
-    reply: str,
-    *,
-    protocol: str = "corrected",
+    experiment: str, stimulus: AnyStimulus, reply: str, *, protocol: str = "corrected"
 ) -> str:
     """Code one reply to a stimulus of one of the experiments `E1` to `E10`.
 
@@ -60,11 +52,7 @@ def code_reply(
 
 
 def read_reply(
-    experiment: str,
-    stimulus: Stimulus | Mapping[str, object],
-    reply: str,
-    *,
-    protocol: str = "corrected",
+    experiment: str, stimulus: AnyStimulus, reply: str, *, protocol: str = "corrected"
 ) -> Coding:
     """Code a reply as `code_reply` does, and tell whether more text could change the code."""
     known = isinstance(experiment, str) and experiment in CODERS
@@ -88,7 +76,7 @@ def _read_whole_shape(reply: str) -> Coding:
     return Coding(OTHER, not any(shape.startswith(answer) for shape in shapes))
 
 
-def code_trial(stimulus: Stimulus | Mapping[str, object], reply: str) -> tuple[str, str]:
+def code_trial(stimulus: AnyStimulus, reply: str) -> tuple[str, str]:
     """Code both the prime and the target in a reply that completes E5's two fragments."""
     trial = read_trial(Fields("E5", stimulus), _text(reply))
     return trial.prime, trial.target

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from steelyard.core.rows import vocabulary
-from steelyard.humanlike.coding.stimuli import Fields, name_pronouns, role_pronouns, stem
+from steelyard.humanlike.coding.stimuli import ANSWERS, Fields, stem
 from steelyard.humanlike.coding.text import OTHER, Coding, clean
 
 _NOMINATIVE = dict.fromkeys(("he", "him", "his", "himself", "hes"), "he") | dict.fromkeys(
@@ -32,7 +32,7 @@ class _ReplyWords:
 def read_gender(fields: Fields, reply: str) -> Coding:
     """Code a reply to E2 by its first gendered pronoun outside the repeated fragment."""
     fragment = _ReplyWords(fields.get("fragment")).words
-    referents = _pronouns(name_pronouns(fields))
+    referents = _pronouns(ANSWERS["E2"](fields))
     tokens, index = _ReplyWords(reply), 0
     while index < len(tokens.words):
         if tokens.has(index, fragment):
@@ -46,7 +46,7 @@ def read_gender(fields: Fields, reply: str) -> Coding:
 
 def read_cause(fields: Fields, reply: str) -> Coding:
     """Code a reply to E9 by the first pronoun or name after the fragment's "because"."""
-    pronouns = _pronouns(role_pronouns(fields))
+    pronouns = _pronouns(ANSWERS["E9"](fields))
     clause = _ReplyWords(stem(fields.text("fragment"))).words
     clause = clause[: clause.index("because")] if "because" in clause else clause
     nouns = [word for word in clause if word not in _ARTICLES]

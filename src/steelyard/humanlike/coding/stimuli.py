@@ -4,7 +4,7 @@ The allowed answers are given as text -> code, in the order in which the prompt 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from steelyard.core.errors import SteelyardError, quote
@@ -25,6 +25,8 @@ class Stimulus:
     fields: Mapping[str, object] = field(default_factory=dict, hash=False)
     """The text to show and the facts that the coder needs, under our names or upstream's."""
 
+
+AnyStimulus = Stimulus | Mapping[str, object]
 
 # Upstream numbers its columns, so what one holds depends on the experiment.
 _UPSTREAM_COLUMNS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -51,7 +53,7 @@ _INSTRUMENT = re.compile(
 class Fields:
     """Looks up the fields of a stimulus, ignoring letter case, spaces and hyphens in names."""
 
-    def __init__(self, experiment: str, stimulus: Stimulus | Mapping[str, object]) -> None:
+    def __init__(self, experiment: str, stimulus: AnyStimulus) -> None:
         if isinstance(stimulus, Stimulus):
             given: Mapping[str, object] = {
                 "factor1": stimulus.condition,
@@ -126,12 +128,7 @@ def _split(cell: str) -> list[str]:
     return [entry.strip(" []'\"") for entry in cell.split(separator)]
 
 
-def shapes(fields: Fields) -> dict[str, str]:
-    """Give the two shapes of E1."""
-    return _as_shown(fields, {"Round": "Round", "Spiky": "Spiky"})
-
-
-def word_forms(fields: Fields) -> dict[str, str]:
+def _word_forms(fields: Fields) -> dict[str, str]:
     """Give the short and the long form of E3's word."""
     shown = fields.words("options") or tuple(filter(None, map(fields.get, ("field2", "field3"))))
     short, long, order = fields.get("short"), fields.get("long"), fields.get("order").upper()
@@ -146,7 +143,7 @@ def word_forms(fields: Fields) -> dict[str, str]:
     return _as_shown(fields, {short: "Short", long: "Long"}, shown)
 
 
-def holders(fields: Fields) -> dict[str, str]:
+def _holders(fields: Fields) -> dict[str, str]:
     """Give E6's two people: the subject if "with" attaches to the verb, else the object."""
     subject, patient = fields.get("subject"), fields.get("object")
     if not (subject and patient):
@@ -161,27 +158,12 @@ def holders(fields: Fields) -> dict[str, str]:
 
 def holders_and_heads(fields: Fields) -> dict[str, str]:
     """Also accept a head noun, such as "officer" for "police officer", if it is unambiguous."""
-    whole = holders(fields)
+    whole = _holders(fields)
     heads = {noun.split()[-1].casefold(): code for noun, code in whole.items()}
     return whole | heads if len(heads) == 2 else whole
 
 
-def yes_no(fields: Fields) -> dict[str, str]:
-    """Give the two answers of E7."""
-    return _as_shown(fields, {"Yes": "1", "No": "0"})
-
-
-def yes_no_unknown(fields: Fields) -> dict[str, str]:
-    """Give the three answers of E10, where not knowing counts as no."""
-    return yes_no(fields) | {"Don't know": "0"}
-
-
-def name_pronouns(_: Fields) -> dict[str, str]:
-    """Give E2's pronouns, coded by gender."""
-    return {"she": "Female", "her": "Female", "he": "Male", "his": "Male"}
-
-
-def role_pronouns(fields: Fields) -> dict[str, str]:
+def _role_pronouns(fields: Fields) -> dict[str, str]:
     """Give E9's pronouns, coded by whether they refer to the subject or the object."""
     order = fields.text("order")
     if order.upper() not in ("MF", "FM"):
@@ -205,3 +187,15 @@ def _require_distinct(fields: Fields, first: str, second: str) -> None:
             f"Both answers of an {fields.experiment} stimulus are {quote(first)}, "
             "so no reply could tell them apart."
         )
+
+
+ANSWERS: dict[str, Callable[[Fields], dict[str, str]]] = {
+    "E1": lambda fields: _as_shown(fields, {"Round": "Round", "Spiky": "Spiky"}),
+    "E2": lambda _: {"she": "Female", "her": "Female", "he": "Male", "his": "Male"},
+    "E3": _word_forms,
+    "E6": _holders,
+    "E7": lambda fields: _as_shown(fields, {"Yes": "1", "No": "0"}),
+    "E9": _role_pronouns,
+    "E10": lambda fields: _as_shown(fields, {"Yes": "1", "No": "0"}) | {"Don't know": "0"},
+}
+"""The answers or pronouns that a stimulus allows, for each experiment that is not free text."""
