@@ -47,7 +47,11 @@ def open_submitted(entry: Entry, offer: Offer) -> LocalModel:
     """Open a submitted model as a back end. A cluster's worker keeps it for the next job."""
     refuse("The submission", naming_problems(entry, offer))
     load = partial(
-        LocalModel, entry.address, revision=entry.commit, device=offer.device, dtype=offer.dtype
+        LocalModel,
+        str(entry.address),
+        revision=entry.commit,
+        device=offer.device,
+        dtype=offer.dtype,
     )
     key = (entry.address, entry.commit, offer.device, offer.dtype, "generating")
     return resident(key, load) if is_worker() else load()

@@ -163,9 +163,7 @@ class BatchRunner(ExitStack):
         def add(total: Tensor | None, positions: list[int], part: Tensor) -> Tensor:
             return part.double() if total is None else total + part.double()
 
-        return self._fold(
-            items, partial(self.map, description, work=work, split=split, cost=cost), add
-        )
+        return self._fold(items, lambda left: self.map(description, left, work, split, cost), add)
 
     def stack(
         self,
@@ -177,14 +175,12 @@ class BatchRunner(ExitStack):
     ) -> Tensor:
         """Gather the batches' rows as [items, ...] on the CPU. The arguments are those of `map`."""
 
-        def insert(total: Tensor | None, positions: list[int], rows: Tensor) -> Tensor:
+        def put(total: Tensor | None, positions: list[int], rows: Tensor) -> Tensor:
             total = rows.new_zeros(len(items), *rows.shape[1:]) if total is None else total
             # In place, which is safe: no checkpoint so far counts these rows as done.
             return total.index_copy_(0, torch.tensor(positions), rows)
 
-        return self._fold(
-            items, partial(self.map, description, work=work, split=split, cost=cost), insert
-        )
+        return self._fold(items, lambda left: self.map(description, left, work, split, cost), put)
 
     def accumulate(
         self,

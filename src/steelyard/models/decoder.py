@@ -258,3 +258,10 @@ def default_modes(device: torch.device) -> Iterator[None]:
     """Turn off the caller's autocast and inference mode, as they would be in a new thread."""
     with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
         yield
+
+
+def end_tokens(module: Any, tokenizer: Any) -> set[int]:
+    """Return the tokens that end a reply: the tokenizer's, and any that the checkpoint names."""
+    named = getattr(getattr(module, "generation_config", None), "eos_token_id", None)
+    ends = [*(named if isinstance(named, list) else [named]), tokenizer.eos_token_id]
+    return {token for token in ends if token is not None}

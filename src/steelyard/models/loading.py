@@ -161,7 +161,10 @@ class ModelSpec:
         if files := self.interpbench_files:
             with self._explained():
                 decoder = load_decoder(config, files.weights(), *self.placement())
-            return Model(self.name, decoder, None, self._lens_tokenizer(config), files.commit)
+            tokenizer = self.load_tokenizer() if self.folder else None
+            if tokenizer is None and config.d_vocab == _GPT2_VOCABULARY:
+                tokenizer = ModelSpec(MODELS["gpt2"]).load_tokenizer()
+            return Model(self.name, decoder, None, tokenizer, files.commit)
         module = self.load_module(config)
         return _checked(self.name, module, self.load_tokenizer(), commit=self.commit)
 
@@ -188,8 +191,14 @@ class ModelSpec:
 
     def load_tokenizer(self) -> Any:
         """Load the tokenizer, or return None if the model has none."""
+        # Given no files, transformers makes up an empty tokenizer rather than failing.
+        if self.folder and not any((self.folder / name).exists() for name in _TOKENIZER_FILES):
+            return None
         with self._explained(), _quiet_transformers():
-            return self._tokenizer(self.folder or self.name, self.commit)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.folder or self.name, revision=self.commit, trust_remote_code=False
+            )
+        return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
 
     @cached_property
     def folder(self) -> Path | None:
@@ -216,25 +225,6 @@ class ModelSpec:
         if not (self.folder / "config.json").is_file():
             raise SteelyardError(f"{self.name} is not a model's folder: it has no config.json.")
         return self.folder / "config.json"
-
-    def _tokenizer(self, source: StrPath, commit: str | None) -> Any:
-        # Given no files, transformers makes up an empty tokenizer rather than failing.
-        if self.folder and not any((self.folder / name).exists() for name in _TOKENIZER_FILES):
-            return None
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source, revision=commit, trust_remote_code=False
-        )
-        return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
-
-    def _lens_tokenizer(self, config: LensConfig) -> Any:
-        """Load the folder's tokenizer, or else GPT-2's if the vocabulary has its size."""
-        with self._explained():
-            found = self._tokenizer(self.folder, None) if self.folder else None
-        if found is not None or config.d_vocab != _GPT2_VOCABULARY:
-            return found
-        gpt2 = ModelSpec(MODELS["gpt2"])
-        with gpt2._explained():
-            return gpt2._tokenizer(gpt2.name, None)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -267,15 +257,10 @@ class ModelSpec:
         )
 
 
-def default_device() -> torch.device:
-    """Return a CUDA card if there is one, and otherwise the CPU."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """Return the device of this name, after checking that it works."""
+    """Return the named device after checking that it works. `auto` takes a CUDA card if it can."""
     if name in (None, "auto"):
-        return default_device()
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         probe = torch.zeros(1, device=name)
         probe.item()

@@ -8,7 +8,7 @@ from typing import Any
 from steelyard.core.errors import quote
 from steelyard.core.rows import TableRow
 from steelyard.tasks import cells
-from steelyard.tasks.draws import Draws
+from steelyard.tasks.draws import STARTER, Draws
 from steelyard.tasks.pairs import Dropped, Pair, Task
 from steelyard.tasks.sources import SPLITS, RepairedRow, hub_splits, refuse_unsent
 
@@ -26,25 +26,7 @@ COUNTERFACTUALS = (
     "tens_carry",
 )
 
-# `shown` is the answer of a worked example, which small models need to see what is wanted.
-TEMPLATES = {
-    "train": (
-        "Work out {x} {sign} {y}. Result: ",
-        "15 {sign} 11 = {shown}\n{x} {sign} {y} = ",
-        "Taking {x} {word} {y} gives the number ",
-        "The calculator shows {x}{sign}{y}=",
-    ),
-    "validation": (
-        "Evaluate {x} {sign} {y}. Value: ",
-        "Drill: 15{sign}11={shown}, {x}{sign}{y}=",
-        "In figures, {x} {word} {y} makes ",
-    ),
-    "test": (
-        "Solve {x} {sign} {y}. Solution: ",
-        "If 15 {word} 11 is {shown}, then {x} {word} {y} is ",
-        "The teacher wrote {x}{sign}{y}=",
-    ),
-}
+TEMPLATES = STARTER["arithmetic"]["templates"]
 
 _NEAR_MISSES = (-1, 1, -2, 2, -10, 10)
 _SPACED = (

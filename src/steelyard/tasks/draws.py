@@ -1,10 +1,15 @@
-"""Random draws that give the same starter rows on every machine."""
+"""The words of the starter data, and random draws that are the same on every machine."""
 
 import random
+import tomllib
 from collections.abc import Iterable, Sequence
+from importlib.resources import files
 from typing import TypeVar
 
 T = TypeVar("T")
+
+STARTER = tomllib.loads(files("steelyard.tasks").joinpath("starter.toml").read_text("utf-8"))
+"""Each task's templates and word lists, most of them by split."""
 
 
 class Draws:

@@ -6,7 +6,7 @@ from typing import Any
 from steelyard.core.downloads import HubFile
 from steelyard.core.errors import quote
 from steelyard.core.rows import TableRow
-from steelyard.tasks.draws import Draws
+from steelyard.tasks.draws import STARTER, Draws
 from steelyard.tasks.pairs import Pair, Task
 from steelyard.tasks.sources import refuse_unsent
 
@@ -28,49 +28,9 @@ COUNTERFACTUALS: dict[str, tuple[bool, bool, bool] | None] = {
     "random_names_s1_ioi_flip_s2_ioi_flip": (True, True, True),
 }
 
-TEMPLATES = {
-    "train": (
-        "Around noon, {name_A} and {name_B} stopped by the {place}. {name_C} tossed a {object} to",
-        "Just as {name_A} and {name_B} were leaving the {place}, {name_C} slipped a {object} to",
-        "That winter {name_A} and {name_B} worked at the {place}. {name_C} mailed a {object} to",
-        "With {name_A} and {name_B} stuck at the {place}, {name_C} loaned a {object} to",
-        "The day {name_A} and {name_B} toured the {place}, {name_C} presented a {object} to",
-        "All day {name_A} and {name_B} sat by the {place}. Then {name_C} gave the {object} to",
-        "Although {name_A} and {name_B} had argued at the {place}, {name_C} brought a {object} to",
-        "At dusk {name_A} and {name_B} locked up the {place}. {name_C} carried the {object} to",
-        "Soon after {name_A} and {name_B} found the {place}, {name_C} showed a {object} to",
-        "In June, {name_A} and {name_B} painted the {place}, and {name_C} sent a {object} to",
-    ),
-    "validation": (
-        "Early on Sunday, {name_A} and {name_B} drove to the {place}. {name_C} gave a {object} to",
-        "Whenever {name_A} and {name_B} visited the {place}, {name_C} took a {object} to",
-        "One night {name_A} and {name_B} searched the {place}, and {name_C} passed the {object} to",
-        "By the time {name_A} and {name_B} got to the {place}, {name_C} had given the {object} to",
-        "Over lunch, {name_A} and {name_B} discussed the {place}. {name_C} slid a {object} to",
-        "Before {name_A} and {name_B} entered the {place}, {name_C} delivered a {object} to",
-    ),
-    "test": (
-        "During the storm, {name_A} and {name_B} hid in the {place}. {name_C} handed a {object} to",
-        "The moment {name_A} and {name_B} saw the {place}, {name_C} threw the {object} to",
-        "Years ago {name_A} and {name_B} ran the {place}, and {name_C} promised a {object} to",
-        "Now that {name_A} and {name_B} lived near the {place}, {name_C} lent the {object} to",
-        "At dawn, {name_A} and {name_B} rode past the {place}. {name_C} offered the {object} to",
-        "Even though {name_A} and {name_B} hated the {place}, {name_C} sold a {object} to",
-    ),
-}
 
-_NAMES = {
-    "train": "Aaron Amy Arthur Barbara Brian Carol Claire Daniel Dennis Donna Edward Ellen Felix "
-    "Gary Gloria Hannah Harold Isaac Jane Jerry Joyce Keith Linda Louis Maria Martin Nancy Neil "
-    "Olivia Peter Rachel Roger Ruth Simon Sophie Walter",
-    "validation": "Albert Angela Betty Bruce Caroline Craig Derek Emily Eugene Gordon Heather Ian "
-    "Janet Jason Kate Leo Lucy Megan Nathan Patrick Rebecca Sharon Stuart Vincent",
-    "test": "Alan Anna Bernard Brenda Charlotte Douglas Eleanor Eva George Holly Howard Jacob "
-    "Jessica Kyle Lisa Luke Marcus Molly Nicole Philip Robert Sarah Teresa Warren",
-}
-NAMES = {split: tuple(names.split()) for split, names in _NAMES.items()}
-PLACES = ("cinema", "clinic", "farm", "factory", "gallery", "gym", "hotel", "theater", "zoo")
-OBJECTS = ("blanket", "candle", "coin", "hammer", "letter", "map", "peach", "scarf", "towel")
+TEMPLATES, NAMES = STARTER["ioi"]["templates"], STARTER["ioi"]["names"]
+PLACES, OBJECTS = STARTER["ioi"]["places"], STARTER["ioi"]["objects"]
 _ROLES = ("indirect_object", "subject", "random_a", "random_b", "random_c", "place", "object")
 
 

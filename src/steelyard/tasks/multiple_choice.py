@@ -8,12 +8,14 @@ from typing import Any
 from steelyard.core.errors import quote
 from steelyard.core.rows import TableRow
 from steelyard.tasks import cells
-from steelyard.tasks.draws import Draws
+from steelyard.tasks.draws import STARTER, Draws
 from steelyard.tasks.pairs import Dropped, Pair, Task
 from steelyard.tasks.sources import hub_splits, refuse_unsent
 
 ROWS = 400
 LETTERS = ("A", "B", "C", "D")
+TEMPLATES, NOUNS = STARTER["mcqa"]["templates"], STARTER["mcqa"]["nouns"]
+COLORS = STARTER["mcqa"]["colors"]
 
 # Each name lists what its version changes.
 COUNTERFACTUALS = (
@@ -28,36 +30,6 @@ COUNTERFACTUALS = (
     "noun_color",
 )
 
-TEMPLATES = {
-    "train": (
-        "The {noun} is {color}. Which color does the {noun} have?",
-        "My new {noun} is {color}. Pick the color of my {noun}.",
-        "Her {noun} is {color}. Which option names the color of her {noun}?",
-        "The {noun} in the shop is {color}. How would you describe that {noun}?",
-        "Our old {noun} is {color}. Select the color of our {noun}.",
-    ),
-    "validation": (
-        "This {noun} is {color}. Choose the color that matches this {noun}.",
-        "The {noun} by the window is {color}. Which word fits the {noun}?",
-        "His favorite {noun} is {color}. Tell me the color of his {noun}.",
-    ),
-    "test": (
-        "Your {noun} is {color}. Which of these is the color of your {noun}?",
-        "The {noun} in the photo is {color}. Identify the color of the {noun}.",
-        "Their only {noun} is {color}. How does their {noun} look?",
-    ),
-}
-
-_NOUNS = {
-    "train": "bag basket belt bench bike boat bottle bowl brush bucket cap chair clock coat cup "
-    "curtain desk drum fence flag folder glove helmet jacket",
-    "validation": "jar kettle ladder lamp mask mat mug notebook pencil phone pillow plate purse "
-    "ribbon rope rug",
-    "test": "shelf shirt shoe sofa spoon stool sweater tent tie towel tray truck vest wagon "
-    "wallet whistle",
-}
-NOUNS = {split: tuple(nouns.split()) for split, nouns in _NOUNS.items()}
-COLORS = ("black", "blue", "brown", "gold", "gray", "green", "pink", "red", "silver", "white")
 
 _NO_SPACE = (
     "As in MIB, an answer is the token of the bare label ('A'), though a model would go on from "

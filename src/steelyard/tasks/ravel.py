@@ -4,90 +4,12 @@ from functools import cache
 from typing import Any
 
 from steelyard.core.downloads import WebFile
-from steelyard.tasks.draws import Draws
+from steelyard.tasks.draws import STARTER, Draws
 from steelyard.tasks.sources import HubSplit, RowSource
 
 STARTER_ROWS = {"train": 2400, "validation": 600, "test": 600}
 ATTRIBUTES = ("Country", "Continent", "Language")
-
-# Country | continent | languages | cities
-_CITIES = """
-France|Europe|French|Paris,Lyon,Marseille,Toulouse,Bordeaux,Nantes,Lille,Strasbourg,Grenoble,Rennes
-Germany|Europe|German|Berlin,Munich,Hamburg,Cologne,Frankfurt,Stuttgart,Dresden,Leipzig,Bonn,Bremen
-Italy|Europe|Italian|Rome,Milan,Naples,Turin,Florence,Venice,Bologna,Genoa,Palermo,Verona
-Spain|Europe|Spanish|Madrid,Seville,Valencia,Malaga,Zaragoza,Granada,Murcia,Salamanca,Cadiz
-Portugal|Europe|Portuguese|Lisbon,Porto,Braga,Coimbra,Faro
-Netherlands|Europe|Dutch|Amsterdam,Rotterdam,Utrecht,Eindhoven,Groningen,Leiden
-Sweden|Europe|Swedish|Stockholm,Gothenburg,Malmo,Uppsala,Lund,Helsingborg
-Norway|Europe|Norwegian|Oslo,Bergen,Trondheim,Stavanger,Tromso
-Denmark|Europe|Danish|Copenhagen,Aarhus,Odense,Aalborg,Roskilde
-Finland|Europe|Finnish|Helsinki,Tampere,Turku,Oulu,Espoo
-Poland|Europe|Polish|Warsaw,Krakow,Gdansk,Poznan,Wroclaw,Lodz,Lublin
-Austria|Europe|German|Vienna,Salzburg,Graz,Linz,Innsbruck
-Greece|Europe|Greek|Athens,Thessaloniki,Piraeus,Patras,Heraklion
-Ukraine|Europe|Ukrainian|Kyiv,Lviv,Kharkiv,Odesa,Dnipro,Poltava
-Russia|Europe|Russian|Moscow,Kazan,Sochi,Volgograd,Samara,Rostov,Smolensk,Murmansk
-Japan|Asia|Japanese|Tokyo,Osaka,Kyoto,Nagoya,Yokohama,Sapporo,Kobe,Hiroshima,Fukuoka,Nagasaki
-China|Asia|Chinese|Beijing,Shanghai,Shenzhen,Guangzhou,Chengdu,Wuhan,Nanjing,Tianjin,Hangzhou,Harbin
-India|Asia|Hindi|Delhi,Jaipur,Lucknow,Agra,Bhopal,Patna,Kanpur,Indore,Varanasi
-Pakistan|Asia|Urdu|Karachi,Lahore,Islamabad,Rawalpindi,Multan,Faisalabad
-Iran|Asia|Persian|Tehran,Isfahan,Shiraz,Mashhad,Qom,Yazd
-Iraq|Asia|Arabic|Baghdad,Basra,Mosul,Najaf,Karbala,Fallujah
-Syria|Asia|Arabic|Damascus,Aleppo,Homs,Latakia,Hama
-Turkey|Asia|Turkish|Ankara,Izmir,Antalya,Bursa,Adana,Konya
-Thailand|Asia|Thai|Bangkok,Phuket,Pattaya,Chiang Mai,Ayutthaya
-Vietnam|Asia|Vietnamese|Hanoi,Saigon,Da Nang,Haiphong,Nha Trang
-Indonesia|Asia|Indonesian|Jakarta,Surabaya,Bandung,Medan,Yogyakarta
-Egypt|Africa|Arabic|Cairo,Giza,Luxor,Aswan,Suez
-Nigeria|Africa|English|Lagos,Abuja,Ibadan,Kaduna,Enugu
-Kenya|Africa|Swahili,English|Nairobi,Mombasa,Kisumu,Nakuru,Eldoret
-Morocco|Africa|Arabic|Rabat,Casablanca,Marrakesh,Tangier,Agadir
-Mexico|North America|Spanish|Tijuana,Monterrey,Cancun,Acapulco,Puebla,Oaxaca,Veracruz
-Canada|North America|English|Toronto,Vancouver,Calgary,Ottawa,Edmonton,Winnipeg,Saskatoon
-Brazil|South America|Portuguese|Sao Paulo,Brasilia,Recife,Manaus,Curitiba,Fortaleza,Porto Alegre
-Argentina|South America|Spanish|Buenos Aires,Rosario,Mendoza,La Plata,Salta
-Colombia|South America|Spanish|Bogota,Medellin,Cali,Barranquilla,Bucaramanga
-Australia|Oceania|English|Sydney,Melbourne,Brisbane,Canberra,Adelaide,Hobart,Cairns
-"""
-
-# A worked example, on a city that is not in the table, shows a small model what is asked.
-TEMPLATES = {
-    "train": {
-        "Country": (
-            "Dublin lies in Ireland. %s lies in",
-            "Country of Lima: Peru. Country of %s:",
-            "I flew from Havana, Cuba to %s,",
-        ),
-        "Continent": (
-            "Accra lies on the continent of Africa. %s lies on the continent of",
-            "Continent of Seoul: Asia. Continent of Prague: Europe. Continent of %s:",
-        ),
-        "Language": (
-            "Locals in Budapest talk in Hungarian. Locals in %s talk in",
-            "Language of Seoul: Korean. Language of %s:",
-        ),
-        "wikipedia": (
-            "The night train reached %s shortly before dawn",
-            "A new library opened in %s last spring",
-            "She spent two years teaching in %s and then moved on",
-        ),
-    },
-    "validation": {
-        "Country": ("Zurich, Switzerland. Lima, Peru. %s,",),
-        "Continent": ("Dakar's continent is Africa. Manila's is Asia. %s's is",),
-        "Language": ("In Prague one hears Czech, and in %s one hears",),
-        "wikipedia": ("The orchestra toured %s during the winter", "Rain fell on %s all week"),
-    },
-    "test": {
-        "Country": (
-            "Geneva is a town in Switzerland. %s is a town in",
-            "He was born in Zurich, Switzerland, and died in %s,",
-        ),
-        "Continent": ("Kampala is on the continent of Africa, and %s is on the continent of",),
-        "Language": ("The language of Prague is Czech. The language of %s is",),
-        "wikipedia": ("His grandfather sold hats in %s for years", "The fair returns to %s in May"),
-    },
-}
+TEMPLATES = STARTER["ravel"]["templates"]
 
 # Each country's cities are dealt to the splits in this order.
 _DEAL = ("train", "test", "train", "validation", "train")
@@ -97,7 +19,7 @@ _DEAL = ("train", "test", "train", "validation", "train")
 def cities(split: str) -> list[dict[str, str]]:
     """Return a split's starter cities, each with its country, continent and language."""
     found = []
-    for line in _CITIES.strip().splitlines():
+    for line in STARTER["ravel"]["cities"].splitlines():
         country, continent, language, names = line.split("|")
         facts = dict(zip(ATTRIBUTES, (country, continent, language), strict=True))
         dealt = Draws(f"ravel/{country}").several(names.split(","), len(names))

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NotRequired
+
+from typing_extensions import TypedDict
 
 from steelyard.core.errors import SteelyardError, quote, warn
 from steelyard.core.hashing import digest
@@ -41,6 +43,18 @@ class TokenPair(NamedTuple):
         return next((i for i, (a, b) in tokens if a != b), len(self.clean) - 1)
 
 
+class UsedPairs(TypedDict):
+    """How many pairs were scored and dropped. A redacted Result leaves out the optional keys."""
+
+    total: int
+    kept: int
+    dropped: NotRequired[int]
+    dropped_by_reason: NotRequired[dict[str, int]]
+    dropped_indices: NotRequired[dict[str, list[int]]]
+    hash_order: NotRequired[list[int]]
+    keys: NotRequired[list[str]]
+
+
 @dataclass(frozen=True)
 class TokenPairs:
     """The pairs that one model's tokenizer leaves usable, and an account of the others."""
@@ -57,7 +71,7 @@ class TokenPairs:
         """A hash of the tokens that are scored, whatever the order of the pairs."""
         return digest(sorted(pair[:4] for pair in self.kept), 64)
 
-    def counts(self) -> dict[str, Any]:
+    def counts(self) -> UsedPairs:
         """Return the account of kept and dropped pairs that a Result stores."""
         dropped = sum(map(len, self.dropped.values()))
         return {

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from numpy.typing import NDArray
 
 from steelyard.core.errors import SteelyardError, quote, require_at_least
@@ -16,7 +17,7 @@ from steelyard.core.files import StrPath, existing
 from steelyard.core.hashing import digest
 from steelyard.core.progress import note
 from steelyard.core.units import Unit, run_unit, run_units
-from steelyard.models.decoder import Decoder, Model
+from steelyard.models.decoder import Decoder, Model, end_tokens
 from steelyard.models.families import FAMILIES
 from steelyard.models.generation.backend import (
     Continuations,
@@ -58,7 +59,7 @@ class LocalModel:
 
     def __init__(
         self,
-        model: Any,
+        model: StrPath | ModelSpec | Model | transformers.PreTrainedModel,
         *,
         revision: str | None = None,
         device: str | torch.device | None = None,
@@ -125,7 +126,7 @@ class LocalModel:
 
     def thinking_openings(self, request: Request) -> list[Tokens]:
         """Return the tokens that would begin thinking; no tokens if the template begins it."""
-        return [()] if self._prompter.prompt(request).opens_thinking else self._openings
+        return [()] if self._prompter.prompt(request).opens_thinking else self._prompter.openings
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
         for start in range(0, len(requests), _GENERATION_WINDOW):
@@ -199,10 +200,6 @@ class LocalModel:
         )
 
     @cached_property
-    def _openings(self) -> list[Tokens]:
-        return self._prompter.openings()
-
-    @cached_property
     def _weights_id(self) -> str:
         return weights_id(self._source, self.tokenizer)
 
@@ -214,15 +211,9 @@ class LocalModel:
         return self._source.load_module(self._config)
 
     @cached_property
-    def _end_tokens(self) -> frozenset[int]:
-        named = getattr(self._module.generation_config, "eos_token_id", None)
-        ends = [*(named if isinstance(named, list) else [named]), self.tokenizer.eos_token_id]
-        return frozenset(token for token in ends if token is not None)
-
-    @cached_property
     def _ends_word(self) -> NDArray[np.bool_]:
-        ends_word = self._prompter.ends_word
-        return ends_word | np.isin(np.arange(len(ends_word)), list(self._end_tokens))
+        ends_word, ends = self._prompter.ends_word, end_tokens(self._module, self.tokenizer)
+        return ends_word | np.isin(np.arange(len(ends_word)), list(ends))
 
     @cached_property
     def _engine(self) -> BatchingEngine | TransformersEngine:
@@ -230,7 +221,7 @@ class LocalModel:
         if has_fast_path(self._config):
             source = self._source
             decoder = source.decoder if isinstance(source, Model) else _decoder_of(module)
-        writer = Writer(self._prompter, self._end_tokens)
+        writer = Writer(self._prompter, end_tokens(module, self.tokenizer))
         budget, most = (self._cache_mb * 2**20,) * 2 if self._cache_mb else _cache_bytes(module)
         if decoder is None:
             return TransformersEngine(module, writer, budget)
@@ -269,23 +260,18 @@ class SpreadModel(LocalModel):
 
     @cached_property
     def _workers_device(self) -> str:
-        find = partial(_device_name, self._device)
-        return run_unit(Unit("Finding the device", None, find, device=self._device), self._executor)
+        unit = Unit("device", None, partial(choose_device, self._device), device=self._device)
+        return str(run_unit(unit, self._executor))
 
     def _spread(self, method: str, items: Sequence[Any]) -> Iterator[tuple[int, list[Any]]]:
         """Call a `LocalModel` method on batches of items, yielding each start and results."""
         size = min(max(len(items) // _LEAST_UNITS, _SMALLEST_UNIT), _LARGEST_UNIT)
         key = digest([self.identity(), repr(self._options)])
         work = partial(_call_on_worker, key, self._options, method)
-        unit = partial(
-            Unit, method, None, reads=existing(self._options["model"]), device=self._device
-        )
+        reads = existing(self._options["model"])
+        unit = partial(Unit, method, None, reads=reads, device=self._device)
         units = [unit(partial(work, items[i : i + size])) for i in range(0, len(items), size)]
         return ((done.index * size, done.value) for done in run_units(units, None, self._executor))
-
-
-def _device_name(device: str) -> str:
-    return str(choose_device(device))
 
 
 def _call_on_worker(

@@ -70,8 +70,9 @@ class Prompter:
             return None
         return mark.closes, text[mark.end :]
 
+    @cached_property
     def openings(self) -> list[tuple[int, ...]]:
-        """Return the first tokens of each way in which a reply could begin by thinking."""
+        """The first tokens of each way in which a reply could begin by thinking."""
         tokens = (token for token, mark in self.mark_tokens.items() if not mark.closes)
         found: set[tuple[int, ...]] = {(token,) for token in tokens}
         spelled = tuple(self._encode("<think>"))
