@@ -1,10 +1,14 @@
 """Two models with paired intervals, and the reports."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
 
 from steelyard import SteelyardError, humanlike
+from steelyard.core.result import write_report
+from steelyard.core.view import report_html
 from tests.support.humanlike import error_of, result_of, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.core.errors.SteelyardWarning")
@@ -78,11 +82,17 @@ def test_reports_plot_the_model_against_people(scored, cli, open_report, tmp_pat
     scored(100 - PEOPLE).save(second := tmp_path / "second.json")
     report, tables = tmp_path / "report.html", (tmp_path / "model.csv", tmp_path / "human.csv")
     assert cli("humanlike", "score", tables[0], "--human", tables[1], "--report", report)[0] == 0
+    view = humanlike.score(*tables).view()
+    assert report.read_text("utf-8") == report_html(view)
+    assert cli("humanlike", "compare", first, second, "--report", report)[0] == 0
+    comparison = humanlike.compare(first, second).view()
+    assert report.read_text("utf-8") == report_html(comparison)
+
+    write_report(replace(view, sections=[comparison]), report)  # since a page is slow to open
     page = open_report(report)
     cloud = page.get_by_label("E1, sound-shape association").evaluate("chart => chart.data[1]")
     assert cloud["x"] == pytest.approx(PEOPLE[::2] / 100)
     assert cloud["y"] == pytest.approx(1 - PEOPLE[::2] / 100)
     assert MARKUP in page.inner_text("body")
     assert page.locator("img").count() == 0
-    assert cli("humanlike", "compare", first, second, "--report", report)[0] == 0
-    assert open_report(report).locator(".chart .point").count() == 2
+    assert page.get_by_label("Paired differences").locator(".point").count() == 2

@@ -34,7 +34,6 @@ from steelyard.humanlike.results import (
     beside,
     keeps_other,
     model_effects,
-    stored,
 )
 from steelyard.humanlike.similarity import by_item, redrawn, shares, similarity
 from steelyard.humanlike.upstream import is_results_file, read_upstream
@@ -91,7 +90,7 @@ def _load(given: Result | StrPath) -> Result:
 
 
 def _model(result: Result, compared: Iterable[str]) -> ComparedHumanlikeModel:
-    scores = {name: stored(score) for name, score in result.scores.items()}
+    scores = {name: score.record() for name, score in result.scores.items()}
     shown = [name for name in compared if name in result.scores and not name.endswith("/effect")]
     return {
         "model": result.provenance.model,
@@ -150,7 +149,7 @@ def _by_cell(
         details["ahead"][name] = intervals.outcome(first, second)
         if all(WHEN_ANSWERED in beside(one, name) for one in (a, b)):
             change = intervals.difference(before[name]["drop"], after[name]["drop"])
-            details["when_answered"][name] = stored(change)
+            details["when_answered"][name] = change.record()
     for name, pairs in shared.items():
         if effect := _effect_change(pairs, of_a[name]["effect"]):
             scores[f"{name}/effect"] = effect

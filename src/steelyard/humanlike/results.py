@@ -9,7 +9,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from steelyard.core.intervals import Outcome
-from steelyard.core.result import Result, Score, ScoreRecord, Tables
+from steelyard.core.result import Result, ScoreRecord, Tables
 from steelyard.core.runs import unanswered
 from steelyard.humanlike.options import Treatment
 
@@ -216,11 +216,6 @@ def kind_of(result: Result) -> type[Result] | None:
 def as_kind(result: Result) -> Result:
     """Give a Result its class without checking its details, so that any stored row still shows."""
     return (kind_of(result) or Result).model_construct(**dict(result))
-
-
-def stored(score: Score) -> ScoreRecord:
-    """Turn a Score into its form in the details."""
-    return {"value": score.value, "low": score.low, "high": score.high}
 
 
 def keeps_other(treatment: str, measure: MeasureKind) -> bool:

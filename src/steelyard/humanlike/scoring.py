@@ -31,7 +31,6 @@ from steelyard.humanlike.results import (
     answer_rate,
     keeps_other,
     model_effects,
-    stored,
 )
 from steelyard.humanlike.similarity import (
     by_item,
@@ -195,7 +194,7 @@ class _ExperimentScorer:
 
     def _mean(self, values: Collection[float]) -> ScoreRecord | None:
         strata = [np.fromiter(values, np.float64)]
-        return stored(bootstrap_sum_of_means(strata, self.seed)) if len(values) else None
+        return bootstrap_sum_of_means(strata, self.seed).record() if len(values) else None
 
     def _effect_codes(self) -> list[str] | None:
         """List the code that counts towards the design's effect in each cell, if all are known."""
@@ -393,7 +392,7 @@ def _other_rate(counts: Floats) -> float:
 
 
 def _stored(score: Score | None) -> ScoreRecord | None:
-    return None if score is None else stored(score)
+    return None if score is None else score.record()
 
 
 def _finite(value: float) -> float | None:

@@ -26,7 +26,6 @@ from steelyard.humanlike.results import (
     RedactedHumanlikeScores,
     as_kind,
     beside,
-    stored,
 )
 
 _Scores = HumanlikeScores | RedactedHumanlikeScores
@@ -262,7 +261,7 @@ def _percent(value: float | None) -> str:
 
 def _score_chart(result: _Scores) -> Chart:
     records = _with_overall(result)
-    shown = {name: stored(result.scores[name]) for name in records if name in result.scores}
+    shown = {name: result.scores[name].record() for name in records if name in result.scores}
     marks = [
         {
             "x": list(map(escape, shown)),
@@ -293,7 +292,7 @@ def _effect_charts(records: _Summaries) -> Iterator[Chart]:
                 sides[label][name] = side["difference"]
         if effect["published"]:
             high, low = effect["published"]["rates"]
-            sides[_PUBLISHED][name] = stored(Score(value=high - low))
+            sides[_PUBLISHED][name] = Score(value=high - low).record()
     colours = zip(sides.items(), (*PALETTE[:2], GREY), strict=True)
     traces = [_points(label, values, colour) for (label, values), colour in colours if values]
     if traces:
@@ -331,7 +330,7 @@ def _cell_charts(records: Mapping[str, ExperimentRecord]) -> Iterator[Chart]:
 
 
 def _difference_chart(result: HumanlikeComparison) -> Chart:
-    changes = {name: stored(score) for name, score in result.scores.items()}
+    changes = {name: score.record() for name, score in result.scores.items()}
     similarities = {name: one for name, one in changes.items() if not name.endswith("/effect")}
     first, second = (one["model"] for one in result.details["models"])
     return Chart(

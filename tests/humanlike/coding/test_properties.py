@@ -12,15 +12,22 @@ each_experiment = pytest.mark.parametrize("experiment", STIMULI)
 
 MARKS = ["\n", "**", '"', "...", ",", "?", "(", "<think>", "</think>", "\0", "\ud800", "İ", "²"]
 CASES = {key: [case for case in own_cases() if case.experiment == key] for key in STIMULI}
+PIECES = {
+    key: st.lists(
+        st.sampled_from(sorted({word for case in cases for word in case.reply.split()}))
+        | st.sampled_from(MARKS)
+        | st.text(max_size=3),
+        max_size=15,
+    )
+    for key, cases in CASES.items()
+}
 
 
 @each_experiment
 @quick
 @given(st.data())
 def test_any_reply_gets_a_code_of_its_experiment(experiment, data):
-    words = sorted({word for case in CASES[experiment] for word in case.reply.split()})
-    pieces = st.sampled_from(words) | st.sampled_from(MARKS) | st.text(max_size=3)
-    reply = " ".join(data.draw(st.lists(pieces, max_size=15)))
+    reply = " ".join(data.draw(PIECES[experiment]))
     for protocol in ("corrected", "upstream"):
         code = code_reply(experiment, STIMULI[experiment], reply, protocol=protocol)
         assert code in (*EXPERIMENTS[experiment].codes, "Other")
