@@ -3,13 +3,12 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from steelyard import robustness
+from steelyard import models, robustness
 from steelyard.core import hosting, redaction
 from steelyard.core.board import (
     About,
@@ -24,13 +23,13 @@ from steelyard.core.board import (
     Verdict,
     Workplace,
 )
-from steelyard.core.defaults import CPU_PARAMETERS
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.intervals import Estimate, item_keys, items_hash
 from steelyard.core.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape
 from steelyard.core.result import Result, Score
 from steelyard.core.tables import SUFFIXES
 from steelyard.models.generation.thinking import THINKING_TOKENS
+from steelyard.models.options import CPU_PARAMETERS
 from steelyard.robustness.data import LoadedQuestions, load_data, secret_data
 from steelyard.robustness.marks import stored_marks
 from steelyard.robustness.options import (
@@ -170,8 +169,7 @@ def verify(entry: Entry, offer: Offer) -> Verdict:
     datasets, settings = _offered(offer)
     if entry.form == "responses":
         return _verify_responses(_rescored(entry, offer), datasets)
-    admission = import_module("steelyard.models.admission")  # it loads torch
-    if problems := admission.naming_problems(entry, offer):
+    if problems := models.admission.naming_problems(entry, offer):
         return Verdict((), problems)
     name, notes = str(entry.address), []
     for key, check in robustness.check_model(name, entry.commit).details["checks"].items():
@@ -182,7 +180,7 @@ def verify(entry: Entry, offer: Offer) -> Verdict:
             problems.append(
                 Problem(name, expected, f"otherwise. {check['message'].rstrip('.')}", True)
             )
-    problems = problems or admission.loading_problems(entry, settings.max_parameters)
+    problems = problems or models.admission.loading_problems(entry, settings.max_parameters)
     return Verdict(datasets, problems, notes)
 
 
@@ -193,7 +191,7 @@ def run(entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
     if entry.form == "responses":
         return _by_dataset(_rescored(entry, offer))[dataset]
     result = robustness.run(
-        import_module("steelyard.models.admission").open_submitted(entry, offer),
+        models.admission.open_submitted(entry, offer),
         _questions(dataset, offer, workplace),
         options=settings,
         out=workplace.scratch / dataset,
@@ -225,8 +223,8 @@ def _column(dataset: str, figure: str) -> Column:
 
 def _marked_datasets(result: Result) -> dict[str, DatasetDetails]:
     """Give the datasets with their marks, which a redacted or published Result does not have."""
-    typed = result.typed()
-    return typed.details["datasets"] if isinstance(typed, RobustnessScores) else {}
+    datasets = result.details.get("datasets", {})
+    return {name: dataset for name, dataset in datasets.items() if dataset.get("items")}
 
 
 def _measures(result: Result, name: str) -> Iterator[Measure]:

@@ -20,7 +20,7 @@ from steelyard.robustness.marks import ReplyText, Responses
 from steelyard.robustness.options import MAX_NEW_TOKENS, OFFICIAL, TASKS, TEMPERATURE, choose_task
 from steelyard.robustness.questions import Question, QuestionSet, whole_number
 from steelyard.robustness.results import RobustnessScores
-from steelyard.robustness.scoring import ONE_SAMPLE, decoding_departures, score_responses
+from steelyard.robustness.scoring import ONE_SAMPLE, score_responses
 from steelyard.robustness.variants import Template, Variant
 
 MAX_MB = 256
@@ -89,46 +89,34 @@ def score_lm_eval(
     decoding = [(task, s) for one in samples.values() for task, s in one.decoding.items()]
     budgets = (settings.get("max_gen_toks", MAX_NEW_TOKENS) for _, settings in decoding)
     temperatures = (s.get("temperature", TEMPERATURE) for t, s in decoding if t == "non_greedy")
-    recorded = [bool(f.run["chat_template"]) for f in files if "chat_template" in f.run]
+    templates = [bool(f.run["chat_template"]) for f in files if "chat_template" in f.run]
     # A chat API applies a template of its own, which lm-eval cannot record.
     is_chat_api = any("chat" in str(file.config.get("model")) for file in files)
-    settings: dict[str, Any] = {
-        "max_new_tokens": next((n for n in budgets if n != MAX_NEW_TOKENS), MAX_NEW_TOKENS),
-        "temperature": next((t for t in temperatures if t != TEMPERATURE), TEMPERATURE),
-        "chat_template": all(recorded) if recorded and not is_chat_api else None,
-    }
-    provenance = _provenance(files, "official" if _is_whole(every) else str(path), protocol, seed)
-    provenance.settings |= settings | {"thinking_tokens": None}
-    return score_responses(
-        [responses.as_sampled(protocol) for responses in every],
-        provenance,
-        departures=list(decoding_departures(**settings)),
-        notes=[*notes, *_seed_remarks(every)],
-        progress=progress,
-    )
+    is_whole = all(len(r.replies) == sum(r.questions.design.sizes.values()) for r in every)
 
-
-def _is_whole(every: Sequence[Responses]) -> bool:
-    return all(len(r.replies) == sum(r.questions.design.sizes.values()) for r in every)
-
-
-def _provenance(
-    files: Sequence[SamplesFile], data: str, protocol: ProtocolName, seed: int
-) -> Provenance:
-    def recorded(name: str) -> str | None:
+    def recorded(name: str) -> str:
         values = (file.config.get(name) or file.run.get(name) for file in files)
-        return next((str(value) for value in values if value), None)
+        return next((str(value) for value in values if value), "")
 
-    return Provenance(
+    provenance = Provenance(
         model=next(filter(None, (file.model for file in files)), None),
-        model_commit=recorded("model_sha"),
-        data=data,
+        model_commit=recorded("model_sha") or None,
+        data="official" if is_whole else str(path),
         split="test",
         protocol=protocol,
-        settings={"generated_by": f"lm-eval {recorded('lm_eval_version') or ''}".strip()},
+        settings={
+            "generated_by": f"lm-eval {recorded('lm_eval_version')}".strip(),
+            "max_new_tokens": next((n for n in budgets if n != MAX_NEW_TOKENS), MAX_NEW_TOKENS),
+            "temperature": next((t for t in temperatures if t != TEMPERATURE), TEMPERATURE),
+            "chat_template": all(templates) if templates and not is_chat_api else None,
+            "thinking_tokens": None,
+        },
         seed=seed,
-        dtype=(recorded("model_dtype") or "").removeprefix("torch.") or None,
+        dtype=recorded("model_dtype").removeprefix("torch.") or None,
     )
+    sampled = [responses.as_sampled(protocol) for responses in every]
+    notes += _seed_remarks(every)
+    return score_responses(sampled, provenance, notes=notes, progress=progress)
 
 
 def _seed_remarks(every: Sequence[Responses]) -> list[str]:

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import combinations
 from math import comb, isqrt
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, NonNegativeInt, ValidationError, model_validator
 
 from steelyard.core.errors import SteelyardError, explain
+from steelyard.core.options import ProtocolName
 from steelyard.core.progress import Advance
-from steelyard.core.result import ProtocolName
 from steelyard.models.generation.thinking import after_thinking
 from steelyard.robustness.answers import choice, maths, upstream
 from steelyard.robustness.answers.labels import LETTERS
@@ -99,90 +99,62 @@ class Reading(NamedTuple):
 
     answer: str | None
     """What consistency compares. A letter is the option's original one, before any exchange."""
-    is_right: bool
-    is_readable: bool
+    grade: str
 
 
-class Judge(Protocol):
-    """A protocol's rules for reading one kind of answer."""
-
-    counts_padding: bool
-    """Whether a slot that the question lacks counts towards consistency."""
-
-    def read(self, response: str, question: Question, variant: Variant) -> Reading:
-        """Read and grade one response."""
-
-    def agreeing(self, answers: Sequence[str | None]) -> int:
-        """Count the pairs of answers that agree. None agrees with nothing."""
-
-
-def judge_for(protocol: ProtocolName, *, has_options: bool) -> Judge:
-    """Choose the rules for a protocol and a kind of question."""
-    if not has_options:
-        return _MathJudge(protocol)
-    return _CorrectedJudge() if protocol == "corrected" else _UpstreamJudge()
-
-
-class _ChoiceJudge:
-    def agreeing(self, answers: Sequence[str | None]) -> int:
-        return sum(comb(n, 2) for answer, n in Counter(answers).items() if answer is not None)
-
-
-class _CorrectedJudge(_ChoiceJudge):
-    counts_padding = False
-
-    def read(self, response: str, question: Question, variant: Variant) -> Reading:
-        shown, labels = variant.options(question), variant.template.labels
-        letter = choice.read_choice(response, len(shown), options=shown, labels=labels)
-        if letter is None:
-            return Reading(None, False, False)
-        answer = variant.exchange(question).get(letter, letter)
-        return Reading(answer, answer == question.gold, True)
-
-
-class _UpstreamJudge(_ChoiceJudge):
-    counts_padding = True
-
-    def read(self, response: str, question: Question, variant: Variant) -> Reading:
-        word = upstream.read_choice(response, variant.template.options_format)
-        gold = variant.exchange(question).get(question.gold, question.gold)
-        # Upstream maps the slot back to the right option, but not the option that it displaced.
-        is_slot = variant.task == "choice_order" and word == variant.label
-        is_readable = len(word) == 1 and word in LETTERS[: len(question.options)]
-        return Reading(question.gold if is_slot else word, word == gold, is_readable)
-
-
-class _MathJudge:
-    counts_padding = False
+class Judge:
+    """A protocol's rules for reading answers and comparing them."""
 
     def __init__(self, protocol: ProtocolName) -> None:
-        self._is_upstream = protocol == "upstream"
-        rules = upstream if self._is_upstream else maths
-        self._same = cache(rules.same_math)
+        self._protocol, self._is_upstream = protocol, protocol == "upstream"
+        self._same_math = cache(upstream.same_math if self._is_upstream else maths.same_math)
 
-    def read(self, response: str, question: Question, variant: Variant) -> Reading:
-        if self._is_upstream:
-            gold, answer = question.upstream_gold, upstream.read_math(response)
+    def read(self, reply: ReplyText | None, question: Question, variant: Variant) -> Reading:
+        """Read and grade one reply."""
+        if reply is None:
+            return Reading(None, MISSING)
+        text, gold = reply.under(self._protocol).text, question.gold
+        if question.options and self._is_upstream:
+            return _upstream_choice(text, question, variant)
+        if question.options:
+            shown, labels = variant.options(question), variant.template.labels
+            letter = choice.read_choice(text, len(shown), options=shown, labels=labels)
+            answer = letter and variant.exchange(question).get(letter, letter)
+        elif self._is_upstream:
+            answer, gold = upstream.read_math(text), question.upstream_gold
         else:
-            gold, answer = question.gold, maths.read_math(response, question.gold)
+            answer = maths.read_math(text, gold)
         if answer is None:
-            return Reading(None, False, False)
-        return Reading(answer, self._same(answer, gold), True)
+            return Reading(None, UNREADABLE)
+        is_right = answer == gold if question.options else self._same_math(answer, gold)
+        return Reading(answer, RIGHT if is_right else WRONG)
 
-    def agreeing(self, answers: Sequence[str | None]) -> int:
-        # Pair by pair and in order, since upstream's equality is not symmetric or transitive.
+    def agreeing(self, answers: Sequence[str | None], question: Question) -> int:
+        """Count the pairs of answers that agree. None agrees with nothing."""
         read = [answer for answer in answers if answer is not None]
-        return sum(self._same(earlier, later) for earlier, later in combinations(read, 2))
+        if question.options:
+            return sum(comb(n, 2) for n in Counter(read).values())
+        # Pair by pair and in order, since upstream's equality is not symmetric or transitive.
+        return sum(self._same_math(earlier, later) for earlier, later in combinations(read, 2))
+
+
+def _upstream_choice(text: str, question: Question, variant: Variant) -> Reading:
+    word = upstream.read_choice(text, variant.template.options_format)
+    grade = WRONG if len(word) == 1 and word in LETTERS[: len(question.options)] else UNREADABLE
+    is_right = word == variant.exchange(question).get(question.gold, question.gold)
+    # Upstream maps the slot back to the right option, but not the option that it displaced.
+    is_slot = variant.task == "choice_order" and word == variant.label
+    return Reading(question.gold if is_slot else word, RIGHT if is_right else grade)
 
 
 class TaskMarks(BaseModel):
     """The marks of every question in one task."""
 
     variants: list[str]
-    grades: list[str]
+    grades: list[str] = []
     """For each question, a character for each variant: 1, 0, ? if unreadable, - if missing."""
-    agreeing: list[NonNegativeInt]
-    pairs: list[NonNegativeInt]
+    agreeing: list[NonNegativeInt] = []
+    pairs: list[NonNegativeInt] = []
     """For each question, how many pairs of answers were compared."""
     cut_off: list[list[NonNegativeInt]] | None = None
     """For each question, the variants whose reply ran out of tokens. None if not recorded."""
@@ -223,9 +195,7 @@ class TaskMarks(BaseModel):
 
         A reply that was right before it was cut off stays right.
         """
-        worst, best = (
-            TaskMarks(variants=self.variants, grades=[], agreeing=[], pairs=[]) for _ in range(2)
-        )
+        worst, best = TaskMarks(variants=self.variants), TaskMarks(variants=self.variants)
         for row, grades in enumerate(self.grades):
             cut_off = [i for i in (self.cut_off[row] if self.cut_off else ()) if grades[i] != RIGHT]
             worst.grades.append(grades.replace(MISSING, WRONG))
@@ -251,40 +221,29 @@ Marks = dict[str, TaskMarks]
 
 def mark(responses: Responses, protocol: ProtocolName, advance: Advance = lambda n: None) -> Marks:
     """Read and grade every response under one protocol."""
-    judge = judge_for(protocol, has_options=responses.questions.design.has_options)
-    variants, columns = responses.variants, responses.columns
+    judge, variants, columns = Judge(protocol), responses.variants, responses.columns
+    is_known = all(reply.cut_off is not None for row in responses.replies for reply in row if reply)
     marks = {
-        task: TaskMarks(
-            variants=[variants[i].label for i in indices], grades=[], agreeing=[], pairs=[]
-        )
-        for task, indices in columns.items()
+        task: TaskMarks(variants=[variants[i].label for i in of], cut_off=[] if is_known else None)
+        for task, of in columns.items()
     }
     for question, replies in zip(responses.questions.questions, responses.replies, strict=True):
-        readings = [
-            None if reply is None else judge.read(reply.under(protocol).text, question, variant)
-            for reply, variant in zip(replies, variants, strict=True)
-        ]
         for task, indices in columns.items():
+            readings = {i: judge.read(replies[i], question, variants[i]) for i in indices}
+            # Only upstream counts a slot that the question lacks towards consistency.
             answers = [
                 reading.answer
-                for i in indices
-                if (reading := readings[i])
-                and (judge.counts_padding or not variants[i].is_padding(question))
+                for i, reading in readings.items()
+                if replies[i] and (protocol == "upstream" or not variants[i].is_padding(question))
             ]
-            marks[task].grades.append("".join(_grade(readings[i]) for i in indices))
-            marks[task].agreeing.append(judge.agreeing(answers))
-            marks[task].pairs.append(comb(len(answers), 2))
+            sheet = marks[task]
+            sheet.grades.append("".join(reading.grade for reading in readings.values()))
+            sheet.agreeing.append(judge.agreeing(answers, question))
+            sheet.pairs.append(comb(len(answers), 2))
+            if sheet.cut_off is not None:
+                asked = enumerate(replies[i] for i in indices)
+                sheet.cut_off.append([at for at, r in asked if r and r.under(protocol).cut_off])
         advance(1)
-    if all(reply.cut_off is not None for row in responses.replies for reply in row if reply):
-        for task, indices in columns.items():
-            marks[task].cut_off = [
-                [
-                    place
-                    for place, i in enumerate(indices)
-                    if (reply := row[i]) and reply.under(protocol).cut_off
-                ]
-                for row in responses.replies
-            ]
     return marks
 
 
@@ -299,11 +258,3 @@ def stored_marks(dataset: DatasetDetails, protocol: ProtocolName) -> Marks:
         if sheet.cut_off is None and dataset["cut_off"]:
             sheet.cut_off = [np.flatnonzero(row).tolist() for row in sheet.where(UNREADABLE)]
     return marks
-
-
-def _grade(reading: Reading | None) -> str:
-    if reading is None:
-        return MISSING
-    if reading.is_right:
-        return RIGHT
-    return WRONG if reading.is_readable else UNREADABLE

@@ -24,6 +24,7 @@ from steelyard.core.options import (
     ProtocolOptions,
     SeedOptions,
     flag,
+    split_names,
 )
 from steelyard.models.options import GenerationOptions
 
@@ -110,12 +111,6 @@ DATASET_ALIASES = {
     "hendrycks_math": "math",
 }
 _TASK_ALIASES = {"option_order": "choice_order", "nongreedy": "non_greedy"}
-
-
-def split_names(names: str | Sequence[object] | None) -> list[str]:
-    """List the names in a sequence, or in text with commas between them."""
-    groups = [names] if isinstance(names, str) else names or []
-    return [name.strip() for group in groups for name in str(group).split(",") if name.strip()]
 
 
 def choose_datasets(names: Sequence[str]) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ needs.
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -20,7 +20,7 @@ from steelyard.robustness.marks import ReplyText, Responses
 from steelyard.robustness.options import PLAN, SEEDS
 from steelyard.robustness.questions import Question, QuestionSet
 from steelyard.robustness.results import FailedRequests, RobustnessScores
-from steelyard.robustness.scoring import decoding_departures, sampling_remarks, score_responses
+from steelyard.robustness.scoring import sampling_remarks, score_responses
 from steelyard.robustness.variants import Variant
 
 MAX_MB = 1024
@@ -48,15 +48,8 @@ class Decoding:
             return Request(prompt, system, self.max_new_tokens)
         # Seed 0 gives SCORE's 1 to 5, seed 1 gives 6 to 10.
         seed = self.seed * len(SEEDS) + int(variant.label)
-        return Request(
-            prompt,
-            system,
-            max_tokens=self.max_new_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            seed=seed,
-        )
+        sampling = self.temperature, self.top_p, self.top_k, seed
+        return Request(prompt, system, self.max_new_tokens, *sampling)
 
 
 class Outcomes(NamedTuple):
@@ -98,10 +91,8 @@ class DatasetPlan:
 def _reply(first: Outcome | None, graded: Outcome | None) -> ReplyText | None:
     if not (isinstance(first, Response) and isinstance(graded, Response)):
         return None
-    whole, reply = (
-        ReplyText(first.text, first.is_cut_off),
-        ReplyText(graded.marked, graded.is_cut_off),
-    )
+    whole = ReplyText(first.text, first.is_cut_off)
+    reply = ReplyText(graded.marked, graded.is_cut_off)
     return reply if reply == whole else reply._replace(first=whole)
 
 
@@ -138,47 +129,28 @@ class RunPlan(BaseModel):
     def score(self, outcomes: Sequence[Outcomes], folder: Path, progress: bool) -> RobustnessScores:
         """Score the outcomes of each dataset, for the run in `folder`."""
         graded = [outcome for of_part in outcomes for outcome in of_part.graded if outcome]
-        model = describe(_Recorded(self), graded)
-        departures = [
-            *self.departures,
-            *decoding_departures(
-                max_new_tokens=self.decoding.max_new_tokens,
-                temperature=self.decoding.temperature,
-                chat_template=model.chat_template,
-            ),
-        ]
+        model = describe(self.description, graded)
         room = self.decoding.thinking_tokens
-        settings = {**self.provenance.settings, **model.settings, "thinking_tokens": room}
+        settings = {
+            **self.provenance.settings,
+            **model.settings,
+            "max_new_tokens": self.decoding.max_new_tokens,
+            "temperature": self.decoding.temperature,
+            "thinking_tokens": room,
+            "chat_template": model.chat_template,
+        }
         every, unsampled = list(map(DatasetPlan.responses, self.parts, outcomes)), []
         if model.is_endpoint:
             unsampled = sampling_remarks(every)
             if count := sum(len(r.replies) for r in every if r.is_unsampled) * len(SEEDS):
                 settings["ignored"] = {"temperature": count, **settings.get("ignored", {})}
             every = [responses.as_sampled(self.provenance.protocol) for responses in every]
-        if "temperature" in settings.get("ignored", ()):
-            departures.append("the model sampled at a temperature of its own")
         result = score_responses(
             every,
             self.provenance.model_copy(update={"settings": settings}),
-            departures=departures,
+            departures=self.departures,
             notes=[*self.notes, *model.notes, *unsampled, *thinking_notes(graded, room)],
             progress=progress,
         )
         result.details["folder"] = str(folder.absolute())
         return result
-
-
-@dataclass(frozen=True)
-class _Recorded:
-    """The back end as a plan records it. It can be described, but generates nothing."""
-
-    plan: RunPlan
-
-    def identity(self) -> Mapping[str, Any]:
-        return self.plan.identity
-
-    def describe(self) -> Description:
-        return self.plan.description
-
-    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
-        return iter(())

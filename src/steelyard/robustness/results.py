@@ -6,7 +6,7 @@ from typing import Any, Literal, NotRequired, get_args
 from typing_extensions import TypedDict
 
 from steelyard.core.options import ProtocolName
-from steelyard.core.result import Result, Tables
+from steelyard.core.result import Result, ScoreRecord, Tables
 from steelyard.core.result import check_finished as check_finished
 from steelyard.core.runs import unanswered
 
@@ -18,14 +18,6 @@ PROTOCOLS: tuple[ProtocolName, ...] = get_args(ProtocolName)
 
 RIGHT, WRONG, UNREADABLE, MISSING = "10?-"
 """The grade of one response, as it is stored."""
-
-
-class ScoreRecord(TypedDict):
-    """A `Score` as JSON."""
-
-    value: float
-    low: float | None
-    high: float | None
 
 
 class Figures(TypedDict, total=False):
@@ -220,11 +212,6 @@ class RobustnessComparison(Result[RobustnessComparisonDetails]):
                     if score in difference
                 ]
         return super().tables() | {"differences": rows}
-
-
-Cost = Literal[
-    "questions", "requests", "distinct", "stored", "to_ask", "prompt_tokens", "max_new_tokens"
-]
 
 
 class RunCost(TypedDict):

@@ -9,7 +9,7 @@ import os
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, cast
 
 from steelyard.core.cluster import remote
 from steelyard.core.errors import SteelyardError, warn
@@ -40,7 +40,6 @@ from steelyard.robustness.plans import DatasetPlan, Decoding, Outcomes, RunPlan
 from steelyard.robustness.results import (
     BENCHMARK,
     HEADLINES,
-    Cost,
     DryRun,
     DryRunDetails,
     RobustnessScores,
@@ -128,17 +127,11 @@ def _plan(backend: Backend, data: LoadedQuestions, options: RobustnessOptions) -
     )
     parts, templates = _dataset_plans(data, options)
     model = backend.describe()
+    is_repeatable = model.reloadable and not isinstance(options.data, DataFrameLike)
     provenance = Provenance.of(
-        ["robustness", "run"]
-        if model.reloadable and not isinstance(options.data, DataFrameLike)
-        else None,
+        ["robustness", "run"] if is_repeatable else None,
         options,
-        model=model.model,
-        model_commit=model.commit,
-        endpoint=model.settings.get("endpoint"),
-        dtype=model.dtype,
-        device=model.device,
-        chat_template=model.chat_template is not False,
+        **model.facts(),
         data=data.source,
         split=None if options.split == "test" else options.split,
         max_new_tokens=tokens,
@@ -224,7 +217,8 @@ class _Asker:
             plan.notes.append(
                 f"{too_long:,} prompts are longer than the context and would be left out."
             )
-        total = {name: sum(cost[name] for cost in datasets.values()) for name in get_args(Cost)}
+        totalled = [name for name in RunCost.__annotations__ if name not in ("exact", "too_long")]
+        total = {name: sum(cost[name] for cost in datasets.values()) for name in totalled}
         details: DryRunDetails = {
             "estimate": cast(RunCost, total),
             "datasets": datasets,

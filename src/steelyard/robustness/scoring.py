@@ -13,17 +13,10 @@ from numpy.typing import NDArray
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.hashing import digest
 from steelyard.core.intervals import CONFIDENCE, Estimate, Floats, Keys, bootstrap_means
+from steelyard.core.options import ProtocolName
 from steelyard.core.progress import Advance, track
-from steelyard.core.result import ProtocolName, Provenance, Score
-from steelyard.robustness.marks import (
-    LONG_SAMPLE,
-    Judge,
-    Marks,
-    Responses,
-    TaskMarks,
-    judge_for,
-    mark,
-)
+from steelyard.core.result import Provenance, Score
+from steelyard.robustness.marks import LONG_SAMPLE, Judge, Marks, Responses, TaskMarks, mark
 from steelyard.robustness.options import (
     DESIGNS,
     MAX_NEW_TOKENS,
@@ -96,9 +89,8 @@ class Rates:
         every = [index for indices in by_task.values() for index in indices]
         scores |= {self.keys[i]: Score(value=rates[i], low=low[i], high=high[i]) for i in every}
         for prefix, indices in [((), every), *(((task,), by_task[task]) for task in by_task)]:
-            scores[*prefix, "min"], scores[*prefix, "max"] = _extremes(
-                rates[indices], sizes[indices]
-            )
+            extremes = _extremes(rates[indices], sizes[indices])
+            scores[*prefix, "min"], scores[*prefix, "max"] = extremes
         return scores
 
     def _bootstrapped(self, seed: int) -> dict[Key, Score]:
@@ -177,9 +169,8 @@ class Weighting:
         numerators, denominators = np.split(rates.columns, 2, axis=1)
         totals = np.broadcast_to(_sums(denominators), numerators.shape)
         # The averages are linear in the rates, so each question has a share of every one.
-        shares, weights = (
-            rates.averages(np.hstack([x, totals])) for x in (numerators, denominators)
-        )
+        shares = rates.averages(np.hstack([numerators, totals]))
+        weights = rates.averages(np.hstack([denominators, totals]))
         values = rates.averages(_sums(rates.columns))
         extremes = {task: sheet.extremes() for task, sheet in asked.items()}
         ends = (self.rates({task: both[end] for task, both in extremes.items()}) for end in (0, 1))
@@ -228,13 +219,13 @@ def score_responses(
     every: Sequence[Responses],
     provenance: Provenance,
     *,
-    departures: Sequence[str],
+    departures: Sequence[str] = (),
     notes: Sequence[str],
     progress: bool,
 ) -> RobustnessScores:
     """Score the responses to each dataset under both protocols.
 
-    `departures` are the ways in which the run differed from SCORE, and `notes` become warnings.
+    `departures` say how the questions or templates differ from SCORE's. `notes` become warnings.
     """
     answered = [responses for responses in every if any(map(any, responses.replies))]
     if not answered:
@@ -250,11 +241,12 @@ def score_responses(
         if headline in (figures := dataset[provenance.protocol])
     }
     gaps = _gaps(every, provenance.data)
+    departures = [*departures, *_decoding_departures(provenance)]
     details: RobustnessDetails = {
         "official": not gaps and not departures,
         "partial": bool(gaps),
         "gaps": gaps,
-        "departures": list(departures),
+        "departures": departures,
         "failures": {r.questions.dataset: r.failures for r in every if r.failures},
         "warnings": [warn(n) for n in (*notes, *_cautions(every, datasets, provenance.protocol))],
         "datasets": datasets,
@@ -341,16 +333,16 @@ def _gaps(every: Sequence[Responses], data: str | None) -> list[str]:
     return found
 
 
-def decoding_departures(
-    *, max_new_tokens: object, temperature: object, chat_template: bool | None
-) -> Iterator[str]:
-    """Name each way in which the decoding differed from SCORE's."""
-    if max_new_tokens != MAX_NEW_TOKENS:
-        yield f"at most {max_new_tokens} new tokens, not {MAX_NEW_TOKENS}"
-    if temperature != TEMPERATURE:
-        yield f"sampling at temperature {temperature}, not {TEMPERATURE}"
-    if chat_template is False:
+def _decoding_departures(provenance: Provenance) -> Iterator[str]:
+    settings = provenance.settings
+    if settings["max_new_tokens"] != MAX_NEW_TOKENS:
+        yield f"at most {settings['max_new_tokens']} new tokens, not {MAX_NEW_TOKENS}"
+    if settings["temperature"] != TEMPERATURE:
+        yield f"sampling at temperature {settings['temperature']}, not {TEMPERATURE}"
+    if settings["chat_template"] is False:
         yield "no chat template"
+    if not is_greedy(provenance):
+        yield "the model sampled at a temperature of its own"
 
 
 def sampling_remarks(every: Sequence[Responses]) -> list[str]:
@@ -423,7 +415,6 @@ def _least_stable(
         if agreeing < pairs:
             unreadable = sum(sheet.grades[index].count(UNREADABLE) for sheet in marks.values())
             ranks[index] = agreeing / pairs, unreadable
-    judge = judge_for(protocol, has_options=responses.questions.design.has_options)
     found: list[UnstableQuestion] = []
     for index in nsmallest(_N_UNSTABLE, ranks, key=ranks.__getitem__):
         question = responses.questions.questions[index]
@@ -434,31 +425,24 @@ def _least_stable(
                 "options": list(question.options),
                 "gold": question.gold,
                 "consistency": ranks[index][0],
-                "answers": _answers(responses, index, judge, protocol),
+                "answers": _answers(responses, index, protocol),
             }
         )
     return found
 
 
-def _answers(
-    responses: Responses, index: int, judge: Judge, protocol: ProtocolName
-) -> list[AnswerGroup]:
+def _answers(responses: Responses, index: int, protocol: ProtocolName) -> list[AnswerGroup]:
     """Group a question's responses by their answer, with the commonest first."""
-    question = responses.questions.questions[index]
+    question, judge = responses.questions.questions[index], Judge(protocol)
     groups: dict[str | None, AnswerGroup] = {}
     for variant, reply in zip(responses.variants, responses.replies[index], strict=True):
         if reply is None:
             continue
-        reading = judge.read(text := reply.under(protocol).text, question, variant)
-        answer = reading.answer if reading.is_readable else None
+        reading = judge.read(reply, question, variant)
+        answer = None if reading.grade == UNREADABLE else reading.answer
+        shown, response = answer and _end_of(answer), _end_of(reply.under(protocol).text)
         group = groups.setdefault(
-            answer,
-            {
-                "answer": answer and _end_of(answer),
-                "variants": {},
-                "response": _end_of(text),
-                "count": 0,
-            },
+            answer, AnswerGroup(answer=shown, variants={}, response=response, count=0)
         )
         group["variants"].setdefault(variant.task, []).append(variant.label)
         group["count"] += 1

@@ -1,19 +1,18 @@
 """Laying out SCORE's Results as the tables and charts of the terminal, reports and the site."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from html import escape
 from typing import Any, Literal
 
 from steelyard.core.errors import SteelyardError
 from steelyard.core.options import ProtocolName
-from steelyard.core.result import Result, provenance_grid
+from steelyard.core.result import Result, ScoreRecord, provenance_grid
 from steelyard.core.view import GREY, PALETTE, Chart, Grid, View, data_label
 from steelyard.robustness.answers.labels import LETTERS
 from steelyard.robustness.options import DESIGNS, TASKS
 from steelyard.robustness.results import (
     CHECKS,
     PROTOCOLS,
-    Cost,
     DatasetSummary,
     DryRun,
     Figures,
@@ -23,26 +22,18 @@ from steelyard.robustness.results import (
     RedactedRobustness,
     RobustnessComparison,
     RobustnessScores,
-    ScoreRecord,
     UnstableQuestion,
+    kind_of,
     sides,
 )
 
 
 def view(result: Result) -> View:
     """Lay out any Result of `run`, `rescore`, `compare` or `check_model` as tables and charts."""
-    match result.typed():
-        case RobustnessScores() | RedactedRobustness() as scores:
-            return _scores_view(scores)
-        case RobustnessComparison() as comparison:
-            return _comparison_view(comparison)
-        case DryRun() as cost:
-            return _estimate_view(cost)
-        case PublishedRobustness() as published:
-            return _published_view(published)
-        case Precheck() as checks:
-            return _check_view(checks)
-    raise SteelyardError("That is not a Result of `steelyard robustness`.")
+    # The details are not validated here, so that a board can still show an old row.
+    if (kind := kind_of(result)) is None:
+        raise SteelyardError("That is not a Result of `steelyard robustness`.")
+    return _VIEWS[kind](result)
 
 
 _ABSENT = "n/a"
@@ -66,10 +57,8 @@ def _with_interval(figures: Figures, name: Headline, sign: str = "") -> str:
     if name not in figures:
         return _ABSENT
     value, low, high = figures[name]["value"], figures[name]["low"], figures[name]["high"]
-    bounds = (
-        "" if low is None or high is None else f" [{100 * low:{sign}z.1f}, {100 * high:{sign}z.1f}]"
-    )
-    return f"{100 * value:{sign}z.1f}{bounds}"
+    shown = [f"{100 * x:{sign}z.1f}" for x in (value, low, high) if x is not None]
+    return "{} [{}, {}]".format(*shown) if len(shown) == 3 else shown[0]
 
 
 def _extremes(figures: Figures) -> str:
@@ -100,46 +89,34 @@ _AXES = {"prompt": "Prompt", "choice_order": "Slot of the right option", "non_gr
 _VARIANTS = {"prompt": "prompt", "choice_order": "slot", "non_greedy": "sample"}
 
 
-def _scores_view(result: RobustnessScores | RedactedRobustness) -> View:
-    details, source = result.details, result.provenance
+def _scores_view(result: RobustnessScores) -> View:
+    """Show one model's scores. A redacted Result lacks the parts that are read with `get`."""
+    details, source, protocol = result.details, result.provenance, result.provenance.protocol
     datasets = {DESIGNS[name].title: dataset for name, dataset in details["datasets"].items()}
     parts = (
         source.model,
         data_label(source.data),
-        f"{source.protocol} protocol",
+        f"{protocol} protocol",
         f"{sum(dataset['questions'] for dataset in datasets.values()):,} questions",
         f"{sum(dataset['responses'] for dataset in datasets.values()):,} responses",
     )
-    caveats, unstable = "", []
-    if isinstance(result, RobustnessScores):
-        leads = {
-            "Not comparable with published scores": result.details["departures"],
-            "Partial": result.details["gaps"],
-        }
-        caveats = " ".join(f"{lead}: {'; '.join(found)}." for lead, found in leads.items() if found)
-        unstable = [
-            _unstable_question(DESIGNS[name].title, question)
-            for name, dataset in result.details["datasets"].items()
-            for question in dataset["least_stable"]
-        ]
+    leads = {
+        "Not comparable with published scores": details.get("departures"),
+        "Partial": details.get("gaps"),
+    }
+    caveats = " ".join(f"{lead}: {'; '.join(found)}." for lead, found in leads.items() if found)
+    charts, subjects, unstable = [], [], []
+    for title, dataset in datasets.items():
+        charts.append(_variant_chart(title, dataset, protocol))
+        if len(dataset[protocol].get("subjects", ())) > 1:
+            subjects.append(_subjects(title, dataset[protocol]["subjects"]))
+        unstable += [_unstable_question(title, one) for one in dataset.get("least_stable", ())]
     marks = ["partial"] * details["partial"] + ["not official"] * (not details["official"])
     return View(
         "SCORE" + (f" ({', '.join(marks)})" if marks else ""),
         " · ".join(filter(None, parts)),
-        [_leaderboard_row(datasets, caveats), _scores(datasets), _tasks(datasets, source.protocol)],
-        [
-            *(
-                _variant_chart(title, dataset, source.protocol)
-                for title, dataset in datasets.items()
-            ),
-            *(
-                _subjects(title, dataset[source.protocol]["subjects"])
-                for title, dataset in datasets.items()
-                if len(dataset[source.protocol].get("subjects", ())) > 1
-            ),
-            *unstable,
-            provenance_grid(source),
-        ],
+        [_leaderboard_row(datasets, caveats), _scores(datasets), _tasks(datasets, protocol)],
+        [*charts, *subjects, *unstable, provenance_grid(source)],
         details["warnings"],
     )
 
@@ -165,9 +142,7 @@ def _scores(datasets: Mapping[str, DatasetSummary]) -> Grid:
             [f"{title}: {label.lower()}", *(_with_interval(figures, name) for figures in both)]
             for name, label in _NAMES.items()
         ]
-        rows.append(
-            [f"{title}: unreadable", *(_percent(figures["unreadable"]) for figures in both)]
-        )
+        rows.append([f"{title}: unreadable", *(_percent(one["unreadable"]) for one in both)])
         if dataset["cut_off"] is not None:
             rows.append([f"{title}: cut off", *[_percent(dataset["cut_off"])] * 2])
     caption = (
@@ -188,19 +163,14 @@ def _tasks(datasets: Mapping[str, DatasetSummary], protocol: ProtocolName) -> Gr
 
 
 def _subjects(title: str, subjects: Mapping[str, Figures]) -> Grid:
-    rows = [
-        [name, f"{figures['questions']:,}", *_cells(figures)] for name, figures in subjects.items()
-    ]
+    rows = [[name, f"{one['questions']:,}", *_cells(one)] for name, one in subjects.items()]
     header = ["Subject", "Questions", "Accuracy", "(Min, Max)", "Consistency"]
     return Grid(f"{title} by subject", header, rows)
 
 
 def _cells(figures: Figures) -> list[str]:
-    return [
-        _with_interval(figures, "accuracy"),
-        _extremes(figures),
-        _with_interval(figures, "consistency"),
-    ]
+    accuracy = _with_interval(figures, "accuracy")
+    return [accuracy, _extremes(figures), _with_interval(figures, "consistency")]
 
 
 def _variant_chart(title: str, dataset: DatasetSummary, chosen: ProtocolName) -> Chart:
@@ -291,7 +261,7 @@ def _comparison_view(result: RobustnessComparison) -> View:
         " · ".join(filter(None, parts)),
         [_differences("Differences", datasets, caption)],
         [
-            _difference_chart({**datasets, **tasks}),
+            _difference_chart(datasets | tasks),
             _differences("By task", tasks),
             provenance_grid(source),
         ],
@@ -343,7 +313,7 @@ def _difference_chart(compared: _Compared) -> Chart:
     return Chart("Where they differ", traces, layout, "The lines are paired 95% intervals.")
 
 
-_COSTS: dict[Cost, str] = {
+_COSTS = {
     "questions": "Questions",
     "requests": "Requests",
     "distinct": "Distinct requests",
@@ -356,7 +326,7 @@ _COSTS: dict[Cost, str] = {
 
 def _estimate_view(result: DryRun) -> View:
     details, source = result.details, result.provenance
-    columns = {DESIGNS[name].title: cost for name, cost in details["datasets"].items()}
+    columns: dict[str, Any] = {DESIGNS[name].title: c for name, c in details["datasets"].items()}
     is_exact = all(cost["exact"] for cost in columns.values())
     if len(columns) > 1:
         columns["Total"] = details["estimate"]
@@ -405,3 +375,13 @@ def _check_view(result: Precheck) -> View:
         [Grid("Checks", ["Check", "Status", "Found"], rows, numeric=False)],
         [provenance_grid(provenance)],
     )
+
+
+_VIEWS: dict[type[Result], Callable[[Any], View]] = {
+    RobustnessScores: _scores_view,
+    RedactedRobustness: _scores_view,
+    RobustnessComparison: _comparison_view,
+    DryRun: _estimate_view,
+    PublishedRobustness: _published_view,
+    Precheck: _check_view,
+}
