@@ -1,6 +1,6 @@
 """Time a sweep and a DAS step on GPT-2, in plain transformers passes over the base prompts.
 
-With --peer, pyvene does the same jobs in the same turns. It needs an environment of its own:
+With --peer, pyvene does the same jobs in the same turns. It needs an environment of its passes:
 
     python -m venv PEER && PEER/bin/pip install pyvene==0.1.8 'transformers==4.52.*'
 
@@ -9,8 +9,8 @@ Give it the same release of torch as ours, and use an otherwise idle machine.
 
 import argparse
 import statistics
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,8 +38,6 @@ SITES = [
 ]
 TRAINED, N_FEATURES, STEPS = causal.Site(6, "last_token"), 16, 8
 SWEEP, DAS = "Sweep, 12 layers x 2 positions", f"{STEPS} DAS steps at layer 6, last token"
-
-
 
 
 def plain_pass(prompts: list[str]) -> Callable[[], object]:
@@ -118,10 +116,10 @@ def main() -> None:
     print(f"{len(lengths)} pairs of {min(lengths)} to {max(lengths)} tokens")
     print(f"One plain pass: {statistics.median(units):.2f} s\n")
     print("| Job | Seconds | Plain passes, median | Range |\n|---|---|---|---|")
-    for name, own in ratios.items():
+    for name, passes in ratios.items():
         print(
-            f"| {name} | {statistics.median(times[name]):.2f} | {statistics.median(own):.2f} "
-            f"| {min(own):.2f} to {max(own):.2f} |"
+            f"| {name} | {statistics.median(times[name]):.2f} | {statistics.median(passes):.2f} "
+            f"| {min(passes):.2f} to {max(passes):.2f} |"
         )
 
 

@@ -115,7 +115,7 @@ def test_a_mask_over_latents_finds_the_carry(tmp_path):
     save_saelens(tmp_path, {"W_enc": features, "W_dec": features.T.contiguous(), **zeros})
     rows, train = planted.sum_rows(60, seed=1), planted.sum_rows(400, seed=2)
     experiment = causal.Experiment("arithmetic", None, rows, train_data=train, new_tokens=1)
-    sites = {"layers": [0], "positions": ["last"]}
+    sites = {"layers": [0], "positions": ["last"], "epochs": 4}
     trained = causal.train(adder.model, experiment, "DBM+SAE", sae=tmp_path, penalty=0.01, **sites)
     kept = (trained.interventions[0].featurizer.W_dec @ features).argmax(1)
     assert {names[index] for index in kept} == {"carry 0", "carry 1"}

@@ -77,7 +77,9 @@ def test_interrupted_training_ends_as_if_it_had_not_been(
     experiment = causal.Experiment("arithmetic", None, folder / "data", new_tokens=1, limit=40)
 
     def losses():
-        trained = causal.train(model, experiment, method, layers=[0], epochs=epochs)
+        trained = causal.train(
+            model, experiment, method, layers=[0], positions=["last"], epochs=epochs
+        )
         return trained.result.details["training"]
 
     def step(trainer, number):

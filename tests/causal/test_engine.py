@@ -64,14 +64,16 @@ def reference(model, pair, branch, appended=()):
     sources, padding = read(pair.source, 0), read([pair.pad_token], 1)
 
     def patch(site, x):
-        own, theirs = map(list, pair.places[site.position])
+        tokens, theirs = map(list, pair.places[site.position])
         taken = sources[site][theirs]
         if site.position == "all":
-            own = list(range(len(pair.base)))
-            taken = torch.cat([padding[site].expand(len(own), -1), sources[site]])[-len(own) :]
-        shape = (len(own), -1) if site.by_token else (1, -1)
-        swapped = branch[site](x[own].view(shape), taken.view(shape))
-        return x.index_put((torch.tensor(own),), swapped.view(len(own), -1))
+            tokens = list(range(len(pair.base)))
+            taken = torch.cat([padding[site].expand(len(tokens), -1), sources[site]])[
+                -len(tokens) :
+            ]
+        shape = (len(tokens), -1) if site.by_token else (1, -1)
+        swapped = branch[site](x[tokens].view(shape), taken.view(shape))
+        return x.index_put((torch.tensor(tokens),), swapped.view(len(tokens), -1))
 
     with ExitStack() as hooks:
         for site in branch:
@@ -98,7 +100,7 @@ def some_branches(model):
         [Intervention(Site(1, "last", head=2))],
         [],
     ]
-    return [{own.site: own for own in run} for run in runs]
+    return [{item.site: item for item in run} for run in runs]
 
 
 @torch.no_grad()
@@ -106,8 +108,8 @@ def test_every_generated_token_sees_the_patch(model):
     pairs, plan = token_pairs(), PatchPlan(some_branches(model), 3, new_tokens=3)
     with PatchRunner(model, batch_size=4, progress=False) as runner:
         found = runner.patch("", plan, pairs, lambda run, _: torch.stack(run.generate(), -1))
-    for pair, own in zip(pairs, torch.tensor(found), strict=True):
-        for branch, steps in zip(plan.branches, own, strict=True):
+    for pair, item in zip(pairs, torch.tensor(found), strict=True):
+        for branch, steps in zip(plan.branches, item, strict=True):
             tokens = steps[:, 0].long().tolist()
             wanted = reference(model, pair, branch, tokens[:-1])[-3:].max(-1)
             assert tokens == wanted.indices.tolist()
@@ -179,7 +181,7 @@ def test_every_tensor_follows_the_model(family):
     decoder = FAMILIES[family](tiny.build(family).to("meta"))
     runs = [Intervention(Site(0, "early"), indices=[1]), subspace(Site(1, "last"), decoder.d_model)]
     runs += [subspace(Site(1, head=0), decoder.d_head)]
-    plan = PatchPlan([{own.site: own} for own in runs], 3, new_tokens=2)
+    plan = PatchPlan([{item.site: item} for item in runs], 3, new_tokens=2)
     batch = TraceCache(decoder, plan, 0).batch(token_pairs())
     for position in plan.groups:
         tokens, _ = Branches(batch, position).generate()

@@ -98,6 +98,7 @@ def test_a_mask_over_the_true_features_picks_the_carry(adder):
         layers=[0],
         positions=["last"],
         penalty=0.01,
+        epochs=4,
         **QUIET,
     )
     kept = (adder.subspace("").T @ trained.interventions[0].featurizer.rotation).argmax(0)

@@ -40,7 +40,7 @@ def verdict(folder):
     result = causal.verify_submission(folder, progress=False)
     details = causal.view(result) and result.details
     assert details["problems"] or details["submission"]["cells"]
-    assert all(str(value).isprintable() for own in details["problems"] for value in own.values())
+    assert all(str(value).isprintable() for item in details["problems"] for value in item.values())
     return details
 
 

@@ -2,6 +2,7 @@ import json
 import shlex
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -63,7 +64,9 @@ def test_the_submission_that_upstream_trained(shared, monkeypatch, task):
     assert {cell["folder"] for cell in cells} == {k for k in wanted["cells"] if k.startswith(task)}
     for cell in cells:
         sets = wanted["cells"][cell["folder"]]
-        means = {name.removesuffix("_test"): own[0]["average_score"] for name, own in sets.items()}
+        means = {
+            name.removesuffix("_test"): item[0]["average_score"] for name, item in sets.items()
+        }
         (ours,) = result.details["cells"][cell["name"]]["details"]["sites"]
         assert ours["sets"] == pytest.approx(means, rel=1e-3)
         best = result.scores[f"{task}/{cell['variable']}/best"].value
@@ -87,7 +90,9 @@ def test_only_submitted_sites_are_scored_and_the_folder_is_left_alone(chooser, s
     before = f.snapshot(folder)
     result = scored(folder, "--mib-results", results)
     sites = result.details["cells"][POINTER]["details"]["sites"]
-    assert [(own["layer"], own["position"]) for own in sites] == [(n, "last_token") for n in (0, 1)]
+    assert [(item["layer"], item["position"]) for item in sites] == [
+        (n, "last_token") for n in (0, 1)
+    ]
     assert result.scores[f"{POINTER}/average"].value == pytest.approx((1 + 1 / 3) / 2)
     assert result.scores[f"{POINTER}/control/best"].value < 0.5
     assert f.snapshot(folder) == before
@@ -195,3 +200,14 @@ def test_reports_show_scores_and_problems_as_text(cli, chooser, scored, open_rep
     f.write_site(folder / "<img src=x>", STREAM)
     cli("causal", "verify", folder, "--model", chooser.model, "--report", tmp_path / "no.html")
     assert "<img src=x>" in open_report(tmp_path / "no.html").inner_text("body")
+
+
+def test_a_data_frame_scores_as_its_csv(chooser, tmp_path):
+    frame = pd.json_normalize(planted.choice_rows(3, seed=1))
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    save(tmp_path / "mine", chooser, causal.Subspace(chooser.pointer))
+    ours, theirs = (
+        causal.evaluate_submission(tmp_path / "mine", data=data, baselines=False, progress=False)
+        for data in (frame, tmp_path / "rows.csv")
+    )
+    assert (ours.scores, ours.provenance.command) == (theirs.scores, None)

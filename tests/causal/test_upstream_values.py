@@ -123,10 +123,10 @@ def test_patched_tokens_and_logits(read, models, name):
             "", plan, [e.tokens for e in examples], lambda run, _: torch.stack(run.generate(), -1)
         )
     for method, entry in entries:
-        own = [i for i, e in enumerate(examples) if f"{e.pair.set}_test" == entry["dataset"]]
+        picked = [i for i, e in enumerate(examples) if f"{e.pair.set}_test" == entry["dataset"]]
         bases = [pair["base"]["raw_input"] for pair in file["pairs"][entry["dataset"]]]
-        assert [examples[i].pair.base["raw_input"] for i in own] == bases
-        ours = found[own, keys.index((method, causal.Site(entry["layer"], entry["position"])))]
+        assert [examples[i].pair.base["raw_input"] for i in picked] == bases
+        ours = found[picked, keys.index((method, causal.Site(entry["layer"], entry["position"])))]
         for steps, tokens, logits, margins in zip(
             ours, entry["token_ids"], entry["top_logit"], entry["margin"], strict=True
         ):
@@ -182,8 +182,8 @@ def test_ioi_logit_differences_and_their_fit(read, gpt2, protocol, column):
         assert study.linear_model.model_dump() == pytest.approx(file["fit"][column], abs=1e-3)
     for method, ours in zip(methods, found.T, strict=True):
         for name in file[method]["datasets"].keys() - {"same_test"}:
-            own = np.array([f"{e.pair.set}_test" == name for e in examples])
-            assert ours[own] == pytest.approx(file[method]["datasets"][name][column], abs=2e-3)
+            picked = np.array([f"{e.pair.set}_test" == name for e in examples])
+            assert ours[picked] == pytest.approx(file[method]["datasets"][name][column], abs=2e-3)
 
 
 @pytest.mark.parametrize("variable", ["output_token", "output_position"])

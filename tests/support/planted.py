@@ -23,8 +23,8 @@ class Planted:
     directions: dict
 
     def subspace(self, prefix):
-        own = [vector for name, vector in self.directions.items() if name.startswith(prefix)]
-        return torch.stack(own, 1)
+        members = [vector for name, vector in self.directions.items() if name.startswith(prefix)]
+        return torch.stack(members, 1)
 
 
 @torch.no_grad()
@@ -71,8 +71,8 @@ def plant(embeddings, places, rules, readout, length):
         for slot, feature in enumerate(copied, first):
             attention.c_attn.weight[:, 2 * width + slot] = along([feature])
             attention.c_proj.weight[slot] = along([f"{place}:{feature}"])
-    for block, own in zip(body.h, rules, strict=True):
-        for unit, (conditions, effects) in enumerate(own):
+    for block, members in zip(body.h, rules, strict=True):
+        for unit, (conditions, effects) in enumerate(members):
             block.mlp.c_fc.weight[:, unit] = along(conditions)
             block.mlp.c_fc.bias[unit] = 1 - len(conditions)
             block.mlp.c_proj.weight[unit] = along(effects)

@@ -20,6 +20,7 @@ from steelyard.causal.scoring import LinearModel
 from steelyard.causal.tasks.task import CausalTask
 from steelyard.core.errors import SteelyardError
 from steelyard.core.intervals import Floats
+from steelyard.models.decoder import end_tokens
 from steelyard.models.layers import wide
 
 
@@ -52,8 +53,7 @@ def generate_tokens(
 
     tokens = runner.patch(description, plan, pairs, read)
     _require_finite(runner, plan, (tokens >= 0).all(2))
-    ends = getattr(getattr(runner.model.module, "generation_config", None), "eos_token_id", None)
-    stops = {runner.model.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+    stops = end_tokens(runner.model.module, runner.model.tokenizer)
 
     @cache
     def said(output: Tokens) -> Tokens:

@@ -1,6 +1,6 @@
 """The kinds of Result that the causal track gives, with their details and tidy tables."""
 
-from typing import Any, Literal, NotRequired
+from typing import Any, Final, Literal, NotRequired
 
 from pydantic import ValidationError
 from typing_extensions import TypedDict
@@ -11,7 +11,7 @@ from steelyard.core.result import check_finished as check_finished
 from steelyard.tasks.submissions import SubmissionVerdict, VerdictDetails
 from steelyard.tasks.submissions import check_valid as check_valid
 
-BASELINES = ("control", "full_vector")
+BASELINES: Final = ("control", "full_vector")
 """Beside a method are scored a random subspace of its size, and the whole vector."""
 
 
@@ -65,7 +65,7 @@ class PairScores(TypedDict):
     row: list[int]
     set: list[int]
     selected: NotRequired[list[float]]
-    best: list[float]
+    best: NotRequired[list[float]]
     average: NotRequired[list[float]]
 
 

@@ -22,7 +22,15 @@ from steelyard.causal.objectives import (
     SquaredError,
     generate_tokens,
 )
-from steelyard.causal.results import CellDetails, SetCounts, SiteSelection
+from steelyard.causal.results import (
+    BASELINES,
+    CellDetails,
+    PairScores,
+    PatchedRun,
+    SetCounts,
+    SiteScore,
+    SiteSelection,
+)
 from steelyard.causal.scoring import (
     LinearModel,
     ScoredPairs,
@@ -223,7 +231,7 @@ class Study:
         candidates, selection = self._select(every, [held_out, *others])
         summary = summarise(scored, scores, layers, metric, baselines=by_baseline, seed=seed)
         selected: dict[str, Score] = {}
-        by_pair: Any = {"row": scored.rows.tolist(), "set": scored.sets.tolist()}
+        by_pair = PairScores(row=scored.rows.tolist(), set=scored.sets.tolist())
         if len(runs) == 1 and not unseen:  # with nothing to choose, `selected` is `best`
             names = [name for name in summary.scores if "best" in name]
             selected = {name.replace("best", "selected"): summary.scores[name] for name in names}
@@ -235,10 +243,10 @@ class Study:
             chosen = scored.cross_selected(first, metric, seed) if first.shape[1] > 1 else 0
             by_pair["selected"] = first[np.arange(len(first)), chosen].tolist()
 
-        def with_sets(table: Floats, overall: Sequence[Score]) -> list[Any]:
+        def with_sets(table: Floats, overall: Sequence[Score]) -> list[SiteScore]:
             names, by_set = self.test.pairs.totals, scored.set_means(table).T.tolist()
             return [
-                score.model_dump() | {"sets": dict(zip(names, means, strict=True))}
+                {**score.record(), "sets": dict(zip(names, means, strict=True))}
                 for score, means in zip(overall, by_set, strict=True)
             ]
 
@@ -247,26 +255,29 @@ class Study:
             crossed = with_sets(
                 held_out, summarise(scored, held_out, layers, metric, seed=seed).sites
             )
-        baseline_means = {name: scored.means(table) for name, table in by_baseline.items()}
-        sites: list[Any] = [
+        sites: list[PatchedRun] = [
             {
                 "sites": [str(item.site) for item in run],
-                "layer": layers[index],
+                "layer": layer,
                 "position": run[0].site.position,
-                **figures[index],
+                "value": figure["value"],
+                "low": figure["low"],
+                "high": figure["high"],
+                "sets": figure["sets"],
                 "features": sum(item.n_swapped(self.probe(item.site)) for item in run),
                 "parameters": sum(item.n_parameters for item in run),
-                **{name: float(values[index]) for name, values in baseline_means.items()},
             }
-            for index, run in enumerate(runs)
+            for run, layer, figure in zip(runs, layers, figures, strict=True)
         ]
+        for baseline in BASELINES:
+            if baseline in by_baseline:
+                for site, mean in zip(sites, scored.means(by_baseline[baseline]), strict=True):
+                    site[baseline] = float(mean)
         by_layer = ([i for i, at in enumerate(layers) if at == layer] for layer in set(layers))
         winners = [indices[best_index(means[indices], metric)] for indices in by_layer]
         best = best_index(means, metric)
-        by_pair |= {
-            "best": scores[:, best].tolist(),
-            "average": scores[:, winners].mean(1).tolist(),
-        }
+        by_pair["best"] = scores[:, best].tolist()
+        by_pair["average"] = scores[:, winners].mean(1).tolist()
         return selected | summary.scores, CellDetails(
             method=method,
             variable=self.variable,

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from steelyard.causal.cells import TASK_NAMES, mib_task_name
 from steelyard.causal.options import AggregateOptions
-from steelyard.causal.results import CausalAggregate, CausalSubmissionResult
+from steelyard.causal.results import AggregatedCell, CausalAggregate, CausalSubmissionResult
 from steelyard.causal.scoring import aggregate, best_index
 from steelyard.causal.sites import Site
 from steelyard.causal.views import latex_table
@@ -186,7 +186,7 @@ def aggregate_upstream_results(*paths: StrPath, options: AggregateOptions) -> Ca
         raise SteelyardError(f"These files hold no scores on {kind}.")
 
     scores: dict[str, Score] = {}
-    cells: list[Any] = []
+    cells: list[AggregatedCell] = []
     warnings = []
     for cell, known in sorted(found.items()):
         runs, figures = known.scored(private), known.scores(private)
@@ -198,10 +198,13 @@ def aggregate_upstream_results(*paths: StrPath, options: AggregateOptions) -> Ca
         scores |= {f"{name}/{kind}": score for kind, score in figures.items()}
         cells.append(
             {
-                "selected": figures["selected"].model_dump() if "selected" in figures else None,
+                "selected": figures["selected"].record() if "selected" in figures else None,
                 "average_accuracy": figures["average"].value,
                 "highest_accuracy": figures["best"].value,
-                **cell._asdict(),
+                "method_name": cell.method_name,
+                "model_name": cell.model_name,
+                "task_name": cell.task_name,
+                "target_variables": cell.target_variables,
                 "metric": known.metric,
                 "layers": len(set(layers_of(runs))),
             }

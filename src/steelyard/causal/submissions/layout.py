@@ -68,7 +68,7 @@ class SiteFiles:
     name: str
     """The name under which a problem with the site as a whole is reported."""
     files: Mapping[str, PurePosixPath]
-    """By role: `tensors` in our format; `featurizer`, `inverse_featurizer`, `indices` in MIB's."""
+    """The files by role: `tensors`, or MIB's `featurizer`, `inverse_featurizer` and `indices`."""
     record: SiteRecord | None = None
 
 

@@ -196,7 +196,7 @@ class SubmittedCode:
     classes: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The scripts that define a class of this name."""
     mentions: Mapping[str, Collection[str]] = field(default_factory=dict)
-    """By script, the names that it uses."""
+    """The names that each script uses."""
     files: Mapping[PurePosixPath, Path] = field(default_factory=dict)
     """All that a script may import or open: whatever is in no cell's folder."""
 
