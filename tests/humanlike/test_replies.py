@@ -96,7 +96,9 @@ def tallied(tmp_path):
     """The counts in the first cell of rows that are written with spaces between them."""
 
     def read(text, protocol="corrected"):
-        (file := tmp_path / "rows.csv").write_text("Question_ID," + text.replace(" ", "\n"))
+        (file := tmp_path / "rows.csv").write_text(
+            "Question_ID," + text.replace(" ", "\n"), "utf-8"
+        )
         found = ReplyReader((), protocol).read("rows", read_replies(file))
         assert {cell.number for cell in found.cells} <= {"1", "2"}
         return next(iter(found.cells.values())).counts
@@ -127,6 +129,10 @@ def tallied(tmp_path):
 )
 def test_weights_totals_and_repeats_are_read_by_their_meaning(tallied, text, yes, no):
     assert tallied(text) == pytest.approx({"Yes": yes, "No": no})
+
+
+def test_an_accent_is_one_letter_however_it_is_encoded(tallied):
+    assert tallied("Coding 1,S\u00ed 1,Si\u0301 1,No") == {"S\u00ed": 2, "No": 1}
 
 
 def test_all_may_be_an_answer_and_upstream_counts_every_row(tallied):

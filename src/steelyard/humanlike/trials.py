@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
+from unicodedata import normalize
 
 from steelyard.core.downloads import HubFile, fetch
 from steelyard.core.errors import SteelyardError, quote
@@ -140,15 +141,17 @@ class Trial:
 
 
 class NameSpellings:
-    """Spells each name as it was first met, so that the tables of one job agree in letter case."""
+    """Spells each name as it was first met, so that the tables of one job agree."""
 
     def __init__(self) -> None:
         self._spellings: dict[tuple[str, str], str] = {}
 
     def spell(self, kind: str, name: str) -> str:
-        return self._spellings.setdefault((kind, name.casefold()), name)
+        """Give the first spelling of a name. Case and the encoding of accents do not count."""
+        return self._spellings.setdefault((kind, normalize("NFC", name.casefold())), name)
 
     def spell_cell(self, cell: CellName) -> CellName:
+        """Give the first spelling of a cell's name."""
         experiment = self.spell("experiment", cell.experiment)
         return CellName(experiment, self.spell(f"cell of {experiment}", cell.number))
 
@@ -183,6 +186,7 @@ class OfficialFiles:
         self._rows_by_id: dict[str, dict[str, TableRow]] = {}
 
     def path(self, file: HubFile) -> Path:
+        """Find one of the files on this machine, downloading it if need be."""
         if self._folder is None:
             return fetch(file)
         name = Path(file.filename).name
