@@ -9,7 +9,7 @@ from pathlib import Path
 import huggingface_hub
 import psutil
 
-from steelyard.agreement import downloads as agreement
+from steelyard.agreement import catalogs as agreement
 from steelyard.app.results import (
     CachedModel,
     DataListing,
@@ -56,7 +56,7 @@ def examine() -> MachineCheck:
     import torch
 
     from steelyard.causal.sandbox.process import why_unavailable
-    from steelyard.models.loading import default_device
+    from steelyard.models.loading import choose_device
     from steelyard.models.memory import available_memory
 
     cache, folder = Path(huggingface_hub.constants.HF_HUB_CACHE), data_folder()
@@ -65,7 +65,7 @@ def examine() -> MachineCheck:
     problem = why_unavailable()
     details: MachineDetails = {
         "system": platform.platform(),
-        "device": str(default_device()),
+        "device": str(choose_device("auto")),
         "threads": torch.get_num_threads(),
         "gpus": [{"name": gpu.name, "memory": gpu.total_memory} for gpu in gpus],
         "memory": {"total": psutil.virtual_memory().total, "available": available_memory()},
