@@ -1,6 +1,6 @@
 """Time a sweep and a DAS step on GPT-2, in plain transformers passes over the base prompts.
 
-With --peer, pyvene does the same jobs in the same turns. It needs an environment of its passes:
+With --peer, pyvene does the same jobs in the same turns. It needs an environment of its own:
 
     python -m venv PEER && PEER/bin/pip install pyvene==0.1.8 'transformers==4.52.*'
 
