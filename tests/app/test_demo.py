@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ def test_the_demo_fills_the_boards_and_later_adds_what_it_lacked(
     cli, talker, open_report, monkeypatch, request
 ):
     monkeypatch.setattr("steelyard.app.survey._DEMO_NEW_TOKENS", 2)
+    monkeypatch.setattr("steelyard.causal.train", partial(steelyard.causal.train, epochs=2))
     demo = ["demo", "--limit", 2, "--chat-model", talker, "--out", "result.json"]
     code, out, err = cli(*demo)
     assert code == 0, err

@@ -107,7 +107,7 @@ class StepRunner:
                 return causal.sweep(source, experiment, **where)
             return causal.train(source, experiment, method, **where).result
 
-        key = {"model": model.key, **options, **self.shared}
+        key = {"model": model.key, **dict(experiment)}
         return SurveyStep("causal", method_title(method), key, run)
 
     def robustness(self, model: Backend, label: str, **options: Any) -> SurveyStep:

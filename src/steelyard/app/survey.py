@@ -12,7 +12,7 @@ from steelyard.agreement.board import table_of
 from steelyard.app.doctor import why_missing
 from steelyard.app.options import BENCHMARKS, DemoOptions, ModelReportOptions
 from steelyard.app.registry import boards
-from steelyard.app.results import Survey, SurveyPart
+from steelyard.app.results import Survey, SurveyDetails, SurveyPart, SurveyPartRecord
 from steelyard.app.steps import StepRunner, SurveyStep, folder_name
 from steelyard.circuits.options import DISCOVERY_PAIRS
 from steelyard.core.cluster import remote
@@ -84,7 +84,9 @@ def run_demo(
     names = {"model": spec.name, "model_commit": spec.commit, "chat_model": chat_spec.name}
     provenance = Provenance.of(["demo"], options, data="starter", **names)
     provenance.device = str(spec.placement()[0])
-    return _gather("demo", parts, provenance, no_people + no_catalog, home=str(folder.parent))
+    result = _gather("demo", parts, provenance, no_people + no_catalog)
+    result.details["home"] = str(folder.parent)
+    return result
 
 
 @accepts(ModelReportOptions)
@@ -131,17 +133,9 @@ def report_model(
     parts.append(SurveyPart(benchmark="agreement", reason=reason))
 
     settings = {"benchmark": list(options.benchmarks) or None, "chat_template": about.chat_template}
-    provenance = Provenance.of(
-        ["report", about.model] if about.reloadable else None,
-        options,
-        model=about.model,
-        model_commit=about.commit,
-        dtype=about.dtype,
-        device=about.device,
-        endpoint=about.settings.get("endpoint"),
-        chat_template=about.chat_template is not False,
-        settings={**settings, **about.settings},
-    )
+    words = ["report", about.model] if about.reloadable else None
+    settings |= about.settings
+    provenance = Provenance.of(words, options, **about.facts(), settings=settings)
     return _gather("report", parts, provenance, notes)
 
 
@@ -282,7 +276,7 @@ def _warn_if_missing(dataset: str, title: str, instead: str) -> list[str]:
 
 
 def _gather(
-    name: str, parts: Sequence[SurveyPart], provenance: Provenance, notes: list[str], **more: str
+    name: str, parts: Sequence[SurveyPart], provenance: Provenance, notes: list[str]
 ) -> Survey:
     """Name each score `<benchmark>/<name>`, with the label between if the benchmark ran twice."""
     scores: dict[str, Score] = {}
@@ -291,5 +285,6 @@ def _gather(
         prefix = part.benchmark + f"/{part.label}" * (benchmarks.count(part.benchmark) > 1)
         if part.result:
             scores |= {f"{prefix}/{key}": score for key, score in part.result.scores.items()}
-    details: Any = {"warnings": notes, **more, "parts": [part.model_dump() for part in parts]}
+    records = [cast(SurveyPartRecord, part.model_dump()) for part in parts]
+    details: SurveyDetails = {"warnings": notes, "parts": records}
     return Survey(benchmark=name, scores=scores, details=details, provenance=provenance)

@@ -68,11 +68,6 @@ def standing_in(copies: Mapping[str, Path]) -> Iterator[None]:
         _stand_ins.clear()
 
 
-def is_stand_in(name: str) -> bool:
-    """Tell whether a name leads to a cluster worker's copy."""
-    return name in _stand_ins
-
-
 def existing(*names: object) -> list[str]:
     """Keep those of `names` that name a file or a folder on this machine."""
     paths = (os.fspath(name) for name in names if isinstance(name, str | os.PathLike))
