@@ -61,6 +61,7 @@ ADDRESSES: dict[str, Callable[[int], str]] = {
 
 
 def measures(result: Result) -> list[Measure]:
+    """Simulate the per-item scores of a row, from its seed."""
     noise = np.random.default_rng(result.provenance.seed).normal(0, 0.1 * ITEMS**0.5, (12, ITEMS))
     found = []
     for column, score, errors in zip(COLUMNS, result.scores.values(), noise, strict=True):
@@ -82,7 +83,9 @@ def open_server(folder: Path) -> hosting.Server:
     return hosting.Server(folder / "home", {"simulated": simulated, "circuits": BOARD})
 
 
-def furnish(folder: Path) -> None:
+def prepare(folder: Path) -> None:
+    """Fill a server with simulated rows, and find a circuit for its job to score."""
+
     def row(seed: int) -> Row:
         values = np.random.default_rng(seed).normal(1, 0.3, 12).tolist()
         scores = {
@@ -108,6 +111,7 @@ def serve(folder: Path, port: int) -> None:
 
 
 def get(connection: HTTPConnection, address: str) -> float:
+    """Time one request, in milliseconds."""
     start = time.perf_counter()
     connection.request("GET", address, headers={"accept-encoding": "gzip"})
     reply = connection.getresponse()
@@ -117,6 +121,8 @@ def get(connection: HTTPConnection, address: str) -> float:
 
 
 def measure(port: int, state: str, seconds: float, turns: "itertools.count[int]") -> None:
+    """Print the times of each kind of address, with all the clients asking at once."""
+
     def client(address: Callable[[int], str]) -> list[float]:
         times, end = [], time.monotonic() + seconds
         with closing(HTTPConnection("127.0.0.1", port)) as connection:
@@ -184,5 +190,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         kept = arguments.folder or Path(scratch)
         if not (kept / "circuit.json").exists():
-            furnish(kept)
+            prepare(kept)
         run(kept, arguments.seconds)

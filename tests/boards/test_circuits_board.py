@@ -44,8 +44,8 @@ def test_the_server_and_the_command_line_find_the_same_problems(offer, tmp_path,
         "circuits", "verify", tmp_path, "--cells", ",".join(offer.cells), "--json"
     )
     assert code == 2
-    assert [vars(own) for own in verdict.problems] == json.loads(printed)["details"]["problems"]
-    assert [own.file for own in verdict.problems] == [
+    assert list(map(vars, verdict.problems)) == json.loads(printed)["details"]["problems"]
+    assert [problem.file for problem in verdict.problems] == [
         "mcqa_first",
         "ioi_second/scores.pt",
         ".",
@@ -102,7 +102,7 @@ def test_one_task_on_two_models_shares_its_items(offer, tmp_path, workplace):
     assert first.details["pairs"]["keys"] == second.details["pairs"]["keys"]
     # The same values, as another tokenizer that drops a pair would leave them.
     values = first.details["per_example"]
-    second.details["per_example"] = {name: np.array(own)[..., 1:] for name, own in values.items()}
+    second.details["per_example"] = {name: np.array(rows)[..., 1:] for name, rows in values.items()}
     del second.details["pairs"]["keys"][0]
     one, other = (BOARD.measures(result)[0] for result in (first, second))
     assert one.items != other.items

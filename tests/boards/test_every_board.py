@@ -5,27 +5,43 @@ import pickle
 import subprocess
 import sys
 from dataclasses import asdict, replace
+from functools import cache
 
 import pytest
+from pydantic import BaseModel
+from sqlalchemy import text
 
 from steelyard.app.registry import boards
-from steelyard.core.board import Entry, Offer, Workplace
+from steelyard.core.board import Entry, Offer, Row, Workplace
 from steelyard.core.errors import SteelyardError
 from steelyard.core.intervals import interval
-from steelyard.core.result import Result
-from steelyard.core.view import Chart, write_report
+from steelyard.core.result import Result, write_report
+from steelyard.core.view import Chart
+from steelyard.server import Server
 from tests.support.boards import MARKER, NAMES, SEED, case_of
 
 
-@pytest.fixture(scope="module", params=NAMES)
-def case(request, tmp_path_factory, models):
-    return case_of(request.param, tmp_path_factory.mktemp(request.param), models)
-
-
 @pytest.fixture(scope="module")
-def results(case, tmp_path_factory):
-    scored = [case.run(entry, tmp_path_factory.mktemp("scratch")) for entry in case.entries]
-    return [Result.model_validate_json(result.to_json()) for result in scored]
+def scored(tmp_path_factory, models):
+    """Gives a board's case and the Results of its two entries, as a server reads them back."""
+
+    @cache
+    def score(name):
+        case = case_of(name, tmp_path_factory.mktemp(name), models)
+        runs = [case.run(entry, tmp_path_factory.mktemp("scratch")) for entry in case.entries]
+        return case, [Result.model_validate_json(result.to_json()) for result in runs]
+
+    return score
+
+
+@pytest.fixture(params=NAMES)
+def case(request, scored):
+    return scored(request.param)[0]
+
+
+@pytest.fixture
+def results(case, scored):
+    return scored(case.board.name)[1]
 
 
 def published(board, result):
@@ -40,9 +56,9 @@ def test_nothing_private_is_published(case, results, models):
     assert MARKER in "".join(f.read_text() for f in case.private.rglob("*") if f.is_file())
     for result in results:
         assert str(SEED) not in result.to_json()
-        text = published(case.board, result)
-        assert MARKER not in text.lower()
-        assert str(models[0].parent) not in text
+        shown = published(case.board, result)
+        assert MARKER not in shown.lower()
+        assert str(models[0].parent) not in shown
 
 
 def test_redaction_keeps_only_what_it_knows(case, results):
@@ -53,8 +69,8 @@ def test_redaction_keeps_only_what_it_knows(case, results):
             return list(map(planted, value))
         if not isinstance(value, dict):
             return value
-        inner = {key: planted(own) for key, own in value.items()}
-        is_named = all(isinstance(own, dict) for own in value.values())  # such as datasets
+        inner = {key: planted(member) for key, member in value.items()}
+        is_named = all(isinstance(member, dict) for member in value.values())  # such as datasets
         return inner if is_named else inner | {"note": MARKER}
 
     result = results[0].model_copy(deep=True)
@@ -75,8 +91,8 @@ def test_a_redacted_result_has_rounded_aggregates_alone(case, results):
     def numbers(value):
         if isinstance(value, dict | list):
             assert len(value) < 20  # fewer than there are items
-            for own in value.values() if isinstance(value, dict) else value:
-                yield from numbers(own)
+            for member in value.values() if isinstance(value, dict) else value:
+                yield from numbers(member)
         elif isinstance(value, float):
             yield value
 
@@ -137,20 +153,41 @@ def test_a_damaged_result_is_refused_on_import(case, results, tmp_path):
         case.board.read(tmp_path)
 
 
-def test_all_but_the_jobs_needs_no_torch(case, results, tmp_path):
-    results[0].save(tmp_path / "scores.json")
+def test_all_but_the_jobs_needs_no_torch(scored, tmp_path):
+    for name in NAMES:
+        scored(name)[1][0].save(tmp_path / f"{name}.json")
     script = f"""
 import pathlib, sys
 from steelyard.app.registry import boards
-board = boards()[{case.board.name!r}]
-board.columns(board.default)
-(row,) = board.read(pathlib.Path({str(tmp_path)!r}))
-for result in (row.results[0], board.redact(row.results[0])):
-    board.measures(result), board.conditions(result), board.view(result)
-print(sorted({{"torch", "transformers"}} & sys.modules.keys()))
+for name in {NAMES!r}:
+    board = boards()[name]
+    board.columns(board.default)
+    (row,) = board.read(pathlib.Path({str(tmp_path)!r}))
+    for result in (row.results[0], board.redact(row.results[0])):
+        board.measures(result), board.conditions(result), board.view(result)
+    print(sorted({{"torch", "transformers"}} & sys.modules.keys()))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ("[]\n", "")
+    assert (done.stdout, done.stderr) == ("[]\n" * len(NAMES), "")
+
+
+def test_a_stored_row_is_shown_even_if_its_details_no_longer_fit(
+    case, results, tmp_path, monkeypatch
+):
+    def refuse(result):
+        raise SteelyardError("The details have become stricter.")
+
+    with Server(tmp_path, {case.board.name: case.board}) as server:
+        for private in (False, True):
+            rows = [Row(f"private: {private}", results[:1])]
+            server.admin.import_rows(case.board.name, rows, private=private)
+        with server.database.write() as session:
+            session.execute(text("UPDATE cells SET version = 1"))  # so it is measured again
+    monkeypatch.setattr(Result, "validate_details", refuse)
+    monkeypatch.setattr(Result, "__init__", BaseModel.__init__)  # without the suite's own check
+    with Server(tmp_path, {case.board.name: case.board}) as server:
+        for row in server.rows(case.board.name):
+            assert case.board.view(server.result(row.cells[0].id)).summary
 
 
 def test_a_missing_private_folder_is_an_error(case, tmp_path):
@@ -193,7 +230,7 @@ def test_the_default_offer_can_be_served(name):
         ("causal", {"cells": ["ioi/Country/gpt2"]}, "Unknown variable"),
         ("causal", {"data": "open"}, "has no open data"),
         ("robustness", {"cells": ["custom"]}, "Offer a folder"),
-        ("robustness", {"settings": {"max_new_tokens": 0}}, "max_new_tokens: .* greater than 0"),
+        ("robustness", {"settings": {"max_new_tokens": 0}}, "max new tokens must be at least 1"),
         ("humanlike", {"data": "generated"}, "nobody has answered generated"),
         ("humanlike", {"data": "open", "cells": ["E1"]}, "Choose from: E2, E3, E9"),
     ],

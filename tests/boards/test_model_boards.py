@@ -77,7 +77,7 @@ def test_a_model_is_asked_generated_questions(models, workplace):
 
 def test_uploaded_responses_are_graded_here(tmp_path, workplace):
     folder = tmp_path / "upload" / "run"
-    own = quiz.run(
+    direct = quiz.run(
         lambda _: "The best answer is A", "starter", out=folder, limit=2, datasets="agieval"
     )
     (folder / "result.json").write_text("forged")
@@ -85,7 +85,7 @@ def test_uploaded_responses_are_graded_here(tmp_path, workplace):
     assert not SCORE.is_private(SCORE.default, entry.form)
     assert SCORE.verify(entry, SCORE.default).cells == ["agieval"]
     result = SCORE.run(entry, "agieval", SCORE.default, workplace)
-    assert result.scores == own.scores
+    assert result.scores == direct.scores
     assert str(tmp_path) not in result.to_json()
 
     plan = json.loads((folder / "run.json").read_text())
@@ -177,13 +177,15 @@ def test_missing_human_data_is_the_operators_to_mend(models, monkeypatch):
 def test_uploaded_replies_rank_with_a_run_here(shared, monkeypatch, tmp_path, workplace):
     monkeypatch.setenv("STEELYARD_DATA", str(shared / "data"))
     options = {"experiments": "E9", "limit": 3, "samples": 2, "out": tmp_path / "upload"}
-    own = quiz.quietly(humanlike.run, quiz.Scripted(lambda _: "she was kind."), "open", **options)
+    direct = quiz.quietly(
+        humanlike.run, quiz.Scripted(lambda _: "she was kind."), "open", **options
+    )
     table = tmp_path / "upload" / "replies.csv"
     table.write_text(table.read_text().replace(",Subject,", ",Object,"))  # codes are not trusted
     entry = Entry("responses", table.parent)
     result = HLB.run(entry, HLB.verify(entry, HLB.default).cells[0], HLB.default, workplace)
-    assert HLB.measures(result) == HLB.measures(own)
-    assert HLB.conditions(result) == HLB.conditions(own)
+    assert HLB.measures(result) == HLB.measures(direct)
+    assert HLB.conditions(result) == HLB.conditions(direct)
 
 
 def test_replies_that_nobody_can_be_compared_with(tmp_path):

@@ -5,9 +5,14 @@ import huggingface_hub
 import pytest
 import tomlkit
 
-from steelyard.server import Server
+from steelyard.server import Server, queue
 from tests.support.board import BOARDS
 from tests.support.postgresql import running_cluster
+
+
+@pytest.fixture(autouse=True)
+def _quick_dispatcher(monkeypatch):
+    monkeypatch.setattr(queue, "TICK_SECONDS", 0.04)
 
 
 @pytest.fixture(scope="session")

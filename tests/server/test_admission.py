@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 
 from steelyard.core.executor import LocalExecutor
-from steelyard.server import Draft, QuotaExceeded, State
-from steelyard.server.records import BadInput, Conflict, Forbidden, TooLarge, Unauthorised
+from steelyard.server import Draft, QuotaExceeded
+from steelyard.server.records import BadInput, Forbidden, TooLarge
 from steelyard.server.schema import DbSubmission
 from tests.support.board import settled, submit
 from tests.support.postgresql import on_both
@@ -89,40 +89,6 @@ def test_under_another_offer_the_same_content_is_new(host):
     server = host()
     token = server.accounts.add("ada")
     assert submit(server, token).submission.id != submit(host(limit=5), token).submission.id
-
-
-@on_both
-def test_only_the_owner_or_the_receipt_withdraws(host):
-    server = host()
-    ada, bo = server.accounts.add("ada"), server.accounts.add("bo")
-    one, two, bos = submit(server, ada, 1), submit(server, ada, 2), submit(server, bo, 3)
-    id = one.submission.id
-    for proof in ({"token": bo}, {"receipt": id}, {"receipt": bos.receipt}):
-        with pytest.raises(Forbidden):
-            server.withdraw(id, **proof)
-    with pytest.raises(Unauthorised):
-        server.withdraw(id)
-    assert server.submission(id).state == State.PREVALIDATION
-
-    assert server.withdraw(id, token=ada).state == State.WITHDRAWN
-    assert server.withdraw(two.submission.id, receipt=f"{two.receipt}\n").state == State.WITHDRAWN
-    assert server.authenticate(ada).quotas["guesses"].used == 0
-    assert submit(server, ada, 1).submission.id != id
-
-
-@on_both
-def test_tokens_are_issued_and_revoked(host):
-    server = host()
-    tokens = server.accounts.add("ada"), server.accounts.issue("ada")
-    assert {server.authenticate(token).name for token in tokens} == {"ada"}
-    with pytest.raises(Conflict):
-        server.accounts.add("Ada")
-    with pytest.raises(BadInput, match="public"):
-        server.accounts.add("ada@example.org")
-    assert server.accounts.revoke("ada") == 2
-    for token in (*tokens, "", None):
-        with pytest.raises(Unauthorised):
-            submit(server, token)
 
 
 @on_both

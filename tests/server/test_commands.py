@@ -9,15 +9,15 @@ from steelyard.core.executor import LocalExecutor
 from steelyard.server import Server, State, client
 from steelyard.server.config import read_config
 from tests.support.board import BOARDS, MARKER, result, settled, submit
-from tests.support.hosting import serving
+from tests.support.site import hosted
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """A served home whose jobs run only when a test starts them."""
     home = tmp_path_factory.mktemp("site")
-    with serving(home, "--no-jobs") as process, Server(home, BOARDS) as server:
-        server.url = process.url
+    with Server(home, BOARDS) as server, hosted(server) as visitor:
+        server.url = str(visitor.base_url).rstrip("/")
         yield server
 
 
@@ -135,6 +135,14 @@ def test_accounts(admin, home):
     assert admin("revoke", "bo")[0] == 2
 
 
+def test_the_home_and_the_database_come_from_the_environment(cli, home, small_boards, monkeypatch):
+    monkeypatch.setenv("STEELYARD_HOME", str(home))
+    monkeypatch.setenv("STEELYARD_DATABASE", "")  # as a shell leaves a variable that is cleared
+    assert cli("admin", "init")[1].strip() == str(home / "config.toml")
+    monkeypatch.setenv("STEELYARD_DATABASE", "mysql://a@b/c")
+    assert "postgresql://USER" in cli("admin", "rows")[2]
+
+
 def test_import_hide_backup_restore_export(admin, cli, tmp_path):
     result("north", 0.5).save(file := tmp_path / "north.json")
     id = admin("import", "guesses", file, "--name", "Halfway", "--baseline")[1].strip()
@@ -142,7 +150,7 @@ def test_import_hide_backup_restore_export(admin, cli, tmp_path):
     assert admin("hide", id, "--reason", "Wrong split")[0] == 0
     assert "Wrong split" in admin("rows")[1]
     assert json.loads(admin("hide", id, "--undo", "--json")[1]) == {"id": id, "hidden": None}
-    admin("flag", id, "--reason", "Unchecked")
+    admin("flag", id, "--reason", "-Unchecked")
     assert admin("backup", tmp_path / "all.zip")[0] == 0
     new = ("--home", tmp_path / "new")
     assert cli("admin", "restore", tmp_path / "all.zip", *new)[0] == 0

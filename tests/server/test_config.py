@@ -43,7 +43,7 @@ def test_as_windows_saves_it(tmp_path, mark, encoding):
         ("title = 'x'", "format = 1"),
         ("format = 2", "format 2.*Upgrade"),
         ("format = 1\ntitle = x", "not valid TOML.*line 2"),
-        ("format = 1\n[jobs]\nworker = 2", r"jobs\.worker: there is no such"),
+        ("format = 1\n[jobs]\nworker = 2", r"jobs\.worker: there is no such field"),
         ("format = 1\n[jobs]\nrun_minutes = nan", r"jobs\.run_minutes"),
         ("format = 1\n[boards.guess]", "Did you mean 'guesses'"),
         ("format = 1\nboards = 3", "boards"),

@@ -1,7 +1,6 @@
 """`kill -9` of the real server and of its jobs."""
 
 import random
-import signal
 import time
 from contextlib import suppress
 
@@ -65,8 +64,9 @@ def test_a_job_survives_being_killed_and_the_loss_of_its_server(host, home, tmp_
 
     with serving(home) as process:
         job = next_job()
-        process.send_signal(signal.SIGTERM)
-        assert process.wait(60) == 0
+        process.terminate()
+        process.join(60)
+        assert process.exitcode == 0
     assert is_gone(job)
     assert not server.health().worker_alive
     log = (home / "logs" / "server.log").read_text()

@@ -7,10 +7,20 @@ import tempfile
 import psutil
 import pytest
 
+from steelyard.core.board import Verdict
 from steelyard.core.executor import LocalExecutor
 from steelyard.server import State
+from steelyard.server.queue import JobQueue
 from tests.support.board import MARKER, settled, submit, wait_for
 from tests.support.hosting import is_gone, last_job
+
+
+def past_its_check(server, token, **order):
+    """Submit one cell and pass its check by hand, which spares a child process."""
+    id = submit(server, token, **order).submission.id
+    jobs = JobQueue(server.database, server.config, server.boards)
+    jobs.close(jobs.claim(check=True), Verdict(["north"]))
+    return id
 
 
 @pytest.fixture
@@ -18,7 +28,7 @@ def blocked(host, tmp_path):
     """A server whose one job is running, and waits for the file `go`."""
     server = host()
     token = server.accounts.add("ada")
-    id = submit(server, token, pid=str(tmp_path / "pid"), until=str(tmp_path / "go")).submission.id
+    id = past_its_check(server, token, pid=str(tmp_path / "pid"), until=str(tmp_path / "go"))
     server.start()
     return server, token, id, wait_for(lambda: last_job(tmp_path / "pid"))
 
@@ -53,7 +63,7 @@ def test_a_clean_shutdown_uses_no_attempt(blocked, tmp_path):
 def test_a_bad_end_fails_the_attempt_and_not_the_server(host, home, order, minutes, error):
     before = set(psutil.Process().children())
     server = host(jobs={"attempts": 1, "run_minutes": minutes})
-    id = submit(server, server.accounts.add("ada"), **order).submission.id
+    id = past_its_check(server, server.accounts.add("ada"), **order)
     server.start()
     assert settled(server, id, State.FAILED).jobs[0].error == error
     assert server.health().worker_alive

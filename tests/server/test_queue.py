@@ -125,11 +125,12 @@ def test_a_private_item_reaches_nobody_but_the_operator(host, home, caplog):
     caplog.set_level("INFO")
     for fail, state in (("message", State.FAILED), ("exception", State.FAILED), ("", "FINISHED")):
         id = settled(server, submit(server, token, fail=fail).submission.id, state).id
-        assert MARKER in repr(server.admin.jobs(id))
+        job = server.admin.jobs(id)[1]
+        assert MARKER in (job.traceback or job.result.to_json())
     (row,) = server.rows("guesses")
     shown = server.result(row.cells[0].id)
     assert shown.scores["north"].value == 0.62
-    public = repr([server.queue(), row, shown, server.authenticate(token), caplog.text])
+    public = repr([server.queue(), row, shown.to_json(), server.authenticate(token), caplog.text])
     assert "north: could not be evaluated" in public
     for secret in (MARKER, "example.org", str(home)):
         assert secret not in public

@@ -3,6 +3,7 @@ from sqlalchemy import select
 
 from steelyard.core.board import DRAWS, Row
 from steelyard.core.errors import SteelyardError
+from steelyard.core.executor import LocalExecutor
 from steelyard.server.records import NotFound
 from steelyard.server.schema import DbCell
 from tests.support.board import BOARDS, MARKER, result, settled, submit
@@ -59,6 +60,15 @@ def test_one_wrong_result_imports_nothing(host):
     assert server.rows("guesses") == ()
 
 
+def test_an_import_takes_the_commands_options(host):
+    server, rows = host(), [Row("a", [result("north", 0)]), Row("b", [result("south", 0)])]
+    with pytest.raises(SteelyardError, match="parameters must be at least 1"):
+        server.admin.import_rows("guesses", rows, parameters=0)
+    server.admin.import_rows("guesses", rows, name="Both", description="Joined")
+    (row,) = server.rows("guesses")
+    assert (row.name, row.description, len(row.cells)) == ("Both", "Joined", 2)
+
+
 def test_a_private_import_is_redacted(host):
     server = host()
     server.admin.import_rows("guesses", [Row("Mine", [result("north", 0)])], private=True)
@@ -89,7 +99,7 @@ def test_flagging_and_hiding_reach_another_servers_cache(host):
 @on_both
 def test_cells_of_an_earlier_release_are_measured_again_from_their_whole_results(host):
     server = host()
-    server.start()
+    server.start(LocalExecutor)
     settled(server, submit(server, server.accounts.add("ada"), 0.123).submission.id)
     server.admin.import_rows("guesses", [Row("Kept", [result("north", 0.2)])], private=True)
     submitted, imported = server.rows("guesses")

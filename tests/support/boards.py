@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -20,9 +21,14 @@ GRAPH = Graph(3, 4, 24)
 CARD = "---\nlicense: mit\n---\n" + "A tiny model with random weights, made for a test. " * 6
 
 
+@cache
+def gpt2_tokenizer():
+    return transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+
+
 def save_model(folder, family="llama", seed=0):
     """With GPT-2's tokenizer, so that it can read every task's rows."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    tokenizer = gpt2_tokenizer()
     end = tokenizer.eos_token_id
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 512}
     module = tiny.build(family, **sizes, bos_token_id=end, eos_token_id=end)

@@ -3,34 +3,48 @@
 import html
 import re
 import socket
+import ssl
 import threading
 from contextlib import contextmanager
 
 import httpx
+import jinja2
 import uvicorn
 
 from steelyard.web import create_app
-from tests.support.board import wait_for
 
 _MANY = re.compile(r"(?<=sort=).*|(?<=benchmark=).*")
+
+
+class _CompiledTemplates(jinja2.BytecodeCache, dict):
+    """Every site would compile its templates anew, which takes longer than most tests."""
+
+    def load_bytecode(self, bucket):
+        bucket.code = self.get(bucket.key)
+
+    def dump_bytecode(self, bucket):
+        self[bucket.key] = bucket.code
+
+
+_COMPILED = _CompiledTemplates()
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # unused, and the default one is slow to load
 
 
 @contextmanager
 def hosted(server):
     """A client of the server's site, with a cookie jar of its own."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        runner = uvicorn.Server(uvicorn.Config(create_app(server), log_config=None))
-        thread = threading.Thread(target=runner.run, args=([listener],), daemon=True)
-        thread.start()
-        wait_for(lambda: runner.started)
-        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        try:
-            with httpx.Client(base_url=address, timeout=120, trust_env=False) as client:
-                yield client
-        finally:
-            runner.should_exit = True
-            thread.join()
+    app = create_app(server)
+    app.state.site.templates.bytecode_cache = _COMPILED
+    listener = socket.create_server(("127.0.0.1", 0))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    runner = uvicorn.Server(uvicorn.Config(app, log_config=None))
+    threading.Thread(target=runner.run, args=([listener],), daemon=True).start()
+    try:
+        with httpx.Client(base_url=address, timeout=120, trust_env=False, verify=_TLS) as client:
+            yield client
+    finally:
+        runner.should_exit = True  # it closes the socket, within a tenth of a second
 
 
 def send_form(client, path, fields=(), **options):

@@ -46,21 +46,10 @@ def add(host):
 
 
 @pytest.fixture
-def visit(browser):
-    """Opens a page in a new browser. No page may log an error or ask another host for anything."""
-    problems, contexts = [], []
-
-    def visit(address, **options):
-        contexts.append(browser.new_context(**options))
-        page = contexts[-1].new_page()
-        home = (str(address).rpartition("/")[0] + "/", "data:", "blob:")
-        page.on("request", lambda sent: sent.url.startswith(home) or problems.append(sent.url))
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("console", lambda line: line.type == "error" and problems.append(line.text))
-        page.goto(str(address))
-        return page
-
-    yield visit
-    for context in contexts:
-        context.close()
-    assert problems == []
+def rows(add):
+    return {
+        "steady": add("steady", 0.55, 0.55),
+        "northern": add("northern", 0.5, 3, baseline=True),
+        "southern": add("southern", 2, 0.5, origin="self-reported"),
+        "half": add("half", 0.6),
+    }

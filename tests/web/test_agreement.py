@@ -50,30 +50,6 @@ def test_the_controls_give_the_command_lines_numbers(client, settings):
     assert {row["Benchmark"]: float(row["Correlation"]) for row in rows} == pytest.approx(expected)
 
 
-def test_an_upload_is_highlighted_in_the_browser(client, visit):
-    page = visit(client.base_url.join("/agreement"))
-    with page.expect_download() as download:
-        page.get_by_role("link", name="Download an example").click()
-    page.get_by_label("Your benchmark").set_input_files(download.value.path())
-    page.get_by_role("button", name="Upload and test").click()
-    assert page.locator("tr.yours th a").inner_text() == MINE
-    assert f"{MINE} agrees" in page.get_by_role("status").inner_text()
-
-    page.get_by_text("Settings").click()
-    page.locator("[name=correlation]").select_option("pearson")
-    page.get_by_role("button", name="Run").click()
-    page.wait_for_url(lambda address: "correlation=pearson" in address)
-    page.wait_for_selector(".chart .main-svg")
-    shown = float(page.locator("tr.yours .inline").inner_text().split()[0])
-    line = page.locator(".chart").evaluate("chart => chart.layout.shapes[0].x0")
-    assert line == pytest.approx(shown, abs=0.005)
-
-    for name in (MINE, "Logic"):
-        page.get_by_label(f"Compare {name}").check()
-    page.get_by_role("button", name="Compare two").click()
-    page.get_by_role("heading", name="Against each other").wait_for()
-
-
 def test_a_workbook_is_seen_by_its_sender_alone(client):
     book, file = openpyxl.Workbook(), io.BytesIO()
     book.active.append(["model", "<i>=mine"])

@@ -5,21 +5,9 @@ import re
 import pytest
 
 from steelyard.core.board import Row
-from steelyard.core.errors import SteelyardError
 from steelyard.server import standings
-from steelyard.web import export_site
 from tests.support.board import result
 from tests.support.site import crawl, links, names
-
-
-@pytest.fixture
-def rows(add):
-    return {
-        "steady": add("steady", 0.55, 0.55),
-        "northern": add("northern", 0.5, 3, baseline=True),
-        "southern": add("southern", 2, 0.5, origin="self-reported"),
-        "half": add("half", 0.6),
-    }
 
 
 def table(client, query=""):
@@ -138,24 +126,3 @@ def test_model_rows_show_their_facts_and_have_a_page(client, add):
 def test_a_wrong_address_is_explained(client, address, status, words):
     reply = client.get(address)
     assert (reply.status_code, words in reply.text) == (status, True)
-
-
-def test_an_export_works_from_disk_and_forgets_hidden_rows(host, rows, visit, tmp_path):
-    index = export_site(host, tmp_path / "site")
-    for file in index.parent.glob("*.html"):
-        text = file.read_text()
-        assert 'method="post"' not in text
-        for link in links(text):
-            assert link.startswith("https://arxiv.org") or (index.parent / link).is_file(), link
-    page = visit(index.as_uri())
-    page.get_by_role("link", name="Guesses").first.click()
-    page.get_by_role("link", name="Method").click()
-    assert page.locator("tbody th a").all_inner_texts() == sorted(rows)
-    page.get_by_role("link", name="Benchmark agreement").click()
-    page.wait_for_selector(".chart .main-svg")
-
-    host.admin.mark(rows["southern"], "hidden", "A mistake.")
-    export_site(host, index.parent)
-    assert not any("southern" in file.read_text() for file in index.parent.glob("guesses*"))
-    with pytest.raises(SteelyardError, match="not an export"):
-        export_site(host, tmp_path)

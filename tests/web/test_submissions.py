@@ -4,6 +4,7 @@ import re
 
 import httpx
 
+from steelyard.core.executor import LocalExecutor
 from steelyard.server import Server, State
 from steelyard.server.client import ACCOUNT, HEALTH, QUEUE, SUBMISSION, SUBMISSIONS, WITHDRAW
 from steelyard.web import export_site
@@ -118,7 +119,7 @@ def test_nothing_private_reaches_a_page_a_reply_or_an_export(client, host, token
     config = host.home.config
     config.write_text(re.sub(r"attempts = \d+", "attempts = 1", config.read_text()))
     with Server(config.parent, BOARDS) as worker:
-        worker.start()
+        worker.start(LocalExecutor)
         rows = [settled(host, id).rows[0] for id in (good, other)]
         settled(host, bad, State.FAILED)
     assert MARKER in host.admin.jobs(good)[1].result.to_json()

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from cyclopts import App
+from cyclopts import App, Parameter
 from pydantic import BaseModel, TypeAdapter
 
 import steelyard
@@ -27,6 +27,13 @@ if TYPE_CHECKING:
     from steelyard.server import Client, Server, Submission
 
 admin = App(name="admin", help="Look after a leaderboard that you host.")
+
+AccountName = Annotated[str, Parameter(help="The account's public name.")]
+BoardName = Annotated[str, Parameter(help="The board: circuits, causal, robustness or humanlike.")]
+SubmissionId = Annotated[str, Parameter(help="The submission's id.")]
+RowId = Annotated[str, Parameter(help="A row's id, or a finished submission's for all its rows.")]
+BackupFile = Annotated[Path, Parameter(help="The backup, which is a zip file.")]
+Wait = Annotated[bool, Parameter(help="Follow the submission, and exit with 1 unless it finishes.")]
 
 
 class ReplyOutput(JsonOutput):
@@ -88,20 +95,18 @@ def serve(*, home: HomeOptions = HomeOptions(), options: ServeOptions = ServeOpt
 
 
 def submit(
-    board: str,
+    board: BoardName,
     source: str,
     /,
     *,
-    wait: bool = False,
+    wait: Wait = False,
     options: SubmitOptions = SubmitOptions(),
     output: ReplyOutput = ReplyOutput(),
 ) -> None:
     """Send a method or a model to a leaderboard.
 
     Args:
-        board: The board to send it to: circuits, causal, robustness or humanlike.
         source: A folder, an archive, a file of responses, or an id on the hub.
-        wait: Follow the submission to its end, and exit with 1 unless it finishes.
     """
     output.check([source])
     if options.dry_run:
@@ -125,7 +130,7 @@ def status(
     id: str | None = None,
     /,
     *,
-    wait: bool = False,
+    wait: Wait = False,
     options: ClientOptions = ClientOptions(),
     output: ReplyOutput = ReplyOutput(),
 ) -> None:
@@ -133,7 +138,6 @@ def status(
 
     Args:
         id: The submission to show. By default, all of yours, or everyone's if you give no token.
-        wait: Follow the submission to its end, and exit with 1 unless it finishes.
     """
     output.check()
     with _connect(options) as client:
@@ -149,17 +153,16 @@ def status(
 
 
 def withdraw(
-    id: str,
+    id: SubmissionId,
     /,
     *,
     receipt: str | None = None,
     options: ClientOptions = ClientOptions(),
     output: ReplyOutput = ReplyOutput(),
 ) -> None:
-    """Take a submission out of the queue, and get its slot back.
+    """Take an unfinished submission out of the queue, and get its slot back.
 
     Args:
-        id: A submission that has not finished.
         receipt: The submission's receipt, which serves in place of its owner's token.
     """
     output.check()
@@ -177,12 +180,11 @@ def init(*, options: AdminOptions = AdminOptions()) -> None:
 
 @admin.command
 def add_account(
-    name: str, /, *, email: str | None = None, options: AdminOptions = AdminOptions()
+    name: AccountName, /, *, email: str | None = None, options: AdminOptions = AdminOptions()
 ) -> None:
     """Open an account and print its token, which is not shown again.
 
     Args:
-        name: The account's public name.
         email: The owner's e-mail address, which only you can see.
     """
     with _open_server(options, make=True) as server:
@@ -191,16 +193,16 @@ def add_account(
 
 
 @admin.command
-def token(name: str, /, *, options: AdminOptions = AdminOptions()) -> None:
-    """Print one more token for the account NAME."""
+def token(name: AccountName, /, *, options: AdminOptions = AdminOptions()) -> None:
+    """Print one more token for an account."""
     with _open_server(options) as server:
         issued = server.accounts.issue(name)
     options.reply({"name": name, "token": issued}, issued)
 
 
 @admin.command
-def revoke(name: str, /, *, options: AdminOptions = AdminOptions()) -> None:
-    """Revoke every token of the account NAME."""
+def revoke(name: AccountName, /, *, options: AdminOptions = AdminOptions()) -> None:
+    """Revoke every token of an account."""
     with _open_server(options) as server:
         revoked = server.accounts.revoke(name)
     options.reply({"name": name, "revoked": revoked})
@@ -222,8 +224,8 @@ def rows(*, options: AdminOptions = AdminOptions()) -> None:
 
 
 @admin.command
-def show(id: str, /, *, options: AdminOptions = AdminOptions()) -> None:
-    """Show the private tracebacks of the submission ID, and with --json its whole Results."""
+def show(id: SubmissionId, /, *, options: AdminOptions = AdminOptions()) -> None:
+    """Show a submission's tracebacks, and with --json its whole Results. Both are private."""
     with _open_server(options) as server:
         found, jobs = server.submission(id), server.admin.jobs(id)
     if options.as_json:
@@ -236,8 +238,8 @@ def show(id: str, /, *, options: AdminOptions = AdminOptions()) -> None:
 
 
 @admin.command
-def retry(id: str, /, *, options: AdminOptions = AdminOptions()) -> None:
-    """Queue the failed submission ID again, keeping its finished cells."""
+def retry(id: SubmissionId, /, *, options: AdminOptions = AdminOptions()) -> None:
+    """Queue a failed submission again, keeping its finished cells."""
     with _open_server(options) as server:
         server.admin.retry(id)
     options.reply({"id": id, "state": "PENDING"})
@@ -245,20 +247,20 @@ def retry(id: str, /, *, options: AdminOptions = AdminOptions()) -> None:
 
 
 @admin.command
-def hide(id: str, /, *, options: MarkOptions = MarkOptions()) -> None:
-    """Take the row ID, or the rows of the finished submission ID, off the board."""
+def hide(id: RowId, /, *, options: MarkOptions = MarkOptions()) -> None:
+    """Take a row off its board."""
     _mark(id, "hidden", options)
 
 
 @admin.command(name="flag")
-def flag_(id: str, /, *, options: MarkOptions = MarkOptions()) -> None:
-    """Put a warning beside the row ID, or beside the rows of the finished submission ID."""
+def flag_(id: RowId, /, *, options: MarkOptions = MarkOptions()) -> None:
+    """Put a warning beside a row."""
     _mark(id, "flag", options)
 
 
 @admin.command(name="import")
 def import_(
-    board: str,
+    board: BoardName,
     paths: list[Path],
     /,
     *,
@@ -268,7 +270,6 @@ def import_(
     """Put results on a board, and print the ids of their rows.
 
     Args:
-        board: The board to put them on: circuits, causal, robustness or humanlike.
         paths: Saved Results, the published leaderboard's result files, or folders of either.
     """
     with _open_server(options, make=True) as server:
@@ -280,8 +281,8 @@ def import_(
 
 
 @admin.command
-def backup(file: Path, /, *, options: AdminOptions = AdminOptions()) -> None:
-    """Save the database, the uploads, the config and the secret in the zip FILE."""
+def backup(file: BackupFile, /, *, options: AdminOptions = AdminOptions()) -> None:
+    """Save the database, the uploads, the config and the secret in one file."""
     check_name(file, "a zip archive")
     with _open_server(options) as server:
         steelyard.server.back_up(server, file)
@@ -290,8 +291,8 @@ def backup(file: Path, /, *, options: AdminOptions = AdminOptions()) -> None:
 
 
 @admin.command
-def restore(file: Path, /, *, options: AdminOptions = AdminOptions()) -> None:
-    """Make a new home from the backup FILE, on SQLite or on an empty --database."""
+def restore(file: BackupFile, /, *, options: AdminOptions = AdminOptions()) -> None:
+    """Make a new home from a backup, on SQLite or on an empty --database."""
     steelyard.server.restore(file, options.folder, database=options.database)
     options.reply({"home": str(options.folder)})
     note(f"Restored {file} to {options.folder}")
@@ -299,7 +300,11 @@ def restore(file: Path, /, *, options: AdminOptions = AdminOptions()) -> None:
 
 @admin.command
 def export(folder: Path, /, *, options: AdminOptions = AdminOptions()) -> None:
-    """Write the public site to FOLDER as static files."""
+    """Write the public site as static files.
+
+    Args:
+        folder: An empty folder, or one that holds an earlier export.
+    """
     from steelyard.web import export_site
 
     check_name(folder, "a folder")

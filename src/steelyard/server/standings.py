@@ -191,7 +191,7 @@ class Listing:
         return replace(self, parts=[part for part in parts if part[1]])
 
     def to_json(self) -> str:
-        """Write the tables as a `BoardExport`."""
+        """Write the tables as an `Export`."""
         tables = [
             RankedTable(
                 conditions=table.conditions,
@@ -205,7 +205,7 @@ class Listing:
             for table, lines in self.parts
         ]
         name = self.standings.board.name
-        return BoardExport(board=name, view=self.metric.key, tables=tables).model_dump_json()
+        return Export(board=name, view=self.metric.key, tables=tables).model_dump_json()
 
     def to_csv(self) -> str:
         """Write the tables as one CSV, with a line for each row."""
@@ -335,7 +335,7 @@ def _distinct(names: Iterable[str | None]) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
 
 
-class ExportedScore(BaseModel):
+class Number(BaseModel):
     """A score with its 95% interval. Rates are fractions, and private numbers are rounded."""
 
     value: float
@@ -365,9 +365,9 @@ class RankedRow(BaseModel):
     dtype: str | None
     commit: str | None
     covered: int
-    average: ExportedScore | None
-    score: ExportedScore | None = Field(description="MIB's mean of 1 / (1 + e^-x).")
-    cells: dict[str, ExportedScore | None] = Field(description="The scores, by column key.")
+    average: Number | None
+    score: Number | None = Field(description="MIB's mean of 1 / (1 + e^-x).")
+    cells: dict[str, Number | None] = Field(description="The scores, by column key.")
     results: dict[str, str] = Field(description="The ID of /BOARD/cells/ID.json, by column key.")
 
 
@@ -383,7 +383,7 @@ class RankedTable(BaseModel):
     rows: list[RankedRow]
 
 
-class BoardExport(BaseModel):
+class Export(BaseModel):
     """One view of a board, as `/BOARD.json` gives it."""
 
     format: int = EXPORT_FORMAT
@@ -392,6 +392,5 @@ class BoardExport(BaseModel):
     tables: list[RankedTable]
 
 
-def _exported(figure: Figure | None) -> ExportedScore | None:
-    fields = ExportedScore.model_fields
-    return figure and ExportedScore.model_validate(dict(zip(fields, figure, strict=True)))
+def _exported(figure: Figure | None) -> Number | None:
+    return figure and Number.model_validate(dict(zip(Number.model_fields, figure, strict=True)))

@@ -11,7 +11,7 @@ from steelyard.agreement import board as agreement
 from steelyard.core.board import Column
 from steelyard.core.result import Result
 from steelyard.server.ranking import compare
-from steelyard.server.standings import BoardExport, Selection, select, usual_order
+from steelyard.server.standings import Export, Selection, select, usual_order
 from steelyard.web.rendering import PackedReply, ThisSite
 
 router = APIRouter()
@@ -73,7 +73,7 @@ def _asset(name: str) -> PackedReply:
     return PackedReply(text, _MEDIA_TYPES[name.rpartition(".")[2]])
 
 
-@router.get("/{board}.json", response_model=BoardExport)
+@router.get("/{board}.json", response_model=Export)
 def table_as_json(site: ThisSite, request: Request, board: str, asked: _Asked) -> Response:
     """Give a board's tables as JSON. It takes the same filters as the board's page."""
     standings = site.boards[board]

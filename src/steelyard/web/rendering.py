@@ -77,9 +77,9 @@ class WebSite:
         self._lock = Lock()
         self._fragments: WeakKeyDictionary[object, dict[Hashable, Markup]] = WeakKeyDictionary()
         menu = {name: board.title for name, board in server.boards.items()}
-        self._templates = templates("steelyard.web")
-        self._templates.filters |= _FILTERS
-        self._templates.globals |= {
+        self.templates = templates("steelyard.web")
+        self.templates.filters |= _FILTERS
+        self.templates.globals |= {
             "link": links,
             "live": links.live,
             "menu": menu | ({agreement.NAME: agreement.TITLE} if self.agreement else {}),
@@ -90,7 +90,7 @@ class WebSite:
 
     def render(self, template: str, /, **context: Any) -> str:
         """Fill in a template."""
-        return self._templates.get_template(f"{template}.html").render(context)
+        return self.templates.get_template(f"{template}.html").render(context)
 
     def page(self, template: str, status: int = 200, /, **context: Any) -> Response:
         """Answer with a page."""
