@@ -1,5 +1,5 @@
 import random
-from functools import partial
+from functools import cache, partial
 from itertools import product
 
 import pytest
@@ -16,17 +16,19 @@ def all_edges(circuit):
     return circuit.top_n(circuit.graph.n_edges).edges()
 
 
+@cache
+def derivatives(model, fraction, edges):
+    """The mean derivative [edges] at one point of the path, which several methods visit."""
+    amounts = torch.zeros(len(edges), requires_grad=True)
+    by_edge = dict(zip(edges, amounts, strict=True))
+    metrics = [reference.nudged(model.module, pair, fraction)(by_edge) for pair in tiny.pairs(6)]
+    return torch.autograd.grad(torch.stack(metrics).mean(), amounts)[0]
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_scores_are_the_mean_derivative_along_each_edge(model, method):
-    pairs = tiny.pairs(6)
-    ours = all_edges(discover(model, pairs, method, steps=3))
-    amounts = torch.zeros(len(ours), requires_grad=True)
-    metrics = [
-        reference.nudged(model.module, pair, fraction)(dict(zip(ours, amounts, strict=True)))
-        for pair in pairs
-        for fraction in METHODS[method]
-    ]
-    (wanted,) = torch.autograd.grad(torch.stack(metrics).mean(), amounts)
+    ours = all_edges(discover(model, tiny.pairs(6), method, steps=3))
+    wanted = torch.stack([derivatives(model, at, tuple(ours)) for at in METHODS[method]]).mean(0)
     torch.testing.assert_close(
         torch.tensor(list(ours.values())), wanted, atol=1e-5 * wanted.abs().max(), rtol=0
     )
@@ -39,8 +41,7 @@ def test_eap_ig_activations_credits_each_sublayers_runs_to_its_own_edges(model):
     for pair, ablated in zip(
         pairs, definitions.replacements(model.module, pairs, "patching"), strict=True
     ):
-        with torch.no_grad():
-            clean = reference.run(model.module, pair.clean)[0]
+        clean = reference.plain_outputs(model.module, pair.clean)
         for span, fraction in product(graph.sublayers, (0.5, 1)):
             moved = partial(_moved, graph, graph.sources[span], fraction, amounts, clean, ablated)
             logits = reference.run(model.module, pair.clean, moved)[1]
@@ -67,20 +68,26 @@ def test_a_nodes_score_is_the_sum_of_its_edges_and_of_its_neurons(model):
     assert nodes.abs().min() > 1e-5
 
 
-@pytest.mark.parametrize("method", METHODS)
 @torch.no_grad()
-def test_gemmas_head_scores_by_finite_differences(tiny_folder, method):
+def test_gemmas_head_scores_by_finite_differences(tiny_folder):
     """Upstream leaves the post-attention norm out of these, so its values cannot check them."""
     model = steelyard.load_model(tiny_folder("gemma2"), device="cpu", dtype="float64")
-    pairs, step = tiny.pairs()[4:6], 3e-3
-    ours = all_edges(discover(model, pairs, method, steps=3))
-    metrics = [reference.nudged(model.module, p, at) for p in pairs for at in METHODS[method]]
-    heads = sorted((edge for edge in ours if edge[0] == "a"), key=lambda edge: -abs(ours[edge]))
-    for edge in heads[:10] + random.Random(0).sample(heads[10:], 15):
-        slopes = [(metric({edge: step}) - metric({edge: -step})) / (2 * step) for metric in metrics]
-        assert ours[edge] == pytest.approx(
-            torch.stack(slopes).mean().item(), abs=1e-3 * abs(ours[heads[0]])
-        )
+    pairs, step = tiny.pairs()[4:6], torch.tensor(3e-3, dtype=torch.float64)
+
+    @cache
+    def slope(edge, fraction):
+        metrics = [reference.nudged(model.module, pair, fraction) for pair in pairs]
+        rises = [metric({edge: step}) - metric({edge: -step}) for metric in metrics]
+        return float(torch.stack(rises).mean() / (2 * step))
+
+    for method, fractions in METHODS.items():
+        ours = all_edges(discover(model, pairs, method, steps=3))
+        heads = [edge for edge in ours if edge[0] == "a"]
+        strongest = sorted(heads, key=lambda edge: -abs(ours[edge]))[:10]
+        shuffled = random.Random(0).sample(heads, len(heads))  # in one order, to share slopes
+        for edge in strongest + [edge for edge in shuffled if edge not in strongest][:15]:
+            wanted = sum(slope(edge, fraction) for fraction in fractions) / len(fractions)
+            assert ours[edge] == pytest.approx(wanted, abs=1e-3 * abs(ours[strongest[0]]))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import random
+from functools import cache
 
 import pytest
 import torch
@@ -20,24 +21,21 @@ def tokens(model, n=12):
     return tokenise(model, Pairs.of(tiny.pairs(n))).kept
 
 
-@pytest.mark.parametrize("batch_size", [1, 5, 100])
-def test_batch_size_changes_nothing(model, batch_size):
+def test_batch_size_changes_nothing(model):
     pairs = tiny.pairs()
     circuit = discover(model, pairs)
-    torch.testing.assert_close(discover(model, pairs, batch_size=batch_size).scores, circuit.scores)
-    usual, sized = (evaluate(model, pairs, circuit, batch_size=size) for size in (None, batch_size))
-    torch.testing.assert_close(
-        sized.details["per_example"], usual.details["per_example"], atol=2e-5, rtol=0
-    )
+    usual = evaluate(model, pairs, circuit).details["per_example"]
+    for size in (1, 5, 100):
+        torch.testing.assert_close(discover(model, pairs, batch_size=size).scores, circuit.scores)
+        sized = evaluate(model, pairs, circuit, batch_size=size).details["per_example"]
+        torch.testing.assert_close(sized, usual, atol=2e-5, rtol=0)
 
 
 def test_row_order_changes_nothing_not_even_an_interval(model):
-    pairs = tiny.pairs(30)
-    order = random.Random(0).sample(range(30), 30)
-    shuffled = [pairs[i] for i in order]
-    circuit = discover(model, pairs)
+    pairs, order = tiny.pairs(30), random.Random(0).sample(range(30), 30)
+    shuffled, (circuit, usual) = [pairs[i] for i in order], in_float32(model)
     assert torch.equal(discover(model, shuffled).scores, circuit.scores)
-    usual, other = evaluate(model, pairs, circuit), evaluate(model, shuffled, circuit)
+    other = evaluate(model, shuffled, circuit)
     assert other.scores == usual.scores
     assert other.provenance.data_hash == usual.provenance.data_hash
     full = usual.details["per_example"]["full"]
@@ -60,6 +58,12 @@ def test_batches_do_not_grow_with_the_number_of_pairs(llama):
         assert sum(len(pairs[i].clean) - pairs[i].start for i in batch) <= CPU_ROWS
 
 
+@cache
+def in_float32(model):
+    circuit = discover(model, tiny.pairs(30))
+    return circuit, evaluate(model, tiny.pairs(30), circuit)
+
+
 @pytest.mark.parametrize(
     ("options", "error"),
     [
@@ -76,10 +80,10 @@ def test_batches_do_not_grow_with_the_number_of_pairs(llama):
 )
 def test_other_dtypes_and_devices_agree_with_float32(model, options, error):
     other, pairs = steelyard.load_model(model.name, **{"device": "cpu"} | options), tiny.pairs(30)
-    circuit = discover(model, pairs)
+    circuit, result = in_float32(model)
     assert (discover(other, pairs).scores - circuit.scores).norm() < error * circuit.scores.norm()
     usual, found = (
-        torch.tensor(evaluate(m, pairs, circuit).details["per_example"]["cmd"])
-        for m in (model, other)
+        torch.tensor(run.details["per_example"]["cmd"])
+        for run in (result, evaluate(other, pairs, circuit))
     )
     assert (found - usual).norm() < error * usual.norm()

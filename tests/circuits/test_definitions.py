@@ -1,6 +1,7 @@
 """Every ablation, level and metric against its definition, worked out one edge at a time."""
 
 import random
+from functools import cache
 
 import pytest
 import torch
@@ -19,6 +20,14 @@ def noise(shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
+@cache
+@torch.no_grad()
+def ends(model, ablation):
+    """The metric [pairs] of the empty circuit and of the full model, which no circuit changes."""
+    slow = Ablated(model, ablation)
+    return slow(lambda *_: 0), slow(lambda *_: 1)
+
+
 class Ablated:
     """The options that ask for an ablation, and the slow way to the same numbers."""
 
@@ -35,8 +44,8 @@ class Ablated:
         """[pairs], under a mask for each pair or one function for all."""
         metrics = []
         for index, (pair, ablated) in enumerate(zip(PAIRS, self.replacements, strict=True)):
-            own = weight if callable(weight) else definitions.by_name(self.graph, weight[index])
-            metrics.append(definitions.masked(self.module, pair, ablated, own, self.metric))
+            of_pair = weight if callable(weight) else definitions.by_name(self.graph, weight[index])
+            metrics.append(definitions.masked(self.module, pair, ablated, of_pair, self.metric))
         return torch.stack(metrics)
 
 
@@ -62,7 +71,8 @@ def test_a_circuit_at_half_size(model, level, ablation):
         edge = graph.edge_index(f"{source}->{receiver}")
         return kept.edges[edge] * (1 if kept.neurons is None else kept.neurons[edge[0]])
 
-    wanted = torch.stack([slow(lambda *_: 0), slow(weight), slow(lambda *_: 1)])
+    empty, full = ends(model, ablation)
+    wanted = torch.stack([empty, slow(weight), full])
     assert (wanted.diff(dim=0).abs().amax(1) > 0.01).all()
     assert_near([found["empty"], found["cpr"][8], found["full"]], wanted)
 
@@ -129,7 +139,7 @@ def test_exact_is_the_fall_without_one_item(model, level, ablation):
             return definitions.by_name(graph, mask)
         return lambda source, receiver: mask[graph.sources.index(source)]
 
-    full = slow(lambda *_: 1).mean()
+    full = ends(model, ablation)[1].mean()
     wanted = torch.stack([full - slow(without(item)).mean() for item in items])
     assert wanted.abs().max() > 1e-3
     torch.testing.assert_close(torch.stack([ours[i] for i in items]), wanted, atol=1e-5, rtol=0)

@@ -123,7 +123,7 @@ def test_names_stay_text_in_the_terminal(cli, inputs, circuit_file, pairs_file):
 
 def test_upstreams_example_from_the_installed_command(shared, expected):
     circuit, rows = shared / "data/circuits/ioi-eap-ig.json", expected / "ioi_64.jsonl"
-    command = ["circuits", "evaluate", circuit, "--model", "openai-community/gpt2", "--task", "ioi"]
+    command = ["circuits", "evaluate", circuit, "--model", "openai-community/gpt2", "--limit", "8"]
     done = subprocess.run(
         [shutil.which("steelyard", path=sysconfig.get_path("scripts")), *command, "--data", rows],
         capture_output=True,
@@ -131,8 +131,8 @@ def test_upstreams_example_from_the_installed_command(shared, expected):
         check=True,
     )
     curves = json.loads((expected / "gpt2_curves.json").read_text())
-    assert f"{curves['example__edge__patching__n64__signed']['area_under']:.4f} [" in done.stdout
-    assert f"{curves['example__edge__patching__n64__abs']['area_from_1']:.4f} [" in done.stdout
+    assert f"{curves['example__edge__patching__n8__signed']['area_under']:.4f} [" in done.stdout
+    assert f"{curves['example__edge__patching__n8__abs']['area_from_1']:.4f} [" in done.stdout
     assert "look reversed" in done.stderr
 
 

@@ -42,8 +42,8 @@ def head_constants(module):
 def replacements(module, pairs, ablation, vectors=None):
     """For each pair, what stands in for each source. `vectors` is by the source's name."""
     if ablation == "patching":
-        return [reference.run(module, pair.counterfactual)[0] for pair in pairs]
-    runs = [reference.run(module, pair.clean)[0] for pair in pairs]
+        return [reference.plain_outputs(module, pair.counterfactual) for pair in pairs]
+    runs = [reference.plain_outputs(module, pair.clean) for pair in pairs]
     constants = head_constants(module)
 
     def stand_in(name, length):
@@ -53,8 +53,8 @@ def replacements(module, pairs, ablation, vectors=None):
             return torch.stack([torch.stack(column).mean(0) for column in columns])
         if ablation == "mean":
             return torch.cat(outputs).mean(0).expand(length, -1)
-        own = vectors[name] if ablation == "optimal" else torch.zeros_like(outputs[0][0])
-        return (own + constants.get(name, 0)).expand(length, -1)
+        vector = vectors[name] if ablation == "optimal" else torch.zeros_like(outputs[0][0])
+        return (vector + constants.get(name, 0)).expand(length, -1)
 
     return [{name: stand_in(name, len(pair.clean)) for name in runs[0]} for pair in pairs]
 
@@ -68,9 +68,12 @@ def in_mibs_basis(module, change):
 def masked(module, pair, ablated, weight, metric="logit-difference"):
     """The metric when each edge carries `weight(source, receiver)`, a number or one a neuron."""
 
+    changes = {}
+
     def see(source, receiver, output):
-        change = in_mibs_basis(module, output - ablated[source])
-        return ablated[source] + weight(source, receiver) * change
+        if source not in changes:
+            changes[source] = in_mibs_basis(module, output - ablated[source])
+        return ablated[source] + weight(source, receiver) * changes[source]
 
     full = reference.run(module, pair.clean)[1].detach() if metric == "kl" else None
     return METRICS[metric](reference.run(module, pair.clean, see)[1], pair, full)
@@ -78,4 +81,6 @@ def masked(module, pair, ablated, weight, metric="logit-difference"):
 
 def by_name(graph, mask):
     """A mask [sources, receivers] as the `weight` of `masked`."""
-    return lambda source, receiver: mask[graph.edge_index(f"{source}->{receiver}")]
+    rows = dict(zip(graph.sources, map(torch.unbind, mask), strict=True))
+    columns = {receiver: index for index, receiver in enumerate(graph.receivers)}
+    return lambda source, receiver: rows[source][columns[receiver]]

@@ -1,8 +1,9 @@
 """MIB's definitions written out the slow way: one prompt, one head and one edge at a time.
 
-It calls transformers' own modules and shares no code with the package.
+It calls transformers' part modules and shares no code with the package.
 """
 
+from functools import cache
 from types import SimpleNamespace
 
 import torch
@@ -16,12 +17,12 @@ def _same(x):
 def _parts(config, layer):
     """One layer's modules under common names. `project` gives all heads' q, k or v."""
     if config.model_type == "gpt2":
-        own = layer.attn
+        part = layer.attn
         return SimpleNamespace(
-            attention=own,
+            attention=part,
             norm=layer.ln_1,
-            project=lambda x, c: own.c_attn(x).chunk(3, -1)[c].split(own.head_dim, -1),
-            out=(own.c_proj.weight, own.c_proj.bias),
+            project=lambda x, c: part.c_attn(x).chunk(3, -1)[c].split(part.head_dim, -1),
+            out=(part.c_proj.weight, part.c_proj.bias),
             post_norm=_same,
             mlp=lambda x: layer.mlp(layer.ln_2(x)),
         )
@@ -31,21 +32,22 @@ def _parts(config, layer):
         mlp=lambda x: layer.mlp(layer.post_attention_layernorm(x)),
     )
     if config.model_type == "gpt_neox":
-        own, out = layer.attention, layer.attention.dense
-        parts.project = lambda x, c: own.query_key_value(x).split(own.head_size, -1)[c::3]
+        part, out = layer.attention, layer.attention.dense
+        parts.project = lambda x, c: part.query_key_value(x).split(part.head_size, -1)[c::3]
     else:
-        own, out = layer.self_attn, layer.self_attn.o_proj
-        linears = own.q_proj, own.k_proj, own.v_proj
-        parts.project = lambda x, c: linears[c](x).split(own.head_dim, -1)
+        part, out = layer.self_attn, layer.self_attn.o_proj
+        linears = part.q_proj, part.k_proj, part.v_proj
+        parts.project = lambda x, c: linears[c](x).split(part.head_dim, -1)
     if config.model_type == "gemma2":
         parts.post_norm = layer.post_attention_layernorm
         parts.mlp = torch.nn.Sequential(
             layer.pre_feedforward_layernorm, layer.mlp, layer.post_feedforward_layernorm
         )
-    parts.attention, parts.out = own, (out.weight.T, out.bias)
+    parts.attention, parts.out = part, (out.weight.T, out.bias)
     return parts
 
 
+@cache
 def layers(module):
     body = module.base_model
     return [
@@ -71,8 +73,8 @@ def run(module, tokens, see=lambda source, receiver, output: output, embedded=No
     config, body = module.config, module.base_model
     is_gpt2, n_heads = config.model_type == "gpt2", config.num_attention_heads
     positions = torch.arange(len(tokens))
-    own = module.get_input_embeddings()(torch.tensor(tokens))
-    outputs = {"input": own if embedded is None else embedded}
+    part = module.get_input_embeddings()(torch.tensor(tokens))
+    outputs = {"input": part if embedded is None else embedded}
     sublayers = [(["input"], body.wpe(positions) if is_gpt2 else 0, _same)]
     inputs = {} if inputs is None else inputs
 
@@ -116,10 +118,17 @@ def run(module, tokens, see=lambda source, receiver, output: output, embedded=No
     return outputs, logits
 
 
+@cache
+@torch.no_grad()
+def plain_outputs(module, tokens):
+    """Every source's output in the plain run, which many tests and many circuits share."""
+    return run(module, tokens)[0]
+
+
 @torch.no_grad()
 def patched(module, pair, kept):
     """The logit difference when only the edges named in `kept` carry the clean prompt's run."""
-    counterfactual, _ = run(module, pair.counterfactual)
+    counterfactual = plain_outputs(module, pair.counterfactual)
 
     def see(source, receiver, output):
         return output if f"{source}->{receiver}" in kept else counterfactual[source]
@@ -131,14 +140,17 @@ def patched(module, pair, kept):
 def nudged(module, pair, fraction):
     """The logit difference, part of the way from the counterfactual's embedding to the clean one,
     as a function of how much of its source's clean-less-counterfactual output each edge gains."""
-    with torch.no_grad():
-        clean, counterfactual = run(module, pair.clean)[0], run(module, pair.counterfactual)[0]
+    clean, counterfactual = (
+        plain_outputs(module, pair.clean),
+        plain_outputs(module, pair.counterfactual),
+    )
+    changes = {source: clean[source] - counterfactual[source] for source in clean}
     embedded = counterfactual["input"] + fraction * (clean["input"] - counterfactual["input"])
 
     def metric(amounts):
         def see(source, receiver, output):
-            change = clean[source] - counterfactual[source]
-            return output + amounts.get(f"{source}->{receiver}", 0) * change
+            edge = f"{source}->{receiver}"
+            return output.addcmul(amounts[edge], changes[source]) if edge in amounts else output
 
         _, logits = run(module, pair.clean, see, embedded)
         return logits[pair.correct] - logits[pair.incorrect]

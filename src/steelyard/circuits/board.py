@@ -287,7 +287,7 @@ def _ours(result: Result, file: Path) -> Iterator[Row]:
         elif "cells" in details:
             name = last_name(details["submission"]["source"])
         else:
-            name = _method_folder(file) or file.stem
+            name = _method_folder(file) or details.get("label", file.stem)
         first = max(
             cells, key=lambda cell: ("curves" in cell.details, not cell.details.get("whole"))
         )

@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -21,7 +22,6 @@ from steelyard.circuits.results import (
     CircuitDifference,
     FaithfulnessCurve,
     PairMetrics,
-    UsedPairs,
 )
 from steelyard.circuits.scoring import AREAS, SIZES, estimates
 from steelyard.core.errors import SteelyardError, explain, quote, warn
@@ -31,6 +31,7 @@ from steelyard.core.intervals import Floats, difference
 from steelyard.core.options import accepts, command_line
 from steelyard.core.progress import note
 from steelyard.core.result import Provenance, Result
+from steelyard.tasks.tokens import UsedPairs
 
 if TYPE_CHECKING:
     from steelyard.circuits.data import PairSource, TaskRun
@@ -75,33 +76,10 @@ def compare(
     else:
         from steelyard.circuits import data, running  # which take seconds to load transformers
 
-        inputs = data.RunInputs(options.part(EvaluateOptions), progress)
+        inputs = data.RunInputs(options.part(EvaluateOptions), progress, announce)
         levels = {name: running.check_ranking(c, inputs, options) for name, c in fresh.items()}
-        sources, selection = (
-            {name: run.provenance for name, run in saved.items()},
-            options.selection,
-        )
-
-        def work(run: "TaskRun") -> tuple[dict[str, Result], Provenance]:
-            source, done = run.provenance(words), dict[str, Result]()
-            _check_comparable(sources | {next(iter(fresh)): source})
-            key = ["compare", [(c.path, c.hash) for c in fresh.values()], source.model_dump()]
-            # An evaluation resumes the circuit that it was stopped in, and this keeps those before.
-            with run.resumable(key) as runner:
-                for number, (name, circuit) in enumerate(fresh.items(), 1):
-                    kept, keep = runner.checkpoint.stage()
-                    if kept:
-                        done[name] = Result.model_validate_json(kept["result"].tobytes())
-                        continue
-                    if progress:
-                        note(f"Evaluating {name} ({number} of {len(fresh)})")
-                    is_first = announce and not done
-                    done[name] = running.score_ranking(
-                        run, circuit, levels[name], selection, is_first
-                    )
-                    keep({"result": np.frombuffer(done[name].to_json().encode(), np.uint8)})
-            return done, source
-
+        sources = {name: run.provenance for name, run in saved.items()}
+        work = partial(_evaluate_each, fresh, levels, options.selection, sources, words)
         evaluated, source = inputs.run(pairs, work, executor)
         runs = {name: (saved | evaluated)[name] for name in given}
 
@@ -110,6 +88,34 @@ def compare(
         if origins := _circuits_of(run, _path_of(given[name])):
             ranked[name] = origins
     return _comparison(runs, ranked, saved, source)
+
+
+def _evaluate_each(
+    circuits: Mapping[str, Circuit],
+    levels: Mapping[str, Level],
+    selection: str,
+    saved: Mapping[str, Provenance],
+    words: list[str] | None,
+    run: "TaskRun",
+) -> tuple[dict[str, Result], Provenance]:
+    """Evaluate the circuits, after checking that they can be compared with the saved runs."""
+    from steelyard.circuits.running import score_ranking
+
+    source, done = run.provenance(words), dict[str, Result]()
+    _check_comparable({**saved, next(iter(circuits)): source})
+    key = ["compare", [(c.path, c.hash) for c in circuits.values()], source.model_dump()]
+    # An evaluation resumes the circuit that it was stopped in, and this keeps those before it.
+    with run.resumable(key) as runner:
+        for number, (name, circuit) in enumerate(circuits.items(), 1):
+            kept, keep = runner.checkpoint.stage()
+            if kept:
+                done[name] = Result.model_validate_json(kept["result"].tobytes())
+                continue
+            if run.progress:
+                note(f"Evaluating {name} ({number} of {len(circuits)})")
+            done[name] = score_ranking(run, circuit, levels[name], selection)
+            keep({"result": np.frombuffer(done[name].to_json().encode(), np.uint8)})
+    return done, source
 
 
 def _comparison(

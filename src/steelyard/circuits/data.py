@@ -5,7 +5,7 @@ Whatever can be refused without the model's weights is refused before they are l
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,8 +45,8 @@ PairSource = Iterable[Pair] | Callable[[], Pairs] | None
 class RunInputs:
     """A model that may not be loaded yet, checked together with the options of a run."""
 
-    def __init__(self, options: TaskOptions, progress: bool) -> None:
-        self.options, self.progress = options, progress
+    def __init__(self, options: TaskOptions, progress: bool, announce: bool = False) -> None:
+        self.options, self.progress, self.announce = options, progress, announce
         self.patching = options.part(PatchOptions)
         model, file = options.model, self.patching.ablation_file
         # Graph.of explains what to do with a bare transformers model.
@@ -64,18 +64,16 @@ class RunInputs:
     ) -> T:
         """Load the pairs and the model, and call `work` here or on a cluster's worker."""
         given = pairs() if callable(pairs) else pairs
-        loaded, model = (
-            pairs_from(self.options, None if given is None else Pairs.of(given)),
-            self.model,
-        )
+        loaded = pairs_from(self.options, None if given is None else Pairs.of(given))
+        model = self.model
         with remote(executor, self.options.cluster) as workers:
             if workers is None:
                 model = model.load() if isinstance(model, ModelSpec) else model
                 return work(TaskRun(self, model, loaded))
             if not isinstance(model, ModelSpec):
                 raise SteelyardError("A cluster loads the model itself, so give the model's name.")
-            pinned = pin(model)
             self.options = self.options.replace(cluster=None)  # a cluster object cannot be sent
+            pinned = pin(model)
 
             def call() -> T:
                 return work(TaskRun(self, pinned.load(), loaded))
@@ -91,10 +89,11 @@ class TaskRun:
         self.model, self.graph, self.pairs = model, inputs.graph, pairs
         self.options, self.progress = inputs.patching, inputs.progress
         self.tokens = tokenise(model, pairs, self.options.protocol)
-        self._inputs, vectors = inputs, inputs.vectors
-        self._hash = (
-            None if vectors is None else hashlib.sha256(vectors.numpy().tobytes()).hexdigest()
-        )
+        self.announce = inputs.announce
+        """Whether the model's accuracy is still to be printed."""
+        self._inputs, self._hash = inputs, None
+        if inputs.vectors is not None:
+            self._hash = hashlib.sha256(inputs.vectors.numpy().tobytes()).hexdigest()
 
     @cached_property
     def prompt_keys(self) -> list[str]:
@@ -151,9 +150,8 @@ class PinnedModel(Pinned):
     @classmethod
     def of(cls, name: str, options: ModelOptions) -> Self:
         """Check and pin the named model, with the options' revision, device and dtype."""
-        spec = ModelSpec(
-            name, options.revision, options.device or "auto", options.dtype or "float32"
-        )
+        device, dtype = options.device or "auto", options.dtype or "float32"
+        spec = ModelSpec(name, options.revision, device, dtype)
         graph, pinned = Graph.from_config(spec.check()), pin(spec)
         return cls(pinned.spec, pinned.version, graph)
 
@@ -185,30 +183,10 @@ class PinnedPairs:
         return cls(pairs, digest(ascii(vars(pairs))))
 
 
-@dataclass(frozen=True)
-class CellInputs:
-    """The model, the pairs and the optimal ablation's file of one cell."""
-
-    cell: Cell
-    model: PinnedModel
-    data: PinnedPairs
-    ablation_file: Path | None
-
-    def __post_init__(self) -> None:
-        if self.ablation_file is not None:
-            read_vectors("optimal", self.ablation_file, self.model.graph)
-
-    def patching(self, options: PatchOptions, **changes: Any) -> PatchOptions:
-        """Narrow the options to this cell's, which name its file only if the ablation reads it."""
-        is_optimal = changes.get("ablation", options.ablation) == "optimal"
-        file = self.ablation_file if is_optimal else None
-        return options.part(PatchOptions, ablation_file=file, **changes)
-
-
 def ablation_files(
-    given: StrPath | None, cells: Sequence[Cell], *, needed: bool
+    given: StrPath | None, cells: Sequence[Cell], models: Mapping[str, PinnedModel], *, needed: bool
 ) -> dict[Cell, Path | None]:
-    """Find each cell's file for the optimal ablation, given one file or a folder of them."""
+    """Find and check each cell's file for the optimal ablation, given one file or a folder."""
     if needed and given is None:
         raise SteelyardError(
             "The optimal ablation needs vectors from `steelyard circuits train-ablation`. Name "
@@ -223,12 +201,14 @@ def ablation_files(
     path = as_path(given)
     if not os.path.lexists(path):
         raise SteelyardError(f"There is no file or folder {given}.")
-    if not is_folder(path) and len(cells) == 1:
-        return {cells[0]: path}
     found = {file.stem: file for file in sorted(path.glob("*"))}
+    if not is_folder(path) and len(cells) == 1:
+        found = {cells[0].folder: path}
     if missing := [cell.folder for cell in cells if cell.folder not in found]:
         raise SteelyardError(
             f"Each cell has its own optimal ablation, so {given} should be a folder with a file "
             f"named for each. It lacks {', '.join(missing)}."
         )
+    for cell in cells:
+        read_vectors("optimal", found[cell.folder], models[cell.model].graph)
     return {cell: found[cell.folder] for cell in cells}

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from steelyard.circuits.cells import (
     INTERPBENCH,
@@ -26,7 +26,7 @@ from steelyard.circuits.cells import (
     spell_models,
     split_names,
 )
-from steelyard.circuits.data import CellInputs, PinnedModel, PinnedPairs, ablation_files
+from steelyard.circuits.data import PinnedModel, PinnedPairs, ablation_files
 from steelyard.circuits.files import load_circuit, save_circuit
 from steelyard.circuits.inspecting import auroc
 from steelyard.circuits.methods.registry import METHODS, Method, Scorer, choose_method
@@ -62,6 +62,7 @@ from steelyard.tasks.loading import choose_task
 from steelyard.tasks.submissions import shared_provenance
 
 MethodChoice = str | Method | Scorer
+_Place = tuple[str | None, Cell]  # a row and a column of the table
 
 _STORE = ".steelyard"
 _CIRCUIT = "importances.pt"
@@ -91,9 +92,8 @@ def run_grid(
     if out is None:
         raise SteelyardError("Name a folder for the run with `out`.")
     check_name(out, "a folder")
-    rows = read_rows(
-        _first(methods, options.method, "eap-ig-inputs"), options.level, options.metric
-    )
+    chosen = _first(methods, options.method, "eap-ig-inputs")
+    rows = read_rows(chosen, options.level, options.metric)
     names = list(dict.fromkeys(map(choose_task, split_names(_first(tasks, options.task, "ioi")))))
     sources = read_models(_first(models, options.model, "gpt2"))
     if not (rows and names and sources):
@@ -103,22 +103,20 @@ def run_grid(
     cells, skipped = _cells(names, list(sources), options.all_cells)
     if skipped and progress:
         note(f"Skipping {_list(skipped)}: not in the track. --all-cells runs them too.")
-    is_optimal = "optimal" in {options.ablation, *(row.ablation for row in rows)}
-    vectors = ablation_files(options.ablation_file, cells, needed=is_optimal)
     labels = [label for label in sources if any(cell.model == label for cell in cells)]
     pinned = {label: PinnedModel.of(sources[label], options) for label in labels}
+    is_optimal = "optimal" in {options.ablation, *(row.ablation for row in rows)}
+    vectors = ablation_files(options.ablation_file, cells, pinned, needed=is_optimal)
 
     n_train = discovery_limit(options.discovery_limit, options.data)
-    load = cache(partial(PinnedPairs.load, options=options))
-    inputs = [
-        CellInputs(cell, pinned[cell.model], load(cell.task), vectors[cell]) for cell in cells
-    ]
-    jobs = []
-    for place, row in product(inputs, rows):
-        train = load(place.cell.task, split="train", limit=row.counts.get("pairs", n_train))
-        jobs += [
-            _Job(row, objective, place, train) for objective in row.method.objectives or [None]
-        ]
+    load, jobs = cache(partial(PinnedPairs.load, options=options)), []
+    for cell, row in product(cells, rows):
+        scored = load(cell.task)
+        train = load(cell.task, split="train", limit=row.counts.get("pairs", n_train))
+        patching = partial(patching_of, options, vectors[cell], level=row.level)
+        for served in [(name,) for name in row.method.objectives] or [OBJECTIVES]:
+            job = partial(CellJob, row.name, cell, served, pinned[cell.model], progress=progress)
+            jobs.append((row, job(train, patching(ablation=row.ablation)), job(scored, patching())))
     if INTERPBENCH in pinned:
         pinned[INTERPBENCH].truth()
 
@@ -128,9 +126,8 @@ def run_grid(
         command = options.repeat(["run", "--out", os.fspath(out)], discovery_limit=n_train, **used)
     folder, table = _run_folder(out), CellTable(command)
     with remote(executor, options.cluster) as workers, using(workers) as running:
-        run = _GridRun(folder, Store(folder / _STORE), running, options, progress, table)
-        for label in labels:  # a model's circuits are found and scored while it is in memory
-            run.score(run.find([job for job in jobs if job.inputs.cell.model == label]))
+        for label in labels:
+            _run_model([job for job in jobs if job[1].cell.model == label], folder, running, table)
 
     result = table.result([row.name for row in rows], cells)
     for entry in result.details["cells"]:  # each cell's file in `results` has them
@@ -227,9 +224,10 @@ class MethodRow:
         method = "-".join([self._short, *(f"{n}-{name}" for name, n in self.counts.items())])
         return f"{method}_{self.ablation}_{self.level}"
 
-    def circuit_file(self, cell: Cell, objective: str | None) -> Path:
-        parent = OBJECTIVE_FOLDERS[objective] if objective else ""
-        return Path(self.folder, parent, cell.folder, _CIRCUIT)
+    @property
+    def selection(self) -> str:
+        """How the row's scores are cut. Only edges can be taken greedily."""
+        return self.method.selection if self.level == "edge" else "top-n"
 
     @property
     def _short(self) -> str:
@@ -275,12 +273,9 @@ def _split(spelled: str) -> tuple[str, dict[str, Any]]:
 def _option(part: str) -> tuple[str, str | int]:
     name, sign, number = part.partition("=")
     if not sign:
-        is_level = _spells(choose_level, part)
-        return (
-            ("level", choose_level(part))
-            if is_level
-            else ("ablation", choose("ablation", part, ABLATIONS))
-        )
+        if _spells(choose_level, part):
+            return "level", choose_level(part)
+        return "ablation", choose("ablation", part, ABLATIONS)
     name, number = choose("option of a method", name, _COUNTS), number.strip()
     if not (number.isdecimal() and len(number) < 10 and int(number) > 0):
         raise SteelyardError(f"The {name} should be a positive whole number, not {quote(number)}.")
@@ -304,19 +299,15 @@ class CellTable:
 
     command: str | None
     warnings: list[str] = field(default_factory=list)
-    parts: dict[tuple[str | None, Cell], dict[tuple[str, ...], Result]] = field(
-        default_factory=dict
-    )
-    failures: dict[tuple[str | None, Cell], str] = field(default_factory=dict)
+    parts: dict[_Place, dict[tuple[str, ...], Result]] = field(default_factory=dict)
+    failures: dict[_Place, str] = field(default_factory=dict)
 
-    def enter(
-        self, row: str | None, cell: Cell, objectives: tuple[str, ...], outcome: Result | str
-    ) -> None:
+    def enter(self, job: "CellJob", outcome: Result | str) -> None:
         """Record one circuit's Result, or the reason for its failure."""
         if isinstance(outcome, str):
-            self.failures[row, cell] = outcome
+            self.failures[job.row, job.cell] = outcome
         else:
-            self.parts.setdefault((row, cell), {})[objectives] = outcome
+            self.parts.setdefault((job.row, job.cell), {})[job.objectives] = outcome
 
     def cell(self, row: str | None, cell: Cell) -> Result | None:
         """Give one cell's Result, or None if it has failed or has not been run."""
@@ -395,148 +386,119 @@ def _merge(parts: Mapping[tuple[str, ...], Result]) -> Result:
     return merged
 
 
-class _Job(NamedTuple):
-    row: MethodRow
-    objective: str | None
-    inputs: CellInputs
-    train: PinnedPairs
+@dataclass(frozen=True)
+class CellJob:
+    """The work on one circuit of one cell, which makes the units that find it and score it."""
 
-    @property
-    def objectives(self) -> tuple[str, ...]:
-        return (self.objective,) if self.objective else OBJECTIVES
-
-    @property
-    def name(self) -> str:
-        return unit_name(f"{self.row.name} on {self.inputs.cell}", self.objectives)
-
-
-@dataclass
-class _GridRun:
-    folder: Path
-    store: Store
-    executor: Executor
-    options: GridOptions
+    row: str | None
+    cell: Cell
+    objectives: tuple[str, ...]
+    model: PinnedModel
+    data: PinnedPairs
+    """The pairs to find the circuit with, or to score it on."""
+    options: PatchOptions
     progress: bool
-    table: CellTable
 
-    def find(self, jobs: Sequence[_Job]) -> list[tuple[_Job, Path]]:
-        found, units = {}, list(map(self._finding_unit, jobs))
-        for outcome in run_units(units, self.store, self.executor, progress=self.progress):
-            job = jobs[outcome.index]
-            row, cell = job.row, job.inputs.cell
-            if outcome.failure is not None:
-                self.table.enter(row.name, cell, job.objectives, outcome.failure)
-                continue
-            # What is scored is the store's copy, which no other run can replace.
-            found[outcome.index] = circuit = outcome.files[_CIRCUIT]
-            self._lay_out(circuit, self.folder / row.circuit_file(cell, job.objective))
-            notes = outcome.value["details"]["warnings"]
-            self.table.warnings += [f"{cell}, train: {text}" for text in notes]
-        return [(jobs[index], found[index]) for index in sorted(found)]
-
-    def score(self, found: Sequence[tuple[_Job, Path]]) -> None:
-        units = []
-        for job, circuit in found:
-            options = job.inputs.patching(self.options, level=job.row.level)
-            selection = job.row.method.selection if job.row.level == "edge" else "top-n"
-            units.append(
-                scoring_unit(job.name, job.inputs, [circuit], options, selection, self.progress)
-            )
-        for outcome in run_units(units, self.store, self.executor, progress=self.progress):
-            job = found[outcome.index][0]
-            row, cell = job.row, job.inputs.cell
-            scored = Result(**outcome.value) if outcome.failure is None else outcome.failure
-            self.table.enter(row.name, cell, job.objectives, scored)
-            if result := self.table.cell(row.name, cell):
-                make_folder(folder := self.folder / "results" / row.folder)
-                result.save(folder / f"{cell.folder}.json")
-
-    def _finding_unit(self, job: _Job) -> Unit:
-        row, model = job.row, job.inputs.model
-        options = job.inputs.patching(self.options, level=row.level, ablation=row.ablation)
-        chosen = {"objective": job.objective, "steps": row.counts.get("steps")}
+    def finding(self, row: MethodRow) -> Unit:
+        """Make the unit that finds the circuit, and gives its file."""
+        objective = self.objectives[0] if row.method.objectives else None
+        chosen = {"objective": objective, "steps": row.counts.get("steps")}
         key = chosen | {
             # Nothing tells whether a user's function, or all that it calls, has changed.
             "method": row.method.name if row.is_built_in else secrets.token_hex(),
-            "batch_size": options.batch_size if row.method.learns else None,
+            "batch_size": self.options.batch_size if row.method.learns else None,
         }
-        find = partial(_find, model, job.train, row.given, progress=self.progress, **chosen)
-        return _model_unit(f"Finding {job.name}", find, model, job.train, options, key)
+        return self._unit("Finding", key, partial(self._find, row.given, **chosen), [])
 
-    def _lay_out(self, circuit: Path, target: Path) -> None:
-        """Copy a circuit to where MIB's scripts look. A file that no run made is never lost."""
-        make_folder(target.parent)
-        for file in (target, target.with_suffix(".json")):
-            if file.is_file() and not self.store.holds(file):
-                aside = file.with_name(f"{file.name}.{str(file_hash(file))[:8]}.old")
-                check_writable(aside)
-                file.replace(aside)
-                self.table.warnings.append(
-                    warn(f"{file} was not this run's, and is now {aside.name}.")
-                )
-        if file_hash(target) != circuit.stem:
-            write_atomically(target, circuit.read_bytes())
+    def scoring(self, files: Sequence[Path], selection: str, *, curves: bool = False) -> Unit:
+        """Make the unit that scores one or nine files. InterpBench gets AUROC, unless `curves`."""
+        if self.cell.model == INTERPBENCH and len(files) == 1 and not curves:
+            both, protocol = [files[0], self.model.truth()], self.options.protocol
+            recover = partial(_recover, both, protocol)
+            return Unit(self._name("Scoring"), {"auroc": protocol}, recover, both)
+        score = partial(self._score, files, selection)
+        return self._unit("Scoring", {"selection": selection}, score, files)
 
+    def _name(self, verb: str) -> str:
+        name = f"{verb} {self.row} on {self.cell}" if self.row else f"{verb} {self.cell}"
+        return name + (f" for {self.objectives[0].upper()}" if len(self.objectives) == 1 else "")
 
-def unit_name(subject: str, objectives: Sequence[str]) -> str:
-    """Name a circuit in progress notes, with its score if it serves only one."""
-    return subject + (f" for {objectives[0].upper()}" if len(objectives) == 1 else "")
+    def _unit(self, verb: str, key: dict[str, Any], work: Any, files: Sequence[Path]) -> Unit:
+        key |= {"model": self.model.key, "data": self.data.key, "options": self.options.key()}
+        inputs = [*files, *filter(None, [self.options.ablation_file])]
+        call = partial(work, options=self.options, progress=self.progress)
+        reads = existing(self.model.spec.name)
+        return Unit(self._name(verb), key, call, inputs, reads, self.model.device)
 
+    def _find(self, method: MethodChoice, **keywords: Any) -> Output:
+        circuit = discover(self.model.load(), self.data.pairs, method, **keywords)
+        assert circuit.discovery is not None
+        with tempfile.TemporaryDirectory() as folder:
+            save_circuit(circuit, path := Path(folder, _CIRCUIT))
+            return Output(circuit.discovery.model_dump(), {_CIRCUIT: path.read_bytes()})
 
-def scoring_unit(
-    name: str,
-    inputs: CellInputs,
-    files: Sequence[Path],
-    options: PatchOptions,
-    selection: str,
-    progress: bool,
-    *,
-    curves: bool = False,
-) -> Unit:
-    """Score one file of scores or nine of flags. InterpBench's cell gets AUROC, unless `curves`."""
-    name, model, data = f"Scoring {name}", inputs.model, inputs.data
-    if inputs.cell.model == INTERPBENCH and len(files) == 1 and not curves:
-        both = [files[0], model.truth()]
-        return Unit(
-            name, {"auroc": options.protocol}, partial(_recover, both, options.protocol), both
-        )
-    score = partial(_score, model, data, files, selection, progress=progress, announce=progress)
-    return _model_unit(name, score, model, data, options, {"selection": selection}, files)
-
-
-def _model_unit(
-    name: str,
-    function: Callable[..., Output],
-    model: PinnedModel,
-    data: PinnedPairs,
-    options: PatchOptions,
-    key: Mapping[str, Any],
-    files: Sequence[Path] = (),
-) -> Unit:
-    key = {"model": model.key, "data": data.key, "options": options.key(), **key}
-    inputs = [*files, *filter(None, [options.ablation_file])]
-    call = partial(function, options=options)
-    return Unit(name, key, call, inputs, existing(model.spec.name), model.device)
-
-
-def _find(model: PinnedModel, data: PinnedPairs, method: MethodChoice, **keywords: Any) -> Output:
-    circuit = discover(model.load(), data.pairs, method, **keywords)
-    assert circuit.discovery is not None
-    with tempfile.TemporaryDirectory() as folder:
-        save_circuit(circuit, path := Path(folder, _CIRCUIT))
-        return Output(circuit.discovery.model_dump(), {_CIRCUIT: path.read_bytes()})
-
-
-def _score(
-    model: PinnedModel, data: PinnedPairs, files: Sequence[Path], selection: str, **keywords: Any
-) -> Output:
-    circuits = list(map(load_circuit, files))
-    if len(circuits) == 1:
-        result = evaluate(model.load(), data.pairs, circuits[0], selection=selection, **keywords)
-    else:
-        result = evaluate_members(model.load(), data.pairs, circuits, **keywords)
-    return Output(result.model_dump())
+    def _score(self, files: Sequence[Path], selection: str, **keywords: Any) -> Output:
+        circuits = list(map(load_circuit, files))
+        score = partial(evaluate_members, circuits=circuits)
+        if len(circuits) == 1:
+            score = partial(evaluate, circuit=circuits[0], selection=selection)
+        result = score(self.model.load(), self.data.pairs, announce=self.progress, **keywords)
+        return Output(result.model_dump())
 
 
 def _recover(files: Sequence[Path], protocol: str) -> Output:
     return Output(auroc(*files, protocol=protocol).model_dump())
+
+
+def patching_of(options: PatchOptions, file: Path | None, **changes: Any) -> PatchOptions:
+    """Narrow a grid's options to one cell's, which name its file only if the ablation reads it."""
+    is_optimal = changes.get("ablation", options.ablation) == "optimal"
+    return options.part(PatchOptions, ablation_file=file if is_optimal else None, **changes)
+
+
+def _run_model(
+    jobs: Sequence[tuple[MethodRow, CellJob, CellJob]],
+    folder: Path,
+    executor: Executor,
+    table: CellTable,
+) -> None:
+    """Find all of one model's circuits and then score them, while it stays in memory.
+
+    Each entry of `jobs` is a row, its job on the training pairs and its job on the scored ones.
+    """
+    store, found = Store(folder / _STORE), {}
+    run = partial(run_units, store=store, executor=executor, progress=jobs[0][1].progress)
+    for outcome in run([finding.finding(row) for row, finding, _ in jobs]):
+        row, job, _ = jobs[outcome.index]
+        if outcome.failure is not None:
+            table.enter(job, outcome.failure)
+            continue
+        # What is scored is the store's copy, which no other run can replace.
+        found[outcome.index] = circuit = outcome.files[_CIRCUIT]
+        parent = OBJECTIVE_FOLDERS[job.objectives[0]] if row.method.objectives else ""
+        target = folder / row.folder / parent / job.cell.folder / _CIRCUIT
+        table.warnings += _lay_out(circuit, target, store)
+        table.warnings += [f"{job.cell}, train: {w}" for w in outcome.value["details"]["warnings"]]
+
+    left = [(jobs[index][0], jobs[index][2], found[index]) for index in sorted(found)]
+    for outcome in run([job.scoring([circuit], row.selection) for row, job, circuit in left]):
+        row, job, _ = left[outcome.index]
+        table.enter(job, Result(**outcome.value) if outcome.failure is None else outcome.failure)
+        if result := table.cell(job.row, job.cell):
+            make_folder(results := folder / "results" / row.folder)
+            result.save(results / f"{job.cell.folder}.json")
+
+
+def _lay_out(circuit: Path, target: Path, store: Store) -> list[str]:
+    """Copy a circuit to where MIB's scripts look. A file that no run made is renamed, not lost."""
+    make_folder(target.parent)
+    notes = []
+    for file in (target, target.with_suffix(".json")):
+        if file.is_file() and not store.holds(file):
+            aside = file.with_name(f"{file.name}.{str(file_hash(file))[:8]}.old")
+            check_writable(aside)
+            file.replace(aside)
+            notes.append(warn(f"{file} was not this run's, and is now {aside.name}."))
+    if file_hash(target) != circuit.stem:
+        write_atomically(target, circuit.read_bytes())
+    return notes

@@ -15,6 +15,7 @@ from steelyard.core.result import check_finished as check_finished
 from steelyard.models.names import short_name
 from steelyard.tasks.submissions import SubmissionVerdict, VerdictDetails
 from steelyard.tasks.submissions import check_valid as check_valid
+from steelyard.tasks.tokens import UsedPairs
 
 _ONE_FOR_EACH_SIZE = Field(min_length=len(SIZES), max_length=len(SIZES))
 Points = Annotated[list[FiniteFloat], _ONE_FOR_EACH_SIZE]
@@ -35,15 +36,6 @@ class TaskAccuracy(TypedDict):
     accuracy: ScoreFields
     chance: float
     pairs: int
-
-
-class UsedPairs(TypedDict):
-    """How many pairs were scored. A whole Result also lists those that were dropped."""
-
-    total: int
-    kept: int
-    hash_order: NotRequired[list[int]]
-    keys: NotRequired[list[str]]
 
 
 class FaithfulnessCurve(TypedDict):
@@ -118,6 +110,7 @@ class SubmittedCircuits(TypedDict):
 class _Placed(TypedDict):
     warnings: list[str]
     submission: NotRequired[SubmittedCircuits]
+    label: NotRequired[str]  # a user may set this, to name the circuit in tables and charts
     # A board adds these.
     cell: NotRequired[str]
     conditions: NotRequired[str]

@@ -96,7 +96,7 @@ def discover(
     words = ["discover", "--out", os.fspath(out)] if out and is_named else None
 
     def work(run: TaskRun) -> Circuit:
-        task = _announce(run) if announce else None
+        task = _announce(run) if run.announce else None
         notes = [*run.tokens.warnings, *map(warn, _inability(task) if task else ())]
         with run.resumable(key) as runner:
             setup = run.setup(metric, runner) if chosen.ablates else PatchSetup(runner.decoder)
@@ -111,16 +111,16 @@ def discover(
         circuit = Circuit.at_level(run.graph, level, scores)
         details: DiscoveryDetails = {
             "n_edges": run.graph.n_edges,
-            **sketch(circuit, level),  # type: ignore[typeddict-item]
-            "pairs": cast(Any, run.tokens.counts()),
+            **sketch(circuit, level),  # type: ignore[typeddict-item]  # mypy misses NotRequired
+            "pairs": run.tokens.counts(),
             "warnings": notes,
         }
-        if task:
-            details["task"] = task
         record = Discovery(scores={}, details=details, provenance=run.provenance(words, **used))
+        if task:
+            record.details["task"] = task
         return replace(circuit, discovery=record, found_with=frozenset(run.prompt_keys))
 
-    return saved_as(RunInputs(options, progress).run(pairs, work, executor), out)
+    return saved_as(RunInputs(options, progress, announce).run(pairs, work, executor), out)
 
 
 @accepts(EvaluateOptions)
@@ -139,11 +139,9 @@ def evaluate(
     The circuit's flags are not read, so one that `top_n` or `greedy` has cut is refused; use
     `evaluate_members` for that. The other arguments are those of `discover`.
     """
-    loaded, inputs = as_circuit(circuit), RunInputs(options, progress)
+    loaded, inputs = as_circuit(circuit), RunInputs(options, progress, announce)
     level, selection = check_ranking(loaded, inputs, options), options.selection
-    return inputs.run(
-        pairs, lambda run: score_ranking(run, loaded, level, selection, announce), executor
-    )
+    return inputs.run(pairs, lambda run: score_ranking(run, loaded, level, selection), executor)
 
 
 def check_ranking(circuit: Circuit, inputs: RunInputs, options: EvaluateOptions) -> Level:
@@ -164,14 +162,10 @@ def check_ranking(circuit: Circuit, inputs: RunInputs, options: EvaluateOptions)
     return level
 
 
-def score_ranking(
-    run: TaskRun, circuit: Circuit, level: Level, selection: str, announce: bool
-) -> Evaluation:
+def score_ranking(run: TaskRun, circuit: Circuit, level: Level, selection: str) -> Evaluation:
     """Evaluate a checked circuit on a loaded model."""
     rankings = {name: circuit.cuts(name, level, selection) for name in ("cpr", "cmd")}
-    found, details = _run_cuts(
-        run, rankings, circuit.found_with, circuit.hash, [level, selection], announce
-    )
+    found, details = _run_cuts(run, rankings, circuit.found_with, circuit.hash, [level, selection])
     details["warnings"] += map(warn, _reversed_signs(circuit.scores_at(level), level, found, run))
     words = ["evaluate", circuit.path] if circuit.path else None
     return Evaluation(
@@ -206,7 +200,7 @@ def evaluate_members(
         raise SteelyardError(f"Expected 9 circuits, not {len(circuits)}; or else one alone.")
     loaded, level = list(map(as_circuit, circuits)), options.level
     loaded.sort(key=lambda circuit: circuit.members(level).weighted_edges)
-    inputs, first, is_alone = RunInputs(options, progress), loaded[0], len(loaded) == 1
+    inputs, first, is_alone = RunInputs(options, progress, announce), loaded[0], len(loaded) == 1
     members, n_edges = [circuit.members(level) for circuit in loaded], inputs.graph.n_edges
     for circuit, kept, size in zip(loaded, members, SIZES, strict=False):
         _check_shape(circuit, inputs)
@@ -229,7 +223,7 @@ def evaluate_members(
     level = level or loaded[-1].level
 
     def work(run: TaskRun) -> Evaluation:
-        found, details = _run_cuts(run, rankings, found_with, flags_hash, None, announce)
+        found, details = _run_cuts(run, rankings, found_with, flags_hash, None)
         if is_alone:
             details["flagged_edges"] = curve[0].weighted_edges
         source = run.provenance(words, level=level)
@@ -260,14 +254,12 @@ def train_ablation(
     if out is not None:
         ablations.check_vectors_destination(out)
     words = None if out is None else ["train-ablation", "--out", os.fspath(out)]
-    inputs, steps = RunInputs(options, progress), options.steps
+    inputs, steps, seed = RunInputs(options, progress), options.steps, options.seed
 
     def work(run: TaskRun) -> OptimalAblation:
         with run.resumable(["optimal", steps, run.options.batch_size]) as runner:
-            vectors, losses = ablations.train_vectors(
-                run.tokens.kept, runner, steps, run.options.seed
-            )
-        counts, notes = cast(Any, run.tokens.counts()), run.tokens.warnings
+            vectors, losses = ablations.train_vectors(run.tokens.kept, runner, steps, seed)
+        counts, notes = run.tokens.counts(), run.tokens.warnings
         training = AblationTraining(
             scores={},
             details={"losses": losses, "pairs": counts, "warnings": notes},
@@ -295,7 +287,6 @@ def _run_cuts(
     found_with: Set[str],
     circuit_hash: str,
     cutting: object,
-    announce: bool,
 ) -> tuple[Faithfulness, EvaluationDetails]:
     """Run the empty circuit and the cuts of `cpr` and `cmd`, or of one `circuit`, and score them.
 
@@ -304,7 +295,7 @@ def _run_cuts(
     graph, pairs, metric = run.graph, run.tokens.kept, METRICS[run.options.metric]
     cuts = chain([Subgraph(~graph.real)], *rankings.values())
     plans = [CircuitPlan.of(graph, *kept) for kept in cuts]
-    if announce:
+    if run.announce:
         _announce(run)
     with run.resumable(["evaluate", circuit_hash, cutting]) as runner:
         setup = run.setup(metric, runner)
@@ -337,7 +328,7 @@ def _run_cuts(
         "task": task,
         "metric": {"full": cast(Any, dict(found.full)), "empty": cast(Any, dict(found.empty))},
         "n_edges": graph.n_edges,
-        "pairs": cast(Any, run.tokens.counts()),
+        "pairs": run.tokens.counts(),
         "seen_pairs": n_seen if found_with else None,
         "whole": run.pairs.is_whole,
         "warnings": [*run.tokens.warnings, *map(warn, doubts)],
@@ -367,6 +358,7 @@ def _announce(run: TaskRun) -> TaskAccuracy:
         task = _accuracy(sample, runner.stack("", sample, work, load.split(runner)))
     verdict = " It cannot do this task." if any(_inability(task)) else ""
     note(f"{run.model.name} {_describe_accuracy(task)}.{verdict}")
+    run.announce = False
     return task
 
 

@@ -88,7 +88,8 @@ def _discovery_view(result: results.Discovery) -> View:
 
 def _evaluation_view(result: results.Evaluation | results.PublishedCurves) -> View:
     details = result.details
-    charts = [_curve_chart(ranking, {"Circuit": result}) for ranking in details.get("curves", ())]
+    runs = {details.get("label", "Circuit"): result}
+    charts = [_curve_chart(ranking, runs) for ranking in details.get("curves", ())]
     sizes = _curve_grid(result) if charts else _edge_count_grid(details)
     summary = [*_task_grids(details.get("task")), _score_grid(result), sizes]
     pictures = _pictures(result) if "strongest_edges" in details else []
@@ -156,7 +157,8 @@ def _score_grid(result: results.Evaluation | results.PublishedCurves) -> Grid:
     notes = [_INTERVALS] if any(score.low is not None for score in scores.values()) else []
     if n_seen := details.get("seen_pairs"):
         notes.append(seen_sentence(n_seen, details["pairs"]["kept"]))
-    return Grid("Scores", ["Score", marked("Circuit", details)], rows, " ".join(notes))
+    label = marked(details.get("label", "Circuit"), details)
+    return Grid("Scores", ["Score", label], rows, " ".join(notes))
 
 
 def _edge_count_grid(details: Mapping[str, Any]) -> Grid:

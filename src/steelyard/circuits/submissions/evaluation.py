@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from steelyard.circuits.cells import (
     as_names,
@@ -12,8 +13,8 @@ from steelyard.circuits.cells import (
     spell_models,
     split_names,
 )
-from steelyard.circuits.data import CellInputs, PinnedModel, PinnedPairs, ablation_files
-from steelyard.circuits.grid import CellTable, scoring_unit, unit_name
+from steelyard.circuits.data import PinnedModel, PinnedPairs, ablation_files
+from steelyard.circuits.grid import CellJob, CellTable, patching_of
 from steelyard.circuits.options import EvaluateOptions, MembersOptions, SubmissionOptions
 from steelyard.circuits.running import evaluate, evaluate_members
 from steelyard.circuits.submissions import layout as folders
@@ -55,7 +56,8 @@ def evaluate_submission(
     if options.members and (is_submission or options.selection != "top-n"):
         raise SteelyardError("--members runs the flags of one file, and takes no --selection.")
     if not is_submission:
-        return _evaluate_file(os.fspath(source), options, executor, progress)
+        running = {"executor": executor, "progress": progress, "announce": progress}
+        return _evaluate_file(os.fspath(source), options, **running)
 
     models, tasks = read_models(options.model), list(map(choose_task, split_names(options.task)))
     opened, known = folders.open_source(source), [*models, *labels]
@@ -75,28 +77,24 @@ def evaluate_submission(
     broken = [*found.problems, *(() if alone or models or tasks else folders.coverage(cells))]
     notes = [*layout.warnings, *(f"Not valid for the leaderboard. {rule}" for rule in broken)]
     notes = [warn(text) for text in (*notes, *folders.meant_for_one(opened.name))]
-    vectors = ablation_files(options.ablation_file, cells, needed=options.ablation == "optimal")
     pinned = {label: PinnedModel.of(name, options) for label, name in sources.items()}
+    is_optimal = options.ablation == "optimal"
+    vectors = ablation_files(options.ablation_file, cells, pinned, needed=is_optimal)
     pairs = {task: PinnedPairs.load(task, options) for task in dict.fromkeys(c.task for c in cells)}
 
-    items, units = sorted(found.valid, key=lambda item: item.entry.cell.model), []
-    for item in items:
-        cell = item.entry.cell
-        inputs = CellInputs(cell, pinned[cell.model], pairs[cell.task], vectors[cell])
-        name, patching = unit_name(str(cell), item.entry.objectives), inputs.patching(options)
-        units.append(
-            scoring_unit(
-                name, inputs, item.paths, patching, options.selection, progress, curves=alone
-            )
-        )
+    jobs, units = [], []
+    for item in sorted(found.valid, key=lambda item: item.entry.cell.model):
+        cell, served = item.entry.cell, item.entry.objectives
+        model, patching = pinned[cell.model], patching_of(options, vectors[cell])
+        jobs.append(CellJob(None, cell, served, model, pairs[cell.task], patching, progress))
+        units.append(jobs[-1].scoring(item.paths, options.selection, curves=alone))
     with remote(executor, options.cluster) as workers:
         results, failures = score_cells(units, workers, progress)
 
     command = options.repeat(["evaluate", opened.name], model=spell_models(models), task=tasks)
     table = CellTable(command, notes)
-    for item, unit in zip(items, units, strict=True):
-        outcome = results.get(unit.name) or failures[unit.name]
-        table.enter(None, item.entry.cell, item.entry.objectives, outcome)
+    for job, unit in zip(jobs, units, strict=True):
+        table.enter(job, results.get(unit.name) or failures[unit.name])
     result = table.cell(None, cells[0]) if alone else table.result([None], cells)
     if result is None:
         raise SteelyardError(*failures.values())
@@ -106,18 +104,14 @@ def evaluate_submission(
     return result
 
 
-def _evaluate_file(
-    file: str, options: SubmissionOptions, executor: Executor | None, progress: bool
-) -> Result:
+def _evaluate_file(file: str, options: SubmissionOptions, **running: Any) -> Result:
     cell, score = cell_of_file(file), evaluate_members if options.members else evaluate
     # As with any other option, the last one given counts.
     model = [hub_id(cell.model), *as_names(options.model)][-1]
     task = [cell.task, *as_names(options.task)][-1]
     kind = MembersOptions if options.members else EvaluateOptions
     chosen = options.part(kind, model=model, task=task)
-    return score(
-        model, None, file, options=chosen, executor=executor, progress=progress, announce=progress
-    )
+    return score(model, None, file, options=chosen, **running)
 
 
 def _lone_cell(source: Source, models: Mapping[str, str], tasks: list[str]) -> CellFolders:

@@ -15,11 +15,17 @@ from tests.support.submissions import GEMMA, GPT2, flags, scores, write, write_n
 COMMIT = "c0ffee" + "0" * 34
 
 
+@pytest.fixture(scope="module")
+def valid(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("valid")
+    write(folder / "ioi_gpt2/importances.json", scores(GPT2))
+    write(folder / "mcqa_gemma2/importances.pt", scores(GEMMA))
+    return folder
+
+
 @pytest.fixture
-def folder(tmp_path):
-    write(tmp_path / "mine/ioi_gpt2/importances.json", scores(GPT2))
-    write(tmp_path / "mine/mcqa_gemma2/importances.pt", scores(GEMMA))
-    return tmp_path / "mine"
+def folder(valid, tmp_path):
+    return shutil.copytree(valid, tmp_path / "mine")
 
 
 def problems(folder, **options):
