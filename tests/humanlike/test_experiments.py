@@ -4,7 +4,7 @@ import pytest
 
 from steelyard.core.errors import SteelyardError
 from steelyard.humanlike import starter
-from steelyard.humanlike.coding.stimuli import Stimulus
+from steelyard.humanlike.coding.inputs import Stimulus
 from steelyard.humanlike.experiments import EXPERIMENTS, find
 
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 import pytest
 
 from steelyard.humanlike import code_trial, starter
-from steelyard.humanlike.coding.stimuli import Fields
+from steelyard.humanlike.coding.inputs import Fields
 from steelyard.humanlike.experiments import EXPERIMENTS
 
 

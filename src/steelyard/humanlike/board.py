@@ -25,20 +25,21 @@ from steelyard.core.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape, p
 from steelyard.core.result import Result
 from steelyard.core.tables import SUFFIXES
 from steelyard.humanlike.comparing import estimates
-from steelyard.humanlike.data import experiment_names, load_stimuli
+from steelyard.humanlike.data import STUDIES, experiment_names, load_stimuli
 from steelyard.humanlike.experiments import EXPERIMENTS
-from steelyard.humanlike.open_data import STUDIES
 from steelyard.humanlike.options import REPLIES, HumanlikeOffer
 from steelyard.humanlike.replies import read_replies
 from steelyard.humanlike.results import (
     OVERALL,
+    OVERALL_KEY,
     HumanlikeComparison,
     HumanlikeScores,
     as_kind,
     beside,
+    is_results_file,
+    upstream_result,
 )
 from steelyard.humanlike.trials import experiment_order, text_of
-from steelyard.humanlike.upstream import OVERALL_KEY, is_results_file, upstream_result
 from steelyard.humanlike.views import view
 from steelyard.humanlike.weights import FORMAT_COLUMN, REPLY_COLUMNS
 from steelyard.models.options import CPU_PARAMETERS

@@ -32,11 +32,12 @@ from steelyard.humanlike.results import (
     MeasureKind,
     RedactedHumanlikeScores,
     beside,
+    is_results_file,
     keeps_other,
     model_effects,
+    read_upstream,
 )
-from steelyard.humanlike.similarity import by_item, redrawn, shares, similarity
-from steelyard.humanlike.upstream import is_results_file, read_upstream
+from steelyard.humanlike.scoring import by_item, redrawn, shares, similarity
 
 _CellPairs = list[tuple[CellCounts, CellCounts]]
 

@@ -14,8 +14,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from steelyard.core.errors import choose
-from steelyard.humanlike.coding.coders import read_reply
-from steelyard.humanlike.coding.stimuli import ANSWERS, Fields, Stimulus, stem
+from steelyard.humanlike.coding import read_reply
+from steelyard.humanlike.coding.inputs import ANSWERS, Fields, Stimulus, stem
 
 SYSTEM = (
     "You are taking part in a study of how people understand and use English. "

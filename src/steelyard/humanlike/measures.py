@@ -18,8 +18,8 @@ import numpy as np
 from steelyard.core.errors import SteelyardError
 from steelyard.core.files import StrPath
 from steelyard.core.hashing import code_hash, digest
-from steelyard.humanlike.coding.coders import code_trial
-from steelyard.humanlike.coding.text import OTHER
+from steelyard.humanlike.coding import code_trial
+from steelyard.humanlike.coding.inputs import OTHER
 from steelyard.humanlike.options import HumanlikeOptions
 from steelyard.humanlike.replies import Observation
 from steelyard.humanlike.results import MeasureKind

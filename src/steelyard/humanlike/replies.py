@@ -13,9 +13,9 @@ from steelyard.core.options import ProtocolName
 from steelyard.core.progress import note
 from steelyard.core.rows import TableRow, left_out, names_total, without_totals
 from steelyard.core.tables import Table, TableSource, read_table, table_name, to_csv
-from steelyard.humanlike.coding.coders import code_trial
+from steelyard.humanlike.coding import code_trial
 from steelyard.humanlike.coding.datives import match_code
-from steelyard.humanlike.coding.text import OTHER
+from steelyard.humanlike.coding.inputs import OTHER
 from steelyard.humanlike.experiments import EXPERIMENTS
 from steelyard.humanlike.results import MeasureKind
 from steelyard.humanlike.trials import (

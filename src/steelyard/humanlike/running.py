@@ -17,7 +17,6 @@ from steelyard.core.result import Provenance, Result
 from steelyard.core.runs import RESULT, RunFolder, check_run_outputs
 from steelyard.core.table_formats import DataFrameLike
 from steelyard.core.tables import Table, TableSource, table_name
-from steelyard.humanlike import upstream
 from steelyard.humanlike.data import (
     StimulusSet,
     built_in,
@@ -35,7 +34,16 @@ from steelyard.humanlike.replies import (
     tally,
     write_replies,
 )
-from steelyard.humanlike.results import BENCHMARK, OVERALL, HumanlikeScores, ImportedHumanlikeScores
+from steelyard.humanlike.results import (
+    BENCHMARK,
+    OVERALL,
+    HumanlikeScores,
+    ImportedHumanlikeScores,
+    check_exportable,
+    is_results_file,
+    read_upstream,
+    write_upstream,
+)
 from steelyard.humanlike.scoring import score_tallies
 from steelyard.humanlike.trials import SECOND_COMPLETION, NameSpellings, experiment_order, text_of
 from steelyard.humanlike.weights import FORMAT_COLUMN
@@ -67,9 +75,7 @@ def run(
     stimuli = load_data(options)
     if options.upstream_json:
         names = [OVERALL, *(trial.cell.experiment for trial in stimuli.trials)]
-        upstream.check_exportable(
-            options.upstream_json, stimuli.name, names if stimuli.people else []
-        )
+        check_exportable(options.upstream_json, stimuli.name, names if stimuli.people else [])
     with remote(executor, options.cluster) as workers:
         backend = backend_from(options, workers)
         respondent = Respondent(backend, stimuli.trials, options, progress)
@@ -88,7 +94,7 @@ def run(
         result = _score_run(measured, respondent, stimuli, folder.path)
         folder.save(result, progress=progress)
     if options.upstream_json:
-        upstream.write_upstream(result, options.upstream_json)
+        write_upstream(result, options.upstream_json)
     return result
 
 
@@ -104,16 +110,16 @@ def score(
     is_frame, path = isinstance(file, DataFrameLike), table_name(file)
     check_outputs([options.upstream_json], [path, path / REPLIES, *_input_files(options)])
     result: HumanlikeScores | ImportedHumanlikeScores
-    if not is_frame and upstream.is_results_file(path):
+    if not is_frame and is_results_file(path):
         if human is not None or options.data is not None:
             raise SteelyardError(f"{file} holds scores and no replies. Give it alone to read it.")
-        result = upstream.read_upstream(path)
+        result = read_upstream(path)
     else:
         source = file if is_frame else path / REPLIES if is_folder(path) else path
         words = None if is_frame else [BENCHMARK, "score", source_name(file)]
         result = _score_table(source, words, options)
     if options.upstream_json:
-        upstream.write_upstream(result, options.upstream_json)
+        write_upstream(result, options.upstream_json)
     return result
 
 

@@ -20,9 +20,8 @@ from steelyard.core.options import ProtocolName
 from steelyard.core.rows import TableRow, column_key
 from steelyard.core.tables import read_table
 from steelyard.humanlike import downloads
-from steelyard.humanlike.coding.coders import read_closed, read_reply
-from steelyard.humanlike.coding.stimuli import Stimulus
-from steelyard.humanlike.coding.text import Coding
+from steelyard.humanlike.coding import read_closed, read_reply
+from steelyard.humanlike.coding.inputs import Coding, Stimulus
 from steelyard.humanlike.experiments import EXPERIMENTS, ExperimentDesign
 
 ID_COLUMNS = ("Question_ID", "Cell", "Cell_ID", "ID")

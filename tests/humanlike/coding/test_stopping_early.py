@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from steelyard.humanlike.coding.coders import read_reply
+from steelyard.humanlike.coding import read_reply
 from tests.support import coders
 from tests.support.coders import STIMULI
 

@@ -11,10 +11,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from steelyard.core.rows import vocabulary
-from steelyard.humanlike.coding.stimuli import Fields
-from steelyard.humanlike.coding.text import (
+from steelyard.humanlike.coding.inputs import (
     OTHER,
     Coding,
+    Fields,
     Sentence,
     clean,
     has_substance,

@@ -12,14 +12,15 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from steelyard.core.rows import vocabulary
-from steelyard.humanlike.coding.stimuli import Fields, stem
-from steelyard.humanlike.coding.text import (
+from steelyard.humanlike.coding.inputs import (
     ELLIPSIS,
     OTHER,
     Coding,
+    Fields,
     Sentence,
     clean,
     sentences,
+    stem,
     words,
 )
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from steelyard.core.rows import TableRow
 from steelyard.core.tables import read_table
-from steelyard.humanlike.coding.stimuli import Stimulus
+from steelyard.humanlike.coding.inputs import Stimulus
 from steelyard.humanlike.experiments import find
 
 __all__ = ["stimuli"]
