@@ -6,9 +6,8 @@ import pytest
 
 from steelyard import SteelyardError
 from steelyard.agreement import read_scores
-from steelyard.agreement.catalogs import load_catalog
+from steelyard.agreement.catalogs import FILES, load_catalog
 from steelyard.agreement.data import join_tables
-from steelyard.agreement.downloads import FILES
 from steelyard.core.downloads import WebFile
 from steelyard.core.errors import DownloadError
 

@@ -5,12 +5,14 @@ import pytest
 from steelyard import SteelyardError
 from steelyard.agreement.names import (
     alias_targets,
+    benchmark_key,
     full_names,
     match_names,
     near_misses,
+    november_model_key,
+    parse,
     read_aliases,
 )
-from steelyard.agreement.spelling import benchmark_key, november_model_key, parse
 
 # Model-written pairs.
 SAME = [

@@ -8,7 +8,7 @@ from steelyard import agreement
 from steelyard.agreement.options import CorrelationOptions
 from steelyard.agreement.stats.aggregates import Aggregator
 from steelyard.agreement.stats.correlation import concordance, subset_variance
-from steelyard.agreement.stats.pairs import agree
+from steelyard.agreement.stats.inference import agree
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.core.errors.SteelyardWarning")
 

@@ -7,7 +7,7 @@ import torch
 
 from steelyard import SteelyardError
 from steelyard.circuits import Circuit, verify_submission
-from steelyard.circuits.submissions.layout import is_submission
+from steelyard.circuits.submissions.verification import is_submission
 from steelyard.core import SteelyardWarning
 from tests.support.server import publish, python_with_hub
 from tests.support.submissions import GEMMA, GPT2, flags, scores, write, write_nine

@@ -39,7 +39,7 @@ def _promises(name, thing):
         yield from (f"python {name}.{field}" for field in thing.model_fields)
     elif inspect.isclass(thing) and inspect.isfunction(thing.__init__):
         yield from _parameters(name, thing.__init__)
-    for key, member in vars(thing).items() if inspect.isclass(thing) else ():
+    for key, member in list(vars(thing).items()) if inspect.isclass(thing) else ():
         member = getattr(member, "__func__", member)
         is_method = inspect.isfunction(member) or isinstance(member, property)
         if is_method and not key.startswith("_"):

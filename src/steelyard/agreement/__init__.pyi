@@ -1,4 +1,3 @@
-from . import downloads as downloads
 from .catalogs import CATALOGS as CATALOGS
 from .catalogs import Catalog as Catalog
 from .catalogs import load_catalog as load_catalog

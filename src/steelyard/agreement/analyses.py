@@ -31,10 +31,11 @@ from steelyard.agreement.stats.correlation import (
     midranks,
     subset_variance,
 )
-from steelyard.agreement.stats.inference import Z, jackknife
-from steelyard.agreement.stats.pairs import (
+from steelyard.agreement.stats.inference import (
+    Z,
     agree,
     batches,
+    jackknife,
     on_subsets,
     overlaps,
     spread,

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from steelyard.agreement import charts, views
-from steelyard.agreement.catalogs import Catalog, load_catalog
+from steelyard.agreement.catalogs import FILES, Catalog, load_catalog
 from steelyard.agreement.data import join_tables
-from steelyard.agreement.downloads import FILES
 from steelyard.agreement.names import match_names
 from steelyard.agreement.options import DEFAULT_CATALOG
 from steelyard.agreement.results import RankedBenchmark

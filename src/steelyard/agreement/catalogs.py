@@ -11,11 +11,38 @@ from pathlib import Path
 
 import numpy as np
 
-from steelyard.agreement.downloads import CREDITS, FILES
-from steelyard.agreement.spelling import july_model_key, november_model_key, scenario_key
+from steelyard.agreement.names import july_model_key, november_model_key, scenario_key
 from steelyard.agreement.tables.table import Column, ScoreEntries, ScoreTable, gather, numbered
-from steelyard.core.downloads import fetch_all
+from steelyard.core.downloads import Dataset, WebFile, fetch_all
 from steelyard.core.errors import choose
+
+_PINS = json.loads((Path(__file__).parent / "pins.json").read_bytes())
+_BENCHBENCH = "BenchBench (Perlitz et al., 2024), Apache-2.0 licence"
+
+
+def _files(*folders: str) -> list[WebFile]:
+    return [
+        WebFile(f"agreement/{folder}/{name}", _PINS[folder]["address"] + name, sha256)
+        for folder in folders
+        for name, sha256 in sorted(_PINS[folder]["sha256"].items())
+    ]
+
+
+FILES = {
+    "2024-11": _files("catalog-2024-11", "meta"),
+    "2024-07": _files("catalog-2024-07"),
+    "holistic": _files("holistic"),
+    "epoch": _files("epoch-2025-12"),
+    "livebench": _files("livebench-2026"),
+}
+CREDITS = {
+    "2024-11": _BENCHBENCH,
+    "2024-07": _BENCHBENCH,
+    "holistic": _BENCHBENCH,
+    "epoch": "Epoch AI's benchmark-stitching data, MIT licence",
+    "livebench": "LiveBench (White et al., 2024), CC BY-SA 4.0",
+}
+DATASETS = {f"catalog-{name}": Dataset(files, CREDITS[name]) for name, files in FILES.items()}
 
 
 @dataclass(frozen=True)

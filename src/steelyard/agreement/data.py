@@ -15,14 +15,15 @@ import numpy as np
 from steelyard.agreement.catalogs import Catalog, load_catalog
 from steelyard.agreement.names import (
     alias_targets,
+    benchmark_key,
     full_names,
     match_names,
     near_misses,
+    plain,
     read_aliases,
 )
 from steelyard.agreement.options import DEFAULT_CATALOG, CatalogOptions, ReadOptions
 from steelyard.agreement.results import BenchmarkRecord, DroppedColumn, JoinDetails
-from steelyard.agreement.spelling import benchmark_key, plain
 from steelyard.agreement.stats.correlation import Floats, Mask
 from steelyard.agreement.tables.reading import EXAMPLE, read_scores, require_directions
 from steelyard.agreement.tables.table import (

@@ -29,7 +29,7 @@ from steelyard.agreement.results import (
 )
 from steelyard.agreement.stats.aggregates import ENOUGH, Aggregator, peers, pick_models
 from steelyard.agreement.stats.correlation import Floats, midranks
-from steelyard.agreement.stats.pairs import agree, agree_both_ways, overlaps
+from steelyard.agreement.stats.inference import agree, agree_both_ways, overlaps
 from steelyard.agreement.tables.headings import summaries
 from steelyard.agreement.tables.table import listing
 from steelyard.core.errors import SteelyardError, count, quote

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from steelyard.agreement.catalogs import load_catalog
-from steelyard.agreement.spelling import july_model_key, scenario_key
+from steelyard.agreement.names import july_model_key, scenario_key
 from steelyard.agreement.stats.aggregates import Aggregator
 from steelyard.agreement.stats.correlation import Floats
 from steelyard.agreement.tables import headings

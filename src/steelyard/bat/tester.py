@@ -11,7 +11,7 @@ import pandas as pd
 
 from steelyard.agreement.options import CorrelationOptions
 from steelyard.agreement.stats.correlation import Floats, Ints, Mask
-from steelyard.agreement.stats.pairs import agree, agree_both_ways
+from steelyard.agreement.stats.inference import agree, agree_both_ways
 from steelyard.bat.benchmark import PARTS, Benchmark, rows_of, to_scores
 from steelyard.bat.reporter import SETTINGS
 from steelyard.core.errors import SteelyardError, choose, quote

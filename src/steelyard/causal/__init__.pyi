@@ -1,4 +1,3 @@
-from . import downloads as downloads
 from .data import Experiment as Experiment
 from .data import load_pairs as load_pairs
 from .featurizers import Coupling as Coupling

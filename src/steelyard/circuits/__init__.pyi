@@ -1,10 +1,10 @@
 from .circuit import Circuit as Circuit
+from .circuit import Graph as Graph
 from .comparing import compare as compare
+from .comparing import ensemble as ensemble
 from .engine.problem import Problem as Problem
-from .ensembling import ensemble as ensemble
 from .files import load_circuit as load_circuit
 from .files import save_circuit as save_circuit
-from .graph import Graph as Graph
 from .grid import run_grid as run_grid
 from .inspecting import auroc as auroc
 from .inspecting import draw as draw

@@ -15,12 +15,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from steelyard.circuits.circuit import Graph
 from steelyard.circuits.engine.batch import Constants, Workload, ablated_losses, output_sums
-from steelyard.circuits.graph import Graph
 from steelyard.circuits.methods.learned import ResumableOptimiser
 from steelyard.circuits.results import SublayerLoss
 from steelyard.core.errors import SteelyardError, first_line
-from steelyard.core.files import StrPath, as_path, check_writable, read_bytes, write_atomically
+from steelyard.core.files import StrPath, as_path, read_bytes, write_atomically
 from steelyard.core.progress import Advance, track
 from steelyard.models.batching import BatchRunner
 from steelyard.models.tensor_files import load_pickle
@@ -149,13 +149,6 @@ def read_vectors(ablation: str, vectors: StrPath | Tensor | None, graph: Graph) 
     if not found.isfinite().all():
         raise SteelyardError(f"{name} holds NaN or infinite values.")
     return found.detach().to("cpu", torch.float32).contiguous()
-
-
-def check_vectors_destination(path: StrPath) -> None:
-    """Refuse a path to which no ablation file can be written."""
-    check_writable(path)
-    if Path(path).suffix.lower() != ".safetensors":
-        raise SteelyardError(f"Cannot write {path}: an ablation file's name ends in .safetensors.")
 
 
 def save_vectors(vectors: Tensor, graph: Graph, path: StrPath) -> None:

@@ -14,8 +14,8 @@ from typing import Any, Self, TypeVar
 
 from steelyard.circuits.ablations import constants_for, read_vectors
 from steelyard.circuits.cells import Cell
+from steelyard.circuits.circuit import Graph
 from steelyard.circuits.engine.batch import PatchSetup, TaskMetric
-from steelyard.circuits.graph import Graph
 from steelyard.circuits.options import PatchOptions, TaskOptions
 from steelyard.core.cluster import remote
 from steelyard.core.downloads import fetch
@@ -37,6 +37,9 @@ from steelyard.tasks.pairs import Pair, Pairs
 from steelyard.tasks.tokens import tokenise
 
 T = TypeVar("T")
+
+ModelSource = Model | ModelSpec | StrPath
+"""A loaded model, or the hub id or folder of one."""
 
 PairSource = Iterable[Pair] | Callable[[], Pairs] | None
 """Loaded pairs, a function that loads them, or None for those that the options name."""

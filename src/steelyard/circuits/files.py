@@ -7,7 +7,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from itertools import islice
@@ -19,8 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from steelyard.circuits.circuit import Circuit
-from steelyard.circuits.graph import LOGITS, Graph
+from steelyard.circuits.circuit import LOGITS, Circuit, Graph
 from steelyard.core.errors import SteelyardError, quote, warn
 from steelyard.core.files import (
     StrPath,
@@ -128,11 +127,15 @@ def saved_as(circuit: Circuit, path: StrPath | None) -> Circuit:
     return replace(circuit, saved=(os.fspath(path), circuit.hash))
 
 
-def check_destination(path: StrPath) -> None:
-    """Refuse a path to which no circuit can be written."""
-    check_writable(path)
-    if Path(path).suffix.lower() not in (".json", ".pt"):
-        raise SteelyardError(f"Cannot write {path}: a circuit file's name ends in .json or .pt.")
+def check_destination(
+    path: StrPath | None, kind: str = "a circuit", suffixes: Sequence[str] = (".json", ".pt")
+) -> None:
+    """Refuse a path to which this kind of file cannot be written. None passes."""
+    if path is not None:
+        check_writable(path)
+        if Path(path).suffix.lower() not in suffixes:
+            endings = " or ".join(suffixes)
+            raise SteelyardError(f"Cannot write {path}: {kind} file's name ends in {endings}.")
 
 
 def _check_room(data: bytes, expected: Graph | None) -> None:

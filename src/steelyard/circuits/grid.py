@@ -29,7 +29,7 @@ from steelyard.circuits.cells import (
 from steelyard.circuits.data import PinnedModel, PinnedPairs, ablation_files
 from steelyard.circuits.files import load_circuit, save_circuit
 from steelyard.circuits.inspecting import auroc
-from steelyard.circuits.methods.registry import METHODS, Method, Scorer, choose_method
+from steelyard.circuits.methods.registry import METHODS, Method, MethodChoice, choose_method
 from steelyard.circuits.options import (
     ABLATIONS,
     GridOptions,
@@ -61,7 +61,6 @@ from steelyard.core.units import Output, Store, Unit, run_units
 from steelyard.tasks.loading import choose_task
 from steelyard.tasks.submissions import shared_provenance
 
-MethodChoice = str | Method | Scorer
 _Place = tuple[str | None, Cell]  # a row and a column of the table
 
 _STORE = ".steelyard"
@@ -114,7 +113,8 @@ def run_grid(
         scored = load(cell.task)
         train = load(cell.task, split="train", limit=row.counts.get("pairs", n_train))
         patching = partial(patching_of, options, vectors[cell], level=row.level)
-        for served in [(name,) for name in row.method.objectives] or [OBJECTIVES]:
+        each: list[tuple[str, ...]] = [(name,) for name in row.method.objectives]
+        for served in each or [OBJECTIVES]:
             job = partial(CellJob, row.name, cell, served, pinned[cell.model], progress=progress)
             jobs.append((row, job(train, patching(ablation=row.ablation)), job(scored, patching())))
     if INTERPBENCH in pinned:
@@ -423,7 +423,9 @@ class CellJob:
         name = f"{verb} {self.row} on {self.cell}" if self.row else f"{verb} {self.cell}"
         return name + (f" for {self.objectives[0].upper()}" if len(self.objectives) == 1 else "")
 
-    def _unit(self, verb: str, key: dict[str, Any], work: Any, files: Sequence[Path]) -> Unit:
+    def _unit(
+        self, verb: str, key: dict[str, Any], work: Callable[..., Output], files: Sequence[Path]
+    ) -> Unit:
         key |= {"model": self.model.key, "data": self.data.key, "options": self.options.key()}
         inputs = [*files, *filter(None, [self.options.ablation_file])]
         call = partial(work, options=self.options, progress=self.progress)

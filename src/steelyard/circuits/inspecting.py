@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steelyard.circuits.circuit import Circuit, as_mask, cut, prune, top_n_order
+from steelyard.circuits.circuit import Circuit, Graph, as_mask, cut, prune, top_n_order
 from steelyard.circuits.files import as_circuit, load_circuit
-from steelyard.circuits.graph import Graph
 from steelyard.circuits.options import DRAWN_EDGES, AurocOptions, DrawOptions, Level
 from steelyard.circuits.results import (
     CircuitSketch,

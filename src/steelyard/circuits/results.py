@@ -10,7 +10,7 @@ from steelyard.circuits.cells import INTERPBENCH, Cell, last_name, slug
 from steelyard.circuits.options import Level
 from steelyard.circuits.scoring import SIZES
 from steelyard.core.errors import SteelyardError
-from steelyard.core.result import DetailsT, Result, Tables
+from steelyard.core.result import DetailsT, Result, ScoreRecord, Tables
 from steelyard.core.result import check_finished as check_finished
 from steelyard.models.names import short_name
 from steelyard.tasks.submissions import SubmissionVerdict, VerdictDetails
@@ -22,18 +22,10 @@ Points = Annotated[list[FiniteFloat], _ONE_FOR_EACH_SIZE]
 Bounds = Annotated[list[FiniteFloat | None], _ONE_FOR_EACH_SIZE]
 
 
-class ScoreFields(TypedDict):
-    """A `Score` inside the details."""
-
-    value: float
-    low: float | None
-    high: float | None
-
-
 class TaskAccuracy(TypedDict):
     """How often the whole model ranks the correct answer first, and how often guessing would."""
 
-    accuracy: ScoreFields
+    accuracy: ScoreRecord
     chance: float
     pairs: int
 
@@ -133,7 +125,7 @@ class EvaluationDetails(CircuitSketch, _Placed):
     edges: NotRequired[float]
     flagged_edges: NotRequired[float]
     task: TaskAccuracy
-    metric: dict[str, ScoreFields]
+    metric: dict[str, ScoreRecord]
     n_edges: int
     pairs: UsedPairs
     seen_pairs: NotRequired[int | None]
@@ -226,7 +218,7 @@ class CircuitDifference(TypedDict):
 
     first: str
     second: str
-    faithfulness: dict[str, list[ScoreFields]]
+    faithfulness: dict[str, list[ScoreRecord]]
     overlap: dict[str, dict[str, list[float | None]]] | None
     """For each ranking, the lists `edges`, `share`, `chance` and `jaccard`."""
 

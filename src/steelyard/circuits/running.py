@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,13 +12,13 @@ from torch import Tensor
 
 from steelyard.circuits import ablations, scoring
 from steelyard.circuits.circuit import SCORE_ONE, Circuit, Subgraph
-from steelyard.circuits.data import PairSource, RunInputs, TaskRun
+from steelyard.circuits.data import ModelSource, PairSource, RunInputs, TaskRun
 from steelyard.circuits.engine.batch import METRICS, PatchSetup, Workload, is_right
 from steelyard.circuits.engine.patching import CircuitPlan, prepare, run_circuits
 from steelyard.circuits.engine.problem import Problem
 from steelyard.circuits.files import as_circuit, check_destination, saved_as
 from steelyard.circuits.inspecting import sketch
-from steelyard.circuits.methods.registry import METHODS, choose_method
+from steelyard.circuits.methods.registry import METHODS, MethodChoice, choose_method
 from steelyard.circuits.options import (
     AblationOptions,
     DiscoverOptions,
@@ -52,9 +51,9 @@ _ANNOUNCED_PAIRS = 48
 
 @accepts(DiscoverOptions)
 def discover(
-    model: Any = DECLARED,
+    model: ModelSource = DECLARED,
     pairs: PairSource = None,
-    method: Any = DECLARED,
+    method: MethodChoice = DECLARED,
     *,
     out: StrPath | None = None,
     options: DiscoverOptions,
@@ -74,8 +73,7 @@ def discover(
     chosen = choose_method(method)
     level, objective = options.level or chosen.levels[0], options.objective
     chosen.check(level=level, ablation=options.ablation, metric=options.metric, objective=objective)
-    if out is not None:
-        check_destination(out)
+    check_destination(out)
     if chosen.objectives:
         objective = choose("objective", objective or chosen.objectives[0], chosen.objectives)
     if pairs is None:
@@ -125,7 +123,7 @@ def discover(
 
 @accepts(EvaluateOptions)
 def evaluate(
-    model: Any = DECLARED,
+    model: ModelSource = DECLARED,
     pairs: PairSource = None,
     circuit: Circuit | StrPath | None = None,
     *,
@@ -177,7 +175,7 @@ def score_ranking(run: TaskRun, circuit: Circuit, level: Level, selection: str) 
 
 @accepts(MembersOptions)
 def evaluate_members(
-    model: Any = DECLARED,
+    model: ModelSource = DECLARED,
     pairs: PairSource = None,
     circuits: Circuit | StrPath | Sequence[Circuit | StrPath] = (),
     *,
@@ -242,7 +240,7 @@ class OptimalAblation:
 
 @accepts(AblationOptions)
 def train_ablation(
-    model: Any = DECLARED,
+    model: ModelSource = DECLARED,
     pairs: PairSource = None,
     *,
     out: StrPath | None = None,
@@ -251,8 +249,7 @@ def train_ablation(
     progress: bool = True,
 ) -> OptimalAblation:
     """Learn the optimal ablation's vector for each source. `out` is a `.safetensors` file."""
-    if out is not None:
-        ablations.check_vectors_destination(out)
+    check_destination(out, "an ablation", [".safetensors"])
     words = None if out is None else ["train-ablation", "--out", os.fspath(out)]
     inputs, steps, seed = RunInputs(options, progress), options.steps, options.seed
 
@@ -310,36 +307,35 @@ def _run_cuts(
         table = runner.stack("Running circuits", pairs, work, load.split(runner), load.cost)
 
     values, task, seed = table[:, :-1].numpy(), _accuracy(pairs, table[:, -1]), run.options.seed
-    columns: dict[str, Any]
+    signed, absolute = slice(1, 1 + len(SIZES)), slice(1 + len(SIZES), None)
     if "circuit" in rankings:
-        found, columns = scoring.score_circuit(values, seed=seed), {"circuit": 1}
+        found = scoring.score_circuit(values, seed=seed)
     else:
-        columns = {"cpr": slice(1, 1 + len(SIZES)), "cmd": slice(1 + len(SIZES), None)}
         found = scoring.score_curves(
-            values[:, 0], *(values[:, s] for s in columns.values()), seed=seed
+            values[:, 0], values[:, signed], values[:, absolute], seed=seed
         )
     doubts = [*_weak_effect(found, run), *_inability(task)]
     if n_seen := sum(key in found_with for key in run.prompt_keys):
         doubts.append(scoring.seen_sentence(n_seen, len(pairs)))
-    by_pair = {
-        name: values[:, s].T.tolist() for name, s in ({"full": -1, "empty": 0} | columns).items()
-    }
     details: EvaluationDetails = {
         "task": task,
-        "metric": {"full": cast(Any, dict(found.full)), "empty": cast(Any, dict(found.empty))},
+        "metric": {"full": found.full.record(), "empty": found.empty.record()},
         "n_edges": graph.n_edges,
         "pairs": run.tokens.counts(),
         "seen_pairs": n_seen if found_with else None,
         "whole": run.pairs.is_whole,
         "warnings": [*run.tokens.warnings, *map(warn, doubts)],
-        "per_example": cast(Any, by_pair),
+        "per_example": {"full": values[:, -1].tolist(), "empty": values[:, 0].tolist()},
         "circuit_hash": circuit_hash,
         "strongest_edges": [],
     }
     if "circuit" in rankings:
+        details["per_example"]["circuit"] = values[:, 1].tolist()
         return found, {"edges": plans[1].n_edges, **details}
-    for name, curve in found.curves.items():
-        curve["edges"] = [plan.n_edges for plan in plans[columns[name]]]
+    details["per_example"]["cpr"] = values[:, signed].T.tolist()
+    details["per_example"]["cmd"] = values[:, absolute].T.tolist()
+    for name, columns in (("cpr", signed), ("cmd", absolute)):
+        found.curves[name]["edges"] = [plan.n_edges for plan in plans[columns]]
     return found, {"curves": found.curves, **details}
 
 
@@ -364,7 +360,7 @@ def _announce(run: TaskRun) -> TaskAccuracy:
 
 def _accuracy(pairs: Sequence[TokenPair], right: Tensor) -> TaskAccuracy:
     return {
-        "accuracy": cast(Any, dict(proportion(int(right.sum()), len(pairs)))),
+        "accuracy": proportion(int(right.sum()), len(pairs)).record(),
         "chance": float(np.mean([1 / (1 + (len(pair.rivals) or 1)) for pair in pairs])),
         "pairs": len(pairs),
     }

@@ -530,7 +530,8 @@ def _is_seen(result: GridResult, row: str | None, cell: Cell | str) -> bool:
 
 
 def _label(result: GridResult, row: str | None) -> str:
-    return "Circuit" if row is None else result.details["methods"][row]["label"]
+    method = result.details.get("methods", {}).get(row or "")
+    return method["label"] if method else row or "Circuit"
 
 
 def _cell_charts(result: GridResult, cells: Sequence[Cell]) -> Iterator[Chart]:

@@ -60,12 +60,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 0 if it went well, and with 2 after a user's mistake."""
     words = sys.argv[1:] if arguments is None else list(arguments)
     with plain_messages():
-        if words and words[0] in _COMMANDS:  # TRANSITION
-            module = __import__("importlib").import_module(
-                "steelyard.cli." + _COMMANDS[words[0]].split(":")[0]
-            )
-            if type(old := getattr(module, "app", None)).__name__ == "Typer":
-                old(words[1:] if _COMMANDS[words[0]].endswith(":app") else words, "steelyard")
         parse(words)()
     raise SystemExit(0)
 

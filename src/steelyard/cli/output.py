@@ -111,7 +111,3 @@ def _table(grid: Grid) -> Table:
 def _line(text: str) -> Text:
     # A name with a line break must not pass for two rows.
     return Text(printable(" ".join(text.split("\n")).replace("\t", " ")))
-
-
-def show(result, view, *, as_json, out=None, report=None):  # type: ignore  # noqa  # TRANSITION
-    SavedOutput(as_json=as_json, out=out, report=report).show(result, view, check=False)

@@ -286,12 +286,6 @@ def provenance_grid(provenance: Provenance) -> Grid:
 
 
 def _module(benchmark: str, name: str) -> Any:
-    try:  # TRANSITION
-        module = import_module(f"steelyard.{_PACKAGES[benchmark]}.{name}")
-    except ModuleNotFoundError:
-        module = None
-    if name == "results" and not hasattr(module, "kind_of"):
-        return __import__("types").SimpleNamespace(kind_of=lambda result: None)
     return import_module(f"steelyard.{_PACKAGES[benchmark]}.{name}")
 
 

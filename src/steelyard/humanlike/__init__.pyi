@@ -1,4 +1,3 @@
-from . import downloads as downloads
 from . import starter as starter
 from .coding import code_closed as code_closed
 from .coding import code_reply as code_reply

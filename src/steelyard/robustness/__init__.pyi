@@ -1,4 +1,3 @@
-from . import downloads as downloads
 from .answers.choice import read_choice as read_choice
 from .answers.maths import grade_math as grade_math
 from .comparing import compare as compare

@@ -7,7 +7,6 @@ import pytest
 from scipy import optimize, special, stats
 
 from steelyard.agreement.analyses import diversity, separability
-from steelyard.agreement.stats import bradley_terry
 from steelyard.agreement.stats.aggregates import Aggregator, peers
 
 
@@ -61,7 +60,7 @@ def test_bradley_terry_maximises_the_likelihood_of_the_games(without):
 def test_the_fit_for_many_models_equals_the_plain_one(monkeypatch, empty):
     scores = table(members=30, models=300, empty=empty)
     plain = Aggregator(scores).aggregate("bradley-terry", 3)
-    monkeypatch.setattr(bradley_terry, "FEW_MODELS", 0)
+    monkeypatch.setattr("steelyard.agreement.stats.aggregates.FEW_MODELS", 0)
     np.testing.assert_allclose(Aggregator(scores).aggregate("bradley-terry", 3), plain, atol=1e-8)
 
 

@@ -12,8 +12,7 @@ from steelyard.agreement.stats.correlation import (
     concordance,
     subset_variance,
 )
-from steelyard.agreement.stats.inference import correlate
-from steelyard.agreement.stats.pairs import agree, agree_both_ways, random_subsets
+from steelyard.agreement.stats.inference import agree, agree_both_ways, correlate, random_subsets
 
 SCIPY = {"kendall": stats.kendalltau, "pearson": stats.pearsonr, "spearman": stats.spearmanr}
 PAIR = np.array([[0, 1]])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from steelyard import SteelyardError
 from steelyard.agreement import read_scores
-from steelyard.agreement.spelling import parse
+from steelyard.agreement.names import parse
 from tests.support.scores import wide_csv
 
 quick = settings(max_examples=120, derandomize=True, database=None, deadline=None)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from typing import Literal
 
-from steelyard.agreement.spelling import MAKERS
+from steelyard.agreement.names import MAKERS
 
 Direction = Literal["higher", "lower", "either"]
 

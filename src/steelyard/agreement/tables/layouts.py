@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from steelyard.agreement.names import plain
 from steelyard.agreement.options import ReadOptions
-from steelyard.agreement.spelling import plain
 from steelyard.agreement.tables import headings
 from steelyard.agreement.tables.columns import (
     NoScoresError,

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from steelyard.agreement.names import benchmark_key
 from steelyard.agreement.options import ReadOptions
-from steelyard.agreement.spelling import benchmark_key
 from steelyard.agreement.stats.correlation import Floats
 from steelyard.agreement.tables import headings
 from steelyard.agreement.tables.columns import NoScoresError

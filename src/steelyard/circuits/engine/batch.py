@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from steelyard.circuits.graph import INPUT, Graph
+from steelyard.circuits.circuit import INPUT, Graph
 from steelyard.models.attention import Context, KeysValues, Packing, on_grid
 from steelyard.models.batching import BatchRunner, Split, n_workers
 from steelyard.models.decoder import Decoder, Model, Site, Tap

@@ -17,8 +17,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from steelyard.circuits.circuit import LOGITS, Graph
 from steelyard.circuits.engine.batch import OutputChanges, PairBatch, centred, output_site
-from steelyard.circuits.graph import LOGITS, Graph
 from steelyard.models.decoder import Block, Site, Tap
 from steelyard.models.layers import Norm, wide
 from steelyard.models.memory import release_freed_memory, scratch

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from steelyard.circuits.circuit import Subgraph, prune
+from steelyard.circuits.circuit import INPUT, LOGITS, Graph, Subgraph, prune
 from steelyard.circuits.engine.batch import (
     CleanRun,
     PairBatch,
@@ -24,7 +24,6 @@ from steelyard.circuits.engine.batch import (
     output_site,
     shifted,
 )
-from steelyard.circuits.graph import INPUT, LOGITS, Graph
 from steelyard.circuits.options import Level
 from steelyard.core.progress import Advance
 from steelyard.models.attention import KeysValues

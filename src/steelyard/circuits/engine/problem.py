@@ -1,14 +1,24 @@
-"""The input of a circuit discovery method."""
+"""The input of a discovery method, and the differentiable mask over edges that it offers.
+
+Under a mask, a receiver reads its residual in the empty circuit plus, for each edge, the mask times
+how far the source's output now is from its ablated output. Each pair can have a different mask.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
-from steelyard.circuits.engine.batch import PatchSetup, Workload
-from steelyard.circuits.engine.masking import MaskedModel
-from steelyard.circuits.graph import Graph
+import torch
+from torch import Tensor
+
+from steelyard.circuits.circuit import Graph
+from steelyard.circuits.engine.batch import PairBatch, PatchSetup, Workload
+from steelyard.circuits.engine.patching import through_post_norm
 from steelyard.circuits.options import Level
+from steelyard.core.errors import SteelyardError
 from steelyard.models.batching import BatchRunner
-from steelyard.models.decoder import Model
+from steelyard.models.decoder import Model, Site
 from steelyard.tasks.tokens import TokenPair
 
 
@@ -31,12 +41,167 @@ class Problem:
         """Describe the cost of work that makes so many gradient passes, for batch planning."""
         return Workload(self.setup.constants is None, gradient_passes)
 
-    def masked(self, pairs: Sequence[TokenPair]) -> MaskedModel:
+    def masked(self, pairs: Sequence[TokenPair]) -> "MaskedModel":
         """Make the metric on these pairs a differentiable function of a mask over the edges."""
         return MaskedModel(self.setup, self.graph, pairs)
 
-    def batches(self) -> Iterator[MaskedModel]:
+    def batches(self) -> Iterator["MaskedModel"]:
         """Yield all the pairs as `masked` batches that fit the free memory."""
         load = self.load(gradient_passes=6 * self.graph.n_heads)  # each receiver keeps its input
         for indices in load.split(self.runner)(list(self.pairs)):
             yield self.masked([self.pairs[i] for i in indices])
+
+
+_SITES: tuple[Site, ...] = ("attention_in", "z", "attention_out", "mlp_in", "mlp_out")
+
+
+class MaskedModel:
+    """The metric on some pairs as a function of a mask. The ablated run is made once."""
+
+    def __init__(self, setup: PatchSetup, graph: Graph, pairs: Sequence[TokenPair]) -> None:
+        sites = [s for s in _SITES if s != "attention_out" or setup.decoder.has_post_norms]
+        self.batch, self.graph = PairBatch.run(setup, pairs, sites), graph
+
+    @property
+    def n_pairs(self) -> int:
+        return self.batch.n_pairs
+
+    @property
+    def full(self) -> Tensor:
+        """The metric [pairs] with every edge kept."""
+        return self.batch.metric(self.batch.clean_residual)
+
+    @property
+    def empty(self) -> Tensor:
+        """The metric [pairs] with every edge ablated."""
+        return self.batch.metric(self.batch.residual)
+
+    @property
+    def n_bytes(self) -> int:
+        past = [x for layer in self.batch.context.past or () for x in layer]
+        return sum(x.nbytes for xs in (past, *self.batch.activations.values()) for x in xs)
+
+    def __call__(self, mask: Tensor) -> Tensor:
+        """Compute the metric [pairs] under a mask [(pairs,) sources, receivers]."""
+        batch, graph, decoder = self.batch, self.graph, self.batch.decoder
+        if mask.shape not in (graph.shape, (batch.n_pairs, *graph.shape)):
+            raise SteelyardError(
+                f"A mask has shape {list(graph.shape)}, or one such for each of the "
+                f"{batch.n_pairs} pairs, not {list(mask.shape)}."
+            )
+        mask = (mask * graph.real.to(mask.device)).to(batch.clean)
+        ablated, packing = batch.activations, batch.context.packing
+        stream = _Stream(graph, mask.expand(batch.n_pairs, -1, -1), batch)
+        stream.add((batch.clean - batch.ablated)[:, None])
+        for layer, block in enumerate(decoder.blocks):
+            normed = block.attention_norm(stream.read(ablated["attention_in"][layer]))
+            inputs = normed.transpose(0, 1).chunk(3)
+            q, k, v = (p.each(x) for p, x in zip(block.qkv.values(), inputs, strict=True))
+            past = batch.context.past[layer] if batch.context.past else None
+            z = batch.context.attend(block.attention, q, k, v, past)
+            n_rows = packing.n_sequences if layer == graph.n_layers - 1 else packing.n_rows
+            heads = (z[:, :n_rows] - ablated["z"][layer]) @ block.head_outputs
+            heads = batch.less_offsets(layer, heads, slice(None)).transpose(0, 1)
+            if block.attention_post_norm is None:
+                stream.add(heads)
+            else:
+                total, norm = ablated["attention_out"][layer], block.attention_post_norm
+                stream.add(*through_post_norm(heads, total, stream.next_mask(heads), norm))
+            mlp = block.feed_forward(stream.read(ablated["mlp_in"][layer])[:, 0])
+            stream.add((mlp - ablated["mlp_out"][layer])[:, None])
+        return batch.metric(stream.read(batch.residual)[:, 0])
+
+
+class _Stream:
+    """The sources' differences so far. Sources are added, and receivers read, in MIB's order."""
+
+    def __init__(self, graph: Graph, mask: Tensor, batch: PairBatch) -> None:
+        packing, n_heads = batch.context.packing, graph.n_heads
+        self._pair = packing.cells // packing.grid.shape[1]  # [rows]
+        self._mask = mask.mT  # [pairs, receivers, sources]
+        self._groups = [3 * n_heads, 1] * graph.n_layers + [1]
+        self._reads = self._mask.split(self._groups, dim=1)
+        # Under post-norms, weights depend on the row: each addition's, for each group of receivers.
+        self._by_row: list[Sequence[Tensor]] | None = [] if batch.decoder.has_post_norms else None
+        n_slots = graph.shape[0] + graph.n_layers * batch.decoder.has_post_norms
+        self._buffers = _Buffers(batch.clean, n_slots)
+        self._order = batch.clean.new_zeros(())
+        self._n_sources = self._n_slots = self._n_reads = 0
+
+    def next_mask(self, differences: Tensor) -> Tensor:
+        """Give the mask [rows, receivers, sources] of the sources that are added next."""
+        n_rows, n_new, _ = differences.shape
+        return self._mask[..., self._n_sources : self._n_sources + n_new][self._pair[:n_rows]]
+
+    def add(self, differences: Tensor, weights: Tensor | None = None) -> None:
+        """Add differences [rows, sources, d_model]. `weights` adds a slot for a post-norm."""
+        n_slots = differences.shape[1]
+        if self._by_row is not None:
+            by_row = self.next_mask(differences) if weights is None else weights.to(differences)
+            self._by_row.append(by_row.split(self._groups, dim=1))
+        self._order = _Write.apply(self._order, differences, self._buffers, self._n_slots)
+        self._n_slots += n_slots
+        self._n_sources += n_slots - (weights is not None)
+
+    def read(self, residual: Tensor) -> Tensor:
+        """Compute the inputs of the next group of receivers, [rows, receivers, d_model]."""
+        n_rows, group = len(residual), self._n_reads
+        if self._by_row is None:
+            weights = self._reads[group][..., : self._n_slots].index_select(0, self._pair[:n_rows])
+        else:
+            weights = torch.cat([added[group][:n_rows] for added in self._by_row], dim=2)
+        self._n_reads += 1
+        return _Read.apply(self._order, weights, residual, self._buffers)
+
+
+class _Buffers:
+    """The differences and their gradients, [rows, slots, d_model], shared by all reads.
+
+    Joining the differences anew for each read would cost as much as the reads do. Autograd cannot
+    see into a buffer, so a scalar is passed from write to write and on to the reads. It makes a
+    write's backward wait for all the reads that came after it.
+    """
+
+    def __init__(self, like: Tensor, n_slots: int) -> None:
+        self.values = like.new_empty(len(like), n_slots, like.shape[1])
+
+    @cached_property
+    def gradients(self) -> Tensor:
+        return torch.zeros_like(self.values)
+
+
+class _Write(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, order: Tensor, values: Tensor, buffers: _Buffers, start: int) -> Tensor:
+        ctx.buffers, ctx.n_rows = buffers, len(values)
+        ctx.slots = slice(start, start + values.shape[1])
+        buffers.values[: len(values), ctx.slots] = values
+        return order.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, order: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        pending = ctx.buffers.gradients[: ctx.n_rows, ctx.slots]
+        gradient = pending.clone()
+        pending.zero_()  # for a second backward pass
+        return order, gradient, None, None
+
+
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, order: Tensor, weights: Tensor, residual: Tensor, buffers: _Buffers
+    ) -> Tensor:
+        ctx.buffers = buffers
+        ctx.save_for_backward(weights)
+        values = buffers.values[: len(weights), : weights.shape[2]]
+        return torch.baddbmm(residual[:, None], weights, values)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        (weights,) = ctx.saved_tensors
+        read = slice(len(weights)), slice(weights.shape[2])
+        gradient, values = gradient.contiguous(), ctx.buffers.values[read]
+        ctx.buffers.gradients[read].baddbmm_(weights.mT, gradient)
+        return gradient.new_zeros(()), gradient @ values.mT, None, None

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from steelyard.circuits.engine.masking import MaskedModel
-from steelyard.circuits.engine.problem import Problem
-from steelyard.circuits.graph import Graph
+from steelyard.circuits.circuit import Graph
+from steelyard.circuits.engine.problem import MaskedModel, Problem
 from steelyard.circuits.methods.attribution import eap_ig_activations, eap_ig_inputs
 from steelyard.core.checkpoint import Checkpoint
 from steelyard.core.errors import SteelyardError

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from steelyard.circuits.engine.batch import KL, METRICS, TaskMetric
 from steelyard.circuits.engine.problem import Problem
-from steelyard.circuits.methods import attribution, exact, learned, routes
+from steelyard.circuits.methods import attribution, learned
 from steelyard.circuits.options import ABLATIONS, LEVELS, Level, choose_level, choose_metric
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.files import as_path
@@ -71,6 +71,9 @@ class Method:
                 )
 
 
+MethodChoice = str | Method | Scorer
+
+
 def _random(problem: Problem) -> Tensor:
     generator = torch.Generator().manual_seed(problem.seed)
     return 2 * torch.rand(problem.graph.shape_at(problem.level), generator=generator) - 1
@@ -96,13 +99,13 @@ _BUILT_IN = {
         Method(
             "clean-corrupted", "Clean-corrupted", attribution.clean_corrupted, ablations=_PATCHING
         ),
-        Method("exact", "Exact", exact.exact),
+        Method("exact", "Exact", attribution.exact),
         Method("nap", "NAP", attribution.eap, _NODES, metrics=_DIFFERENCES),
         Method("nap-ig", "NAP-IG", attribution.eap_ig_inputs, _NODES, _PATCHING, steps=5),
         Method(
             "information-flow-routes",
             "IFR",
-            routes.information_flow_routes,
+            attribution.information_flow_routes,
             _EDGES,
             metrics=(),
             ablates=False,
@@ -146,7 +149,7 @@ _ALIASES = {
 }
 
 
-def choose_method(method: str | Method | Scorer) -> Method:
+def choose_method(method: MethodChoice) -> Method:
     """Find a method from its name, a function, `file.py:function` or `module:function`."""
     if isinstance(method, Method):
         return method

@@ -17,9 +17,8 @@ from steelyard.circuits.data import PinnedModel, PinnedPairs, ablation_files
 from steelyard.circuits.grid import CellJob, CellTable, patching_of
 from steelyard.circuits.options import EvaluateOptions, MembersOptions, SubmissionOptions
 from steelyard.circuits.running import evaluate, evaluate_members
-from steelyard.circuits.submissions import layout as folders
-from steelyard.circuits.submissions.layout import CellFolders
-from steelyard.circuits.submissions.verification import examine, graphs_of
+from steelyard.circuits.submissions import verification
+from steelyard.circuits.submissions.verification import CellFolders
 from steelyard.core.board import refuse
 from steelyard.core.cluster import remote
 from steelyard.core.errors import SteelyardError, warn
@@ -52,7 +51,7 @@ def evaluate_submission(
             file, or one cell's folder with its files at the top, gives the Result of `evaluate`.
         labels: further models that have folders here, which are then passed over.
     """
-    is_submission = folders.is_submission(source)
+    is_submission = verification.is_submission(source)
     if options.members and (is_submission or options.selection != "top-n"):
         raise SteelyardError("--members runs the flags of one file, and takes no --selection.")
     if not is_submission:
@@ -60,23 +59,25 @@ def evaluate_submission(
         return _evaluate_file(os.fspath(source), options, **running)
 
     models, tasks = read_models(options.model), list(map(choose_task, split_names(options.task)))
-    opened, known = folders.open_source(source), [*models, *labels]
-    alone = folders.is_one_cell(opened, known)
-    layout = _lone_cell(opened, models, tasks) if alone else folders.read_layout(opened, known)
+    opened, known = verification.open_source(source), [*models, *labels]
+    alone = verification.is_one_cell(opened, known)
+    layout = _lone_cell(opened, models, tasks) if alone else verification.read_layout(opened, known)
     layout = _restrict(layout, models, tasks, opened.name)
     sources = {entry.cell.model: entry.cell.model for entry in layout.entries} | models
     if options.revision is not None and len(sources) > 1:
         raise SteelyardError("--revision is that of one model. Choose the model with --model.")
-    found = examine(opened, layout, graphs_of(models, options.revision), options.level, progress)
+    found = verification.examine(
+        opened, layout, verification.graphs_of(models, options.revision), options.level, progress
+    )
     refuse(opened.name, [problem for problem in found.problems if not problem.rule])
     ranked = {item.level for item in found.valid if item.entry.form == "scores"}
     if options.selection != "top-n" and ranked - {"edge"}:
         raise SteelyardError(f"The {options.selection} selection takes only scores of edges.")
 
     cells = in_order(item.entry.cell for item in found.valid)
-    broken = [*found.problems, *(() if alone or models or tasks else folders.coverage(cells))]
+    broken = [*found.problems, *(() if alone or models or tasks else verification.coverage(cells))]
     notes = [*layout.warnings, *(f"Not valid for the leaderboard. {rule}" for rule in broken)]
-    notes = [warn(text) for text in (*notes, *folders.meant_for_one(opened.name))]
+    notes = [warn(text) for text in (*notes, *verification.meant_for_one(opened.name))]
     pinned = {label: PinnedModel.of(name, options) for label, name in sources.items()}
     is_optimal = options.ablation == "optimal"
     vectors = ablation_files(options.ablation_file, cells, pinned, needed=is_optimal)
@@ -117,10 +118,10 @@ def _evaluate_file(file: str, options: SubmissionOptions, **running: Any) -> Res
 def _lone_cell(source: Source, models: Mapping[str, str], tasks: list[str]) -> CellFolders:
     if len(models) > 1 or len(tasks) > 1:
         raise SteelyardError(f"{source.name} holds one cell's circuits: name one task and model.")
-    named = folders.named_cell(source.name, models)
+    named = verification.named_cell(source.name, models)
     task = next(iter(tasks), named.task if named else None)
     model = next(iter(models), named.model if named else None)
-    return folders.one_cell(source, cell_for(source.name, task, model))
+    return verification.one_cell(source, cell_for(source.name, task, model))
 
 
 def _restrict(

@@ -13,19 +13,16 @@ from pydantic import TypeAdapter, ValidationError
 
 from steelyard.circuits import cells
 from steelyard.circuits.cells import OBJECTIVE_FOLDERS, OBJECTIVES, Cell, Names
-from steelyard.circuits.circuit import Circuit, Subgraph, cut, n_scored, prune
+from steelyard.circuits.circuit import Circuit, Graph, Subgraph, cut, n_scored, prune
 from steelyard.circuits.files import load_circuit, save_circuit
-from steelyard.circuits.graph import Graph
 from steelyard.circuits.options import ExportOptions, LeaderboardOptions, Level
 from steelyard.circuits.results import CircuitVerdict, GridResult, Points, cell_of_result
 from steelyard.circuits.scoring import NOT_HELD_OUT, SIZES, budgets
-from steelyard.circuits.submissions import layout as folders
-from steelyard.circuits.submissions.layout import N_MEMBERS, CellFolders
+from steelyard.circuits.submissions import verification
 from steelyard.circuits.submissions.verification import (
+    N_MEMBERS,
     CellContents,
-    examine,
-    graphs_of,
-    verify_submission,
+    CellFolders,
 )
 from steelyard.core.board import Problem, refuse
 from steelyard.core.errors import SteelyardError, choose, warn
@@ -62,7 +59,9 @@ def export_submission(
     check_name(out, "a folder")
     models, names = cells.read_models(options.model), cells.as_names(sources)
     items = _read(names, models, options, progress)
-    if not options.partial and (short := list(folders.coverage([i.entry.cell for i in items]))):
+    if not options.partial and (
+        short := list(verification.coverage([i.entry.cell for i in items]))
+    ):
         refuse("Unless you pass --partial, the submission", short)
     if options.format == "json" and any(item.level == "neuron" for item in items):
         raise SteelyardError("MIB's back end misreads the neurons in JSON files. Use --format pt.")
@@ -72,7 +71,7 @@ def export_submission(
             for path, circuit in _files(item, options):
                 make_folder((draft / path).parent)
                 save_circuit(circuit, draft / path)
-        result = verify_submission(draft, options=options, progress=progress)
+        result = verification.verify_submission(draft, options=options, progress=progress)
         refuse(
             "The submission",
             [p for p in result.problems if not (options.partial and p.file == ".")],
@@ -89,7 +88,7 @@ def _read(
 ) -> list[CellContents]:
     items: list[CellContents] = []
     problems: list[Problem] = []
-    graphs = graphs_of(models)
+    graphs = verification.graphs_of(models)
     wanted = {options.objective} if options.objective else set(OBJECTIVES)
     for name in names:
         source, layout = _open(name, models)
@@ -99,7 +98,7 @@ def _read(
         for cell in cells.in_order(e.cell for e in entries if not e.cell.on_leaderboard):
             warn(f"{cell} is left out: the leaderboard has no such cell.")
         layout.entries = [entry for entry in entries if entry.cell.on_leaderboard]
-        found = examine(source, layout, graphs, options.level, progress)
+        found = verification.examine(source, layout, graphs, options.level, progress)
         problems += [
             Problem(str(PurePosixPath(source.name, problem.file)), problem.expected, problem.found)
             for problem in found.problems
@@ -122,10 +121,10 @@ def _open(name: str, models: Collection[str]) -> tuple[Source, CellFolders]:
     label, sign, place = name.partition("=")
     if not sign or os.path.lexists(as_path(name)):
         label, place = "", name
-    if folders.is_submission(place):
-        source = folders.open_source(place)
-        if not label and not folders.is_one_cell(source, models):
-            return source, folders.read_layout(source, models)
+    if verification.is_submission(place):
+        source = verification.open_source(place)
+        if not label and not verification.is_one_cell(source, models):
+            return source, verification.read_layout(source, models)
         hints = [place]
     else:
         path = as_path(place)
@@ -134,9 +133,9 @@ def _open(name: str, models: Collection[str]) -> tuple[Source, CellFolders]:
         entries = {PurePosixPath(path.name): path.stat().st_size}
         source = Source(str(path.parent), entries, path.parent.joinpath)
         hints = [place, str(path.parent)]
-    named = (folders.named_cell(hint, models) for hint in ([label] if label else hints))
+    named = (verification.named_cell(hint, models) for hint in ([label] if label else hints))
     if cell := next(filter(None, named), None):
-        return source, folders.one_cell(source, cell)
+        return source, verification.one_cell(source, cell)
     raise SteelyardError(
         f"{name} does not name one task and one model. Give it as CELL=PATH, as in "
         f"ioi_gpt2={place}."
