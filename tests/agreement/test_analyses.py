@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from steelyard.agreement import analyses
-from steelyard.agreement.stats.correlation import coefficient
+from steelyard.agreement.correlation import coefficient
 from tests.support.scores import simulate
 
 

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 from steelyard import agreement
+from steelyard.agreement.aggregates import Aggregator
+from steelyard.agreement.correlation import concordance, subset_variance
+from steelyard.agreement.inference import agree
 from steelyard.agreement.options import CorrelationOptions
-from steelyard.agreement.stats.aggregates import Aggregator
-from steelyard.agreement.stats.correlation import concordance, subset_variance
-from steelyard.agreement.stats.inference import agree
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.core.errors.SteelyardWarning")
 

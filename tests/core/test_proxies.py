@@ -12,8 +12,8 @@ import huggingface_hub
 import pytest
 
 from steelyard.core import downloads
+from steelyard.core.downloads import list_source
 from steelyard.core.errors import DownloadError
-from steelyard.core.sources import list_source
 from steelyard.server.config import UploadLimits
 from steelyard.server.records import Unavailable
 from steelyard.server.uploads import pin_address

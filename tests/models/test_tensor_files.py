@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from steelyard import SteelyardError
-from steelyard.core import pickles
-from steelyard.models.tensor_files import load_pickle
+from steelyard.models.tensor_files import load_pickle, load_plain, unpickle
 
 CONFIG = {
     "dtype": torch.bfloat16,
@@ -49,7 +48,7 @@ def saved_as_before_zip(value):
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 def test_a_config_becomes_plain_data(protocol):
-    loaded = pickles.unpickle(pickle.dumps(CONFIG, protocol))
+    loaded = unpickle(pickle.dumps(CONFIG, protocol))
     assert repr(loaded) == repr(PLAIN)
 
 
@@ -89,4 +88,4 @@ def test_damage_anywhere_gives_data_or_a_message(load):
 def test_a_file_past_the_limit_is_not_read(tmp_path):
     (tmp_path / "file.pkl").write_bytes(pickle.dumps(bytes(2**20)))
     with pytest.raises(SteelyardError, match="larger than the limit"):
-        pickles.load_pickle(tmp_path / "file.pkl", limit_mb=1)
+        load_plain(tmp_path / "file.pkl", limit_mb=1)

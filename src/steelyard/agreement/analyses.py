@@ -11,7 +11,26 @@ from typing import cast
 
 import numpy as np
 
+from steelyard.agreement.correlation import (
+    Floats,
+    Ints,
+    coefficient,
+    concordance,
+    midranks,
+    subset_variance,
+)
 from steelyard.agreement.data import ScoreInputs
+from steelyard.agreement.inference import (
+    Z,
+    agree,
+    batches,
+    jackknife,
+    on_subsets,
+    overlaps,
+    spread,
+    window_start,
+    windows,
+)
 from steelyard.agreement.options import MIN_SHARED, CorrelationName, CorrelationOptions
 from steelyard.agreement.results import (
     MAX_MAPPED,
@@ -23,25 +42,6 @@ from steelyard.agreement.results import (
     nulls,
 )
 from steelyard.agreement.scoring import correlate_pairs
-from steelyard.agreement.stats.correlation import (
-    Floats,
-    Ints,
-    coefficient,
-    concordance,
-    midranks,
-    subset_variance,
-)
-from steelyard.agreement.stats.inference import (
-    Z,
-    agree,
-    batches,
-    jackknife,
-    on_subsets,
-    overlaps,
-    spread,
-    window_start,
-    windows,
-)
 from steelyard.core.result import Score
 
 TOP = (5, 10, 15, 20)

@@ -13,6 +13,7 @@ from typing import Any, cast
 import numpy as np
 
 from steelyard.agreement.catalogs import Catalog, load_catalog
+from steelyard.agreement.correlation import Floats, Mask
 from steelyard.agreement.names import (
     alias_targets,
     benchmark_key,
@@ -24,7 +25,6 @@ from steelyard.agreement.names import (
 )
 from steelyard.agreement.options import DEFAULT_CATALOG, CatalogOptions, ReadOptions
 from steelyard.agreement.results import BenchmarkRecord, DroppedColumn, JoinDetails
-from steelyard.agreement.stats.correlation import Floats, Mask
 from steelyard.agreement.tables.reading import EXAMPLE, read_scores, require_directions
 from steelyard.agreement.tables.table import (
     Column,

@@ -5,7 +5,9 @@ import os
 import numpy as np
 
 from steelyard.agreement import scoring
+from steelyard.agreement.aggregates import ENOUGH, pick_models, tiers
 from steelyard.agreement.analyses import analyse, separabilities, suite_diversity
+from steelyard.agreement.correlation import Mask
 from steelyard.agreement.data import ScoreInputs, UserTable, UserTables, find_all, load_inputs
 from steelyard.agreement.names import match_names
 from steelyard.agreement.options import MatrixOptions, ReadOptions, RecommendOptions, Settings
@@ -21,8 +23,6 @@ from steelyard.agreement.results import (
     RecommendedModel,
     nulls,
 )
-from steelyard.agreement.stats.aggregates import ENOUGH, pick_models, tiers
-from steelyard.agreement.stats.correlation import Mask
 from steelyard.agreement.tables.reading import read_scores
 from steelyard.agreement.tables.table import ScoreTable, listing
 from steelyard.core.errors import SteelyardError

@@ -10,7 +10,10 @@ from typing import Any, Literal, cast
 
 import numpy as np
 
+from steelyard.agreement.aggregates import ENOUGH, Aggregator, peers, pick_models
+from steelyard.agreement.correlation import Floats, midranks
 from steelyard.agreement.data import ScoreInputs, find_all, find_repeats
+from steelyard.agreement.inference import agree, agree_both_ways, overlaps
 from steelyard.agreement.names import spelling_hint
 from steelyard.agreement.options import (
     AggregateKind,
@@ -27,9 +30,6 @@ from steelyard.agreement.results import (
     UntestedBenchmark,
     nulls,
 )
-from steelyard.agreement.stats.aggregates import ENOUGH, Aggregator, peers, pick_models
-from steelyard.agreement.stats.correlation import Floats, midranks
-from steelyard.agreement.stats.inference import agree, agree_both_ways, overlaps
 from steelyard.agreement.tables.headings import summaries
 from steelyard.agreement.tables.table import listing
 from steelyard.core.errors import SteelyardError, count, quote

@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import TypeVar, cast
 
 from steelyard.agreement import charts
+from steelyard.agreement.aggregates import ENOUGH, TIERS
 from steelyard.agreement.charts import interval, marked
 from steelyard.agreement.names import spelling_hint
 from steelyard.agreement.results import (
@@ -24,7 +25,6 @@ from steelyard.agreement.results import (
     kind_of,
     pair_record,
 )
-from steelyard.agreement.stats.aggregates import ENOUGH, TIERS
 from steelyard.agreement.tables.table import listing
 from steelyard.core.errors import SteelyardError
 from steelyard.core.result import Result, provenance_grid

@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from steelyard.agreement.aggregates import Aggregator
 from steelyard.agreement.catalogs import load_catalog
+from steelyard.agreement.correlation import Floats
 from steelyard.agreement.names import july_model_key, scenario_key
-from steelyard.agreement.stats.aggregates import Aggregator
-from steelyard.agreement.stats.correlation import Floats
 from steelyard.agreement.tables import headings
 from steelyard.agreement.tables.columns import distinct_names, prepare, score_columns
 from steelyard.agreement.tables.header import TextTable

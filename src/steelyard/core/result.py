@@ -14,8 +14,7 @@ from typing_extensions import TypedDict, TypeVar
 
 from steelyard.core.errors import SteelyardError, choose, explain
 from steelyard.core.files import StrPath, as_path, check_name, load_record, write_atomically
-from steelyard.core.options import Options
-from steelyard.core.options import ProtocolName as ProtocolName
+from steelyard.core.options import Options, ProtocolName
 from steelyard.core.tables import to_csv
 from steelyard.core.view import Grid, View, latex_tabular, notebook_html, report_html
 

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steelyard.core import checkpoint as checkpoints
-from steelyard.core.checkpoint import Checkpoint
+from steelyard.core import units
 from steelyard.core.errors import SteelyardError, require_at_least
 from steelyard.core.progress import Advance, track
+from steelyard.core.units import Checkpoint
 from steelyard.models.decoder import Model, default_modes
 from steelyard.models.identity import fingerprint, weights_id
 from steelyard.models.memory import release_freed_memory
@@ -81,13 +81,13 @@ class BatchRunner(ExitStack):
         try:
             if key is not None:
                 self.checkpoint = self.enter_context(
-                    checkpoints.checkpointed(
+                    units.checkpointed(
                         [self.model.name, self.model.dtype_name, key],
                         lambda: self._weights_id() + fingerprint(weights),
                     )
                 )
             yield self.checkpoint
-            if time.monotonic() - self._started >= checkpoints.SAVE_EVERY_SECONDS:
+            if time.monotonic() - self._started >= units.SAVE_EVERY_SECONDS:
                 self.checkpoint.flush()  # a long run may consist of stages that are each short
         finally:
             self.checkpoint = outer

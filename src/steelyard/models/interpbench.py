@@ -7,13 +7,12 @@ import torch
 from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
 
-from steelyard.core import pickles
 from steelyard.core.errors import SteelyardError, explain, quote
 from steelyard.models.attention import Attention
 from steelyard.models.decoder import Block, Decoder
 from steelyard.models.families import activation_named
 from steelyard.models.layers import MLP, Linear, Norm, Projection
-from steelyard.models.tensor_files import load_pickle
+from steelyard.models.tensor_files import load_pickle, load_plain
 
 # Settings that we do not implement, each with the values that leave it off.
 _OFF: dict[str, tuple[Any, ...]] = {
@@ -75,7 +74,7 @@ class LensConfig(BaseModel, frozen=True, allow_inf_nan=False):
     @classmethod
     def load(cls, path: Path) -> Self:
         """Read a pickled config without running code, and refuse features that we lack."""
-        record = pickles.load_pickle(path, limit_mb=1)
+        record = load_plain(path, limit_mb=1)
         if not isinstance(record, dict):
             raise SteelyardError(f"{path} holds no TransformerLens config.")
         for key, value in record.items():

@@ -7,10 +7,18 @@ from typing import Any
 
 from steelyard.core.errors import quote
 from steelyard.core.rows import TableRow
-from steelyard.tasks import cells
-from steelyard.tasks.draws import STARTER, Draws
 from steelyard.tasks.pairs import Dropped, Pair, Task
-from steelyard.tasks.sources import SPLITS, RepairedRow, hub_splits, refuse_unsent
+from steelyard.tasks.sources import (
+    SPLITS,
+    STARTER,
+    Draws,
+    RepairedRow,
+    has_counterfactual,
+    hub_splits,
+    refuse_unsent,
+    untrimmed_prompt,
+    whole_number,
+)
 
 ROWS = 1000
 SMALL_EVERY = 5
@@ -46,7 +54,7 @@ def to_pairs(
 
     def prompt(row: TableRow, name: str) -> str:
         """Restore the last space, which spreadsheets trim. Official text is never repaired."""
-        text = cells.prompt(row, name, verbatim)
+        text = untrimmed_prompt(row, name, verbatim)
         if isinstance(row, RepairedRow) and text[-1].isascii() and text[-1].isalnum():
             spaced.append(row.where)
             return text + " "
@@ -56,7 +64,7 @@ def to_pairs(
         clean = prompt(row, "prompt")
         if str(row.get("operator") or operator).strip().replace("\u2212", "-") != operator:
             return Dropped.OTHER_OPERATOR
-        if not cells.has_version(row, column):
+        if not has_counterfactual(row, column):
             return Dropped.NO_COUNTERFACTUAL
         correct = _number(row, "label")
         misses = (int(correct) + step for step in _NEAR_MISSES)
@@ -75,7 +83,7 @@ def to_pairs(
 
 
 def _number(row: TableRow, name: str) -> str:
-    number = cells.digits(row.require(name))
+    number = whole_number(row.require(name))
     if number is None:
         raise row.error(f"{name!r} should be a whole number, not {quote(row.get(name))}")
     return number

@@ -6,9 +6,8 @@ from typing import Any
 from steelyard.core.downloads import HubFile
 from steelyard.core.errors import quote
 from steelyard.core.rows import TableRow
-from steelyard.tasks.draws import STARTER, Draws
 from steelyard.tasks.pairs import Pair, Task
-from steelyard.tasks.sources import refuse_unsent
+from steelyard.tasks.sources import STARTER, Draws, refuse_unsent
 
 _REPO = "mib-bench/ioi"
 _COMMIT = "e5f3468f3af4c0883be35cd3bced8c711c95d286"

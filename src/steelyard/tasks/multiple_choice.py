@@ -7,10 +7,17 @@ from typing import Any
 
 from steelyard.core.errors import quote
 from steelyard.core.rows import TableRow
-from steelyard.tasks import cells
-from steelyard.tasks.draws import STARTER, Draws
 from steelyard.tasks.pairs import Dropped, Pair, Task
-from steelyard.tasks.sources import hub_splits, refuse_unsent
+from steelyard.tasks.sources import (
+    STARTER,
+    Draws,
+    has_counterfactual,
+    hub_splits,
+    read_labels,
+    refuse_unsent,
+    untrimmed_prompt,
+    whole_number,
+)
 
 ROWS = 400
 LETTERS = ("A", "B", "C", "D")
@@ -48,13 +55,13 @@ def to_pairs(
     column = f"{counterfactual}_counterfactual"
 
     def pair(row: TableRow) -> Pair | Dropped:
-        clean = cells.prompt(row, "prompt", verbatim)
-        if not cells.has_version(row, column):
+        clean = untrimmed_prompt(row, "prompt", verbatim)
+        if not has_counterfactual(row, column):
             return Dropped.NO_COUNTERFACTUAL
         correct, *rivals = _labels(row, "")
         return Pair(
             clean,
-            cells.prompt(row, f"{column}.prompt", verbatim),
+            untrimmed_prompt(row, f"{column}.prompt", verbatim),
             correct,
             _labels(row, f"{column}.")[0],
             rivals=tuple(rivals),
@@ -74,7 +81,7 @@ def to_pairs(
 
 def _labels(row: TableRow, version: str) -> list[str]:
     """Return the options' labels, rotated so that the answer's comes first."""
-    labels = cells.labels(row, f"{version}choices.label")
+    labels = read_labels(row, f"{version}choices.label")
     index = answer_index(row, version, labels)
     return labels[index:] + labels[:index]
 
@@ -82,7 +89,7 @@ def _labels(row: TableRow, version: str) -> list[str]:
 def answer_index(row: TableRow, version: str, labels: Sequence[str]) -> int:
     """Read `answerKey`, an index or a label. `version` is a counterfactual's prefix, or empty."""
     key = row.require(f"{version}answerKey")
-    number = cells.digits(key)
+    number = whole_number(key)
     # Datasets other than MIB's give the letter itself.
     if number is None and str(key).strip() in labels:
         return labels.index(str(key).strip())

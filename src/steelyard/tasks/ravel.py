@@ -4,8 +4,7 @@ from functools import cache
 from typing import Any
 
 from steelyard.core.downloads import WebFile
-from steelyard.tasks.draws import STARTER, Draws
-from steelyard.tasks.sources import HubSplit, RowSource
+from steelyard.tasks.sources import STARTER, Draws, HubSplit, RowSource
 
 STARTER_ROWS = {"train": 2400, "validation": 600, "test": 600}
 ATTRIBUTES = ("Country", "Continent", "Language")

@@ -1,13 +1,18 @@
 """Reading a task's rows from its official files, its starter generator or a user's tables."""
 
+import ast
 import os
+import random
 import re
+import tomllib
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.resources import files
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from steelyard.core.downloads import HubFile, RemoteFile, fetch
 from steelyard.core.errors import SteelyardError, choose, quote
@@ -32,6 +37,27 @@ from steelyard.core.tables import (
     table_name,
 )
 from steelyard.tasks.options import BUILT_IN_DATA
+
+T = TypeVar("T")
+
+STARTER = tomllib.loads(files("steelyard.tasks").joinpath("starter.toml").read_text("utf-8"))
+"""Each task's templates and word lists, most of them by split."""
+
+
+class Draws:
+    """A seeded generator built on `random()`, the one method that is stable across Pythons."""
+
+    def __init__(self, seed: str, secret: int | None = None) -> None:
+        self._random = random.Random(seed if secret is None else f"{seed}/{secret}").random
+
+    def one(self, items: Sequence[T]) -> T:
+        """Draw one item."""
+        return items[int(self._random() * len(items))]
+
+    def several(self, items: Iterable[T], count: int) -> list[T]:
+        """Draw `count` different items."""
+        return sorted(items, key=lambda _: self._random())[:count]
+
 
 SPLITS = ("train", "validation", "test")
 _ALIASES = {"dev": "validation", "val": "validation", "valid": "validation"}
@@ -323,3 +349,39 @@ class HubSplit:
 def hub_splits(repo: str, commit: str, config: str = "") -> dict[str, HubSplit]:
     """Name the file of each split of a hub dataset."""
     return {split: HubSplit(repo, commit, split, config) for split in SPLITS}
+
+
+_WHOLE = re.compile(r"(-?\d{1,30})(?:\.0+)?", re.ASCII)  # spreadsheets and pandas turn 49 into 49.0
+_NULLS = ("null", "none", "nan")
+
+
+def whole_number(value: object) -> str | None:
+    """Return a whole number as text, or None for anything else."""
+    match = _WHOLE.fullmatch(str(value).strip().replace("\u2212", "-"))
+    return match[1] if match else None
+
+
+def read_labels(row: TableRow, name: str) -> list[str]:
+    """Read a list of two or more option labels."""
+    value = cell = row.require(name)
+    if isinstance(cell, str):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            value = ast.literal_eval(cell.strip())
+    is_list = isinstance(value, list) and all(isinstance(item, str | int | float) for item in value)
+    texts = [whole_number(item) or str(item) for item in value] if is_list else []
+    if len(texts) < 2 or not all(text.strip() for text in texts):
+        raise row.error(f"{name!r} should be a list of two or more labels, not {quote(cell)}")
+    return texts
+
+
+def untrimmed_prompt(row: TableRow, name: str, verbatim: bool) -> str:
+    """Read a prompt without trimming it. The answer has no leading space, so a last one matters."""
+    return row.text(name) if verbatim else row.text(name).replace("\r\n", "\n")
+
+
+def has_counterfactual(row: TableRow, column: str) -> bool:
+    """Tell whether the row holds this counterfactual. The hub leaves it or its fields null."""
+    cell = row.get(column)
+    if isinstance(cell, str | float) and str(cell).strip().casefold() in _NULLS:
+        return False
+    return row.get(f"{column}.prompt") is not None

@@ -8,7 +8,7 @@ import torch
 from steelyard import SteelyardError, load_model
 from steelyard.models.generation import LocalModel, Request, Stop, generate, scheduler, step
 from steelyard.models.generation.scheduler import Drafter
-from steelyard.models.matmul import prepacked
+from steelyard.models.layers import prepacked
 from tests.support import talkers, tiny
 
 TOKENIZER = talkers.tokenizer()

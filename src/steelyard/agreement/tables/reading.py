@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
+from steelyard.agreement.correlation import Floats
 from steelyard.agreement.names import benchmark_key
 from steelyard.agreement.options import ReadOptions
-from steelyard.agreement.stats.correlation import Floats
 from steelyard.agreement.tables import headings
 from steelyard.agreement.tables.columns import NoScoresError
 from steelyard.agreement.tables.header import find_header, text_table

@@ -7,8 +7,8 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from steelyard.agreement.correlation import Floats, Mask
 from steelyard.agreement.names import benchmark_key
-from steelyard.agreement.stats.correlation import Floats, Mask
 from steelyard.core.errors import SteelyardError, choose, quote
 
 MAX_MODELS = 100_000

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steelyard.agreement.stats.correlation import Floats
+from steelyard.agreement.correlation import Floats
 from steelyard.agreement.tables.table import Column, Indices, listing
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.pasted import visible

@@ -13,8 +13,7 @@ from torch.nn import functional
 
 from steelyard.models.attention import Attention, Context, KeysValues, Packing
 from steelyard.models.decoder import Block, Decoder
-from steelyard.models.layers import Linear, Norm, soft_cap, wide
-from steelyard.models.matmul import Product, prepacked
+from steelyard.models.layers import Linear, Norm, Product, prepacked, soft_cap, wide
 from steelyard.models.memory import available_memory
 
 # What one more call of the attention kernel costs, in pairs of a query and a key.

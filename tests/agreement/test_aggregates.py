@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy import optimize, special, stats
 
+from steelyard.agreement.aggregates import Aggregator, peers
 from steelyard.agreement.analyses import diversity, separability
-from steelyard.agreement.stats.aggregates import Aggregator, peers
 
 
 def table(members=5, models=14, empty=0.35, seed=0):
@@ -60,7 +60,7 @@ def test_bradley_terry_maximises_the_likelihood_of_the_games(without):
 def test_the_fit_for_many_models_equals_the_plain_one(monkeypatch, empty):
     scores = table(members=30, models=300, empty=empty)
     plain = Aggregator(scores).aggregate("bradley-terry", 3)
-    monkeypatch.setattr("steelyard.agreement.stats.aggregates.FEW_MODELS", 0)
+    monkeypatch.setattr("steelyard.agreement.aggregates.FEW_MODELS", 0)
     np.testing.assert_allclose(Aggregator(scores).aggregate("bradley-terry", 3), plain, atol=1e-8)
 
 

@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steelyard.agreement.options import CorrelationName, CorrelationOptions, Strategy
-from steelyard.agreement.stats.correlation import (
+from steelyard.agreement.correlation import (
     Concordance,
     Floats,
     Ints,
@@ -24,6 +23,7 @@ from steelyard.agreement.stats.correlation import (
     standardised,
     subset_variance,
 )
+from steelyard.agreement.options import CorrelationName, CorrelationOptions, Strategy
 
 Z = 1.959963984540054
 EXACT_UP_TO = 33

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.polynomial import chebyshev
 from numpy.typing import NDArray
 
+from steelyard.agreement.correlation import Floats, Ints, Mask, midranks, runs
 from steelyard.agreement.options import AggregateKind
 from steelyard.agreement.results import PeerRecord
-from steelyard.agreement.stats.correlation import Floats, Ints, Mask, midranks, runs
 
 RIDGE = 0.01
 FEW_MODELS = 500

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from steelyard.agreement.options import CorrelationOptions
-from steelyard.agreement.stats.correlation import (
+from steelyard.agreement.correlation import (
     coefficient,
     concordance,
     subset_variance,
 )
-from steelyard.agreement.stats.inference import agree, agree_both_ways, correlate, random_subsets
+from steelyard.agreement.inference import agree, agree_both_ways, correlate, random_subsets
+from steelyard.agreement.options import CorrelationOptions
 
 SCIPY = {"kendall": stats.kendalltau, "pearson": stats.pearsonr, "spearman": stats.spearmanr}
 PAIR = np.array([[0, 1]])
