@@ -10,8 +10,8 @@ import pytest
 
 from steelyard.core import DownloadError
 from steelyard.core.downloads import WebFile
-from steelyard.robustness import downloads, starter
-from steelyard.robustness.data import load_data
+from steelyard.robustness import starter
+from steelyard.robustness.data import QUESTIONS, TEMPLATES, load_data
 from steelyard.robustness.variants import load_templates
 from tests.support import quiz
 
@@ -45,15 +45,15 @@ def test_the_hubs_files_are_asked_for_at_their_commits(hub):
 
     # The letter is wrong, as in one official row.
     row = {"question_id": 7, "answer_index": 2, "answer": "A", "category": "law"}
-    publish(downloads.QUESTIONS["mmlu_pro"]["test"], quiz.rows(1)[0] | row)
-    for name, file in downloads.QUESTIONS["math"].items():
+    publish(QUESTIONS["mmlu_pro"]["test"], quiz.rows(1)[0] | row)
+    for name, file in QUESTIONS["math"].items():
         publish(file, {"problem": "?", "solution": "\\boxed{4}", "level": "Level 2", "type": name})
     found = [one.questions for one in load_data(datasets="mmlu_pro,math").sets]
     assert [(len(q), q[0].id, q[0].gold) for q in found] == [(1, "7", "C"), (7, "algebra/0", "4")]
 
 
 def test_agieval_comes_from_its_own_files(pin):
-    files = downloads.QUESTIONS["agieval"]
+    files = QUESTIONS["agieval"]
     for name in list(files):
         row = {"passage": None, "question": name, "options": ["(A)x", "(B)y"], "label": "B"}
         pin(files, name, json.dumps(row | {"other": None}).encode(), served=True)
@@ -64,7 +64,7 @@ def test_agieval_comes_from_its_own_files(pin):
 
 
 def test_templates_are_downloaded_once(pin, wording, server):
-    pin(downloads.TEMPLATES, "math", wording, served=True)
+    pin(TEMPLATES, "math", wording, served=True)
     first = load_templates("math", "official")
     server.files.clear()
     assert load_templates("math", "official") == first
@@ -72,7 +72,7 @@ def test_templates_are_downloaded_once(pin, wording, server):
 
 
 def test_an_installed_lm_eval_is_read_and_not_imported(pin, wording, tmp_path, monkeypatch):
-    pin(downloads.TEMPLATES, "math", wording, served=False)
+    pin(TEMPLATES, "math", wording, served=False)
     file = tmp_path / "lm_eval" / "tasks" / "score" / "math" / "prompt_templates.json"
     file.parent.mkdir(parents=True)
     (tmp_path / "lm_eval" / "__init__.py").write_text("raise RuntimeError")
@@ -85,7 +85,7 @@ def test_an_installed_lm_eval_is_read_and_not_imported(pin, wording, tmp_path, m
 
 
 def test_a_template_file_is_official_only_with_the_checksum(pin, wording, tmp_path):
-    pin(downloads.TEMPLATES, "math", wording, served=False)
+    pin(TEMPLATES, "math", wording, served=False)
     file = tmp_path / "mine.json"
     file.write_bytes(wording)
     assert load_templates("math", file).source == "official"

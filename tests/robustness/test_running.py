@@ -15,7 +15,7 @@ from steelyard import robustness
 from steelyard.core import Result, SteelyardError
 from steelyard.models.generation import Endpoint, Failure
 from steelyard.robustness.options import DESIGNS
-from steelyard.robustness.plans import RunPlan
+from steelyard.robustness.running import RunPlan
 from tests.support import quiz
 from tests.support.endpoint import error, prompt_of, serve_chat
 

@@ -18,14 +18,14 @@ from steelyard.app.results import (
     MachineCheck,
     MachineDetails,
 )
-from steelyard.causal import downloads as causal
+from steelyard.causal import data as causal
 from steelyard.core import downloads
 from steelyard.core.downloads import Dataset, RemoteFile, WebFile, data_folder, locate
 from steelyard.core.errors import DownloadError, choose
 from steelyard.core.files import is_folder
 from steelyard.core.result import Provenance
 from steelyard.humanlike import downloads as humanlike
-from steelyard.robustness import downloads as robustness
+from steelyard.robustness import data as robustness
 from steelyard.tasks.loading import TASK_ALIASES, TASKS
 
 _EXTRAS = {"cluster": "distributed", "postgresql": "psycopg"}
@@ -55,7 +55,7 @@ def examine() -> MachineCheck:
     """Find the device, memory, sandbox, extras, and cached models and data. Uses no network."""
     import torch
 
-    from steelyard.causal.sandbox.process import why_unavailable
+    from steelyard.causal.sandbox.parent import why_unavailable
     from steelyard.models.loading import choose_device
     from steelyard.models.memory import available_memory
 

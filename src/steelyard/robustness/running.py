@@ -4,49 +4,73 @@
 repeats the last step from a run's folder, and needs no model.
 """
 
+import json
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, Self, cast
+
+from pydantic import BaseModel
 
 from steelyard.core.cluster import remote
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.executor import Executor
-from steelyard.core.files import StrPath, as_path, is_folder
+from steelyard.core.files import StrPath, as_path, is_folder, load_record, write_atomically
 from steelyard.core.options import DECLARED, accepts
 from steelyard.core.progress import note
 from steelyard.core.result import Provenance, Result, __version__
 from steelyard.core.runs import RESULT, RunFolder, check_run_outputs
 from steelyard.core.table_formats import DataFrameLike
 from steelyard.core.tables import TableSource
-from steelyard.models.generation import Backend, ResponseStore, estimate, generate
+from steelyard.models.generation import (
+    Backend,
+    Description,
+    Failure,
+    Outcome,
+    Request,
+    Response,
+    ResponseStore,
+    describe,
+    estimate,
+    generate,
+)
 from steelyard.models.generation.backend import ModelLike
-from steelyard.models.generation.running import backend_from, confirm_server, room_for_thinking
+from steelyard.models.generation.running import (
+    Ask,
+    backend_from,
+    confirm_server,
+    past_thinking,
+    room_for_thinking,
+    thinking_notes,
+)
 from steelyard.models.generation.store import RunStores, latest_store
 from steelyard.robustness.data import LoadedQuestions, load_data
 from steelyard.robustness.lm_eval import score_lm_eval
-from steelyard.robustness.marks import Responses, mark
+from steelyard.robustness.marks import ReplyText, Responses, mark
 from steelyard.robustness.options import (
     MAX_NEW_TOKENS,
     OFFICIAL,
     PLAN,
+    SEEDS,
     TASKS,
     RescoreOptions,
     RobustnessOptions,
 )
-from steelyard.robustness.plans import DatasetPlan, Decoding, Outcomes, RunPlan
+from steelyard.robustness.questions import Question, QuestionSet
 from steelyard.robustness.results import (
     BENCHMARK,
     HEADLINES,
     DryRun,
     DryRunDetails,
+    FailedRequests,
     RobustnessScores,
     RunCost,
 )
-from steelyard.robustness.scoring import Weighting
-from steelyard.robustness.variants import load_templates, variants_of
+from steelyard.robustness.scoring import Weighting, sampling_remarks, score_responses
+from steelyard.robustness.variants import Variant, load_templates, variants_of
 
 FIRST_DRAW = 50
 """The questions that a margin starts with. Fewer could give a narrow interval by luck."""
@@ -116,6 +140,142 @@ def rescore(folder: StrPath, *, options: RescoreOptions, progress: bool = True) 
     used = options.replace(seed=result.provenance.seed)
     result.provenance.command = used.command(["robustness", "rescore", os.fspath(folder)])
     return result
+
+
+# The plan of a run says what it asks, and of which model. It is saved as run.json, and with the
+# stored responses it is all that scoring needs.
+
+MAX_MB = 1024
+FORMAT = 2
+"""Format 1 has no system messages and no room for thinking, and is read as it is."""
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How the responses are generated, with every default worked out."""
+
+    max_new_tokens: int
+    temperature: float
+    """The temperature of the non-greedy task. `top_p` and `top_k` also apply to that task alone."""
+    top_p: float
+    top_k: int | None
+    seed: int
+    thinking_tokens: int | None = None
+    """The room for thinking beside `max_new_tokens`; None if that counts the whole reply."""
+
+    def request(self, question: Question, variant: Variant) -> Request:
+        """Make the request that asks one variant of a question."""
+        prompt, system = variant.prompt(question), variant.template.render_system(question.category)
+        if variant.task != "non_greedy":
+            return Request(prompt, system, self.max_new_tokens)
+        # Seed 0 gives SCORE's 1 to 5, seed 1 gives 6 to 10.
+        seed = self.seed * len(SEEDS) + int(variant.label)
+        sampling = self.temperature, self.top_p, self.top_k, seed
+        return Request(prompt, system, self.max_new_tokens, *sampling)
+
+
+class Outcomes(NamedTuple):
+    """The outcomes of one dataset's requests, in their order."""
+
+    first: Sequence[Outcome | None]
+    graded: Sequence[Outcome | None]
+    """The same, except where a reply was asked again with room for thinking."""
+
+
+@dataclass(frozen=True)
+class DatasetPlan:
+    """The questions of one dataset, and the variants in which each is asked."""
+
+    questions: QuestionSet
+    variants: tuple[Variant, ...]
+
+    def requests(self, decoding: Decoding) -> list[Request]:
+        """List the requests by question, so that prompts which begin alike are together."""
+        return [
+            decoding.request(question, variant)
+            for question in self.questions.questions
+            for variant in self.variants
+        ]
+
+    def responses(self, outcomes: Outcomes) -> Responses:
+        """Arrange the outcomes by question and variant, and count the failures."""
+        failures: dict[str, FailedRequests] = {}
+        for outcome in outcomes.graded:
+            if isinstance(outcome, Failure):
+                failures.setdefault(outcome.kind, {"count": 0, "message": outcome.message})
+                failures[outcome.kind]["count"] += 1
+        replies = list(map(_reply, *outcomes))
+        width = len(self.variants)
+        rows = [replies[start : start + width] for start in range(0, len(replies), width)]
+        return Responses(self.questions, self.variants, rows, failures)
+
+
+def _reply(first: Outcome | None, graded: Outcome | None) -> ReplyText | None:
+    if not (isinstance(first, Response) and isinstance(graded, Response)):
+        return None
+    whole = ReplyText(first.text, first.is_cut_off)
+    reply = ReplyText(graded.marked, graded.is_cut_off)
+    return reply if reply == whole else reply._replace(first=whole)
+
+
+class RunPlan(BaseModel):
+    """The record in run.json."""
+
+    format: int = FORMAT
+    provenance: Provenance
+    identity: dict[str, Any]
+    """The identity of the back end, under which its responses are stored."""
+    description: Description
+    store: str
+    """The folder of responses. The run's own has a relative name, so that the run can be moved."""
+    decoding: Decoding
+    departures: list[str]
+    notes: list[str]
+    parts: list[DatasetPlan]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """Read the plan in a run's folder."""
+        return load_record(cls, folder / PLAN, "run", FORMAT, limit_mb=MAX_MB)
+
+    def write(self, folder: Path) -> None:
+        """Write the plan into a run's folder."""
+        write_atomically(folder / PLAN, json.dumps(self.model_dump()) + "\n")
+
+    def outcomes(self, part: DatasetPlan, ask: Ask) -> Outcomes:
+        """Ask one dataset's requests, then ask again those that were cut off while thinking."""
+        first = ask(requests := part.requests(self.decoding))
+        room = self.decoding.thinking_tokens
+        return Outcomes(first, past_thinking(requests, first, ask, self.description, room))
+
+    def score(self, outcomes: Sequence[Outcomes], folder: Path, progress: bool) -> RobustnessScores:
+        """Score the outcomes of each dataset, for the run in `folder`."""
+        graded = [outcome for of_part in outcomes for outcome in of_part.graded if outcome]
+        model = describe(self.description, graded)
+        room = self.decoding.thinking_tokens
+        settings = {
+            **self.provenance.settings,
+            **model.settings,
+            "max_new_tokens": self.decoding.max_new_tokens,
+            "temperature": self.decoding.temperature,
+            "thinking_tokens": room,
+            "chat_template": model.chat_template,
+        }
+        every, unsampled = list(map(DatasetPlan.responses, self.parts, outcomes)), []
+        if model.is_endpoint:
+            unsampled = sampling_remarks(every)
+            if count := sum(len(r.replies) for r in every if r.is_unsampled) * len(SEEDS):
+                settings["ignored"] = {"temperature": count, **settings.get("ignored", {})}
+            every = [responses.as_sampled(self.provenance.protocol) for responses in every]
+        result = score_responses(
+            every,
+            self.provenance.model_copy(update={"settings": settings}),
+            departures=self.departures,
+            notes=[*self.notes, *model.notes, *unsampled, *thinking_notes(graded, room)],
+            progress=progress,
+        )
+        result.details["folder"] = str(folder.absolute())
+        return result
 
 
 def _plan(backend: Backend, data: LoadedQuestions, options: RobustnessOptions) -> RunPlan:

@@ -10,8 +10,9 @@ from typing import Any
 
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import StrPath, as_path, file_hash, is_folder, read_json
-from steelyard.robustness import downloads, starter
+from steelyard.robustness import starter
 from steelyard.robustness.answers.labels import LABELS, LETTERS, LabelStyle
+from steelyard.robustness.data import TEMPLATES, find_pinned
 from steelyard.robustness.options import DESIGNS, SEEDS
 from steelyard.robustness.questions import Question, QuestionSet
 
@@ -124,13 +125,11 @@ def variants_of(
 def load_templates(dataset: str, source: StrPath, near: Path | None = None) -> Templates:
     """Read official, starter or a user's templates. The official ones may also lie in `near`."""
     design = DESIGNS[dataset]
-    pinned = downloads.TEMPLATES[design.templates]
+    pinned = TEMPLATES[design.templates]
     if source == "starter":
         return _parse(starter.templates(design.templates), "starter", dataset)
     if source == "official":
-        return _parse(
-            read_json(downloads.find_pinned(pinned, near), limit_mb=MAX_MB), "official", dataset
-        )
+        return _parse(read_json(find_pinned(pinned, near), limit_mb=MAX_MB), "official", dataset)
     path = as_path(source)
     if is_folder(path):
         in_lm_eval = "/".join(Path(pinned.name).parts[-2:])
