@@ -6,8 +6,8 @@ import pytest
 
 from steelyard.core.executor import LocalExecutor
 from steelyard.server import Draft, QuotaExceeded
+from steelyard.server.database import DbSubmission
 from steelyard.server.records import BadInput, Forbidden, TooLarge
-from steelyard.server.schema import DbSubmission
 from tests.support.board import settled, submit
 from tests.support.postgresql import on_both
 

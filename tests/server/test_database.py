@@ -8,8 +8,8 @@ from sqlalchemy import text
 from steelyard.core.errors import SteelyardError
 from steelyard.core.executor import LocalExecutor
 from steelyard.server import Server
+from steelyard.server.database import DbTable
 from steelyard.server.records import NotFound
-from steelyard.server.schema import DbTable
 from tests.support.board import BOARDS, settled, submit
 from tests.support.postgresql import on_both
 

@@ -4,8 +4,8 @@ from sqlalchemy import select
 from steelyard.core.board import DRAWS, Row
 from steelyard.core.errors import SteelyardError
 from steelyard.core.executor import LocalExecutor
+from steelyard.server.database import DbCell
 from steelyard.server.records import NotFound
-from steelyard.server.schema import DbCell
 from tests.support.board import BOARDS, MARKER, result, settled, submit
 from tests.support.postgresql import on_both
 

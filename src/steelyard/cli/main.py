@@ -45,7 +45,7 @@ _COMMANDS = {
     "robustness": "robustness:app",
     "humanlike": "humanlike:app",
     "agreement": "agreement:app",
-    "data": "data:app",
+    "data": "starting:data",
     "serve": "server:serve",
     "submit": "server:submit",
     "status": "server:status",

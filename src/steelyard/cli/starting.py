@@ -1,4 +1,4 @@
-"""The commands `steelyard demo`, `report` and `doctor`."""
+"""The commands `steelyard demo`, `report`, `doctor` and `data`."""
 
 import os
 import shlex
@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
+from cyclopts import App
 from pydantic import Field
 
 import steelyard
@@ -88,3 +89,24 @@ def _serve_command(home: Path, port: int) -> str:
     folder = os.environ.get(DATA_VARIABLE)
     setting = f"{DATA_VARIABLE}={shlex.quote(folder)} " if folder else ""
     return setting + shlex.join([program, "serve", "--home", str(home), "--port", str(port)])
+
+
+data = App(name="data", help="Download the benchmarks' files, and see which are here.")
+
+
+@data.command
+def fetch(*names: str, output: JsonOutput = JsonOutput()) -> None:
+    """Download datasets into the folder STEELYARD_DATA, or into the cache if it is not set.
+
+    Args:
+        names: The datasets to download, as `steelyard data list` names them. By default, all.
+    """
+    output.check()
+    output.show(steelyard.app.fetch_data(names))
+
+
+@data.command(name="list")
+def list_(*, output: JsonOutput = JsonOutput()) -> None:
+    """List every file that can be downloaded, and where it is on this machine."""
+    output.check()
+    output.show(steelyard.app.list_data())

@@ -13,7 +13,8 @@ from pydantic import BaseModel, Field
 
 from steelyard.core.errors import SteelyardError, count
 from steelyard.core.intervals import Estimate
-from steelyard.core.result import ProtocolName, Result, Score
+from steelyard.core.options import ProtocolName
+from steelyard.core.result import Result, Score
 from steelyard.core.view import View
 
 DRAWS = 1000

@@ -1,5 +1,4 @@
-from .backup import back_up as back_up
-from .backup import restore as restore
+from .admin import restore as restore
 from .client import Client as Client
 from .config import Config as Config
 from .records import Account as Account
@@ -16,5 +15,6 @@ from .records import Refusal as Refusal
 from .records import State as State
 from .records import Submission as Submission
 from .service import Server as Server
+from .service import back_up as back_up
 from .service import serve as serve
 from .uploads import Upload as Upload

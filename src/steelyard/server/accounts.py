@@ -9,9 +9,8 @@ from sqlalchemy.orm import Session
 
 from steelyard.core.errors import quote
 from steelyard.core.view import Grid
-from steelyard.server.database import Database
+from steelyard.server.database import Database, DbAccount, DbSubmission, DbToken
 from steelyard.server.records import BadInput, Conflict, Forbidden, NotFound, Unauthorised
-from steelyard.server.schema import DbAccount, DbSubmission, DbToken
 
 
 class Accounts:

@@ -1,25 +1,42 @@
-"""What only the operator may do: import rows, flag or hide them, and retry failed submissions."""
+"""What only the operator may do: import, flag or hide rows, retry submissions, back up and restore.
 
-from collections.abc import Mapping, Sequence
+A backup is one zip. It holds the database as a SQLite file, whichever kind the server uses.
+"""
+
+import json
+import os
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal, get_args
 
-from sqlalchemy import or_, select
+import tomlkit
+from sqlalchemy import insert, or_, select
 
 from steelyard.core.board import Board, Row
-from steelyard.core.errors import SteelyardError, choose, quote
-from steelyard.core.files import as_path
+from steelyard.core.errors import SteelyardError, choose, first_line, quote
+from steelyard.core.files import StrPath, as_path, check_vacant, check_writable, drafting, too_new
 from steelyard.core.options import accepts
 from steelyard.core.redaction import public_name
 from steelyard.core.result import Result
 from steelyard.core.view import Grid
 from steelyard.server.admission import clean_name, clean_text
-from steelyard.server.database import Database
+from steelyard.server.config import Config, Home, read_text, write_privately
+from steelyard.server.database import Database, DbRow, DbStatus, DbSubmission, DbTable, now
 from steelyard.server.jobs import MeasuredResult
 from steelyard.server.options import ImportOptions
 from steelyard.server.records import BadInput, Conflict, NotFound, Origin, State
 from steelyard.server.rows import bump_revision, publish
-from steelyard.server.schema import DbRow, DbSubmission, now
+from steelyard.server.uploads import write_zip
+
+FORMAT = 1
+"""The version of a backup."""
+
+_MANIFEST = "backup.json"
+_ROWS_PER_BATCH = 50
 
 
 @dataclass(frozen=True)
@@ -138,3 +155,84 @@ def _measure(board: Board, name: str, result: Result, private: bool) -> Measured
     if not measured.measures:
         raise SteelyardError(f"{quote(name)} has no score that the {board.name} board shows.")
     return measured
+
+
+def write_backup(path: StrPath, home: Home, config: Config, source: Database) -> None:
+    """Zip a copy of the database with the home's files, in a file that only its owner can read."""
+    target = as_path(path)
+    check_writable(target)
+    if target.exists():
+        raise SteelyardError(f"{path} is already there. Move it away, or name a new file.")
+    try:
+        with TemporaryDirectory(prefix=".steelyard-", dir=target.parent) as scratch:
+            copy, draft = Path(scratch, home.sqlite.name), Path(scratch, "backup.zip")
+            with closing(Database(copy)) as database:
+                _copy_tables(source, database)
+            with draft.open("wb") as file:
+                with write_zip(file) as packed:
+                    packed.writestr(_MANIFEST, json.dumps({"format": FORMAT}))
+                    packed.write(copy, copy.name)
+                    # Listed after the database is copied, so that no submission lacks its upload.
+                    for member in _files(home, config):
+                        packed.write(member, member.relative_to(home.folder))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.chmod(0o600)
+            draft.replace(target)
+    except OSError as error:
+        raise SteelyardError(f"Cannot write the backup {path}: {error}.") from error
+
+
+def restore(path: StrPath, home: StrPath, *, database: str | None = None) -> None:
+    """Make a new home from a backup, on SQLite or on an empty `database`. Overwrite nothing."""
+    check_vacant(home)
+    with drafting(home) as folder:
+        folder.mkdir(mode=0o700)
+        draft = Home(folder)
+        _extract(as_path(path), draft)
+        config = tomlkit.parse(read_text(draft.config))
+        config.pop("database", None)
+        with closing(Database(draft.sqlite)) as source:
+            if database:
+                with closing(Database(database)) as target:
+                    _copy_tables(source, target)
+                config["database"] = database
+        if database:
+            draft.sqlite.unlink()
+        write_privately(draft.config, tomlkit.dumps(config))
+        draft.secret.chmod(0o600)
+
+
+def _files(home: Home, config: Config) -> Iterator[Path]:
+    named = (table.private_folder for table in config.boards.values())
+    inside = [f for f in named if f and Path(os.path.normpath(f)).is_relative_to(home.folder)]
+    yield from (home.config, home.secret)
+    yield from sorted({f for top in (home.uploads, *inside) for f in top.rglob("*") if f.is_file()})
+
+
+def _extract(path: Path, draft: Home) -> None:
+    try:
+        with zipfile.ZipFile(path) as packed:
+            written = int(json.loads(packed.read(_MANIFEST))["format"])
+            if written <= FORMAT:
+                for needed in (draft.config, draft.secret, draft.sqlite):
+                    packed.getinfo(needed.name)
+                packed.extractall(draft.folder, set(packed.namelist()) - {_MANIFEST})
+    except OSError as error:
+        raise SteelyardError(f"Cannot restore {path}: {error.strerror}.") from error
+    except Exception as error:  # zipfile and zlib share no base class
+        raise SteelyardError(f"{path} is not a whole backup: {first_line(error)}.") from error
+    if written > FORMAT:
+        raise too_new(path, "backup", written, FORMAT)
+
+
+def _copy_tables(source: Database, target: Database) -> None:
+    tables = [table for table in DbTable.metadata.sorted_tables if table is not DbStatus.__table__]
+    with source.read() as reader, target.write() as writer:
+        if any(writer.execute(select(table).limit(1)).first() for table in tables):
+            raise SteelyardError(f"The database {target} is in use. Name an empty one.")
+        for table in tables:
+            rows = reader.execute(select(table).execution_options(yield_per=_ROWS_PER_BATCH))
+            for batch in rows.mappings().partitions():
+                writer.execute(insert(table), [dict(row) for row in batch])
+        bump_revision(writer)

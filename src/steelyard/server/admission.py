@@ -22,27 +22,27 @@ from sqlalchemy import Select, func, or_, select
 from sqlalchemy.orm import Session, selectinload
 
 from steelyard.core.board import Board, Entry, Form, Offer, Verdict, refuse
+from steelyard.core.downloads import UNPRINTABLE
 from steelyard.core.errors import SteelyardError, choose, count
 from steelyard.core.files import ran_out_of_room
 from steelyard.core.progress import note
 from steelyard.core.result import Result
-from steelyard.core.sources import UNPRINTABLE
 from steelyard.server import records
 from steelyard.server.accounts import new_secret
 from steelyard.server.client import Client
 from steelyard.server.config import PUBLIC_DATA, Config, Home, UploadLimits
-from steelyard.server.database import Database
-from steelyard.server.jobs import DISK_FULL, JobCall, JobFailure, MeasuredResult
-from steelyard.server.options import SubmitOptions
-from steelyard.server.records import OPEN, BadInput, Draft, State, Submission
-from steelyard.server.schema import (
+from steelyard.server.database import (
     HEARTBEAT_TIMEOUT,
     OLDEST_FIRST,
+    Database,
     DbJob,
     DbStatus,
     DbSubmission,
     now,
 )
+from steelyard.server.jobs import DISK_FULL, JobCall, JobFailure, MeasuredResult
+from steelyard.server.options import SubmitOptions
+from steelyard.server.records import OPEN, BadInput, Draft, State, Submission
 from steelyard.server.uploads import Upload, open_source, pack, pin_address
 
 log = logging.getLogger(__name__)

@@ -22,7 +22,16 @@ from steelyard.core.errors import SteelyardError, count
 from steelyard.core.executor import Call, ChildDied, ChildExecutor, Executor, ExecutorLost
 from steelyard.core.files import ran_out_of_room
 from steelyard.server.config import Config, DiskSpace, Home
-from steelyard.server.database import Database
+from steelyard.server.database import (
+    HEARTBEAT_TIMEOUT,
+    OLDEST_FIRST,
+    Database,
+    DbJob,
+    DbStatus,
+    DbSubmission,
+    now,
+    storable,
+)
 from steelyard.server.jobs import (
     DISK_FULL,
     JobCall,
@@ -33,15 +42,6 @@ from steelyard.server.jobs import (
 )
 from steelyard.server.records import OPEN, State, Unavailable
 from steelyard.server.rows import publish_submission
-from steelyard.server.schema import (
-    HEARTBEAT_TIMEOUT,
-    OLDEST_FIRST,
-    DbJob,
-    DbStatus,
-    DbSubmission,
-    now,
-    storable,
-)
 from steelyard.server.uploads import pack_folder
 
 log = logging.getLogger(__name__)

@@ -15,10 +15,9 @@ from steelyard.core.board import Board, Measure
 from steelyard.core.hashing import digest
 from steelyard.core.redaction import Pathless
 from steelyard.core.result import Result
-from steelyard.server.database import Database
+from steelyard.server.database import Database, DbCell, DbJob, DbRow, DbStatus, DbSubmission
 from steelyard.server.jobs import MEASURES_VERSION, MeasuredResult
 from steelyard.server.records import PublishedCell, PublishedRow, State
-from steelyard.server.schema import DbCell, DbJob, DbRow, DbStatus, DbSubmission
 
 _CELLS_PER_QUERY = 500
 _ROW_COLUMNS = [field.name for field in fields(PublishedRow) if field.name in DbRow.__table__.c]

@@ -25,15 +25,14 @@ from steelyard.core.redaction import Pathless
 from steelyard.core.result import Result, __version__
 from steelyard.server import admission, records
 from steelyard.server.accounts import Accounts, account_of, find_own_submission
-from steelyard.server.admin import Admin
+from steelyard.server.admin import Admin, write_backup
 from steelyard.server.config import NO_SPACE, DiskSpace, Home, read_config
-from steelyard.server.database import Database
+from steelyard.server.database import Database, DbCell, DbJob, DbRow, DbSubmission
 from steelyard.server.jobs import DISK_FULL
 from steelyard.server.options import ServeOptions
 from steelyard.server.queue import Dispatcher, Executors, JobQueue
 from steelyard.server.records import OPEN, Conflict, NotFound, State, Unauthorised
 from steelyard.server.rows import RowCache, remeasure
-from steelyard.server.schema import DbCell, DbJob, DbRow, DbSubmission
 from steelyard.server.uploads import MB, Upload
 
 log = logging.getLogger(__name__)
@@ -216,6 +215,11 @@ class Server(AbstractContextManager["Server"]):
         for table in self.config.boards.values():
             paths |= table.paths
         return paths
+
+
+def back_up(server: Server, path: StrPath) -> None:
+    """Write a backup, even while the server runs. It holds the secret, so only you can read it."""
+    write_backup(path, server.home, server.config, server.database)
 
 
 @accepts(ServeOptions)

@@ -20,10 +20,10 @@ from typing import IO, NamedTuple, Self
 
 from steelyard.core import downloads
 from steelyard.core.board import Form
+from steelyard.core.downloads import UNPRINTABLE, hub_address, is_hidden, list_source
 from steelyard.core.errors import SteelyardError, first_line, quote
 from steelyard.core.files import as_path, file_hash, is_folder
 from steelyard.core.hashing import digest
-from steelyard.core.sources import UNPRINTABLE, hub_address, is_hidden, list_source
 from steelyard.server.config import UploadLimits
 from steelyard.server.records import BadInput, Draft, Refusal, TooLarge, Unavailable
 

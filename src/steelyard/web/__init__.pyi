@@ -1,2 +1,2 @@
 from .application import create_app as create_app
-from .export import export_site as export_site
+from .application import export_site as export_site

@@ -1,6 +1,5 @@
 """What every route needs to draw a page: links, templates, their filters and cached replies."""
 
-import asyncio
 import gzip
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -16,8 +15,6 @@ from markupsafe import Markup
 
 from steelyard.agreement import board as agreement
 from steelyard.agreement.views import p_value, verdict
-from steelyard.app.agreement_board import AgreementBoard
-from steelyard.app.known_models import KnownModels
 from steelyard.core.board import Column, Metric
 from steelyard.core.errors import count
 from steelyard.core.result import __version__
@@ -69,10 +66,6 @@ class WebSite:
 
     def __init__(self, server: Server, links: Links) -> None:
         self.server, self.links, self.boards = server, links, Boards(server)
-        self.models = KnownModels(server, self.boards)
-        self.agreement = AgreementBoard(self.boards) if server.config.agreement else None
-        self.agreement_slots = asyncio.Semaphore(8)
-        """Requests that wait for that board must not take the threads that the others need."""
         self._replies: dict[Hashable, PackedReply] = {}
         self._lock = Lock()
         self._fragments: WeakKeyDictionary[object, dict[Hashable, Markup]] = WeakKeyDictionary()
@@ -82,7 +75,7 @@ class WebSite:
         self.templates.globals |= {
             "link": links,
             "live": links.live,
-            "menu": menu | ({agreement.NAME: agreement.TITLE} if self.agreement else {}),
+            "menu": menu | ({agreement.NAME: agreement.TITLE} if server.config.agreement else {}),
             "site_title": server.config.title,
             "version": __version__,
             "once": self._once,
