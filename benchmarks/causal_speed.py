@@ -24,8 +24,8 @@ from circuits_speed import in_turns
 import steelyard
 from steelyard import causal
 from steelyard.causal.data import ExperimentData
-from steelyard.causal.engine.plan import PatchPlan
-from steelyard.causal.methods.learners import Das
+from steelyard.causal.engine import PatchPlan
+from steelyard.causal.methods.registry import Das
 from steelyard.causal.methods.training import TrainingLoop
 from steelyard.causal.study import Study, StudySetup
 from steelyard.tasks.sources import read_rows

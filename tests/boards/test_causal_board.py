@@ -6,7 +6,7 @@ import pytest
 from steelyard import causal, load_model
 from steelyard.causal import Site
 from steelyard.causal.board import BOARD
-from steelyard.causal.sandbox.process import why_unavailable
+from steelyard.causal.sandbox.parent import why_unavailable
 from steelyard.core.board import Entry, Offer
 from steelyard.core.view import Chart
 from tests.support import featurizers, planted, quiz

@@ -9,7 +9,7 @@ import torch
 import steelyard
 from steelyard import causal
 from steelyard.causal.methods.training import TrainingLoop
-from steelyard.core import checkpoint
+from steelyard.core import units
 from tests.support import planted
 
 
@@ -92,7 +92,7 @@ def test_interrupted_training_ends_as_if_it_had_not_been(
     searched = max((step for checks in whole["held_out_losses"] for step, _ in checks), default=0)
     stops = {searched // 2 + 3, searched + 6}  # in the search for the number of steps, and after it
     monkeypatch.setenv("STEELYARD_CHECKPOINTS", str(tmp_path))
-    monkeypatch.setattr(checkpoint, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(units, "SAVE_EVERY_SECONDS", 0)
     monkeypatch.setattr(TrainingLoop, "step", step)
     for _ in stops:
         with pytest.raises(KeyboardInterrupt):

@@ -7,12 +7,9 @@ from functools import partial
 import pytest
 import torch
 
-from steelyard.causal import Intervention, Site, Subspace
-from steelyard.causal.engine.branches import Branches
-from steelyard.causal.engine.plan import PatchPair, PatchPlan, Places
-from steelyard.causal.engine.runner import PatchRunner
-from steelyard.causal.engine.traces import TraceCache
-from steelyard.causal.examples import align_ends
+from steelyard.causal import Intervention, Site, Subspace, engine
+from steelyard.causal.engine import Branches, PatchPair, PatchPlan, PatchRunner, Places, TraceCache
+from steelyard.causal.objectives import align_ends
 from steelyard.models.families import FAMILIES
 from tests.support import tiny
 
@@ -151,11 +148,9 @@ def test_gradients_through_teacher_forced_tokens(model, site):
 
 
 def test_the_cache_of_traces_stops_at_its_budget(llama, monkeypatch):
-    from steelyard.causal.engine import traces
-
-    recorded, record = [], traces.record
+    recorded, record = [], engine.record
     monkeypatch.setattr(
-        traces, "record", lambda *given: recorded.append(given[2]) or record(*given)
+        engine, "record", lambda *given: recorded.append(given[2]) or record(*given)
     )
     site, pairs = Site(0, "last"), token_pairs()[:6]
     cache = TraceCache(llama.decoder, PatchPlan([{site: Intervention(site)}], 3), n_bytes=6000)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from steelyard import SteelyardError, causal
-from steelyard.causal.engine.branches import Branches
-from steelyard.causal.methods import learners
+from steelyard.causal.engine import Branches
+from steelyard.causal.methods import registry
 from tests.support import planted
 
 ADDING = {"task": "arithmetic", "new_tokens": 1, "progress": False}
@@ -37,7 +37,7 @@ def test_a_data_frame_gives_the_scores_of_its_csv(adder, tmp_path):
 
 def limit_memory(monkeypatch, n_pairs):
     """Fail any patched pass over more pairs, at its second position: after some gradients."""
-    refused, run, read = [], Branches.residuals, learners.read_sites
+    refused, run, read = [], Branches.residuals, registry.read_sites
 
     def require(size):
         if size > n_pairs:
@@ -54,7 +54,7 @@ def limit_memory(monkeypatch, n_pairs):
         return read(decoder, sites, prompts, *rest)
 
     monkeypatch.setattr(Branches, "residuals", residuals)
-    monkeypatch.setattr(learners, "read_sites", read_sites)
+    monkeypatch.setattr(registry, "read_sites", read_sites)
     return refused
 
 

@@ -11,7 +11,7 @@ import torch
 import steelyard
 from steelyard import causal
 from steelyard.causal.data import ExperimentData
-from steelyard.causal.engine.plan import PatchPlan
+from steelyard.causal.engine import PatchPlan
 from steelyard.causal.objectives import LogitDifference
 from steelyard.causal.study import Study, StudySetup
 from steelyard.causal.tasks.task import first_number, loose_attribute, substring

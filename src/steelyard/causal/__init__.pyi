@@ -6,10 +6,10 @@ from .featurizers import Identity as Identity
 from .featurizers import Intervention as Intervention
 from .featurizers import SparseAutoencoder as SparseAutoencoder
 from .featurizers import Subspace as Subspace
-from .methods.learners import Learner as Learner
-from .methods.learners import Mask as Mask
-from .methods.learners import Start as Start
+from .methods.registry import Learner as Learner
+from .methods.registry import Mask as Mask
 from .methods.registry import Method as Method
+from .methods.registry import Start as Start
 from .options import AggregateOptions as AggregateOptions
 from .options import CausalExportOptions as CausalExportOptions
 from .options import CausalSubmissionOptions as CausalSubmissionOptions

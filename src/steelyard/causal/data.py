@@ -18,6 +18,7 @@ from steelyard.causal.cells import MODELS_OF
 from steelyard.causal.options import ExperimentOptions
 from steelyard.causal.tasks.registry import load_task, read_prompt
 from steelyard.causal.tasks.task import CausalModel, CausalTask, Position, Setting
+from steelyard.core.downloads import Dataset
 from steelyard.core.errors import SteelyardError, choose, first_line
 from steelyard.core.files import as_path, is_folder
 from steelyard.core.hashing import digest
@@ -26,7 +27,7 @@ from steelyard.core.rows import TableRow, column_key
 from steelyard.core.table_formats import DataFrameLike
 from steelyard.core.tables import TableSource
 from steelyard.models.names import short_name
-from steelyard.tasks import cells
+from steelyard.tasks import ravel
 from steelyard.tasks.options import BUILT_IN_DATA
 from steelyard.tasks.sources import (
     Rows,
@@ -35,6 +36,7 @@ from steelyard.tasks.sources import (
     counterfactual_keys,
     has_split,
     read_rows,
+    whole_number,
 )
 
 Data = TableSource | Sequence[Mapping[str, Any]]
@@ -262,7 +264,7 @@ def _read_inputs(causal_model: CausalModel, row: TableRow, prefix: str) -> Setti
     """Read a column for each input. Delimited text has no types, so digits become numbers."""
 
     def value(cell: object) -> object:
-        is_number = isinstance(cell, str) and cells.digits(cell) == cell.strip()
+        is_number = isinstance(cell, str) and whole_number(cell) == cell.strip()
         return int(str(cell)) if is_number else cell
 
     inputs = {
@@ -369,3 +371,6 @@ def _joined(first: CausalPairs, second: CausalPairs) -> CausalPairs:
         totals=dict(Counter(first.totals) + Counter(second.totals)),
         notes=[*first.notes, *second.notes],
     )
+
+
+DATASETS = {"ravel": Dataset([*ravel.ROWS.official.values(), ravel.CITIES], ravel.ROWS.credit)}

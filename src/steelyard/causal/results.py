@@ -8,8 +8,8 @@ from typing_extensions import TypedDict
 from steelyard.core.errors import SteelyardError, explain
 from steelyard.core.result import Result, ScoreRecord, Tables
 from steelyard.core.result import check_finished as check_finished
-from steelyard.tasks.submissions import SubmissionVerdict, VerdictDetails
-from steelyard.tasks.submissions import check_valid as check_valid
+from steelyard.tasks.mib import SubmissionVerdict, VerdictDetails
+from steelyard.tasks.mib import check_valid as check_valid
 
 BASELINES: Final = ("control", "full_vector")
 """Beside a method are scored a random subspace of its size, and the whole vector."""

@@ -11,16 +11,18 @@ import numpy as np
 import torch
 
 from steelyard.causal.data import CausalPair, CausalPairs, ExperimentData, balanced, naming_row
-from steelyard.causal.engine.plan import PatchPair, PatchPlan, Tokens
-from steelyard.causal.engine.runner import PatchRunner
-from steelyard.causal.examples import Example, Labeller, PairTokenizer, text_of
+from steelyard.causal.engine import PatchPair, PatchPlan, PatchRunner, Tokens
 from steelyard.causal.featurizers import Intervention, Subspace, check_intervention
 from steelyard.causal.objectives import (
+    Example,
     InterchangeAccuracy,
+    Labeller,
     LogitDifference,
     Objective,
+    PairTokenizer,
     SquaredError,
     generate_tokens,
+    text_of,
 )
 from steelyard.causal.results import (
     BASELINES,

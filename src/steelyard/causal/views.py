@@ -21,7 +21,7 @@ from steelyard.causal.sites import Site
 from steelyard.core.errors import SteelyardError, count, printable
 from steelyard.core.result import Provenance, Result, Score, format_score, provenance_grid
 from steelyard.core.view import GREY, PALETTE, Chart, Grid, View, data_label, latex_text
-from steelyard.tasks.submissions import verdict_view
+from steelyard.tasks.mib import verdict_view
 
 _METRICS = {"iia": "IIA (higher is better)", "mse": "MSE (lower is better)"}
 _BASELINES = {"control": "Random subspace", "full_vector": "Full vector"}

@@ -106,6 +106,6 @@ def _inputs(options: Options) -> list[Path]:
 
 
 def _check_outside(submission: str | Path, *outputs: Path | None) -> None:
-    from steelyard.tasks.submissions import check_outside
+    from steelyard.tasks.mib import check_outside
 
     check_outside(submission, outputs)

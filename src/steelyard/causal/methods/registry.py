@@ -1,21 +1,201 @@
-"""The built-in methods, and looking a method up by name."""
+"""The built-in methods: what each trains at one site, and looking one up by name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
-from steelyard.causal.featurizers import Featurizer, Identity, Subspace
-from steelyard.causal.methods.learners import (
-    COUPLING_HIDDEN,
-    Das,
-    Learner,
-    Mask,
-    NonlinearDas,
-    Start,
+import torch
+from torch import Tensor
+
+from steelyard.causal.engine import PatchPair, PatchPlan, PatchRunner, read_sites
+from steelyard.causal.featurizers import (
+    Coupling,
+    Featurizer,
+    Identity,
+    Intervention,
+    SparseAutoencoder,
+    Subspace,
+    interchange,
+    orthonormal,
 )
 from steelyard.causal.options import FULL_VECTOR
+from steelyard.causal.sites import Site
+from steelyard.causal.tasks.task import Recipe
 from steelyard.core.errors import choose
 from steelyard.core.plugins import Registry, named
+
+_LEAST_DEVIATION = 1e-6
+
+
+@dataclass
+class Moments:
+    """Holds the count, the sum and the summed outer products of a site's vectors."""
+
+    count: int
+    total: Tensor  # [width]
+    products: Tensor  # [width, width]
+
+    def singular_vectors(self, *, standardised: bool) -> Tensor:
+        """Find the data's right singular vectors, largest first: [width, min(count, width) - 1]."""
+        matrix = self.products / self.count
+        if standardised:
+            mean = self.total / self.count
+            matrix = matrix - mean.outer(mean)
+            deviation = matrix.diagonal().clamp_min(_LEAST_DEVIATION**2).sqrt()
+            matrix = matrix / deviation.outer(deviation)
+        vectors = torch.linalg.eigh(matrix).eigenvectors.flip(1)
+        return vectors[:, : max(1, min(self.count, len(matrix)) - 1)].float()
+
+
+def measure_moments(
+    runner: PatchRunner, widths: Mapping[Site, int], pairs: Sequence[PatchPair]
+) -> dict[Site, Moments]:
+    """Sum the moments of each site's vectors over the bases and the sources, batch by batch."""
+    plan = PatchPlan([{site: Intervention(site)} for site in widths], runner.decoder.n_layers)
+
+    def read(indices: list[int], report: object) -> list[dict[Site, Tensor]]:
+        batch = [pairs[index] for index in indices]
+        prompts = [prompt for pair in batch for prompt in (pair.base, pair.source)]
+        places = [
+            {name: both[side] for name, both in pair.places.items()}
+            for pair in batch
+            for side in (0, 1)
+        ]
+        return read_sites(runner.decoder, plan.sites, prompts, places, batch[0].pad_token)
+
+    # In float64, since centring cancels most digits of a residual stream's few huge coordinates.
+    zeros = torch.zeros((), dtype=torch.float64).new_zeros
+    found = {site: Moments(0, zeros(width), zeros(width, width)) for site, width in widths.items()}
+    split = runner.split(plan, pairs)
+    for _, vectors in runner.map("Collecting activations", range(len(pairs)), read, split):
+        for site, moments in found.items():
+            x = (
+                torch.cat([prompt[site] for prompt in vectors])
+                .cpu()
+                .double()
+                .view(-1, widths[site])
+            )
+            moments.count += len(x)
+            moments.total += x.sum(0)
+            moments.products.addmm_(x.T, x)
+    return found
+
+
+@dataclass(frozen=True)
+class Start:
+    """Holds what a method is given to make its learner for one site."""
+
+    site: Site
+    width: int
+    n_features: int
+    recipe: Recipe
+    device: torch.device
+    generator: torch.Generator
+    """A CPU generator seeded by the run and the site, so that no site depends on the others."""
+    moments: Callable[[], Moments]
+    """Measures the moments of the site's vectors on the training bases and sources."""
+    sae: Callable[[], SparseAutoencoder]
+
+
+class Learner(Protocol):
+    """Holds one site's trainable tensors, and makes the patch that they describe."""
+
+    @property
+    def parameters(self) -> Mapping[float, Sequence[Tensor]]:
+        """List the tensors to train, by their learning rate."""
+
+    def swap(self, base: Tensor, source: Tensor, progress: float) -> Tensor:
+        """Return the patched vectors [rows, width].
+
+        `progress` runs from 0 to 1 over the steps. If their number is not known it rises towards 1,
+        and is 1 whenever the held-out loss is measured.
+        """
+
+    def penalty(self, progress: float) -> Tensor | None:
+        """Return a term to add to the loss, if there is one."""
+
+    def finished(self) -> tuple[Featurizer, Sequence[int] | None]:
+        """Return the trained featurizer, and the indices of the features to swap."""
+
+
+COUPLING_LAYERS = 2
+COUPLING_HIDDEN = 64
+COUPLING_RATE = 0.001
+"""The coupling layers' highest learning rate. Only a normalised rotation bears IOI's rate of 1."""
+
+
+class Das:
+    """Learns a subspace by distributed alignment search (Geiger et al., 2024).
+
+    A free matrix is trained, whose orthonormalised columns span the subspace.
+    """
+
+    def __init__(self, start: Start) -> None:
+        rotation = Subspace.random(start.width, start.n_features, start.generator).rotation
+        self._matrix = rotation.to(start.device).contiguous().requires_grad_()
+        self.parameters = {start.recipe.learning_rate: [self._matrix]}
+
+    def swap(self, base: Tensor, source: Tensor, progress: float) -> Tensor:
+        return interchange(self._featurizer(), base, source, None)
+
+    def penalty(self, progress: float) -> None:
+        return None
+
+    def finished(self) -> tuple[Featurizer, None]:
+        return self._featurizer(), None
+
+    def _featurizer(self) -> Featurizer:
+        return Subspace(orthonormal(self._matrix))
+
+
+class NonlinearDas(Das):
+    """Learns a subspace after coupling layers, which start as the identity."""
+
+    def __init__(self, start: Start) -> None:
+        super().__init__(start)
+        up = torch.randn(COUPLING_LAYERS, start.width, COUPLING_HIDDEN, generator=start.generator)
+        weights = up / start.width**0.5, torch.zeros_like(up[:, 0]), up.new_zeros(up.mT.shape)
+        self._weights = [tensor.to(start.device).requires_grad_() for tensor in weights]
+        rate = min(COUPLING_RATE, start.recipe.learning_rate)
+        self.parameters.setdefault(rate, []).extend(self._weights)
+
+    def _featurizer(self) -> Featurizer:
+        return Coupling(orthonormal(self._matrix), *(tensor.clone() for tensor in self._weights))
+
+
+TEMPERATURES = (1.0, 0.01)
+
+
+class Mask:
+    """Learns which fixed features to swap, by desiderata-based masking (Davies et al., 2023)."""
+
+    def __init__(self, start: Start, featurizer: Featurizer) -> None:
+        self._featurizer, self._weight = featurizer, start.recipe.penalty
+        features, _ = featurizer.featurize(torch.zeros(1, start.width, device=start.device))
+        self._logits = torch.zeros(features.shape[-1], device=start.device, requires_grad=True)
+        self.parameters = {start.recipe.learning_rate: [self._logits]}
+
+    def swap(self, base: Tensor, source: Tensor, progress: float) -> Tensor:
+        return interchange(self._featurizer, base, source, self._gates(progress))
+
+    def penalty(self, progress: float) -> Tensor | None:
+        return self._weight * self._gates(progress).sum() if self._weight else None
+
+    def finished(self) -> tuple[Featurizer, Sequence[int] | None]:
+        """Return the featurizer, without its unswapped features where that changes nothing."""
+        featurizer, indices = self._featurizer, (self._logits > 0).nonzero()[:, 0].tolist()
+        if not indices:
+            return Identity(), []
+        if isinstance(featurizer, Subspace):
+            return Subspace(featurizer.rotation[:, indices]), None
+        if isinstance(featurizer, SparseAutoencoder) and featurizer.top_k is None:
+            return featurizer.only(indices), None
+        return featurizer, indices
+
+    def _gates(self, progress: float) -> Tensor:
+        first, last = TEMPERATURES
+        return torch.sigmoid(self._logits / (first + progress * (last - first)))
 
 
 @dataclass(frozen=True)

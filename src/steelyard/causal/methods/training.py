@@ -11,25 +11,20 @@ import torch
 from torch import Tensor
 
 from steelyard.causal.autoencoders import Autoencoders
-from steelyard.causal.engine.branches import Branches
-from steelyard.causal.engine.plan import PatchPair, PatchPlan
-from steelyard.causal.engine.runner import PatchRunner
-from steelyard.causal.engine.traces import TraceCache
-from steelyard.causal.examples import Example
+from steelyard.causal.engine import Branches, PatchPair, PatchPlan, PatchRunner, TraceCache
 from steelyard.causal.featurizers import Intervention, to_device
-from steelyard.causal.methods.learners import Learner, Start, measure_moments
-from steelyard.causal.methods.registry import METHODS, Method
-from steelyard.causal.objectives import Objective
+from steelyard.causal.methods.registry import METHODS, Learner, Method, Start, measure_moments
+from steelyard.causal.objectives import Example, Objective
 from steelyard.causal.options import RecipeOptions
 from steelyard.causal.results import TrainingRecord
 from steelyard.causal.scoring import Ints
 from steelyard.causal.sites import Site, runs_of
 from steelyard.causal.study import Study
 from steelyard.causal.tasks.task import Recipe
-from steelyard.core.checkpoint import State
 from steelyard.core.errors import SteelyardError
 from steelyard.core.intervals import Floats
 from steelyard.core.progress import track
+from steelyard.core.units import State
 
 MAX_STEPS = 10_000
 PATIENCE = 4

@@ -41,7 +41,7 @@ from steelyard.core.errors import SteelyardError
 from steelyard.core.files import StrPath, check_vacant, drafting, make_folder, write_atomically
 from steelyard.core.options import DECLARED, accepts
 from steelyard.core.progress import note, track
-from steelyard.tasks.submissions import check_outside
+from steelyard.tasks.mib import check_outside
 
 
 @accepts(CausalExportOptions)

@@ -18,7 +18,7 @@ from steelyard.causal.cells import (
     read_cells,
 )
 from steelyard.causal.options import CausalVerifyOptions, CellOptions
-from steelyard.causal.sandbox.proxy import ScriptError
+from steelyard.causal.sandbox.parent import ScriptError
 from steelyard.causal.scoring import COEFFICIENTS_FILE, LinearModel
 from steelyard.causal.sites import Site
 from steelyard.causal.submissions.native import (
@@ -31,9 +31,9 @@ from steelyard.causal.submissions.native import (
 from steelyard.causal.tasks.registry import choose_task, load_task
 from steelyard.causal.tasks.task import CausalTask
 from steelyard.core.board import Problem
+from steelyard.core.downloads import Source, list_source
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.files import StrPath, as_path, is_folder, read_json
-from steelyard.core.sources import Source, list_source
 from steelyard.models.loading import ModelSpec
 from steelyard.models.names import hub_id, short_name
 

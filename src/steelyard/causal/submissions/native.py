@@ -42,7 +42,8 @@ from steelyard.core.files import (
     write_atomically,
 )
 from steelyard.core.hashing import safe_name
-from steelyard.core.result import ProtocolName, choose_protocol
+from steelyard.core.options import ProtocolName
+from steelyard.core.result import choose_protocol
 from steelyard.models.decoder import Model
 
 FILE_NAME = "cell.json"

@@ -30,7 +30,7 @@ from steelyard.causal.featurizers import (
     rotation_tolerance,
 )
 from steelyard.causal.options import CodePolicy
-from steelyard.causal.sandbox.proxy import (
+from steelyard.causal.sandbox.parent import (
     ScriptError,
     ScriptFeaturizer,
     ScriptHost,

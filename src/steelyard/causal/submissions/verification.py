@@ -23,7 +23,7 @@ from steelyard.causal.results import (
     ValidCellRecord,
 )
 from steelyard.causal.running import evaluate, mark_trained_on
-from steelyard.causal.sandbox.proxy import ScriptFeaturizer
+from steelyard.causal.sandbox.parent import ScriptFeaturizer
 from steelyard.causal.scoring import LinearModel
 from steelyard.causal.sites import ALL, check_sites
 from steelyard.causal.submissions import native
@@ -62,13 +62,13 @@ from steelyard.core.tables import SUFFIXES
 from steelyard.core.units import Output, Unit
 from steelyard.models.identity import Pinned, pin
 from steelyard.models.loading import ModelSpec
-from steelyard.tasks.options import BUILT_IN_DATA
-from steelyard.tasks.submissions import (
+from steelyard.tasks.mib import (
     check_outside,
     score_cells,
     shared_provenance,
     verdict_details,
 )
+from steelyard.tasks.options import BUILT_IN_DATA
 
 MAX_TOTAL_GB = 256
 _TRIAL_ROWS = 3

@@ -26,20 +26,21 @@ from steelyard.causal.tasks.task import (
 )
 from steelyard.core.downloads import fetch
 from steelyard.core.errors import SteelyardError, choose, quote
+from steelyard.core.options import ProtocolName
 from steelyard.core.plugins import Registry, named
-from steelyard.core.result import ProtocolName, choose_protocol
+from steelyard.core.result import choose_protocol
 from steelyard.core.rows import TableRow
 from steelyard.models.names import short_name
-from steelyard.tasks import arithmetic, cells, custom, ioi, multiple_choice, ravel
+from steelyard.tasks import arithmetic, custom, ioi, multiple_choice, ravel
 from steelyard.tasks.loading import TASK_ALIASES
-from steelyard.tasks.sources import Rows
+from steelyard.tasks.sources import Rows, read_labels, untrimmed_prompt, whole_number
 
 TaskMaker = Callable[[ProtocolName, str | None], CausalTask]
 
 
 def read_prompt(row: TableRow, prefix: str) -> dict[str, object]:
     """Start a setting with the prompt of a base or a source."""
-    return {"raw_input": cells.prompt(row, f"{prefix}prompt", verbatim=False)}
+    return {"raw_input": untrimmed_prompt(row, f"{prefix}prompt", verbatim=False)}
 
 
 # IOI: which name comes next, and whether it was the first or the second to be mentioned.
@@ -124,7 +125,7 @@ def _mcqa(protocol: ProtocolName, model: str | None) -> CausalTask:
         recipe=partial(_choice_recipe, 8, 64),
         reader=lambda rows: _read_colours,
         source=multiple_choice.MCQA,
-        admits=lambda row: len(cells.labels(row, "choices.label")) == _N_OPTIONS,
+        admits=lambda row: len(read_labels(row, "choices.label")) == _N_OPTIONS,
     )
 
 
@@ -183,7 +184,7 @@ def _read_colours(row: TableRow, prefix: str) -> Setting:
 
 
 def _options(row: TableRow, column: str) -> list[str]:
-    found = cells.labels(row, column)
+    found = read_labels(row, column)
     if len(found) != _N_OPTIONS:
         raise row.error(f"{column!r} should list {_N_OPTIONS} options, not {len(found)}")
     return found
@@ -248,7 +249,7 @@ def _adds_two_digits(row: TableRow) -> bool:
     if str(row.get("operator") or "+").strip() != "+":
         return False
     stated = row.get("num_digit")
-    return cells.digits(stated) == "2" if stated is not None else min(_operands(row, "")) > 9
+    return whole_number(stated) == "2" if stated is not None else min(_operands(row, "")) > 9
 
 
 def _operands(row: TableRow, prefix: str) -> list[int]:

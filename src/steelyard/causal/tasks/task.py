@@ -11,8 +11,7 @@ from typing import Any
 
 from steelyard.core.errors import SteelyardError
 from steelyard.core.rows import TableRow
-from steelyard.tasks.cells import has_version
-from steelyard.tasks.sources import Rows, RowSource
+from steelyard.tasks.sources import Rows, RowSource, has_counterfactual
 
 Setting = Mapping[str, Any]
 """Values of variables. `raw_input` is the prompt and `raw_output` the expected continuation."""
@@ -205,7 +204,7 @@ class CausalTask:
     source: RowSource = field(default_factory=lambda: RowSource(columns={"prompt": ()}))
     admits: Callable[[TableRow], bool] = lambda row: True
     """False for a row that is outside the task, such as a question with five options."""
-    holds: Callable[[TableRow, str], bool] = lambda row, name: has_version(
+    holds: Callable[[TableRow, str], bool] = lambda row, name: has_counterfactual(
         row, f"{name}_counterfactual"
     )
     """Whether a row has a source in the set of that name."""

@@ -12,9 +12,9 @@ import transformers
 import steelyard
 from steelyard import SteelyardError, causal
 from steelyard.causal.data import ExperimentData
-from steelyard.causal.engine.plan import PatchPair
-from steelyard.causal.examples import Example, Labeller
+from steelyard.causal.engine import PatchPair
 from steelyard.causal.methods import training
+from steelyard.causal.objectives import Example, Labeller
 from steelyard.causal.study import StudySetup
 from steelyard.core.executor import using
 from steelyard.models.loading import ModelSpec

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from steelyard import causal
-from steelyard.causal.sandbox import process
-from steelyard.causal.sandbox.proxy import ScriptError, start_host
+from steelyard.causal.sandbox import parent
+from steelyard.causal.sandbox.parent import ScriptError, start_host
 from tests.support import featurizers as f
 from tests.support.featurizers import HEAD, IOI, MCQA, STREAM
 
@@ -117,8 +117,8 @@ raise SystemExit([name for name, reached in {{
 
 @pytest.fixture
 def sandbox():
-    if reason := process.why_unavailable():
-        (pytest.fail if os.environ.get(process.VARIABLE) else pytest.skip)(reason)
+    if reason := parent.why_unavailable():
+        (pytest.fail if os.environ.get(parent.VARIABLE) else pytest.skip)(reason)
 
 
 @pytest.fixture(scope="module")
@@ -168,7 +168,7 @@ def test_scripts_of_any_name_are_scored_in_the_sandbox(sandbox, cli, chooser, tm
 
 
 def test_without_a_sandbox_code_runs_only_if_trusted(cli, monkeypatch, tmp_path):
-    monkeypatch.setenv(process.VARIABLE, str(tmp_path / "absent"))
+    monkeypatch.setenv(parent.VARIABLE, str(tmp_path / "absent"))
     folder, mark = f.write_ioi(tmp_path / "mine"), tmp_path / "ran"
     assert cli("causal", "verify", folder)[0] == 0
 
@@ -188,11 +188,11 @@ def test_a_sandbox_that_cannot_start_gives_its_reason(monkeypatch, tmp_path):
     program = tmp_path / "bwrap"
     program.write_text("#!/bin/sh\necho 'No permissions to create a namespace' >&2; exit 1")
     program.chmod(0o755)
-    monkeypatch.setenv(process.VARIABLE, str(program))
-    assert "No permissions to create a namespace" in process.why_unavailable()
-    monkeypatch.delenv(process.VARIABLE)
+    monkeypatch.setenv(parent.VARIABLE, str(program))
+    assert "No permissions to create a namespace" in parent.why_unavailable()
+    monkeypatch.delenv(parent.VARIABLE)
     monkeypatch.setenv("PATH", str(tmp_path / "nowhere"))
-    assert "apt install bubblewrap" in process.why_unavailable()
+    assert "apt install bubblewrap" in parent.why_unavailable()
 
 
 @pytest.mark.parametrize("trusted", [True, False])
@@ -248,7 +248,7 @@ def test_a_script_that_hangs_is_stopped(sandbox, tmp_path):
 
 
 def test_the_child_imports_nothing_of_steelyard_but_its_own_side():
-    folder = Path(process.__file__).parent
+    folder = Path(parent.__file__).parent
     imported = {
         line.split()[1]
         for name in ("child", "stubs", "wire")
