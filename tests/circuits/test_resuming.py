@@ -8,7 +8,7 @@ import torch
 
 import steelyard
 from steelyard.circuits import discover, evaluate, train_ablation
-from steelyard.core import checkpoint, hashing
+from steelyard.core import hashing, units
 from steelyard.models.decoder import Decoder
 from tests.support import tiny
 
@@ -104,7 +104,7 @@ def test_a_damaged_checkpoint_starts_again(llama, folder):
 def test_a_run_goes_on_where_nothing_can_be_kept(llama, folder, monkeypatch, capsys):
     wanted = JOBS["attribution"](llama)
     folder.write_text("a file, where the folder should be")
-    monkeypatch.setattr(checkpoint, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(units, "SAVE_EVERY_SECONDS", 0)
     assert torch.equal(JOBS["attribution"](llama), wanted)
     assert capsys.readouterr().err.count("cannot be resumed") == 1
 
@@ -113,7 +113,7 @@ def test_an_edited_source_starts_again(llama, monkeypatch, tmp_path):
     (source := tmp_path / "steelyard" / "core").mkdir(parents=True)
     (source / "version.py").write_text("")
     monkeypatch.setattr(hashing, "__file__", str(source / "version.py"))
-    monkeypatch.setattr(checkpoint, "code_hash", hashing.code_hash.__wrapped__)
+    monkeypatch.setattr(units, "code_hash", hashing.code_hash.__wrapped__)
     _, n_calls = stop_late(JOBS["attribution"], llama)
     (source.parent / "edited.py").write_text("STEPS = 6")
     with counting() as calls:

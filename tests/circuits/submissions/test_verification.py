@@ -155,7 +155,7 @@ def test_what_is_not_a_submission(cli, folder, monkeypatch):
     before = file.read_bytes()
     assert cli("circuits", "verify", folder, "--out", file)[0] == 2
     assert file.read_bytes() == before
-    monkeypatch.setattr("steelyard.core.sources.MAX_ENTRIES", 3)
+    monkeypatch.setattr("steelyard.core.downloads.MAX_ENTRIES", 3)
     with pytest.raises(SteelyardError, match="limit of 3 files"):
         verify_submission(folder)
 
