@@ -50,8 +50,8 @@ def test_effects_are_compared_too(scored):
     second = scored(50 + 10 * (np.arange(30) % 2 == 0))
     result = humanlike.compare(scored(np.full(30, 50)), second)
     assert result.scores["E1/effect"].value == pytest.approx(0.1)
-    own = [one["scores"]["E1/effect"]["value"] for one in result.details["models"]]
-    assert own == pytest.approx([0, 0.1])
+    effects = [one["scores"]["E1/effect"]["value"] for one in result.details["models"]]
+    assert effects == pytest.approx([0, 0.1])
 
 
 @pytest.mark.parametrize(

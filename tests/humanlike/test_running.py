@@ -6,7 +6,8 @@ import pandas as pd
 import pytest
 
 from steelyard import Result, SteelyardError, SteelyardWarning, humanlike
-from steelyard.humanlike import EXPERIMENTS, downloads, starter
+from steelyard.humanlike import EXPERIMENTS, starter
+from steelyard.humanlike.trials import HUMAN_DATA, OFFICIAL_DATA
 from steelyard.models.generation import Failure
 from tests.support.endpoint import error, prompt_of, serve_chat
 from tests.support.humanlike import error_of, official_files, read_csv, result_of, table
@@ -46,7 +47,7 @@ def run(cli, chat, tmp_path):
 def official(tmp_path, monkeypatch, chat):
     monkeypatch.setenv("STEELYARD_DATA", str(tmp_path / "data"))
     chat.script = lambda body: REPLIES[prompt_of(body).split("\n")[0]]
-    return official_files((tmp_path / "data" / downloads.HUMAN_DATA.name).parent)
+    return official_files((tmp_path / "data" / HUMAN_DATA.name).parent)
 
 
 @pytest.fixture
@@ -132,6 +133,26 @@ def test_a_run_with_requests_left_to_ask_fails_its_check():
     assert partial.details["experiments"]["E1"]["replies"] == 3
     assert humanlike.run(flaky, "starter", **options).failures == []
     assert len(flaky.asked) == 4 + 1
+
+
+def test_partial_scores_are_printed_and_the_command_exits_with_2(run, chat, cli):
+    down = error(503, headers={"Retry-After": 0})
+    chat.script = lambda body: down if body == chat.bodies[0] else "Round"
+    code, out, err = run(*STARTER)
+    assert (code, json.loads(out)["details"]["unavailable"]) == (2, 1)
+    assert "these scores are partial" in err
+    again = result_of(cli("humanlike", "score", "run", "--json"))
+    assert "1 request of the run got no response" in again["details"]["warnings"][-1]
+
+
+def test_the_default_model_is_gpt2(cli, chat):
+    result_of(cli("humanlike", "run", "--endpoint", chat.url, *STARTER, "--samples", 1, "--json"))
+    assert {body["model"] for body in chat.bodies} == {"openai-community/gpt2"}
+
+
+def test_a_misnamed_upstream_file_is_refused_before_the_table_is_read(cli):
+    outcome = cli("humanlike", "score", "absent.csv", "--upstream-json", "scores.csv")
+    assert "End the name in .json" in error_of(outcome)
 
 
 def test_the_default_folder_is_the_models_own_and_no_other_model_overwrites_it(cli, chat, tmp_path):
@@ -258,7 +279,7 @@ def test_an_official_file_in_another_layout_is_named(run, official):
 
 def test_the_official_files_are_downloaded_at_the_pinned_commit(server, chat, tmp_path):
     folder = official_files(tmp_path / "files")
-    for file in downloads.DATASETS["humanlike"].files:
+    for file in OFFICIAL_DATA.files:
         address = f"/spaces/{file.repo}/resolve/{file.commit}/{file.filename}"
         server.files[address] = (folder / file.filename.rpartition("/")[2]).read_bytes()
     chat.script = lambda body: REPLIES[prompt_of(body).split("\n")[0]]

@@ -48,7 +48,7 @@ class Case(NamedTuple):
     missed: bool = False
 
 
-def own_cases():
+def labelled_cases():
     text = (Path(__file__).parents[1] / "humanlike" / "replies.txt").read_text(encoding="utf-8")
     cases = []
     for section in text.split("\n== ")[1:]:

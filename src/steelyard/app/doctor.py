@@ -24,7 +24,7 @@ from steelyard.core.downloads import Dataset, RemoteFile, WebFile, data_folder, 
 from steelyard.core.errors import DownloadError, choose
 from steelyard.core.files import is_folder
 from steelyard.core.result import Provenance
-from steelyard.humanlike import downloads as humanlike
+from steelyard.humanlike import data as humanlike
 from steelyard.robustness import data as robustness
 from steelyard.tasks.loading import TASK_ALIASES, TASKS
 

@@ -24,9 +24,11 @@ from steelyard.core.intervals import items_hash
 from steelyard.core.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape, public_name
 from steelyard.core.result import Result
 from steelyard.core.tables import SUFFIXES
+from steelyard.humanlike.columns import FORMAT_COLUMN, REPLY_COLUMNS
 from steelyard.humanlike.comparing import estimates
-from steelyard.humanlike.data import STUDIES, experiment_names, load_stimuli
+from steelyard.humanlike.data import experiment_names, load_stimuli
 from steelyard.humanlike.experiments import EXPERIMENTS
+from steelyard.humanlike.open_data import STUDIES
 from steelyard.humanlike.options import REPLIES, HumanlikeOffer
 from steelyard.humanlike.replies import read_replies
 from steelyard.humanlike.results import (
@@ -41,7 +43,6 @@ from steelyard.humanlike.results import (
 )
 from steelyard.humanlike.trials import experiment_order, text_of
 from steelyard.humanlike.views import view
-from steelyard.humanlike.weights import FORMAT_COLUMN, REPLY_COLUMNS
 from steelyard.models.options import CPU_PARAMETERS
 
 JOB = "all experiments"

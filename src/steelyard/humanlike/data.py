@@ -3,14 +3,13 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, takewhile, zip_longest
+from itertools import count, takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Self
 
-from steelyard.core.downloads import WebFile, fetch
 from steelyard.core.errors import DownloadError, SteelyardError, choose, quote
 from steelyard.core.files import is_folder, read_bytes
 from steelyard.core.options import ProtocolName, split_names
@@ -27,15 +26,21 @@ from steelyard.core.rows import (
 )
 from steelyard.core.table_formats import DataFrameLike, read_workbook
 from steelyard.core.tables import MAX_MB, Table, TableSource, read_table, table_name
-from steelyard.humanlike import downloads, starter
+from steelyard.humanlike import starter
 from steelyard.humanlike.coding.inputs import OTHER, Stimulus
-from steelyard.humanlike.experiments import ALIASES, EXPERIMENTS, SYSTEM
+from steelyard.humanlike.columns import CODE_COLUMNS, REPLY_COLUMNS
+from steelyard.humanlike.experiments import ALIASES, EXPERIMENTS
+from steelyard.humanlike.open_data import OPEN_DATA, STUDIES, load_studies
 from steelyard.humanlike.options import HumanlikeOptions
-from steelyard.humanlike.replies import Observation, ReplyReader, Tallies, read_replies, tally
+from steelyard.humanlike.replies import ReplyReader, Tallies, read_replies
 from steelyard.humanlike.trials import (
+    HUMAN_DATA,
     ID_COLUMNS,
+    MATERIALS,
+    OFFICIAL_DATA,
     PROMPT_COLUMNS,
     SECOND_COMPLETION,
+    SYSTEM_PROMPT,
     CellName,
     NameSpellings,
     OfficialFiles,
@@ -44,8 +49,8 @@ from steelyard.humanlike.trials import (
     text_of,
     trial_of,
 )
-from steelyard.humanlike.weights import CODE_COLUMNS, REPLY_COLUMNS
 
+DATASETS = {"humanlike": OFFICIAL_DATA, "humanlike-open": OPEN_DATA}
 BUILT_IN = ("official", "open", "starter")
 MAX_OPTIONS = 50
 
@@ -111,7 +116,7 @@ class StimulusSet:
         if self.name in BUILT_IN or name == "open":
             raise SteelyardError(f"The {name} participants did not see the stimuli of {self.name}.")
         people = official_people(OfficialFiles(), reader.protocol)
-        return replace(self, name=label, people=people, credit=downloads.OFFICIAL_CREDIT)
+        return replace(self, name=label, people=people, credit=OFFICIAL_DATA.credit)
 
 
 def load_data(options: HumanlikeOptions) -> StimulusSet:
@@ -139,7 +144,7 @@ def load_stimuli(
     name, path = built_in(data), table_name(data)
     if name == "open":
         chosen = [choose("experiment", one, STUDIES) for one in experiments or STUDIES]
-        return StimulusSet(name, *_load_studies(chosen))
+        return StimulusSet(name, *load_studies(chosen))
     if isinstance(data, DataFrameLike):
         return _user_stimuli(data, experiments)
     if name is None and not os.path.lexists(path):
@@ -155,9 +160,9 @@ def load_stimuli(
         return StimulusSet(name, [trial for one in stimuli for trial in _starter_trials(one)])
     official = OfficialFiles(None if name else path)
     people = official_people(official, protocol)
-    rows = _material_rows(official.path(downloads.MATERIALS))
+    rows = _material_rows(official.path(MATERIALS))
     trials, notes = _official_trials(rows, official, keys)
-    return StimulusSet(name or str(path), trials, people, downloads.OFFICIAL_CREDIT, notes)
+    return StimulusSet(name or str(path), trials, people, OFFICIAL_DATA.credit, notes)
 
 
 def built_in(data: TableSource | None) -> str | None:
@@ -275,7 +280,7 @@ def _listed(row: TableRow, name: str) -> list[str]:
 
 def official_people(official: OfficialFiles, protocol: ProtocolName) -> Tallies:
     """Tally the replies of HLB's participants."""
-    table = _by_meaning(official.path(downloads.HUMAN_DATA))
+    table = _by_meaning(official.path(HUMAN_DATA))
     return ReplyReader((), protocol).read("the official human data", table, trusted=True)
 
 
@@ -333,7 +338,7 @@ def _official_trials(
     rows: Iterable[tuple[CellName, TableRow]], official: OfficialFiles, experiments: Sequence[str]
 ) -> tuple[list[Trial], list[str]]:
     """Make a trial for each cell, and a note on the cells whose replies could not be coded."""
-    system = _system_message(official.path(downloads.SYSTEM_PROMPT))
+    system = _system_message(official.path(SYSTEM_PROMPT))
     prompts: dict[CellName, str] = {}
     trials, problems = [], {}
     for cell, row in rows:
@@ -404,161 +409,3 @@ def _by_experiment(sheets: Sequence[Sheet], path: Path) -> dict[str, Sheet]:
         f"Cannot tell the experiment of each sheet of {path}: "
         f"{quote([sheet.name for sheet in sheets], 200)}. They should be named E1 to E10."
     )
-
-
-# The open data: other studies on the same paradigms. Each file is pinned, so its layout is known.
-_Study = tuple[list[Trial], list[Observation]]
-
-_CAUSALITY_RESPONDENTS = 96
-_RATING_MIDPOINT = 4  # of the study's scale from 1, masculine, to 7, feminine
-# The norms give verbs alone. Each verb gets one of these pairs, in both orders.
-_COUPLES = (
-    *(("John", "Mary"), ("David", "Susan"), ("Peter", "Laura"), ("Thomas", "Emma")),
-    *(("Robert", "Alice"), ("Michael", "Sarah"), ("George", "Helen"), ("Daniel", "Anna")),
-)
-_STORY = (
-    'Read the two sentences below. Do they make one story? Reply with one word only: "{}" or "{}".'
-    "\n\n{}"
-)
-
-
-def _load_studies(names: Collection[str]) -> tuple[list[Trial], Tallies, str]:
-    """Load the trials of these `STUDIES`, their participants' replies and a line of credit."""
-    chosen = [name for name in STUDIES if name in names]
-    studies = [STUDIES[name]() for name in chosen]
-    people = tally("the open human data", (one for _, records in studies for one in records))
-    people.respondents["E9"] = _CAUSALITY_RESPONDENTS
-    credit = "; ".join(f"{name}: {downloads.OPEN_CREDITS[name]}" for name in chosen)
-    return [trial for trials, _ in studies for trial in trials], people, credit
-
-
-def _name_gender() -> _Study:
-    """Load E2, the study's first-name condition. Each name in each of three lists is a cell."""
-    rows = [
-        row
-        for row in _study_rows(downloads.NAME_TRIALS, "Condition", "NameShown")
-        if row.text("Condition") == "first"
-    ]
-    ratings = {row.text("NameShown"): float(row.text("GenderRating")) for row in rows}
-    path = fetch(downloads.NAME_FRAMES)
-    sheet = next(s for s in read_workbook(path.read_bytes(), path) if s.name == "Production")
-    trials = [
-        Trial.of(
-            CellName("E2", f"{name}_{number}"),
-            name,
-            "Feminine name" if ratings[name] > _RATING_MIDPOINT else "Masculine name",
-            fragment=re.sub(r"\bX\b", name, cells[0]).rstrip(".\u2026, ") + ",",
-        )
-        for _, cells in sheet.lines
-        for number, name in enumerate(map(str.strip, cells[1:4]), start=1)
-        if name in ratings
-    ]
-    records = [
-        Observation(
-            CellName("E2", f"{row.text('NameShown')}_{row.text('List')}"),
-            "Female" if row.text("She") == "1" else "Male" if row.text("He") == "1" else OTHER,
-            participant=row.text("SubjID"),
-        )
-        for row in rows
-    ]
-    return sorted(trials, key=lambda trial: trial.cell.order()), records
-
-
-def _word_length() -> _Study:
-    """Load E3. A cell pools both orders of the options."""
-    blocks = re.findall(
-        r"# LongShort (\d+) (supp|neut)_(short|long)first\s*\n(.+)\n1\. (.+?)\s+2\. (.+)",
-        _study_text(downloads.WORD_ITEMS),
-    )
-    trials = []
-    for item, context, first, fragment, *shown in blocks:
-        options = tuple(map(str.strip, shown))
-        short, long = options if first == "short" else options[::-1]
-        trials.append(
-            Trial.of(
-                CellName("E3", f"{item}_{context}"),
-                item,
-                "Predictive" if context == "supp" else "Neutral",
-                "SL" if first == "short" else "LS",
-                fragment=fragment.strip(),
-                options=options,
-                short=short,
-                long=long,
-            )
-        )
-    records = [
-        Observation(
-            CellName("E3", f"{row.text('stimulus').split()[1]}_{row.text('context')}"),
-            row.text("response").capitalize(),
-            participant=row.text("workerid"),
-        )
-        for row in _study_rows(downloads.WORD_TRIALS, "stimulus", "context")
-    ]
-    return trials, records
-
-
-def _implicit_causality() -> _Study:
-    """Load E9. A verb's bias runs from -100, always the object, to 100, always the subject."""
-    verbs, biases = (
-        _study_text(file).strip().splitlines() for file in (downloads.VERBS, downloads.VERB_BIASES)
-    )
-    trials, records = [], []
-    for index, (verb, bias) in enumerate(zip(map(str.strip, verbs), biases, strict=True)):
-        cell, (man, woman) = CellName("E9", verb.replace(" ", "_")), _COUPLES[index % len(_COUPLES)]
-        # The norms give no verb classes, so the sign of the bias stands in for SE and ES.
-        kind = "" if float(bias) == 0 else "NP1-biased" if float(bias) > 0 else "NP2-biased"
-        for order, (first, second) in {"MF": (man, woman), "FM": (woman, man)}.items():
-            fragment = f"{first} {verb} {second} because"
-            trials.append(Trial.of(cell, verb, kind, order, fragment=fragment, order=order))
-        rate = (100 + float(bias)) / 200
-        shares = zip(("Subject", "Object"), (rate, 1 - rate), strict=True)
-        records += [Observation(cell, code, share, measure="exact") for code, share in shares]
-    return trials, records
-
-
-def _coherence() -> _Study:
-    """Load a task that is related to E10, but differs enough to have its own name."""
-    stories, key = (
-        dict(line.strip().split("\t")[1:] for line in _study_text(file).strip().splitlines())
-        for file in (downloads.STORIES, downloads.STORY_KEY)
-    )
-    codes = "Coherent", "Incoherent"
-    by_condition = [[item for item in stories if key[item] == code] for code in codes]
-    trials = [
-        replace(
-            Trial.of(CellName("coherence", item), item, key[item], first[0], passage=stories[item]),
-            prompt=_STORY.format(first, second, stories[item]),
-            system=SYSTEM,
-            answers=dict(zip(codes, codes, strict=True)),
-        )
-        # The conditions alternate, so that the first few items hold both kinds.
-        for pair in zip_longest(*by_condition)
-        for item in filter(None, pair)
-        for first, second in (codes, codes[::-1])
-    ]
-    records = [
-        Observation(
-            CellName("coherence", row.text("itemNum")),
-            row.text("OptionChosen"),
-            1,
-            row.text("pKey"),
-        )
-        for row in _study_rows(downloads.STORY_TRIALS, "itemNum", "OptionChosen")
-    ]
-    return trials, records
-
-
-def _study_rows(file: WebFile, *columns: str) -> list[TableRow]:
-    return read_table(fetch(file), dict.fromkeys(columns, ())).rows
-
-
-def _study_text(file: WebFile) -> str:
-    return fetch(file).read_text(encoding="utf-8")
-
-
-STUDIES: dict[str, Callable[[], _Study]] = {
-    "E2": _name_gender,
-    "E3": _word_length,
-    "E9": _implicit_causality,
-    "coherence": _coherence,
-}

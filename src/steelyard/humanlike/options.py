@@ -3,13 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from steelyard.core.options import (
     BOARD,
@@ -23,7 +17,7 @@ from steelyard.core.options import (
     flag,
     split_names,
 )
-from steelyard.models.options import GenerationOptions
+from steelyard.models.options import MODEL, GenerationOptions
 
 REPLIES = "replies.csv"
 """The file in a run's folder that has every reply with its code."""
@@ -95,6 +89,7 @@ class MeasureOptions(Options):
 class HumanlikeOptions(SimilarityOptions, MeasureOptions, StimulusOptions, GenerationOptions):
     """The options of `run`."""
 
+    model: NameOrObject = MODEL
     out: Annotated[Path | None, UNRECORDED] = None
     """The folder that keeps the run. By default, one under steelyard-runs. A name that ends in
     .json gets a copy of the Result instead."""

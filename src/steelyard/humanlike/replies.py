@@ -16,6 +16,18 @@ from steelyard.core.tables import Table, TableSource, read_table, table_name, to
 from steelyard.humanlike.coding import code_trial
 from steelyard.humanlike.coding.datives import match_code
 from steelyard.humanlike.coding.inputs import OTHER
+from steelyard.humanlike.columns import (
+    CODE_COLUMNS,
+    CONDITION_COLUMNS,
+    FORMAT_COLUMN,
+    PARTICIPANT_COLUMNS,
+    REPLY_COLUMNS,
+    ROUNDING,
+    first_column,
+    row_weights,
+    weight_columns,
+    without_subtotals,
+)
 from steelyard.humanlike.experiments import EXPERIMENTS
 from steelyard.humanlike.results import MeasureKind
 from steelyard.humanlike.trials import (
@@ -27,18 +39,6 @@ from steelyard.humanlike.trials import (
     Trial,
     text_of,
     trial_of,
-)
-from steelyard.humanlike.weights import (
-    CODE_COLUMNS,
-    CONDITION_COLUMNS,
-    FORMAT_COLUMN,
-    PARTICIPANT_COLUMNS,
-    REPLY_COLUMNS,
-    ROUNDING,
-    first_column,
-    row_weights,
-    weight_columns,
-    without_subtotals,
 )
 
 FORMAT = 1

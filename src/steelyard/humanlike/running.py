@@ -8,15 +8,16 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from steelyard.core.cluster import remote
-from steelyard.core.errors import SteelyardError, quote
+from steelyard.core.errors import SteelyardError, count, quote, warn
 from steelyard.core.executor import Executor
-from steelyard.core.files import check_outputs, is_folder
+from steelyard.core.files import check_name, check_outputs, is_folder
 from steelyard.core.options import DECLARED, accepts
 from steelyard.core.progress import note
 from steelyard.core.result import Provenance, Result
 from steelyard.core.runs import RESULT, RunFolder, check_run_outputs
 from steelyard.core.table_formats import DataFrameLike
 from steelyard.core.tables import Table, TableSource, table_name
+from steelyard.humanlike.columns import FORMAT_COLUMN
 from steelyard.humanlike.data import (
     StimulusSet,
     built_in,
@@ -46,7 +47,6 @@ from steelyard.humanlike.results import (
 )
 from steelyard.humanlike.scoring import score_tallies
 from steelyard.humanlike.trials import SECOND_COMPLETION, NameSpellings, experiment_order, text_of
-from steelyard.humanlike.weights import FORMAT_COLUMN
 from steelyard.models.generation import Failure, describe
 from steelyard.models.generation.backend import ModelLike
 from steelyard.models.generation.running import backend_from, thinking_notes
@@ -108,6 +108,7 @@ def score(
     Each table may be a DataFrame.
     """
     is_frame, path = isinstance(file, DataFrameLike), table_name(file)
+    check_name(options.upstream_json, "JSON")
     check_outputs([options.upstream_json], [path, path / REPLIES, *_input_files(options)])
     result: HumanlikeScores | ImportedHumanlikeScores
     if not is_frame and is_results_file(path):
@@ -162,7 +163,7 @@ def _score_run(
         settings={"chat_template": model.chat_template, **model.settings},
     )
     result = score_tallies(tallies, stimuli, options, provenance)
-    result.details["unfinished"] = {cell: count / totals[cell] for cell, count in lost.items()}
+    result.details["unfinished"] = {cell: n / totals[cell] for cell, n in lost.items()}
     if unavailable := sum(failure.kind == "unavailable" for failure in failures):
         result.details["unavailable"] = unavailable
     return result
@@ -225,6 +226,9 @@ def _add_from_run(result: HumanlikeScores, file: Path) -> None:
     if not file.is_file() or (ran := Result.load(file)).provenance.model != result.provenance.model:
         return
     result.details["unfinished"] = ran.details.get("unfinished", {})
+    if lost := ran.details.get("unavailable"):
+        partial = f"These scores are partial: {count(lost, 'request')} of the run got no response."
+        result.details["warnings"].append(warn(partial))
     try:
         ignored = ran.provenance.settings.get("ignored", {})
         if ignored := TypeAdapter(dict[str, int]).validate_python(ignored):

@@ -1,4 +1,4 @@
-"""Cells and trials, and how a row of a table becomes one.
+"""Cells and trials, how a row of a table becomes one, and the official files that complete it.
 
 A cell is an item in one condition, the unit that is scored. A trial is one prompt of a cell.
 """
@@ -14,12 +14,11 @@ from pathlib import Path
 from typing import NamedTuple, Self
 from unicodedata import normalize
 
-from steelyard.core.downloads import HubFile, fetch
+from steelyard.core.downloads import Dataset, HubFile, fetch
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.options import ProtocolName
 from steelyard.core.rows import TableRow, column_key
 from steelyard.core.tables import read_table
-from steelyard.humanlike import downloads
 from steelyard.humanlike.coding import read_closed, read_reply
 from steelyard.humanlike.coding.inputs import Coding, Stimulus
 from steelyard.humanlike.experiments import EXPERIMENTS, ExperimentDesign
@@ -174,6 +173,23 @@ class NameSpellings:
         return self.spell_cell(CellName(named or CUSTOM, number))
 
 
+def _official(name: str) -> HubFile:
+    commit = "d0d56603ef6d4add3c0a6adb6c80eff88afe8a95"
+    return HubFile("XufengDuan/HumanLikeness", commit, f"src/datasets/{name}", "space")
+
+
+HUMAN_DATA = _official("human_data.csv")
+MATERIALS = _official("Material_Llama2_0603.xlsx")
+SYSTEM_PROMPT = _official("prompt.csv")
+WORD_FORMS = _official("Experiment_3_Items.csv")
+ASSOCIATES = _official("associataion_dataset.csv")  # upstream's spelling
+PRIMES = _official("Items_5.csv")
+OFFICIAL_DATA = Dataset(
+    [HUMAN_DATA, MATERIALS, SYSTEM_PROMPT, WORD_FORMS, ASSOCIATES, PRIMES],
+    "Duan, Xiao, Tang and Cai (2024), arXiv 2409.15890, Apache-2.0 licence",
+)
+
+
 class OfficialFiles:
     """Upstream's files, with its tables of E3's options, E4's senses and E5's fragments.
 
@@ -195,7 +211,7 @@ class OfficialFiles:
 
     def word_forms(self, cell: CellName, prompt: str) -> dict[str, object]:
         """Look up the fields of a stimulus of E3."""
-        row = self._row(downloads.WORD_FORMS, cell, "Field 1", "Field 2", "Field 3")
+        row = self._row(WORD_FORMS, cell, "Field 1", "Field 2", "Field 3")
         first, second = text_of(row, "Field 2"), text_of(row, "Field 3")
         options = _undoubled(first, second, prompt), _undoubled(second, first, prompt)
         return {"fragment": text_of(row, "Field 1"), "options": options}
@@ -203,12 +219,12 @@ class OfficialFiles:
     def senses(self, cue: str) -> dict[str, object]:
         """Look up the fields of a stimulus of E4."""
         if not (senses := self._associates.get(cue.casefold())):
-            raise SteelyardError(f"{downloads.ASSOCIATES.name} has no associates of {quote(cue)}.")
+            raise SteelyardError(f"{ASSOCIATES.name} has no associates of {quote(cue)}.")
         return {"cue": cue, "primed_words": senses["1"], "unprimed_words": senses["0"]}
 
     def fragments(self, cell: CellName) -> dict[str, object]:
         """Look up the fields of a stimulus of E5."""
-        row = self._row(downloads.PRIMES, cell, "Stimuli-1", "Stimuli-2")
+        row = self._row(PRIMES, cell, "Stimuli-1", "Stimuli-2")
         names = {"prime_fragment": "Stimuli-1", "fragment": "Stimuli-2", "verb": "Verb2"}
         return {name: text_of(row, column) for name, column in names.items()}
 
@@ -216,7 +232,7 @@ class OfficialFiles:
     def _associates(self) -> dict[str, dict[str, list[str]]]:
         columns = {"Pair": ("Associate", "Response"), "Coding": ("Code",)}
         found: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        for row in read_table(self.path(downloads.ASSOCIATES), columns).rows:
+        for row in read_table(self.path(ASSOCIATES), columns).rows:
             cue, word = text_of(row, "Cue", "Factor 2"), text_of(row, "Associate", "Response")
             if not (cue and word):
                 cue, word, *_ = [*re.split(r"[_\s,;+]+", text_of(row, "Pair"), maxsplit=1), ""]

@@ -18,7 +18,7 @@ def misses(cases, **options):
 
 @pytest.mark.parametrize("experiment", STIMULI)
 def test_model_labelled_replies_are_coded_as_labelled_but_for_the_known_misses(experiment):
-    cases = [case for case in coders.own_cases() if case.experiment == experiment]
+    cases = [case for case in coders.labelled_cases() if case.experiment == experiment]
     assert len(cases) >= 20
     assert misses(cases) == [case for case in cases if case.missed]
 

@@ -5,13 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steelyard.humanlike import EXPERIMENTS, code_reply
-from tests.support.coders import STIMULI, own_cases
+from tests.support.coders import STIMULI, labelled_cases
 
 quick = settings(max_examples=60, derandomize=True, database=None, deadline=None)
 each_experiment = pytest.mark.parametrize("experiment", STIMULI)
 
 MARKS = ["\n", "**", '"', "...", ",", "?", "(", "<think>", "</think>", "\0", "\ud800", "İ", "²"]
-CASES = {key: [case for case in own_cases() if case.experiment == key] for key in STIMULI}
+CASES = {key: [case for case in labelled_cases() if case.experiment == key] for key in STIMULI}
 PIECES = {
     key: st.lists(
         st.sampled_from(sorted({word for case in cases for word in case.reply.split()}))

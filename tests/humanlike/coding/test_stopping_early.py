@@ -33,7 +33,7 @@ def own(experiment):
     # A closing tag that was never opened discards what came before, which no prefix can foresee.
     return [
         case
-        for case in coders.own_cases()
+        for case in coders.labelled_cases()
         if case.experiment == experiment
         and case.reply.count("<think>") >= case.reply.count("</think>")
     ]
