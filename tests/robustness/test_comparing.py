@@ -29,6 +29,14 @@ def test_pairing_finds_a_lead_that_separate_intervals_hide(cli, sums):
     assert [row[-1] for row in grid.rows] == ["first", "unclear"]
 
 
+def test_a_comparison_never_replaces_a_runs_own_result(cli, sums, workplace):
+    quiz.run(quiz.right, sums(1), out="run")
+    saved = (workplace / "run/result.json").read_bytes()
+    code, _, err = cli("robustness", "compare", "run", "run", "--out", "run/result.json")
+    assert (code, (workplace / "run/result.json").read_bytes()) == (2, saved)
+    assert "Cannot write" in err
+
+
 def test_only_what_both_answered_counts(sums, workplace):
     def failing_where_wrong(prompt):
         return quiz.right(prompt) if quiz.number(prompt) < 5 else Failure("rejected", "No.")

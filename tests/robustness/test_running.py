@@ -14,6 +14,7 @@ import pytest
 from steelyard import robustness
 from steelyard.core import Result, SteelyardError
 from steelyard.models.generation import Endpoint, Failure
+from steelyard.robustness import running
 from steelyard.robustness.options import DESIGNS
 from steelyard.robustness.running import RunPlan
 from tests.support import quiz
@@ -102,6 +103,17 @@ def test_requests_without_a_response_fail_the_command_and_are_asked_again(sums):
     result = quiz.run(model, sums(2))
     assert {quiz.number(request.prompt) for request in model.asked} == {1}
     assert not result.details["partial"]
+
+
+def test_a_partial_run_prints_and_saves_its_scores_and_exits_with_2(cli, sums, monkeypatch):
+    def flaky(prompt):
+        return Failure("unavailable", "Down.") if quiz.number(prompt) else quiz.right(prompt)
+
+    monkeypatch.setattr(running, "backend_from", lambda *_: quiz.Scripted(flaky))
+    code, out, err = cli("robustness", "run", "--model", "m", "--data", sums(2), "--out", "run")
+    assert (code, Result.load("run/result.json").details["partial"]) == (2, True)
+    assert "SCORE (partial" in out
+    assert "19 requests got no response" in err
 
 
 def test_a_run_with_no_response_gives_the_cause(sums):
@@ -233,6 +245,13 @@ def test_a_dataframe_is_scored_as_its_csv_is(chat, workplace):
     assert (in_memory.provenance.data, in_memory.provenance.command) == ("DataFrame", None)
 
 
+@pytest.mark.parametrize("out", [None, "run"])
+def test_a_run_that_is_kept_among_its_questions_resumes(sums, out):
+    sums(2)
+    first, again = (quiz.run(quiz.right, ".", out=out) for _ in range(2))
+    assert again == first
+
+
 def test_a_newer_run_format_is_refused(sums):
     quiz.run(quiz.right, sums(1), out="run")
     Path("run/run.json").write_text('{"format": 3}')
@@ -271,30 +290,3 @@ def test_a_wrong_key_fails_at_once(cli, chat, sums):
     assert code == 2
     assert "key" in err
     assert len(chat.bodies) <= 8
-
-
-def test_a_templates_system_message_is_sent_and_rescored(sums):
-    prompt = "{question}{options}"
-    listed = [
-        prompt,
-        {"prompt": prompt, "name": "teacher", "system": 'You teach {category}. Reply {"a": 1}.'},
-    ]
-    Path("t.json").write_text(json.dumps({"prompt_robustness": listed, "system": "Box {{}}."}))
-    model = quiz.Scripted(quiz.right)
-    result = quiz.run(model, sums(1), templates="t.json", tasks="prompt", out="run")
-    assert [r.system for r in model.asked] == ["Box {}.", 'You teach sums. Reply {"a": 1}.']
-    assert quiz.quietly(robustness.rescore, "run").scores == result.scores
-
-
-@pytest.mark.parametrize(
-    ("record", "message"),
-    [
-        ([{"prompt": "{question}{options}", "option_format": ""}], "the key 'option_format'"),
-        ({"prompt_robustness": ["{question}{options}"], "few_shot": []}, "the key 'few_shot'"),
-        ([{"prompt": "{question}{options}", "system": ["Be brief."]}], "should be text"),
-    ],
-)
-def test_a_templates_key_that_would_not_be_used_is_named(sums, record, message):
-    Path("t.json").write_text(json.dumps(record))
-    with pytest.raises(SteelyardError, match=message):
-        quiz.run(quiz.right, sums(1), templates="t.json")

@@ -7,7 +7,7 @@ from cyclopts import App
 from steelyard import robustness
 from steelyard.cli.output import ReportOutput, SavedOutput
 from steelyard.core.files import check_name
-from steelyard.core.runs import check_run_outputs
+from steelyard.core.runs import RESULT, check_run_outputs
 from steelyard.robustness.options import (
     PLAN,
     PrecheckOptions,
@@ -64,7 +64,7 @@ def compare(
         first: One model's run: its folder, lm-eval's output, or a saved Result.
         second: The other model's run. The differences are its scores less the first's.
     """
-    output.check([first, second, first / PLAN, second / PLAN])
+    output.check([run / name for run in (first, second) for name in ("", PLAN, RESULT)])
     output.show(robustness.compare(first, second, options=options))
 
 

@@ -249,11 +249,11 @@ def _by_question(result: Result, name: str) -> tuple[str | None, dict[Key, Estim
         return None, {}
     protocol, digests = result.provenance.protocol, dataset["items"]["digest"]
     marks = stored_marks(dataset, protocol)
-    variants = sorted((task, sheet.variants) for task, sheet in marks.items())
+    variants = sorted((task, marked.variants) for task, marked in marks.items())
     missing = sorted(
-        (digests[row], task, sheet.variants[place])
-        for task, sheet in marks.items()
-        for row, place in np.argwhere(sheet.where(MISSING)).tolist()
+        (digests[row], task, marked.variants[place])
+        for task, marked in marks.items()
+        for row, place in np.argwhere(marked.where(MISSING)).tolist()
     )
     weighting = Weighting(name, dataset["items"]["subject"], dataset["available"], protocol)
     items = items_hash(sorted(digests), variants, *missing)
@@ -277,7 +277,7 @@ def _conditions(result: Result) -> str:
     for name, dataset in _marked_datasets(result).items():
         marks = dataset["items"][source.protocol]
         others += [f"no {TASKS[t].lower()} task" for t in DESIGNS[name].tasks if t not in marks]
-        if any(MISSING in row for sheet in marks.values() for row in sheet["grades"]):
+        if any(MISSING in row for marked in marks.values() for row in marked["grades"]):
             others.append("some responses missing")
     limit = settings.get("limit")
     return hosting.conditions(

@@ -1,4 +1,4 @@
-"""Loading questions from the official files, the starter generators or a user's tables."""
+"""Loading questions from the official downloads, the starter generators or a user's tables."""
 
 import os
 import re
@@ -15,12 +15,13 @@ from steelyard.core.files import as_path, is_folder, read_json
 from steelyard.core.hosting import GENERATED
 from steelyard.core.options import DECLARED, accepts
 from steelyard.core.rows import TableRow, column_key, refuse_unread, unread_columns
+from steelyard.core.runs import DEFAULT_PARENT
 from steelyard.core.table_formats import DataFrameLike
 from steelyard.core.tables import SUFFIXES, Table, TableSource, read_table, table_name
 from steelyard.robustness import starter, user_data
 from steelyard.robustness.answers import maths, upstream
 from steelyard.robustness.answers.labels import LETTERS
-from steelyard.robustness.options import DATASET_ALIASES, DESIGNS, OFFICIAL, QuestionOptions
+from steelyard.robustness.options import DATASET_ALIASES, DESIGNS, OFFICIAL, PLAN, QuestionOptions
 from steelyard.robustness.questions import (
     Question,
     QuestionSet,
@@ -190,7 +191,9 @@ def _at_levels(sets: dict[str, list[Question]], names: Sequence[str]) -> dict[st
 MAX_FILES = 1000
 
 _SPLIT = re.compile(r"(?:.*[_-])?(train|validation|valid|val|dev|test)(?:-\d+-of-\d+)?")
-_NOT_QUESTIONS = re.compile(r"prompt_templates|to_be_fixed_questions|dataset_infos?|[.~].*")
+_NOT_QUESTIONS = re.compile(
+    rf"prompt_templates|to_be_fixed_questions|dataset_infos?|{DEFAULT_PARENT}|[.~].*"
+)
 
 
 def _files(source: str, split: str, datasets: Sequence[str]) -> list[Path]:
@@ -213,9 +216,7 @@ def _files(source: str, split: str, datasets: Sequence[str]) -> list[Path]:
         for root in roots or [folder]
         for depth in ("*", "*/*", "*/*/*")
         for path in sorted(root.glob(depth))
-        if path.suffix.lower() in SUFFIXES
-        and not any(_NOT_QUESTIONS.fullmatch(p) for p in (*path.relative_to(root).parts, path.stem))
-        and _split_of(path) in (None, split)
+        if _holds_questions(path, root) and _split_of(path) in (None, split)
     ]
     if not files:
         raise SteelyardError(
@@ -224,6 +225,16 @@ def _files(source: str, split: str, datasets: Sequence[str]) -> list[Path]:
     if len(files) > MAX_FILES:
         raise SteelyardError(f"{folder} has more than the limit of {MAX_FILES:,} tables.")
     return files
+
+
+def _holds_questions(path: Path, root: Path) -> bool:
+    """Tell a table of questions from the other files under `root`, such as those of a run."""
+    within = path.relative_to(root)
+    return (
+        path.suffix.lower() in SUFFIXES
+        and not any(map(_NOT_QUESTIONS.fullmatch, (*within.parts, path.stem)))
+        and not any((root / folder / PLAN).is_file() for folder in within.parents[:-1])
+    )
 
 
 def _subject_of(file: Path) -> str:

@@ -85,14 +85,14 @@ def score_lm_eval(
     with track("Reading", sum(f.path.stat().st_size for f in files), show=progress) as advance:
         for file in files:
             samples[file.dataset].add(file, advance)
-    every = [found for one in samples.values() if (found := one.responses()).replies]
+    per_dataset = [found for one in samples.values() if (found := one.responses()).replies]
     decoding = [(task, s) for one in samples.values() for task, s in one.decoding.items()]
     budgets = (settings.get("max_gen_toks", MAX_NEW_TOKENS) for _, settings in decoding)
     temperatures = (s.get("temperature", TEMPERATURE) for t, s in decoding if t == "non_greedy")
     templates = [bool(f.run["chat_template"]) for f in files if "chat_template" in f.run]
     # A chat API applies a template of its own, which lm-eval cannot record.
     is_chat_api = any("chat" in str(file.config.get("model")) for file in files)
-    is_whole = all(len(r.replies) == sum(r.questions.design.sizes.values()) for r in every)
+    is_whole = all(len(r.replies) == sum(r.questions.design.sizes.values()) for r in per_dataset)
 
     def recorded(name: str) -> str:
         values = (file.config.get(name) or file.run.get(name) for file in files)
@@ -114,14 +114,14 @@ def score_lm_eval(
         seed=seed,
         dtype=recorded("model_dtype").removeprefix("torch.") or None,
     )
-    sampled = [responses.as_sampled(protocol) for responses in every]
-    notes += _seed_remarks(every)
+    sampled = [responses.as_sampled(protocol) for responses in per_dataset]
+    notes += _seed_remarks(per_dataset)
     return score_responses(sampled, provenance, notes=notes, progress=progress)
 
 
-def _seed_remarks(every: Sequence[Responses]) -> list[str]:
+def _seed_remarks(per_dataset: Sequence[Responses]) -> list[str]:
     remarks = []
-    for responses in every:
+    for responses in per_dataset:
         columns, title = responses.columns.get("non_greedy", []), responses.questions.design.title
         if len(columns) == 1:
             remarks.append(f"{title}: one non-greedy run gives that task no consistency rate.")

@@ -236,13 +236,13 @@ def mark(responses: Responses, protocol: ProtocolName, advance: Advance = lambda
                 for i, reading in readings.items()
                 if replies[i] and (protocol == "upstream" or not variants[i].is_padding(question))
             ]
-            sheet = marks[task]
-            sheet.grades.append("".join(reading.grade for reading in readings.values()))
-            sheet.agreeing.append(judge.agreeing(answers, question))
-            sheet.pairs.append(comb(len(answers), 2))
-            if sheet.cut_off is not None:
+            marked = marks[task]
+            marked.grades.append("".join(reading.grade for reading in readings.values()))
+            marked.agreeing.append(judge.agreeing(answers, question))
+            marked.pairs.append(comb(len(answers), 2))
+            if marked.cut_off is not None:
                 asked = enumerate(replies[i] for i in indices)
-                sheet.cut_off.append([at for at, r in asked if r and r.under(protocol).cut_off])
+                marked.cut_off.append([at for at, r in asked if r and r.under(protocol).cut_off])
         advance(1)
     return marks
 
@@ -253,8 +253,8 @@ def stored_marks(dataset: DatasetDetails, protocol: ProtocolName) -> Marks:
         marks = {task: TaskMarks(**record) for task, record in dataset["items"][protocol].items()}
     except ValidationError as error:
         raise SteelyardError(f"The result's marks are damaged ({explain(error)}).") from error
-    for sheet in marks.values():
+    for marked in marks.values():
         # Release 0.1.0 stored only the share of cut-off replies. Any unreadable one may be such.
-        if sheet.cut_off is None and dataset["cut_off"]:
-            sheet.cut_off = [np.flatnonzero(row).tolist() for row in sheet.where(UNREADABLE)]
+        if marked.cut_off is None and dataset["cut_off"]:
+            marked.cut_off = [np.flatnonzero(row).tolist() for row in marked.where(UNREADABLE)]
     return marks

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -148,7 +149,8 @@ class QuestionOptions(Options):
     @field_validator("datasets", "tasks", "subjects", "levels", mode="before")
     @classmethod
     def _spell_names(cls, value: Any, info: ValidationInfo) -> Sequence[str] | None:
-        names = split_names(value)
+        value = [value] if isinstance(value, Integral) else value
+        names = split_names(value if isinstance(value, str | None) else list(value))
         if info.field_name == "tasks":
             names = sorted(set(map(choose_task, names)), key=list(TASKS).index)
         return (choose_datasets(names) if info.field_name == "datasets" else names) or None

@@ -1,7 +1,7 @@
 """Running SCORE on a model, and scoring stored responses again.
 
-`run` loads the questions, plans their variants, asks the model and scores what it says. `rescore`
-repeats the last step from a run's folder, and needs no model.
+`run` loads the questions, makes a `RunPlan` of their variants, asks the model and scores what it
+says. `rescore` repeats the last step from the saved plan, and needs no model.
 """
 
 import json
@@ -261,14 +261,14 @@ class RunPlan(BaseModel):
             "thinking_tokens": room,
             "chat_template": model.chat_template,
         }
-        every, unsampled = list(map(DatasetPlan.responses, self.parts, outcomes)), []
+        per_dataset, unsampled = list(map(DatasetPlan.responses, self.parts, outcomes)), []
         if model.is_endpoint:
-            unsampled = sampling_remarks(every)
-            if count := sum(len(r.replies) for r in every if r.is_unsampled) * len(SEEDS):
+            unsampled = sampling_remarks(per_dataset)
+            if count := sum(len(r.replies) for r in per_dataset if r.is_unsampled) * len(SEEDS):
                 settings["ignored"] = {"temperature": count, **settings.get("ignored", {})}
-            every = [responses.as_sampled(self.provenance.protocol) for responses in every]
+            per_dataset = [r.as_sampled(self.provenance.protocol) for r in per_dataset]
         result = score_responses(
-            every,
+            per_dataset,
             self.provenance.model_copy(update={"settings": settings}),
             departures=self.departures,
             notes=[*self.notes, *model.notes, *unsampled, *thinking_notes(graded, room)],
@@ -276,6 +276,9 @@ class RunPlan(BaseModel):
         )
         result.details["folder"] = str(folder.absolute())
         return result
+
+
+# Making a plan, and asking what it lists
 
 
 def _plan(backend: Backend, data: LoadedQuestions, options: RobustnessOptions) -> RunPlan:
@@ -387,6 +390,7 @@ class _Asker:
         return DryRun(benchmark=BENCHMARK, scores={}, details=details, provenance=plan.provenance)
 
     def _drawn(self, size: int | None) -> RunPlan:
+        """Copy the plan with at most `size` questions of each dataset, and with its store named."""
         path = self.stores.path or self.folder
         changes = {
             "store": str(path) if self.stores.is_shared else path.name,
@@ -434,6 +438,9 @@ class _Asker:
         headlines = [scores[(name,)] for name in HEADLINES if (name,) in scores]
         widths = (2 if s.low is None or s.high is None else s.high - s.low for s in headlines)
         return max(widths, default=0) / 2
+
+
+# Scoring a stored run again
 
 
 def _folder_behind(file: Path) -> Path:

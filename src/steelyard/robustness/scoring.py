@@ -147,12 +147,12 @@ class Weighting:
         weight = (np.array([self.available[name] for name in names]) / drawn)[member]
         macro = DESIGNS[self.dataset].macro
         ratios: dict[Key, tuple[Floats, Floats]] = {}
-        for task, sheet in marks.items():
-            answered, right = ~sheet.where(MISSING), sheet.where(RIGHT)
-            for label, has, is_right in zip(sheet.variants, answered.T, right.T, strict=True):
+        for task, marked in marks.items():
+            answered, right = ~marked.where(MISSING), marked.where(RIGHT)
+            for label, has, is_right in zip(marked.variants, answered.T, right.T, strict=True):
                 share = 1 / np.bincount(member, has).clip(1)[member] if macro else weight
                 ratios[task, "variants", label] = share * is_right, share * has
-            agreeing, pairs = np.array(sheet.agreeing), np.array(sheet.pairs)
+            agreeing, pairs = np.array(marked.agreeing), np.array(marked.pairs)
             # Upstream pools the pairs, which differs only where responses are missing.
             share = weight if self.protocol == "upstream" else weight / pairs.clip(1)
             ratios[task, "consistency"] = share * agreeing, share * pairs
@@ -172,7 +172,7 @@ class Weighting:
         shares = rates.averages(np.hstack([numerators, totals]))
         weights = rates.averages(np.hstack([denominators, totals]))
         values = rates.averages(_sums(rates.columns))
-        extremes = {task: sheet.extremes() for task, sheet in asked.items()}
+        extremes = {task: marked.extremes() for task, marked in asked.items()}
         ends = (self.rates({task: both[end] for task, both in extremes.items()}) for end in (0, 1))
         least, most = (end.averages(_sums(end.columns)) for end in ends)
         found = {}
@@ -216,7 +216,7 @@ def is_greedy(provenance: Provenance) -> bool:
 
 
 def score_responses(
-    every: Sequence[Responses],
+    per_dataset: Sequence[Responses],
     provenance: Provenance,
     *,
     departures: Sequence[str] = (),
@@ -227,9 +227,9 @@ def score_responses(
 
     `departures` say how the questions or templates differ from SCORE's. `notes` become warnings.
     """
-    answered = [responses for responses in every if any(map(any, responses.replies))]
+    answered = [responses for responses in per_dataset if any(map(any, responses.replies))]
     if not answered:
-        reasons = [failure["message"] for r in every for failure in r.failures.values()]
+        reasons = [failure["message"] for r in per_dataset for failure in r.failures.values()]
         raise SteelyardError(" ".join(["There is no response to score.", *reasons[:1]]))
     total = len(PROTOCOLS) * sum(len(responses.replies) for responses in answered)
     with track("Scoring", total, show=progress) as advance:
@@ -240,15 +240,16 @@ def score_responses(
         for headline in HEADLINES
         if headline in (figures := dataset[provenance.protocol])
     }
-    gaps = _gaps(every, provenance.data)
+    gaps = _gaps(per_dataset, provenance.data)
     departures = [*departures, *_decoding_departures(provenance)]
+    cautions = _cautions(per_dataset, datasets, provenance.protocol)
     details: RobustnessDetails = {
         "official": not gaps and not departures,
         "partial": bool(gaps),
         "gaps": gaps,
         "departures": departures,
-        "failures": {r.questions.dataset: r.failures for r in every if r.failures},
-        "warnings": [warn(n) for n in (*notes, *_cautions(every, datasets, provenance.protocol))],
+        "failures": {r.questions.dataset: r.failures for r in per_dataset if r.failures},
+        "warnings": [warn(text) for text in (*notes, *cautions)],
         "datasets": datasets,
     }
     used = sorted(question.digest for r in answered for question in r.questions.questions)
@@ -306,8 +307,8 @@ def _figures(weighting: Weighting, marks: Marks, seed: int) -> Figures:
     return figures
 
 
-def _unreadable(sheets: Iterable[TaskMarks]) -> float:
-    grades = "".join(row for sheet in sheets for row in sheet.grades)
+def _unreadable(tasks: Iterable[TaskMarks]) -> float:
+    grades = "".join(row for marked in tasks for row in marked.grades)
     return grades.count(UNREADABLE) / (len(grades) - grades.count(MISSING))
 
 
@@ -323,10 +324,10 @@ _FAILURES = {
 }
 
 
-def _gaps(every: Sequence[Responses], data: str | None) -> list[str]:
+def _gaps(per_dataset: Sequence[Responses], data: str | None) -> list[str]:
     """List what is missing. A Result with any gap is partial."""
-    found = [gap for responses in every for gap in _gaps_in(responses, data)]
-    present = {responses.questions.dataset for responses in every}
+    found = [gap for responses in per_dataset for gap in _gaps_in(responses, data)]
+    present = {responses.questions.dataset for responses in per_dataset}
     absent = [DESIGNS[name].title for name in OFFICIAL if name not in present]
     if 0 < len(absent) < len(OFFICIAL):
         found.append(f"no {' or '.join(absent)}")
@@ -345,22 +346,22 @@ def _decoding_departures(provenance: Provenance) -> Iterator[str]:
         yield "the model sampled at a temperature of its own"
 
 
-def sampling_remarks(every: Sequence[Responses]) -> list[str]:
+def sampling_remarks(per_dataset: Sequence[Responses]) -> list[str]:
     """Warn of each dataset whose long samples are all the same."""
     return [
         f"{responses.questions.design.title}: every question's samples are the very same text. If "
         "the server ignores the temperature, the non-greedy consistency means nothing."
         + (ONE_SAMPLE if responses.is_unsampled else "")
-        for responses in every
+        for responses in per_dataset
         if any(len(text) >= LONG_SAMPLE for text in responses.unvarying_samples)
     ]
 
 
 def _cautions(
-    every: Sequence[Responses], datasets: Mapping[str, DatasetDetails], protocol: ProtocolName
+    per_dataset: Sequence[Responses], datasets: Mapping[str, DatasetDetails], protocol: ProtocolName
 ) -> Iterator[str]:
     """Warn of failed, unreadable and cut-off responses, which could mislead a reader."""
-    for responses in every:
+    for responses in per_dataset:
         title = responses.questions.design.title
         for kind, failure in responses.failures.items():
             yield (
@@ -410,10 +411,10 @@ def _least_stable(
     """Pick the least consistent questions. Ties go to those with fewer unreadable responses."""
     ranks = {}
     for index in range(len(responses.replies)):
-        agreeing = sum(sheet.agreeing[index] for sheet in marks.values())
-        pairs = sum(sheet.pairs[index] for sheet in marks.values())
+        agreeing = sum(marked.agreeing[index] for marked in marks.values())
+        pairs = sum(marked.pairs[index] for marked in marks.values())
         if agreeing < pairs:
-            unreadable = sum(sheet.grades[index].count(UNREADABLE) for sheet in marks.values())
+            unreadable = sum(marked.grades[index].count(UNREADABLE) for marked in marks.values())
             ranks[index] = agreeing / pairs, unreadable
     found: list[UnstableQuestion] = []
     for index in nsmallest(_N_UNSTABLE, ranks, key=ranks.__getitem__):
