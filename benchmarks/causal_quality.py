@@ -53,7 +53,7 @@ def main() -> None:
     args = parser.parse_args()
     model = steelyard.load_model("openai-community/gpt2")
 
-    print(f"| Variable | CausalPairs | {' | '.join(COLUMNS.values())} |")
+    print(f"| Variable | Pairs | {' | '.join(COLUMNS.values())} |")
     print("|---" * (2 + len(COLUMNS)) + "|")
     for variable in args.variables:
         run = names if variable.startswith("output") else cities

@@ -9,6 +9,8 @@ from safetensors.torch import save_file
 
 from steelyard import SteelyardError, causal
 from steelyard.causal.autoencoders import Autoencoders
+from steelyard.core.executor import using
+from steelyard.core.units import Store
 from tests.support import planted
 from tests.support.server import python_with_hub
 
@@ -88,6 +90,28 @@ def test_a_wrong_autoencoder_is_named(llama, w, tmp_path, tensors, settings, mes
     with pytest.raises(SteelyardError, match=message) as raised:
         load(llama, save_saelens(tmp_path, w | tensors, **settings))
     assert "sae_weights.safetensors" in str(raised.value)
+
+
+def test_training_is_not_resumed_with_another_autoencoder(tmp_path, monkeypatch):
+    def train():
+        causal.train(tmp_path / "model", experiment, "dbm-sae", executor=executor, **options)
+
+    adder = planted.adder().model
+    adder.module.save_pretrained(tmp_path / "model")
+    adder.tokenizer.save_pretrained(tmp_path / "model")
+    rows = {"data": planted.sum_rows(2, seed=1), "train_data": planted.sum_rows(2, seed=2)}
+    experiment, w = causal.Experiment("arithmetic", new_tokens=1, **rows), weights(96)
+    options = {"sae": save_saelens(tmp_path / "sae", w), "layers": [0], "epochs": 1}
+    stored = tmp_path / "checkpoints" / "cells"
+    monkeypatch.setenv("STEELYARD_CHECKPOINTS", str(stored.parent))
+    monkeypatch.setattr(Store, "forget", lambda *_: None)  # as if each run had been stopped
+    with using(None) as executor:
+        train()
+        train()
+        assert len(list(stored.glob("*.json"))) == 1
+        save_saelens(tmp_path / "sae", w | {"b_enc": -w["b_enc"]})
+        train()
+    assert len(list(stored.glob("*.json"))) == 2
 
 
 def test_from_the_hub(server, w, tmp_path):

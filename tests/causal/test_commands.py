@@ -149,6 +149,7 @@ def test_a_saved_cell_knows_the_pairs_that_it_was_trained_on(adding, folder, tmp
         (["sweep", "--task", "ravel"], "--variable"),
         (["sweep", "--task", "mcqa", "--variable", "answer"], "test.json"),
         (["sweep", "--task", "arc_easy", "--variable", "answer", "--data", "starter"], "--data"),
+        (["sweep", "--mib-results", "results.json"], "is a folder"),
         (["train", "--method", "dsa"], "das"),
         (["train", "--n-features", 97], "width 96"),
         (["train", "--learning-rate", "nan"], "learning rate"),

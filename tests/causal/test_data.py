@@ -12,7 +12,7 @@ import pytest
 
 from steelyard import SteelyardError, causal
 from steelyard.causal.data import ExperimentData, balanced
-from steelyard.tasks import ravel
+from steelyard.tasks import ioi, ravel
 from steelyard.tasks.sources import read_rows
 from tests.support import planted
 from tests.support.server import publish_dataset, python_with_hub
@@ -96,6 +96,22 @@ def test_arc_trains_on_validation_too_and_leaves_out_other_numbers_of_options(tm
     inputs = ExperimentData(causal.Experiment("ARC_easy", "answer", tmp_path), "")
     assert (len(inputs.train.pairs), len(inputs.test.pairs), inputs.test.outside) == (12, 6, 1)
     assert inputs.validation is None
+
+
+def test_work_is_resumed_only_on_the_same_rows_and_coefficients(tmp_path):
+    def key(data):
+        experiment = causal.Experiment("ioi", "output_token", data, coefficients=fit)
+        return json.dumps(ExperimentData(experiment, "").key())
+
+    rows, file, fit = ioi.generate("test", 3), tmp_path / "test.json", tmp_path / "fit.json"
+    file.write_text(json.dumps(rows))
+    fit.write_text("{}")
+    keys = [key(file), key(tmp_path)]  # a split is balanced, and a single file is not
+    assert key(file) == keys[0]
+    file.write_text(json.dumps(rows[::-1]))  # the order decides the halves and the batches
+    keys.append(key(file))
+    fit.write_text('{"default": {}}')
+    assert len({*keys, key(file)}) == 4
 
 
 def test_official_rows_come_from_the_hub_filtered_and_shuffled_as_in_mib(server, tmp_path):

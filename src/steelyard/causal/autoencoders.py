@@ -140,7 +140,7 @@ class Autoencoders:
     def __init__(self, pattern: str | None, model: str) -> None:
         self.pattern, self._model, self._source = pattern, model, cache(_AutoencoderSource)
         self.used: dict[str, str] = {}
-        """For each layer that was loaded, the file and its commit or checksum."""
+        """What `identify` gave for each layer that was loaded."""
 
     def check(self, sites: Sequence[Site]) -> None:
         """Find every file now, rather than miss one after hours of training."""
@@ -158,8 +158,14 @@ class Autoencoders:
         weights = source.find(layer)
         path, config = source.local(weights), _config_of(weights)
         sae = _read(path, source.local(config) if config else None, decoder, layer)
-        self.used[str(layer)] = f"{weights} at {source.commit or file_hash(path)}"
+        self.used[str(layer)] = self.identify(layer)
         return to_device(sae, decoder.device)
+
+    def identify(self, layer: int) -> str:
+        """Name the layer's file of weights, with its commit or its checksum."""
+        source = self._of(layer)
+        weights = source.find(layer)
+        return f"{weights} at {source.commit or file_hash(source.local(weights))}"
 
     def _of(self, layer: int) -> "_AutoencoderSource":
         name = self.pattern or _used_by_mib(short_name(self._model, "causal"), layer)

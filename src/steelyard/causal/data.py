@@ -20,7 +20,7 @@ from steelyard.causal.tasks.registry import load_task, read_prompt
 from steelyard.causal.tasks.task import CausalModel, CausalTask, Position, Setting
 from steelyard.core.downloads import Dataset
 from steelyard.core.errors import SteelyardError, choose, first_line
-from steelyard.core.files import as_path, is_folder
+from steelyard.core.files import as_path, existing, file_hash, is_folder
 from steelyard.core.hashing import digest
 from steelyard.core.options import INPUT
 from steelyard.core.rows import TableRow, column_key
@@ -41,6 +41,9 @@ from steelyard.tasks.sources import (
 
 Data = TableSource | Sequence[Mapping[str, Any]]
 """`official`, `starter` or a folder of splits; or a file, DataFrame or list of rows, used whole."""
+
+DATASETS = {"ravel": Dataset([*ravel.ROWS.official.values(), ravel.CITIES], ravel.ROWS.credit)}
+"""What this track downloads besides the data that it shares with the circuit track."""
 
 _MIB_SHUFFLE_SEED = 42
 
@@ -104,7 +107,6 @@ class CausalPair:
 
     @property
     def prompts(self) -> tuple[str, str]:
-        """Give the base's prompt and the source's."""
         return self.base["raw_input"], self.source["raw_input"]
 
     @property
@@ -149,17 +151,20 @@ class CausalPairs:
         )
         return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
+    @property
+    def key(self) -> list[str]:
+        """Identify the pairs for resuming. Their source and order decide how they are used."""
+        return [self.origin, self.hash, digest([(pair.row, pair.digest) for pair in self.pairs])]
+
     def share_among(self, digests: Collection[str]) -> float:
         """Measure the share of the pairs whose digests are among these."""
         return sum(pair.digest in digests for pair in self.pairs) / len(self.pairs)
 
     @property
     def digests(self) -> set[str]:
-        """Collect the digest of every pair."""
         return {pair.digest for pair in self.pairs}
 
     def only(self, keep: Callable[[CausalPair], bool]) -> Self:
-        """Keep the pairs that pass a test."""
         return replace(self, pairs=[pair for pair in self.pairs if keep(pair)])
 
 
@@ -182,9 +187,8 @@ def load_pairs(
         raise SteelyardError(f"No row of {found.data or 'the data'} belongs to {task.name}.")
     if found.data == "official":
         if task.shuffled:  # as the `datasets` library does it
-            rows = [
-                rows[i] for i in np.random.default_rng(_MIB_SHUFFLE_SEED).permutation(len(rows))
-            ]
+            order = np.random.default_rng(_MIB_SHUFFLE_SEED).permutation(len(rows))
+            rows = [rows[index] for index in order]
         rows = rows[: task.max_rows]
     rows = rows[:limit]
 
@@ -217,9 +221,8 @@ def balanced(
         about = asking.pop(variable)
         kept.update(about)
         for others in asking.values():
-            kept.update(
-                others[i] for i in rng.permutation(len(others))[: len(about) // len(asking)]
-            )
+            drawn = rng.permutation(len(others))[: len(about) // len(asking)]
+            kept.update(others[index] for index in drawn)
     return pairs.only(kept.__contains__)
 
 
@@ -327,11 +330,12 @@ class ExperimentData:
     def key(self) -> dict[str, Any]:
         """Identify what scores depend on. This reads every split that scoring will need."""
         experiment = self.experiment
-        is_fitted = self.task.rivals and experiment.coefficients is None
+        given, is_fitted = experiment.coefficients, self.task.rivals and not experiment.coefficients
         splits = [self.test, self.validation, self.train if is_fitted else None]
         return {
-            "experiment": [self.task.name, experiment.key(), repr(experiment.coefficients)],
-            "pairs": [split and split.hash for split in splits],
+            "experiment": [self.task.name, experiment.key(), *existing(experiment.train_data)],
+            "coefficients": [repr(given), *(file_hash(as_path(file)) for file in existing(given))],
+            "pairs": [split and split.key for split in splits],
             # Nothing tells whether a user's code is what it was, so such work is never reused.
             "once": secrets.token_hex() if experiment.has_code else None,
         }
@@ -371,6 +375,3 @@ def _joined(first: CausalPairs, second: CausalPairs) -> CausalPairs:
         totals=dict(Counter(first.totals) + Counter(second.totals)),
         notes=[*first.notes, *second.notes],
     )
-
-
-DATASETS = {"ravel": Dataset([*ravel.ROWS.official.values(), ravel.CITIES], ravel.ROWS.credit)}

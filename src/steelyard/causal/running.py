@@ -6,7 +6,7 @@ Each sets up a `Study` of the model and the data, measures interventions in it, 
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -33,7 +33,7 @@ from steelyard.causal.upstream import write_upstream_results
 from steelyard.core.cluster import remote
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.executor import Executor
-from steelyard.core.files import existing
+from steelyard.core.files import check_name, existing
 from steelyard.core.options import DECLARED, accepts
 from steelyard.core.progress import note
 from steelyard.core.result import Provenance, Score
@@ -77,7 +77,7 @@ def sweep(
 class Trained:
     """What `train` returns: the interventions that it found, IOI's linear model, and the scores."""
 
-    interventions: Sequence[Intervention]
+    interventions: Sequence[Intervention] = field(repr=False)
     linear_model: LinearModel | None
     result: CausalResult
 
@@ -107,8 +107,7 @@ def train(
         autoencoders.check(sites)
     elif options.sae is not None:
         raise SteelyardError("Sparse autoencoders are for --method dbm-sae.")
-    if options.out is not None:
-        native.check_destination(options.out)
+    native.check_destination(options.out)
     trainer = chosen and MethodTrainer(chosen, options.part(RecipeOptions), autoencoders)
     trained = TrainedSites(list(map(Intervention, sites)))
     command = "train" if isinstance(method, str) else None
@@ -219,8 +218,8 @@ def _set_up(
         sites = choose_sites(inputs.task, *size, options.layers, options.positions, options.heads)
     else:
         check_sites(inputs.task, sites, *size)
-    if options.mib_results is not None:
-        native.check_destination(options.mib_results)
+    check_name(options.mib_results, "a folder")
+    native.check_destination(options.mib_results)
     return StudySetup(model, inputs, sites, batch_size, progress)
 
 
@@ -274,14 +273,15 @@ def _training_units(setup: StudySetup, trainer: MethodTrainer) -> list[Unit]:
     if not trainer.is_built_in:
         raise SteelyardError("Only the built-in methods can be trained through an executor.")
     name, pattern = trainer.method.name, trainer.autoencoders.pattern
-    key = {"train": setup.inputs.train.hash, "method": [name, trainer.changes.key(), pattern]}
+    key = {"train": setup.inputs.train.key, "method": [name, trainer.changes.key()]}
     units = []
     for layer, group in groupby(setup.sites, lambda site: site.residual_layer):
         sites = list(group)
+        sae = trainer.autoencoders.identify(sites[0].layer) if trainer.method is SAE else None
         units.append(
             setup.unit(
                 f"Training {name}" + f" at layer {layer}" * (layer is not None),
-                key | {"sites": list(map(str, sites))},
+                key | {"sites": list(map(str, sites)), "sae": sae},
                 partial(_train_unit, trainer, sites),
                 existing(pattern and pattern.replace("{layer}", str(layer))),
             )

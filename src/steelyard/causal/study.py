@@ -147,7 +147,7 @@ class Study:
         examples = self._examples(pairs)
         swap = {site: Intervention(site) for site in self.sites}
         difference = LogitDifference(self.runner, self.task)
-        observed = difference.observe("MethodTrainer the linear model", examples, [swap])[:, 0]
+        observed = difference.observe("Fitting the linear model", examples, [swap])[:, 0]
         labels = [
             self.task.causal_model.interchange(pair.base, pair.source, self.task.variables)
             for pair in pairs
@@ -155,7 +155,7 @@ class Study:
         fitted = LinearModel.fit(labels, observed.tolist())
         if (fitted.score or 0) < _POOR_FIT:
             self.warn(
-                f"The linear model explains little of what these heads do "
+                "The linear model explains little of what these heads do "
                 f"(R² {fitted.score or 0:.2f}), so a low error does not show that they hold "
                 "the variable."
             )

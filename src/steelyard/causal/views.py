@@ -88,9 +88,8 @@ def _published_blocks(result: PublishedCausalResult) -> Blocks:
     rows = [[label, format_score(scores[key])] for key, label in labels.items() if key in scores]
     header = ["Score", _METRICS[details["metric"]]]
     chart = _heat_map(details["sites"], details["variable"])
-    return [Grid("Scores", header, rows, "MIB's files have no intervals.")], [
-        chart
-    ] if chart else []
+    grid = Grid("Scores", header, rows, "MIB's files have no intervals.")
+    return [grid], [chart] if chart else []
 
 
 def _coefficients(model: Mapping[str, Any], absent: str) -> list[str]:

@@ -217,6 +217,12 @@ def test_no_output_may_lie_in_the_submission(cli, folder, option):
     assert f.snapshot(folder) == before
 
 
+def test_mibs_result_files_need_a_folder(cli, folder, tmp_path):
+    code, _, err = cli("causal", "evaluate", folder, "--mib-results", tmp_path / "results.json")
+    assert code == 2
+    assert "this output is a folder" in err
+
+
 def test_a_hub_repository_is_read_at_its_commit(folder, server, tmp_path):
     commit = "c0ffee" + "0" * 34
     publish(server, "someone/featurizers", folder, commit)

@@ -70,12 +70,8 @@ def measure_moments(
     split = runner.split(plan, pairs)
     for _, vectors in runner.map("Collecting activations", range(len(pairs)), read, split):
         for site, moments in found.items():
-            x = (
-                torch.cat([prompt[site] for prompt in vectors])
-                .cpu()
-                .double()
-                .view(-1, widths[site])
-            )
+            joined = torch.cat([prompt[site] for prompt in vectors])
+            x = joined.cpu().double().view(-1, widths[site])
             moments.count += len(x)
             moments.total += x.sum(0)
             moments.products.addmm_(x.T, x)

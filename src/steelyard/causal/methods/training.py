@@ -183,9 +183,8 @@ class TrainingLoop:
             examples, losses = [self._examples[i] for i in indices], np.zeros(len(self._curves))
             for position, runs in self._plan.groups.items():
                 if group := [run for run in runs if run in running]:
-                    loss = (
-                        self._objective.loss(Branches(batch, position, group), examples) / n_terms
-                    )
+                    branches = Branches(batch, position, group)
+                    loss = self._objective.loss(branches, examples) / n_terms
                     if torch.is_grad_enabled():
                         loss.sum().backward()
                     losses[group] = loss.tolist()
@@ -334,9 +333,8 @@ class MethodTrainer:
 
         # Runs share their unpatched passes, so as many are trained at once as memory allows.
         runs, width = runs_of(sites), max(map(study.width, sites))
-        size = max(
-            1, study.runner.budget // (4 * method.n_floats(width, recipe.features_at(width)))
-        )
+        n_bytes = 4 * method.n_floats(width, recipe.features_at(width))
+        size = max(1, study.runner.budget // n_bytes)
         groups = [runs[first : first + size] for first in range(0, len(runs), size)]
         trained = TrainedSites(autoencoders=self.autoencoders.used)
         for number, group in enumerate(groups, 1):

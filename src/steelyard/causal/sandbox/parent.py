@@ -335,7 +335,7 @@ class ScriptHost:
             inputs = {key: value for key, value in setting.items() if key not in model.mechanisms}
             found = indices(name, json.dumps(inputs, default=str))
             length = len(encode(setting["raw_input"]))
-            inside = _is_list(found, int) and all(-length <= index < length for index in found)
+            inside = is_list_of(found, int) and all(-length <= index < length for index in found)
             if not inside or not found or len({index % length for index in found}) < len(found):
                 what = "gave a position that is not distinct tokens of the prompt"
                 raise self.error(script, what, f"{name} is {quote(found)}, among {length}")
@@ -343,7 +343,7 @@ class ScriptHost:
 
         fields = {"script": script, "task": mib_task_name(task.name), "variables": model.variables}
         ids = self.step(script, "list_positions", fields, answer=answer).fields.get("ids")
-        if not _is_list(ids, str) or len(set(ids)) < len(ids):
+        if not is_list_of(ids, str) or len(set(ids)) < len(ids):
             raise self.error(script, "did not give each position an id of its own", quote(ids))
         return {name: partial(position, name) for name in ids}
 
@@ -379,7 +379,8 @@ class ScriptHost:
         return ScriptError(script, f"{what}: {_plain(detail)}" if detail else what)
 
 
-def _is_list(value: Any, kind: type) -> TypeGuard[list[Any]]:
+def is_list_of(value: Any, kind: type) -> TypeGuard[list[Any]]:
+    """Say whether JSON gave a list of exactly this type, so that true does not pass for 1."""
     return isinstance(value, list) and all(type(item) is kind for item in value)
 
 

@@ -109,7 +109,6 @@ class SubmittedCell:
 
     @property
     def files(self) -> list[PurePosixPath]:
-        """List the files of all sites."""
         return [file for entry in self.entries for file in entry.files.values()]
 
     @property
@@ -168,7 +167,6 @@ class CausalLayout:
 
     @property
     def files(self) -> list[PurePosixPath]:
-        """List every file of the submission."""
         return [path for path, size in self.source.entries.items() if size is not None]
 
     def local(self, file: PurePosixPath, *, may_be_empty: bool = False) -> Path:

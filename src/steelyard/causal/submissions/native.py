@@ -127,8 +127,10 @@ KINDS: dict[str, Any] = {
 }
 
 
-def check_destination(folder: StrPath) -> None:
+def check_destination(folder: StrPath | None) -> None:
     """Raise now, rather than after a long run, if `folder` cannot be written. Nothing is made."""
+    if folder is None:
+        return
     path = as_path(folder).absolute()
     nearest = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
     if not is_folder(nearest):

@@ -35,6 +35,7 @@ from steelyard.causal.sandbox.parent import (
     ScriptFeaturizer,
     ScriptHost,
     check_runnable,
+    is_list_of,
     start_host,
 )
 from steelyard.causal.sites import ALL
@@ -80,10 +81,8 @@ class MibArchive:
         forms = {"rotation_matrix": stated}
         if self.state.keys() == {_ORIGINAL, _BASE}:
             original, base = self.state[_ORIGINAL], self.state[_BASE]
-            if stated.dim() != 2 or (original.shape, base.shape) != (
-                stated.shape,
-                (len(stated),) * 2,
-            ):
+            is_matrix = stated.dim() == 2 and original.shape == stated.shape
+            if not is_matrix or base.shape != (len(stated), len(stated)):
                 raise ProblemError(
                     self.file, "a state dict of the rotation's shape", "another shape"
                 )
@@ -125,9 +124,7 @@ def read_indices(file: str, local: Path) -> list[int] | None:
     with expecting("null or a list of whole numbers", file, local):
         check_json(local)
         indices = read_json(local, limit_mb=MAX_JSON_MB)
-    if indices is not None and not (
-        isinstance(indices, list) and all(type(i) is int for i in indices)
-    ):
+    if indices is not None and not is_list_of(indices, int):
         raise ProblemError(file, "null or a list of whole numbers", quote(indices))
     return indices and list(dict.fromkeys(indices))
 

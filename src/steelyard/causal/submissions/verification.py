@@ -53,7 +53,7 @@ from steelyard.core.board import refuse
 from steelyard.core.cluster import remote
 from steelyard.core.errors import SteelyardError, quote, warn
 from steelyard.core.executor import Executor
-from steelyard.core.files import StrPath, as_path, existing, is_folder
+from steelyard.core.files import StrPath, as_path, check_name, existing, is_folder
 from steelyard.core.hosting import quietly
 from steelyard.core.options import accepts
 from steelyard.core.progress import note, track
@@ -320,20 +320,16 @@ def evaluate_submission(
         positions: as in an `Experiment`.
         code: what the submission's scripts may do, in place of `trust_code` and the limits.
     """
-    if options.mib_results is not None:
-        check_outside(source, [options.mib_results])
-        native.check_destination(options.mib_results)
+    check_name(options.mib_results, "a folder")
+    check_outside(source, [options.mib_results])
+    native.check_destination(options.mib_results)
     policy = code or options.policy
     found = examine(source, options, policy, progress, revision=options.revision)
     name, submission = found.layout.source.name, found.describe()
     refuse(name, found.layout.problems)
     notes = list(map(warn, [*found.layout.warnings, *_mismatches(found.valid, options.protocol)]))
 
-    scoring = {
-        "baselines": options.baselines,
-        "batch_size": options.batch_size,
-        "progress": progress,
-    }
+    scoring = options.model_dump(include={"baselines", "batch_size"}) | {"progress": progress}
     cells, units = zip(found.valid, submission["cells"], strict=True), []
     for item, record in sorted(cells, key=lambda pair: repr(pair[0].cell.model)):  # model by model
         model = _pinned_model(item.cell, options)
@@ -473,10 +469,7 @@ def _unit(
         "baselines": scoring["baselines"],
         "scripts": [*map(str, code.files), policy.trusted],
     }
-    data = [
-        name
-        for name in existing(experiment.data, experiment.train_data)
-        if name not in BUILT_IN_DATA
-    ]
+    named = existing(experiment.data, experiment.train_data)
+    data = [path for path in named if path not in BUILT_IN_DATA]
     files = [*item.paths.values(), *code.files.values()]
     return Unit(name, key, score, files, [*existing(pinned.spec.name), *data], pinned.device)
