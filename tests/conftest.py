@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import shutil
 from functools import cache
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import steelyard
-from steelyard.cli.main import main
+from steelyard.cli.main import main, parse
 from tests.support import tiny
 from tests.support.server import serve
 
@@ -119,18 +120,27 @@ def open_report(browser):
     assert problems == []
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _details_fit_their_types():
-    """Check every Result that a test makes, so that no TypedDict drifts from what is stored."""
-    construct = steelyard.Result.__init__
+@pytest.fixture(scope="session")
+def recorded_commands():
+    """Check the details of every Result that a test makes, and gather their commands."""
+    construct, commands = steelyard.Result.__init__, set()
 
     def checked(self, **fields):
         construct(self, **fields)
         self.validate_details()
+        commands.add(self.provenance.command)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(steelyard.Result, "__init__", checked)
-        yield
+        yield commands
+
+
+@pytest.fixture(autouse=True)
+def _recorded_commands_parse(recorded_commands):
+    yield
+    while recorded_commands:
+        if command := recorded_commands.pop():
+            parse(shlex.split(command)[1:])
 
 
 @pytest.fixture(autouse=True)

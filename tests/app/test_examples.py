@@ -1,10 +1,16 @@
-"""Every script in examples/, as a user would run it."""
+"""Every script and notebook in examples/, as a user would run it."""
 
+import io
 import re
 import runpy
 from pathlib import Path
 
+import nbformat
+import pandas as pd
 import pytest
+from nbclient import NotebookClient
+
+import steelyard
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CLAIMS = {
@@ -23,3 +29,34 @@ def test_an_example(script, tmp_path, monkeypatch, capsys):
     runpy.run_path(str(script), run_name="__main__")
     lines = re.findall(r"^(.+): .*?(-?\d+\.\d+)", capsys.readouterr().out, re.MULTILINE)
     assert CLAIMS[script.stem]({name: float(value) for name, value in lines}), lines
+
+
+def test_the_notebook(tmp_path, monkeypatch, browser):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    notebook = nbformat.read(EXAMPLES / "results_and_frames.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    shown = {
+        cell.source.splitlines()[-1]: cell.outputs[-1]
+        for cell in notebook.cells
+        if cell.get("outputs")
+    }
+
+    result = steelyard.Result.load(tmp_path / "circuit-result.json")
+    cpr = result.scores["cpr"].value
+    assert cpr > 0.9  # a random circuit has about 0.25
+    assert shown["print(result)"].text == f"{result!r}\n"
+    assert f"cpr & ${cpr:.3f}$" in shown["print(result.to_latex())"].text
+    curves = pd.read_csv(tmp_path / "circuit-curve.csv", encoding="utf-8-sig")
+    pd.testing.assert_frame_equal(curves, result.to_frame("curve"))
+    assert f"{cpr:.3f}" in (tmp_path / "circuit-report.html").read_text()
+
+    ranking = pd.read_fwf(io.StringIO(shown["ranking.to_frame()"].data["text/plain"]))
+    assert ranking.score[ranking.value.idxmin()] == "mine"
+
+    page = browser.new_page(offline=True)
+    page.set_content(shown["result"].data["text/html"])
+    assert f"{cpr:.3f}" in page.inner_text(".steelyard")
+    page.frame_locator("iframe").locator(".chart .scatterlayer path").first.wait_for(
+        state="attached"
+    )
+    page.close()

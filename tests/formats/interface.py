@@ -36,8 +36,10 @@ def _promises(name, thing):
     if inspect.isfunction(thing):
         yield from _parameters(name, thing)
     elif inspect.isclass(thing) and issubclass(thing, BaseModel):
-        yield from (f"python {name}.{field}" for field in thing.model_fields)
-    elif inspect.isclass(thing) and inspect.isfunction(thing.__init__):
+        for key, field in thing.model_fields.items():
+            yield f"python {name}.{key}"
+            yield f"python {name}: {key}" + "?" * (not field.is_required())
+    if inspect.isclass(thing) and inspect.isfunction(thing.__init__):
         yield from _parameters(name, thing.__init__)
     for key, member in list(vars(thing).items()) if inspect.isclass(thing) else ():
         member = getattr(member, "__func__", member)

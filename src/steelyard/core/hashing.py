@@ -4,10 +4,7 @@ import hashlib
 import json
 import re
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
-
-__version__ = version("steelyard")
 
 
 def digest(value: object, length: int = 32) -> str:
