@@ -57,6 +57,10 @@ def test_python_takes_the_commands_options_and_gives_a_typed_result():
     assert (loaded, loaded.failures) == (result, [])
     parts = loaded.to_frame("parts").set_index("benchmark")
     assert parts.loc["robustness", "file"].startswith("runs/robustness/mine-")
+    scores = loaded.to_frame().set_index(["benchmark", "model", "score"])["value"]
+    assert {f"{benchmark}/{name}": value for (benchmark, _, name), value in scores.items()} == {
+        name: score.value for name, score in result.scores.items()
+    }
     assert "Robustness (SCORE)" in loaded._repr_html_()
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from steelyard.app import registry
 from steelyard.core.executor import LocalExecutor
-from steelyard.server import Server, State, client
+from steelyard.server import Server, State, client, dry_run
 from steelyard.server.config import read_config
 from tests.support.board import BOARDS, MARKER, result, settled, submit
 from tests.support.site import hosted
@@ -96,6 +96,11 @@ def test_a_dry_run_scores_public_data_and_sends_nothing(user, site, tmp_path):
     status, _, err = user("submit", "guesses", guesses(tmp_path / "b", east={}), "--dry-run")
     assert (status, "2 problems" in err) == (2, True)
     assert site.queue() == before
+
+
+def test_a_dry_run_from_python(tmp_path):
+    report = dry_run(BOARDS["guesses"], guesses(tmp_path, north={"guess": 0.5}), data="starter")
+    assert report.results == [result("north", 0.5)]
 
 
 def test_a_submitters_mistakes(user, tmp_path, server):

@@ -58,8 +58,14 @@ class Survey(Result[SurveyDetails]):
         ]
 
     def tables(self) -> Tables:
-        parts = [{k: v for k, v in part.items() if k != "result"} for part in self.details["parts"]]
-        return super().tables() | {"parts": parts}
+        parts = self.parts
+        scores = [
+            {"benchmark": part.benchmark, "label": part.label} | row
+            for part in parts
+            if part.result
+            for row in part.result.tables()["scores"]
+        ]
+        return {"scores": scores, "parts": [part.model_dump(exclude={"result"}) for part in parts]}
 
 
 class _Gpu(TypedDict):
@@ -123,7 +129,9 @@ class MachineCheck(Result[MachineDetails]):
 
     def tables(self) -> Tables:
         data = [{"dataset": name, **counts} for name, counts in self.details["data"].items()]
-        return super().tables() | {"models": self.details["models"], "data": data}
+        versions = [{"package": k, "version": v} for k, v in self.provenance.versions.items()]
+        found: Tables = {"models": self.details["models"], "gpus": self.details["gpus"]}
+        return super().tables() | found | {"data": data, "versions": versions}
 
 
 class ListedFile(TypedDict):

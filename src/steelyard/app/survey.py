@@ -1,7 +1,6 @@
 """Surveys, which run several benchmarks at once: the demo, and a report on one model."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,11 +18,11 @@ from steelyard.causal.upstream import method_title
 from steelyard.circuits.options import DISCOVERY_PAIRS
 from steelyard.core.cluster import remote
 from steelyard.core.downloads import DATA_VARIABLE
-from steelyard.core.errors import SteelyardError, SteelyardWarning, warn
+from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.executor import Executor, LocalExecutor
 from steelyard.core.files import StrPath, as_path, make_folder
 from steelyard.core.hashing import digest, safe_name
-from steelyard.core.hosting import AssembledBoard
+from steelyard.core.hosting import AssembledBoard, quietly
 from steelyard.core.options import DECLARED, accepts
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.core.runs import DEFAULT_PARENT, RESULT
@@ -36,6 +35,17 @@ from steelyard.models.identity import Pinned, pin
 from steelyard.models.loading import ModelSpec
 from steelyard.models.options import MODEL, GenerationOptions
 from steelyard.server.service import Server
+
+STARTER_LIMITS = {"circuits": 64, "causal": 64, "robustness": 4, "humanlike": 12}
+"""A report's sizes on starter data, which a small model gets through in minutes on a CPU."""
+STARTER_SAMPLES, OFFICIAL_SAMPLES = 10, 100
+
+_IOI = {"task": "ioi", "variable": "output_position"}
+_RAVEL = {"task": "ravel", "variable": "Country"}
+_DEMO_CATALOG = "2024-11"
+_DEMO_NEW_TOKENS = 24
+_DEMO_EXPERIMENTS = ("E1", "E2", "E3", "E9")
+"""The starter experiments that need no sampling."""
 
 
 @dataclass(frozen=True)
@@ -60,16 +70,20 @@ class StepRunner:
     """Makes and runs the steps of one survey. A step's `options` are its benchmark's keywords."""
 
     folder: Path
-    shared: Mapping[str, Any]
-    """The options that every benchmark gets: the seed and the protocol."""
+    survey: DemoOptions | ModelReportOptions
     executor: Executor | None
     progress: bool
-    reuse: bool = False
-    responses: Path | None = None
+
+    @property
+    def shared(self) -> dict[str, Any]:
+        """The options that every benchmark gets."""
+        return {"seed": self.survey.seed, "protocol": self.survey.protocol}
 
     def run(self, *steps: SurveyStep) -> list[SurveyPart]:
         """Run the steps that the folder does not hold yet. One that fails stops no other."""
-        homes = [self.folder / step.benchmark / folder_name(step.label, step.key) for step in steps]
+        homes = [
+            self.folder / step.benchmark / _folder_name(step.label, step.key) for step in steps
+        ]
         units = [
             Unit(f"{step.benchmark}: {step.label}", {"step": home.name}, partial(_run, step, home))
             for step, home in zip(steps, homes, strict=True)
@@ -93,7 +107,7 @@ class StepRunner:
 
     def circuits(self, model: Pinned, methods: Sequence[str], **options: Any) -> SurveyStep:
         """Make the step that finds and scores circuits for IOI."""
-        spec, options = model.spec, options | dict(self.shared)
+        spec, options = model.spec, options | self.shared
 
         def run(folder: Path) -> Result:
             return circuits.run_grid(
@@ -153,12 +167,13 @@ class StepRunner:
     def _generating(self, model: Backend, folder: Path) -> dict[str, Any]:
         # A local model's responses lie beside the steps' folders, so that a larger limit pays only
         # for what it adds. An endpoint's stay inside, where a finished run is asked afresh.
-        usual = None if model.describe().is_endpoint else folder.parent / "responses"
-        storage = {"out": folder, "responses": self.responses or usual, "reuse": self.reuse}
-        return {**storage, **self.shared, "progress": self.progress}
+        responses = None if model.describe().is_endpoint else folder.parent / "responses"
+        chosen = self.survey.model_dump(include={"responses", "reuse"}, exclude_none=True)
+        usual = {"out": folder, "responses": responses, "progress": self.progress}
+        return usual | chosen | self.shared
 
 
-def folder_name(name: str, key: object) -> str:
+def _folder_name(name: str, key: object) -> str:
     """Name a folder readably, with a hash that tells it from others of the same name."""
     return f"{safe_name(Path(name).name, trim=False).strip('-.')}-{digest([name, key], 8)}"
 
@@ -167,18 +182,6 @@ def _run(step: SurveyStep, folder: Path) -> Output:
     result = step.run(folder)
     result.check()
     return Output(result.model_dump())
-
-
-STARTER_LIMITS = {"circuits": 64, "causal": 64, "robustness": 4, "humanlike": 12}
-"""A report's sizes on starter data, which a small model gets through in minutes on a CPU."""
-STARTER_SAMPLES, OFFICIAL_SAMPLES = 10, 100
-
-_IOI = {"task": "ioi", "variable": "output_position"}
-_RAVEL = {"task": "ravel", "variable": "Country"}
-_DEMO_CATALOG = "2024-11"
-_DEMO_NEW_TOKENS = 24
-_DEMO_EXPERIMENTS = ("E1", "E2", "E3", "E9")
-"""The starter experiments that need no sampling."""
 
 
 @accepts(DemoOptions)
@@ -206,14 +209,12 @@ def run_demo(
         "So agreement is tested only among the demo's own scores, on too few models to mean much.",
     )
     # Samples this small draw many warnings. Each Result keeps its own, and its page shows them.
-    quietly = warnings.catch_warnings(action="ignore", category=SteelyardWarning)
-    with quietly, remote(None, options.cluster) as executor:
-        shared = {"seed": options.seed, "protocol": options.protocol}
-        runner = StepRunner(folder, shared, executor, progress)
+    with quietly(), remote(None, options.cluster) as executor:
+        runner = StepRunner(folder, options, executor, progress)
         parts = runner.run(*_demo_mib_steps(runner, spec, options.limit))
         for label, backend in _demo_backends([spec, chat_spec], executor):
             parts += runner.run(*_demo_reply_steps(runner, backend, label, options, not no_people))
-        parts += runner.run(_demo_agreement_step(parts, not no_catalog, shared))
+        parts += runner.run(_demo_agreement_step(parts, not no_catalog, runner.shared))
     with Server(home, boards()) as server:
         for part in parts:
             _publish(server, part)
@@ -247,11 +248,8 @@ def report_model(
     with remote(executor, options.cluster) as executor:
         backend = backend_from(options, executor if options.cluster else None)
         about = backend.describe()
-        folder = options.folder or Path(DEFAULT_PARENT, f"report-{folder_name(about.model, None)}")
-        shared = {"seed": options.seed, "protocol": options.protocol}
-        runner = StepRunner(
-            as_path(folder), shared, executor, progress, options.reuse, options.responses
-        )
+        folder = options.folder or Path(DEFAULT_PARENT, f"report-{_folder_name(about.model, None)}")
+        runner = StepRunner(as_path(folder), options, executor, progress)
         for name in BENCHMARKS:
             if options.benchmarks and name not in options.benchmarks:
                 parts.append(SurveyPart(benchmark=name, reason="It was not asked for."))

@@ -350,10 +350,10 @@ def _follow(client: "Client", id: str) -> "Submission":
 
 def _dry_run(name: str, source: str, options: SubmitOptions, output: ReplyOutput) -> None:
     from steelyard.app import registry
-    from steelyard.server.admission import dry_run
 
     boards = registry.boards()
-    found = dry_run(board := boards[choose("board", name, boards)], source, options)
+    board = boards[choose("board", name, boards)]
+    found = steelyard.server.dry_run(board, source, options=options)
     for warning in found.warnings:
         note(f"Warning: {warning}")
     output.reply(found, *map(board.view, found.results))

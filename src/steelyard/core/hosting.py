@@ -50,8 +50,8 @@ from steelyard.core.options import BOARD, OptionsT
 from steelyard.core.result import MAX_MB, Provenance, Result
 from steelyard.core.view import View
 
-PUBLIC = ("official", "starter", "open")
-"""The kinds of data that anyone can have."""
+PUBLIC = ("starter", "open", "official")
+"""The kinds of data that anyone can have, from the cheapest to run to the dearest."""
 GENERATED, PRIVATE, PUBLISHED = "generated", "private", "published"
 """Items drawn from the server's secret, the operator's own, and a published board's."""
 

@@ -1,4 +1,5 @@
 from .admin import restore as restore
+from .admission import dry_run as dry_run
 from .client import Client as Client
 from .config import Config as Config
 from .records import Account as Account

@@ -24,13 +24,15 @@ from sqlalchemy.orm import Session, selectinload
 from steelyard.core.board import Board, Entry, Form, Offer, Verdict, refuse
 from steelyard.core.downloads import UNPRINTABLE
 from steelyard.core.errors import SteelyardError, choose, count
-from steelyard.core.files import ran_out_of_room
+from steelyard.core.files import StrPath, ran_out_of_room
+from steelyard.core.hosting import PUBLIC
+from steelyard.core.options import accepts
 from steelyard.core.progress import note
 from steelyard.core.result import Result
 from steelyard.server import records
 from steelyard.server.accounts import new_secret
 from steelyard.server.client import Client
-from steelyard.server.config import PUBLIC_DATA, Config, Home, UploadLimits
+from steelyard.server.config import Config, Home, UploadLimits
 from steelyard.server.database import (
     HEARTBEAT_TIMEOUT,
     OLDEST_FIRST,
@@ -263,8 +265,8 @@ def _public_offer(board: Board, options: SubmitOptions) -> Offer:
         with Client(options.server) as client:
             offer = client.board(board.name).offer
     offer = offer.model_copy(update={"limit": options.limit or offer.limit})
-    wanted = choose("public data", options.data, PUBLIC_DATA) if options.data else offer.data
-    *others, last = [wanted] if wanted in PUBLIC_DATA else PUBLIC_DATA
+    wanted = choose("public data", options.data, PUBLIC) if options.data else offer.data
+    *others, last = [wanted] if wanted in PUBLIC else PUBLIC
     for name in others:
         with suppress(SteelyardError):
             board.columns(public := offer.model_copy(update={"data": name}))
@@ -273,9 +275,11 @@ def _public_offer(board: Board, options: SubmitOptions) -> Offer:
     return public
 
 
-def dry_run(board: Board, source: str, options: SubmitOptions) -> DryRunReport:
+@accepts(SubmitOptions)
+def dry_run(board: Board, source: StrPath, *, options: SubmitOptions) -> DryRunReport:
     """Run a server's check and jobs in this process. One error lists every problem found."""
     offer, revision = _public_offer(board, options), options.revision or ""
+    source = os.fspath(source)
     with TemporaryDirectory() as folder:
         with open_source(Draft(board=board.name, revision=revision), source) as (draft, uploads):
             form = _choose_form(board, uploaded=bool(uploads), addressed=not uploads)

@@ -1,5 +1,6 @@
 """The routes of the JSON API, which `web/api.py` serves, and a client that calls them."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -12,6 +13,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from socksio import SOCKSError
 
 from steelyard.core.errors import SteelyardError, choose, network_cause
+from steelyard.core.files import StrPath
 from steelyard.server.records import OPEN, Account, Admitted, BoardInfo, Draft, Queue, Submission
 from steelyard.server.uploads import open_source
 
@@ -80,10 +82,10 @@ class Client(AbstractContextManager["Client"]):
         """Fetch the submissions of one account, or of all."""
         return self._ask(Queue, "GET", QUEUE, params={"owner": owner} if owner else {})
 
-    def submit(self, draft: Draft, source: str) -> Admitted:
+    def submit(self, draft: Draft, source: StrPath) -> Admitted:
         """Send a folder, an archive, a file of responses or an address on the hub."""
         self.account()  # a wrong token should not cost an upload
-        with open_source(draft, source) as (draft, uploads):
+        with open_source(draft, os.fspath(source)) as (draft, uploads):
             files = [("files", (upload.name, upload.file)) for upload in uploads] or None
             return self._ask(Admitted, "POST", SUBMISSIONS, data=draft.model_dump(), files=files)
 

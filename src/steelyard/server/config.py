@@ -21,15 +21,15 @@ from steelyard.core import files
 from steelyard.core.board import Board, Offer
 from steelyard.core.errors import SteelyardError, choose, explain, first_line
 from steelyard.core.files import StrPath, as_path
+from steelyard.core.hosting import GENERATED, PRIVATE, PUBLIC, data_kind
 from steelyard.core.redaction import is_local, public_name
 from steelyard.server.records import Unavailable
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-PUBLIC_DATA = ("starter", "open", "official")
 NO_SPACE = "The server's disk is full, so nothing was stored and no slot was used. Try again later."
-_NAMED_DATA = ("generated", *PUBLIC_DATA)
+_NAMED_DATA = (GENERATED, *PUBLIC)
 _FAILED_WRITE_SECONDS = 60
 
 
@@ -76,7 +76,7 @@ class BoardConfig(Offer, frozen=True):
         public = {
             "cells": [_public_cell(cell)[0] for cell in self.cells],
             "models": list(map(public_name, self.models)),
-            "data": "private" if self.private_folder else self.data,
+            "data": data_kind(self),
             "settings": settings,
             "device": None,
         }
@@ -88,7 +88,7 @@ class BoardConfig(Offer, frozen=True):
         names = {model: public_name(model) for model in self.models if is_local(model)}
         for cell, folder in map(_public_cell, self.cells):
             names |= {folder: cell.rpartition("/")[2]} if folder else {}
-        names |= {self.data: "private"} if self.private_folder else {}
+        names |= {self.data: PRIVATE} if self.private_folder else {}
         return names | {str(as_path(path).resolve()): name for path, name in names.items()}
 
     @property

@@ -5,8 +5,7 @@ import secrets
 import shutil
 import threading
 import time
-import warnings
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -23,7 +22,8 @@ from steelyard.agreement import Column, ScoreTable, board, matrix, rank
 from steelyard.agreement import views as agreement_views
 from steelyard.agreement.charts import analysis_charts
 from steelyard.core.downloads import UNPRINTABLE
-from steelyard.core.errors import SteelyardError, SteelyardWarning, choose
+from steelyard.core.errors import SteelyardError, choose
+from steelyard.core.hosting import quietly
 from steelyard.core.result import Result
 from steelyard.core.tables import to_csv
 from steelyard.core.view import Grid
@@ -77,11 +77,12 @@ class AgreementQuery(AgreementSetup, frozen=True):
     order: Order = ""
 
     def query(self, **changes: Any) -> dict[str, Any]:
+        """Give the query of a link to the same page, leaving out what has its default."""
         given = super().query(**changes)
-        return {k: v for k, v in given.items() if k not in _USUAL or v != _USUAL[k]}
+        return {k: v for k, v in given.items() if k not in _DEFAULTS or v != _DEFAULTS[k]}
 
 
-_USUAL = dict(AgreementQuery())
+_DEFAULTS = dict(AgreementQuery())
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,10 +95,12 @@ class TestedCatalog:
 
     @cached_property
     def rows(self) -> list[dict[str, Any]]:
+        """The table's rows, one for each tested benchmark."""
         return board.standings(self.result)
 
     @cached_property
     def summary(self) -> str:
+        """The sentence that says what was tested."""
         return agreement_views.view(self.result).subtitle
 
     @property
@@ -126,6 +129,7 @@ class TestedCatalog:
         return in_order(rows, key, choice.order or usual_order(sort))
 
     def csv(self, choice: AgreementQuery) -> str:
+        """Write the rows that the address leaves as CSV."""
         lines = ([row[key] for key in _FIELDS.values()] for row in self.shown(choice))
         return to_csv([_FIELDS, *lines])
 
@@ -204,8 +208,8 @@ class AgreementBoard:
     def pair(self, tested: TestedCatalog, names: Sequence[str]) -> Grid | str:
         """Compare two benchmarks in a table, or say why they cannot be compared."""
         try:
-            with self._lock:
-                found = _quietly(matrix, tested.tables, only=names, **tested.settings)
+            with self._lock, quietly():
+                found = matrix(tested.tables, only=names, **tested.settings)
         except SteelyardError as error:
             return str(error)
         return board.pair_grid(found)
@@ -215,17 +219,12 @@ def _tested(
     setup: AgreementSetup, tables: tuple[ScoreTable, ...], analyses: bool = False
 ) -> TestedCatalog:
     catalog = board.catalog_for(tables, setup.catalog)
-    settings = {"catalog": catalog, "correlation": setup.correlation, "strategy": setup.strategy}
-    settings["k"] = setup.k or None
+    settings = setup.model_dump(include={"correlation", "strategy"})
+    settings |= {"catalog": catalog, "k": setup.k or None}
     members = ("all",) if "all" in setup.members or not catalog.tables else setup.members
-    result = _quietly(rank, tables, members=members, analyses=analyses, **settings)
+    with quietly():  # the log should not name visitors' columns
+        result = rank(tables, members=members, analyses=analyses, **settings)
     return TestedCatalog(result, tables, settings)
-
-
-def _quietly(run: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
-    """Silence warnings: the Result keeps them, and a log should not name visitors' columns."""
-    with warnings.catch_warnings(action="ignore", category=SteelyardWarning):
-        return run(*arguments, **options)
 
 
 def _columns_of(*boards: Standings) -> ScoreTable | None:

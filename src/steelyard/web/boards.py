@@ -184,7 +184,7 @@ def _compare(
 
 
 @dataclass(frozen=True)
-class Sighting:
+class ModelOnBoard:
     """One board on which a model appears."""
 
     standings: Standings
@@ -199,10 +199,10 @@ class KnownModels:
         self._server, self._boards = server, boards
         self._on = lru_cache(2 * len(server.boards))(lambda one: dict(self._find(one)))
 
-    def every(self) -> dict[str, list[Sighting]]:
+    def every(self) -> dict[str, list[ModelOnBoard]]:
         """Map each hub id to its boards. A bare name joins the only hub id that ends in it."""
         seen = [
-            (model, Sighting(standings, label))
+            (model, ModelOnBoard(standings, label))
             for standings in self._boards.every()
             for label, model in self._on(standings).items()
         ]
@@ -210,20 +210,20 @@ class KnownModels:
         owned: dict[str, set[str]] = {}
         for key in (key for key in names if "/" in key):
             owned.setdefault(key.rpartition("/")[2], set()).add(key)
-        found: dict[str, list[Sighting]] = {}
-        for model, sighting in seen:
+        found: dict[str, list[ModelOnBoard]] = {}
+        for model, place in seen:
             keys = owned.get(model.casefold(), set())
             name = names[min(keys) if len(keys) == 1 else model.casefold()]
-            found.setdefault(name, []).append(sighting)
+            found.setdefault(name, []).append(place)
         return dict(sorted(found.items(), key=lambda item: item[0].casefold()))
 
     def listings(self, model: str) -> tuple[str, list[Listing]]:
         """Give a model's name, and tables of its rows and of the best methods on it."""
         known = self.every()
         wanted = {model.casefold(), hub_id(model).casefold()}
-        for name, sightings in known.items():
-            if wanted & {name.casefold(), *(one.label.casefold() for one in sightings)}:
-                return name, list(_listings(sightings))
+        for name, places in known.items():
+            if wanted & {name.casefold(), *(one.label.casefold() for one in places)}:
+                return name, list(_listings(places))
         raise NotFound(f"No board has a result for the model {quote(model)}.")
 
     def _find(self, standings: Standings) -> Iterator[tuple[str, str]]:
@@ -239,11 +239,11 @@ class KnownModels:
                 yield title, hub_id(self._server.result(cell).provenance.model or title, track)
 
 
-def _listings(sightings: list[Sighting]) -> Iterator[Listing]:
-    for standings in dict.fromkeys(one.standings for one in sightings):
+def _listings(places: list[ModelOnBoard]) -> Iterator[Listing]:
+    for standings in dict.fromkeys(one.standings for one in places):
         for metric in standings.board.metrics:
             offered = standings.models(metric)
-            labels = [s.label for s in sightings if s.standings is standings and s.label in offered]
+            labels = [s.label for s in places if s.standings is standings and s.label in offered]
             if not labels:
                 continue
             rows = [row for row in standings.published if row.model in labels]
