@@ -243,6 +243,8 @@ def test_the_decimal_mark_is_the_one_that_the_key_shows(read, separator, answers
         (answer_key(",", ["1,250", "0,125", "0.5"]), "'1,250', whose mark could set off"),
         (answer_key(",", ["['4', 'four']"]), "should be one answer"),
         (answer_key(",", ["1", "#DIV/0!"]), "line 3: 'answer' is '#DIV/0!', which is no answer"),
+        (answer_key(",", ["(1,2)", "(3)"]), "line 3: .*could be a negative number. Write -3 or 3"),
+        (answer_key(",", ["2.5-"]), "Write -2.5 or 2.5"),
         ("question,answer_index\nq,1", "holds positions, but no column holds options"),
         ("question,answer\nq,1\nq,2", "line 3: the same question has another answer"),
         ('query,choices,gold\nq,x|y,"[0, 1]"', "'gold' should be a position"),

@@ -342,6 +342,7 @@ _FORMS = {
     "pair": r"\d+,\d+",  # 2,5 is two and a half, or the two roots of an equation
 }
 _NO_VALUE = re.compile(r"NaN|nan|[Nn]/[Aa]|NULL|#N/A|#[A-Z/0]+[!?]")  # as programs mark a gap
+_LEDGER_NEGATIVE = re.compile(r"\((\d+(?:\.\d+)?)\)|(\d+(?:\.\d+)?)-")  # (3) or 3-
 _LIST = re.compile(r"\d,\s?-\d|\d,\s\d|\d,\d\d?,\d|\\[a-z]{2}")
 
 
@@ -383,6 +384,12 @@ def _value(row: TableRow, column: str) -> str:
     answer = as_text(cell)
     if _NO_VALUE.fullmatch(answer):
         raise row.error(f"{column!r} is {quote(answer)}, which is no answer")
+    if negative := _LEDGER_NEGATIVE.fullmatch(answer):
+        number = negative[1] or negative[2]
+        raise row.error(
+            f"{column!r} is {quote(answer)}, which could be a negative number. "
+            f"Write -{number} or {number}"
+        )
     boxed = read_math(answer) if "\\boxed" in answer else None
     return boxed or answer.rpartition("####")[2].strip()
 
