@@ -210,6 +210,13 @@ def test_a_labs_experiment_needs_only_two_tables(run, chat, lab, cli, tmp_path):
     assert again["scores"] == result["scores"]
 
 
+def test_an_item_is_one_item_in_any_letter_case(run, tmp_path):
+    rows = (1, "plums", "a", "Why?", "Round|Flat"), (2, "Plums", "b", "How?", "Round|Flat")
+    file = table(tmp_path / "stimuli.csv", "ID,Item,Condition,Prompt,Options", *rows)
+    record = result_of(run("--data", file, "--limit", 1))["details"]["experiments"]["custom"]
+    assert [cell["item"] for cell in record["cells"]] == ["plums", "plums"]
+
+
 @pytest.mark.parametrize(
     ("rows", "message"),
     [

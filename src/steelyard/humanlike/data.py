@@ -237,8 +237,9 @@ def _user_trial(
 ) -> Trial:
     try:
         trial = trial_of(row, cell, official)
+        item = names.spell("item", trial.stimulus.item)
         condition = names.spell("condition", trial.stimulus.condition)
-        trial = replace(trial, stimulus=replace(trial.stimulus, condition=condition))
+        trial = replace(trial, stimulus=replace(trial.stimulus, item=item, condition=condition))
         if trial.design is None:
             if trial.prompt is None:
                 raise SteelyardError(

@@ -111,7 +111,7 @@ def read_closed(answers: Mapping[str, str], reply: str) -> Coding:
 
 
 def _text(reply: object) -> str:
-    """Tables hand over an empty reply as None or NaN, and an option's number as an integer."""
+    """Read a reply as text. A table may give None or NaN for none, or an option's number."""
     if reply is None or (isinstance(reply, float) and math.isnan(reply)):
         return ""
     if type(reply) is int:

@@ -179,7 +179,7 @@ def _assertion(sentence: str) -> _Assertion:
 
 
 def _unless_rivals(listed: re.Match[str]) -> str:
-    """Answers named side by side repeat the question or hedge; they assert nothing."""
+    """Drop a list of different answers, since it repeats the question or hedges."""
     return listed[0][0] if len(set(_MARKS.findall(listed[0]))) == 1 else "either"
 
 
@@ -278,7 +278,7 @@ class _ClosedQuestion:
         return any(word not in self._openers and not word.isdigit() for word in said)
 
     def _may_number_option(self, reply: str) -> bool:
-        """A "2. " ends a sentence only until an option follows it."""
+        """Tell whether a last "2. " may yet number an option, and not end a sentence."""
         *before, tail = _NUMBER_STOP.split(reply)
         return bool(before) and not self._moves_on(clean(tail))
 
