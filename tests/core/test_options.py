@@ -10,7 +10,7 @@ import pytest
 from cyclopts import App
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from steelyard import SteelyardError
 from steelyard.cli.main import app
@@ -156,3 +156,19 @@ def test_a_recorded_command_parses_to_the_same_options(model, stops):
 def test_local_and_endpoint_options_do_not_mix(keywords, message):
     with pytest.raises(SteelyardError, match=message):
         GenerationOptions(**keywords)
+
+
+def test_an_empty_path_is_no_path():
+    assert Walk(folder="").folder is None
+    assert Walk(folder=".").folder == Path()
+
+
+def test_errors_name_a_missing_flag_and_a_plain_bound():
+    class Climb(Walk):
+        top_speed: PositiveFloat
+        """How fast to go."""
+
+    with pytest.raises(SteelyardError, match=r"\(--top-speed\) is required"):
+        Climb()
+    with pytest.raises(SteelyardError, match="top speed must be above 0, not -1"):
+        Climb(top_speed=-1)

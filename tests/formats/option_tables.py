@@ -7,6 +7,7 @@ A page asks for a table with `<!-- options: circuits discover, circuits evaluate
 import re
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from cyclopts import App
@@ -59,14 +60,17 @@ def _default(argument):
     return ", ".join(f"`{member}`" for member in members)
 
 
+@cache
 def _shared():
+    shared = []
     for kind in SHARED:
 
         def command(*, options=None): ...
 
         command.__annotations__["options"] = kind
         command.__kwdefaults__["options"] = kind()
-        yield from options_of(App(default_command=command))
+        shared += options_of(App(default_command=command))
+    return list(dict.fromkeys(shared))
 
 
 def _command(name):
@@ -77,7 +81,7 @@ def _command(name):
 
 
 def table(request):
-    shared = list(dict.fromkeys(_shared()))
+    shared = _shared()
     if request == "shared":
         return _markdown(["Option", "Default", "Meaning"], [option.cells() for option in shared])
     names = [name.strip() for name in request.split(",")]

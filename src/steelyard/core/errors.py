@@ -76,12 +76,13 @@ def explain_option(error: "ValidationError") -> str:
         return str(context["error"])
     name = str(problem["loc"][0] if problem["loc"] else "options").replace("_", " ")
     if problem["type"] == "missing":
-        return f"The option {name} is required."
+        return f"The option {name} (--{name.replace(' ', '-')}) is required."
     for bound in _BOUNDS.keys() & context.keys():
         relation, limit = _BOUNDS[bound], context[bound]
         if bound == "gt" and isinstance(limit, int):
             relation, limit = "at least", limit + 1
-        return f"The {name} must be {relation} {limit}, not {problem['input']}."
+        shown = str(limit).removesuffix(".0")
+        return f"The {name} must be {relation} {shown}, not {problem['input']}."
     rule = problem["msg"].removeprefix("Input ").partition(", unable")[0]
     if not rule.startswith(("must", "should")):
         rule = f"is not valid ({rule})"

@@ -10,6 +10,7 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from functools import wraps
+from pathlib import Path
 from typing import (
     TYPE_CHECKING,
     Annotated,
@@ -128,6 +129,13 @@ class Options(BaseModel):
         if isinstance(value, list | tuple):
             return [choose(kind, member, choices) for member in value]
         return choose(kind, value, choices)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_empty_paths(cls, value: Any, info: ValidationInfo) -> Any:
+        """Read an optional path that is "" as not given. `Path("")` would be the working folder."""
+        is_optional_path = cls.model_fields[info.field_name or ""].annotation == Path | None
+        return None if is_optional_path and isinstance(value, str) and not value else value
 
     @classmethod
     def marked(cls, *marks: Mark) -> list[str]:

@@ -115,7 +115,6 @@ MAX_LENGTH = 2_000
 _MARKED = re.compile(r"[\[<*`\\&$=_]")
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1f\xad\u200b\u200e\u200f\u2060]")
 _FOOTNOTE = r"[\d*†‡§, ]{1,3}|[a-z]"
-_BRACES = r"\{((?:[^{}]|\{[^{}]*\})*)\}"
 _SYMBOLS = {
     "pm": "±",
     "dagger": "†",
