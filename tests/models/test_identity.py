@@ -6,6 +6,7 @@ import os
 import shutil
 
 import pytest
+import torch
 
 from steelyard import SteelyardError, load_model
 from steelyard.models import ModelSpec, identity, names
@@ -76,3 +77,16 @@ def test_transformer_lens_files_are_known_by_their_weights(tmp_path):
     weights = lens.random_weights(lens.CONFIG)
     first = ids(weights)
     assert first.isdisjoint(ids(weights | {"embed.W_E": weights["embed.W_E"] + 1}))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "edit", [torch.neg, lambda w: w.flip(0), lambda w: w.flip(1)], ids=["sign", "rows", "columns"]
+)
+def test_a_model_in_memory_is_another_after_its_weights_are_rearranged(folder, dtype, edit):
+    model = load_model(folder, dtype=dtype)
+    weight, before = model.module.lm_head.weight.data, weights_id(model)
+    weight.copy_(edit(weight))
+    assert weights_id(model) != before
+    weight.copy_(edit(weight))
+    assert weights_id(model) == before

@@ -1,6 +1,7 @@
 """Telling one model's weights from another's, so that stored work is reused only for the same."""
 
 import hashlib
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -135,9 +136,9 @@ def fingerprint(values: Sequence[object]) -> str:
 
 def _parts(value: object) -> Iterator[object]:
     if isinstance(value, Tensor):
-        # Adding the bits as integers needs no copy, and gives one sum in any order.
-        bits = value.view(_INTEGERS[value.itemsize])
-        yield value.shape, int(bits.sum(dtype=bits.dtype))
+        # A sum would be quicker, but blind to shuffled rows and flipped signs: common controls.
+        bits = value.detach().cpu().contiguous().view(_INTEGERS[value.itemsize])
+        yield value.shape, zlib.crc32(bits.numpy().data)
     elif isinstance(value, torch.nn.Module):
         yield type(value).__name__
         yield from _parts(list(value.buffers()))
