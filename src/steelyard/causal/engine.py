@@ -256,7 +256,6 @@ class TraceCache:
         return TracedBatch(self._decoder, self._plan, pairs, found)
 
     def close(self) -> None:
-        """Free the kept traces."""
         self._traces, self._room = {}, 0
 
 

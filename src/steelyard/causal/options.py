@@ -255,7 +255,6 @@ class CausalVerifyOptions(CellOptions):
 
     @property
     def policy(self) -> CodePolicy:
-        """The policy that these options describe."""
         return CodePolicy(
             trusted=self.trust_code,
             private=self.private_data,

@@ -85,7 +85,7 @@ class ScoredPairs:
         return table
 
 
-class SiteScores(NamedTuple):
+class ScoreSummary(NamedTuple):
     """Holds the overall scores by name, and each site's score."""
 
     scores: dict[str, Score]
@@ -100,7 +100,7 @@ def summarise(
     *,
     baselines: Mapping[str, Floats] | None = None,
     seed: int = 0,
-) -> SiteScores:
+) -> ScoreSummary:
     """Compute `best`, `average` and each site's score. `scores` and baselines are [pairs, sites].
 
     Whole rows are resampled, since a row's pairs share their base, and the best position and layer
@@ -120,7 +120,7 @@ def summarise(
 
     table = scored.sums(np.hstack([scores, *baselines.values()]))
     found = _with_intervals(table, statistics, metric, seed)
-    return SiteScores(found, [found.pop(str(site)) for site in range(n_sites)])
+    return ScoreSummary(found, [found.pop(str(site)) for site in range(n_sites)])
 
 
 def selected_scores(

@@ -99,7 +99,6 @@ class Study:
 
     @cached_property
     def test(self) -> FilteredPairs:
-        """Filter the pairs that are scored."""
         return self._split(self.inputs.test)
 
     @cached_property
@@ -109,7 +108,6 @@ class Study:
 
     @cached_property
     def train(self) -> FilteredPairs:
-        """Filter the training pairs."""
         pairs = self.inputs.train
         return self.test if pairs is self.inputs.test else self._split(pairs)
 
@@ -127,7 +125,6 @@ class Study:
 
     @cached_property
     def objective(self) -> Objective:
-        """Choose the task's measure."""
         if self.linear_model is None:
             return InterchangeAccuracy(self.runner, self.task)
         return SquaredError(LogitDifference(self.runner, self.task), self.linear_model)

@@ -444,7 +444,7 @@ def _for_model(
         )
     chosen = [c for c in alike if c.manifest is None or c in exact or not exact]
     layout.warnings += [
-        f"{cell.folder} was trained on {cell.model.name}, and is held to {name}."
+        f"{cell.folder} was trained on {cell.model.name}, and is used with {name}."
         for cell in chosen
         if cell.manifest and cell not in exact
     ]
