@@ -123,15 +123,15 @@ def score_gaps(ours: circuits.Circuit, values: dict[str, float]) -> dict[str, fl
 
 def race(ask: Ask, job: str, ours: Callable[[], object], batch_size: int, rounds: int) -> str:
     """A row of the table of times."""
-    own_times, peer_times = [], []
+    our_times, peer_times = [], []
     for _ in range(rounds):
         start = time.perf_counter()
         ours()
-        own_times.append(time.perf_counter() - start)
+        our_times.append(time.perf_counter() - start)
         peer_times.append(ask(job=job, batch_size=batch_size)["seconds"])
-    ratios = np.divide(peer_times, own_times)
+    ratios = np.divide(peer_times, our_times)
     return (
-        f"| {JOBS[job]} | {statistics.median(own_times):.2f} | {statistics.median(peer_times):.2f} "
+        f"| {JOBS[job]} | {statistics.median(our_times):.2f} | {statistics.median(peer_times):.2f} "
         f"| {batch_size} | {np.median(ratios):.1f} | {ratios.min():.1f} to {ratios.max():.1f} |"
     )
 

@@ -169,7 +169,7 @@ def test_one_pair_gives_no_interval(llama, pairs, found):
 def test_unlike_runs_are_refused_before_any_work(
     llama, pairs, found, runs, monkeypatch, n, options, message
 ):
-    monkeypatch.delattr(running, "score_ranking")
+    monkeypatch.setattr(running, "score_ranking", lambda *_: pytest.fail("a circuit was run"))
     with pytest.raises(SteelyardError, match=f"differ in {message}"):
         compare([runs["random"], found["eap"]], llama, pairs[:n], **options)
 
@@ -266,3 +266,13 @@ def test_no_winner_is_named_across_dtypes(runs):
     runs["eap"].provenance.dtype = "bfloat16"
     grid = view(compare({name: runs[name] for name in ("random", "eap")})).summary[1]
     assert (grid.rows[0][2], grid.rows[0][4]) == ("unclear (dtypes differ)",) * 2
+
+
+def test_naming_the_data_alone_takes_the_default_model_as_the_command_does(
+    llama, pairs_file, found, monkeypatch
+):
+    named = []
+    monkeypatch.setattr(ModelSpec, "check", lambda spec: llama.module.config)
+    monkeypatch.setattr(ModelSpec, "load", lambda spec: named.append(spec.name) or llama)
+    compare([found["eap"], found["eap-ig-inputs"]], task="custom", data=pairs_file)
+    assert named == ["openai-community/gpt2"]

@@ -155,8 +155,8 @@ def test_an_interrupted_process_keeps_what_it_finished(cli, words, tmp_path, sto
 def test_a_failing_cell_loses_no_other(cli, words, llama, tmp_path):
     broken = shutil.copytree(llama.name, tmp_path / "broken")
     (broken / "model.safetensors").write_bytes(b"half")
-    (own := tmp_path / "own.py").write_text("def bad(problem):\n    raise KeyError('[b]<b>')\n")
-    words = [*words[:2], "--model", broken, *words[2:], "--method", f"{own}:bad,eap"]
+    (script := tmp_path / "mine.py").write_text("def bad(problem):\n    raise KeyError('[b]<b>')\n")
+    words = [*words[:2], "--model", broken, *words[2:], "--method", f"{script}:bad,eap"]
     code, out, err = cli(*words, "--report", tmp_path / "r.html")
     result = Result.load(tmp_path / "run/result.json")
     assert (code, out.count("failed"), "Traceback" in err) == (2, 6, False)
@@ -168,7 +168,7 @@ def test_a_failing_cell_loses_no_other(cli, words, llama, tmp_path):
         check_finished(result)
 
     shutil.copy(f"{llama.name}/model.safetensors", broken)
-    own.write_text("import torch\nbad = lambda problem: torch.rand(problem.graph.shape)\n")
+    script.write_text("import torch\nbad = lambda problem: torch.rand(problem.graph.shape)\n")
     code, _, err = cli(*words)
     assert (code, err.count("eap on custom/net: already done")) == (0, 2)
 
@@ -276,3 +276,11 @@ def test_the_results_of_a_run_are_compared_with_their_overlap(run, tmp_path):
             for circuit in (eap, load_circuit(file))
         )
         assert difference["overlap"][name]["edges"][8] == torch.logical_and(*halves).sum()
+
+
+def test_torchs_dtype_and_device_are_spelled_in_the_command(llama, data, tmp_path, cli):
+    objects = {"dtype": torch.float64, "device": torch.device("cpu")}
+    result = run_grid("random", "custom", llama.name, tmp_path / "run", data=data, **objects)
+    assert "--dtype float64 --device cpu" in result.provenance.command
+    _, again, _ = cli(*shlex.split(result.provenance.command)[1:], "--json")
+    assert Result(**json.loads(again)) == result

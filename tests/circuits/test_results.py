@@ -39,7 +39,7 @@ def made(llama, tmp_path_factory):
         eap.discovery,
         circuits.ensemble([eap, random]).discovery,
         evaluation,
-        BOARD.redact(evaluation),
+        BOARD.redact(evaluation).typed(),
         circuits.auroc(random, eap.greedy(20)),
         circuits.draw(eap, top=5),
         circuits.train_ablation(llama, pairs, steps=1).training,
@@ -58,6 +58,9 @@ def test_a_saved_result_comes_back_as_its_kind_with_its_tables(made, tmp_path, k
     assert {name: len(loaded.to_frame(name)) for name in KINDS[kind]} == KINDS[kind]
     assert loaded.view().title in loaded._repr_html_()
     assert len(repr(loaded)) < 500
+    for name, n_rows in KINDS[kind].items():
+        assert len(loaded.to_csv(table=name).splitlines()) == 1 + n_rows
+        assert loaded.to_latex(table=name).count(r"\\") == 1 + n_rows
 
 
 def test_the_tables_of_an_evaluation_hold_its_numbers(made):

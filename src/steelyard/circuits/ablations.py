@@ -1,6 +1,6 @@
 """The five ablations: their constants, and the files and training of the optimal one.
 
-The optimal ablation (Li and Janson, 2024) is the constants that the model misses least. As in MIB,
+The optimal ablation (Li and Janson, 2024) is the constants that hurt the model least. As in MIB,
 each sublayer's vectors are trained with the rest of the model intact, on next-token cross-entropy
 over the clean prompts, starting from the mean outputs.
 """
@@ -110,10 +110,8 @@ def _train(
     advance(optimiser.done)
     while optimiser.done < steps and len(notes["losses"]) - notes["losses"].argmin() <= _PATIENCE:
         with optimiser.step() as generator:
-            chosen = torch.randperm(len(prompts), generator=generator)[:size].tolist()
-            ablated_losses(
-                decoder, [prompts[i] for i in chosen], sublayer, vectors
-            ).mean().backward()
+            chosen = [prompts[i] for i in torch.randperm(len(prompts), generator=generator)[:size]]
+            ablated_losses(decoder, chosen, sublayer, vectors).mean().backward()
         if optimiser.done % _CHECK_EVERY == 0 or optimiser.done == steps:
             losses = torch.cat([notes["losses"], check()[None].cpu()])
             is_best = losses.argmin() == len(losses) - 1

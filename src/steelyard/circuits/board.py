@@ -205,7 +205,7 @@ def redact(result: Result) -> Result:
     """Keep only the rounded aggregates of a Result on private data."""
     named = result.details | {"cell": str(cell_of_result(result))}
     whole = result.model_copy(update={"details": named})
-    return redaction.redact(whole, _DIGITS, _DETAILS, _SETTINGS, digits=2).typed()
+    return redaction.redact(whole, _DIGITS, _DETAILS, _SETTINGS, digits=2)
 
 
 def verify(entry: Entry, offer: Offer) -> Verdict:
@@ -225,11 +225,8 @@ def run(entry: Entry, name: str, offer: Offer, workplace: Workplace) -> Result:
     """Score one cell of a submission."""
     cells, models, options = _read_offer(offer)
     by_name = {str(cell): cell for cell in cells}
-    cell, split, data = (
-        by_name[choose("cell", name, by_name)],
-        options.split,
-        hosting.data_kind(offer),
-    )
+    cell = by_name[choose("cell", name, by_name)]
+    split, data = options.split, hosting.data_kind(offer)
 
     def generate(secret: int) -> dict[str, list[dict[str, Any]]]:
         return {f"{cell.task}/{split}.jsonl": secret_rows(TASKS[cell.task], split, secret)}
@@ -272,7 +269,7 @@ def _with_seen(stated: str, cells: Iterable[Result]) -> str:
     return f"{stated}, {NOT_HELD_OUT}" if is_seen and NOT_HELD_OUT not in stated else stated
 
 
-def _ours(result: Result, file: Path) -> Iterator[Row]:
+def _rows_of_result(result: Result, file: Path) -> Iterator[Row]:
     """Read the rows of one of Steelyard's Results."""
     details = result.details
     if "differences" in details:  # a comparison, whose runs have files of their cell
@@ -327,7 +324,7 @@ class _MibFile(BaseModel):
     results: list[_MibModel]
 
 
-def _published(record: Mapping[str, Any], file: Path) -> Iterator[Row]:
+def _rows_of_mib_file(record: Mapping[str, Any], file: Path) -> Iterator[Row]:
     """Read the row of a result file of MIB's leaderboard."""
     if not {"method_name", "results"} <= record.keys():
         return
@@ -390,6 +387,6 @@ BOARD: Board = hosting.AssembledBoard(
     conditions=conditions,
     redact=redact,
     view=view,
-    readers=hosting.Readers("circuits", _ours, _published),
+    readers=hosting.Readers("circuits", _rows_of_result, _rows_of_mib_file),
     jobs=__name__,
 )

@@ -77,6 +77,7 @@ class Graph:
         return shapes[level]
 
     def head_sources(self, layer: int) -> slice:
+        """Locate a layer's heads among the sources. Its MLP comes next."""
         start = 1 + layer * (self.n_heads + 1)
         return slice(start, start + self.n_heads)
 
@@ -93,6 +94,7 @@ class Graph:
         return slices
 
     def head_receivers(self, layer: int) -> slice:
+        """Locate a layer's queries, keys and values among the receivers. Its MLP comes next."""
         start = layer * (3 * self.n_heads + 1)
         return slice(start, start + 3 * self.n_heads)
 

@@ -1,4 +1,4 @@
-"""Works with several circuits at once: `compare` sets them side by side, `ensemble` averages."""
+"""Operations on a named set of circuits: `compare` tells them apart, `ensemble` averages them."""
 
 import math
 import os
@@ -84,7 +84,7 @@ def compare(
     words = ["compare", *paths, *named] if len(paths) == len(given) else None
     if not fresh:
         runs, source = saved, _shared_provenance(saved, words, options.seed)
-    elif model is None or "model" not in options.model_fields_set:
+    elif model is None or options.model_fields_set.isdisjoint(("model", "task", "data")):
         raise SteelyardError(
             f"{next(iter(fresh))} has not been evaluated, so compare needs a model and pairs."
         )
@@ -160,13 +160,16 @@ def _comparison(
         details={
             "runs": {name: run.model_dump() for name, run in runs.items()},
             "differences": differences,
-            "warnings": [*_inherited(runs, saved), *map(warn, _doubts(runs, ranked))],
+            "warnings": [
+                *_run_warnings(runs, saved),
+                *map(warn, _comparison_warnings(runs, ranked)),
+            ],
         },
         provenance=source,
     )
 
 
-def _inherited(runs: Mapping[str, Result], saved: Mapping[str, Result]) -> Iterator[str]:
+def _run_warnings(runs: Mapping[str, Result], saved: Mapping[str, Result]) -> Iterator[str]:
     """Repeat the runs' warnings once each, naming the runs unless all of them gave it."""
     holders: dict[str, list[str]] = {}
     for name, run in runs.items():
@@ -177,7 +180,7 @@ def _inherited(runs: Mapping[str, Result], saved: Mapping[str, Result]) -> Itera
         yield warn(named) if saved.keys() >= set(names) else named  # `evaluate` gave the others
 
 
-def _doubts(runs: Mapping[str, Result], known: Container[str]) -> Iterator[str]:
+def _comparison_warnings(runs: Mapping[str, Result], known: Container[str]) -> Iterator[str]:
     if lost := [name for name in runs if name not in known]:
         yield (
             f"There is no overlap for {', '.join(lost)}: it needs the file of scores that was "
@@ -364,7 +367,7 @@ def _circuits_of(run: Result, saved_at: str | None) -> dict[str, Circuit] | None
     recorded = run.details.get("circuit_hash")
     hashes = recorded if isinstance(recorded, dict) else dict.fromkeys(OBJECTIVES, recorded)
     found: dict[str, Circuit] = {}
-    for path in dict.fromkeys(_places(run, saved_at)):
+    for path in dict.fromkeys(_likely_circuit_files(run, saved_at)):
         with suppress(SteelyardError, OSError):
             if path.is_file():
                 circuit = load_circuit(path)
@@ -374,7 +377,7 @@ def _circuits_of(run: Result, saved_at: str | None) -> dict[str, Circuit] | None
     return None
 
 
-def _places(run: Result, saved_at: str | None) -> Iterator[Path]:
+def _likely_circuit_files(run: Result, saved_at: str | None) -> Iterator[Path]:
     result = as_path(saved_at).absolute() if saved_at else None
     with suppress(ValueError, IndexError):
         named = as_path(shlex.split(run.provenance.command or "")[3])  # steelyard circuits evaluate
@@ -441,7 +444,7 @@ def ensemble(
             members.items(), shares.tolist(), raw.abs().nanmean(1).tolist(), strict=True
         )
     ]
-    notes = list(map(warn, _ensemble_doubts(list(members), raw.nan_to_num(), options.scale)))
+    notes = list(map(warn, _ensemble_warnings(list(members), raw.nan_to_num(), options.scale)))
     paths = [member.path for member in members.values() if member.path]
     is_repeatable = len(paths) == len(members)
     words = ["circuits", "ensemble", *paths, "--out", out] if out and is_repeatable else None
@@ -524,7 +527,7 @@ def _member_scores(name: str, member: Circuit, level: Level) -> Tensor:
     return scores
 
 
-def _ensemble_doubts(names: Sequence[str], raw: Tensor, scale: str) -> Iterator[str]:
+def _ensemble_warnings(names: Sequence[str], raw: Tensor, scale: str) -> Iterator[str]:
     unsigned = [name for name, scores in zip(names, raw, strict=True) if scores.min() >= 0]
     if 0 < len(unsigned) < len(names) and scale != "rank":
         yield (

@@ -59,7 +59,7 @@ from steelyard.core.progress import note
 from steelyard.core.result import Result, Score
 from steelyard.core.units import Output, Store, Unit, run_units
 from steelyard.tasks.loading import choose_task
-from steelyard.tasks.submissions import shared_provenance
+from steelyard.tasks.mib import shared_provenance
 
 _Place = tuple[str | None, Cell]  # a row and a column of the table
 
@@ -91,10 +91,11 @@ def run_grid(
     if out is None:
         raise SteelyardError("Name a folder for the run with `out`.")
     check_name(out, "a folder")
-    chosen = _first(methods, options.method, "eap-ig-inputs")
+    chosen = _first_given(methods, options.method, "eap-ig-inputs")
     rows = read_rows(chosen, options.level, options.metric)
-    names = list(dict.fromkeys(map(choose_task, split_names(_first(tasks, options.task, "ioi")))))
-    sources = read_models(_first(models, options.model, "gpt2"))
+    asked = split_names(_first_given(tasks, options.task, "ioi"))
+    names = list(dict.fromkeys(map(choose_task, asked)))
+    sources = read_models(_first_given(models, options.model, "gpt2"))
     if not (rows and names and sources):
         raise SteelyardError("Name at least one method, one task and one model.")
     if options.revision is not None and len(sources) > 1:
@@ -112,7 +113,7 @@ def run_grid(
     for cell, row in product(cells, rows):
         scored = load(cell.task)
         train = load(cell.task, split="train", limit=row.counts.get("pairs", n_train))
-        patching = partial(patching_of, options, vectors[cell], level=row.level)
+        patching = partial(cell_options, options, vectors[cell], level=row.level)
         each: list[tuple[str, ...]] = [(name,) for name in row.method.objectives]
         for served in each or [OBJECTIVES]:
             job = partial(CellJob, row.name, cell, served, pinned[cell.model], progress=progress)
@@ -139,7 +140,7 @@ def run_grid(
     return result
 
 
-def _first(*values: Any) -> Any:
+def _first_given(*values: Any) -> Any:
     return next(value for value in values if value is not None)
 
 
@@ -452,7 +453,7 @@ def _recover(files: Sequence[Path], protocol: str) -> Output:
     return Output(auroc(*files, protocol=protocol).model_dump())
 
 
-def patching_of(options: PatchOptions, file: Path | None, **changes: Any) -> PatchOptions:
+def cell_options(options: PatchOptions, file: Path | None, **changes: Any) -> PatchOptions:
     """Narrow a grid's options to one cell's, which name its file only if the ablation reads it."""
     is_optimal = changes.get("ablation", options.ablation) == "optimal"
     return options.part(PatchOptions, ablation_file=file if is_optimal else None, **changes)
@@ -479,7 +480,7 @@ def _run_model(
         found[outcome.index] = circuit = outcome.files[_CIRCUIT]
         parent = OBJECTIVE_FOLDERS[job.objectives[0]] if row.method.objectives else ""
         target = folder / row.folder / parent / job.cell.folder / _CIRCUIT
-        table.warnings += _lay_out(circuit, target, store)
+        table.warnings += _place_circuit(circuit, target, store)
         table.warnings += [f"{job.cell}, train: {w}" for w in outcome.value["details"]["warnings"]]
 
     left = [(jobs[index][0], jobs[index][2], found[index]) for index in sorted(found)]
@@ -491,7 +492,7 @@ def _run_model(
             result.save(results / f"{job.cell.folder}.json")
 
 
-def _lay_out(circuit: Path, target: Path, store: Store) -> list[str]:
+def _place_circuit(circuit: Path, target: Path, store: Store) -> list[str]:
     """Copy a circuit to where MIB's scripts look. A file that no run made is renamed, not lost."""
     make_folder(target.parent)
     notes = []

@@ -25,6 +25,7 @@ Level = Literal["edge", "node", "neuron"]
 Ablation = Literal["patching", "zero", "mean", "mean-positional", "optimal"]
 MetricName = Literal["logit-difference", "probability-difference", "kl"]
 Selection = Literal["top-n", "greedy"]
+Scale = Literal["magnitude", "rank", "none"]
 Steps = Annotated[int, Field(ge=1, le=10**6)]
 
 if TYPE_CHECKING:
@@ -48,21 +49,12 @@ _ALIASES: dict[str, dict[str, str]] = {
     },
     "scale": {"plain": "none", "ranks": "rank"},
 }
-_CHOICES = {
-    "level": LEVELS,
-    "metric": get_args(MetricName),
-    "scale": ("magnitude", "rank", "none"),
-}
+_CHOICES = {"level": LEVELS, "metric": get_args(MetricName), "scale": get_args(Scale)}
 
 
 def choose_level(name: str) -> Level:
     """Find the level that `name` spells."""
     return cast(Level, choose("level", name, LEVELS, _ALIASES["level"]))
-
-
-def choose_metric(name: str) -> str:
-    """Find the metric that `name` spells."""
-    return choose("metric", name, _CHOICES["metric"], _ALIASES["metric"])
 
 
 def discovery_limit(limit: int | None, data: object) -> int | None:
@@ -86,6 +78,9 @@ class LevelOptions(Options):
     def repeat(self, words: Sequence[str], **used: Any) -> str | None:
         """Write the `steelyard circuits` command with the values used. Lists get commas."""
         joined = {k: ",".join(v) or None for k, v in used.items() if isinstance(v, list)}
+        for name in ("dtype", "device"):  # from Python, these may be torch's objects
+            if value := getattr(self, name, None):
+                used[name] = str(value).removeprefix("torch.")
         return self.model_copy(update=used | joined).command(["circuits", *words])
 
 
@@ -93,7 +88,8 @@ class BatchOptions(SeedOptions, ProtocolOptions):
     """The options of anything that runs a model on pairs."""
 
     batch_size: Annotated[PositiveInt | None, SPEED_ONLY, BOARD] = None
-    """Pairs in a batch. By default, as many as fit in memory."""
+    """Pairs in a batch. By default, as many as fit in memory. Apart from rounding, it changes only
+    the methods mask and ugs."""
 
 
 class PatchOptions(BatchOptions, LevelOptions):
@@ -115,7 +111,7 @@ class SelectionOptions(LevelOptions):
     """How scores are cut into circuits."""
 
     selection: Selection = "top-n"
-    """Take the best edges, or grow each circuit greedily from the logits."""
+    """Take the best edges, or grow each circuit from the logits by the best edge into it."""
 
 
 class DiscoverOptions(TaskOptions, PatchOptions):
@@ -195,7 +191,7 @@ class AurocOptions(ProtocolOptions):
 class EnsembleOptions(LevelOptions):
     """The options of `ensemble`."""
 
-    scale: Literal["magnitude", "rank", "none"] = "magnitude"
+    scale: Scale = "magnitude"
     """Before averaging, divide each circuit's scores by their mean magnitude, replace them by
     their ranks, or leave them as they are."""
     weights: Annotated[list[float] | None, COMMAND_ONLY, flag("--weight")] = None

@@ -13,8 +13,8 @@ from steelyard.core.errors import SteelyardError
 from steelyard.core.result import DetailsT, Result, ScoreRecord, Tables
 from steelyard.core.result import check_finished as check_finished
 from steelyard.models.names import short_name
-from steelyard.tasks.submissions import SubmissionVerdict, VerdictDetails
-from steelyard.tasks.submissions import check_valid as check_valid
+from steelyard.tasks.mib import SubmissionVerdict, VerdictDetails
+from steelyard.tasks.mib import check_valid as check_valid
 from steelyard.tasks.tokens import UsedPairs
 
 _ONE_FOR_EACH_SIZE = Field(min_length=len(SIZES), max_length=len(SIZES))
@@ -99,7 +99,9 @@ class SubmittedCircuits(TypedDict):
     circuits: list[SubmittedCircuit]
 
 
-class _Placed(TypedDict):
+class _ScoredDetails(TypedDict):
+    """What the details of any scored circuit may hold."""
+
     warnings: list[str]
     submission: NotRequired[SubmittedCircuits]
     label: NotRequired[str]  # a user may set this, to name the circuit in tables and charts
@@ -118,7 +120,7 @@ class DiscoveryDetails(CircuitSketch):
     warnings: list[str]
 
 
-class EvaluationDetails(CircuitSketch, _Placed):
+class EvaluationDetails(CircuitSketch, _ScoredDetails):
     """The details of an `Evaluation`: `curves` for a ranking, or the edge counts of one circuit."""
 
     curves: NotRequired[dict[str, FaithfulnessCurve]]
@@ -134,7 +136,7 @@ class EvaluationDetails(CircuitSketch, _Placed):
     circuit_hash: str | dict[str, str]
 
 
-class PublishedCurvesDetails(_Placed):
+class PublishedCurvesDetails(_ScoredDetails):
     """The details of `PublishedCurves`."""
 
     curves: dict[str, FaithfulnessCurve]
@@ -159,7 +161,7 @@ class RocPoints(RocRates):
     recall: NotRequired[list[float]]
 
 
-class RecoveryDetails(_Placed):
+class RecoveryDetails(_ScoredDetails):
     """The details of a `Recovery`. Redaction leaves out the hash."""
 
     roc: RocPoints
@@ -252,7 +254,7 @@ class GridMethod(TypedDict):
     folder: str
 
 
-class GridDetails(_Placed):
+class GridDetails(_ScoredDetails):
     """The details of a `GridResult`. A run has `methods`, and a submission has `submission`."""
 
     rows: list[str | None]

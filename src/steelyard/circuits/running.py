@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
@@ -72,10 +72,10 @@ def discover(
     """
     chosen = choose_method(method)
     level, objective = options.level or chosen.levels[0], options.objective
-    chosen.check(level=level, ablation=options.ablation, metric=options.metric, objective=objective)
-    check_destination(out)
     if chosen.objectives:
         objective = choose("objective", objective or chosen.objectives[0], chosen.objectives)
+    chosen.check(level=level, ablation=options.ablation, metric=options.metric, objective=objective)
+    check_destination(out)
     if pairs is None:
         options = options.replace(limit=discovery_limit(options.limit, options.data))
     metric, steps = chosen.own_metric or METRICS[options.metric], options.steps or chosen.steps or 1
@@ -234,7 +234,7 @@ def evaluate_members(
 class OptimalAblation:
     """The trained vectors [sources, d_model], which `ablation_file` takes, and their record."""
 
-    vectors: Tensor
+    vectors: Tensor = field(repr=False)
     training: AblationTraining
 
 
@@ -314,9 +314,9 @@ def _run_cuts(
         found = scoring.score_curves(
             values[:, 0], values[:, signed], values[:, absolute], seed=seed
         )
-    doubts = [*_weak_effect(found, run), *_inability(task)]
+    notes = [*_weak_effect(found, run), *_inability(task)]
     if n_seen := sum(key in found_with for key in run.prompt_keys):
-        doubts.append(scoring.seen_sentence(n_seen, len(pairs)))
+        notes.append(scoring.seen_sentence(n_seen, len(pairs)))
     details: EvaluationDetails = {
         "task": task,
         "metric": {"full": found.full.record(), "empty": found.empty.record()},
@@ -324,7 +324,7 @@ def _run_cuts(
         "pairs": run.tokens.counts(),
         "seen_pairs": n_seen if found_with else None,
         "whole": run.pairs.is_whole,
-        "warnings": [*run.tokens.warnings, *map(warn, doubts)],
+        "warnings": [*run.tokens.warnings, *map(warn, notes)],
         "per_example": {"full": values[:, -1].tolist(), "empty": values[:, 0].tolist()},
         "circuit_hash": circuit_hash,
         "strongest_edges": [],
@@ -383,6 +383,7 @@ def _inability(task: TaskAccuracy) -> Iterator[str]:
 
 
 def _weak_effect(found: Faithfulness, run: TaskRun) -> Iterator[str]:
+    """Warn if ablating every edge does not clearly hurt the task."""
     metric, ablation = METRICS[run.options.metric], run.options.ablation
     effect, is_patching = found.effect, ablation == "patching"
     if effect.low is not None and effect.high is not None and effect.low <= 0 <= effect.high:
@@ -402,6 +403,7 @@ def _weak_effect(found: Faithfulness, run: TaskRun) -> Iterator[str]:
 def _reversed_signs(
     scores: Tensor, level: Level, found: Faithfulness, run: TaskRun
 ) -> Iterator[str]:
+    """Warn if the scores do well by magnitude but not by sign, and seem to have been negated."""
     cpr, by_magnitude = found.scores["cpr"].value, scoring.area(found.curves["cmd"]["faithfulness"])
     effect = METRICS[run.options.metric].sign * found.effect.value
     # Random scores are at chance too, but they are no better by magnitude.

@@ -12,7 +12,7 @@ from steelyard.circuits.results import CircuitDifference, CircuitSketch, GridRes
 from steelyard.circuits.scoring import NOT_HELD_OUT, SIZES, marked, percent, seen_sentence
 from steelyard.core.result import Result, Score, format_score, provenance_grid
 from steelyard.core.view import GREY, PALETTE, Chart, Grid, View, data_label
-from steelyard.tasks.submissions import verdict_view
+from steelyard.tasks.mib import verdict_view
 
 _TITLES = {"cpr": "CPR (higher is better)", "cmd": "CMD (lower is better)"}
 _LABELS = {

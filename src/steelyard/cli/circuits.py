@@ -234,7 +234,7 @@ def _files_read(options: TaskOptions) -> list[StrPath | None]:
 
 def _check_outside(source: str, output: SavedOutput) -> None:
     from steelyard.circuits.submissions.verification import is_circuit_file
-    from steelyard.tasks.submissions import check_outside
+    from steelyard.tasks.mib import check_outside
 
     check_outside(source, [output.out, output.report], is_circuit_file)
 

@@ -68,7 +68,7 @@ def test_learning_follows_the_seed_and_not_the_order_of_the_rows(llama, method):
 
 
 def test_the_manuals_own_method_is_eap_halfway_along_every_edge(cli, llama, pairs_file, tmp_path):
-    manual = (Path(__file__).parents[2] / "docs" / "methods.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "methods.md").read_text()
     (code,) = re.findall(r"```python\n(import torch\n.*?)```", manual, re.DOTALL)
     (tmp_path / "mine.py").write_text(code)
     inputs = ["--model", llama.name, "--task", "custom", "--data", pairs_file]

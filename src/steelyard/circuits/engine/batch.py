@@ -1,4 +1,4 @@
-"""The clean and the ablated run of a batch of pairs, the task's metrics, and batch sizes.
+"""A batch of pairs: what replaces its ablated outputs, its two plain runs, its metric, its size.
 
 Attention is causal, so under patching every activation before a pair's first differing token is the
 same in the clean run, the counterfactual run and any mix of the two. That prefix is run once, and
@@ -392,10 +392,8 @@ def ablated_losses(
     """Compute next-token cross-entropies with `vectors` in place of a sublayer's outputs."""
     packing = Packing.of([p[:-1] for p in prompts], decoder.device, [0] * len(prompts))
     following = Packing.of([p[1:] for p in prompts], decoder.device, [0] * len(prompts)).tokens
-    output, place = (
-        vectors.sum(0).to(decoder.dtype).expand(packing.n_rows, -1),
-        output_site(sublayer),
-    )
+    output = vectors.sum(0).to(decoder.dtype).expand(packing.n_rows, -1)
+    place = output_site(sublayer)
     if place[1] == "attention_out":
         output = output + decoder.blocks[place[0]].out(
             value_constants(decoder)[place[0]].view(1, -1)

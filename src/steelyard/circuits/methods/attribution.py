@@ -1,4 +1,4 @@
-"""The methods that need no training: attribution patching, exact patching and routes.
+"""The methods that need no training: attribution, exact patching and information flow routes.
 
 An attribution score is (clean - ablated output of a source) . (gradient of the metric), summed over
 tokens. For an edge the gradient is at its receiver's input, and for a node or a neuron at the

@@ -14,9 +14,9 @@ from torch.nn import functional
 from steelyard.circuits.circuit import Graph
 from steelyard.circuits.engine.problem import MaskedModel, Problem
 from steelyard.circuits.methods.attribution import eap_ig_activations, eap_ig_inputs
-from steelyard.core.checkpoint import Checkpoint
 from steelyard.core.errors import SteelyardError
 from steelyard.core.progress import track
+from steelyard.core.units import Checkpoint
 from steelyard.models.memory import batch_budget
 
 

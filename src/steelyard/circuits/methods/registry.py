@@ -13,7 +13,7 @@ from torch import Tensor
 from steelyard.circuits.engine.batch import KL, METRICS, TaskMetric
 from steelyard.circuits.engine.problem import Problem
 from steelyard.circuits.methods import attribution, learned
-from steelyard.circuits.options import ABLATIONS, LEVELS, Level, choose_level, choose_metric
+from steelyard.circuits.options import ABLATIONS, LEVELS, Level
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.files import as_path
 from steelyard.core.plugins import Registry, named
@@ -35,12 +35,15 @@ class Method:
     metrics: tuple[str, ...] = tuple(METRICS)
     """The metrics that it can use; empty if it ignores the caller's choice."""
     own_metric: TaskMetric | None = None
+    """The metric that it always uses, if it ignores the caller's choice."""
     ablates: bool = True
+    """Whether it ablates anything, so that the ablation matters."""
     steps: int | None = None
     """The default number of steps, if it takes any."""
     learns: bool = False
     """Whether it trains on minibatches, so that the batch size matters."""
     objectives: tuple[str, ...] = ()
+    """The scores that it must be trained for one at a time. The first is its default."""
     selection: str = "top-n"
     """How MIB cuts this method's scores."""
 
@@ -55,12 +58,10 @@ class Method:
         """Refuse options that this method cannot use."""
         if objective is not None and not self.objectives:
             raise SteelyardError(f"The method {self.name} has no objective to choose.")
-        if objective is not None:
-            choose("objective", objective, self.objectives)
         asked = (
-            ("level", choose_level(level or self.levels[0]), self.levels),
-            ("ablation", choose("ablation", ablation, ABLATIONS), self.ablations),
-            ("metric", choose_metric(metric), self.metrics),
+            ("level", level or self.levels[0], self.levels),
+            ("ablation", ablation, self.ablations),
+            ("metric", metric, self.metrics),
         )
         for kind, name, known in asked:
             if known and name not in known:

@@ -14,22 +14,22 @@ from steelyard.circuits.cells import (
     split_names,
 )
 from steelyard.circuits.data import PinnedModel, PinnedPairs, ablation_files
-from steelyard.circuits.grid import CellJob, CellTable, patching_of
+from steelyard.circuits.grid import CellJob, CellTable, cell_options
 from steelyard.circuits.options import EvaluateOptions, MembersOptions, SubmissionOptions
 from steelyard.circuits.running import evaluate, evaluate_members
 from steelyard.circuits.submissions import verification
 from steelyard.circuits.submissions.verification import CellFolders
 from steelyard.core.board import refuse
 from steelyard.core.cluster import remote
+from steelyard.core.downloads import Source
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.executor import Executor
 from steelyard.core.files import StrPath
 from steelyard.core.options import accepts
 from steelyard.core.result import Result
-from steelyard.core.sources import Source
 from steelyard.models.names import hub_id
 from steelyard.tasks.loading import choose_task
-from steelyard.tasks.submissions import score_cells
+from steelyard.tasks.mib import score_cells
 
 
 @accepts(SubmissionOptions)
@@ -86,7 +86,7 @@ def evaluate_submission(
     jobs, units = [], []
     for item in sorted(found.valid, key=lambda item: item.entry.cell.model):
         cell, served = item.entry.cell, item.entry.objectives
-        model, patching = pinned[cell.model], patching_of(options, vectors[cell])
+        model, patching = pinned[cell.model], cell_options(options, vectors[cell])
         jobs.append(CellJob(None, cell, served, model, pairs[cell.task], patching, progress))
         units.append(jobs[-1].scoring(item.paths, options.selection, curves=alone))
     with remote(executor, options.cluster) as workers:

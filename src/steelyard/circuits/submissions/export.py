@@ -19,12 +19,9 @@ from steelyard.circuits.options import ExportOptions, LeaderboardOptions, Level
 from steelyard.circuits.results import CircuitVerdict, GridResult, Points, cell_of_result
 from steelyard.circuits.scoring import NOT_HELD_OUT, SIZES, budgets
 from steelyard.circuits.submissions import verification
-from steelyard.circuits.submissions.verification import (
-    N_MEMBERS,
-    CellContents,
-    CellFolders,
-)
+from steelyard.circuits.submissions.verification import N_MEMBERS, CellContents, CellFolders
 from steelyard.core.board import Problem, refuse
+from steelyard.core.downloads import Source
 from steelyard.core.errors import SteelyardError, choose, warn
 from steelyard.core.files import (
     StrPath,
@@ -38,7 +35,6 @@ from steelyard.core.files import (
 )
 from steelyard.core.options import accepts
 from steelyard.core.result import Result
-from steelyard.core.sources import Source
 from steelyard.models.names import short_name
 
 _NO_CURVES = "The result has no whole curves. Give that of `evaluate` or of `run`, as it was saved."
@@ -59,9 +55,8 @@ def export_submission(
     check_name(out, "a folder")
     models, names = cells.read_models(options.model), cells.as_names(sources)
     items = _read(names, models, options, progress)
-    if not options.partial and (
-        short := list(verification.coverage([i.entry.cell for i in items]))
-    ):
+    if not options.partial:
+        short = list(verification.coverage([item.entry.cell for item in items]))
         refuse("Unless you pass --partial, the submission", short)
     if options.format == "json" and any(item.level == "neuron" for item in items):
         raise SteelyardError("MIB's back end misreads the neurons in JSON files. Use --format pt.")
@@ -72,10 +67,8 @@ def export_submission(
                 make_folder((draft / path).parent)
                 save_circuit(circuit, draft / path)
         result = verification.verify_submission(draft, options=options, progress=progress)
-        refuse(
-            "The submission",
-            [p for p in result.problems if not (options.partial and p.file == ".")],
-        )
+        problems = [p for p in result.problems if not (options.partial and p.file == ".")]
+        refuse("The submission", problems)
     result.details["submission"]["source"] = os.fspath(out)
     result.details["warnings"] += [warn(f"Not yet valid. {problem}") for problem in result.problems]
     words = ["export", *names, "--out", os.fspath(out)]

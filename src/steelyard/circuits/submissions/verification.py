@@ -28,14 +28,15 @@ from steelyard.circuits.results import CircuitVerdict, SubmittedCircuit, Submitt
 from steelyard.circuits.scoring import SIZES, percent
 from steelyard.core import hosting
 from steelyard.core.board import Problem
+from steelyard.core.downloads import Source, list_source, names_repository
 from steelyard.core.errors import SteelyardError, count
 from steelyard.core.files import StrPath, as_path, is_folder
 from steelyard.core.options import accepts
 from steelyard.core.progress import track
 from steelyard.core.result import Provenance
-from steelyard.core.sources import Source, list_source, names_repository
-from steelyard.tasks.submissions import verdict_details
+from steelyard.tasks.mib import verdict_details
 
+MAX_TOTAL_GB = 32
 N_MEMBERS = 9
 TOP = PurePosixPath()
 
@@ -98,6 +99,7 @@ class CellFolders:
         files: Sequence[PurePosixPath],
         objectives: tuple[str, ...] = OBJECTIVES,
     ) -> None:
+        """Add one cell's folder, and note a wrong number of files or a second folder for it."""
         if len(files) > N_MEMBERS:
             unused = ", ".join(file.name for file in files[N_MEMBERS:][:5])
             self.warnings.append(
@@ -178,18 +180,6 @@ def coverage(
     return hosting.coverage(counted, "circuits", min_tasks, min_models)
 
 
-def back_end_warnings(entries: Sequence[CellFolder]) -> Iterator[str]:
-    """Warn of names that Steelyard reads, and that MIB's published back end may not."""
-    scored = [entry for entry in entries if entry.cell.on_leaderboard and entry.folder != TOP]
-    if odd := [str(entry.folder) for entry in scored if not _is_plain(entry)]:
-        yield (
-            f"MIB's back end may skip or misread {', '.join(odd)}. It expects names such as "
-            "arc-easy_llama3/importances.pt, which `steelyard circuits export` writes."
-        )
-    if any(entry.cell.model == INTERPBENCH for entry in entries):
-        yield "MIB's back end does not score the InterpBench cell, so it counts for no rule."
-
-
 def meant_for_one(name: str) -> Iterator[str]:
     """Warn if the submission itself lies in an `abs` folder, and so is meant for one score."""
     marked = {objective for part in PurePosixPath(name).parts[-2:] for objective in _marks(part)}
@@ -222,6 +212,7 @@ def _is_plain(entry: CellFolder) -> bool:
 
 
 def _marks(name: str) -> set[str]:
+    """Find the scores that a folder named like `abs-True` is meant for."""
     name = name.lower()
     words = {"true": "cmd", "false": "cpr"} if "abs" in name else {}
     return {objective for word, objective in words.items() if word in name}
@@ -239,9 +230,6 @@ def _half_cells(entries: Sequence[CellFolder]) -> Iterator[str]:
         served = {name for e in entries if e.cell == entry.cell for name in e.objectives}
         for missing in set(OBJECTIVES) - served:
             yield f"{entry.cell} has no circuit for {missing.upper()}, so it gets no such score."
-
-
-MAX_TOTAL_GB = 32
 
 
 @dataclass
@@ -320,7 +308,15 @@ def verify_submission(
 
 
 def _back_end_warnings(layout: CellFolders, valid: Sequence[CellContents]) -> Iterator[str]:
-    yield from back_end_warnings(layout.entries)
+    """Warn of names and files that Steelyard reads, and that MIB's published back end may not."""
+    scored = [e for e in layout.entries if e.cell.on_leaderboard and e.folder != TOP]
+    if odd := [str(entry.folder) for entry in scored if not _is_plain(entry)]:
+        yield (
+            f"MIB's back end may skip or misread {', '.join(odd)}. It expects names such as "
+            "arc-easy_llama3/importances.pt, which `steelyard circuits export` writes."
+        )
+    if any(entry.cell.model == INTERPBENCH for entry in layout.entries):
+        yield "MIB's back end does not score the InterpBench cell, so it counts for no rule."
     for item in valid:
         # MIB's JSON readers give all the heads of a layer the neurons of the last one.
         if item.level == "neuron" and any(f.suffix.lower() == ".json" for f in item.entry.files):
