@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from steelyard import SteelyardError, load_model
-from steelyard.models import memory
+from steelyard.models import batching
 from steelyard.models.batching import BatchRunner, side_by_side
 from tests.support import tiny
 
@@ -142,8 +142,8 @@ def test_a_failure_stops_the_other_worker_and_restores_the_threads():
 def test_a_containers_limit_is_honoured(tmp_path, monkeypatch):
     limit, statistics = tmp_path / "memory.max", tmp_path / "memory.stat"
     statistics.write_text("anon 3000\nfile 9000\n")
-    monkeypatch.setattr(memory, "_CGROUP_FILES", [(limit, statistics, "anon")])
+    monkeypatch.setattr(batching, "_CGROUP_FILES", [(limit, statistics, "anon")])
     limit.write_text("10000\n")
-    assert memory.available_memory() == 7000
+    assert batching.available_memory() == 7000
     limit.write_text("max\n")
-    assert memory.available_memory() > 2**20
+    assert batching.available_memory() > 2**20

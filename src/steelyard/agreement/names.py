@@ -13,9 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.pasted import visible
 from steelyard.core.rows import vocabulary
-from steelyard.core.table_formats import only_sheet
+from steelyard.core.table_formats import only_sheet, visible
 from steelyard.core.tables import MAX_TITLE_ROWS, TableSource, read_sheets, table_name
 
 # Who makes which families of models, so that `owner/` is dropped only where it says nothing.

@@ -11,8 +11,8 @@ from steelyard.agreement.tables import headings
 from steelyard.agreement.tables.table import listing
 from steelyard.agreement.tables.values import Say, is_missing, is_number, is_text
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.pasted import visible
 from steelyard.core.rows import MAX_CELLS, Line, Sheet
+from steelyard.core.table_formats import visible
 from steelyard.core.tables import MAX_TITLE_ROWS
 
 LEAST_NUMBERS = 0.2

@@ -38,9 +38,8 @@ from steelyard.agreement.tables.values import (
 )
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.options import accepts
-from steelyard.core.pasted import visible
 from steelyard.core.rows import Sheet
-from steelyard.core.table_formats import only_sheet
+from steelyard.core.table_formats import only_sheet, visible
 from steelyard.core.tables import TableSource, read_sheets, table_name
 
 EXAMPLE = Path(__file__).with_name("simulated-example.csv")

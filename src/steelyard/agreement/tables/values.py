@@ -14,7 +14,7 @@ import numpy as np
 from steelyard.agreement.correlation import Floats
 from steelyard.agreement.tables.table import Column, Indices, listing
 from steelyard.core.errors import SteelyardError, quote
-from steelyard.core.pasted import visible
+from steelyard.core.table_formats import visible
 
 _MISSING = re.compile(
     r"[-\u2010-\u2015\u2212_./?]{0,3}|#?n[/.]?a\.?|<na>|nan%?|null|none|nil|missing|tb[ad]|pending"
