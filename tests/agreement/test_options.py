@@ -1,5 +1,8 @@
 """The ways in which tables and options may be given in Python."""
 
+import json
+import shlex
+
 import pandas as pd
 import pytest
 
@@ -60,3 +63,39 @@ def test_benchbenchs_spellings_are_accepted():
     assert settings == agreement.Settings(
         strategy="adjacent", aggregate="mean-win-rate", decimal="comma"
     )
+
+
+WIDE = pd.DataFrame({"model": [*"xyz"], "Quiz": [0.1, 0.2, 0.3], "Exam": [0.6, 0.5, 0.4]})
+LONG = WIDE.melt("model", var_name="benchmark", value_name="score")
+RESHAPED = {
+    "pivoted": LONG.pivot(index="model", columns="benchmark"),
+    "pivoted to models": LONG.pivot(index="benchmark", columns="model", values="score"),
+    "pivoted to two levels": LONG.pivot(index="benchmark", columns="model"),
+    "transposed": WIDE.set_index("model").T,
+    "grouped": WIDE.groupby("model").apply(lambda rows: rows),
+}
+
+
+@pytest.mark.parametrize("shape", RESHAPED)
+def test_a_reshaped_dataframe_keeps_its_models_apart_from_its_benchmarks(shape):
+    table = agreement.read_scores(RESHAPED[shape])
+    assert table.models == ("x", "y", "z")
+    scores = dict(zip(table.benchmarks, table.scores.T.tolist(), strict=True))
+    assert scores == WIDE.drop(columns="model").to_dict("list")
+
+
+def test_a_series_is_refused_in_plain_words():
+    with pytest.raises(SteelyardError, match="should be a path or a DataFrame"):
+        agreement.read_scores(WIDE["Quiz"])
+
+
+def test_names_that_begin_with_a_hyphen_survive_the_command(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(simulate(SUITE), tmp_path / "plain.csv")
+    pd.read_csv("plain.csv").rename(columns={"a": "-h"}).to_csv("-scores.csv", index=False)
+    result = agreement.rank("-scores.csv", catalog="none", lower_is_better="-h")
+    recorded = shlex.split(result.provenance.command)[1:]
+    apart = [part for word in recorded for part in word.split("=")]  # as 0.1.0 recorded it
+    for words in (recorded, apart):
+        code, out, _ = cli(*words, "--json")
+        assert (code, json.loads(out)["scores"]) == (0, result.model_dump()["scores"])

@@ -89,3 +89,12 @@ def test_what_libraries_and_bugs_say(monkeypatch, capsys):
     sys.excepthook(bug.type, bug.value, bug.tb)
     err = capsys.readouterr().err
     assert (err.count("owned"), CONTROL.search(err)) == (4, None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [((), 2), (("agreement",), 2), (("-h",), 0), (("agreement", "rank", "--json", "-h"), 0)],
+)
+def test_help_in_place_of_a_command_is_no_success(shown, arguments, status):
+    code, text = shown(*arguments)
+    assert (code, "Usage:" in text) == (status, True)

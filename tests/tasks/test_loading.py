@@ -1,6 +1,7 @@
 """Loading pairs by options and from DataFrames."""
 
 import pandas
+import pyarrow
 import pytest
 
 from steelyard import SteelyardError, tasks
@@ -60,3 +61,21 @@ def test_options_load_the_same_pairs_as_keywords():
     assert pairs_from(PairOptions(), pairs) is pairs
     with pytest.raises(SteelyardError, match="loaded pairs or the option limit, not both"):
         pairs_from(PairOptions(limit=2), pairs)
+
+
+@pytest.mark.parametrize("kind", ["arrow", "tuples"])
+def test_lists_of_ids_are_ids_however_a_frame_holds_them(kind):
+    row = IDS | {"clean": list(range(2000)), "counterfactual": list(range(1, 2001))}
+    if kind == "arrow":
+        frame = pyarrow.Table.from_pylist([row]).to_pandas(types_mapper=pandas.ArrowDtype)
+    else:
+        frame = pandas.DataFrame([row]).map(lambda c: tuple(c) if isinstance(c, list) else c)
+    assert list(tasks.load("custom", frame)) == [Pair(**row)]
+
+
+def test_a_frame_keeps_its_apostrophes_and_may_repeat_a_column_in_its_index():
+    row = TEXT | {"clean": "'-' is the sign of"}
+    frame = pandas.DataFrame([row]).set_index("clean", drop=False)
+    assert list(tasks.load("custom", frame)) == [Pair(**row)]
+    with pytest.raises(SteelyardError, match="'clean' appears twice"):
+        tasks.load("custom", frame.assign(clean="Another"))

@@ -2,12 +2,14 @@
 
 import io
 import logging
+import re
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from cyclopts import App, CycloptsError, Parameter
@@ -61,11 +63,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     words = sys.argv[1:] if arguments is None else list(arguments)
     with plain_messages():
         parse(words)()
-    raise SystemExit(0)
+    _, groups, rest = app.parse_commands(words)
+    lacks_command = groups[-1].default_command is None and not rest  # so it printed only its help
+    raise SystemExit(2 if lacks_command else 0)
 
 
 def parse(words: Sequence[str]) -> Callable[[], object]:
     """Check a command's words, and return a function that runs it."""
+    words = _attach_values(words)
     try:
         command, bound, _ = app.parse_args(words, print_error=False, exit_on_error=False)
     except CycloptsError as error:
@@ -75,6 +80,19 @@ def parse(words: Sequence[str]) -> Callable[[], object]:
         usage = " ".join(["steelyard", *app.parse_commands(words)[0], "--help"])
         raise SteelyardError(f"{error} See `{usage}`.") from None
     return partial(command, *bound.args, **bound.kwargs)
+
+
+def _attach_values(words: Sequence[str]) -> list[str]:
+    """Write `--name -x` as `--name=-x`, so that a value with one hyphen is not taken for a flag."""
+    names = list(takewhile(lambda word: not word.startswith("-"), words))
+    command, attached = app.parse_commands(names)[1][-1], list[str]()
+    for word in words:
+        if re.match(r"-[^-]", word) and command.default_command and "--" not in attached:
+            options = command.assemble_argument_collection()
+            if any(attached[-1] in option.names and not option.is_flag() for option in options):
+                word = f"{attached.pop()}={word}"
+        attached.append(word)
+    return attached
 
 
 @contextmanager

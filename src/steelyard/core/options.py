@@ -6,10 +6,12 @@ entry in a Result's provenance and a part of the key under which unfinished work
 
 import inspect
 import os
+import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from functools import wraps
+from itertools import pairwise
 from pathlib import Path
 from typing import (
     TYPE_CHECKING,
@@ -255,6 +257,9 @@ def split_names(names: str | Sequence[object] | None) -> list[str]:
 def command_line(words: Sequence[str], flags: Mapping[str, object]) -> str:
     """Write a `steelyard` command. None and False leave a flag out, and a list repeats it."""
     arguments = []
+    for before, word in pairwise(["", *words]):
+        is_odd_file = re.match(r"-[^-]", word) and not before.startswith("--")
+        arguments.append(f"./{word}" if is_odd_file else word)  # or it would be read as a flag
     for name, value in flags.items():
         spelled = "--" + name.removeprefix("--").replace("_", "-")
         for member in value if isinstance(value, list) else [value]:
@@ -264,7 +269,7 @@ def command_line(words: Sequence[str], flags: Mapping[str, object]) -> str:
                 arguments.append(f"{spelled}={member}")  # apart, it would be read as a flag
             elif member is not None and member is not False:
                 arguments += [spelled, str(member)]
-    return shlex.join(["steelyard", *words, *arguments])
+    return shlex.join(["steelyard", *arguments])
 
 
 def _document(function: Any, signature: inspect.Signature, kind: type[Options]) -> None:

@@ -114,17 +114,30 @@ class DataFrameLike(Protocol):
 
 
 def frame_csv(frame: DataFrameLike) -> str:
-    """Write a DataFrame as CSV, with its index unless that only numbers the rows."""
+    """Write a DataFrame as CSV, without an index that numbers the rows or repeats a column."""
     import pandas
 
     plain = pandas.DataFrame(frame).copy()
+    for level, name in reversed(list(enumerate(plain.index.names))):
+        labels = plain.index.get_level_values(level)
+        repeats = list(plain.columns).count(name) == 1 and labels.equals(pandas.Index(plain[name]))
+        if repeats or (name is None and labels.dtype.kind in "iu"):
+            plain = plain.reset_index(level=level, drop=True)
     for place, dtype in enumerate(plain.dtypes):
-        if pandas.api.types.is_object_dtype(dtype):
-            cells = [_without_arrays(cell) for cell in plain.iloc[:, place]]
+        if dtype.kind in "OU":  # Python objects, text, categories and Arrow's lists
+            cells = [_plain_cell(cell) for cell in plain.iloc[:, place]]
             plain.isetitem(place, pandas.Series(cells, plain.index, dtype=object))
-    only_numbers_rows = frame.index.names == [None] and frame.index.dtype.kind in "iu"
+    has_index = not isinstance(plain.index, pandas.RangeIndex) or plain.index.name is not None
+    # pandas would write the names of a header's levels above the index, as if they named it.
+    plain.columns = plain.columns.set_names([None] * plain.columns.nlevels)
     # With both line-end characters here, a cell that holds either one is quoted.
-    return plain.to_csv(index=not only_numbers_rows, lineterminator="\r\n")
+    return plain.to_csv(index=has_index, lineterminator="\r\n")
+
+
+def _plain_cell(cell: Any) -> Any:
+    if isinstance(cell, str):
+        return cell if unprotect(cell) == cell else protect(cell)  # its apostrophe is no escape
+    return _without_arrays(cell)
 
 
 def _without_arrays(cell: Any) -> Any:
@@ -133,7 +146,7 @@ def _without_arrays(cell: Any) -> Any:
         cell = cell.tolist()
     if isinstance(cell, dict):
         return {key: _without_arrays(value) for key, value in cell.items()}
-    return [_without_arrays(value) for value in cell] if isinstance(cell, list) else cell
+    return [_without_arrays(value) for value in cell] if isinstance(cell, list | tuple) else cell
 
 
 def is_archive(data: bytes) -> bool:

@@ -7,6 +7,7 @@
 import csv
 import io
 import math
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -125,7 +126,11 @@ def read_sheets(path: TableSource) -> tuple[list[Sheet], list[str]]:
 
 def table_name(source: TableSource) -> Path:
     """Name a table for messages: its file, or `DataFrame`."""
-    return Path("DataFrame") if isinstance(source, DataFrameLike) else as_path(source)
+    if isinstance(source, DataFrameLike):
+        return Path("DataFrame")
+    if not isinstance(source, str | os.PathLike):
+        raise SteelyardError(f"A table should be a path or a DataFrame, not {quote(source)}.")
+    return as_path(source)
 
 
 def table_bytes(source: TableSource) -> bytes:

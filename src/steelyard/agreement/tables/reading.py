@@ -39,7 +39,7 @@ from steelyard.agreement.tables.values import (
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.options import accepts
 from steelyard.core.rows import Sheet
-from steelyard.core.table_formats import only_sheet, visible
+from steelyard.core.table_formats import DataFrameLike, only_sheet, visible
 from steelyard.core.tables import TableSource, read_sheets, table_name
 
 EXAMPLE = Path(__file__).with_name("simulated-example.csv")
@@ -73,6 +73,11 @@ def read_scores(
     ↓ and % say what a column's direction and scale are.
     """
     options = options.replace(column=columns) if columns else options
+    if isinstance(path, DataFrameLike) and not (options.layout or options.model_column):
+        # As after `set_index("model").T`, only the name of the columns' axis may say so.
+        levels = [str(name) for name in path.columns.names]
+        if headings.first_of(levels, headings.MODEL) is not None:
+            options = options.replace(layout="transposed")
     file = table_name(path)
     if file == Path("starter") and not file.is_file():
         path = file = EXAMPLE
