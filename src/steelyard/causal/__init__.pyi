@@ -1,3 +1,5 @@
+from .cell_format import load_cell as load_cell
+from .cell_format import save_cell as save_cell
 from .data import Experiment as Experiment
 from .data import load_pairs as load_pairs
 from .featurizers import Coupling as Coupling
@@ -30,8 +32,6 @@ from .running import train as train
 from .scoring import LinearModel as LinearModel
 from .sites import Site as Site
 from .submissions.export import export_submission as export_submission
-from .submissions.native import load_cell as load_cell
-from .submissions.native import save_cell as save_cell
 from .submissions.verification import evaluate_submission as evaluate_submission
 from .submissions.verification import verify_submission as verify_submission
 from .tasks.registry import load_task as load_task

@@ -27,9 +27,8 @@ from steelyard.causal.featurizers import Intervention, is_built_in
 from steelyard.causal.sites import Site
 from steelyard.core.units import Checkpoint
 from steelyard.models.attention import Attention, Context, KeysValues, Packing, on_grid
-from steelyard.models.batching import BatchRunner, Split
+from steelyard.models.batching import BatchRunner, Split, batch_budget
 from steelyard.models.decoder import Decoder, Model
-from steelyard.models.memory import batch_budget
 
 Tokens = tuple[int, ...]
 Swap = Callable[[Tensor, Tensor], Tensor]

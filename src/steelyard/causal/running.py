@@ -11,6 +11,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+from steelyard.causal import cell_format
 from steelyard.causal.autoencoders import Autoencoders
 from steelyard.causal.data import Experiment, ExperimentData
 from steelyard.causal.featurizers import Featurizer, Intervention
@@ -28,7 +29,6 @@ from steelyard.causal.results import CausalResult, CellDetails
 from steelyard.causal.scoring import LinearModel
 from steelyard.causal.sites import Site, check_sites, choose_sites, runs_of, subsets_of
 from steelyard.causal.study import Study, StudySetup
-from steelyard.causal.submissions import native
 from steelyard.causal.upstream import write_upstream_results
 from steelyard.core.cluster import remote
 from steelyard.core.errors import SteelyardError, warn
@@ -107,14 +107,14 @@ def train(
         autoencoders.check(sites)
     elif options.sae is not None:
         raise SteelyardError("Sparse autoencoders are for --method dbm-sae.")
-    native.check_destination(options.out)
+    cell_format.check_destination(options.out)
     trainer = chosen and MethodTrainer(chosen, options.part(RecipeOptions), autoencoders)
     trained = TrainedSites(list(map(Intervention, sites)))
     command = "train" if isinstance(method, str) else None
 
-    def save(record: native.ModelRecord, coefficients: LinearModel | None) -> None:
+    def save(record: cell_format.ModelRecord, coefficients: LinearModel | None) -> None:
         if options.out is not None:
-            cell = native.save_cell(
+            cell = cell_format.save_cell(
                 options.out,
                 task=inputs.task.name,
                 variable=inputs.variable,
@@ -128,7 +128,7 @@ def train(
             if progress:
                 note(f"Saved the featurizers to {cell}")
 
-    def score(study: Study) -> tuple[CausalResult, native.ModelRecord, LinearModel | None]:
+    def score(study: Study) -> tuple[CausalResult, cell_format.ModelRecord, LinearModel | None]:
         scores, details = study.compare(trained.interventions, name, unseen=trained.unseen)
         details["training"] = trained.record(study) if trainer else None
         recipe: dict[str, Any] = dict.fromkeys(RecipeOptions.model_fields)
@@ -137,7 +137,7 @@ def train(
             recipe = asdict(used) | {"n_features": used.features_at(study.width(sites[0]))}
             del recipe["mib_epochs"]
         result = _result(study, (scores, details), command, options, method=name, **recipe)
-        return result, native.model_record(study.model), study.linear_model
+        return result, cell_format.model_record(study.model), study.linear_model
 
     with ExitStack() as stack:
         executor = stack.enter_context(remote(executor, options.cluster))
@@ -145,7 +145,7 @@ def train(
         if executor is None:
             study = stack.enter_context(setup.open())
             trained = trainer.train(study, sites) if trainer else trained
-            save(native.model_record(study.model), study.linear_model)
+            save(cell_format.model_record(study.model), study.linear_model)
             result, _, coefficients = score(study)
         else:
             setup, store = setup.for_workers(), stack.enter_context(cell_store())
@@ -219,7 +219,7 @@ def _set_up(
     else:
         check_sites(inputs.task, sites, *size)
     check_name(options.mib_results, "a folder")
-    native.check_destination(options.mib_results)
+    cell_format.check_destination(options.mib_results)
     return StudySetup(model, inputs, sites, batch_size, progress)
 
 
@@ -291,7 +291,7 @@ def _training_units(setup: StudySetup, trainer: MethodTrainer) -> list[Unit]:
 
 def _train_unit(trainer: MethodTrainer, sites: Sequence[Site], study: Study) -> Output:
     trained = trainer.train(study, sites)
-    stored = {str(item.site): native.serialise(item) for item in trained.interventions}
+    stored = {str(item.site): cell_format.serialise(item) for item in trained.interventions}
     value: dict[str, Any] = {"unseen": trained.unseen, "autoencoders": trained.autoencoders}
     value["curves"] = [(curve.losses, [*curve.held_out.items()]) for curve in trained.curves]
     value["sites"] = {name: record.model_dump() for name, (record, _) in stored.items()}
@@ -304,8 +304,8 @@ def _gather(outcomes: Iterable[UnitOutcome]) -> TrainedSites:
         if outcome.failure is not None:
             raise SteelyardError(outcome.failure)
         for name, written in outcome.value["sites"].items():
-            record = native.SiteRecord.model_validate(written)
-            featurizer = native.load_featurizer(record, outcome.files.get(name))
+            record = cell_format.SiteRecord.model_validate(written)
+            featurizer = cell_format.load_featurizer(record, outcome.files.get(name))
             trained.interventions.append(Intervention(Site.parse(name), featurizer, record.indices))
         trained.curves += [
             LossCurve(losses, dict(held)) for losses, held in outcome.value["curves"]

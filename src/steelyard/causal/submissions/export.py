@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from steelyard.causal.cell_format import reduced
 from steelyard.causal.cells import TASK_NAMES
 from steelyard.causal.featurizers import Identity, Subspace
 from steelyard.causal.options import CausalExportOptions, CellOptions, CodePolicy
@@ -26,7 +27,6 @@ from steelyard.causal.submissions.layout import (
     read_layout,
     task_name,
 )
-from steelyard.causal.submissions.native import reduced
 from steelyard.causal.submissions.reading import (
     ROLES,
     LoadedSite,

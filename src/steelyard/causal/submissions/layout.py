@@ -8,6 +8,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
+from steelyard.causal.cell_format import (
+    FILE_NAME,
+    MAX_JSON_MB,
+    Manifest,
+    SiteRecord,
+    check_json,
+)
 from steelyard.causal.cells import (
     MODEL_CLASSES,
     MODELS_OF,
@@ -21,13 +28,6 @@ from steelyard.causal.options import CausalVerifyOptions, CellOptions
 from steelyard.causal.sandbox.parent import ScriptError
 from steelyard.causal.scoring import COEFFICIENTS_FILE, LinearModel
 from steelyard.causal.sites import Site
-from steelyard.causal.submissions.native import (
-    FILE_NAME,
-    MAX_JSON_MB,
-    Manifest,
-    SiteRecord,
-    check_json,
-)
 from steelyard.causal.tasks.registry import choose_task, load_task
 from steelyard.causal.tasks.task import CausalTask
 from steelyard.core.board import Problem

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steelyard.causal.cell_format import MAX_JSON_MB, check_json, load_featurizer, weights_mb
 from steelyard.causal.featurizers import (
     Featurizer,
     Identity,
@@ -46,7 +47,6 @@ from steelyard.causal.submissions.layout import (
     SubmittedCell,
     expecting,
 )
-from steelyard.causal.submissions.native import MAX_JSON_MB, check_json, load_featurizer, weights_mb
 from steelyard.causal.tasks.task import CausalTask, Encode, Position, Setting
 from steelyard.core.errors import SteelyardError, first_line, quote
 from steelyard.core.files import read_bytes, read_json

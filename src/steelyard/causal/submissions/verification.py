@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from steelyard.causal import cell_format
 from steelyard.causal.cells import SHAPES, ModelShape
 from steelyard.causal.data import Data, Experiment, ExperimentData, load_pairs
 from steelyard.causal.featurizers import to_device
@@ -26,7 +27,6 @@ from steelyard.causal.running import evaluate, mark_trained_on
 from steelyard.causal.sandbox.parent import ScriptFeaturizer
 from steelyard.causal.scoring import LinearModel
 from steelyard.causal.sites import ALL, check_sites
-from steelyard.causal.submissions import native
 from steelyard.causal.submissions.layout import (
     CausalLayout,
     ProblemError,
@@ -223,7 +223,7 @@ def examine(
 
 def _task(cell: SubmittedCell, choice: CellOptions) -> CausalTask:
     """Check what a cell says of its model, its task and its variable, and return the task."""
-    file = cell.folder / native.FILE_NAME if cell.manifest else cell.folder
+    file = cell.folder / cell_format.FILE_NAME if cell.manifest else cell.folder
     if cell.model.shape is None:
         found = f"{cell.model.architecture} (name the model with --model)"
         raise ProblemError(file, "the class of one of MIB's models", found)
@@ -322,7 +322,7 @@ def evaluate_submission(
     """
     check_name(options.mib_results, "a folder")
     check_outside(source, [options.mib_results])
-    native.check_destination(options.mib_results)
+    cell_format.check_destination(options.mib_results)
     policy = code or options.policy
     found = examine(source, options, policy, progress, revision=options.revision)
     name, submission = found.layout.source.name, found.describe()

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from steelyard.causal.cell_format import check_destination, load_cell, save_cell
 from steelyard.causal.featurizers import (
     Coupling,
     Identity,
@@ -13,7 +14,6 @@ from steelyard.causal.featurizers import (
     Subspace,
 )
 from steelyard.causal.sites import Site
-from steelyard.causal.submissions.native import check_destination, load_cell, save_cell
 from steelyard.core.errors import SteelyardError
 
 WIDTH = 24
