@@ -64,6 +64,16 @@ def test_python_takes_the_commands_options_and_gives_a_typed_result():
     assert "Robustness (SCORE)" in loaded._repr_html_()
 
 
+def test_the_options_of_replies_reach_both_benchmarks(cli):
+    with serve_chat(lambda body: "The best answer is A") as server:
+        flags = ("--endpoint", server.url, "--responses", "kept", "--thinking-tokens", 7, *SMALL)
+        parts = json.loads(cli("report", "mine", *flags)[1])["details"]["parts"]
+    commands = [part["result"]["provenance"]["command"] for part in parts if part["result"]]
+    assert ["--thinking-tokens 7" in command for command in commands] == [True, True]
+    assert list(Path("kept").rglob("*.jsonl"))
+    assert not list(Path("steelyard-runs").rglob("responses*"))
+
+
 def test_a_failure_is_on_the_page_and_is_tried_again(cli):
     with serve_chat(lambda body: error(401)) as server:
         command = ("report", "mine", "--endpoint", server.url, "--benchmark", "robustness", *SMALL)

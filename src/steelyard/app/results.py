@@ -60,7 +60,7 @@ class Survey(Result[SurveyDetails]):
     def tables(self) -> Tables:
         parts = self.parts
         scores = [
-            {"benchmark": part.benchmark, "label": part.label} | row
+            {"benchmark": part.benchmark, "label": part.label, **row}
             for part in parts
             if part.result
             for row in part.result.tables()["scores"]
