@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shlex
@@ -12,6 +13,12 @@ import steelyard
 from steelyard.cli.main import main, parse
 from tests.support import tiny
 from tests.support.server import serve
+
+
+def pytest_collection_finish():
+    # Freeing a model collects garbage, which would otherwise walk all of torch and every test.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

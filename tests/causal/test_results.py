@@ -41,6 +41,10 @@ def test_each_kind_loads_as_itself_with_its_tables_and_its_view(results, tmp_pat
             assert not any(isinstance(cell, list | dict) for row in rows for cell in row.values())
 
 
+def test_a_verdict_prints_as_what_it_says(results):
+    assert repr(results["CausalVerdict"]).endswith("mine, valid>")
+
+
 def test_frames_hold_cross_validated_scores_and_name_their_sets(results):
     result = results["CausalResult"]
     details, pairs = result.details, result.to_frame("pairs")

@@ -86,6 +86,10 @@ class SubmissionVerdict(Result[DetailsT], Generic[DetailsT]):
         """Add the table `problems`."""
         return super().tables() | {"problems": _details(self)["problems"]}
 
+    def _subject(self) -> str:
+        verdict = count(len(self.problems), "problem") if self.problems else "valid"
+        return f"{_details(self)['submission']['source']}, {verdict}"
+
 
 def verdict_details(problems: Sequence[Problem], notes: Iterable[str]) -> VerdictDetails:
     """Record a submission's problems, and issue the notes as warnings."""
