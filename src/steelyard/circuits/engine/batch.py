@@ -20,10 +20,9 @@ from torch.nn import functional
 
 from steelyard.circuits.circuit import INPUT, Graph
 from steelyard.models.attention import Context, KeysValues, Packing, on_grid
-from steelyard.models.batching import BatchRunner, Split, n_workers
+from steelyard.models.batching import BatchRunner, Split, batch_budget, n_workers
 from steelyard.models.decoder import Decoder, Model, Site, Tap
 from steelyard.models.layers import wide
-from steelyard.models.memory import batch_budget
 from steelyard.tasks.tokens import TokenPair
 
 

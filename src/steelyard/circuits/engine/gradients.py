@@ -19,9 +19,9 @@ from torch import Tensor
 
 from steelyard.circuits.circuit import LOGITS, Graph
 from steelyard.circuits.engine.batch import OutputChanges, PairBatch, centred, output_site
+from steelyard.models.batching import release_freed_memory, scratch
 from steelyard.models.decoder import Block, Site, Tap
 from steelyard.models.layers import Norm, wide
-from steelyard.models.memory import release_freed_memory, scratch
 
 
 class StackedRuns(NamedTuple):

@@ -27,9 +27,9 @@ from steelyard.circuits.engine.batch import (
 from steelyard.circuits.options import Level
 from steelyard.core.progress import Advance
 from steelyard.models.attention import KeysValues
+from steelyard.models.batching import scratch
 from steelyard.models.decoder import Site, no_tap
 from steelyard.models.layers import Norm, select_heads, wide
-from steelyard.models.memory import scratch
 from steelyard.tasks.tokens import TokenPair
 
 # Up to this share of kept edges, a CPU is faster adding those than multiplying by the whole mask.

@@ -17,7 +17,7 @@ from steelyard.circuits.methods.attribution import eap_ig_activations, eap_ig_in
 from steelyard.core.errors import SteelyardError
 from steelyard.core.progress import track
 from steelyard.core.units import Checkpoint
-from steelyard.models.memory import batch_budget
+from steelyard.models.batching import batch_budget
 
 
 class ResumableOptimiser:
