@@ -140,11 +140,14 @@ def test_check_raises_for_the_parts_that_failed():
 def test_a_result_of_an_unknown_kind_still_has_a_report(result, tmp_path, open_report):
     write_report(result, tmp_path / "report.html")
     assert "0.100 [0.000, 0.300]" in open_report(tmp_path / "report.html").inner_text("body")
+    assert (tmp_path / "report.html").stat().st_size < 100_000  # no chart, so no Plotly
 
 
-def test_a_notebook_shows_tables_and_draws_charts_without_a_network(browser):
+def test_a_notebook_shows_tables_and_draws_charts_without_a_network(browser, tmp_path):
+    cell = tmp_path / "cell.html"
+    cell.write_text('<meta charset="utf-8">' + training(("<img src=x>", 1))._repr_html_(), "utf-8")
     page = browser.new_page(offline=True)
-    page.set_content(training(("<img src=x>", 1))._repr_html_())
+    page.goto(cell.as_uri())
     assert page.locator("tbody th").all_inner_texts() == ["<img src=x>"]
     bars = page.frame_locator("iframe").locator(".bars .point")
     bars.first.wait_for()

@@ -1,6 +1,5 @@
 """A model must fit its device once, not twice: no job may copy its weights."""
 
-import gc
 import weakref
 from dataclasses import fields, is_dataclass
 
@@ -89,7 +88,6 @@ def test_no_job_holds_or_keeps_a_copy(family, dtype):
         model = load_model(module)
         circuit = discover(model, PAIRS, "eap-ig-inputs", steps=2, progress=False)
         evaluate(model, PAIRS, circuit, progress=False)
-    gc.collect()
     assert 0 < memory.peak < 2 * layer  # the live heads of one layer are gathered, then let go
     assert memory.alive < layer / 50
     assert all(parameter.grad is None for parameter in module.parameters())

@@ -98,9 +98,7 @@ def templates(*packages: str) -> "Environment":
 
 def report_html(view: View) -> str:
     """Render a View as a whole page, with Plotly inside so that it needs no network."""
-    from plotly.offline import get_plotlyjs
-
-    return templates().get_template("report.html").render(view=view, plotly=get_plotlyjs())
+    return _render("report.html", view)
 
 
 def notebook_html(view: View) -> str:
@@ -109,13 +107,18 @@ def notebook_html(view: View) -> str:
     The tables are plain HTML, which every notebook viewer shows. The charts need a script, so they
     share one sandboxed frame.
     """
+    return _render("notebook.html", view)
+
+
+def _render(template: str, view: View) -> str:
+    """Fill a template. Plotly takes megabytes, so it goes only with charts."""
     from plotly.offline import get_plotlyjs
 
     views = [view, *view.sections]
     charts = [block for part in views for block in part.details if isinstance(block, Chart)]
     plotly = get_plotlyjs() if charts else ""
-    template = templates().get_template("notebook.html")
-    return template.render(views=views, charts=charts, plotly=plotly)
+    page = templates().get_template(template)
+    return page.render(view=view, views=views, charts=charts, plotly=plotly)
 
 
 def latex_text(text: str) -> str:
