@@ -7,11 +7,14 @@ import pytest
 from scipy import stats
 
 from steelyard.agreement.correlation import (
+    agree,
+    agree_both_ways,
     coefficient,
     concordance,
+    correlate,
+    random_subsets,
     subset_variance,
 )
-from steelyard.agreement.inference import agree, agree_both_ways, correlate, random_subsets
 from steelyard.agreement.options import CorrelationOptions
 
 SCIPY = {"kendall": stats.kendalltau, "pearson": stats.pearsonr, "spearman": stats.spearmanr}

@@ -52,7 +52,7 @@ def _default(argument):
     if argument.required:
         return "required"
     default = argument.field_info.default
-    if default is None or default is False:
+    if default is None or default is False or default == "":
         return ""
     if default is True:
         return "on"
@@ -62,15 +62,16 @@ def _default(argument):
 
 @cache
 def _shared():
-    shared = []
+    shared = {}
     for kind in SHARED:
 
         def command(*, options=None): ...
 
         command.__annotations__["options"] = kind
         command.__kwdefaults__["options"] = kind()
-        shared += options_of(App(default_command=command))
-    return list(dict.fromkeys(shared))
+        for option in options_of(App(default_command=command)):
+            shared.setdefault(option.flags, option)
+    return list(shared.values())
 
 
 def _command(name):

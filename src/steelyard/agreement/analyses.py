@@ -14,23 +14,21 @@ import numpy as np
 from steelyard.agreement.correlation import (
     Floats,
     Ints,
-    coefficient,
-    concordance,
-    midranks,
-    subset_variance,
-)
-from steelyard.agreement.data import ScoreInputs
-from steelyard.agreement.inference import (
     Z,
     agree,
     batches,
+    coefficient,
+    concordance,
     jackknife,
+    midranks,
     on_subsets,
     overlaps,
     spread,
+    subset_variance,
     window_start,
     windows,
 )
+from steelyard.agreement.data import ScoreInputs
 from steelyard.agreement.options import MIN_SHARED, CorrelationName, CorrelationOptions
 from steelyard.agreement.results import (
     MAX_MAPPED,

@@ -1,15 +1,20 @@
-"""Compute Kendall's tau-b, Pearson's r and Spearman's rho for whole batches of benchmarks.
+"""Correlate whole batches of benchmarks, with 95% intervals and tests of independence.
 
-Every function works along the last axis of arrays that have no missing values. SciPy gives the
-same values one pair at a time, which is too slow for every subset of every pair.
+Kendall's tau-b, Pearson's r and Spearman's rho work along the last axis of arrays that have no
+missing values. SciPy gives the same values one pair at a time, which is too slow for every subset
+of every pair.
 """
 
+import math
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
+from itertools import combinations, permutations
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.agreement.options import CorrelationName
+from steelyard.agreement.options import CorrelationName, CorrelationOptions, Strategy
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -178,3 +183,354 @@ def standardised(values: Floats, method: CorrelationName) -> Floats:
         shifted /= np.abs(shifted).max(-1, keepdims=True)
         shifted -= shifted.mean(-1, keepdims=True)
         return shifted / np.sqrt((shifted * shifted).sum(-1, keepdims=True))
+
+
+# An interval takes the larger of two variances: the one for normally distributed scores, which is
+# steady with few models, and the jackknife's, which notices outliers and ties. Resampling alone
+# would give five models in the same order the interval [1, 1].
+
+Z = 1.959963984540054
+EXACT_UP_TO = 33
+"""SciPy's limit for Kendall's exact test, kept so that the p-values are the published ones."""
+PERMUTED_UP_TO = 8
+_PARTS, _ROUNDS = 8, 5
+"""The search for an interval's end cuts its range in 8 parts 5 times, for four decimals."""
+
+
+class Correlation(NamedTuple):
+    """Correlations with their 95% intervals and two-sided p-values, each [batch]."""
+
+    value: Floats
+    low: Floats
+    high: Floats
+    p: Floats
+
+
+def correlate(
+    x: Floats, y: Floats, method: CorrelationName, *, permute: bool = True
+) -> Correlation:
+    """Correlate x with y, both [batch, models], with an interval and a test.
+
+    Without `permute` the p-values are SciPy's, which for a handful of models can be too small.
+    """
+    n = x.shape[1]
+    if method == "kendall":
+        counts = concordance(x, y)
+        value = counts.tau
+        low, high = kendall_interval(value, n, jackknife(counts.tau_without_each()))
+        p = kendall_p(counts)
+    else:
+        a, b = standardised(x, method), standardised(y, method)
+        value = np.clip((a * b).sum(-1), -1, 1)
+        variance = jackknife(fisher_z(_without_each(a, b, value)))
+        low, high = fisher_interval(value, n, variance, ranked=method == "spearman")
+        p = student_p(value, n)
+    if permute and method != "pearson" and n <= PERMUTED_UP_TO:
+        p = permutation_p(x, y, value, kendall=method == "kendall")
+    return Correlation(value, low, high, np.maximum(p, np.finfo(float).tiny))
+
+
+def _without_each(a: Floats, b: Floats, value: Floats) -> Floats:
+    n = a.shape[1]
+    share = n / (n - 1)
+    spread = (1 - share * a * a) * (1 - share * b * b)
+    return (value[:, None] - share * a * b) / np.sqrt(np.where(spread > 1e-12, spread, np.nan))
+
+
+def jackknife(without_each: Floats) -> Floats:
+    """Estimate a variance from an estimate's values [..., models] with each model left out."""
+    n = without_each.shape[-1]
+    # If one model alone keeps a side from being constant, nothing is left without it.
+    return (n - 1) * np.nan_to_num(without_each).var(-1)
+
+
+def kendall_interval(
+    tau: Floats, n: int, variance: Floats | None = None, sets: float | Floats = 1
+) -> Floats:
+    """Find the ends [2, batch] of tau's interval, by inverting a normal test.
+
+    The interval holds every true value from which `tau` lies within 1.96 of that value's standard
+    deviations. With `sets`, `tau` is a mean over that many independent sets of n models.
+    """
+    usual = np.maximum(_normal_variance(tau, n), 1e-12)
+    excess = 0 if variance is None else np.maximum(variance / usual - 1, 0)
+    inside = np.stack([tau, tau])
+    step = np.array([[-1.0], [1.0]]) - inside
+    multiples = np.arange(1, _PARTS)[:, None, None]
+    for _ in range(_ROUNDS):
+        step /= _PARTS
+        trial = inside + multiples * step  # [parts, 2, batch]
+        normal = _normal_variance(trial, n)
+        # Under independence the shape of the scores hardly matters, so the excess fades towards 0.
+        faded = normal * np.clip(trial * tau / np.maximum(tau**2, 1e-12), 0, 1)
+        added = excess * np.maximum(faded, np.minimum(normal, usual))
+        near = (trial - tau) ** 2 <= Z**2 * (normal + added) / sets
+        inside += step * (multiples * near).max(0)
+    return inside
+
+
+def _normal_variance(tau: Floats, n: int) -> Floats:
+    """Give Esscher's variance of tau on n draws from a bivariate normal."""
+    triples = 1 / 9 - (2 / np.pi * np.arcsin(np.sin(np.pi / 2 * tau) / 2)) ** 2
+    return 2 * (1 - tau**2 + 2 * (n - 2) * triples) / (n * (n - 1))
+
+
+def fisher_interval(
+    r: Floats, n: int, variance: Floats | None = None, sets: float | Floats = 1, *, ranked: bool
+) -> Floats:
+    """Find the ends [2, batch] of an interval for r, or for rho if `ranked`.
+
+    `variance` is on the scale of Fisher's z. Ranks take Bonett and Wright's variance.
+    """
+    if n <= 3:
+        return np.full((2, len(r)), np.nan)
+    normal = (1 + ranked * r**2 / 2) / (n - 3) / sets
+    width = Z * np.sqrt(normal if variance is None else np.maximum(normal, variance))
+    # Rho moves in steps, and half a step's allowance keeps a rho of 1 from seeming certain.
+    allowance = ranked * 6 / (n**3 - n) / sets
+    low = np.tanh(fisher_z(r - allowance) - width)
+    high = np.tanh(fisher_z(r + allowance) + width)
+    return np.stack([np.minimum(low, r), np.maximum(high, r)])
+
+
+def fisher_z(r: Floats) -> Floats:
+    """Apply Fisher's transformation, kept finite at -1 and 1."""
+    return np.arctanh(np.clip(r, -1 + 1e-12, 1 - 1e-12))
+
+
+def kendall_p(counts: Concordance) -> Floats:
+    """Test tau: exactly for few models without ties, and otherwise by a normal approximation."""
+    n = counts.net.shape[1]
+    pairs = n * (n - 1) // 2
+    net = counts.net.sum(1) // 2
+    with np.errstate(invalid="ignore", divide="ignore"):
+        deviates = np.abs(net) / np.sqrt(2 * _null_variance(counts))
+    p = np.array([math.erfc(deviate) for deviate in deviates])
+    rarer = (pairs - np.abs(net)) // 2
+    untied = counts.apart_both.sum(1) == 2 * pairs
+    if n <= EXACT_UP_TO:
+        p[untied] = 2 * _inversions(n)[rarer[untied]]
+    else:
+        extreme = untied & (rarer <= 1)
+        p[extreme] = 2 * n ** rarer[extreme] * math.exp(-math.lgamma(n + 1))
+    return np.where(np.isnan(counts.tau), np.nan, np.minimum(p, 1))
+
+
+def _null_variance(counts: Concordance) -> Floats:
+    n = counts.net.shape[1]
+    # A sum over groups of t ties of t f(t) is a sum over models of f(t). [2, batch, models]
+    t = n - np.stack([counts.apart_x, counts.apart_y]).astype(float)
+    twos, threes = (t - 1).sum(2), ((t - 1) * (t - 2)).sum(2)
+    variance = (n * (n - 1) * (2 * n + 5) - ((t - 1) * (2 * t + 5)).sum((0, 2))) / 18
+    variance += twos.prod(0) / (2 * n * (n - 1))
+    return variance + threes.prod(0) / (9 * n * (n - 1) * max(n - 2, 1))
+
+
+@cache
+def _inversions(n: int) -> Floats:
+    """Give the chance that a random order of n has at most 0, 1, 2, ... inversions."""
+    chances = np.ones(1)
+    for size in range(2, n + 1):
+        chances = np.convolve(chances, np.full(size, 1 / size))
+    return chances.cumsum()
+
+
+def student_p(r: Floats, n: int) -> Floats:
+    """Test r or rho with Student's t."""
+    from scipy.special import betainc  # slow to import, and the default test needs none
+
+    if n < 3:
+        return np.where(np.isnan(r), np.nan, 1.0)
+    return betainc(n / 2 - 1, 0.5, (1 - r) * (1 + r))
+
+
+def permutation_p(x: Floats, y: Floats, value: Floats, *, kendall: bool) -> Floats:
+    """Find the share of all orders of y that correlate as strongly. This is exact with ties."""
+    ranks_x, ranks_y = (np.sort(midranks(side), axis=1).tolist() for side in (x, y))
+    p = np.full(len(value), np.nan)
+    for row in np.flatnonzero(~np.isnan(value)):
+        sides = sorted([tuple(ranks_x[row]), tuple(ranks_y[row])])
+        sizes, tail = _null(sides[0], sides[1], kendall)
+        p[row] = tail[np.searchsorted(sizes, abs(value[row]) - 1e-9)]
+    return p
+
+
+@lru_cache(maxsize=4096)
+def _null(x: tuple[float, ...], y: tuple[float, ...], kendall: bool) -> tuple[Floats, Floats]:
+    """List each size that the correlation can have, and the chance of that size or more."""
+    n = len(x)
+    if kendall:
+        first, second = np.triu_indices(n, 1)
+        a, b = (np.sign(np.subtract.outer(side, side)).astype(np.int8) for side in (x, y))
+        sums = (b.take(_pair_orders(n)) * a[first, second, None]).sum(0, dtype=np.int8)
+        scale = math.sqrt(np.count_nonzero(a) * np.count_nonzero(b)) / 2
+    else:
+        a, b = (2 * np.array(side) - (n + 1) for side in (x, y))
+        sums, scale = a @ b[_orders(n)], math.sqrt((a @ a) * (b @ b))
+    counts = np.bincount(np.abs(sums).astype(np.int64))
+    return np.arange(len(counts)) / scale, counts[::-1].cumsum()[::-1] / counts.sum()
+
+
+@cache
+def _orders(n: int) -> Ints:
+    return np.array(list(permutations(range(n)))).T.copy()  # [n, n!]
+
+
+@cache
+def _pair_orders(n: int) -> Ints:
+    first, second = np.triu_indices(n, 1)
+    return _orders(n)[first] * n + _orders(n)[second]  # [pairs, n!]
+
+
+DRAWS = 5000
+"""If there are more subsets than this, this many are drawn at random."""
+CELLS = 2**16
+"""How many scores are worked on at once."""
+
+
+class SubsetMoments(NamedTuple):
+    """A correlation's mean and deviation [batch] over the subsets in which it is defined."""
+
+    mean: Floats
+    sd: Floats
+    defined: Ints
+
+
+def window_start(strategy: Strategy, n: int, k: int) -> int:
+    """Find where the top, middle or bottom k start, among n models sorted best first."""
+    return {"top": 0, "middle": n // 2 - k // 2, "bottom": n - k}[strategy]
+
+
+def windows(n: int, k: int) -> Ints:
+    """List every run of k neighbours among n models, as [subsets, k]."""
+    return np.arange(n - k + 1)[:, None] + np.arange(k)
+
+
+def random_subsets(n: int, k: int, seed: int, draws: int = DRAWS) -> Ints:
+    """List every subset of k models if there are at most `draws`, or else draw that many."""
+    if math.comb(n, k) <= draws:
+        return np.array(list(combinations(range(n), k)))
+    generator = np.random.default_rng([seed, n, k])
+    # Floyd's sampling, for all draws at once.
+    picked = np.empty((k, draws), dtype=np.int64)
+    for step, last in enumerate(range(n - k, n)):
+        pick = generator.integers(last + 1, size=draws)
+        picked[step] = np.where((picked[:step] == pick).any(0), last, pick)
+    return picked.T
+
+
+def on_subsets(x: Floats, y: Floats, subsets: Ints, method: CorrelationName) -> Floats:
+    """Correlate scores [batch, models] on each subset, to give [batch, subsets]."""
+    size = max(1, CELLS // (len(x) * subsets.shape[1]))
+    parts = (subsets[start : start + size] for start in range(0, len(subsets), size))
+    return np.concatenate([coefficient(x[:, part], y[:, part], method) for part in parts], axis=1)
+
+
+def spread(values: Floats) -> SubsetMoments:
+    """Summarise correlations [batch, subsets], leaving out those that are undefined."""
+    defined = (~np.isnan(values)).sum(1)
+    with np.errstate(invalid="ignore"):
+        mean = np.nansum(values, axis=1) / defined
+        sd = np.sqrt(np.nansum((values - mean[:, None]) ** 2, axis=1) / defined)
+    return SubsetMoments(mean, sd, defined)
+
+
+class PairCorrelations(NamedTuple):
+    """What was measured on pairs of benchmarks. Each array is [pairs], with NaN for no value."""
+
+    shared: Ints
+    value: Floats
+    low: Floats
+    high: Floats
+    p: Floats
+    """Always from one test on all the shared models."""
+    subset_sd: Floats
+    """The standard deviation over subsets, where `value` is their mean."""
+    sampling_error: Floats
+    """The standard error of `value` where subsets had to be drawn."""
+
+
+def overlaps(scores: Floats) -> Ints:
+    """Count the models that every two benchmarks share, from scores [benchmarks, models]."""
+    present = (~np.isnan(scores)).astype(np.float32)
+    return (present @ present.T).astype(np.int64)
+
+
+def batches(
+    scores: Floats, pairs: Ints, least: int, *, best_first: bool
+) -> Iterator[tuple[Ints, Floats, Floats]]:
+    """Yield pairs with equally many shared models: their indices and both sides' [pairs, shared].
+
+    `pairs` [pairs, 2] holds the rows in `scores` [benchmarks, models] of a benchmark and of its
+    reference. With `best_first`, models are sorted by the reference, and ties keep their order.
+    """
+    shared = overlaps(scores)[pairs[:, 0], pairs[:, 1]]
+    present = ~np.isnan(scores)
+    size = max(1, CELLS // max(1, scores.shape[1]))
+    for n in sorted(set(shared[shared >= least].tolist())):
+        alike = np.flatnonzero(shared == n)
+        for start in range(0, len(alike), size):
+            which = alike[start : start + size]
+            tested, reference = pairs[which].T
+            both = present[tested] & present[reference]
+            x, y = scores[tested][both].reshape(-1, n), scores[reference][both].reshape(-1, n)
+            if best_first:
+                order = np.argsort(-y, axis=1, kind="stable")
+                x, y = np.take_along_axis(x, order, 1), np.take_along_axis(y, order, 1)
+            yield which, x, y
+
+
+def agree(
+    scores: Floats,
+    pairs: Ints,
+    options: CorrelationOptions,
+    advance: Callable[[float], None] = lambda pairs: None,
+) -> PairCorrelations:
+    """Correlate each benchmark with its reference. `batches` describes the arrays."""
+    found = np.full((6, len(pairs)), np.nan)
+    for which, x, y in batches(scores, pairs, options.models_needed, best_first=options.is_ordered):
+        found[:, which] = _correlate_batch(x, y, options)
+        advance(len(which))
+    found[:, np.isnan(found[0])] = np.nan
+    return PairCorrelations(overlaps(scores)[pairs[:, 0], pairs[:, 1]], *found)
+
+
+def agree_both_ways(
+    scores: Floats,
+    pairs: Ints,
+    options: CorrelationOptions,
+    advance: Callable[[float], None] = lambda pairs: None,
+) -> PairCorrelations:
+    """Correlate pairs that have no reference, averaging both orders where the order matters."""
+    if not options.is_ordered:
+        return agree(scores, pairs, options, advance)
+    both = agree(scores, np.concatenate([pairs, pairs[:, ::-1]]), options, lambda n: advance(n / 2))
+    means = (spread(field.reshape(2, -1).T).mean for field in both[1:])
+    return PairCorrelations(both.shared[: len(pairs)], *means)
+
+
+def _correlate_batch(x: Floats, y: Floats, options: CorrelationOptions) -> tuple[Floats, ...]:
+    n, k, method = x.shape[1], options.subset_size, options.correlation
+    whole = correlate(x, y, method, permute=not options.upstream)
+    none = np.full(len(x), np.nan)
+    if k in (0, n):
+        return *whole, none, none
+    if options.strategy == "random" and method == "kendall":
+        # Every pair of models is as likely as any other to be drawn, so k leaves the mean alone.
+        return *whole, np.sqrt(subset_variance(concordance(x, y), k)), none
+    if options.strategy not in ("random", "adjacent"):
+        start = window_start(options.strategy, n, k)
+        part = correlate(x[:, start : start + k], y[:, start : start + k], method, permute=False)
+        return *part[:3], whole.p, none, none
+
+    at_random = options.strategy == "random"
+    chosen = random_subsets(n, k, options.seed) if at_random else windows(n, k)
+    mean, sd, defined = spread(on_subsets(x, y, chosen, method))
+    # The mean over all subsets varies no more than one over n / k that share no model.
+    sets = np.maximum(1, n / k * defined / len(chosen))
+    if method == "kendall":
+        low, high = kendall_interval(mean, k, sets=sets)
+    else:
+        low, high = fisher_interval(mean, k, sets=sets, ranked=method == "spearman")
+    drawn = at_random and len(chosen) < math.comb(n, k)
+    return mean, low, high, whole.p, sd, sd / np.sqrt(np.maximum(defined, 1)) if drawn else none

@@ -11,9 +11,8 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from steelyard.agreement.aggregates import ENOUGH, Aggregator, peers, pick_models
-from steelyard.agreement.correlation import Floats, midranks
+from steelyard.agreement.correlation import Floats, agree, agree_both_ways, midranks, overlaps
 from steelyard.agreement.data import ScoreInputs, find_all, find_repeats
-from steelyard.agreement.inference import agree, agree_both_ways, overlaps
 from steelyard.agreement.names import spelling_hint
 from steelyard.agreement.options import (
     AggregateKind,

@@ -31,6 +31,7 @@ from steelyard.core.intervals import Estimate, item_keys, items_hash
 from steelyard.core.options import Mark
 from steelyard.core.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape
 from steelyard.core.result import Provenance, Result, Score
+from steelyard.core.runs import RESULT
 from steelyard.models.names import hub_id, model_title, short_name
 from steelyard.models.options import CHAT_MODEL
 from steelyard.tasks.loading import TASKS, choose_task
@@ -297,7 +298,7 @@ def _rows_of_result(result: Result, file: Path) -> Iterator[Row]:
 def _method_folder(file: Path) -> str | None:
     """Name the method's folder, if this is a cell's file within a run."""
     folder = file.resolve().parent
-    in_run = folder.parent.name == "results" and (folder.parents[1] / hosting.RUN_RESULT).is_file()
+    in_run = folder.parent.name == "results" and (folder.parents[1] / RESULT).is_file()
     return folder.name if in_run else None
 
 

@@ -53,10 +53,10 @@ from steelyard.core.files import (
     make_folder,
     write_atomically,
 )
-from steelyard.core.hosting import RUN_RESULT
 from steelyard.core.options import accepts
 from steelyard.core.progress import note
 from steelyard.core.result import Result, Score
+from steelyard.core.runs import RESULT
 from steelyard.core.units import Output, Store, Unit, run_units
 from steelyard.tasks.loading import choose_task
 from steelyard.tasks.mib import shared_provenance
@@ -136,7 +136,7 @@ def run_grid(
     result.details["skipped"] = [{"task": task, "model": model} for task, model in skipped]
     result.details["methods"] = {r.name: {"label": r.label, "folder": r.folder} for r in rows}
     result.provenance.settings["discovery_limit"] = n_train
-    result.save(folder / RUN_RESULT)
+    result.save(folder / RESULT)
     return result
 
 
@@ -159,10 +159,10 @@ def _cells(tasks: list[str], models: list[str], all_cells: bool) -> tuple[list[C
 
 def _run_folder(out: StrPath) -> Path:
     folder = as_path(out)
-    if not (folder / _STORE).is_dir() and (folder / RUN_RESULT).exists():
-        raise SteelyardError(f"{out} has a {RUN_RESULT} that no run wrote. Name another folder.")
+    if not (folder / _STORE).is_dir() and (folder / RESULT).exists():
+        raise SteelyardError(f"{out} has a {RESULT} that no run wrote. Name another folder.")
     make_folder(folder)
-    check_writable(folder / RUN_RESULT)
+    check_writable(folder / RESULT)
     return folder
 
 

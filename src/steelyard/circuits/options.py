@@ -78,9 +78,6 @@ class LevelOptions(Options):
     def repeat(self, words: Sequence[str], **used: Any) -> str | None:
         """Write the `steelyard circuits` command with the values used. Lists get commas."""
         joined = {k: ",".join(v) or None for k, v in used.items() if isinstance(v, list)}
-        for name in ("dtype", "device"):  # from Python, these may be torch's objects
-            if value := getattr(self, name, None):
-                used[name] = str(value).removeprefix("torch.")
         return self.model_copy(update=used | joined).command(["circuits", *words])
 
 

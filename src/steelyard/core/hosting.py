@@ -48,6 +48,7 @@ from steelyard.core.files import (
 )
 from steelyard.core.options import BOARD, OptionsT
 from steelyard.core.result import MAX_MB, Provenance, Result
+from steelyard.core.runs import RESULT
 from steelyard.core.view import View
 
 PUBLIC = ("starter", "open", "official")
@@ -66,8 +67,6 @@ _DATA = {
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 MAX_FILES = 10_000
-RUN_RESULT = "result.json"
-"""The Result of a run's folder, which stands for everything else in that folder."""
 
 
 @dataclass(frozen=True)
@@ -302,8 +301,8 @@ def _result_files(path: Path) -> list[Path]:
     files = sorted(islice(shown, MAX_FILES + 1))
     if len(files) > MAX_FILES:
         raise SteelyardError(f"{path} has more than the limit of {MAX_FILES:,} JSON files.")
-    runs = {f.parent for f in files if f.name == RUN_RESULT and _is_ours(_record(f))}
-    return [file for file in files if file.name == RUN_RESULT or runs.isdisjoint(file.parents)]
+    runs = {f.parent for f in files if f.name == RESULT and _is_ours(_record(f))}
+    return [file for file in files if file.name == RESULT or runs.isdisjoint(file.parents)]
 
 
 def _record(file: Path) -> Any:

@@ -306,6 +306,8 @@ def _choices(annotation: Any) -> Iterator[str]:
 def _as_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_as_json(member) for member in value]
+    if type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "device"):
+        return str(value).removeprefix("torch.")
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

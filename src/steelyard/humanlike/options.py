@@ -17,7 +17,7 @@ from steelyard.core.options import (
     flag,
     split_names,
 )
-from steelyard.models.options import MODEL, GenerationOptions
+from steelyard.models.options import GenerationOptions
 
 REPLIES = "replies.csv"
 """The file in a run's folder that has every reply with its code."""
@@ -89,7 +89,6 @@ class MeasureOptions(Options):
 class HumanlikeOptions(SimilarityOptions, MeasureOptions, StimulusOptions, GenerationOptions):
     """The options of `run`."""
 
-    model: NameOrObject = MODEL
     out: Annotated[Path | None, UNRECORDED] = None
     """The folder that keeps the run. By default, one under steelyard-runs. A name that ends in
     .json gets a copy of the Result instead."""

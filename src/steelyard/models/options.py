@@ -66,7 +66,7 @@ class GenerationOptions(EndpointOptions):
 
     heading = "Model"
 
-    model: NameOrObject = CHAT_MODEL
+    model: NameOrObject = MODEL
     """A hub id or a folder. With an endpoint, it is the server's name for the model."""
     chat_template: Annotated[bool, COMMAND_ONLY] = True
     """Wrap each prompt in a local model's chat template, if it has one."""
