@@ -1,6 +1,6 @@
 """The interface that the manual and the examples show, one promise a line.
 
-`python -m tests.formats.interface` pins it anew.
+`python -m tests.formats.interface` adds what is new, and keeps every earlier promise that holds.
 """
 
 import ast
@@ -61,7 +61,8 @@ def _parameters(name, function):
 def commands(name="steelyard", command=app):
     yield f"command {name}"
     if command.default_command is not None:
-        yield from (f"command {name}: {flag}" for o in options_of(command) for flag in o.flags)
+        for option in options_of(command, with_help=False):
+            yield from (f"command {name}: {flag}" for flag in option.flags)
     for word in command:
         if not word.startswith("-"):
             yield from commands(f"{name} {word}", command[word])
@@ -106,8 +107,11 @@ def pinned():
 
 
 if __name__ == "__main__":
-    lines = {}
-    for subject, _, word in (promise.partition(": ") for promise in shown(current())):
+    lines, now = {}, current()
+    # A name stays promised after the manual stops showing it.
+    kept = {promise.removesuffix("?") for promise in [*pinned(), *shown(now)]}
+    promises = [promise for promise in now if promise.removesuffix("?") in kept]
+    for subject, _, word in (promise.partition(": ") for promise in dict.fromkeys(promises)):
         lines.setdefault(subject, []).extend(word.split())
     text = (f"{subject}: {' '.join(words)}".removesuffix(": ") for subject, words in lines.items())
     PINNED.write_text("\n".join(sorted(text)) + "\n")

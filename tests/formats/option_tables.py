@@ -33,10 +33,10 @@ class Option:
         return [", ".join(f"`{flag}`" for flag in self.flags), self.default, self.help]
 
 
-def options_of(command):
+def options_of(command, *, with_help=True):
     """List the options of a cyclopts command, without its positional arguments."""
     arguments = command.assemble_argument_collection(
-        default_parameter=app.default_parameter, parse_docstring=True
+        default_parameter=app.default_parameter, parse_docstring=with_help
     )
     for argument in arguments:
         flags = tuple(name for name in argument.names if name.startswith("--"))

@@ -41,7 +41,7 @@ def test_the_official_participants_are_read_under_any_header(tmp_path, header):
     rows = [list(row.values())[::-1] for row in read_csv(folder / "human_data.csv")]
     table(folder / "human_data.csv", ",".join(header.split(",")[::-1]), *rows)
     found = official_people(OfficialFiles(folder), "corrected")
-    assert (found.cells, found.trials) == (known.cells, known.trials)
+    assert (found.cells, found.by_participant) == (known.cells, known.by_participant)
     assert len(found.cells) == 40
     table(folder / "human_data.csv", "Item,Coding", (1, "Round"))
     with pytest.raises(SteelyardError, match=r"No column .* holds ids such as 126_E6"):

@@ -71,7 +71,8 @@ def score_curves(empty: Floats, signed: Floats, absolute: Floats, *, seed: int) 
             "average": float(np.mean([point.value for point in points])),
             "metric": metric.mean(axis=0).tolist(),
         }
-    return Faithfulness(scores, curves, *found)
+    full, empty_circuit, effect = found
+    return Faithfulness(scores, curves, full, empty_circuit, effect)
 
 
 def score_circuit(values: Floats, *, seed: int) -> Faithfulness:

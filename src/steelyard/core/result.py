@@ -186,7 +186,10 @@ class Result(BaseModel, Generic[DetailsT]):
             raise SteelyardError("\n".join(failures))
 
     def view(self) -> View:
-        """Lay the Result out as the tables and charts of the terminal, reports and the site."""
+        """Lay the Result out as the tables and charts of the terminal, reports and the site.
+
+        The work is done by `view` in the benchmark's `views.py`, which is imported only now.
+        """
         result = self.typed()
         if self.benchmark in _PACKAGES and _module(self.benchmark, "results").kind_of(result):
             return _module(self.benchmark, "views").view(result)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,8 +51,13 @@ _END_OF_SENTENCE = re.compile(
 )
 
 
-Measured = tuple[list[Observation], list[tuple[Trial, Outcome]]]
-"""The coded replies or probabilities, and the outcome of each request with its trial."""
+class Measured(NamedTuple):
+    """What a model gave for some trials."""
+
+    observations: list[Observation]
+    """Its coded replies, or the probability of each code."""
+    outcomes: list[tuple[Trial, Outcome]]
+    """The outcome of each request, with its trial."""
 
 
 class ThinksFirstError(SteelyardError):
@@ -75,18 +80,20 @@ class Respondent:
         exact = options.measure == "exact"
         if exact and not isinstance(backend, ProbabilityBackend):
             raise SteelyardError("Exact probabilities need a local model. Use --measure sampled.")
-        self.computed = [trial for trial in trials if exact and trial.kind != "free"]
-        self.planned = self._plan(trial for trial in trials if not exact or trial.kind == "free")
+        self.exact_trials = [trial for trial in trials if exact and trial.kind != "free"]
+        self.sample_requests = self._plan(
+            trial for trial in trials if not exact or trial.kind == "free"
+        )
 
     def measure(self, store: StrPath | None) -> Measured:
         """Ask for whatever the store lacks, and code the replies."""
-        rows, asked = self._compute(store) if self.computed else ([], [])
-        replies, further = self._sample(store) if self.planned else ([], [])
-        return rows + replies, asked + further
+        rows, asked = self._compute(store) if self.exact_trials else ([], [])
+        replies, further = self._sample(store) if self.sample_requests else ([], [])
+        return Measured(rows + replies, asked + further)
 
     def confirm(self, store: StrPath) -> None:
         """Raise if an endpoint now serves another model than the one whose replies are stored."""
-        confirm_server(self.backend, self.planned[0][1], store)
+        confirm_server(self.backend, self.sample_requests[0][1], store)
 
     def request(self, trial: Trial) -> Request:
         """Make the request for one reply to a trial."""
@@ -114,11 +121,14 @@ class Respondent:
         return planned
 
     def _sample(self, store: StrPath | None) -> Measured:
-        requests, ask = [request for _, request in self.planned], partial(self._ask, store=store)
+        requests = [request for _, request in self.sample_requests]
+        ask = partial(self._ask, store=store)
         description = self.backend.describe()
         outcomes = past_thinking(requests, ask(requests), ask, description, self.thinking_tokens)
         asked = [
-            (trial, one) for (trial, _), one in zip(self.planned, outcomes, strict=True) if one
+            (trial, one)
+            for (trial, _), one in zip(self.sample_requests, outcomes, strict=True)
+            if one
         ]
         replies: list[Observation] = []
         known: dict[tuple[int, str], list[Observation]] = {}
@@ -128,7 +138,7 @@ class Respondent:
                 if (key := (id(trial), text)) not in known:
                     known[key] = self.code(trial, text)
                 replies += known[key]
-        return replies, asked
+        return Measured(replies, asked)
 
     def code(self, trial: Trial, text: str) -> list[Observation]:
         """Code one reply. A paired trial gives a row for each of its two completions."""
@@ -145,16 +155,18 @@ class Respondent:
     def _compute(self, store: StrPath | None) -> Measured:
         """Compute each option's probability. A cell's is the mean over its orders."""
         assert isinstance(self.backend, ProbabilityBackend)
+        # Probabilities pass through `generate` as JSON replies, so that they are stored and resume.
         requests, queries = [], {}
-        for trial in self.computed:
+        for trial in self.exact_trials:
             query = _spellings(trial, self.chat)
+            # Nothing is generated: the `Stop` only puts the spellings into the request's key.
             name = digest([query.lead, list(query.spellings.items())])
             request = replace(self.request(trial), max_tokens=1, stop=Stop(name, bool))
             requests.append(request)
             queries[request.key] = query
         backend = _OptionProbabilities(self.backend, queries)
         outcomes = self._generate(requests, backend, store, label="Computing probabilities")
-        asked = list(zip(self.computed, outcomes, strict=True))
+        asked = list(zip(self.exact_trials, outcomes, strict=True))
         orders = defaultdict(list)
         for trial, outcome in asked:
             if isinstance(outcome, Response):
@@ -167,7 +179,7 @@ class Respondent:
             for option, code in trial.options.items():
                 rows.append(row(code, weight * min(1.0, shares.get(option, 0.0)), reply=option))
             rows.append(row(OTHER, weight * max(0.0, 1 - sum(shares.values()))))
-        return rows, asked
+        return Measured(rows, asked)
 
     def _ask(self, requests: Sequence[Request], store: StrPath | None) -> list[Outcome]:
         """Get the replies. One that an earlier coder ended too soon for this one is drawn again."""

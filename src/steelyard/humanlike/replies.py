@@ -87,8 +87,10 @@ class Tallies:
     cells: dict[CellName, Tally] = field(default_factory=dict)
     measures: dict[str, MeasureKind] = field(default_factory=dict)
     """How each experiment was measured."""
-    trials: dict[str, list[tuple[int, CellName, str]]] = field(default_factory=dict, repr=False)
-    """The participant's number, the cell and the code, where every reply names its author."""
+    by_participant: dict[str, list[tuple[int, CellName, str]]] = field(
+        default_factory=dict, repr=False
+    )
+    """By experiment, each reply's participant, cell and code, if all replies name their author."""
     respondents: dict[str, int] = field(default_factory=dict)
     """The people per cell, for an experiment that published only rates among valid replies."""
     uncodable: dict[CellName, SteelyardError] = field(default_factory=dict)
@@ -117,7 +119,7 @@ def tally(name: str, records: Iterable[Observation]) -> Tallies:
     for experiment in named.keys() - anonymous:
         people = sorted({participant for participant, _, _ in named[experiment]})
         numbers = {participant: number for number, participant in enumerate(people)}
-        found.trials[experiment] = [
+        found.by_participant[experiment] = [
             (numbers[who], cell, code) for who, cell, code in named[experiment]
         ]
     return found

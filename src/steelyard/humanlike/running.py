@@ -87,10 +87,12 @@ def run(
             note(f"Keeping this run in {folder.path}. If it stops, the same command resumes it.")
         renews = description.is_endpoint
         stores = RunStores(folder.path, options.responses, renews=renews, reuse=options.reuse)
-        measured = stores.fill(
-            lambda: respondent.measure(stores.path), respondent.confirm, progress=progress
-        )
-    with stores.scoring(outcome for _, outcome in measured[1]):
+
+        def ask_model() -> Measured:
+            return respondent.measure(stores.path)  # `fill` may move `path` to a fresh store
+
+        measured = stores.fill(ask_model, respondent.confirm, progress=progress)
+    with stores.marking_finished(outcome for _, outcome in measured.outcomes):
         result = _score_run(measured, respondent, stimuli, folder.path)
         folder.save(result, progress=progress)
     if options.upstream_json:
@@ -156,7 +158,7 @@ def _score_run(
         options,
         **model.facts() | _frames(options) | {"data": stimuli.name},
         experiments=names and ",".join(names),
-        samples=options.samples if respondent.planned else None,
+        samples=options.samples if respondent.sample_requests else None,
         max_tokens=respondent.max_tokens,
         thinking_tokens=respondent.thinking_tokens,
         overall=options.averaged_over,
@@ -210,7 +212,7 @@ def _stimuli_of(
     if written and data is None and human is None:
         raise SteelyardError(
             f"These replies are to the stimuli of {quote(written, 200)}. Name that table with "
-            "--data, or people's replies to it with --human."
+            "--data, and people's replies to it, if there are any, with --human."
         )
     if data is None:
         return StimulusSet(written or "your table"), "official" if human is None else human

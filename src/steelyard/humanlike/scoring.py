@@ -234,7 +234,8 @@ class _ExperimentScorer:
             n_human = np.full(len(human), float(people.respondents[self.name]))
         n_model = model.sum(axis=1) if self.measure == "sampled" else None
         usual = np.full(len(human), float(USUAL_SAMPLES))
-        keep, trials = keeps_other(self.other, self.measure), people.trials.get(self.name, ())
+        keep = keeps_other(self.other, self.measure)
+        trials = people.by_participant.get(self.name, ())
         redraw = partial(redrawn, human, keep_other=keep, seed=self.seed)
         return floors(human, keep_other=keep) | {
             "ceiling": None if n_human is None else redraw(human, n_human, n_model),

@@ -133,7 +133,7 @@ def _effect_grids(records: _Summaries) -> list[Grid]:
             sides.append(["People", *_effect(effect["human"])])
         if published := effect["published"]:
             high, low = published["rates"]
-            sides.append(["Published", f"{high:.2f} vs {low:.2f}", _number(high - low, 2)])
+            sides.append(["People, published", f"{high:.2f} vs {low:.2f}", _number(high - low, 2)])
             sources.append(f" {name}: {published['source']}.")
         title = f"{name}, {record['rate']}: {' vs '.join(effect['conditions'])}"
         rows += [["" if index else title, *side] for index, side in enumerate(sides)]

@@ -114,7 +114,7 @@ def run(
         if progress:
             note(f"Keeping this run in {folder.path}. If it stops, the same command resumes it.")
         plan, outcomes = stores.fill(asker.ask, asker.confirm, progress=progress)
-    with stores.scoring(outcome for of_dataset in outcomes for outcome in of_dataset.graded):
+    with stores.marking_finished(outcome for part in outcomes for outcome in part.graded):
         result = plan.score(outcomes, folder.path, progress)
         folder.save(result, progress=progress)
     return result

@@ -171,7 +171,7 @@ class RunStores:
         return ask()
 
     @contextmanager
-    def scoring(self, outcomes: Iterable[Outcome | None]) -> Iterator[None]:
+    def marking_finished(self, outcomes: Iterable[Outcome | None]) -> Iterator[None]:
         """Mark the run finished after this block, unless it is interrupted or can be retried."""
         finished = not any(isinstance(o, Failure) and o.kind == "unavailable" for o in outcomes)
         try:
