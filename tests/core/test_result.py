@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from steelyard import Result, Score, SteelyardError
 from steelyard.core import Provenance, progress, write_report
 from steelyard.core.files import write_atomically
-from steelyard.core.view import Chart, Grid, View
+from steelyard.core.view import Chart, Grid, View, latex_tabular
 
 
 @pytest.fixture
@@ -107,6 +107,10 @@ def test_csv_keeps_every_digit_and_text_stays_text(tmp_path):
         "loss": pytest.approx([1 / 3, -2.0], rel=1e-15),
         "name": ["'=1+1", "a,b"],
     }
+
+
+def test_an_empty_table_is_valid_latex():
+    assert latex_tabular([], []).startswith(r"\begin{tabular}{l}")
 
 
 def test_latex_is_rounded_and_escaped(tmp_path):

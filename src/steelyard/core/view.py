@@ -141,6 +141,7 @@ def latex_tabular(header: Sequence[str], rows: Sequence[Sequence[Any]], *, digit
 
     columns = ([row[index] for row in rows] for index in range(len(header)))
     alignment = "".join("r" if any(map(_is_number, column)) else "l" for column in columns)
+    alignment = alignment or "l"  # LaTeX refuses a table without columns
     top = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", line(header), r"\midrule"]
     return "\n".join([*top, *map(line, rows), r"\bottomrule", r"\end{tabular}", ""])
 
