@@ -1,6 +1,7 @@
 """The manual, the help and the Python functions agree with the declared options."""
 
 import inspect
+import os
 import re
 import shlex
 import subprocess
@@ -86,6 +87,17 @@ def test_some_function_takes_every_option_of_each_command(benchmark):
                 assert any(kind.model_fields.keys() <= names for names in signatures), words
                 checked += 1
     assert checked >= 3
+
+
+@pytest.mark.parametrize("words", [[], ["--help"]])
+def test_the_list_of_commands_describes_each(words):
+    command = [sys.executable, "-m", "steelyard", *words]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"COLUMNS": "200"}
+    )
+    for name in (word for word in app if not word.startswith("-")):
+        summary = re.escape(app[name].help.splitlines()[0])
+        assert re.search(rf"{name} +{summary}", done.stdout + done.stderr), name
 
 
 def test_no_help_loads_a_heavy_library():

@@ -54,8 +54,8 @@ _COMMANDS = {
     "withdraw": "server:withdraw",
     "admin": "server:admin",
 }
-for _name, _target in _COMMANDS.items():
-    app.command(f"steelyard.cli.{_target}", name=_name)
+for _place, (_name, _target) in enumerate(_COMMANDS.items()):
+    app.command(f"steelyard.cli.{_target}", name=_name, sort_key=_place)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -70,6 +70,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def parse(words: Sequence[str]) -> Callable[[], object]:
     """Check a command's words, and return a function that runs it."""
+    if not words or words[0] in app.help_flags:
+        for name in _COMMANDS:
+            app[name]  # imports the command, so that the list of commands has its description
     words = _attach_values(words)
     try:
         command, bound, _ = app.parse_args(words, print_error=False, exit_on_error=False)
