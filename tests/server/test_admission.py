@@ -127,18 +127,18 @@ def test_a_model_is_held_to_its_commit(host, hub):
 def test_a_repositorys_folder_is_named_in_any_of_the_usual_ways(host, hub):
     server = host(limits={"unpacked_mb": 1})
     token = server.accounts.add("ada")
-    hub("lab/work", COMMIT, files=["my run/a.json", "other/b.json"], size=2**20)
+    hub("lab/methods", COMMIT, files=["my run/a.json", "other/b.json"], size=2**20)
 
     def send(address):
         return server.submit(token, Draft(board="guesses", name="x", address=address)).submission
 
-    first = send("https://huggingface.co/lab/work/tree/main/my%20run")
-    assert (first.form, first.address, first.commit) == ("repository", "lab/work/my run", COMMIT)
-    assert send("lab/work/my run/").id == first.id
+    first = send("https://huggingface.co/lab/methods/tree/main/my%20run")
+    assert (first.form, first.address, first.commit) == ("repository", "lab/methods/my run", COMMIT)
+    assert send("lab/methods/my run/").id == first.id
     with pytest.raises(BadInput, match="no files in 'absent'"):
-        send("lab/work/absent")
+        send("lab/methods/absent")
     with pytest.raises(TooLarge):
-        send("lab/work")
+        send("lab/methods")
 
 
 def test_nothing_but_a_public_repository_on_the_hub_is_taken(host, hub, server):

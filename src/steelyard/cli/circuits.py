@@ -24,6 +24,7 @@ from steelyard.cli.output import PrintedOutput, ReportOutput, SavedOutput
 from steelyard.core.files import StrPath, check_name
 from steelyard.core.progress import note
 from steelyard.core.result import Provenance, Result
+from steelyard.core.runs import RESULT
 
 app = App(name="circuits", help="Which edges of the model do the task? (MIB's circuit track)")
 
@@ -105,7 +106,7 @@ def run(
     """
     # A report may go into the run's folder, which is not there before the first run.
     if out.exists() or output.report is None or output.report.absolute().parent != out.absolute():
-        output.check([out / "result.json", *_files_read(options)])
+        output.check([out / RESULT, *_files_read(options)])
     check_name(output.report, "HTML")
     result = circuits.run_grid(out=out, options=options)
     note(f"Saved the circuits and result.json in {out}")

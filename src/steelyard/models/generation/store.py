@@ -32,6 +32,7 @@ from steelyard.core.files import (
 )
 from steelyard.core.hashing import digest
 from steelyard.core.progress import note
+from steelyard.core.runs import RESULT
 from steelyard.models.generation.backend import Failure, Outcome, Response
 
 FORMAT = 1
@@ -187,7 +188,7 @@ class RunStores:
         with _explained("read", state := self.path / _STATE):
             if state.exists():
                 return state.read_bytes().strip() == b"finished"
-        return self.path.with_name("result.json").exists()
+        return self.path.with_name(RESULT).exists()
 
     def _record(self, *, finished: bool) -> None:
         if self._renews and self.path is not None:
