@@ -11,6 +11,7 @@ from torch import Tensor
 
 from steelyard.core.errors import SteelyardError
 from steelyard.models.attention import Attention, Context, KeysValues, Packing
+from steelyard.models.hooked import HookedModel
 from steelyard.models.layers import MLP, Linear, Norm, Projection, soft_cap, wide
 
 Site = Literal["attention_in", "q", "k", "v", "z", "attention_out", "mlp_in", "mlp_out", "residual"]
@@ -93,6 +94,15 @@ class Decoder:
     @property
     def d_model(self) -> int:
         return self.embedding.shape[1]
+
+    @property
+    def vocabulary(self) -> int:
+        return len(self.unembedding.weight)
+
+    @property
+    def d_mlp(self) -> int:
+        """The most neurons that one token passes through in a layer's MLP."""
+        return len(self.blocks[0].mlp.up.weight)
 
     @property
     def n_heads(self) -> int:
@@ -221,7 +231,8 @@ class Model:
 
     name: str
     """The hub id or the folder."""
-    decoder: Decoder = field(repr=False)
+    network: Decoder | HookedModel = field(repr=False)
+    """What runs it: our decoder, or for a model that has no such graph, transformers itself."""
     module: Any = field(repr=False)
     """The transformers model whose weights the decoder shares; None for InterpBench's layout."""
     tokenizer: Any = field(default=None, repr=False)
@@ -230,8 +241,15 @@ class Model:
     """False if it was handed over in memory, since its name may then load other weights."""
 
     @property
+    def decoder(self) -> Decoder:
+        """Our own forward pass. Asking for it refuses a model that it cannot follow."""
+        if isinstance(self.network, HookedModel):
+            raise SteelyardError(self.network.reason)
+        return self.network
+
+    @property
     def dtype_name(self) -> str:
-        return str(self.decoder.dtype).removeprefix("torch.")
+        return str(self.network.dtype).removeprefix("torch.")
 
     def encode(self, text: str) -> list[int]:
         """Tokenise a text, adding no special token."""

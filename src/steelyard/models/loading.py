@@ -13,16 +13,14 @@ import huggingface_hub
 import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError, HFValidationError
-from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from steelyard.core.downloads import explain
 from steelyard.core.errors import DownloadError, SteelyardError, choose, first_line, quote
 from steelyard.core.files import StrPath, as_path, is_folder
 from steelyard.models import names
-from steelyard.models.attention import Packing
-from steelyard.models.decoder import Decoder, Model, Site, default_modes
-from steelyard.models.families import family_of
+from steelyard.models.checking import network_of
+from steelyard.models.decoder import Model
 from steelyard.models.interpbench import LensConfig, load_decoder
 from steelyard.models.names import MODELS, hub_id
 from steelyard.models.options import ModelOptions
@@ -31,14 +29,6 @@ _DTYPES = ("float32", "bfloat16", "float16", "float64")
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _GPT2_VOCABULARY = 50257
-
-# The load check's relative error. Rounding alone gives 0.02 on a 30-layer model in bfloat16.
-_TOLERANCE = {torch.float16: 0.02, torch.bfloat16: 0.1}
-_FULL_PRECISION_TOLERANCE = 1e-4
-# Some models magnify rounding: Pythia's attention scores are small differences of huge numbers.
-# In full precision they may be off by a multiple of what one rounding does to them, up to a limit.
-_ROUNDINGS, _MAGNIFIED_TOLERANCE = 10, 0.01
-_CHECK_TOKENS = 12
 
 
 def load_model(
@@ -65,7 +55,7 @@ def load_model(
         return spec.load()
     module: Any = model
     name = module.config.name_or_path or type(module).__name__
-    return _checked(name, module, tokenizer, reloadable=False)
+    return Model(name, network_of(module, name, track), module, tokenizer, reloadable=False)
 
 
 def model_from(options: ModelOptions, track: str = "circuits") -> "Model | ModelSpec":
@@ -125,7 +115,6 @@ class ModelSpec:
             return LensConfig.load(self.interpbench_files.config)
         with self._explained():
             record = json.loads(self._config_file.read_bytes())
-            family_of(record.get("model_type"), self.name)
             if record.get("quantization_config"):
                 raise SteelyardError(f"{self.name} is quantised; Steelyard needs plain weights.")
         return self.config()
@@ -166,7 +155,8 @@ class ModelSpec:
                 tokenizer = ModelSpec(MODELS["gpt2"]).load_tokenizer()
             return Model(self.name, decoder, None, tokenizer, files.commit)
         module = self.load_module(config)
-        return _checked(self.name, module, self.load_tokenizer(), commit=self.commit)
+        network = network_of(module, self.name, self.track)
+        return Model(self.name, network, module, self.load_tokenizer(), self.commit)
 
     @torch.inference_mode(False)
     def load_module(self, config: Any) -> Any:
@@ -288,104 +278,6 @@ def _quiet_transformers() -> Iterator[None]:
     finally:
         logging.set_tqdm_hook(hook)
         logging.set_verbosity(verbosity)
-
-
-def _checked(name: str, module: Any, tokenizer: Any, **origin: Any) -> Model:
-    family = family_of(module.config.model_type, name)
-    if getattr(module, "lm_head", None) is None:
-        raise SteelyardError(f"{name} has no language-modelling head. Use AutoModelForCausalLM.")
-    if len({parameter.device for parameter in module.parameters()}) > 1:
-        raise SteelyardError(f"{name} is spread over several devices; Steelyard runs on one.")
-    if any(".lora_" in key for key, _ in module.named_parameters()):
-        raise SteelyardError(f"{name} has an adapter. Merge it into the weights first.")
-    model = Model(name, family(module), module, tokenizer, **origin)
-    _check_forward(model)
-    return model
-
-
-def _check_forward(model: Model) -> None:
-    """Refuse a model if our decoder does not reproduce its residuals and logits."""
-    decoder, module = model.decoder, model.module
-    vocabulary = len(decoder.embedding)
-    # Low ids are the common tokens of most vocabularies.
-    tokens = [(11 + 97 * i) % vocabulary for i in range(min(_CHECK_TOKENS, decoder.max_length))]
-    packing = Packing.of([tokens], decoder.device)
-
-    with (
-        default_modes(decoder.device),
-        torch.no_grad(),
-        without_dropout(module),
-        _eager_attention(module),
-    ):
-        embedded = module.get_input_embeddings()(packing.tokens[packing.grid])
-        theirs = _their_states(module, embedded)
-        if not theirs[-1].isfinite().all():
-            raise SteelyardError(
-                f"{model.name} gives logits that are not finite in {model.dtype_name}. "
-                "Check its weights, or try --dtype float32."
-            )
-        error = _error(_our_states(decoder, packing), theirs)
-        if error <= _TOLERANCE.get(decoder.dtype, _FULL_PRECISION_TOLERANCE):
-            return
-        if error <= _MAGNIFIED_TOLERANCE:
-            rounding = _error(_their_states(module, _rounded_otherwise(embedded)), theirs)
-            if error <= _ROUNDINGS * rounding:
-                return
-    rounding_too = f", or {model.dtype_name} is too coarse for it: try --dtype float32"
-    raise SteelyardError(
-        f"Steelyard's forward pass does not match the logits of {model.name} "
-        f"(relative error {error:.2g}), so its numbers could not be trusted. "
-        "The model has a feature, an adapter or a hook that Steelyard does not know"
-        f"{rounding_too if decoder.dtype in _TOLERANCE else ''}."
-    )
-
-
-def _our_states(decoder: Decoder, packing: Packing) -> list[Tensor]:
-    """Return the residual after each block but the last, then the logits; each [1, tokens, width].
-
-    The logits alone would not do: GPT-2's share an offset large enough to hide a fault.
-    """
-    residuals = []
-
-    def record(layer: int, site: Site, x: Tensor) -> Tensor:
-        if site == "residual":
-            residuals.append(x)
-        return x
-
-    logits = decoder.logits(decoder.forward(decoder.context(packing), tap=record))
-    return [state[packing.grid] for state in (*residuals[:-1], logits)]
-
-
-def _their_states(module: Any, embedded: Tensor) -> list[Tensor]:
-    output = module(inputs_embeds=embedded, use_cache=False, output_hidden_states=True)
-    return [*output.hidden_states[1:-1], output.logits]
-
-
-def _rounded_otherwise(embedded: Tensor) -> Tensor:
-    """Move every other coordinate by one step of float32, which even float64 models use."""
-    nudged = embedded.clone()
-    nudged[..., ::2] *= 1 + torch.finfo(torch.float32).eps
-    return nudged
-
-
-def _error(states: list[Tensor], wanted: list[Tensor]) -> float:
-    """Return the worst state's relative error, taken per token since the first one's is huge."""
-    errors = [
-        ((a.float() - b.float()).norm(dim=-1) / b.float().norm(dim=-1).clamp(min=1e-30)).mean()
-        for a, b in zip(states, wanted, strict=True)
-    ]
-    return float(torch.stack(errors).max())
-
-
-@contextmanager
-def _eager_attention(module: Any) -> Iterator[None]:
-    """Switch to the one attention of transformers that honours soft caps, and back afterwards."""
-    implementation = module.config._attn_implementation
-    module.set_attn_implementation("eager")
-    try:
-        yield
-    finally:
-        module.set_attn_implementation(implementation)
 
 
 @contextmanager
