@@ -1,0 +1,186 @@
+"""Two simulated accelerators, which compute on the CPU but are as strict as real ones.
+
+They are torch's spare `privateuseone` device, named `card`. Their tensors are plain ones whose
+memory is the CPU's under another label, so views, parameters and autograd are torch's own. They
+show where tensors are put, and nothing of a real card's rounding or speed. Unlike on CUDA,
+`module.to` gives tied weights a copy each.
+
+Torch cannot forget a device, so outside `simulated` it still knows the name, but finds no card.
+"""
+
+import ctypes
+import weakref
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.utils import backend_registration, dlpack
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+KIND = "card"
+CPU = torch.device("cpu")
+_DLPACK_TYPES = {"cpu": 1, KIND: 12}
+_CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+# The CPU's own kernels serve for these, since they touch no numbers.
+_VIEWS = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"}
+_VIEWS |= {"set_", "is_set_to"}
+# These have no CPU kernel of their own, and ask any other device for one.
+_ALSO = ["aten::_copy_from", "aten::convolution", "aten::convolution_backward"]
+_TAKE_CPU_INDICES = {"index", "_index_put_impl_"}
+_TAKE_CPU_SCALARS = {"_index_put_impl_", "fill_", "masked_fill_", "index_fill_", "where"}
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@dataclass
+class Cards:
+    """The two devices and their rules, which may be changed at any time."""
+
+    float64: bool = True
+    """False refuses float64, as MPS does. Torch then prints a tensor only after `.cpu()`."""
+    missing: tuple = ()
+    """Operators that raise NotImplementedError, such as "linalg_qr"."""
+    memory: float = float("inf")
+    """The bytes that each device holds. More raises torch.OutOfMemoryError."""
+    used: list = field(default_factory=lambda: [0, 0])
+    peak: list = field(default_factory=lambda: [0, 0])
+    refusals: int = 0
+    """How often memory has run out."""
+    first: torch.device = field(default_factory=lambda: torch.device(KIND, 0))
+    second: torch.device = field(default_factory=lambda: torch.device(KIND, 1))
+
+    def allocate(self, tensor, device):
+        """Put a new CPU tensor on a device, and count its bytes for as long as it lives."""
+        if tensor.dtype == torch.float64 and not self.float64:
+            raise TypeError(f"Cannot convert a tensor on {device} to float64.")
+        storage, index = tensor.untyped_storage(), device.index
+        if self.used[index] + storage.nbytes() > self.memory:
+            self.refusals += 1
+            raise torch.OutOfMemoryError(f"{device} is out of memory.")
+        self._count(index, storage.nbytes())
+        weakref.finalize(storage, self._count, index, -storage.nbytes())
+        return _relabelled(tensor, device)
+
+    def _count(self, index, n_bytes):
+        self.used[index] += n_bytes
+        self.peak[index] = max(self.peak[index], self.used[index])
+
+
+_active = []
+
+
+@contextmanager
+def simulated(**rules):
+    """Give `Cards` with these rules. Outside the block, their tensors cannot be used."""
+    _register()
+    _active.append(Cards(**rules))
+    try:
+        # Autograd has a thread for each device that existed at its first use, so none for these.
+        with (
+            torch.autograd.set_multithreading_enabled(False),
+            mock.patch.object(torch.UntypedStorage, "clone", _cloned),
+        ):
+            yield _active[-1]
+    finally:
+        _active.pop()
+
+
+@cache
+def _register():
+    backend = SimpleNamespace(
+        is_available=lambda: bool(_active),
+        is_initialized=lambda: True,
+        device_count=lambda: 2 if _active else 0,
+        current_device=lambda: 0,
+        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+        # Random numbers come from the CPU's generator.
+        manual_seed_all=lambda seed: None,
+        get_rng_state=lambda device: None,
+        set_rng_state=lambda state, device: None,
+        _is_in_bad_fork=lambda: False,
+    )
+    backend_registration._setup_privateuseone_for_python_backend(KIND, backend)
+    library = torch.library.Library("aten", "IMPL")
+    for name in [*torch._C._dispatch_get_registrations_for_dispatch_key("CPU"), *_ALSO]:
+        if name.startswith("aten::") and not torch._C._dispatch_has_kernel_for_dispatch_key(
+            name, "CompositeImplicitAutograd"
+        ):
+            library.impl(name, partial(_kernel, name.removeprefix("aten::")), "PrivateUse1")
+    return library  # the cache keeps it, and so the kernels, alive
+
+
+def _relabelled(tensor, device):
+    """Return the same memory as a tensor of another device."""
+    capsule = dlpack.to_dlpack(tensor)
+    # A DLTensor starts with the data's address, then the device's type and index.
+    label = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)
+    label[:] = _DLPACK_TYPES[device.type], device.index or 0
+    return torch._C._from_dlpack(capsule)
+
+
+def _cloned(storage):
+    """Copy a storage for `deepcopy`. Torch would ask an allocator, which Python cannot give it."""
+    empty = torch.empty(storage.nbytes(), dtype=torch.uint8, device=storage.device)
+    return empty.untyped_storage().copy_(storage)
+
+
+def _on_cpu(tensor):
+    return tensor if tensor.is_cpu else _relabelled(tensor, CPU)
+
+
+def _kernel(full_name, *args, **kwargs):
+    name, _, overload = full_name.partition(".")
+    op, cards = getattr(getattr(torch.ops.aten, name), overload or "default"), _active[-1]
+    if name in _VIEWS:
+        return op.redispatch(_CPU_KERNEL, *args, **kwargs)
+    if name in cards.missing:
+        raise NotImplementedError(f"The operator 'aten::{name}' is not implemented for {KIND}.")
+    if name == "_copy_from":
+        _on_cpu(args[1]).copy_(_on_cpu(args[0]))
+        return args[1]
+    device = _device_of(name, op, args, kwargs)
+    if kwargs.get("generator") is not None:
+        raise RuntimeError(f"Expected a '{KIND}' device type for generator but found 'cpu'")
+    if "device" in kwargs:
+        kwargs["device"] = CPU
+    given = {}
+
+    def unwrap(tensor):
+        # An empty tensor is an output that is yet to be sized, which borrowed memory cannot be.
+        own = _on_cpu(tensor) if tensor.numel() else torch.empty(tensor.shape, dtype=tensor.dtype)
+        given[id(own)] = own, tensor
+        return own
+
+    def wrap(result):
+        if id(result) not in given:
+            return cards.allocate(result, device)
+        _, tensor = given[id(result)]
+        if result.shape != tensor.shape:
+            tensor.set_(cards.allocate(result.clone(), device))
+        return tensor
+
+    args, kwargs = tree_map_only(Tensor, unwrap, (args, kwargs))
+    return tree_map_only(Tensor, wrap, op(*args, **kwargs))
+
+
+def _device_of(name, op, args, kwargs):
+    """Return the device that an operation runs on. Like CUDA, refuse tensors from any other."""
+    if name in _TAKE_CPU_INDICES:
+        args = (args[0], [i for i in args[1] if i is not None and not i.is_cpu], *args[2:])
+    takes_scalars = name in _TAKE_CPU_SCALARS or torch.Tag.pointwise in op.tags
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    devices = {x.device for x in tensors if not (takes_scalars and x.is_cpu and x.dim() == 0)}
+    if name.endswith("_"):
+        devices.add(tensors[0].device)
+    if len(devices) > 1:
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found "
+            f"{' and '.join(sorted(map(str, devices)))} in {name}."
+        )
+    return devices.pop() if devices else torch.device(KIND, kwargs["device"].index or 0)
