@@ -85,6 +85,7 @@ def simulated(**rules):
         with (
             torch.autograd.set_multithreading_enabled(False),
             mock.patch.object(torch.UntypedStorage, "clone", _cloned),
+            mock.patch.object(torch.accelerator, "empty_cache", lambda: None),
         ):
             yield _active[-1]
     finally:
