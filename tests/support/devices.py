@@ -85,6 +85,7 @@ def simulated(**rules):
         with (
             torch.autograd.set_multithreading_enabled(False),
             mock.patch.object(torch.UntypedStorage, "clone", _cloned),
+            mock.patch.object(Tensor, "new_tensor", _new_tensor),
             mock.patch.object(torch.accelerator, "empty_cache", lambda: None),
         ):
             yield _active[-1]
@@ -129,6 +130,11 @@ def _cloned(storage):
     """Copy a storage for `deepcopy`. Torch would ask an allocator, which Python cannot give it."""
     empty = torch.empty(storage.nbytes(), dtype=torch.uint8, device=storage.device)
     return empty.untyped_storage().copy_(storage)
+
+
+def _new_tensor(like, data, **options):
+    """Torch would make `like`'s device the current one, which it cannot do for ours."""
+    return torch._C.TensorBase.new_tensor(like, data, **{"device": like.device} | options)
 
 
 def _on_cpu(tensor):
