@@ -22,7 +22,7 @@ from circuits_speed import in_turns
 
 import steelyard
 from steelyard import circuits
-from steelyard.models.batching import release_freed_memory
+from steelyard.models.memory import release_freed_memory
 from steelyard.tasks import Pair
 
 Job = Callable[[], object]

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from steelyard import SteelyardError, load_model
-from steelyard.models import batching
 from steelyard.models.batching import BatchRunner, side_by_side
 from tests.support import tiny
 
@@ -139,11 +138,10 @@ def test_a_failure_stops_the_other_worker_and_restores_the_threads():
         torch.set_num_threads(threads)
 
 
-def test_a_containers_limit_is_honoured(tmp_path, monkeypatch):
-    limit, statistics = tmp_path / "memory.max", tmp_path / "memory.stat"
-    statistics.write_text("anon 3000\nfile 9000\n")
-    monkeypatch.setattr(batching, "_CGROUP_FILES", [(limit, statistics, "anon")])
-    limit.write_text("10000\n")
-    assert batching.available_memory() == 7000
-    limit.write_text("max\n")
-    assert batching.available_memory() > 2**20
+def test_a_real_failure_to_allocate_halves_the_batch_and_other_errors_pass(llama):
+    def run(work):
+        return BatchRunner(llama, progress=False).sum("", ITEMS, work, lambda items: [items])
+
+    assert run(lambda batch, _: torch.ones(2**55 if len(batch) > 3 else len(batch)).sum()) == 12
+    with pytest.raises(RuntimeError, match="must match the size"):
+        run(lambda batch, _: torch.ones(len(batch)) + torch.ones(5))

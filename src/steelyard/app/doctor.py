@@ -56,8 +56,8 @@ def examine() -> MachineCheck:
     import torch
 
     from steelyard.causal.sandbox.parent import why_unavailable
-    from steelyard.models.batching import available_memory
     from steelyard.models.loading import choose_device
+    from steelyard.models.memory import available_memory
 
     cache, folder = Path(huggingface_hub.constants.HF_HUB_CACHE), data_folder()
     on_its_disk = next(path for path in (cache, *cache.absolute().parents) if is_folder(path))

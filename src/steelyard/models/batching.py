@@ -1,98 +1,45 @@
 """Running a model over many items, in batches that fit the device's free memory."""
 
-import ctypes
-import math
-import mmap
-import platform
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from pathlib import Path
 from typing import Self, TypeVar
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
 from steelyard.core import units
-from steelyard.core.errors import SteelyardError, require_at_least
+from steelyard.core.errors import require_at_least
 from steelyard.core.progress import Advance, track
 from steelyard.core.units import Checkpoint
-from steelyard.models.decoder import Model, default_modes
+from steelyard.models.decoder import Decoder, Model, default_modes
 from steelyard.models.identity import fingerprint, weights_id
+from steelyard.models.memory import (
+    free_memory,
+    is_out_of_memory,
+    not_even_one,
+    release_freed_memory,
+)
 
 _LEAST_CPU_CAP = 256 * 2**20
-
-# A container's limit and its usage, in cgroup v2 and v1. psutil reports the host's memory.
-_CGROUP_FILES = (
-    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
-    (
-        "/sys/fs/cgroup/memory/memory.limit_in_bytes",
-        "/sys/fs/cgroup/memory/memory.stat",
-        "total_rss",
-    ),
-)
 
 
 def batch_budget(model: Model) -> int:
     """Return the bytes that one batch's activations may use: half of what is free.
 
-    Main memory is shared with the user's other work and larger batches gain little there, so off
-    CUDA the budget is also at most one and a half times the size of the weights.
+    Main memory, which MPS uses too, is shared with the user's other work, so off CUDA the budget
+    is also at most one and a half times the size of the weights.
     """
-    device = model.decoder.device
+    device = model.network.device
     half = free_memory(device) // 2
     if device.type == "cuda":
         return half
-    return min(half, max(model.decoder.n_bytes * 3 // 2, _LEAST_CPU_CAP))
-
-
-def free_memory(device: torch.device) -> int:
-    """Return the free bytes of a device, counting what torch has cached but is not using."""
-    if device.type != "cuda":
-        return available_memory()
-    free, _ = torch.cuda.mem_get_info(device)
-    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-
-
-def available_memory() -> int:
-    """Return the free bytes of main memory, within a container's limit."""
-    available = psutil.virtual_memory().available
-    for limit, statistics, counter in _CGROUP_FILES:
-        with suppress(OSError, ValueError, KeyError):  # no such cgroup, or a limit of "max"
-            used = dict(line.split() for line in Path(statistics).read_text().splitlines())
-            available = min(available, int(Path(limit).read_text()) - int(used[counter]))
-    return max(available, 0)
-
-
-def scratch(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Allocate an uninitialised buffer. NumPy asks Linux for huge pages, to spare page faults."""
-    if device.type != "cpu":
-        return torch.empty(shape, dtype=dtype, device=device)
-    buffer = np.empty(math.prod(shape) * dtype.itemsize + 64, dtype=np.uint8)
-    start = -buffer.ctypes.data % 64  # torch's own alignment, a cache line
-    return torch.from_numpy(buffer[start : start - 64]).view(dtype).view(shape)
-
-
-def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Allocate zeros. On a CPU, only the pages that are later written take up memory."""
-    if device.type != "cpu":
-        return torch.zeros(shape, dtype=dtype, device=device)
-    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
-    with suppress(AttributeError, OSError):  # only Linux has huge pages to ask for
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=dtype).view(shape)
-
-
-def release_freed_memory() -> None:
-    """Give back to the system the freed memory that glibc would keep in its heap."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    return min(half, max(model.network.n_bytes * 3 // 2, _LEAST_CPU_CAP))
 
 
 T = TypeVar("T")
@@ -131,7 +78,7 @@ class BatchRunner(ExitStack):
     ) -> None:
         super().__init__()
         require_at_least("batch size", batch_size, 1)
-        self.model, self.decoder = model, model.decoder
+        self.model, self.network = model, model.network
         self.batch_size, self.progress, self._parallel = batch_size, progress, parallel
         self.checkpoint = Checkpoint()
         """Where `sum` and `stack` keep their state. It stores nothing outside `checkpointed`."""
@@ -139,8 +86,12 @@ class BatchRunner(ExitStack):
         self._started = self._trimmed = time.monotonic()
         self._most_in_a_step: int | None = None
 
+    @property
+    def decoder(self) -> Decoder:
+        return self.model.decoder
+
     def __enter__(self) -> Self:
-        self.enter_context(default_modes(self.decoder.device))
+        self.enter_context(default_modes(self.network.device))
         return self
 
     @contextmanager
@@ -191,7 +142,7 @@ class BatchRunner(ExitStack):
         cost: Callable[[T], float] = lambda item: 1,
     ) -> Iterator[tuple[Sequence[int], R]]:
         """Yield each batch's positions and result, in order. `cost` weights the progress bar."""
-        device = self.decoder.device
+        device = self.network.device
 
         def run(positions: Sequence[int], poll: Poll) -> list[tuple[Sequence[int], R]]:
             batch = [items[position] for position in positions]
@@ -205,8 +156,8 @@ class BatchRunner(ExitStack):
             try:
                 with default_modes(device):
                     result = work(batch, report)
-            except torch.OutOfMemoryError:
-                self._require_divisible(batch)
+            except Exception as error:
+                self._require_halving_helps(error, batch)
             else:
                 advance(max(1 - sum(shares), 0) * weight)
                 return [(positions, result)]
@@ -269,7 +220,8 @@ class BatchRunner(ExitStack):
         with all of its items in smaller batches, so it makes the same update.
         """
         while True:
-            results = []
+            results: list[R] = []
+            batch: list[T] = []
             try:
                 for positions in split(list(items)):
                     size = self._most_in_a_step or len(positions)
@@ -278,8 +230,8 @@ class BatchRunner(ExitStack):
                         results.append(work(batch))
                         self._trim_heap()
                 return results
-            except torch.OutOfMemoryError:
-                self._require_divisible(batch)
+            except Exception as error:
+                self._require_halving_helps(error, batch)
                 self._most_in_a_step = len(batch) // 2
             reset()
 
@@ -302,12 +254,11 @@ class BatchRunner(ExitStack):
         assert total is not None
         return total
 
-    def _require_divisible(self, batch: Sequence[object]) -> None:
+    def _require_halving_helps(self, error: Exception, batch: Sequence[object]) -> None:
+        if not (batch and is_out_of_memory(error)):
+            raise error
         if len(batch) == 1:
-            raise SteelyardError(
-                f"Not even one pair fits on {self.decoder.device}. "
-                "Try --dtype bfloat16 or --device cpu."
-            ) from None
+            raise not_even_one("pair", self.network.device, self.network.dtype) from None
 
     def _trim_heap(self) -> None:
         """Batches of changing sizes leave holes in the heap, which would grow with the run.

@@ -7,7 +7,7 @@ import torch
 import steelyard
 from steelyard.circuits import discover, evaluate
 from steelyard.circuits.engine.batch import CPU_ROWS, Workload, plan_batches
-from steelyard.models import batching
+from steelyard.models import memory
 from steelyard.tasks import Pairs
 from steelyard.tasks.tokens import tokenise
 from tests.support import tiny
@@ -45,7 +45,7 @@ def test_row_order_changes_nothing_not_even_an_interval(model):
 def test_batches_shrink_with_the_memory_there_is(llama, monkeypatch):
     pairs, counts = tokens(llama, 60), []
     for available in (2**34, 2**21, 0):
-        monkeypatch.setattr(batching, "available_memory", lambda available=available: available)
+        monkeypatch.setattr(memory, "available_memory", lambda available=available: available)
         batches = plan_batches(llama, pairs, Workload(gradient_passes=5), None)
         assert sorted(i for batch in batches for i in batch) == list(range(60))
         counts.append(len(batches))

@@ -23,9 +23,9 @@ from steelyard.circuits.engine.metrics import KL, TaskMetric
 from steelyard.circuits.engine.rules import RuledNorm
 from steelyard.circuits.graph import LOGITS, Graph
 from steelyard.core.errors import SteelyardError
-from steelyard.models.batching import release_freed_memory, scratch
 from steelyard.models.decoder import Block, Site, Tap
 from steelyard.models.layers import Norm, wide
+from steelyard.models.memory import release_freed_memory, scratch
 from steelyard.tasks.spans import PromptParts
 
 

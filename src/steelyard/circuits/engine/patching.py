@@ -27,9 +27,9 @@ from steelyard.circuits.graph import INPUT, LOGITS, Graph, Subgraph, prune
 from steelyard.circuits.options import Level
 from steelyard.core.progress import Advance
 from steelyard.models.attention import KeysValues
-from steelyard.models.batching import scratch
 from steelyard.models.decoder import Site, no_tap
 from steelyard.models.layers import Norm, select_heads, wide
+from steelyard.models.memory import scratch
 from steelyard.tasks.spans import PromptParts
 from steelyard.tasks.tokens import TokenPair
 

@@ -19,7 +19,6 @@ from steelyard.core.files import StrPath, existing
 from steelyard.core.hashing import digest
 from steelyard.core.progress import note
 from steelyard.core.units import Unit, run_unit, run_units
-from steelyard.models.batching import free_memory
 from steelyard.models.decoder import Decoder, Model, end_tokens
 from steelyard.models.families import FAMILIES
 from steelyard.models.generation.backend import (
@@ -43,6 +42,7 @@ from steelyard.models.loading import (
     spec_if_named,
     without_dropout,
 )
+from steelyard.models.memory import free_memory
 
 _MAX_BATCH = 16
 

@@ -21,11 +21,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from steelyard.core.errors import SteelyardError
-from steelyard.models.batching import zeros
 from steelyard.models.decoder import Decoder
 from steelyard.models.generation.backend import Response, Tokens
 from steelyard.models.generation.sampling import Reply, Writer
 from steelyard.models.generation.step import Chunk, PrefixCopy, packed, run_step
+from steelyard.models.memory import zeros
 
 CPU_ROWS, ACCELERATOR_ROWS = 512, 2048  # tokens in one step
 _CPU_SLOTS, _ACCELERATOR_SLOTS = 64, 256

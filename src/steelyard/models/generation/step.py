@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from steelyard.models.attention import Attention, Context, KeysValues, Packing
-from steelyard.models.batching import available_memory
 from steelyard.models.decoder import Block, Decoder
 from steelyard.models.layers import Linear, Norm, Product, prepacked, soft_cap, wide
+from steelyard.models.memory import available_memory
 
 # What one more call of the attention kernel costs, in pairs of a query and a key.
 _CALL_COST = {"cpu": 400}
