@@ -27,7 +27,7 @@ _TINY = [
     (4, "decoder_attention_heads encoder_attention_heads"),
     (4, "num_decoder_attention_heads num_encoder_attention_heads"),
     (2, "num_key_value_heads num_kv_heads kv_n_heads swa_num_key_value_heads"),
-    (8, "head_dim d_head dim_head kv_channels swa_head_dim attention_head_size global_head_dim"),
+    (8, "head_dim d_head dim_head kv_channels swa_head_dim attention_head_size"),
     (4, "rotary_dim qk_rope_head_dim"),
     (8, "qk_nope_head_dim v_head_dim"),
     (16, "kv_lora_rank q_lora_rank o_lora_rank"),
@@ -35,7 +35,7 @@ _TINY = [
     (1, "max_window_layers"),
     (True, "use_sliding_window is_decoder"),
     (True, "attention_bias mlp_bias attention_out_bias use_qkv_bias lm_head_bias"),
-    (2, "index_n_heads index_num_heads indexer_n_heads"),
+    (16, "index_n_heads indexer_n_heads"),
     (8, "index_head_dim indexer_head_dim"),
     (4, "index_topk"),
     # Experts.
@@ -60,6 +60,7 @@ _TINY = [
     (True, "scale_embedding scale_attn_by_inverse_layer_idx"),
     # Other parts.
     (8, "hidden_size_per_layer_input laurel_rank hc_lowrank adapter_rank router_hidden_size"),
+    (WIDTH, "adapter_in_dim adapter_out_dim adapter_input_size embed_dim hidden_size_global"),
     (0, "pad_token_id num_kv_shared_layers"),
     (1, "bos_token_id decoder_start_token_id"),
     (2, "eos_token_id"),
@@ -70,7 +71,44 @@ _SETTINGS = {name: value for value, names in _TINY for name in names.split()}
 # These are made small only in a family that uses them by default.
 _IF_SET = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0, "swiglu_limit": 1.5}
 
-_AWKWARD = {}
+_WINDOWED = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA4 = {"global_head_dim": 16}
+_ROTARY = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+_AWKWARD = {
+    "bailing_hybrid": {"head_dim": 8},
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "blt": {"encoder_hash_byte_group_vocab": 20},
+    "cohere_compass_text": _WINDOWED
+    | {"rope_parameters": dict.fromkeys(_WINDOWED["layer_types"], _ROTARY)},
+    "dbrx": {"attn_config": {"rope_theta": 100.0, "clip_qkv": 2.0}},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dots1": {"n_shared_experts": 1},
+    "dots3_note_text": {"head_dim": 12, "per_layer_config": {}},
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "hrm_text": {"num_hidden_layers": 1, "L_cycles": 1},
+    "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 3},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 2, "kv_source_layers": None}
+    | {"layer_types": ["sliding_attention", "indexed_attention"] * 2},
+    "laguna": _WINDOWED,
+    "lfm2": {"full_attn_idxs": [1, 3], "layer_types": None},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 4, "num_layers": 2, "zero_expert_num": 2},
+    "mamba2": {"num_heads": 8},
+    "mellum": _WINDOWED,
+    "qwen4_exp_text": {"indexer_kv_heads": 1, "indexer_budget": 4, "indexer_compress_ratio": 2},
+    "reformer": {"axial_pos_embds_dim": [8, 24], "axial_pos_shape": [8, 8]}
+    | {"attn_layers": ["local"] * 4},
+    "roc_bert": {"shape_vocab_size": 10, "pronunciation_vocab_size": 10},
+    "xlm": {"causal": True},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def build(model_type, **changes):
