@@ -19,7 +19,6 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.utils import backend_registration, dlpack
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 KIND = "card"
 CPU = torch.device("cpu")
@@ -55,10 +54,13 @@ class Cards:
     first: torch.device = field(default_factory=lambda: torch.device(KIND, 0))
     second: torch.device = field(default_factory=lambda: torch.device(KIND, 1))
 
+    def check_dtype(self, tensor):
+        if tensor.dtype == torch.float64 and not self.float64:
+            raise TypeError("Cannot convert a card's tensor to float64.")
+
     def allocate(self, tensor, device):
         """Put a new CPU tensor on a device, and count its bytes for as long as it lives."""
-        if tensor.dtype == torch.float64 and not self.float64:
-            raise TypeError(f"Cannot convert a tensor on {device} to float64.")
+        self.check_dtype(tensor)
         storage, index = tensor.untyped_storage(), device.index
         if self.used[index] + storage.nbytes() > self.memory:
             self.refusals += 1
@@ -81,9 +83,8 @@ def simulated(**rules):
     _register()
     _active.append(Cards(**rules))
     try:
-        # Autograd has a thread for each device that existed at its first use, so none for these.
         with (
-            torch.autograd.set_multithreading_enabled(False),
+            mock.patch.object(torch.autograd, "_engine_run_backward", _backward_here),
             mock.patch.object(torch.UntypedStorage, "clone", _cloned),
             mock.patch.object(Tensor, "new_tensor", _new_tensor),
             mock.patch.object(torch.accelerator, "empty_cache", lambda: None),
@@ -113,7 +114,8 @@ def _register():
         if name.startswith("aten::") and not torch._C._dispatch_has_kernel_for_dispatch_key(
             name, "CompositeImplicitAutograd"
         ):
-            library.impl(name, partial(_kernel, name.removeprefix("aten::")), "PrivateUse1")
+            base, _, overload = name.removeprefix("aten::").partition(".")
+            library.impl(name, partial(_kernel, base, overload), "PrivateUse1")
     return library  # the cache keeps it, and so the kernels, alive
 
 
@@ -124,6 +126,12 @@ def _relabelled(tensor, device):
     label = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)
     label[:] = _DLPACK_TYPES[device.type], device.index or 0
     return torch._C._from_dlpack(capsule)
+
+
+def _backward_here(*args, **kwargs):
+    """Autograd has a thread for each device that existed at its first use, so none for ours."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.graph._engine_run_backward(*args, **kwargs)
 
 
 def _cloned(storage):
@@ -141,25 +149,29 @@ def _on_cpu(tensor):
     return tensor if tensor.is_cpu else _relabelled(tensor, CPU)
 
 
-def _kernel(full_name, *args, **kwargs):
-    name, _, overload = full_name.partition(".")
+def _each_tensor(function, value):
+    """As torch's `tree_map_only`, which takes longer than the operations themselves."""
+    if isinstance(value, tuple | list):
+        return type(value)([_each_tensor(function, part) for part in value])
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def _kernel(name, overload, *args, **kwargs):
     op, cards = getattr(getattr(torch.ops.aten, name), overload or "default"), _active[-1]
     if name in _VIEWS:
         return op.redispatch(_CPU_KERNEL, *args, **kwargs)
     if name in cards.missing:
         raise NotImplementedError(f"The operator 'aten::{name}' is not implemented for {KIND}.")
     if name == "_copy_from":
+        cards.check_dtype(args[1])  # MPS cannot convert to float64 on the way to the CPU either
         _on_cpu(args[1]).copy_(_on_cpu(args[0]))
         return args[1]
-    device = _device_of(name, op, args, kwargs)
     if kwargs.get("generator") is not None:
         raise RuntimeError(f"Expected a '{KIND}' device type for generator but found 'cpu'")
-    if "device" in kwargs:
-        kwargs["device"] = CPU
-    given = {}
+    device, given = _device_of(name, op, args, kwargs), {}
 
     def unwrap(tensor):
-        # An empty tensor is an output that is yet to be sized, which borrowed memory cannot be.
+        # An empty tensor may be an output that is yet to be sized, which borrowed memory cannot be.
         own = _on_cpu(tensor) if tensor.numel() else torch.empty(tensor.shape, dtype=tensor.dtype)
         given[id(own)] = own, tensor
         return own
@@ -172,16 +184,21 @@ def _kernel(full_name, *args, **kwargs):
             tensor.set_(cards.allocate(result.clone(), device))
         return tensor
 
-    args, kwargs = tree_map_only(Tensor, unwrap, (args, kwargs))
-    return tree_map_only(Tensor, wrap, op(*args, **kwargs))
+    if overload.startswith("Tensor") and not torch._C._should_allow_numbers_as_tensors(
+        name
+    ):  # as in x % 2
+        types = (str(argument.type) for argument in op._schema.arguments)
+        args = [torch.as_tensor(x) if next(types) == "Tensor" else x for x in args]
+    kwargs = {k: CPU if k == "device" else _each_tensor(unwrap, v) for k, v in kwargs.items()}
+    return _each_tensor(wrap, op(*_each_tensor(unwrap, args), **kwargs))
 
 
 def _device_of(name, op, args, kwargs):
     """Return the device that an operation runs on. Like CUDA, refuse tensors from any other."""
     if name in _TAKE_CPU_INDICES:
         args = (args[0], [i for i in args[1] if i is not None and not i.is_cpu], *args[2:])
-    takes_scalars = name in _TAKE_CPU_SCALARS or torch.Tag.pointwise in op.tags
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    takes_scalars, tensors = name in _TAKE_CPU_SCALARS or torch.Tag.pointwise in op.tags, []
+    _each_tensor(tensors.append, [args, *kwargs.values()])
     devices = {x.device for x in tensors if not (takes_scalars and x.is_cpu and x.dim() == 0)}
     if name.endswith("_"):
         devices.add(tensors[0].device)
