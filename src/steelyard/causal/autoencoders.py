@@ -24,6 +24,7 @@ from steelyard.core.downloads import HubFile, explain
 from steelyard.core.errors import DownloadError, SteelyardError, first_line, quote
 from steelyard.core.files import as_path, file_hash, read_bytes
 from steelyard.models.decoder import Decoder
+from steelyard.models.hooked import HookedModel
 from steelyard.models.names import short_name
 
 _WEIGHTS = ("W_enc", "b_enc", "W_dec", "b_dec")
@@ -43,7 +44,9 @@ def _hooked_layer(name: str) -> int | None:
     return None if hook is None else int(hook[1]) - (hook[2] == "pre")
 
 
-def _read(path: Path, config: Path | None, decoder: Decoder, layer: int) -> SparseAutoencoder:
+def _read(
+    path: Path, config: Path | None, network: Decoder | HookedModel, layer: int
+) -> SparseAutoencoder:
     try:
         if config is None:
             with np.load(path, allow_pickle=False) as arrays:
@@ -57,8 +60,8 @@ def _read(path: Path, config: Path | None, decoder: Decoder, layer: int) -> Spar
             if "encoder.weight" in tensors:
                 sae = _llama_scope(tensors, settings)
             else:
-                sae = _saelens(tensors, settings, layer, decoder.final_norm.centred)
-        check_weights(sae, [decoder.d_model])
+                sae = _saelens(tensors, settings, layer, _has_layer_norm(network))
+        check_weights(sae, [network.d_model])
     except KeyError as error:
         raise SteelyardError(f"{path} is not a sparse autoencoder: it lacks {error}.") from error
     except (OSError, ValueError, TypeError, AttributeError, RuntimeError, EOFError) as error:
@@ -66,6 +69,10 @@ def _read(path: Path, config: Path | None, decoder: Decoder, layer: int) -> Spar
     except (SafetensorError, zipfile.BadZipFile) as error:
         raise SteelyardError(f"{path} is damaged: {first_line(error)}") from error
     return sae
+
+
+def _has_layer_norm(network: Decoder | HookedModel) -> bool:
+    return network.layer_norm if isinstance(network, HookedModel) else network.final_norm.centred
 
 
 def _saelens(
@@ -154,14 +161,14 @@ class Autoencoders:
                 f"{self.pattern} is one sparse autoencoder. Name its layer with --layers."
             )
 
-    def load(self, decoder: Decoder, layer: int) -> SparseAutoencoder:
+    def load(self, network: Decoder | HookedModel, layer: int) -> SparseAutoencoder:
         """Read the layer's autoencoder onto the model's device."""
         source = self._of(layer)
         weights = source.find(layer)
         path, config = source.local(weights), _config_of(weights)
-        sae = _read(path, source.local(config) if config else None, decoder, layer)
+        sae = _read(path, source.local(config) if config else None, network, layer)
         self.used[str(layer)] = self.identify(layer)
-        return to_device(sae, decoder.device)
+        return to_device(sae, network.device)
 
     def identify(self, layer: int) -> str:
         """Name the layer's file of weights, with its commit or its checksum."""

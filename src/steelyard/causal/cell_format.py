@@ -342,8 +342,8 @@ def model_record(model: Model) -> ModelRecord:
     return ModelRecord(
         name=model.name,
         commit=model.commit,
-        architecture=type(model.module or model.decoder).__name__,
-        shape=ModelShape.model_validate(model.decoder, from_attributes=True),
+        architecture=type(model.module or model.network).__name__,
+        shape=ModelShape.of_network(model.network),
     )
 
 

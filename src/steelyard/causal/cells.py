@@ -1,6 +1,7 @@
 """A leaderboard's cells, each a variable of a task on a model, and MIB's names for their parts."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -44,26 +45,57 @@ MODELS_OF = {
 """With each task's variables, these make MIB's 26 cells. Any other can be scored locally."""
 
 _Size = Annotated[int, Field(gt=0, le=2**16)]
+_SizeOrNone = Annotated[int, Field(ge=0, le=2**16)]
+
+_RECURRENT_LAYERS = {"linear_attention", "mamba", "hybrid", "conv", "recurrent"}
 
 
 class ModelShape(BaseModel, frozen=True):
     """Holds the sizes that decide which sites a model has, and how wide they are."""
 
     n_layers: _Size
-    n_heads: _Size
+    n_heads: _SizeOrNone
+    """0, like `d_head`, if only the residual stream can be reached."""
     d_model: _Size
-    d_head: _Size
+    d_head: _SizeOrNone
 
     @classmethod
     def of(cls, config: Any) -> Self:
         """Read the sizes from a transformers config."""
-        n_heads = config.num_attention_heads
-        return cls(
-            n_layers=config.num_hidden_layers,
-            n_heads=n_heads,
-            d_model=config.hidden_size,
-            d_head=getattr(config, "head_dim", None) or config.hidden_size // n_heads,
-        )
+        # The decoder of a model such as BART keeps its sizes under names of its own.
+        text = config if config.is_encoder_decoder else config.get_text_config(decoder=True)
+
+        def first(*names: str) -> Any:
+            for name in names:
+                with suppress(AttributeError, RuntimeError):  # it is absent, or differs by layer
+                    if value := getattr(text, name):
+                        return value
+            return 0
+
+        n_layers = first("decoder_layers", "num_layers", "num_hidden_layers")
+        n_heads = first("decoder_attention_heads", "num_attention_heads")
+        if not n_layers or not (d_model := first("hidden_size")):
+            raise SteelyardError(
+                f"The config of this {config.model_type} model states no number of layers and "
+                "width, so it has no residual stream to patch."
+            )
+        d_model *= first("hc_mult", "hc_count", "altup_num_inputs") or 1  # parallel streams
+        kinds = first("layer_types", "block_types", "layers_block_type") or ()
+        is_latent, is_recurrent = first("kv_lora_rank"), _RECURRENT_LAYERS.intersection(kinds)
+        if not n_heads or is_latent or is_recurrent or d_model != text.hidden_size:
+            return cls(n_layers=n_layers, n_heads=0, d_model=d_model, d_head=0)
+        d_head = first("head_dim", "kv_channels") or d_model // n_heads
+        return cls(n_layers=n_layers, n_heads=n_heads, d_model=d_model, d_head=d_head)
+
+    @classmethod
+    def of_network(cls, network: Any) -> Self:
+        """Read the sizes from what runs a loaded model."""
+        return cls(**{name: getattr(network, name, 0) for name in cls.model_fields})
+
+    def suits(self, model: Self) -> bool:
+        """Say whether a model has all the sites of this shape, at the same widths."""
+        bare = model.model_copy(update={"n_heads": 0, "d_head": 0})
+        return self in (model, bare)
 
 
 SHAPES = {

@@ -61,8 +61,9 @@ class Subspace:
 
 def orthonormal(matrix: Tensor) -> Tensor:
     """Orthonormalise the columns. Fixing the signs makes this continuous, so it can be trained."""
-    q, r = torch.linalg.qr(matrix)
-    return q * r.diagonal().sign()
+    # MPS has no QR in older versions of torch, and a limited, slow one in newer.
+    q, r = torch.linalg.qr(matrix if matrix.is_cuda else matrix.cpu())
+    return (q * r.diagonal().sign()).to(matrix.device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,11 +174,18 @@ def is_built_in(featurizer: Featurizer) -> bool:
     return type(featurizer).__module__ == __name__
 
 
+def placed(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """Move a tensor to the device. Only the CPU and CUDA are sure to have float64."""
+    if tensor.dtype == torch.float64 and torch.device(device).type not in ("cpu", "cuda"):
+        tensor = tensor.float()
+    return tensor.to(device)
+
+
 def to_device(featurizer: F, device: torch.device | str) -> F:
     """Move a built-in featurizer's weights to the device. Any other manages its own."""
     if not is_built_in(featurizer):
         return featurizer
-    tensors = {name: tensor.to(device) for name, tensor in tensors_of(featurizer).items()}
+    tensors = {name: placed(tensor, device) for name, tensor in tensors_of(featurizer).items()}
     return replace(featurizer, **tensors)  # type: ignore[type-var]
 
 

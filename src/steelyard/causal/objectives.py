@@ -83,7 +83,7 @@ class PairTokenizer:
 
     def prompt(self, setting: Setting) -> Tokens:
         """Tokenize a prompt, which must leave room for the answer in the model's context."""
-        tokens, limit = self.encode(setting["raw_input"]), self._model.decoder.max_length
+        tokens, limit = self.encode(setting["raw_input"]), self._model.network.max_length
         if not 0 < len(tokens) <= limit - self._task.new_tokens + 1:
             raise SteelyardError(
                 f"a prompt has {len(tokens):,} tokens, and {self._model.name} takes {limit:,} "
@@ -250,7 +250,7 @@ class Labeller:
 
     @cached_property
     def _vocabulary(self) -> list[str]:
-        size = min(len(self._model.tokenizer), len(self._model.decoder.unembedding.weight))
+        size = min(len(self._model.tokenizer), self._model.network.vocabulary)
         tokens = [[token] for token in range(size)]
         return self._model.tokenizer.batch_decode(tokens, skip_special_tokens=True)
 
@@ -334,7 +334,7 @@ class InterchangeAccuracy:
     def scores(
         self, description: str, examples: Sequence[Example], branches: Sequence[Branch]
     ) -> Floats:
-        plan = PatchPlan(branches, self.runner.decoder.n_layers, self.task.new_tokens)
+        plan = PatchPlan(branches, self.runner.network.n_layers, self.task.new_tokens)
         outputs = generate_tokens(self.runner, description, [e.tokens for e in examples], plan)
         text, passes = cache(partial(text_of, self.runner.model)), cache(self.task.checker)
         labels = [str(example.label["raw_output"]) for example in examples]
@@ -355,12 +355,11 @@ class InterchangeAccuracy:
         """A term is the negative log of the summed probability of the tokens that are right."""
         targets = list(map(self._target, examples))
         counts = [len(target.tokens) for target in targets]
-        residuals = branches.residuals(counts)  # [tokens, branches, d_model]
-        logits = self.runner.decoder.logits(residuals.flatten(0, 1))
-        log_probs = logits.to(wide(logits.dtype)).log_softmax(-1).unflatten(0, residuals.shape[:2])
+        logits = branches.logits(counts)  # [tokens, branches, vocabulary]
+        log_probs = logits.to(wide(logits.dtype)).log_softmax(-1)
         right = [torch.tensor([t, *others]) for tokens, others in targets for t in tokens]
         wanted = pad_sequence(right, batch_first=True, padding_value=-1).to(logits.device)
-        wanted = wanted[:, None].expand(-1, residuals.shape[1], -1)  # [tokens, branches, choices]
+        wanted = wanted[:, None].expand(-1, logits.shape[1], -1)  # [tokens, branches, choices]
         terms = log_probs.gather(-1, wanted.clamp(min=0)).masked_fill(wanted < 0, -torch.inf)
         return -terms.logsumexp(-1).sum(0)
 
@@ -386,18 +385,15 @@ class LogitDifference:
 
     def of(self, branches: Branches, examples: Sequence[Example]) -> Tensor:
         """Compute the differences of one batch: [examples, branches]."""
-        residuals = branches.residuals()
-        tokens = torch.tensor(list(map(self.tokens, examples)), device=residuals.device)
-        logits = self.runner.decoder.logits_of(
-            residuals.flatten(0, 1), tokens.repeat_interleave(residuals.shape[1], 0)
-        )
-        return (logits[:, 0] - logits[:, 1]).view(residuals.shape[:2])
+        tokens = torch.tensor(list(map(self.tokens, examples)), device=self.runner.network.device)
+        logits = branches.logits_of(tokens)
+        return logits[..., 0] - logits[..., 1]
 
     def observe(
         self, description: str, examples: Sequence[Example], branches: Sequence[Branch]
     ) -> Floats:
         """Compute the differences of all examples, batch by batch: [examples, branches]."""
-        plan = PatchPlan(branches, self.runner.decoder.n_layers)
+        plan = PatchPlan(branches, self.runner.network.n_layers)
         values = self.runner.patch(
             description,
             plan,

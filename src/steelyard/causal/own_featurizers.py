@@ -7,6 +7,7 @@ fixed vectors, and a rebuilt one must do the same.
 import copy
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -18,6 +19,7 @@ from steelyard.causal.featurizers import (
     Featurizer,
     attributes_of,
     interchange,
+    placed,
     probe,
     tensors_of,
 )
@@ -102,10 +104,10 @@ def rebuild(record: OwnRecord, tensors: Mapping[str, Tensor], code: Any) -> Feat
 def moved(featurizer: Any, device: torch.device) -> Featurizer:
     """Move the tensors of a featurizer that was just loaded to the device, in place."""
     if isinstance(featurizer, torch.nn.Module):
-        featurizer.to(device)
+        featurizer._apply(partial(placed, device=device))
     for name, tensor in tensors_of(featurizer).items():
         if tensor.device != device:
-            object.__setattr__(featurizer, name, tensor.to(device))
+            object.__setattr__(featurizer, name, placed(tensor, device))
     return featurizer
 
 

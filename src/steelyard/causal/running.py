@@ -14,6 +14,7 @@ from typing import Any
 
 from steelyard.causal import cell_format
 from steelyard.causal.autoencoders import Autoencoders
+from steelyard.causal.cells import ModelShape
 from steelyard.causal.data import Experiment, ExperimentData
 from steelyard.causal.featurizers import Featurizer, Intervention, check_intervention, tensors_of
 from steelyard.causal.methods.registry import SAE, Method, choose_method
@@ -54,6 +55,7 @@ from steelyard.core.progress import note
 from steelyard.core.result import Provenance, Score
 from steelyard.core.units import Output, Unit, UnitOutcome, cell_store, run_units
 from steelyard.models.decoder import Model
+from steelyard.models.devices import device_name
 from steelyard.models.loading import ModelSpec, model_from
 
 _NEGLIGIBLE_OVERLAP = 0.05
@@ -232,11 +234,12 @@ def _set_up(
     model = model_from(options, "causal")
     inputs = ExperimentData(experiment, model.name)
     if isinstance(model, Model):
-        size = model.decoder.n_layers, model.decoder.n_heads
-    elif hasattr(config := model.check(), "num_hidden_layers"):
-        size = config.num_hidden_layers, config.num_attention_heads
+        shape = ModelShape.of_network(model.network)
+    elif hasattr(config := model.check(), "model_type"):
+        shape = ModelShape.of(config)
     else:
         raise SteelyardError(f"{model.name} belongs to the circuit track.")
+    size = shape.n_layers, shape.n_heads
     if sites is None:
         sites = choose_sites(inputs.task, *size, options.part(SiteOptions))
     else:
@@ -284,7 +287,7 @@ def _result(
         "model": model.name,
         "model_commit": model.commit,
         "dtype": model.dtype_name,
-        "device": str(model.decoder.device),
+        "device": device_name(model),
         "data": pairs.data,
         "data_hash": pairs.hash,
         "split": pairs.split,

@@ -100,7 +100,11 @@ class Site:
         return self.head is not None or self.position == ALL
 
     def check(self, n_layers: int, n_heads: int) -> None:
-        """Raise if a model of this size has no such layer or head."""
+        """Raise if a model of this size has no such site. With no heads, it has only a stream."""
+        if not n_heads and self.kind != RESIDUAL:
+            raise SteelyardError(
+                f"Only the residual stream of this model can be patched, not {spell([self])}."
+            )
         for kind, index, count in (("layer", self.layer, n_layers), ("head", self.head, n_heads)):
             if index is not None and not 0 <= index < count:
                 raise SteelyardError(
@@ -155,7 +159,8 @@ def choose_sites(task: CausalTask, n_layers: int, n_heads: int, wanted: SiteOpti
         check_sites(task, sites, n_layers, n_heads)
     except SteelyardError as error:
         if heads and wanted.heads is None and not wanted.sites:
-            raise SteelyardError(f"{error} The default heads are GPT-2's; use --heads.") from None
+            cure = "--heads" if n_heads else "a joint patch such as --sites residual.1-2"
+            raise SteelyardError(f"{error} The default heads are GPT-2's; use {cure}.") from None
         raise
     return sites
 

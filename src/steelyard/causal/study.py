@@ -50,6 +50,7 @@ from steelyard.core.intervals import Floats
 from steelyard.core.result import Score
 from steelyard.core.units import Unit, run_unit
 from steelyard.models.decoder import Model
+from steelyard.models.hooked import HookedModel
 from steelyard.models.identity import Pinned, pin
 from steelyard.models.layers import wide
 from steelyard.models.loading import ModelSpec
@@ -166,10 +167,10 @@ class Study:
 
     def width(self, site: Site) -> int:
         """Give the length of the vectors that the site's featurizer takes."""
-        decoder = self.model.decoder
+        d_model = self.model.network.d_model
         if site.by_token:
-            return decoder.d_model if site.head is None else decoder.d_head
-        return decoder.d_model * len(self.test.examples[0].tokens.places[site.position].base)
+            return d_model if site.head is None else self.model.decoder.d_head
+        return d_model * len(self.test.examples[0].tokens.places[site.position].base)
 
     def generator(self, site: Site, purpose: str) -> torch.Generator:
         """Seed a generator by the site, so that no site's draws depend on the others."""
@@ -179,7 +180,7 @@ class Study:
     def probe(self, site: Site) -> torch.Tensor:
         """Make a few vectors [rows, width] of the kind that the site's featurizer will be given."""
         x = torch.randn(4, self.width(site), generator=self.generator(site, "probe"))
-        return x.to(self.model.decoder.device, wide(self.model.decoder.dtype))
+        return x.to(self.model.network.device, wide(self.model.network.dtype))
 
     def balances(self, pairs: CausalPairs) -> bool:
         """Say whether these pairs are to be balanced."""
@@ -290,7 +291,7 @@ class Study:
             best=best,
             selection=selection,
             unseen=crossed,
-            covers_every_layer=layers[0] is None or len(winners) == self.model.decoder.n_layers,
+            covers_every_layer=layers[0] is None or len(winners) == self.model.network.n_layers,
             linear_model=self.linear_model.record() if self.linear_model else None,
             items=by_pair,
             items_by_site=[packed(column, metric) for column in held_out.T],
@@ -374,7 +375,7 @@ class Study:
     def _run_unpatched(self, prompts: Iterable[Tokens], description: str) -> None:
         # Sorted, so that prompts with a common beginning meet in one batch and share it.
         if new := sorted({*prompts} - {*self.outputs}):
-            plan = PatchPlan([{}], self.model.decoder.n_layers, self.task.new_tokens)
+            plan = PatchPlan([{}], self.model.network.n_layers, self.task.new_tokens)
             outputs = generate_tokens(self.runner, description, list(map(PatchPair, new)), plan)
             self.outputs |= {prompt: row[0] for prompt, row in zip(new, outputs, strict=True)}
 
@@ -396,6 +397,7 @@ class StudySetup:
         """Load the model. The study's checkpoints last until the block ends."""
         _ = self.inputs.test  # a mistake in the data is reported before the weights are loaded
         model = self.model if isinstance(self.model, Model) else (self.pinned or self.model).load()
+        check_reachable(model, self.sites)
         with PatchRunner(model, self.batch_size, self.progress) as runner:
             study = Study(runner, self.inputs, self.sites)
             if self.pinned:
@@ -419,7 +421,7 @@ class StudySetup:
         assert self.pinned is not None
         data = self.inputs.key()  # the rows are read here, and travel with the unit
         key = key and key | data | {"model": self.pinned.key}
-        reads = [*existing(self.model.name, self.inputs.experiment.coefficients), *reads]
+        reads = [*self.model.folders, *existing(self.inputs.experiment.coefficients), *reads]
         return Unit(name, key, partial(self.run, work), reads=reads, device=self.pinned.device)
 
     def run(self, work: Callable[[Study], T], executor: Executor | None = None) -> T:
@@ -428,6 +430,16 @@ class StudySetup:
             return run_unit(self.for_workers().unit("Scoring", None, work), executor)
         with self.open() as study:
             return work(study)
+
+
+def check_reachable(model: Model, sites: Iterable[Site]) -> None:
+    """Refuse a site inside a layer, if that is shown only by loading the model."""
+    if isinstance(model.network, HookedModel):
+        for site in sites:
+            try:
+                site.check(model.network.n_layers, n_heads=0)
+            except SteelyardError as error:
+                raise SteelyardError(f"{error} {model.network.reason}") from None
 
 
 @lru_cache(maxsize=1)

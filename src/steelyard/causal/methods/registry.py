@@ -53,9 +53,9 @@ def measure_moments(
     runner: PatchRunner, widths: Mapping[Site, int], pairs: Sequence[PatchPair]
 ) -> dict[Site, Moments]:
     """Sum the moments of each site's vectors over the bases and the sources, batch by batch."""
-    plan = PatchPlan([{site: Intervention(site)} for site in widths], runner.decoder.n_layers)
+    plan = PatchPlan([{site: Intervention(site)} for site in widths], runner.network.n_layers)
 
-    def read(indices: list[int], report: object) -> list[dict[Site, Tensor]]:
+    def read(indices: list[int], report: object) -> dict[Site, Tensor]:
         batch = [pairs[index] for index in indices]
         prompts = [prompt for pair in batch for prompt in (pair.base, pair.source)]
         places = [
@@ -63,7 +63,8 @@ def measure_moments(
             for pair in batch
             for side in (0, 1)
         ]
-        return read_sites(runner.decoder, [*widths], prompts, places, batch[0].pad_token)
+        found = read_sites(runner.engine, [*widths], prompts, places, batch[0].pad_token)
+        return {site: torch.cat([prompt[site] for prompt in found]).cpu() for site in widths}
 
     # In float64, since centring cancels most digits of a residual stream's few huge coordinates.
     zeros = torch.zeros((), dtype=torch.float64).new_zeros
@@ -71,8 +72,7 @@ def measure_moments(
     split = runner.split(plan, pairs)
     for _, vectors in runner.map("Collecting activations", range(len(pairs)), read, split):
         for site, moments in found.items():
-            joined = torch.cat([prompt[site] for prompt in vectors])
-            x = joined.cpu().double().view(-1, widths[site])
+            x = vectors[site].double().view(-1, widths[site])
             moments.count += len(x)
             moments.total += x.sum(0)
             moments.products.addmm_(x.T, x)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from steelyard.causal.autoencoders import Autoencoders
-from steelyard.causal.engine import Branches, PatchPair, PatchPlan, PatchRunner, TraceCache
+from steelyard.causal.engine import PatchPair, PatchPlan, PatchRunner, TraceCache
 from steelyard.causal.featurizers import Intervention, to_device
 from steelyard.causal.methods.registry import METHODS, Learner, Mask, Method, Start, measure_moments
 from steelyard.causal.objectives import Example, Objective
@@ -91,9 +91,10 @@ class TrainingLoop:
         self._steps, self._searches = list(steps) or [n_steps] * len(learners), bool(held_out)
         self._progress = 0.0
         branches = [{site: partial(self._swap, run[site]) for site in run} for run in learners]
-        self._plan = PatchPlan(branches, runner.decoder.n_layers)
+        self._plan = PatchPlan(branches, runner.network.n_layers)
         room = 0 if recipe.epochs == 1 else runner.budget
-        self._traces = TraceCache(runner.decoder, self._plan, room)
+        self._traces = TraceCache(runner.engine, self._plan, room)
+        self._split = runner.split(self._plan, self._pairs, self._terms)
         groups = [
             {"params": leaves, "lr": rate}
             for run in self._learners
@@ -177,26 +178,23 @@ class TrainingLoop:
 
     def _losses(self, chosen: Sequence[int], step: int) -> Floats:
         """Compute each run's mean loss on these examples, and add up any gradients."""
-        n_terms, running = sum(self._terms[i] for i in chosen), set(self._running)
+        n_terms, running = sum(self._terms[i] for i in chosen), self._running
 
         def work(indices: list[int]) -> Floats:
             batch = self._traces.batch([self._pairs[i] for i in indices])
             examples, losses = [self._examples[i] for i in indices], np.zeros(len(self._curves))
-            for positions, runs in self._plan.groups.items():
-                if group := [run for run in runs if run in running]:
-                    branches = Branches(batch, positions, group)
-                    loss = self._objective.loss(branches, examples) / n_terms
-                    if torch.is_grad_enabled():
-                        loss.sum().backward()
-                    losses[group] = loss.tolist()
+            for group, branches in batch.passes(running):
+                loss = self._objective.loss(branches, examples) / n_terms
+                if torch.is_grad_enabled():
+                    loss.sum().backward()
+                losses[group] = loss.tolist()
             return losses
 
         def after_out_of_memory() -> None:
             self._optimiser.zero_grad()
             self._traces.close()
 
-        split = self._runner.split(self._plan, self._pairs, training=True)
-        losses = np.sum(self._runner.accumulate(chosen, work, split, after_out_of_memory), 0)
+        losses = np.sum(self._runner.accumulate(chosen, work, self._split, after_out_of_memory), 0)
         if not np.isfinite(losses).all():
             raise SteelyardError(
                 f"Training diverged at {self._site(int(np.isfinite(losses).argmin()))} in step "
@@ -379,7 +377,7 @@ class MethodTrainer:
         """Return a function that makes the same untrained learners each time."""
         widths = {site: study.width(site) for run in runs for site in run}
         moments = cache(partial(measure_moments, study.runner, widths, pairs))
-        sae = cache(partial(self.autoencoders.load, study.model.decoder))
+        sae = cache(partial(self.autoencoders.load, study.model.network))
 
         def start(site: Site) -> Start:
             return Start(
@@ -387,7 +385,7 @@ class MethodTrainer:
                 widths[site],
                 recipe.features_at(widths[site]),
                 recipe,
-                study.model.decoder.device,
+                study.model.network.device,
                 study.generator(site, "start"),
                 moments=lambda: moments()[site],
                 sae=lambda: sae(site.layer),

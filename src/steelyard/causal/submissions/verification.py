@@ -397,7 +397,7 @@ def _mismatches(valid: Sequence[ValidCell], protocol: str) -> Iterator[str]:
 def _pinned_model(cell: SubmittedCell, options: CausalSubmissionOptions) -> Pinned:
     name, wanted = str(cell.model.name), cell.shape
     spec = ModelSpec(name, cell.model.revision, options.device, options.dtype, "causal")
-    if (shape := ModelShape.of(spec.check())) != wanted:
+    if not wanted.suits(shape := ModelShape.of(spec.check())):
         raise SteelyardError(f"{cell.folder} is for a model with {wanted}; {name} has {shape}.")
     return pin(spec)
 
@@ -464,7 +464,7 @@ def _unit(
                 loaded = reader.load(cell, entry, _custom_positions(task, positions))
                 if (at := entry.site.position) in positions:
                     positions[at] = reader.checked_position(cell, loaded, positions[at])
-                featurizer = moved(loaded.intervention.featurizer, model.decoder.device)
+                featurizer = moved(loaded.intervention.featurizer, model.network.device)
                 interventions.append(replace(loaded.intervention, featurizer=featurizer))
             placed = experiment.replace(positions={**experiment.positions, **positions})
             result = evaluate(model, placed, interventions, method=cell.method, **scoring)
@@ -483,4 +483,4 @@ def _unit(
     named = existing(experiment.data, experiment.train_data)
     data = [path for path in named if path not in BUILT_IN_DATA]
     files = [*item.paths.values(), *code.files.values()]
-    return Unit(name, key, score, files, [*existing(pinned.spec.name), *data], pinned.device)
+    return Unit(name, key, score, files, [*pinned.spec.folders, *data], pinned.device)
