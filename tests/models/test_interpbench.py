@@ -39,7 +39,7 @@ def saved(tmp_path):
 def test_logits_and_gradients_are_those_of_a_plain_forward(saved, changes):
     config, spec = lens.CONFIG | changes, ModelSpec(str(saved(**changes)), device="cpu")
     model, weights = spec.load(), lens.random_weights(config)
-    assert Graph.from_config(spec.check()) == Graph.of(model)
+    assert Graph.of_spec(spec) == Graph.of(model)
     assert (model.module, model.tokenizer, model.decoder.folded) == (None, None, False)
 
     decoder, packing = model.decoder, Packing.of([TOKENS], model.decoder.device)

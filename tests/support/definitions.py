@@ -34,7 +34,10 @@ def head_constants(module):
         weights = parts.out[0].chunk(module.config.num_attention_heads)
         for head, weight in enumerate(weights):
             value = reference.project(parts, "v", head, len(weights), parts.norm(origin))
-            constants[f"a{index}.h{head}"] = value @ weight
+            # With a sink the weights sum to less than one, so no part is constant.
+            constants[f"a{index}.h{head}"] = (
+                value @ weight * (not hasattr(parts.attention, "sinks"))
+            )
     return constants
 
 

@@ -26,24 +26,32 @@ def _parts(config, layer):
             post_norm=_same,
             mlp=lambda x: layer.mlp(layer.ln_2(x)),
         )
-    parts = SimpleNamespace(
-        norm=layer.input_layernorm,
-        post_norm=_same,
-        mlp=lambda x: layer.mlp(layer.post_attention_layernorm(x)),
-    )
+    scale = getattr(config, "residual_multiplier", 1)
+
+    def mlp(x):
+        output = layer.mlp(layer.post_attention_layernorm(x)[None])
+        return (output[0] if isinstance(output, tuple) else output)[0] * scale
+
+    parts = SimpleNamespace(norm=getattr(layer, "input_layernorm", _same), post_norm=_same, mlp=mlp)
     if config.model_type == "gpt_neox":
         part, out = layer.attention, layer.attention.dense
         parts.project = lambda x, c: part.query_key_value(x).split(part.head_size, -1)[c::3]
     else:
         part, out = layer.self_attn, layer.self_attn.o_proj
-        linears = part.q_proj, part.k_proj, part.v_proj
+        linears = [part.q_proj, part.k_proj, part.v_proj]
         parts.project = lambda x, c: linears[c](x).split(part.head_dim, -1)
     if config.model_type == "gemma2":
         parts.post_norm = layer.post_attention_layernorm
         parts.mlp = torch.nn.Sequential(
             layer.pre_feedforward_layernorm, layer.mlp, layer.post_feedforward_layernorm
         )
-    parts.attention, parts.out = part, (out.weight.T, out.bias)
+    if config.model_type == "olmo2":
+        linears[0] = torch.nn.Sequential(part.q_proj, part.q_norm)
+        linears[1] = torch.nn.Sequential(part.k_proj, part.k_norm)
+        parts.post_norm = layer.post_attention_layernorm
+        parts.mlp = torch.nn.Sequential(layer.mlp, layer.post_feedforward_layernorm)
+    parts.attention = part
+    parts.out = (out.weight.T * scale, None if out.bias is None else out.bias * scale)
     return parts
 
 
@@ -74,6 +82,7 @@ def run(module, tokens, see=lambda source, receiver, output: output, embedded=No
     is_gpt2, n_heads = config.model_type == "gpt2", config.num_attention_heads
     positions = torch.arange(len(tokens))
     part = module.get_input_embeddings()(torch.tensor(tokens))
+    part = part * getattr(config, "embedding_multiplier", 1)
     outputs = {"input": part if embedded is None else embedded}
     sublayers = [(["input"], body.wpe(positions) if is_gpt2 else 0, _same)]
     inputs = {} if inputs is None else inputs
@@ -96,6 +105,8 @@ def run(module, tokens, see=lambda source, receiver, output: output, embedded=No
                 q, k = attention.q_norm(q), attention.k_norm(k)
             if not is_gpt2:
                 cos, sin = (angle[0] for angle in body.rotary_emb(q, positions[None]))
+                if config.model_type == "gpt_oss":
+                    cos, sin = cos.repeat(1, 2), sin.repeat(1, 2)
                 q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
             scores = q @ k.T * attention.scaling
             if cap := getattr(config, "attn_logit_softcapping", None):
@@ -104,7 +115,10 @@ def run(module, tokens, see=lambda source, receiver, output: output, embedded=No
             holder = config if config.model_type == "mistral" else attention
             window = getattr(holder, "sliding_window", None) or len(tokens)
             hidden = (distance < 0) | (distance >= window)
-            pattern = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            scores = scores.masked_fill(hidden, -torch.inf)
+            if hasattr(attention, "sinks"):
+                scores = torch.cat([scores, attention.sinks[head].expand(len(tokens), 1)], -1)
+            pattern = scores.softmax(-1)[:, : len(tokens)]
             outputs[name] = pattern @ v @ weight.chunk(n_heads)[head]
         sublayers.append((heads, 0 if bias is None else bias, parts.post_norm))
         skip = getattr(config, "use_parallel_residual", False)
@@ -112,7 +126,7 @@ def run(module, tokens, see=lambda source, receiver, output: output, embedded=No
         sublayers.append(([f"m{index}"], 0, _same))
 
     norm = next(getattr(body, n) for n in ("ln_f", "norm", "final_layer_norm") if hasattr(body, n))
-    logits = module.lm_head(norm(read("logits")[-1]))
+    logits = module.lm_head(norm(read("logits")[-1])) / getattr(config, "logits_scaling", 1)
     if cap := getattr(config, "final_logit_softcapping", None):
         logits = torch.tanh(logits / cap) * cap
     return outputs, logits

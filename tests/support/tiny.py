@@ -63,6 +63,24 @@ CONFIGS = {
     },
     "mistral": _ROTARY | {"head_dim": 4, "sliding_window": 3},
     "qwen3": _ROTARY | {"head_dim": 8},
+    "olmo2": _ROTARY,
+    "granite": _ROTARY
+    | {
+        "attention_bias": True,
+        "attention_multiplier": 0.3,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 2.0,
+    },
+    "gpt_oss": _ROTARY
+    | {
+        "head_dim": 8,
+        "intermediate_size": 16,
+        "sliding_window": 3,
+        "num_local_experts": 3,
+        "num_experts_per_tok": 2,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
+    },
 }
 
 

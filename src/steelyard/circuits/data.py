@@ -34,7 +34,7 @@ from steelyard.core.cluster import remote
 from steelyard.core.downloads import fetch
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.executor import Executor
-from steelyard.core.files import StrPath, as_path, existing, is_folder
+from steelyard.core.files import StrPath, as_path, is_folder
 from steelyard.core.hashing import digest
 from steelyard.core.plugins import with_loaded
 from steelyard.core.progress import Advance
@@ -80,7 +80,7 @@ class RunInputs:
         # Graph.of explains what to do with a bare transformers model.
         self.model = model if hasattr(model, "state_dict") else model_from(options)
         if isinstance(self.model, ModelSpec):
-            self.graph = Graph.from_config(self.model.check())
+            self.graph = Graph.of_spec(self.model)
         else:
             self.graph = Graph.of(self.model)
         self.metric = choose_metric(self.patching.metric)
@@ -113,7 +113,7 @@ class RunInputs:
             def call() -> T:
                 return work(TaskRun(self, pinned.load(), loaded))
 
-            unit = Unit("circuits", None, call, reads=existing(model.name), device=pinned.device)
+            unit = Unit("circuits", None, call, reads=model.folders, device=pinned.device)
             return run_unit(unit, workers)
 
     def _try_metric(self, pairs: Pairs) -> None:
@@ -127,7 +127,10 @@ class RunInputs:
         elif model.interpbench_files:  # small enough to load first
             return
         else:
-            vocabulary, tokenizer = model.check().vocab_size, model.load_tokenizer()
+            vocabulary, tokenizer = (
+                model.check().get_text_config().vocab_size,
+                model.load_tokenizer(),
+            )
             device = model.placement()[0]
 
         def first(answer: Answer) -> int:
@@ -255,7 +258,7 @@ class PinnedModel(Pinned):
         """Check and pin the named model, with the options' revision, device and dtype."""
         device, dtype = options.device or "auto", options.dtype or "float32"
         spec = ModelSpec(name, options.revision, device, dtype)
-        graph, pinned = Graph.from_config(spec.check()), pin(spec)
+        graph, pinned = Graph.of_spec(spec), pin(spec)
         return cls(pinned.spec, pinned.version, graph)
 
     def truth(self) -> Path:

@@ -12,7 +12,7 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from steelyard.core.errors import SteelyardError, quote
 
 if TYPE_CHECKING:
     from steelyard.models.decoder import Model
+    from steelyard.models.loading import ModelSpec
 
 
 INPUT = 0
@@ -41,16 +42,14 @@ class Graph:
     @classmethod
     def of(cls, model: "Model") -> Self:
         """Give the graph of a loaded model."""
-        if not hasattr(model, "decoder"):
+        if not hasattr(model, "network"):
             raise SteelyardError("Pass the model through steelyard.load_model first.")
-        decoder = model.decoder
-        return cls(decoder.n_layers, decoder.n_heads, decoder.d_model, decoder.parallel)
+        return cls(*model.decoder.sizes)
 
     @classmethod
-    def from_config(cls, config: Any) -> Self:
-        """Give the graph of a transformers config, which can be read without the weights."""
-        sizes = config.num_hidden_layers, config.num_attention_heads, config.hidden_size
-        return cls(*sizes, getattr(config, "use_parallel_residual", False))
+    def of_spec(cls, spec: "ModelSpec") -> Self:
+        """Give the graph of a named model, or refuse it, without reading its weights."""
+        return cls(*spec.sizes())
 
     def __str__(self) -> str:
         parallel = ", parallel attention and MLP" if self.parallel_attn_mlp else ""

@@ -19,14 +19,33 @@ def working_copy(module: Any) -> Any:
     settings that are changed, do not reach the original. If the model is spread over devices, the
     copy takes and gives tensors on `home_device`, and each part runs where its weights are.
     """
-    copied = _copied(module, {}, {})
+    copied = private_copy(module)
     _dispatch(copied, home_device(copied))
+    for part in copied.modules():
+        # RWKV would divide the shared weights in place, which serves only float16's range.
+        if getattr(part, "layers_are_rescaled", None) is False:
+            part.config.rescale_every = 0
     return copied
+
+
+def private_copy(module: Any) -> Any:
+    """Make a working copy that is not for running: nothing moves its inputs between devices.
+
+    Weights that accelerate has offloaded are on the CPU, mapped from their files if on disk.
+    """
+    return _copied(module, {}, {})
+
+
+def use_eager_attention(copied: Any) -> None:
+    """Switch a working copy to the one attention of transformers that honours soft caps."""
+    copied.config._attn_implementation = "eager"
 
 
 def home_device(module: Any) -> torch.device:
     """Return where a model's activations are kept: its first accelerator, or else the CPU."""
     devices = [weight.device for weight in module.parameters()]
+    if hasattr(module, "_hf_hook"):  # what looks like the meta device is offloaded
+        devices = [torch.device("cpu") if d.type == "meta" else d for d in devices]
     return next((d for d in devices if d.type not in ("cpu", "meta")), devices[0])
 
 
@@ -35,29 +54,46 @@ def _copied(module: nn.Module, copies: dict[int, Any], offloaded: dict[str, Any]
     if id(module) in copies:
         return copies[id(module)]
     new = copies[id(module)] = object.__new__(type(module))
-    hook = getattr(module, "_hf_hook", None)
+    hook = vars(module).get("_hf_hook")  # an adapter's wrapper would answer for what it wraps
     for name, value in vars(module).items():
         if isinstance(value, transformers.PreTrainedConfig | transformers.GenerationConfig):
             value = copy.deepcopy(value, copies)
-        elif isinstance(value, dict | set):
+        elif isinstance(value, dict | set | list):
             value = value.copy()
         if hook is None or name not in _DISPATCH:
             vars(new)[name] = value
     for part in getattr(hook, "hooks", [hook]):
         if getattr(part, "offload", False):
-            named = module.state_dict() if part.place_submodules else module._parameters
-            offloaded = {name: part.weights_map[name] for name in named if name in part.weights_map}
+            offloaded = _offloaded(module, part)
     for name, weight in module._parameters.items():
         if weight is not None and id(weight) not in copies:
             data = offloaded.get(name, weight) if weight.is_meta else weight
             copies[id(weight)] = _frozen(data)
         new._parameters[name] = None if weight is None else copies[id(weight)]
+    for name, buffer in module._buffers.items():
+        if buffer is not None and buffer.is_meta:
+            new._buffers[name] = offloaded.get(name, buffer)
+        elif buffer is not None and name.endswith("inv_freq"):  # LongRoPE rewrites it
+            new._buffers[name] = buffer.clone()
     for name, child in module._modules.items():
         prefix = f"{name}."
         own = {k.removeprefix(prefix): v for k, v in offloaded.items() if k.startswith(prefix)}
         new._modules[name] = None if child is None else _copied(child, copies, own)
     new.training = False
     return new
+
+
+def _offloaded(module: nn.Module, hook: Any) -> dict[str, Tensor]:
+    """Fetch the tensors that one of accelerate's hooks keeps for a module, onto the CPU."""
+    weights, prefix = hook.weights_map, ""
+    if hasattr(weights, "prefix"):
+        weights, prefix = weights.dataset, weights.prefix
+    if getattr(weights, "device", None) is not None:  # it would read from disk onto a full card
+        weights = copy.copy(weights)
+        weights.device = None
+    scope = {"recurse": hook.place_submodules, "remove_duplicate": False}
+    tensors = [*module.named_parameters(**scope), *module.named_buffers(**scope)]
+    return {name: weights[prefix + name] for name, tensor in tensors if tensor.is_meta}
 
 
 def _frozen(weight: Tensor) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,18 @@ from torch import Tensor
 from steelyard.core.errors import SteelyardError
 from steelyard.models.attention import Attention, Context, KeysValues, Packing
 from steelyard.models.hooked import HookedModel
-from steelyard.models.layers import MLP, Linear, Norm, Projection, soft_cap, wide
+from steelyard.models.layers import (
+    MLP,
+    Linear,
+    Norm,
+    OwnMLP,
+    Projection,
+    head_product,
+    normed,
+    select_heads,
+    soft_cap,
+    wide,
+)
 
 Site = Literal["attention_in", "q", "k", "v", "z", "attention_out", "mlp_in", "mlp_out", "residual"]
 """Where a block's activations can be read or replaced, in the order they are reached.
@@ -32,60 +43,90 @@ def no_tap(layer: int, site: Site, x: Tensor) -> Tensor:
     return x
 
 
+class Sizes(NamedTuple):
+    """What decides the nodes and the edges of a decoder's graph."""
+
+    n_layers: int
+    n_heads: int
+    d_model: int
+    parallel: bool
+
+
 @dataclass(frozen=True)
 class Block:
     """One layer's attention and MLP, as views of the loaded model's weights."""
 
-    attention_norm: Norm
+    attention_norm: Norm | None
     q: Projection
     k: Projection
     v: Projection
     attention: Attention
     out: Linear
-    mlp_norm: Norm
-    mlp: MLP
+    mlp_norm: Norm | None
+    mlp: MLP | OwnMLP
     attention_post_norm: Norm | None = None
     mlp_post_norm: Norm | None = None
     fused_qkv: Callable[[Tensor], Sequence[Tensor]] | None = None
     """Computes q, k and v in one product, where their weights are views of one matrix."""
+    output_scale: float = 1.0
+    """A factor on what the heads and the MLP write."""
 
     @property
     def qkv(self) -> dict[Site, Projection]:
         return {"q": self.q, "k": self.k, "v": self.v}
 
-    @property
-    def head_outputs(self) -> Tensor:
-        """Each head's part of the output projection, [heads, d_head, d_model]."""
-        return self.out.weight.T.unflatten(0, self.q.weight.shape[:2])
+    def read(self, residual: Tensor) -> Tensor:
+        """Turn a residual [..., d_model] into what the heads project."""
+        return normed(self.attention_norm, residual)
 
-    def project(self, normed: Tensor) -> Sequence[Tensor]:
+    def project(self, residual: Tensor) -> Sequence[Tensor]:
         """Compute q, k and v, each [heads, rows, d_head]."""
-        return self.fused_qkv(normed) if self.fused_qkv else [p(normed) for p in self.qkv.values()]
+        x = self.read(residual)
+        return self.fused_qkv(x) if self.fused_qkv else [p(x) for p in self.qkv.values()]
+
+    def write(self, z: Tensor) -> Tensor:
+        """Turn z [heads, rows, d_head] into the attention's output, before any post-norm."""
+        return self._scaled(self.out(z.transpose(0, 1).flatten(1)))
+
+    def write_each(
+        self, z: Tensor, heads: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """Give each head's own part [heads, rows, d_model] of that. z may hold only some `heads`."""
+        weight = self.out.weight.T.unflatten(0, self.q.weight.shape[:2])
+        chosen = weight if heads is None else select_heads(weight, heads)
+        return head_product(self._scaled(z), chosen, out)
 
     def feed_forward(self, residual: Tensor) -> Tensor:
         """Compute the MLP's output with its norms, [rows, d_model]."""
-        output = self.mlp(self.mlp_norm(residual))
-        return self.mlp_post_norm(output) if self.mlp_post_norm else output
+        return self._scaled(normed(self.mlp_post_norm, self.mlp(normed(self.mlp_norm, residual))))
+
+    def _scaled(self, x: Tensor) -> Tensor:
+        return x if self.output_scale == 1 else x * self.output_scale
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """A decoder-only transformer, described by its weights. `families` makes one from a model."""
+    """A decoder-only transformer, described by its weights. `families` makes one from a model.
+
+    Its matrices may lie on several devices. The activations stay on one, with the norms' weights.
+    """
 
     embedding: Tensor  # [vocabulary, d_model]
     blocks: Sequence[Block]
     final_norm: Norm
     unembedding: Linear
     max_length: int
+    """The longest text on which this pass is the model's own."""
     embedding_scale: float = 1.0
     position_embedding: Tensor | None = None  # [max_length, d_model]
-    rotary: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    embedding_norm: Norm | None = None
     logit_cap: float | None = None
     parallel: bool = False
     """Whether a block's MLP runs beside its attention, and so reads the block's input."""
     folded: bool = True
     """Whether MIB loads the model with TransformerLens's folded weights, as it does all but
     InterpBench. Outputs are then centred under LayerNorm, and heads lose their constant term."""
+    logit_scale: float = 1.0
 
     @property
     def n_layers(self) -> int:
@@ -102,7 +143,7 @@ class Decoder:
     @property
     def d_mlp(self) -> int:
         """The most neurons that one token passes through in a layer's MLP."""
-        return len(self.blocks[0].mlp.up.weight)
+        return max(block.mlp.width for block in self.blocks)
 
     @property
     def n_heads(self) -> int:
@@ -117,31 +158,33 @@ class Decoder:
         return len(self.blocks[0].k.weight)
 
     @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.n_layers, self.n_heads, self.d_model, self.parallel)
+
+    @property
     def has_post_norms(self) -> bool:
         return self.blocks[0].attention_post_norm is not None
 
     @property
     def device(self) -> torch.device:
-        return self.embedding.device
+        return self.final_norm.weight.device
 
     @property
     def dtype(self) -> torch.dtype:
         return self.embedding.dtype
 
     @property
+    def like(self) -> Tensor:
+        """An empty tensor with the activations' device and dtype, to make others from."""
+        return self.final_norm.weight.new_empty(0, dtype=self.dtype)
+
+    @property
     def n_bytes(self) -> int:
         """The size of the embedding and the blocks' matrices."""
         return self.embedding.nbytes + sum(
-            part.weight.nbytes
-            for block in self.blocks
-            for part in (
-                *block.qkv.values(),
-                block.out,
-                block.mlp.up,
-                block.mlp.down,
-                block.mlp.gate,
-            )
-            if part is not None
+            weight.nbytes
+            for b in self.blocks
+            for weight in (b.q.weight, b.k.weight, b.v.weight, b.out.weight, *b.mlp.weights)
         )
 
     def serving(self, projection: Projection, heads: Tensor) -> Tensor:
@@ -150,19 +193,12 @@ class Decoder:
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Return the token embedding without positions, [rows, d_model]."""
-        return self.embedding[tokens] * self.embedding.new_tensor(self.embedding_scale)
+        rows = _rows(self.embedding, tokens)
+        return normed(self.embedding_norm, rows * rows.new_tensor(self.embedding_scale))
 
     def context(self, packing: Packing, past: list[KeysValues] | None = None) -> Context:
         """Prepare the attention of one batch, after any cached keys and values in `past`."""
-        return Context(packing, self.angles(packing.positions), past)
-
-    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Return the rotary embedding's cosines and sines, each [rows, rotated coordinates]."""
-        if self.rotary is None:
-            return None
-        # The module takes only the dtype and the device from its first argument.
-        cos, sin = self.rotary(self.embedding, positions[None])
-        return cos[0], sin[0]
+        return Context(packing, past)
 
     def forward(
         self,
@@ -198,31 +234,37 @@ class Decoder:
         n_last = context.packing.n_sequences
         for layer in range(first_layer, self.n_layers if stop is None else stop):
             block = self.blocks[layer]
-            normed = block.attention_norm(tap(layer, "attention_in", x))
-            q, k, v = map(partial(tap, layer), block.qkv, block.project(normed))
+            projected = block.project(tap(layer, "attention_in", x))
+            q, k, v = map(partial(tap, layer), block.qkv, projected)
             past = context.past[layer] if context.past else None
             z = context.attend(block.attention, q, k, v, past)
             if last_only and layer == self.n_layers - 1:
                 x, z = x[:n_last], z[:, :n_last]
-            z = tap(layer, "z", z)
-            heads = tap(layer, "attention_out", block.out(z.transpose(0, 1).flatten(1)))
-            after = x + (block.attention_post_norm(heads) if block.attention_post_norm else heads)
+            heads = tap(layer, "attention_out", block.write(tap(layer, "z", z)))
+            after = x + normed(block.attention_post_norm, heads)
             mlp = block.feed_forward(tap(layer, "mlp_in", x if self.parallel else after))
             x = tap(layer, "residual", after + tap(layer, "mlp_out", mlp))
         return x
 
     def logits(self, residual: Tensor) -> Tensor:
         """Turn a final residual into logits, [rows, vocabulary]."""
-        return soft_cap(self.unembedding(self.final_norm(residual)), self.logit_cap)
+        return self._finished(self.unembedding(self.final_norm(residual)))
 
     def logits_of(self, residual: Tensor, tokens: Tensor) -> Tensor:
         """Compute the logits of only these `tokens` [..., n], which is far cheaper than all."""
-        dtype = wide(self.dtype)
-        normed = self.final_norm(residual).to(dtype)
-        logits = torch.einsum("...nd,...d->...n", self.unembedding.weight[tokens].to(dtype), normed)
+        x = self.final_norm(residual).to(wide(self.dtype))
+        logits = torch.einsum("...nd,...d->...n", _rows(self.unembedding.weight, tokens).to(x), x)
         if self.unembedding.bias is not None:
-            logits = logits + self.unembedding.bias[tokens]
-        return soft_cap(logits, self.logit_cap)
+            logits = logits + _rows(self.unembedding.bias, tokens)
+        return self._finished(logits)
+
+    def _finished(self, logits: Tensor) -> Tensor:
+        scaled = logits if self.logit_scale == 1 else logits * self.logit_scale
+        return soft_cap(scaled, self.logit_cap)
+
+
+def _rows(table: Tensor, tokens: Tensor) -> Tensor:
+    return table[tokens.to(table.device)].to(tokens.device)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,138 +1,101 @@
-"""Making a Decoder from a transformers model of each family. Weights are shared, never copied."""
+"""Making a Decoder from a transformers model of any ordinary family. Weights are shared.
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+`anatomy` finds each layer's parts by name. Where families with the same parts differ, every form
+that we know is put to a `Trial`. What neither can tell is in `ODDITIES`.
+"""
 
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
 from torch import Tensor
-from transformers.activations import ACT2FN
 
-from steelyard.core.errors import SteelyardError
+from steelyard.core.errors import first_line
 from steelyard.core.plugins import Registry
-from steelyard.models.attention import Attention
+from steelyard.models.anatomy import Body, Layer, Unsupported, angles_of, linear_of, part, setting
+from steelyard.models.attention import Attention, Rotary
+from steelyard.models.copies import home_device, working_copy
 from steelyard.models.decoder import Block, Decoder
-from steelyard.models.layers import MLP, Linear, Norm, Projection, gelu_tanh
+from steelyard.models.layers import MLP, JointProjection, Norm, OwnMLP, Projection, wide
+from steelyard.models.memory import is_out_of_memory
+from steelyard.models.trial import Trial, agree
 
 Family = Callable[[Any], Decoder]
 """A function that makes the Decoder of a transformers model with a language-modelling head."""
 
-
-def gpt2(model: Any) -> Decoder:
-    """Describe GPT-2, which has learned positions and stores its matrices transposed."""
-    body, config = model.transformer, model.config
-
-    def conv(module: Any) -> Linear:
-        return Linear(module.weight.detach().T, module.bias.detach())
-
-    def block(index: int, layer: Any) -> Block:
-        fused = Projection.of(conv(layer.attn.c_attn), layer.attn.head_dim)
-        q, k, v = fused.thirds(dim=0)
-        scale = layer.attn.head_dim**-0.5 if config.scale_attn_weights else 1.0
-        if config.scale_attn_by_inverse_layer_idx:
-            scale /= index + 1
-        activation = activation_named(config.activation_function)
-        return Block(
-            attention_norm=_layer_norm(layer.ln_1),
-            q=q,
-            k=k,
-            v=v,
-            attention=Attention(scale),
-            out=conv(layer.attn.c_proj),
-            mlp_norm=_layer_norm(layer.ln_2),
-            mlp=MLP(conv(layer.mlp.c_fc), conv(layer.mlp.c_proj), activation),
-            fused_qkv=lambda x: fused(x).chunk(3, dim=0),
-        )
-
-    return Decoder(
-        embedding=body.wte.weight.detach(),
-        position_embedding=body.wpe.weight.detach(),
-        blocks=[block(index, layer) for index, layer in enumerate(body.h)],
-        final_norm=_layer_norm(body.ln_f),
-        unembedding=_linear(model.lm_head),
-        max_length=config.n_positions,
-    )
+_UNBOUNDED = 2**20
 
 
+class Fusion(NamedTuple):
+    """How one matrix holds q, k and v: in equal groups, each with its heads of the three in turn."""
+
+    n_groups: int = 1
+    order: str = "qkv"
+
+    def split(self, fused: Tensor, n_heads: int) -> list[Tensor]:
+        """Take q, k and v from [their heads, ...]. They are views unless the groups forbid it."""
+        n_kv = (len(fused) - n_heads) // 2
+        sizes = [(n_heads if letter == "q" else n_kv) // self.n_groups for letter in self.order]
+        pieces = fused.unflatten(0, (self.n_groups, -1)).split(sizes, dim=1)
+        return [pieces[self.order.index(letter)].flatten(0, 1) for letter in "qkv"]
+
+
+@dataclass(frozen=True)
+class Oddities:
+    """What a family does that its parts do not show."""
+
+    fusion: Fusion | None = None
+    """The layout of a fused projection, if it is neither one group nor one for each key."""
+    window: Callable[[Any], int | None] | None = None
+    """Gives the window of an attention module that does not use the config's `sliding_window`."""
+    logit_scale: Callable[[Any], float] | None = None
+    """Gives the factor on the logits, from the config."""
+
+
+ODDITIES = {
+    "codegen": Oddities(fusion=Fusion(4, "qvk")),
+    "gpt_neo": Oddities(
+        window=lambda a: a.config.window_size if a.attention_type == "local" else None
+    ),
+    "hyperclovax": Oddities(logit_scale=lambda config: config.logits_scaling),
+}
+
+
+@torch.no_grad()
 def llama(model: Any) -> Decoder:
-    """Describe Llama, or Qwen2, which adds only biases and sliding windows."""
-    return _rotary_decoder(model, _rms_norm, model.config.hidden_act)
+    """Describe Llama, or any other model whose layers are an attention and an MLP as Llama's are.
 
-
-def mistral(model: Any) -> Decoder:
-    """Describe Mistral: Llama with one sliding window for every layer."""
-    decoder, window = llama(model), model.config.sliding_window
-    blocks = [replace(b, attention=replace(b.attention, window=window)) for b in decoder.blocks]
-    return replace(decoder, blocks=blocks)
-
-
-def qwen3(model: Any) -> Decoder:
-    """Describe Qwen3: Llama with a norm on each head's queries and keys."""
-
-    def normed(block: Block, attention: Any) -> Block:
-        q_norm, k_norm = _rms_norm(attention.q_norm), _rms_norm(attention.k_norm)
-        return replace(block, attention=replace(block.attention, q_norm=q_norm, k_norm=k_norm))
-
-    decoder, layers = llama(model), model.model.layers
-    blocks = [normed(b, layer.self_attn) for b, layer in zip(decoder.blocks, layers, strict=True)]
-    return replace(decoder, blocks=blocks)
-
-
-def gpt_neox(model: Any) -> Decoder:
-    """Describe Pythia's family: a partial rotary embedding, and usually a parallel MLP."""
-    body, config = model.gpt_neox, model.config
-
-    def block(layer: Any) -> Block:
-        attention, d_head = layer.attention, layer.attention.head_size
-        # Each head's query, key and value lie together.
-        fused = Projection.of(_linear(attention.query_key_value), 3 * d_head)
-        q, k, v = fused.thirds(dim=1)
-        up, down = _linear(layer.mlp.dense_h_to_4h), _linear(layer.mlp.dense_4h_to_h)
-        return Block(
-            attention_norm=_layer_norm(layer.input_layernorm),
-            q=q,
-            k=k,
-            v=v,
-            attention=Attention(attention.scaling),
-            out=_linear(attention.dense),
-            mlp_norm=_layer_norm(layer.post_attention_layernorm),
-            mlp=MLP(up, down, activation_named(config.hidden_act)),
-            fused_qkv=lambda x: fused(x).chunk(3, dim=2),
-        )
-
+    Raises:
+        Unsupported: with the part that we cannot follow.
+    """
+    model = working_copy(model)
+    reader, embedding = _Reader(model), model.get_input_embeddings()
+    body, config = reader.body.module, reader.config
+    reader.body.require_known_norms()
+    positions = part(body, "positions")
+    if positions is not None:  # sinusoids may be a buffer, and OPT's table begins with spare rows
+        table = getattr(positions, "weights" if hasattr(positions, "weights") else "weight")
+        positions = table.detach()[getattr(positions, "offset", 0) :].to(reader.home)
+    scales = [(embedding, "embed_scale"), (body, "embed_scale"), (body, "embedding_multiplier")]
+    if reader.oddities.logit_scale:
+        logit_scale = reader.oddities.logit_scale(config)
+    else:
+        logit_scale = getattr(model, "logit_scale", 1) / (setting(config, "logits_scaling") or 1)
     return Decoder(
-        embedding=body.embed_in.weight.detach(),
-        rotary=body.rotary_emb,
-        blocks=[block(layer) for layer in body.layers],
-        final_norm=_layer_norm(body.final_layer_norm),
-        unembedding=_linear(model.lm_head),
-        max_length=_rotary_length(config),
-        parallel=config.use_parallel_residual,
-    )
-
-
-def gemma2(model: Any) -> Decoder:
-    """Describe Gemma 2: Llama with soft caps, post-norms and a scaled embedding."""
-
-    def norm(module: Any) -> Norm:
-        return Norm(module.weight.detach(), None, module.eps, centred=False, offset=1.0)
-
-    config = model.config
-    decoder = _rotary_decoder(model, norm, config.hidden_activation)
-    blocks = [
-        replace(
-            block,
-            attention=replace(block.attention, cap=config.attn_logit_softcapping),
-            attention_post_norm=norm(layer.post_attention_layernorm),
-            mlp_norm=norm(layer.pre_feedforward_layernorm),
-            mlp_post_norm=norm(layer.post_feedforward_layernorm),
-        )
-        for block, layer in zip(decoder.blocks, model.model.layers, strict=True)
-    ]
-    return replace(
-        decoder,
-        blocks=blocks,
-        embedding_scale=config.hidden_size**0.5,
-        logit_cap=config.final_logit_softcapping,
+        embedding=embedding.weight.detach(),
+        embedding_scale=next((_number(getattr(*at)) for at in scales if hasattr(*at)), 1.0),
+        embedding_norm=reader.norm(part(body, "embedding_norm")),
+        position_embedding=positions,
+        blocks=reader.blocks(),
+        final_norm=reader.body.norm(part(body, "final_norm"), reader.d_model, reader.home),
+        unembedding=linear_of(model.get_output_embeddings()),
+        logit_scale=logit_scale,
+        logit_cap=setting(config, "final_logit_softcapping"),
+        max_length=reader.max_length,
+        parallel=reader.layers[0].is_parallel,
     )
 
 
@@ -142,80 +105,214 @@ def _plugged(name: str, value: Any) -> Family:
     return value
 
 
-_BUILT_IN: dict[str, Family] = {
-    "gpt2": gpt2,
-    "llama": llama,
-    "qwen2": llama,
-    "gemma2": gemma2,
-    "gpt_neox": gpt_neox,
-    "mistral": mistral,
-    "qwen3": qwen3,
-}
-FAMILIES = Registry("model_family", _BUILT_IN, _plugged)
-"""The built-in and plug-in families, by the `model_type` of a model's config."""
+FAMILIES: Registry[Family] = Registry("model_family", {}, _plugged)
+"""The plug-ins' families, by the `model_type` of a model's config."""
 
 
-def family_of(model_type: str | None, name: str) -> Family:
-    """Look up a family, or refuse the model called `name` and list those that are supported."""
-    if model_type is None or model_type not in FAMILIES:
-        raise SteelyardError(
-            f"{name} has the unsupported architecture {model_type!r}. "
-            f"Steelyard runs {', '.join(FAMILIES)}."
+def decoder_of(model: Any) -> Decoder:
+    """Describe a model by its plug-in, or else as one of Llama's kind. The result is unchecked."""
+    if (kind := model.config.model_type) in FAMILIES:
+        return FAMILIES[kind](model)
+    try:
+        return llama(model)
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
+        # A part with a familiar name may take other arguments, or have other shapes.
+        raise Unsupported(f"its layers ({first_line(error).rstrip('.')})") from error
+
+
+class _Reader:
+    """Turns one model's layers into blocks."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.body, self.home = model, Body.of(model), home_device(model)
+        self.layers = [Layer.of(self.body, layer) for layer in self.body.layers]
+        self.config, self.d_model = (
+            self.body.module.config,
+            model.get_input_embeddings().embedding_dim,
         )
-    return FAMILIES[model_type]
+        self.oddities = ODDITIES.get(self.config.model_type, Oddities())
+        self.max_length = _max_length(self.config)
+        self._rotaries = cache(self._rotary_forms)  # layers that share angles compute them once
 
+    def blocks(self) -> list[Block]:
+        """Read every layer. On the meta device there is no trial, so only their shapes hold."""
+        shapes = [self._shape(layer) for layer in self.layers]
+        for layer, shape in zip(self.layers, shapes, strict=True):
+            if shape != shapes[0]:
+                raise Unsupported(f"{self.body.called(layer.module)}, which is unlike the first")
+        trial = None if self.home.type == "meta" else Trial(self.model, self.max_length, self.home)
+        return [self._block(index, trial) for index in range(len(self.layers))]
 
-def _rotary_decoder(model: Any, norm: Callable[[Any], Norm], activation: str) -> Decoder:
-    def block(layer: Any) -> Block:
-        attention, mlp = layer.self_attn, layer.mlp
-        return Block(
-            attention_norm=norm(layer.input_layernorm),
-            q=Projection.of(_linear(attention.q_proj), attention.head_dim),
-            k=Projection.of(_linear(attention.k_proj), attention.head_dim),
-            v=Projection.of(_linear(attention.v_proj), attention.head_dim),
-            attention=Attention(
-                attention.scaling, window=getattr(attention, "sliding_window", None)
-            ),
-            out=_linear(attention.o_proj),
-            mlp_norm=norm(layer.post_attention_layernorm),
-            mlp=MLP(
-                _linear(mlp.up_proj),
-                _linear(mlp.down_proj),
-                activation_named(activation),
-                gate=_linear(mlp.gate_proj),
-            ),
+    def norm(self, module: Any, width: int | None = None) -> Norm | None:
+        return None if module is None else self.body.norm(module, width or self.d_model, self.home)
+
+    def _shape(self, layer: Layer) -> tuple[int, int, bool, bool]:
+        """Return the numbers of query and key heads, and the layer's wiring."""
+        out, rows = (
+            linear_of(layer.out).weight,
+            [len(linear_of(m).weight) for m in layer.projections],
         )
+        n_heads, kv_rows = out.shape[1] // layer.d_head, (sum(rows) - out.shape[1]) // 2
+        n_kv = kv_rows // layer.d_head
+        fits = len(rows) == 1 or rows == [out.shape[1], kv_rows, kv_rows]
+        if not fits or n_kv < 1 or n_heads % n_kv or len(out) != self.d_model:
+            raise Unsupported(f"{self.body.called(layer.attention)}, whose widths do not agree")
+        return n_heads, n_kv, layer.is_parallel, layer.norms["attention_post_norm"] is not None
 
-    body = model.model
-    return Decoder(
-        embedding=body.embed_tokens.weight.detach(),
-        rotary=body.rotary_emb,
-        blocks=[block(layer) for layer in body.layers],
-        final_norm=norm(body.norm),
-        unembedding=_linear(model.lm_head),
-        max_length=_rotary_length(model.config),
+    def _block(self, index: int, trial: Trial | None) -> Block:
+        layer = self.layers[index]
+        n_heads, n_kv, *_ = self._shape(layer)
+        wholes = [Projection.of(linear_of(module), layer.d_head) for module in layer.projections]
+        fusions = [self.oddities.fusion] if self.oddities.fusion else [Fusion(), Fusion(n_kv)]
+        joint, alike = self._query_key_norms(layer)
+        clips = {getattr(layer.attention, "clip_qkv", None) or setting(self.config, "clip_qkv"): 0}
+
+        def projections(fusion: Fusion, clip: float | None) -> list[Projection]:
+            split = wholes
+            if len(wholes) == 1:
+                (whole,) = wholes
+                biases = [None] * 3 if whole.bias is None else fusion.split(whole.bias, n_heads)
+                split = list(map(Projection, fusion.split(whole.weight, n_heads), biases))
+            return [
+                JointProjection(p.weight, p.bias, norm, clip) if norm or clip else p
+                for p, norm in zip(split, [*joint, None], strict=True)
+            ]
+
+        def passes(attention: Attention, fusion: Fusion, clip: float | None) -> bool:
+            if trial is None:
+                return True
+            wanted, given = trial.attention(index)
+            given = [x.unflatten(1, (-1, layer.d_head)).transpose(0, 1) for x in given]
+            given = fusion.split(given[0], n_heads) if len(given) == 1 else given
+            q, k, v = (
+                JointProjection(x, None, norm, clip).finish(x)
+                for x, norm in zip(given, [*joint, None], strict=True)
+            )
+            if self.oddities.window is None:
+                attention = replace(attention, window=trial.window(attention.window))
+            z = trial.context().attend(attention, q, k, v, None)
+            return agree(z.transpose(0, 1).flatten(1), wanted)
+
+        forms = product(
+            self._attention_forms(index, n_heads, alike),
+            fusions if len(wholes) == 1 else fusions[:1],
+            [*clips, None] if any(clips) else [None],
+        )
+        if (form := next((form for form in forms if passes(*form)), None)) is None:
+            raise Unsupported(f"what {self.body.called(layer.attention)} does with q, k and v")
+        attention, fusion, clip = form
+        q, k, v = projections(fusion, clip)
+        norms = {role: self.norm(module) for role, module in layer.norms.items()}
+        block = Block(
+            q=q,
+            k=k,
+            v=v,
+            attention=attention,
+            out=linear_of(layer.out),
+            mlp=self._mlp(index, trial),
+            **norms,
+        )
+        if len(wholes) == 1 and not (any(joint) or clip):
+            block = replace(block, fused_qkv=lambda x: fusion.split(wholes[0](x), n_heads))
+        return _scaled(block, getattr(layer.module, "residual_multiplier", 1.0))
+
+    def _query_key_norms(self, layer: Layer) -> tuple[list[Norm | None], list[Norm | None]]:
+        """Sort the norms of q and k into those over all heads and those alike for each head."""
+        both = [self.norm(part(layer.attention, f"{x}_norm"), layer.d_head) for x in "qk"]
+        alike = [n if n and n.weight.shape == (layer.d_head,) else None for n in both]
+        return [None if same else norm for norm, same in zip(both, alike, strict=True)], alike
+
+    def _attention_forms(
+        self, index: int, n_heads: int, norms: Sequence[Norm | None]
+    ) -> Iterator[Attention]:
+        """Yield each form that a layer's attention could have, the commonest first."""
+        module, config = self.layers[index].attention, self.config
+        plain_scale = self.layers[index].d_head ** -0.5
+        own_scale = getattr(module, "scaling", None) or getattr(
+            module, "softmax_scale", plain_scale
+        )
+        windows = [getattr(config, "sliding_window", None) or None, None]
+        layer_type = (getattr(config, "layer_types", None) or [None] * (index + 1))[index]
+        rotaries = [
+            form
+            for own in self.body.rotary_modules(module)
+            for form in self._rotaries(own, layer_type)
+        ]
+        sinks = getattr(module, "sinks", None)
+        for scale, slopes, norms_last, cap, rotary, window in product(
+            dict.fromkeys([own_scale, plain_scale, 1.0]),
+            [None, _alibi_slopes(n_heads).to(self.home)],
+            [False, True] if any(norms) else [False],
+            dict.fromkeys([setting(config, "attn_logit_softcapping"), None]),
+            [*rotaries, None],
+            [self.oddities.window(module)] if self.oddities.window else dict.fromkeys(windows),
+        ):
+            yield Attention(
+                scale,
+                cap,
+                window,
+                q_norm=norms[0],
+                k_norm=norms[1],
+                norms_last=norms_last,
+                rotary=rotary,
+                slopes=slopes,
+                sinks=None if sinks is None else sinks.detach().to(self.home),
+            )
+
+    def _rotary_forms(self, module: Any, layer_type: str | None) -> list[Rotary]:
+        angles = angles_of(module, layer_type, self.home)
+        return [Rotary(angles), Rotary(angles, interleaved=True)]
+
+    def _mlp(self, index: int, trial: Trial | None) -> MLP | OwnMLP:
+        """Read the MLP as a plain one if it proves to be that, and else leave it to the model."""
+        layer = self.layers[index]
+        if mlp := layer.plain_mlp():
+            if trial is None:
+                return mlp
+            wanted, up, *gate = (x.to(mlp.up.weight.device) for x in trial.mlp(index))
+            if mlp.gate and not gate:
+                *gate, up = up.chunk(2, dim=1)
+            if agree(mlp.neurons(up, gate[0] if gate else None), wanted):
+                return mlp
+        if not layer.mlps:
+            raise Unsupported(f"the MLP of {self.body.called(layer.module)}")
+        return layer.own_mlp(self.config)
+
+
+def _scaled(block: Block, scale: float) -> Block:
+    """Multiply what a block adds to the residual stream, as Granite does."""
+    if scale == 1 or not (block.attention_post_norm and block.mlp_post_norm):
+        return replace(block, output_scale=scale)
+    attention, mlp = (
+        replace(norm, weight=norm.gain.to(wide(norm.weight.dtype)) * scale, offset=0.0)
+        for norm in (block.attention_post_norm, block.mlp_post_norm)
     )
+    return replace(block, attention_post_norm=attention, mlp_post_norm=mlp)
 
 
-def _rotary_length(config: Any) -> int:
-    # Past its original length, LongRoPE's angles depend on the longest prompt in the batch.
-    if config.rope_parameters["rope_type"] == "longrope":
-        return config.rope_parameters["original_max_position_embeddings"]
-    return config.max_position_embeddings
+def _alibi_slopes(n_heads: int) -> Tensor:
+    """Return the slopes of Press et al. (2022). Heads past a power of two fall in between."""
+    n_even = 2 ** (n_heads.bit_length() - 1)
+    steps = [*range(1, n_even + 1), *(i + 0.5 for i in range(n_heads - n_even))]
+    return torch.tensor([2 ** (-8 * step / n_even) for step in steps], dtype=torch.float32)
 
 
-def _linear(module: Any) -> Linear:
-    return Linear(module.weight.detach(), None if module.bias is None else module.bias.detach())
+def _max_length(config: Any) -> int:
+    """Find how long a text may be before the model does something that our pass does not."""
+    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    limits = [getattr(config, name, None) for name in names]
+    limits += [setting(config, "attention_chunk_size")]
+    if setting(config, "attn_temperature_tuning"):  # Llama 4 scales later queries
+        limits += [config.floor_scale - 1]
+    ropes = getattr(config, "rope_parameters", None) or {}
+    for rope in (ropes, *(each for each in ropes.values() if isinstance(each, dict))):
+        # Past the original length, the angles or a scale depend on the length of the text.
+        if rope.get("rope_type") == "longrope" or {"llama_4_scaling_beta", "long_mscale"} & {*rope}:
+            limits += [rope.get("original_max_position_embeddings")]
+    return min((limit for limit in limits if limit and limit > 0), default=_UNBOUNDED)
 
 
-def _layer_norm(module: Any) -> Norm:
-    return Norm(module.weight.detach(), module.bias.detach(), module.eps, centred=True)
-
-
-def _rms_norm(module: Any) -> Norm:
-    return Norm(module.weight.detach(), None, module.variance_epsilon, centred=False)
-
-
-def activation_named(name: str) -> Callable[[Tensor], Tensor]:
-    """Return the activation function that a transformers config names."""
-    return gelu_tanh if name in ("gelu_new", "gelu_pytorch_tanh") else ACT2FN[name]
+def _number(value: float | Tensor) -> float:
+    return 1.0 if isinstance(value, Tensor) and value.is_meta else float(value)

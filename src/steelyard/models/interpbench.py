@@ -1,17 +1,18 @@
 """Making a Decoder from TransformerLens files, in which MIB publishes its InterpBench model."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
 from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
+from transformers.activations import ACT2FN
 
 from steelyard.core.errors import SteelyardError, explain, quote
 from steelyard.models.attention import Attention
 from steelyard.models.decoder import Block, Decoder
-from steelyard.models.families import activation_named
-from steelyard.models.layers import MLP, Linear, Norm, Projection
+from steelyard.models.layers import MLP, Linear, Norm, Projection, gelu_tanh
 from steelyard.models.tensor_files import load_pickle, load_plain
 
 # Settings that we do not implement, each with the values that leave it off.
@@ -233,8 +234,12 @@ def _mlp(config: LensConfig, weights: _Weights, name: str) -> MLP:
     return MLP(
         weights.linear(name + ".{}_in", d_model, d_mlp),
         weights.linear(name + ".{}_out", d_mlp, d_model),
-        _solu if config.act_fn == "solu" else activation_named(str(config.act_fn)),
+        _solu if config.act_fn == "solu" else _activation(str(config.act_fn)),
     )
+
+
+def _activation(name: str) -> Callable[[Tensor], Tensor]:
+    return gelu_tanh if name in ("gelu_new", "gelu_pytorch_tanh") else ACT2FN[name]
 
 
 def _solu(x: Tensor) -> Tensor:

@@ -3,13 +3,16 @@
 torch's default float32 product on a CPU is MKL's. On some AMD processors oneDNN's is twice as
 fast, and on others half, so the two are timed once. oneDNN's operator is private to torch and
 has no backward, so nothing outside this module knows of it.
+
+A matrix may lie on another device than the activations. Its input then goes there, and the result
+comes back.
 """
 
 import math
 import os
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Self
 
@@ -34,9 +37,19 @@ Operation = Callable[..., Tensor]
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Multiply x [rows, in] by weight [out, in], without copying a transposed view."""
+    if x.device != weight.device:
+        return linear(x.to(weight.device), weight, bias).to(x.device)
     if x.is_cpu and x.dtype == torch.float32 and _use_onednn(weight):
         return _OneDnnLinear.apply(x, weight, bias)
     return functional.linear(x, weight, bias)
+
+
+def head_product(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+    """Multiply x [heads, rows, in] by each head's weight [heads, in, out], in the dtype of x."""
+    if x.device == weight.device:
+        return torch.bmm(x, weight.to(x.dtype), out=out)
+    product = head_product(x.to(weight.device), weight)
+    return product.to(x.device) if out is None else out.copy_(product)
 
 
 def prepacked(weight: Tensor, bias: Tensor | None) -> Product | None:
@@ -154,10 +167,16 @@ def soft_cap(x: Tensor, cap: float | None) -> Tensor:
 
 def select_heads(weight: Tensor, heads: Tensor) -> Tensor:
     """Copy some heads of a weight [heads, d_head, d_model]."""
+    heads = heads.to(weight.device)
     # Copy along the stored order; a transposing copy is four times slower.
     if weight.stride(2) == 1:
         return weight.index_select(0, heads)
     return weight.mT.index_select(0, heads).mT
+
+
+def per_query_head(x: Tensor, n_heads: int) -> Tensor:
+    """Repeat what a group of heads shares, [groups, ...], for each of its query heads."""
+    return x if len(x) == n_heads else x.repeat_interleave(n_heads // len(x), dim=0)
 
 
 @dataclass(frozen=True)
@@ -188,7 +207,7 @@ class Projection:
         """Project x [rows, d_model] to [heads, rows, d_head]."""
         n_heads, d_head, _ = self.weight.shape
         if self.weight.stride(0) != d_head * self.weight.stride(1):  # not one matrix in memory
-            return self.each(x.expand(n_heads, -1, -1))
+            return Projection.each(self, x.expand(n_heads, -1, -1))
         bias = None if self.bias is None else self.bias.flatten()
         return linear(x, self.weight.flatten(0, 1), bias).unflatten(1, (-1, d_head)).transpose(0, 1)
 
@@ -196,20 +215,24 @@ class Projection:
         """Project a separate input [heads, rows, d_model] for each head or each query head."""
         n_heads, d_head, d_model = self.weight.shape
         grouped = x.reshape(n_heads, -1, d_model) if len(x) != n_heads else x
+        grouped = grouped.to(self.weight.device)
         if self.bias is None:
             projected = grouped @ self.weight.mT
         else:
             projected = torch.baddbmm(self.bias[:, None], grouped, self.weight.mT)
-        return projected.view(*x.shape[:2], d_head)
+        return projected.view(*x.shape[:2], d_head).to(x.device)
 
-    def thirds(self, dim: int) -> list[Self]:
-        """Split a fused projection into views for q, k and v."""
-        biases = [None] * 3 if self.bias is None else self.bias.chunk(3, dim)
-        return list(map(type(self), self.weight.chunk(3, dim), biases))
+    def finish(self, projected: Tensor) -> Tensor:
+        """Apply whatever follows the product to all heads' results, [heads, rows, d_head]."""
+        return projected
+
+    def pull_back(self, x: Tensor, gradients: Tensor, out: Tensor) -> None:
+        """Carry each query head's gradient back to the input x, into [heads, rows, d_model]."""
+        head_product(gradients.to(out.dtype), per_query_head(self.weight, len(out)), out)
 
     def select(self, heads: Tensor) -> Self:
         """Copy the projection of some heads."""
-        bias = None if self.bias is None else self.bias[heads]
+        bias = None if self.bias is None else self.bias[heads.to(self.bias.device)]
         return type(self)(select_heads(self.weight, heads), bias)
 
 
@@ -217,8 +240,8 @@ class Projection:
 class Norm:
     """A LayerNorm if `centred`, and otherwise an RMSNorm."""
 
-    weight: Tensor  # [d_model]
-    bias: Tensor | None  # [d_model]
+    weight: Tensor  # [width], or [heads, width] if each head has its own
+    bias: Tensor | None
     eps: float
     centred: bool
     offset: float = 0.0
@@ -229,9 +252,12 @@ class Norm:
         return self.weight.to(wide(self.weight.dtype)) + self.offset if self.offset else self.weight
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.centred:
-            return functional.layer_norm(x, self.gain.shape, self.gain, self.bias, self.eps)
-        return (x * self.inverse_scale(x) * self.gain).to(x.dtype)
+        gain = self.gain
+        if self.centred and gain.dim() == 1 and gain.dtype == x.dtype:
+            return functional.layer_norm(x, gain.shape, gain, self.bias, self.eps)
+        centred = self.centre(x.to(wide(x.dtype))) if self.centred else x
+        scaled = centred * self.inverse_scale(centred) * gain
+        return (scaled if self.bias is None else scaled + self.bias).to(x.dtype)
 
     def centre(self, x: Tensor) -> Tensor:
         """Subtract the mean, if this norm does."""
@@ -241,6 +267,69 @@ class Norm:
         """Return the reciprocal of the norm's divisor, [..., 1]."""
         length = torch.linalg.vector_norm(centred, dim=-1, keepdim=True, dtype=wide(centred.dtype))
         return torch.rsqrt(length.square() / centred.shape[-1] + self.eps)
+
+    def push_forward(self, x: Tensor, changes: Tensor) -> None:
+        """Carry small changes [n, rows, width] from the input x to the output, in place."""
+        self._through_division(x, changes)
+        changes.mul_(self.gain)
+
+    def pull_back(self, x: Tensor, gradients: Tensor) -> None:
+        """Carry gradients [n, rows, width] from the output to the input x, in place."""
+        self._through_division(x, gradients.mul_(self.gain))
+
+    def _through_division(self, x: Tensor, vectors: Tensor) -> None:
+        """Multiply by the Jacobian of all that comes before the gain, which is symmetric."""
+        centred = self.centre(x.to(vectors.dtype))
+        inverse_scale = self.inverse_scale(centred)
+        normalised = centred * inverse_scale
+        if self.centred:
+            vectors.sub_(vectors.mean(-1, keepdim=True))
+        vectors.addcmul_(normalised, (vectors * normalised).mean(-1, keepdim=True), value=-1)
+        vectors.mul_(inverse_scale)
+
+
+def normed(norm: Norm | None, x: Tensor) -> Tensor:
+    """Apply a norm that a model may lack."""
+    return x if norm is None else norm(x)
+
+
+@dataclass(frozen=True)
+class JointProjection(Projection):
+    """A projection that ends in a norm over all heads at once, as OLMo 2's do, or in a clip.
+
+    A head with its own input gets its slice of the whole result for that input. So one head's
+    edges never reach another head, at the price of projecting all heads for each.
+    """
+
+    norm: Norm | None = None
+    clip: float | None = None
+    chosen: Tensor | None = None
+    """The head of each input to `each`. By default they are all heads, in order."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.finish(super().__call__(x))
+
+    def finish(self, projected: Tensor) -> Tensor:
+        if self.norm is not None:
+            rows = projected.transpose(0, 1)
+            finished = self.norm(rows.reshape(len(rows), *self.norm.weight.shape))
+            projected = finished.view(rows.shape).transpose(0, 1)
+        return projected if self.clip is None else projected.clamp(-self.clip, self.clip)
+
+    def each(self, x: Tensor) -> Tensor:
+        inputs = torch.arange(len(x), device=x.device)
+        heads = inputs * len(self.weight) // max(len(x), 1) if self.chosen is None else self.chosen
+        return self(x.flatten(0, 1)).unflatten(1, x.shape[:2])[heads, inputs]
+
+    @torch.enable_grad()
+    def pull_back(self, x: Tensor, gradients: Tensor, out: Tensor) -> None:
+        projected = self(x := x.detach().requires_grad_())
+        for index, gradient in enumerate(gradients):
+            head = projected[index * len(projected) // len(gradients)]
+            out[index] = torch.autograd.grad(head, x, gradient, retain_graph=True)[0]
+
+    def select(self, heads: Tensor) -> Self:
+        return replace(self, chosen=heads)
 
 
 @dataclass(frozen=True)
@@ -253,10 +342,42 @@ class MLP:
     gate: Linear | None = None
     product: Operation = torch.mul
 
+    @property
+    def width(self) -> int:
+        return len(self.up.weight)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [part.weight for part in (self.up, self.down, self.gate) if part is not None]
+
     def __call__(self, x: Tensor) -> Tensor:
-        if self.gate is None:
-            return self.down(self.activation(self.up(x)))
-        return self.down(self.product(self.activation(self.gate(x)), self.up(x)))
+        there = x.to(self.up.weight.device)
+        neurons = self.neurons(self.up(there), self.gate(there) if self.gate else None)
+        return self.down(neurons).to(x.device)
+
+    def neurons(self, up: Tensor, gate: Tensor | None) -> Tensor:
+        """Compute the hidden activations from the first products, all [rows, width]."""
+        return self.activation(up) if gate is None else self.product(self.activation(gate), up)
+
+
+@dataclass(frozen=True)
+class OwnMLP:
+    """A feed-forward layer that the model's own modules compute, such as a mixture of experts."""
+
+    modules: Sequence[torch.nn.Module]
+    """Their outputs are added up."""
+    width: int
+    """Roughly how many neurons one token passes through."""
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [weight for module in self.modules for weight in module.parameters()]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        outputs = [module(x[None].to(self.weights[0].device)) for module in self.modules]
+        # A mixture of experts may give its router's scores as well.
+        first, *rest = (output[0] if isinstance(output, tuple) else output for output in outputs)
+        return sum(rest, first).reshape(x.shape).to(x)
 
 
 def gelu_tanh(x: Tensor) -> Tensor:

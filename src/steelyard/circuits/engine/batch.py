@@ -23,8 +23,8 @@ from steelyard.circuits.engine.metrics import LOGIT_DIFFERENCE, Readout, TaskMet
 from steelyard.circuits.graph import INPUT, Graph
 from steelyard.models.attention import Context, KeysValues, Packing, on_grid
 from steelyard.models.batching import BatchRunner, Split, batch_budget, n_workers
-from steelyard.models.decoder import Decoder, Model, Site, Tap
-from steelyard.models.layers import wide
+from steelyard.models.decoder import Block, Decoder, Model, Site, Tap
+from steelyard.models.layers import MLP, Norm, Projection, wide
 from steelyard.tasks.spans import PromptParts
 from steelyard.tasks.tokens import TokenPair
 
@@ -43,13 +43,13 @@ class Constants:
 
     @classmethod
     def zero(cls, decoder: Decoder) -> Self:
-        zeros = decoder.embedding.new_zeros(decoder.n_layers, 1, decoder.d_model)
+        zeros = decoder.like.new_zeros(decoder.n_layers, 1, decoder.d_model)
         return cls(zeros[0], value_constants(decoder), zeros)
 
     @classmethod
     def of_vectors(cls, decoder: Decoder, graph: Graph, vectors: Tensor) -> Self:
         """Make constants from one output vector for each source, [sources, d_model]."""
-        vectors = vectors.to(decoder.embedding)
+        vectors = vectors.to(decoder.like)
         layers = vectors[1:].unflatten(0, (graph.n_layers, -1))
         return cls(vectors[INPUT, None], value_constants(decoder), layers[:, -1:], layers[:, :-1])
 
@@ -57,7 +57,7 @@ class Constants:
     def of_means(cls, decoder: Decoder, means: Tensor) -> Self:
         """Make constants from means [positions, features], laid out as in `output_sums`."""
         d_model, d_heads = decoder.d_model, decoder.n_heads * decoder.d_head
-        means = means.to(decoder.embedding)
+        means = means.to(decoder.like)
         layers = means[:, d_model:].unflatten(1, (decoder.n_layers, -1)).transpose(0, 1)
         z = layers[..., :d_heads].unflatten(2, (decoder.n_heads, -1)).transpose(1, 2)
         return cls(means[:, :d_model], z, layers[..., d_heads:])
@@ -67,7 +67,7 @@ class Constants:
         parts = [self.input]
         varying = self.z - value_constants(decoder)
         for layer, block in enumerate(decoder.blocks):
-            heads = (varying[layer] @ block.head_outputs)[:, 0]
+            heads = block.write_each(varying[layer])[:, 0]
             parts += [heads if self.offsets is None else heads + self.offsets[layer]]
             parts += [self.mlps[layer]]
         return centred(decoder, torch.cat(parts).to(wide(decoder.dtype)))
@@ -96,10 +96,12 @@ def value_constants(decoder: Decoder) -> Tensor:
     """Find the part of each head's values that no token changes, [layers, heads, 1, d_head].
 
     Attention weights sum to 1, so it passes through whole. MIB counts it with the output bias,
-    which is never ablated.
+    which is never ablated. A head with a sink has no such part, since its weights sum to less.
     """
-    origin = decoder.embedding.new_zeros(1, decoder.d_model)
-    values = torch.stack([block.v(block.attention_norm(origin)) for block in decoder.blocks])
+    origin = decoder.like.new_zeros(1, decoder.d_model)
+    values = torch.stack(
+        [b.v(b.read(origin)) * (b.attention.sinks is None) for b in decoder.blocks]
+    )
     return values.repeat_interleave(decoder.n_heads // decoder.n_kv_heads, dim=1) * decoder.folded
 
 
@@ -126,11 +128,6 @@ def output_sums(decoder: Decoder, prompts: Sequence[Sequence[int]], n_positions:
     embedded = add(-1, "mlp_out", decoder.embed(packing.tokens))
     decoder.forward(decoder.context(packing), embedded, tap=add)
     return torch.cat(sums, dim=1)
-
-
-def project_heads(decoder: Decoder, layer: int, z: Tensor) -> Tensor:
-    """Turn heads' mixed values [heads, rows, d_head] into their outputs [heads, rows, d_model]."""
-    return z @ decoder.blocks[layer].head_outputs
 
 
 _MOST_LOGITS = 2**23  # at once, when one pair has many runs
@@ -311,9 +308,9 @@ class OutputChanges:
         elif is_mlp:
             changes = self._changes["mlp_out", layer][None]
         else:
-            z, weight = self._changes["z", layer], self.batch.decoder.blocks[layer].head_outputs
+            z, block = self._changes["z", layer], self.batch.decoder.blocks[layer]
             room = None if out is None else out[:, : z.shape[1]]
-            changes = torch.bmm(z, weight.to(self.dtype), out=room)
+            changes = block.write_each(z, out=room)
             changes = self.batch.less_offsets(layer, changes, slice(None))
         if out is None:
             return changes
@@ -377,9 +374,7 @@ def ablated_losses(
     output = vectors.sum(0).to(decoder.dtype).expand(packing.n_rows, -1)
     place = output_site(sublayer)
     if place[1] == "attention_out":
-        output = output + decoder.blocks[place[0]].out(
-            value_constants(decoder)[place[0]].view(1, -1)
-        )
+        output = output + decoder.blocks[place[0]].write(value_constants(decoder)[place[0]])
 
     def tap(layer: int, site: Site, x: Tensor) -> Tensor:
         return output if sublayer and (layer, site) == place else x
@@ -398,10 +393,23 @@ _PASSES = 15
 def runs_in_a_pass(decoder: Decoder) -> int:
     """Decide how many runs of a batch go through the model together.
 
-    A CPU's batches are small, and its products are faster with more rows. A post-norm needs each
-    run's gradient apart.
+    A CPU's batches are small, and its products are faster with more rows.
     """
-    return 2 if decoder.device.type == "cpu" and not decoder.has_post_norms else 1
+    return 2 if decoder.device.type == "cpu" and sums_runs(decoder) else 1
+
+
+def sums_runs(decoder: Decoder) -> bool:
+    """Tell whether several runs' gradients can be summed before they are scored.
+
+    A post-norm's Jacobian differs by run, and so does that of heads whose gradients do not factor.
+    """
+    return not decoder.has_post_norms and all(map(has_factored_gradients, decoder.blocks))
+
+
+def has_factored_gradients(block: Block) -> bool:
+    """Tell whether a block's q, k and v are a plain norm and then a linear map."""
+    is_linear = all(type(projection) is Projection for projection in block.qkv.values())
+    return is_linear and type(block.attention_norm) is Norm
 
 
 def circuits_at_once(decoder: Decoder) -> int:
@@ -472,7 +480,7 @@ def _bytes(
     """Overestimate a batch's memory, for up to `length` tokens, `width` of them past the prefix."""
     decoder = model.decoder
     layers, heads, d_model = decoder.n_layers, decoder.n_heads, decoder.d_model
-    d_heads, d_mlp = heads * decoder.d_head, len(decoder.blocks[0].mlp.up.weight)
+    d_heads, d_mlp = heads * decoder.d_head, decoder.d_mlp
     sources = 1 + layers * (heads + 2)
 
     cache = reads * length * layers * 2 * decoder.n_kv_heads * decoder.d_head
@@ -481,7 +489,8 @@ def _bytes(
     per_row = (sources + 6 * heads) * d_model
     if gradient_passes:
         runs = min(gradient_passes, runs_in_a_pass(decoder))
-        n_saved = 1 if decoder.blocks[0].mlp.gate is None else 3
+        mlp = decoder.blocks[-1].mlp
+        n_saved = 1 if isinstance(mlp, MLP) and mlp.gate is None else 3
         # What the backward pass needs is freed before the sources' changes are expanded.
         per_row = max(per_row, runs * layers * (n_saved * d_mlp + 3 * d_heads + 2 * d_model))
         per_row += layers * (4 * d_heads + (2 + gradient_passes) * d_model)

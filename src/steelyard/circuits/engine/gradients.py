@@ -7,8 +7,8 @@ residual, s the norm's divisor and d the width, the gradient at the receiver's i
 
     W'g / s  -  n (Wn . g) / (s d)
 
-centred if the norm centres. A norm with another backward rule has no such form, and is
-differentiated once for each receiver.
+centred if the norm centres. A norm with another backward rule has no such form, and neither has a
+projection with a norm of its own. Those are differentiated once for each receiver.
 """
 
 from collections.abc import Callable
@@ -18,13 +18,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from steelyard.circuits.engine.batch import OutputChanges, PairBatch, centred, output_site
+from steelyard.circuits.engine.batch import (
+    OutputChanges,
+    PairBatch,
+    centred,
+    has_factored_gradients,
+    output_site,
+    sums_runs,
+)
 from steelyard.circuits.engine.metrics import KL, TaskMetric
-from steelyard.circuits.engine.rules import RuledNorm
 from steelyard.circuits.graph import LOGITS, Graph
 from steelyard.core.errors import SteelyardError
 from steelyard.models.decoder import Block, Site, Tap
-from steelyard.models.layers import Norm, wide
+from steelyard.models.layers import head_product, per_query_head, wide
 from steelyard.models.memory import release_freed_memory, scratch
 from steelyard.tasks.spans import PromptParts
 
@@ -50,7 +56,7 @@ class ReceiverGradients:
 
     def __init__(self, batch: PairBatch, graph: Graph) -> None:
         self.batch, self.graph, decoder = batch, graph, batch.decoder
-        self._heads: dict[int, HeadGradients | RuledHeadGradients] = {}
+        self._heads: dict[int, HeadGradients | DirectHeadGradients] = {}
         shape = (decoder.n_layers + 1, batch.n_rows, decoder.d_model)
         # [each MLP and then the logits, rows, d_model]
         self._others = batch.clean.new_zeros(shape, dtype=wide(decoder.dtype))
@@ -59,8 +65,8 @@ class ReceiverGradients:
 
     @property
     def is_full(self) -> bool:
-        """Whether no more runs can be summed, since a post-norm's Jacobian differs by run."""
-        return self._n_runs > 0 and self.batch.decoder.has_post_norms
+        """Whether no more runs can be summed."""
+        return self._n_runs > 0 and not sums_runs(self.batch.decoder)
 
     def add(self, runs: StackedRuns) -> None:
         decoder = self.batch.decoder
@@ -74,11 +80,11 @@ class ReceiverGradients:
             if site == "attention_in":
                 if layer not in self._heads:
                     block = decoder.blocks[layer]
-                    is_ruled = isinstance(block.attention_norm, RuledNorm)
-                    self._heads[layer] = (RuledHeadGradients if is_ruled else HeadGradients)(block)
+                    kind = HeadGradients if has_factored_gradients(block) else DirectHeadGradients
+                    self._heads[layer] = kind(block)
                 self._heads[layer].begin(x.detach(), runs.n)
             elif site in ("q", "k", "v"):
-                x = _per_query_head(x, decoder.n_heads)
+                x = per_query_head(x, decoder.n_heads)
                 x.register_hook(partial(self._heads[layer].add, site, x.detach()))
                 watched.setdefault(layer, []).append(x)
             elif site == "mlp_in":
@@ -118,7 +124,7 @@ class ReceiverGradients:
             if sublayer % 2 and (total := self._head_sums.get(sublayer // 2)) is not None:
                 norm = self.batch.decoder.blocks[sublayer // 2].attention_post_norm
                 assert norm is not None
-                through_norm(out[:, : len(total)], norm, total)
+                norm.push_forward(total, out[:, : len(total)])
 
         flat, scores = expanded.flatten(1), expanded.new_zeros(graph.shape)
         others = [*map(graph.mlp_receiver, range(graph.n_layers)), LOGITS]
@@ -140,23 +146,23 @@ class HeadGradients:
     """The gradients at one layer's q, k and v inputs, in the factored form described above."""
 
     def __init__(self, block: Block) -> None:
-        self.block = block
+        assert block.attention_norm is not None
+        self.block, self._norm = block, block.attention_norm
         self._normalised: list[Tensor] = []  # each pass's n, [rows, runs, d_model]
         self._scaled: dict[Site, Tensor] = {}  # the sum of g / s, [heads, rows, d_head]
         self._along: dict[Site, list[Tensor]] = {}  # each pass's (Wn . g) / s, [heads, rows, runs]
         # What a projection gives for n = 0. Taken off its output, it leaves Wn.
-        origin = block.attention_norm(torch.zeros_like(block.q.weight[0, :1]))
+        origin = self._norm(torch.zeros_like(self._norm.weight, dtype=block.q.weight.dtype)[None])
         self._offsets = {site: project(origin) for site, project in block.qkv.items()}
 
     def begin(self, residual: Tensor, n_runs: int) -> None:
-        norm = self.block.attention_norm
-        centred = norm.centre(residual.to(wide(residual.dtype)))
-        self._inverse_scale = norm.inverse_scale(centred)
+        centred = self._norm.centre(residual.to(wide(residual.dtype)))
+        self._inverse_scale = self._norm.inverse_scale(centred)
         self._normalised.append((centred * self._inverse_scale).unflatten(0, (-1, n_runs)))
 
     def add(self, site: Site, projected: Tensor, gradient: Tensor) -> None:
         scaled = gradient * self._inverse_scale
-        offsets = _per_query_head(self._offsets[site], len(projected))
+        offsets = per_query_head(self._offsets[site], len(projected))
         along = (projected.to(scaled.dtype) - offsets).mul_(scaled).sum(-1)
         shape = self._normalised[-1].shape[:2]
         self._along.setdefault(site, []).append(along.unflatten(1, shape))
@@ -165,11 +171,12 @@ class HeadGradients:
 
     def expand(self, out: Tensor) -> Tensor:
         """Write the gradients into `out` [3 * heads, rows, d_model]."""
-        norm, d_model, shares = self.block.attention_norm, out.shape[-1], []
+        norm, d_model, shares = self._norm, out.shape[-1], []
         for (site, linear), part in zip(self.block.qkv.items(), out.chunk(3), strict=True):
-            weight = _per_query_head(linear.weight.to(out.dtype) * norm.gain, len(part))
-            torch.bmm(self._scaled[site], weight, out=part)
-            total = self._scaled[site] @ weight.sum(-1, keepdim=True) * norm.centred
+            gain = norm.gain.to(linear.weight.device)
+            weight = per_query_head(linear.weight.to(out.dtype) * gain, len(part))
+            head_product(self._scaled[site], weight, part)
+            total = head_product(self._scaled[site], weight.sum(-1, keepdim=True)) * norm.centred
             shares.append(torch.cat([*self._along[site], total], dim=2))
         # Centring takes off a multiple of the ones, as each run does of its n.
         directions = torch.cat([*self._normalised, out.new_ones(out.shape[1], 1, d_model)], dim=1)
@@ -178,8 +185,8 @@ class HeadGradients:
         return out
 
 
-class RuledHeadGradients:
-    """The gradients at one layer's q, k and v inputs in one run, under a rule for its norm."""
+class DirectHeadGradients:
+    """The gradients at one layer's q, k and v inputs in one run, where they do not factor."""
 
     def __init__(self, block: Block) -> None:
         self.block = block
@@ -195,28 +202,12 @@ class RuledHeadGradients:
 
     def expand(self, out: Tensor) -> Tensor:
         """Write the gradients into `out` [3 * heads, rows, d_model]."""
-        for (site, linear), part in zip(self.block.qkv.items(), out.chunk(3), strict=True):
-            weight = _per_query_head(linear.weight.to(out.dtype), len(part))
-            torch.bmm(self._gradients[site].to(out.dtype), weight, out=part)
-        assert isinstance(self.block.attention_norm, RuledNorm)
-        self.block.attention_norm.pull_back(self._residual, out)
+        normed = self.block.read(self._residual)
+        for (site, projection), part in zip(self.block.qkv.items(), out.chunk(3), strict=True):
+            projection.pull_back(normed, self._gradients[site], part)
+        if self.block.attention_norm is not None:
+            self.block.attention_norm.pull_back(self._residual, out)
         return out
-
-
-def through_norm(changes: Tensor, norm: Norm, total: Tensor) -> None:
-    """Multiply changes [heads, rows, d_model] in place by an RMSNorm's Jacobian at `total`."""
-    if isinstance(norm, RuledNorm):
-        norm.push_forward(total, changes)
-        return
-    inverse_scale = norm.inverse_scale(total)
-    normalised = total * inverse_scale
-    changes.addcmul_(normalised, (changes * normalised).mean(-1, keepdim=True), value=-1)
-    changes.mul_(inverse_scale * norm.gain)
-
-
-def _per_query_head(x: Tensor, n_heads: int) -> Tensor:
-    """Repeat grouped keys or values, since each query head has separate k and v receivers."""
-    return x if len(x) == n_heads else x.repeat_interleave(n_heads // len(x), dim=0)
 
 
 class SourceGradients:

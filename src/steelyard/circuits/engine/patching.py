@@ -28,7 +28,7 @@ from steelyard.circuits.options import Level
 from steelyard.core.progress import Advance
 from steelyard.models.attention import KeysValues
 from steelyard.models.decoder import Site, no_tap
-from steelyard.models.layers import Norm, select_heads, wide
+from steelyard.models.layers import Norm, wide
 from steelyard.models.memory import scratch
 from steelyard.tasks.spans import PromptParts
 from steelyard.tasks.tokens import TokenPair
@@ -63,7 +63,7 @@ class Differences:
         self._append(differences, self._kept[sources].T)
 
     def add_normed(self, sources: Tensor, differences: Tensor, total: Tensor, norm: Norm) -> None:
-        """Record heads whose sum passes an RMSNorm; `total` is their ablated sum."""
+        """Record heads whose sum passes a norm; `total` is their ablated sum."""
         self._append(*through_post_norm(differences, total, self._kept[sources].T, norm))
 
     def read(self, receivers: Tensor, residual: Tensor, rows: slice) -> Tensor:
@@ -92,7 +92,7 @@ class Differences:
 def through_post_norm(
     differences: Tensor, total: Tensor, mask: Tensor, norm: Norm
 ) -> tuple[Tensor, Tensor]:
-    """Express the heads' effect after an RMSNorm of their sum, as vectors and receivers' weights.
+    """Express the heads' effect after a norm of their sum, as vectors and receivers' weights.
 
     Each receiver normalises a different sum. That sum is a mix of the same few vectors, so its
     length follows from their Gram matrix, and the norm becomes a weight on each of them.
@@ -101,7 +101,7 @@ def through_post_norm(
     [(rows,) receivers, heads]. Returns [rows, 1 + heads, d_model] and [rows, receivers, 1 + heads].
     """
     n_rows, _, d_model = differences.shape
-    parts = torch.cat([total[:n_rows, None], differences], dim=1).to(wide(total.dtype))
+    parts = norm.centre(torch.cat([total[:n_rows, None], differences], dim=1).to(wide(total.dtype)))
     mix = functional.pad(mask, (1, 0), value=1).to(parts.dtype)
     gram = parts @ parts.mT / d_model  # [rows, parts, parts]
     mean_square = ((mix @ gram) * mix).sum(-1, keepdim=True).clamp(min=0)
@@ -261,9 +261,9 @@ class _PatchedRun:
             past = KeysValues(*(cached.index_select(0, groups) for cached in past))
         q, k, v = self._qkv(layer, heads)
         rows = self._rows(sources)
-        z = self.batch.context.attend(block.attention, q, k, v, past)[:, rows]
+        z = self.batch.context.attend(block.attention.select(heads), q, k, v, past)[:, rows]
         z = z - self.ablated["z"][layer][heads, rows]
-        outputs = self.batch.less_offsets(layer, z @ select_heads(block.head_outputs, heads), heads)
+        outputs = self.batch.less_offsets(layer, block.write_each(z, heads), heads)
         if block.attention_post_norm is None:
             self._add(sources.start + heads, outputs.transpose(0, 1))
         else:
@@ -292,7 +292,7 @@ class _PatchedRun:
             step = max(16, _CPU_CHUNK_BYTES // (len(reading) * residual[0].nbytes))
         for start in range(0, len(residual), step):
             rows = slice(start, start + step)
-            normed = block.attention_norm(self.differences.read(reading, residual, rows))
+            normed = block.read(self.differences.read(reading, residual, rows))
             inputs = normed.transpose(0, 1).split(fed.sum(1).tolist())
             for output, x, (places, projection) in zip(outputs, inputs, projections, strict=True):
                 output[:, rows].index_copy_(0, places, projection.each(x))
@@ -413,7 +413,7 @@ class SingleAblations:
     ) -> Tensor:
         decoder, block, clean = self.decoder, self.decoder.blocks[layer], self.clean.activations
         heads, sources = numbers // n_sources, numbers % n_sources
-        inputs = block.attention_norm(clean["attention_in"][layer] + self._effects[sources])
+        inputs = block.read(clean["attention_in"][layer] + self._effects[sources])
         projection = block.qkv[site]
         changed = projection.select(decoder.serving(projection, heads)).each(inputs)
         qkv = {name: clean[name][layer][:, copies.row] for name in block.qkv}

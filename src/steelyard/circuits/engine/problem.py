@@ -116,13 +116,13 @@ class MaskedModel:
         stream = _Stream(graph, mask.expand(batch.n_pairs, -1, -1), batch)
         stream.add((batch.clean - batch.ablated)[:, None])
         for layer, block in enumerate(decoder.blocks):
-            normed = block.attention_norm(stream.read(ablated["attention_in"][layer]))
+            normed = block.read(stream.read(ablated["attention_in"][layer]))
             inputs = normed.transpose(0, 1).chunk(3)
             q, k, v = (p.each(x) for p, x in zip(block.qkv.values(), inputs, strict=True))
             past = batch.context.past[layer] if batch.context.past else None
             z = batch.context.attend(block.attention, q, k, v, past)
             n_rows = batch.n_reads if layer == graph.n_layers - 1 else batch.n_rows
-            heads = (z[:, :n_rows] - ablated["z"][layer]) @ block.head_outputs
+            heads = block.write_each(z[:, :n_rows] - ablated["z"][layer])
             heads = batch.less_offsets(layer, heads, slice(None)).transpose(0, 1)
             if block.attention_post_norm is None:
                 stream.add(heads)

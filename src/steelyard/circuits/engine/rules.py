@@ -14,7 +14,8 @@ from torch.autograd.functional import jvp
 
 from steelyard.core.errors import SteelyardError, first_line, quote
 from steelyard.models.decoder import Block, Decoder
-from steelyard.models.layers import Norm, Operation, wide
+from steelyard.models.layers import MLP, Norm, Operation, wide
+from steelyard.models.memory import is_out_of_memory
 
 Rule = Callable[..., Tensor]
 """Takes an operation and then its arguments, and gives a stand-in for the result."""
@@ -54,11 +55,18 @@ class Rules:
 
     def _block(self, block: Block) -> Block:
         mlp, attention = block.mlp, block.attention
-        mlp = replace(
-            mlp,
-            activation=self._ruled("activation", mlp.activation),
-            product=self._ruled("gate", mlp.product),
-        )
+        if isinstance(mlp, MLP):
+            mlp = replace(
+                mlp,
+                activation=self._ruled("activation", mlp.activation),
+                product=self._ruled("gate", mlp.product),
+            )
+        elif self.activation or self.gate:
+            raise SteelyardError(
+                "This method changes the backward pass inside each MLP, and Steelyard cannot reach "
+                f"inside this model's {type(mlp.modules[0]).__name__}. Use a method that keeps the "
+                "true gradient, such as eap-ig-inputs."
+            )
         attention = replace(
             attention,
             query_key=self._ruled("query_key", attention.query_key),
@@ -66,7 +74,8 @@ class Rules:
             pattern_value=self._ruled("pattern_value", attention.pattern_value),
             **self._norms(attention),
         )
-        return replace(block, mlp=mlp, attention=attention, **self._norms(block))
+        q, k = (replace(part, **self._norms(part)) for part in (block.q, block.k))
+        return replace(block, q=q, k=k, mlp=mlp, attention=attention, **self._norms(block))
 
     def _norms(self, owner: Any) -> dict[str, Any]:
         """Give the rule to each field of a dataclass that holds a norm."""
@@ -134,7 +143,7 @@ class _StandIn(torch.autograd.Function):
             with torch.enable_grad():
                 result = _checked(ctx.name, ctx.stand_in(*inputs), gradient.shape)
         except (TypeError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            if is_out_of_memory(error):
                 raise
             shapes = " and ".join(str(list(x.shape)) for x in inputs)
             raise SteelyardError(

@@ -17,7 +17,6 @@ from steelyard.circuits.engine.batch import (
     PatchSetup,
     centred,
     output_site,
-    project_heads,
     shifted,
     value_constants,
 )
@@ -26,7 +25,6 @@ from steelyard.circuits.engine.gradients import (
     SourceGradients,
     StackedRuns,
     refuse_kl,
-    through_norm,
 )
 from steelyard.circuits.engine.metrics import Readout
 from steelyard.circuits.graph import Graph
@@ -157,7 +155,7 @@ class Trace:
             outputs = self._run(ablated)[site][layer][None]
         else:
             z = self._run(ablated)["z"][layer] - self._value_constants[layer]
-            outputs = project_heads(decoder, layer, z)
+            outputs = decoder.blocks[layer].write_each(z)
             if ablated and self._constants and self._constants.offsets is not None:
                 outputs += self._constants.offsets[layer, :, None]
         return centred(decoder, outputs.to(wide(outputs.dtype)))
@@ -167,7 +165,7 @@ class Trace:
         layer, site = output_site(sublayer)
         norm = self._batch.decoder.blocks[layer].attention_post_norm
         if site == "attention_out" and norm is not None:
-            through_norm(changes, norm, self._run(False)[site][layer])
+            norm.push_forward(self._run(False)[site][layer], changes)
         return changes
 
     def _inputs(self, sublayer: int, ablated: bool) -> Tensor:

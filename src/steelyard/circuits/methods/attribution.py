@@ -21,7 +21,6 @@ from steelyard.circuits.engine.batch import (
     Workload,
     centred,
     output_site,
-    project_heads,
     runs_in_a_pass,
     shifted,
     value_constants,
@@ -263,7 +262,7 @@ def _route_shares(
         if site == "attention_in":
             read(graph.head_receivers(layer), x)
         elif site == "z":
-            write(graph.head_sources(layer), project_heads(decoder, layer, x - constants[layer]))
+            write(graph.head_sources(layer), decoder.blocks[layer].write_each(x - constants[layer]))
         elif site == "mlp_in":
             read(slice(graph.mlp_receiver(layer), graph.mlp_receiver(layer) + 1), x)
         elif site == "mlp_out":

@@ -373,10 +373,7 @@ def graphs_of(models: Mapping[str, str], revision: str | None = None) -> dict[st
         return {}
     from steelyard.models.loading import ModelSpec  # transformers takes seconds to import
 
-    return {
-        label: Graph.from_config(ModelSpec(name, revision).check())
-        for label, name in others.items()
-    }
+    return {label: Graph.of_spec(ModelSpec(name, revision)) for label, name in others.items()}
 
 
 def _other_levels(scored: Sequence[CellContents]) -> Iterator[Problem]:

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from steelyard.models.attention import Attention, Context, KeysValues, Packing
+from steelyard.models.attention import Attention, Context, KeysValues, Packing, Rotary
 from steelyard.models.decoder import Block, Decoder
-from steelyard.models.layers import Linear, Norm, Product, prepacked, soft_cap, wide
+from steelyard.models.layers import MLP, Linear, Product, prepacked, soft_cap
 from steelyard.models.memory import available_memory
 
 # What one more call of the attention kernel costs, in pairs of a query and a key.
@@ -101,10 +101,16 @@ class _AttentionCall:
                 chunk.visible[tile.rows, : tile.n_keys],
                 0,
             )
-            if window is not None:
-                distance = chunk.positions[chunk.start :][tile.rows, None] - chunk.positions
-                rows[:, : tile.n_keys] &= distance[:, : tile.n_keys] < window
-        return visible
+        return visible if window is None else visible & (self.distances() < window)
+
+    def distances(self) -> NDArray[np.int32]:
+        """Return how many tokens each key lies before each query, [slots, width, keys]."""
+        distances = np.zeros((self.n_slots, self.width, self.n_keys), dtype=np.int32)
+        for tile in self.tiles:
+            positions, start = tile.chunk.positions, tile.chunk.start
+            rows = distances[tile.chunk.slot - self.first, : tile.width, : tile.n_keys]
+            rows[:] = positions[start:][tile.rows, None] - positions[: tile.n_keys]
+        return distances
 
 
 def _cost(n_slots: int, width: int, n_keys: int) -> int:
@@ -136,7 +142,7 @@ class _CachedContext(Context):
         self._calls, self._copies = _calls(chunks, decoder.device), copies
         self._cache, self._layers = cache, iter(range(decoder.n_layers))
         self._group = decoder.n_heads // decoder.n_kv_heads
-        self._biases: dict[int | None, list[Tensor]] = {}
+        self._biases: dict[tuple[int | None, bool], list[Tensor]] = {}
 
         # A Packing's rows begin with those that are read.
         is_read = [i >= len(p.tokens) - p.n_read for p in chunks for i in range(len(p.tokens))]
@@ -158,8 +164,7 @@ class _CachedContext(Context):
         tokens, positions, self._slots, self._entries, self._cells = table
         read = torch.arange(max(sum(is_read), 1), device=decoder.device)
         packing = Packing(tokens, positions, read[:, None], self._cells, positions[read])
-        super().__init__(packing, angles := decoder.angles(positions))
-        self._turn = angles and [both_halves.chunk(2, dim=1)[0] for both_halves in angles]
+        super().__init__(packing)
 
         # A group's heads count as further queries, so that their keys are fetched once.
         heads = (decoder.n_kv_heads, decoder.d_head)
@@ -175,15 +180,12 @@ class _CachedContext(Context):
             for call, queries in zip(self._calls, self._queries.split(sizes), strict=True)
         ]
 
-    def prepare(self, x: Tensor, norm: Norm | None) -> Tensor:
+    def turn(self, x: Tensor, rotary: Rotary, cos: Tensor, sin: Tensor) -> Tensor:
         """Rotate in place, which halves the passes over memory, since no gradient is needed."""
-        x = norm(x) if norm else x
-        if self._turn is not None:
-            cos, sin = self._turn
-            first, second = x[..., : 2 * cos.shape[1]].chunk(2, dim=-1)
-            carried = first * sin
-            first.mul_(cos).addcmul_(second, sin, value=-1)
-            torch.addcmul(carried, second, cos, out=second)
+        first, second = rotary.pairs(x, cos.shape[1])
+        carried = first * sin
+        first.mul_(cos).addcmul_(second, sin, value=-1)
+        torch.addcmul(carried, second, cos, out=second)
         return x
 
     def attend(
@@ -191,39 +193,48 @@ class _CachedContext(Context):
     ) -> Tensor:
         layer = next(self._layers)
         cache = self._cache[:, layer]  # [2, slots, kv_heads, entries, d_head]
-        for half, new in zip(cache, (self.prepare(k, attention.k_norm), v), strict=True):
+        for half, new in zip(cache, (self.prepare(k, attention, attention.k_norm), v), strict=True):
             half[self._slots, :, self._entries] = new.transpose(0, 1)
         for source, target, length in self._copies:
             cache[:, target, :, :length] = cache[:, source, :, :length]
-        grouped = self.prepare(q, attention.q_norm).unflatten(0, (-1, self._group))
+        grouped = self.prepare(q, attention, attention.q_norm).unflatten(0, (-1, self._group))
         self._queries[self._cells] = grouped.permute(2, 1, 0, 3)
         parts = [
             _attend(attention, queries, keys[layer], values[layer], bias)
             .transpose(1, 2)
             .flatten(0, 1)
             for (queries, keys, values), bias in zip(
-                self._operands, self._bias(attention.window), strict=True
+                self._operands, self._bias(attention), strict=True
             )
         ]
         z = torch.cat(parts).view_as(self._queries).transpose(1, 2).index_select(0, self._cells)
         return z.flatten(1, 2).transpose(0, 1)
 
-    def _bias(self, window: int | None) -> list[Tensor]:
-        """For each call, [slots, 1, width * group, keys]: minus infinity where it may not look."""
-        if window not in self._biases:
-            self._biases[window] = []
+    def _bias(self, attention: Attention) -> list[Tensor]:
+        """For each call, what is added to the scores [slots, kv_heads or 1, width * group, keys]."""
+        key, device = (attention.window, attention.slopes is None), self._cache.device
+        if key not in self._biases:
+            self._biases[key] = []
             for call in self._calls:
-                visible = torch.from_numpy(call.visible(window)).to(self._cache.device)
-                bias = torch.where(visible, 0.0, -torch.inf).to(self._cache.dtype)
-                self._biases[window].append(bias.repeat_interleave(self._group, dim=1)[:, None])
-        return self._biases[window]
+                visible = torch.from_numpy(call.visible(attention.window)).to(device)
+                bias = torch.where(visible, 0.0, -torch.inf)[:, None, :, None]
+                if attention.slopes is not None:
+                    distances = torch.from_numpy(call.distances()).to(device)[:, None, :, None]
+                    bias = bias - attention.slopes.view(-1, 1, self._group, 1) * distances
+                bias = bias.to(self._cache.dtype).expand(-1, -1, -1, self._group, -1)
+                self._biases[key].append(bias.flatten(2, 3))
+        return self._biases[key]
 
 
 def _attend(attention: Attention, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-    if attention.cap is None:
+    """Attend with q [slots, kv_heads, width * group, d_head], a group's heads side by side."""
+    if attention.cap is None and attention.sinks is None:
         return functional.scaled_dot_product_attention(q, k, v, bias, scale=attention.scale)
     scores = soft_cap(q @ k.mT * attention.scale, attention.cap) + bias
-    return scores.softmax(-1, dtype=wide(q.dtype)).to(q.dtype) @ v
+    if (sinks := attention.sinks) is not None:
+        sinks = sinks.view(q.shape[1], -1, 1)  # [kv_heads, group, 1]
+        sinks = sinks.repeat(1, q.shape[2] // sinks.shape[1], 1)
+    return attention.pattern(scores, sinks) @ v
 
 
 @dataclass(frozen=True)
@@ -236,7 +247,7 @@ class _PackedLinear(Linear):
 
 def packed(decoder: Decoder) -> Decoder:
     """Copy the weights into the CPU kernel's layout, if there is one and memory allows."""
-    if decoder.n_bytes > available_memory() // 3:
+    if decoder.device.type != "cpu" or decoder.n_bytes > available_memory() // 3:
         return decoder
     return replace(
         decoder,
@@ -251,21 +262,20 @@ def _packed_linear(part: Linear) -> Linear:
 
 
 def _packed_block(block: Block) -> Block:
-    parts, mlp = list(block.qkv.values()), block.mlp
-    biases = [part.bias for part in parts if part.bias is not None]
+    block = replace(block, out=_packed_linear(block.out))
+    if isinstance(mlp := block.mlp, MLP):
+        up, down, gate = (part and _packed_linear(part) for part in (mlp.up, mlp.down, mlp.gate))
+        block = replace(block, mlp=replace(mlp, up=up, down=down, gate=gate))
+    parts = list(block.qkv.values())
+    biases = [p.weight.new_zeros(p.weight.shape[:2]) if p.bias is None else p.bias for p in parts]
+    bias = None if all(part.bias is None for part in parts) else torch.cat(biases).flatten()
     weight = torch.cat([part.weight for part in parts])  # [heads of q, k and v, d_head, d_model]
-    product = prepacked(weight.flatten(0, 1), torch.cat(biases).flatten() if biases else None)
-    if product is None:
+    if (product := prepacked(weight.flatten(0, 1), bias)) is None:
         return block
     n_heads, d_head = [len(part.weight) for part in parts], weight.shape[1]
-    return replace(
-        block,
-        fused_qkv=lambda x: product(x).view(len(x), -1, d_head).transpose(0, 1).split(n_heads),
-        out=_packed_linear(block.out),
-        mlp=replace(
-            mlp,
-            up=_packed_linear(mlp.up),
-            down=_packed_linear(mlp.down),
-            gate=mlp.gate and _packed_linear(mlp.gate),
-        ),
-    )
+
+    def project(x: Tensor) -> list[Tensor]:
+        results = product(x).view(len(x), -1, d_head).transpose(0, 1).split(n_heads)
+        return [part.finish(result) for part, result in zip(parts, results, strict=True)]
+
+    return replace(block, fused_qkv=project)
