@@ -45,6 +45,7 @@ NAMES = {
     "down": "down_proj c_proj fc_out fc2 dense_4h_to_h",
     "activation": "act_fn act activation_fn gelu_impl",
 }
+_UNBOUNDED = 2**20
 _TANH_GELUS = ("NewGELUActivation", "GELUTanh", "BloomGelu")
 
 
@@ -65,6 +66,21 @@ def parts(owner: Any, role: str) -> list[Any]:
 def setting(config: Any, name: str) -> Any:
     """Read a setting that the config's class declares. A model ignores any other in its file."""
     return getattr(config, name) if hasattr(type(config), name) else None
+
+
+def steady_length(config: Any) -> int:
+    """Find the longest text whose positions are all treated alike, whatever its length."""
+    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    limits = [getattr(config, name, None) for name in names]
+    limits += [setting(config, "attention_chunk_size")]
+    if setting(config, "attn_temperature_tuning"):  # Llama 4 scales later queries
+        limits += [config.floor_scale - 1]
+    ropes = getattr(config, "rope_parameters", None) or {}
+    for rope in (ropes, *(each for each in ropes.values() if isinstance(each, dict))):
+        # Past the original length, the angles or a scale depend on the length of the text.
+        if rope.get("rope_type") == "longrope" or {"llama_4_scaling_beta", "long_mscale"} & {*rope}:
+            limits += [rope.get("original_max_position_embeddings")]
+    return min((limit for limit in limits if limit and limit > 0), default=_UNBOUNDED)
 
 
 @dataclass(frozen=True)

@@ -67,11 +67,16 @@ def _checked(module: Any, name: str, track: str, n_tokens: int) -> Decoder | Hoo
     if (fault := _fault(module, decoder, name, n_tokens)) is None:
         return decoder
     if decoder.dtype in _TOLERANCE:
-        dtype = str(decoder.dtype).removeprefix("torch.")
-        raise SteelyardError(f"{fault} Or {dtype} is too coarse for it: try --dtype float32.")
+        raise SteelyardError(
+            f"{fault} Or {_dtype_name(decoder)} is too coarse for it: try --dtype float32."
+        )
     if track != "causal":
         raise SteelyardError(fault)
     return HookedModel.of(module, name, fault)
+
+
+def _dtype_name(decoder: Decoder) -> str:
+    return str(decoder.dtype).removeprefix("torch.")
 
 
 def _fault(module: Any, decoder: Decoder, name: str, n_tokens: int) -> str | None:
@@ -84,8 +89,8 @@ def _fault(module: Any, decoder: Decoder, name: str, n_tokens: int) -> str | Non
     theirs = _their_states(module, tokens)
     if not theirs[-1].isfinite().all():
         raise SteelyardError(
-            f"{name} gives logits that are not finite in "
-            f"{str(decoder.dtype).removeprefix('torch.')}. Check its weights, or try --dtype float32."
+            f"{name} gives logits that are not finite in {_dtype_name(decoder)}. "
+            "Check its weights, or try --dtype float32."
         )
     errors = _errors(_our_states(decoder, packing), theirs)
     tolerance = _TOLERANCE.get(decoder.dtype, _FULL_PRECISION_TOLERANCE)

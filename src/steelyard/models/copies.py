@@ -21,11 +21,21 @@ def working_copy(module: Any) -> Any:
     """
     copied = private_copy(module)
     _dispatch(copied, home_device(copied))
+    devices = {weight.device.type for weight in copied.parameters()}
+    # The fused kernels for experts take no float64, and elsewhere only some widths.
+    if devices != {"cuda"} or copied.dtype == torch.float64:
+        copied.config._experts_implementation = "eager"
     for part in copied.modules():
-        # RWKV would divide the shared weights in place, which serves only float16's range.
-        if getattr(part, "layers_are_rescaled", None) is False:
-            part.config.rescale_every = 0
+        if hasattr(part, "layers_are_rescaled"):
+            _unshare_rwkv(part)
     return copied
+
+
+def _unshare_rwkv(body: Any) -> None:
+    """Copy the matrices that RWKV divides in place when it first runs."""
+    for block in body.blocks:
+        for part in (block.attention.output, block.feed_forward.value):
+            part.weight = _frozen(part.weight.clone())
 
 
 def private_copy(module: Any) -> Any:

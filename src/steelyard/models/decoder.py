@@ -91,7 +91,7 @@ class Block:
     def write_each(
         self, z: Tensor, heads: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        """Give each head's own part [heads, rows, d_model] of that. z may hold only some `heads`."""
+        """Give each head's part [heads, rows, d_model] of that. z may hold only some `heads`."""
         weight = self.out.weight.T.unflatten(0, self.q.weight.shape[:2])
         chosen = weight if heads is None else select_heads(weight, heads)
         return head_product(self._scaled(z), chosen, out)

@@ -15,7 +15,16 @@ from torch import Tensor
 
 from steelyard.core.errors import first_line
 from steelyard.core.plugins import Registry
-from steelyard.models.anatomy import Body, Layer, Unsupported, angles_of, linear_of, part, setting
+from steelyard.models.anatomy import (
+    Body,
+    Layer,
+    Unsupported,
+    angles_of,
+    linear_of,
+    part,
+    setting,
+    steady_length,
+)
 from steelyard.models.attention import Attention, Rotary
 from steelyard.models.copies import home_device, working_copy
 from steelyard.models.decoder import Block, Decoder
@@ -26,11 +35,9 @@ from steelyard.models.trial import Trial, agree
 Family = Callable[[Any], Decoder]
 """A function that makes the Decoder of a transformers model with a language-modelling head."""
 
-_UNBOUNDED = 2**20
-
 
 class Fusion(NamedTuple):
-    """How one matrix holds q, k and v: in equal groups, each with its heads of the three in turn."""
+    """How one matrix holds q, k and v: in equal groups, each with its heads in this order."""
 
     n_groups: int = 1
     order: str = "qkv"
@@ -133,7 +140,7 @@ class _Reader:
             model.get_input_embeddings().embedding_dim,
         )
         self.oddities = ODDITIES.get(self.config.model_type, Oddities())
-        self.max_length = _max_length(self.config)
+        self.max_length = steady_length(self.config)
         self._rotaries = cache(self._rotary_forms)  # layers that share angles compute them once
 
     def blocks(self) -> list[Block]:
@@ -297,21 +304,6 @@ def _alibi_slopes(n_heads: int) -> Tensor:
     n_even = 2 ** (n_heads.bit_length() - 1)
     steps = [*range(1, n_even + 1), *(i + 0.5 for i in range(n_heads - n_even))]
     return torch.tensor([2 ** (-8 * step / n_even) for step in steps], dtype=torch.float32)
-
-
-def _max_length(config: Any) -> int:
-    """Find how long a text may be before the model does something that our pass does not."""
-    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-    limits = [getattr(config, name, None) for name in names]
-    limits += [setting(config, "attention_chunk_size")]
-    if setting(config, "attn_temperature_tuning"):  # Llama 4 scales later queries
-        limits += [config.floor_scale - 1]
-    ropes = getattr(config, "rope_parameters", None) or {}
-    for rope in (ropes, *(each for each in ropes.values() if isinstance(each, dict))):
-        # Past the original length, the angles or a scale depend on the length of the text.
-        if rope.get("rope_type") == "longrope" or {"llama_4_scaling_beta", "long_mscale"} & {*rope}:
-            limits += [rope.get("original_max_position_embeddings")]
-    return min((limit for limit in limits if limit and limit > 0), default=_UNBOUNDED)
 
 
 def _number(value: float | Tensor) -> float:

@@ -120,7 +120,7 @@ class LensConfig(BaseModel, frozen=True, allow_inf_nan=False):
         local = self.use_local_attn and self.attn_types and self.attn_types[layer] == "local"
         return self.window_size if local else None
 
-    # transformers' names, by which a circuit's graph is built before any weights are read.
+    # transformers' names, by which a model's shape is known before any weights are read.
 
     @property
     def num_hidden_layers(self) -> int:
@@ -133,10 +133,6 @@ class LensConfig(BaseModel, frozen=True, allow_inf_nan=False):
     @property
     def hidden_size(self) -> int:
         return self.d_model
-
-    @property
-    def use_parallel_residual(self) -> bool:
-        return self.parallel_attn_mlp
 
 
 def load_decoder(

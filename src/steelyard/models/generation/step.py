@@ -211,7 +211,7 @@ class _CachedContext(Context):
         return z.flatten(1, 2).transpose(0, 1)
 
     def _bias(self, attention: Attention) -> list[Tensor]:
-        """For each call, what is added to the scores [slots, kv_heads or 1, width * group, keys]."""
+        """For each call, what its scores gain: [slots, kv_heads or 1, width * group, keys]."""
         key, device = (attention.window, attention.slopes is None), self._cache.device
         if key not in self._biases:
             self._biases[key] = []
