@@ -83,6 +83,7 @@ _AWKWARD = {
     "dbrx": {"attn_config": {"rope_theta": 100.0, "clip_qkv": 2.0}},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
+    "dots3_note": {"vision_config": {"mlp_bias": False}},
     "dots3_note_text": {"head_dim": 12, "per_layer_config": {}},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma4_text": _GEMMA4,
@@ -90,7 +91,8 @@ _AWKWARD = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "hrm_text": {"num_hidden_layers": 1, "L_cycles": 1},
-    "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 3},
+    "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 3}
+    | {"n_layers_per_attn_res_block": 1},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"head_dim": 16, "index_num_heads": 2, "kv_source_layers": None}
     | {"layer_types": ["sliding_attention", "indexed_attention"] * 2},
