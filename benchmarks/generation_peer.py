@@ -8,7 +8,10 @@ lm-eval needs an environment of its own, with the same torch and transformers as
 The requests are read from lm-eval's samples files for SmolLM2-135M-Instruct. lm-eval runs once at
 each batch size and is credited with its fastest run; Steelyard runs after each and is credited with
 its median. Both use the CPU, float32 and the same threads. Loading, which for Steelyard includes
-packing the weights, is not timed. Use an idle machine.
+packing the weights and trying the model, is not timed. Use an idle machine.
+
+`--case transformers` keeps the same model off Steelyard's fast path. `--case mamba` and `mamba2`
+use a state-space model with random weights and the same tokenizer.
 """
 
 import argparse
@@ -25,6 +28,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 import steelyard
 from steelyard.models.generation import LocalModel, Request, generate
@@ -37,9 +41,9 @@ Ask = Callable[..., Any]
 
 
 @contextmanager
-def started(python: str, clock: str) -> Iterator[Ask]:
+def started(python: str, name: str, clock: str) -> Iterator[Ask]:
     """Start the peer, and yield a function that returns its seconds and texts for a job."""
-    command = [python, WORKER, MODEL, str(torch.get_num_threads()), clock]
+    command = [python, WORKER, name, str(torch.get_num_threads()), clock]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.TemporaryFile("w+") as log,
@@ -55,6 +59,20 @@ def started(python: str, clock: str) -> Iterator[Ask]:
                 raise SystemExit(f"The peer stopped:\n{log.read()[-2000:]}") from None
 
         yield ask
+
+
+def state_space_model(kind: str, folder: str) -> str:
+    """Save a model as wide as Mamba-130M and a third as deep, and return its folder."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 768, "num_hidden_layers": 8}
+    sizes |= {"num_heads": 24, "n_groups": 1} if kind == "mamba2" else {}
+    config = transformers.AutoConfig.for_model(
+        kind, eos_token_id=tokenizer.eos_token_id, tie_word_embeddings=False, **sizes
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def user_messages(files: list[Path], model: LocalModel) -> list[str]:
@@ -97,12 +115,23 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, nargs="+", default=(48, 192))
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=(10, 20, 30))
     parser.add_argument("--clock", choices=("perf_counter", "process_time"), default="perf_counter")
+    cases = ("fast", "transformers", "mamba", "mamba2")
+    parser.add_argument("--case", choices=cases, default="fast")
+    parser.add_argument("--limit", type=int, help="use only this many of the requests")
     args = parser.parse_args()
     if shutil.which(args.python) is None:
         parser.error(f"{args.python} is not a program")
 
-    model = LocalModel(MODEL, device="cpu")
-    messages = user_messages(args.samples, model)
+    with tempfile.TemporaryDirectory() as folder:
+        compare(state_space_model(args.case, folder) if "mamba" in args.case else MODEL, args)
+
+
+def compare(name: str, args: argparse.Namespace) -> None:
+    """Print the table for one model."""
+    model = LocalModel(name, device="cpu")
+    if args.case == "transformers":
+        model._decoder = None
+    messages = user_messages(args.samples, model)[: args.limit]
     generate([Request("Warm up.", max_tokens=2)], model, progress=False)
     print(f"Steelyard {steelyard.__version__}, torch {torch.__version__}")
     print(f"{torch.get_num_threads()} threads, {len(messages)} requests, by {args.clock}\n")
@@ -110,7 +139,7 @@ def main() -> None:
         "| New tokens | Our seconds | lm-eval's seconds (batch) | Ratio to its best | Same text |"
     )
     print("|---|---|---|---|---|", flush=True)
-    with started(args.python, args.clock) as ask:
+    with started(args.python, name, args.clock) as ask:
         ask(prompts=["Warm up."], n_new=2, batch_size=1)
         agree = [
             race(ask, model, [Request(message, max_tokens=n) for message in messages], args)

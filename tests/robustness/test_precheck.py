@@ -38,8 +38,8 @@ def _not_passed(details):
     return {name: check["status"] for name, check in checks if check["status"] != "passed"}
 
 
-def _failures(folder):
-    checks = check_model(folder).details["checks"].items()
+def _failures(folder, revision=None):
+    checks = check_model(folder, revision).details["checks"].items()
     return {name: check["message"] for name, check in checks if check["status"] == "failed"}
 
 
@@ -104,6 +104,28 @@ def test_remote_code_is_reported_and_not_run(folder):
     _edit(folder / "config.json", model_type="own")
     assert set(_failures(folder)) == {"loads", "no_remote_code"}
     assert not (folder / "ran").exists()
+
+
+def test_an_adapter_is_checked_with_its_base(folder, tmp_path, hub):
+    adapter = tmp_path / "adapter"
+    adapter.mkdir()
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(folder)}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    (adapter / "README.md").write_text(CARD)
+    assert set(_failures(adapter)) == {"safetensors"}
+    shutil.copy(folder / "model.safetensors", adapter / "adapter_model.safetensors")
+    assert not _failures(adapter)
+    assert check_model(adapter).details["parameters"] == check_model(folder).details["parameters"]
+
+    publish(hub, "lab/on-a-folder", adapter, COMMIT)
+    assert set(_failures("lab/on-a-folder", "main")) == {"loads"}
+    _edit(adapter / "adapter_config.json", base_model_name_or_path="lab/base")
+    publish(hub, "lab/adapter", adapter, COMMIT)
+    (folder / "model.safetensors").unlink()
+    publish(hub, "lab/base", folder, "b" * 40)
+    assert "Its base, lab/base" in _failures("lab/adapter", "main:main")["safetensors"]
+    commit = check_model("lab/adapter", "main:main").provenance.model_commit
+    assert commit == f"{COMMIT}:{'b' * 40}"
 
 
 def test_a_model_that_cannot_generate(folder):

@@ -4,10 +4,11 @@ import tokenizers
 import torch
 import transformers
 
-from tests.support import tiny
+from tests.support import families, tiny
 
 BOS, EOS = 1, 2
 CONTEXT = 200
+HYBRID = "lfm2"
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
@@ -31,16 +32,10 @@ def tokenizer(template=TEMPLATE, adds_bos=True):
 
 
 def module(family):
-    """Of one of our decoder's families, or `opt`, which is none of them."""
+    """Of any family. Our decoder cannot follow `HYBRID`."""
     if family in tiny.CONFIGS:
         return tiny.build(family, max_position_embeddings=CONTEXT)
-    sizes = {"hidden_size": 24, "ffn_dim": 40, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = transformers.AutoConfig.for_model(
-        family, vocab_size=tiny.VOCABULARY, max_position_embeddings=CONTEXT, init_std=0.4, **sizes
-    )
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        return transformers.AutoModelForCausalLM.from_config(config).eval()
+    return families.build(family, max_position_embeddings=CONTEXT)
 
 
 def save(family, folder, **options):
@@ -61,14 +56,12 @@ def reciter(reply, special=(), template_ends_with="", fast=True):
         tokenizer_object=core, chat_template=template, unk_token="<unk>", eos_token="</s>"
     )
     width = len(symbols) + len(symbols) % 2
-    rotary = {"rope_type": "default"} if fast else {"rope_type": "dynamic", "factor": 1.0}
     config = transformers.LlamaConfig(
         vocab_size=len(symbols),
         hidden_size=width,
         intermediate_size=2,
         num_hidden_layers=1,
         num_attention_heads=1,
-        rope_parameters=rotary | {"rope_theta": 1e4},
     )
     model = transformers.LlamaForCausalLM(config).eval().requires_grad_(False)
     for weight in model.model.layers.parameters():
@@ -76,7 +69,13 @@ def reciter(reply, special=(), template_ends_with="", fast=True):
     model.model.embed_tokens.weight.copy_(torch.eye(len(symbols), width))
     following = [3, 3, 3, *range(4, len(symbols)), EOS]
     model.lm_head.weight.zero_()[following, range(len(symbols))] = 30
-    return model, words
+    return (model if fast else off_the_fast_path(model)), words
+
+
+def off_the_fast_path(model):
+    """Double its logits with a hook. Our decoder does not, and so fails the check on loading."""
+    model.register_forward_hook(lambda _, __, output: setattr(output, "logits", 2 * output.logits))
+    return model
 
 
 @torch.no_grad()

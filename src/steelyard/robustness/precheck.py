@@ -57,12 +57,18 @@ def check_model(
     and the reason of each check, and `details["passed"]` is false if any failed.
 
     Args:
-        model: a hub id or a folder.
+        model: the hub id or the folder of a model, or of an adapter, whose base is checked too.
     """
-    repository = _open_repository(os.fspath(model), revision)
-    weights, parameters = _check_weights(repository)
-    found = {"public": _public(repository), "safetensors": weights, **_contents(repository)}
+    own_revision, _, base_revision = (revision or "").partition(":")
+    repository = _open_repository(os.fspath(model), own_revision or None)
     name, commit = repository.name, repository.commit
+    if _ADAPTER_CONFIG in repository.files and not repository.files & {_SINGLE, _INDEX}:
+        found, parameters, base_commit = _check_adapter(repository, base_revision or None)
+        commit = f"{commit or ''}:{base_commit}" if base_commit else commit
+    elif base_revision:
+        raise SteelyardError(f"{name} is no adapter, so its revision takes no colon.")
+    else:
+        found, parameters = _check_whole(repository)
     return Precheck(
         benchmark=BENCHMARK,
         scores={},
@@ -75,6 +81,46 @@ def check_model(
             ["robustness", "check", name], options, model=name, model_commit=commit
         ),
     )
+
+
+def _check_whole(
+    repository: _ModelFiles, tokenizer_folder: Path | None = None
+) -> tuple[dict[str, _Finding], int | None]:
+    """Return the findings on a whole model, and its number of parameters."""
+    weights, parameters = _check_weights(repository)
+    contents = _contents(repository, tokenizer_folder)
+    return {"public": _public(repository), "safetensors": weights, **contents}, parameters
+
+
+def _check_adapter(
+    repository: _ModelFiles, base_revision: str | None
+) -> tuple[dict[str, _Finding], int | None, str | None]:
+    """Return the findings on an adapter with its base, and the base's size and commit."""
+    from steelyard.models.adapters import WEIGHTS, Adapter
+
+    found, folder = _check_whole(repository)[0], repository.folder
+    found["safetensors"] = _Finding("passed", f"{WEIGHTS[0]} is there.")
+    if WEIGHTS[0] not in repository.files:
+        found["safetensors"] = _Finding("failed", f"There is no {WEIGHTS[0]}.")
+    if folder is None:
+        return found, None, None
+    try:
+        adapter = Adapter.read(folder / _ADAPTER_CONFIG, repository.name)
+        # An adapter on the hub cannot count on a folder of this machine.
+        is_local = repository.commit is None and os.path.lexists(adapter.base)
+        revision = base_revision or (None if is_local else adapter.config.revision)
+        base = (_open_repository if is_local else _from_hub)(adapter.base, revision)
+    except Exception as error:  # a broken config can fail in any of several libraries
+        found["loads"] = _Finding("failed", f"The adapter does not load: {first_line(error)}")
+        found["no_remote_code"] = _Finding("skipped", "The adapter does not load.")
+        return found, None, None
+    has_tokenizer = not isinstance(_attempt(_tokenizer, folder), Exception)
+    of_base, parameters = _check_whole(base, folder if has_tokenizer else None)
+    for key in ("loads", "no_remote_code", "public", "safetensors"):
+        status, message = of_base[key]
+        if key in ("loads", "no_remote_code") or status == "failed":
+            found[key] = _Finding(status, f"Its base, {base.name}: {message}")
+    return found, parameters, base.commit
 
 
 def _open_repository(name: str, revision: str | None) -> _ModelFiles:
@@ -143,17 +189,19 @@ def _public(repository: _ModelFiles) -> _Finding:
     return _Finding("passed", "Anyone can download it.")
 
 
-def _contents(repository: _ModelFiles) -> dict[str, _Finding]:
+def _contents(repository: _ModelFiles, tokenizer_folder: Path | None) -> dict[str, _Finding]:
     if repository.folder is None:
         unread = _Finding("failed", "The repository has no config.json and no README.md.")
         if repository.gated:
             unread = _Finding("skipped", "Set HF_TOKEN to a token of an account that has access.")
         return dict.fromkeys(("loads", "no_remote_code", "licence", "model_card"), unread)
 
-    return _check_loading(repository.folder) | _check_card(repository.folder / "README.md")
+    loading = _check_loading(repository.folder, tokenizer_folder or repository.folder)
+    return loading | _check_card(repository.folder / "README.md")
 
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ADAPTER_CONFIG = "adapter_config.json"
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx")
 
 
@@ -188,8 +236,6 @@ def _check_weights(repository: _ModelFiles) -> tuple[_Finding, int | None]:
 
 
 def _absent(files: frozenset[str]) -> str:
-    if "adapter_config.json" in files:
-        return "This is an adapter. Merge it into its base model and save the whole."
     if others := sorted(file for file in files if file.endswith(_OTHER_FORMATS)):
         return f"There is {others[0]} but no {_SINGLE}. Save the model again with save_pretrained."
     return f"There is no {_SINGLE}, and no index of shards."
@@ -261,13 +307,13 @@ def _filled_in(text: str) -> _Finding:
     return _Finding("passed", f"{length:,} characters of text")
 
 
-def _check_loading(folder: Path) -> dict[str, _Finding]:
+def _check_loading(folder: Path, tokenizer_folder: Path) -> dict[str, _Finding]:
     if not (folder / "config.json").is_file():
         return {
             "loads": _Finding("failed", "There is no config.json."),
             "no_remote_code": _Finding("skipped", "There is no config.json."),
         }
-    model, tokenizer = _attempt(_architecture, folder), _attempt(_tokenizer, folder)
+    model, tokenizer = _attempt(_architecture, folder), _attempt(_tokenizer, tokenizer_folder)
     parts = {"model": model, "tokenizer": tokenizer}
     errors = {part: error for part, error in parts.items() if isinstance(error, Exception)}
     if not errors:
@@ -296,15 +342,14 @@ def _attempt(load: Callable[[Path], Any], folder: Path) -> Any:
 
 
 def _architecture(folder: Path) -> Any:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    from steelyard.models.loading import empty_model
+
     # Eager attention, because a config may name a kernel that would be fetched and run.
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(
-            config, trust_remote_code=False, attn_implementation="eager"
-        )
+    return empty_model(
+        AutoConfig.from_pretrained(folder, trust_remote_code=False, attn_implementation="eager")
+    )
 
 
 def _tokenizer(folder: Path) -> Any:

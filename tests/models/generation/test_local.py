@@ -16,7 +16,7 @@ from steelyard.models.generation import LocalModel, Request, Stop, describe, est
 from steelyard.models.generation.sampling import draw, log_distribution, random_stream
 from tests.support import talkers
 
-BOTH_PATHS = pytest.mark.parametrize("family", ["llama", "opt"])
+BOTH_PATHS = pytest.mark.parametrize("family", ["llama", talkers.HYBRID])
 
 
 def local(family="llama", template=talkers.TEMPLATE, adds_bos=True, **options):
@@ -113,7 +113,7 @@ def test_a_stop_rule_gives_the_beginning_of_the_same_sample(family):
 
 
 def test_logits_that_are_not_finite_are_never_a_reply():
-    module = talkers.module("opt")
+    module = talkers.module(talkers.HYBRID)
     module.lm_head.weight.data[7] = math.nan
     with pytest.raises(SteelyardError, match="not finite"):
         generate([Request("a")], LocalModel(module, tokenizer=talkers.tokenizer()))
@@ -154,7 +154,7 @@ def test_one_seed_does_not_tie_the_samples_of_different_prompts():
     assert 70 < sum(draw(torch.zeros(2), Request("a", temperature=1), streams)) < 130
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma2", "mistral", "opt"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "mistral", talkers.HYBRID])
 def test_continuations_have_the_models_own_probabilities(family):
     model, module = local(family), talkers.module(family)
     texts = ["exam", "examination", "ex", " no", "", [7, 8]]

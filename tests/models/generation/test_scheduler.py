@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from steelyard import SteelyardError, load_model
+from steelyard import SteelyardError
 from steelyard.models.generation import LocalModel, Request, Stop, generate, scheduler, step
 from steelyard.models.generation.scheduler import Drafter
 from steelyard.models.layers import prepacked
@@ -48,7 +48,7 @@ def n_rows(steps):
     return sum(len(chunk.tokens) for _, chunks in steps for chunk in chunks)
 
 
-@pytest.mark.parametrize("family", [*tiny.CONFIGS, "opt"])
+@pytest.mark.parametrize("family", [*tiny.CONFIGS, talkers.HYBRID])
 def test_greedy_replies_are_the_models_own(family, steps):
     model, module = local(family), talkers.module(family)
     requests = [Request(p, max_tokens=3 + 3 * i) for i, p in enumerate(prompts(6))]
@@ -75,19 +75,9 @@ def mixed_requests():
 @pytest.mark.parametrize("family", tiny.CONFIGS)
 def test_samples_are_the_same_through_transformers(family, monkeypatch):
     fast = generate(mixed_requests(), local(family))
-    monkeypatch.setattr("steelyard.models.generation.local.has_fast_path", lambda config: False)
+    monkeypatch.setattr(LocalModel, "_decoder", None)
     assert generate(mixed_requests(), local(family)) == fast
     assert len({response.text for response in fast}) > 15
-
-
-def test_a_loaded_model_whose_angles_depend_on_length_gets_no_cache(steps):
-    rotary = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16}
-    rotary |= {"factor": 4.0, "short_factor": [1.0] * 3, "long_factor": [9.0] * 3}
-    module = tiny.build("llama", max_position_embeddings=64, rope_parameters=rotary)
-    model = LocalModel(load_model(module, tokenizer=TOKENIZER))
-    short, long = Request("ab", max_tokens=6), Request("b" * 20, max_tokens=6)
-    assert generate([short, long], model)[:1] == generate([short], model)
-    assert not steps
 
 
 @pytest.mark.parametrize(

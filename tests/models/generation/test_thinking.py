@@ -130,7 +130,7 @@ def test_a_local_limit_counts_the_answer_alone(fast):
     assert (whole.answer, whole.finish) == ("".join(answer), "stop")
 
 
-@pytest.mark.parametrize("family", ["llama", "opt"])
+@pytest.mark.parametrize("family", ["llama", talkers.HYBRID])
 def test_a_reply_that_is_written_in_rounds_is_the_same_reply(family):
     tokenizer = talkers.tokenizer(talkers.TEMPLATE + "<think>")
     model = LocalModel(talkers.module(family), tokenizer=tokenizer)

@@ -1,26 +1,27 @@
 """The back ends that run a model themselves, on this machine or on a cluster's workers."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-import transformers
 from numpy.typing import NDArray
-from torch import Tensor
 
 from steelyard.core.errors import SteelyardError, quote, require_at_least
 from steelyard.core.executor import Executor, resident
-from steelyard.core.files import StrPath, existing
+from steelyard.core.files import StrPath
 from steelyard.core.hashing import digest
 from steelyard.core.progress import note
 from steelyard.core.units import Unit, run_unit, run_units
+from steelyard.models.adapters import merged
+from steelyard.models.checking import network_of
+from steelyard.models.anatomy import steady_length
+from steelyard.models.copies import home_device
 from steelyard.models.decoder import Decoder, Model, end_tokens
-from steelyard.models.families import FAMILIES
+from steelyard.models.devices import device_name
 from steelyard.models.generation.backend import (
     Continuations,
     Description,
@@ -28,105 +29,15 @@ from steelyard.models.generation.backend import (
     Outcome,
     Query,
     Request,
-    Response,
     Tokens,
 )
+from steelyard.models.generation.fallback import TransformersEngine
 from steelyard.models.generation.prompts import Prompter
 from steelyard.models.generation.sampling import Reply, Writer, log_distribution
 from steelyard.models.generation.scheduler import BatchingEngine
 from steelyard.models.identity import weights_id
-from steelyard.models.loading import (
-    ModelSpec,
-    choose_device,
-    load_model,
-    spec_if_named,
-    without_dropout,
-)
+from steelyard.models.loading import ModelSpec, spec_if_named
 from steelyard.models.memory import free_memory
-
-_MAX_BATCH = 16
-
-
-class TransformersEngine:
-    """The slow stand-in for `scheduler.BatchingEngine`, with the same two methods."""
-
-    def __init__(self, module: Any, writer: Writer, cache_bytes: int) -> None:
-        self._module, self._writer, self._cache_bytes = module, writer, cache_bytes
-
-    def write(self, replies: Sequence[Reply]) -> Iterator[tuple[int, Response]]:
-        """Yield each reply's index and response as its batch finishes."""
-        for batch in self._batches(replies):
-            yield from self._write_batch(batch).items()
-
-    def logits_after(
-        self, queries: Sequence[tuple[Tokens, Sequence[Tokens]]]
-    ) -> Iterator[tuple[int, dict[Tokens, Tensor]]]:
-        """For each prompt, yield the logits after every prefix of each of its continuations."""
-        for index, (prompt, continuations) in enumerate(queries):
-            found: dict[Tokens, Tensor] = {}
-            for tokens in sorted(continuations, key=len, reverse=True):
-                if tokens not in found:
-                    ids = torch.tensor([prompt + tokens], device=self._module.device)
-                    with self._plain(), torch.no_grad():
-                        logits = self._module(ids).logits[0, len(prompt) - 1 :].clone()
-                    found |= {tokens[:i]: row for i, row in enumerate(logits)}
-            yield index, found
-
-    def _batches(self, replies: Sequence[Reply]) -> Iterator[list[Reply]]:
-        """Batch only prompts of one length, since not every architecture can ignore padding."""
-        config = self._module.config.get_text_config()
-        width = getattr(config, "hidden_size", 4096) * getattr(config, "num_hidden_layers", 32)
-        n_tokens = self._cache_bytes // (2 * width * self._module.dtype.itemsize)
-        batch: list[Reply] = []
-        for reply in sorted(replies, key=lambda reply: len(reply.context)):
-            length = len(reply.context)
-            size = min(_MAX_BATCH, n_tokens // (length + reply.room))
-            if batch and (len(batch) >= size or len(batch[0].context) != length):
-                yield batch
-                batch = []
-            batch.append(reply)
-        if batch:
-            yield batch
-
-    def _write_batch(self, batch: Sequence[Reply]) -> dict[int, Response]:
-        done: dict[int, Response] = {}
-
-        def choose(ids: Tensor, logits: Tensor) -> Tensor:
-            """Sample with our own sampler, and force `generate` to take that token."""
-            forced = torch.zeros_like(logits)
-            for row, reply in enumerate(batch):
-                if reply.index not in done:
-                    if response := self._writer.advance([reply], logits[row])[0]:
-                        done[reply.index] = response
-                    forced[row, reply.tokens[-1]] = 1
-            return forced
-
-        def are_done(ids: Tensor, *scores: Any, **more: Any) -> Tensor:
-            return torch.tensor([reply.index in done for reply in batch], device=ids.device)
-
-        ids = torch.tensor([reply.context for reply in batch], device=self._module.device)
-        with self._plain():
-            self._module.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                max_new_tokens=max(reply.room for reply in batch),
-                logits_processor=transformers.LogitsProcessorList([choose]),
-                stopping_criteria=transformers.StoppingCriteriaList([are_done]),
-            )
-        return done
-
-    @contextmanager
-    def _plain(self) -> Iterator[None]:
-        """Turn off dropout, and the checkpoint's own penalties and sampling settings."""
-        module = self._module
-        saved = module.generation_config
-        module.generation_config = transformers.GenerationConfig(do_sample=False)
-        try:
-            with without_dropout(module):
-                yield
-        finally:
-            module.generation_config = saved
-
 
 REVISION = 1
 """Raise this when replies would change, so that stored ones are not mixed with new ones."""
@@ -138,12 +49,15 @@ _LEAST_CPU_CACHE = 2 * 2**30
 # A worker's batch is large enough to share prompts, and small enough that losing one costs little.
 _LEAST_UNITS, _SMALLEST_UNIT, _LARGEST_UNIT = 8, 8, 512
 
+T = TypeVar("T")
+
 
 class LocalModel:
     """A causal language model as a back end. Its weights are loaded when they are first needed.
 
     Args:
-        model: a hub id, a folder, a `Model`, or a transformers model with its `tokenizer`.
+        model: the hub id or folder of a model or an adapter, a `Model`, or a transformers model or
+            `PeftModel` with its `tokenizer`.
         revision, device, dtype: as for `load_model`, for a model that is named.
         chat_template: False gives the bare prompt even to a model that has a template.
         cache_mb: the memory for keys and values. By default, what is free allows.
@@ -151,7 +65,7 @@ class LocalModel:
 
     def __init__(
         self,
-        model: StrPath | ModelSpec | Model | transformers.PreTrainedModel,
+        model: StrPath | ModelSpec | Model | torch.nn.Module,
         *,
         revision: str | None = None,
         device: str | torch.device | None = None,
@@ -161,18 +75,21 @@ class LocalModel:
         cache_mb: int | None = None,
     ) -> None:
         require_at_least("cache budget in MB", cache_mb, 1)
-        self._source = source = spec_if_named(model, revision, device, dtype, tokenizer) or model
+        source = spec_if_named(model, revision, device, dtype, tokenizer) or merged(model)
+        self._source = source
         commit, reloadable = None, False
         if isinstance(source, ModelSpec):
             self.name, self._config = source.name, source.config()
             commit, reloadable = source.commit, True
-            (device, dtype), tokenizer = source.placement(), source.load_tokenizer()
+            device, (_, dtype) = source.device_name, source.placement()
+            tokenizer = source.load_tokenizer()
         else:
             module = _generating_module(source)
-            self._config, device, dtype = module.config, module.device, module.dtype
+            self._config, device, dtype = module.config, home_device(module), module.dtype
             self.name = module.config.name_or_path or type(module).__name__
             if isinstance(source, Model):
                 self.name, commit, reloadable = source.name, source.commit, source.reloadable
+                device = device_name(source)
                 tokenizer = source.tokenizer if tokenizer is None else tokenizer
         if tokenizer is None:
             raise SteelyardError(f"{self.name} has no tokenizer, so it cannot generate text.")
@@ -232,10 +149,13 @@ class LocalModel:
                 limit = min(request.max_tokens, left or request.max_tokens)
                 replies[index] = Reply(index, request, prompt, limit)
             while replies:
-                for index, response in self._engine.write(list(replies.values())):
-                    if not response.is_cut_off or replies[index].is_full:
-                        del replies[index]
-                        yield index, response
+                for engine, own in self._shared_out(
+                    replies.values(), lambda r: len(r.context) + r.room
+                ):
+                    for index, response in engine.write(own):
+                        if not response.is_cut_off or replies[index].is_full:
+                            del replies[index]
+                            yield index, response
                 for reply in replies.values():
                     reply.begin_round()
 
@@ -256,12 +176,15 @@ class LocalModel:
             if (failure := self._refusal(len(prompt), max(map(len, ends))))
         }
         fitting = [index for index in range(len(queries)) if index not in outcomes]
-        for place, logits in self._engine.logits_after([tokenized[index] for index in fitting]):
-            index = fitting[place]
-            rows = log_distribution(torch.stack(list(logits.values())), queries[index][0])
-            after = dict(zip(logits, rows.float().cpu().numpy(), strict=True))
-            ends_word = self._ends_word[: rows.shape[1]]
-            outcomes[index] = Continuations.of(tokenized[index][1], after, ends_word)
+        lengths = [len(prompt) + max(map(len, ends)) for prompt, ends in tokenized]
+        for engine, own in self._shared_out(fitting, lengths.__getitem__):
+            for place, logits in engine.logits_after([tokenized[index] for index in own]):
+                index = own[place]
+                stacked = torch.stack([row.cpu() for row in logits.values()])
+                rows = log_distribution(stacked, queries[index][0])
+                after = dict(zip(logits, rows.float().numpy(), strict=True))
+                ends_word = self._ends_word[: rows.shape[1]]
+                outcomes[index] = Continuations.of(tokenized[index][1], after, ends_word)
         return [outcomes[index] for index in range(len(queries))]
 
     def _tokenized(
@@ -307,17 +230,60 @@ class LocalModel:
         ends_word, ends = self._prompter.ends_word, end_tokens(self._module, self.tokenizer)
         return ends_word | np.isin(np.arange(len(ends_word)), list(ends))
 
+    def _shared_out(
+        self, items: Iterable[T], length_of: Callable[[T], int]
+    ) -> Iterator[tuple[BatchingEngine | TransformersEngine, list[T]]]:
+        """Give our decoder every text that it can run, and transformers the rest."""
+        fast: list[T] = []
+        slow: list[T] = []
+        for item in items:
+            fits = self._decoder is not None and length_of(item) <= self._decoder.max_length
+            (fast if fits else slow).append(item)
+        if fast:
+            yield self._fast_engine, fast
+        if slow:
+            yield self._slow_engine, slow
+
     @cached_property
-    def _engine(self) -> BatchingEngine | TransformersEngine:
-        module, decoder = self._module, None
-        if has_fast_path(self._config):
-            source = self._source
-            decoder = source.decoder if isinstance(source, Model) else _decoder_of(module)
-        writer = Writer(self._prompter, end_tokens(module, self.tokenizer))
-        budget, most = (self._cache_mb * 2**20,) * 2 if self._cache_mb else _cache_bytes(module)
-        if decoder is None:
-            return TransformersEngine(module, writer, budget)
-        return BatchingEngine(decoder, writer, budget, most)
+    def _decoder(self) -> Decoder | None:
+        source, module = self._source, self._module
+        try:
+            if not isinstance(source, Model):
+                source = Model(self.name, network_of(module, self.name), module)
+            return source.decoder
+        except SteelyardError as error:
+            note(f"{error} Generating through transformers instead, which is slower.")
+            return None
+
+    @cached_property
+    def _writer(self) -> Writer:
+        return Writer(self._prompter, end_tokens(self._module, self.tokenizer))
+
+    @cached_property
+    def _fast_engine(self) -> BatchingEngine:
+        assert self._decoder is not None
+        return BatchingEngine(self._decoder, self._writer, *self._cache_bytes())
+
+    @cached_property
+    def _slow_engine(self) -> TransformersEngine:
+        steady = steady_length(self._config.get_text_config())
+        if self._decoder is not None:
+            steady = self._decoder.max_length
+            note(f"Texts that may pass {steady:,} tokens go through transformers, which is slower.")
+        return TransformersEngine(self._module, self._writer, self._cache_bytes()[0], steady)
+
+    def _cache_bytes(self) -> tuple[int, int]:
+        """Return the size of the key-value cache, and the most that one long reply may take.
+
+        Main memory, which MPS uses too, is shared with the user's other work. On a CPU, larger
+        batches also gain little.
+        """
+        if self._cache_mb:
+            return self._cache_mb * 2**20, self._cache_mb * 2**20
+        device = home_device(self._module)
+        free = free_memory(device)
+        most, enough = free * 2 // 3, max(self._module.get_memory_footprint(), _LEAST_CPU_CACHE)
+        return {"cpu": min(free // 2, enough), "mps": free // 2}.get(device.type, most), most
 
 
 class SpreadModel(LocalModel):
@@ -352,16 +318,16 @@ class SpreadModel(LocalModel):
 
     @cached_property
     def _workers_device(self) -> str:
-        unit = Unit("device", None, partial(choose_device, self._device), device=self._device)
-        return str(run_unit(unit, self._executor))
+        name = partial(getattr, self._source, "device_name")
+        return run_unit(Unit("device", None, name, device=self._device), self._executor)
 
     def _spread(self, method: str, items: Sequence[Any]) -> Iterator[tuple[int, list[Any]]]:
         """Call a `LocalModel` method on batches of items, yielding each start and results."""
         size = min(max(len(items) // _LEAST_UNITS, _SMALLEST_UNIT), _LARGEST_UNIT)
         key = digest([self.identity(), repr(self._options)])
         work = partial(_call_on_worker, key, self._options, method)
-        reads = existing(self._options["model"])
-        unit = partial(Unit, method, None, reads=reads, device=self._device)
+        assert isinstance(self._source, ModelSpec)
+        unit = partial(Unit, method, None, reads=self._source.folders, device=self._device)
         units = [unit(partial(work, items[i : i + size])) for i in range(0, len(items), size)]
         return ((done.index * size, done.value) for done in run_units(units, None, self._executor))
 
@@ -383,32 +349,3 @@ def _generating_module(model: Any) -> Any:
             "Endpoint, or an object with the methods identity, describe and generate."
         )
     return module
-
-
-def has_fast_path(config: Any) -> bool:
-    """Tell whether our decoder can generate with this model.
-
-    It cannot cache keys under the two rotary embeddings whose angles depend on the text's length.
-    """
-    rotary = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-    is_plain = not getattr(config, "quantization_config", None)
-    return config.model_type in FAMILIES and is_plain and rotary not in ("dynamic", "longrope")
-
-
-def _decoder_of(module: Any) -> Decoder | None:
-    try:
-        return load_model(module).decoder
-    except SteelyardError as error:
-        note(f"{error} Generating through transformers instead, which is slower.")
-        return None
-
-
-def _cache_bytes(module: Any) -> tuple[int, int]:
-    """Return the default size of the key-value cache, and the most that one long reply may take.
-
-    Main memory is shared with the user's other work, and larger batches gain little there.
-    """
-    free = free_memory(module.device)
-    if module.device.type == "cuda":
-        return free * 2 // 3, free * 2 // 3
-    return min(free // 2, max(module.get_memory_footprint(), _LEAST_CPU_CACHE)), free * 2 // 3

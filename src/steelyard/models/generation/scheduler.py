@@ -10,10 +10,10 @@ is then shared with the one just before it, and is copied from that one's slot.
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from steelyard.models.decoder import Decoder
 from steelyard.models.generation.backend import Response, Tokens
 from steelyard.models.generation.sampling import Reply, Writer
 from steelyard.models.generation.step import Chunk, PrefixCopy, packed, run_step
-from steelyard.models.memory import zeros
+from steelyard.models.memory import is_out_of_memory, not_even_one, zeros
 
 CPU_ROWS, ACCELERATOR_ROWS = 512, 2048  # tokens in one step
 _CPU_SLOTS, _ACCELERATOR_SLOTS = 64, 256
@@ -37,7 +37,10 @@ _SHORTEST_MATCH = 3
 _LONGEST_DRAFT = 12
 _REMEMBERED_TOKENS = 20_000
 
+SHORTER = "a lower limit of new tokens"  # advice when memory is short
+
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 EntryPath = list[int]
 """The entries of a slot that lead from the end of its prompt to a token."""
@@ -80,8 +83,8 @@ class SlotJob(ABC, Generic[T]):
         return Chunk(self._slot, tokens, self._positions[: self._n_entries], visible, len(tokens))
 
     @abstractmethod
-    def next_chunk(self) -> Chunk:
-        """Return the tokens to compute next, once the prompt is in the cache."""
+    def next_chunk(self, n_rows: int) -> Chunk:
+        """Return the next tokens to compute after the prompt, within `n_rows` if it can."""
 
     @abstractmethod
     def take(self, logits: Sequence[Tensor]) -> Iterator[T]:
@@ -103,7 +106,7 @@ class SamplingJob(SlotJob[tuple[int, Response]]):
         super().__init__(replies[0].context, sum(reply.room - 1 for reply in replies))
         self._writer, self._branches = writer, [_Branch(replies, [])]
 
-    def next_chunk(self) -> Chunk:
+    def next_chunk(self, n_rows: int) -> Chunk:
         for entry, branch in enumerate(self._branches, self._n_entries):
             branch.path = [*branch.path, entry]
         tokens = [branch.replies[0].tokens[-1] for branch in self._branches]
@@ -165,9 +168,9 @@ class GreedyJob(SlotJob[tuple[int, Response]]):
         self._reply, self._writer, self._drafter = reply, writer, drafter
         self._guess: list[int] = []
 
-    def next_chunk(self) -> Chunk:
+    def next_chunk(self, n_rows: int) -> Chunk:
         text = self._reply.context
-        self._guess = self._drafter.guess(text)[: self.size - len(text)]
+        self._guess = self._drafter.guess(text)[: min(self.size - len(text), n_rows - 1)]
         tokens, end = [text[-1], *self._guess], len(text) + len(self._guess)
         visible = np.tri(len(tokens), end, len(text) - 1, dtype=np.bool_)
         return Chunk(self._slot, tokens, self._positions[:end], visible, len(tokens))
@@ -192,11 +195,12 @@ class ScoringJob(SlotJob[tuple[int, dict[Tokens, Tensor]]]):
         self._logits: list[Tensor] = []
         super().__init__(prompt, len(self._prefixes))
 
-    def next_chunk(self) -> Chunk:
+    def next_chunk(self, n_rows: int) -> Chunk:
         paths: dict[Tokens, EntryPath] = {(): []}
         for entry, tokens in enumerate(self._prefixes, len(self.prompt)):
             paths[tokens] = [*paths[tokens[:-1]], entry]
-        return self._extend([tokens[-1] for tokens in self._prefixes], list(paths.values())[1:])
+        due = self._prefixes[self._n_entries - len(self.prompt) :][:n_rows]
+        return self._extend([tokens[-1] for tokens in due], [paths[tokens] for tokens in due])
 
     def take(self, logits: Sequence[Tensor]) -> Iterator[tuple[int, dict[Tokens, Tensor]]]:
         self._logits += [row.clone() for row in logits]  # a view would keep the whole step's
@@ -204,6 +208,13 @@ class ScoringJob(SlotJob[tuple[int, dict[Tokens, Tensor]]]):
         if self.is_done:
             found, self._logits = self._logits, []
             yield self._index, dict(zip([(), *self._prefixes], found, strict=True))
+
+
+class _Limits(NamedTuple):
+    """What is halved when memory runs out."""
+
+    entries: int  # in all slots together, unless one text needs more
+    rows: int  # in one step
 
 
 class BatchingEngine:
@@ -218,54 +229,91 @@ class BatchingEngine:
 
     def write(self, replies: Sequence[Reply]) -> Iterator[tuple[int, Response]]:
         """Yield each reply's index and response as soon as its round ends."""
-        drafter = Drafter()
-        jobs: list[SlotJob[tuple[int, Response]]] = [
-            GreedyJob(reply, self._writer, drafter) for reply in replies if reply.request.is_greedy
-        ]
-        alike: dict[object, list[Reply]] = {}
-        for reply in replies:
-            if not (request := reply.request).is_greedy:
-                sampling = (request.temperature, request.top_p, request.top_k)
-                alike.setdefault((reply.prompt.tokens, *reply.tokens, sampling), []).append(reply)
-        for samples in alike.values():
-            entries = min(_TREE_ENTRIES, self._n_entries - len(samples[0].context))
-            n = max(entries // max(reply.room for reply in samples), 1)
-            jobs += [
-                SamplingJob(samples[i : i + n], self._writer) for i in range(0, len(samples), n)
-            ]
-        return self._run(jobs)
+        return self._run({reply.index: reply for reply in replies}, self._writing_jobs)
 
     def logits_after(
         self, queries: Sequence[tuple[Tokens, Sequence[Tokens]]]
     ) -> Iterator[tuple[int, dict[Tokens, Tensor]]]:
         """For each prompt, yield the logits after every prefix of each of its continuations."""
-        return self._run([ScoringJob(index, *query) for index, query in enumerate(queries)])
+        return self._run(
+            dict(enumerate(queries)),
+            lambda left, _: [ScoringJob(index, *query) for index, query in left.items()],
+        )
 
-    def _run(self, jobs: Sequence[SlotJob[T]]) -> Iterator[T]:
+    def _writing_jobs(
+        self, replies: dict[int, Reply], limits: _Limits
+    ) -> list[SlotJob[tuple[int, Response]]]:
+        drafter = Drafter()
+        jobs: list[SlotJob[tuple[int, Response]]] = []
+        alike: dict[object, list[Reply]] = {}
+        for reply in replies.values():
+            if (request := reply.request).is_greedy:
+                jobs.append(GreedyJob(reply, self._writer, drafter))
+            else:
+                sampling = (request.temperature, request.top_p, request.top_k)
+                alike.setdefault((reply.prompt.tokens, *reply.tokens, sampling), []).append(reply)
+        for samples in alike.values():
+            entries = min(_TREE_ENTRIES, limits.entries - len(samples[0].context))
+            n = min(max(entries // max(reply.room for reply in samples), 1), limits.rows)
+            jobs += [
+                SamplingJob(samples[i : i + n], self._writer) for i in range(0, len(samples), n)
+            ]
+        return jobs
+
+    def _run(
+        self,
+        left: dict[int, Item],
+        jobs_of: Callable[[dict[int, Item], _Limits], Sequence[SlotJob[tuple[int, T]]]],
+    ) -> Iterator[tuple[int, T]]:
+        """Yield each item's result. After memory runs out, replies go on from where they are."""
+        decoder = self._decoder
+        limits = _Limits(
+            self._n_entries, CPU_ROWS if decoder.device.type == "cpu" else ACCELERATOR_ROWS
+        )
+        jobs = jobs_of(left, limits)
         while jobs:
             size = max(job.size for job in jobs)
             similar = [job for job in jobs if job.size * _SIZE_SPREAD >= size]
             jobs = [job for job in jobs if job.size * _SIZE_SPREAD < size]
-            yield from _Scheduler(self._decoder, self._cache(len(similar), size), similar).run()
+            n_slots = min(len(similar), max(limits.entries // size, 1), most_slots(decoder.device))
+            cache = None  # frees the last one first
+            try:
+                cache = self._cache(n_slots, size)
+                for index, result in _Scheduler(decoder, cache, similar, limits.rows).run():
+                    del left[index]
+                    yield index, result
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                rows = limits.rows if cache is None else max(limits.rows // 2, 1)
+                halved = _Limits(min(limits.entries, n_slots * size) // 2, rows)
+                if halved == limits:
+                    raise not_even_one("request", decoder.device, decoder.dtype, SHORTER) from None
+                limits, jobs = halved, jobs_of(left, halved)
 
-    def _cache(self, n_jobs: int, size: int) -> Tensor:
+    def _cache(self, n_slots: int, size: int) -> Tensor:
         decoder = self._decoder
         if size > self._most_entries:
             raise SteelyardError(
                 f"A prompt and its reply come to {size:,} tokens, more than the cache holds. "
-                f"Give --cache-mb at least {size * self._entry_bytes // 2**20 + 1}."
+                f"Give --cache-mb at least {size * self._entry_bytes // 2**20 + 1}, or {SHORTER}."
             )
-        most = _CPU_SLOTS if decoder.device.type == "cpu" else _ACCELERATOR_SLOTS
-        n_slots = min(n_jobs, max(self._n_entries // size, 1), most)
         shape = (2, decoder.n_layers, n_slots, decoder.n_kv_heads, size, decoder.d_head)
         return zeros(shape, decoder.dtype, decoder.device)
+
+
+def most_slots(device: torch.device) -> int:
+    """Return how many texts may be under way at once."""
+    return _CPU_SLOTS if device.type == "cpu" else _ACCELERATOR_SLOTS
 
 
 class _Scheduler(Generic[T]):
     """Runs jobs of similar size in turn through the slots of one cache."""
 
-    def __init__(self, decoder: Decoder, cache: Tensor, jobs: Sequence[SlotJob[T]]) -> None:
-        self._decoder, self._cache = decoder, cache
+    def __init__(
+        self, decoder: Decoder, cache: Tensor, jobs: Sequence[SlotJob[T]], n_rows: int
+    ) -> None:
+        self._decoder, self._cache, self._n_rows = decoder, cache, n_rows
         self._waiting = deque(sorted(jobs, key=lambda job: job.prompt))
         self._running: dict[int, SlotJob[T]] = {}  # by slot, oldest first
         self._last_prompt: Tokens = ()
@@ -275,28 +323,33 @@ class _Scheduler(Generic[T]):
         while self._waiting or self._running:
             chunks, copies = self._plan()
             chunks.sort(key=lambda chunk: chunk.slot)
-            with torch.inference_mode(), torch.autocast(self._decoder.device.type, enabled=False):
-                finished = list(self._step(chunks, copies))
-            yield from finished
+            finished: list[T] = []
+            try:
+                with torch.inference_mode(), torch.autocast(self._cache.device.type, enabled=False):
+                    self._step(chunks, copies, finished)
+            finally:  # memory may run out when some replies of the step have already ended
+                yield from finished
 
-    def _step(self, chunks: Sequence[Chunk], copies: Sequence[PrefixCopy]) -> Iterator[T]:
+    def _step(
+        self, chunks: Sequence[Chunk], copies: Sequence[PrefixCopy], finished: list[T]
+    ) -> None:
         residual = run_step(self._decoder, self._cache, chunks, copies)
         logits = (row for rows in residual.split(_LOGIT_ROWS) for row in self._decoder.logits(rows))
         for chunk in chunks:
             job = self._running[chunk.slot]
             if chunk.n_read:
-                yield from job.take(list(islice(logits, chunk.n_read)))
+                finished.extend(job.take(list(islice(logits, chunk.n_read))))
             if job.is_done:
                 del self._running[chunk.slot]
 
     def _plan(self) -> tuple[list[Chunk], list[PrefixCopy]]:
         """Choose the next step's tokens. Only the newest job can be midway through its prompt."""
-        n_rows = CPU_ROWS if self._decoder.device.type == "cpu" else ACCELERATOR_ROWS
+        n_rows = self._n_rows
         chunks: list[Chunk] = []
         copies: list[PrefixCopy] = []
         under_way = deque(self._running.values())
         while n_rows > 0 and (job := under_way.popleft() if under_way else self._admit(copies)):
-            chunks.append(job.read_prompt(n_rows) if job.is_reading else job.next_chunk())
+            chunks.append(job.read_prompt(n_rows) if job.is_reading else job.next_chunk(n_rows))
             n_rows -= len(chunks[-1].tokens)
         return chunks, copies
 
