@@ -7,10 +7,11 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from torch.utils._pytree import tree_map
 
 from steelyard import SteelyardError, load_model
-from steelyard.models import Packing
-from tests.support import tiny
+from steelyard.models import ModelSpec, Packing
+from tests.support import families, talkers, tiny
 
 
 @pytest.fixture
@@ -52,7 +53,9 @@ def test_a_model_in_memory_is_left_as_it_was():
 def test_a_model_that_computes_something_else_is_refused(family):
     module = tiny.build(family)
     mlp = next(part for name, part in module.named_modules() if name.endswith("1.mlp"))
-    mlp.register_forward_hook(lambda part, inputs, output: output * 1.02 + 0.02)
+    mlp.register_forward_hook(
+        lambda part, inputs, output: tree_map(lambda x: x * 1.02 + 0.02, output)
+    )
     with pytest.raises(SteelyardError, match="does not match the logits"):
         load_model(module)
 
@@ -85,8 +88,8 @@ def test_dtypes(folder, dtype):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, "unsupported architecture 'bert'.*gpt2, llama, qwen2, gemma2"),
-        ({"model_type": "not-invented-yet"}, "unsupported architecture"),
+        ({"model_type": "t5"}, "architecture 't5'.*not know as a causal language model"),
+        ({"model_type": "not-invented-yet"}, "not know as a causal language model"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
     ],
 )
@@ -124,6 +127,24 @@ def test_a_truncated_file(folder, name):
 def test_bad_options(folder, options, message):
     with pytest.raises(SteelyardError, match=message):
         load_model(folder, **options)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "llava"])
+def test_a_multimodal_checkpoint_loads_without_its_vision_tower(family, tmp_path):
+    whole = transformers.AutoModelForImageTextToText.from_config(families.config_of(family)).eval()
+    whole.save_pretrained(tmp_path)
+    talkers.tokenizer().save_pretrained(tmp_path)
+    model, ids = load_model(tmp_path), torch.tensor([[1, 5, 9]])
+    torch.testing.assert_close(model.module(ids).logits, whole(ids).logits)
+    assert model.encode("ab") == [3, 4]
+    assert not list(model.module.model.vision_tower.parameters())
+    assert load_model(whole).decoder.n_layers == model.decoder.n_layers
+    assert list(whole.model.vision_tower.parameters())
+
+
+def test_a_kernel_that_a_config_names_is_not_fetched(folder):
+    edit_config(folder, attn_implementation="lab/kernel")
+    assert ModelSpec(str(folder)).config()._attn_implementation is None
 
 
 def test_paths_that_hold_no_model(tmp_path):

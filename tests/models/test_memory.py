@@ -32,7 +32,7 @@ def test_the_errors_of_other_devices_are_known_by_their_text(text, counts):
 def test_the_advice_leaves_out_what_is_already_in_use():
     assert "--d" not in str(memory.not_even_one("pair", CPU, torch.bfloat16))
     advice = str(memory.not_even_one("prompt", MPS, torch.float32, "fewer tokens"))
-    assert "Try fewer tokens, --dtype bfloat16, --device cpu, shorter prompts or" in advice
+    assert "Try --dtype bfloat16, --device cpu, fewer tokens, shorter prompts," in advice
 
 
 @pytest.mark.parametrize(("available", "free"), [(100, 6), (1, 3)])

@@ -56,7 +56,7 @@ def examine() -> MachineCheck:
     import torch
 
     from steelyard.causal.sandbox.parent import why_unavailable
-    from steelyard.models.loading import choose_device
+    from steelyard.models.devices import choose_device
     from steelyard.models.memory import available_memory
 
     cache, folder = Path(huggingface_hub.constants.HF_HUB_CACHE), data_folder()

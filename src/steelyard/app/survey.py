@@ -221,7 +221,7 @@ def run_demo(
 
     names = {"model": spec.name, "model_commit": spec.commit, "chat_model": chat_spec.name}
     provenance = Provenance.of(["demo"], options, data="starter", **names)
-    provenance.device = str(spec.placement()[0])
+    provenance.device = spec.device_name
     result = _gather("demo", parts, provenance, no_people + no_catalog)
     result.details["home"] = str(folder.parent)
     return result

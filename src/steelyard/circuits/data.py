@@ -43,6 +43,7 @@ from steelyard.core.units import State, Unit, run_unit
 from steelyard.models import names
 from steelyard.models.batching import BatchRunner
 from steelyard.models.decoder import Model
+from steelyard.models.devices import device_name
 from steelyard.models.identity import Pinned, pin
 from steelyard.models.loading import ModelSpec, model_from
 from steelyard.models.options import ModelOptions
@@ -220,7 +221,7 @@ class TaskRun:
             model=model.name,
             model_commit=model.commit,
             dtype=model.dtype_name,
-            device=str(model.decoder.device),
+            device=device_name(model),
             task=pairs.task,
             data=pairs.data,
             data_hash=self.tokens.hash,

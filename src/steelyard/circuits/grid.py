@@ -51,7 +51,6 @@ from steelyard.core.files import (
     as_path,
     check_name,
     check_writable,
-    existing,
     file_hash,
     make_folder,
     write_atomically,
@@ -360,7 +359,7 @@ class CellJob:
         key |= {"model": self.model.key, "data": self.data.key, "options": self.options.key()}
         inputs = [*files, *filter(None, [self.options.ablation_file])]
         call = partial(work, options=self.options, progress=self.progress)
-        reads = existing(self.model.spec.name)
+        reads = self.model.spec.folders
         return Unit(self._name(verb), key, call, inputs, reads, self.model.device)
 
     def _find(self, method: MethodChoice, **keywords: Any) -> Output:

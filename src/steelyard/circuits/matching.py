@@ -147,9 +147,10 @@ def _per_example(name: str, run: Result) -> list[Floats]:
 
 def _model(source: Provenance) -> tuple[str, str]:
     """Give what tells a run's model from others, and the text to show."""
-    model, commit = source.model or "", source.model_commit
+    model, commit = source.model or "", source.model_commit or ""
     # A commit names a hub model however it was spelled.
-    return commit or os.path.realpath(model), f"{model}@{commit[:7]}" if commit else model
+    place = "" if source.is_from_hub else os.path.realpath(model)
+    return place + commit, f"{model}@{commit[:7]}" if commit else model
 
 
 def _conditions(source: Provenance) -> dict[str, tuple[Any, Any]]:

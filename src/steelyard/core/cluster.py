@@ -248,7 +248,9 @@ class ClusterExecutor(AbstractContextManager["ClusterExecutor"]):
         workers = self._client.scheduler_info(n_workers=-1).get("workers", {})
         with_gpus = [name for name, worker in workers.items() if worker["resources"].get(GPU)]
         device = call.device or "cpu"
-        needs_gpu = device.startswith("cuda") or (device == "auto" and bool(with_gpus))
+        needs_gpu = device.startswith(("cuda", "balanced")) or (
+            device == "auto" and bool(with_gpus)
+        )
         return with_gpus if needs_gpu else list(workers), needs_gpu
 
     def _idle(self, call: RemoteCall, taken: Sequence[str | None]) -> str | None:

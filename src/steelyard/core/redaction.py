@@ -153,7 +153,7 @@ def _paths_in(value: Any, field: str = "") -> Iterator[str]:
     else:
         # A model that a command loaded has a commit unless it is a folder, such as models/tiny.
         if isinstance(value, Provenance) and value.command and value.dtype:
-            yield from _paths_in(value.model, "model" if value.model_commit else "folder")
+            yield from _paths_in(value.model, "model" if value.is_from_hub else "folder")
         for name, item in value.items() if isinstance(value, dict) else _fields(value):
             is_setting = field == "settings" and name not in (*_PLACES, "model")
             yield from _paths_in(item, "setting" if is_setting else str(name))

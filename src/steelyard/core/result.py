@@ -89,7 +89,8 @@ class Provenance(BaseModel):
 
     model: str | None = None
     model_commit: str | None = None
-    """None for a model from a folder or from memory."""
+    """None for a model from a folder or from memory. An adapter's is followed by a colon and the
+    commit of its base, if that is on the hub."""
     task: str | None = None
     data: str | None = None
     """`official`, `starter`, or the user's path."""
@@ -104,6 +105,11 @@ class Provenance(BaseModel):
     versions: dict[str, str] = Field(default_factory=lambda: dict(_versions()))
     command: str | None = None
     """None when the model, the data or a circuit existed only in memory."""
+
+    @property
+    def is_from_hub(self) -> bool:
+        """Whether `model` is a hub id. An adapter in a folder has only its base's commit."""
+        return bool((self.model_commit or "").partition(":")[0])
 
     @classmethod
     def of(cls, words: Sequence[StrPath] | None, options: Options, **facts: Any) -> Self:

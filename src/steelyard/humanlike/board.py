@@ -234,7 +234,7 @@ def verify(entry: Entry, offer: Offer) -> Verdict:
     if entry.form == "responses":
         return Verdict([JOB], (), _scored(entry, offer).details["warnings"])
     problems = models.admission.naming_problems(entry, offer)
-    problems = problems or models.admission.loading_problems(entry, options.max_parameters)
+    problems = problems or models.admission.loading_problems(entry, offer, options.max_parameters)
     if not problems and not hosting.is_private(offer):
         with _needing_people():
             load_stimuli(offer.data, options.experiments, offer.protocol)
@@ -247,7 +247,7 @@ def run(entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
         return _scored(entry, offer)
     data, human = _private(offer, workplace) if hosting.is_private(offer) else (offer.data, None)
     options = _offered(offer).replace(data=data, human=human, out=workplace.scratch / "run")
-    model = models.admission.open_submitted(entry, offer)
+    model = models.admission.open_submitted(entry, offer, options.max_parameters)
     return humanlike.run(model, options=options, progress=False)
 
 

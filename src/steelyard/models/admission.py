@@ -6,14 +6,15 @@ import re
 from functools import partial
 from pathlib import Path
 
-import torch
-import transformers
+import huggingface_hub
 
 from steelyard.core.board import Entry, Offer, Problem, refuse
-from steelyard.core.errors import SteelyardError, first_line, quote
+from steelyard.core.downloads import explain
+from steelyard.core.errors import DownloadError, quote
 from steelyard.core.executor import is_worker, resident
+from steelyard.models.adapters import saved_tensors
 from steelyard.models.generation import LocalModel
-from steelyard.models.loading import ModelSpec
+from steelyard.models.loading import ModelSpec, empty_model
 from steelyard.models.names import hub_id
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -32,35 +33,50 @@ def naming_problems(entry: Entry, offer: Offer) -> list[Problem]:
     return []
 
 
-def loading_problems(entry: Entry, max_parameters: int | None) -> list[Problem]:
-    """Check the config and the tokenizer, without fetching weights or running the model's code."""
-    spec = ModelSpec(str(entry.address), entry.commit)
+def loading_problems(entry: Entry, offer: Offer, max_parameters: int | None) -> list[Problem]:
+    """Check the config and the tokenizer, without loading the model or running its code."""
+    return _problems(ModelSpec(str(entry.address), entry.commit), offer, max_parameters)
+
+
+def open_submitted(entry: Entry, offer: Offer, max_parameters: int | None) -> LocalModel:
+    """Open a submitted model as a back end. A cluster's worker keeps it for the next job."""
+    refuse("The submission", naming_problems(entry, offer))
+    spec = ModelSpec(str(entry.address), entry.commit, offer.device, offer.dtype)
+    if spec.adapter:  # the submission does not pin its base, which may have changed since the check
+        refuse("The submission", _problems(spec, offer, max_parameters))
+    key = (spec.name, spec.commit, offer.device, offer.dtype, "generating")
+    load = partial(LocalModel, spec)
+    return resident(key, load) if is_worker() else load()
+
+
+def _problems(spec: ModelSpec, offer: Offer, max_parameters: int | None) -> list[Problem]:
+    # The operator vouches for the base of an adapter in a folder, since only they can list one.
+    if spec.adapter and not spec.folder and (found := _base_problems(spec.adapter.base, offer)):
+        return found
     config = spec.config()
     if spec.load_tokenizer() is None:
         return [Problem(spec.name, "a tokenizer", "none")]
-    if max_parameters is not None and (size := _parameters(spec.name, config)) > max_parameters:
+    if max_parameters is None:
+        return []
+    size = empty_model(config).num_parameters()
+    if spec.adapter and size <= max_parameters:
+        size += sum(tensor.numel() for tensor in saved_tensors(spec.adapter_weights()).values())
+    if size > max_parameters:
         return [Problem(spec.name, f"at most {max_parameters:,} parameters", f"{size:,}", True)]
     return []
 
 
-def open_submitted(entry: Entry, offer: Offer) -> LocalModel:
-    """Open a submitted model as a back end. A cluster's worker keeps it for the next job."""
-    refuse("The submission", naming_problems(entry, offer))
-    load = partial(
-        LocalModel,
-        str(entry.address),
-        revision=entry.commit,
-        device=offer.device,
-        dtype=offer.dtype,
-    )
-    key = (entry.address, entry.commit, offer.device, offer.dtype, "generating")
-    return resident(key, load) if is_worker() else load()
-
-
-def _parameters(name: str, config: transformers.PreTrainedConfig) -> int:
-    try:
-        with torch.device("meta"):
-            empty = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    except Exception as error:  # each architecture has its own way of failing
-        raise SteelyardError(f"The config of {name} makes no model: {first_line(error)}") from error
-    return empty.num_parameters()
+def _base_problems(name: str, offer: Offer) -> list[Problem]:
+    """Hold an adapter's base to all that is asked of a submitted model's name."""
+    public = Problem(".", "an adapter whose base is a public model on the hub", quote(name, 200))
+    if not _HUB_ID.fullmatch(name) or os.path.lexists(name):
+        return [public]
+    if problems := naming_problems(Entry("model", address=name), offer):
+        return problems
+    try:  # the operator's own token may open private repositories
+        is_private = huggingface_hub.model_info(hub_id(name), timeout=30).private
+    except huggingface_hub.errors.RepositoryNotFoundError:
+        is_private = True
+    except Exception as error:  # the HTTP clients share no base class
+        raise DownloadError(f"Cannot read {name} on the hub ({explain(error)}).") from error
+    return [public] if is_private else []

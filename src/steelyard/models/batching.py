@@ -219,6 +219,7 @@ class BatchRunner(ExitStack):
         If memory runs out, `reset` must discard the gradients so far. The step then starts again
         with all of its items in smaller batches, so it makes the same update.
         """
+        has_reset = False
         while True:
             results: list[R] = []
             batch: list[T] = []
@@ -231,8 +232,10 @@ class BatchRunner(ExitStack):
                         self._trim_heap()
                 return results
             except Exception as error:
-                self._require_halving_helps(error, batch)
-                self._most_in_a_step = len(batch) // 2
+                # One item gets a second try, since `reset` may free all that was in its way.
+                if not (is_out_of_memory(error) and len(batch) == 1 and not has_reset):
+                    self._require_halving_helps(error, batch)
+                self._most_in_a_step, has_reset = max(len(batch) // 2, 1), True
             reset()
 
     def _fold(

@@ -1,6 +1,7 @@
 """Our own copy of a transformers model, which shares its weights and can be changed freely."""
 
 import copy
+from types import MethodType
 from typing import Any
 
 import torch
@@ -70,8 +71,12 @@ def _copied(module: nn.Module, copies: dict[int, Any], offloaded: dict[str, Any]
             value = copy.deepcopy(value, copies)
         elif isinstance(value, dict | set | list):
             value = value.copy()
+        elif isinstance(value, MethodType) and value.__self__ is module:
+            value = MethodType(value.__func__, new)
         if hook is None or name not in _DISPATCH:
             vars(new)[name] = value
+    if hasattr(type(module), "kernel_layer_name"):  # a hub's kernel may have no backward pass
+        vars(new).pop("forward", None)
     for part in getattr(hook, "hooks", [hook]):
         if getattr(part, "offload", False):
             offloaded = _offloaded(module, part)

@@ -17,6 +17,8 @@ from steelyard.core.errors import SteelyardError
 from steelyard.core.executor import resident
 from steelyard.core.files import file_hash, make_folder, write_atomically
 from steelyard.core.hashing import digest
+from steelyard.models import adapters
+from steelyard.models.copies import private_copy
 from steelyard.models.decoder import Model
 from steelyard.models.loading import ModelSpec
 
@@ -30,6 +32,8 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def weights_id(model: ModelSpec | Model | Any, tokenizer: Any = None) -> str:
     """Return the hub commit of a model, or a hash of its files or of its tensors.
 
+    An adapter's includes that of its base.
+
     Args:
         model: a `ModelSpec`, a `Model` or a transformers model. One in memory is identified by its
             tensors and not by its name, since they may have been changed after loading.
@@ -38,17 +42,19 @@ def weights_id(model: ModelSpec | Model | Any, tokenizer: Any = None) -> str:
     if isinstance(model, ModelSpec):
         if files := model.interpbench_files:
             return _hash_files([files.config, files.weights(), *_find(model, _MODEL_FILES)])
-        if model.folder is None:
-            return f"{model.name}@{model.commit}"
-        return _hash_files(_find(model, _MODEL_FILES))
+        own = f"{model.name}@{model.own_commit}"
+        if model.folder:
+            own = _hash_files(_find(model, [*_MODEL_FILES, *adapters.WEIGHTS * bool(model.base)]))
+        return f"{own} on {weights_id(model.base)}" if model.base else own
     if isinstance(model, Model):
         if model.module is None:
             return fingerprint([model.decoder])
         return weights_id(model.module, model.tokenizer if tokenizer is None else tokenizer)
+    model = adapters.merged(model)
     config = model.config.to_dict() | {"_name_or_path": None, "transformers_version": None}
     end_tokens = getattr(model.generation_config, "eos_token_id", None)
     vocabulary = None if tokenizer is None else tokenizer.get_vocab()
-    tensors = fingerprint(list(model.state_dict().values()))
+    tensors = fingerprint(list(private_copy(model).state_dict().values()))  # some may be on disk
     return digest([tensors, repr(config), end_tokens, vocabulary])
 
 
@@ -75,19 +81,20 @@ class Pinned:
 
     def _load(self) -> Model:
         model = self.spec.load()
-        if self.spec.folder and _version(self.spec) != self.version:
+        if self.spec.folders and _version(self.spec) != self.version:
             raise SteelyardError(f"The files of {self.spec.name} changed during the run.")
         return model
 
 
 def pin(spec: ModelSpec) -> Pinned:
     """Fix a model's version, so that every unit of a run loads the same weights."""
-    is_on_hub = not (spec.folder or spec.interpbench_files)
-    return Pinned(replace(spec, revision=spec.commit) if is_on_hub else spec, _version(spec))
+    commit = None if spec.interpbench_files else spec.commit
+    return Pinned(replace(spec, revision=commit) if commit else spec, _version(spec))
 
 
 def _version(spec: ModelSpec) -> str:
-    return f"{weights_id(spec)} {_hash_files(_find(spec, _OTHER_FILES))}"
+    others = [path for part in (spec, spec.base) if part for path in _find(part, _OTHER_FILES)]
+    return f"{weights_id(spec)} {_hash_files(others)}"
 
 
 def _find(spec: ModelSpec, patterns: Iterable[str]) -> list[Path]:

@@ -47,20 +47,30 @@ def not_even_one(item: str, device: torch.device, dtype: torch.dtype, *ways: str
     """Return the error for a batch of one `item` that ran out of memory, with what to change.
 
     Args:
-        ways: the caller's own advice, such as "a lower --max-new-tokens", which comes first.
+        ways: the caller's own advice, such as "a lower --max-new-tokens".
     """
-    advice = list(ways)
-    if dtype.itemsize > 2:
-        advice.append("--dtype float32" if dtype == torch.float64 else "--dtype bfloat16")
-    if device.type == "cuda" and torch.cuda.device_count() > 1:
-        advice.append("--device balanced (all cards)")
-    if device.type != "cpu":
-        advice.append("--device cpu")
     return SteelyardError(
         f"Not even one {item} fits in the memory of {device} beside the weights, in "
-        f"{str(dtype).removeprefix('torch.')}. Try {', '.join([*advice, 'shorter prompts'])} "
-        "or a smaller model, or end other programs that use that memory."
+        f"{str(dtype).removeprefix('torch.')}. {ways_out(device, dtype, *ways, 'shorter prompts')}"
     )
+
+
+def ways_out(device: torch.device, dtype: torch.dtype, *ways: str) -> str:
+    """Return a sentence on how to need less memory, leaving out what is already in use."""
+    advice = []
+    if dtype.itemsize > 2:
+        advice.append("--dtype float32" if dtype == torch.float64 else "--dtype bfloat16")
+    # A model that is spread already has weights on the second card.
+    if (
+        device.type == "cuda"
+        and torch.cuda.device_count() > 1
+        and not torch.cuda.memory_allocated(1)
+    ):
+        advice.append("--device balanced")
+    if device.type != "cpu":
+        advice.append("--device cpu")
+    advice += [*ways, "a smaller model"]
+    return f"Try {', '.join(advice)}, or end other programs that use that memory."
 
 
 def free_memory(device: torch.device) -> int:

@@ -24,13 +24,14 @@ class ModelOptions(ClusterOptions):
     heading = "Model"
 
     model: Annotated[NameOrObject, INPUT, COMMAND_ONLY] = MODEL
-    """The model's id on the Hugging Face hub, or its folder."""
+    """The id on the Hugging Face hub, or the folder, of a model or a PEFT adapter."""
     revision: Annotated[str | None, INPUT, COMMAND_ONLY] = None
     """The branch, tag or commit of the model on the hub."""
     dtype: Annotated[NameOrObject, COMMAND_ONLY] = "float32"
     """The precision of the weights: float32, bfloat16, float16 or float64."""
     device: Annotated[NameOrObject, COMMAND_ONLY] = "auto"
-    """The torch device to run on. With auto, a CUDA card is used if there is one."""
+    """The torch device to run on, or balanced for all CUDA cards. With auto, it is a CUDA card,
+    else Apple's MPS, else the CPU."""
 
     def given(self, names: Iterable[str]) -> dict[str, Any]:
         """Return those of the named options that differ from their defaults."""

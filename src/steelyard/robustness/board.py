@@ -180,7 +180,7 @@ def verify(entry: Entry, offer: Offer) -> Verdict:
             problems.append(
                 Problem(name, expected, f"otherwise. {check['message'].rstrip('.')}", True)
             )
-    problems = problems or models.admission.loading_problems(entry, settings.max_parameters)
+    problems = problems or models.admission.loading_problems(entry, offer, settings.max_parameters)
     return Verdict(datasets, problems, notes)
 
 
@@ -191,7 +191,7 @@ def run(entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
     if entry.form == "responses":
         return _by_dataset(_rescored(entry, offer))[dataset]
     result = robustness.run(
-        models.admission.open_submitted(entry, offer),
+        models.admission.open_submitted(entry, offer, settings.max_parameters),
         _questions(dataset, offer, workplace),
         options=settings,
         out=workplace.scratch / dataset,
