@@ -32,8 +32,8 @@ def target(tmp_path_factory):
 def folder(tmp_path_factory):
     """A model of a family that only the plug-in knows."""
     saved = save_model(tmp_path_factory.mktemp("models") / "seed")
-    sizes = tiny.CONFIGS["qwen3"] | {"vocab_size": 50257, "initializer_range": 0.5}
-    config = transformers.AutoConfig.for_model("seed_oss", **sizes, pad_token_id=0)
+    sizes = tiny.CONFIGS["gpt2"] | {"vocab_size": 50257, "initializer_range": 0.5}
+    config = transformers.AutoConfig.for_model("gpt_neox_japanese", **sizes, pad_token_id=0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(saved)
     return saved
 

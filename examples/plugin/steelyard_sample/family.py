@@ -3,9 +3,13 @@
 from typing import Any
 
 from steelyard.models import Decoder
+from steelyard.models.copies import working_copy
 from steelyard.models.families import llama
 
 
-def seed_oss(model: Any) -> Decoder:
-    """It keeps its parts where Llama does. Loading checks the Decoder against the model."""
+def gpt_neox_japanese(model: Any) -> Decoder:
+    """Put its one stray bias where other families keep it. Loading checks the result."""
+    model = working_copy(model)
+    attention = model.gpt_neox_japanese.layers[-1].attention
+    attention.dense.bias, attention.dense_bias = attention.dense_bias, None
     return llama(model)

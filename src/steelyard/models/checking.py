@@ -13,6 +13,7 @@ from steelyard.models.copies import home_device, moved, use_eager_attention, wor
 from steelyard.models.decoder import Decoder, Site, default_modes
 from steelyard.models.families import decoder_of
 from steelyard.models.hooked import HookedModel
+from steelyard.models.layers import OwnMLP
 from steelyard.models.memory import is_out_of_memory, not_even_one
 from steelyard.models.trial import relative_error
 
@@ -92,7 +93,7 @@ def _fault(module: Any, decoder: Decoder, name: str, n_tokens: int) -> str | Non
             f"{name} gives logits that are not finite in {_dtype_name(decoder)}. "
             "Check its weights, or try --dtype float32."
         )
-    errors = _errors(_our_states(decoder, packing), theirs)
+    errors = _errors(_our_states(decoder, packing, theirs), theirs)
     tolerance = _TOLERANCE.get(decoder.dtype, _FULL_PRECISION_TOLERANCE)
     if tolerance < max(errors) <= _MAGNIFIED_TOLERANCE:
         with module.get_input_embeddings().register_forward_hook(_round_otherwise):
@@ -110,17 +111,20 @@ def _fault(module: Any, decoder: Decoder, name: str, n_tokens: int) -> str | Non
     )
 
 
-def _our_states(decoder: Decoder, packing: Packing) -> list[Tensor]:
+def _our_states(decoder: Decoder, packing: Packing, theirs: list[Tensor]) -> list[Tensor]:
     """Return the residual that enters each block, then the logits; each [1, tokens, width].
 
     The logits alone would not do: GPT-2's share an offset large enough to hide a fault.
     """
     residuals = []
+    # Rounding can send a token to another expert, so such a model's blocks are checked apart.
+    has_experts = any(isinstance(block.mlp, OwnMLP) for block in decoder.blocks)
 
     def record(layer: int, site: Site, x: Tensor) -> Tensor:
-        if site == "attention_in":
+        is_passed_on = site == "residual" and layer + 1 < decoder.n_layers
+        if is_passed_on or (layer, site) == (0, "attention_in"):
             residuals.append(x)
-        return x
+        return theirs[layer + 1][0, packing.positions] if is_passed_on and has_experts else x
 
     logits = decoder.logits(decoder.forward(decoder.context(packing), tap=record))
     return [state[packing.grid] for state in (*residuals, logits)]

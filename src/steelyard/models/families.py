@@ -6,7 +6,7 @@ that we know is put to a `Trial`. What neither can tell is in `ODDITIES`.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ from steelyard.models.anatomy import (
 from steelyard.models.attention import Attention, Rotary
 from steelyard.models.copies import home_device, working_copy
 from steelyard.models.decoder import Block, Decoder
-from steelyard.models.layers import MLP, JointProjection, Norm, OwnMLP, Projection, wide
+from steelyard.models.layers import MLP, JointProjection, Norm, OwnMLP, Projection, finished, wide
 from steelyard.models.memory import is_out_of_memory
 from steelyard.models.trial import Trial, agree
 
@@ -129,6 +129,25 @@ def decoder_of(model: Any) -> Decoder:
         raise Unsupported(f"its layers ({first_line(error).rstrip('.')})") from error
 
 
+class _Form(NamedTuple):
+    """One way in which a layer might get from its first products to the weighted values."""
+
+    attention: Attention
+    fusion: Fusion
+    norms: Sequence[Norm | None]
+    """Those over all heads of q, k and v."""
+    clip: float | None
+
+    def projections(self, plain: Sequence[Projection]) -> list[Projection]:
+        return [
+            JointProjection(p.weight, p.bias, norm, self.clip) if norm or self.clip else p
+            for p, norm in zip(plain, self.norms, strict=True)
+        ]
+
+    def finish(self, qkv: Sequence[Tensor]) -> list[Tensor]:
+        return [finished(x, norm, self.clip) for x, norm in zip(qkv, self.norms, strict=True)]
+
+
 class _Reader:
     """Turns one model's layers into blocks."""
 
@@ -169,104 +188,73 @@ class _Reader:
         return n_heads, n_kv, layer.is_parallel, layer.norms["attention_post_norm"] is not None
 
     def _block(self, index: int, trial: Trial | None) -> Block:
-        layer = self.layers[index]
-        n_heads, n_kv, *_ = self._shape(layer)
-        wholes = [Projection.of(linear_of(module), layer.d_head) for module in layer.projections]
-        fusions = [self.oddities.fusion] if self.oddities.fusion else [Fusion(), Fusion(n_kv)]
-        joint, alike = self._query_key_norms(layer)
-        clips = {getattr(layer.attention, "clip_qkv", None) or setting(self.config, "clip_qkv"): 0}
-
-        def projections(fusion: Fusion, clip: float | None) -> list[Projection]:
-            split = wholes
-            if len(wholes) == 1:
-                (whole,) = wholes
-                biases = [None] * 3 if whole.bias is None else fusion.split(whole.bias, n_heads)
-                split = list(map(Projection, fusion.split(whole.weight, n_heads), biases))
-            return [
-                JointProjection(p.weight, p.bias, norm, clip) if norm or clip else p
-                for p, norm in zip(split, [*joint, None], strict=True)
-            ]
-
-        def passes(attention: Attention, fusion: Fusion, clip: float | None) -> bool:
-            if trial is None:
-                return True
-            wanted, given = trial.attention(index)
-            given = [x.unflatten(1, (-1, layer.d_head)).transpose(0, 1) for x in given]
-            given = fusion.split(given[0], n_heads) if len(given) == 1 else given
-            q, k, v = (
-                JointProjection(x, None, norm, clip).finish(x)
-                for x, norm in zip(given, [*joint, None], strict=True)
-            )
-            if self.oddities.window is None:
-                attention = replace(attention, window=trial.window(attention.window))
-            z = trial.context().attend(attention, q, k, v, None)
-            return agree(z.transpose(0, 1).flatten(1), wanted)
-
-        forms = product(
-            self._attention_forms(index, n_heads, alike),
-            fusions if len(wholes) == 1 else fusions[:1],
-            [*clips, None] if any(clips) else [None],
-        )
-        if (form := next((form for form in forms if passes(*form)), None)) is None:
+        layer, (n_heads, *_) = self.layers[index], self._shape(self.layers[index])
+        forms = (f for f in self._forms(index) if trial is None or self._passes(index, f, trial))
+        if (form := next(forms, None)) is None:
             raise Unsupported(f"what {self.body.called(layer.attention)} does with q, k and v")
-        attention, fusion, clip = form
-        q, k, v = projections(fusion, clip)
-        norms = {role: self.norm(module) for role, module in layer.norms.items()}
+        qkv = [Projection.of(linear_of(module), layer.d_head) for module in layer.projections]
+        whole, split = qkv[0], partial(form.fusion.split, n_heads=n_heads)
+        if is_fused := len(qkv) == 1:
+            biases = [None] * 3 if whole.bias is None else split(whole.bias)
+            qkv = list(map(Projection, split(whole.weight), biases))
+        q, k, v = form.projections(qkv)
+        norms: dict[str, Any] = {role: self.norm(norm) for role, norm in layer.norms.items()}
         block = Block(
             q=q,
             k=k,
             v=v,
-            attention=attention,
+            fused_qkv=(lambda x: form.finish(split(whole(x)))) if is_fused else None,
+            attention=form.attention,
             out=linear_of(layer.out),
             mlp=self._mlp(index, trial),
             **norms,
         )
-        if len(wholes) == 1 and not (any(joint) or clip):
-            block = replace(block, fused_qkv=lambda x: fusion.split(wholes[0](x), n_heads))
         return _scaled(block, getattr(layer.module, "residual_multiplier", 1.0))
 
-    def _query_key_norms(self, layer: Layer) -> tuple[list[Norm | None], list[Norm | None]]:
-        """Sort the norms of q and k into those over all heads and those alike for each head."""
-        both = [self.norm(part(layer.attention, f"{x}_norm"), layer.d_head) for x in "qk"]
-        alike = [n if n and n.weight.shape == (layer.d_head,) else None for n in both]
-        return [None if same else norm for norm, same in zip(both, alike, strict=True)], alike
+    def _passes(self, index: int, form: _Form, trial: Trial) -> bool:
+        """Tell whether a form of attention gives what the layer's own did in the trial."""
+        (wanted, given), d_head = trial.attention(index), self.layers[index].d_head
+        qkv = [x.unflatten(1, (-1, d_head)).transpose(0, 1) for x in given]
+        if len(qkv) == 1:
+            qkv = form.fusion.split(qkv[0], wanted.shape[1] // d_head)
+        attention, (q, k, v) = form.attention, form.finish(qkv)
+        if self.oddities.window is None:
+            attention = replace(attention, window=trial.window(attention.window))
+        z = trial.context().attend(attention, q, k, v, None)
+        return agree(z.transpose(0, 1).flatten(1), wanted)
 
-    def _attention_forms(
-        self, index: int, n_heads: int, norms: Sequence[Norm | None]
-    ) -> Iterator[Attention]:
+    def _forms(self, index: int) -> Iterator[_Form]:
         """Yield each form that a layer's attention could have, the commonest first."""
-        module, config = self.layers[index].attention, self.config
-        plain_scale = self.layers[index].d_head ** -0.5
-        own_scale = getattr(module, "scaling", None) or getattr(
-            module, "softmax_scale", plain_scale
-        )
-        windows = [getattr(config, "sliding_window", None) or None, None]
-        layer_type = (getattr(config, "layer_types", None) or [None] * (index + 1))[index]
+        layer, config, odd = self.layers[index], self.config, self.oddities
+        module, (n_heads, n_kv, *_) = layer.attention, self._shape(layer)
+        norms = [self.norm(part(module, f"{letter}_norm"), layer.d_head) for letter in "qk"]
+        # A norm that is the same for each head is part of attention, and any other of a projection.
+        alike = [n if n and n.weight.shape == (layer.d_head,) else None for n in norms]
+        joint = [None if same else norm for norm, same in zip(norms, alike, strict=True)]
+        sinks = module.sinks.detach().to(self.home) if hasattr(module, "sinks") else None
+        plain = Attention(layer.d_head**-0.5, q_norm=alike[0], k_norm=alike[1], sinks=sinks)
+
+        kind = config.layer_types[index] if getattr(config, "layer_types", None) else None
         rotaries = [
-            form
-            for own in self.body.rotary_modules(module)
-            for form in self._rotaries(own, layer_type)
+            r for own in self.body.rotary_modules(module) for r in self._rotaries(own, kind)
         ]
-        sinks = getattr(module, "sinks", None)
-        for scale, slopes, norms_last, cap, rotary, window in product(
-            dict.fromkeys([own_scale, plain_scale, 1.0]),
-            [None, _alibi_slopes(n_heads).to(self.home)],
-            [False, True] if any(norms) else [False],
-            dict.fromkeys([setting(config, "attn_logit_softcapping"), None]),
-            [*rotaries, None],
-            [self.oddities.window(module)] if self.oddities.window else dict.fromkeys(windows),
+        scale = getattr(module, "scaling", None) or getattr(module, "softmax_scale", plain.scale)
+        window = getattr(config, "sliding_window", None) or None
+        choices: dict[str, list[Any]] = {
+            "scale": [scale, 1.0],
+            "slopes": [None, _alibi_slopes(n_heads).to(self.home)],
+            "norms_last": [False, any(alike)],
+            "cap": [setting(config, "attn_logit_softcapping"), None],
+            "rotary": [*rotaries, None],
+            "window": [odd.window(module)] if odd.window else [window, None],
+        }
+        clips = [getattr(module, "clip_qkv", None) or setting(config, "clip_qkv"), None]
+        fusions = [odd.fusion or Fusion(), Fusion(n_kv if len(layer.projections) == 1 else 1)]
+        for *chosen, clip, fusion in product(
+            *map(dict.fromkeys, [*choices.values(), clips, fusions])
         ):
-            yield Attention(
-                scale,
-                cap,
-                window,
-                q_norm=norms[0],
-                k_norm=norms[1],
-                norms_last=norms_last,
-                rotary=rotary,
-                slopes=slopes,
-                sinks=None if sinks is None else sinks.detach().to(self.home),
-            )
+            attention = replace(plain, **dict(zip(choices, chosen, strict=True)))
+            yield _Form(attention, fusion, [*joint, None], clip)
 
     def _rotary_forms(self, module: Any, layer_type: str | None) -> list[Rotary]:
         angles = angles_of(module, layer_type, self.home)

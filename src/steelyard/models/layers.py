@@ -293,6 +293,15 @@ def normed(norm: Norm | None, x: Tensor) -> Tensor:
     return x if norm is None else norm(x)
 
 
+def finished(projected: Tensor, norm: Norm | None, clip: float | None) -> Tensor:
+    """Apply a norm over all heads, and then a clip, to their products [heads, rows, d_head]."""
+    if norm is not None:
+        rows = projected.transpose(0, 1)
+        joined = norm(rows.reshape(len(rows), *norm.weight.shape))
+        projected = joined.reshape(rows.shape).transpose(0, 1)
+    return projected if clip is None else projected.clamp(-clip, clip)
+
+
 @dataclass(frozen=True)
 class JointProjection(Projection):
     """A projection that ends in a norm over all heads at once, as OLMo 2's do, or in a clip.
@@ -310,11 +319,7 @@ class JointProjection(Projection):
         return self.finish(super().__call__(x))
 
     def finish(self, projected: Tensor) -> Tensor:
-        if self.norm is not None:
-            rows = projected.transpose(0, 1)
-            finished = self.norm(rows.reshape(len(rows), *self.norm.weight.shape))
-            projected = finished.view(rows.shape).transpose(0, 1)
-        return projected if self.clip is None else projected.clamp(-self.clip, self.clip)
+        return finished(projected, self.norm, self.clip)
 
     def each(self, x: Tensor) -> Tensor:
         inputs = torch.arange(len(x), device=x.device)

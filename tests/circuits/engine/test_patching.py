@@ -1,13 +1,15 @@
 import pytest
 import torch
 
-from steelyard.circuits import Graph
+from steelyard import load_model
+from steelyard.circuits import Graph, discover
 from steelyard.circuits.engine import patching
 from steelyard.circuits.engine.batch import PatchSetup
 from steelyard.circuits.engine.patching import CircuitPlan, prepare, run_circuits
+from steelyard.circuits.engine.problem import MaskedModel
 from steelyard.tasks import Pairs
 from steelyard.tasks.tokens import tokenise
-from tests.support import reference, tiny
+from tests.support import families, reference, tiny
 
 
 def random_masks(graph):
@@ -72,3 +74,26 @@ def test_forming_the_heads_inputs_in_chunks_changes_nothing(model, monkeypatch):
     whole = fast(model, pairs, masks)
     monkeypatch.setattr(patching, "_CPU_CHUNK_BYTES", 1)
     torch.testing.assert_close(fast(model, pairs, masks), whole, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("bloom", {}),
+        ("cohere", {"use_qk_norm": True}),
+        ("olmoe", {"clip_qkv": 0.7}),
+        ("stablelm", {"qk_layernorm": True}),
+        ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    ],
+)
+def test_odd_heads_give_one_answer_whether_pruned_masked_or_differentiated(family, changes):
+    model, pairs = load_model(families.build(family, **changes)), tiny.pairs(6)[2:5]
+    graph, tokens = Graph.of(model), tokenise(model, Pairs.of(pairs)).kept
+    masked = MaskedModel(PatchSetup(model.decoder), graph, tokens)
+    kept = CircuitPlan.of(graph, random_masks(graph)[3]).kept
+    torch.testing.assert_close(fast(model, pairs, [kept])[:, 0], masked(kept.float()))
+
+    mask = torch.ones(graph.shape, requires_grad=True)
+    masked(mask).mean().backward()
+    scores = discover(model, pairs, method="eap", progress=False).scores
+    torch.testing.assert_close(scores, mask.grad)

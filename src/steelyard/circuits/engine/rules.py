@@ -75,6 +75,8 @@ class Rules:
             **self._norms(attention),
         )
         q, k = (replace(part, **self._norms(part)) for part in (block.q, block.k))
+        if self._norms(block.q):  # the fused product would go on with the old norms
+            block = replace(block, fused_qkv=None)
         return replace(block, q=q, k=k, mlp=mlp, attention=attention, **self._norms(block))
 
     def _norms(self, owner: Any) -> dict[str, Any]:

@@ -264,7 +264,8 @@ def _packed_linear(part: Linear) -> Linear:
 def _packed_block(block: Block) -> Block:
     block = replace(block, out=_packed_linear(block.out))
     if isinstance(mlp := block.mlp, MLP):
-        up, down, gate = (part and _packed_linear(part) for part in (mlp.up, mlp.down, mlp.gate))
+        up, down = _packed_linear(mlp.up), _packed_linear(mlp.down)
+        gate = mlp.gate and _packed_linear(mlp.gate)
         block = replace(block, mlp=replace(mlp, up=up, down=down, gate=gate))
     parts = list(block.qkv.values())
     biases = [p.weight.new_zeros(p.weight.shape[:2]) if p.bias is None else p.bias for p in parts]

@@ -1,0 +1,127 @@
+"""Making a Decoder from a model's parts, above all where a short prompt would hide a fault."""
+
+import pytest
+import torch
+from transformers.models.llama import modeling_llama
+
+from steelyard import SteelyardError, circuits, load_model
+from steelyard.models import ModelSpec, Packing
+from steelyard.models.layers import MLP, OwnMLP
+from tests.support import families, tiny
+
+LONG = [3 + i * 7 % 47 for i in range(60)]
+
+
+@torch.no_grad()
+def assert_same_logits(module, tokens=LONG):
+    decoder = load_model(module).decoder
+    packing = Packing.of([tokens], decoder.device)
+    ours = decoder.logits(decoder.forward(decoder.context(packing)))[packing.grid]
+    torch.testing.assert_close(ours, module(torch.tensor([tokens])).logits, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma3_text", {"sliding_window": 30}),
+        ("phi3", {"sliding_window": 30}),
+        ("gpt_neo", {"window_size": 30}),
+        ("llama", {"sliding_window": 30, "attn_logit_softcapping": 1.0, "logits_scaling": 3.0}),
+        ("bloom", {"n_head": 6, "hidden_size": 24}),
+    ],
+)
+def test_a_window_longer_than_the_check_is_followed_and_a_stray_setting_is_not(family, changes):
+    assert_same_logits(families.build(family, **changes))
+
+
+def test_a_family_with_a_new_name_needs_no_code():
+    module = families.build("cohere")
+    module.config.model_type = "unheard_of"
+    assert_same_logits(module)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_flat_attention_does_not_hide_how_queries_turn(dtype):
+    module = families.build("smollm3")
+    for layer in module.model.layers:
+        layer.self_attn.q_proj.weight.data *= 1e-4
+    turns = [b.attention.rotary is not None for b in load_model(module.to(dtype)).decoder.blocks]
+    assert turns == [bool(layer.self_attn.use_rope) for layer in module.model.layers]
+    assert len(set(turns)) == 2
+
+
+def clipping(attend):
+    return lambda module, q, k, v, *more, **named: attend(
+        module, q, k, v.clamp(-25, 25), *more, **named
+    )
+
+
+def scaling_late(attend):
+    return lambda module, q, *more, position_ids, **named: attend(
+        module, q * (1 + (position_ids[..., None] > 40)), *more, **named
+    )
+
+
+@pytest.mark.parametrize("change", [clipping, scaling_late])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_that_differs_only_far_out_has_no_graph(monkeypatch, change, dtype):
+    attend = change(modeling_llama.eager_attention_forward)
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", attend)
+    model = load_model(families.build("llama").to(dtype))
+    with pytest.raises(SteelyardError, match=r"layers\.0\.self_attn \(LlamaAttention\) does with"):
+        circuits.discover(model, tiny.pairs())
+
+
+def test_an_mlp_that_differs_only_on_huge_activations_is_left_to_the_model(monkeypatch):
+    def clipped(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=25)) * self.up_proj(x))
+
+    assert isinstance(load_model(families.build("llama")).decoder.blocks[0].mlp, MLP)
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", clipped)
+    assert isinstance(load_model(families.build("llama")).decoder.blocks[0].mlp, OwnMLP)
+
+
+def test_a_text_may_not_pass_the_chunk_that_attention_is_cut_into():
+    module = families.build("llama4_text", attention_chunk_size=20)
+    assert load_model(module).decoder.max_length == 20
+    assert_same_logits(module, LONG[:20])
+
+
+@pytest.mark.parametrize(
+    ("family", "part"),
+    [("mamba", r"layers\.0\.mixer \(MambaMixer\)"), ("bitnet", r"self_attn\.attn_sub_norm")],
+)
+def test_a_part_that_we_cannot_follow_is_named_from_the_config_alone(tmp_path, family, part):
+    families.config_of(family).save_pretrained(tmp_path)
+    with pytest.raises(SteelyardError, match=part):
+        circuits.Graph.of_spec(ModelSpec(str(tmp_path)))
+
+
+@pytest.mark.parametrize("family", ["gptj", "phi", "gemma3", "gpt_oss"])
+def test_the_graph_of_a_config_is_that_of_its_model(tmp_path, family):
+    families.config_of(family).save_pretrained(tmp_path)
+    graph = circuits.Graph.of(load_model(families.build(family)))
+    assert circuits.Graph.of_spec(ModelSpec(str(tmp_path))) == graph
+    assert graph.parallel_attn_mlp == (family in ("gptj", "phi"))
+
+
+def test_the_check_names_the_layer_that_differs():
+    module = families.build("phi")
+    module.model.layers[2].mlp.register_forward_hook(lambda part, inputs, output: output * 2)
+    with pytest.raises(SteelyardError, match="first differ in layer 2"):
+        load_model(module)
+
+
+def test_experts_take_no_gradient_and_no_dropout_from_a_model_in_training():
+    module = families.build("mixtral", router_jitter_noise=0.5)
+    pairs, options = tiny.pairs(6), {"method": "mask", "steps": 2, "progress": False}
+    wanted = circuits.discover(load_model(module), pairs, **options).scores
+    found = circuits.discover(load_model(module.train()), pairs, **options).scores
+    assert torch.equal(found, wanted)
+    assert all(weight.grad is None and weight.requires_grad for weight in module.parameters())
+
+
+def test_backward_rules_are_refused_where_they_cannot_reach():
+    model = load_model(families.build("mixtral"))
+    with pytest.raises(SteelyardError, match="cannot reach inside this model's MixtralSparseMoe"):
+        circuits.discover(model, tiny.pairs(), method="relp", progress=False)
