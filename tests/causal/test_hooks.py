@@ -11,11 +11,15 @@ from safetensors.torch import save_file
 import steelyard
 from steelyard import SteelyardError, causal
 from steelyard.causal import Intervention, Site
+from steelyard.causal.cell_format import shape_of
 from steelyard.causal.cells import ModelShape
 from steelyard.causal.engine import PatchPlan, PatchRunner, TraceCache
+from steelyard.causal.methods.training import TrainingLoop
+from steelyard.core import units
 from steelyard.models.copies import working_copy
-from steelyard.models.decoder import Model
+from steelyard.models.decoder import Decoder, Model
 from steelyard.models.hooked import HookedModel
+from steelyard.models.loading import empty_model
 from tests.support import families, planted
 from tests.support.interchanges import reference, subspace, token_pairs
 
@@ -43,8 +47,8 @@ def generated(model, plan, pairs):
 @pytest.mark.parametrize("kind", ["mamba", "mamba2", "rwkv", "jamba", "qwen3_next", "deepseek_v3"])
 def test_tokens_and_gradients_are_those_of_plain_hooks(kind):
     model = steelyard.load_model(families.build(kind), track="causal")
-    shape, pairs = ModelShape.of_network(model.network), token_pairs(whole=True)[:3]
-    assert shape == ModelShape.of(families.config_of(kind))
+    shape, pairs = ModelShape.of(model.network), token_pairs(whole=True)[:3]
+    assert shape == shape_of(empty_model(families.config_of(kind)))
     assert shape.n_heads == 0
     plan = PatchPlan(stream_branches(shape.d_model), shape.n_layers, new_tokens=2)
     for pair, item in zip(pairs, generated(model, plan, pairs), strict=True):
@@ -125,7 +129,7 @@ def test_a_stream_that_layers_return_in_two_parts_is_their_sum():
 @pytest.mark.parametrize("kind", ["gemma3n_text", "deepseek_v4"])
 def test_parallel_streams_are_one_vector(kind):
     model, pairs = behind_hooks(families.build(kind)), token_pairs()[:2]
-    assert ModelShape.of_network(model.network) == ModelShape.of(families.config_of(kind))
+    assert ModelShape.of(model.network) == shape_of(empty_model(families.config_of(kind)))
     site = Site(model.network.n_layers - 1, "last")
     found = generated(model, PatchPlan([{site: Intervention(site)}], site.layer + 1), pairs)
     for pair, (((_, logit),),) in zip(pairs, found.tolist(), strict=True):
@@ -160,10 +164,12 @@ def test_rwkv_and_its_caller_do_not_rescale_each_others_weights():
 
 
 def test_sizes_are_read_from_the_text_part_of_a_config():
-    shape = ModelShape.of(config := families.config_of("gemma3"))
+    shape = shape_of(empty_model(config := families.config_of("gemma3")))
     assert (shape.n_layers, shape.d_head) == (families.LAYERS, config.text_config.head_dim)
     bart = families.config_of("bart", encoder_layers=1, encoder_attention_heads=1)
-    assert ModelShape.of(bart) == ModelShape(n_layers=4, n_heads=4, d_model=32, d_head=8)
+    assert shape_of(empty_model(bart)) == ModelShape.of(
+        steelyard.load_model(families.build("bart")).network
+    )
 
 
 TASK = """
@@ -223,7 +229,32 @@ def test_sites_inside_a_layer_are_refused_without_the_weights(mamba, cli, tmp_pa
     assert "Only the residual stream" in err
 
 
-def test_such_a_site_is_refused_on_loading_if_the_config_does_not_tell(mamba, tmp_path):
-    families.build("openai-gpt").save_pretrained("mamba")
-    with pytest.raises(SteelyardError, match=r"Only the residual stream.* cannot follow"):
+def test_such_a_site_is_refused_on_loading_if_only_the_weights_tell(mamba, monkeypatch):
+    families.build("llama").save_pretrained("mamba")
+    monkeypatch.setattr(Decoder, "logits", lambda self, x: self.unembedding(x))
+    with pytest.raises(SteelyardError, match=r"Only the residual stream.* does not match"):
         causal.sweep("mamba", task="echo.py:TASK", data="rows.json", components="mlp")
+
+
+@pytest.mark.filterwarnings("ignore:100% of the scored pairs")
+def test_training_behind_hooks_resumes(mamba, monkeypatch):
+    monkeypatch.setattr(units, "SAVE_EVERY_SECONDS", 0)
+    options = {"task": "echo.py:TASK", "data": "rows.json", "train_data": "rows.json"}
+    options |= {"layers": [3], "epochs": 3, "batch_size": 12, "n_features": 4, "progress": False}
+    whole, step, taken = (
+        causal.train("mamba", protocol="upstream", **options),
+        TrainingLoop.step,
+        [],
+    )
+
+    def interrupted(self, number):
+        taken.append(number)
+        if taken == [0, 1, 2]:
+            raise KeyboardInterrupt
+        return step(self, number)
+
+    monkeypatch.setattr(TrainingLoop, "step", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        causal.train("mamba", protocol="upstream", **options)
+    assert causal.train("mamba", protocol="upstream", **options).result == whole.result
+    assert taken == [0, 1, 2, 2]

@@ -47,6 +47,7 @@ from steelyard.core.files import (
 from steelyard.core.hashing import safe_name
 from steelyard.core.options import ProtocolName
 from steelyard.core.result import choose_protocol
+from steelyard.models.checking import outline
 from steelyard.models.decoder import Model
 
 FILE_NAME = "cell.json"
@@ -343,8 +344,26 @@ def model_record(model: Model) -> ModelRecord:
         name=model.name,
         commit=model.commit,
         architecture=type(model.module or model.network).__name__,
-        shape=ModelShape.of_network(model.network),
+        shape=ModelShape.of(model.network),
     )
+
+
+def shape_of(empty: Any) -> ModelShape:
+    """Find the shape that a transformers model on the meta device will have with its weights."""
+    kind = empty.config.model_type
+    with suppress(SteelyardError):
+        return ModelShape.of(outline(empty, kind))
+    text = empty.config.get_text_config(decoder=True)
+
+    def first(*names: str) -> int:
+        return next(filter(None, (getattr(text, name, None) for name in names)), 0)
+
+    # Some families count their layers under a name of their own, or keep parallel streams.
+    n_layers = first("decoder_layers", "num_layers", "num_hidden_layers")
+    d_model = first("hidden_size") * (first("hc_mult", "hc_count", "altup_num_inputs") or 1)
+    if not n_layers or not d_model:
+        raise SteelyardError(f"A {kind} model has no one stack of layers, and so no site to patch.")
+    return ModelShape(n_layers=n_layers, n_heads=0, d_model=d_model, d_head=0)
 
 
 def _place(parent: Path, cell: Manifest) -> tuple[Path, Manifest | None]:

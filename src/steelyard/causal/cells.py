@@ -1,7 +1,6 @@
 """A leaderboard's cells, each a variable of a task on a model, and MIB's names for their parts."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import PurePath
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -47,8 +46,6 @@ MODELS_OF = {
 _Size = Annotated[int, Field(gt=0, le=2**16)]
 _SizeOrNone = Annotated[int, Field(ge=0, le=2**16)]
 
-_RECURRENT_LAYERS = {"linear_attention", "mamba", "hybrid", "conv", "recurrent"}
-
 
 class ModelShape(BaseModel, frozen=True):
     """Holds the sizes that decide which sites a model has, and how wide they are."""
@@ -60,35 +57,7 @@ class ModelShape(BaseModel, frozen=True):
     d_head: _SizeOrNone
 
     @classmethod
-    def of(cls, config: Any) -> Self:
-        """Read the sizes from a transformers config."""
-        # The decoder of a model such as BART keeps its sizes under names of its own.
-        text = config if config.is_encoder_decoder else config.get_text_config(decoder=True)
-
-        def first(*names: str) -> Any:
-            for name in names:
-                with suppress(AttributeError, RuntimeError):  # it is absent, or differs by layer
-                    if value := getattr(text, name):
-                        return value
-            return 0
-
-        n_layers = first("decoder_layers", "num_layers", "num_hidden_layers")
-        n_heads = first("decoder_attention_heads", "num_attention_heads")
-        if not n_layers or not (d_model := first("hidden_size")):
-            raise SteelyardError(
-                f"The config of this {config.model_type} model states no number of layers and "
-                "width, so it has no residual stream to patch."
-            )
-        d_model *= first("hc_mult", "hc_count", "altup_num_inputs") or 1  # parallel streams
-        kinds = first("layer_types", "block_types", "layers_block_type") or ()
-        is_latent, is_recurrent = first("kv_lora_rank"), _RECURRENT_LAYERS.intersection(kinds)
-        if not n_heads or is_latent or is_recurrent or d_model != text.hidden_size:
-            return cls(n_layers=n_layers, n_heads=0, d_model=d_model, d_head=0)
-        d_head = first("head_dim", "kv_channels") or d_model // n_heads
-        return cls(n_layers=n_layers, n_heads=n_heads, d_model=d_model, d_head=d_head)
-
-    @classmethod
-    def of_network(cls, network: Any) -> Self:
+    def of(cls, network: Any) -> Self:
         """Read the sizes from what runs a loaded model."""
         return cls(**{name: getattr(network, name, 0) for name in cls.model_fields})
 

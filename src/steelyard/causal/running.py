@@ -56,7 +56,7 @@ from steelyard.core.result import Provenance, Score
 from steelyard.core.units import Output, Unit, UnitOutcome, cell_store, run_units
 from steelyard.models.decoder import Model
 from steelyard.models.devices import device_name
-from steelyard.models.loading import ModelSpec, model_from
+from steelyard.models.loading import ModelSpec, empty_model, model_from
 
 _NEGLIGIBLE_OVERLAP = 0.05
 
@@ -234,9 +234,9 @@ def _set_up(
     model = model_from(options, "causal")
     inputs = ExperimentData(experiment, model.name)
     if isinstance(model, Model):
-        shape = ModelShape.of_network(model.network)
+        shape = ModelShape.of(model.network)
     elif hasattr(config := model.check(), "model_type"):
-        shape = ModelShape.of(config)
+        shape = cell_format.shape_of(empty_model(config))
     else:
         raise SteelyardError(f"{model.name} belongs to the circuit track.")
     size = shape.n_layers, shape.n_heads

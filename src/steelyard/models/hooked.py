@@ -1,7 +1,6 @@
 """A model that our decoder cannot follow, run by transformers with hooks between its layers."""
 
 import inspect
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from steelyard.core.errors import SteelyardError, first_line
+from steelyard.models.anatomy import steady_length
 from steelyard.models.copies import home_device, use_eager_attention
 from steelyard.models.memory import is_out_of_memory
 
@@ -29,7 +29,6 @@ Cells = tuple[Tensor, Tensor]
 _TOLERANCE = {torch.float16: 0.02, torch.bfloat16: 0.1}
 _FULL_PRECISION_TOLERANCE = 1e-3
 _CHECK_TOKENS = 8
-_LENGTHS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 # A hook would also act on another thread's pass.
 _ONE_PASS = threading.RLock()
 
@@ -119,7 +118,7 @@ class HookedModel:
             self._run(tokens, until_stop, **given)
 
     def peak_bytes(self, length: int, *, training: bool = False) -> int:
-        """Measure the memory of a pass over one sequence, with or without its gradients' graph.
+        """Measure the memory of a pass over one sequence, with or without a backward one.
 
         No formula would do: a scan or a padded chunk can take a thousand times the stream's size.
         """
@@ -130,7 +129,9 @@ class HookedModel:
         if (length, training) not in self._peaks:
             tokens = self._sample(length)[:1]
             with torch.set_grad_enabled(training), MemoryMeter() as meter:
-                self.logits(tokens, (tokens.new_zeros(1), tokens.new_zeros(1)), tap)
+                logits = self.logits(tokens, (tokens.new_zeros(1), tokens.new_zeros(1)), tap)
+                if training:
+                    logits.sum().backward()
             self._peaks[length, training] = meter.peak
         return self._peaks[length, training]
 
@@ -163,7 +164,6 @@ class HookedModel:
     @torch.no_grad()
     def _found(cls, module: Any, reason: str, device: torch.device) -> Self:
         """Take as the layers the largest list of modules that ran once each, in their order."""
-        _unshare(module)
         use_eager_attention(module)
         calls: list[tuple[nn.Module, Any]] = []
         lists = [part for part in module.modules() if isinstance(part, nn.ModuleList)]
@@ -190,7 +190,7 @@ class HookedModel:
             list(layers),
             d_model=shape.numel() // tokens.numel(),
             vocabulary=logits.shape[-1],
-            max_length=_max_length(module.config.get_text_config(decoder=True)),
+            max_length=steady_length(module.config.get_text_config(decoder=True)),
             device=device,
             dtype=module.get_input_embeddings().weight.dtype,
             n_bytes=_n_bytes(module),
@@ -244,23 +244,6 @@ class HookedModel:
 
 def _n_bytes(module: Any) -> int:
     return sum(weight.nbytes for weight in module.parameters())
-
-
-def _max_length(config: Any) -> int:
-    """Find the longest text on which a prompt's logits do not depend on the batch's padding."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # beyond this, every position turns at another rate
-        return rope["original_max_position_embeddings"]
-    stated = (getattr(config, name, None) or 0 for name in _LENGTHS)
-    return next((length for length in stated if length > 0), sys.maxsize)
-
-
-def _unshare(module: Any) -> None:
-    """Copy the weights that RWKV rescales in place whenever the caller runs their own model."""
-    for body in (part for part in module.modules() if hasattr(part, "layers_are_rescaled")):
-        for block in body.blocks:
-            for part in (block.attention.output, block.feed_forward.value):
-                part.weight = nn.Parameter(part.weight.clone(), requires_grad=False)
 
 
 class MemoryMeter(TorchDispatchMode):

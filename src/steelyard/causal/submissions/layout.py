@@ -14,6 +14,7 @@ from steelyard.causal.cell_format import (
     Manifest,
     SiteRecord,
     check_json,
+    shape_of,
 )
 from steelyard.causal.cells import (
     MODEL_CLASSES,
@@ -33,7 +34,7 @@ from steelyard.core.board import Problem
 from steelyard.core.downloads import Source, list_source
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.files import StrPath, as_path, is_folder, read_json
-from steelyard.models.loading import ModelSpec
+from steelyard.models.loading import ModelSpec, empty_model
 from steelyard.models.names import hub_id, short_name
 
 _CLASS = re.compile(r"[A-Za-z0-9]+(ForCausalLM|LMHeadModel)")
@@ -458,13 +459,11 @@ def _for_model(
 def _read_model(name: str) -> CellModel:
     if not is_folder(as_path(name)) and (known := implied_model(name)) and known.name:
         return known
-    # Imported late, since it takes seconds and MIB's own models do not need it.
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
     spec = ModelSpec(name, track="causal")
-    config = spec.check()
-    architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]
-    return CellModel(architecture, spec.name, None, ModelShape.of(config))
+    if spec.interpbench_files:
+        raise SteelyardError(f"{name} belongs to the circuit track.")
+    empty = empty_model(spec.check())
+    return CellModel(type(empty).__name__, spec.name, None, shape_of(empty))
 
 
 def _identity(model: CellModel) -> object:

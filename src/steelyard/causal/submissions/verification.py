@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from steelyard.causal import cell_format
-from steelyard.causal.cells import SHAPES, ModelShape
+from steelyard.causal.cells import SHAPES
 from steelyard.causal.data import Data, Experiment, ExperimentData, load_pairs
 from steelyard.causal.options import (
     CausalSubmissionOptions,
@@ -62,7 +62,7 @@ from steelyard.core.result import Provenance
 from steelyard.core.tables import SUFFIXES
 from steelyard.core.units import Output, Unit
 from steelyard.models.identity import Pinned, pin
-from steelyard.models.loading import ModelSpec
+from steelyard.models.loading import ModelSpec, empty_model
 from steelyard.tasks.mib import (
     check_outside,
     score_cells,
@@ -397,7 +397,7 @@ def _mismatches(valid: Sequence[ValidCell], protocol: str) -> Iterator[str]:
 def _pinned_model(cell: SubmittedCell, options: CausalSubmissionOptions) -> Pinned:
     name, wanted = str(cell.model.name), cell.shape
     spec = ModelSpec(name, cell.model.revision, options.device, options.dtype, "causal")
-    if not wanted.suits(shape := ModelShape.of(spec.check())):
+    if not wanted.suits(shape := cell_format.shape_of(empty_model(spec.check()))):
         raise SteelyardError(f"{cell.folder} is for a model with {wanted}; {name} has {shape}.")
     return pin(spec)
 
