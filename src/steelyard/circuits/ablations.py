@@ -17,12 +17,12 @@ from torch import Tensor
 
 from steelyard.circuits.engine.batch import Constants, Workload, ablated_losses, output_sums
 from steelyard.circuits.graph import Graph
-from steelyard.circuits.methods.learned import ResumableOptimiser
+from steelyard.circuits.methods.learned import ResumableOptimiser, as_one
 from steelyard.circuits.results import SublayerLoss
 from steelyard.core.errors import SteelyardError, first_line
 from steelyard.core.files import StrPath, as_path, read_bytes, write_atomically
 from steelyard.core.progress import Advance, track
-from steelyard.models.batching import BatchRunner
+from steelyard.models.batching import BatchRunner, Split
 from steelyard.models.tensor_files import load_pickle
 from steelyard.tasks.tokens import TokenPair
 
@@ -93,16 +93,26 @@ def _train(
     """Train one sublayer. Return its best vectors, and the loss before and after."""
     decoder, size = runner.decoder, runner.batch_size or _PROMPTS
     vectors = means.clone().requires_grad_()
-    optimiser = ResumableOptimiser(torch.optim.Adam([vectors], lr=1e-3), seed, runner.checkpoint)
+    adam = torch.optim.Adam([vectors], lr=1e-3)
+    optimiser = ResumableOptimiser(adam, seed, runner.checkpoint)
     places = np.random.default_rng(seed).permutation(len(prompts))[:_CHECKED_PROMPTS]
     checked = [prompts[i] for i in places]
 
+    def losses_on(part: list[Sequence[int]]) -> Tensor:
+        return ablated_losses(decoder, part, sublayer, vectors)
+
     @torch.no_grad()
     def check() -> Tensor:
-        parts = [checked[i : i + size] for i in range(0, len(checked), size)]
-        return torch.cat(
-            [ablated_losses(decoder, part, sublayer, vectors) for part in parts]
-        ).mean()
+        split: Split[Sequence[int]] = runner.consecutive(lambda prompt: 1, size)
+        return torch.cat(runner.accumulate(checked, losses_on, split, adam.zero_grad)).mean()
+
+    def backward(chosen: list[Sequence[int]]) -> None:
+        n_tokens = sum(len(prompt) - 1 for prompt in chosen)
+
+        def add_gradient(part: list[Sequence[int]]) -> None:
+            (losses_on(part).sum() / n_tokens).backward()
+
+        runner.accumulate(chosen, add_gradient, as_one, adam.zero_grad)
 
     notes = optimiser.notes
     if not notes:
@@ -110,8 +120,7 @@ def _train(
     advance(optimiser.done)
     while optimiser.done < steps and len(notes["losses"]) - notes["losses"].argmin() <= _PATIENCE:
         with optimiser.step() as generator:
-            chosen = [prompts[i] for i in torch.randperm(len(prompts), generator=generator)[:size]]
-            ablated_losses(decoder, chosen, sublayer, vectors).mean().backward()
+            backward([prompts[i] for i in torch.randperm(len(prompts), generator=generator)[:size]])
         if optimiser.done % _CHECK_EVERY == 0 or optimiser.done == steps:
             losses = torch.cat([notes["losses"], check()[None].cpu()])
             is_best = losses.argmin() == len(losses) - 1

@@ -2,9 +2,10 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +19,9 @@ from steelyard.core.errors import SteelyardError
 from steelyard.core.progress import track
 from steelyard.core.units import Checkpoint
 from steelyard.models.batching import batch_budget
+from steelyard.tasks.tokens import TokenPair
+
+R = TypeVar("R")
 
 
 class ResumableOptimiser:
@@ -71,43 +75,71 @@ class ResumableOptimiser:
 class Minibatches:
     """Splits the pairs into fixed random groups, and visits them in a new order each epoch.
 
-    A group's ablated run costs as much as a step does, so it is kept while memory allows.
+    A group's ablated run costs as much as a step does, so it is kept while memory allows. A group
+    that runs out of memory is run in parts.
     """
 
-    def __init__(self, problem: Problem, size: int) -> None:
+    def __init__(self, problem: Problem, size: int, adam: torch.optim.Optimizer) -> None:
         pairs = sorted(problem.pairs)  # so that the order of the rows plays no part
         order = np.random.default_rng(problem.seed).permutation(len(pairs))
         groups = np.array_split(order, math.ceil(len(pairs) / size))
         self._problem, self._groups = problem, [[pairs[i] for i in group] for group in groups]
-        self._kept: dict[int, MaskedModel] = {}
+        self._adam, self.pairs = adam, self._groups[0]
+        self._kept: dict[tuple[int, ...], MaskedModel] = {}
         self._room = batch_budget(problem.model)
 
-    def __getitem__(self, step: int) -> MaskedModel:
+    def turn_to(self, step: int) -> None:
+        """Make `pairs` the group of this step."""
         epoch, place = divmod(step, len(self._groups))
         order = np.random.default_rng([self._problem.seed, epoch]).permutation(len(self._groups))
-        index = int(order[place])
-        if index in self._kept:
-            return self._kept[index]
-        masked = self._problem.masked(self._groups[index])
-        if masked.n_bytes <= self._room:
-            self._kept[index], self._room = masked, self._room - masked.n_bytes
-        return masked
+        self.pairs = self._groups[order[place]]
+
+    def map(self, work: Callable[[MaskedModel, list[int]], R]) -> list[R]:
+        """Call `work` on each part of the group, with the places of its pairs in the group.
+
+        If memory runs out, the gradient is discarded and the group starts again in smaller parts.
+        """
+
+        def reset() -> None:
+            self._adam.zero_grad()
+            self._room = sum(masked.n_bytes for masked in self._kept.values()) // 2
+            self._kept.clear()
+
+        def run(places: list[int]) -> R:
+            return work(self._masked([self.pairs[i] for i in places]), places)
+
+        return self._problem.runner.accumulate(range(len(self.pairs)), run, as_one, reset)
+
+    def _masked(self, pairs: list[TokenPair]) -> MaskedModel:
+        key = tuple(pair.row for pair in pairs)
+        if key not in self._kept:
+            if self._room < 0:  # the latest was kept only in case its step needed it again
+                self._room += self._kept.popitem()[1].n_bytes
+            self._kept[key] = self._problem.masked(pairs)
+            self._room -= self._kept[key].n_bytes
+        return self._kept[key]
+
+
+def as_one(items: Sequence[object]) -> list[range]:
+    """Put all the items in one batch."""
+    return [range(len(items))]
 
 
 def train(
     problem: Problem,
     adam: torch.optim.Optimizer,
     batch_size: int,
-    backward: Callable[[int, MaskedModel, torch.Generator], None],
+    backward: Callable[[int, Minibatches, torch.Generator], None],
 ) -> None:
     """Run the problem's training steps. `backward` fills the gradient of each step."""
     runner = problem.runner
-    minibatches = Minibatches(problem, runner.batch_size or batch_size)
+    group = Minibatches(problem, runner.batch_size or batch_size, adam)
     optimiser = ResumableOptimiser(adam, problem.seed, runner.checkpoint)
     with track("Learning a mask", problem.steps - optimiser.done, show=runner.progress) as advance:
         for step in range(optimiser.done, problem.steps):
+            group.turn_to(step)
             with optimiser.step() as generator:
-                backward(step, minibatches[step], generator)
+                backward(step, group, generator)
             optimiser.keep()
             advance(1)
 
@@ -159,19 +191,26 @@ def mask(problem: Problem) -> Tensor:
     """
     real = problem.graph.real.to(problem.setup.decoder.device)
     recipe, is_cmd = RECIPES[problem.objective or "cpr"], problem.objective == "cmd"
-    start = _attribution(problem).to(real.device)[real]
+    start = _attribution(problem)[problem.graph.real]  # in float64, so ranked on the CPU
     ranks = (start.abs() if is_cmd else start).argsort(descending=True, stable=True).argsort() + 1
-    scores = (-recipe.trust * ranks.log()).requires_grad_()
+    scores = (-recipe.trust * ranks.log()).to(real.device).requires_grad_()
     adam = torch.optim.Adam([scores], betas=(0.9, 0.99))
 
-    def backward(step: int, masked: MaskedModel, generator: torch.Generator) -> None:
+    def backward(step: int, group: Minibatches, generator: torch.Generator) -> None:
         adam.param_groups[0]["lr"] = recipe.rate * min(1, 2 * (1 - step / problem.steps))
-        shares = draw_shares(recipe, masked.n_pairs, generator).to(real.device)
-        kept = keep_best(scores, (shares * len(scores)).clamp(1, len(scores) - 1), recipe)
-        lost = torch.rand(kept.shape, generator=generator) < recipe.dropout
-        kept = kept - kept.detach() * lost.to(real.device)
-        metric = masked(kept.new_zeros(len(kept), *real.shape).masked_scatter(real, kept))
-        (_distance(metric, masked) if is_cmd else -metric.mean()).backward()
+        n_pairs, n_edges = len(group.pairs), len(scores)
+        budgets = (draw_shares(recipe, n_pairs, generator) * n_edges).clamp(1, n_edges - 1)
+        lost = torch.rand(n_pairs, n_edges, generator=generator) < recipe.dropout
+        tolerance = _TOLERANCE * sum(group.map(_effect)) / n_pairs if is_cmd else 0
+
+        def add_gradient(masked: MaskedModel, places: list[int]) -> None:
+            kept = keep_best(scores, budgets[places].to(real.device), recipe)
+            kept = kept - kept.detach() * lost[places].to(real.device)
+            metric = masked(kept.new_zeros(len(kept), *real.shape).masked_scatter(real, kept))
+            losses = _distances(metric, masked, tolerance) if is_cmd else -metric
+            (losses.sum() / n_pairs).backward()
+
+        group.map(add_gradient)
 
     train(problem, adam, _MASK_PAIRS, backward)
     learned = scores.detach() - scores.detach().min()  # so that magnitude ranks as the sign does
@@ -209,10 +248,14 @@ def keep_best(scores: Tensor, budgets: Tensor, recipe: MaskRecipe) -> Tensor:
     return soft + (soft.round() - soft).detach() if recipe.binary else soft
 
 
-def _distance(metric: Tensor, masked: MaskedModel) -> Tensor:
+def _effect(masked: MaskedModel, places: list[int]) -> float:
+    """Sum how far ablating every edge moves each pair's metric."""
+    return float((masked.full - masked.empty).abs().sum())
+
+
+def _distances(metric: Tensor, masked: MaskedModel, tolerance: float) -> Tensor:
     """Compare with the full model pair by pair; matching only the mean would not generalise."""
-    tolerance = _TOLERANCE * float((masked.full - masked.empty).abs().mean())
-    return functional.smooth_l1_loss(metric, masked.full, beta=tolerance)
+    return functional.smooth_l1_loss(metric, masked.full, reduction="none", beta=tolerance)
 
 
 UGS_STEPS = 1900
@@ -232,11 +275,15 @@ def ugs(problem: Problem) -> Tensor:
     graph, device = problem.graph, problem.setup.decoder.device
     real, logits = graph.real.to(device), torch.ones(graph.shape, device=device, requires_grad=True)
 
-    def backward(step: int, masked: MaskedModel, generator: torch.Generator) -> None:
-        kept = logits.sigmoid() * real
-        uniform = torch.rand(masked.n_pairs, *graph.shape, generator=generator).to(device)
-        loss = _penalty(graph, kept) - masked(sample_mask(kept, uniform)).mean()
-        loss.backward()
+    def backward(step: int, group: Minibatches, generator: torch.Generator) -> None:
+        uniform = torch.rand(len(group.pairs), *graph.shape, generator=generator)
+
+        def add_gradient(masked: MaskedModel, places: list[int]) -> None:
+            sampled = sample_mask(logits.sigmoid() * real, uniform[places].to(device))
+            (-masked(sampled).sum() / len(uniform)).backward()
+
+        group.map(add_gradient)
+        _penalty(graph, logits.sigmoid() * real).backward()
         torch.nn.utils.clip_grad_norm_(logits, 5)
 
     train(problem, torch.optim.Adam([logits], lr=0.01, betas=(0.9, 0.995)), _UGS_PAIRS, backward)
