@@ -38,6 +38,17 @@ SHAPES: dict[str, dict[str, Any]] = {
         "vocab_size": 151_936,
         "tie_word_embeddings": True,
     },
+    "gemma2": {  # Gemma-2-2B
+        "model_type": "gemma2",
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "vocab_size": 256_000,
+        "tie_word_embeddings": True,
+    },
     "llama3": {  # Llama-3.1-8B
         "model_type": "llama",
         "num_hidden_layers": 32,
@@ -51,22 +62,23 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def random_model(shape: str, dtype: torch.dtype, device: torch.device) -> Any:
+def random_model(shape: str, dtype: torch.dtype, device: torch.device, **changes: int) -> Any:
+    """The weights are drawn on the device, in their dtype."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**SHAPES[shape])
+    config = transformers.AutoConfig.for_model(**SHAPES[shape] | changes)
     with device:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
 def word_pairs(n: int) -> list[Pair]:
-    vocabulary = {"<bos>": 0}
+    vocabulary = {"<unk>": 0, "<s>": 1, "</s>": 2}
 
     def ids(text: object) -> list[int]:
         words = re.findall(r"\w+|\S", str(text))
         return [vocabulary.setdefault(word, len(vocabulary)) for word in words]
 
     return [
-        Pair([0, *ids(p.clean)], [0, *ids(p.counterfactual)], *ids(p.correct), *ids(p.incorrect))
+        Pair([1, *ids(p.clean)], [1, *ids(p.counterfactual)], *ids(p.correct), *ids(p.incorrect))
         for p in steelyard.tasks.load("ioi", "starter")[:n]
     ]
 
@@ -78,33 +90,41 @@ def plain_pass(module: Any, pairs: list[Pair]) -> Job:
     return torch.no_grad()(partial(module, padded.clamp(min=0), attention_mask=padded >= 0))
 
 
-def seconds(job: Job, device: torch.device) -> float:
-    start = time.perf_counter()
-    job()
+def clock(device: torch.device) -> float:
+    """Read the time once the device has finished its work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-    return time.perf_counter() - start
+    elif device.type == "mps":
+        torch.mps.synchronize()
+    return time.perf_counter()
+
+
+def seconds(job: Job, device: torch.device) -> float:
+    start = clock(device)
+    job()
+    return clock(device) - start
 
 
 def bytes_in_use(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
-    release_freed_memory()
+    if device.type == "mps":
+        return torch.mps.current_allocated_memory()
     return psutil.Process().memory_info().rss
 
 
 def peak_bytes(job: Job, device: torch.device) -> int:
-    """Of a card's tensors, or else of the process, which is sampled every millisecond."""
+    """Of a card's tensors, or else of the process. Off CUDA it is sampled every millisecond."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         job()
         return torch.cuda.max_memory_allocated(device)
-    process, done = psutil.Process(), threading.Event()
+    done = threading.Event()
 
     def watch() -> int:
-        peak = 0
+        peak = bytes_in_use(device)
         while not done.wait(0.001):
-            peak = max(peak, process.memory_info().rss)
+            peak = max(peak, bytes_in_use(device))
         return peak
 
     release_freed_memory()
@@ -133,6 +153,7 @@ def main() -> None:
         word_pairs(args.pairs),
     )
     model = steelyard.load_model(module)
+    release_freed_memory()
     at_rest = bytes_in_use(device)
     options = {"progress": False}
     discover = partial(circuits.discover, model, pairs, "eap-ig-inputs", **options)

@@ -87,7 +87,7 @@ def simulated(**rules):
             mock.patch.object(torch.autograd, "_engine_run_backward", _backward_here),
             mock.patch.object(torch.UntypedStorage, "clone", _cloned),
             mock.patch.object(Tensor, "new_tensor", _new_tensor),
-            mock.patch.object(torch.accelerator, "empty_cache", lambda: None),
+            mock.patch.object(torch.accelerator, "empty_cache"),
         ):
             yield _active[-1]
     finally:

@@ -110,9 +110,9 @@ def discover(
         with run.resumable([*key, seed] if is_built_in else None) as runner:
             setup = run.setup(runner, own) if chosen.ablates else PatchSetup(runner.decoder)
             kept = run.tokens.kept
-            scores = chosen.score(
-                Problem(run.model, run.graph, kept, level, steps, objective, seed, setup, runner)
-            )
+            scores = Problem(
+                run.model, run.graph, kept, level, steps, objective, seed, setup, runner
+            ).scored_by(chosen.score)
         if is_built_in and not scores.isfinite().all():
             raise SteelyardError(
                 "The model gave gradients that are not finite. Try --dtype float32."

@@ -1,67 +1,105 @@
-"""The meta device holds no numbers, but like a GPU it refuses to mix with CPU tensors."""
+"""Every engine gives the CPU's results on simulated cards, also when their memory runs out."""
 
-from types import SimpleNamespace
+import gc
+from functools import cache
 
 import pytest
 import torch
 
-from steelyard.circuits import Graph, Problem
-from steelyard.circuits.engine.batch import Constants, PatchSetup
-from steelyard.circuits.engine.metrics import KL
-from steelyard.circuits.engine.patching import CircuitPlan, prepare, run_circuits
-from steelyard.circuits.methods.registry import METHODS
-from steelyard.models.families import FAMILIES
-from steelyard.tasks import Pairs
-from steelyard.tasks.tokens import tokenise
-from tests.support import tiny
+from steelyard import SteelyardError, circuits
+from tests.support import devices, engines
+
+pytestmark = pytest.mark.filterwarnings("ignore:CARD reports")  # about forking random states
+subject_of = cache(engines.Subject)
+ROUNDING = 1e-4
+# What a family's own parts can change: the passes over its weights, with and without a gradient.
+BY_FAMILY = ["exact", "eap, optimal", "own masks", "evaluate", "sweep", "continuations"]
 
 
-def problem_on_meta(model, level="edge", *, constants=False):
-    module = tiny.build(model.module.config.model_type).to("meta")
-    decoder, graph = FAMILIES[module.config.model_type](module), Graph.of(model)
-    vectors = torch.ones(graph.shape_at("neuron"))
-    setup = PatchSetup(
-        decoder, Constants.of_vectors(decoder, graph, vectors) if constants else None, KL
-    )
-    runner = SimpleNamespace(  # the real one copies each batch's result to the CPU
-        model=model,
-        batch_size=2,
-        sum=lambda _, items, work, split, cost: work([items[i] for i in split(items)[-1]], id),
-    )
-    pairs = tokenise(model, Pairs.of(tiny.pairs()[4:6])).kept
-    return Problem(model, graph, pairs, level, 2, None, 0, setup, runner)
+@pytest.fixture
+def cards():
+    with devices.simulated(float64=False) as found:
+        yield found
 
 
-@pytest.mark.parametrize("model", ["gpt2", "gemma2"], indirect=True)
-class TestEveryTensorFollowsTheModel:
-    @pytest.mark.parametrize(
-        ("method", "level"),
-        [
-            ("eap-ig-inputs", "edge"),
-            ("eap-ig-activations", "neuron"),
-            ("exact", "edge"),
-            ("exact", "neuron"),
-            ("information-flow-routes", "edge"),
-        ],
-    )
-    def test_in_discovery(self, model, method, level):
-        problem = problem_on_meta(model, level)
-        scores = METHODS[method].score(problem)
-        assert (scores.device.type, scores.shape) == ("meta", problem.graph.shape_at(level))
+def disagreeing(subject, model, names):
+    errors = {name: subject.error(name, model) for name in names}
+    return {name: error for name, error in errors.items() if not error < ROUNDING}
 
-    @pytest.mark.parametrize("constants", [False, True])
-    def test_in_circuits_and_masks(self, model, constants):
-        problem = problem_on_meta(model, constants=constants)
-        graph, generator = problem.graph, torch.Generator().manual_seed(0)
-        edges, neurons = (
-            torch.rand(graph.shape_at(level), generator=generator) < 0.5
-            for level in ("edge", "neuron")
-        )
-        plans = [
-            CircuitPlan.of(graph, edges),
-            CircuitPlan.of(graph, edges, neurons),
-            CircuitPlan.of(graph, graph.real),
-        ]
-        metric = run_circuits(prepare(problem.setup, problem.pairs), plans, lambda share: None)
-        assert (metric.device.type, metric.shape) == ("meta", (2, 3))
-        assert problem.masked(problem.pairs)(edges.float()).device.type == "meta"
+
+def test_the_cards_are_as_strict_as_real_ones(cards):
+    x, cpu = torch.ones(2, device=cards.first), torch.tensor([0, 1])
+    assert (x[cpu] + torch.tensor(1.0)).tolist() == [2, 2]
+    for mistake in (
+        lambda: x + x.to(cards.second),
+        lambda: x + cpu,
+        lambda: x.index_select(0, cpu),
+        lambda: cpu[x.long()],
+        lambda: torch.rand(2, device=cards.first, generator=torch.Generator()),
+        x.numpy,
+        x.double,
+    ):
+        with pytest.raises((RuntimeError, TypeError), match="card"):
+            mistake()
+
+
+def test_every_job_runs_on_a_model_that_is_spread_over_two_cards(cards):
+    # The activations are on the second card, so that a tensor on the default one is noticed too.
+    subject = subject_of("llama")
+    model = subject.on(cards.second, cards.first)
+    assert {weight.device for weight in model.module.parameters()} == {cards.first, cards.second}
+    assert disagreeing(subject, model, engines.JOBS) == {}
+
+
+@pytest.mark.parametrize(("family", "n_cards"), [("gpt2", 1), ("gemma2", 2), ("gpt_oss", 2)])
+def test_other_families_run_on_cards(cards, family, n_cards):
+    subject = subject_of(family)
+    model = subject.on(*[cards.second, cards.first][:n_cards])
+    assert disagreeing(subject, model, BY_FAMILY) == {}
+
+
+def test_a_small_fault_does_not_pass_for_rounding(cards):
+    subject, names = subject_of("llama"), ["eap", "evaluate", "continuations"]
+    model = subject.on(cards.first)
+    model.module.model.layers[1].mlp.down_proj.weight.data *= 1.01
+    assert list(disagreeing(subject, model, names)) == names
+
+
+def leave_room(cards, n_bytes):
+    gc.collect()
+    cards.memory = cards.used[0] + n_bytes
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("eap, mean", "information-flow-routes", "exact", "positions, exact", "evaluate"),
+        *("mask, cmd", "ugs", "train ablation", "own masks", "own traces", "accuracy"),
+    ],
+)
+def test_running_out_of_memory_changes_no_result(cards, name):
+    subject = subject_of("llama")
+    model = subject.on(cards.first)
+    gc.collect()
+    at_rest = cards.peak[0] = cards.used[0]
+    subject.run(name, model)
+    leave_room(cards, 0.6 * (cards.peak[0] - at_rest))
+    assert subject.error(name, model) < ROUNDING
+    assert cards.refusals
+
+
+@pytest.mark.parametrize("name", ["eap, mean", "exact", "ugs", "own traces", "accuracy"])
+def test_a_pair_that_cannot_fit_is_explained(cards, name):
+    subject = subject_of("llama")
+    model = subject.on(cards.first)
+    leave_room(cards, 3000)
+    with pytest.raises(SteelyardError, match=r"Not even one pair fits.*--dtype bfloat16"):
+        subject.run(name, model)
+
+
+def test_a_method_that_makes_its_own_batch_is_not_tried_again(cards):
+    subject = subject_of("llama")
+    model = subject.on(cards.first)
+    leave_room(cards, 3000)
+    with pytest.raises(SteelyardError, match="outside any batch"):
+        circuits.discover(model, subject.pairs, lambda problem: problem.masked(problem.pairs))

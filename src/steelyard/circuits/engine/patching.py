@@ -8,7 +8,7 @@ run. A node that reaches no key and no value is run on the reads only.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ from steelyard.circuits.graph import INPUT, LOGITS, Graph, Subgraph, prune
 from steelyard.circuits.options import Level
 from steelyard.core.progress import Advance
 from steelyard.models.attention import KeysValues
+from steelyard.models.batching import BatchRunner
 from steelyard.models.decoder import Site, no_tap
 from steelyard.models.layers import Norm, wide
 from steelyard.models.memory import scratch
@@ -339,9 +340,15 @@ class SingleAblations:
     """
 
     def __init__(
-        self, setup: PatchSetup, graph: Graph, level: Level, pair: TokenPair, advance: Advance
+        self,
+        setup: PatchSetup,
+        runner: BatchRunner,
+        graph: Graph,
+        level: Level,
+        pair: TokenPair,
+        advance: Advance,
     ) -> None:
-        self.graph, self.level, self.advance = graph, level, advance
+        self.runner, self.graph, self.level, self.advance = runner, graph, level, advance
         self.clean = CleanRun(setup, [pair], _CLEAN_SITES)
         self.batch, self.decoder = self.clean.batch, setup.decoder
         self.full = self.batch.metric(self.clean.residual)
@@ -392,21 +399,19 @@ class SingleAblations:
 
     def _drops(self, n: int, run: Callable[[_Copies, Tensor], Tensor], share: float) -> Tensor:
         """Measure the fall in the metric for n ablations, which `run` selects by number."""
-        drops = []
-        for copies, numbers in self._chunks(n):
-            drops.append(self.full - self.batch.metric(run(copies, numbers)))
-            self.advance(share * copies.n / n)
-        return torch.cat(drops)
+        copies_of = lru_cache(1)(partial(_Copies, self.batch))
 
-    def _chunks(self, n: int) -> Iterator[tuple[_Copies, Tensor]]:
-        rows = _CPU_ROWS if self.full.is_cpu else _GPU_ROWS
-        copies = None
-        for numbers in torch.arange(n, device=self.full.device).split(
-            -(-rows // self.batch.n_rows)
-        ):
-            if copies is None or copies.n != len(numbers):
-                copies = _Copies(self.batch, len(numbers))
-            yield copies, numbers
+        def work(numbers: list[int]) -> Tensor:
+            residuals = run(copies_of(len(numbers)), torch.tensor(numbers, device=self.full.device))
+            drops = self.full - self.batch.metric(residuals)
+            self.advance(share * len(numbers) / n)
+            return drops
+
+        def split(numbers: list[int]) -> list[list[int]]:
+            size = -(-(_CPU_ROWS if self.full.is_cpu else _GPU_ROWS) // self.batch.n_rows)
+            return [numbers[i : i + size] for i in range(0, n, size)]
+
+        return torch.cat(self.runner.accumulate(range(n), work, split, copies_of.cache_clear))
 
     def _into_heads(
         self, layer: int, site: Site, n_sources: int, copies: _Copies, numbers: Tensor

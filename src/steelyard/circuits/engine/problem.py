@@ -4,7 +4,7 @@ Under a mask, a receiver reads its residual in the empty circuit plus, for each 
 how far the source's output now is from its ablated output. Each pair can have a different mask.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -21,8 +21,17 @@ from steelyard.circuits.options import Level
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.models.batching import BatchRunner
 from steelyard.models.decoder import Model, Site
+from steelyard.models.memory import is_out_of_memory, not_even_one
 from steelyard.tasks.spans import PromptParts
 from steelyard.tasks.tokens import TokenPair
+
+
+@dataclass
+class _BatchSizes:
+    """The largest batch that a method has been given, and the most that it may be given."""
+
+    largest: int = 0
+    most: int | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,28 @@ class Problem:
     parts: PromptParts | None = field(default=None, repr=False)
     """If set, attribution scores each node at each part of the prompts. It then returns the means
     over the pairs of the scores and of their squares, [2, sources, parts]."""
+    _sizes: _BatchSizes = field(default_factory=_BatchSizes, repr=False)
+
+    def scored_by(self, method: Callable[["Problem"], Tensor]) -> Tensor:
+        """Call a method. If its batches run out of memory, call it again with half of each.
+
+        The loop over `batches` or `traces` is the method's own, so it cannot be resumed midway.
+        """
+        decoder, sizes = self.setup.decoder, self._sizes
+        while True:
+            try:
+                return method(self)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                if sizes.largest == 0:
+                    raise SteelyardError(
+                        f"The method ran out of memory on {decoder.device}, outside any batch that "
+                        "can be halved, as those of `problem.batches()` and `problem.traces()` can."
+                    ) from error
+                if sizes.largest == 1:
+                    raise not_even_one("pair", decoder.device, decoder.dtype) from None
+            sizes.largest, sizes.most = 0, sizes.largest // 2
 
     def load(self, gradient_passes: int = 0) -> Workload:
         """Describe the cost of work that makes so many gradient passes, for batch planning."""
@@ -70,8 +101,13 @@ class Problem:
             raise SteelyardError(f"Expected a `circuits.Rules`, not {quote(rules)}.")
         return self.setup._replace(decoder=rules.applied_to(self.setup.decoder))
 
-    def _split(self, load: Workload) -> list[list[TokenPair]]:
-        return [[self.pairs[i] for i in batch] for batch in load.split(self.runner)([*self.pairs])]
+    def _split(self, load: Workload) -> Iterator[list[TokenPair]]:
+        for batch in load.split(self.runner)([*self.pairs]):
+            size = self._sizes.most or len(batch)
+            for start in range(0, len(batch), size):
+                pairs = [self.pairs[i] for i in batch[start : start + size]]
+                self._sizes.largest = max(self._sizes.largest, len(pairs))
+                yield pairs
 
 
 _SITES: tuple[Site, ...] = ("attention_in", "z", "attention_out", "mlp_in", "mlp_out")

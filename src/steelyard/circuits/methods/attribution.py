@@ -190,7 +190,9 @@ def exact(problem: Problem) -> Tensor:
     @torch.no_grad()
     def work(units: Sequence[_Part], advance: Advance) -> Tensor:
         ((pair, part),) = units
-        ablations = SingleAblations(problem.setup, graph, problem.level, pair, advance)
+        ablations = SingleAblations(
+            problem.setup, problem.runner, graph, problem.level, pair, advance
+        )
         return ablations.edges_into(part) if is_edges else ablations.outputs_of(part)
 
     units = list(product(sorted(problem.pairs), range(n_parts)))
@@ -206,7 +208,7 @@ def exact_by_part(problem: Problem, nodes: Tensor) -> Tensor:
 
     @torch.no_grad()
     def work(pairs: Sequence[TokenPair], advance: Advance) -> Tensor:
-        ablations = SingleAblations(problem.setup, graph, "node", pairs[0], advance)
+        ablations = SingleAblations(problem.setup, problem.runner, graph, "node", pairs[0], advance)
         scores = ablations.full.new_zeros(graph.shape[0], len(parts.names))
         for sublayer, span in spans.items():
             scores[span] = ablations.outputs_at(sublayer, nodes[span], parts)
