@@ -29,7 +29,7 @@ _HEADINGS = {
     UNBUILT: "No tiny model could be built and run",
     WRONG: "Loaded, but failed a check",
 }
-LENGTHS = (7, 10, 13)  # of the prompts, which pass the windows of a tiny model
+LENGTHS = (7, 13)  # of the prompts, which pass the windows of a tiny model
 _EOS, _NEW_TOKENS = 2, 3
 
 

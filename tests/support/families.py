@@ -77,7 +77,7 @@ _ROTARY = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 
 _AWKWARD = {
     "bailing_hybrid": {"head_dim": 8},
     "bamba": {"attn_layer_indices": [1, 3]},
-    "blt": {"encoder_hash_byte_group_vocab": 20},
+    "blt": {"encoder_hash_byte_group_vocab": 20, "use_cache": False},
     "cohere_compass_text": _WINDOWED
     | {"rope_parameters": dict.fromkeys(_WINDOWED["layer_types"], _ROTARY)},
     "dbrx": {"attn_config": {"rope_theta": 100.0, "clip_qkv": 2.0}},

@@ -83,7 +83,10 @@ def _hook_nodes(module, change):
     def mlp(layer, x):
         return change(f"m{layer}", x + held.pop() if held else x)
 
-    yield module.get_input_embeddings().register_forward_hook(_on_output(partial(change, "input")))
+    # What BLOOM's embedding writes to the stream has been through a norm.
+    normed = getattr(module.base_model, "word_embeddings_layernorm", None)
+    embedding = normed or module.get_input_embeddings()
+    yield embedding.register_forward_hook(_on_output(partial(change, "input")))
     for index, layer in enumerate(layers_of(module)):
         yield _projection(layer).register_forward_pre_hook(partial(heads, index))
         *others, last = _mlp_outputs(layer)
