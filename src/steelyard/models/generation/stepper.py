@@ -25,9 +25,9 @@ from steelyard.models.memory import available_memory, is_out_of_memory
 from steelyard.models.trial import relative_error
 
 # The lengths of the trial's prompts, and how many tokens follow each. Much padding shows best.
-_TRIAL = ((3, 3), (18, 2), (8, 1))
+_TRIAL = ((3, 3), (14, 2), (8, 1))
 # Relative errors of the logits, in full and in half precision. Beyond the first a result is wrong.
-# Padding may have an effect too slight for that, so it is held to a multiple of the rounding.
+# Padding may have an effect too slight for that, so it is held to a multiple of lockstep's.
 _WRONG, _LEAST_ROUNDING = (0.01, 0.3), (5e-6, 0.005)
 _ROUNDINGS = 4
 # The states that `reorder_cache` misses: in RecurrentGemma's layers, and in the caches of MiniMax
@@ -136,12 +136,12 @@ class Stepper:
         else:
             raise SteelyardError(f"transformers cannot generate with this model: {failures[0]}")
         alone = [run[0] for run in runs if isinstance(run, list)]
-        rounding = _error(self._try(texts[:1], padded=False, cached=False), alone[:1])
-        slight = _ROUNDINGS * max(rounding if rounding <= wrong else 0, _LEAST_ROUNDING[is_half])
-        if _error(self._try(texts, padded=True, cached=cached), alone) <= min(slight, wrong):
-            return Abilities(cached, batches=True, pads=True)
-        in_lockstep = self._try(texts, padded=False, cached=cached)
-        return Abilities(cached, batches=_error(in_lockstep, alone) <= wrong, pads=False)
+        rounding = _error(self._try(texts, padded=False, cached=cached), alone)
+        if not rounding <= wrong:
+            return Abilities(cached, batches=False, pads=False)
+        slight = min(_ROUNDINGS * max(rounding, _LEAST_ROUNDING[is_half]), wrong)
+        pads = _error(self._try(texts, padded=True, cached=cached), alone) <= slight
+        return Abilities(cached, batches=True, pads=pads)
 
     def _try(self, texts: Sequence[tuple[Tokens, Tokens]], **way: bool) -> list[Tensor] | str:
         """Return each text's logits [tokens, vocabulary], or why the model could not run."""
