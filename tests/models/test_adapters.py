@@ -13,8 +13,11 @@ import torch
 import transformers
 
 from steelyard import SteelyardError, circuits, load_model
+from steelyard.circuits import matching
+from steelyard.core import redaction
 from steelyard.core.board import Entry, Offer
 from steelyard.core.files import standing_in
+from steelyard.core.result import Provenance
 from steelyard.models import ModelSpec, Packing, admission
 from steelyard.models.adapters import merged
 from steelyard.models.generation import LocalModel, Request
@@ -331,3 +334,12 @@ def test_a_submitted_adapter_gets_round_no_limit(publish, tmp_path, monkeypatch)
     assert refusal("lab/base", most=size - 1) == f"at most {size - 1:,} parameters"
     for base in (str(tmp_path / "base"), "base", "lab/secret"):
         assert "a public model on the hub" in refusal(base)
+
+
+def test_an_adapters_folder_is_not_taken_for_a_hub_id_because_of_its_base():
+    first, second = (
+        Provenance(model=f"runs/{name}", model_commit=f":{FIRST}", command="run", dtype="float32")
+        for name in "ab"
+    )
+    assert matching._model(first)[0] != matching._model(second)[0]
+    assert list(redaction._paths_in(first)) == ["runs/a"]

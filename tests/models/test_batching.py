@@ -145,3 +145,17 @@ def test_a_real_failure_to_allocate_halves_the_batch_and_other_errors_pass(llama
     assert run(lambda batch, _: torch.ones(2**55 if len(batch) > 3 else len(batch)).sum()) == 12
     with pytest.raises(RuntimeError, match="must match the size"):
         run(lambda batch, _: torch.ones(len(batch)) + torch.ones(5))
+
+
+def test_a_step_of_one_item_is_tried_again_after_the_reset_but_only_once(llama):
+    cache = ["in the way"]
+
+    def work(batch):
+        if cache:
+            raise torch.OutOfMemoryError
+        return batch
+
+    runner = BatchRunner(llama, 1)
+    with pytest.raises(SteelyardError, match="Not even one pair"):
+        runner.accumulate([7], work, in_order(runner), lambda: None)
+    assert runner.accumulate([7], work, in_order(runner), cache.clear) == [[7]]
