@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from steelyard import SteelyardError, load_model
-from steelyard.models.generation import LocalModel, Request, generate, scheduler
+from steelyard.models.generation import LocalModel, Request, fallback, generate, scheduler
 from steelyard.models.generation.stepper import Stepper
 from tests.support import families, talkers, tiny
 
@@ -59,6 +59,13 @@ def test_prompts_of_any_lengths_share_a_batch_and_get_their_own_text(family, pas
     assert texts(module, requests) == one_at_a_time(module, requests)
     assert max(passes) == 4  # a prompt of one token runs apart
     assert len(passes) <= 3 + 11
+
+
+def test_prompts_are_read_in_groups_and_then_answered_together(passes, monkeypatch):
+    monkeypatch.setattr(fallback, "_GROUP_TOKENS", (14, 14))
+    module, requests = families.build("jamba"), requests_of((3, 3), (7, 3), (7, 3))
+    assert texts(module, requests) == one_at_a_time(module, requests)
+    assert passes == [2, 1, 3, 3]
 
 
 def test_padding_is_not_used_where_it_changes_a_little(passes):

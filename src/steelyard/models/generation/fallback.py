@@ -16,6 +16,8 @@ from steelyard.models.memory import is_out_of_memory, not_even_one
 # On a CPU and on an accelerator: the most tokens in a batch's first pass, and how many tokens of a
 # prompt could be read in the time that one more step takes.
 _FIRST_TOKENS, _STEP_COST = (16_384, 65_536), (16, 256)
+# Reading fewer tokens at once needs less memory, and on a CPU it is faster too.
+_GROUP_TOKENS = (768, 16_384)
 _TYPICAL_REPLY = 128  # most replies end long before their limit
 
 
@@ -88,8 +90,7 @@ class TransformersEngine:
             try:
                 batch = self._next_batch(rows, most if self.abilities.batches else 1)
                 del rows[: len(batch)]
-                padded = self._pads(len(batch[0].context), max(row.room for row in batch))
-                yield from self._stepper.run(batch, padded=padded, cached=self.abilities.caches)
+                yield from self._run_batch(batch)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
@@ -97,6 +98,14 @@ class TransformersEngine:
                     raise not_even_one("request", device, self._dtype, scheduler.SHORTER) from None
                 most = len(batch) // 2
                 rows = sorted([*(row for row in batch if row.room), *rows], key=_order)
+
+    def _run_batch(self, batch: list[R]) -> Iterator[R]:
+        width, can = len(batch[0].context), self.abilities
+        padded = self._pads(width, max(row.room for row in batch))
+        group = max(_GROUP_TOKENS[self._stepper.device.type != "cpu"] // width, 1)
+        return self._stepper.run(
+            batch, padded=padded, cached=can.caches, group=group if can.joins else None
+        )
 
     def _next_batch(self, rows: list[R], most: int) -> list[R]:
         """Take the longest rows, until their unequal lengths would cost more than another batch."""
@@ -111,7 +120,7 @@ class TransformersEngine:
             cost = waste if self._pads(width, room) else max(waste, gap * _STEP_COST[is_fast])
             if count and (
                 cost > n_steps * _STEP_COST[is_fast]
-                or n_read > max(_FIRST_TOKENS[is_fast], width)
+                or (n_read > _FIRST_TOKENS[is_fast] and not self.abilities.joins)
                 or (count + 1) * (width + room) > self._n_entries
                 or len(context) <= self._steady < width  # LongRoPE reads these two differently
                 or (len(context) == 1 and n_read > 1)  # a recurrent model takes that for a step

@@ -83,6 +83,8 @@ class Abilities:
     caches: bool
     batches: bool
     pads: bool
+    joins: bool = False
+    """Whether a batch's prompts can be read in groups, whose caches are then put together."""
 
 
 class Stepper:
@@ -100,17 +102,21 @@ class Stepper:
         ]
         _pack_weights(module)
 
-    def run(self, rows: Sequence[R], *, padded: bool, cached: bool) -> Iterator[R]:
-        """Run the rows as one batch, and yield each as it finishes."""
+    def run(
+        self, rows: Sequence[R], *, padded: bool, cached: bool, group: int | None = None
+    ) -> Iterator[R]:
+        """Run the rows as one batch, and yield each as it finishes.
+
+        The first pass reads at most `group` prompts at once.
+        """
         texts = {row: list(row.context) for row in rows}
         width = (max if padded else min)(map(len, texts.values()))
         # Equal beginnings, such as a prompt's samples, are read once.
         starts: dict[Tokens, int] = {}
         places = {row: starts.setdefault(row.context[:width], len(starts)) for row in rows}
         unread = {row: text[width:][::-1] for row, text in texts.items()}
-        ids, state = self._begin(list(starts), width, cached)
+        ids, state, logits = self._read(list(starts), width, cached, group or len(starts))
         while places:
-            logits = self._forward(ids, state, is_first=ids.shape[1] == width)
             tokens = []
             for row, place in list(places.items()):
                 token = unread[row].pop() if unread[row] else row.take(logits[place])
@@ -124,6 +130,7 @@ class Stepper:
                     [self._keep(ids, state, [*places.values()]), ids.new_tensor(tokens)], 1
                 )
                 places = {row: place for place, row in enumerate(places)}
+                logits = self._forward(ids, state, is_first=False)
 
     def find_abilities(self, longest: int) -> Abilities:
         """Try the model on texts of at most `longest` tokens, alone and then together."""
@@ -141,9 +148,11 @@ class Stepper:
             return Abilities(cached, batches=False, pads=False)
         slight = min(_ROUNDINGS * max(rounding, _LEAST_ROUNDING[is_half]), wrong)
         pads = _error(self._try(texts, padded=True, cached=cached), alone) <= slight
-        return Abilities(cached, batches=True, pads=pads)
+        in_groups = self._try(texts, padded=pads, cached=cached, group=2)
+        joins = cached and not self._held and _error(in_groups, alone) <= slight
+        return Abilities(cached, batches=True, pads=pads, joins=joins)
 
-    def _try(self, texts: Sequence[tuple[Tokens, Tokens]], **way: bool) -> list[Tensor] | str:
+    def _try(self, texts: Sequence[tuple[Tokens, Tokens]], **way: Any) -> list[Tensor] | str:
         """Return each text's logits [tokens, vocabulary], or why the model could not run."""
         rows = [ForcedRow(*text) for text in texts]
         try:
@@ -163,6 +172,26 @@ class Stepper:
             for i, (length, n_more) in enumerate(_TRIAL)
         ]
         return [*texts, (texts[0][0], tokens[:2])]
+
+    @torch.inference_mode()
+    def _read(
+        self, starts: Sequence[Tokens], width: int, cached: bool, group: int
+    ) -> tuple[Tensor, dict[str, Any], Tensor]:
+        """Make the first pass, and return the tokens, the model's state and the logits."""
+        parts = []
+        for first in range(0, len(starts), group):
+            ids, state = self._begin(starts[first : first + group], width, cached)
+            logits = self._forward(ids, state, is_first=True).clone()
+            parts.append((ids, state, logits))
+        if len(parts) == 1:
+            return parts[0]
+        if any(len(start) < width for start in starts):
+            for ids, state, _ in parts:
+                if state.get("attention_mask") is None:  # this group has no padding
+                    state["attention_mask"] = ids.new_ones(len(ids), width + 1)
+        states = [state for _, state, _ in parts]
+        whole = {name: _joined([each[name] for each in states], -2) for name in states[0]}
+        return torch.cat([part[0] for part in parts]), whole, torch.cat([part[2] for part in parts])
 
     @torch.inference_mode()
     def _begin(
@@ -236,6 +265,20 @@ class _RwkvShift(Tensor):
 
     def __getitem__(self, index: Any) -> Tensor:
         return self.as_subclass(Tensor)[index][:, None]
+
+
+def _joined(parts: Sequence[Any], dim: int = 0) -> Any:
+    """Put the rows of like tensors together, or those of every tensor within like caches."""
+    first = parts[0]
+    if isinstance(first, Tensor):
+        return torch.cat(list(parts), dim) if first.dim() > 1 else first  # else it is a count
+    if isinstance(first, dict):
+        return {key: _joined([part[key] for part in parts]) for key in first}
+    if isinstance(first, list | tuple):
+        return type(first)(map(_joined, zip(*parts, strict=True)))
+    if hasattr(first, "reorder_cache"):
+        vars(first).update(_joined([vars(part) for part in parts]))
+    return first
 
 
 def _error(found: Sequence[Tensor] | str, wanted: Sequence[Tensor]) -> float:
