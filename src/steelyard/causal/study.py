@@ -421,7 +421,7 @@ class StudySetup:
         assert self.pinned is not None
         data = self.inputs.key()  # the rows are read here, and travel with the unit
         key = key and key | data | {"model": self.pinned.key}
-        reads = [*self.model.folders, *existing(self.inputs.experiment.coefficients), *reads]
+        reads = [*self.pinned.spec.folders, *existing(self.inputs.experiment.coefficients), *reads]
         return Unit(name, key, partial(self.run, work), reads=reads, device=self.pinned.device)
 
     def run(self, work: Callable[[Study], T], executor: Executor | None = None) -> T:

@@ -175,7 +175,7 @@ class HookedModel:
             tokens = torch.arange(3, 6, device=device)[None]
             logits = module(input_ids=tokens, use_cache=False, return_dict=True).logits
         ran = [members for members in lists if any(part in members for part, _ in calls)]
-        layers = max(ran, key=_n_bytes, default=[])
+        layers = max(ran, key=_n_bytes, default=nn.ModuleList())
         calls = [(part, y) for part, y in calls if part in layers]
         if not calls or [part for part, _ in calls] != list(dict.fromkeys(layers)):
             raise SteelyardError("it has no list of layers that run once each, one after another")

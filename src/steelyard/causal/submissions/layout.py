@@ -425,7 +425,7 @@ def _match_offered(layout: CausalLayout, offered: Sequence[OfferedCell]) -> None
             offer, model = found[0], models[found[0].model]
             with expecting("MIB's sites, on which a leaderboard ranks", folder):
                 check_mibs((entry.site for entry in cell.entries), "Train it again at those.")
-            if cell.manifest and not cell.shape.suits(model.shape):
+            if cell.manifest and not (model.shape and cell.shape.suits(model.shape)):
                 expected = f"the shape of {offer.label} ({model.shape})"
                 raise ProblemError(folder, expected, str(claimed.shape))
             if offer in taken:
