@@ -50,6 +50,16 @@ def test_flat_attention_does_not_hide_how_queries_turn(dtype):
     assert len(set(turns)) == 2
 
 
+def test_a_cap_that_the_model_ignores_is_ignored_in_half_precision_too():
+    caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+    decoder = load_model(families.build("gemma3", text_config=caps).bfloat16()).decoder
+    assert {decoder.logit_cap, *(block.attention.cap for block in decoder.blocks)} == {None}
+
+
+def test_of_two_close_rotary_embeddings_each_layer_gets_its_own():
+    assert_same_logits(families.build("granite_swa", layer_rope_theta=[1e6, 1.1e6] * 2))
+
+
 def clipping(attend):
     return lambda module, q, k, v, *more, **named: attend(
         module, q, k, v.clamp(-25, 25), *more, **named

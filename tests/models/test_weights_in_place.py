@@ -24,6 +24,8 @@ def address(tensor):
 def tensors_in(part):
     if isinstance(part, torch.Tensor):
         return [part]
+    if isinstance(part, torch.nn.Module):
+        return list(part.parameters())
     if is_dataclass(part):
         part = [getattr(part, field.name) for field in fields(part)]
     if not isinstance(part, list | tuple):

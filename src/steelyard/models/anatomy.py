@@ -89,6 +89,7 @@ class Body:
 
     module: Any
     layers: nn.ModuleList
+    d_model: int
     names: dict[nn.Module, str]
     """The path of every module of the whole model."""
 
@@ -99,16 +100,22 @@ class Body:
         stacks = [(o, c) for o in owners for c in o.children() if isinstance(c, nn.ModuleList)]
         if not isinstance(embedding, nn.Embedding) or not stacks:
             raise Unsupported("its layers, which are not one stack beside its token embedding")
-        return cls(*max(stacks, key=lambda stack: _size(stack[1])), names)
+        module, layers = max(stacks, key=lambda stack: _size(stack[1]))
+        return cls(module, layers, embedding.embedding_dim, names)
 
-    def require_known_norms(self) -> None:
-        """Refuse a norm around the layers that is neither the embedding's nor the last."""
+    def alike_layers(self) -> list["Layer"]:
+        """Find the parts of every layer, or refuse a body that makes no graph."""
+        layers = [Layer.of(self, layer) for layer in self.layers]
+        for layer in layers:
+            if layer.wiring != layers[0].wiring:
+                raise Unsupported(f"{self.called(layer.module)}, which is unlike the first")
         known = [part(self.module, role) for role in ("embedding_norm", "final_norm")]
         for child in self.module.children():
             if "Norm" in type(child).__name__ and child not in known:
                 raise Unsupported(self.called(child))
         if known[1] is None:
             raise Unsupported("its last layer, which no norm follows")
+        return layers
 
     def called(self, module: nn.Module) -> str:
         """Name a module for a message."""
@@ -193,11 +200,29 @@ class Layer:
             raise Unsupported(f"{body.called(layer)}, which has no plain attention")
         if not (found.mlps or found.mlp_matrices):
             raise Unsupported(f"{body.called(layer)}, which has no MLP")
+        rows = [len(linear_of(module).weight) / found.d_head for module in projections]
+        if found.n_kv_heads < 1 or rows[1:] not in ([], [found.n_kv_heads] * 2):
+            raise Unsupported(f"{body.called(attention)}, whose q, k and v differ in width")
         return found
 
     @property
     def d_head(self) -> int:
         return getattr(self.attention, "head_dim", None) or self.attention.head_size
+
+    @property
+    def n_heads(self) -> int:
+        return linear_of(self.out).weight.shape[1] // self.d_head
+
+    @property
+    def n_kv_heads(self) -> int:
+        n_rows = sum(len(linear_of(module).weight) for module in self.projections)
+        return (n_rows // self.d_head - self.n_heads) // 2
+
+    @property
+    def wiring(self) -> tuple[object, ...]:
+        """What the engines take to be the same in every layer."""
+        has_post_norm = self.norms["attention_post_norm"] is not None
+        return self.n_heads, self.n_kv_heads, self.d_head, self.is_parallel, has_post_norm
 
     @property
     def is_parallel(self) -> bool:

@@ -6,7 +6,7 @@ that we know is put to a `Trial`. What neither can tell is in `ODDITIES`.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -28,9 +28,18 @@ from steelyard.models.anatomy import (
 from steelyard.models.attention import Attention, Rotary
 from steelyard.models.copies import home_device, working_copy
 from steelyard.models.decoder import Block, Decoder
-from steelyard.models.layers import MLP, JointProjection, Norm, OwnMLP, Projection, finished, wide
+from steelyard.models.layers import (
+    MLP,
+    JointProjection,
+    Norm,
+    OwnMLP,
+    Projection,
+    finished,
+    soft_cap,
+    wide,
+)
 from steelyard.models.memory import is_out_of_memory
-from steelyard.models.trial import Trial, agree
+from steelyard.models.trial import Trial, closest
 
 Family = Callable[[Any], Decoder]
 """A function that makes the Decoder of a transformers model with a language-modelling head."""
@@ -58,8 +67,6 @@ class Oddities:
     """The layout of a fused projection, if it is neither one group nor one for each key."""
     window: Callable[[Any], int | None] | None = None
     """Gives the window of an attention module that does not use the config's `sliding_window`."""
-    logit_scale: Callable[[Any], float] | None = None
-    """Gives the factor on the logits, from the config."""
 
 
 ODDITIES = {
@@ -67,7 +74,6 @@ ODDITIES = {
     "gpt_neo": Oddities(
         window=lambda a: a.config.window_size if a.attention_type == "local" else None
     ),
-    "hyperclovax": Oddities(logit_scale=lambda config: config.logits_scaling),
 }
 
 
@@ -78,32 +84,7 @@ def llama(model: Any) -> Decoder:
     Raises:
         Unsupported: with the part that we cannot follow.
     """
-    model = working_copy(model)
-    reader, embedding = _Reader(model), model.get_input_embeddings()
-    body, config = reader.body.module, reader.config
-    reader.body.require_known_norms()
-    positions = part(body, "positions")
-    if positions is not None:  # sinusoids may be a buffer, and OPT's table begins with spare rows
-        table = getattr(positions, "weights" if hasattr(positions, "weights") else "weight")
-        positions = table.detach()[getattr(positions, "offset", 0) :].to(reader.home)
-    scales = [(embedding, "embed_scale"), (body, "embed_scale"), (body, "embedding_multiplier")]
-    if reader.oddities.logit_scale:
-        logit_scale = reader.oddities.logit_scale(config)
-    else:
-        logit_scale = getattr(model, "logit_scale", 1) / (setting(config, "logits_scaling") or 1)
-    return Decoder(
-        embedding=embedding.weight.detach(),
-        embedding_scale=next((_number(getattr(*at)) for at in scales if hasattr(*at)), 1.0),
-        embedding_norm=reader.norm(part(body, "embedding_norm")),
-        position_embedding=positions,
-        blocks=reader.blocks(),
-        final_norm=reader.body.norm(part(body, "final_norm"), reader.d_model, reader.home),
-        unembedding=linear_of(model.get_output_embeddings()),
-        logit_scale=logit_scale,
-        logit_cap=setting(config, "final_logit_softcapping"),
-        max_length=reader.max_length,
-        parallel=reader.layers[0].is_parallel,
-    )
+    return _Reader(working_copy(model)).decoder()
 
 
 def _plugged(name: str, value: Any) -> Family:
@@ -149,56 +130,66 @@ class _Form(NamedTuple):
 
 
 class _Reader:
-    """Turns one model's layers into blocks."""
+    """Turns one model into a Decoder. On the meta device there is no trial, so only shapes hold."""
 
     def __init__(self, model: Any) -> None:
         self.model, self.body, self.home = model, Body.of(model), home_device(model)
-        self.layers = [Layer.of(self.body, layer) for layer in self.body.layers]
-        self.config, self.d_model = (
-            self.body.module.config,
-            model.get_input_embeddings().embedding_dim,
-        )
+        self.layers, self.config = self.body.alike_layers(), self.body.module.config
         self.oddities = ODDITIES.get(self.config.model_type, Oddities())
         self.max_length = steady_length(self.config)
-        self._rotaries = cache(self._rotary_forms)  # layers that share angles compute them once
+        self.trial = None if self.home.type == "meta" else Trial(model, self.max_length, self.home)
+        self._angles: dict[object, Any] = {}  # layers that share angles compute them once
 
-    def blocks(self) -> list[Block]:
-        """Read every layer. On the meta device there is no trial, so only their shapes hold."""
-        shapes = [self._shape(layer) for layer in self.layers]
-        for layer, shape in zip(self.layers, shapes, strict=True):
-            if shape != shapes[0]:
-                raise Unsupported(f"{self.body.called(layer.module)}, which is unlike the first")
-        trial = None if self.home.type == "meta" else Trial(self.model, self.max_length, self.home)
-        return [self._block(index, trial) for index in range(len(self.layers))]
-
-    def norm(self, module: Any, width: int | None = None) -> Norm | None:
-        return None if module is None else self.body.norm(module, width or self.d_model, self.home)
-
-    def _shape(self, layer: Layer) -> tuple[int, int, bool, bool]:
-        """Return the numbers of query and key heads, and the layer's wiring."""
-        out, rows = (
-            linear_of(layer.out).weight,
-            [len(linear_of(m).weight) for m in layer.projections],
+    def decoder(self) -> Decoder:
+        body, embedding = self.body.module, self.model.get_input_embeddings()
+        if (positions := part(body, "positions")) is not None:
+            # Sinusoids may be a buffer, and OPT's table begins with spare rows.
+            table = positions.weights if hasattr(positions, "weights") else positions.weight
+            positions = table.detach()[getattr(positions, "offset", 0) :].to(self.home)
+        places = [(embedding, "embed_scale"), (body, "embed_scale"), (body, "embedding_multiplier")]
+        scale = next((getattr(*place) for place in places if hasattr(*place)), 1.0)
+        blocks = [self._block(index, layer) for index, layer in enumerate(self.layers)]
+        logit_scale, logit_cap = self._logit_form()
+        return Decoder(
+            embedding=embedding.weight.detach(),
+            embedding_scale=float(scale) if self.trial else 1.0,
+            embedding_norm=self._norm(part(body, "embedding_norm")),
+            position_embedding=positions,
+            blocks=blocks,
+            final_norm=self.body.norm(part(body, "final_norm"), self.body.d_model, self.home),
+            unembedding=linear_of(self.model.get_output_embeddings()),
+            logit_scale=logit_scale,
+            logit_cap=logit_cap,
+            max_length=self.max_length,
+            parallel=self.layers[0].is_parallel,
         )
-        n_heads, kv_rows = out.shape[1] // layer.d_head, (sum(rows) - out.shape[1]) // 2
-        n_kv = kv_rows // layer.d_head
-        fits = len(rows) == 1 or rows == [out.shape[1], kv_rows, kv_rows]
-        if not fits or n_kv < 1 or n_heads % n_kv or len(out) != self.d_model:
-            raise Unsupported(f"{self.body.called(layer.attention)}, whose widths do not agree")
-        return n_heads, n_kv, layer.is_parallel, layer.norms["attention_post_norm"] is not None
 
-    def _block(self, index: int, trial: Trial | None) -> Block:
-        layer, (n_heads, *_) = self.layers[index], self._shape(self.layers[index])
-        forms = (f for f in self._forms(index) if trial is None or self._passes(index, f, trial))
-        if (form := next(forms, None)) is None:
-            raise Unsupported(f"what {self.body.called(layer.attention)} does with q, k and v")
+    def _norm(self, module: Any, width: int | None = None) -> Norm | None:
+        width = width or self.body.d_model
+        return None if module is None else self.body.norm(module, width, self.home)
+
+    def _logit_form(self) -> tuple[float, float | None]:
+        """Find the factor on the logits and their soft cap. Granite divides by its setting."""
+        if self.trial is None:
+            return 1.0, None
+        scale = setting(self.config, "logit_scale") or setting(self.config, "logits_scaling") or 1.0
+        forms = product(
+            [scale, 1 / scale, 1.0], [setting(self.config, "final_logit_softcapping"), None]
+        )
+        wanted, given = self.trial.logits()
+        if form := closest(forms, lambda form: soft_cap(given * form[0], form[1]), wanted):
+            return form
+        raise Unsupported("what it does to its logits")
+
+    def _block(self, index: int, layer: Layer) -> Block:
+        form = self._attention_form(index, layer)
         qkv = [Projection.of(linear_of(module), layer.d_head) for module in layer.projections]
-        whole, split = qkv[0], partial(form.fusion.split, n_heads=n_heads)
+        whole, split = qkv[0], partial(form.fusion.split, n_heads=layer.n_heads)
         if is_fused := len(qkv) == 1:
             biases = [None] * 3 if whole.bias is None else split(whole.bias)
             qkv = list(map(Projection, split(whole.weight), biases))
         q, k, v = form.projections(qkv)
-        norms: dict[str, Any] = {role: self.norm(norm) for role, norm in layer.norms.items()}
+        norms: dict[str, Any] = {role: self._norm(norm) for role, norm in layer.norms.items()}
         block = Block(
             q=q,
             k=k,
@@ -206,74 +197,91 @@ class _Reader:
             fused_qkv=(lambda x: form.finish(split(whole(x)))) if is_fused else None,
             attention=form.attention,
             out=linear_of(layer.out),
-            mlp=self._mlp(index, trial),
+            mlp=self._mlp(index, layer),
             **norms,
         )
         return _scaled(block, getattr(layer.module, "residual_multiplier", 1.0))
 
-    def _passes(self, index: int, form: _Form, trial: Trial) -> bool:
-        """Tell whether a form of attention gives what the layer's own did in the trial."""
-        (wanted, given), d_head = trial.attention(index), self.layers[index].d_head
-        qkv = [x.unflatten(1, (-1, d_head)).transpose(0, 1) for x in given]
-        if len(qkv) == 1:
-            qkv = form.fusion.split(qkv[0], wanted.shape[1] // d_head)
-        attention, (q, k, v) = form.attention, form.finish(qkv)
-        if self.oddities.window is None:
-            attention = replace(attention, window=trial.window(attention.window))
-        z = trial.context().attend(attention, q, k, v, None)
-        return agree(z.transpose(0, 1).flatten(1), wanted)
+    def _attention_form(self, index: int, layer: Layer) -> _Form:
+        """Find the form of attention that gives what the layer's own did in the trial."""
+        if (trial := self.trial) is None:
+            return next(self._forms(index, layer))[0]
+        wanted, given = trial.attention(index)
+        heads = [x.unflatten(1, (-1, layer.d_head)).transpose(0, 1) for x in given]
 
-    def _forms(self, index: int) -> Iterator[_Form]:
-        """Yield each form that a layer's attention could have, the commonest first."""
-        layer, config, odd = self.layers[index], self.config, self.oddities
-        module, (n_heads, n_kv, *_) = layer.attention, self._shape(layer)
-        norms = [self.norm(part(module, f"{letter}_norm"), layer.d_head) for letter in "qk"]
+        def attend(form: _Form) -> Tensor:
+            attention = form.attention
+            if self.oddities.window is None:
+                attention = replace(attention, window=trial.window(attention.window))
+            qkv = form.fusion.split(heads[0], layer.n_heads) if len(heads) == 1 else heads
+            q, k, v = form.finish(qkv)
+            return trial.context().attend(attention, q, k, v, None).transpose(0, 1).flatten(1)
+
+        for rivals in self._forms(index, layer):
+            if form := closest(rivals, attend, wanted):
+                return form
+        raise Unsupported(f"what {self.body.called(layer.attention)} does with q, k and v")
+
+    def _forms(self, index: int, layer: Layer) -> Iterator[list[_Form]]:
+        """Yield the forms that a layer's attention could have, the commonest first.
+
+        Those that differ only in a cap or in their angles come together, since they can be close.
+        """
+        module, config, odd = layer.attention, self.config, self.oddities
+        norms = [self._norm(part(module, f"{letter}_norm"), layer.d_head) for letter in "qk"]
         # A norm that is the same for each head is part of attention, and any other of a projection.
         alike = [n if n and n.weight.shape == (layer.d_head,) else None for n in norms]
         joint = [None if same else norm for norm, same in zip(norms, alike, strict=True)]
         sinks = module.sinks.detach().to(self.home) if hasattr(module, "sinks") else None
         plain = Attention(layer.d_head**-0.5, q_norm=alike[0], k_norm=alike[1], sinks=sinks)
 
-        kind = config.layer_types[index] if getattr(config, "layer_types", None) else None
-        rotaries = [
-            r for own in self.body.rotary_modules(module) for r in self._rotaries(own, kind)
-        ]
-        scale = getattr(module, "scaling", None) or getattr(module, "softmax_scale", plain.scale)
-        window = getattr(config, "sliding_window", None) or None
-        choices: dict[str, list[Any]] = {
-            "scale": [scale, 1.0],
-            "slopes": [None, _alibi_slopes(n_heads).to(self.home)],
-            "norms_last": [False, any(alike)],
-            "cap": [setting(config, "attn_logit_softcapping"), None],
-            "rotary": [*rotaries, None],
-            "window": [odd.window(module)] if odd.window else [window, None],
-        }
-        clips = [getattr(module, "clip_qkv", None) or setting(config, "clip_qkv"), None]
-        fusions = [odd.fusion or Fusion(), Fusion(n_kv if len(layer.projections) == 1 else 1)]
-        for *chosen, clip, fusion in product(
-            *map(dict.fromkeys, [*choices.values(), clips, fusions])
+        own_scale = getattr(module, "scaling", None) or getattr(module, "softmax_scale", None)
+        own_window = getattr(config, "sliding_window", None) or None
+        close = _choices([setting(config, "attn_logit_softcapping"), None], self._rotaries(index))
+        for scale, slopes, norms_last, window, clip, fusion in _choices(
+            [own_scale or plain.scale, 1.0],
+            [None, _alibi_slopes(layer.n_heads).to(self.home)],
+            [False, any(alike)],
+            [odd.window(module)] if odd.window else [own_window, None],
+            [getattr(module, "clip_qkv", None) or setting(config, "clip_qkv"), None],
+            [
+                odd.fusion or Fusion(),
+                Fusion(layer.n_kv_heads if len(layer.projections) == 1 else 1),
+            ],
         ):
-            attention = replace(plain, **dict(zip(choices, chosen, strict=True)))
-            yield _Form(attention, fusion, [*joint, None], clip)
+            rest = replace(plain, scale=scale, slopes=slopes, norms_last=norms_last, window=window)
+            yield [
+                _Form(replace(rest, cap=cap, rotary=rotary), fusion, [*joint, None], clip)
+                for cap, rotary in close
+            ]
 
-    def _rotary_forms(self, module: Any, layer_type: str | None) -> list[Rotary]:
-        angles = angles_of(module, layer_type, self.home)
-        return [Rotary(angles), Rotary(angles, interleaved=True)]
+    def _rotaries(self, index: int) -> list[Rotary | None]:
+        """List the rotary embeddings that a layer could have. Gemma 3's depend on its type."""
+        kinds, found = getattr(self.config, "layer_types", None), list[Rotary | None]([None])
+        for module in self.body.rotary_modules(self.layers[index].attention):
+            key = module, kinds[index] if kinds else None
+            angles = self._angles.setdefault(key, angles_of(*key, self.home))
+            found += [Rotary(angles), Rotary(angles, interleaved=True)]
+        return found
 
-    def _mlp(self, index: int, trial: Trial | None) -> MLP | OwnMLP:
+    def _mlp(self, index: int, layer: Layer) -> MLP | OwnMLP:
         """Read the MLP as a plain one if it proves to be that, and else leave it to the model."""
-        layer = self.layers[index]
         if mlp := layer.plain_mlp():
-            if trial is None:
+            if self.trial is None:
                 return mlp
-            wanted, up, *gate = (x.to(mlp.up.weight.device) for x in trial.mlp(index))
+            wanted, up, *gate = (x.to(mlp.up.weight.device) for x in self.trial.mlp(index))
             if mlp.gate and not gate:
                 *gate, up = up.chunk(2, dim=1)
-            if agree(mlp.neurons(up, gate[0] if gate else None), wanted):
+            if closest([mlp], lambda mlp: mlp.neurons(up, *gate), wanted):
                 return mlp
         if not layer.mlps:
             raise Unsupported(f"the MLP of {self.body.called(layer.module)}")
         return layer.own_mlp(self.config)
+
+
+def _choices(*options: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """List each distinct way to choose one of each kind of option."""
+    return list(product(*map(dict.fromkeys, options)))
 
 
 def _scaled(block: Block, scale: float) -> Block:
@@ -292,7 +300,3 @@ def _alibi_slopes(n_heads: int) -> Tensor:
     n_even = 2 ** (n_heads.bit_length() - 1)
     steps = [*range(1, n_even + 1), *(i + 0.5 for i in range(n_heads - n_even))]
     return torch.tensor([2 ** (-8 * step / n_even) for step in steps], dtype=torch.float32)
-
-
-def _number(value: float | Tensor) -> float:
-    return 1.0 if isinstance(value, Tensor) and value.is_meta else float(value)

@@ -360,7 +360,7 @@ class MLP:
         neurons = self.neurons(self.up(there), self.gate(there) if self.gate else None)
         return self.down(neurons).to(x.device)
 
-    def neurons(self, up: Tensor, gate: Tensor | None) -> Tensor:
+    def neurons(self, up: Tensor, gate: Tensor | None = None) -> Tensor:
         """Compute the hidden activations from the first products, all [rows, width]."""
         return self.activation(up) if gate is None else self.product(self.activation(gate), up)
 

@@ -7,31 +7,36 @@ short prompt lacks: far positions, huge activations and a window that is passed.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from steelyard.models.anatomy import Body, Layer, linear_of
+from steelyard.models.anatomy import Body, linear_of
 from steelyard.models.attention import Context, Packing
 from steelyard.models.copies import moved, use_eager_attention, working_copy
 from steelyard.models.layers import wide
 
 _TOKENS, _HUGE_TOKENS, _HUGE = 16, 2, 20
-_WINDOW = 5
+_WINDOW, _LOGITS = 5, 32
 _TOLERANCE = 3e-4
+
+T = TypeVar("T")
 
 
 class Trial:
     """What each matrix of a model's layers was made to give, and what it was given."""
 
     def __init__(self, model: Any, max_length: int, home: torch.device) -> None:
-        body = Body.of(working_copy(model))
-        self._layers = [Layer.of(body, layer) for layer in body.layers]
+        model = working_copy(model)
+        body, self._head = Body.of(model), model.get_output_embeddings()
+        self._layers = body.alike_layers()
         self._given: dict[nn.Module, Tensor] = {}  # [tokens, width]
         self._generator = torch.Generator().manual_seed(0)
+        use_eager_attention(model)
         self._prepare(body)
 
         n_tokens = min(_TOKENS, max_length)
@@ -41,7 +46,8 @@ class Trial:
         if "position_ids" in inspect.signature(body.module.forward).parameters:
             positions = positions + (max_length - n_tokens)
             inputs["position_ids"] = positions[None]
-        body.module(**inputs, use_cache=False)
+        with self._without_products():
+            self._logits = model(**inputs, use_cache=False).logits[0].to(home)
         self._given = moved(self._given, home)
         rows = torch.arange(n_tokens, device=home)
         self._packing = Packing(tokens[0], positions, rows[None], rows, positions[:1])
@@ -63,9 +69,12 @@ class Trial:
         """Return a plain MLP's hidden activations, and the results of its up and any gate."""
         return [self._given[module] for module in self._layers[index].mlp_matrices]
 
+    def logits(self) -> tuple[Tensor, Tensor]:
+        """Return the logits, and the result of the unembedding that they were made from."""
+        return self._logits, self._given[self._head]
+
     def _prepare(self, body: Body) -> None:
         config = body.module.config
-        use_eager_attention(body.module)
         if window := getattr(config, "sliding_window", None):
             config.sliding_window = self.window(window)
         own = {part for layer in self._layers if not layer.mlp_matrices for part in layer.mlps}
@@ -76,18 +85,30 @@ class Trial:
         body.module.get_input_embeddings().register_forward_hook(
             lambda _, __, x: x.to(wide(x.dtype))
         )
+
+    @contextmanager
+    def _without_products(self) -> Iterator[None]:
+        """Make the matrices that read the residual give random numbers, and those that write, 0."""
+        stand_ins = {self._head: self._draw}
         for layer in self._layers:
-            closing, opening = [layer.out, *layer.mlp_matrices[:1]], layer.mlp_matrices[1:]
-            for module in (*closing, *layer.projections, *opening):
-                module._forward_pre_hooks.clear()
-                module._forward_hooks.clear()
-                module.forward = partial(self._record if module in closing else self._draw, module)
+            stand_ins |= dict.fromkeys([*layer.projections, *layer.mlp_matrices[1:]], self._draw)
+            stand_ins |= dict.fromkeys([layer.out, *layer.mlp_matrices[:1]], self._record)
+        for module, stand_in in stand_ins.items():
+            module._forward_pre_hooks.clear()
+            module._forward_hooks.clear()
+            module.forward = partial(stand_in, module)
+        try:
+            yield
+        finally:
+            for module in stand_ins:
+                del module.forward  # a cycle would keep the weights after the model is gone
 
     def _draw(self, module: nn.Module, x: Tensor) -> Tensor:
-        shape = (x.shape[:-1].numel(), len(linear_of(module).weight))
+        width = _LOGITS if module is self._head else len(linear_of(module).weight)
+        shape = (x.shape[:-1].numel(), width)
         drawn = torch.randn(shape, generator=self._generator, device="cpu", dtype=torch.float32)
         drawn[-_HUGE_TOKENS:] *= _HUGE
-        self._given[module] = drawn.to(x)
+        self._given[module] = drawn.to(x.device, wide(x.dtype))
         return self._given[module].view(*x.shape[:-1], -1).clone()
 
     def _record(self, module: nn.Module, x: Tensor) -> Tensor:
@@ -108,9 +129,11 @@ def _widen(module: nn.Module, apart: set[nn.Module]) -> None:
         _widen(child, apart)
 
 
-def agree(ours: Tensor, theirs: Tensor) -> bool:
-    """Tell whether two results of the trial [tokens, width] differ by rounding alone."""
-    return ours.shape == theirs.shape and relative_error(ours, theirs) <= _TOLERANCE
+def closest(rivals: Iterable[T], result: Callable[[T], Tensor], wanted: Tensor) -> T | None:
+    """Pick the rival whose result [tokens, width] is nearest; None if rounding explains none."""
+    errors = [(relative_error(result(rival), wanted), rival) for rival in rivals]
+    near = [pair for pair in errors if pair[0] <= _TOLERANCE]
+    return min(near, key=lambda pair: pair[0])[1] if near else None
 
 
 def relative_error(ours: Tensor, theirs: Tensor) -> float:
