@@ -137,6 +137,14 @@ def test_parallel_streams_are_one_vector(kind):
         assert logit == pytest.approx(wanted.item(), abs=1e-3)
 
 
+def test_a_layer_that_text_skips_passes_the_stream_on():
+    model = behind_hooks(families.build("mllama", text_config={"cross_attention_layers": [1]}))
+    sites, pairs = [Site(0, "early"), Site(1, "early")], token_pairs()[:2]
+    found = generated(model, PatchPlan([{}, *({s: Intervention(s)} for s in sites)], 4), pairs)
+    assert torch.equal(found[:, 1], found[:, 2])
+    assert not torch.equal(found[:, 0], found[:, 2])
+
+
 def test_a_model_whose_stream_hooks_do_not_reach_is_refused():
     def refusal(module):
         with pytest.raises(SteelyardError, match=r"^No graph\. Nor can") as caught:

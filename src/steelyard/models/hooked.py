@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any, Self
 
 import torch
@@ -45,6 +46,7 @@ class HookedModel:
     """A sentence that names the part that our decoder cannot follow."""
     module: Any = field(repr=False)
     layers: Sequence[nn.Module] = field(repr=False)
+    """What gives each layer's output. For a layer that text skips, that is the one before it."""
     d_model: int
     vocabulary: int
     max_length: int
@@ -174,10 +176,13 @@ class HookedModel:
                 )
             tokens = torch.arange(3, 6, device=device)[None]
             logits = module(input_ids=tokens, use_cache=False, return_dict=True).logits
-        ran = [members for members in lists if any(part in members for part, _ in calls)]
+        called = {part for part, _ in calls}
+        ran = [members for members in lists if called.intersection(members)]
         layers = max(ran, key=_n_bytes, default=nn.ModuleList())
         calls = [(part, y) for part, y in calls if part in layers]
-        if not calls or [part for part, _ in calls] != list(dict.fromkeys(layers)):
+        in_order = [part for part in layers if part in called]
+        is_once = [part for part, _ in calls] == in_order == list(dict.fromkeys(in_order))
+        if not calls or not is_once or layers[0] not in called:
             raise SteelyardError("it has no list of layers that run once each, one after another")
         shape, *others = {(y if isinstance(y, Tensor) else y[0]).shape for _, y in calls}
         axes = [axis for axis in range(len(shape) - 2) if shape[axis : axis + 2] == tokens.shape]
@@ -187,7 +192,7 @@ class HookedModel:
         return cls(
             reason,
             module,
-            list(layers),
+            list(accumulate(layers, lambda before, part: part if part in called else before)),
             d_model=shape.numel() // tokens.numel(),
             vocabulary=logits.shape[-1],
             max_length=steady_length(module.config.get_text_config(decoder=True)),
