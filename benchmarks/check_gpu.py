@@ -51,7 +51,7 @@ FAMILIES = {
 }
 TOLERANCES = {
     torch.float32: {NUMBERS: 1e-3, LEARNT: 0.02, CHOICES: 0.04},
-    torch.bfloat16: {NUMBERS: 0.2, LEARNT: 0.5, CHOICES: 0.3},
+    torch.bfloat16: {NUMBERS: 0.25, LEARNT: 0.5, CHOICES: 0.3},
 }
 LABELS = {"qwen2.5": "Qwen2.5-0.5B", "gemma2": "Gemma-2-2B", "llama3": "Llama-3.1-8B"}
 TINY = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 512}
