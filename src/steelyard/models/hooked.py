@@ -180,7 +180,8 @@ class HookedModel:
         ran = [members for members in lists if called.intersection(members)]
         layers = max(ran, key=_n_bytes, default=nn.ModuleList())
         calls = [(part, y) for part, y in calls if part in layers]
-        in_order = [part for part in layers if part in called]
+        stack: list[nn.Module] = list(layers)
+        in_order = [part for part in stack if part in called]
         is_once = [part for part, _ in calls] == in_order == list(dict.fromkeys(in_order))
         if not calls or not is_once or layers[0] not in called:
             raise SteelyardError("it has no list of layers that run once each, one after another")
@@ -192,7 +193,7 @@ class HookedModel:
         return cls(
             reason,
             module,
-            list(accumulate(layers, lambda before, part: part if part in called else before)),
+            list(accumulate(stack, lambda before, part: part if part in called else before)),
             d_model=shape.numel() // tokens.numel(),
             vocabulary=logits.shape[-1],
             max_length=steady_length(module.config.get_text_config(decoder=True)),
