@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate
 from typing import Any, Self
 
 import torch
@@ -189,11 +188,13 @@ class HookedModel:
         axes = [axis for axis in range(len(shape) - 2) if shape[axis : axis + 2] == tokens.shape]
         if others or not axes:
             raise SteelyardError("its layers do not pass on one vector for each token")
+        for index, part in enumerate(stack):
+            stack[index] = part if part in called else stack[index - 1]
         owner = next(part for part in module.modules() if layers in part.children())
         return cls(
             reason,
             module,
-            list(accumulate(stack, lambda before, part: part if part in called else before)),
+            stack,
             d_model=shape.numel() // tokens.numel(),
             vocabulary=logits.shape[-1],
             max_length=steady_length(module.config.get_text_config(decoder=True)),
