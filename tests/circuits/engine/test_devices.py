@@ -55,7 +55,8 @@ def test_every_job_runs_on_a_model_that_is_spread_over_two_cards(cards):
 def test_other_families_run_on_cards(cards, family, n_cards):
     subject = subject_of(family)
     model = subject.on(*[cards.second, cards.first][:n_cards])
-    assert disagreeing(subject, model, BY_FAMILY) == {}
+    rules = [] if family == "gpt_oss" else ["gim"]  # they cannot reach inside experts
+    assert disagreeing(subject, model, [*BY_FAMILY, *rules]) == {}
 
 
 def test_a_small_fault_does_not_pass_for_rounding(cards):

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -12,10 +11,8 @@ import torch
 import steelyard
 from steelyard import SteelyardError
 from steelyard.circuits import GIM, RELP, Graph, Rules, discover, eap, load_circuit
-from steelyard.circuits.engine.metrics import LOGIT_DIFFERENCE
 from steelyard.models import Packing
 from steelyard.tasks.tokens import TokenPair
-from tests.circuits.engine.test_devices import problem_on_meta
 from tests.support import patching_hooks, reference, tiny
 
 PAIRS = tiny.pairs()[4:6]
@@ -115,15 +112,6 @@ def test_rules_change_no_forward_value_and_not_the_model(tiny_folder, family, dt
         scores = discover(model, PAIRS, lambda problem, rules=rules: eap(problem, rules)).scores
         assert scores.any() == (rules is not nothing)
     assert torch.equal(discover(model, PAIRS, "eap").scores, before)
-
-
-@pytest.mark.parametrize("model", ["gemma2"], indirect=True)
-def test_every_tensor_follows_the_models_device(model):
-    problem = problem_on_meta(model)
-    problem = replace(problem, setup=problem.setup._replace(metric=LOGIT_DIFFERENCE))
-    trace = next(problem.traces(GIM))
-    shifted = trace.metric_with("m0", trace.changes("a0.h0"))
-    assert all(x.is_meta for x in (eap(problem, RELP), trace.input_gradients(), shifted))
 
 
 def test_the_identity_rule_survives_an_input_of_zero():
