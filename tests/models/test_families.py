@@ -44,6 +44,11 @@ VARIANTS = {
     "olmo-1.7": ("olmo", {"clip_qkv": 2.0}),
     "alibi with six heads": ("bloom", {"n_head": 6, "hidden_size": 48}),
     "settings that the model ignores": ("llama", {"clip_qkv": 1.0, "final_logit_softcapping": 2.0}),
+    "caps that the model ignores": (
+        "gemma3",
+        {"text_config": {"final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0}},
+    ),
+    "angles that are nearly alike": ("granite_swa", {"layer_rope_theta": [1e6, 1.1e6] * 2}),
     "a window past the check on loading": ("gemma3_text", {"sliding_window": 24}),
     "a window of another name": ("gpt_neo", {"window_size": 24}),
 }
