@@ -93,11 +93,11 @@ def test_a_model_that_cannot_do_a_task_is_told_so(cli, talker):
     assert "--no-filter" in why["causal"]
 
 
-def test_an_unknown_family_is_named(cli, tmp_path):
-    folder = talkers.save("opt", tmp_path / "opt")
+def test_a_part_that_circuits_cannot_follow_is_named(cli, tmp_path):
+    folder = talkers.save(talkers.HYBRID, tmp_path / "hybrid")
     code, out, _ = cli("report", folder, "--benchmark", "circuits", *SMALL)
     assert code == 2
-    assert "'opt'" in reasons(out)["circuits"]
+    assert "Lfm2ShortConv" in reasons(out)["circuits"]
 
 
 @pytest.mark.usefixtures("gpt2")

@@ -77,7 +77,7 @@ CONFIGS = {
         "head_dim": 8,
         "intermediate_size": 16,
         "sliding_window": 3,
-        "num_local_experts": 3,
+        "num_local_experts": 2,  # all are used, since rounding could change a choice among them
         "num_experts_per_tok": 2,
         "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
     },

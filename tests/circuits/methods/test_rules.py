@@ -74,7 +74,9 @@ def assert_close(ours, wanted):
 
 
 @pytest.mark.parametrize("name", HOOKS)
-def test_edges_and_nodes_get_the_gradients_of_the_hooked_model(model, name):
+@pytest.mark.parametrize("family", [family for family in tiny.CONFIGS if family != "gpt_oss"])
+def test_edges_and_nodes_get_the_gradients_of_the_hooked_model(tiny_folder, family, name):
+    model = steelyard.load_model(tiny_folder(family), device="cpu")
     graph, method = Graph.of(model), (lambda p: eap(p, OWN)) if name == "own" else name
     module = tiny.build(model.module.config.model_type)  # its attention is eager, with a softmax
     names = [graph.edge_name(*edge) for edge in graph.real.nonzero().tolist()]

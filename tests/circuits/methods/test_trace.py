@@ -66,8 +66,8 @@ def test_activations_and_gradients_are_the_references_at_each_pair_and_token(mod
 
     for index, pair in enumerate(trace.pairs[:2]):
         for ablated, tokens in ((True, pair.counterfactual), (False, pair.clean)):
-            inputs, embedded = {}, module.get_input_embeddings()(torch.tensor(tokens))
-            leaf = embedded.detach().requires_grad_()
+            inputs, leaf = {}, reference.plain_outputs(module, tokens)["input"].clone()
+            leaf.requires_grad_()
             outputs, logits = reference.run(module, tokens, embedded=leaf, inputs=inputs)
             written = (outputs[name] - constants.get(name, 0) for name in graph.sources)
             check(trace.outputs(ablated=ablated), index, written)
@@ -93,6 +93,8 @@ def test_names_select_from_the_whole(llama):
 
 @pytest.mark.parametrize(("rules", "level"), [(None, "edge"), (GIM, "edge"), (None, "neuron")])
 def test_eap_written_on_traces_is_eap(model, rules, level):
+    if rules and model.module.config.model_type == "gpt_oss":  # rules stop at experts
+        rules = replace(rules, gate=None)
     assert_same_scores(model, [*PAIRS, *SETS], rules, level, batch_size=3)
 
 
