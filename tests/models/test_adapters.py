@@ -9,6 +9,7 @@ import shutil
 import huggingface_hub
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -245,6 +246,8 @@ def test_bad_adapters(tmp_path):
         ({"target_modules": ["q_proj"]}, "does not fit its base.*no place for"),
         ({"target_modules": ["q_proj", "down_proj", "k_proj"]}, "it lacks .*k_proj"),
         ({"r": 3}, "does not fit its base"),
+        ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4.*cannot be repeated"),
+        ({"init_lora_weights": "lora_ga"}, "lora_ga.*cannot be repeated"),
     ]:
         edit(folder, **changes)
         with pytest.raises(SteelyardError, match=message):
@@ -319,8 +322,8 @@ def test_a_submitted_adapter_gets_round_no_limit(publish, tmp_path, monkeypatch)
     publish("lab/secret", tmp_path / "base", FIRST, private=True)
     commits, size = iter("0123456789"), adapted.num_parameters()
 
-    def refusal(base, offered=(), most=None):
-        edit(folder, base_model_name_or_path=base)
+    def refusal(base, offered=(), most=None, **changes):
+        edit(folder, base_model_name_or_path=base, **changes)
         publish("me/tuned", folder, commit := next(commits) * 40)
         submitted = Entry("model", None, "me/tuned", commit), Offer(models=list(offered)), most
         if not (problems := admission.loading_problems(*submitted)):
@@ -334,6 +337,11 @@ def test_a_submitted_adapter_gets_round_no_limit(publish, tmp_path, monkeypatch)
     assert refusal("lab/base", most=size - 1) == f"at most {size - 1:,} parameters"
     for base in (str(tmp_path / "base"), "base", "lab/secret"):
         assert "a public model on the hub" in refusal(base)
+    # Memory is taken for the shapes that are claimed, before any is held to the file's.
+    assert "at most" in refusal("lab/base", most=size, r=10**9)
+    rows = {"base_model.model.lm_head.weight": torch.empty(10**9, 0)}
+    safetensors.torch.save_file(rows, folder / "adapter_model.safetensors")
+    assert "at most" in refusal("lab/base", most=size, r=8)
 
 
 def test_an_adapters_folder_is_not_taken_for_a_hub_id_because_of_its_base():

@@ -58,11 +58,15 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_read(tmp_path, monk
         load_model(tmp_path, device="cpu")
 
 
-def test_a_model_larger_than_this_machine(tmp_path):
-    config = tiny.build("llama").config.to_dict() | {"vocab_size": 2**40, "dtype": "float16"}
+@pytest.mark.parametrize("stored", ["float16", "float32", None])
+def test_a_model_larger_than_this_machine(tmp_path, capsys, stored):
+    config = tiny.build("llama").config.to_dict() | {"vocab_size": 2**40, "dtype": stored}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(SteelyardError, match="They would fit with --dtype float16"):
+    with pytest.raises(SteelyardError) as refusal:
         load_model(tmp_path, device="cpu")
+    assert "No dtype fits" in (
+        str(refusal.value) if stored == "float16" else capsys.readouterr().err
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,7 +82,7 @@ def test_the_advice_for_8b_on_two_cards(monkeypatch, card, advice):
     monkeypatch.setattr(memory, "free_memory", lambda device: card)
     monkeypatch.setattr(memory, "available_memory", lambda: 64e9)
     monkeypatch.setattr(devices.sys, "platform", "linux")
-    with pytest.raises(SteelyardError, match=rf"32 GB in float32.* would fit with {advice}\.$"):
+    with pytest.raises(SteelyardError, match=rf"32.0 GB in float32.* would fit with {advice}\.$"):
         devices.require_room("8B", 8 * 10**9, devices.cards()[:1], torch.float32, torch.bfloat16)
 
 

@@ -30,6 +30,8 @@ WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 # These add tokens, or choose what to do by the input, so no plain weights do the same.
 _UNMERGEABLE = ("ADAPTION_PROMPT", "LILY", "POLY", "SHADOW", "XLORA")
+# These take a part out of the base's weights that depends on random draws or on the training data.
+_UNREPEATABLE_STARTS = ("pissa_niter", "lora_ga", "corda", "astra")
 _TOLERANCE = 1e-3
 _CHUNK = 2**22
 
@@ -58,6 +60,12 @@ class Adapter:
         # The first imports any module that it names, and the second belies the base's config.
         for setting in filter(record.get, ("megatron_config", "layer_replication")):
             raise SteelyardError(f"{name} uses {setting}. Merge it with peft and save the whole.")
+        if str(start := record.get("init_lora_weights")).startswith(_UNREPEATABLE_STARTS):
+            raise SteelyardError(
+                f"{name} began with {start}, whose change to the base's weights cannot be "
+                "repeated. Save it as a plain LoRA, with peft's "
+                "path_initial_model_for_weight_conversion, or merge it and save the whole."
+            )
         config = peft.PeftConfig.from_pretrained(str(file.parent))
         _require_mergeable(config, name)
         if not (isinstance(base := config.base_model_name_or_path, str) and base):
@@ -66,36 +74,31 @@ class Adapter:
             )
         return cls(config, base)
 
+    def n_parameters(self, empty: Any, weights: Path, name: str) -> int:
+        """Count the numbers that loading would add to a base, given one on the meta device."""
+
+        def count(module: nn.Module) -> int:
+            return sum(tensor.numel() for tensor in (*module.parameters(), *module.buffers()))
+
+        before = count(empty)
+        with _explained(f"Cannot count the parameters of {name}"), torch.device("meta"):
+            return count(self._attached(empty, weights)) - before
+
     def merge_into(self, module: Any, weights: Path, name: str) -> None:
         """Merge the adapter into a model that nobody else holds, one layer at a time."""
-        import peft
-
-        rows = _saved_rows(module, weights)
         n_rows = len(module.get_input_embeddings().weight)
-        if rows is not None and rows != n_rows:
-            module.resize_token_embeddings(rows, mean_resizing=False)
-            for part in _embeddings(module):
-                part.weight.data[n_rows:] = torch.nan  # to show whether the adapter fills them
-        try:
-            with _quiet_peft():
-                report = peft.PeftModel(module, copy.deepcopy(self.config)).load_adapter(
-                    weights.parent,
-                    "default",
-                    torch_device="cpu",
-                    key_mapping=getattr(module, "_checkpoint_conversion_mapping", None),
-                )
+        with _explained(f"The adapter {name} does not fit its base, {self.base}"):
+            report = self._attached(module, weights).load_adapter(
+                weights.parent,
+                "default",
+                torch_device="cpu",
+                key_mapping=getattr(module, "_checkpoint_conversion_mapping", None),
+            )
             # Saving the embeddings also writes a second copy of those that were trained whole.
             spare = [key for key in report.unexpected_keys if ".modules_to_save." not in key]
             if report.missing_keys or spare:
                 problem = "it lacks" if report.missing_keys else "there is no place for"
                 raise ValueError(f"{problem} {[*report.missing_keys, *spare][0]}.")
-        except (RuntimeError, ValueError, KeyError) as error:
-            if is_out_of_memory(error):
-                raise
-            reason = textwrap.shorten(str(error), 300)
-            raise SteelyardError(
-                f"The adapter {name} does not fit its base, {self.base}: {reason}"
-            ) from error
         _merge(module, name)
         if any(part.weight[n_rows:].isnan().any() for part in _embeddings(module)):
             raise SteelyardError(
@@ -103,17 +106,33 @@ class Adapter:
                 "Save it again with save_embedding_layers=True."
             )
 
+    def _attached(self, module: Any, weights: Path) -> Any:
+        """Give a model the adapter's layers and any new tokens' rows, all yet to be filled."""
+        import peft
 
-def saved_tensors(weights: Path) -> dict[str, Tensor]:
-    """Open an adapter's file of weights."""
-    import peft
+        rows = _saved_rows(module, peft.load_peft_weights(str(weights.parent), device="cpu"))
+        n_rows = len(module.get_input_embeddings().weight)
+        if rows is not None and rows != n_rows:
+            module.resize_token_embeddings(rows, mean_resizing=False)
+            for part in _embeddings(module):
+                part.weight.data[n_rows:] = torch.nan  # to show whether the adapter fills them
+        return peft.PeftModel(module, copy.deepcopy(self.config))
 
-    return peft.load_peft_weights(str(weights.parent), device="cpu")
+
+@contextmanager
+def _explained(problem: str) -> Iterator[None]:
+    try:
+        with _quiet_peft():
+            yield
+    except Exception as error:  # each kind of adapter has its own way of failing
+        if is_out_of_memory(error):
+            raise
+        raise SteelyardError(f"{problem}: {textwrap.shorten(str(error), 300)}") from error
 
 
-def _saved_rows(module: Any, weights: Path) -> int | None:
+def _saved_rows(module: Any, tensors: dict[str, Tensor]) -> int | None:
     """Return the vocabulary's size if the adapter brings an embedding, as added tokens need."""
-    tensors, embeddings = saved_tensors(weights), _embeddings(module)
+    embeddings = _embeddings(module)
     endings = tuple(
         f".{name.rpartition('.')[2]}{wrapper}.weight"
         for name, part in module.named_modules()

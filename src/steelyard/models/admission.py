@@ -12,7 +12,6 @@ from steelyard.core.board import Entry, Offer, Problem, refuse
 from steelyard.core.downloads import explain
 from steelyard.core.errors import DownloadError, quote
 from steelyard.core.executor import is_worker, resident
-from steelyard.models.adapters import saved_tensors
 from steelyard.models.generation import LocalModel
 from steelyard.models.loading import ModelSpec, empty_model
 from steelyard.models.names import hub_id
@@ -58,9 +57,9 @@ def _problems(spec: ModelSpec, offer: Offer, max_parameters: int | None) -> list
         return [Problem(spec.name, "a tokenizer", "none")]
     if max_parameters is None:
         return []
-    size = empty_model(config).num_parameters()
+    size = (empty := empty_model(config)).num_parameters()
     if spec.adapter and size <= max_parameters:
-        size += sum(tensor.numel() for tensor in saved_tensors(spec.adapter_weights()).values())
+        size += spec.adapter.n_parameters(empty, spec.adapter_weights(), spec.name)
     if size > max_parameters:
         return [Problem(spec.name, f"at most {max_parameters:,} parameters", f"{size:,}", True)]
     return []

@@ -6,6 +6,7 @@ import psutil
 import torch
 
 from steelyard.core.errors import SteelyardError, choose, first_line
+from steelyard.core.progress import note
 from steelyard.models import memory
 from steelyard.models.decoder import Model
 
@@ -67,31 +68,40 @@ def require_room(
     """Refuse weights that cannot fit on some devices together, and say what would hold them.
 
     Args:
-        stored: the checkpoint's dtype, if it is known. In that one a CPU reads weights from their
-            files as it needs them, so any size runs.
+        stored: the checkpoint's dtype, if it is known. In that one a CPU may read weights from
+            their files as it needs them, so there is only a note.
     """
 
     def fits(places: list[torch.device], kind: torch.dtype) -> bool:
-        is_mapped = places[0].type == "cpu" and kind == stored
-        return is_mapped or n_parameters * kind.itemsize <= sum(map(_room, places))
+        return n_parameters * kind.itemsize <= sum(map(_room, places))
 
-    if (devices[0].type == "cpu" and stored is None) or fits(devices, dtype):
+    if fits(devices, dtype):
         return
     places = {"": devices}
     if devices[0].type == "cuda" and len(cards()) > len(devices):
         places[f"--device {BALANCED}"] = cards()
     if devices[0].type != "cpu":
         places["--device cpu"] = [torch.device("cpu")]
-    kinds = [dtype, torch.float32, torch.bfloat16, stored or torch.bfloat16]
     ways = []
     for flag, place in places.items():
-        if kind := next((kind for kind in kinds if fits(place, kind)), None):
+        if kind := next(
+            (k for k in (dtype, torch.float32, torch.bfloat16) if fits(place, k)), None
+        ):
             ways.append(f"{flag} {f'--dtype {_spelled(kind)}' * (kind != dtype)}".strip())
-    advice = f"They would fit with {', or with '.join(ways)}" if ways else "Use a smaller model"
-    raise SteelyardError(
-        f"The weights of {name} take {n_parameters * dtype.itemsize / 1e9:.3g} GB in "
-        f"{_spelled(dtype)}, and there is room for {sum(map(_room, devices)) / 1e9:.3g} GB on "
-        f"{' and '.join(map(str, devices))}. {advice}."
+    advice = f"They would fit with {', or with '.join(ways)}."
+    if not ways:
+        least = f"{n_parameters * 2 / 1e9:,.1f} GB"
+        advice = f"No dtype fits, as bfloat16 takes {least}. Use a smaller model or more memory."
+    message = (
+        f"The weights of {name} take {n_parameters * dtype.itemsize / 1e9:,.1f} GB in "
+        f"{_spelled(dtype)}, and there is room for {sum(map(_room, devices)) / 1e9:,.1f} GB on "
+        f"{' and '.join(map(str, devices))}. {advice}"
+    )
+    if devices[0].type != "cpu" or stored not in (None, dtype):
+        raise SteelyardError(message)
+    note(
+        f"{message} Trying to read them from disk as they are needed, which is slow. If they must "
+        "be converted, or their experts joined, the system may end this process."
     )
 
 
