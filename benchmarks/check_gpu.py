@@ -177,10 +177,10 @@ def time_shape(check: Check, shape: str) -> None:
     }
     for name, job in jobs.items():
         with check.attempt(f"{label}, {name}"):
-            taken, plain, peak = measure(job, unit, device)
+            first, taken, plain, peak = measure(job, unit, device)
             passes = "1" if job is unit else f"{taken / plain:,.1f}"
             sizes = (f"{n_bytes / 1e9:.1f}" for n_bytes in (weights, peak))
-            check.times.append(row(label, name, f"{taken:.2f}", passes, *sizes))
+            check.times.append(row(label, name, f"{first:.2f}", f"{taken:.2f}", passes, *sizes))
             say(check.times[-1])
 
 
@@ -190,14 +190,17 @@ def generate(requests: list[generation.Request], model: Model) -> None:
             raise RuntimeError(outcome)
 
 
-def measure(job: Job, unit: Job, device: torch.device) -> tuple[float, float, int]:
-    """Give a job's seconds, those of the plain passes around it, and its peak of memory."""
+def measure(job: Job, unit: Job, device: torch.device) -> tuple[float, float, float, int]:
+    """Give the seconds of a first run, a second and a plain pass, and the peak of memory.
+
+    A kernel that is compiled anew for each shape slows only the first, but real runs always.
+    """
     clock, first = partial(seconds, device=device), []
     peak = peak_bytes(lambda: first.append(clock(job)), device)
     if first[0] > LONG_SECONDS and job is not unit:
-        return first[0], min(clock(unit), clock(unit)), peak
+        return first[0], first[0], min(clock(unit), clock(unit)), peak
     plain, times, _ = in_turns({"job": job}, unit, 1, clock)
-    return times["job"][0], min(plain), peak
+    return first[0], times["job"][0], min(plain), peak
 
 
 def describe(device: torch.device) -> str:
@@ -217,8 +220,8 @@ def report(check: Check) -> None:
         for dtype, kinds in TOLERANCES.items()
     )
     print(f"\nThe largest errors against the CPU in float32. The limits are {'; '.join(limits)}.\n")
-    print(row("Shape", "Job", "Seconds", "Plain passes", "Weights, GB", "Peak, GB"))
-    print("|---" * 6 + "|", *check.times, sep="\n")
+    print(row("Shape", "Job", "First run, s", "Seconds", "Plain passes", "Weights, GB", "Peak, GB"))
+    print("|---" * 7 + "|", *check.times, sep="\n")
     print(f"\nRandom weights in bfloat16, and {TINY_PAIRS if check.is_tiny else PAIRS} IOI pairs.")
     for kind, messages in (("Skipped", check.skipped), ("FAILED", check.failures)):
         for message in messages:
@@ -246,7 +249,8 @@ def main() -> int:
     args = parser.parse_args()
     warnings.simplefilter("ignore", steelyard.SteelyardWarning)  # the models cannot do the task
     transformers.logging.set_verbosity_error()
-    torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions would keep only ten bits
+    # TF32 keeps ten bits. It is the default for convolutions, and in NVIDIA's images for products.
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     # To save a checkpoint, a model in memory is hashed. One that is loaded by name is not.
     units.SAVE_EVERY_SECONDS = math.inf
 
@@ -255,15 +259,17 @@ def main() -> int:
             devices = find_devices(args.device, stack)
         except steelyard.SteelyardError as error:
             parser.error(str(error))
-        is_tiny, threads = devices[0].type in ("cpu", "card"), torch.get_num_threads()
+        is_tiny = devices[0].type in ("cpu", "card")
         check = Check(devices, is_tiny, args.patience * (3 if is_tiny else 1))
         say(f"Checking: {describe(devices[0])}")
+        # The shapes come first. They have time to spare for the card's start, and a kernel that
+        # fails in some rare family would make CUDA refuse all later work.
+        torch.set_num_threads(1 if is_tiny else torch.get_num_threads())
+        for shape in args.shapes:
+            check.stage(LABELS[shape], SHAPE_SECONDS, partial(time_shape, check, shape))
         torch.set_num_threads(1)  # more only slow a tiny model down
         for family in args.families:
             check.stage(family, FAMILY_SECONDS, partial(compare, check, family))
-        torch.set_num_threads(1 if is_tiny else threads)
-        for shape in args.shapes:
-            check.stage(LABELS[shape], SHAPE_SECONDS, partial(time_shape, check, shape))
     report(check)
     return 1 if check.failures else 0
 
