@@ -215,7 +215,7 @@ class ModelSpec:
         except SteelyardError as error:
             raise type(error)(
                 f"The adapter {self.name} needs the base_model_name_or_path of its "
-                f"{adapters.CONFIG}. {error}"
+                f"{adapters.CONFIG}: a hub id, or a folder as seen from the working one. {error}"
             ) from error
         return base
 
