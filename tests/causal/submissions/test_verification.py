@@ -1,12 +1,14 @@
 import json
 import os
 import shutil
+from pathlib import PurePosixPath
 from urllib.parse import quote
 
 import pytest
 import torch
 
 from steelyard import causal
+from steelyard.causal.submissions.layout import named_cell
 from tests.support import featurizers as f
 from tests.support.featurizers import HEAD, IOI, RAVEL, STREAM
 from tests.support.server import publish, python_with_hub
@@ -232,3 +234,11 @@ def test_a_hub_repository_is_read_at_its_commit(folder, server, tmp_path):
     assert ran.returncode == 0, ran.stderr
     submission = json.loads(ran.stdout)["details"]["submission"]
     assert (submission["commit"], submission["cells"][0]["sites"]) == (commit, [HEAD])
+
+
+@pytest.mark.parametrize(
+    "name", ["Gemma3ForConditionalGeneration", "Qwen3_5ForCausalLM", "Ernie4_5_MoeForCausalLM"]
+)
+def test_a_folder_can_name_any_class_of_model(name):
+    cell = named_cell(PurePosixPath(f"ioi_task_seed_1_{name}_output_token"))
+    assert cell.mib_folder == f"ioi_task_{name}_output_token"

@@ -37,7 +37,8 @@ from steelyard.core.files import StrPath, as_path, is_folder, read_json
 from steelyard.models.loading import ModelSpec, empty_model
 from steelyard.models.names import hub_id, short_name
 
-_CLASS = re.compile(r"[A-Za-z0-9]+(ForCausalLM|LMHeadModel)")
+# A class may have a version in its name, as Qwen3_5ForCausalLM and Ernie4_5_MoeForCausalLM do.
+_CLASS = r"[A-Za-z0-9]+(?:_\d(?:_?Moe)?)?(?:ForCausalLM|LMHeadModel|ForConditionalGeneration)"
 
 
 class ProblemError(SteelyardError):
@@ -57,7 +58,8 @@ def expecting(expected: str, file: object, local: Path | None = None) -> Iterato
         raise
     except SteelyardError as error:
         said = (str(error).replace(str(local), "the file") if local else str(error)).rstrip(".")
-        raise ProblemError(file, expected, f"that {said[:1].lower()}{said[1:]}") from None
+        first = said[:1] if said[1:2].isupper() else said[:1].lower()
+        raise ProblemError(file, expected, f"that {first}{said[1:]}") from None
 
 
 @dataclass(frozen=True)
@@ -128,12 +130,12 @@ def implied_model(word: str) -> CellModel | None:
     for short, architecture in MODEL_CLASSES.items():
         if word.casefold() == architecture.casefold() or short_name(word, "causal") == short:
             return CellModel(architecture, hub_id(short, "causal"), None, SHAPES[short])
-    return CellModel(word) if _CLASS.fullmatch(word) else None
+    return CellModel(word) if re.fullmatch(_CLASS, word) else None
 
 
 def named_cell(folder: PurePosixPath) -> SubmittedCell | None:
     """Read a folder's name as `<task>_<model>_<variable>`. Other words may precede the model."""
-    words = folder.name.strip().split("_")
+    words = re.findall(rf"{_CLASS}(?=_)|[^_]+", folder.name.strip())
     for at, word in enumerate(words):
         if model := implied_model(word):
             for end in range(at, 0, -1):
