@@ -1,7 +1,13 @@
 """Making a Decoder from a model's parts, above all where a short prompt would hide a fault."""
 
+from functools import partial
+from types import MethodType
+
 import pytest
 import torch
+from accelerate.utils import convert_outputs_to_fp32
+from torch.nn.utils import prune
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama import modeling_llama
 
 from steelyard import SteelyardError, circuits, load_model
@@ -135,3 +141,98 @@ def test_backward_rules_are_refused_where_they_cannot_reach():
     model = load_model(families.build("mixtral"))
     with pytest.raises(SteelyardError, match="cannot reach inside this model's MixtralSparseMoe"):
         circuits.discover(model, tiny.pairs(), method="relp", progress=False)
+
+
+def attribution(module):
+    return circuits.discover(load_model(module), tiny.pairs(6), "eap", progress=False).scores
+
+
+compiled = partial(torch.compile, backend="eager")
+
+
+def with_compiled_parts(module):
+    module.forward = compiled(module.forward)
+    module.model.layers[0] = compiled(module.model.layers[0])
+    module.model.layers[1].compile(backend="eager")
+    return module
+
+
+def with_wrapped_parts(module):
+    for part in (module, module.model.layers[0]):
+        part.forward = torch.no_grad()(part.forward)
+    return module
+
+
+def ready_for_pruning(module):
+    prune.identity(module.model.layers[0].self_attn.q_proj, "weight")
+    return module
+
+
+def as_a_trainer_leaves_it(module):
+    """Do what accelerate does for mixed precision, without its state for the whole process."""
+    module._original_forward = module.forward
+    forward = convert_outputs_to_fp32(torch.autocast("cpu")(type(module).forward))
+    module.forward = MethodType(forward, module)
+    return module
+
+
+def made_in_inference_mode(module):
+    with torch.inference_mode():
+        return families.build("mixtral")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        compiled,
+        with_compiled_parts,
+        with_wrapped_parts,
+        ready_for_pruning,
+        as_a_trainer_leaves_it,
+        made_in_inference_mode,
+    ],
+)
+def test_how_a_model_was_set_up_to_run_changes_no_score(change):
+    wanted = attribution(families.build("mixtral"))
+    assert torch.equal(attribution(change(families.build("mixtral"))), wanted)
+
+
+def test_a_wrapper_that_changes_a_layer_is_refused():
+    module = families.build("llama")
+    layer = module.model.layers[1]
+    layer._original_forward = layer.forward
+    layer.forward = lambda *given, **named: layer._original_forward(*given, **named) + 1
+    with pytest.raises(SteelyardError, match="first differ in layer 1"):
+        load_model(module)
+
+
+def test_a_model_loads_under_another_default_device():
+    module = families.build("llama")
+    with torch.device("meta"):
+        assert load_model(module).decoder.device.type == "cpu"
+
+
+class CardsProducts(TorchDispatchMode):
+    """Rounds the factors of float32 products to ten bits while a card would."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        is_product = operation in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default)
+        is_on = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        if is_product and is_on and args[0].dtype == torch.float32:
+            args = [((x.view(torch.int32) + 2**12) & -(2**13)).view(x.dtype) for x in args]
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
+def test_tf32_is_not_taken_for_a_fault_and_stays_as_it_was_set():
+    module, matmul = families.build("mistral"), torch.backends.cuda.matmul
+    with torch.backends.flags(fp32_precision="tf32"), CardsProducts():
+        assert load_model(module).decoder.dtype == torch.float32
+        assert matmul.fp32_precision == "tf32"
+    assert matmul.fp32_precision != "tf32"
+
+
+def test_a_matrix_that_is_used_without_its_module_is_named():
+    model = load_model(families.build("bloom", pretraining_tp=2, slow_but_exact=True))
+    with pytest.raises(SteelyardError, match=r"self_attention\.dense \(Linear\), which its"):
+        circuits.Graph.of(model)

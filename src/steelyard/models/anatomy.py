@@ -282,7 +282,8 @@ def _size(module: nn.Module) -> int:
 
 
 def _is_linear(module: Any) -> bool:
-    return isinstance(module, nn.Linear | Conv1D) and type(module.weight) is nn.Parameter
+    # A pruned weight is a plain tensor, and a quantised one is of a class of its own.
+    return isinstance(module, nn.Linear | Conv1D) and type(module.weight) in (nn.Parameter, Tensor)
 
 
 def linear_of(module: Any) -> Linear:

@@ -1,6 +1,8 @@
 """The check on loading: our decoder must reproduce a model's own residuals and logits."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -37,12 +39,28 @@ def network_of(module: Any, name: str, track: str = "circuits") -> Decoder | Hoo
         raise SteelyardError(f"{name} has no language-modelling head. Use AutoModelForCausalLM.")
     for n_tokens in _CHECK_TOKENS:
         try:
-            with default_modes(home_device(module)), torch.no_grad():
+            with default_modes(home_device(module)), torch.no_grad(), _without_tf32():
                 return _checked(module, name, track, n_tokens)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
     raise not_even_one("prompt", home_device(module), module.dtype)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Give a card's float32 products all their digits, or rounding would look like a fault."""
+    backends: Any = torch.backends
+    matmul = backends.cuda.matmul
+    is_new = hasattr(matmul, "fp32_precision")  # torch 2.9 renamed the setting
+    name, off, on = ("fp32_precision", "ieee", "tf32") if is_new else ("allow_tf32", False, True)
+    if was_on := getattr(matmul, name) == on:
+        setattr(matmul, name, off)
+    try:
+        yield
+    finally:
+        if was_on:  # "none" goes on following the setting for all back ends
+            setattr(matmul, name, "none" if is_new and backends.fp32_precision == on else on)
 
 
 def outline(empty: Any, name: str) -> Decoder:

@@ -13,12 +13,13 @@ from torch.utils._pytree import tree_map_only
 _DISPATCH = ("_hf_hook", "_old_forward", "forward", "to", "cuda")
 
 
+@torch.inference_mode(False)  # what is made in inference mode cannot pass gradients on
 def working_copy(module: Any) -> Any:
     """Copy a model's modules and configs, but not its weights.
 
-    The copy is in evaluation mode and its weights take no gradient. Hooks that are added to it, and
-    settings that are changed, do not reach the original. If the model is spread over devices, the
-    copy takes and gives tensors on `home_device`, and each part runs where its weights are.
+    The copy is uncompiled, in evaluation mode, and its weights take no gradient. Hooks and settings
+    that are given to it do not reach the original. If the model is spread over devices, the copy
+    takes and gives tensors on `home_device`, and each part runs where its weights are.
     """
     copied = private_copy(module)
     _dispatch(copied, home_device(copied))
@@ -64,9 +65,11 @@ def _copied(module: nn.Module, copies: dict[int, Any], offloaded: dict[str, Any]
     """`offloaded` has the weights that accelerate keeps on the CPU or on disk, by their names."""
     if id(module) in copies:
         return copies[id(module)]
+    if (compiled := module._modules.get("_orig_mod")) is not None:  # torch.compile's wrapper
+        return _copied(compiled, copies, offloaded)
     new = copies[id(module)] = object.__new__(type(module))
     hook = vars(module).get("_hf_hook")  # an adapter's wrapper would answer for what it wraps
-    for name, value in vars(module).items():
+    for name, value in _unwrapped(vars(module)).items():
         if isinstance(value, transformers.PreTrainedConfig | transformers.GenerationConfig):
             value = copy.deepcopy(value, copies)
         elif isinstance(value, dict | set | list):
@@ -98,6 +101,16 @@ def _copied(module: nn.Module, copies: dict[int, Any], offloaded: dict[str, Any]
     return new
 
 
+def _unwrapped(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Leave out compiled code, which would run the original, and a trainer's mixed precision."""
+    plain = {name: value for name, value in attributes.items() if name != "_compiled_call_impl"}
+    if forward := plain.get("forward"):
+        if getattr(forward, "__module__", None) == "accelerate.utils.operations":
+            forward = plain.get("_original_forward", forward)
+        plain["forward"] = getattr(forward, "_torchdynamo_orig_callable", forward)
+    return plain
+
+
 def _offloaded(module: nn.Module, hook: Any) -> dict[str, Tensor]:
     """Fetch the tensors that one of accelerate's hooks keeps for a module, onto the CPU."""
     weights, prefix = hook.weights_map, ""
@@ -113,8 +126,12 @@ def _offloaded(module: nn.Module, hook: Any) -> dict[str, Tensor]:
 
 def _frozen(weight: Tensor) -> Any:
     # A quantised weight is of a class of its own, and takes no gradient as it is.
-    is_plain = type(weight) in (nn.Parameter, Tensor)
-    return nn.Parameter(weight.detach(), requires_grad=False) if is_plain else weight
+    if type(weight) not in (nn.Parameter, Tensor):
+        return weight
+    if weight.is_inference():  # a backward pass can use only a normal tensor on the same memory
+        layout = weight.storage_offset(), weight.shape, weight.stride()
+        weight = weight.new_empty(0).set_(weight.untyped_storage(), *layout)
+    return nn.Parameter(weight.detach(), requires_grad=False)
 
 
 def _dispatch(module: nn.Module, home: torch.device) -> None:

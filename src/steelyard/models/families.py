@@ -240,7 +240,7 @@ class _Reader:
         close = _choices([setting(config, "attn_logit_softcapping"), None], self._rotaries(index))
         for scale, slopes, norms_last, window, clip, fusion in _choices(
             [own_scale or plain.scale, 1.0],
-            [None, _alibi_slopes(layer.n_heads).to(self.home)],
+            [None, _alibi_slopes(layer.n_heads, self.home)],
             [False, any(alike)],
             [odd.window(module)] if odd.window else [own_window, None],
             [getattr(module, "clip_qkv", None) or setting(config, "clip_qkv"), None],
@@ -295,8 +295,9 @@ def _scaled(block: Block, scale: float) -> Block:
     return replace(block, attention_post_norm=attention, mlp_post_norm=mlp)
 
 
-def _alibi_slopes(n_heads: int) -> Tensor:
+def _alibi_slopes(n_heads: int, device: torch.device) -> Tensor:
     """Return the slopes of Press et al. (2022). Heads past a power of two fall in between."""
     n_even = 2 ** (n_heads.bit_length() - 1)
     steps = [*range(1, n_even + 1), *(i + 0.5 for i in range(n_heads - n_even))]
-    return torch.tensor([2 ** (-8 * step / n_even) for step in steps], dtype=torch.float32)
+    slopes = [2 ** (-8 * step / n_even) for step in steps]
+    return torch.tensor(slopes, dtype=torch.float32, device=device)

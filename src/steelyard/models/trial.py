@@ -10,12 +10,13 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from steelyard.models.anatomy import Body, linear_of
+from steelyard.models.anatomy import Body, Unsupported, linear_of
 from steelyard.models.attention import Context, Packing
 from steelyard.models.copies import moved, use_eager_attention, working_copy
 from steelyard.models.layers import wide
@@ -46,7 +47,7 @@ class Trial:
         if "position_ids" in inspect.signature(body.module.forward).parameters:
             positions = positions + (max_length - n_tokens)
             inputs["position_ids"] = positions[None]
-        with self._without_products():
+        with self._without_products(body):
             self._logits = model(**inputs, use_cache=False).logits[0].to(home)
         self._given = moved(self._given, home)
         rows = torch.arange(n_tokens, device=home)
@@ -74,6 +75,10 @@ class Trial:
         return self._logits, self._given[self._head]
 
     def _prepare(self, body: Body) -> None:
+        for module in body.names:
+            # A wrapper would run the original. The check on loading sees what it changes.
+            if not isinstance(module.forward, MethodType):
+                vars(module).pop("forward", None)
         config = body.module.config
         if window := getattr(config, "sliding_window", None):
             config.sliding_window = self.window(window)
@@ -87,7 +92,7 @@ class Trial:
         )
 
     @contextmanager
-    def _without_products(self) -> Iterator[None]:
+    def _without_products(self, body: Body) -> Iterator[None]:
         """Make the matrices that read the residual give random numbers, and those that write, 0."""
         stand_ins = {self._head: self._draw}
         for layer in self._layers:
@@ -102,6 +107,8 @@ class Trial:
         finally:
             for module in stand_ins:
                 del module.forward  # a cycle would keep the weights after the model is gone
+        if skipped := [module for module in stand_ins if module not in self._given]:
+            raise Unsupported(f"{body.called(skipped[0])}, which its forward pass does not call")
 
     def _draw(self, module: nn.Module, x: Tensor) -> Tensor:
         width = _LOGITS if module is self._head else len(linear_of(module).weight)
