@@ -137,6 +137,14 @@ def test_experts_take_no_gradient_and_no_dropout_from_a_model_in_training():
     assert all(weight.grad is None and weight.requires_grad for weight in module.parameters())
 
 
+@pytest.mark.parametrize("family", ["codegen", "hyperclovax"])
+def test_training_after_loading_reaches_the_parts_that_are_copies(family):
+    model, pairs = load_model(families.build(family)), tiny.pairs(6)
+    model.module.load_state_dict({name: 0.8 * x for name, x in model.module.state_dict().items()})
+    found, wanted = (circuits.discover(m, pairs, "eap") for m in (model, load_model(model.module)))
+    assert torch.equal(found.scores, wanted.scores)
+
+
 def test_backward_rules_are_refused_where_they_cannot_reach():
     model = load_model(families.build("mixtral"))
     with pytest.raises(SteelyardError, match="cannot reach inside this model's MixtralSparseMoe"):

@@ -128,6 +128,18 @@ def test_an_adapter_is_checked_with_its_base(folder, tmp_path, hub):
     assert commit == f"{COMMIT}:{'b' * 40}"
 
 
+def test_a_hub_adapter_cannot_look_for_its_base_with_our_token(tmp_path, hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setenv("HF_TOKEN", "operator")
+    (adapter := tmp_path / "adapter").mkdir()
+    config = {"peft_type": "LORA", "base_model_name_or_path": "lab/secret"}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    publish(hub, "entrant/adapter", adapter, COMMIT)
+    assert "Cannot read lab/secret" in _failures("entrant/adapter", "main")["loads"]
+    sent = {("lab/secret" in path, token) for _, path, token in hub.requests}
+    assert sent == {(False, "Bearer operator"), (True, None)}
+
+
 def test_a_model_that_cannot_generate(folder):
     (folder / "config.json").write_text('{"model_type": "vit"}')
     assert "loads" in _failures(folder)

@@ -281,6 +281,11 @@ class Model:
     commit: str | None = None
     reloadable: bool = True
     """False if it was handed over in memory, since its name may then load other weights."""
+    n_updates: int = field(init=False, repr=False)
+    """How often its weights had been written to when it was checked."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n_updates", count_updates(self.module))
 
     @property
     def decoder(self) -> Decoder:
@@ -311,6 +316,12 @@ class Model:
                 f"The tokenizer of {self.name} has neither a BOS nor an EOS token."
             )
         return tokens if tokens[:1] == [bos] else [bos, *tokens]
+
+
+def count_updates(module: Any) -> int:
+    """Add up torch's counts of the writes to a model's weights, such as an optimiser's steps."""
+    weights = () if module is None else module.parameters()
+    return sum(weight._version for weight in weights if not weight.is_inference())
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from steelyard.core.errors import DownloadError, SteelyardError, first_line, quo
 from steelyard.core.files import StrPath, as_path, is_folder
 from steelyard.models import adapters, devices, memory, names
 from steelyard.models.checking import network_of, outline
-from steelyard.models.decoder import Model, Sizes
+from steelyard.models.decoder import Decoder, Model, Sizes, count_updates
 from steelyard.models.devices import BALANCED, choose_device
 from steelyard.models.interpbench import LensConfig, load_decoder
 from steelyard.models.names import MODELS, hub_id
@@ -71,12 +71,20 @@ def model_from(options: ModelOptions, track: str = "circuits") -> "Model | Model
     model = options.model
     if isinstance(model, Model | ModelSpec):
         options.refuse_for_object(("revision", "device", "dtype"))
-        return model
+        return refreshed(model) if isinstance(model, Model) else model
     if not isinstance(model, str | os.PathLike):
         raise SteelyardError(
             f"The model should be a name or come from load_model, not {quote(model)}."
         )
     return ModelSpec(os.fspath(model), options.revision, options.device, options.dtype, track)
+
+
+def refreshed(model: Model) -> Model:
+    """Load a model afresh if it was trained since, as a few of a network's parts are copies."""
+    if count_updates(model.module) == model.n_updates:
+        return model
+    track = "circuits" if isinstance(model.network, Decoder) else "causal"
+    return replace(model, network=network_of(model.module, model.name, track), reloadable=False)
 
 
 def spec_if_named(

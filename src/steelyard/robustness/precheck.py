@@ -109,7 +109,13 @@ def _check_adapter(
         # An adapter on the hub cannot count on a folder of this machine.
         is_local = repository.commit is None and os.path.lexists(adapter.base)
         revision = base_revision or (None if is_local else adapter.config.revision)
-        base = (_open_repository if is_local else _from_hub)(adapter.base, revision)
+        # Whoever made the adapter chose its base, and must learn nothing through our token.
+        token = None if repository.commit is None else False
+        base = (
+            _open_repository(adapter.base, revision)
+            if is_local
+            else _from_hub(adapter.base, revision, token)
+        )
     except Exception as error:  # a broken config can fail in any of several libraries
         found["loads"] = _Finding("failed", f"The adapter does not load: {first_line(error)}")
         found["no_remote_code"] = _Finding("skipped", "The adapter does not load.")
@@ -137,12 +143,14 @@ def _open_repository(name: str, revision: str | None) -> _ModelFiles:
         raise SteelyardError(f"Cannot read {name}: {error.strerror}.") from error
 
 
-def _from_hub(name: str, revision: str | None) -> _ModelFiles:
+def _from_hub(name: str, revision: str | None, token: bool | None = None) -> _ModelFiles:
     from huggingface_hub import HfApi
     from huggingface_hub.errors import HFValidationError
 
     try:
-        info = HfApi().model_info(name, revision=revision, files_metadata=True, timeout=30)
+        info = HfApi(token=token).model_info(
+            name, revision=revision, files_metadata=True, timeout=30
+        )
         sizes = {f.rfilename: f.size or 0 for f in info.siblings or () if "/" not in f.rfilename}
         small = [file for file in sizes if file.endswith(_SMALL) and sizes[file] <= _MAX_BYTES]
         folder = _download(name, info.sha, small)

@@ -80,6 +80,16 @@ def test_padding_is_not_used_where_it_changes_a_little(passes):
     assert passes == [1, 1]
 
 
+def test_half_precision_does_not_hide_that_padding_changes_recurrent_gemma():
+    abilities = Stepper(families.build("recurrent_gemma").bfloat16()).find_abilities(64)
+    assert (abilities.batches, abilities.pads) == (True, False)
+
+
+def test_short_prompts_count_as_whole_chunks_of_mamba_2(passes):
+    texts(families.build("mamba2", chunk_size=384), requests_of((3, 1), (4, 1), (5, 1)))
+    assert passes == [2, 1]
+
+
 def test_finished_rows_leave_and_samples_share_their_prompt(passes):
     module = families.build("mamba")
     samples = [Request("abc", None, n, 0.1, seed=n) for n in (1, 2, 4)]

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from steelyard.models.anatomy import setting
 from steelyard.models.generation import scheduler
 from steelyard.models.generation.backend import Response, Tokens
 from steelyard.models.generation.sampling import Reply, Writer
@@ -50,6 +51,9 @@ class TransformersEngine:
     def __init__(self, module: Any, writer: Writer, cache_bytes: int, steady_length: int) -> None:
         self._stepper, self._writer, self._dtype = Stepper(module), writer, module.dtype
         self._steady = steady_length
+        # Mamba-2 pads every prompt to a whole chunk, which takes far more memory than its cache.
+        config = module.config.get_text_config()
+        self._chunk = setting(config, "chunk_size") or setting(config, "mamba_chunk_size") or 1
         self._n_entries = cache_bytes // (_entry_size(module.config) * module.dtype.itemsize)
 
     def write(self, replies: Sequence[Reply]) -> Iterator[tuple[int, Response]]:
@@ -102,7 +106,7 @@ class TransformersEngine:
     def _run_batch(self, batch: list[R]) -> Iterator[R]:
         width, can = len(batch[0].context), self.abilities
         padded = self._pads(width, max(row.room for row in batch))
-        group = max(_GROUP_TOKENS[self._stepper.device.type != "cpu"] // width, 1)
+        group = max(_GROUP_TOKENS[self._stepper.device.type != "cpu"] // max(width, self._chunk), 1)
         return self._stepper.run(
             batch, padded=padded, cached=can.caches, group=group if can.joins else None
         )

@@ -17,8 +17,8 @@ from steelyard.core.hashing import digest
 from steelyard.core.progress import note
 from steelyard.core.units import Unit, run_unit, run_units
 from steelyard.models.adapters import merged
-from steelyard.models.checking import network_of
 from steelyard.models.anatomy import steady_length
+from steelyard.models.checking import network_of
 from steelyard.models.copies import home_device
 from steelyard.models.decoder import Decoder, Model, end_tokens
 from steelyard.models.devices import device_name
@@ -36,7 +36,7 @@ from steelyard.models.generation.prompts import Prompter
 from steelyard.models.generation.sampling import Reply, Writer, log_distribution
 from steelyard.models.generation.scheduler import BatchingEngine
 from steelyard.models.identity import weights_id
-from steelyard.models.loading import ModelSpec, spec_if_named
+from steelyard.models.loading import ModelSpec, refreshed, spec_if_named
 from steelyard.models.memory import free_memory
 
 REVISION = 1
@@ -76,7 +76,7 @@ class LocalModel:
     ) -> None:
         require_at_least("cache budget in MB", cache_mb, 1)
         source = spec_if_named(model, revision, device, dtype, tokenizer) or merged(model)
-        self._source = source
+        self._source = source = refreshed(source) if isinstance(source, Model) else source
         commit, reloadable = None, False
         if isinstance(source, ModelSpec):
             self.name, self._config = source.name, source.config()
@@ -117,7 +117,8 @@ class LocalModel:
             "weights": self._weights_id,
             "dtype": self._dtype,
             "chat_template": digest(template) if template else None,
-            "revision": REVISION,
+            # RWKV's replies of revision 1 mixed the rows of their batch.
+            "revision": REVISION + (self._config.model_type == "rwkv"),
             # Such a model's stored replies must record where their thinking ends.
             **({"thinks": True} if self._prompter.is_made_to_think else {}),
         }

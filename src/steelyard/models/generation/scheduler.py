@@ -24,7 +24,7 @@ from steelyard.core.errors import SteelyardError
 from steelyard.models.decoder import Decoder
 from steelyard.models.generation.backend import Response, Tokens
 from steelyard.models.generation.sampling import Reply, Writer
-from steelyard.models.generation.step import Chunk, PrefixCopy, packed, run_step
+from steelyard.models.generation.step import Chunk, PrefixCopy, packed, run_step, stepping
 from steelyard.models.memory import is_out_of_memory, not_even_one, zeros
 
 CPU_ROWS, ACCELERATOR_ROWS = 512, 2048  # tokens in one step
@@ -325,7 +325,7 @@ class _Scheduler(Generic[T]):
             chunks.sort(key=lambda chunk: chunk.slot)
             finished: list[T] = []
             try:
-                with torch.inference_mode(), torch.autocast(self._cache.device.type, enabled=False):
+                with stepping(self._cache.device):
                     self._step(chunks, copies, finished)
             finally:  # memory may run out when some replies of the step have already ended
                 yield from finished

@@ -1,6 +1,7 @@
 """One pass of the decoder over new tokens of many texts, each with a slot in one cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from steelyard.models.attention import Attention, Context, KeysValues, Packing, Rotary
 from steelyard.models.decoder import Block, Decoder
@@ -44,6 +46,18 @@ class PrefixCopy(NamedTuple):
     source: int
     target: int
     length: int
+
+
+@contextmanager
+def stepping(device: torch.device) -> Iterator[None]:
+    """Set torch's modes for a step of generation.
+
+    cuDNN's attention is left out, since it makes a plan for each shape and the keys keep growing.
+    """
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    choice = sdpa_kernel(kernels) if device.type == "cuda" else nullcontext()
+    with torch.inference_mode(), torch.autocast(device.type, enabled=False), choice:
+        yield
 
 
 def run_step(

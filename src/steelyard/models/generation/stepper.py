@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_map_only
 from steelyard.core.errors import SteelyardError, first_line
 from steelyard.models.copies import home_device, moved, working_copy
 from steelyard.models.generation.backend import Tokens
+from steelyard.models.generation.step import stepping
 from steelyard.models.layers import Product, prepacked
 from steelyard.models.memory import available_memory, is_out_of_memory
 from steelyard.models.trial import relative_error
@@ -30,6 +31,8 @@ _TRIAL = ((3, 3), (14, 2), (8, 1))
 # Padding may have an effect too slight for that, so it is held to a multiple of lockstep's.
 _WRONG, _LEAST_ROUNDING = (0.01, 0.3), (5e-6, 0.005)
 _ROUNDINGS = 4
+# Families that a batch, or padding, changes too little for the trial to see in half precision.
+_NEVER_BATCHED, _NEVER_PADDED = ("prophetnet",), ("git", "recurrent_gemma", "roformer", "zaya")
 # The states that `reorder_cache` misses: in RecurrentGemma's layers, and in the caches of MiniMax
 # and xLSTM.
 _LAYER_STATES, _CACHE_STATES = ("conv1d_state", "recurrent_states"), ("linear_cache", "rnn_state")
@@ -134,7 +137,7 @@ class Stepper:
 
     def find_abilities(self, longest: int) -> Abilities:
         """Try the model on texts of at most `longest` tokens, alone and then together."""
-        is_half = self._module.dtype.itemsize < 4
+        is_half, family = self._module.dtype.itemsize < 4, self._module.config.model_type
         wrong, texts = _WRONG[is_half], self._trial_texts(longest)
         for cached in (True, False):
             runs = [self._try([text], padded=False, cached=cached) for text in texts]
@@ -144,10 +147,11 @@ class Stepper:
             raise SteelyardError(f"transformers cannot generate with this model: {failures[0]}")
         alone = [run[0] for run in runs if isinstance(run, list)]
         rounding = _error(self._try(texts, padded=False, cached=cached), alone)
-        if not rounding <= wrong:
+        if family in _NEVER_BATCHED or not rounding <= wrong:
             return Abilities(cached, batches=False, pads=False)
         slight = min(_ROUNDINGS * max(rounding, _LEAST_ROUNDING[is_half]), wrong)
-        pads = _error(self._try(texts, padded=True, cached=cached), alone) <= slight
+        pads = family not in _NEVER_PADDED
+        pads = pads and _error(self._try(texts, padded=True, cached=cached), alone) <= slight
         in_groups = self._try(texts, padded=pads, cached=cached, group=2)
         joins = cached and not self._held and _error(in_groups, alone) <= slight
         return Abilities(cached, batches=True, pads=pads, joins=joins)
@@ -231,7 +235,7 @@ class Stepper:
         )
         if "state" in inputs and len(ids) > 1:
             inputs["state"][:2] = [x.as_subclass(_RwkvShift) for x in inputs["state"][:2]]
-        with torch.autocast(self.device.type, enabled=False):
+        with stepping(self.device):
             outputs = module(**moved(inputs, self.device), return_dict=True)
         state |= module._update_model_kwargs_for_generation(outputs, state)
         return outputs.logits[:, -1]
