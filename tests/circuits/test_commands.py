@@ -88,7 +88,7 @@ def test_dropped_pairs_are_counted_and_stdout_stays_json(cli, inputs, circuit_fi
         ("evaluate circuit.pt --selection best", "Unknown selection"),
         ("evaluate circuit.pt --protocol paper", "Unknown protocol"),
         ("evaluate circuit.pt --dtype int4", "Unknown dtype"),
-        ("evaluate circuit.pt --model bert", "unsupported architecture 'bert'"),
+        ("evaluate circuit.pt --model bert", "no graph of heads and MLPs in bert"),
         ("discover --out c.csv", "ends in .json or .pt"),
         ("discover --out absent/c.pt", "there is no folder absent"),
         ("discover --out c.pt --method eap-ig-input", "Did you mean 'eap-ig-inputs'"),

@@ -121,6 +121,12 @@ def test_the_graph_of_a_config_is_that_of_its_model(tmp_path, family):
     assert graph.parallel_attn_mlp == (family in ("gptj", "phi"))
 
 
+def test_a_probe_that_a_user_has_put_on_a_layer_is_no_part_of_it():
+    module = families.build("llama")
+    module.model.layers[1].probe = torch.nn.Linear(families.WIDTH, 2)
+    assert_same_logits(module)
+
+
 def test_the_check_names_the_layer_that_differs():
     module = families.build("phi")
     module.model.layers[2].mlp.register_forward_hook(lambda part, inputs, output: output * 2)

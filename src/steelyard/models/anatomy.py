@@ -7,7 +7,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Self
 
 import torch
@@ -121,6 +121,17 @@ class Body:
         """Name a module for a message."""
         return f"{self.names[module]} ({type(module).__name__})"
 
+    def is_built_in(self, layer: nn.Module, weight: str) -> bool:
+        """Tell a layer's own weights from those that a user has put on it, such as a probe's."""
+        inside = self.names[layer].removeprefix(self.names[self.module]).lstrip(".")
+        return f"{inside}.{weight}" in self._built_in
+
+    @cached_property
+    def _built_in(self) -> set[str]:
+        with torch.device("meta"):
+            fresh = type(self.module)(copy.deepcopy(self.module.config))
+        return {name for name, _ in fresh.named_parameters(remove_duplicate=False)}
+
     def rotary_modules(self, attention: nn.Module) -> list[nn.Module]:
         """List the rotary embeddings that a layer's attention might be given."""
         shared = [m for c in self.module.children() if c is not self.layers for m in c.modules()]
@@ -190,7 +201,8 @@ class Layer:
         known += found.mlps or found.mlp_matrices
         placed = {id(w) for m in known if isinstance(m, nn.Module) for w in m.parameters()}
         placed.add(id(getattr(attention, "sinks", None)))
-        if left := {name: w.numel() for name, w in layer.named_parameters() if id(w) not in placed}:
+        weights = ((name, w) for name, w in layer.named_parameters() if id(w) not in placed)
+        if left := {name: w.numel() for name, w in weights if body.is_built_in(layer, name)}:
             steps = max(left, key=left.__getitem__).split(".")
             is_inside = layer._modules.get(steps[0]) is attention and found.out is not None
             path = ".".join(steps[: 1 + is_inside])

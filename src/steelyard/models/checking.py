@@ -73,7 +73,7 @@ def outline(empty: Any, name: str) -> Decoder:
 
 def _unsupported(module: Any, name: str, error: Unsupported) -> str:
     return (
-        f"{name} ({module.config.model_type}) has no graph of heads and MLPs for Steelyard, which "
+        f"Steelyard finds no graph of heads and MLPs in {name} ({module.config.model_type}). It "
         f"cannot follow {error}."
     )
 
