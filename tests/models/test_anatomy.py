@@ -134,6 +134,22 @@ def test_the_check_names_the_layer_that_differs():
         load_model(module)
 
 
+def test_the_check_halves_its_prompt_while_memory_runs_out():
+    module, lengths, most = families.build("llama"), [], 6
+
+    def limited(part, inputs):
+        lengths.append(inputs[0].shape[1])
+        if lengths[-1] > most:
+            raise torch.OutOfMemoryError
+
+    module.lm_head.register_forward_pre_hook(limited)
+    load_model(module)
+    assert lengths == [12, 6]
+    most = 0
+    with pytest.raises(SteelyardError, match=r"Not even one prompt fits .* --dtype bfloat16"):
+        load_model(module)
+
+
 def test_experts_take_no_gradient_and_no_dropout_from_a_model_in_training():
     module = families.build("mixtral", router_jitter_noise=0.5)
     pairs, options = tiny.pairs(6), {"method": "mask", "steps": 2, "progress": False}

@@ -145,7 +145,8 @@ def _check_swap(module, model, prompts, has_graph):
 
         while len(said) < _NEW_TOKENS and _EOS not in said:
             said.append(int(hooks.run(module, (*base, *said), change, **where)[-1].argmax()))
-        wanted.append(seen[f"r{last}"][-1])
+        # Text skips some layers of Llama 3.2 Vision, which may include the last.
+        wanted.append([x for node, x in seen.items() if node.startswith("r")][-1][-1])
         # The task's label is the source's `answer`.
         other = {"prompt": text(source), "answer": f"says {_words(model, said)}"}
         rows.append({"prompt": text(base), "answer": "none", "other_counterfactual": other})
