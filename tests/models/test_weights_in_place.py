@@ -1,14 +1,13 @@
 """A model must fit its device once, not twice: no job may copy its weights."""
 
-import weakref
 from dataclasses import fields, is_dataclass
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from steelyard import load_model
 from steelyard.circuits import discover, evaluate
+from steelyard.models.hooked import MemoryMeter
 from steelyard.tasks import Pair
 from tests.support import tiny
 
@@ -31,28 +30,6 @@ def tensors_in(part):
     if not isinstance(part, list | tuple):
         return []
     return [found for x in part for found in tensors_in(x)]
-
-
-class Allocations(TorchDispatchMode):
-    """The bytes of the tensors that are made under it and are still alive, and their peak."""
-
-    def __init__(self):
-        super().__init__()
-        self.alive = self.peak = 0
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        given = {address(x) for x in tensors_in([*args, *(kwargs or {}).values()])}
-        outcome = operation(*args, **kwargs or {})
-        for made in tensors_in(outcome):
-            if address(made) not in given:
-                storage = made.untyped_storage()
-                self._add(storage.nbytes())
-                weakref.finalize(storage, self._add, -storage.nbytes())
-        return outcome
-
-    def _add(self, n_bytes):
-        self.alive += n_bytes
-        self.peak = max(self.peak, self.alive)
 
 
 @pytest.fixture
@@ -86,10 +63,10 @@ def test_no_job_holds_or_keeps_a_copy(family, dtype):
     load_model(module)  # the trial of matrix products is made once, and is not a job's
     layer = sum(parameter.nbytes for parameter in module.parameters()) / 4
 
-    with Allocations() as memory:
+    with MemoryMeter() as memory:
         model = load_model(module)
         circuit = discover(model, PAIRS, "eap-ig-inputs", steps=2, progress=False)
         evaluate(model, PAIRS, circuit, progress=False)
     assert 0 < memory.peak < 2 * layer  # the live heads of one layer are gathered, then let go
-    assert memory.alive < layer / 50
+    assert memory.used < layer / 50
     assert all(parameter.grad is None for parameter in module.parameters())

@@ -16,11 +16,9 @@ from steelyard.models.decoder import Decoder, Site, default_modes
 from steelyard.models.families import decoder_of
 from steelyard.models.hooked import HookedModel
 from steelyard.models.layers import OwnMLP
-from steelyard.models.memory import is_out_of_memory, not_even_one
-from steelyard.models.trial import relative_error
+from steelyard.models.memory import is_out_of_memory, not_even_one, spelled
+from steelyard.models.trial import HALF_TOLERANCE, relative_error
 
-# The load check's relative error. Rounding alone gives 0.02 on a 30-layer model in bfloat16.
-_TOLERANCE = {torch.float16: 0.02, torch.bfloat16: 0.1}
 _FULL_PRECISION_TOLERANCE = 1e-4
 # Some models magnify rounding: Pythia's attention scores are small differences of huge numbers.
 # In full precision they may be off by a multiple of what one rounding does to them, up to a limit.
@@ -85,17 +83,13 @@ def _checked(module: Any, name: str, track: str, n_tokens: int) -> Decoder | Hoo
         return HookedModel.of(module, name, _unsupported(module, name, error))
     if (fault := _fault(module, decoder, name, n_tokens)) is None:
         return decoder
-    if decoder.dtype in _TOLERANCE:
+    if decoder.dtype in HALF_TOLERANCE:
         raise SteelyardError(
-            f"{fault} Or {_dtype_name(decoder)} is too coarse for it: try --dtype float32."
+            f"{fault} Or {spelled(decoder.dtype)} is too coarse for it: try --dtype float32."
         )
     if track != "causal":
         raise SteelyardError(fault)
     return HookedModel.of(module, name, fault)
-
-
-def _dtype_name(decoder: Decoder) -> str:
-    return str(decoder.dtype).removeprefix("torch.")
 
 
 def _fault(module: Any, decoder: Decoder, name: str, n_tokens: int) -> str | None:
@@ -108,11 +102,11 @@ def _fault(module: Any, decoder: Decoder, name: str, n_tokens: int) -> str | Non
     theirs = _their_states(module, tokens)
     if not theirs[-1].isfinite().all():
         raise SteelyardError(
-            f"{name} gives logits that are not finite in {_dtype_name(decoder)}. "
+            f"{name} gives logits that are not finite in {spelled(decoder.dtype)}. "
             "Check its weights, or try --dtype float32."
         )
     errors = _errors(_our_states(decoder, packing, theirs), theirs)
-    tolerance = _TOLERANCE.get(decoder.dtype, _FULL_PRECISION_TOLERANCE)
+    tolerance = HALF_TOLERANCE.get(decoder.dtype, _FULL_PRECISION_TOLERANCE)
     if tolerance < max(errors) <= _MAGNIFIED_TOLERANCE:
         with module.get_input_embeddings().register_forward_hook(_round_otherwise):
             rounding = max(_errors(_their_states(module, tokens), theirs))

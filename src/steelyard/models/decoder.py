@@ -24,6 +24,7 @@ from steelyard.models.layers import (
     soft_cap,
     wide,
 )
+from steelyard.models.memory import spelled
 
 Site = Literal["attention_in", "q", "k", "v", "z", "attention_out", "mlp_in", "mlp_out", "residual"]
 """Where a block's activations can be read or replaced, in the order they are reached.
@@ -296,7 +297,7 @@ class Model:
 
     @property
     def dtype_name(self) -> str:
-        return str(self.network.dtype).removeprefix("torch.")
+        return spelled(self.network.dtype)
 
     def encode(self, text: str) -> list[int]:
         """Tokenise a text, adding no special token."""

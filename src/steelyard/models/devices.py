@@ -9,6 +9,7 @@ from steelyard.core.errors import SteelyardError, choose, first_line
 from steelyard.core.progress import note
 from steelyard.models import memory
 from steelyard.models.decoder import Model
+from steelyard.models.memory import spelled
 
 BALANCED = "balanced"
 """The name of all CUDA cards together, each with an equal share of the layers."""
@@ -19,7 +20,7 @@ _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp6
 
 def choose_dtype(name: str | torch.dtype | None) -> torch.dtype:
     """Return the named dtype; float32 by default."""
-    return getattr(torch, choose("dtype", _spelled(name or "float32"), _DTYPES, _DTYPE_ALIASES))
+    return getattr(torch, choose("dtype", spelled(name or "float32"), _DTYPES, _DTYPE_ALIASES))
 
 
 def choose_device(
@@ -87,14 +88,14 @@ def require_room(
         if kind := next(
             (k for k in (dtype, torch.float32, torch.bfloat16) if fits(place, k)), None
         ):
-            ways.append(f"{flag} {f'--dtype {_spelled(kind)}' * (kind != dtype)}".strip())
+            ways.append(f"{flag} {f'--dtype {spelled(kind)}' * (kind != dtype)}".strip())
     advice = f"They would fit with {', or with '.join(ways)}."
     if not ways:
         least = f"{n_parameters * 2 / 1e9:,.1f} GB"
         advice = f"No dtype fits, as bfloat16 takes {least}. Use a smaller model or more memory."
     message = (
         f"The weights of {name} take {n_parameters * dtype.itemsize / 1e9:,.1f} GB in "
-        f"{_spelled(dtype)}, and there is room for {sum(map(_room, devices)) / 1e9:,.1f} GB on "
+        f"{spelled(dtype)}, and there is room for {sum(map(_room, devices)) / 1e9:,.1f} GB on "
         f"{' and '.join(map(str, devices))}. {advice}"
     )
     if devices[0].type != "cpu" or stored not in (None, dtype):
@@ -114,7 +115,3 @@ def _room(device: torch.device) -> float:
     if sys.platform == "darwin":  # macOS makes room by compressing and swapping other programs
         return psutil.virtual_memory().total
     return memory.available_memory() + psutil.swap_memory().free
-
-
-def _spelled(dtype: str | torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

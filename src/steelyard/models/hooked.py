@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_leaves
 from steelyard.core.errors import SteelyardError, first_line
 from steelyard.models.anatomy import steady_length
 from steelyard.models.copies import home_device, use_eager_attention
-from steelyard.models.memory import is_out_of_memory
+from steelyard.models.memory import is_out_of_memory, spelled
+from steelyard.models.trial import HALF_TOLERANCE
 
 StreamTap = Callable[[int, Tensor], Tensor]
 """Called with a layer and its output [sequences, tokens, d_model]; returns what is passed on."""
@@ -26,7 +27,6 @@ Cells = tuple[Tensor, Tensor]
 """The sequence and the position of each of some tokens."""
 
 # The check's relative error. It compares passes of one shape, so only rounding can differ.
-_TOLERANCE = {torch.float16: 0.02, torch.bfloat16: 0.1}
 _FULL_PRECISION_TOLERANCE = 1e-3
 _CHECK_TOKENS = 8
 # A hook would also act on another thread's pass.
@@ -64,10 +64,8 @@ class HookedModel:
     @classmethod
     def of(cls, module: Any, name: str, reason: str) -> Self:
         """Find the layers of a model's working copy, and check that hooks reach its stream."""
-        device = home_device(module)
         try:
-            with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
-                return cls._found(module, reason, device)._checked()
+            return cls._found(module, reason, home_device(module))._checked()
         except SteelyardError as error:
             cause = str(error)
         except Exception as error:  # each architecture has its own way of failing
@@ -211,7 +209,7 @@ class HookedModel:
         tokens = self._sample(min(_CHECK_TOKENS, self.max_length))
         plain = self.module(input_ids=tokens, use_cache=False, return_dict=True).logits
         if not plain.isfinite().all():
-            dtype = str(self.dtype).removeprefix("torch.")
+            dtype = spelled(self.dtype)
             raise SteelyardError(
                 f"its logits are not finite in {dtype}. Check its weights, or try --dtype float32"
             )
@@ -245,7 +243,7 @@ class HookedModel:
     def _is_close(self, logits: Tensor, wanted: Tensor) -> bool:
         # Centred, since an offset that all logits share could hide a fault.
         found, wanted = (x.float() - x.float().mean(-1, keepdim=True) for x in (logits, wanted))
-        tolerance = _TOLERANCE.get(self.dtype, _FULL_PRECISION_TOLERANCE)
+        tolerance = HALF_TOLERANCE.get(self.dtype, _FULL_PRECISION_TOLERANCE)
         return bool((found - wanted).norm() <= tolerance * wanted.norm())
 
 

@@ -43,6 +43,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
 
 
+def spelled(dtype: str | torch.dtype) -> str:
+    """Write a dtype as `--dtype` takes it."""
+    return str(dtype).removeprefix("torch.")
+
+
 def not_even_one(item: str, device: torch.device, dtype: torch.dtype, *ways: str) -> SteelyardError:
     """Return the error for a batch of one `item` that ran out of memory, with what to change.
 
@@ -51,7 +56,7 @@ def not_even_one(item: str, device: torch.device, dtype: torch.dtype, *ways: str
     """
     return SteelyardError(
         f"Not even one {item} fits in the memory of {device} beside the weights, in "
-        f"{str(dtype).removeprefix('torch.')}. {ways_out(device, dtype, *ways, 'shorter prompts')}"
+        f"{spelled(dtype)}. {ways_out(device, dtype, *ways, 'shorter prompts')}"
     )
 
 

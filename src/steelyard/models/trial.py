@@ -25,6 +25,9 @@ _TOKENS, _HUGE_TOKENS, _HUGE = 16, 2, 20
 _WINDOW, _LOGITS = 5, 32
 _TOLERANCE = 3e-4
 
+HALF_TOLERANCE = {torch.float16: 0.02, torch.bfloat16: 0.1}
+"""The relative error that a whole pass may have. Rounding gives 0.02 in 30 layers of bfloat16."""
+
 T = TypeVar("T")
 
 
