@@ -25,7 +25,7 @@ import psutil
 from steelyard import robustness
 from steelyard.core import SteelyardWarning
 from steelyard.models.generation import Description, Request, Response
-from steelyard.robustness.running import RunPlan
+from steelyard.robustness.plan import RunPlan
 
 STEPS = (
     "First we set out what is given, which is {n} units in all.",

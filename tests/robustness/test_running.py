@@ -16,7 +16,7 @@ from steelyard.core import Result, SteelyardError
 from steelyard.models.generation import Endpoint, Failure
 from steelyard.robustness import running
 from steelyard.robustness.options import DESIGNS
-from steelyard.robustness.running import RunPlan
+from steelyard.robustness.plan import RunPlan
 from tests.support import quiz
 from tests.support.endpoint import error, prompt_of, serve_chat
 

@@ -121,7 +121,7 @@ def plain_messages() -> Iterator[None]:
             yield
         except SteelyardError as error:
             note(f"Error: {error}")
-            raise SystemExit(2) from None
+            raise SystemExit(error.exit_status) from None
         except KeyboardInterrupt:
             raise SystemExit(130) from None
         except BrokenPipeError:  # as after `steelyard ... | head`

@@ -20,6 +20,8 @@ _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 class SteelyardError(ValueError):
     """A mistake that the user can put right. The command line prints it and exits with 2."""
 
+    exit_status = 2
+
 
 class DownloadError(SteelyardError):
     """A model or a data file could not be downloaded."""

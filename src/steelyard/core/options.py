@@ -315,3 +315,14 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, list):
         return all(map(_is_plain, value))
     return isinstance(value, str | int | float | None)
+
+
+class GateOptions(Options):
+    """The options that turn a comparison into a check for continuous integration."""
+
+    heading = "Gate"
+
+    fail_if_worse: bool = False
+    """Exit with 1 if the second is shown to be worse, and with 3 if the two cannot be judged."""
+    tolerance: Annotated[float, Field(ge=0)] = 0.0
+    """The drop in a score that is allowed, such as 0.02."""

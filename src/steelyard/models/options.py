@@ -4,10 +4,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from steelyard.core.errors import SteelyardError
-from steelyard.core.options import COMMAND_ONLY, INPUT, UNRECORDED, ClusterOptions, NameOrObject
+from steelyard.core.options import (
+    COMMAND_ONLY,
+    INPUT,
+    UNRECORDED,
+    ClusterOptions,
+    NameOrObject,
+    Options,
+)
 
 MODEL = "openai-community/gpt2"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -16,6 +23,8 @@ CPU_PARAMETERS = 600_000_000
 
 ENDPOINT_ONLY = ("key_variable", "concurrency", "requests_per_minute", "timeout")
 LOCAL_ONLY = ("revision", "device", "dtype", "chat_template", "cache_mb")
+ANY_BACKEND: tuple[str, ...] = ()
+"""The options that both kinds of back end take."""
 
 
 class ModelOptions(ClusterOptions):
@@ -62,7 +71,22 @@ class EndpointOptions(ModelOptions):
     """Reuse the responses of a finished run. By default an endpoint is asked afresh."""
 
 
-class GenerationOptions(EndpointOptions):
+class SpendingOptions(Options):
+    """What tokens cost, and when to stop spending them."""
+
+    heading = "Cost"
+
+    input_price: Annotated[NonNegativeFloat | None, UNRECORDED] = None
+    """The price of a million tokens of prompt, in any currency."""
+    output_price: Annotated[NonNegativeFloat | None, UNRECORDED] = None
+    """The price of a million new tokens, thinking included."""
+    budget: Annotated[PositiveFloat | None, UNRECORDED] = None
+    """Stop once the run has cost this much. A larger budget resumes it."""
+    stop_early: Annotated[bool, UNRECORDED] = True
+    """Stop if the first replies are all unreadable or cut off."""
+
+
+class GenerationOptions(SpendingOptions, EndpointOptions):
     """The model that writes replies, either on this machine or behind an endpoint."""
 
     heading = "Model"

@@ -3,9 +3,9 @@ from .answers.maths import grade_math as grade_math
 from .comparing import compare as compare
 from .options import RobustnessOptions as RobustnessOptions
 from .precheck import check_model as check_model
+from .rescoring import rescore as rescore
 from .results import RobustnessComparison as RobustnessComparison
 from .results import RobustnessScores as RobustnessScores
 from .results import check_finished as check_finished
-from .running import rescore as rescore
 from .running import run as run
 from .views import view as view

@@ -42,6 +42,7 @@ from steelyard.robustness.options import (
     RobustnessOffer,
     choose_datasets,
 )
+from steelyard.robustness.plan import RunPlan
 from steelyard.robustness.results import (
     BENCHMARK,
     CHECKS,
@@ -52,7 +53,6 @@ from steelyard.robustness.results import (
     PublishedRobustness,
     RobustnessScores,
 )
-from steelyard.robustness.running import RunPlan
 from steelyard.robustness.scoring import Key, Weighting, is_greedy
 from steelyard.robustness.views import view
 

@@ -16,6 +16,7 @@ from steelyard.core.options import ProtocolName, accepts
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.robustness.marks import Marks, TaskMarks, stored_marks
 from steelyard.robustness.options import DESIGNS, RobustnessCompareOptions
+from steelyard.robustness.rescoring import rescore
 from steelyard.robustness.results import (
     BENCHMARK,
     HEADLINES,
@@ -25,7 +26,6 @@ from steelyard.robustness.results import (
     RobustnessComparison,
     RobustnessScores,
 )
-from steelyard.robustness.running import rescore
 from steelyard.robustness.scoring import Key, Rates, Weighting, is_greedy, nested
 
 

@@ -4,7 +4,7 @@ Every score is computed from these marks alone.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import combinations
@@ -18,6 +18,7 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError, model_validator
 from steelyard.core.errors import SteelyardError, explain
 from steelyard.core.options import ProtocolName
 from steelyard.core.progress import Advance
+from steelyard.models.generation.backend import Outcome, Request
 from steelyard.models.generation.thinking import after_thinking
 from steelyard.robustness.answers import choice, maths, upstream
 from steelyard.robustness.answers.labels import LETTERS
@@ -61,6 +62,10 @@ class Responses:
     """The replies as [question][variant], with None where there is no response."""
     failures: dict[str, FailedRequests] = field(default_factory=dict)
     """The requests that failed, by kind."""
+    outcomes: Sequence[Sequence[Outcome | None]] | None = None
+    """All that is known of each reply, such as its thinking and tokens, in the same layout."""
+    request: Callable[[int, int], Request | None] = lambda row, column: None
+    """Gives the messages that asked a question's variant, if they are known."""
 
     @property
     def columns(self) -> dict[str, list[int]]:

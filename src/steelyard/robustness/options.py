@@ -20,6 +20,7 @@ from steelyard.core.options import (
     BOARD,
     COMMAND_ONLY,
     UNRECORDED,
+    GateOptions,
     NameOrObject,
     Options,
     ProtocolOptions,
@@ -37,7 +38,12 @@ MIN_MARGIN = 0.001
 PLAN = "run.json"
 """The file in a run's folder that says what was asked."""
 
-TASKS = {"prompt": "Prompt", "choice_order": "Choice order", "non_greedy": "Non-greedy"}
+TASKS = {
+    "prompt": "Prompt",
+    "choice_order": "Choice order",
+    "non_greedy": "Non-greedy",
+    "paraphrase": "Paraphrase",
+}
 
 
 @dataclass(frozen=True)
@@ -57,8 +63,8 @@ class DatasetDesign:
 
     @property
     def tasks(self) -> list[str]:
-        """The tasks that apply to this dataset. Mathematics has no options to reorder."""
-        return [task for task in TASKS if self.has_options or task != "choice_order"]
+        """SCORE's tasks that apply to this dataset. Mathematics has no options to reorder."""
+        return ["prompt", *["choice_order"] * self.has_options, "non_greedy"]
 
 
 DESIGNS = {
@@ -101,6 +107,7 @@ DESIGNS = {
     ),
     "custom": DatasetDesign("Your questions", has_options=True, templates="mmlu_pro"),
     "custom_math": DatasetDesign("Your problems", has_options=False, templates="math"),
+    "custom_text": DatasetDesign("Your free-text questions", has_options=False, templates="text"),
 }
 OFFICIAL = ("agieval", "mmlu_pro", "math")
 """SCORE's own datasets, in the order of the leaderboard's columns."""
@@ -198,8 +205,24 @@ class DecodingOptions(Options):
     """In the non-greedy task, sample from only this many of the likeliest tokens."""
 
 
+class GraderOptions(Options):
+    """How replies are graded."""
+
+    heading = "Data"
+
+    grader: NameOrObject | None = None
+    """How your own questions are graded: choice, math, text, a regular expression that finds the
+    answer, or a function as file.py:name. By default the options and the answer key decide."""
+
+
 class RobustnessOptions(
-    ProtocolOptions, SeedOptions, DecodingOptions, CostOptions, QuestionOptions, GenerationOptions
+    ProtocolOptions,
+    SeedOptions,
+    GraderOptions,
+    DecodingOptions,
+    CostOptions,
+    QuestionOptions,
+    GenerationOptions,
 ):
     """The options of `run`."""
 
@@ -220,14 +243,14 @@ class RobustnessOffer(DecodingOptions):
     """The most parameters that a submitted model may have."""
 
 
-class RescoreOptions(ProtocolOptions):
+class RescoreOptions(ProtocolOptions, GraderOptions):
     """The options of `rescore`."""
 
     seed: Annotated[NonNegativeInt | None, COMMAND_ONLY] = None
     """The seed of the bootstrap. By default, the run's own."""
 
 
-class RobustnessCompareOptions(ProtocolOptions, SeedOptions):
+class RobustnessCompareOptions(ProtocolOptions, SeedOptions, GateOptions):
     """The options of `compare`."""
 
 

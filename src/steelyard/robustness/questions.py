@@ -35,6 +35,12 @@ class Question:
     category: str = ""
     """What a template's `{category}` becomes."""
     level: int | None = None
+    aliases: tuple[str, ...] = ()
+    """Other answers that are right too."""
+    paraphrases: tuple[str, ...] = ()
+    """Other wordings of `text`."""
+    system: str | None = None
+    """The system message that goes with this question."""
 
     @cached_property
     def digest(self) -> str:
@@ -50,6 +56,8 @@ class QuestionSet:
     questions: tuple[Question, ...]
     available: Mapping[str, int]
     """For each subject, how many questions there were before any sampling."""
+    grader: str | None = None
+    """The user's choice of grader. None means the one that suits the questions."""
 
     @classmethod
     def whole(cls, dataset: str, questions: Sequence[Question]) -> Self:

@@ -9,6 +9,7 @@ from steelyard.core.options import ProtocolName
 from steelyard.core.result import Result, ScoreRecord, Tables
 from steelyard.core.result import check_finished as check_finished
 from steelyard.core.runs import unanswered
+from steelyard.models.generation.spending import Usage
 
 BENCHMARK = "robustness"
 
@@ -118,6 +119,7 @@ class RobustnessDetails(TypedDict):
     warnings: list[str]
     datasets: dict[str, DatasetDetails]
     folder: NotRequired[str]
+    usage: NotRequired[Usage]
     conditions: NotRequired[str]
     """On a board, the conditions that another row must share to be ranked with this one."""
 
@@ -234,6 +236,7 @@ class DryRunDetails(TypedDict):
 
     estimate: RunCost
     datasets: dict[str, RunCost]
+    usage: NotRequired[Usage]
     warnings: list[str]
 
 

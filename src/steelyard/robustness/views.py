@@ -85,8 +85,18 @@ def _points(scores: Sequence[ScoreRecord], axis: str, colour: str) -> dict[str, 
     }
 
 
-_AXES = {"prompt": "Prompt", "choice_order": "Slot of the right option", "non_greedy": "Sample"}
-_VARIANTS = {"prompt": "prompt", "choice_order": "slot", "non_greedy": "sample"}
+_AXES = {
+    "prompt": "Prompt",
+    "choice_order": "Slot of the right option",
+    "non_greedy": "Sample",
+    "paraphrase": "Paraphrase",
+}
+_VARIANTS = {
+    "prompt": "prompt",
+    "choice_order": "slot",
+    "non_greedy": "sample",
+    "paraphrase": "paraphrase",
+}
 
 
 def _scores_view(result: RobustnessScores) -> View:

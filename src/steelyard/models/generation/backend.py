@@ -53,6 +53,8 @@ class Request:
     stop: Stop | None = None
     answer_tokens: int | None = None
     """How many of `max_tokens` may follow the thinking. A back end may ignore this."""
+    turns: tuple[tuple[str, str], ...] = ()
+    """Earlier exchanges, such as worked examples: each a user's message and the reply to it."""
 
     def __post_init__(self) -> None:
         require_at_least("number of new tokens", self.max_tokens, 1)
@@ -70,7 +72,12 @@ class Request:
     @property
     def messages(self) -> list[dict[str, str]]:
         system = [{"role": "system", "content": self.system}] if self.system else []
-        return [*system, {"role": "user", "content": self.prompt}]
+        earlier = [
+            {"role": role, "content": text}
+            for turn in self.turns
+            for role, text in zip(("user", "assistant"), turn, strict=True)
+        ]
+        return [*system, *earlier, {"role": "user", "content": self.prompt}]
 
     def without_system(self) -> Self:
         """Move the system text in front of the prompt, for a model that has no system role."""
@@ -105,6 +112,15 @@ class Response:
     answer_start: int | None = None
     """Where the thinking ends in `text`, for a model whose marks may not show in the text. It is 0
     if the thinking was sent separately, and None if only marks can tell."""
+    reasoning: str | None = None
+    """The thinking that an endpoint sent separately."""
+    thinking_tokens: int | None = None
+    """How many of `new_tokens` were thinking, if that is known."""
+
+    @property
+    def thinking(self) -> str:
+        """What the model thought before it answered, wherever that was sent."""
+        return self.reasoning or self.text.removesuffix(self.answer)
 
     @property
     def marked(self) -> str:

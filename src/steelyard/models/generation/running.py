@@ -23,7 +23,7 @@ from steelyard.models.generation.backend import (
 )
 from steelyard.models.generation.store import ELSEWHERE, ModelChangedError, ResponseStore
 from steelyard.models.generation.thinking import THINKING_TOKENS, begins_in_thinking
-from steelyard.models.options import ENDPOINT_ONLY, LOCAL_ONLY, GenerationOptions
+from steelyard.models.options import ANY_BACKEND, ENDPOINT_ONLY, LOCAL_ONLY, GenerationOptions
 
 _CHARACTERS_PER_TOKEN = 4
 _POOL_TRIES = 12  # requests within which an earlier system fingerprint must come back
@@ -36,10 +36,11 @@ def backend_from(options: GenerationOptions, executor: Executor | None = None) -
     if options.endpoint is not None:
         if executor is not None:
             raise SteelyardError("--cluster is for a local model, not for an --endpoint.")
-        return generation.Endpoint(options.endpoint, options.model, **options.given(ENDPOINT_ONLY))
-    given = options.given(LOCAL_ONLY)
+        given = options.given([*ENDPOINT_ONLY, *ANY_BACKEND])
+        return generation.Endpoint(options.endpoint, options.model, **given)
+    given = options.given([*LOCAL_ONLY, *ANY_BACKEND])
     if isinstance(options.model, Backend):
-        options.refuse_for_object(LOCAL_ONLY)
+        options.refuse_for_object(given)
         return options.model
     if executor is not None:
         return generation.SpreadModel(options.model, executor, **given)
@@ -168,7 +169,7 @@ def estimate(
 
 
 def _guess_tokens(request: Request) -> int:
-    return -(-len((request.system or "") + request.prompt) // _CHARACTERS_PER_TOKEN)
+    return -(-sum(len(m["content"]) for m in request.messages) // _CHARACTERS_PER_TOKEN)
 
 
 def _as_store(store: ResponseStore | StrPath | None) -> ResponseStore | None:
