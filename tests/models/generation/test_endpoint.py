@@ -391,3 +391,11 @@ def test_a_key_in_the_wrong_place_is_not_repeated(chat, monkeypatch, address, va
         generate(questions(1), Endpoint(address, "m", key_variable=variable))
     assert KEY not in str(refusal.value)
     assert not chat.bodies
+
+
+def test_shots_are_sent_as_turns_and_a_refused_system_text_goes_before_the_first(chat):
+    chat.script = lambda body: error(400) if body["messages"][0]["role"] == "system" else "fine"
+    ask(chat, [Request("q", "s", turns=(("u", "a"), ("v", "b")))])
+    sent = [[message["content"] for message in body["messages"]] for body in chat.bodies]
+    assert sent[0] == ["s", "u", "a", "v", "b", "q"]
+    assert ["s\n\nu", "a", "v", "b", "q"] in sent

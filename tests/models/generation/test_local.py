@@ -235,3 +235,25 @@ def test_models_that_cannot_generate(tmp_path, tiny_folder):
         LocalModel(tmp_path)
     with pytest.raises(SteelyardError, match="Cannot generate with 3"):
         generate([], 3)
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        (talkers.TEMPLATE, "<s>s:x;u:one?;a:1;u:two:;a:2;u:q;a:"),
+        (
+            talkers.TEMPLATE.replace("in messages", "in messages if m.role != 'system'"),
+            "<s>u:x\n\none?;a:1;u:two:;a:2;u:q;a:",
+        ),
+        (None, "x\n\none?\n1\n\ntwo: 2\n\nq"),
+    ],
+)
+def test_shots_come_between_the_system_text_and_the_prompt(template, text):
+    model = LocalModel(talkers.module("llama"), tokenizer=talkers.tokenizer(template))
+    assert model.render(Request("q", "x", turns=(("one?", "1"), ("two:", "2")))) == text
+
+
+def test_a_template_that_would_drop_the_shots_is_refused():
+    module, tokenizer = talkers.reciter(["a"])
+    with pytest.raises(SteelyardError, match="leaves out earlier turns"):
+        LocalModel(module, tokenizer=tokenizer).render(Request("q", turns=(("u", "a"),)))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from steelyard import SteelyardError, humanlike, robustness
-from steelyard.models.generation import Endpoint, LocalModel, Request, generate, thinking
+from steelyard.models.generation import Endpoint, LocalModel, Request, Response, generate, thinking
 from tests.support import quiz, talkers
 from tests.support.endpoint import Answer, completion, error, prompt_of, serve_chat
 
@@ -17,6 +17,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::steelyard.SteelyardWarning")
 CASES = Path(__file__).parents[2] / "cases"
 FRUIT = {"question": "Which is a fruit?", "options": ["Oak", "Iron", "Pear"], "answer": "C"}
 HARMONY = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
+FINAL = "<|channel|>final<|message|>"
+EIGHT = {"completion_tokens_details": {"reasoning_tokens": 8}}
 E1 = {"experiments": "E1", "limit": 1, "samples": 4, "progress": False}
 
 
@@ -72,7 +74,9 @@ def test_every_reader_knows_the_marks(opening, closing):
     word = {"word": "bouba"}
     assert robustness.read_choice(f"{thought}{closing}C", 3) == "C"
     assert humanlike.code_reply("E1", word, f"{thought}{closing}Round") == "Round"
+    assert Response(f"{thought}{closing}C").thinking == thought.removeprefix(opening)
     if opening:
+        assert Response(thought, "length").thinking == thought.removeprefix(opening)
         assert not robustness.grade_math(thought, "1")
         assert humanlike.code_reply("E1", word, thought) == "Other"
 
@@ -107,17 +111,70 @@ def test_a_local_models_thinking_is_not_graded(case, fast):
 
 def test_channels_that_decoding_removes_are_told_apart_and_upstream_reads_them_all():
     # A reciter's tokens are distinct, so the last header is one token.
-    header = "<|channel|>final<|message|>"
     reply = [*HARMONY[:1], "analysis", HARMONY[1], "the best answer is A ", *HARMONY[2:]]
-    model = local([*reply, "assistant", header, "C"], [*HARMONY, header])
+    model = local([*reply, "assistant", FINAL, "C"], [*HARMONY, FINAL])
     figures = score(model, [FRUIT]).details["datasets"]["custom"]
     assert figures["corrected"]["accuracy"]["value"] == 1
     assert figures["items"]["upstream"]["prompt"]["grades"] == ["0"]
 
 
+@pytest.mark.parametrize(
+    ("reply", "special", "n_thinking"),
+    [
+        (["<think>", "it is C", "</think>"], [], 3),
+        (["[THINK]", "it is C", "[/THINK]"], ["[THINK]", "[/THINK]"], 3),
+        (["<|channel>", "thought\n", "it is C", "<channel|>"], ["<|channel>", "<channel|>"], 4),
+        (
+            [HARMONY[0], "analysis", HARMONY[1], "it is C", *HARMONY[2:], "assistant", FINAL],
+            [*HARMONY, FINAL],
+            8,
+        ),
+    ],
+)
+def test_a_local_models_thinking_is_stored_and_counted(reply, special, n_thinking):
+    model, cut = local([*reply, "C"], special), reply.index("it is C") + 1
+    for _ in ("written", "read from the store"):
+        whole, short = generate([Request("?"), Request("?", max_tokens=cut)], model, "store")
+        assert (whole.thinking, whole.answer, whole.thinking_tokens) == ("it is C", "C", n_thinking)
+        assert (short.thinking, short.answer, short.thinking_tokens) == ("it is C", "", cut)
+
+
+def thought_parts(thought):
+    return [{"type": "thinking", "thinking": thought}, {"type": "text", "text": "C"}]
+
+
+@pytest.mark.parametrize(
+    ("message", "usage", "counts"),
+    [
+        ({"reasoning_content": "Hm."}, {"completion_tokens": 9}, (9, None)),
+        ({"reasoning": "Hm.", "reasoning_content": "Hm."}, {}, (None, None)),
+        ({"reasoning": "Hm.", "content": None}, {"completion_tokens": 9}, (9, 9)),
+        ({"content": "<think>\nHm.\n</think>C"}, {"completion_tokens": 9}, (9, None)),
+        (
+            {"content": thought_parts("Hm.")},
+            {"completion_tokens": 9, "total_tokens": 14},
+            (9, None),
+        ),
+        ({"content": thought_parts([{"text": "H"}, {"text": "m."}])}, {}, (None, None)),
+        ({"reasoning": "Hm."}, {"completion_tokens": 9, "total_tokens": 14, **EIGHT}, (9, 8)),
+        ({"reasoning": "Hm."}, {"completion_tokens": 9, "total_tokens": 22, **EIGHT}, (17, 8)),
+        ({"reasoning": "Hm."}, {"completion_tokens": 1, **EIGHT}, (9, 8)),
+        ({"reasoning": "Hm."}, {"completion_tokens": 1, "total_tokens": 14}, (9, 8)),
+    ],
+)
+def test_an_endpoints_thinking_is_stored_and_counted(message, usage, counts):
+    choice = {"message": {"content": "C"} | message, "finish_reason": "stop"}
+    answer = Answer({"choices": [choice], "usage": {"prompt_tokens": 5} | usage})
+    with serve_chat(lambda body: answer) as chat:
+        for _ in ("asked", "read from the store"):
+            (reply,) = generate([Request("?")], Endpoint(chat.url, "m"), "store")
+            assert (reply.thinking, (reply.new_tokens, reply.thinking_tokens)) == ("Hm.", counts)
+
+
 def test_a_mark_may_be_several_tokens_and_end_within_one():
     model = local(["<|channel|>", "A ", "</th", "ink", ">C", " it is"], ["<|channel|>"])
-    assert generate([Request("?")], model)[0].answer == "C it is"
+    (reply,) = generate([Request("?")], model)
+    assert (reply.thinking, reply.answer) == ("A", "C it is")
 
 
 @pytest.mark.parametrize("fast", [True, False])

@@ -79,10 +79,19 @@ class Request:
         ]
         return [*system, *earlier, {"role": "user", "content": self.prompt}]
 
+    @property
+    def n_characters(self) -> int:
+        """The length of all its messages."""
+        return sum(len(message["content"]) for message in self.messages)
+
     def without_system(self) -> Self:
-        """Move the system text in front of the prompt, for a model that has no system role."""
-        joined = f"{self.system}\n\n{self.prompt}" if self.system else self.prompt
-        return replace(self, prompt=joined, system=None)
+        """Put the system text before the first user message, for a model with no system role."""
+        if not self.system:
+            return self
+        if not self.turns:
+            return replace(self, prompt=f"{self.system}\n\n{self.prompt}", system=None)
+        (user, reply), *later = self.turns
+        return replace(self, turns=((f"{self.system}\n\n{user}", reply), *later), system=None)
 
     @property
     def key(self) -> str:
@@ -105,6 +114,7 @@ class Response:
     request's `Stop`). An endpoint may give others, such as `refusal` or `content_filter`."""
     prompt_tokens: int | None = None
     new_tokens: int | None = None
+    """The tokens that the model wrote, thinking included."""
     ignored: tuple[str, ...] = ()
     """The request's settings that were not applied, such as a `temperature` that was refused."""
     served_by: str | None = None
@@ -113,14 +123,16 @@ class Response:
     """Where the thinking ends in `text`, for a model whose marks may not show in the text. It is 0
     if the thinking was sent separately, and None if only marks can tell."""
     reasoning: str | None = None
-    """The thinking that an endpoint sent separately."""
+    """The thinking, if an endpoint sent it separately, or `text` has lost the marks around it."""
     thinking_tokens: int | None = None
     """How many of `new_tokens` were thinking, if that is known."""
 
     @property
     def thinking(self) -> str:
-        """What the model thought before it answered, wherever that was sent."""
-        return self.reasoning or self.text.removesuffix(self.answer)
+        """What the model thought before it answered, wherever that was sent, without marks."""
+        text = self.marked if self.reasoning else self.text
+        parts = (self.reasoning or "", text.removesuffix(self.answer))
+        return "\n\n".join(filter(None, map(thinking.without_marks, parts)))
 
     @property
     def marked(self) -> str:

@@ -180,7 +180,7 @@ class _Session:
             self._n_failed = 0 if is_fine else self._n_failed + 1
             if self._n_failed != _FAILURES_IN_A_ROW:
                 return
-        if isinstance(probe := self.ask(replace(request, prompt="Say OK.")), Failure):
+        if isinstance(probe := self.ask(replace(request, prompt="Say OK.", turns=())), Failure):
             raise SteelyardError(
                 f"{self._endpoint.address} has failed {_FAILURES_IN_A_ROW} requests in a row. "
                 f"{probe.message} The responses so far are stored: run again to carry on."
@@ -193,7 +193,7 @@ class _Session:
             return True
         # If the server has taken nothing, then a low limit has been tried with the settings.
         is_open = error.may_blame_settings and bool(self._endpoint.taken)
-        is_longer = len(request.prompt) > self._longest_answered[request.max_tokens]
+        is_longer = request.n_characters > self._longest_answered[request.max_tokens]
         return is_open and is_longer and not error.is_transient
 
     def _with_limit_taken(
@@ -280,10 +280,12 @@ class _Session:
                 self._has_served = True
                 with self._lock:
                     endpoint.taken |= set(wire.settings(request)) - refused
-                    self._longest_answered |= Counter({request.max_tokens: len(request.prompt)})
-                served_by = response.served_by and _redact(response.served_by, self._key)
+                    self._longest_answered |= Counter({request.max_tokens: request.n_characters})
                 return replace(
-                    response, text=_redact(response.text, self._key), served_by=served_by
+                    response,
+                    text=_redact(response.text, self._key),
+                    reasoning=response.reasoning and _redact(response.reasoning, self._key),
+                    served_by=response.served_by and _redact(response.served_by, self._key),
                 )
             else:
                 error = wire.ServerError.of(answer)

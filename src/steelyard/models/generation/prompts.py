@@ -42,7 +42,7 @@ class Prompter:
 
     def prompt(self, request: Request) -> Prompt:
         """Apply the chat template to a request, and tokenise it with at most one BOS."""
-        return self._prompt(request.system, request.prompt)
+        return self._prompt(request.system, request.prompt, tuple(map(tuple, request.turns)))
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Return the text of a reply, without special tokens."""
@@ -57,7 +57,7 @@ class Prompter:
     @cached_property
     def is_made_to_think(self) -> bool:
         """Whether this is a reasoning model, whose decoded text may not show its thinking."""
-        return bool(self.mark_tokens) or self._prompt(None, "Hello.").opens_thinking
+        return bool(self.mark_tokens) or self.prompt(Request("Hello.")).opens_thinking
 
     def new_mark(self, tokens: Sequence[int]) -> tuple[bool, str] | None:
         """If the last token completes a mark, return whether it closes and the text after it."""
@@ -104,24 +104,32 @@ class Prompter:
     def _has_mark_end(self, token: int) -> bool:
         return not set(self.tokenizer.decode([token])).isdisjoint(thinking.MARK_ENDS)
 
-    def _build(self, system: str | None, user: str) -> Prompt:
-        joined = Request(user, system).without_system()
+    def _build(self, system: str | None, user: str, turns: tuple[tuple[str, str], ...]) -> Prompt:
+        request = Request(user, system, turns=turns)
         if not self.template:
-            text, ignored = joined.prompt, False
-        elif system and (whole := self._with_system(system, user)):
+            text, ignored = _bare(request.without_system()), False
+        elif system and (whole := self._with_system(request, system)):
             text, ignored = whole, False
         else:
-            text, ignored = self._render(joined), bool(system)
+            text, ignored = self._render(request.without_system()), bool(system)
+        if turns and self.template and not self._shows_turns:
+            raise SteelyardError(
+                f"The chat template of {self._name} leaves out earlier turns, so it takes no shots."
+            )
         tokens = self._encode(text)
         if tokens[:1] != self._bos:
             tokens = self._bos + tokens
         opens_thinking = bool(self.template) and thinking.opens_thinking(text)
         return Prompt(text, tuple(tokens), ("system",) if ignored else (), opens_thinking)
 
-    def _with_system(self, system: str, user: str) -> str | None:
+    @cached_property
+    def _shows_turns(self) -> bool:
+        return "Paris" in self._render(Request("And Peru?", turns=(("France?", "Paris"),)))
+
+    def _with_system(self, request: Request, system: str) -> str | None:
         """Render with a system message; None if the template refuses it or drops it."""
         try:
-            text = self._render(Request(user, system))
+            text = self._render(request)
         except SteelyardError:
             return None
         return text if system.strip() in text else None
@@ -142,6 +150,15 @@ class Prompter:
     def _encode(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()  # a tokenizer cannot take a lone surrogate
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def _bare(request: Request) -> str:
+    """Write the earlier exchanges and the prompt as one document, for a model to continue."""
+    examples = []
+    for user, reply in request.turns:
+        gap = "" if user[-1:].isspace() else " " if user.endswith(":") else "\n"
+        examples.append(user + gap + reply)
+    return "\n\n".join([*examples, request.prompt])
 
 
 def _template_of(tokenizer: Any) -> str | None:

@@ -8,7 +8,7 @@ changes only in a near tie. To save draws, it picks a block of the vocabulary fi
 
 import math
 from collections.abc import Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +20,7 @@ from steelyard.core.errors import SteelyardError
 from steelyard.core.hashing import digest
 from steelyard.models.generation.backend import Request, Response, Stop
 from steelyard.models.generation.prompts import Prompt, Prompter
+from steelyard.models.generation.thinking import after_thinking, without_marks
 from steelyard.models.layers import wide
 
 
@@ -160,4 +161,15 @@ class Writer:
     def _response(self, reply: Reply, text: str, finish: str) -> Response:
         start = len(text) if reply.is_thinking else reply.answer_start
         counts = len(reply.prompt.tokens), len(reply.tokens)
-        return Response(text, finish, *counts, reply.prompt.ignored, answer_start=start)
+        n_thinking = len(reply.tokens) if reply.is_thinking else reply.answer_token
+        response = Response(
+            text, finish, *counts, reply.prompt.ignored, None, start, thinking_tokens=n_thinking
+        )
+        if start is None:
+            return response
+        # Without its special tokens, a channel's name runs into the thinking.
+        tokens = [token for token in reply.tokens[:n_thinking] if token not in self.end_tokens]
+        whole = self.prompter.tokenizer.decode(tokens)
+        begun = "" if reply.is_thinking else after_thinking(whole)  # a mark may end within a token
+        thought = without_marks(whole.removesuffix(begun))
+        return response if thought == response.thinking else replace(response, reasoning=thought)

@@ -27,6 +27,9 @@ _MARK = re.compile(
     rf"(?=<\|?/?\w|\[/?t|◁|as)(?:({_CLOSING}|{_BARE_CLOSING})|{_OPENING})", re.IGNORECASE
 )
 _FIRST_WORDS = re.compile(r"[\w\s,.']{0,30}(?:<\|message\|>)?\s*")
+# What is left of a channel's header after its opening mark, and before the next mark.
+_HEADER = re.compile(r"\s?(?:(?:analysis|commentary)\s?<\|message\|>|thought\n)")
+_TRAILER = "<|end|><|start|>assistant"
 _PROMPT_END, _NEAR_THE_END = 100, 100_000  # characters
 
 
@@ -73,6 +76,18 @@ def outside_thinking(text: str) -> str:
             kept.append(text[start : mark.start])
         start, is_thinking = mark.end, not mark.closes
     return "\n".join(kept if is_thinking else [*kept, text[start:]])
+
+
+def without_marks(thought: str) -> str:
+    """Return thinking as a reader would want it, with a blank line where a mark was within it."""
+    if thought.endswith(_BARE_CLOSING):
+        thought = thought.removeprefix("analysis")
+    pieces, start = [], 0
+    for mark in marks(thought):
+        pieces.append(thought[start : mark.start].removesuffix(_TRAILER))
+        header = _HEADER.match(thought, mark.end)
+        start = header.end() if header else mark.end
+    return "\n\n".join(filter(None, map(str.strip, [*pieces, thought[start:]])))
 
 
 def opens_thinking(prompt: str) -> bool:

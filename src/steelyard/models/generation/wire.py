@@ -85,6 +85,7 @@ def _is_neutral(name: str, value: float) -> bool:
 class _ContentPart(BaseModel):
     type: str = "text"
     text: str | None = None
+    thinking: Any = None
 
 
 class _ChatMessage(BaseModel):
@@ -92,6 +93,14 @@ class _ChatMessage(BaseModel):
     refusal: str | None = None
     reasoning: Any = None
     reasoning_content: Any = None
+
+    @property
+    def thoughts(self) -> list[Any]:
+        """The thinking that is sent beside the text. vLLM may send the same under both names."""
+        parts = self.content if isinstance(self.content, list) else []
+        apart = self.reasoning_content or self.reasoning
+        within = [p.thinking or p.text for p in parts if p.type in ("thinking", "reasoning")]
+        return [apart] if apart else within
 
 
 class _CompletionChoice(BaseModel):
@@ -108,13 +117,25 @@ class _Usage(BaseModel):
     completion_tokens: int | None = None
     total_tokens: int | None = None
     completion_tokens_details: _TokenDetails | None = None
+    reasoning_tokens: int | None = None
 
     @property
-    def shows_thinking(self) -> bool:
-        """Gemini counts its thinking in the total alone."""
-        counted = (self.prompt_tokens or math.inf) + (self.completion_tokens or 0)
+    def thinking_tokens(self) -> int | None:
         details = self.completion_tokens_details or _TokenDetails()
-        return bool(details.reasoning_tokens) or (self.total_tokens or 0) > counted
+        return details.reasoning_tokens or self.reasoning_tokens or self._in_total_alone or None
+
+    @property
+    def new_tokens(self) -> int | None:
+        """All that the model wrote. Some servers leave the thinking out of `completion_tokens`."""
+        counted, thought = self.completion_tokens or 0, self.thinking_tokens or 0
+        left_out = self._in_total_alone or (thought if thought > counted else 0)
+        return counted + left_out if left_out else self.completion_tokens
+
+    @property
+    def _in_total_alone(self) -> int:
+        if not (self.prompt_tokens and self.total_tokens):
+            return 0
+        return max(self.total_tokens - self.prompt_tokens - (self.completion_tokens or 0), 0)
 
 
 class _Completion(BaseModel):
@@ -138,9 +159,8 @@ def completion(answer: httpx.Response, limit: int, ignored: tuple[str, ...]) -> 
     if finish in ("error", "abort") or not (finish or choice.message):
         return None
     text = message.content or ""
-    thought = bool(message.reasoning or message.reasoning_content) or usage.shows_thinking
+    thought = bool(message.thoughts or usage.thinking_tokens)
     if isinstance(text, list):
-        thought = thought or any(part.type in ("thinking", "reasoning") for part in text)
         text = "".join(part.text or "" for part in text if part.type == "text")
     # Some servers say `stop` whatever ended the reply.
     is_full = usage.completion_tokens == limit if text else (usage.completion_tokens or 0) >= limit
@@ -149,14 +169,26 @@ def completion(answer: httpx.Response, limit: int, ignored: tuple[str, ...]) -> 
     elif finish in _LENGTH or is_full:
         finish = "length"
     return Response(
-        text.encode(errors="replace").decode(),  # half a surrogate pair could not be saved
+        _text_in(text),
         finish or "stop",
         usage.prompt_tokens,
-        usage.completion_tokens,
+        usage.new_tokens,
         ignored,
         served_by=" ".join(filter(None, (parsed.model, parsed.system_fingerprint))) or None,
         answer_start=0 if thought else None,
+        reasoning=_text_in(message.thoughts) or None,
+        thinking_tokens=usage.thinking_tokens
+        or (usage.new_tokens if thought and not text else None),
     )
+
+
+def _text_in(value: Any) -> str:
+    """Read a text that may come in parts. Half a surrogate pair could not be saved."""
+    if isinstance(value, list):
+        return "".join(map(_text_in, value))
+    if isinstance(value, dict):
+        return _text_in(value.get("text") or value.get("content"))
+    return value.encode(errors="replace").decode() if isinstance(value, str) else ""
 
 
 @dataclass(frozen=True)
