@@ -241,7 +241,7 @@ def test_the_decimal_mark_is_the_one_that_the_key_shows(read, separator, answers
         (answer_key(";", ["2,5", "1.5"]), "'2,5', which could be one number or two"),
         (answer_key(";", ["1.250", "3"]), "'1.250', whose mark could set off"),
         (answer_key(",", ["1,250", "0,125", "0.5"]), "'1,250', whose mark could set off"),
-        (answer_key(",", ["['4', 'four']"]), "should be one answer"),
+        (answer_key(",", ["['4', '-4']"]), "should be one answer"),
         (answer_key(",", ["1", "#DIV/0!"]), "line 3: 'answer' is '#DIV/0!', which is no answer"),
         (answer_key(",", ["(1,2)", "(3)"]), "line 3: .*could be a negative number. Write -3 or 3"),
         (answer_key(",", ["2.5-"]), "Write -2.5 or 2.5"),
