@@ -41,6 +41,7 @@ _NEEDS_QUOTES = re.compile(r'[",;|\t\r\n]|^ ')
 
 MAX_MB = 256
 MAX_ROWS = 1_000_000
+MAX_CELL = 2**24  # characters; a model's thinking is often past the csv module's own limit
 MAX_TITLE_ROWS = 50
 SEPARATORS = ",\t;|"
 SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".xlsx")
@@ -74,13 +75,13 @@ class Table:
     """The separator of delimited text, and empty for any other format."""
 
 
-def read_table(path: TableSource, columns: Columns) -> Table:
+def read_table(path: TableSource, columns: Columns, *, limit_mb: int | None = None) -> Table:
     """Read a table as it was saved. The content decides the format, not the file's name.
 
     The header of delimited text is the first row that names all of `columns`, which also settles
     the separator. Rows above it and blank rows are passed over.
     """
-    file, data = table_name(path), table_bytes(path)
+    file, data = table_name(path), table_bytes(path, limit_mb)
     notes: list[str] = []
     separator = ""
     if data.startswith(b"PAR1"):
@@ -144,11 +145,11 @@ def table_name(source: TableSource) -> Path:
     return as_path(source)
 
 
-def table_bytes(source: TableSource) -> bytes:
+def table_bytes(source: TableSource, limit_mb: int | None = None) -> bytes:
     """Read a table's file within the size limit, or write a DataFrame as CSV."""
     if isinstance(source, DataFrameLike):
         return frame_csv(source).encode("utf-8-sig", errors="replace")
-    return read_bytes(as_path(source), limit_mb=MAX_MB)
+    return read_bytes(as_path(source), limit_mb=limit_mb or MAX_MB)
 
 
 def to_csv(rows: Iterable[Iterable[object]]) -> str:
@@ -233,6 +234,7 @@ def _delimited_records(
     lines = islice(io.StringIO(text, newline=""), header.line + 1, None)
     # Where the header has a space after each separator, the cells have one too.
     padded = all(name.startswith(" ") for name in header.names[1:] if name.strip())
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=padded, strict=True)
     first_of: dict[bool, str] = {}  # the first row wider than the header, and the first not
     while True:
