@@ -21,7 +21,13 @@ from steelyard.core.progress import Advance
 from steelyard.models.generation.backend import Outcome, Request
 from steelyard.models.generation.thinking import after_thinking
 from steelyard.robustness.answers import choice, maths, upstream
-from steelyard.robustness.answers.labels import LETTERS
+from steelyard.robustness.answers.labels import LABELS, LETTERS
+from steelyard.robustness.answers.locating import Span, answer_start, locate
+from steelyard.robustness.answers.phrases import read_text
+from steelyard.robustness.answers.text import reply_text
+from steelyard.robustness.answers.wording import is_plain, is_verbal, same_text
+from steelyard.robustness.graders import AnswerPattern, GradingFunction, users_grader
+from steelyard.robustness.options import OFFICIAL
 from steelyard.robustness.questions import Question, QuestionSet
 from steelyard.robustness.results import (
     MISSING,
@@ -35,6 +41,7 @@ from steelyard.robustness.variants import Variant
 
 LONG_SAMPLE = 100  # characters; a confident model may well repeat a shorter reply
 _ENOUGH_QUESTIONS = 20  # and it may repeat a few long ones
+_USUAL_OPTIONS = 10
 
 
 class ReplyText(NamedTuple):
@@ -96,7 +103,13 @@ class Responses:
         copies = self.columns["non_greedy"][1:]
         kept = [index for index in range(len(self.variants)) if index not in copies]
         rows = [[row[index] for index in kept] for row in self.replies]
-        return replace(self, variants=[self.variants[index] for index in kept], replies=rows)
+        return replace(
+            self,
+            variants=[self.variants[index] for index in kept],
+            replies=rows,
+            outcomes=self.outcomes and [[row[index] for index in kept] for row in self.outcomes],
+            request=lambda row, column: self.request(row, kept[column]),
+        )
 
 
 class Reading(NamedTuple):
@@ -108,39 +121,149 @@ class Reading(NamedTuple):
 
 
 class Judge:
-    """A protocol's rules for reading answers and comparing them."""
+    """The rules for reading the answers to one dataset, and for comparing them.
 
-    def __init__(self, protocol: ProtocolName) -> None:
-        self._protocol, self._is_upstream = protocol, protocol == "upstream"
+    lm-eval has no rules for free text or for a user's grader, so both protocols read those alike.
+    """
+
+    def __init__(self, protocol: ProtocolName, questions: QuestionSet | None = None) -> None:
+        questions = questions or QuestionSet("math", (), {})
+        self._protocol, self._grader = protocol, questions.grader
+        self._users = users_grader(questions)
+        self._is_text = questions.dataset == "custom_text" and self._grader != "math"
+        # SCORE's own mathematics has a few keys of words, which its readers grade.
+        self._words_are_text = questions.dataset not in OFFICIAL and self._grader != "math"
+        is_ours = self._users or self._is_text or self._grader == "text"
+        self._is_upstream = protocol == "upstream" and not is_ours
         self._same_math = cache(upstream.same_math if self._is_upstream else maths.same_math)
+
+    @classmethod
+    def of(cls, responses: Responses, protocol: ProtocolName) -> Self:
+        """Make the judge of some responses."""
+        return cls(protocol, responses.questions)
 
     def read(self, reply: ReplyText | None, question: Question, variant: Variant) -> Reading:
         """Read and grade one reply."""
         if reply is None:
             return Reading(None, MISSING)
-        text, gold = reply.under(self._protocol).text, question.gold
-        if question.options and self._is_upstream:
-            return _upstream_choice(text, question, variant)
-        if question.options:
-            shown, labels = variant.options(question), variant.template.labels
-            letter = choice.read_choice(text, len(shown), options=shown, labels=labels)
-            answer = letter and variant.exchange(question).get(letter, letter)
-        elif self._is_upstream:
-            answer, gold = upstream.read_math(text), question.upstream_gold
-        else:
-            answer = maths.read_math(text, gold)
-        if answer is None:
-            return Reading(None, UNREADABLE)
-        is_right = answer == gold if question.options else self._same_math(answer, gold)
-        return Reading(answer, RIGHT if is_right else WRONG)
+        text = reply.under(self._protocol).text
+        if isinstance(self._users, GradingFunction):
+            return self._by_function(self._users, reply_text(text), question, variant)
+        if self._users:
+            span = self._users.span(text := reply_text(text))
+            return self._given(span and text[slice(*span)], question, variant)
+        return self._built_in(text, question, variant)
 
-    def agreeing(self, answers: Sequence[str | None], question: Question) -> int:
-        """Count the pairs of answers that agree. None agrees with nothing."""
-        read = [answer for answer in answers if answer is not None]
-        if question.options:
-            return sum(comb(n, 2) for n in Counter(read).values())
+    def locate(self, reply: ReplyText | None, question: Question, variant: Variant) -> Span | None:
+        """Find the answer in the text that the protocol grades, or give None if that is unsure."""
+        answer, _ = reading = self.read(reply, question, variant)
+        if reply is None or answer is None or reading.grade == UNREADABLE:
+            return None
+        text = reply.under(self._protocol).text
+        if isinstance(self._users, AnswerPattern):
+            graded = reply_text(text)
+            start, span = text.find(graded, answer_start(text)), self._users.span(graded)
+            return (start + span[0], start + span[1]) if span and start >= 0 else None
+        spellings = [answer]
+        if question.options and answer in tuple(LETTERS[: len(question.options)]):
+            shown = LETTERS.index(variant.exchange(question).get(answer, answer))
+            label = LABELS[variant.template.labels][shown]
+            spellings = [label, label.lower(), variant.options(question)[shown]]
+        return locate(
+            text, spellings, lambda part: self._built_in(part, question, variant) == reading
+        )
+
+    def agreeing(self, readings: Sequence[Reading], question: Question) -> int:
+        """Count the pairs of answers that agree. A reply with no answer agrees with nothing."""
+        read = [reading for reading in readings if reading.answer is not None]
+        if question.options or self._grader == "choice":
+            alike = read if self._users else [reading.answer for reading in read]
+            return sum(comb(n, 2) for n in Counter(alike).values())
         # Pair by pair and in order, since upstream's equality is not symmetric or transitive.
-        return sum(self._same_math(earlier, later) for earlier, later in combinations(read, 2))
+        return sum(self._agree(*pair, question) for pair in combinations(read, 2))
+
+    def _agree(self, earlier: Reading, later: Reading, question: Question) -> bool:
+        a, b = earlier.answer or "", later.answer or ""
+        is_text = self._reads_text(question) or self._is_text
+        if is_text or self._users or (question.aliases and not self._is_upstream):
+            if earlier.grade != later.grade:
+                return False
+            # A function may accept answers that differ, such as any prime.
+            if earlier.grade == RIGHT and not isinstance(self._users, GradingFunction):
+                return True
+        if is_text and same_text(a, b):
+            return True
+        return not (is_text and is_verbal(question.gold)) and self._same_math(a, b)
+
+    def _reads_text(self, question: Question) -> bool:
+        if self._grader == "text":
+            return True
+        if self._is_upstream or not self._words_are_text:
+            return False
+        return is_verbal(question.gold) or (self._is_text and is_plain(question.gold))
+
+    def _built_in(self, text: str, question: Question, variant: Variant) -> Reading:
+        if question.options or self._grader == "choice":
+            return self._choice(text, question, variant)
+        keys = question.gold, *question.aliases
+        if self._is_upstream:
+            answer = upstream.read_math(text)
+            return _graded(answer, self._same_math(answer, question.upstream_gold))
+        if not self._reads_text(question):
+            answer = maths.read_math(text, question.gold)
+            if answer is not None or not self._is_text:
+                return _graded(answer, any(self._same_math(answer, key) for key in keys))
+        return _graded(*read_text(text, keys, question.text) or (None, False))
+
+    def _choice(self, text: str, question: Question, variant: Variant) -> Reading:
+        if not question.options:  # they are in the question's own text, or were not recorded
+            gold = question.gold.upper()
+            letter = choice.read_choice(text, max(_USUAL_OPTIONS, LETTERS.find(gold) + 1))
+            return _graded(letter, letter == gold)
+        if self._is_upstream:
+            return _upstream_choice(text, question, variant)
+        shown, labels = variant.options(question), variant.template.labels
+        letter = choice.read_choice(text, len(shown), options=shown, labels=labels)
+        answer = letter and variant.exchange(question).get(letter, letter)
+        return _graded(answer, answer == question.gold)
+
+    def _given(self, answer: str | None, question: Question, variant: Variant) -> Reading:
+        """Grade the answer that a user's grader found, in the way that suits the key."""
+        if not (answer := (answer or "").strip()):
+            return Reading(None, UNREADABLE)
+        if question.options:
+            return self._choice(f"The answer is {answer}", question, variant)
+        if self._reads_text(question) and any(
+            same_text(answer, key) for key in (question.gold, *question.aliases)
+        ):
+            return Reading(answer, RIGHT)
+        is_bare = not self._reads_text(question) and "\boxed" not in answer
+        reading = self._built_in(f"\boxed{{{answer}}}" if is_bare else answer, question, variant)
+        return Reading(answer, WRONG) if reading.answer is None else reading
+
+    def _by_function(
+        self, function: GradingFunction, text: str, question: Question, variant: Variant
+    ) -> Reading:
+        if not text:
+            return Reading(None, UNREADABLE)
+        shown = question
+        if question.options:
+            gold = variant.exchange(question).get(question.gold, question.gold)
+            shown = replace(question, gold=gold, options=tuple(variant.options(question)))
+        answer, is_right = function.verdict(text, shown)
+        if is_right is None:
+            return self._given(answer, question, variant)
+        if answer is None and is_right:
+            answer = question.gold
+        elif answer is None:
+            answer = self._built_in(text, question, variant).answer or text
+        elif question.options:
+            answer = self._given(answer, question, variant).answer or answer
+        return _graded(answer, is_right)
+
+
+def _graded(answer: str | None, is_right: bool) -> Reading:
+    return Reading(answer, UNREADABLE if answer is None else RIGHT if is_right else WRONG)
 
 
 def _upstream_choice(text: str, question: Question, variant: Variant) -> Reading:
@@ -226,7 +349,7 @@ Marks = dict[str, TaskMarks]
 
 def mark(responses: Responses, protocol: ProtocolName, advance: Advance = lambda n: None) -> Marks:
     """Read and grade every response under one protocol."""
-    judge, variants, columns = Judge(protocol), responses.variants, responses.columns
+    judge, variants, columns = Judge.of(responses, protocol), responses.variants, responses.columns
     is_known = all(reply.cut_off is not None for row in responses.replies for reply in row if reply)
     marks = {
         task: TaskMarks(variants=[variants[i].label for i in of], cut_off=[] if is_known else None)
@@ -237,7 +360,7 @@ def mark(responses: Responses, protocol: ProtocolName, advance: Advance = lambda
             readings = {i: judge.read(replies[i], question, variants[i]) for i in indices}
             # Only upstream counts a slot that the question lacks towards consistency.
             answers = [
-                reading.answer
+                reading
                 for i, reading in readings.items()
                 if replies[i] and (protocol == "upstream" or not variants[i].is_padding(question))
             ]
