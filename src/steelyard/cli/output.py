@@ -1,5 +1,6 @@
 """What a command does with its Result: print it, save it, write its report and figures."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,9 +12,17 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from steelyard.core.errors import SteelyardError, printable
-from steelyard.core.files import StrPath, check_name, check_outputs, figure_format, is_figure
+from steelyard.core.errors import GateError, SteelyardError, printable
+from steelyard.core.files import (
+    StrPath,
+    check_name,
+    check_outputs,
+    figure_format,
+    is_figure,
+    write_atomically,
+)
 from steelyard.core.hashing import digest
+from steelyard.core.markdown import markdown
 from steelyard.core.options import Options, command_line, flag
 from steelyard.core.progress import note, say
 from steelyard.core.result import Result, write_report
@@ -45,7 +54,7 @@ class PrintedOutput(Options):
 
     def show(self, result: Result, view: View | None = None, *, check: bool = True) -> None:
         """Print and save the Result, and then raise if a part of the run failed."""
-        out, report = self._files()
+        out, report, comment = self._files()
         # The numbers are printed even if saving fails, and saved even if nobody reads the pipe.
         try:
             if self.as_json:
@@ -60,13 +69,16 @@ class PrintedOutput(Options):
             if report is not None:
                 write_report(view or result, report)
                 note(f"Wrote the report to {report}")
+            if comment is not None:
+                _write_markdown(view or result.view(), comment)
+                note(f"Wrote the Markdown to {comment}")
             if self._figures():
                 self._save_figures(result, view or result.view())
         if check:
-            result.check()
+            _conclude(result)
 
-    def _files(self) -> tuple[Path | None, Path | None]:
-        return getattr(self, "out", None), getattr(self, "report", None)
+    def _files(self) -> list[Path | None]:
+        return [getattr(self, name, None) for name in ("out", "report", "markdown")]
 
     def _figures(self) -> list[tuple[str | None, Path]]:
         return [_named(request) for request in getattr(self, "figure", ())]
@@ -112,6 +124,9 @@ class ReportOutput(PrintedOutput):
 
     report: Path | None = None
     """Write the tables and charts to this HTML file, which opens without a network."""
+    markdown: Path | None = None
+    """Write the tables to this file as Markdown for a pull request, or add them to
+    $GITHUB_STEP_SUMMARY."""
     figure: tuple[str, ...] = ()
     """Save the main figure to this .svg, .pdf or .png file, or another as NAME=FILE. Repeat it for
     several."""
@@ -130,6 +145,7 @@ class ReportOutput(PrintedOutput):
                 figures = (*values.get("figure", ()), f"={values[key]}")
                 values = {"report": None} | values | {key: None, "figure": figures}
         check_name(values.get("report") or None, "HTML")
+        check_name(values.get("markdown") or None, "Markdown")
         for request in values.get("figure", ()):
             figure_format(_named(request)[1])
         return values
@@ -139,15 +155,40 @@ class SavedOutput(ReportOutput, JsonOutput):
     """The output of most commands."""
 
 
+def _conclude(result: Result) -> None:
+    """Raise if a part of the run failed. A gate ends with its verdict, which is no error."""
+    try:
+        result.check()
+    except GateError as verdict:
+        note(str(verdict))
+        raise SystemExit(verdict.exit_status) from None
+    if gate := result.details.get("gate"):
+        note(gate["message"])
+
+
+def _write_markdown(view: View, path: Path) -> None:
+    text = markdown(view)
+    # Every command of a step shares its summary.
+    if path.is_file() and path == Path(os.environ.get("GITHUB_STEP_SUMMARY", "")):
+        text = f"{path.read_text('utf-8', errors='replace')}\n{text}".lstrip("\n")
+    write_atomically(path, text)
+
+
 def _named(request: str) -> tuple[str | None, Path]:
     """Read `NAME=FILE` or `FILE`. A folder before it, as in `./a=1.svg`, marks a plain file."""
     found = re.fullmatch(r"([\w-]*)=(.+)", request, re.DOTALL)
     return (found[1] or None, Path(found[2])) if found else (None, Path(request))
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Leave the exit status to `main`. Rich would exit with 1, as a failed gate does."""
+        raise BrokenPipeError
+
+
 def print_view(view: View) -> None:
-    """Print a View's title and summary tables."""
-    console = Console(markup=False, emoji=False, highlight=False)
+    """Print a View's title and summary tables, and its verdict and command if it has them."""
+    console = _Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 400  # a pipe gets whole lines
     console.print(_line(view.title), style="bold")
@@ -157,6 +198,12 @@ def print_view(view: View) -> None:
         console.print(_table(grid))
         if grid.caption:
             console.print(printable(grid.caption), style="dim")
+    if view.verdict and view.verdict.rows:  # its sentence follows on stderr, as with --json
+        console.print()
+        console.print(_table(view.verdict))
+    if view.command:
+        console.print(f"\n{view.command.purpose}:")
+        console.print(printable(view.command.text), soft_wrap=True)
 
 
 def _table(grid: Grid) -> Table:

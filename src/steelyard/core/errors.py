@@ -27,6 +27,18 @@ class DownloadError(SteelyardError):
     """A model or a data file could not be downloaded."""
 
 
+class IncomparableError(SteelyardError):
+    """Two runs cannot be compared. To a gate this is a verdict, and not a mistake."""
+
+
+class GateError(SteelyardError):
+    """A gate did not pass: its `exit_status` is 1 if it failed, and 3 if it is undecided."""
+
+    def __init__(self, message: str, exit_status: int = 1) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
+
+
 class SteelyardWarning(UserWarning):
     """The run went on, but its numbers may not mean what the user thinks."""
 

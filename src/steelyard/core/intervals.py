@@ -331,8 +331,24 @@ def repeated_difference(
     """
     if len(first) == len(second) == 1:
         return difference(first[0], second[0])
-    a, b = _stacked(first), _stacked(second)
-    return _over_repeats([b - a] if paired else [b, -a], first[0])
+    return measured_difference(first, second, paired=paired)
+
+
+def measured_difference(
+    first: Sequence[Estimate],
+    second: Sequence[Estimate],
+    *,
+    paired: bool = True,
+    alpha: float = ALPHA,
+) -> Score:
+    """Subtract as `repeated_difference` does, with no allowance for unfinished replies."""
+    if len(first) > 1 or len(second) > 1:
+        a, b = _stacked(first), _stacked(second)
+        return _over_repeats([b - a] if paired else [b, -a], first[0], alpha)
+    (one,), (other,) = first, second
+    residuals = other.residuals.astype(float) - one.residuals
+    differing = int(np.count_nonzero(other.scores != one.scores))
+    return _score(other.value - one.value, residuals, differing, one, lowest=-1, alpha=alpha)
 
 
 def outcome(
@@ -379,9 +395,7 @@ def leads(estimates: Sequence[Estimate]) -> NDArray[np.bool_]:
 
 
 def _judged(first: Estimate, second: Estimate, alpha: float = ALPHA) -> tuple[Score, Outcome]:
-    residuals = second.residuals.astype(float) - first.residuals
-    differing = int(np.count_nonzero(second.scores != first.scores))
-    gap = _score(second.value - first.value, residuals, differing, first, lowest=-1, alpha=alpha)
+    gap = measured_difference([first], [second], alpha=alpha)
     if gap.low is None or gap.high is None or (gap.low <= ROUNDING and gap.high >= -ROUNDING):
         return gap, "tie"
     low = gap.low - max(second.could_fall + first.could_rise, 0)
@@ -395,7 +409,7 @@ def _stacked(repeats: Sequence[Estimate]) -> Floats:
     return np.array([np.r_[one.value, one.residuals.astype(float)] for one in repeats])
 
 
-def _over_repeats(groups: Sequence[Floats], like: Estimate) -> Score:
+def _over_repeats(groups: Sequence[Floats], like: Estimate, alpha: float = ALPHA) -> Score:
     """Add up the means of independent groups [repeats, 1 + items] of a value and its residuals."""
     total = np.sum([group.mean(axis=0) for group in groups], axis=0)
     value, residuals = float(total[0]), total[1:]
@@ -412,7 +426,8 @@ def _over_repeats(groups: Sequence[Floats], like: Estimate) -> Score:
         return Score(value=value, low=value, high=value)
     freedom = 1 / sum((part / variance) ** 2 / n for part, n in parts)  # Satterthwaite's
     skew = residuals**2 @ residuals / max(variance, residuals @ residuals) ** 1.5
-    below, above = margins(variance, skew, np.inf, like.model_copy(update={"freedom": freedom}))
+    like = like.model_copy(update={"freedom": freedom})
+    below, above = margins(variance, skew, np.inf, like, alpha)
     return Score(value=value, low=float(value - below), high=float(value + above))
 
 

@@ -30,10 +30,12 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    NonNegativeFloat,
     SkipValidation,
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 from pydantic.fields import FieldInfo
 
@@ -216,6 +218,48 @@ class ClusterOptions(Options):
     """Run on the workers of this Dask scheduler, such as tcp://10.0.0.1:8786."""
 
 
+class GateOptions(Options):
+    """The options that turn a comparison into a check for continuous integration."""
+
+    heading = "Gate"
+
+    fail_if_worse: bool = False
+    """Exit with 1 if the second is shown to be worse, and with 3 if the two cannot be judged."""
+    tolerance: NonNegativeFloat | None = None
+    """The drop that the gate allows in each score, such as 0.02 for two percentage points. By
+    default it allows none."""
+
+    @model_validator(mode="after")
+    def _check_is_gate(self) -> Self:
+        # Were it ignored, a pipeline would pass whatever the scores.
+        if self.tolerance is not None and not self.fail_if_worse:
+            raise SteelyardError("--tolerance needs --fail-if-worse.")
+        return self
+
+    def check_is_share(self) -> None:
+        """Refuse a tolerance that no drop in a score from 0 to 1 could exceed."""
+        if self.tolerance is not None and self.tolerance >= 1:
+            raise SteelyardError(
+                f"These scores run from 0 to 1, so a tolerance of {self.tolerance:g} would pass "
+                f"anything. For {self.tolerance:g}%, write --tolerance {self.tolerance / 100:g}."
+            )
+
+
+class VaryOptions(GateOptions):
+    """The options of a comparison of replies, which may have been asked for in different ways."""
+
+    heading = "Gate"
+
+    vary: tuple[str, ...] = ()
+    """The conditions in which the runs are meant to differ, such as system or reasoning-effort.
+    Separate several with commas."""
+
+    @field_validator("vary", mode="before")
+    @classmethod
+    def _split(cls, names: Any) -> list[str]:
+        return split_names(names)
+
+
 def accepts(kind: type[Options]) -> Callable[[Callable[..., R]], Callable[..., R]]:
     """Let a function that takes `options` also take each of its fields as a keyword.
 
@@ -315,14 +359,3 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, list):
         return all(map(_is_plain, value))
     return isinstance(value, str | int | float | None)
-
-
-class GateOptions(Options):
-    """The options that turn a comparison into a check for continuous integration."""
-
-    heading = "Gate"
-
-    fail_if_worse: bool = False
-    """Exit with 1 if the second is shown to be worse, and with 3 if the two cannot be judged."""
-    tolerance: Annotated[float, Field(ge=0)] = 0.0
-    """The drop in a score that is allowed, such as 0.02."""

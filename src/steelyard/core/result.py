@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, cast, get_args
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, TypeAdapter, ValidationError
 from typing_extensions import TypedDict, TypeVar
 
-from steelyard.core.errors import SteelyardError, choose, explain
+from steelyard.core.errors import GateError, SteelyardError, choose, explain
 from steelyard.core.files import (
     StrPath,
     as_path,
@@ -21,6 +21,7 @@ from steelyard.core.files import (
     load_record,
     write_atomically,
 )
+from steelyard.core.markdown import markdown
 from steelyard.core.options import Options, ProtocolName
 from steelyard.core.tables import to_csv
 from steelyard.core.view import Chart, Grid, View, latex_tabular, notebook_html, report_html
@@ -197,9 +198,11 @@ class Result(BaseModel, Generic[DetailsT]):
         return []
 
     def check(self) -> None:
-        """Raise a `SteelyardError` if any part of the run failed."""
+        """Raise a `SteelyardError` if any part of the run failed, or a gate did not pass."""
         if failures := self.typed().failures:
             raise SteelyardError("\n".join(failures))
+        if (gate := self._gate()) and gate["verdict"] != "passed":
+            raise GateError(gate["message"], gate["exit_status"])
 
     def view(self) -> View:
         """Lay the Result out as the tables and charts of the terminal, reports and the site.
@@ -209,6 +212,9 @@ class Result(BaseModel, Generic[DetailsT]):
         result = self.typed()
         if self.benchmark in _PACKAGES and _module(self.benchmark, "results").kind_of(result):
             return _module(self.benchmark, "views").view(result)
+        if gate := self._gate():  # of runs that could not be compared at all
+            verdict = Grid(f"Gate {gate['verdict']}", (), [], gate["message"])
+            return View(f"{self.benchmark} compare", "", [], verdict=verdict)
         rows = [(name, format_score(score)) for name, score in self.scores.items()]
         scores = Grid("Scores", ("Score", "Value [95% interval]"), rows)
         return View(self.benchmark, self._subject(), [scores], [provenance_grid(self.provenance)])
@@ -228,7 +234,8 @@ class Result(BaseModel, Generic[DetailsT]):
         """Give the rows of each table that `to_frame`, `to_csv` and `to_latex` can write."""
         named = self.provenance.model_dump(include={"model", "task"}, exclude_none=True)
         rows = [named | {"score": name} | dict(score) for name, score in self.scores.items()]
-        return {"scores": rows}
+        gate = self._gate()
+        return {"scores": rows} | ({"gate": gate["scores"]} if gate else {})
 
     def to_frame(self, table: str = "scores") -> "pd.DataFrame":
         """Give the scores, or another of the Result's `tables`, as a tidy pandas DataFrame."""
@@ -248,10 +255,18 @@ class Result(BaseModel, Generic[DetailsT]):
         """Give a table as a booktabs `tabular`, and write it to `path` if there is one."""
         return _written(path, "LaTeX", latex_tabular(*self._table(table), digits=digits))
 
+    def to_markdown(self, path: StrPath | None = None) -> str:
+        """Give the tables as Markdown for a pull request, and write it to `path`, if any."""
+        return _written(path, "Markdown", markdown(self.view()))
+
     def to_json(self) -> str:
         """Give the whole Result as JSON."""
         # pydantic would write a NaN in `details` as null, but a NaN is a bug and must be loud.
         return json.dumps(self.model_dump(), indent=2, allow_nan=False)
+
+    def _gate(self) -> Any:
+        """Give the record that `core.gate.judge` made, if this is a comparison that has one."""
+        return cast(Any, self.details).get("gate") if self.benchmark in _PACKAGES else None
 
     def _table(self, name: str) -> tuple[list[str], list[list[Any]]]:
         tables = self.typed().tables()

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steelyard.core.errors import SteelyardError, choose, printable
 from steelyard.core.files import StrPath, check_writable, figure_format, write_atomically
@@ -79,6 +79,13 @@ class Chart:
         return f"<Chart: {self.title}>"
 
 
+class Command(NamedTuple):
+    """A command that a reader may want to run next."""
+
+    purpose: str
+    text: str
+
+
 @dataclass(frozen=True)
 class View:
     """A page of tables and charts."""
@@ -92,6 +99,10 @@ class View:
     warnings: Sequence[str] = ()
     sections: Sequence["View"] = ()
     """Whole views that follow this one in a report."""
+    verdict: Grid | None = None
+    """A gate's verdict, which comes first. Its caption is the sentence, and its rows the scores."""
+    command: Command | None = None
+    """What to run next. It follows the summary."""
 
     def figures(self) -> dict[str, Chart]:
         """Give every chart by its name, with the main one first.
@@ -173,6 +184,10 @@ def _render(template: str, view: View) -> str:
     """Fill a template. Plotly takes megabytes, so it goes only with charts."""
     from plotly.offline import get_plotlyjs
 
+    summary = [*filter(None, [view.verdict]), *view.summary]
+    if view.command:
+        summary.append(Grid(view.command.purpose, (), [[view.command.text]], numeric=False))
+    view = replace(view, summary=summary)
     views = [view, *view.sections]
     charts = [block for part in views for block in part.details if isinstance(block, Chart)]
     plotly = get_plotlyjs() if charts else ""
