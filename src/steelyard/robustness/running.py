@@ -13,27 +13,19 @@ from steelyard.core.options import DECLARED, accepts
 from steelyard.core.progress import note
 from steelyard.core.runs import RunFolder, check_run_outputs
 from steelyard.core.tables import TableSource
-from steelyard.models.generation import (
-    Backend,
-    estimate,
-    generate,
-)
+from steelyard.models.generation import Request, Response, estimate
+from steelyard.models.generation.asking import Asker, Readability
 from steelyard.models.generation.backend import ModelLike
-from steelyard.models.generation.running import (
-    backend_from,
-    confirm_server,
-)
+from steelyard.models.generation.running import backend_from, confirm_server
 from steelyard.models.generation.store import RunStores
 from steelyard.robustness.data import LoadedQuestions, load_data
-from steelyard.robustness.marks import Responses, mark
-from steelyard.robustness.options import (
-    PLAN,
-    RobustnessOptions,
-)
+from steelyard.robustness.marks import Judge, ReplyText, Responses, mark
+from steelyard.robustness.options import PLAN, RobustnessOptions
 from steelyard.robustness.plan import DatasetPlan, Outcomes, RunPlan, plan_run
 from steelyard.robustness.results import (
     BENCHMARK,
     HEADLINES,
+    UNREADABLE,
     DryRun,
     DryRunDetails,
     RobustnessScores,
@@ -66,7 +58,7 @@ def run(
         data: `official`, `starter`, or your own questions as a file, a folder or a DataFrame.
         executor: where a local model runs, in place of `cluster`.
     """
-    check_run_outputs(options.out, [], [data, options.templates], [PLAN])
+    check_run_outputs(options.out, [], [data, options.templates, options.shot_data], [PLAN])
     loaded = data if isinstance(data, LoadedQuestions) else load_data(options=options)
     with remote(executor, options.cluster) as workers:
         backend = backend_from(options, workers)
@@ -74,28 +66,60 @@ def run(
         folder = RunFolder.choose(options.out, "score", plan.description.model, loaded.source)
         renews = plan.description.is_endpoint
         stores = RunStores(folder.path, options.responses, renews=renews, reuse=options.reuse)
-        asker = _Asker(plan, backend, folder.path, stores, options, progress)
+        results = [folder.result_file, folder.copy]
+        asker = Asker(backend, options, plan.decoding.thinking_tokens, results, progress=progress)
+        drawer = _Drawer(plan, asker, folder.path, stores, options, progress)
         if options.dry_run:
-            folder.save_copy(cost := asker.cost(), progress=progress)
+            folder.save_copy(cost := drawer.cost(), progress=progress)
             return cost
         earlier = RunPlan.read(folder.path) if (folder.path / PLAN).exists() else None
         folder.claim(plan.description.model, earlier.provenance.model if earlier else None)
+        plan.keep_verdicts(folder.path)
         if progress:
             note(f"Keeping this run in {folder.path}. If it stops, the same command resumes it.")
-        plan, outcomes = stores.fill(asker.ask, asker.confirm, progress=progress)
+        plan, outcomes = stores.fill(drawer.ask, drawer.confirm, progress=progress)
     with stores.marking_finished(outcome for part in outcomes for outcome in part.graded):
         result = plan.score(outcomes, folder.path, progress)
+        result.details["usage"] = asker.usage(_requests(plan))
         folder.save(result, progress=progress)
     return result
 
 
+def _requests(plan: RunPlan) -> list[Request]:
+    return [request for part in plan.parts for request in part.requests(plan.decoding)]
+
+
+def _readability(plan: RunPlan) -> Readability:
+    """Say how to tell whether an answer can be read in the reply to each of a plan's requests."""
+    protocol = plan.provenance.protocol
+    asked = [
+        (judge, question, variant)
+        for part in plan.parts
+        for judge in [Judge.of(Responses(part.questions, part.variants, []), protocol)]
+        for question in part.questions.questions
+        for variant in part.variants
+    ]
+
+    def is_readable(index: int, response: Response) -> bool:
+        judge, question, variant = asked[index]
+        reply = ReplyText(response.marked, response.is_cut_off, ReplyText(response.text, None))
+        return judge.read(reply, question, variant).grade != UNREADABLE
+
+    return Readability(
+        [variant.template for _, _, variant in asked],
+        is_readable,
+        limit_flag="--max-new-tokens",
+        cure="Ask for another form of answer with --templates, or choose another --grader",
+    )
+
+
 @dataclass(frozen=True)
-class _Asker:
+class _Drawer:
     """Draws questions and asks them: up to the limit, or as many as the margin takes."""
 
     whole: RunPlan
     """The plan with every question."""
-    backend: Backend
+    asker: Asker
     folder: Path
     stores: RunStores
     options: RobustnessOptions
@@ -104,6 +128,8 @@ class _Asker:
     def ask(self) -> tuple[RunPlan, list[Outcomes]]:
         """Give the plan with the questions that were drawn, and each dataset's outcomes."""
         plan = self._drawn(FIRST_DRAW if self.options.margin else None)
+        most = _requests(self._largest()) if self.options.margin and self.asker.prices else None
+        self.asker.begin(_requests(plan), self.folder / plan.store, _readability(plan), most)
         outcomes = [self._ask_dataset(plan, index) for index in range(len(plan.parts))]
         plan.write(self.folder)
         return plan, outcomes
@@ -111,16 +137,16 @@ class _Asker:
     def confirm(self, store: Path) -> None:
         """Check with one request that the endpoint still serves the model that is stored."""
         first = self.whole.parts[0]
-        request = self.whole.decoding.request(first.questions.questions[0], first.variants[0])
-        confirm_server(self.backend, request, store)
+        request = self.whole.decoding.apply(first.request(0, 0), first.variants[0])
+        confirm_server(self.asker.backend, request, store)
 
     def cost(self) -> DryRun:
         """Count what the run would ask. For a margin, count on the worst case."""
-        margin = self.options.margin
-        plan = self._drawn(max(FIRST_DRAW, math.ceil((_WIDEST / margin) ** 2)) if margin else None)
+        plan, backend = self._largest(), self.asker.backend
+        store = self.folder / plan.store
         datasets: dict[str, Any] = {
             part.questions.dataset: {"questions": len(part.questions.questions)}
-            | asdict(estimate(part.requests(plan.decoding), self.backend, self.folder / plan.store))
+            | asdict(estimate(part.requests(plan.decoding), backend, store))
             for part in plan.parts
         }
         if too_long := sum(cost["too_long"] or 0 for cost in datasets.values()):
@@ -134,7 +160,14 @@ class _Asker:
             "datasets": datasets,
             "warnings": list(map(warn, plan.notes)),
         }
+        if self.asker.prices:
+            details["usage"] = self.asker.forecast(_requests(plan), store)
         return DryRun(benchmark=BENCHMARK, scores={}, details=details, provenance=plan.provenance)
+
+    def _largest(self) -> RunPlan:
+        """Draw as many questions as the run could take."""
+        margin = self.options.margin
+        return self._drawn(max(FIRST_DRAW, math.ceil((_WIDEST / margin) ** 2)) if margin else None)
 
     def _drawn(self, size: int | None) -> RunPlan:
         """Copy the plan with at most `size` questions of each dataset, and with its store named."""
@@ -156,10 +189,7 @@ class _Asker:
         Each size follows from the responses so far, so a resumed run takes the same steps.
         """
         margin, title = self.options.margin, plan.parts[index].questions.design.title
-        store = self.folder / plan.store
-        ask = partial(
-            generate, model=self.backend, store=store, label=title, progress=self.progress
-        )
+        ask = partial(self.asker.ask, label=title)
         while True:
             plan.write(self.folder)  # first, so that even a killed run can be rescored
             part = plan.parts[index]

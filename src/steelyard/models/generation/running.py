@@ -21,11 +21,11 @@ from steelyard.models.generation.backend import (
     Response,
     model_served,
 )
+from steelyard.models.generation.spending import Meter, guess_tokens, with_room
 from steelyard.models.generation.store import ELSEWHERE, ModelChangedError, ResponseStore
 from steelyard.models.generation.thinking import THINKING_TOKENS, begins_in_thinking
 from steelyard.models.options import ANY_BACKEND, ENDPOINT_ONLY, LOCAL_ONLY, GenerationOptions
 
-_CHARACTERS_PER_TOKEN = 4
 _POOL_TRIES = 12  # requests within which an earlier system fingerprint must come back
 _THINKING_TRIES = 3  # replies to run to their end, to learn whether the model thinks
 _WORD = re.compile(r"\S+")
@@ -59,12 +59,18 @@ def generate(
     *,
     label: str = "Generating",
     progress: bool = True,
+    meter: Meter | None = None,
+    watch: Callable[[Request, Outcome], None] = lambda request, outcome: None,
 ) -> list[Outcome]:
     """Return the outcome of each request, in order.
 
     Equal requests are asked once, and those in `store` not at all. Each response is stored as it
     arrives. To call this often, make a back end once: a name would be loaded every time. It raises
     if a server reports another model than it did for the replies so far.
+
+    Args:
+        meter: counts the new replies, and raises once its budget is spent.
+        watch: sees each new outcome after it is stored, and may raise.
     """
     backend, store = as_backend(model), _as_store(store)
     keys = [request.key for request in requests]
@@ -72,8 +78,9 @@ def generate(
     servers = {o.served_by for o in found.values() if isinstance(o, Response) and o.served_by}
     distinct = dict(zip(keys, requests, strict=True))
     missing = {key: request for key, request in distinct.items() if key not in found}
-    if progress and len(missing) < len(distinct):
-        note(f"{len(distinct) - len(missing):,} of {len(distinct):,} responses are already stored")
+    earlier = distinct.keys() - missing.keys() - (meter.keys if meter else set())
+    if progress and earlier:
+        note(f"{len(earlier):,} of {len(distinct):,} responses are already stored")
     if missing:
         with ExitStack() as stack:
             append = stack.enter_context(store.appending(backend.identity())) if store else None
@@ -85,10 +92,14 @@ def generate(
                     servers.add(outcome.served_by)
                 if append and isinstance(outcome, Response):
                     append(key, outcome)
+                if meter and isinstance(outcome, Response):
+                    meter.add(key, missing[key], outcome)
                 found[key] = outcome
                 advance(1)
+                watch(missing[key], outcome)
 
-            _ask(backend, missing, keep)
+            for batch in meter.batches(missing) if meter else [missing]:
+                _ask(backend, batch, keep)
     return [found[key] for key in keys]
 
 
@@ -153,7 +164,7 @@ def estimate(
     stored = store.read(backend.identity()) if store else {}
     distinct = {request.key: request for request in requests}
     missing = [request for key, request in distinct.items() if key not in stored]
-    count: Callable[[Request], int] = getattr(backend, "count_tokens", _guess_tokens)
+    count: Callable[[Request], int] = getattr(backend, "count_tokens", guess_tokens)
     context: int | None = getattr(backend, "context_length", None)
     lengths = [count(request) for request in missing]
     return Estimate(
@@ -163,13 +174,9 @@ def estimate(
         to_ask=len(missing),
         prompt_tokens=sum(lengths),
         max_new_tokens=sum(request.max_tokens for request in missing),
-        exact=count is not _guess_tokens,
+        exact=count is not guess_tokens,
         too_long=None if context is None else sum(length >= context for length in lengths),
     )
-
-
-def _guess_tokens(request: Request) -> int:
-    return -(-sum(len(m["content"]) for m in request.messages) // _CHARACTERS_PER_TOKEN)
 
 
 def _as_store(store: ResponseStore | StrPath | None) -> ResponseStore | None:
@@ -237,7 +244,7 @@ def past_thinking(
     graded = list(outcomes)
 
     def ask_again(indices: Sequence[int]) -> dict[int, Outcome | None]:
-        roomy = [_with_room(requests[index], thinking_tokens or 0) for index in indices]
+        roomy = [with_room(requests[index], thinking_tokens or 0) for index in indices]
         return dict(zip(indices, ask(roomy), strict=True)) if indices else {}
 
     replies = {i: o for i, o in enumerate(outcomes) if isinstance(o, Response)}
@@ -274,11 +281,6 @@ def thinking_notes(outcomes: Sequence[Outcome], thinking_tokens: int | None) -> 
     )
     share = f"{count:,} of {len(outcomes):,}"
     return [f"{share} replies ran out of tokens while thinking. {advice}"] if count else []
-
-
-def _with_room(request: Request, thinking_tokens: int) -> Request:
-    limit = request.max_tokens
-    return replace(request, max_tokens=limit + thinking_tokens, answer_tokens=limit)
 
 
 def _is_another_draw(request: Request, again: Outcome | None) -> bool:
