@@ -137,7 +137,7 @@ def test_hlbs_result_file(tmp_path, wrapped):
     (row,) = HLB.read(tmp_path)
     measures = HLB.measures(row.results[0])
     assert [m.column for m in measures] == list(HLB.columns(Offer(data="official")))
-    assert [m.column.label for m in measures[:4]] == ["Overall", "Sound-1", "Sound-2", "Word-1"]
+    assert [m.column.label for m in measures[:4]] == ["Overall", "E1", "E2", "E3"]
     assert (measures[0].score.low, measures[10].score.value) == (0.5, 1)
 
 

@@ -8,7 +8,7 @@ import pytest
 from steelyard import humanlike
 from steelyard.core.intervals import bootstrap_sum_of_means
 from steelyard.humanlike.data import load_stimuli
-from steelyard.humanlike.scoring import redrawn, similarity
+from steelyard.humanlike.similarity import redrawn, similarity
 from tests.support.humanlike import read_csv, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.core.errors.SteelyardWarning")

@@ -9,7 +9,8 @@ from scipy.spatial.distance import jensenshannon
 
 from steelyard import SteelyardError, SteelyardWarning, humanlike
 from steelyard.core.intervals import bootstrap_sum_of_means
-from steelyard.humanlike.scoring import effect_size, floors, redrawn, similarity
+from steelyard.humanlike.scoring import effect_size
+from steelyard.humanlike.similarity import floors, redrawn, similarity
 from tests.support.humanlike import counts, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.core.errors.SteelyardWarning")

@@ -32,12 +32,14 @@ from steelyard.humanlike.open_data import STUDIES
 from steelyard.humanlike.options import REPLIES, HumanlikeOffer
 from steelyard.humanlike.replies import read_replies
 from steelyard.humanlike.results import (
+    MEAN_RATING,
     OVERALL,
     OVERALL_KEY,
     HumanlikeComparison,
     HumanlikeScores,
     as_kind,
     beside,
+    has_ratings,
     is_results_file,
     upstream_result,
 )
@@ -48,14 +50,17 @@ from steelyard.models.options import CPU_PARAMETERS
 JOB = "all experiments"
 """The one job of a submission, since the overall score and its interval need every experiment."""
 
+_NAMES = "; ".join(f"{key}, {design.name}" for key, design in EXPERIMENTS.items())
 ABOUT = About(
     question="Does the model use language as people do?",
-    method="""\
+    method=f"""\
 HLB puts a model through ten psycholinguistic experiments, two each on sound, words, syntax, \
 meaning and discourse. Every reply is reduced to a code, such as which pronoun it chose. For each \
 stimulus, the model's distribution of codes is compared with people's: the similarity is 1 less \
 their Jensen-Shannon distance. An experiment's score is the mean over its stimuli, and the overall \
 score is the mean over the experiments. Intervals are 95% bootstrap intervals over the stimuli.
+
+The experiments are {_NAMES}.
 
 A score needs people's replies to the same stimuli, so this board has no generated data. On open \
 human data it uses other studies' public data, which cover three of the ten experiments and one \
@@ -140,8 +145,7 @@ def _column(name: str) -> Column:
     metric = METRICS[0].key
     if name == OVERALL:
         return Column(metric=metric, key=name, label="Overall", role="overall")
-    label = EXPERIMENTS[name].column if name in EXPERIMENTS else name[:1].upper() + name[1:]
-    return Column(metric=metric, key=name, label=label, task=label)
+    return Column(metric=metric, key=name, label=name, task=name)
 
 
 def _measures(result: Result) -> list[Measure]:
@@ -150,7 +154,8 @@ def _measures(result: Result) -> list[Measure]:
     items, by_cell = {}, {}
     if isinstance(result := as_kind(result), HumanlikeScores):
         for name, record in result.details["experiments"].items():
-            items[name] = items_hash([[cell["id"], cell["human"]] for cell in record["cells"]])
+            cells = [[c["id"], c["human"], *c.get("scale", ())] for c in record["cells"]]
+            items[name] = items_hash(cells)
         items[OVERALL], by_cell = items_hash(list(items.values())), estimates(result)
     return [
         Measure(
@@ -182,6 +187,7 @@ def _conditions(result: Result) -> str:
         "exact probabilities" if len(sampled) < len(records) else None,
         f"{count(round(replies), 'sample')} a cell" if sampled else None,
         None if temperature == 1 else f"temperature {temperature}",
+        "ordered rating scales" if any(map(has_ratings, records)) else None,
         None if settings["other"] == "keep" else "Other dropped",
         None if settings["overall"] == "experiments" else "averaged over cells",
     )
@@ -203,7 +209,7 @@ def _unnamed(name: str, record: Mapping[str, Any]) -> dict[str, Any]:
     if effect and not (design and effect["conditions"] == list(design.conditions)):
         numbered = [f"condition {n}" for n, _ in enumerate(effect["conditions"], 1)]
         effect = effect | {"conditions": numbered}
-    rate = record["rate"] if design else "the first code"
+    rate = record["rate"] if design or record["rate"] == MEAN_RATING else "the first code"
     n_cells = len(record["cells"]) if "cells" in record else record["n_cells"]
     return {**record, "effect": effect, "rate": rate, "n_cells": n_cells}
 

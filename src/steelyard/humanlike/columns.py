@@ -19,6 +19,7 @@ from steelyard.core.rows import (
     vocabulary,
 )
 from steelyard.humanlike.results import MeasureKind
+from steelyard.humanlike.scales import SCALE_COLUMN
 from steelyard.humanlike.trials import ID_COLUMNS, CellName, text_of
 
 MAX_COUNT = 10**9
@@ -42,6 +43,7 @@ _LIKELY_PROBABILITY = ("prob", "probs", "p", "prop", "share", "percent", "percen
 _READ = (
     *(*ID_COLUMNS, *CODE_COLUMNS, *REPLY_COLUMNS, *PARTICIPANT_COLUMNS, *CONDITION_COLUMNS),
     *("Experiment", "Item", "Factor 2", "Stimuli 1", "Stimuli 2", "Measure", FORMAT_COLUMN),
+    SCALE_COLUMN,
 )
 _WEIGHTS = {*_COUNT, *_LIKELY_COUNT, *_LIKELY_PROBABILITY} | vocabulary(
     "probability proportion responses respondents participants people occurrences"

@@ -8,6 +8,7 @@ like people's its answers are. So a model is called more humanlike only if it al
 import os
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -29,7 +30,6 @@ from steelyard.humanlike.results import (
     HumanlikeComparison,
     HumanlikeComparisonDetails,
     HumanlikeScores,
-    MeasureKind,
     RedactedHumanlikeScores,
     beside,
     is_results_file,
@@ -37,7 +37,8 @@ from steelyard.humanlike.results import (
     model_effects,
     read_upstream,
 )
-from steelyard.humanlike.scoring import by_item, redrawn, shares, similarity
+from steelyard.humanlike.scoring import by_item
+from steelyard.humanlike.similarity import Scales, over_cuts, places, redrawn, shares, similarity
 
 _CellPairs = list[tuple[CellCounts, CellCounts]]
 
@@ -186,6 +187,11 @@ def _cell_pairs(first: ExperimentRecord, second: ExperimentRecord) -> _CellPairs
                 f"The results were scored against different people: their counts differ in "
                 f"{one['id']}."
             )
+        if one.get("scale") != other.get("scale"):
+            raise SteelyardError(
+                f"The results do not take the answers of {one['id']} for the same rating scale. "
+                "An earlier release knew none. Score both again with `humanlike score`."
+            )
     return pairs
 
 
@@ -222,7 +228,7 @@ def estimates(
             cells = [cell for cell in record["cells"] if only is None or cell["id"] in only]
             if cells and cells[0]["human"]:
                 lost = np.array([unfinished.get(cell["id"], 0.0) for cell in cells])
-                parts[name] = _of_cells(cells, lost, record["measure"], other)
+                parts[name] = _of_cells(cells, lost, record, other)
         if parts:
             means, scored = zip(*parts.values(), strict=True)
             overall = _overall(means, np.array(scored), by_cells=settings["overall"] == "cells")
@@ -232,13 +238,14 @@ def estimates(
 
 
 def _of_cells(
-    cells: Sequence[CellCounts], lost: Floats, measure: MeasureKind, other: str
+    cells: Sequence[CellCounts], lost: Floats, record: ExperimentRecord, other: str
 ) -> tuple[Estimate, int]:
     """Average the similarities, and count them. `lost` [cells] is the unfinished share."""
     human = np.array([cell["human"] for cell in cells], float)
     model = np.array([cell["model"] for cell in cells], float)
-    keep_other = keeps_other(other, measure)
-    scores = similarity(human, model, keep_other=keep_other)
+    keep_other = keeps_other(other, record["measure"])
+    scales = places((cell.get("scale", ()) for cell in cells), record["codes"])
+    scores = similarity(human, model, keep_other=keep_other, scales=scales)
     scored, keys = np.isfinite(scores), item_keys(cell["id"] for cell in cells)
     if scored.any():
         estimate = Estimate.of_mean(scores, keys, scored.astype(float))
@@ -247,43 +254,50 @@ def _of_cells(
     # Every model must have the same size, whichever cells it answered.
     estimate = estimate.model_copy(update={"size": len(cells), "freedom": len(cells) - 1})
 
-    least, most = _extremes(human, model, lost, keep_other)
+    least, most = _extremes(human, model, lost, keep_other, scales)
     least, most = np.fmin(least, scores), np.fmax(most, scores)
     # A cell that the model never answered could have had any similarity.
     least, most = np.where(scored, least, 0), np.where(scored, most, 1)
     asked = np.isfinite(similarity(human, human, keep_other=keep_other))
     if not asked.any():
         return estimate, 0
-    is_sampled = measure == "sampled" and scored.any()
-    cost = _cost_of_sampling(human[scored], model[scored], keep_other) if is_sampled else 0
+    cost = 0.0
+    if record["measure"] == "sampled" and scored.any():
+        scales = list(compress(scales, scored))
+        cost = _cost_of_sampling(human[scored], model[scored], keep_other, scales)
     return estimate.within(least[asked].mean() + cost, most[asked].mean() + cost), int(scored.sum())
 
 
 def _extremes(
-    human: Floats, model: Floats, lost: Floats, keep_other: bool
+    human: Floats, model: Floats, lost: Floats, keep_other: bool, scales: Scales
 ) -> tuple[Floats, Floats]:
     """Bound each cell's similarity, had its unfinished replies been least or most like people's."""
-    settled = shares(model)
+    settled, each = shares(model), np.eye(human.shape[1])
     # Those that were cut off are among the Other, and those that failed were never counted.
     settled[:, -1] = (settled[:, -1] - lost).clip(0)
     settled = np.nan_to_num(shares(settled)) * (1 - lost[:, None])  # [cells, codes]
-    wanted = shares(human * (keep_other | (np.arange(human.shape[1]) < human.shape[1] - 1)))
-    total = 1 if keep_other else 1 - settled[:, -1:]
-    lacking = np.nan_to_num(shares((wanted * total - settled).clip(0)))
-    most = similarity(human, settled + lost[:, None] * lacking, keep_other=keep_other)
+
+    def at_best(people: Floats, known: Floats, unknown: Floats) -> Floats:
+        wanted = shares(people * (keep_other | (np.arange(people.shape[1]) < people.shape[1] - 1)))
+        total = 1 if keep_other else 1 - known[:, -1:]
+        lacking = np.nan_to_num(shares((wanted * total - known).clip(0)))
+        return similarity(people, known + unknown[:, -1:] * lacking, keep_other=keep_other)
+
+    most = over_cuts(at_best, scales, human, settled, lost[:, None] * each[-1])
     # Distance grows toward the corners, where they all have one code. [codes, cells, codes]
-    corners = settled + lost[:, None] * np.eye(human.shape[1])[:, None]
-    return np.fmin.reduce(similarity(human, corners, keep_other=keep_other)), most
+    corners = settled + lost[:, None] * each[:, None]
+    return np.fmin.reduce(similarity(human, corners, keep_other=keep_other, scales=scales)), most
 
 
-def _cost_of_sampling(human: Floats, model: Floats, keep_other: bool) -> float:
+def _cost_of_sampling(human: Floats, model: Floats, keep_other: bool, scales: Scales) -> float:
     """Find what a model with people's own distribution would lose by giving this few replies.
 
     Without it, a model that answers seldom would look less humanlike for that alone.
     """
     counted = keep_other | (np.arange(human.shape[1]) < human.shape[1] - 1)  # [codes]
     people, given = human * counted, np.ceil((model * counted).sum(axis=1))
-    return 1 - (redrawn(people, people, None, given, keep_other=keep_other, seed=0) or 1)
+    ceiling = redrawn(people, people, None, given, keep_other=keep_other, seed=0, scales=scales)
+    return 1 - (ceiling or 1)
 
 
 def _overall(parts: Sequence[Estimate], scored: Floats, *, by_cells: bool) -> Estimate:

@@ -3,8 +3,8 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
 from pathlib import Path
 from statistics import fmean
@@ -32,7 +32,8 @@ from steelyard.humanlike.columns import CODE_COLUMNS, REPLY_COLUMNS
 from steelyard.humanlike.experiments import ALIASES, EXPERIMENTS
 from steelyard.humanlike.open_data import OPEN_DATA, STUDIES, load_studies
 from steelyard.humanlike.options import HumanlikeOptions
-from steelyard.humanlike.replies import ReplyReader, Tallies, read_replies
+from steelyard.humanlike.replies import ReplyReader, Tallies, Tally, read_replies
+from steelyard.humanlike.scales import SCALE_COLUMN, Scale, scale_of
 from steelyard.humanlike.trials import (
     HUMAN_DATA,
     ID_COLUMNS,
@@ -77,6 +78,22 @@ class StimulusSet:
     people: Tallies | None = None
     credit: str | None = None
     notes: Sequence[str] = ()
+    stated_scales: Mapping[CellName, str] = field(default_factory=dict)
+    """The entries of the column that says which of a user's questions are rating scales."""
+
+    def scales(self, protocol: ProtocolName) -> dict[CellName, Scale]:
+        """Find the scale of each question of the user's own. Upstream's protocol knows none."""
+        if protocol == "upstream" or self.name in BUILT_IN:
+            return {}
+        found, tallies = {}, self.people.cells if self.people else {}
+        for trial in (trial for trial in self.trials if trial.answers):
+            cell = trial.cell
+            stated = self.stated_scales.get(cell) or tallies.get(cell, Tally()).scale
+            try:
+                found[cell] = scale_of(trial.answers, stated)
+            except SteelyardError as error:
+                raise SteelyardError(f"{quote(cell.id)} in {self.name}: {error}.") from error
+        return found
 
     def select(self, experiments: Sequence[str] | None, limit: int | None) -> Self:
         """Keep the first `limit` items of each of these experiments, in all their conditions."""
@@ -134,6 +151,7 @@ def load_data(options: HumanlikeOptions) -> StimulusSet:
             f"{data.people.name} has no reply to any stimulus of {data.name}, such as "
             f"{data.trials[0].cell.id}. Both need the same Experiment and Question_ID."
         )
+    data.scales(options.protocol)  # a wrong one is refused before any request
     return data
 
 
@@ -206,7 +224,8 @@ def _user_stimuli(source: TableSource, experiments: Sequence[str] | None) -> Sti
             raise row.error(f"duplicate id {quote(cell.id)}; the first is at {earlier.where}")
     trials = [_user_trial(cell, row, official, names) for cell, row in rows]
     _refuse_unread(kept, trials)
-    return StimulusSet(name, trials, notes=table.notes)
+    stated = {cell: text_of(row, SCALE_COLUMN) for cell, row in rows}
+    return StimulusSet(name, trials, notes=table.notes, stated_scales=stated)
 
 
 def _has_stimulus(row: TableRow) -> bool:
@@ -215,7 +234,8 @@ def _has_stimulus(row: TableRow) -> bool:
 
 def _refuse_unread(rows: Sequence[TableRow], trials: Sequence[Trial]) -> None:
     read = [*ID_COLUMNS, "Experiment", "Item", "Condition", "Factor 1", "Factor 2", "Factor"]
-    read += ["Options", "Codes", *(_FIELDS if any(trial.design for trial in trials) else ())]
+    read += ["Options", "Codes", SCALE_COLUMN]
+    read += _FIELDS if any(trial.design for trial in trials) else ()
     sent = [" ".join(filter(None, trial.messages(chat=True))) for trial in trials]
 
     def holds_options(column: Unread) -> bool:

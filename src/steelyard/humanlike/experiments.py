@@ -45,7 +45,7 @@ class ExperimentDesign(BaseModel, frozen=True, extra="forbid"):
 
     key: str
     column: str
-    """The experiment's name on upstream's leaderboard."""
+    """The experiment's name on upstream's leaderboard, which is read but never shown."""
     name: str
     task: str
     kind: Literal["closed", "pronoun", "free"]

@@ -1,7 +1,7 @@
 """Tables of replies: reading one into tallies of codes, and writing a run's replies.csv."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -30,6 +30,7 @@ from steelyard.humanlike.columns import (
 )
 from steelyard.humanlike.experiments import EXPERIMENTS
 from steelyard.humanlike.results import MeasureKind
+from steelyard.humanlike.scales import SCALE_COLUMN, Scale, scale_text
 from steelyard.humanlike.trials import (
     ID_COLUMNS,
     SECOND_COMPLETION,
@@ -67,6 +68,8 @@ class Observation(NamedTuple):
     reply: str = ""
     trial: Trial | None = None
     """The trial that the reply answers. Only a run knows this and the reply."""
+    scale: str = ""
+    """What the row says of its question's rating scale."""
 
 
 @dataclass
@@ -76,6 +79,7 @@ class Tally:
     counts: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     item: str = ""
     condition: str = ""
+    scale: str = ""
 
 
 @dataclass
@@ -111,6 +115,7 @@ def tally(name: str, records: Iterable[Observation]) -> Tallies:
         counted.counts[record.code] += record.weight
         counted.item = counted.item or record.item
         counted.condition = counted.condition or record.condition
+        counted.scale = counted.scale or record.scale
         found.measures[cell.experiment] = record.measure
         if record.participant and record.weight == 1:
             named[cell.experiment].append((record.participant, cell, record.code))
@@ -166,19 +171,27 @@ def merge_priming(
     return merged, unpaired
 
 
-def write_replies(path: Path, replies: Sequence[Observation], model: str, data: str) -> None:
+def write_replies(
+    path: Path,
+    replies: Sequence[Observation],
+    model: str,
+    data: str,
+    scales: Mapping[CellName, Scale],
+) -> None:
     """Write a run's replies. An earlier table may hold someone's corrections, so it is kept."""
     rows = (
         (
             *(one.cell.experiment, one.cell.id, trial.stimulus.item, trial.stimulus.condition),
             *(trial.stimulus.factor, trial.shown, one.reply.replace("\0", ""), one.code),
             *(None if one.measure == "sampled" else one.weight, one.measure, model, data, FORMAT),
+            *([scale_text(scales.get(one.cell, ()))] if scales else []),
         )
         for one in replies
         if (trial := one.trial)
     )
+    header = (*_HEADER, SCALE_COLUMN) if scales else _HEADER
     # Excel needs the byte order mark.
-    content = to_csv([_HEADER, *rows]).encode("utf-8-sig", errors="backslashreplace")
+    content = to_csv([header, *rows]).encode("utf-8-sig", errors="backslashreplace")
     try:
         if path.is_file() and path.read_bytes() != content:
             names = (path.with_stem(f"{path.stem}.{number}") for number in count(1))
@@ -295,6 +308,7 @@ class ReplyReader:
             item=self._names.spell("item", text_of(row, "Item")),
             condition=self._names.spell("condition", text_of(row, *CONDITION_COLUMNS)),
             measure=measure,
+            scale=text_of(row, SCALE_COLUMN),
         )
 
     def _is_code(self, cell: CellName, written: str) -> bool:
@@ -359,7 +373,8 @@ def _refuse_mixed_cells(rows: Sequence[TableRow], records: Sequence[Observation]
     """Refuse an id that spans two items or conditions, since it would pool them."""
     first: dict[tuple[CellName, str], str] = {}
     for row, record in zip(rows, records, strict=True):
-        for kind, name in (("items", record.item), ("conditions", record.condition)):
+        named = {"items": record.item, "conditions": record.condition, "scales": record.scale}
+        for kind, name in named.items():
             if name and (earlier := first.setdefault((record.cell, kind), name)) != name:
                 raise row.error(
                     f"{quote(record.cell.id)} has the {kind} {quote(earlier)} and {quote(name)}. "

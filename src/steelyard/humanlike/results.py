@@ -31,6 +31,8 @@ from steelyard.humanlike.options import Treatment
 BENCHMARK = "humanlike"
 OVERALL = "overall"
 ANSWERED, WHEN_ANSWERED, COIN_FLIP = "Answered", "When answered", "Coin flip"
+MEAN_RATING = "mean rating from 0 to 1"
+"""What stands for the rate of a code on a rating scale."""
 
 _SIDES: tuple[Literal["model", "human"], ...] = ("model", "human")
 
@@ -50,6 +52,8 @@ class CellCounts(TypedDict):
     model_rate: float | None
     human_rate: NotRequired[float | None]
     similarity: NotRequired[float | None]
+    scale: NotRequired[list[str]]
+    """The codes in order, if the cell was scored as a rating scale."""
 
 
 class ConditionRates(TypedDict):
@@ -179,7 +183,9 @@ class HumanlikeScores(Result[HumanlikeDetails]):
         records = self.details["experiments"]
         cells = [(name, cell) for name, record in records.items() for cell in record["cells"]]
         rows = [
-            {"experiment": name} | {key: value for key, value in cell.items() if key not in _SIDES}
+            {"experiment": name}
+            | {key: value for key, value in cell.items() if key not in _SIDES}
+            | ({"scale": "|".join(cell["scale"])} if "scale" in cell else {})
             for name, cell in cells
         ]
         counts = [
@@ -236,6 +242,11 @@ def as_kind(result: Result) -> Result:
 def keeps_other(treatment: str, measure: MeasureKind) -> bool:
     """Tell whether `Other` counts in a similarity. The next-word measure has no such code."""
     return treatment == "keep" and measure != "next-word"
+
+
+def has_ratings(record: ExperimentSummary) -> bool:
+    """Tell whether any cell of an experiment was scored as a rating scale."""
+    return record["rate"].startswith(MEAN_RATING)
 
 
 def answer_rate(records: Iterable[ExperimentSummary]) -> float | None:

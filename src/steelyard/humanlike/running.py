@@ -143,7 +143,8 @@ def _score_run(
             f"them again. {commonest}"
         )
     replies.sort(key=lambda reply: experiment_order((reply.trial or reply).cell.experiment))
-    write_replies(folder / REPLIES, replies, model.model, stimuli.name)
+    scales = stimuli.scales(options.protocol)
+    write_replies(folder / REPLIES, replies, model.model, stimuli.name, scales)
 
     totals = Counter(trial.cell.id for trial, _ in asked)
     lost = Counter(trial.cell.id for trial, o in asked if isinstance(o, Failure) or o.is_unanswered)

@@ -1,16 +1,12 @@
-"""Turn the tallies of a model and of people into a Result. No model is needed.
-
-The statistics are at the end. They take counts [..., codes], in which `Other` is the last code.
-"""
+"""Turn the tallies of a model and of people into a Result. No model is needed."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import compress, groupby
 from typing import Any, get_args
 
 import numpy as np
-from scipy.special import rel_entr
 
 from steelyard.core.errors import SteelyardError, count, quote, warn
 from steelyard.core.hashing import digest
@@ -23,6 +19,7 @@ from steelyard.humanlike.options import SimilarityOptions, Treatment
 from steelyard.humanlike.replies import MATCH_CODES, Tallies
 from steelyard.humanlike.results import (
     BENCHMARK,
+    MEAN_RATING,
     OVERALL,
     CellCounts,
     ConditionEffect,
@@ -37,17 +34,23 @@ from steelyard.humanlike.results import (
     keeps_other,
     model_effects,
 )
+from steelyard.humanlike.scales import (
+    MAX_POINTS,
+    SCALE_COLUMN,
+    Scale,
+    scale_in_use,
+    scale_of_codes,
+)
+from steelyard.humanlike.similarity import floors, places, redrawn, shares, similarity, split_half
 from steelyard.humanlike.trials import CellName, Trial
 
 MAX_CELLS = 20_000
-MAX_CODES = 100
+MAX_CODES = MAX_POINTS
 MAX_CONDITIONS = 12
 USUAL_SAMPLES = 100
-DRAWS = 500
 OTHER_GAP = 0.25
 """The gap between the model's and people's shares of `Other` above which there is a warning."""
 
-_DRAWN_COUNTS = 4_000_000  # bounds the time and memory of the redraws for a large table
 _NAMED_CELLS = 8
 _PO_TARGET = {"PO_Inducing": "1", "DO_Inducing": "0"}
 """The match code that means a PO target, if the prime was completed as its fragment induces."""
@@ -60,12 +63,16 @@ def score_tallies(
 ) -> HumanlikeScores:
     """Score a model against the people of `data`. Without people, the scores are its effects."""
     people, trials = data.people, {trial.cell: trial for trial in reversed(data.trials)}
-    experiments = [
-        _ExperimentScorer(list(cells), model, people, trials, options)
-        for _, cells in groupby(_shared_cells(model, people), lambda cell: cell.experiment)
-    ]
+    notes, shared = [*data.notes, *model.notes], _shared_cells(model, people)
+    scales = data.scales(options.protocol)
+    experiments = []
+    for _, group in groupby(shared, lambda cell: cell.experiment):
+        listed = list(group)
+        if options.protocol == "corrected" and listed[0].experiment not in EXPERIMENTS:
+            unlisted = [cell for cell in listed if cell not in trials]
+            scales |= _scales_in_tables(unlisted, model, people, notes)
+        experiments.append(_ExperimentScorer(listed, model, people, trials, scales, options))
     records = {experiment.name: experiment.record() for experiment in experiments}
-    notes = [*data.notes, *model.notes]
     details: HumanlikeDetails = {
         "kind": "scores",
         "experiments": records,
@@ -111,6 +118,31 @@ def _shared_cells(model: Tallies, people: Tallies | None) -> list[CellName]:
     return sorted(shared, key=CellName.order)
 
 
+def _scales_in_tables(
+    cells: Sequence[CellName], model: Tallies, people: Tallies | None, notes: list[str]
+) -> dict[CellName, Scale]:
+    """Find the rating scales of one experiment's cells, which no table of stimuli lists."""
+    sides = [people, model] if people else [model]
+    scales, guessed = {}, None
+    for cell in cells:
+        try:
+            if stated := next(filter(None, (side.cells[cell].scale for side in sides)), ""):
+                used = {code for side in sides for code in side.cells[cell].counts}
+                scales[cell] = scale_of_codes(used, stated)
+            else:
+                if guessed is None:
+                    guessed = scale_in_use(_used(cell.experiment, sides[0]))
+                scales[cell] = guessed
+        except SteelyardError as error:
+            raise SteelyardError(f"{quote(cell.id)}: {error}.") from error
+    if guessed:
+        notes.append(
+            f"The codes of {cells[0].experiment} are taken as ratings from {guessed[0]} to "
+            f"{guessed[-1]}, as people used them. A column {SCALE_COLUMN!r} can say otherwise."
+        )
+    return scales
+
+
 class _ExperimentScorer:
     """Both sides of one experiment, as counts [cells, codes] over the cells that they share."""
 
@@ -120,13 +152,17 @@ class _ExperimentScorer:
         model: Tallies,
         people: Tallies | None,
         trials: Mapping[CellName, Trial],
+        scales: Mapping[CellName, Scale],
         options: SimilarityOptions,
     ) -> None:
         self.name, self.cells, self.people = cells[0].experiment, cells, people
         self.design, self.measure = EXPERIMENTS.get(self.name), model.measures[self.name]
         self.other, self.seed = options.other, options.seed
         self.trials = [trials.get(cell) for cell in cells]
-        self.codes = [*_codes(self.name, model, people, filter(None, self.trials)), OTHER]
+        self.points = [scales.get(cell, ()) for cell in cells]
+        listed = filter(None, self.trials)
+        self.codes = [*_codes(self.name, model, people, listed, self.points), OTHER]
+        self.scales = places(self.points, self.codes)
 
         def label(cell: CellName, field: str) -> str:
             trial = trials.get(cell)
@@ -144,17 +180,16 @@ class _ExperimentScorer:
 
     def record(self) -> ExperimentRecord:
         """Work out everything that is reported about the experiment."""
-        # Effects and correlations are of one code's rate among the replies that are not `Other`.
         design, codes = self.design, self._effect_codes()
-        rated = list(map(self.codes.index, codes or self.codes[:1] * len(self.cells)))
-        model_rates, human_rates = (
-            shares(counts[:, :-1])[np.arange(len(rated)), rated]
-            for counts in (self.model, self.human)
-        )
+        rated = codes or self.codes[:1] * len(self.cells)
+        model_rates, human_rates = (self._rates(side, rated) for side in (self.model, self.human))
+        rate = design.effect.measure if design and codes else f"code {self.codes[0]}"
+        if any(self.scales):
+            rate = MEAN_RATING if all(self.scales) else f"{MEAN_RATING}, or {rate}"
         summary: ExperimentSummary = {
             "title": design.name if design else "",
             "measure": self.measure,
-            "rate": design.effect.measure if design and codes else f"code {self.codes[0]}",
+            "rate": rate,
             "other_rate": {"model": _other_rate(self.model), "human": None},
             "effect": self._effect(model_rates, human_rates) if codes or not design else None,
         }
@@ -169,6 +204,9 @@ class _ExperimentScorer:
             )
             for row, cell in enumerate(self.cells)
         ]
+        for cell, points in zip(cells, self.points, strict=True):
+            if points:
+                cell["scale"] = list(points)
         if self.people:
             if self.name not in self.people.respondents:
                 summary["other_rate"]["human"] = _other_rate(self.human)
@@ -176,8 +214,8 @@ class _ExperimentScorer:
             summary["correlation"] = _stored(correlation(model_rates, human_rates, self.seed))
             scores = self._similarities(self.other)
             summary["baselines"] = self._baselines(self.people, np.isfinite(scores))
-            for cell, rate, score in zip(cells, human_rates, scores, strict=True):
-                cell["human_rate"], cell["similarity"] = _finite(rate), _finite(score)
+            for cell, share, score in zip(cells, human_rates, scores, strict=True):
+                cell["human_rate"], cell["similarity"] = _finite(share), _finite(score)
         replies = int(self.model.sum()) if self.measure == "sampled" else None
         return {**summary, "codes": self.codes, "replies": replies, "cells": cells}
 
@@ -187,7 +225,20 @@ class _ExperimentScorer:
         return scores[np.isfinite(scores)]
 
     def _similarities(self, treatment: Treatment) -> Floats:
-        return similarity(self.human, self.model, keep_other=keeps_other(treatment, self.measure))
+        keep = keeps_other(treatment, self.measure)
+        return similarity(self.human, self.model, keep_other=keep, scales=self.scales)
+
+    def _rates(self, counts: Floats, rated: Sequence[str]) -> Floats:
+        """Give what effects and correlations are of, for each cell.
+
+        That is the rate of its `rated` code among the replies that are not `Other`, or on a rating
+        scale the mean rating, from 0 at the first point to 1 at the last.
+        """
+        rates = shares(counts[:, :-1])[np.arange(len(rated)), list(map(self.codes.index, rated))]
+        for row, scale in enumerate(self.scales):
+            if scale:
+                rates[row] = shares(counts[row, list(scale)]) @ np.linspace(0, 1, len(scale))
+        return rates
 
     def _mean(self, values: Collection[float]) -> ScoreRecord | None:
         strata = [np.fromiter(values, np.float64)]
@@ -236,17 +287,24 @@ class _ExperimentScorer:
         usual = np.full(len(human), float(USUAL_SAMPLES))
         keep = keeps_other(self.other, self.measure)
         trials = people.by_participant.get(self.name, ())
-        redraw = partial(redrawn, human, keep_other=keep, seed=self.seed)
-        return floors(human, keep_other=keep) | {
+        scales = list(compress(self.scales, kept))
+        redraw = partial(redrawn, human, keep_other=keep, seed=self.seed, scales=scales)
+        return floors(human, keep_other=keep, scales=scales) | {
             "ceiling": None if n_human is None else redraw(human, n_human, n_model),
             "exact_ceiling": None if n_human is None else redraw(human, n_human, None),
-            "split_half": split_half(trials, cells, self.codes, keep_other=keep, seed=self.seed),
+            "split_half": split_half(
+                trials, cells, self.codes, keep_other=keep, seed=self.seed, scales=scales
+            ),
             "if_sampled": redraw(model, None, usual) if self.measure == "exact" else None,
         }
 
 
 def _codes(
-    name: str, model: Tallies, people: Tallies | None, trials: Iterable[Trial]
+    name: str,
+    model: Tallies,
+    people: Tallies | None,
+    trials: Iterable[Trial],
+    scales: Iterable[Scale],
 ) -> Sequence[str]:
     of_model, of_people = _used(name, model), _used(name, people) if people else set()
     if name == "E5" and (of_model | of_people) & set(MATCH_CODES):
@@ -259,13 +317,15 @@ def _codes(
     if name in EXPERIMENTS:
         return EXPERIMENTS[name].codes
     offered = list(dict.fromkeys(code for trial in trials for code in trial.codes))
-    if people and not offered and len(of_people) > 1 and (unknown := of_model - of_people):
+    points = list(dict.fromkeys(code for scale in scales for code in scale))
+    unknown = of_model - of_people - set(points)
+    if people and not offered and len(of_people) > 1 and unknown:
         raise SteelyardError(
             f"{model.name} has the code {quote(min(unknown))} in {name}, where {people.name} has "
             f"only {quote(', '.join(sorted(of_people)), 200)}. Correct it, or list the options in "
             "a table of stimuli (--data)."
         )
-    codes = offered + sorted((of_model | of_people) - set(offered))
+    codes = list(dict.fromkeys([*offered, *points, *sorted(of_model | of_people)]))
     if not 0 < len(codes) <= MAX_CODES:
         raise SteelyardError(f"{name} has {len(codes):,} codes. It needs 1 to {MAX_CODES}.")
     return codes
@@ -395,100 +455,6 @@ def _stored(score: Score | None) -> ScoreRecord | None:
 
 def _finite(value: float) -> float | None:
     return float(value) if np.isfinite(value) else None
-
-
-def shares(counts: Floats) -> Floats:
-    """Turn counts [..., codes] into proportions, which are NaN where there are no counts."""
-    with np.errstate(invalid="ignore"):
-        return counts / counts.sum(axis=-1, keepdims=True)
-
-
-def similarity(first: Floats, second: Floats, *, keep_other: bool = True) -> Floats:
-    """Compute one less the Jensen-Shannon distance in bits, or NaN where a side has no reply.
-
-    SciPy's `jensenshannon` would take the root of a sum that rounding can leave below zero.
-    """
-    kept = slice(None) if keep_other else slice(-1)
-    p, q = shares(first[..., kept]), shares(second[..., kept])
-    middle = (p + q) / 2
-    divergence = (rel_entr(p, middle) + rel_entr(q, middle)).sum(axis=-1) / (2 * np.log(2))
-    return 1 - np.sqrt(divergence.clip(0, 1))
-
-
-def floors(human: Floats, *, keep_other: bool) -> dict[str, float | None]:
-    """Score three ways to answer without a model against people's counts [cells, codes]."""
-    valid = np.arange(human.shape[1]) < human.shape[1] - 1
-    most = (human == human[:, :-1].max(axis=1, keepdims=True)) & valid
-    guesses = {
-        "coin_flip": valid,
-        "constant": shares(human if keep_other else human * valid).mean(axis=0),
-        "majority": most & (most.cumsum(axis=1) == 1),
-    }
-    return {
-        name: _defined_mean(similarity(human, guess.astype(np.float64), keep_other=keep_other))
-        for name, guess in guesses.items()
-    }
-
-
-def redrawn(
-    human: Floats,
-    model: Floats,
-    n_human: Floats | None,
-    n_model: Floats | None,
-    *,
-    keep_other: bool,
-    seed: int,
-) -> float | None:
-    """Average the score over redraws of `n` [cells] replies from each side's own proportions.
-
-    A side whose `n` is None is kept as it is. With people's counts on both sides this is the
-    ceiling: the score of a model whose distribution is that of the population.
-    """
-    rng = np.random.default_rng(seed)
-    draws = int(np.clip(_DRAWN_COUNTS // human.size, 2, DRAWS))
-
-    def drawn(counts: Floats, n: Floats | None) -> Floats:
-        if n is None:
-            return counts
-        size = (draws, len(counts))
-        return rng.multinomial(n.astype(np.int64), shares(counts), size).astype(np.float64)
-
-    return _defined_mean(
-        similarity(drawn(human, n_human), drawn(model, n_model), keep_other=keep_other)
-    )
-
-
-def split_half(
-    trials: Sequence[tuple[int, Hashable, str]],
-    cells: Sequence[Hashable],
-    codes: Sequence[str],
-    *,
-    keep_other: bool,
-    seed: int,
-) -> float | None:
-    """Average the score of a random half of the participants against the other half."""
-    rows = {cell: row for row, cell in enumerate(cells)}
-    kept = [
-        (who, rows[cell] * len(codes) + codes.index(code))
-        for who, cell, code in trials
-        if cell in rows
-    ]
-    if not kept:
-        return None
-    people, places = np.array(kept).T
-    rng, shape = np.random.default_rng(seed), (len(cells), len(codes))
-    scores = []
-    for _ in range(int(np.clip(2 * _DRAWN_COUNTS // len(kept), 2, DRAWS))):
-        side = (rng.permutation(people.max() + 1) % 2)[people]
-        halves = (np.bincount(places, half, shape[0] * shape[1]) for half in (side, 1 - side))
-        first, second = (half.reshape(shape).astype(np.float64) for half in halves)
-        scores.append(similarity(first, second, keep_other=keep_other))
-    return _defined_mean(np.array(scores))
-
-
-def _defined_mean(scores: Floats) -> float | None:
-    defined = scores[np.isfinite(scores)]
-    return float(defined.mean()) if len(defined) else None
 
 
 def by_item(

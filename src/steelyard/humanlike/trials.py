@@ -22,6 +22,7 @@ from steelyard.core.tables import read_table
 from steelyard.humanlike.coding import read_closed, read_reply
 from steelyard.humanlike.coding.inputs import Coding, Stimulus
 from steelyard.humanlike.experiments import EXPERIMENTS, ExperimentDesign
+from steelyard.humanlike.scales import SCALE_COLUMN
 
 ID_COLUMNS = ("Question_ID", "Cell", "Cell_ID", "ID")
 PROMPT_COLUMNS = ("Prompt", "Prompt0", "User_prompt")
@@ -36,10 +37,11 @@ _BUILT_IN = {
     column_key(name): key for key, design in EXPERIMENTS.items() for name in (key, design.column)
 } | {column_key(SECOND_COMPLETION): SECOND_COMPLETION}
 _SHOWN = ("prime", "prime_fragment", "word", "cue", "fragment", "sentence", "passage", "question")
-# Neither an answer nor a participant's id may pass for part of a stimulus.
+# Neither an answer nor a participant's id may pass for part of a stimulus. Nor is its scale a part,
+# so that stating one asks for no reply again.
 _NOT_STIMULUS = set(
     map(column_key, ("Response", "Reply", "Coding", "Code", "Subject ID", "Participant ID"))
-)
+) | {column_key(SCALE_COLUMN)}
 
 
 class CellName(NamedTuple):

@@ -26,6 +26,7 @@ from steelyard.humanlike.results import (
     RedactedHumanlikeScores,
     as_kind,
     beside,
+    has_ratings,
 )
 
 _Scores = HumanlikeScores | RedactedHumanlikeScores
@@ -239,7 +240,10 @@ def _short_label(name: str) -> str:
 
 
 def _measure_caption(records: _Summaries) -> str:
-    return _NEXT_WORD if any(one["measure"] == "next-word" for one in records.values()) else ""
+    caption = _NEXT_WORD * any(one["measure"] == "next-word" for one in records.values())
+    if rated := [name for name, record in records.items() if has_ratings(record)]:
+        caption += f" Scored as rating scales, where a near miss counts: {', '.join(rated)}."
+    return caption
 
 
 def _other(record: ExperimentSummary) -> str:

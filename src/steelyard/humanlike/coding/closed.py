@@ -73,8 +73,10 @@ def _answer_pattern(answer: str) -> str:
     if len(text) == 1 and text.isalpha():  # "A", but not the article
         follows = r"(?! (?!(?:or|and|is|because)\b)[a-z])" if text in "AaIi" else ""
         return rf"(?<!'){text}(?!'){follows}"
-    if text.isdigit():  # not in a decimal, a range, or the end of a scale
-        return rf"(?<!\d[.,/-])(?<!\d to )(?<!out of ){text}(?![.,-]\d| to \d)"
+    if number := re.fullmatch(r"([+\u2212-]?)(\d+)", text):
+        # Not in a decimal, a range, or the end of a scale. The minus is no hyphen.
+        sign = {"": "", "+": r"\+?"}.get(number[1], "[\u2212-]")
+        return rf"(?<!\d[.,/-])(?<!\d to )(?<!out of ){sign}{number[2]}(?![.,-]\d| to \+?\d)"
     if re.fullmatch(r"[A-Z](?:[./][A-Z])+\.?", text):  # "US" is "U.S.", but "us" is not
         dotted, letters = re.escape(text.rstrip(".")), re.sub(r"\W", "", text)
         return rf"{dotted}(?:\.(?= (?-i:[a-z])))?|(?-i:{letters})"
