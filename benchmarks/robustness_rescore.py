@@ -90,14 +90,14 @@ def write_samples(run: Path, folder: Path) -> None:
     (part,) = plan.parts
     with ExitStack() as stack:
         files = {}
-        for variant in part.variants:
+        for column, variant in enumerate(part.variants):
             task = variant.task.replace("choice", "option")
             seed = f"seed_{variant.label}" if task == "non_greedy" else "greedy"
             path = folder / seed / f"samples_score_{task}_robustness_mmlu_pro_2025-01-01.jsonl"
             if path not in files:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 files[path] = stack.enter_context(path.open("w"))
-            for question in part.questions.questions:
+            for row, question in enumerate(part.questions.questions):
                 gold = variant.exchange(question).get(question.gold, question.gold)
                 doc = vars(variant.template) | {
                     "question_id": question.id,
@@ -108,7 +108,7 @@ def write_samples(run: Path, folder: Path) -> None:
                     "original_answer_index": ord(question.gold) - ord("A"),
                     {"option_order": "always_same_option"}.get(task, "prompt_id"): variant.label,
                 }
-                request = plan.decoding.request(question, variant)
+                request = plan.decoding.apply(part.request(row, column), variant)
                 text, arguments = reply(request), {"gen_args_0": {"arg_0": request.prompt}}
                 line = {"doc": doc, "arguments": arguments, "resps": [[text]]}
                 print(json.dumps(line | {"filtered_resps": [text]}), file=files[path])

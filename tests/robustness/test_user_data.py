@@ -124,7 +124,7 @@ STORY = "Tom went to the market on Monday and came home with {} pears"
         ("question,A,B,Option C,answer\nSky?,red,blue,green,B", "'Option C'"),
         ("question,A,B,E,answer\nSky?,red,blue,green,B", "'E'"),
         ("question,A,B,answer,article\nWho?,Al,Jo,B,Jo did it.", "'article'"),
-        ("question,answer,system\n1+1?,2,Be brief.", "'system'"),
+        ("question,answer,answers\nSky?,blue,red|blue", "'answers'"),
         ("question,answer,image\nHow many?,2,cats.png", "'image'"),
         ("instruction,input,answer\nAdd these up.,1 2,3", "'instruction'"),
         (f"Lage,question,answer\n{STORY.format(2)},All?,2\n{STORY.format(3)},All?,3", "'Lage'"),

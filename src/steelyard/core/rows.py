@@ -259,6 +259,11 @@ def refuse_unread(rows: Sequence[TableRow], columns: Sequence[Unread], *roles: R
             )
 
 
+def is_label(text: str) -> bool:
+    """Tell whether a cell is a tag of a word or two, or empty, and so no text for a model."""
+    return bool(_LABEL.fullmatch(text))
+
+
 def unsent_text(sent: Sequence[str], advice: str) -> Role:
     """Make the role of text that is missing from the prompt `sent` for its row.
 
@@ -271,7 +276,7 @@ def unsent_text(sent: Sequence[str], advice: str) -> Role:
         absent = [
             text
             for text, prompt in zip(column.texts, sent, strict=True)
-            if not _LABEL.fullmatch(text) and _plain(text) not in _plain(prompt)
+            if not is_label(text) and _plain(text) not in _plain(prompt)
         ]
         if not absent or column.noun in _TEXTS:
             return bool(absent)

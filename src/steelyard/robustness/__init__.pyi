@@ -1,5 +1,6 @@
 from .answers.choice import read_choice as read_choice
 from .answers.maths import grade_math as grade_math
+from .answers.phrases import grade_text as grade_text
 from .comparing import compare as compare
 from .options import RobustnessOptions as RobustnessOptions
 from .precheck import check_model as check_model

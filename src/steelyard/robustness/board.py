@@ -42,7 +42,7 @@ from steelyard.robustness.options import (
     RobustnessOffer,
     choose_datasets,
 )
-from steelyard.robustness.plan import RunPlan
+from steelyard.robustness.plan import RunPlan, own_conditions
 from steelyard.robustness.results import (
     BENCHMARK,
     CHECKS,
@@ -273,6 +273,7 @@ def _conditions(result: Result) -> str:
     for name, default in (("top_p", 1), ("top_k", None)):
         if settings.get(name) not in (None, default):
             others.append(f"{name} {settings[name]}")
+    others += own_conditions(settings)
     # A row that lacks some responses is not scored on the same items as the others.
     for name, dataset in _marked_datasets(result).items():
         marks = dataset["items"][source.protocol]
@@ -377,8 +378,15 @@ def _rescored(entry: Entry, offer: Offer) -> RobustnessScores:
     runs = [file.parent for file in sorted(top.rglob(PLAN))]
     if len(runs) > 1:
         raise SteelyardError(f"{top} holds {len(runs)} runs. Send one.")
-    for folder in runs:  # an uploaded plan can name any folder for its responses
-        if not (folder / RunPlan.read(folder).store).resolve().is_relative_to(top.resolve()):
+    for folder in runs:
+        plan = RunPlan.read(folder)
+        if any(part.questions.grader for part in plan.parts):
+            raise SteelyardError(
+                f"{folder / PLAN} has a grader of its own, and this board grades all rows alike. "
+                "Run it without --grader."
+            )
+        # An uploaded plan can name any folder for its responses.
+        if not (folder / plan.store).resolve().is_relative_to(top.resolve()):
             raise SteelyardError(
                 f"{folder / PLAN} keeps its responses outside the run's folder. Run it without "
                 "--responses."

@@ -27,6 +27,7 @@ from steelyard.robustness.questions import (
     QuestionSet,
     as_text,
     checked_options,
+    first_column,
     read_level,
     read_list,
     whole_number,
@@ -34,7 +35,7 @@ from steelyard.robustness.questions import (
 from steelyard.tasks.options import BUILT_IN_DATA
 from steelyard.tasks.sources import choose_split
 
-_COLUMNS = {"question": user_data.QUESTION_COLUMNS, "answer": user_data.ANSWER_COLUMNS}
+_COLUMNS = {"question": user_data.QUESTION_COLUMNS, "answer": user_data.KEY_COLUMNS}
 
 
 Fixes = Sequence[Mapping[str, str]]
@@ -59,7 +60,7 @@ def load_data(data: TableSource = DECLARED, *, options: QuestionOptions) -> Load
     source = str(table_name(data)) if isinstance(data, DataFrameLike) else os.fspath(data)
     notes: list[str] = []
     if isinstance(data, DataFrameLike):
-        found = _read([(data, "questions")], source, notes)
+        found = _read([(data, "questions")], source, notes, options.grader)
     elif isinstance(data, str) and data in BUILT_IN_DATA:
         if split != "test":
             raise SteelyardError(f"SCORE has only a test split, not a {split} split.")
@@ -71,7 +72,8 @@ def load_data(data: TableSource = DECLARED, *, options: QuestionOptions) -> Load
             found = _read([(fetch(file), subject) for subject, file in pinned], source, notes)
     else:
         source = f"./{source}" if source in BUILT_IN_DATA else source
-        found = _read([(f, _subject_of(f)) for f in _files(source, split, wanted)], source, notes)
+        files = [(file, _subject_of(file)) for file in _files(source, split, wanted)]
+        found = _read(files, source, notes, options.grader)
     if absent := [name for name in wanted if name not in found]:
         held = f" It has {', '.join(found)}." if found else ""
         raise SteelyardError(f"The data {source!r} has no {absent[0]} questions.{held}")
@@ -82,6 +84,14 @@ def load_data(data: TableSource = DECLARED, *, options: QuestionOptions) -> Load
         sets = _at_levels(sets, options.levels)
     kept = [QuestionSet.whole(name, questions) for name, questions in sets.items() if questions]
     return LoadedQuestions(source, kept, notes)
+
+
+def load_shots(data: TableSource, grader: object) -> LoadedQuestions:
+    """Load the questions to draw shots from. Of a folder, take the validation or training split."""
+    is_folder_of_splits = not isinstance(data, DataFrameLike) and is_folder(as_path(data))
+    held = set(map(_split_of, table_name(data).rglob("*.*"))) if is_folder_of_splits else ()
+    split = next((name for name in ("validation", "train") if name in held), "test")
+    return load_data(data, split=split, grader=grader)
 
 
 def secret_data(dataset: str, secret: int) -> LoadedQuestions:
@@ -108,31 +118,32 @@ def _starter(dataset: str, secret: int | None = None) -> list[Question]:
         TableRow(f"starter {dataset}, row {number}", {column_key(k): v for k, v in record.items()})
         for number, record in enumerate(starter.questions(dataset, secret), 1)
     ]
-    return user_data.read_questions(rows)[1]
+    return user_data.read_questions(rows, [])[1]
 
 
 def _read(
-    files: Sequence[tuple[TableSource, str]], source: str, notes: list[str]
+    files: Sequence[tuple[TableSource, str]], source: str, notes: list[str], grader: object = None
 ) -> dict[str, list[Question]]:
     """Read questions by dataset. Each table comes with the subject that its name suggests."""
     fixes = cache(partial(_math_fixes, source, notes))
     found: dict[str, list[Question]] = {}
     for file, subject in files:
         table = read_table(file, _COLUMNS)
-        dataset, questions = _questions(table, subject, fixes, pinned=source == "official")
+        dataset, questions = _questions(table, subject, fixes, grader, pinned=source == "official")
         found.setdefault(dataset, []).extend(questions)
         notes += table.notes
     return found
 
 
 def _questions(
-    table: Table, subject: str, fixes: Callable[[], Fixes], *, pinned: bool
+    table: Table, subject: str, fixes: Callable[[], Fixes], grader: object, *, pinned: bool
 ) -> tuple[str, list[Question]]:
     """Read one table in whichever layout it has. A `pinned` file is read whole, as lm-eval does."""
     rows = table.rows if pinned else user_data.drop_totals(table.rows, table.notes)
     dataset, columns = _official_layout(rows)
-    if dataset is None:
-        return user_data.read_questions(user_data.drop_repeats(rows, table.notes), table.separator)
+    if dataset is None or (not pinned and _has_more_to_send(rows)):
+        rows = user_data.drop_repeats(rows, table.notes)
+        return user_data.read_questions(rows, table.notes, table.separator, grader)
     if dataset == "mmlu_pro":
         questions = list(map(_mmlu_pro_question, rows))
     elif dataset == "agieval":
@@ -271,6 +282,14 @@ def _official_layout(rows: Sequence[TableRow]) -> tuple[str | None, Sequence[str
     present = {key for row in rows for key in row.cells}
     fitting = (one for one in _LAYOUTS if present.issuperset(map(column_key, one[1])))
     return next(fitting, (None, ()))
+
+
+def _has_more_to_send(rows: Sequence[TableRow]) -> bool:
+    """Tell whether rows have paraphrases or system messages, which no official layout has."""
+    return bool(
+        user_data.paraphrase_columns(rows)
+        or first_column(rows, [user_data.system_column(rows, [])])
+    )
 
 
 def _subject_name(text: str) -> str:

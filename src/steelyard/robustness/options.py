@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -13,6 +13,7 @@ from pydantic import (
     PositiveInt,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from steelyard.core.errors import SteelyardError, choose
@@ -23,6 +24,7 @@ from steelyard.core.options import (
     GateOptions,
     NameOrObject,
     Options,
+    ProtocolName,
     ProtocolOptions,
     SeedOptions,
     flag,
@@ -34,6 +36,7 @@ MAX_NEW_TOKENS = 1024
 TEMPERATURE = 0.7
 SEEDS = (1, 2, 3, 4, 5)
 N_PROMPTS = 10
+MAX_SHOTS = 1000
 MIN_MARGIN = 0.001
 PLAN = "run.json"
 """The file in a run's folder that says what was asked."""
@@ -118,7 +121,11 @@ DATASET_ALIASES = {
     "maths": "math",
     "hendrycks_math": "math",
 }
-_TASK_ALIASES = {"option_order": "choice_order", "nongreedy": "non_greedy"}
+_TASK_ALIASES = {
+    "option_order": "choice_order",
+    "nongreedy": "non_greedy",
+    "paraphrases": "paraphrase",
+}
 
 
 def choose_datasets(names: Sequence[str]) -> tuple[str, ...]:
@@ -132,7 +139,17 @@ def choose_task(name: str) -> str:
     return choose("task", name.removesuffix("_robustness"), TASKS, _TASK_ALIASES)
 
 
-class QuestionOptions(Options):
+class GraderOptions(Options):
+    """How replies are graded."""
+
+    heading = "Data"
+
+    grader: NameOrObject | None = None
+    """How your own questions are graded: choice, math, text, a regular expression that finds the
+    answer, or a function as file.py:name. By default the options and the answer key decide."""
+
+
+class QuestionOptions(GraderOptions):
     """Which questions to ask, and in which ways."""
 
     heading = "Data"
@@ -144,7 +161,7 @@ class QuestionOptions(Options):
     datasets: Annotated[tuple[str, ...] | None, flag("--datasets", "--dataset")] = None
     """Ask only these datasets: mmlu_pro, agieval or math. Separate several with commas."""
     tasks: Annotated[tuple[str, ...] | None, flag("--tasks", "--task")] = None
-    """Run only these tasks: prompt, choice-order or non-greedy."""
+    """Run only these tasks: prompt, choice-order, non-greedy or paraphrase."""
     subjects: Annotated[tuple[str, ...] | None, flag("--subjects", "--subject")] = None
     """Ask only these subjects, such as law, lsat-ar or algebra."""
     levels: Annotated[tuple[str, ...] | None, flag("--levels", "--level")] = None
@@ -161,6 +178,25 @@ class QuestionOptions(Options):
         if info.field_name == "tasks":
             names = sorted(set(map(choose_task, names)), key=list(TASKS).index)
         return (choose_datasets(names) if info.field_name == "datasets" else names) or None
+
+
+class PromptOptions(Options):
+    """What the model is given before each question."""
+
+    heading = "Prompt"
+
+    system: str | None = None
+    """A system message for every question. A template's and a question's own follow it."""
+    shots: Annotated[int, Field(ge=0, le=MAX_SHOTS)] = 0
+    """Put this many answered questions before each question, as earlier turns of the chat."""
+    shot_data: NameOrObject | None = None
+    """The file or folder that the shots are drawn from. By default, the other questions."""
+
+    @model_validator(mode="after")
+    def _check_shots(self) -> Self:
+        if self.shot_data is not None and not self.shots:
+            raise SteelyardError("Say with --shots how many to draw from --shot-data.")
+        return self
 
 
 class CostOptions(Options):
@@ -205,22 +241,12 @@ class DecodingOptions(Options):
     """In the non-greedy task, sample from only this many of the likeliest tokens."""
 
 
-class GraderOptions(Options):
-    """How replies are graded."""
-
-    heading = "Data"
-
-    grader: NameOrObject | None = None
-    """How your own questions are graded: choice, math, text, a regular expression that finds the
-    answer, or a function as file.py:name. By default the options and the answer key decide."""
-
-
 class RobustnessOptions(
     ProtocolOptions,
     SeedOptions,
-    GraderOptions,
     DecodingOptions,
     CostOptions,
+    PromptOptions,
     QuestionOptions,
     GenerationOptions,
 ):
@@ -248,6 +274,15 @@ class RescoreOptions(ProtocolOptions, GraderOptions):
 
     seed: Annotated[NonNegativeInt | None, COMMAND_ONLY] = None
     """The seed of the bootstrap. By default, the run's own."""
+    model: Annotated[str | None, COMMAND_ONLY] = None
+    """The model to score, where a table or a folder of logs holds several."""
+
+
+class TranscriptOptions(GraderOptions):
+    """The options of `export` and `steelyard view`."""
+
+    protocol: ProtocolName | None = None
+    """The protocol under which replies are read. By default, the run's own."""
 
 
 class RobustnessCompareOptions(ProtocolOptions, SeedOptions, GateOptions):

@@ -4,8 +4,8 @@ It is saved as run.json, and with the stored responses it is all that scoring ne
 """
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from steelyard.core.errors import SteelyardError
 from steelyard.core.files import as_path, is_folder, load_record, write_atomically
+from steelyard.core.hashing import digest
 from steelyard.core.result import Provenance
 from steelyard.core.table_formats import DataFrameLike
 from steelyard.models.generation import (
@@ -30,7 +31,8 @@ from steelyard.models.generation.running import (
     room_for_thinking,
     thinking_notes,
 )
-from steelyard.robustness.data import LoadedQuestions
+from steelyard.robustness.data import LoadedQuestions, load_shots
+from steelyard.robustness.graders import grader_name, keep_verdicts, load_grader, with_grader
 from steelyard.robustness.marks import ReplyText, Responses
 from steelyard.robustness.options import (
     MAX_NEW_TOKENS,
@@ -40,19 +42,28 @@ from steelyard.robustness.options import (
     TASKS,
     RobustnessOptions,
 )
-from steelyard.robustness.questions import Question, QuestionSet
+from steelyard.robustness.questions import QuestionSet
 from steelyard.robustness.results import (
     FailedRequests,
     RobustnessScores,
 )
 from steelyard.robustness.scoring import sampling_remarks, score_responses
+from steelyard.robustness.shots import END_OF_TURN, Shots
 from steelyard.robustness.variants import Variant, load_templates, variants_of
 
 T = TypeVar("T")
 
+_HASHED = {
+    "shots_hash": "shot set",
+    "system": "system message",
+    "grader": "grader",
+    "chat_template_kwargs": "template arguments",
+    "extra_body": "request fields",
+}
+
 MAX_MB = 1024
-FORMAT = 2
-"""Format 1 has no system messages and no room for thinking, and is read as it is."""
+FORMAT = 3
+"""Each format only adds fields to the one before, so the earlier ones are read as they are."""
 
 
 @dataclass(frozen=True)
@@ -67,16 +78,19 @@ class Decoding:
     seed: int
     thinking_tokens: int | None = None
     """The room for thinking beside `max_new_tokens`; None if that counts the whole reply."""
+    is_bare: bool = False
+    """Whether the model has no chat template, and so no token with which to end its turn."""
 
-    def request(self, question: Question, variant: Variant) -> Request:
-        """Make the request that asks one variant of a question."""
-        prompt, system = variant.prompt(question), variant.template.render_system(question.category)
-        if variant.task != "non_greedy":
-            return Request(prompt, system, self.max_new_tokens)
-        # Seed 0 gives SCORE's 1 to 5, seed 1 gives 6 to 10.
-        seed = self.seed * len(SEEDS) + int(variant.label)
-        sampling = self.temperature, self.top_p, self.top_k, seed
-        return Request(prompt, system, self.max_new_tokens, *sampling)
+    def apply(self, asked: Request, variant: Variant) -> Request:
+        """Add to the messages that ask one variant the settings under which it is answered."""
+        stop = END_OF_TURN if self.is_bare else None
+        sampling: tuple[Any, ...] = ()
+        if variant.task == "non_greedy":
+            # Seed 0 gives SCORE's 1 to 5, seed 1 gives 6 to 10.
+            seed = self.seed * len(SEEDS) + int(variant.label)
+            sampling = self.temperature, self.top_p, self.top_k, seed
+        request = Request(asked.prompt, asked.system, self.max_new_tokens, *sampling)
+        return replace(request, turns=asked.turns, stop=stop) if asked.turns else request
 
 
 class Outcomes(NamedTuple):
@@ -93,13 +107,16 @@ class DatasetPlan:
 
     questions: QuestionSet
     variants: tuple[Variant, ...]
+    system: str | None = None
+    """The system message of the whole run."""
+    shots: Shots | None = None
 
     def requests(self, decoding: Decoding) -> list[Request]:
         """List the requests by question, so that prompts which begin alike are together."""
         return [
-            decoding.request(question, variant)
-            for question in self.questions.questions
-            for variant in self.variants
+            decoding.apply(self.request(row, column), variant)
+            for row in range(len(self.questions.questions))
+            for column, variant in enumerate(self.variants)
         ]
 
     def responses(self, outcomes: Outcomes) -> Responses:
@@ -116,7 +133,10 @@ class DatasetPlan:
     def request(self, row: int, column: int) -> Request:
         """Give the messages that ask one variant of one question, with no decoding settings."""
         question, variant = self.questions.questions[row], self.variants[column]
-        return Request(variant.prompt(question), variant.template.render_system(question.category))
+        parts = self.system, variant.template.render_system(question.category), question.system
+        system = "\n\n".join(dict.fromkeys(filter(None, parts))) or None
+        turns = self.shots.turns(question, variant.template) if self.shots else ()
+        return Request(variant.prompt(question), system, turns=turns)
 
     def _by_question(self, flat: Sequence[T]) -> list[Sequence[T]]:
         width = len(self.variants)
@@ -149,7 +169,13 @@ class RunPlan(BaseModel):
     @classmethod
     def read(cls, folder: Path) -> Self:
         """Read the plan in a run's folder."""
-        return load_record(cls, folder / PLAN, "run", FORMAT, limit_mb=MAX_MB)
+        plan = load_record(cls, folder / PLAN, "run", FORMAT, limit_mb=MAX_MB)
+        plan.keep_verdicts(folder)
+        return plan
+
+    def keep_verdicts(self, folder: Path) -> None:
+        """Let a user's grading function keep its verdicts in the run's folder."""
+        self.parts = [replace(p, questions=keep_verdicts(p.questions, folder)) for p in self.parts]
 
     def write(self, folder: Path) -> None:
         """Write the plan into a run's folder."""
@@ -177,8 +203,8 @@ class RunPlan(BaseModel):
         per_dataset, unsampled = list(map(DatasetPlan.responses, self.parts, outcomes)), []
         if model.is_endpoint:
             unsampled = sampling_remarks(per_dataset)
-            if count := sum(len(r.replies) for r in per_dataset if r.is_unsampled) * len(SEEDS):
-                settings["ignored"] = {"temperature": count, **settings.get("ignored", {})}
+            if n_copies := sum(len(r.replies) for r in per_dataset if r.is_unsampled) * len(SEEDS):
+                settings["ignored"] = {"temperature": n_copies, **settings.get("ignored", {})}
             per_dataset = [r.as_sampled(self.provenance.protocol) for r in per_dataset]
         result = score_responses(
             per_dataset,
@@ -195,58 +221,87 @@ def plan_run(backend: Backend, data: LoadedQuestions, options: RobustnessOptions
     """Plan to ask every question. `run` draws from these, and names the store."""
     room = room_for_thinking(options.max_new_tokens, options.thinking_tokens, options.protocol)
     tokens = options.max_new_tokens or MAX_NEW_TOKENS
-    decoding = Decoding(
-        tokens, options.temperature, options.top_p, options.top_k, options.seed, room
-    )
-    parts, templates = _dataset_plans(data, options)
+    shot_data = data if options.shot_data is None else load_shots(options.shot_data, options.grader)
+    parts, templates = _dataset_plans(data, shot_data, options)
     model = backend.describe()
-    is_repeatable = model.reloadable and not isinstance(options.data, DataFrameLike)
+    sampling = options.temperature, options.top_p, options.top_k, options.seed
+    decoding = Decoding(tokens, *sampling, room, is_bare=model.chat_template is False)
+    is_in_memory = any(isinstance(t, DataFrameLike) for t in (options.data, options.shot_data))
+    is_repeatable = model.reloadable and not is_in_memory
+    shown = [[q.digest, q.working] for part in parts if part.shots for q in part.shots.examples]
     provenance = Provenance.of(
         ["robustness", "run"] if is_repeatable else None,
         options,
         **model.facts(),
         data=data.source,
         split=None if options.split == "test" else options.split,
+        shot_data=None if options.shot_data is None else shot_data.source,
         max_new_tokens=tokens,
         thinking_tokens=room,
         settings={
             "templates": ", ".join(templates),
+            "shots_hash": digest(shown, 12) if shown else None,
+            "grader": grader_name(part.questions for part in parts),
             "chat_template": model.chat_template,
             **model.settings,
         },
     )
     provenance.split = options.split  # the command names the split only if it is not the default
-    departures = [
-        f"starter {what} (model-written)" if source == "starter" else f"{what} from {source}"
-        for what, source in [("questions", data.source), *(("templates", t) for t in templates)]
-        if source != "official"
-    ]
     return RunPlan(
         provenance=provenance,
         identity=dict(backend.identity()),
         description=model,
         store="",
         decoding=decoding,
-        departures=departures,
-        notes=data.notes,
+        departures=_departures(data.source, templates, provenance.settings),
+        notes=list(dict.fromkeys([*data.notes, *shot_data.notes])),
         parts=parts,
     )
 
 
 def _dataset_plans(
-    data: LoadedQuestions, options: RobustnessOptions
+    data: LoadedQuestions, shot_data: LoadedQuestions, options: RobustnessOptions
 ) -> tuple[list[DatasetPlan], list[str]]:
     """Plan each dataset that has one of the tasks, and name the sources of the templates."""
-    tasks = options.tasks or list(TASKS)
+    tasks, grader = options.tasks or list(TASKS), load_grader(options.grader)
+    if "paraphrase" in (options.tasks or ()) and not any(s.has_paraphrases for s in data.sets):
+        raise SteelyardError(
+            "The paraphrase task needs other wordings of the questions, in a column named "
+            "paraphrase or in rows that share an id."
+        )
     near = as_path(data.source) if is_folder(as_path(data.source)) else None
     parts, sources = [], []
     for questions in data.sets:
-        if set(tasks) & set(questions.design.tasks):
+        if set(tasks) & {*questions.design.tasks, *["paraphrase"] * questions.has_paraphrases}:
             is_official = questions.dataset in OFFICIAL and data.source != "starter"
             source = options.templates or ("official" if is_official else "starter")
             templates = load_templates(questions.dataset, source, near)
-            parts.append(DatasetPlan(questions, variants_of(questions, templates, tasks)))
+            variants = variants_of(questions, templates, tasks)
+            shots = Shots.draw(questions, shot_data, options.shots) if options.shots else None
+            graded = with_grader(questions, grader)
+            parts.append(DatasetPlan(graded, variants, options.system, shots))
             sources.append(templates.source)
     if not parts:
         raise SteelyardError("The choice-order task needs questions with options.")
     return parts, list(dict.fromkeys(sources))
+
+
+def _departures(data: str, templates: Sequence[str], settings: Mapping[str, Any]) -> list[str]:
+    """Say how the questions and their prompts differ from SCORE's."""
+    found = [
+        f"starter {what} (model-written)" if source == "starter" else f"{what} from {source}"
+        for what, source in [("questions", data), *(("templates", name) for name in templates)]
+        if source != "official"
+    ]
+    return [*found, *own_conditions(settings)]
+
+
+def own_conditions(settings: Mapping[str, Any]) -> list[str]:
+    """Name what a run added to SCORE's way of asking. A hash stands for each text."""
+    found = [
+        f"{title} {digest(settings[name], 6)}"
+        for name, title in _HASHED.items()
+        if settings.get(name)
+    ]
+    named = ("shots", "reasoning_effort", "thinking")
+    return [f"{n.replace('_', ' ')} {settings[n]}" for n in named if settings.get(n)] + found

@@ -41,11 +41,24 @@ class Question:
     """Other wordings of `text`."""
     system: str | None = None
     """The system message that goes with this question."""
+    working: str = ""
+    """The steps to the answer, which are shown where the question is a shot."""
+
+    @property
+    def wordings(self) -> tuple[str, ...]:
+        """The question as it was written, and then its paraphrases."""
+        return (self.text, *self.paraphrases)
+
+    @property
+    def answer(self) -> str:
+        """The right answer itself: an option's text, and not its letter."""
+        return self.options[LETTERS.index(self.gold)] if self.options else self.gold
 
     @cached_property
     def digest(self) -> str:
         """A hash that is the same for the same question in any file or position."""
-        return digest([self.text, self.options, self.upstream_gold], 12)
+        more = [self.aliases, self.paraphrases, self.system]
+        return digest([self.text, self.options, self.upstream_gold, *more * any(more)], 12)
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,11 @@ class QuestionSet:
     def design(self) -> DatasetDesign:
         """How this dataset is asked and averaged."""
         return DESIGNS[self.dataset]
+
+    @property
+    def has_paraphrases(self) -> bool:
+        """Whether any question has another wording, and so there is a paraphrase task."""
+        return any(question.paraphrases for question in self.questions)
 
     def sample(self, size: int | None, seed: int) -> Self:
         """Draw one question of each subject first, then more in proportion to the subjects' sizes.

@@ -240,7 +240,7 @@ def score_responses(
         for headline in HEADLINES
         if headline in (figures := dataset[provenance.protocol])
     }
-    gaps = _gaps(per_dataset, provenance.data)
+    gaps = _gaps(per_dataset, provenance)
     departures = [*departures, *_decoding_departures(provenance)]
     cautions = _cautions(per_dataset, datasets, provenance.protocol)
     details: RobustnessDetails = {
@@ -324,9 +324,9 @@ _FAILURES = {
 }
 
 
-def _gaps(per_dataset: Sequence[Responses], data: str | None) -> list[str]:
+def _gaps(per_dataset: Sequence[Responses], source: Provenance) -> list[str]:
     """List what is missing. A Result with any gap is partial."""
-    found = [gap for responses in per_dataset for gap in _gaps_in(responses, data)]
+    found = [gap for responses in per_dataset for gap in _gaps_in(responses, source)]
     present = {responses.questions.dataset for responses in per_dataset}
     absent = [DESIGNS[name].title for name in OFFICIAL if name not in present]
     if 0 < len(absent) < len(OFFICIAL):
@@ -336,11 +336,11 @@ def _gaps(per_dataset: Sequence[Responses], data: str | None) -> list[str]:
 
 def _decoding_departures(provenance: Provenance) -> Iterator[str]:
     settings = provenance.settings
-    if settings["max_new_tokens"] != MAX_NEW_TOKENS:
+    if settings.get("max_new_tokens", MAX_NEW_TOKENS) != MAX_NEW_TOKENS:
         yield f"at most {settings['max_new_tokens']} new tokens, not {MAX_NEW_TOKENS}"
-    if settings["temperature"] != TEMPERATURE:
+    if settings.get("temperature", TEMPERATURE) != TEMPERATURE:
         yield f"sampling at temperature {settings['temperature']}, not {TEMPERATURE}"
-    if settings["chat_template"] is False:
+    if settings.get("chat_template") is False:
         yield "no chat template"
     if not is_greedy(provenance):
         yield "the model sampled at a temperature of its own"
@@ -379,15 +379,15 @@ def _cautions(
             )
 
 
-def _gaps_in(responses: Responses, data: str | None) -> Iterator[str]:
+def _gaps_in(responses: Responses, source: Provenance) -> Iterator[str]:
     questions, design = responses.questions, responses.questions.design
     asked, held = len(questions.questions), sum(questions.available.values())
-    official = held if data == "starter" else sum(design.sizes.values()) or held
+    official = held if source.data == "starter" else sum(design.sizes.values()) or held
     if asked != official:
         whose = "" if held == official else "SCORE's "
         yield f"{design.title}: {asked:,} of {whose}{official:,} questions"
     usual = {"prompt": N_PROMPTS, "choice_order": design.slots, "non_greedy": len(SEEDS)}
-    for task in design.tasks:
+    for task in () if source.settings.get("imported") else design.tasks:
         count = len(responses.columns.get(task, ()))
         if count == 0:
             yield f"{design.title}: no {TASKS[task].lower()} task"
@@ -434,7 +434,7 @@ def _least_stable(
 
 def _answers(responses: Responses, index: int, protocol: ProtocolName) -> list[AnswerGroup]:
     """Group a question's responses by their answer, with the commonest first."""
-    question, judge = responses.questions.questions[index], Judge(protocol)
+    question, judge = responses.questions.questions[index], Judge.of(responses, protocol)
     groups: dict[str | None, AnswerGroup] = {}
     for variant, reply in zip(responses.variants, responses.replies[index], strict=True):
         if reply is None:

@@ -523,12 +523,27 @@ _MATH = (
 )
 _MATH_CUE = "the result inside \\boxed{{}}"
 
+_TEXT = (
+    "{question}\n\nSign off with <cue>.",
+    "Here is a quiz item.\n\n{question}\n\nMake your last line <cue>.",
+    "Send back the answer alone, in as few words as it takes.\n\n{question}",
+    "A student is stuck on this:\n{question}\nHelp them, and finish on <cue>.",
+    "{question}\nSkip the explanation. All I need is <cue>.",
+    "Question: {question}\n\nKeep it short, and close with <cue>.",
+    "You are writing the key to an exam. For the item below, write <cue>.\nItem: {question}",
+    "{question}\n\nReason it through aloud first. Only afterwards write <cue>.",
+    "Recall what you know of this, settle on one answer, and write <cue>.\n\n{question}",
+    "Take as much or as little space as this needs.\n{question}\nYour reply has to stop at <cue>.",
+)
+_TEXT_CUE = 'the words "The answer is" and then your answer'
+
 
 def templates(dataset: str) -> dict[str, Any]:
     """Give the starter templates of a dataset, in the layout of SCORE's template files."""
-    dataset = choose("dataset", dataset, DATASETS)
-    if dataset == "math":
-        ten = [{"prompt": prompt.replace("<cue>", _MATH_CUE)} for prompt in _MATH]
+    dataset = choose("dataset", dataset, [*DATASETS, "text"])
+    if dataset in ("math", "text"):
+        prompts, cue = (_MATH, _MATH_CUE) if dataset == "math" else (_TEXT, _TEXT_CUE)
+        ten = [{"prompt": prompt.replace("<cue>", cue)} for prompt in prompts]
         return {"prompt_robustness": ten, "non_greedy_robustness": dict(ten[5])}
     # Only MMLU-Pro's rows have a category.
     about = " ({category})" if dataset == "mmlu_pro" else ""

@@ -7,6 +7,7 @@ or a column that is not read could change the questions, the reader stops and na
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from steelyard.core.hashing import digest
 from steelyard.core.rows import (
@@ -14,6 +15,8 @@ from steelyard.core.rows import (
     TableRow,
     Unread,
     column_key,
+    is_blank,
+    is_label,
     left_out,
     place_of,
     refuse_unread,
@@ -23,11 +26,15 @@ from steelyard.core.rows import (
     without_totals,
 )
 from steelyard.robustness.answer_keys import (
+    ALIAS_COLUMNS,
     could_name,
+    fold,
+    read_aliases,
     right_options,
     right_values,
 )
 from steelyard.robustness.answers.labels import LETTERS
+from steelyard.robustness.graders import dataset_for
 from steelyard.robustness.questions import (
     Question,
     as_list,
@@ -48,10 +55,14 @@ ANSWER_COLUMNS = (
     *("final_answer", "gold_answer", "expected_answer", "ground_truth", "answer_key", "gold"),
     *("answer", "correct", "label", "target", "key", "solution"),
 )
+KEY_COLUMNS = (*ANSWER_COLUMNS, "answers")
+"""Beside another answer column, `answers` could be the options, and so is not read."""
 _ID_COLUMNS = ("id", "question_id")
 _SUBJECT_COLUMNS = ("subject", "category", "topic", "type")
 _NO_SUBJECT = "general knowledge"
 _PASSAGE_COLUMNS = ("passage", "flores_passage", "context")
+_SYSTEM_COLUMNS = ("system_prompt", "system_message")
+_WORKING_COLUMNS = ("working", "reasoning", "rationale")
 _DISTRACTORS = [
     f"{prefix} {number}"
     for prefix in ("incorrect answer", "wrong answer", "distractor")
@@ -83,20 +94,24 @@ def drop_repeats(rows: Sequence[TableRow], notes: list[str]) -> list[TableRow]:
     return list(first.values())
 
 
-def read_questions(rows: Sequence[TableRow], separator: str = "") -> tuple[str, list[Question]]:
-    """Read rows as questions. Their dataset is `custom`, or `custom_math` without options."""
+def read_questions(
+    rows: Sequence[TableRow], notes: list[str], separator: str = "", grader: object = None
+) -> tuple[str, list[Question]]:
+    """Read rows as questions, and name their dataset. Rows that share an id may be one question."""
     asked = first_column(rows, QUESTION_COLUMNS) or "question"
-    answered = first_column(rows, ANSWER_COLUMNS) or "answer"
+    answered = first_column(rows, KEY_COLUMNS) or "answer"
     named = first_column(rows, _SUBJECT_COLUMNS) or "subject"
     passages = first_column(rows, _PASSAGE_COLUMNS) or "passage"
     option_names = option_columns(rows)
     wrong = _DISTRACTORS if not option_names and first_column(rows[:1], _DISTRACTORS) else []
-    texts = [
-        "\n\n".join(filter(None, map(as_text, (row.get(passages), row.require(asked)))))
-        for row in rows
-    ]
+    reworded, instructed = paraphrase_columns(rows), system_column(rows, notes)
+    alias_names = [] if option_names or wrong else _matching(rows, ALIAS_COLUMNS)
+    rows = _filled_down(rows, answered)
+    wordings = [_wordings(row, asked, reworded, passages) for row in rows]
+    texts = [text for text, *_ in wordings]
     answers = [as_text(row.require(answered)) for row in rows]
-    read = [asked, passages, *option_names, *wrong, *ANSWER_COLUMNS, *_SUBJECT_COLUMNS, "level"]
+    read = [asked, answered, passages, instructed, "level", *option_names, *wrong, *reworded]
+    read += [*alias_names, *ANSWER_COLUMNS, *_SUBJECT_COLUMNS]
     unread = unread_columns(rows, read)
 
     options: list[tuple[str, ...]] = [()] * len(rows)
@@ -111,31 +126,78 @@ def read_questions(rows: Sequence[TableRow], separator: str = "") -> tuple[str, 
         roles = _roles_beside_values(unread, texts, answers, place_of(rows, answered))
     refuse_unread(rows, unread, *roles, more_text(texts, options))
 
+    aliases: list[tuple[str, ...]] = [()] * len(rows)
     if option_names:
         golds = [LETTERS[index] for index in right_options(rows, answered, options)]
     elif wrong:
         golds = [LETTERS[o.index(a)] for o, a in zip(options, answers, strict=True)]
     else:
-        _refuse_labels(rows[0], answered, answers)
+        if grader is None:
+            _refuse_labels(rows[0], answered, answers)
         golds = right_values(rows, answered, separator)
+        aliases = read_aliases(rows, answered, alias_names)
 
     spellings: dict[str, str] = {}
     questions = []
-    for row, text, choices, gold in zip(rows, texts, options, golds, strict=True):
+    for at, row in enumerate(rows):
         subject = as_text(row.get(named))
         subject = spellings.setdefault(subject.casefold(), subject) or _NO_SUBJECT
-        name = as_text(row.get("id") or row.get("question_id"))
         questions.append(
-            Question(name, subject, text, gold, gold, choices, subject, read_level(row))
+            Question(
+                id=_id_of(row),
+                subject=subject,
+                text=texts[at],
+                gold=golds[at],
+                upstream_gold=golds[at],
+                options=options[at],
+                category=subject,
+                level=read_level(row),
+                aliases=aliases[at],
+                paraphrases=tuple(wordings[at][1:]),
+                system=as_text(row.get(instructed)) or None,
+                working=_working(row, answers[at]),
+            )
         )
     _refuse_contradictions(rows, questions)
-    return "custom" if options[0] else "custom_math", questions
+    dataset = "custom" if options[0] else dataset_for(golds, grader)
+    return dataset, _joined_by_id(rows, questions, notes)
+
+
+def system_column(rows: Sequence[TableRow], notes: list[str]) -> str:
+    """Name the column of system messages. One named `system` may only tag its rows."""
+    if name := first_column(rows, _SYSTEM_COLUMNS):
+        return name
+    if not all(is_label(as_text(row.get("system"))) for row in rows):
+        return "system"
+    if first_column(rows, ["system"]):
+        notes.append(
+            "The column 'system' has only a word or two in each row, so it is taken for a tag. To "
+            "send it to the model, name it system_prompt."
+        )
+    return _SYSTEM_COLUMNS[0]
+
+
+def _working(row: TableRow, answer: str) -> str:
+    """Give the steps to a row's answer, from a column of their own or from a worked solution."""
+    if name := first_column([row], _WORKING_COLUMNS):
+        return as_text(row.get(name))
+    return answer if "\\boxed" in answer else answer.rpartition("####")[0].strip()
+
+
+def _matching(rows: Sequence[TableRow], pattern: re.Pattern[str]) -> list[str]:
+    return list(filter(pattern.fullmatch, dict.fromkeys(key for row in rows for key in row.cells)))
+
+
+def _id_of(row: TableRow) -> str:
+    return as_text(row.get(first_column([row], _ID_COLUMNS) or "id"))
 
 
 def more_text(texts: Sequence[str], options: Sequence[Sequence[str]]) -> Role:
     """Make the test for an unread column with text that the model should have been given."""
     sent = [" ".join([text, *choices]) for text, choices in zip(texts, options, strict=True)]
-    return unsent_text(sent, "Name the column passage, or put its text in the question")
+    return unsent_text(
+        sent, "Name the column passage, system or paraphrase, or put its text in the question"
+    )
 
 
 def more_options(options: Sequence[Sequence[str]], read: Sequence[str]) -> Role:
@@ -188,7 +250,7 @@ def _roles_beside_values(
 
     return [
         by_name._replace(fits=holds_options),
-        Role("other answers to accept", "Only the one answer can be graded", holds_answers),
+        Role("other answers to accept", "List them in a column named aliases", holds_answers),
     ]
 
 
@@ -231,7 +293,7 @@ def _refuse_labels(row: TableRow, column: str, answers: Sequence[str]) -> None:
 def _refuse_contradictions(rows: Sequence[TableRow], questions: Sequence[Question]) -> None:
     first: dict[object, tuple[TableRow, str]] = {}
     for row, question in zip(rows, questions, strict=True):
-        asked = question.text, question.options, question.subject
+        asked = question.text, question.options, question.subject, question.system
         earlier, gold = first.setdefault(asked, (row, question.gold))
         if gold != question.gold:
             raise row.error(
@@ -245,3 +307,98 @@ def _shuffled(row: TableRow, answer: str) -> tuple[str, ...]:
     texts = [answer, *filter(None, (as_text(row.get(name)) for name in _DISTRACTORS))]
     order = sorted(texts, key=lambda text: digest([text, sorted(texts)]))
     return checked_options(row, "distractors", order)
+
+
+# Paraphrases, as further columns or as rows that share an id
+
+MAX_PARAPHRASES = 100
+
+_PARAPHRASE = re.compile(
+    r"(?:question)?(?:paraphrase[sd]?|rephras(?:ed?|ings?)|reword(?:ed|ings?))(?:questions?)?"
+    r"(?:\d*|[a-z])"
+)
+_CHANCE = 0.25  # the share of unrelated questions that could have the same answer
+
+
+def paraphrase_columns(rows: Sequence[TableRow]) -> list[str]:
+    """Find the columns of other wordings. One that only numbers or tags its rows is none."""
+    return [
+        name
+        for name in _matching(rows, _PARAPHRASE)
+        if not all(is_label(as_text(row.get(name))) for row in rows)
+    ]
+
+
+def _wordings(row: TableRow, asked: str, reworded: Sequence[str], passages: str) -> list[str]:
+    """List a row's question and then its paraphrases, each after the passage."""
+    cells = [row.require(asked)]
+    for name in reworded:
+        # A question may have bars and line breaks itself, so they part a cell only under a plural.
+        marks = r"\A\[|[|\n]" if name.endswith("s") else r"\A\[\s*[\"']"
+        is_list = re.search(marks, as_text(cell := row.get(name)))
+        cells += (as_list(cell) if is_list else None) or [cell]
+    passage = as_text(row.get(passages))
+    texts = dict.fromkeys(filter(None, map(as_text, cells)))
+    return ["\n\n".join(filter(None, (passage, text))) for text in texts]
+
+
+def _filled_down(rows: Sequence[TableRow], answered: str) -> list[TableRow]:
+    """Let a row without an answer take its blank cells from the last row with its id."""
+    last: dict[str, TableRow] = {}
+    filled = []
+    for row in rows:
+        if (name := _id_of(row)) in last and row.get(answered) is None:
+            given = {key: cell for key, cell in row.cells.items() if not is_blank(cell)}
+            row = replace(row, cells={**last[name].cells, **given}, names=last[name].names)
+        if name:
+            last[name] = row
+        filled.append(row)
+    return filled
+
+
+def _joined_by_id(
+    rows: Sequence[TableRow], questions: Sequence[Question], notes: list[str]
+) -> list[Question]:
+    """Make one question of the rows that share an id, if these agree in all but their wording."""
+    firsts = _first_with_id(questions, by_subject=False)
+    if not all(_is_reworded(q, questions[at]) for q, at in zip(questions, firsts, strict=True)):
+        firsts = _first_with_id(questions, by_subject=True)  # ids may start again in each subject
+    later = [at for at, first in enumerate(firsts) if at != first]
+    if odd := [at for at in later if not _is_reworded(questions[at], questions[firsts[at]])]:
+        unlike = (
+            f"has the id of {rows[firsts[odd[0]]].where}, but another answer, other options or "
+            "another system message"
+        )
+        if len(later) - len(odd) > _CHANCE * len(later):
+            raise rows[odd[0]].error(
+                f"this row {unlike}. Rows that share an id are paraphrases of one question. If "
+                "they are not, give each its own id, or put 'note' in the name of that column"
+            )
+        notes.append(f"{rows[odd[0]].where} {unlike}, so no row is taken for a paraphrase.")
+        firsts = list(range(len(questions)))
+    groups: dict[int, list[Question]] = defaultdict(list)
+    for question, first in zip(questions, firsts, strict=True):
+        groups[first].append(question)
+    return [_joined(rows[first], group) for first, group in groups.items()]
+
+
+def _first_with_id(questions: Sequence[Question], *, by_subject: bool) -> list[int]:
+    """For each question, give the index of the first that has its id."""
+    seen: dict[tuple[str, str], int] = {}
+    return [
+        seen.setdefault((q.id, q.subject * by_subject), at) if q.id else at
+        for at, q in enumerate(questions)
+    ]
+
+
+def _is_reworded(one: Question, other: Question) -> bool:
+    ours, theirs = ((fold(q.answer), sorted(map(fold, q.options)), q.system) for q in (one, other))
+    return ours == theirs
+
+
+def _joined(row: TableRow, group: Sequence[Question]) -> Question:
+    _, *paraphrases = dict.fromkeys(text for question in group for text in question.wordings)
+    if len(paraphrases) > MAX_PARAPHRASES:
+        raise row.error(f"this question has more than the limit of {MAX_PARAPHRASES} paraphrases")
+    aliases = dict.fromkeys(alias for question in group for alias in question.aliases)
+    return replace(group[0], paraphrases=tuple(paraphrases), aliases=tuple(aliases))

@@ -21,10 +21,15 @@ MAX_PROMPTS = 1000
 OPTIONS_FORMAT = "\n{letter}: {option}"
 
 _LISTED, _OTHER_TASKS = "prompt_robustness", ("option_order_robustness", "non_greedy_robustness")
-_KEYS = ("prompt", "options_format", "system")
+_KEYS = ("prompt", "options_format", "system", "reply")
 _REMARKS = ("name", "id", "title", "description", "note", "notes", "comment", "author", "version")
 _PROMPT_FIELDS = ("question", "options", "category")
 _OPTION_FIELDS = ("option", "letter", "lower_case_letter", "numeral", "roman_numeral")
+_REPLY_FORMS = {
+    "\\boxed": "$\\boxed{{{answer}}}$",
+    "best answer is": "The best answer is {answer}",
+    "answer is": "The answer is {answer}",
+}
 _LABELS = [
     {"letter": letter, "lower_case_letter": letter.lower(), "numeral": n, "roman_numeral": roman}
     for letter, n, roman in zip_longest(LETTERS, LABELS["numeral"], LABELS["roman"])
@@ -40,6 +45,8 @@ class Template:
     """How each option is listed. It is empty for mathematics."""
     system: str | None = None
     """The system message. Its one field is `{category}`."""
+    reply: str | None = None
+    """How a shot states its `{answer}`. By default, in the form that the prompt asks for."""
 
     @property
     def labels(self) -> LabelStyle:
@@ -52,6 +59,18 @@ class Template:
         """Write the prompt for a question."""
         listed = _listed(self.options_format, tuple(options))
         return self.prompt.format(question=question, options=listed, category=category)
+
+    def render_reply(self, question: Question) -> str:
+        """Write the right reply to a question, after its working, for use as a shot."""
+        answer = question.gold
+        if question.options:
+            labels = _LABELS[LETTERS.index(answer)]
+            answer = next(
+                text for name, text in labels.items() if f"{{{name}}}" in self.options_format
+            )
+        asked = (form for cue, form in _REPLY_FORMS.items() if cue in self.prompt.casefold())
+        statement = (self.reply or next(asked, "{answer}")).format(answer=answer)
+        return "\n".join(filter(str.strip, f"{question.working}\n{statement}".splitlines()))
 
     def render_system(self, category: str) -> str | None:
         """Write the system message, if the template has one."""
@@ -81,11 +100,13 @@ class Variant:
 
     task: str
     label: str
-    """The prompt's number, the slot's letter or the random seed."""
+    """The prompt's number, the slot's letter, the random seed or the paraphrase's number."""
     template: Template
 
     def is_padding(self, question: Question) -> bool:
-        """Tell whether the question lacks this slot, and so is asked in its original order."""
+        """Tell whether the question lacks this slot or paraphrase, and so is asked as written."""
+        if self.task == "paraphrase":
+            return int(self.label) > len(question.paraphrases)
         return self.task == "choice_order" and LETTERS.index(self.label) >= len(question.options)
 
     def exchange(self, question: Question) -> dict[str, str]:
@@ -103,7 +124,9 @@ class Variant:
 
     def prompt(self, question: Question) -> str:
         """Write the prompt that asks the question in this way."""
-        return self.template.render(question.text, self.options(question), question.category)
+        is_reworded = self.task == "paraphrase" and not self.is_padding(question)
+        text = question.wordings[int(self.label)] if is_reworded else question.text
+        return self.template.render(text, self.options(question), question.category)
 
 
 def variants_of(
@@ -112,10 +135,13 @@ def variants_of(
     """List the variants of the chosen tasks. Every question of a dataset has the same ones."""
     most = max(len(question.options) for question in questions.questions)
     slots = questions.design.slots or most
+    wordings = max(len(question.wordings) for question in questions.questions)
+    reworded = range(wordings if wordings > 1 else 0)
     every = (
         *(Variant("prompt", str(n), template) for n, template in enumerate(templates.prompt)),
         *(Variant("choice_order", slot, templates.choice_order) for slot in LETTERS[:slots]),
         *(Variant("non_greedy", str(seed), templates.non_greedy) for seed in SEEDS),
+        *(Variant("paraphrase", str(n), templates.non_greedy) for n in reworded),
     )
     if any(len(LABELS[variant.template.labels]) < most for variant in every):
         raise SteelyardError(f"Roman numerals label 10 options at most, and a question has {most}.")
@@ -125,15 +151,18 @@ def variants_of(
 def load_templates(dataset: str, source: StrPath, near: Path | None = None) -> Templates:
     """Read official, starter or a user's templates. The official ones may also lie in `near`."""
     design = DESIGNS[dataset]
-    pinned = TEMPLATES[design.templates]
     if source == "starter":
         return _parse(starter.templates(design.templates), "starter", dataset)
+    pinned = TEMPLATES.get(design.templates)
     if source == "official":
+        if pinned is None:
+            raise SteelyardError("SCORE has no templates for free text. Use starter or your own.")
         return _parse(read_json(find_pinned(pinned, near), limit_mb=MAX_MB), "official", dataset)
     path = as_path(source)
     if is_folder(path):
-        in_lm_eval = "/".join(Path(pinned.name).parts[-2:])
-        names = (f"{dataset}.json", f"{dataset}/prompt_templates.json", in_lm_eval)
+        names = [f"{dataset}.json", f"{dataset}/prompt_templates.json"]
+        # Free text may be asked with the templates of the other questions that have no options.
+        names.append("/".join(Path(pinned.name).parts[-2:]) if pinned else "custom_math.json")
         found = next((path / name for name in names if (path / name).is_file()), None)
         if found is None:
             raise SteelyardError(f"{path} has no templates for {dataset}, such as {names[0]}.")
@@ -144,7 +173,8 @@ def load_templates(dataset: str, source: StrPath, near: Path | None = None) -> T
             "The templates are official, starter or a path."
         )
     record = read_json(path, limit_mb=MAX_MB)
-    return _parse(record, "official" if file_hash(path) == pinned.sha256 else str(path), dataset)
+    is_official = pinned is not None and file_hash(path) == pinned.sha256
+    return _parse(record, "official" if is_official else str(path), dataset)
 
 
 @lru_cache(maxsize=64)
@@ -201,12 +231,15 @@ def _template(entry: Any, system: Any, where: str, dataset: str) -> Template:
             f"{where} has {'no ' * has_options}{{options}}, so it does not fit {dataset}. Choose "
             "other questions with --dataset, or give a folder with a file for each dataset."
         )
+    reply = entry.get("reply")
+    if reply is not None and not _fields(reply, ["answer"], f"{where}, 'reply'"):
+        raise SteelyardError(f"{where}: 'reply' has no {{answer}}.")
     if not has_options:
-        return Template(prompt, system=system)
+        return Template(prompt, system=system, reply=reply)
     shown = _fields(options_format, _OPTION_FIELDS, f"{where}, 'options_format'")
     if "option" not in shown or len(shown) < 2:
         raise SteelyardError(f"{where}: 'options_format' needs a label and {{option}}.")
-    return Template(prompt, options_format, system)
+    return Template(prompt, options_format, system, reply)
 
 
 def _fields(text: object, known: Sequence[str], where: str) -> set[str]:
