@@ -204,9 +204,9 @@ NORWAY = ("Capital of Norway?", "Norway's capital; what is it?", "Where is the S
         'question,answer,rewordings\n{0},Oslo,"[""{1}"", ""{0}"", ""{2}""]"\nOf Peru?,Lima,[]',
         "id,question,answer\n7,{0},Oslo\n8,Of Peru?,Lima\n7,{1},oslo\n7,{2},Oslo",
         "id,question,answer\n7,{0},Oslo\n7,{1},\n7,{2},\n8,Of Peru?,Lima",
-        "id,paraphrase,question,answer\n7,0,{0},Oslo\n7,1,{1},Oslo\n7,2,{2},Oslo\n8,0,Of Peru?,Lima",
+        "id,paraphrase,question,key\n7,0,{0},Oslo\n7,1,{1},Oslo\n7,2,{2},Oslo\n8,0,Of Peru?,Lima",
         "id,question,paraphrase,answer\n7,{0},{1},Oslo\n7,{0},{2},Oslo\n8,Of Peru?,,Lima",
-        "id,type,question,answer\n7,old,{0},Oslo\n7,new,{1},Oslo\n7,new,{2},Oslo\n8,old,Of Peru?,Lima",
+        "id,type,question,answer\n7,a,{0},Oslo\n7,b,{1},Oslo\n7,b,{2},Oslo\n8,a,Of Peru?,Lima",
     ],
 )
 def test_paraphrases_are_read_from_columns_or_from_rows_that_share_an_id(text):
@@ -289,6 +289,11 @@ def test_aliases_are_read_as_people_list_them(text):
 def test_a_bar_in_mathematics_parts_no_aliases(key):
     (found,) = questions(f"question,answer\nq,{key}")
     assert (found.gold, found.aliases) == (key, ())
+
+
+def test_a_bar_that_could_be_a_pipe_is_noted_and_can_be_kept():
+    assert "To keep a bar" in load_data(table("question,answer\nq,ls | wc")).notes[0]
+    assert questions("question,answer\nq,['ls | wc']")[0].gold == "ls | wc"
 
 
 def test_a_comma_among_aliases_is_ambiguous():

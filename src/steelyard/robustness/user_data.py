@@ -136,6 +136,12 @@ def read_questions(
             _refuse_labels(rows[0], answered, answers)
         golds = right_values(rows, answered, separator)
         aliases = read_aliases(rows, answered, alias_names)
+        # With spaces around it, a bar could also be a shell's pipe.
+        if parted := [a for at, a in enumerate(answers) if a.startswith(f"{golds[at]} | ")]:
+            notes.append(
+                f"The bar in an answer such as {quote(parted[0])} is taken to part aliases, any of "
+                'which is right. To keep a bar, write the answer as ["ls | wc"].'
+            )
 
     spellings: dict[str, str] = {}
     questions = []
@@ -334,9 +340,9 @@ def _wordings(row: TableRow, asked: str, reworded: Sequence[str], passages: str)
     cells = [row.require(asked)]
     for name in reworded:
         # A question may have bars and line breaks itself, so they part a cell only under a plural.
-        marks = r"\A\[|[|\n]" if name.endswith("s") else r"\A\[\s*[\"']"
-        is_list = re.search(marks, as_text(cell := row.get(name)))
-        cells += (as_list(cell) if is_list else None) or [cell]
+        marks = r"\A\[|[|\n]" if name.endswith("s") else r"\A\[\s*[\]\"']"
+        listed = as_list(cell) if re.search(marks, as_text(cell := row.get(name))) else None
+        cells += [cell] if listed is None else listed
     passage = as_text(row.get(passages))
     texts = dict.fromkeys(filter(None, map(as_text, cells)))
     return ["\n\n".join(filter(None, (passage, text))) for text in texts]
