@@ -9,6 +9,7 @@ from .board import Row as Row
 from .board import Verdict as Verdict
 from .board import Workplace as Workplace
 from .errors import DownloadError as DownloadError
+from .errors import GateError as GateError
 from .errors import SteelyardError as SteelyardError
 from .errors import SteelyardWarning as SteelyardWarning
 from .intervals import Estimate as Estimate

@@ -37,12 +37,13 @@ _SUFFIXES = {
     "HTML": ".html .htm",
     "CSV": ".csv",
     "LaTeX": ".tex",
+    "Markdown": ".md .markdown",
     "a zip archive": ".zip",
     "a folder": "",
 }
 _OTHER_SUFFIXES = """
     .pdf .png .svg .jpg .jpeg .gif .webp .bmp .tif .tiff .eps .ps .pgf .dot .gv
-    .md .markdown .rst .rtf .doc .docx .odt .ppt .pptx .ipynb .xml .yaml .yml .toml
+    .rst .rtf .doc .docx .odt .ppt .pptx .ipynb .xml .yaml .yml .toml
     .tsv .xls .xlsx .xlsm .ods .jsonl .ndjson .parquet .feather .arrow .db .sqlite .sql
     .pt .pth .safetensors .pkl .pickle .npy .npz .h5 .hdf5 .mat .rds
     .tar .gz .tgz .bz2 .xz .zst .7z .rar
@@ -173,6 +174,8 @@ def check_name(path: StrPath | None, written: str) -> None:
             advice += f" For a figure, use --figure {path}, or `save_figure` in Python."
         elif suffix == ".html":
             advice += f" For a page, use --report {path}, or `write_report` in Python."
+        elif suffix in _SUFFIXES["Markdown"].split():
+            advice += f" For Markdown, use --markdown {path}, or `to_markdown` in Python."
         raise SteelyardError(f"Cannot write {path}: this output is {written}. {advice}")
 
 

@@ -9,4 +9,6 @@ from .results import RobustnessComparison as RobustnessComparison
 from .results import RobustnessScores as RobustnessScores
 from .results import check_finished as check_finished
 from .running import run as run
+from .transcribing import export as export
+from .transcribing import transcripts as transcripts
 from .views import view as view

@@ -21,12 +21,12 @@ from steelyard.core.options import (
     BOARD,
     COMMAND_ONLY,
     UNRECORDED,
-    GateOptions,
     NameOrObject,
     Options,
     ProtocolName,
     ProtocolOptions,
     SeedOptions,
+    VaryOptions,
     flag,
     split_names,
 )
@@ -285,7 +285,7 @@ class TranscriptOptions(GraderOptions):
     """The protocol under which replies are read. By default, the run's own."""
 
 
-class RobustnessCompareOptions(ProtocolOptions, SeedOptions, GateOptions):
+class RobustnessCompareOptions(ProtocolOptions, SeedOptions, GraderOptions, VaryOptions):
     """The options of `compare`."""
 
 

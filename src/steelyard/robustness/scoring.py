@@ -10,7 +10,7 @@ from typing import Any, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.core.errors import SteelyardError, warn
+from steelyard.core.errors import IncomparableError, warn
 from steelyard.core.hashing import digest
 from steelyard.core.intervals import CONFIDENCE, Estimate, Floats, Keys, bootstrap_means
 from steelyard.core.options import ProtocolName
@@ -230,7 +230,7 @@ def score_responses(
     answered = [responses for responses in per_dataset if any(map(any, responses.replies))]
     if not answered:
         reasons = [failure["message"] for r in per_dataset for failure in r.failures.values()]
-        raise SteelyardError(" ".join(["There is no response to score.", *reasons[:1]]))
+        raise IncomparableError(" ".join(["There is no response to score.", *reasons[:1]]))
     total = len(PROTOCOLS) * sum(len(responses.replies) for responses in answered)
     with track("Scoring", total, show=progress) as advance:
         datasets = {r.questions.dataset: _dataset(r, provenance, advance) for r in answered}

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from steelyard.core.errors import quote
 from steelyard.core.hashing import digest
 from steelyard.core.rows import (
     Role,
