@@ -5,6 +5,7 @@ from typing import Any, Literal, NotRequired, get_args
 
 from typing_extensions import TypedDict
 
+from steelyard.core.gate import Gate
 from steelyard.core.options import ProtocolName
 from steelyard.core.result import Result, ScoreRecord, Tables
 from steelyard.core.result import check_finished as check_finished
@@ -19,6 +20,19 @@ PROTOCOLS: tuple[ProtocolName, ...] = get_args(ProtocolName)
 
 RIGHT, WRONG, UNREADABLE, MISSING = "10?-"
 """The grade of one response, as it is stored."""
+
+VARIANTS = {
+    "prompt": "prompt",
+    "choice_order": "slot",
+    "non_greedy": "sample",
+    "paraphrase": "paraphrase",
+}
+"""What one variant of each task is called."""
+
+
+def variant_name(task: str, label: str, wording: str | None = None) -> str:
+    """Name a variant for a reader, as in "slot B". A prompt may have the start of its wording."""
+    return f"{VARIANTS[task]} {label}" + f" (“{wording}”)" * bool(wording)
 
 
 class Figures(TypedDict, total=False):
@@ -89,6 +103,17 @@ class DatasetSummary(TypedDict):
     upstream: Figures
 
 
+class Wording(TypedDict, total=False):
+    """How one variant was put, as far as that is known."""
+
+    start: str
+    """The first words of its template."""
+    template: str
+    """A hash of the template."""
+    example: list[str]
+    """The hashes of one question and of the prompt that asked it."""
+
+
 class DatasetDetails(DatasetSummary):
     """All that a run found on one dataset."""
 
@@ -96,6 +121,8 @@ class DatasetDetails(DatasetSummary):
     """How many questions each subject had before any were drawn."""
     least_stable: list[UnstableQuestion]
     items: MarkedQuestions
+    wordings: NotRequired[dict[str, dict[str, Wording]]]
+    """By task, and then by the variant's label."""
 
 
 class FailedRequests(TypedDict):
@@ -119,6 +146,8 @@ class RobustnessDetails(TypedDict):
     warnings: list[str]
     datasets: dict[str, DatasetDetails]
     folder: NotRequired[str]
+    files_hash: NotRequired[str]
+    """A hash of the folder's plan and responses, and of the code that scored them."""
     usage: NotRequired[Usage]
     conditions: NotRequired[str]
     """On a board, the conditions that another row must share to be ranked with this one."""
@@ -175,6 +204,35 @@ class PublishedRobustness(Result[PublishedRobustnessDetails]):
     """Scores as SCORE's leaderboard published them."""
 
 
+class ComparedPart(ScoreRecord):
+    """The second model's accuracy less the first's, under one variant or in one subject."""
+
+    task: str | None
+    label: str
+    """The variant's label, or the subject."""
+    wording: str | None
+    """The start of a prompt's template."""
+    first: float
+    second: float
+    ahead: str
+
+
+class FlippedQuestion(TypedDict):
+    """A question to which some reply is right in one run only."""
+
+    id: str
+    digest: str
+    subject: str
+    question: str | None
+    """Its text, cut short. None if neither run's replies could be found."""
+    replies: int
+    first: int
+    second: int
+    """How many of those replies are right in each run."""
+    lost_under: str
+    """The variants under which only the first run is right."""
+
+
 class ComparedDataset(TypedDict):
     """Two models on the questions of one dataset that both answered."""
 
@@ -184,6 +242,13 @@ class ComparedDataset(TypedDict):
     difference: Figures
     ahead: NotRequired[dict[str, str]]
     """For each score, `first`, `second` or why neither is ahead. Release 0.1.0 did not store it."""
+    variants: NotRequired[list[ComparedPart]]
+    """Each prompt, slot and paraphrase."""
+    worst_variant: NotRequired[ComparedPart | None]
+    """The variant whose accuracy fell most, if any fell."""
+    subjects: NotRequired[list[ComparedPart]]
+    flipped: NotRequired[list[FlippedQuestion]]
+    """The question that lost the most right replies comes first."""
 
 
 class RobustnessComparisonDetails(TypedDict):
@@ -194,13 +259,16 @@ class RobustnessComparisonDetails(TypedDict):
     official: bool
     warnings: list[str]
     datasets: dict[str, ComparedDataset]
+    view_command: NotRequired[str]
+    """The command that shows the replies, if they could be found."""
+    gate: NotRequired[Gate]
 
 
 class RobustnessComparison(Result[RobustnessComparisonDetails]):
-    """The second model's lead over the first. Its table is `differences`."""
+    """The second model's lead over the first."""
 
     def tables(self) -> Tables:
-        """Give both models' scores and their difference, in all and by task."""
+        """Give the `differences` in all and by task, then `variants`, `subjects` and `flipped`."""
         rows = []
         for name, dataset in self.details["datasets"].items():
             for task in (None, *dataset["difference"]["tasks"]):
@@ -213,7 +281,12 @@ class RobustnessComparison(Result[RobustnessComparisonDetails]):
                     for score in HEADLINES
                     if score in difference
                 ]
-        return super().tables() | {"differences": rows}
+        datasets: Mapping[str, Any] = self.details["datasets"]
+        parts: Tables = {
+            table: [{"dataset": n, **row} for n in datasets for row in datasets[n].get(table, ())]
+            for table in ("variants", "subjects", "flipped")
+        }
+        return super().tables() | {"differences": rows} | parts
 
 
 class RunCost(TypedDict):

@@ -1,0 +1,145 @@
+"""The conditions under which a run was asked and graded, and the ways in which two runs differ."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from steelyard.core.errors import count
+from steelyard.core.files import file_hash
+from steelyard.core.gate import unlike_conditions
+from steelyard.core.hashing import code_hash, digest
+from steelyard.core.result import Provenance
+from steelyard.robustness.graders import VERDICTS
+from steelyard.robustness.marks import Responses
+from steelyard.robustness.options import DESIGNS, PLAN, TASKS
+from steelyard.robustness.results import (
+    DatasetDetails,
+    RobustnessScores,
+    Wording,
+    variant_name,
+)
+from steelyard.robustness.variants import Variant
+
+SAMPLING = ("temperature", "top_p", "top_k")
+_REASONING = ("reasoning_effort", "thinking", "chat_template_kwargs", "extra_body")
+_OPTIONAL = ("system", "shots", "grader", *_REASONING)
+"""The settings that a run of ours lacks if they were not given. An imported run may not know."""
+_LIMITS = ("max_new_tokens", "thinking_tokens")
+
+CONDITIONS = ("templates", *_OPTIONAL, *SAMPLING, *_LIMITS, "chat_template")
+"""What two runs must share for a gate to judge them, unless the user means it to vary."""
+
+_START = 48
+
+
+def wordings_of(responses: Responses) -> dict[str, dict[str, Wording]]:
+    """Record how each variant is worded, by task and label, without revealing any question."""
+    questions = responses.questions.questions
+    row = min(range(len(questions)), key=lambda index: questions[index].digest)
+    found: dict[str, dict[str, Wording]] = {}
+    for column, variant in enumerate(responses.variants):
+        template, asked = variant.template, responses.request(row, column)
+        wording: Wording = {}
+        if type(variant) is Variant:  # an imported one has only the prompts that were sent
+            wording["start"] = _start(template.prompt)
+            wording["template"] = digest([*filter(None, vars(template).values())], 12)
+        if asked and asked.prompt:
+            wording["example"] = [questions[row].digest, digest(asked.prompt, 12)]
+        found.setdefault(variant.task, {})[variant.label] = wording
+    return found
+
+
+def files_hash(folder: Path, store: str, identity: Mapping[str, Any]) -> str:
+    """Hash all that a run's scores follow from: its plan, its responses and the scoring code."""
+    responses = sorted((folder / store / digest(identity)).glob("*.jsonl"))
+    return digest([code_hash(), *map(file_hash, [folder / PLAN, folder / VERDICTS, *responses])])
+
+
+def unlike(one: RobustnessScores, other: RobustnessScores, vary: Collection[str]) -> dict[str, str]:
+    """Say, by the name of each condition, how the runs differ in it."""
+    ours, theirs = _stated(one.provenance), _stated(other.provenance)
+    datasets = [
+        (name, dataset, other.details["datasets"][name])
+        for name, dataset in one.details["datasets"].items()
+        if name in other.details["datasets"]
+    ]
+    if all("wordings" in a and "wordings" in b for _, a, b in datasets):
+        ours.pop("templates", None)  # two files may hold the same ones
+    found = unlike_conditions(ours, theirs, vary)
+    reworded = [name for dataset in datasets for name in _reworded(*dataset)]
+    if reworded and "templates" not in vary:
+        more = f" and {count(len(reworded) - 1, 'other variant')}" * (len(reworded) > 1)
+        found["templates"] = f"The runs differ in templates ({reworded[0]}{more})"
+    return found
+
+
+def lacking(first: RobustnessScores, second: RobustnessScores) -> Iterator[str]:
+    """Name what the first run asked and the second did not, and what the first never got to."""
+    ours, theirs = first.details["datasets"], second.details["datasets"]
+    for name, design in DESIGNS.items():
+        if name in ours and name in theirs:
+            for what in _lacking_in(ours[name], theirs[name]):
+                yield f"{design.title}: the second run lacks {what}."
+        elif name in ours:
+            yield f"{design.title}: the second run has no replies."
+        elif name in theirs and any(
+            g.startswith(f"{design.title}:") for g in first.details["gaps"]
+        ):
+            yield f"{design.title}: the first run was to ask these, but has no replies."
+
+
+def _start(prompt: str) -> str:
+    text = " ".join(re.sub(r"(\{question\}|\{options\})(\s*\{options\})?", " … ", prompt).split())
+    return text if len(text) <= _START else text[:_START].rstrip(" …") + "…"
+
+
+def _stated(source: Provenance) -> dict[str, Any]:
+    settings = source.settings
+    stated = {} if settings.get("imported") else dict.fromkeys(_OPTIONAL)
+    stated |= {name: settings[name] for name in CONDITIONS if name in settings}
+    stated |= {name: stated[name] or None for name in _OPTIONAL if name in stated}
+    if stated.get("shots") and settings.get("shots_hash"):
+        stated["shots"] = f"{stated['shots']} from set {settings['shots_hash']}"
+    if "chat_template" in stated:  # an endpoint's is None, and applies one of its own
+        stated["chat_template"] = stated["chat_template"] is not False
+    return stated
+
+
+def _reworded(name: str, one: DatasetDetails, other: DatasetDetails) -> Iterator[str]:
+    """Name the variants that share a label but not a wording, and prompts that one run lacks."""
+    ours, theirs = one.get("wordings", {}), other.get("wordings", {})
+    for task in (task for task in ours if task in theirs):
+        for label in ours[task] | theirs[task]:
+            a, b = ours[task].get(label), theirs[task].get(label)
+            # Consistency is over all of a run's prompts, so one more changes it.
+            if task == "prompt" if a is None or b is None else _differ(a, b):
+                yield f"{DESIGNS[name].title}, {variant_name(task, label)}"
+
+
+def _differ(one: Wording, other: Wording) -> bool:
+    if "template" in one and "template" in other:
+        return one["template"] != other["template"]
+    ours, theirs = one.get("example", []), other.get("example", [])
+    return ours[:1] == theirs[:1] and ours != theirs
+
+
+def _lacking_in(one: DatasetDetails, other: DatasetDetails) -> Iterator[str]:
+    ours, theirs = one["items"], other["items"]
+    digests, ids = set(theirs["digest"]), set(theirs["id"])
+    lost = [
+        id_ for id_, held in zip(ours["id"], ours["digest"], strict=True) if held not in digests
+    ]
+    if lost:
+        n_changed = sum(id_ in ids for id_ in lost)
+        changed = f", and has another text, answer key or column under {count(n_changed, 'id')}"
+        yield f"{len(lost):,} of the first's {count(len(ours['id']), 'question')}" + changed * bool(
+            n_changed
+        )
+    for task, marks in ours["corrected"].items():
+        if task not in theirs["corrected"]:
+            yield f"the {TASKS[task].lower()} task"
+        elif absent := [
+            v for v in marks["variants"] if v not in theirs["corrected"][task]["variants"]
+        ]:
+            yield variant_name(task, ", ".join(absent))

@@ -1,0 +1,233 @@
+"""One dataset in two runs, paired question by question: in all, and in each of its parts."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from steelyard.core.gate import Contest
+from steelyard.core.intervals import Estimate, Floats, Keys, item_keys
+from steelyard.core.options import ProtocolName
+from steelyard.robustness.marks import Marks, TaskMarks, stored_marks
+from steelyard.robustness.options import DESIGNS, TASKS
+from steelyard.robustness.results import (
+    MISSING,
+    RIGHT,
+    VARIANTS,
+    DatasetDetails,
+    FlippedQuestion,
+    variant_name,
+)
+from steelyard.robustness.scoring import Key, Rates, Weighting
+
+
+@dataclass(frozen=True)
+class _Side:
+    """One run's marks on the shared questions."""
+
+    asked: Marks
+    scored: Marks
+    """Those of `asked` that the other run has too."""
+    weighting: Weighting
+    keys: Keys
+
+    @cached_property
+    def rates(self) -> Rates:
+        return self.weighting.rates(self.scored)
+
+    @cached_property
+    def averages(self) -> dict[Key, Estimate]:
+        """Accuracy and consistency, in all and by task."""
+        return self.weighting.estimates(self.scored, self.asked, self.keys)
+
+    def variant(self, key: Key) -> Estimate:
+        """Estimate the accuracy under one variant."""
+        right, weights = _columns(self.rates, key)
+        ends = (np.divide(*map(np.sum, _columns(end, key))) for end in self._extremes)
+        return Estimate.of_mean(right / weights.clip(1e-300), self.keys, weights).within(*ends)
+
+    def subject(self, rows: Sequence[int]) -> Estimate | None:
+        """Estimate the accuracy on some of the questions, if any of them was answered."""
+        answered = self._is_answered[rows].astype(float)
+        if not answered.any():
+            return None
+        scores = self.averages["accuracy",].scores[rows].astype(float)
+        ends = (by_question[rows].mean() for by_question in self._extreme_accuracies)
+        return Estimate.of_mean(scores, self.keys[rows], answered).within(*ends)
+
+    @cached_property
+    def _is_answered(self) -> Floats:
+        return np.hstack([~marks.where(MISSING) for marks in self.scored.values()]).sum(axis=1) > 0
+
+    @cached_property
+    def _extremes(self) -> list[Rates]:
+        """The worst and the best rates that the run could have had, had every reply finished."""
+        both = {task: marks.extremes() for task, marks in self.asked.items()}
+        return [self.weighting.rates({task: both[task][end] for task in both}) for end in (0, 1)]
+
+    @cached_property
+    def _extreme_accuracies(self) -> list[Floats]:
+        with np.errstate(invalid="ignore"):  # a question may have no pairs, and so no consistency
+            return [end.averages(end.columns)["accuracy",] for end in self._extremes]
+
+
+def _columns(rates: Rates, key: Key) -> tuple[Floats, Floats]:
+    index = rates.keys.index(key)
+    return rates.columns[:, index], rates.columns[:, len(rates.keys) + index]
+
+
+class Part(NamedTuple):
+    """Both runs' accuracy under one variant of a task, or in one subject."""
+
+    task: str | None
+    label: str
+    first: Estimate
+    second: Estimate
+
+
+@dataclass(frozen=True)
+class PairedDataset:
+    """One dataset in two runs, on the questions, tasks and variants that both have."""
+
+    name: str
+    source: DatasetDetails
+    """The second run's record, which names the questions and the variants."""
+    rows: list[int]
+    """The place there of each shared question."""
+    first: _Side
+    second: _Side
+
+    @classmethod
+    def of(
+        cls, name: str, one: DatasetDetails, other: DatasetDetails, protocol: ProtocolName
+    ) -> Self | None:
+        """Match two runs. Give None if they share no response."""
+        keys, ours, theirs = np.intersect1d(
+            *(item_keys(run["items"]["digest"]) for run in (one, other)), return_indices=True
+        )
+        if not len(keys):
+            return None
+        first, second = stored_marks(one, protocol), stored_marks(other, protocol)
+        before: Marks = {}
+        after: Marks = {}
+        for task in (task for task in first if task in second):
+            if labels := [v for v in first[task].variants if v in second[task].variants]:
+                before[task] = first[task].part(ours.tolist(), labels)
+                after[task] = second[task].part(theirs.tolist(), labels)
+        subjects = [one["items"]["subject"][row] for row in ours]
+        is_one_pool = one["available"] == other["available"]
+        available = one["available"] if is_one_pool else Counter(subjects)
+        weighting = Weighting(name, subjects, available, protocol)
+        sides = [
+            _Side(a, {task: _shared_with(a[task], b[task]) for task in a}, weighting, keys)
+            for a, b in ((before, after), (after, before))
+        ]
+        return cls(name, other, theirs.tolist(), *sides) if sides[0].rates.keys else None
+
+    @property
+    def digests(self) -> list[str]:
+        """The hashes of the shared questions."""
+        return [self.source["items"]["digest"][row] for row in self.rows]
+
+    @property
+    def averages(self) -> dict[Key, tuple[Estimate, Estimate]]:
+        """Both runs' accuracy and consistency, in all and by task."""
+        before, after = self.first.averages, self.second.averages
+        return {key: (before[key], after[key]) for key in before if key in after}
+
+    @cached_property
+    def variants(self) -> list[Part]:
+        """The variants to which both runs have replies. Samples differ by luck alone."""
+        keys = [key for key in self.first.rates.keys if key[1] == "variants"]
+        return [
+            Part(key[0], key[2], self.first.variant(key), self.second.variant(key))
+            for key in keys
+            if key[0] != "non_greedy" and len(keys) > 1
+        ]
+
+    @cached_property
+    def subjects(self) -> list[Part]:
+        """The subjects, if there are several."""
+        members: dict[str, list[int]] = {}
+        for row, subject in enumerate(self.first.weighting.subjects):
+            members.setdefault(subject, []).append(row)
+        found = [(s, self.first.subject(r), self.second.subject(r)) for s, r in members.items()]
+        parts = [Part(None, subject, a, b) for subject, a, b in found if a and b]
+        return sorted(parts, key=lambda part: part.label) if len(members) > 1 else []
+
+    def wording(self, task: str, label: str) -> str | None:
+        """Give the start of a prompt's wording, if that is known."""
+        wordings = self.source.get("wordings", {}).get(task, {})
+        return wordings.get(label, {}).get("start") if task == "prompt" else None
+
+    def contests(self) -> Iterator[Contest]:
+        """List the scores that a gate tests. A drop in one part hardly moves the whole's."""
+        title = DESIGNS[self.name].title
+        for (*task, score), (a, b) in self.averages.items():
+            if not task:
+                yield Contest(f"{title}: {score}", [a], [b])
+            elif len(self.first.scored) > 1:
+                yield Contest(f"{title}: {TASKS[task[0]].lower()} {score}", [a], [b], "task")
+        for of_task, label, a, b in self.variants:
+            assert of_task is not None
+            name = variant_name(of_task, label, self.wording(of_task, label))
+            yield Contest(f"{title}: {name}", [a], [b], VARIANTS[of_task])
+        for _, subject, a, b in self.subjects:
+            yield Contest(f"{title}: subject {subject}", [a], [b], "subject")
+
+    def unanswered(self) -> list[str]:
+        """Name the variants and the subjects that have no score, as no question has both replies."""
+        known, marks = set(self.first.rates.keys), self.first.scored
+        variants = [(task, label) for task in marks for label in marks[task].variants]
+        found = [variant_name(t, v) for t, v in variants if (t, "variants", v) not in known]
+        if len(subjects := set(self.first.weighting.subjects)) > 1:
+            found += [f"subject {s}" for s in sorted(subjects - {p.label for p in self.subjects})]
+        return found
+
+    def flipped(self) -> list[FlippedQuestion]:
+        """List the questions with a reply that is right in one run only, the worst loss first."""
+        marks = self.first.scored
+        variants = [(task, label) for task in marks for label in marks[task].variants]
+        before, after = (
+            np.hstack([of_task.where(RIGHT) for of_task in side.scored.values()])
+            for side in (self.first, self.second)
+        )
+        replies = np.hstack([~of_task.where(MISSING) for of_task in marks.values()]).sum(axis=1)
+        lost, gained, items = before & ~after, after & ~before, self.source["items"]
+        found: list[FlippedQuestion] = []
+        for at in sorted(np.flatnonzero((lost | gained).any(axis=1)), key=self.rows.__getitem__):
+            labels: dict[str, list[str]] = {}
+            for task, label in (variants[column] for column in np.flatnonzero(lost[at])):
+                labels.setdefault(task, []).append(label)
+            found.append(
+                {
+                    "id": items["id"][self.rows[at]],
+                    "digest": items["digest"][self.rows[at]],
+                    "subject": items["subject"][self.rows[at]],
+                    "question": None,
+                    "replies": int(replies[at]),
+                    "first": int(before[at].sum()),
+                    "second": int(after[at].sum()),
+                    "lost_under": "; ".join(variant_name(t, ", ".join(labels[t])) for t in labels),
+                }
+            )
+        return sorted(found, key=lambda question: question["second"] - question["first"])
+
+
+def _shared_with(marks: TaskMarks, other: TaskMarks) -> TaskMarks:
+    """Drop from `marks` the responses that `other` lacks."""
+    compared = [bool(pairs) for pairs in other.pairs]
+    return TaskMarks(
+        variants=marks.variants,
+        grades=[
+            "".join(MISSING if b == MISSING else a for a, b in zip(ours, theirs, strict=True))
+            if MISSING in theirs
+            else ours
+            for ours, theirs in zip(marks.grades, other.grades, strict=True)
+        ],
+        agreeing=[n * kept for n, kept in zip(marks.agreeing, compared, strict=True)],
+        pairs=[n * kept for n, kept in zip(marks.pairs, compared, strict=True)],
+    )
