@@ -73,7 +73,6 @@ def test_a_progress_bar(monkeypatch, capsys):
 
 
 def test_what_libraries_and_bugs_say(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     monkeypatch.setattr(warnings, "showwarning", lambda text, *rest: print(text, file=sys.stderr))
     library = logging.Logger("library")
     library.addHandler(logging.StreamHandler())
@@ -84,9 +83,8 @@ def test_what_libraries_and_bugs_say(monkeypatch, capsys):
             warnings.warn(NAME, stacklevel=1)
             raise RuntimeError(NAME)
 
-    with pytest.raises(RuntimeError) as bug:
+    with pytest.raises(SystemExit, match="70"):  # 1 would pass for a failed gate
         run()
-    sys.excepthook(bug.type, bug.value, bug.tb)
     err = capsys.readouterr().err
     assert (err.count("owned"), CONTROL.search(err)) == (4, None)
 

@@ -48,6 +48,7 @@ _COMMANDS = {
     "humanlike": "humanlike:app",
     "agreement": "agreement:app",
     "show": "starting:show",
+    "view": "starting:view",
     "data": "starting:data",
     "serve": "server:serve",
     "submit": "server:submit",
@@ -60,7 +61,10 @@ for _place, (_name, _target) in enumerate(_COMMANDS.items()):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run a command and exit: with 0 if it went well, and with 2 after a user's mistake."""
+    """Run a command and exit: with 0 if it went well, and with 2 after a user's mistake.
+
+    Only a gate exits with 1 or 3, so a bug exits with 70 and a closed pipe with 141.
+    """
     words = sys.argv[1:] if arguments is None else list(arguments)
     with plain_messages():
         parse(words)()
@@ -126,14 +130,13 @@ def plain_messages() -> Iterator[None]:
             raise SystemExit(130) from None
         except BrokenPipeError:  # as after `steelyard ... | head`
             sys.stdout = None  # or Python would try the pipe again as it exits
-            raise SystemExit(1) from None
+            raise SystemExit(141) from None
         except Exception as error:
             if ran_out_of_room(error):
                 note(f"Error: A disk is full ({first_line(error)}). Make room and try again.")
                 raise SystemExit(2) from None
-            # Python's own hook would print the names in the message unescaped.
-            sys.excepthook = lambda *bug: note("".join(traceback.format_exception(*bug)))
-            raise
+            note("".join(traceback.format_exception(error)))
+            raise SystemExit(70) from error
         finally:
             logging.setLogRecordFactory(usual_record)
 

@@ -6,6 +6,7 @@ from cyclopts import App
 
 from steelyard import robustness
 from steelyard.cli.output import ReportOutput, SavedOutput
+from steelyard.core.progress import note
 from steelyard.core.runs import RESULT, check_run_outputs
 from steelyard.robustness.options import (
     PLAN,
@@ -13,6 +14,7 @@ from steelyard.robustness.options import (
     RescoreOptions,
     RobustnessCompareOptions,
     RobustnessOptions,
+    TranscriptOptions,
 )
 
 app = App(
@@ -26,7 +28,8 @@ def run(*, options: RobustnessOptions, output: ReportOutput = ReportOutput()) ->
 
     Responses are stored as they arrive. The same command resumes a run that was stopped.
     """
-    check_run_outputs(options.out, output.files, [options.data, options.templates], [PLAN])
+    inputs = [options.data, options.templates, options.shot_data]
+    check_run_outputs(options.out, output.files, inputs, [PLAN])
     output.show(robustness.run(options=options))
 
 
@@ -41,7 +44,7 @@ def rescore(
     """Score stored responses again, under both protocols. No model is needed.
 
     Args:
-        folder: A run's folder, or lm-eval's output for one model.
+        folder: A run's folder, a table of replies, Inspect's logs or lm-eval's samples.
     """
     output.check([folder, folder / PLAN])
     output.show(robustness.rescore(folder, options=options))
@@ -59,11 +62,23 @@ def compare(
     """Compare two models on the questions that both answered, with paired intervals.
 
     Args:
-        first: One model's run: its folder, lm-eval's output, or a saved Result.
+        first: The baseline: a run's folder, a saved Result, or anything that `rescore` reads.
         second: The other model's run. The differences are its scores less the first's.
     """
     output.check([run / name for run in (first, second) for name in ("", PLAN, RESULT)])
     output.show(robustness.compare(first, second, options=options))
+
+
+@app.command
+def export(folder: Path, /, *, out: Path, options: TranscriptOptions = TranscriptOptions()) -> None:
+    """Write a table with one row for each reply: its question, prompt, thinking and verdict.
+
+    Args:
+        folder: A run's folder, or anything else that `rescore` reads.
+        out: The .csv, .parquet or .jsonl file to write.
+    """
+    robustness.export(folder, out, options=options)
+    note(f"Wrote the transcripts to {out}")
 
 
 @app.command

@@ -1,4 +1,4 @@
-"""The commands `steelyard demo`, `report`, `doctor`, `show` and `data`, of no one benchmark."""
+"""The commands of no one benchmark: `demo`, `report`, `doctor`, `show`, `view` and `data`."""
 
 import os
 import shlex
@@ -16,9 +16,11 @@ from steelyard.cli.output import JsonOutput, ReportOutput, SavedOutput
 from steelyard.core.downloads import DATA_VARIABLE
 from steelyard.core.errors import warn
 from steelyard.core.files import as_path, is_folder
+from steelyard.core.options import Options
 from steelyard.core.progress import note, say
 from steelyard.core.result import Result
 from steelyard.core.runs import RESULT
+from steelyard.robustness.options import TranscriptOptions
 
 
 class DemoOutput(SavedOutput):
@@ -140,3 +142,32 @@ def show(source: Path, /, *, output: ShownOutput = ShownOutput()) -> None:
         note("\nFigures, for --figure NAME=FILE:")
         for name, chart in figures.items():
             note(f"  {name:{max(map(len, figures))}}  {chart.title}")
+
+
+class ViewerOutput(Options):
+    """Where the viewer is served."""
+
+    heading = "Output"
+
+    port: Annotated[int, Field(ge=0, le=65535)] = 0
+    """The port on 127.0.0.1 to serve on. With 0, a free one is taken."""
+
+
+def view(
+    first: Path,
+    second: Path | None = None,
+    /,
+    *,
+    options: TranscriptOptions = TranscriptOptions(),
+    output: ViewerOutput = ViewerOutput(),
+) -> None:
+    """Search and read the replies of a run in a browser, or of two runs side by side.
+
+    Args:
+        first: The folder of a run of SCORE or Humanlikeness, or whatever `robustness rescore`
+            reads.
+        second: A later run. The viewer then opens on the questions that flipped, worst first.
+    """
+    from steelyard.web.viewer import serve_runs
+
+    serve_runs([first] if second is None else [first, second], options, output.port)

@@ -73,6 +73,8 @@ class Transcripts:
     """The column that stands for one of the viewer's, such as `{"verdict": "code"}`."""
     context: Any = None
     """What a benchmark needs, as JSON, to complete rows that it left unfinished for speed."""
+    sources: Sequence[Path] = ()
+    """Files and folders that were read, beside the one that the user named."""
 
     def to_frame(self, *, progress: bool = False) -> "pandas.DataFrame":
         """Give the table that `write` would save."""
