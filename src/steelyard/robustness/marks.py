@@ -25,7 +25,7 @@ from steelyard.robustness.answers.labels import LABELS, LETTERS
 from steelyard.robustness.answers.locating import Span, answer_start, locate
 from steelyard.robustness.answers.phrases import read_text
 from steelyard.robustness.answers.text import reply_text
-from steelyard.robustness.answers.wording import is_plain, is_verbal, same_text
+from steelyard.robustness.answers.wording import is_formula, is_verbal, same_text, says
 from steelyard.robustness.graders import AnswerPattern, GradingFunction, users_grader
 from steelyard.robustness.options import OFFICIAL
 from steelyard.robustness.questions import Question, QuestionSet
@@ -126,21 +126,22 @@ class Judge:
     lm-eval has no rules for free text or for a user's grader, so both protocols read those alike.
     """
 
-    def __init__(self, protocol: ProtocolName, questions: QuestionSet | None = None) -> None:
-        questions = questions or QuestionSet("math", (), {})
+    def __init__(self, questions: QuestionSet, protocol: ProtocolName) -> None:
         self._protocol, self._grader = protocol, questions.grader
         self._users = users_grader(questions)
-        self._is_text = questions.dataset == "custom_text" and self._grader != "math"
-        # SCORE's own mathematics has a few keys of words, which its readers grade.
-        self._words_are_text = questions.dataset not in OFFICIAL and self._grader != "math"
-        is_ours = self._users or self._is_text or self._grader == "text"
-        self._is_upstream = protocol == "upstream" and not is_ours
+        is_math = self._grader == "math"
+        self._is_text = self._grader == "text" or (
+            questions.dataset == "custom_text" and not is_math
+        )
+        self._is_upstream = protocol == "upstream" and not (self._users or self._is_text)
+        # SCORE's own mathematics has a few keys of words, which its own readers grade.
+        self._words_are_text = not (is_math or self._is_upstream or questions.dataset in OFFICIAL)
         self._same_math = cache(upstream.same_math if self._is_upstream else maths.same_math)
 
     @classmethod
     def of(cls, responses: Responses, protocol: ProtocolName) -> Self:
         """Make the judge of some responses."""
-        return cls(protocol, responses.questions)
+        return cls(responses.questions, protocol)
 
     def read(self, reply: ReplyText | None, question: Question, variant: Variant) -> Reading:
         """Read and grade one reply."""
@@ -166,7 +167,7 @@ class Judge:
             return (start + span[0], start + span[1]) if span and start >= 0 else None
         spellings = [answer]
         if question.options and answer in tuple(LETTERS[: len(question.options)]):
-            shown = LETTERS.index(variant.exchange(question).get(answer, answer))
+            shown = LETTERS.index(_as_shown(answer, question, variant))
             label = LABELS[variant.template.labels][shown]
             spellings = [label, label.lower(), variant.options(question)[shown]]
         return locate(
@@ -184,23 +185,19 @@ class Judge:
 
     def _agree(self, earlier: Reading, later: Reading, question: Question) -> bool:
         a, b = earlier.answer or "", later.answer or ""
-        is_text = self._reads_text(question) or self._is_text
+        is_text = self._reads_text(question)
         if is_text or self._users or (question.aliases and not self._is_upstream):
             if earlier.grade != later.grade:
                 return False
             # A function may accept answers that differ, such as any prime.
             if earlier.grade == RIGHT and not isinstance(self._users, GradingFunction):
                 return True
-        if is_text and same_text(a, b):
-            return True
-        return not (is_text and is_verbal(question.gold)) and self._same_math(a, b)
+        if is_text and not is_formula(question.gold):
+            return same_text(a, b, question.text)
+        return self._same_math(a, b)
 
     def _reads_text(self, question: Question) -> bool:
-        if self._grader == "text":
-            return True
-        if self._is_upstream or not self._words_are_text:
-            return False
-        return is_verbal(question.gold) or (self._is_text and is_plain(question.gold))
+        return self._is_text or (self._words_are_text and is_verbal(question.gold))
 
     def _built_in(self, text: str, question: Question, variant: Variant) -> Reading:
         if question.options or self._grader == "choice":
@@ -209,11 +206,10 @@ class Judge:
         if self._is_upstream:
             answer = upstream.read_math(text)
             return _graded(answer, self._same_math(answer, question.upstream_gold))
-        if not self._reads_text(question):
-            answer = maths.read_math(text, question.gold)
-            if answer is not None or not self._is_text:
-                return _graded(answer, any(self._same_math(answer, key) for key in keys))
-        return _graded(*read_text(text, keys, question.text) or (None, False))
+        if self._reads_text(question):
+            return _graded(*read_text(text, keys, question.text) or (None, False))
+        answer = maths.read_math(text, question.gold)
+        return _graded(answer, any(self._same_math(answer, key) for key in keys))
 
     def _choice(self, text: str, question: Question, variant: Variant) -> Reading:
         if not question.options:  # they are in the question's own text, or were not recorded
@@ -234,7 +230,7 @@ class Judge:
         if question.options:
             return self._choice(f"The answer is {answer}", question, variant)
         if self._reads_text(question) and any(
-            same_text(answer, key) for key in (question.gold, *question.aliases)
+            says(answer, key, question.text) for key in (question.gold, *question.aliases)
         ):
             return Reading(answer, RIGHT)
         is_bare = not self._reads_text(question) and "\boxed" not in answer
@@ -248,7 +244,7 @@ class Judge:
             return Reading(None, UNREADABLE)
         shown = question
         if question.options:
-            gold = variant.exchange(question).get(question.gold, question.gold)
+            gold = _as_shown(question.gold, question, variant)
             shown = replace(question, gold=gold, options=tuple(variant.options(question)))
         answer, is_right = function.verdict(text, shown)
         if is_right is None:
@@ -266,10 +262,15 @@ def _graded(answer: str | None, is_right: bool) -> Reading:
     return Reading(answer, UNREADABLE if answer is None else RIGHT if is_right else WRONG)
 
 
+def _as_shown(letter: str, question: Question, variant: Variant) -> str:
+    """Give the letter under which a variant shows one of the question's options."""
+    return next((at for at, own in variant.exchange(question).items() if own == letter), letter)
+
+
 def _upstream_choice(text: str, question: Question, variant: Variant) -> Reading:
     word = upstream.read_choice(text, variant.template.options_format)
     grade = WRONG if len(word) == 1 and word in LETTERS[: len(question.options)] else UNREADABLE
-    is_right = word == variant.exchange(question).get(question.gold, question.gold)
+    is_right = word == _as_shown(question.gold, question, variant)
     # Upstream maps the slot back to the right option, but not the option that it displaced.
     is_slot = variant.task == "choice_order" and word == variant.label
     return Reading(question.gold if is_slot else word, RIGHT if is_right else grade)

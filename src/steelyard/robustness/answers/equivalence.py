@@ -354,7 +354,7 @@ _NAME = re.compile(
     r"|(?!abc|bac|cab|cba|bca|acb)(?=.*a)[a-z]{3}"
 )
 # Symbols of two letters, less those that are words or usual products, such as `No` and `Pt`.
-_ELEMENT = re.compile(
+ELEMENT = re.compile(
     r"A[glru]|B[air]|C[adlorsu]|Fe|G[ae]|Hg|Kr|Li|M[gno]|N[aei]|Pb|S[ein]|Ti|Xe|Zn"
 )
 _MODULUS = re.compile(r"(.+?) ?\(?(?:\\[pb]?mod|\bmod) ?\{?(\d+)\}?\)?")
@@ -379,7 +379,7 @@ class Quantity:
 
 def _same_quantity(first: str, second: str) -> bool:
     """Compare two values. A unit or a base may be left out, but two that are given must match."""
-    if (first + second).isalpha() and any(map(_ELEMENT.fullmatch, (first, second))):
+    if (first + second).isalpha() and any(map(ELEMENT.fullmatch, (first, second))):
         # `Fe` is no product, and `Co` is not `CO`.
         return first in (second, second.lower()) or second == first.lower()
     if _is_prose(first) or _is_prose(second):

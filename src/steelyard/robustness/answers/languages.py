@@ -3,6 +3,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterator
 from functools import lru_cache
 
 
@@ -187,3 +188,27 @@ def _is_a_cue(word: str) -> bool:
 def writes_decimal_commas(text: str) -> bool:
     """Tell whether a response's language or numbers show that its commas are decimal marks."""
     return bool(_UNMISTAKABLE.search(text) or re.search(_ANSWER_WITH_COMMA, text))
+
+
+_JOINTS = {
+    "answer": f"{_ANSWER_WITH_COMMA}|{_ANSWER_WITH_POINT}",
+    "never": rf"ではありません|ではない|ではなく|じゃない|[가이] 아[니닙]\w*|ไม่ใช่|{_NOT}",
+    "or": _OR,
+    "and": _AND,
+    "but": f"{_BUT}|而是",
+    "because": _BECAUSE,
+    "maybe": _any(
+        "vielleicht quizás? talvez forse misschien kanskje возможно शायद",
+        "可能 也许 也許 たぶん かもしれ 아마",
+    ),
+    "is": f"{_IS}|c'est|{_CLOSING_IS}",
+    "of": _any("von de del di do da des du van av का की के", "的 の 의 ของ"),
+    "the": f"{_THEREFORE}|{_any('un une una ein eine um uma los las les', '它 それ')}",
+}
+_JOINT = re.compile("|".join(f"(?P<{word}_>{pattern})" for word, pattern in _JOINTS.items()))
+
+
+def joints(text: str) -> Iterator[tuple[int, int, str]]:
+    """Yield the start, the end and the English of each word that holds a sentence together."""
+    for found in _JOINT.finditer(text):
+        yield found.start(), found.end(), str(found.lastgroup).rstrip("_")

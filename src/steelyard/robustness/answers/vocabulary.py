@@ -1,0 +1,160 @@
+"""The model-written lists of English words by which a free-text reply is read, in lower case."""
+
+import re
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(word.replace("_", " ") for word in text.split())
+
+
+def _numbered(text: str, start: int, step: int = 1) -> dict[str, int]:
+    return {word: start + step * index for index, word in enumerate(text.split())}
+
+
+# How a sentence is built
+
+ARTICLES = _words("a an the")
+COPULAS = _words("is are was were be been remains : =")
+NAMING = _words("called named by as termed titled")
+"""Words that, like a copula, come just before an answer."""
+PLACING = _words("in on at")
+OBLIQUE = _words("of for from with to into about through across between among over under along")
+"""Words that tie a name to something else, as in "a suburb of Oslo"."""
+APART = _words(
+    "near than unlike like except besides beside outside before after until behind beyond without "
+    "versus vs against least most bordering neighbouring neighboring"
+)
+"""Words after which a name is mentioned and not given."""
+DENIALS = _words("not never neither nor cannot wrong incorrect false mistaken mistake myth")
+HEARSAY = _words(
+    "formerly previously once originally used former mistakenly misconception assume assumed "
+    "confuse confused tempting"
+)
+ASIDES = _words("because although though while whereas if unless despite whether since")
+RELATIVES = _words("which who whose where when followed including")
+CONTRASTS = _words("but however yet")
+CONCLUSIONS = _words("so therefore thus hence ultimately conclusion finally overall")
+CORRECTIONS = _words("actually wait sorry oops correction no rather instead mean meant")
+PARTICLES = _words("of the da de del della di du van von der den la le al el bin ibn y upon")
+"""Words in lower case that a name may have inside it."""
+
+SMALL = (
+    ARTICLES | COPULAS | NAMING | PLACING | OBLIQUE | APART | DENIALS | HEARSAY | ASIDES | RELATIVES
+) | (
+    CONTRASTS
+    | CONCLUSIONS
+    | CORRECTIONS
+    | _words(
+        """
+        and or either both i you he she it we they me him her us them my your his its our their
+        this that these those there here what how why whom am being do does did has have had will
+        would shall should can could may might must let some many much more all any each every
+        other another such very just only also even still now then today often well too up out
+        yes ok okay oh ah hmm um hi hello please thanks thank sure course great good nice easy
+        simple correct right final best short quick main known famous true clear obvious certain
+        answer answers question response reply result solution explanation option choice guess quiz
+        trivia fact name word term work home hope helps help think thought believe believed know say
+        says said tell see choose pick go going recall remember consider considered regarded
+        referred located situated found lies lie sits stands serves become became get gets got make
+        makes made take takes took use uses speak speaks spoken write writes wrote written absorb
+        absorbs produce produces contain contains form forms need needs holds seems appears comes
+        maybe perhaps likely exactly approximately roughly around indeed always total time people
+        definitely certainly probably possibly clearly obviously simply really currently officially
+        widely commonly generally usually primarily mainly mostly typically absolutely historically
+        undoubtedly honestly according based assistant step first
+        """
+    )
+)
+"""Words that are not an answer, unless they are written as a name or are the key."""
+
+DOUBT = re.compile(
+    r"\b(?:maybe|perhaps|possibly|unsure|uncertain|alternatively|no idea|hard to say|"
+    r"(?:could|might|may) (?:\w+ )?(?:be|have been)|"
+    r"(?:not|cannot) (?:\w+ ){0,2}(?:sure|certain|confident|know|remember|recall|say|tell))\b"
+)
+LESSER = _words(
+    "less fewer smaller lighter shorter lower slower younger newer later colder cooler closer "
+    "nearer weaker softer cheaper narrower shallower south west"
+)
+"""The lower ends of scales. "Saturn is smaller than Jupiter" says that Jupiter is larger."""
+YES, NO = _words("yes true yeah yep correct"), _words("no false nope incorrect")
+
+# What may be added to a name, or left out of it
+
+CLASSIFIERS = _words("mount mountain mountains river ocean desert planet sir dame dr")
+DESCRIPTIONS = _words(
+    "city town state country continent island kingdom language colour color element metal gas "
+    "animal letter number year human pure natural common president king queen emperor pope"
+)
+"""Words that say what kind of thing an answer is. A reply may add them."""
+DISTINCTIONS = _words(
+    "new old north south east west northern southern eastern western central upper lower great "
+    "greater little equatorial papua saint san real"
+)
+"""Words that make another name of the one that follows."""
+PERSONS = _words(
+    "who whom whose author writer poet painter artist composer scientist physicist inventor "
+    "president philosopher explorer actor actress singer director person man woman leader"
+)
+"""Words of a question that ask for a person."""
+SPELLINGS = {"st": "saint", "mt": "mount", "&": "and", "%": "percent", "bce": "bc", "ce": "ad"}
+
+# Numbers and dates
+
+NUMBERS = _numbered(
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
+    "sixteen seventeen eighteen nineteen",
+    0,
+) | _numbered("twenty thirty forty fifty sixty seventy eighty ninety", 20, 10)
+SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+ORDINALS = _numbered(
+    "first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth thirteenth "
+    "fourteenth fifteenth sixteenth seventeenth eighteenth nineteenth twentieth",
+    1,
+)
+NUMERALS = _numbered(
+    "i ii iii iv v vi vii viii ix x xi xii xiii xiv xv xvi xvii xviii xix xx xxi xxii xxiii", 1
+)
+MONTHS = _numbered(
+    "january february march april may june july august september october november december", 1
+)
+MONTHS |= {name[:3]: number for name, number in MONTHS.items()} | {"sept": 9}
+
+# Places, which tell "Rome, Italy" from the list "Rome, Milan"
+
+CONTINENTS = _words("africa antarctica asia europe north_america oceania south_america")
+COUNTRIES = _words(
+    """
+    afghanistan albania algeria america andorra angola argentina armenia australia austria
+    azerbaijan bahamas bahrain bangladesh barbados belarus belgium belize benin bhutan bolivia
+    botswana brazil britain brunei bulgaria burkina_faso burundi cambodia cameroon canada chad chile
+    china colombia congo costa_rica croatia cuba cyprus czech_republic czechia denmark djibouti
+    dominican_republic ecuador egypt el_salvador england equatorial_guinea eritrea estonia eswatini
+    ethiopia fiji finland france gabon gambia georgia germany ghana great_britain greece guatemala
+    guinea guyana haiti honduras hungary iceland india indonesia iran iraq ireland israel italy
+    ivory_coast jamaica japan jordan kazakhstan kenya korea kosovo kuwait kyrgyzstan laos latvia
+    lebanon lesotho liberia libya liechtenstein lithuania luxembourg madagascar malawi malaysia
+    maldives mali malta mauritania mauritius mexico moldova monaco mongolia montenegro morocco
+    mozambique myanmar namibia nepal netherlands new_zealand nicaragua niger nigeria north_korea
+    north_macedonia northern_ireland norway oman pakistan palestine panama papua_new_guinea paraguay
+    peru philippines poland portugal qatar romania russia rwanda samoa saudi_arabia scotland senegal
+    serbia sierra_leone singapore slovakia slovenia somalia south_africa south_korea south_sudan
+    spain sri_lanka sudan suriname sweden switzerland syria taiwan tajikistan tanzania thailand togo
+    tonga tunisia turkey turkiye turkmenistan uae uganda uk ukraine united_arab_emirates
+    united_kingdom united_states united_states_of_america uruguay us usa uzbekistan venezuela
+    vietnam wales yemen zambia zimbabwe
+    """
+)
+STATES = _words(
+    """
+    alabama alaska arizona arkansas california colorado connecticut dc delaware florida georgia
+    hawaii idaho illinois indiana iowa kansas kentucky louisiana maine maryland massachusetts
+    michigan minnesota mississippi missouri montana nebraska nevada new_hampshire new_jersey
+    new_mexico new_york north_carolina north_dakota ohio oklahoma oregon pennsylvania rhode_island
+    south_carolina south_dakota tennessee texas utah vermont virginia washington west_virginia
+    wisconsin wyoming alberta british_columbia manitoba nova_scotia ontario quebec new_south_wales
+    queensland australian_capital_territory
+    """
+)
+REGIONS = (STATES, COUNTRIES, CONTINENTS)
+"""From the smallest kind to the largest."""
