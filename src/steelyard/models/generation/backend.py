@@ -13,6 +13,7 @@ from steelyard.core.errors import SteelyardError, quote, require_at_least
 from steelyard.core.files import StrPath
 from steelyard.core.hashing import digest
 from steelyard.models.generation import thinking
+from steelyard.models.options import reasoning_texts
 
 if TYPE_CHECKING:
     from steelyard.models.decoder import Model
@@ -21,8 +22,12 @@ if TYPE_CHECKING:
 _IGNORED = {
     "temperature": ": it sampled at its own, also where a greedy reply was asked for",
     "max_tokens": ": it cut them off at a lower limit of its own",
+    "thinking": ": it thought although thinking was off",
+    "top_k": ": it may have sampled under a top-k of its own",
+    "repeat_penalty": ": it may have penalised repetition",
     "system": ": the system message was put in front of the user's",
 }
+_EMPTY_THOUGHT = 8  # tokens that the marks alone may take
 
 
 @dataclass(frozen=True)
@@ -161,6 +166,11 @@ class Response:
         is_marked = self.answer_start is not None or thinking.last_mark(self.text) is not None
         return is_marked or (self.is_cut_off and not self.text)
 
+    @property
+    def has_thought(self) -> bool:
+        """Whether its thinking, shown or only counted, was more than a pair of marks."""
+        return bool(self.thinking) or (self.thinking_tokens or 0) > _EMPTY_THOUGHT
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -204,6 +214,7 @@ class Description:
             "dtype": self.dtype,
             "device": self.device,
             "chat_template": self.chat_template is not False,
+            **reasoning_texts(self.settings),
         }
 
 
@@ -281,7 +292,16 @@ def describe(backend: Backend | Description, outcomes: Iterable[Outcome]) -> Des
     settings, notes = dict(stated.settings), list(stated.notes)
     if stated.chat_template is False:
         notes.append(f"{stated.model} got the bare prompt, with no chat template.")
-    if ignored := Counter(name for response in responses for name in response.ignored):
+    ignored = Counter(name for response in responses for name in response.ignored)
+    is_told = responses and settings.keys() & {"thinking", "reasoning_effort"}
+    if is_thinking_off(settings):
+        n_thought = sum(response.has_thought for response in responses)
+        if 2 * n_thought > len(responses):
+            raise still_thinks(stated.model)
+        ignored += Counter(thinking=n_thought)
+    elif is_told and not any(response.has_thought for response in responses):
+        notes.append(f"{stated.model} was told to think, and no reply shows any thinking.")
+    if ignored:
         settings["ignored"] = dict(sorted(ignored.items()))
     for name, count in sorted(ignored.items()):
         meaning = _IGNORED.get(name, "")
@@ -296,6 +316,19 @@ def describe(backend: Backend | Description, outcomes: Iterable[Outcome]) -> Des
             "not one model's. Ask afresh, into another folder."
         )
     return replace(stated, settings=settings, notes=tuple(notes))
+
+
+def is_thinking_off(settings: Mapping[str, Any]) -> bool:
+    """Tell whether a back end's settings ask for replies without thinking."""
+    return settings.get("thinking") == "off" or settings.get("reasoning_effort") == "none"
+
+
+def still_thinks(model: str) -> SteelyardError:
+    """Word the error for a model whose thinking could not be turned off."""
+    return SteelyardError(
+        f"{model} thinks although it was told not to. Leave that option out, or give the server's "
+        "own switch in --extra-body or --chat-template-kwargs."
+    )
 
 
 def model_served(served_by: str) -> str:

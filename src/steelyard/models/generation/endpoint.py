@@ -12,7 +12,9 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence, Set
 from concurrent.futures import CancelledError
-from dataclasses import replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import httpx
@@ -21,10 +23,19 @@ from socksio import SOCKSError
 from steelyard.core.errors import SteelyardError, first_line, network_cause, require_at_least
 from steelyard.core.progress import note
 from steelyard.models.generation import wire
-from steelyard.models.generation.backend import Description, Failure, Outcome, Request, Response
+from steelyard.models.generation.backend import (
+    Description,
+    Failure,
+    Outcome,
+    Request,
+    Response,
+    is_thinking_off,
+    still_thinks,
+)
+from steelyard.models.generation.dialects import ROUTE, Dialect, Fields, spellings
+from steelyard.models.options import ReasoningOptions
 
 KEY_VARIABLE = "OPENAI_API_KEY"
-ROUTE = "/chat/completions"
 MAX_CONCURRENCY = 1024
 FIRST_WAIT_SECONDS = 0.5
 NO_PROXY_HOSTS = ("localhost", "127.0.0.1", "::1")
@@ -34,6 +45,7 @@ _CONNECT_SECONDS = 10.0
 _GRACE_SECONDS = 2.0
 _RATE_LIMIT_PATIENCE = 4  # so many answers of 429 count as one retry
 _FAILURES_IN_A_ROW = 16
+_THOUGHTS_AT_FIRST = 4  # replies that show that thinking cannot be turned off
 _LEAST_SECRET = 8  # shorter keys are placeholders, and may be ordinary words
 
 
@@ -48,6 +60,8 @@ class Endpoint:
         requests_per_minute: the most requests to send in a minute, retries included.
         timeout: seconds to wait for one reply, from when it is sent.
         retries: how often a request is sent again after a transient error.
+        reasoning_effort, thinking, chat_template_kwargs, extra_body: sent with every request. If
+            the server refuses one, or is seen to pass over it, the run stops.
     """
 
     def __init__(
@@ -60,7 +74,22 @@ class Endpoint:
         requests_per_minute: float | None = None,
         timeout: float = 600.0,
         retries: int = 5,
+        reasoning_effort: str | None = None,
+        thinking: str | bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | str | None = None,
+        extra_body: Mapping[str, Any] | str | None = None,
     ) -> None:
+        self.reasoning = ReasoningOptions(
+            reasoning_effort=reasoning_effort,
+            thinking=thinking,
+            chat_template_kwargs=chat_template_kwargs,
+            extra_body=extra_body,
+        )
+        stated, key = str(self.reasoning.stated()), os.environ.get(key_variable or KEY_VARIABLE, "")
+        if _redact(stated, key.strip()) != stated:
+            raise SteelyardError(
+                "The options are saved with the results, so none may hold the key."
+            )
         if not 1 <= concurrency <= MAX_CONCURRENCY:
             raise SteelyardError(
                 f"The concurrency must be 1 to {MAX_CONCURRENCY}, not {concurrency}."
@@ -72,19 +101,17 @@ class Endpoint:
         self.address, self.model, self.key_variable = _base_address(address), model, key_variable
         self.concurrency, self.requests_per_minute = concurrency, requests_per_minute
         self.timeout, self.retries = timeout, retries
-        self.refused: frozenset[str] = frozenset()
-        """The settings that the server has been found not to take."""
-        self.taken: frozenset[str] = frozenset()
-        """The settings that it has taken, which are never blamed when it rejects a request."""
+        self._known = _Known(Dialect(self.address), is_spelling_settled=not self.reasoning.stated())
 
     def identity(self) -> Mapping[str, Any]:
-        return {"endpoint": str(self.address), "model": self.model}
+        return {"endpoint": str(self.address), "model": self.model, **self.reasoning.stated()}
 
     def describe(self) -> Description:
-        return Description(self.model, settings={"endpoint": str(self.address)}, reloadable=True)
+        settings = {"endpoint": str(self.address), **self.reasoning.stated()}
+        return Description(self.model, settings=settings, reloadable=True)
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
-        session, waiting = _Session(self), deque(enumerate(requests))
+        session, waiting = _Session(self, self._known), deque(enumerate(requests))
         arrived: queue.SimpleQueue[tuple[int, Outcome] | Exception] = queue.SimpleQueue()
 
         def work() -> None:
@@ -128,6 +155,30 @@ class Endpoint:
             session.client.close()
 
 
+@dataclass
+class _Known:
+    """What has been learned of a server. It outlives one `generate`, since a run may make many."""
+
+    dialect: Dialect
+    is_spelling_settled: bool
+    spelled: Fields = field(default_factory=dict)
+    """The fields that give the reasoning options to this server."""
+    refused: frozenset[str] = frozenset()
+    """The settings that it has been found not to take."""
+    taken: frozenset[str] = frozenset()
+    """The settings that it has taken, which are never blamed when it rejects a request."""
+    longest_answered: Counter[int] = field(default_factory=Counter)  # characters, by token limit
+    next_turn: float = -math.inf
+    n_failed: int = 0
+    n_replies: int = 0
+    n_thought: int = 0
+    has_answered: bool = False
+    has_served: bool = False
+    has_noted_wait: bool = False
+    has_tried_in_vain: bool = False
+    is_crowded: bool = False
+
+
 class _Refusal(NamedTuple):
     error: wire.ServerError | None
     """None if the server never answered."""
@@ -140,12 +191,11 @@ def _may_blame_settings(answer: Response | _Refusal) -> bool:
 
 
 class _Session:
-    """The HTTP client, pace and failure counts that the threads of one `generate` share."""
+    """The HTTP client and the locks that the threads of one `generate` share."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint, self._key = endpoint, _read_key(endpoint.key_variable)
+    def __init__(self, endpoint: Endpoint, known: _Known) -> None:
+        self._endpoint, self._known, self._key = endpoint, known, _read_key(endpoint.key_variable)
         address = endpoint.address
-        self._url = address.copy_with(path=address.path.rstrip("/") + ROUTE)
         try:
             self.client = httpx.Client(
                 headers={"Content-Type": "application/json"}
@@ -158,42 +208,87 @@ class _Session:
         except (ValueError, httpx.InvalidURL) as error:
             raise SteelyardError(f"Cannot reach {address} ({network_cause(error)}).") from None
         self.ended, self._lock = threading.Event(), threading.Lock()
-        self._next_turn = -math.inf
-        self._has_answered = self._has_served = self._has_noted_wait = False
-        self._n_failed = 0
-        self._trying = threading.Lock()  # held by the one thread that is trying settings
-        self._has_tried_in_vain = False
-        self._longest_answered: Counter[int] = Counter()  # prompt characters, by token limit
+        # Each is held by one thread: that tries settings, tries spellings, or has a crowded server.
+        self._trying, self._spelling, self._alone = (threading.Lock() for _ in range(3))
 
     def ask(self, request: Request) -> Outcome:
         """Get one request's outcome. It raises on an error that every other request would meet."""
-        answer = self._with_settings_taken(request)
-        error = answer.error if isinstance(answer, _Refusal) else None
-        if error and self._may_blame_limit(request, error):
-            answer = self._with_limit_taken(request, error) or answer
-        return answer.failure if isinstance(answer, _Refusal) else answer
+        with self._spelling:
+            answer = None if self._known.is_spelling_settled else self._try_spellings(request)
+        answer = answer or self._answer(request)
+        if isinstance(answer, _Refusal):
+            return answer.failure
+        if is_thinking_off(self._endpoint.reasoning.stated()):
+            with self._lock:
+                self._known.n_replies += 1
+                self._known.n_thought += answer.has_thought
+                if self._known.n_thought == self._known.n_replies >= _THOUGHTS_AT_FIRST:
+                    raise still_thinks(self._endpoint.model)
+        return self._unless_cut(request, answer)
 
     def watch(self, request: Request, outcome: Outcome) -> None:
         """After many failures in a row, send a harmless prompt, and stop the run if that fails."""
         with self._lock:
             is_fine = isinstance(outcome, Response) or outcome.kind == "too_long"
-            self._n_failed = 0 if is_fine else self._n_failed + 1
-            if self._n_failed != _FAILURES_IN_A_ROW:
+            self._known.n_failed = 0 if is_fine else self._known.n_failed + 1
+            if self._known.n_failed != _FAILURES_IN_A_ROW:
                 return
         if isinstance(probe := self.ask(replace(request, prompt="Say OK.", turns=())), Failure):
             raise SteelyardError(
                 f"{self._endpoint.address} has failed {_FAILURES_IN_A_ROW} requests in a row. "
                 f"{probe.message} The responses so far are stored: run again to carry on."
             )
-        self._n_failed = 0
+        self._known.n_failed = 0
+
+    def _answer(self, request: Request) -> Response | _Refusal:
+        answer = self._with_settings_taken(request)
+        error = answer.error if isinstance(answer, _Refusal) else None
+        if error and self._may_blame_limit(request, error):
+            return self._with_limit_taken(request, error) or answer
+        return answer
+
+    def _try_spellings(self, request: Request) -> Response | _Refusal:
+        """Find how the server takes the reasoning options. Unlike sampling, none is left out."""
+        endpoint, refusals = self._endpoint, []
+        for spelled in spellings(endpoint.reasoning):
+            self._known.spelled, self._known.has_tried_in_vain = spelled, False
+            answer = self._answer(request)
+            if isinstance(answer, Response):
+                fields = wire.body(request, endpoint.model, self._known.refused)[0]
+                render = partial(self._known.dialect.render, self.client, fields)
+                endpoint.reasoning.check_effect(render, endpoint.model)
+                self._known.is_spelling_settled = True
+            if isinstance(answer, Response) or not _may_blame_settings(answer):
+                return answer
+            refusals.append(answer)
+        self._known.spelled = {}
+        if isinstance(self._answer(replace(request, max_tokens=1)), Response):
+            flags = " with ".join(map(endpoint.reasoning.flag_of, endpoint.reasoning.stated()))
+            causes = " ".join(dict.fromkeys(refusal.failure.message for refusal in refusals))
+            raise SteelyardError(f"{endpoint.model} does not take {flags}. {causes}")
+        return refusals[0]
+
+    def _unless_cut(self, request: Request, response: Response) -> Outcome:
+        """Withhold the reply to a prompt that the server cut short without saying so."""
+        dialect = self._known.dialect
+        if not (response.prompt_tokens and (longer := dialect.longer(request, response))):
+            return response
+        trial = self._answer(longer)
+        if isinstance(trial, _Refusal):
+            return trial.failure if trial.failure.kind == "unavailable" else response
+        if trial.prompt_tokens and dialect.was_cut(response, trial.prompt_tokens):
+            return Failure(
+                "too_long", "The server cut the prompt to fit its context. Enlarge that."
+            )
+        return response
 
     def _may_blame_limit(self, request: Request, error: wire.ServerError) -> bool:
         """Suspect the token limit, unless a prompt as long has been answered under it."""
         if error.names_limit:
             return True
         # If the server has taken nothing, then a low limit has been tried with the settings.
-        is_open = error.may_blame_settings and bool(self._endpoint.taken)
-        is_longer = request.n_characters > self._longest_answered[request.max_tokens]
+        is_open = error.may_blame_settings and bool(self._known.taken)
+        is_longer = request.n_characters > self._known.longest_answered[request.max_tokens]
         return is_open and is_longer and not error.is_transient
 
     def _with_limit_taken(
@@ -225,26 +320,27 @@ class _Session:
 
     def _with_settings_taken(self, request: Request) -> Response | _Refusal:
         """Get the reply with all the settings that the server takes."""
-        endpoint = self._endpoint
-        answer = self._send(request, refused := endpoint.refused)
+        answer = self._send(request, refused := self._known.refused)
         error = answer.error if isinstance(answer, _Refusal) else None
         if error is None or not error.may_blame_settings:
             return answer
         with self._trying:
-            if endpoint.refused == refused:
-                suspects = [s for s in wire.settings(request) if s not in refused | endpoint.taken]
-                if not suspects or (error.is_transient and self._has_tried_in_vain):
+            if self._known.refused == refused:
+                suspects = [
+                    s for s in wire.settings(request) if s not in refused | self._known.taken
+                ]
+                if not suspects or (error.is_transient and self._known.has_tried_in_vain):
                     return answer
                 answer = self._try_settings(request, suspects) or answer
                 # With its retries, a try against a server that is simply failing takes long.
-                self._has_tried_in_vain |= error.is_transient and isinstance(answer, _Refusal)
+                self._known.has_tried_in_vain |= error.is_transient and isinstance(answer, _Refusal)
                 return answer
         return self._with_settings_taken(request)
 
     def _try_settings(self, request: Request, suspects: list[str]) -> Response | _Refusal | None:
         """Leave out every suspect, then put them back one by one. None if nothing was tried."""
         endpoint, optional = self._endpoint, [s for s in suspects if s != wire.LIMIT_NAME]
-        refused = endpoint.refused | set(optional)
+        refused = self._known.refused | set(optional)
         best = self._send(request, refused) if optional else None
         if wire.LIMIT_NAME in suspects and (best is None or _may_blame_settings(best)):
             # A server that only finds the limit too high might ignore it under its other name.
@@ -259,28 +355,38 @@ class _Session:
                 best, refused = answer, refused - {setting}
             elif not _may_blame_settings(answer):
                 return answer
-        before = wire.body(request, endpoint.model, endpoint.refused)[1]
+        before = wire.body(request, endpoint.model, self._known.refused)[1]
         for name in wire.body(request, endpoint.model, refused)[1]:
             if name not in before:
                 note(f"{endpoint.model} refuses the {name} setting; going on without it.")
-        endpoint.refused = refused
+        self._known.refused = refused
         return best
 
     def _send(self, request: Request, refused: Set[str]) -> Response | _Refusal:
         """Send a request without the `refused` settings, and retry after a transient error."""
-        endpoint, tries = self._endpoint, 0.0
+        endpoint, dialect, tries = self._endpoint, self._known.dialect, 0.0
         fields, ignored = wire.body(request, endpoint.model, refused)
+        ignored += tuple(name for name in dialect.unheard if name in fields)
+        body = dialect.body(fields, self._known.spelled)
         for attempt in itertools.count():
             self._take_turn()
-            answer = self._post(fields)
+            with self._alone if self._known.is_crowded else nullcontext():
+                answer = self._post(dialect, body)
             asked, error = None, None
             if isinstance(answer, str):
                 cause = answer
             elif response := wire.completion(answer, request.max_tokens, ignored):
-                self._has_served = True
+                self._known.has_served = True
+                # A server that has refused a field is a gateway, and would refuse a dialect's too.
+                is_strict = bool(refused - {"system"})
+                if found := dialect.recognised(self.client, answer, is_strict=is_strict):
+                    self._known.dialect = found
+                    return self._send(request, refused)
                 with self._lock:
-                    endpoint.taken |= set(wire.settings(request)) - refused
-                    self._longest_answered |= Counter({request.max_tokens: request.n_characters})
+                    self._known.taken |= set(wire.settings(request)) - refused
+                    self._known.longest_answered |= Counter(
+                        {request.max_tokens: request.n_characters}
+                    )
                 return replace(
                     response,
                     text=_redact(response.text, self._key),
@@ -293,12 +399,14 @@ class _Session:
                 if error.is_too_long:
                     message = f"The prompt is too long for the server ({cause})."
                     return _Refusal(error, Failure("too_long", message))
-                if not error.names_sampling(fields):
+                if not error.names_sampling(fields | self._known.spelled):
                     self._raise_if_hopeless(error, cause, wire.is_page(answer))
                 if not error.is_transient:
                     message = f"The server rejected the request ({cause})."
                     return _Refusal(error, Failure("rejected", message))
                 asked = wire.wait_asked(answer.headers)
+                if error.is_crowded:
+                    self._go_one_by_one()
             is_limited = error is not None and error.status == 429
             tries += 1 / _RATE_LIMIT_PATIENCE if is_limited else 1
             if tries > endpoint.retries:
@@ -307,13 +415,21 @@ class _Session:
         message = f"No reply came in {attempt + 1} attempts ({cause})."
         return _Refusal(error, Failure("unavailable", message))
 
-    def _post(self, fields: Mapping[str, Any]) -> httpx.Response | str:
+    def _go_one_by_one(self) -> None:
+        with self._lock:
+            if not self._known.is_crowded:
+                note(
+                    "The server's context cannot hold these requests together. Sending one by one."
+                )
+                self._known.is_crowded = True
+
+    def _post(self, dialect: Dialect, body: Fields) -> httpx.Response | str:
         """Return the HTTP answer, or the reason why there is none."""
         try:
-            answer = self.client.post(self._url, content=json.dumps(fields))
+            answer = self.client.post(dialect.url, content=json.dumps(body))
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, SOCKSError) as error:
             cause = self._shown(network_cause(error))
-            if self._has_answered:
+            if self._known.has_answered:
                 return cause
             raise SteelyardError(
                 f"Cannot reach {self._endpoint.address} ({cause}). Check the address, and that "
@@ -323,15 +439,15 @@ class _Session:
             return f"nothing within the timeout of {self._endpoint.timeout:g} s"
         except httpx.RequestError as error:
             return self._shown(first_line(error))
-        self._has_answered = True
-        return answer
+        self._known.has_answered = True
+        return dialect.translated(answer)
 
     def _raise_if_hopeless(self, error: wire.ServerError, cause: str, is_page: bool) -> None:
         endpoint, status = self._endpoint, error.status
         variable = endpoint.key_variable or KEY_VARIABLE
         if error.is_out_of_credit:
             advice = "The account has no credit left. Add some, and run again to carry on."
-        elif status == 401 or (status == 403 and not self._has_served):
+        elif status == 401 or (status == 403 and not self._known.has_served):
             advice = f"Check the key in {variable}." if self._key else f"Set {variable} to a key."
         elif error.denies_access:
             advice = f"Check the model's name, {endpoint.model!r}, and the key in {variable}."
@@ -339,11 +455,11 @@ class _Session:
             advice = (
                 f"Check the model's name, {endpoint.model!r}, and the address; most end in /v1."
             )
-        elif status == 200 and is_page and not self._has_served:
+        elif status == 200 and is_page and not self._known.has_served:
             advice = "Check the address; most end in /v1."
         else:
             return
-        raise SteelyardError(f"{self._url} answered {cause}. {advice}")
+        raise SteelyardError(f"{self._known.dialect.url} answered {cause}. {advice}")
 
     def _take_turn(self) -> None:
         """Wait until the pace and any rate limit allow another request."""
@@ -351,8 +467,8 @@ class _Session:
         while not self.ended.is_set():
             with self._lock:
                 now = time.monotonic()
-                if (left := self._next_turn - now) <= 0:
-                    self._next_turn = now + (60 / pace if pace else 0)
+                if (left := self._known.next_turn - now) <= 0:
+                    self._known.next_turn = now + (60 / pace if pace else 0)
                     return
             self.ended.wait(left)
         raise CancelledError
@@ -363,10 +479,10 @@ class _Session:
         seconds = doubled * random.uniform(0.75, 1) if asked is None else asked
         with self._lock:
             if everyone:
-                self._next_turn = max(self._next_turn, time.monotonic() + seconds)
-            if not (self._has_noted_wait or self.ended.is_set()):
+                self._known.next_turn = max(self._known.next_turn, time.monotonic() + seconds)
+            if not (self._known.has_noted_wait or self.ended.is_set()):
                 note(f"No reply from {self._endpoint.address} ({cause}). Waiting to try again.")
-            self._has_noted_wait = True
+            self._known.has_noted_wait = True
         self.ended.wait(seconds)
 
     def _shown(self, message: str) -> str:

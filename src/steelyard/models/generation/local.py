@@ -38,6 +38,7 @@ from steelyard.models.generation.scheduler import BatchingEngine
 from steelyard.models.identity import weights_id
 from steelyard.models.loading import ModelSpec, refreshed, spec_if_named
 from steelyard.models.memory import free_memory
+from steelyard.models.options import ReasoningOptions
 
 REVISION = 1
 """Raise this when replies would change, so that stored ones are not mixed with new ones."""
@@ -61,6 +62,8 @@ class LocalModel:
         revision, device, dtype: as for `load_model`, for a model that is named.
         chat_template: False gives the bare prompt even to a model that has a template.
         cache_mb: the memory for keys and values. By default, what is free allows.
+        reasoning_effort, thinking, chat_template_kwargs: what the chat template is told. Each is
+            refused if the template does not use it.
     """
 
     def __init__(
@@ -73,7 +76,15 @@ class LocalModel:
         tokenizer: Any = None,
         chat_template: bool = True,
         cache_mb: int | None = None,
+        reasoning_effort: str | None = None,
+        thinking: str | bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | str | None = None,
     ) -> None:
+        reasoning = ReasoningOptions(
+            reasoning_effort=reasoning_effort,
+            thinking=thinking,
+            chat_template_kwargs=chat_template_kwargs,
+        )
         require_at_least("cache budget in MB", cache_mb, 1)
         source = spec_if_named(model, revision, device, dtype, tokenizer) or merged(model)
         self._source = source = refreshed(source) if isinstance(source, Model) else source
@@ -94,13 +105,16 @@ class LocalModel:
         if tokenizer is None:
             raise SteelyardError(f"{self.name} has no tokenizer, so it cannot generate text.")
         self.tokenizer, self._dtype, self._cache_mb = tokenizer, str(dtype), cache_mb
-        self._prompter = Prompter(tokenizer, self.name, chat_template=chat_template)
+        self._prompter = Prompter(
+            tokenizer, self.name, chat_template=chat_template, reasoning=reasoning
+        )
         self._description = Description(
             model=self.name,
             commit=commit,
             dtype=self._dtype.removeprefix("torch."),
             device=str(device),
             chat_template=bool(self._prompter.template),
+            settings=reasoning.stated(),
             reloadable=reloadable,
         )
 
@@ -121,6 +135,7 @@ class LocalModel:
             "revision": REVISION + (self._config.model_type == "rwkv"),
             # Such a model's stored replies must record where their thinking ends.
             **({"thinks": True} if self._prompter.is_made_to_think else {}),
+            **self._description.settings,
         }
 
     def describe(self) -> Description:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from steelyard.core.errors import SteelyardError, first_line
 from steelyard.models.generation import thinking
 from steelyard.models.generation.backend import Request
+from steelyard.models.options import ReasoningOptions
 
 # Some templates give the model today's date. A fixed date lets a run be repeated tomorrow.
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -33,9 +35,19 @@ class Prompt(NamedTuple):
 class Prompter:
     """Applies a model's tokenizer and chat template, and recognises its marks of thinking."""
 
-    def __init__(self, tokenizer: Any, name: str, *, chat_template: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        name: str,
+        *,
+        chat_template: bool,
+        reasoning: ReasoningOptions | None = None,
+    ) -> None:
         self.tokenizer, self._name = tokenizer, name
         self.template = _template_of(tokenizer) if chat_template else None
+        self._variables = reasoning.variables if reasoning else {}
+        if reasoning and self._variables:
+            self._check(reasoning)
         # The samples of one prompt are asked for one after another.
         self._prompt = lru_cache(maxsize=4096)(self._build)
         self._may_end_mark = cache(self._has_mark_end)
@@ -101,6 +113,27 @@ class Prompter:
         bos = self.tokenizer.bos_token_id
         return [bos] if self.tokenizer.encode("a")[:1] == [bos] else []
 
+    def _check(self, reasoning: ReasoningOptions) -> None:
+        """Refuse options that the template cannot take, or would pass over."""
+        if not self.template:
+            flag = reasoning.flag_of(next(iter(reasoning.stated())))
+            raise SteelyardError(
+                f"{flag} needs a chat template, and {self._name} runs without one."
+            )
+
+        def render(variables: dict[str, Any]) -> list[str]:
+            texts = []
+            for request in (
+                Request("Hello."),
+                Request("Go on.", "Be kind.", turns=(("Hi", "Hi"),)),
+            ):
+                with suppress(SteelyardError):
+                    texts.append(self._render(request, variables))
+            return texts
+
+        self._render(Request("Hello."))
+        reasoning.check_effect(render, self._name)
+
     def _has_mark_end(self, token: int) -> bool:
         return not set(self.tokenizer.decode([token])).isdisjoint(thinking.MARK_ENDS)
 
@@ -134,13 +167,14 @@ class Prompter:
             return None
         return text if system.strip() in text else None
 
-    def _render(self, request: Request) -> str:
+    def _render(self, request: Request, variables: dict[str, Any] | None = None) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 request.messages,
                 tokenize=False,
                 add_generation_prompt=True,
                 chat_template=self.template,
+                **self._variables if variables is None else variables,
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise SteelyardError(

@@ -17,8 +17,8 @@ from steelyard.models.generation.backend import Request, Response
 
 MAX_WAIT_SECONDS = 120.0
 LIMIT_NAME = "max_tokens"
+OTHER_LIMIT_NAME = "max_completion_tokens"
 
-_OTHER_LIMIT_NAME = "max_completion_tokens"
 _NO_TOP_K = (-1, 0)  # every vLLM takes the first, and some servers only the second
 # vLLM and llama.cpp would fill these in from the checkpoint or from their own defaults.
 _NO_PENALTY = {"repetition_penalty": 1.0, "repeat_penalty": 1.0}
@@ -50,7 +50,7 @@ def body(request: Request, model: str, refused: Set[str]) -> tuple[dict[str, Any
     if request.system and "system" in refused:
         messages = request.without_system().messages
         ignored.append("system")
-    limit = _OTHER_LIMIT_NAME if LIMIT_NAME in refused else LIMIT_NAME
+    limit = OTHER_LIMIT_NAME if LIMIT_NAME in refused else LIMIT_NAME
     fields = {"model": model, "messages": messages, limit: int(request.max_tokens)}
     for name, value in _sampling(request):
         if _setting(name, value) not in refused:
@@ -225,8 +225,14 @@ class ServerError:
         return self.status != 429 and bool(_RAN_OUT.search(self._words))
 
     @property
+    def is_crowded(self) -> bool:
+        """Whether llama-server dropped requests that fit its context alone, but not together."""
+        return self.status == 500 and "context size has been exceeded" in self._words
+
+    @property
     def is_too_long(self) -> bool:
-        return self.status == 413 or (self.status != 429 and bool(_TOO_LONG.search(self._words)))
+        is_busy = self.status == 429 or self.is_crowded
+        return self.status == 413 or (not is_busy and bool(_TOO_LONG.search(self._words)))
 
     @property
     def is_out_of_credit(self) -> bool:
@@ -240,7 +246,7 @@ class ServerError:
     @property
     def may_blame_settings(self) -> bool:
         """Whether a setting may be the cause. A gateway passes refusals on under any status."""
-        is_busy = self.status in (408, 409, 429) or self.status > 502
+        is_busy = self.status in (408, 409, 429) or self.status > 502 or self.is_crowded
         return not (is_busy or self.is_too_long or "content_filter" in self.code)
 
     @property
@@ -250,7 +256,7 @@ class ServerError:
 
     def names_sampling(self, fields: Mapping[str, Any]) -> bool:
         """Tell whether it mentions a field that was sent. `seed` also occurs in models' names."""
-        others = ("model", "messages", "seed", LIMIT_NAME, _OTHER_LIMIT_NAME)
+        others = ("model", "messages", "seed", LIMIT_NAME, OTHER_LIMIT_NAME)
         return any(name in self._words for name in fields if name not in others)
 
     @property
@@ -282,6 +288,11 @@ def wait_asked(headers: httpx.Headers) -> float | None:
             if not math.isnan(seconds := read()):
                 return min(max(seconds, 0), MAX_WAIT_SECONDS)
     return None
+
+
+def object_in(answer: httpx.Response) -> dict[str, Any]:
+    """Return the JSON object of an answer, or an empty one."""
+    return body if isinstance(body := _json(answer), dict) else {}
 
 
 def _json(answer: httpx.Response) -> Any:
