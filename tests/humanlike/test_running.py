@@ -258,11 +258,15 @@ def test_the_official_layout_runs_with_its_own_wording(run, chat, official, cli,
         if key != "E7":  # the files do not say which answer is the literal one
             assert record["effect"]["human"]["difference"]["value"] == 0.5, key
     assert result["details"]["experiments"]["E5"]["cells"][0]["model"] == [4, 0, 0]
-    written = [file.read_text() for file in (tmp_path / "run").rglob("*.*")]
+    humanlike.export("run", "run/export.csv")
+    written = [file.read_text("latin-1") for file in (tmp_path / "run").rglob("*.*")]
     assert not any("secret0" in text for text in [*written, json.dumps(result)])
     for options in ((), ("--recode",), ("--data", official, "--recode")):
         again = result_of(cli("humanlike", "score", tmp_path / "run", *options, "--json"))
         assert again["scores"] == result["scores"]
+    assert len(read_csv(tmp_path / "run" / "export.csv")) == len(chat.bodies)
+    again = result_of(cli("humanlike", "score", "run/export.csv", "--recode", "--json"))
+    assert again["scores"] == result["scores"]
 
 
 def test_upstreams_raw_replies_are_coded_with_its_keys(run, chat, official, cli, tmp_path):

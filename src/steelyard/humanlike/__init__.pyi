@@ -4,6 +4,7 @@ from .coding import code_reply as code_reply
 from .coding import code_trial as code_trial
 from .comparing import compare as compare
 from .experiments import EXPERIMENTS as EXPERIMENTS
+from .options import HumanlikeCompareOptions as HumanlikeCompareOptions
 from .options import HumanlikeOptions as HumanlikeOptions
 from .options import HumanlikeScoreOptions as HumanlikeScoreOptions
 from .results import HumanlikeComparison as HumanlikeComparison
@@ -12,4 +13,6 @@ from .results import read_upstream as read_upstream
 from .results import write_upstream as write_upstream
 from .running import run as run
 from .running import score as score
+from .transcribing import export as export
+from .transcribing import transcripts as transcripts
 from .views import view as view

@@ -43,6 +43,7 @@ from steelyard.humanlike.results import (
     is_results_file,
     upstream_result,
 )
+from steelyard.humanlike.transcribing import as_replies, is_export
 from steelyard.humanlike.trials import experiment_order, text_of
 from steelyard.humanlike.views import view
 from steelyard.models.options import CPU_PARAMETERS
@@ -276,7 +277,8 @@ def _scored(entry: Entry, offer: Offer) -> Result:
         raise SteelyardError(f"{top} should hold one table of replies, and has {len(tables)}.")
     if is_results_file(file := tables[0]):
         raise SteelyardError(f"{file} holds scores and no replies.")
-    rows = read_replies(file).rows
+    table = read_replies(file)
+    rows = (as_replies(table, file)[0] if is_export(table) else table).rows
     usual = "official" if hosting.is_private(offer) else offer.data
     data = (text_of(rows[0], FORMAT_COLUMN) and text_of(rows[0], "Data")) or usual
     if data not in ("official", "open"):

@@ -6,19 +6,20 @@ like people's its answers are. So a model is called more humanlike only if it al
 """
 
 import os
-from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from itertools import compress
 
 import numpy as np
 
-from steelyard.core import intervals
-from steelyard.core.errors import SteelyardError, warn
+from steelyard.core import gate, intervals
+from steelyard.core.errors import IncomparableError, SteelyardError, count, warn
 from steelyard.core.files import StrPath, as_path, is_folder
 from steelyard.core.intervals import Estimate, Floats, item_keys
-from steelyard.core.options import SeedOptions, accepts
+from steelyard.core.options import accepts
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.core.runs import RESULT
+from steelyard.humanlike.options import ASKING, HumanlikeCompareOptions
 from steelyard.humanlike.results import (
     BENCHMARK,
     OVERALL,
@@ -30,29 +31,41 @@ from steelyard.humanlike.results import (
     HumanlikeComparison,
     HumanlikeComparisonDetails,
     HumanlikeScores,
+    MovedCell,
     RedactedHumanlikeScores,
     beside,
     is_results_file,
     keeps_other,
     model_effects,
     read_upstream,
+    shares_text,
 )
 from steelyard.humanlike.scoring import by_item
 from steelyard.humanlike.similarity import Scales, over_cuts, places, redrawn, shares, similarity
+from steelyard.humanlike.transcribing import is_run
+from steelyard.models.options import run_title
 
 _CellPairs = list[tuple[CellCounts, CellCounts]]
+_Records = Mapping[str, ExperimentRecord]
+
+_FALLS, _RISES = 10, 5  # how many cells that moved are listed
+_VISIBLE = 0.0005
 
 
-@accepts(SeedOptions)
+@accepts(HumanlikeCompareOptions)
+@gate.gated(BENCHMARK)
 def compare(
-    first: Result | StrPath, second: Result | StrPath, *, options: SeedOptions
+    first: Result | StrPath, second: Result | StrPath, *, options: HumanlikeCompareOptions
 ) -> HumanlikeComparison:
     """Subtract the first model's scores from the second's, with paired intervals.
 
     Each is a Result of `run` or `score`, its file, a run's folder, or upstream's results file.
     `details["ahead"]` says which is shown to be more humanlike, if either. That takes a lead both
     in the score and among the answers given, whose difference is in `details["when_answered"]`.
+    With `fail_if_worse`, `details["gate"]` has the gate's verdict, and `check()` raises unless it
+    passed.
     """
+    vary = gate.choose_conditions(options.vary, (*ASKING, "prompts"))
     a, b = _load(first), _load(second)
     settings = _shared_settings(a, b)
     details: HumanlikeComparisonDetails = {"kind": "comparison", "models": [], "warnings": []}
@@ -65,9 +78,19 @@ def compare(
     except KeyError as error:
         raise SteelyardError(f"One of the results is damaged: it lacks {error}.") from error
     if not scores:
-        raise SteelyardError("The two results have no scored cell in common.")
+        raise IncomparableError("The two results have no scored cell in common.")
+    unlike = _unlike(a, b, vary)
+    details["warnings"] += [
+        f"{one}, so a difference need not be the models'."
+        for name, one in unlike.items()
+        if name != "chat_template"
+    ]
     details["warnings"] = list(map(warn, details["warnings"]))
+    if options.fail_if_worse:
+        details["gate"] = _judge(a, b, gate.advised(unlike), options)
     paths = [os.fspath(given) for given in (first, second) if not isinstance(given, Result)]
+    if len(paths) == 2 and all(is_folder(as_path(path)) for path in paths):
+        details["folders"] = paths
     words = [BENCHMARK, "compare", *paths] if len(paths) == 2 else None
     facts = a.provenance.model_dump(include={"data", "protocol"})
     provenance = Provenance.of(words, options, settings=settings, **facts)
@@ -81,7 +104,9 @@ def _load(given: Result | StrPath) -> Result:
         result, name = given.typed(), "One of the results"
     else:
         path = as_path(given) / RESULT if is_folder(as_path(given)) else as_path(given)
-        if path.suffix.lower() in (".csv", ".tsv", ".xlsx"):
+        if is_run(path.parent) and path.name == RESULT and not path.exists():
+            raise IncomparableError(f"The run in {given} has not finished with any scores.")
+        if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl"):
             raise SteelyardError(f"{path} is a table. Score it with --out, and compare that file.")
         result, name = (read_upstream if is_results_file(path) else Result.load)(path), str(path)
     if result.benchmark != BENCHMARK or result.details.get("kind") not in ("scores", "published"):
@@ -95,7 +120,7 @@ def _model(result: Result, compared: Iterable[str]) -> ComparedHumanlikeModel:
     scores = {name: score.record() for name, score in result.scores.items()}
     shown = [name for name in compared if name in result.scores and not name.endswith("/effect")]
     return {
-        "model": result.provenance.model,
+        "model": result.provenance.model and run_title(result.provenance.model, _asking(result)),
         "scores": scores | model_effects(result.details.get("experiments", {})),
         "beside": {name: beside(result, name) for name in shown},
     }
@@ -109,15 +134,105 @@ def _shared_settings(a: Result, b: Result) -> dict[str, object]:
     )
     for name in first:
         if first[name] != second[name]:
-            raise SteelyardError(
+            raise IncomparableError(
                 f"One result was scored with --{name} {first[name]} and the other with "
                 f"{second[name]}. Score both alike."
             )
     sources = a.provenance.data, b.provenance.data
     # Tables may be copies under two names. Their human counts are compared cell by cell.
     if sources[0] != sources[1] and not (OVERALL in a.details and OVERALL in b.details):
-        raise SteelyardError(f"The results are on different data: {sources[0]} and {sources[1]}.")
+        raise IncomparableError(
+            f"The results are on different data: {sources[0]} and {sources[1]}."
+        )
     return {name: first[name] for name in ("other", "overall")}
+
+
+def _asking(result: Result) -> dict[str, object]:
+    """Give the settings under which a run's replies were asked for. A bare table states none."""
+    settings = result.provenance.settings
+    asked = settings.get("run", settings)
+    if not isinstance(asked, dict) or asked.get("temperature") is None:
+        return {}
+    found = {name: asked.get(name) for name in ASKING}
+    found["chat_template"] = found["chat_template"] is not False  # an endpoint has its own
+    ignored = settings.get("ignored") or ()
+    return found | {name: "the server's own" for name in found if name in ignored}
+
+
+def _unlike(a: Result, b: Result, vary: Collection[str]) -> dict[str, str]:
+    """Say how two runs were asked differently, apart from the ways that are meant to `vary`."""
+    unlike = gate.unlike_conditions(_asking(a), _asking(b), vary)
+    first, second = (one.details.get("prompts", {}) for one in (a, b))
+    reworded = [cell for cell in first if second.get(cell, first[cell]) != first[cell]]
+    if reworded and "prompts" not in vary:
+        cells = f"{count(len(reworded), 'cell')}, such as {reworded[0]}"
+        unlike["prompts"] = f"The runs differ in the prompts of {cells}"
+    return unlike
+
+
+def _judge(a: Result, b: Result, unlike: list[str], options: HumanlikeCompareOptions) -> gate.Gate:
+    """Test the overall similarity and each experiment's, as the Results were scored."""
+    if not (isinstance(a, HumanlikeScores) and isinstance(b, HumanlikeScores)):
+        return gate.judge([], options, unlike=["Upstream's results hold no cells to pair."])
+    if OVERALL not in a.scores or OVERALL not in b.scores:
+        reason = "Without people's replies there is no similarity, and an effect is never worse."
+        return gate.judge([], options, unlike=[f"{reason} Give the runs --human."])
+    of_a, of_b = a.details["experiments"], b.details["experiments"]
+    if mixed := _measured_differently(of_a, of_b):
+        unlike = [f"The runs differ in the --measure of {', '.join(mixed)}."]
+    first, second = ({c["id"] for one in of.values() for c in one["cells"]} for of in (of_a, of_b))
+    before, after = (estimates(one, first & second, with_cut_off=True) for one in (a, b))
+    other, is_alone = a.provenance.settings["other"], len(before) == 2
+    contests = [
+        gate.Contest(
+            name, [before[name][other]], [after[name][other]], "experiment" * (name != OVERALL)
+        )
+        for name in before
+        if name == OVERALL or not is_alone  # a lone experiment's score is the overall one
+    ]
+    gaps = []
+    if lacking := sorted(first - second):
+        cells = f"{count(len(lacking), 'cell')} of the first, such as {lacking[0]}"
+        gaps.append(f"The second run lacks {cells}.")
+    note = "A table of replies does not state its settings, so those were not compared."
+    is_stated = bool(_asking(a) and _asking(b))
+    return gate.judge(contests, options, unlike=unlike, gaps=gaps, note="" if is_stated else note)
+
+
+def _measured_differently(first: _Records, second: _Records) -> list[str]:
+    return [
+        name for name, one in first.items() if second.get(name, one)["measure"] != one["measure"]
+    ]
+
+
+def _moved(shared: Mapping[str, _CellPairs], first: _Records, second: _Records) -> list[MovedCell]:
+    """List the cells whose similarity fell most, and then those in which it rose most."""
+    changes = sorted(
+        (
+            (after - before, name, one, other, before, after)
+            for name, pairs in shared.items()
+            for one, other in pairs
+            if (before := one.get("similarity")) is not None
+            and (after := other.get("similarity")) is not None
+        ),
+        key=lambda change: change[0],
+    )
+    falls = [change for change in changes[:_FALLS] if change[0] < -_VISIBLE]
+    rises = [change for change in changes[::-1][:_RISES] if change[0] > _VISIBLE]
+    return [
+        MovedCell(
+            experiment=name,
+            id=one["id"],
+            item=one["item"],
+            condition=one["condition"],
+            first=before,
+            second=after,
+            people=shares_text(one["human"] or (), first[name]["codes"]),
+            first_codes=shares_text(one["model"], first[name]["codes"]),
+            second_codes=shares_text(other["model"], second[name]["codes"]),
+        )
+        for _, name, one, other, before, after in falls + rises
+    ]
 
 
 def _by_experiment(a: Result, b: Result, notes: list[str]) -> dict[str, Score]:
@@ -155,11 +270,12 @@ def _by_cell(
     for name, pairs in shared.items():
         if effect := _effect_change(pairs, of_a[name]["effect"]):
             scores[f"{name}/effect"] = effect
+    details["moved"] = _moved(shared, of_a, of_b)
 
     total = sum(len(one["cells"]) for side in (of_a, of_b) for one in side.values())
     if unshared := total - 2 * sum(map(len, shared.values())):
         notes.append(f"Left out {unshared:,} cells that only one of the results has.")
-    if mixed := [name for name in shared if of_a[name]["measure"] != of_b[name]["measure"]]:
+    if mixed := _measured_differently(of_a, of_b):
         for name in scores.keys() & {OVERALL, *mixed}:
             scores[name], details["ahead"][name] = Score(value=scores[name].value), "incomparable"
             details["when_answered"].pop(name, None)
@@ -183,12 +299,12 @@ def _cell_pairs(first: ExperimentRecord, second: ExperimentRecord) -> _CellPairs
     pairs = [(cell, others[cell["id"]]) for cell in first["cells"] if cell["id"] in others]
     for one, other in pairs:
         if human(one, first["codes"]) != human(other, second["codes"]):
-            raise SteelyardError(
+            raise IncomparableError(
                 f"The results were scored against different people: their counts differ in "
                 f"{one['id']}."
             )
         if one.get("scale") != other.get("scale"):
-            raise SteelyardError(
+            raise IncomparableError(
                 f"The results do not take the answers of {one['id']} for the same rating scale. "
                 "An earlier release knew none. Score both again with `humanlike score`."
             )
@@ -213,13 +329,15 @@ def _effect_change(pairs: _CellPairs, effect: ConditionEffect | None) -> Score |
 
 
 def estimates(
-    result: HumanlikeScores, only: Container[str] | None = None
+    result: HumanlikeScores, only: Container[str] | None = None, *, with_cut_off: bool = False
 ) -> dict[str, dict[str, Estimate]]:
     """Give both similarities of each experiment and of `overall`, in the form that is paired.
 
     The Result's own treatment of `Other` comes first. `only` holds the ids of the cells to use.
+    `with_cut_off` counts a reply as unfinished even if it began, but gave no answer in time.
     """
-    settings, unfinished = result.provenance.settings, result.details.get("unfinished", {})
+    settings, unfinished = result.provenance.settings, Counter(result.details.get("unfinished", {}))
+    unfinished.update(result.details.get("cut_off", {}) if with_cut_off else {})
     treatments = ("keep", "drop") if settings["other"] == "keep" else ("drop", "keep")
     found: dict[str, dict[str, Estimate]] = defaultdict(dict)
     for other in treatments:
@@ -227,7 +345,7 @@ def estimates(
         for name, record in result.details["experiments"].items():
             cells = [cell for cell in record["cells"] if only is None or cell["id"] in only]
             if cells and cells[0]["human"]:
-                lost = np.array([unfinished.get(cell["id"], 0.0) for cell in cells])
+                lost = np.array([min(unfinished[cell["id"]], 1) for cell in cells], float)
                 parts[name] = _of_cells(cells, lost, record, other)
         if parts:
             means, scored = zip(*parts.values(), strict=True)

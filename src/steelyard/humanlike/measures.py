@@ -7,7 +7,7 @@ measure reads each answer's probability from one pass over the prompt.
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import chain
@@ -33,7 +33,9 @@ from steelyard.models.generation import (
     Response,
     Stop,
 )
+from steelyard.models.generation.asking import Asker, Readability
 from steelyard.models.generation.running import confirm_server, past_thinking, room_for_thinking
+from steelyard.models.generation.store import ResponseStore
 from steelyard.models.generation.thinking import outside_thinking
 
 MAX_TOKENS = 100
@@ -49,6 +51,8 @@ _END_OF_LINE = re.compile(r"(?<=\S)(?=[^\S\n]*\n)")
 _END_OF_SENTENCE = re.compile(
     rf"{_END_OF_LINE.pattern}|(?<=[.!?])(?<!\b[A-Z][rs]\.)(?<!\bMrs\.)(?<!\.\.)(?=[\s\"\u201d])"
 )
+
+_Ask = Callable[..., list[Outcome]]
 
 
 class Measured(NamedTuple):
@@ -85,11 +89,31 @@ class Respondent:
             trial for trial in trials if not exact or trial.kind == "free"
         )
 
-    def measure(self, store: StrPath | None) -> Measured:
-        """Ask for whatever the store lacks, and code the replies."""
+    @property
+    def requests(self) -> list[Request]:
+        """The requests for all the samples."""
+        return [request for _, request in self.sample_requests]
+
+    def measure(self, store: StrPath | None, asker: Asker | None = None) -> Measured:
+        """Ask for whatever the store lacks, and code the replies.
+
+        An `asker` keeps the samples within the budget, and stops if the first are of no use.
+        """
         rows, asked = self._compute(store) if self.exact_trials else ([], [])
-        replies, further = self._sample(store) if self.sample_requests else ([], [])
+        if not self.sample_requests:
+            return Measured(rows, asked)
+        ask: _Ask = partial(self._generate, model=self.backend, store=store)
+        if asker and store:
+            asker.begin(self.requests, store, self._readability())
+            ask = asker.ask
+        replies, further = self._sample(partial(self._ask, ask))
         return Measured(rows + replies, asked + further)
+
+    def so_far(self, store: StrPath) -> Measured:
+        """Code the samples of a run that was stopped, and ask for none."""
+        stored = ResponseStore(store).read(self.backend.identity())
+        unasked = generation.Failure("unavailable", "The run stopped before it had this reply.")
+        return self._sample(lambda requests: [stored.get(one.key, unasked) for one in requests])
 
     def confirm(self, store: StrPath) -> None:
         """Raise if an endpoint now serves another model than the one whose replies are stored."""
@@ -120,10 +144,24 @@ class Respondent:
                 ]
         return planned
 
-    def _sample(self, store: StrPath | None) -> Measured:
-        requests = [request for _, request in self.sample_requests]
-        ask = partial(self._ask, store=store)
-        description = self.backend.describe()
+    def _readability(self) -> Readability:
+        def is_readable(index: int, response: Response) -> bool:
+            coded = self.code(self.sample_requests[index][0], self._text(response))
+            # Exact probabilities give the run a score, whatever its samples are like.
+            return bool(self.exact_trials) or any(one.code != OTHER for one in coded)
+
+        return Readability(
+            [trial.cell.experiment for trial, _ in self.sample_requests],
+            is_readable,
+            limit_flag="--max-tokens",
+            cure="Check that the prompts ask for one of the answers that can be coded",
+        )
+
+    def _text(self, response: Response) -> str:
+        return response.text if self.options.protocol == "upstream" else response.marked
+
+    def _sample(self, ask: Callable[[Sequence[Request]], list[Outcome]]) -> Measured:
+        requests, description = self.requests, self.backend.describe()
         outcomes = past_thinking(requests, ask(requests), ask, description, self.thinking_tokens)
         asked = [
             (trial, one)
@@ -134,10 +172,10 @@ class Respondent:
         known: dict[tuple[int, str], list[Observation]] = {}
         for trial, outcome in asked:
             if isinstance(outcome, Response):
-                text = outcome.text if self.options.protocol == "upstream" else outcome.marked
+                text = self._text(outcome)
                 if (key := (id(trial), text)) not in known:
                     known[key] = self.code(trial, text)
-                replies += known[key]
+                replies += (one._replace(response=outcome) for one in known[key])
         return Measured(replies, asked)
 
     def code(self, trial: Trial, text: str) -> list[Observation]:
@@ -181,18 +219,16 @@ class Respondent:
             rows.append(row(OTHER, weight * max(0.0, 1 - sum(shares.values()))))
         return Measured(rows, asked)
 
-    def _ask(self, requests: Sequence[Request], store: StrPath | None) -> list[Outcome]:
+    def _ask(self, ask: _Ask, requests: Sequence[Request]) -> list[Outcome]:
         """Get the replies. One that an earlier coder ended too soon for this one is drawn again."""
-        outcomes = self._generate(requests, self.backend, store, label="Sampling replies")
+        outcomes = ask(requests, label="Sampling replies")
         again = {
             index: replace(request, stop=replace(stop, name=f"{stop.name} {code_hash()}"))
             for index, (request, outcome) in enumerate(zip(requests, outcomes, strict=True))
             if (stop := request.stop) and _ended_too_soon(outcome, stop)
         }
         if again:
-            longer = self._generate(
-                [*again.values()], self.backend, store, label="Extending replies"
-            )
+            longer = ask([*again.values()], label="Extending replies")
             for index, outcome in zip(again, longer, strict=True):
                 outcomes[index] = outcome
         return outcomes
@@ -308,7 +344,7 @@ class _OptionProbabilities:
                 raise ThinksFirstError(
                     f"{self.describe().model} thinks before it answers, so the first words of a "
                     "reply are not its answer, and have no exact probability. Use --measure "
-                    "sampled."
+                    "sampled, or --thinking off."
                 )
             shares = queries[index].probabilities(found, self.model.tokenizer.unk_token_id)
             yield index, Response(json.dumps(shares))

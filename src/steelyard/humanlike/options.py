@@ -1,4 +1,4 @@
-"""The options of `humanlike run` and `humanlike score`."""
+"""The options of the `humanlike` commands."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -14,13 +14,22 @@ from steelyard.core.options import (
     Options,
     ProtocolOptions,
     SeedOptions,
+    VaryOptions,
     flag,
     split_names,
 )
-from steelyard.models.options import GenerationOptions
+from steelyard.models.options import REASONING, GenerationOptions
 
 REPLIES = "replies.csv"
 """The file in a run's folder that has every reply with its code."""
+TRANSCRIPTS = "transcripts.parquet"
+"""The file beside it that has each reply's prompt, thinking, ending and tokens."""
+
+ASKING = (
+    *("temperature", "top_p", "samples", "max_tokens", "thinking_tokens", "chat_template"),
+    *REASONING,
+)
+"""The settings of a run that shape its replies."""
 
 Treatment = Literal["keep", "drop"]
 """Whether `Other`, the code of a reply that gives no valid answer, counts in a similarity."""
@@ -98,6 +107,7 @@ class HumanlikeOffer(HumanlikeOptions):
     """The options of a leaderboard's runs. An offer may set those that are marked `BOARD`."""
 
     thinking_tokens: Annotated[NonNegativeInt | None, BOARD] = None
+    stop_early: bool = False
     max_parameters: Annotated[PositiveInt | None, BOARD, UNRECORDED] = None
     """The most parameters that a submitted model may have."""
 
@@ -111,3 +121,7 @@ class HumanlikeScoreOptions(SimilarityOptions):
     """The stimuli: official, open, starter or a table. By default the run's own, or official."""
     recode: Annotated[bool, COMMAND_ONLY] = False
     """Code the model's replies again, ignoring the codes in the table."""
+
+
+class HumanlikeCompareOptions(VaryOptions, SeedOptions):
+    """The options of `compare`."""

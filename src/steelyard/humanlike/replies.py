@@ -41,6 +41,7 @@ from steelyard.humanlike.trials import (
     text_of,
     trial_of,
 )
+from steelyard.models.generation import Response
 
 FORMAT = 1
 """The version of the table that a run writes."""
@@ -70,6 +71,7 @@ class Observation(NamedTuple):
     """The trial that the reply answers. Only a run knows this and the reply."""
     scale: str = ""
     """What the row says of its question's rating scale."""
+    response: Response | None = None
 
 
 @dataclass
@@ -192,14 +194,19 @@ def write_replies(
     header = (*_HEADER, SCALE_COLUMN) if scales else _HEADER
     # Excel needs the byte order mark.
     content = to_csv([header, *rows]).encode("utf-8-sig", errors="backslashreplace")
+    set_aside(path, unless=content)
+    write_atomically(path, content)
+
+
+def set_aside(path: Path, unless: bytes | None = None) -> None:
+    """Give an earlier table of replies a numbered name, `unless` it has this content."""
     try:
-        if path.is_file() and path.read_bytes() != content:
+        if path.is_file() and path.read_bytes() != unless:
             names = (path.with_stem(f"{path.stem}.{number}") for number in count(1))
             kept = path.rename(next(name for name in names if not name.exists()))
             note(f"Kept the earlier {path.name} as {kept}")
     except OSError as error:
         raise SteelyardError(f"Cannot replace {path}: {error.strerror}.") from error
-    write_atomically(path, content)
 
 
 def read_replies(source: TableSource) -> Table:

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -21,12 +21,14 @@ from steelyard.core.files import (
     read_json,
     write_atomically,
 )
+from steelyard.core.gate import Gate
 from steelyard.core.intervals import Outcome
 from steelyard.core.result import Provenance, Result, Score, ScoreRecord, Tables
 from steelyard.core.runs import unanswered
 from steelyard.core.tables import MAX_MB
 from steelyard.humanlike.experiments import EXPERIMENTS
 from steelyard.humanlike.options import Treatment
+from steelyard.models.generation.spending import Usage
 
 BENCHMARK = "humanlike"
 OVERALL = "overall"
@@ -137,6 +139,11 @@ class HumanlikeDetails(_ScoredDetails):
     """By cell, the share of requests that failed or ran out of tokens before any answer."""
     unavailable: NotRequired[int]
     """How many requests failed in a way that another try might mend, if any did."""
+    cut_off: NotRequired[dict[str, Annotated[float, Field(ge=0, le=1)]]]
+    """By cell, the share of replies that had begun, but were cut off with the code `Other`."""
+    prompts: NotRequired[dict[str, str]]
+    """By cell, a hash of what the model was asked."""
+    usage: NotRequired[Usage]
 
 
 class RedactedHumanlikeDetails(_ScoredDetails):
@@ -162,6 +169,20 @@ class ComparedHumanlikeModel(TypedDict):
     beside: NotRequired[dict[str, dict[str, float]]]
 
 
+class MovedCell(TypedDict):
+    """A cell's similarity in two runs, with the shares of the codes that each side gave."""
+
+    experiment: str
+    id: str
+    item: str
+    condition: str
+    first: float
+    second: float
+    people: str
+    first_codes: str
+    second_codes: str
+
+
 class HumanlikeComparisonDetails(TypedDict):
     """The details of `compare`. Verdicts need the cells of both models."""
 
@@ -169,6 +190,11 @@ class HumanlikeComparisonDetails(TypedDict):
     models: list[ComparedHumanlikeModel]
     ahead: NotRequired[dict[str, Outcome | Literal["incomparable"]]]
     when_answered: NotRequired[dict[str, ScoreRecord]]
+    moved: NotRequired[list[MovedCell]]
+    """The cells that fell most, and then those that rose most."""
+    folders: NotRequired[list[str]]
+    """The two runs' folders, if they were given."""
+    gate: NotRequired[Gate]
     warnings: list[str]
 
 
@@ -221,7 +247,8 @@ class HumanlikeComparison(Result[HumanlikeComparisonDetails]):
             {"score": name, "ahead": ahead, **_flat("when_answered", changes.get(name))}
             for name, ahead in self.details.get("ahead", {}).items()
         ]
-        return super().tables() | {"models": models, "verdicts": verdicts}
+        moved = self.details.get("moved", [])
+        return super().tables() | {"models": models, "verdicts": verdicts, "moved": moved}
 
 
 def kind_of(result: Result) -> type[Result] | None:
@@ -247,6 +274,12 @@ def keeps_other(treatment: str, measure: MeasureKind) -> bool:
 def has_ratings(record: ExperimentSummary) -> bool:
     """Tell whether any cell of an experiment was scored as a rating scale."""
     return record["rate"].startswith(MEAN_RATING)
+
+
+def shares_text(counts: Sequence[float], codes: Sequence[str]) -> str:
+    """Word a cell's distribution, as in "Short: 60%, Long: 40%", without the rarest codes."""
+    shares = ((code, n / (sum(counts) or 1)) for code, n in zip(codes, counts, strict=False))
+    return ", ".join(f"{code}: {share:.0%}" for code, share in shares if share > 0.005)
 
 
 def answer_rate(records: Iterable[ExperimentSummary]) -> float | None:

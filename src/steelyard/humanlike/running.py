@@ -1,9 +1,9 @@
 """Run a model through the experiments, or score replies that already exist."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -11,12 +11,14 @@ from steelyard.core.cluster import remote
 from steelyard.core.errors import SteelyardError, count, quote, warn
 from steelyard.core.executor import Executor
 from steelyard.core.files import check_name, check_outputs, is_folder
+from steelyard.core.hashing import digest
 from steelyard.core.options import DECLARED, accepts
 from steelyard.core.progress import note
 from steelyard.core.result import Provenance, Result
 from steelyard.core.runs import RESULT, RunFolder, check_run_outputs
 from steelyard.core.table_formats import DataFrameLike
 from steelyard.core.tables import Table, TableSource, table_name
+from steelyard.humanlike.coding.inputs import OTHER
 from steelyard.humanlike.columns import FORMAT_COLUMN
 from steelyard.humanlike.data import (
     StimulusSet,
@@ -27,11 +29,18 @@ from steelyard.humanlike.data import (
     source_name,
 )
 from steelyard.humanlike.measures import Measured, Respondent
-from steelyard.humanlike.options import REPLIES, HumanlikeOptions, HumanlikeScoreOptions
+from steelyard.humanlike.options import (
+    ASKING,
+    REPLIES,
+    TRANSCRIPTS,
+    HumanlikeOptions,
+    HumanlikeScoreOptions,
+)
 from steelyard.humanlike.replies import (
     ReplyReader,
     merge_priming,
     read_replies,
+    set_aside,
     tally,
     write_replies,
 )
@@ -46,10 +55,25 @@ from steelyard.humanlike.results import (
     write_upstream,
 )
 from steelyard.humanlike.scoring import score_tallies
-from steelyard.humanlike.trials import SECOND_COMPLETION, NameSpellings, experiment_order, text_of
+from steelyard.humanlike.transcribing import (
+    as_replies,
+    is_export,
+    is_run,
+    unfinished,
+    write_transcripts,
+)
+from steelyard.humanlike.trials import (
+    SECOND_COMPLETION,
+    NameSpellings,
+    Trial,
+    experiment_order,
+    text_of,
+)
 from steelyard.models.generation import Failure, describe
+from steelyard.models.generation.asking import Asker
 from steelyard.models.generation.backend import ModelLike
 from steelyard.models.generation.running import backend_from, thinking_notes
+from steelyard.models.generation.spending import RunStoppedError
 from steelyard.models.generation.store import RunStores
 
 
@@ -71,7 +95,8 @@ def run(
         data: `official`, `open`, `starter`, or your own stimuli as a file or a DataFrame.
         executor: where a local model runs, in place of `cluster`.
     """
-    check_run_outputs(options.out, [options.upstream_json], [data, options.human], [REPLIES])
+    kept = [REPLIES, TRANSCRIPTS]
+    check_run_outputs(options.out, [options.upstream_json], [data, options.human], kept)
     stimuli = load_data(options)
     if options.upstream_json:
         names = [OVERALL, *(trial.cell.experiment for trial in stimuli.trials)]
@@ -82,18 +107,28 @@ def run(
         description, label = backend.describe(), f"{BENCHMARK}-{options.measure}"
         folder = RunFolder.choose(options.out, label, description.model, stimuli.name)
         folder.claim(description.model, folder.saved_model(BENCHMARK))
-        check_outputs([folder.path / REPLIES, folder.result_file], _input_files(options))
+        check_outputs([folder.path / name for name in (*kept, RESULT)], _input_files(options))
         if progress:
             note(f"Keeping this run in {folder.path}. If it stops, the same command resumes it.")
         renews = description.is_endpoint
         stores = RunStores(folder.path, options.responses, renews=renews, reuse=options.reuse)
+        results = [folder.result_file, folder.copy]
+        asker = Asker(backend, options, respondent.thinking_tokens, results, progress=progress)
 
         def ask_model() -> Measured:
-            return respondent.measure(stores.path)  # `fill` may move `path` to a fresh store
+            return respondent.measure(stores.path, asker)  # `fill` may move `path` to a fresh store
 
-        measured = stores.fill(ask_model, respondent.confirm, progress=progress)
+        try:
+            measured = stores.fill(ask_model, respondent.confirm, progress=progress)
+        except RunStoppedError:
+            # The replies so far can then be looked at, and no earlier ones pass for them.
+            set_aside(folder.path / REPLIES)
+            _transcribe(respondent.so_far(stores.path or ""), respondent, stimuli, folder.path)
+            raise
     with stores.marking_finished(outcome for _, outcome in measured.outcomes):
         result = _score_run(measured, respondent, stimuli, folder.path)
+        if respondent.sample_requests:
+            result.details["usage"] = asker.usage(respondent.requests)
         folder.save(result, progress=progress)
     if options.upstream_json:
         write_upstream(result, options.upstream_json)
@@ -117,6 +152,8 @@ def score(
         if human is not None or options.data is not None:
             raise SteelyardError(f"{file} holds scores and no replies. Give it alone to read it.")
         result = read_upstream(path)
+    elif not is_frame and is_run(path) and not (path / REPLIES).exists():
+        raise SteelyardError(f"The run in {file} has not finished. The same command resumes it.")
     else:
         source = file if is_frame else path / REPLIES if is_folder(path) else path
         words = None if is_frame else [BENCHMARK, "score", source_name(file)]
@@ -126,10 +163,18 @@ def score(
     return result
 
 
+def _transcribe(
+    measured: Measured, respondent: Respondent, stimuli: StimulusSet, folder: Path
+) -> None:
+    of_run = {"model": respondent.backend.describe().model, "data": stimuli.name}
+    scales = stimuli.scales(respondent.options.protocol)
+    write_transcripts(folder / TRANSCRIPTS, measured, respondent.chat, of_run, scales)
+
+
 def _score_run(
     measured: Measured, respondent: Respondent, stimuli: StimulusSet, folder: Path
 ) -> HumanlikeScores:
-    """Write the table of replies, and score them."""
+    """Write the tables of replies, and score them."""
     (replies, asked), options = measured, respondent.options
     outcomes = [outcome for _, outcome in asked]
     model = describe(respondent.backend, outcomes)
@@ -145,11 +190,19 @@ def _score_run(
     replies.sort(key=lambda reply: experiment_order((reply.trial or reply).cell.experiment))
     scales = stimuli.scales(options.protocol)
     write_replies(folder / REPLIES, replies, model.model, stimuli.name, scales)
+    _transcribe(measured, respondent, stimuli, folder)
 
-    totals = Counter(trial.cell.id for trial, _ in asked)
-    lost = Counter(trial.cell.id for trial, o in asked if isinstance(o, Failure) or o.is_unanswered)
+    undecided = {
+        id(one.response)
+        for one in replies
+        if one.code == OTHER and one.response and one.response.is_cut_off
+    }
+    ended = [
+        (trial.cell.id, isinstance(one, Failure) or one.is_unanswered, id(one) in undecided)
+        for trial, one in asked
+    ]
     ran_out = thinking_notes(outcomes, respondent.thinking_tokens)
-    if ran_out and lost == totals and options.protocol != "upstream":
+    if ran_out and all(is_lost for _, is_lost, _ in ended) and options.protocol != "upstream":
         raise SteelyardError(f"{model.model} gave no answer to score. {ran_out[0]}")
     tallies = tally(model.model, merge_priming(replies, model.model, options.protocol)[0])
     tallies.notes += [*notes, *ran_out]
@@ -166,16 +219,26 @@ def _score_run(
         settings={"chat_template": model.chat_template, **model.settings},
     )
     result = score_tallies(tallies, stimuli, options, provenance)
-    result.details["unfinished"] = {cell: n / totals[cell] for cell, n in lost.items()}
+    result.details.update(cast(Any, unfinished(ended)))
+    result.details["prompts"] = _prompt_hashes(stimuli.trials)
     if unavailable := sum(failure.kind == "unavailable" for failure in failures):
         result.details["unavailable"] = unavailable
     return result
+
+
+def _prompt_hashes(trials: Sequence[Trial]) -> dict[str, str]:
+    """Hash each cell's messages as a chat model gets them, so that any two models agree."""
+    messages = defaultdict(list)
+    for trial in trials:
+        messages[trial.cell.id].append(trial.messages(chat=True))
+    return {cell: digest(asked, 8) for cell, asked in messages.items()}
 
 
 def _score_table(
     source: TableSource, words: Sequence[str] | None, options: HumanlikeScoreOptions
 ) -> HumanlikeScores:
     table, path = read_replies(source), table_name(source)
+    table, of_run = as_replies(table, path) if is_export(table) else (table, None)
     is_from_run = bool(text_of(table.rows[0], FORMAT_COLUMN))
     stimuli, human = _stimuli_of(table, _only(table, "Data") if is_from_run else "", options)
     reader = ReplyReader(stimuli.trials, options.protocol)
@@ -193,7 +256,9 @@ def _score_table(
         settings={"recode": True} if options.recode else {},
     )
     result = score_tallies(tallies, stimuli, options, provenance)
-    if is_from_run and path.name == REPLIES:
+    if of_run is not None:
+        _add_details(result, of_run)
+    elif is_from_run and path.name == REPLIES:
         _add_from_run(result, path.with_name(RESULT))
     return result
 
@@ -225,19 +290,25 @@ def _stimuli_of(
 
 
 def _add_from_run(result: HumanlikeScores, file: Path) -> None:
-    """Copy from a run's Result what its table lacks: failed requests and ignored settings."""
+    """Copy from a run's Result what its table lacks: failed requests, tokens and settings."""
     if not file.is_file() or (ran := Result.load(file)).provenance.model != result.provenance.model:
         return
-    result.details["unfinished"] = ran.details.get("unfinished", {})
-    if lost := ran.details.get("unavailable"):
-        partial = f"These scores are partial: {count(lost, 'request')} of the run got no response."
-        result.details["warnings"].append(warn(partial))
+    _add_details(result, {"unfinished": {}} | ran.details)
+    result.provenance.settings["run"] = {name: ran.provenance.settings.get(name) for name in ASKING}
     try:
         ignored = ran.provenance.settings.get("ignored", {})
         if ignored := TypeAdapter(dict[str, int]).validate_python(ignored):
             result.provenance.settings["ignored"] = ignored
     except ValidationError as error:
         raise SteelyardError(f"{file} is not as its run wrote it. Move it away.") from error
+
+
+def _add_details(result: HumanlikeScores, of_run: dict[str, Any]) -> None:
+    copied = [name for name in ("unfinished", "cut_off", "prompts", "usage") if name in of_run]
+    result.details.update(cast(Any, {name: of_run[name] for name in copied}))
+    if lost := of_run.get("unavailable"):
+        partial = f"These scores are partial: {count(lost, 'request')} of the run got no response."
+        result.details["warnings"].append(warn(partial))
 
 
 def _only(table: Table, column: str) -> str:

@@ -6,8 +6,10 @@ from itertools import cycle
 from typing import Any, Literal, get_args
 
 from steelyard.core.errors import SteelyardError
+from steelyard.core.gate import with_gate
+from steelyard.core.options import command_line
 from steelyard.core.result import Result, Score, ScoreRecord, format_score, provenance_grid
-from steelyard.core.view import GREY, PALETTE, Chart, Grid, View, data_label
+from steelyard.core.view import GREY, PALETTE, Chart, Command, Grid, View, data_label
 from steelyard.humanlike.experiments import EXPERIMENTS
 from steelyard.humanlike.options import Treatment
 from steelyard.humanlike.results import (
@@ -28,6 +30,8 @@ from steelyard.humanlike.results import (
     beside,
     has_ratings,
 )
+from steelyard.models.generation.spending import usage_grid
+from steelyard.models.options import run_title
 
 _Scores = HumanlikeScores | RedactedHumanlikeScores
 _Summaries = Mapping[str, ExperimentSummary]
@@ -44,10 +48,15 @@ def view(result: Result) -> View:
     """Lay out a Result of `run`, `score`, `compare` or `read_upstream`."""
     result, source = as_kind(result), result.provenance
     title, blocks = "Humanlikeness", list[Chart | Grid]()
+    gate = command = None
     if isinstance(result, HumanlikeComparison):
         title += " of two models"
-        summary = [_comparison_grid(result), *_verdict_grids(result)]
-        blocks = [_difference_chart(result)]
+        summary = [_comparison_grid(result), *_verdict_grids(result), *_moved_grids(result)]
+        blocks, gate = [_difference_chart(result)], result.details.get("gate")
+        if folders := result.details.get("folders"):
+            command = Command(
+                "To read the replies side by side", command_line(["view", *folders], {})
+            )
     elif isinstance(result, HumanlikeScores | RedactedHumanlikeScores):
         records = result.details["experiments"]
         if OVERALL in result.scores:
@@ -59,6 +68,8 @@ def view(result: Result) -> View:
         else:
             summary = [*_effect_grids(records), _reply_grid(result)]
             blocks += _effect_charts(records)
+        if isinstance(result, HumanlikeScores) and (usage := result.details.get("usage")):
+            summary.append(usage_grid(usage))
         if credit := result.details["credit"]:
             blocks.append(Grid("Human data", (), [["Credit", credit]], numeric=False))
     elif not isinstance(result, ImportedHumanlikeScores):
@@ -67,15 +78,15 @@ def view(result: Result) -> View:
         rows = [[_label(name), format_score(score)] for name, score in result.scores.items()]
         summary = [Grid("Scores", ["Experiment", "Similarity"], rows, "As the file gives them.")]
     parts = (
-        source.model,
+        source.model and run_title(source.model, source.settings),
         _OPEN if source.data == "open" else data_label(source.data),
         f"{source.protocol} protocol",
         OVERALL in result.scores and f"Other: {source.settings['other']}",
     )
     subtitle = " · ".join(part for part in parts if isinstance(part, str))
-    return View(
-        title, subtitle, summary, [*blocks, provenance_grid(source)], result.details["warnings"]
-    )
+    blocks.append(provenance_grid(source))
+    shown = View(title, subtitle, summary, blocks, result.details["warnings"], command=command)
+    return with_gate(shown, gate)
 
 
 def _with_overall(result: _Scores) -> dict[str, ExperimentSummary | OverallRecord]:
@@ -227,6 +238,23 @@ def _verdict_grids(result: HumanlikeComparison) -> list[Grid]:
     )
     header = ["", ANSWERED, WHEN_ANSWERED, "Second less first", COIN_FLIP, "Ahead"]
     return [Grid("Which is more humanlike", header, rows, caption)] if rows else []
+
+
+def _moved_grids(result: HumanlikeComparison) -> list[Grid]:
+    rows = [
+        [
+            ", ".join(filter(None, [cell["experiment"], cell["item"], cell["condition"]])),
+            f"{cell['second'] - cell['first']:+.3f}",
+            *(cell["people"], cell["first_codes"], cell["second_codes"]),
+        ]
+        for cell in result.details.get("moved", [])
+    ]
+    caption = (
+        "The largest falls in similarity, and then the largest rises. They are not tested: "
+        "sampling alone moves some cells."
+    )
+    header = ["Cell", "Change", "People", "First", "Second"]
+    return [Grid("Items that moved most", header, rows, caption, numeric=False)] if rows else []
 
 
 def _label(name: str) -> str:
