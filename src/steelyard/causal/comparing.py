@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.causal.options import CausalCompareOptions
+from steelyard.causal.options import FULL_VECTOR, CausalCompareOptions
 from steelyard.causal.results import (
     CausalComparison,
     CausalResult,
@@ -19,7 +19,8 @@ from steelyard.causal.results import (
 )
 from steelyard.causal.scoring import ScoredPairs, deciding, estimates
 from steelyard.causal.sites import Site, spell
-from steelyard.core.errors import SteelyardError, choose, quote, warn
+from steelyard.core import gate
+from steelyard.core.errors import IncomparableError, SteelyardError, choose, quote, warn
 from steelyard.core.files import StrPath
 from steelyard.core.intervals import (
     ALPHA,
@@ -49,6 +50,7 @@ class _EstimatedRun:
 
 
 @accepts(CausalCompareOptions)
+@gate.gated("causal")
 def compare(
     runs: Sequence[Input] | Mapping[str, Input], *, options: CausalCompareOptions
 ) -> CausalComparison:
@@ -61,7 +63,9 @@ def compare(
         runs: Results of `sweep`, `train` or `evaluate`, or their files. A mapping names them.
     """
     given = _named(runs, options.names or ())
-    results = _on_one_variable({name: _cells(name, item) for name, item in given.items()}, options)
+    files = {name: _cells(name, item) for name, item in given.items()}
+    results = _on_one_variable(files, options)
+    options.check_is_pair(len(results))
     _check_comparable(results)
     estimated, n_pairs = _on_shared_pairs(results)
     scores = {f"{r.name}/{key}": interval(e) for r in estimated for key, e in r.scores.items()}
@@ -81,13 +85,13 @@ def compare(
             alpha = ALPHA / len(shared)  # Bonferroni's correction for the number of sites
             by_site.append(_difference(first, second, patch, [ours], [theirs], alpha))
     if not overall and not by_site:
-        raise SteelyardError("The runs share no held-out score and no site. Score more rows.")
+        raise IncomparableError("The runs share no held-out score and no site. Score more rows.")
 
     paths = [os.fspath(item) for item in given.values() if not isinstance(item, Result)]
     words, flags = ["causal", "compare", *paths], options.replace(names=list(given)).flags()
     command = command_line(words, flags) if len(paths) == len(given) else None
     details = estimated[0].result.details
-    return CausalComparison(
+    result = CausalComparison(
         benchmark="causal",
         scores=scores,
         details={
@@ -101,6 +105,53 @@ def compare(
         },
         provenance=shared_provenance(results.values(), command),
     )
+    if options.fail_if_worse:
+        gaps = list(_gaps(files, estimated[0], n_pairs, options))
+        result.details["gate"] = _judged(*estimated, overall=overall, gaps=gaps, options=options)
+    return result
+
+
+def _judged(
+    first: _EstimatedRun,
+    second: _EstimatedRun,
+    *,
+    overall: Sequence[Difference],
+    gaps: Sequence[str],
+    options: CausalCompareOptions,
+) -> gate.Gate:
+    """Test the overall scores. A variable that moves to another site is no worse located."""
+    names = [gap["score"] for gap in overall]
+    higher_wins = first.result.details["metric"] != "mse"
+    contests = [
+        gate.Contest(name, [first.scores[name]], [second.scores[name]], higher_wins=higher_wins)
+        for name in names
+        if name != "best" or "selected" not in names  # which has to bear out a lead in it
+    ]
+    note = (
+        "This is about these featurizers: another seed of their training may give another verdict."
+    )
+    is_trained = any(run.result.details["method"] != FULL_VECTOR for run in (first, second))
+    unlike = _unfairness(first.result, second.result)
+    return gate.judge(contests, options, unlike=unlike, gaps=gaps, note=note * is_trained)
+
+
+def _gaps(
+    files: Mapping[str, Mapping[str, CausalResult]],
+    first: _EstimatedRun,
+    n_pairs: int,
+    options: CausalCompareOptions,
+) -> Iterator[str]:
+    """Name what the first run scored and the second did not."""
+    ours, *others = (set(map(_subject, cells.values())) for cells in files.values())
+    if (lost := ours.difference(*others) if others else ()) and not (
+        options.task or options.variable
+    ):
+        yield f"The second run lacks {', '.join(map('/'.join, sorted(lost)))}."
+    if n_lost := len(first.result.details["items"]["row"]) - n_pairs:
+        yield (
+            f"The second run lacks {n_lost:,} of the first's pairs. Give both the same --data and "
+            "--limit and, for models that get other pairs right, --no-filter."
+        )
 
 
 def _named(runs: Sequence[Input] | Mapping[str, Input], names: Sequence[str]) -> dict[str, Input]:
@@ -132,19 +183,19 @@ def _cells(name: str, item: Input) -> dict[str, CausalResult]:
     return {"": result}
 
 
+def _subject(result: CausalResult) -> tuple[str, str]:
+    return str(result.provenance.task), result.details["variable"]
+
+
 def _on_one_variable(
     files: Mapping[str, Mapping[str, CausalResult]], options: CausalCompareOptions
 ) -> dict[str, CausalResult]:
     """Keep the cells of the one task and variable that every file has."""
-
-    def subject(result: CausalResult) -> tuple[str, str]:
-        return str(result.provenance.task), result.details["variable"]
-
-    held = {name: set(map(subject, cells.values())) for name, cells in files.items()}
+    held = {name: set(map(_subject, cells.values())) for name, cells in files.items()}
     shared = sorted(set.intersection(*held.values()))
     if not shared:
         found = (f"{name} has {', '.join(map('/'.join, sorted(s)))}" for name, s in held.items())
-        raise SteelyardError(f"The runs share no task and variable: {'; '.join(found)}.")
+        raise IncomparableError(f"The runs share no task and variable: {'; '.join(found)}.")
     for part, kind in enumerate(("task", "variable")):
         if (wanted := getattr(options, kind)) is not None:
             chosen = choose(kind, wanted, dict.fromkeys(both[part] for both in shared))
@@ -154,9 +205,9 @@ def _on_one_variable(
         raise SteelyardError(f"The runs share {names}. Choose one with --task or --variable.")
     results = {}
     for name, cells in files.items():
-        kept = {key: cell for key, cell in cells.items() if subject(cell) in shared}
+        kept = {key: cell for key, cell in cells.items() if _subject(cell) in shared}
         for key, cell in kept.items():
-            apart = key.removeprefix("/".join(subject(cell)))
+            apart = key.removeprefix("/".join(_subject(cell)))
             results[name + apart * (len(kept) > 1)] = cell
     if len(results) < 2:
         raise SteelyardError("Give at least two runs to compare.")
@@ -189,7 +240,7 @@ def _check_comparable(results: Mapping[str, CausalResult]) -> None:
     for term, values in terms.items():
         if any(value != values[0] for value in values):
             found = ", ".join(f"{v} in {name}" for name, v in zip(results, values, strict=True))
-            raise SteelyardError(f"The runs cannot be compared, since the {term} is {found}.")
+            raise IncomparableError(f"The runs cannot be compared, since the {term} is {found}.")
 
 
 def _pair_keys(result: CausalResult, by_digest: bool) -> Keys:
@@ -206,7 +257,7 @@ def _on_shared_pairs(results: Mapping[str, CausalResult]) -> tuple[list[_Estimat
     keys = {name: _pair_keys(result, by_digest).tolist() for name, result in results.items()}
     shared = sorted(set.intersection(*map(set, keys.values())))
     if not shared:
-        raise SteelyardError(
+        raise IncomparableError(
             "The runs scored no pair in common, with the same prompts and label. Give them the "
             "same task and --data or, for models that get other pairs right, --no-filter."
         )
@@ -240,11 +291,10 @@ def _difference(
     theirs: Sequence[Estimate],
     alpha: float = ALPHA,
 ) -> Difference:
-    one, other = first.result.details, second.result.details
+    metric = first.result.details["metric"]
     gap = difference(ours[0], theirs[0])
-    ahead: str = outcome(ours, theirs, higher_wins=one["metric"] != "mse", alpha=alpha)
-    is_unfair = bool(one.get("trained_on")) != bool(other.get("trained_on"))
-    if is_unfair or _targets_differ(first.result, second.result):
+    ahead: str = outcome(ours, theirs, higher_wins=metric != "mse", alpha=alpha)
+    if _unfairness(first.result, second.result):
         gap, ahead = Score(value=gap.value), "incomparable"
     return {
         "first": first.name,
@@ -255,6 +305,16 @@ def _difference(
         **gap.record(),
         "ahead": ahead,
     }
+
+
+def _unfairness(first: CausalResult, second: CausalResult) -> list[str]:
+    """List the reasons for which neither run can be called better."""
+    reasons = []
+    if bool(first.details.get("trained_on")) != bool(second.details.get("trained_on")):
+        reasons.append("Only one of the runs was trained on the scored pairs.")
+    if _targets_differ(first, second):
+        reasons.append("The errors are from different linear models. Give both one --coefficients.")
+    return reasons
 
 
 def _targets_differ(*results: CausalResult) -> bool:

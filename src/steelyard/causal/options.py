@@ -23,6 +23,7 @@ from steelyard.core.options import (
     COMMAND_ONLY,
     INPUT,
     UNRECORDED,
+    GateOptions,
     NameOrObject,
     Options,
     ProtocolOptions,
@@ -301,7 +302,7 @@ class CausalSubmissionOptions(CausalDataOptions, CausalVerifyOptions, ScoringOpt
     """Also score a random subspace and the full vector at each site."""
 
 
-class CausalCompareOptions(Options):
+class CausalCompareOptions(GateOptions):
     """The options of `compare`."""
 
     names: Annotated[list[str] | None, flag("--name")] = None

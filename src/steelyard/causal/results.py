@@ -7,6 +7,7 @@ from typing_extensions import TypedDict
 
 from steelyard.causal.sites import Run, Site, spell
 from steelyard.core.errors import SteelyardError, explain
+from steelyard.core.gate import Gate
 from steelyard.core.result import Result, ScoreRecord, Tables
 from steelyard.core.result import check_finished as check_finished
 from steelyard.tasks.mib import SubmissionVerdict, VerdictDetails
@@ -344,6 +345,7 @@ class CausalComparisonDetails(TypedDict):
     differences: list[Difference]
     site_differences: list[Difference]
     warnings: list[str]
+    gate: NotRequired[Gate]
 
 
 class CausalComparison(Result[CausalComparisonDetails]):

@@ -21,6 +21,7 @@ from steelyard.causal.results import (
 )
 from steelyard.causal.sites import Site
 from steelyard.core.errors import SteelyardError, count, printable
+from steelyard.core.gate import with_gate
 from steelyard.core.result import Provenance, Result, Score, format_score, provenance_grid
 from steelyard.core.view import Chart, Grid, View, data_label, latex_text
 from steelyard.tasks.mib import verdict_view
@@ -232,7 +233,8 @@ def _comparison_view(result: CausalComparison) -> View:
     blocks += [_difference_grid("Every shared site", sites, result, tally)] if sites else []
     subtitle = _subtitle(source, source.task, count(details["pairs"], "shared pair"))
     title = f"Causal variable {details['variable']}: {len(compared)} runs"
-    return View(title, subtitle, summary, [*blocks, provenance_grid(source)], details["warnings"])
+    page = View(title, subtitle, summary, [*blocks, provenance_grid(source)], details["warnings"])
+    return with_gate(page, details.get("gate"))
 
 
 def _difference_grid(

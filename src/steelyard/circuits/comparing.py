@@ -22,11 +22,12 @@ from steelyard.circuits.options import (
 from steelyard.circuits.records import CircuitDifference
 from steelyard.circuits.results import CircuitComparison, over_repeats
 from steelyard.circuits.scoring import AREAS, SIZES, repeat_estimates
+from steelyard.core import gate
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.executor import Executor
 from steelyard.core.files import as_path
 from steelyard.core.intervals import Estimate, Floats, difference, repeated_difference
-from steelyard.core.options import accepts, command_line
+from steelyard.core.options import GateOptions, accepts, command_line
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.models.options import MODEL
 from steelyard.tasks.mib import shared_provenance
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 
 @accepts(CompareOptions)
+@gate.gated("circuits")
 def compare(
     circuits: Sequence[Input] | Mapping[str, Input] | Input,
     model: "ModelSource | Sequence[ModelSource] | Mapping[str, ModelSource] | None" = None,
@@ -55,11 +57,14 @@ def compare(
         circuits: Circuits, Results of `evaluate`, or the files of either. A mapping names them.
         model: as for `evaluate`; or a list or a mapping of several, with one circuit for all or one
             for each. It and the pairs are needed, and are loaded, only if some circuits have not
-            been evaluated. The same goes for every option but `seed` and `names`.
+            been evaluated. The same goes for every option but `seed`, `names` and the gate's.
     """
     models = name_models(MODEL if model is None else model, options.revision)
     labels = [one.label for one in models]
     given = name_inputs(circuits, options.names or (), labels)
+    gating = options.part(GateOptions)
+    gating.check_is_pair(len(given))
+    options = options.replace(**dict(GateOptions()))  # so that a gate resumes the same work
     items = {name: read_input(item) for name, item in given.items()}
     saved = {name: item for name, item in items.items() if isinstance(item, Result)}
     fresh = {name: item for name, item in items.items() if isinstance(item, Circuit)}
@@ -97,7 +102,9 @@ def compare(
     for name, run in saved.items():
         if origins := _circuits_of(run, path_of(given[name])):
             ranked[name] = origins
-    return _comparison(runs, label_models(runs, declared), ranked, saved, source)
+    if source.command:
+        source.command += command_line([], gating.flags()).removeprefix("steelyard")
+    return _comparison(runs, label_models(runs, declared), ranked, saved, source, gating)
 
 
 def _comparison(
@@ -106,6 +113,7 @@ def _comparison(
     ranked: Mapping[str, Mapping[str, Circuit]],
     saved: Mapping[str, Result],
     source: Provenance,
+    gating: GateOptions,
 ) -> CircuitComparison:
     """Take the difference of every two runs. `ranked` holds the circuits that could be found."""
     tables = aligned(runs, models)
@@ -141,7 +149,43 @@ def _comparison(
     if len(set(models.values())) > 1:
         result.details["models"] = dict(models)
         result.scores |= _model_scores(runs, {name: t[0][:, 1] for name, t in tables.items()})
+    if gating.fail_if_worse:
+        result.details["gate"] = _judged(runs, by_score, gating)
     return result
+
+
+def _judged(
+    runs: Mapping[str, Result],
+    by_score: Mapping[str, Sequence[Sequence[Estimate]]],
+    options: GateOptions,
+) -> gate.Gate:
+    """Test the second run's CPR and CMD against the first's."""
+    first, second = (run.details.get("repeats", {}).get("samples") for run in runs.values())
+    contests = [
+        gate.Contest(
+            name.upper(),
+            *(estimates[AREAS.index(name)] for estimates in by_score.values()),
+            higher_wins=name == "cpr",
+            paired=first == second,
+        )
+        for name in OBJECTIVES
+    ]
+    conditions = (
+        {
+            "dtype": run.provenance.dtype,
+            "level": run.provenance.settings["level"],
+            "how many of the pairs they were found with": run.details.get("seen_pairs") or 0,
+        }
+        for run in runs.values()
+    )
+    unlike = [f"{reason}." for reason in gate.unlike_conditions(*conditions).values()]
+    note = ""
+    if not (first and second):
+        note = (
+            "Without --repeats this is about these circuits alone: one method's circuits from two "
+            "samples often fail it."
+        )
+    return gate.judge(contests, options, unlike=unlike, note=note)
 
 
 def _model_scores(runs: Mapping[str, Result], full: Mapping[str, Floats]) -> dict[str, Score]:

@@ -15,7 +15,7 @@ from steelyard.circuits.matching import check_comparable, check_known_model, che
 from steelyard.circuits.naming import NamedModel
 from steelyard.circuits.options import CompareOptions, Level, RankingOptions
 from steelyard.circuits.sampling import in_turn, load_early
-from steelyard.core.errors import SteelyardError, quote
+from steelyard.core.errors import IncomparableError, SteelyardError, quote
 from steelyard.core.executor import Executor
 from steelyard.core.hashing import digest
 from steelyard.core.result import Provenance, Result
@@ -144,7 +144,7 @@ def _check_tokens(models: Mapping[str, Any], pairs: Pairs) -> None:
     for label, other in others:
         for text, a, b in zip(texts, first, other, strict=True):
             if a != b:
-                raise SteelyardError(
+                raise IncomparableError(
                     f"{first_label} and {label} tokenise {quote(text)} differently, so their "
                     "values cannot be paired. Compare models that share a tokenizer."
                 )

@@ -16,7 +16,7 @@ from steelyard.circuits.options import (
 )
 from steelyard.circuits.records import FaithfulnessCurve, PairMetrics, ScoredRepeats, TaskAccuracy
 from steelyard.circuits.scoring import AREAS, REPEATED, SIZES
-from steelyard.core.errors import SteelyardError, explain, quote
+from steelyard.core.errors import IncomparableError, SteelyardError, explain, quote
 from steelyard.core.intervals import Floats
 from steelyard.core.result import Provenance, Result, ScoreRecord
 from steelyard.tasks.tokens import UsedPairs
@@ -63,7 +63,7 @@ def aligned(runs: Mapping[str, Result], models: Mapping[str, str]) -> dict[str, 
             {n: tables[0] for n, tables in values.items() if models[n] == label}, is_precise
         )
     if len({len(tables[0]) for tables in values.values()}) > 1:
-        raise SteelyardError("The runs list different numbers of pairs. Evaluate them again.")
+        raise IncomparableError("The runs list different numbers of pairs. Evaluate them again.")
     return values
 
 
@@ -82,7 +82,7 @@ def check_shapes(shapes: Mapping[str, tuple[int, str | None]]) -> None:
     """Refuse models of different shapes, given each one's edge count and, if known, its graph."""
     for (first, (n, a)), (second, (m, b)) in combinations(shapes.items(), 2):
         if n != m or (a and b and a != b):
-            raise SteelyardError(
+            raise IncomparableError(
                 f"Cannot compare {first} with {second}: the models differ in shape "
                 f"({a or f'{n:,} edges'}; and {b or f'{m:,} edges'})."
             )
@@ -110,7 +110,7 @@ def check_comparable(sources: Mapping[str, Provenance]) -> None:
             if a != b
         ]
         if reasons:
-            raise SteelyardError(
+            raise IncomparableError(
                 f"Cannot compare {first_name} with {name}: they differ in {' and '.join(reasons)}. "
                 "Pass the circuit files, and they are evaluated alike."
             )
@@ -173,7 +173,7 @@ def _check_ends(values: Mapping[str, Floats], is_precise: bool) -> None:
     tolerance = (0.01 if is_precise else 0.25) * np.linalg.norm(first)
     for name, other in others:
         if other.shape != first.shape or np.linalg.norm(other - first) > tolerance:
-            raise SteelyardError(
+            raise IncomparableError(
                 f"Cannot compare {first_name} with {name}: pair by pair, their full models or "
                 "empty circuits give different values. The weights may have changed. Evaluate "
                 "both again. To compare two models, give each under a name of its own."

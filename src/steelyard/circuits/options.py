@@ -14,6 +14,7 @@ from steelyard.core.options import (
     COMMAND_ONLY,
     INPUT,
     SPEED_ONLY,
+    GateOptions,
     NameOrObject,
     Options,
     ProtocolOptions,
@@ -253,7 +254,7 @@ class SubmissionOptions(EvaluateOptions):
     these tasks."""
 
 
-class CompareOptions(RankingOptions):
+class CompareOptions(GateOptions, RankingOptions):
     """The options of `compare`."""
 
     names: Annotated[NameList, flag("--name")] = None

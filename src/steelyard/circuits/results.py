@@ -26,6 +26,7 @@ from steelyard.circuits.records import (
 )
 from steelyard.circuits.scoring import REPEATED, SIZES
 from steelyard.core.errors import SteelyardError
+from steelyard.core.gate import Gate
 from steelyard.core.result import DetailsT, Result, Tables
 from steelyard.core.result import check_finished as check_finished
 from steelyard.models.names import short_name
@@ -215,6 +216,7 @@ class CircuitComparisonDetails(TypedDict):
     models: NotRequired[dict[str, str]]
     """The label of each run's model, if there are several models."""
     warnings: list[str]
+    gate: NotRequired[Gate]
 
 
 class GridDetails(_ScoredDetails):

@@ -236,6 +236,13 @@ class GateOptions(Options):
             raise SteelyardError("--tolerance needs --fail-if-worse.")
         return self
 
+    def check_is_pair(self, n_runs: int) -> None:
+        """Refuse to judge any number of runs but two."""
+        if self.fail_if_worse and n_runs != 2:
+            raise SteelyardError(
+                f"--fail-if-worse takes a baseline and one other, not {n_runs} runs."
+            )
+
     def check_is_share(self) -> None:
         """Refuse a tolerance that no drop in a score from 0 to 1 could exceed."""
         if self.tolerance is not None and self.tolerance >= 1:

@@ -1,44 +1,63 @@
 """Comparing two models on the questions that both answered, with paired intervals."""
 
 import os
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from steelyard.core.errors import SteelyardError, warn
-from steelyard.core.files import StrPath, as_path, is_folder
+from steelyard.core import gate
+from steelyard.core.errors import IncomparableError, SteelyardError, count, warn
+from steelyard.core.files import StrPath, as_path
 from steelyard.core.hashing import digest
 from steelyard.core.hosting import quietly
-from steelyard.core.intervals import Estimate, difference, item_keys, outcome
-from steelyard.core.options import ProtocolName, accepts
+from steelyard.core.intervals import Estimate, difference, outcome
+from steelyard.core.options import accepts, command_line
 from steelyard.core.result import Provenance, Result, Score
-from steelyard.robustness.marks import Marks, TaskMarks, stored_marks
-from steelyard.robustness.options import DESIGNS, RobustnessCompareOptions
-from steelyard.robustness.rescoring import rescore
+from steelyard.core.runs import RESULT
+from steelyard.models.generation.thinking import after_thinking
+from steelyard.robustness import conditions
+from steelyard.robustness.marks import Responses
+from steelyard.robustness.options import (
+    DESIGNS,
+    PLAN,
+    RescoreOptions,
+    RobustnessCompareOptions,
+)
+from steelyard.robustness.pairing import PairedDataset, Part
+from steelyard.robustness.plan import RunPlan
+from steelyard.robustness.rescoring import is_saved_result, read_responses, rescore
 from steelyard.robustness.results import (
     BENCHMARK,
     HEADLINES,
     MISSING,
     ComparedDataset,
-    DatasetDetails,
+    ComparedPart,
+    LostReply,
     RobustnessComparison,
+    RobustnessComparisonDetails,
     RobustnessScores,
 )
-from steelyard.robustness.scoring import Key, Rates, Weighting, is_greedy, nested
+from steelyard.robustness.scoring import is_greedy, nested
+
+_EXCERPT = 100
+"""How many characters of a question or a reply are quoted."""
 
 
 @dataclass(frozen=True)
-class _PairedDataset:
-    """One dataset in two runs, on the questions that both have."""
+class _Run:
+    """One side of a comparison."""
 
-    digests: list[str]
-    rates: list[Rates]
-    estimates: list[dict[Key, Estimate]]
+    scores: RobustnessScores
+    replies: StrPath | None
+    """Where the very replies behind the scores are, if they can still be found."""
+    unasked: int = 0
+    """How many requests of a folder's plan have neither a reply nor a recorded failure."""
 
 
 @accepts(RobustnessCompareOptions)
+@gate.gated(BENCHMARK)
 def compare(
     first: Result | StrPath,
     second: Result | StrPath,
@@ -48,42 +67,44 @@ def compare(
 ) -> RobustnessComparison:
     """Give the second model's scores less the first's, over the responses that both have.
 
-    Each run is a Result of `run` or `rescore`, the file it was saved in, or a folder to rescore.
-    `details["datasets"][name]["ahead"]` says which model is ahead in each score, if either.
+    Each run is a Result of `run` or `rescore`, its file, or anything that `rescore` reads.
+    `details["datasets"][name]["ahead"]` says which model is ahead in each score, if either. With
+    `fail_if_worse`, `details["gate"]` has a verdict on them all, for which `check()` raises.
     """
-    one, other = _load(first, progress), _load(second, progress)
-    ones, others = one.details["datasets"], other.details["datasets"]
-    unlike = _unlike_decoding(one.provenance, other.provenance)
-    notes, used = [*unlike, *_remarks(one.provenance, other.provenance)], []
-    datasets: dict[str, ComparedDataset] = {}
-    for name in (name for name in DESIGNS if name in ones or name in others):
-        title, is_in_both = DESIGNS[name].title, name in ones and name in others
-        shared = _paired(name, ones[name], others[name], options.protocol) if is_in_both else None
-        if shared is None:
-            notes.append(f"{title} is left out: the runs share no response to it.")
-            continue
-        if len(shared.digests) < max(ones[name]["questions"], others[name]["questions"]):
-            notes.append(f"{title}: only {len(shared.digests):,} questions are in both runs.")
-        used += shared.digests
-        differences, outcomes = _differences(shared, alike=not unlike)
-        if "unfinished" in outcomes.values():
-            notes.append(
-                f"{title}: replies that were cut off or failed could account for a difference, so "
-                "its interval allows for them and neither model is ahead. Finish the runs, or give "
-                "the replies more tokens."
-            )
-        datasets[name] = {
-            "questions": len(shared.digests),
-            "first": nested(shared.rates[0].scores(options.seed)),
-            "second": nested(shared.rates[1].scores(options.seed)),
-            "difference": nested(differences),
-            "ahead": {"/".join(key): verdict for key, verdict in outcomes.items()},
-        }
-    if not datasets:
-        raise SteelyardError(
-            "The runs have no question and task in common. Give both the same --data and --seed."
+    options.check_is_share()
+    vary = gate.choose_conditions(options.vary, conditions.CONDITIONS)
+    runs = [_load(source, options, progress) for source in (first, second)]
+    one, other = (run.scores for run in runs)
+    unlike = conditions.unlike(one, other, vary)
+    if is_greedy(one.provenance) != is_greedy(other.provenance) and "temperature" not in vary:
+        model = (other if is_greedy(one.provenance) else one).provenance.model
+        unlike["temperature"] = f"{model} did not take the temperature that it was given"
+    paired, notes = _paired(one, other, options)
+    if not paired:
+        reason = (
+            "The runs have no question and task in common. Give both the same --data and --seed"
         )
-    paths = [os.fspath(source) for source in (first, second) if not isinstance(source, Result)]
+        raise IncomparableError(". ".join([reason, *unlike.values()]) + ".")
+
+    is_alike = unlike.keys().isdisjoint(conditions.SAMPLING)
+    datasets = {shared.name: _compared(shared, options.seed, is_alike) for shared in paired}
+    _quote(datasets, runs)
+    notes = [*_remarks(one.provenance, other.provenance, unlike), *notes, *_doubts(datasets)]
+    details: RobustnessComparisonDetails = {
+        "compared": [one.provenance.model_dump(), other.provenance.model_dump()],
+        "official": one.details["official"] and other.details["official"],
+        "warnings": list(map(warn, notes)),
+        "datasets": datasets,
+    }
+    if replies := [os.fspath(run.replies) for run in runs if run.replies]:
+        flags = {name: getattr(options, name) for name in ("protocol", "grader")}
+        flags = {
+            name: v for name, v in flags.items() if options.is_changed(name) and not callable(v)
+        }
+        details["view_command"] = command_line(["view", *replies], flags)
+    if options.fail_if_worse:
+        details["gate"] = _judged(runs, paired, unlike, options)
+    paths = [os.fspath(given) for given in (first, second) if isinstance(given, str | os.PathLike)]
     return RobustnessComparison(
         benchmark=BENCHMARK,
         scores={
@@ -92,116 +113,215 @@ def compare(
             for headline in HEADLINES
             if headline in dataset["difference"]
         },
-        details={
-            "compared": [one.provenance.model_dump(), other.provenance.model_dump()],
-            "official": one.details["official"] and other.details["official"],
-            "warnings": list(map(warn, notes)),
-            "datasets": datasets,
-        },
+        details=details,
         provenance=Provenance.of(
             ["robustness", "compare", *paths] if len(paths) == 2 else None,
             options,
             data=one.provenance.data if one.provenance.data == other.provenance.data else None,
-            data_hash=digest(sorted(used)),
+            data_hash=digest(sorted(held for shared in paired for held in shared.digests)),
+            settings={"grader": other.provenance.settings.get("grader")},
         ),
     )
 
 
-def _load(source: Result | StrPath, progress: bool) -> RobustnessScores:
-    if isinstance(source, Result):
-        name, result = "That Result", source.typed()
-    elif is_folder(as_path(source)):
-        with quietly():  # its warnings are about one run's scores, which are not shown here
-            return rescore(source, progress=progress)
-    else:
-        name, result = os.fspath(source), Result.load(source)
-    if not isinstance(result, RobustnessScores):
-        raise SteelyardError(f"{name} is not from `robustness run` or `rescore`.")
-    return result
+def _load(source: Result | StrPath, options: RobustnessCompareOptions, progress: bool) -> _Run:
+    """Read a run. Its replies are graded again unless their scores are known to be current."""
+    path = as_path(source) if isinstance(source, str | os.PathLike) else None
+    if isinstance(source, Result) or (path and is_saved_result(path)):
+        name = "That Result" if path is None else str(path)
+        result = source.typed() if isinstance(source, Result) else Result.load(source)
+        if not isinstance(result, RobustnessScores):
+            raise SteelyardError(f"{name} is not from `robustness run` or `rescore`.")
+        # The folder that a Result names may hold a later run by now.
+        places = [path and path.parent, (named := result.details.get("folder")) and Path(named)]
+        folder = next((place for place in places if place and _is_scored(place, result)), None)
+        if options.grader is None or folder is None:
+            return _Run(result, folder)
+        source = path = folder
+    is_a_run, saved = path is not None and (path / PLAN).is_file(), None
+    if path and is_a_run:
+        with suppress(SteelyardError):
+            saved = RobustnessScores.load(path / RESULT)
+        # A server's copies of one sample count as one under the corrected protocol alone.
+        is_as_wanted = options.grader is None and saved and saved.provenance.protocol == "corrected"
+        if saved and is_as_wanted and _is_scored(path, saved):
+            return _Run(saved, path)
+    with quietly():  # its warnings are about one run's scores, which are not shown here
+        scores = rescore(source, grader=options.grader, progress=progress)
+    return _Run(scores, path, _unasked(scores, saved) if is_a_run else 0)
 
 
-def _unlike_decoding(one: Provenance, other: Provenance) -> list[str]:
-    """List the ways in which the runs sampled so differently that no verdict is possible."""
-    reasons = _differing(one, other, ("temperature", "top_p", "top_k"))
-    if is_greedy(one) != is_greedy(other):
-        model = (other if is_greedy(one) else one).model
-        reasons.append(f"{model} did not take the temperature that it was given")
-    return [f"{reason}, so there is no interval and no verdict." for reason in reasons]
+def _unasked(scores: RobustnessScores, saved: RobustnessScores | None) -> int:
+    """Count the missing replies, less those that failed when the run last came to its end."""
+    failures = saved.details["failures"].values() if saved else ()
+    n_failed = sum(failure["count"] for kinds in failures for failure in kinds.values())
+    marks = (
+        m for d in scores.details["datasets"].values() for m in d["items"]["corrected"].values()
+    )
+    return max(sum(row.count(MISSING) for one in marks for row in one["grades"]) - n_failed, 0)
 
 
-def _remarks(one: Provenance, other: Provenance) -> list[str]:
-    """List the lesser differences between the runs, which leave the verdict standing."""
-    remarks = [
-        f"{reason}, so a difference need not be the models'."
-        for reason in _differing(one, other, ("templates", "max_new_tokens"))
+def _is_scored(folder: Path, result: RobustnessScores) -> bool:
+    """Tell whether a Result was scored from the very files that a folder holds now."""
+    try:
+        plan = RunPlan.read(folder)
+    except SteelyardError:
+        return False
+    graders = (source.settings.get("grader") for source in (plan.provenance, result.provenance))
+    current = conditions.files_hash(folder, plan.store, plan.identity)
+    return len(set(graders)) == 1 and result.details.get("files_hash") == current
+
+
+def _paired(
+    one: RobustnessScores, other: RobustnessScores, options: RobustnessCompareOptions
+) -> tuple[list[PairedDataset], list[str]]:
+    """Pair each dataset, and say what is left out."""
+    ones, others = one.details["datasets"], other.details["datasets"]
+    paired, notes = [], []
+    for name in (name for name in DESIGNS if name in ones or name in others):
+        title, shared = DESIGNS[name].title, None
+        if name in ones and name in others:
+            shared = PairedDataset.of(name, ones[name], others[name], options.protocol)
+        if shared is None:
+            notes.append(f"{title} is left out: the runs share no response to it.")
+            continue
+        if len(shared.rows) < max(ones[name]["questions"], others[name]["questions"]):
+            notes.append(f"{title}: only {len(shared.rows):,} questions are in both runs.")
+        paired.append(shared)
+    return paired, notes
+
+
+def _compared(shared: PairedDataset, seed: int, is_alike: bool) -> ComparedDataset:
+    """Take the differences. Runs that were sampled in different ways get no intervals."""
+
+    def judged(first: Estimate, second: Estimate) -> tuple[Score, str]:
+        if not is_alike:
+            return Score(value=second.value - first.value), "incomparable"
+        return difference(first, second), outcome([first], [second])
+
+    def record(part: Part) -> ComparedPart:
+        gap, ahead = judged(part.first, part.second)
+        return {
+            "task": part.task,
+            "label": part.label,
+            "wording": part.task and shared.wording(part.task, part.label),
+            "first": part.first.value,
+            "second": part.second.value,
+            **gap.record(),
+            "ahead": ahead,
+        }
+
+    averages = {key: judged(*both) for key, both in shared.averages.items()}
+    variants = list(map(record, shared.variants))
+    return {
+        "questions": len(shared.rows),
+        "first": nested(shared.first.rates.scores(seed)),
+        "second": nested(shared.second.rates.scores(seed)),
+        "difference": nested({key: gap for key, (gap, _) in averages.items()}),
+        "ahead": {"/".join(key): ahead for key, (_, ahead) in averages.items()},
+        "variants": variants,
+        "worst_variant": min((v for v in variants if v["value"] < 0), key=_value, default=None),
+        "subjects": list(map(record, shared.subjects)),
+        "flipped": shared.flipped(),
+        "examples": shared.examples(),
+    }
+
+
+def _value(part: ComparedPart) -> float:
+    return part["value"]
+
+
+def _quote(datasets: Mapping[str, ComparedDataset], runs: Sequence[_Run]) -> None:
+    """Add the text of the questions that flipped, and of the examples. A Result holds neither."""
+    if not any(dataset["flipped"] for dataset in datasets.values()):
+        return
+    for side, run in zip(("first", "second"), runs, strict=True):
+        with quietly():
+            found = read_responses(run.replies, RescoreOptions())[1] if run.replies else []
+        questions = {
+            question.digest: (responses, row)
+            for responses in found
+            for row, question in enumerate(responses.questions.questions)
+        }
+        for dataset in datasets.values():
+            for flipped in dataset["flipped"]:
+                if held := questions.get(flipped["digest"]):
+                    flipped["question"] = _brief(held[0].questions.questions[held[1]].text) or None
+            for example in dataset["examples"]:
+                if held := questions.get(example["digest"]):
+                    example.update(_transcript(*held, example, side))
+
+
+def _transcript(responses: Responses, row: int, example: LostReply, side: str) -> Any:
+    """Quote a question, its key as the variant showed it, and the end of one run's reply."""
+    column = [(v.task, v.label) for v in responses.variants].index(
+        (example["task"], example["label"])
+    )
+    question, reply = responses.questions.questions[row], responses.replies[row][column]
+    key = question.gold
+    if question.options:
+        shown = {own: at for at, own in responses.variants[column].exchange(question).items()}
+        key = f"{shown.get(key, key)}: {question.answer}".rstrip(": ")
+    text = " ".join(after_thinking(reply.text).split()) if reply else ""
+    ending = text if len(text) <= _EXCERPT else "…" + text[-_EXCERPT:]
+    ending += " (cut off)" * bool(reply and reply.cut_off)
+    return {"question": _brief(question.text), "key": _brief(key), side: ending}
+
+
+def _brief(text: str) -> str:
+    """Shorten a question. Those on one passage begin alike, so both ends are kept."""
+    text = " ".join(text.split())
+    return min(text, f"{text[: _EXCERPT // 3]} … {text[-2 * _EXCERPT // 3 :]}", key=len)
+
+
+def _judged(
+    runs: Sequence[_Run],
+    paired: Sequence[PairedDataset],
+    unlike: Mapping[str, str],
+    options: RobustnessCompareOptions,
+) -> gate.Gate:
+    one, other = (run.scores for run in runs)
+    gaps = [
+        f"The {which} run is unfinished: it has no reply to {count(run.unasked, 'request')}."
+        for which, run in zip(("first", "second"), runs, strict=True)
+        if run.unasked
     ]
+    gaps += conditions.lacking(one, other)
+    unanswered = {shared.name: shared.unanswered() for shared in paired}
+    for name in sorted(one.details["datasets"].keys() & other.details["datasets"].keys()):
+        if parts := unanswered.get(name, ["any variant"]):
+            more = f" and {count(len(parts) - 1, 'other part')}" * (len(parts) > 1)
+            gaps.append(f"{DESIGNS[name].title}: the runs share no reply in {parts[0]}{more}.")
+    is_imported = any(run.provenance.settings.get("imported") for run in (one, other))
+    return gate.judge(
+        [contest for shared in paired for contest in shared.contests()],
+        options,
+        unlike=gate.advised(unlike),
+        gaps=gaps,
+        note="Conditions that an imported run does not record were not checked." * is_imported,
+    )
+
+
+def _remarks(one: Provenance, other: Provenance, unlike: Mapping[str, str]) -> list[str]:
+    """Warn of unlike conditions. Only unlike sampling leaves the differences without a verdict."""
+    remarks = [
+        f"{reason}, so there is no interval and no verdict."
+        if name in conditions.SAMPLING
+        else f"{reason}, so a difference need not be the models'."
+        for name, reason in unlike.items()
+    ]
+    if "grader" in unlike:
+        remarks.append("Give compare a --grader, and it grades the replies of both runs alike.")
     if not (is_greedy(one) or is_greedy(other)):
         remarks.append("Neither model took the temperature that it was given.")
     return remarks
 
 
-def _differing(one: Provenance, other: Provenance, names: Sequence[str]) -> list[str]:
-    ours, theirs = one.settings, other.settings
+def _doubts(datasets: Mapping[str, ComparedDataset]) -> list[str]:
     return [
-        f"The runs differ in {name.replace('_', ' ')} ({ours[name]} and {theirs[name]})"
-        for name in names
-        if name in ours and name in theirs and ours[name] != theirs[name]
+        f"{DESIGNS[name].title}: replies that were cut off or failed could account for a "
+        "difference, so its interval allows for them and neither model is ahead. Finish the runs, "
+        "or give the replies more tokens."
+        for name, dataset in datasets.items()
+        if "unfinished" in dataset["ahead"].values()
     ]
-
-
-def _paired(
-    name: str, one: DatasetDetails, other: DatasetDetails, protocol: ProtocolName
-) -> _PairedDataset | None:
-    """Match the questions, tasks and variants of two runs. Give None if they share no response."""
-    keys, ours, theirs = np.intersect1d(
-        item_keys(one["items"]["digest"]), item_keys(other["items"]["digest"]), return_indices=True
-    )
-    if not len(keys):
-        return None
-    first, second = stored_marks(one, protocol), stored_marks(other, protocol)
-    before: Marks = {}
-    after: Marks = {}
-    for task in (task for task in first if task in second):
-        if labels := [label for label in first[task].variants if label in second[task].variants]:
-            before[task] = first[task].part(ours.tolist(), labels)
-            after[task] = second[task].part(theirs.tolist(), labels)
-    subjects = [one["items"]["subject"][row] for row in ours]
-    available = one["available"] if one["available"] == other["available"] else Counter(subjects)
-    weighting = Weighting(name, subjects, available, protocol)
-    scored = [
-        {task: _shared_with(a[task], b[task]) for task in a}
-        for a, b in ((before, after), (after, before))
-    ]
-    rates = list(map(weighting.rates, scored))
-    if not rates[0].keys:
-        return None
-    both = [
-        weighting.estimates(*marks, keys) for marks in zip(scored, (before, after), strict=True)
-    ]
-    return _PairedDataset([one["items"]["digest"][row] for row in ours], rates, both)
-
-
-def _differences(shared: _PairedDataset, *, alike: bool) -> tuple[dict[Key, Score], dict[Key, str]]:
-    before, after = shared.estimates
-    keys = [key for key in before if key in after]
-    if not alike:
-        bare = {key: Score(value=after[key].value - before[key].value) for key in keys}
-        return bare, dict.fromkeys(keys, "incomparable")
-    return (
-        {key: difference(before[key], after[key]) for key in keys},
-        {key: outcome([before[key]], [after[key]]) for key in keys},
-    )
-
-
-def _shared_with(marks: TaskMarks, other: TaskMarks) -> TaskMarks:
-    """Drop from `marks` the responses that `other` lacks."""
-    compared = [bool(pairs) for pairs in other.pairs]
-    return TaskMarks(
-        variants=marks.variants,
-        grades=[
-            "".join(MISSING if b == MISSING else a for a, b in zip(ours, theirs, strict=True))
-            for ours, theirs in zip(marks.grades, other.grades, strict=True)
-        ],
-        agreeing=[n * kept for n, kept in zip(marks.agreeing, compared, strict=True)],
-        pairs=[n * kept for n, kept in zip(marks.pairs, compared, strict=True)],
-    )

@@ -10,6 +10,7 @@ from steelyard.core.files import file_hash
 from steelyard.core.gate import unlike_conditions
 from steelyard.core.hashing import code_hash, digest
 from steelyard.core.result import Provenance
+from steelyard.models.options import REASONING
 from steelyard.robustness.graders import VERDICTS
 from steelyard.robustness.marks import Responses
 from steelyard.robustness.options import DESIGNS, PLAN, TASKS
@@ -22,8 +23,7 @@ from steelyard.robustness.results import (
 from steelyard.robustness.variants import Variant
 
 SAMPLING = ("temperature", "top_p", "top_k")
-_REASONING = ("reasoning_effort", "thinking", "chat_template_kwargs", "extra_body")
-_OPTIONAL = ("system", "shots", "grader", *_REASONING)
+_OPTIONAL = ("system", "shots", "grader", *REASONING)
 """The settings that a run of ours lacks if they were not given. An imported run may not know."""
 _LIMITS = ("max_new_tokens", "thinking_tokens")
 
@@ -66,6 +66,9 @@ def unlike(one: RobustnessScores, other: RobustnessScores, vary: Collection[str]
     ]
     if all("wordings" in a and "wordings" in b for _, a, b in datasets):
         ours.pop("templates", None)  # two files may hold the same ones
+    limits, rooms = ({ours.get(name), theirs.get(name)} for name in _LIMITS)
+    if len(limits) > 1 and None in rooms:
+        ours.pop("thinking_tokens", None)  # a limit of the user's takes that room away
     found = unlike_conditions(ours, theirs, vary)
     reworded = [name for dataset in datasets for name in _reworded(*dataset)]
     if reworded and "templates" not in vary:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from steelyard.core.gate import Contest
 from steelyard.core.intervals import Estimate, Floats, Keys, item_keys
@@ -19,9 +20,12 @@ from steelyard.robustness.results import (
     VARIANTS,
     DatasetDetails,
     FlippedQuestion,
+    LostReply,
     variant_name,
 )
 from steelyard.robustness.scoring import Key, Rates, Weighting
+
+_N_EXAMPLES = 3
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,14 @@ class _Side:
         """Accuracy and consistency, in all and by task."""
         return self.weighting.estimates(self.scored, self.asked, self.keys)
 
+    def where(self, grade: str) -> NDArray[np.bool_]:
+        """Find the scored responses that have a grade, as a mask [questions, all variants]."""
+        return np.hstack([marks.where(grade) for marks in self.scored.values()])
+
     def variant(self, key: Key) -> Estimate:
         """Estimate the accuracy under one variant."""
-        right, weights = _columns(self.rates, key)
-        ends = (np.divide(*map(np.sum, _columns(end, key))) for end in self._extremes)
+        right, weights = _ratio(self.rates, key)
+        ends = (np.divide(*map(np.sum, _ratio(end, key))) for end in self._extremes)
         return Estimate.of_mean(right / weights.clip(1e-300), self.keys, weights).within(*ends)
 
     def subject(self, rows: Sequence[int]) -> Estimate | None:
@@ -59,8 +67,8 @@ class _Side:
         return Estimate.of_mean(scores, self.keys[rows], answered).within(*ends)
 
     @cached_property
-    def _is_answered(self) -> Floats:
-        return np.hstack([~marks.where(MISSING) for marks in self.scored.values()]).sum(axis=1) > 0
+    def _is_answered(self) -> NDArray[np.bool_]:
+        return np.asarray(~self.where(MISSING).all(axis=1))
 
     @cached_property
     def _extremes(self) -> list[Rates]:
@@ -74,7 +82,7 @@ class _Side:
             return [end.averages(end.columns)["accuracy",] for end in self._extremes]
 
 
-def _columns(rates: Rates, key: Key) -> tuple[Floats, Floats]:
+def _ratio(rates: Rates, key: Key) -> tuple[Floats, Floats]:
     index = rates.keys.index(key)
     return rates.columns[:, index], rates.columns[:, len(rates.keys) + index]
 
@@ -179,28 +187,26 @@ class PairedDataset:
             yield Contest(f"{title}: subject {subject}", [a], [b], "subject")
 
     def unanswered(self) -> list[str]:
-        """Name the variants and the subjects that have no score, as no question has both replies."""
-        known, marks = set(self.first.rates.keys), self.first.scored
-        variants = [(task, label) for task in marks for label in marks[task].variants]
-        found = [variant_name(t, v) for t, v in variants if (t, "variants", v) not in known]
+        """Name the variants and the subjects in which no question has a reply in both runs."""
+        known = set(self.first.rates.keys)
+        found = [variant_name(t, v) for t, v in self._columns if (t, "variants", v) not in known]
         if len(subjects := set(self.first.weighting.subjects)) > 1:
             found += [f"subject {s}" for s in sorted(subjects - {p.label for p in self.subjects})]
         return found
 
     def flipped(self) -> list[FlippedQuestion]:
         """List the questions with a reply that is right in one run only, the worst loss first."""
-        marks = self.first.scored
-        variants = [(task, label) for task in marks for label in marks[task].variants]
-        before, after = (
-            np.hstack([of_task.where(RIGHT) for of_task in side.scored.values()])
-            for side in (self.first, self.second)
+        before, after, items = (
+            self.first.where(RIGHT),
+            self.second.where(RIGHT),
+            self.source["items"],
         )
-        replies = np.hstack([~of_task.where(MISSING) for of_task in marks.values()]).sum(axis=1)
-        lost, gained, items = before & ~after, after & ~before, self.source["items"]
+        replies, lost = (~self.first.where(MISSING)).sum(axis=1), before & ~after
+        order = np.lexsort([self.rows, after.sum(axis=1) - before.sum(axis=1)])
         found: list[FlippedQuestion] = []
-        for at in sorted(np.flatnonzero((lost | gained).any(axis=1)), key=self.rows.__getitem__):
+        for at in order[(before != after).any(axis=1)[order]]:
             labels: dict[str, list[str]] = {}
-            for task, label in (variants[column] for column in np.flatnonzero(lost[at])):
+            for task, label in (self._columns[column] for column in np.flatnonzero(lost[at])):
                 labels.setdefault(task, []).append(label)
             found.append(
                 {
@@ -214,7 +220,24 @@ class PairedDataset:
                     "lost_under": "; ".join(variant_name(t, ", ".join(labels[t])) for t in labels),
                 }
             )
-        return sorted(found, key=lambda question: question["second"] - question["first"])
+        return found
+
+    def examples(self) -> list[LostReply]:
+        """Pick the questions that lost most, among those lost under the variant that lost most."""
+        changes = self.second.where(RIGHT).astype(int) - self.first.where(RIGHT)
+        column, items = int(changes.sum(axis=0).argmin()), self.source["items"]
+        order = np.lexsort([self.rows, changes.sum(axis=1)])
+        rows = [self.rows[at] for at in order[changes[order, column] < 0][:_N_EXAMPLES]]
+        task, label = self._columns[column]
+        return [
+            {"id": items["id"][row], "digest": items["digest"][row], "task": task, "label": label}
+            for row in rows
+        ]
+
+    @cached_property
+    def _columns(self) -> list[tuple[str, str]]:
+        """The task and the label of each shared variant."""
+        return [(task, v) for task, marks in self.first.scored.items() for v in marks.variants]
 
 
 def _shared_with(marks: TaskMarks, other: TaskMarks) -> TaskMarks:

@@ -233,6 +233,20 @@ class FlippedQuestion(TypedDict):
     """The variants under which only the first run is right."""
 
 
+class LostReply(TypedDict):
+    """One variant of a question to which only the first run's reply is right."""
+
+    id: str
+    digest: str
+    task: str
+    label: str
+    question: NotRequired[str]
+    key: NotRequired[str]
+    first: NotRequired[str]
+    second: NotRequired[str]
+    """The end of each run's reply, where it could be found."""
+
+
 class ComparedDataset(TypedDict):
     """Two models on the questions of one dataset that both answered."""
 
@@ -249,6 +263,7 @@ class ComparedDataset(TypedDict):
     subjects: NotRequired[list[ComparedPart]]
     flipped: NotRequired[list[FlippedQuestion]]
     """The question that lost the most right replies comes first."""
+    examples: NotRequired[list[LostReply]]
 
 
 class RobustnessComparisonDetails(TypedDict):
@@ -277,7 +292,7 @@ class RobustnessComparison(Result[RobustnessComparisonDetails]):
                     {"dataset": name, "task": task or "all", "score": score}
                     | {"first": first[score]["value"], "second": second[score]["value"]}
                     | dict(difference[score])
-                    | {"ahead": dataset.get("ahead", {}).get(f"{task}/{score}" if task else score)}
+                    | {"ahead": ahead_in(dataset, task, score)}
                     for score in HEADLINES
                     if score in difference
                 ]
@@ -386,6 +401,11 @@ def sides(dataset: ComparedDataset, task: str | None = None) -> list[Figures]:
     """Give the first model's figures, the second's and their difference, in all or in one task."""
     whole = [dataset["first"], dataset["second"], dataset["difference"]]
     return [figures["tasks"][task] for figures in whole] if task else whole
+
+
+def ahead_in(dataset: ComparedDataset, task: str | None, score: Headline) -> str | None:
+    """Give the verdict on a score, in all or in one task, if it was stored."""
+    return dataset.get("ahead", {}).get(f"{task}/{score}" if task else score)
 
 
 def _figure_tables(datasets: Mapping[str, DatasetSummary]) -> Tables:

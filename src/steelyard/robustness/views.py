@@ -4,15 +4,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from html import escape
 from typing import Any, Literal
 
-from steelyard.core.errors import SteelyardError
+from steelyard.core.errors import SteelyardError, count
+from steelyard.core.gate import with_gate
+from steelyard.core.intervals import ROUNDING
 from steelyard.core.options import ProtocolName
 from steelyard.core.result import Result, ScoreRecord, provenance_grid
-from steelyard.core.view import GREY, PALETTE, Chart, Grid, View, data_label
+from steelyard.core.view import GREY, PALETTE, Chart, Command, Grid, View, data_label
+from steelyard.models.generation.spending import usage_grid
+from steelyard.models.options import run_title
 from steelyard.robustness.answers.labels import LETTERS
 from steelyard.robustness.options import DESIGNS, TASKS
 from steelyard.robustness.results import (
     CHECKS,
     PROTOCOLS,
+    VARIANTS,
+    ComparedDataset,
+    ComparedPart,
     DatasetSummary,
     DryRun,
     Figures,
@@ -23,8 +30,10 @@ from steelyard.robustness.results import (
     RobustnessComparison,
     RobustnessScores,
     UnstableQuestion,
+    ahead_in,
     kind_of,
     sides,
+    variant_name,
 )
 
 
@@ -53,11 +62,13 @@ def _bare(figures: Figures, name: Headline) -> str:
     return _percent(figures[name]["value"] if name in figures else None)
 
 
-def _with_interval(figures: Figures, name: Headline, sign: str = "") -> str:
-    if name not in figures:
-        return _ABSENT
-    value, low, high = figures[name]["value"], figures[name]["low"], figures[name]["high"]
-    shown = [f"{100 * x:{sign}z.1f}" for x in (value, low, high) if x is not None]
+def _with_interval(figures: Figures, name: Headline) -> str:
+    return _interval(figures[name]) if name in figures else _ABSENT
+
+
+def _interval(score: ScoreRecord, sign: str = "") -> str:
+    ends = score["value"], score["low"], score["high"]
+    shown = [f"{100 * x:{sign}z.1f}" for x in ends if x is not None]
     return "{} [{}, {}]".format(*shown) if len(shown) == 3 else shown[0]
 
 
@@ -91,12 +102,6 @@ _AXES = {
     "non_greedy": "Sample",
     "paraphrase": "Paraphrase",
 }
-_VARIANTS = {
-    "prompt": "prompt",
-    "choice_order": "slot",
-    "non_greedy": "sample",
-    "paraphrase": "paraphrase",
-}
 
 
 def _scores_view(result: RobustnessScores) -> View:
@@ -115,9 +120,16 @@ def _scores_view(result: RobustnessScores) -> View:
         "Partial": details.get("gaps"),
     }
     caveats = " ".join(f"{lead}: {'; '.join(found)}." for lead, found in leads.items() if found)
+    # Upstream's readers look for the form of reply that SCORE's own prompts ask for.
+    is_imported = bool(source.settings.get("imported"))
+    protocols = (protocol,) if is_imported else PROTOCOLS
+    summary = [] if is_imported else [_leaderboard_row(datasets, caveats)]
+    summary += [_scores(datasets, protocols, caveats * is_imported), _tasks(datasets, protocol)]
+    if usage := details.get("usage"):
+        summary.append(usage_grid(usage))
     charts, subjects, unstable = [], [], []
     for title, dataset in datasets.items():
-        charts.append(_variant_chart(title, dataset, protocol))
+        charts.append(_variant_chart(title, dataset, protocol, protocols))
         if len(dataset[protocol].get("subjects", ())) > 1:
             subjects.append(_subjects(title, dataset[protocol]["subjects"]))
         unstable += [_unstable_question(title, one) for one in dataset.get("least_stable", ())]
@@ -125,7 +137,7 @@ def _scores_view(result: RobustnessScores) -> View:
     return View(
         "SCORE" + (f" ({', '.join(marks)})" if marks else ""),
         " · ".join(filter(None, parts)),
-        [_leaderboard_row(datasets, caveats), _scores(datasets), _tasks(datasets, protocol)],
+        summary,
         [*charts, *subjects, *unstable, provenance_grid(source)],
         details["warnings"],
     )
@@ -144,22 +156,26 @@ def _leaderboard_row(datasets: Mapping[str, DatasetSummary], caveats: str) -> Gr
     return Grid("Leaderboard row", ["Protocol", *header], rows, caption.strip())
 
 
-def _scores(datasets: Mapping[str, DatasetSummary]) -> Grid:
+def _scores(
+    datasets: Mapping[str, DatasetSummary], protocols: Sequence[ProtocolName], caveats: str
+) -> Grid:
     rows = []
     for title, dataset in datasets.items():
-        both = [dataset[protocol] for protocol in PROTOCOLS]
+        both = [dataset[protocol] for protocol in protocols]
         rows += [
             [f"{title}: {label.lower()}", *(_with_interval(figures, name) for figures in both)]
             for name, label in _NAMES.items()
         ]
         rows.append([f"{title}: unreadable", *(_percent(one["unreadable"]) for one in both)])
         if dataset["cut_off"] is not None:
-            rows.append([f"{title}: cut off", *[_percent(dataset["cut_off"])] * 2])
+            rows.append([f"{title}: cut off", *[_percent(dataset["cut_off"])] * len(both)])
     caption = (
         "Percentages, with 95% intervals over the questions. Consistency is the share of "
         "pairs of answers to one question that agree."
     )
-    return Grid("Both protocols", ["Score", "Corrected", "Upstream"], rows, caption)
+    header = ["Score", *(protocol.title() for protocol in protocols)]
+    title = "Both protocols" if len(protocols) > 1 else "Scores"
+    return Grid(title, header, rows, f"{caption} {caveats}".strip())
 
 
 def _tasks(datasets: Mapping[str, DatasetSummary], protocol: ProtocolName) -> Grid:
@@ -183,7 +199,9 @@ def _cells(figures: Figures) -> list[str]:
     return [accuracy, _extremes(figures), _with_interval(figures, "consistency")]
 
 
-def _variant_chart(title: str, dataset: DatasetSummary, chosen: ProtocolName) -> Chart:
+def _variant_chart(
+    title: str, dataset: DatasetSummary, chosen: ProtocolName, protocols: Sequence[ProtocolName]
+) -> Chart:
     """Chart the accuracy of each variant, with a panel for each task on one scale."""
     tasks = dataset[chosen]["tasks"]
     total = sum(len(figures["variants"]) + 1 for figures in tasks.values())
@@ -203,7 +221,7 @@ def _variant_chart(title: str, dataset: DatasetSummary, chosen: ProtocolName) ->
             "showgrid": False,
         }
         start += width + 1
-        for protocol in PROTOCOLS:
+        for protocol in protocols:
             variants = dataset[protocol]["tasks"][task]["variants"]
             traces.append(
                 _points(list(variants.values()), "y", PALETTE[0] if protocol == chosen else GREY)
@@ -227,7 +245,7 @@ def _unstable_question(title: str, question: UnstableQuestion) -> Grid:
         [
             f"{group['count']}",
             shown(group["answer"]),
-            "; ".join(f"{_VARIANTS[task]} {', '.join(v)}" for task, v in group["variants"].items()),
+            "; ".join(variant_name(task, ", ".join(v)) for task, v in group["variants"].items()),
             group["response"],
         ]
         for group in question["answers"]
@@ -245,61 +263,179 @@ def _unstable_question(title: str, question: UnstableQuestion) -> Grid:
 _Compared = Mapping[str, list[Figures]]
 """For each label, the first model's figures, the second's and their difference."""
 
+_DIFFERENCES = ["First", "Second", "Second less first", "Ahead"]
+_N_FLIPPED, _N_REPORTED = 5, 200
+
 
 def _comparison_view(result: RobustnessComparison) -> View:
     details, source = result.details, result.provenance
-    first, second = (run["model"] or "an unnamed model" for run in details["compared"])
-    datasets, tasks = {}, {}
-    for name, dataset in details["datasets"].items():
-        title = DESIGNS[name].title
-        datasets[title] = sides(dataset)
-        for task in dataset["difference"]["tasks"]:
-            tasks[f"{title}, {TASKS[task].lower()}"] = sides(dataset, task)
+    first, second = (
+        run_title(run["model"] or "an unnamed model", run["settings"])
+        for run in details["compared"]
+    )
+    datasets = {DESIGNS[name].title: dataset for name, dataset in details["datasets"].items()}
+    wholes = {title: (dataset, None) for title, dataset in datasets.items()}
+    tasks = {
+        f"{title}, {TASKS[task].lower()}": (dataset, task)
+        for title, dataset in datasets.items()
+        for task in dataset["difference"]["tasks"]
+    }
     parts = (
         f"First: {first}",
         f"Second: {second}",
         data_label(source.data),
         f"{source.protocol} protocol",
-        f"{sum(d['questions'] for d in details['datasets'].values()):,} shared questions",
+        f"{sum(d['questions'] for d in datasets.values()):,} shared questions",
     )
     caption = (
         "Percentage points, with paired 95% intervals over the questions. A model is ahead where "
         "the interval leaves out 0; no allowance is made for the number of rows."
     )
-    return View(
+    if "gate" in details:
+        caption += " The gate makes one, so it may pass a score in which the first is ahead."
+    summary = [_differences("Differences", wholes, caption), _largest_drops(datasets)]
+    summary += [_flipped("Questions that flipped", datasets, _N_FLIPPED), _examples(datasets)]
+    rest = [_differences("By task", tasks), *_by_part(datasets)]
+    if sum(len(dataset.get("flipped", ())) for dataset in datasets.values()) > _N_FLIPPED:
+        rest.append(_flipped("More questions that flipped", datasets, _N_REPORTED))
+    command = details.get("view_command") if summary[2].rows else None
+    page = View(
         "SCORE: two models" + " (not official)" * (not details["official"]),
         " · ".join(filter(None, parts)),
-        [_differences("Differences", datasets, caption)],
+        [grid for grid in summary if grid.rows],
         [
-            _difference_chart(datasets | tasks),
-            _differences("By task", tasks),
+            _difference_chart({label: sides(*of) for label, of in (wholes | tasks).items()}),
+            *rest,
             provenance_grid(source),
         ],
         details["warnings"],
+        command=Command("To read the questions that flipped", command) if command else None,
     )
+    return with_gate(page, details.get("gate"))
 
 
-def _differences(title: str, compared: _Compared, caption: str = "") -> Grid:
+def _differences(
+    title: str, compared: Mapping[str, tuple[ComparedDataset, str | None]], caption: str = ""
+) -> Grid:
+    """Lay out accuracy and consistency, for each label's whole dataset or one task of it."""
     rows = [
-        [
-            f"{label}: {_NAMES[name].lower()}",
-            _bare(first, name),
-            _bare(second, name),
-            _with_interval(difference, name, "+"),
-            _ahead(difference[name]),
-        ]
-        for label, (first, second, difference) in compared.items()
+        [f"{label}: {_NAMES[name].lower()}", *_compared_cells(part)]
+        for label, (dataset, task) in compared.items()
+        for name, part in _averages(dataset, task).items()
+    ]
+    return Grid(title, ["Score", *_DIFFERENCES], rows, caption)
+
+
+def _averages(dataset: ComparedDataset, task: str | None) -> dict[Headline, ComparedPart]:
+    first, second, difference = sides(dataset, task)
+    return {
+        name: {
+            "task": task,
+            "label": name,
+            "wording": None,
+            "first": first[name]["value"],
+            "second": second[name]["value"],
+            **difference[name],
+            "ahead": ahead_in(dataset, task, name) or _by_interval(difference[name]),
+        }
         for name in _NAMES
         if name in difference
+    }
+
+
+def _by_interval(gap: ScoreRecord) -> str:
+    """Work out a verdict that release 0.1.0 did not store."""
+    if gap["low"] is None or gap["high"] is None or gap["low"] <= 0 <= gap["high"]:
+        return "tie"
+    return "second" if gap["low"] > 0 else "first"
+
+
+def _compared_cells(part: ComparedPart) -> list[str]:
+    ahead = "unclear" if part["ahead"] == "tie" else part["ahead"]
+    return [_percent(part["first"]), _percent(part["second"]), _interval(part, "+"), ahead]
+
+
+def _parts(dataset: ComparedDataset) -> dict[str, dict[str, ComparedPart]]:
+    """Name each variant and subject, by its kind."""
+    found: dict[str, dict[str, ComparedPart]] = {}
+    for part in (*dataset.get("variants", ()), *dataset.get("subjects", ())):
+        if task := part["task"]:
+            kind, name = VARIANTS[task], variant_name(task, part["label"], part["wording"])
+        else:
+            kind, name = "subject", f"subject {part['label']}"
+        found.setdefault(kind, {})[name] = part
+    return found
+
+
+def _by_part(datasets: Mapping[str, ComparedDataset]) -> Iterator[Grid]:
+    for title, dataset in datasets.items():
+        for kind, parts in _parts(dataset).items():
+            ordered = sorted(parts, key=lambda name: parts[name]["value"])
+            rows = [[name, *_compared_cells(parts[name])] for name in ordered]
+            yield Grid(f"{title} by {kind}", ["Accuracy", *_DIFFERENCES], rows)
+
+
+def _largest_drops(datasets: Mapping[str, ComparedDataset]) -> Grid:
+    """Show the task, the prompt, the slot and so on that fell most, in each dataset."""
+    rows, worst = [], []
+    for title, dataset in datasets.items():
+        tasks = dataset["difference"]["tasks"]
+        of_tasks = {
+            f"{TASKS[task].lower()} {name}": part
+            for task in (tasks if len(tasks) > 1 else ())
+            for name, part in _averages(dataset, task).items()
+        }
+        for parts in filter(None, (of_tasks, *_parts(dataset).values())):
+            name, part = min(parts.items(), key=lambda named: named[1]["value"])
+            if part["value"] < -ROUNDING:
+                rows.append([f"{title}: {name}", *_compared_cells(part)])
+        if (variant := dataset.get("worst_variant")) and variant["task"]:
+            named = variant_name(variant["task"], variant["label"])
+            worst.append(named + f" of {title}" * (len(datasets) > 1))
+    caption = "The largest drop of each kind. The largest of many is often luck."
+    caption += f" The worst variant is {', and '.join(worst)}." * bool(worst)
+    return Grid("Where the second fell most", ["Fell most", *_DIFFERENCES], rows, caption)
+
+
+def _flipped(title: str, datasets: Mapping[str, ComparedDataset], limit: int) -> Grid:
+    found = [
+        (name, one) for name, dataset in datasets.items() for one in dataset.get("flipped", ())
     ]
-    return Grid(title, ["Score", "First", "Second", "Second less first", "Ahead"], rows, caption)
+    found.sort(key=lambda named: named[1]["second"] - named[1]["first"])
+    rows = [
+        [
+            f"{name}: " * (len(datasets) > 1) + one["id"],
+            one["question"] or "",
+            f"{one['first']} → {one['second']} of {one['replies']}",
+            one["lost_under"],
+        ]
+        for name, one in found[:limit]
+    ]
+    changes = [one["second"] - one["first"] for _, one in found]
+    caption = (
+        f"{count(len(found), 'question')} flipped: {sum(n < 0 for n in changes):,} for the worse "
+        f"and {sum(n > 0 for n in changes):,} for the better."
+    )
+    header = ["Flipped", "Question", "Right replies", "Lost under"]
+    return Grid(title, header, rows, caption, numeric=False)
 
 
-def _ahead(difference: ScoreRecord) -> str:
-    low, high = difference["low"], difference["high"]
-    if low is None or high is None or low <= 0 <= high:
-        return "unclear"
-    return "second" if low > 0 else "first"
+def _examples(datasets: Mapping[str, ComparedDataset]) -> Grid:
+    """Quote replies that went wrong, from the dataset that has the largest drop in a variant."""
+
+    def drop(dataset: ComparedDataset) -> float:
+        return (dataset.get("worst_variant") or dataset["difference"]["accuracy"])["value"]
+
+    rows = [
+        [
+            f"{one['id']}, {variant_name(one['task'], one['label'])}",
+            *(one.get(name, _ABSENT) for name in ("question", "key", "first", "second")),
+        ]
+        for one in min(datasets.values(), key=drop).get("examples", ())
+        if "key" in one
+    ]
+    header = ["Went wrong", "Question", "Key", "First's reply", "Second's reply"]
+    return Grid("Replies that went wrong", header, rows, numeric=False)
 
 
 def _difference_chart(compared: _Compared) -> Chart:
@@ -348,10 +484,13 @@ def _estimate_view(result: DryRun) -> View:
     caption = f"Tokens are those of the requests to ask, counted {counted}."
     if source.settings["margin"]:
         caption += " The margin takes about this many questions at worst, and often fewer."
+    summary = [Grid("Requests", ["", *columns], rows, caption)]
+    if usage := details.get("usage"):
+        summary.append(usage_grid(usage))
     return View(
         "Dry run: nothing was asked",
         f"{source.model} · {data_label(source.data)}",
-        [Grid("Cost", ["", *columns], rows, caption)],
+        summary,
         [provenance_grid(source)],
         details["warnings"],
     )

@@ -20,6 +20,7 @@ from steelyard.circuits.layouts.pages import (
 )
 from steelyard.circuits.records import CircuitDifference
 from steelyard.circuits.scoring import NOT_HELD_OUT, SIZES, marked, percent
+from steelyard.core.gate import with_gate
 from steelyard.core.result import Result, Score, format_score
 from steelyard.core.view import GREY, Chart, Grid, View
 
@@ -50,7 +51,8 @@ def comparison_view(result: results.CircuitComparison) -> View:
     else:  # a table for every two circuits would push the scores off the screen
         summary += [_overlap_grid(overlaps)] if overlaps else []
         rest += by_size
-    return page(result, "Circuits compared" + " across models" * bool(models), facts, summary, rest)
+    title = "Circuits compared" + " across models" * bool(models)
+    return with_gate(page(result, title, facts, summary, rest), result.details.get("gate"))
 
 
 def _score_grid(result: results.CircuitComparison, runs: Mapping[str, Result]) -> Grid:

@@ -1,0 +1,83 @@
+"""How often the gate fails two runs of equal quality, and how often it catches a planted drop.
+
+    python -m benchmarks.gate_false_alarms [--runs 500]
+
+The replies are simulated, and the seeds are fixed. The tests make the same checks on fewer runs.
+Humanlikeness has its own in `humanlike_intervals.py`.
+"""
+
+import argparse
+from functools import partial
+
+import numpy as np
+
+from steelyard.core.options import GateOptions
+from tests.support import gates
+
+SIZES = (10, 100, 1000)
+DROPS = {"overall": 0.03, "task": 0.05, "prompt": 0.1, "slot": 0.1, "subject": 0.15}
+
+
+def equal(noise, n, rng, datasets=1):
+    pairs = [tuple(map(gates.record, gates.answers(n, noise, rng))) for _ in range(datasets)]
+    return gates.score_gate(*pairs)["verdict"] == "failed"
+
+
+def at_tolerance(n, rng):
+    first, second = gates.answers(n, "nearly deterministic", rng)
+    pair = gates.record(first), gates.record(gates.spoiled(second, 0.05, rng))
+    options = GateOptions(fail_if_worse=True, tolerance=0.05)
+    return gates.score_gate(pair, options=options)["verdict"] == "failed"
+
+
+def cut_off(n, rng):
+    runs = gates.answers(n, "noisy", rng)
+    pair = [gates.record(run, rng.random(run.shape) < 0.01) for run in runs]
+    return gates.score_gate(pair)["verdict"] != "passed"
+
+
+def planted(noise, where, n, rng):
+    first, second = gates.answers(n, noise, rng)
+    pair = gates.record(first), gates.record(gates.spoiled(second, DROPS[where], rng, where))
+    return gates.score_gate(pair)["verdict"] == "failed"
+
+
+def circuits(repeats, luck, n, rng):
+    return gates.circuit_gate(n, repeats, rng, luck)["verdict"] == "failed"
+
+
+def causal(metric, n, rng):
+    return gates.causal_gate(n, metric, rng)["verdict"] == "failed"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=500)
+    runs = parser.parse_args().runs
+    false_alarms = {
+        **{f"SCORE, {noise}": partial(equal, noise) for noise in gates.NOISE},
+        "SCORE, noisy, three datasets": partial(equal, "noisy", datasets=3),
+        "SCORE, a drop as large as the tolerance": at_tolerance,
+        "SCORE, 1% cut off in each (any exit but 0)": cut_off,
+        "Circuits, equal": partial(circuits, 1, 0),
+        "Circuits of one method, 5 repeats": partial(circuits, 5, 0.03),
+        "Circuits of one method, no repeats": partial(circuits, 1, 0.03),
+        **{f"Causal, {metric}": partial(causal, metric) for metric in ("accuracy", "mse")},
+    }
+    noises, caught = list(gates.NOISE)[:2], {}
+    for noise in noises:
+        caught |= {f"{noise}, {DROPS[w]} in {w}": partial(planted, noise, w) for w in DROPS}
+        caught |= {
+            f"{noise}, the stated drop in {where}": partial(gates.catches_stated, noise, where)
+            for where in ("overall", "prompt")
+        }
+    for title, trials, times in (("Failed", false_alarms, runs), ("Caught", caught, runs // 5)):
+        print(f"{title}, of {times} runs, with questions:", *SIZES, sep=" | ")
+        for name, trial in trials.items():
+            rng = np.random.default_rng(0)
+            shares = [np.nanmean([trial(n, rng) for _ in range(times)]) for n in SIZES]
+            print(name, *(f"{share:.1%}" for share in shares), sep=" | ", flush=True)
+
+
+if __name__ == "__main__":
+    main()
