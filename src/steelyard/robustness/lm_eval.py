@@ -1,26 +1,52 @@
-"""Scoring the files that lm-eval's SCORE tasks write with --log_samples."""
+"""Reading the files that lm-eval writes with --log_samples: SCORE's tasks, and ordinary ones."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from steelyard.core.errors import SteelyardError, first_line, quote
+from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import read_json
-from steelyard.core.options import ProtocolName
+from steelyard.core.hashing import digest
 from steelyard.core.progress import Advance, track
 from steelyard.core.result import Provenance
-from steelyard.models.generation import thinking
+from steelyard.core.rows import TableRow, column_key
+from steelyard.models.generation import Request, Response, thinking
 from steelyard.robustness.answers import maths, upstream
 from steelyard.robustness.answers.labels import LETTERS
+from steelyard.robustness.logs import (
+    USE_A_GRADER,
+    Log,
+    Sample,
+    UngradableError,
+    reading,
+    request_of,
+)
 from steelyard.robustness.marks import ReplyText, Responses
-from steelyard.robustness.options import MAX_NEW_TOKENS, OFFICIAL, TASKS, TEMPERATURE, choose_task
-from steelyard.robustness.questions import Question, QuestionSet, whole_number
-from steelyard.robustness.results import RobustnessScores
-from steelyard.robustness.scoring import ONE_SAMPLE, score_responses
+from steelyard.robustness.options import (
+    MAX_NEW_TOKENS,
+    OFFICIAL,
+    TASKS,
+    TEMPERATURE,
+    RescoreOptions,
+    choose_task,
+)
+from steelyard.robustness.questions import (
+    Question,
+    QuestionSet,
+    as_list,
+    as_text,
+    option_columns,
+    read_options,
+    whole_number,
+)
+from steelyard.robustness.recorded import Source, one_model
+from steelyard.robustness.scoring import ONE_SAMPLE
+from steelyard.robustness.user_data import QUESTION_COLUMNS
 from steelyard.robustness.variants import Template, Variant
 
 MAX_MB = 256
@@ -57,9 +83,7 @@ class SamplesFile:
     @property
     def model(self) -> str | None:
         """The model's name, from the results file or else from the folder's name."""
-        folder = self.path.parent.name
-        name = self.run.get("model_name") or ("__" in folder and folder.replace("__", "/"))
-        return str(name) if name else None
+        return _model(self.path, self.run)
 
     @property
     def drops_thinking(self) -> bool:
@@ -76,11 +100,19 @@ class SamplesFile:
         return next((match[1] for match in named if match), str(recorded))
 
 
-def score_lm_eval(
-    path: Path, protocol: ProtocolName, seed: int, progress: bool
-) -> RobustnessScores:
-    """Score one model's samples files, however deep under `path` they lie."""
-    files, notes = _samples_files(path)
+def samples_files(path: Path) -> list[Path]:
+    """List the files that are named as lm-eval's samples, however deep under `path` they lie."""
+    return sorted(path.rglob("samples_*.jsonl")) if path.is_dir() else [path]
+
+
+def is_score_task(file: Path) -> bool:
+    """Tell whether a file is named as the samples of one of SCORE's own tasks."""
+    return bool(_NAME.fullmatch(file.name))
+
+
+def read_score_tasks(path: Path, options: RescoreOptions, progress: bool) -> Source:
+    """Read one model's samples of SCORE's tasks."""
+    files, notes = _score_files(path, options.model)
     samples = {name: _DatasetSamples(name) for name in OFFICIAL}
     with track("Reading", sum(f.path.stat().st_size for f in files), show=progress) as advance:
         for file in files:
@@ -103,7 +135,6 @@ def score_lm_eval(
         model_commit=recorded("model_sha") or None,
         data="official" if is_whole else str(path),
         split="test",
-        protocol=protocol,
         settings={
             "generated_by": f"lm-eval {recorded('lm_eval_version')}".strip(),
             "max_new_tokens": next((n for n in budgets if n != MAX_NEW_TOKENS), MAX_NEW_TOKENS),
@@ -111,12 +142,10 @@ def score_lm_eval(
             "chat_template": all(templates) if templates and not is_chat_api else None,
             "thinking_tokens": None,
         },
-        seed=seed,
         dtype=recorded("model_dtype").removeprefix("torch.") or None,
     )
-    sampled = [responses.as_sampled(protocol) for responses in per_dataset]
-    notes += _seed_remarks(per_dataset)
-    return score_responses(sampled, provenance, notes=notes, progress=progress)
+    sampled = [responses.as_sampled(options.protocol) for responses in per_dataset]
+    return Source(provenance, sampled, [*notes, *_seed_remarks(per_dataset)], is_of_score=True)
 
 
 def _seed_remarks(per_dataset: Sequence[Responses]) -> list[str]:
@@ -134,7 +163,7 @@ def _seed_remarks(per_dataset: Sequence[Responses]) -> list[str]:
     return remarks
 
 
-def _samples_files(path: Path) -> tuple[list[SamplesFile], list[str]]:
+def _score_files(path: Path, wanted: str | None) -> tuple[list[SamplesFile], list[str]]:
     """Find the samples files. If a task was run twice, take the later file and add a note."""
     run_of = cache(_run)
     found = [
@@ -146,20 +175,11 @@ def _samples_files(path: Path) -> tuple[list[SamplesFile], list[str]]:
             name["stamp"] or "",
             run_of(file.with_name(f"results_{name['stamp']}.json")),
         )
-        for file in (sorted(path.rglob("samples_*.jsonl")) if path.is_dir() else [path])
+        for file in samples_files(path)
         if (name := _NAME.fullmatch(file.name))
     ]
-    if not found:
-        has_results = path.is_dir() and any(path.rglob("results_*.json"))
-        raise SteelyardError(
-            f"{path} holds neither a run of `steelyard robustness run` nor lm-eval's samples files "
-            f"of a SCORE task.{' lm-eval writes them only with --log_samples.' * has_results}"
-        )
-    if len(models := sorted({file.model for file in found if file.model})) > 1:
-        raise SteelyardError(
-            f"{path} holds the output of several models ({', '.join(models)}). "
-            "Name the folder of one."
-        )
+    model = one_model((file.model for file in found), wanted, path)
+    found = [file for file in found if file.model in (model, None)]
     latest = {
         (file.dataset, file.subset, file.task, file.seed): file
         for file in sorted(found, key=lambda file: file.stamp)
@@ -177,6 +197,12 @@ def _samples_files(path: Path) -> tuple[list[SamplesFile], list[str]]:
 def _run(path: Path) -> Mapping[str, Any]:
     record = read_json(path, limit_mb=MAX_MB) if path.is_file() else {}
     return record if isinstance(record, dict) else {}
+
+
+def _model(file: Path, run: Mapping[str, Any]) -> str | None:
+    folder = file.parent.name
+    name = run.get("model_name") or ("__" in folder and folder.replace("__", "/"))
+    return str(name) if name else None
 
 
 _Doc = Mapping[str, Any]
@@ -197,16 +223,9 @@ class _DatasetSamples:
     def add(self, file: SamplesFile, advance: Advance) -> None:
         """Read one file."""
         seed = file.seed
-        for number, line in _lines(file, advance):
-            where = f"{file.path}, line {number}"
-            try:
+        for number, line in _lines(file.path, advance):
+            with reading(f"{file.path}, line {number}"):
                 self._add(json.loads(line), file, seed)
-            except KeyError as error:
-                raise SteelyardError(f"{where}: the field {error} is missing.") from error
-            except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-                raise SteelyardError(f"{where}: not valid JSON. Was the file cut short?") from error
-            except (TypeError, ValueError, IndexError, AttributeError) as error:
-                raise SteelyardError(f"{where}: {first_line(error).rstrip('.')}.") from error
 
     def responses(self) -> Responses:
         """Arrange the replies that were read by question and variant."""
@@ -259,16 +278,16 @@ class _DatasetSamples:
         self._replies[key][name] = reply
 
 
-def _lines(file: SamplesFile, advance: Advance) -> Iterator[tuple[int, bytes]]:
+def _lines(file: Path, advance: Advance) -> Iterator[tuple[int, bytes]]:
     try:
         # As bytes, which split at newlines alone. The text holds other line separators unescaped.
-        with file.path.open("rb") as lines:
+        with file.open("rb") as lines:
             for number, line in enumerate(lines, 1):
                 advance(len(line))
                 if not line.isspace():
                     yield number, line
     except OSError as error:
-        raise SteelyardError(f"Cannot read {file.path}: {error.strerror}.") from error
+        raise SteelyardError(f"Cannot read {file}: {error.strerror}.") from error
 
 
 def _text(responses: Any) -> str:
@@ -319,3 +338,125 @@ def _problem(doc: _Doc, name: str, subset: str) -> Question:
     is_fixed = upstream.math_gold(solution, text) != answer
     fixes = [{"problem": text, "answer": answer}] if is_fixed else []
     return Question(name, subset, text, maths.math_gold(solution, text, fixes), answer)
+
+
+# Ordinary tasks
+
+_ANY_NAME = re.compile(r"(?:samples_)?(?P<task>.+?)(?:_(?P<stamp>\d{4}-\d\d-\d\dT[\d.:-]+))?")
+# The metrics that compare a reply with its target, and call it right or wrong.
+_METRICS = ("exact_match", "em", "math_verify")
+_ASKING = (
+    *("description", "doc_to_text", "doc_to_target", "process_docs", "dataset_kwargs"),
+    *("num_fewshot", "gen_prefix", "generation_kwargs", "repeats"),
+)
+
+
+def ordinary_logs(files: Sequence[Path], *, has_grader: bool) -> list[Log]:
+    """Describe samples files of any tasks. With the user's own grader, metrics do not matter."""
+    run_of, logs = cache(_run), []
+    for file in files:
+        task, stamp = _ANY_NAME.fullmatch(file.stem).groups("")  # type: ignore[union-attr]
+        run = run_of(results := file.with_name(f"results_{stamp}.json"))
+        with reading(results):
+            config = run.get("configs", {}).get(task, {})
+            decoding = config.get("generation_kwargs") or {}
+            setup = {name: config.get(name) for name in _ASKING}
+            # A function is recorded by its source or by its address, which changes with each run.
+            setup = json.loads(re.sub(r" at 0x[0-9a-f]+", "", json.dumps(setup)))
+            setup |= {name: run.get(name) for name in ("system_instruction", "chat_template_sha")}
+            is_greedy = decoding.get("do_sample") is False and not decoding.get("temperature")
+            temperature = 0.0 if is_greedy else decoding.get("temperature")
+            settings = {"max_new_tokens": decoding.get("max_gen_toks"), "temperature": temperature}
+            settings |= {name: decoding.get(name) for name in ("top_p", "top_k")}
+            log = Log(
+                path=file,
+                program="lm-eval",
+                version=str(run.get("lm_eval_version", "")),
+                task=task,
+                model=_model(file, run),
+                stamp=stamp,
+                setup=setup,
+                seed=run.get("config", {}).get("random_seed") if temperature else None,
+                settings=settings | {"shots": config.get("num_fewshot")},
+                samples=partial(_ordinary_samples, file, run, config, has_grader),
+            )
+        logs.append(log)
+    return logs
+
+
+def _ordinary_samples(
+    file: Path, run: _Doc, config: _Doc, has_grader: bool, advance: Advance
+) -> list[Sample]:
+    """Read each document once. It has a line for each filter, and any of them may find it right."""
+    found: dict[str, list[Sample]] = {}
+    drops_thinking = "think_end_token" in str(run.get("config", {}).get("model_args"))
+    for number, line in _lines(file, advance):
+        with reading(f"{file}, line {number}"):
+            record = json.loads(line)
+            name, verdicts = str(record["doc_id"]), [record[m] for m in _METRICS if m in record]
+            if len(record["resps"]) != 1 or _argument(record, "arg_1", dict) is None:
+                raise UngradableError(
+                    "its task scores likelihoods, so the model wrote no reply. Run a task whose "
+                    "output_type is generate_until"
+                )
+            if not (verdicts or has_grader):
+                raise UngradableError(
+                    f"its metrics, {quote(record.get('metrics', []))}, are not known to compare a "
+                    f"reply with a short answer, and may run code. {USE_A_GRADER}"
+                )
+            if name not in found:
+                found[name] = _document_samples(record, config, drops_thinking)
+            # With repeats, the verdict may be on a vote and not on any one reply.
+            if verdicts and len(samples := found[name]) == 1:
+                samples[0] = samples[0]._replace(verdict=1 in verdicts or bool(samples[0].verdict))
+    return [sample for samples in found.values() for sample in samples]
+
+
+def _document_samples(record: _Doc, config: _Doc, drops_thinking: bool) -> list[Sample]:
+    doc = record["doc"]
+    row = TableRow("", {column_key(name): value for name, value in doc.items()})
+    text = next((cell for name in QUESTION_COLUMNS if isinstance(cell := row.get(name), str)), "")
+    request = _request(record["arguments"]["gen_args_0"]["arg_0"])
+    prompt = request.prompt if request else ""
+    has_begun = not drops_thinking and thinking.opens_thinking(prompt)
+    asked = text or digest(doc), text, _listed_options(row, prompt), _targets(record, config)
+    subject = as_text(row.get("subject") or row.get("category"))
+    samples = []
+    replies = record["resps"][0]
+    for number, reply in enumerate(replies if isinstance(replies, list) else [replies], 1):
+        response = Response(written := _text(reply), "")
+        if has_begun and written and not thinking.last_mark(written):
+            response = Response("", "length", reasoning=written)
+        samples.append(Sample(str(record["doc_id"]), number, *asked, subject, response, request))
+    return samples
+
+
+def _request(prompt: Any) -> Request | None:
+    """Read a prompt. For a chat API it is a list that holds the messages as JSON."""
+    if isinstance(prompt, str):
+        return Request(prompt)
+    with suppress(ValueError, TypeError, LookupError):
+        return request_of([(m["role"], str(m["content"])) for m in json.loads(prompt[0])])
+    return None
+
+
+def _listed_options(row: TableRow, prompt: str) -> tuple[str, ...]:
+    """Give a document's options, provided that the prompt shows them in that order."""
+    with suppress(SteelyardError):
+        options = read_options(row, columns) if (columns := option_columns([row])) else ()
+        end = len(prompt)
+        if all((end := prompt.rfind(option, 0, end)) >= 0 for option in reversed(options)):
+            return options
+    return ()
+
+
+def _targets(record: _Doc, config: _Doc) -> tuple[str, ...]:
+    """Read a target, which lm-eval writes as text even if it is a list or an option's position."""
+    target = as_text(record["target"])
+    if (choices := config.get("doc_to_choice")) and (index := whole_number(target)) is not None:
+        listed = record["doc"].get(choices) if isinstance(choices, str) else choices
+        if not isinstance(listed, list | dict):
+            raise UngradableError("its targets are positions in a list that it does not record")
+        target = as_text(list(listed.values() if isinstance(listed, dict) else listed)[index])
+    targets = as_list(target) if re.match(r"""\[\s*["'\]]""", target) else None
+    return tuple(filter(None, map(as_text, [target] if targets is None else targets)))
