@@ -177,7 +177,9 @@ class Asker:
                 raise ModelChangedError(
                     f"The server's replies can now be read, unlike the stored ones.{ELSEWHERE}"
                 )
-        raise RunStoppedError(start.explain(list(filter(None, outcomes))))
+        raise RunStoppedError(
+            start.explain(list(filter(None, outcomes)), has_room=bool(self._room))
+        )
 
     def _set_results_aside(self) -> Iterable[str]:
         for file in self._results:
@@ -243,7 +245,7 @@ class _Start:
         in_turn = filter(None, chain.from_iterable(zip_longest(*by_kind.values())))
         return list(islice(in_turn, max(FIRST_REPLIES, len(by_kind))))
 
-    def explain(self, outcomes: Sequence[Outcome]) -> str:
+    def explain(self, outcomes: Sequence[Outcome], *, has_room: bool) -> str:
         """Say what was wrong with these outcomes, and give an example and a cure for the most."""
         by_fault: dict[str, list[Outcome]] = defaultdict(list)
         for outcome in outcomes:
@@ -257,9 +259,8 @@ class _Start:
             ending = "..." * (len(text) > _EXCERPT) + text[-_EXCERPT:]
             shown = f"One reads {quote(ending, 6 * _EXCERPT)}."
             shown = shown if text else f"One is empty, and ended with {quote(example.finish)}."
-            flag = (
-                "--thinking-tokens" if _ran_out_thinking(example) else self._readability.limit_flag
-            )
+            needs_room = has_room and _ran_out_thinking(example)
+            flag = "--thinking-tokens" if needs_room else self._readability.limit_flag
             cure = f"Raise {flag}" if example.is_cut_off else self._readability.cure
         counts = ", ".join(f"{len(by_fault[fault])} {fault}" for fault in faults)
         return (

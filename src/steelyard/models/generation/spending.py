@@ -237,10 +237,13 @@ def usage_grid(usage: Usage) -> Grid:
     """Lay out the tokens and cost of a run, or those that a dry run foresees."""
     parts: dict[str, Tokens | None]
     if "stored" in usage:
-        title, remarks = "Cost at most", ["The bounds hold if every reply fills its token limit."]
+        title, remarks = (
+            "Cost at most",
+            ["The most is reached only if every reply fills its token limit."],
+        )
         parts = {
-            "To ask": usage,
-            "Thinking could add": usage.get("with_thinking"),
+            "To ask, at most": usage,
+            "Thinking, at most": usage.get("with_thinking"),
             "Stored": usage["stored"] if usage["stored"]["replies"] else None,
         }
     else:
@@ -262,7 +265,7 @@ def usage_grid(usage: Usage) -> Grid:
         for label, part in parts.items()
         if part
     ]
-    header = ["", "Replies", "Prompt", "Answer", "Thinking", *["Cost"] * ("cost" in usage)]
+    header = ["Tokens", "Replies", "Prompt", "Answer", "Thinking", *["Cost"] * ("cost" in usage)]
     return Grid(title, header, rows, " ".join(remarks))
 
 
