@@ -117,3 +117,22 @@ def test_mistakes(cli, talker, flags, message):
     code, _, err = cli("report", talker, *flags)
     assert (code, list(Path().iterdir())) == (2, [])
     assert message in err
+
+
+def test_a_budget_is_for_the_whole_report(cli):
+    def report(budget):
+        prices = ("--input-price", 1e6, "--output-price", 0, "--budget", budget)  # 7 a request
+        with serve_chat(lambda body: "The best answer is A") as server:
+            flags = ("--endpoint", server.url, "--runs", f"runs-{budget}", *prices, *SMALL)
+            out = cli("report", "mine", *flags)[1]
+        return 7 * len(server.bodies), reasons(out), json.loads(out)["details"]["parts"]
+
+    whole, _, parts = report(10_000)
+    costs = [part["result"]["details"]["usage"]["cost"] for part in parts if part["result"]]
+    assert sum(costs) == whole
+    spent, why, _ = report(budget := costs[0] + 7)
+    assert (spent, why["robustness"]) == (budget, None)
+    assert "budget" in why["humanlike"]
+    spent, why, _ = report(14)
+    assert spent == 14
+    assert why["humanlike"] == "SCORE has not left any of the budget."

@@ -51,6 +51,7 @@ class ModelReportOptions(ProtocolOptions, SeedOptions, GenerationOptions):
     samples: PositiveInt | None = None
     """Replies to sample for each Humanlikeness stimulus. By default 10, or 100 on official data."""
     thinking_tokens: Annotated[NonNegativeInt | None, COMMAND_ONLY] = None
+    stop_early: bool = False
     folder: Annotated[Path | None, UNRECORDED, flag("--runs")] = None
     """The folder that keeps the runs. By default one under steelyard-runs."""
 

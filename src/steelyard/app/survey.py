@@ -33,7 +33,7 @@ from steelyard.models.generation.backend import ModelLike
 from steelyard.models.generation.running import backend_from
 from steelyard.models.identity import Pinned, pin
 from steelyard.models.loading import ModelSpec
-from steelyard.models.options import MODEL, GenerationOptions
+from steelyard.models.options import MODEL, GenerationOptions, SpendingOptions
 from steelyard.server.service import Server
 
 STARTER_LIMITS = {"circuits": 64, "causal": 64, "robustness": 4, "humanlike": 12}
@@ -73,6 +73,7 @@ class StepRunner:
     survey: DemoOptions | ModelReportOptions
     executor: Executor | None
     progress: bool
+    spending: SpendingOptions = SpendingOptions(stop_early=False)
 
     @property
     def shared(self) -> dict[str, Any]:
@@ -170,7 +171,7 @@ class StepRunner:
         responses = None if model.describe().is_endpoint else folder.parent / "responses"
         chosen = self.survey.model_dump(include={"responses", "reuse"}, exclude_none=True)
         usual = {"out": folder, "responses": responses, "progress": self.progress}
-        return usual | chosen | self.shared
+        return usual | chosen | self.shared | dict(self.spending)
 
 
 def _folder_name(name: str, key: object) -> str:
@@ -259,6 +260,7 @@ def report_model(
                 notes = _warn_without_people()
                 source = data if notes else "open"
             try:
+                runner = replace(runner, spending=_left_to_spend(options, parts))
                 step = _report_step(runner, name, backend, source, options)
             except SteelyardError as error:
                 parts.append(SurveyPart(benchmark=name, reason=str(error)))
@@ -272,6 +274,17 @@ def report_model(
     settings |= about.settings
     provenance = Provenance.of(words, options, **about.facts(), settings=settings)
     return _gather("report", parts, provenance, notes)
+
+
+def _left_to_spend(options: ModelReportOptions, earlier: Sequence[SurveyPart]) -> SpendingOptions:
+    """Take what SCORE spent from the budget, which is the whole report's."""
+    budget = options.budget
+    for part in earlier:
+        if budget and part.benchmark == "robustness" and (part.result or part.failed):
+            budget -= part.result.details["usage"]["cost"] if part.result else budget
+            if budget <= 0:
+                raise SteelyardError("SCORE has not left any of the budget.")
+    return options.part(SpendingOptions, budget=budget)
 
 
 def _report_step(

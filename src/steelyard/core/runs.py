@@ -24,7 +24,7 @@ from steelyard.core.files import (
 )
 from steelyard.core.hashing import digest, safe_name
 from steelyard.core.progress import note
-from steelyard.core.result import Result
+from steelyard.core.result import Provenance, Result
 
 DEFAULT_PARENT = "steelyard-runs"
 RESULT = "result.json"
@@ -60,6 +60,14 @@ class RunFolder:
         except SteelyardError:
             return None
         return result.provenance.model if result.benchmark == benchmark else None
+
+    def saved_run(self, benchmark: str) -> Provenance | None:
+        """Give the provenance of the Result that is saved here, if it is one of this benchmark."""
+        try:
+            result = Result.load(self.result_file)
+        except SteelyardError:
+            return None
+        return result.provenance if result.benchmark == benchmark else None
 
     def claim(self, model: str, earlier: str | None) -> None:
         """Make the folder, unless that would put another run or another file at risk.

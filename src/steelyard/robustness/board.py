@@ -111,6 +111,7 @@ DEFAULT = Offer(
 )
 _FIGURES = {"accuracy": "Mean (Min, Max)", "consistency": "CR"}
 _NOT_GREEDY = "not greedy"
+_LOCAL = ("folder", "files_hash")
 
 # What may be published of a run on private questions
 _DIGITS = 3
@@ -201,6 +202,7 @@ def run(entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
         limit=offer.limit,
         thinking_tokens=None if offer.protocol == "upstream" else settings.thinking_tokens,
         protocol=offer.protocol,
+        stop_early=False,
         progress=False,
     )
     result.check()
@@ -288,7 +290,7 @@ def _conditions(result: Result) -> str:
 
 def _by_dataset(result: Result) -> dict[str, Result]:
     """Split a run into one Result for each dataset. The run's folder is left out."""
-    details = {name: part for name, part in result.details.items() if name != "folder"}
+    details = {name: part for name, part in result.details.items() if name not in _LOCAL}
     details["conditions"] = conditions(result)
 
     def share(name: str) -> Result:
@@ -393,7 +395,7 @@ def _rescored(entry: Entry, offer: Offer) -> RobustnessScores:
             )
     # The seed affects only the intervals, and those of all rows should be drawn alike.
     return robustness.rescore(
-        runs[0] if runs else top, protocol=offer.protocol, seed=0, progress=False
+        runs[0] if runs else top, protocol=offer.protocol, seed=0, progress=False, imports=False
     )
 
 

@@ -269,20 +269,26 @@ class RobustnessOffer(DecodingOptions):
     """The most parameters that a submitted model may have."""
 
 
-class RescoreOptions(ProtocolOptions, GraderOptions):
+class StoredReplyOptions(GraderOptions):
+    """Which stored replies to read, and how they are graded."""
+
+    model: Annotated[str | None, COMMAND_ONLY] = None
+    """The model to read, where a table or a folder of logs holds several."""
+
+
+class RescoreOptions(ProtocolOptions, StoredReplyOptions):
     """The options of `rescore`."""
 
     seed: Annotated[NonNegativeInt | None, COMMAND_ONLY] = None
     """The seed of the bootstrap. By default, the run's own."""
-    model: Annotated[str | None, COMMAND_ONLY] = None
-    """The model to score, where a table or a folder of logs holds several."""
 
 
-class TranscriptOptions(GraderOptions):
+class TranscriptOptions(StoredReplyOptions):
     """The options of `export` and `steelyard view`."""
 
     protocol: ProtocolName | None = None
-    """The protocol under which replies are read. By default, the run's own."""
+    """The protocol under which replies are read. By default the run's own, and corrected for two
+    runs."""
 
 
 class RobustnessCompareOptions(ProtocolOptions, SeedOptions, GraderOptions, VaryOptions):

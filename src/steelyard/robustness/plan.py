@@ -31,6 +31,8 @@ from steelyard.models.generation.running import (
     room_for_thinking,
     thinking_notes,
 )
+from steelyard.models.generation.spending import Prices, Usage, usage_of
+from steelyard.robustness.conditions import files_hash
 from steelyard.robustness.data import LoadedQuestions, load_shots
 from steelyard.robustness.graders import grader_name, keep_verdicts, load_grader, with_grader
 from steelyard.robustness.marks import ReplyText, Responses
@@ -165,6 +167,7 @@ class RunPlan(BaseModel):
     departures: list[str]
     notes: list[str]
     parts: list[DatasetPlan]
+    prices: Prices | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -187,6 +190,11 @@ class RunPlan(BaseModel):
         room = self.decoding.thinking_tokens
         return Outcomes(first, past_thinking(requests, first, ask, self.description, room))
 
+    def usage(self, stored: Mapping[str, Response]) -> Usage:
+        """Total the tokens of the stored replies to this plan's requests."""
+        requests = (request for part in self.parts for request in part.requests(self.decoding))
+        return usage_of(requests, stored, self.decoding.thinking_tokens, self.prices)
+
     def score(self, outcomes: Sequence[Outcomes], folder: Path, progress: bool) -> RobustnessScores:
         """Score the outcomes of each dataset, for the run in `folder`."""
         graded = [outcome for of_part in outcomes for outcome in of_part.graded if outcome]
@@ -206,14 +214,23 @@ class RunPlan(BaseModel):
             if n_copies := sum(len(r.replies) for r in per_dataset if r.is_unsampled) * len(SEEDS):
                 settings["ignored"] = {"temperature": n_copies, **settings.get("ignored", {})}
             per_dataset = [r.as_sampled(self.provenance.protocol) for r in per_dataset]
+        notes = [*self.notes, *model.notes, *unsampled, *thinking_notes(graded, room)]
+        if (n_asked := sum(len(part.graded) for part in outcomes)) > len(graded):
+            notes.insert(
+                0,
+                f"This run has not finished: {n_asked - len(graded):,} of {n_asked:,} requests have "
+                "no response yet. Questions are asked in order, so those that were answered are "
+                "not a fair sample, and these scores do not stand for the whole run.",
+            )
         result = score_responses(
             per_dataset,
             self.provenance.model_copy(update={"settings": settings}),
             departures=self.departures,
-            notes=[*self.notes, *model.notes, *unsampled, *thinking_notes(graded, room)],
+            notes=notes,
             progress=progress,
         )
         result.details["folder"] = str(folder.absolute())
+        result.details["files_hash"] = files_hash(folder, self.store, self.identity)
         return result
 
 
@@ -256,6 +273,7 @@ def plan_run(backend: Backend, data: LoadedQuestions, options: RobustnessOptions
         departures=_departures(data.source, templates, provenance.settings),
         notes=list(dict.fromkeys([*data.notes, *shot_data.notes])),
         parts=parts,
+        prices=Prices.of(options),
     )
 
 

@@ -16,6 +16,7 @@ from steelyard.core.intervals import CONFIDENCE, Estimate, Floats, Keys, bootstr
 from steelyard.core.options import ProtocolName
 from steelyard.core.progress import Advance, track
 from steelyard.core.result import Provenance, Score
+from steelyard.robustness.conditions import wordings_of
 from steelyard.robustness.marks import LONG_SAMPLE, Judge, Marks, Responses, TaskMarks, mark
 from steelyard.robustness.options import (
     DESIGNS,
@@ -281,6 +282,7 @@ def _dataset(responses: Responses, provenance: Provenance, advance: Advance) -> 
         "cut_off": None if None in cut_off else cut_off.count(True) / len(cut_off),
         "corrected": _figures(Weighting.of(questions, "corrected"), marks["corrected"], seed),
         "upstream": _figures(Weighting.of(questions, "upstream"), marks["upstream"], seed),
+        "wordings": wordings_of(responses),
         "least_stable": _least_stable(responses, marks[protocol], protocol),
         "items": {
             "id": [question.id for question in questions.questions],
