@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -73,7 +73,7 @@ class StepRunner:
     survey: DemoOptions | ModelReportOptions
     executor: Executor | None
     progress: bool
-    spending: SpendingOptions = SpendingOptions(stop_early=False)
+    spending: SpendingOptions = field(default_factory=partial(SpendingOptions, stop_early=False))
 
     @property
     def shared(self) -> dict[str, Any]:

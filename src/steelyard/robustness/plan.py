@@ -218,9 +218,9 @@ class RunPlan(BaseModel):
         if (n_asked := sum(len(part.graded) for part in outcomes)) > len(graded):
             notes.insert(
                 0,
-                f"This run has not finished: {n_asked - len(graded):,} of {n_asked:,} requests have "
-                "no response yet. Questions are asked in order, so those that were answered are "
-                "not a fair sample, and these scores do not stand for the whole run.",
+                f"This run has not finished: {n_asked - len(graded):,} of {n_asked:,} requests "
+                "have no response yet. Questions are asked in order, so those that were answered "
+                "are not a fair sample, and these scores do not stand for the whole run.",
             )
         result = score_responses(
             per_dataset,
