@@ -18,6 +18,7 @@ from steelyard.models.generation.asking import Asker, Readability
 from steelyard.models.generation.backend import ModelLike
 from steelyard.models.generation.running import backend_from, confirm_server
 from steelyard.models.generation.store import RunStores
+from steelyard.models.options import run_title
 from steelyard.robustness.data import LoadedQuestions, load_data
 from steelyard.robustness.marks import Judge, ReplyText, Responses, mark
 from steelyard.robustness.options import PLAN, RobustnessOptions
@@ -63,7 +64,7 @@ def run(
     with remote(executor, options.cluster) as workers:
         backend = backend_from(options, workers)
         plan = plan_run(backend, loaded, options)
-        folder = RunFolder.choose(options.out, "score", plan.description.model, loaded.source)
+        folder = RunFolder.choose(options.out, "score", _title(plan), loaded.source)
         renews = plan.description.is_endpoint
         stores = RunStores(folder.path, options.responses, renews=renews, reuse=options.reuse)
         results = [folder.result_file, folder.copy]
@@ -73,7 +74,7 @@ def run(
             folder.save_copy(cost := drawer.cost(), progress=progress)
             return cost
         earlier = RunPlan.read(folder.path) if (folder.path / PLAN).exists() else None
-        folder.claim(plan.description.model, earlier.provenance.model if earlier else None)
+        folder.claim(_title(plan), _title(earlier) if earlier else None)
         plan.keep_verdicts(folder.path)
         if progress:
             note(f"Keeping this run in {folder.path}. If it stops, the same command resumes it.")
@@ -83,6 +84,10 @@ def run(
         result.details["usage"] = asker.usage(_requests(plan))
         folder.save(result, progress=progress)
     return result
+
+
+def _title(plan: RunPlan) -> str:
+    return run_title(plan.description.model, plan.description.settings)
 
 
 def _requests(plan: RunPlan) -> list[Request]:

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from steelyard import robustness
+from steelyard import humanlike, robustness
 from steelyard.core import SteelyardError
 from steelyard.models.generation import Request, Response
 from steelyard.models.generation.spending import RunStoppedError, money, tokens_of, usage_grid
@@ -192,7 +192,7 @@ def test_an_earlier_result_cannot_pass_for_that_of_a_stopped_run(data, tmp_path)
         {"budget": 5},
         {"input_price": 1},
         {"budget": 5, "input_price": 0, "output_price": 0},
-        {"input_price": float("inf"), "output_price": 1},
+        {"input_price": 1e308, "output_price": 1},
     ],
 )
 def test_a_budget_or_a_cost_that_could_not_be_right_is_refused(data, options):
@@ -204,3 +204,14 @@ def test_small_amounts_keep_their_digits():
     amounts = [0, 0.000012345, 0.05, 0.1234, 0.9999, 5, 1234.567]
     written = ["0.00", "0.0000123", "0.05", "0.123", "1.00", "5.00", "1,234.57"]
     assert list(map(money, amounts)) == written
+
+
+def test_humanlikeness_stops_at_its_budget_and_resumes(tmp_path):
+    with serve_chat(plain) as server:
+        options = {"endpoint": server.url, "out": tmp_path, "experiments": "E1", "samples": 2}
+        for _ in range(2):
+            with pytest.raises(RunStoppedError):
+                quiz.quietly(humanlike.run, "served", "starter", budget=200, **options, **PRICES)
+            assert len(server.bodies) == 5
+        result = quiz.quietly(humanlike.run, "served", "starter", **options, **PRICES)
+    assert result.details["usage"]["cost"] == 40 * len(server.bodies)

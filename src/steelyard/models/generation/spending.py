@@ -13,6 +13,7 @@ from steelyard.models.generation.backend import Request, Response
 from steelyard.models.options import SpendingOptions
 
 _CHARACTERS_PER_TOKEN = 4
+_HIGHEST_PRICE = 10**12
 _RAMP = 8  # under a budget, a batch is at most this many times the replies that have arrived
 
 
@@ -49,6 +50,10 @@ class Prices:
 
     prompt: float
     output: float
+
+    def __post_init__(self) -> None:
+        if not all(0 <= price <= _HIGHEST_PRICE for price in (self.prompt, self.output)):
+            raise SteelyardError(f"A price must be from 0 to {_HIGHEST_PRICE:,}.")
 
     @classmethod
     def of(cls, options: SpendingOptions) -> Self | None:
