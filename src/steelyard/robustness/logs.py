@@ -122,6 +122,10 @@ def join_logs(logs: Sequence[Log], path: Path, options: RescoreOptions, progress
         if not any(group.take(run) for group in groups):
             groups.append(_Group())
             groups[-1].take(run)
+    for name, uses in Counter(group.name for group in groups).items():
+        twins = [group for group in groups if group.name == name and uses > 1]
+        for group, label in zip(twins, _labels([g.runs[0].logs[0] for g in twins]), strict=True):
+            group.name = f"{name} {label}"
     records, verdicts = [], {}
     for group in groups:
         for record, verdict in group.records(is_alone=len(groups) == 1):
@@ -229,6 +233,7 @@ class _Group:
     """The runs that ask one set of questions."""
 
     def __init__(self) -> None:
+        self.name = ""
         self.runs: list[_Run] = []
         self._ids: list[dict[str, str]] = []  # for each run, the group's id for each of its own
         self._by_content: dict[object, str] = {}
@@ -261,13 +266,9 @@ class _Group:
             self._by_content[contents[own]], self._answers[name] = name, answers[own]
         self.runs.append(run)
         self._ids.append(ids)
+        tasks = [run.logs[0].task for run in self.runs]
+        self.name = _shared_start(tasks) or tasks[0]
         return True
-
-    @property
-    def name(self) -> str:
-        """What the names of the tasks begin with."""
-        names = [run.logs[0].task for run in self.runs]
-        return _shared_start(names) or names[0]
 
     @property
     def variants(self) -> list[list[tuple[str, str]]]:
@@ -275,7 +276,7 @@ class _Group:
         sampled = sum(run.n_samples > 1 for run in self.runs)
         is_one_prompt = len(self.runs) - sampled == 1
         found = []
-        for run, label in zip(self.runs, self._labels(), strict=True):
+        for run, label in zip(self.runs, _labels([r.logs[0] for r in self.runs]), strict=True):
             numbers = range(1, run.n_samples + 1)
             if run.n_samples == 1:
                 found.append([ONLY_VARIANT if is_one_prompt and sampled < 2 else ("prompt", label)])
@@ -296,21 +297,27 @@ class _Group:
                 record = Record(where, run.dataset, question, *variants[sample.number - 1], *told)
                 yield record, sample.verdict
 
-    def _labels(self) -> list[str]:
-        """Name each run by what sets it apart, so that another model's logs get the same names."""
-        logs = [run.logs[0] for run in self.runs]
-        start = _shared_start([log.task for log in logs])
-        labels = []
-        for log in logs:
-            twins = [other.setup for other in logs if other.task == log.task]
-            differences = [
-                f"{key}={value if _SHORT.fullmatch(str(value)) else digest(value, 6)}"
-                for key, value in sorted(log.setup.items())
-                if any(twin.get(key) != value for twin in twins)
-            ]
-            name = log.task[len(start) :].lstrip("_-.")
-            labels.append(" ".join([name, *differences]).strip() or "default")
-        return labels
+
+def _labels(logs: Sequence[Log]) -> list[str]:
+    """Name each log by what sets it apart, so that another model's logs get the same names."""
+    start = _shared_start([log.task for log in logs])
+    labels = []
+    for log in logs:
+        twins = [other.setup for other in logs if other.task == log.task]
+        differences = {
+            key: value if _SHORT.fullmatch(str(value)) else digest(value, 6)
+            for key, value in sorted(log.setup.items())
+            if any(twin.get(key) != value for twin in twins)
+        }
+        if len(differences) > 1:  # a task's arguments show again in its solver
+            differences.pop("solver", None)
+        words = [
+            log.task[len(start) :].lstrip("_-."),
+            *(f"{k}={v}" for k, v in differences.items()),
+        ]
+        labels.append(" ".join(words).strip() or "default")
+    # Should two be alike all the same, their order tells them apart.
+    return [f"{name} ({at})" if name in labels[:at] else name for at, name in enumerate(labels)]
 
 
 def _shared_start(names: Sequence[str]) -> str:
@@ -331,11 +338,11 @@ def _check_pooling(groups: Sequence[_Group], path: Path, notes: list[str]) -> No
             )
     for first, *others in by_dataset.values():
         for other in others:
-            if sorted(other.variants) != sorted(first.variants) or other.name == first.name:
+            if sorted(other.variants) != sorted(first.variants):
                 raise SteelyardError(
                     f"{path} holds the tasks {first.name} and {other.name}, whose questions differ "
-                    "and which cannot be subjects of one score. For that they need different names "
-                    "and the same prompts and epochs. Name one log, or a folder of one task."
+                    "and which cannot be subjects of one score. For that they need the same "
+                    "prompts and epochs. Name one log, or a folder of one task."
                 )
         if others:
             names = quote(", ".join(group.name for group in (first, *others)), 200)

@@ -130,7 +130,7 @@ def _plain_records(
     rows: Sequence[TableRow], separator: str, grader: object, notes: list[str], advance: Advance
 ) -> list[Record]:
     column = _columns(rows)
-    if first_column(rows, [column["reply"]]) is None:
+    if first_column(rows, [column["reply"], column["finish"], "error"]) is None:
         raise rows[0].error("no row has a reply")
     rows = without_totals(rows, [column["id"]], notes, lambda row: row.get(column["reply"]))
     rows = drop_repeats(rows, notes)

@@ -48,10 +48,12 @@ def rescore(
         imports: if false, take only a run's folder or lm-eval's samples of SCORE's own tasks, as a
             leaderboard does.
     """
-    source = _located(folder)
+    source = located(folder)
     if isinstance(source, Path) and (source / PLAN).is_file():
         plan, stored = _stored(source, options)
+        usage = plan.usage(stored)
         result = plan.score(_replay(plan, stored), source, progress)
+        result.details["usage"] = usage
     else:
         result = _score(_read(source, options, progress, imports), options, progress)
     if not isinstance(folder, DataFrameLike):
@@ -64,7 +66,7 @@ def read_responses(
     folder: TableSource, options: RescoreOptions, *, progress: bool = False
 ) -> tuple[Provenance, list[Responses]]:
     """Read the replies that `rescore` would grade, by dataset, and say where they came from."""
-    source = _located(folder)
+    source = located(folder)
     if not (isinstance(source, Path) and (source / PLAN).is_file()):
         read = _read(source, options, progress, imports=True)
         return read.provenance, read.per_dataset
@@ -97,7 +99,7 @@ def _json_object(file: Path) -> str:
     return head[1:].lstrip() if head[:1] == "{" and not re.search(r"\}\s*\n\{", head) else ""
 
 
-def _located(source: TableSource) -> Path | DataFrameLike:
+def located(source: TableSource) -> Path | DataFrameLike:
     """Check that the source exists. A run's JSON file, ours or lm-eval's, stands for its folder."""
     if isinstance(source, DataFrameLike):
         return source
