@@ -207,7 +207,7 @@ def test_small_amounts_keep_their_digits():
 
 
 def test_humanlikeness_stops_at_its_budget_and_resumes(tmp_path):
-    with serve_chat(plain) as server:
+    with serve_chat(lambda body: billed("Round", 30, 5)) as server:
         options = {"endpoint": server.url, "out": tmp_path, "experiments": "E1", "samples": 2}
         for _ in range(2):
             with pytest.raises(RunStoppedError):

@@ -178,8 +178,9 @@ class Meter:
             return
         waiting, n_sent = deque(requests.items()), 0
         while waiting:
-            self.check(len(waiting))
             left = self._budget - self.prices.cost(self._earlier + self.this_command)
+            if left <= 0:
+                raise RunStoppedError(self._spent(self._budget, self.prices))
             most = max(_RAMP * max(self.this_command["replies"], n_sent), 1)
             batch: dict[str, Request] = {}
             while waiting and len(batch) < most:
@@ -190,19 +191,15 @@ class Meter:
             n_sent += len(batch)
             yield batch
 
-    def check(self, n_waiting: int) -> None:
-        """Raise if the budget is spent."""
-        if self._budget is None or self.prices is None:
-            return
-        if (spent := self.prices.cost(counts := self._earlier + self.this_command)) >= self._budget:
-            estimated = " Replies without token counts are estimated." * bool(counts["uncounted"])
-            raise RunStoppedError(
-                f"Stopped at the budget of {money(self._budget)}, with at least {n_waiting:,} "
-                f"requests still to ask. The run's {counts['replies']:,} replies have cost "
-                f"{money(spent)}, of which this command spent "
-                f"{money(self.prices.cost(self.this_command))}.{estimated} They are stored: to "
-                "go on, give the same command a larger --budget."
-            )
+    def _spent(self, budget: float, prices: Prices) -> str:
+        counts = self._earlier + self.this_command
+        estimated = " Replies without token counts are estimated." * bool(counts["uncounted"])
+        return (
+            f"Stopped at the budget of {money(budget)}, before the run was finished. Its "
+            f"{counts['replies']:,} replies have cost {money(prices.cost(counts))}, of which this "
+            f"command spent {money(prices.cost(self.this_command))}.{estimated} They are stored: "
+            "to go on, give the same command a larger --budget."
+        )
 
 
 def _at_most(request: Request) -> Counter[str]:
