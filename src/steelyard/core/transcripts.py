@@ -71,8 +71,6 @@ class Transcripts:
     """They may be made one by one, and are gone through only once."""
     roles: Mapping[str, str] = field(default_factory=dict)
     """The column that stands for one of the viewer's, such as `{"verdict": "code"}`."""
-    context: Any = None
-    """What a benchmark needs, as JSON, to complete rows that it left unfinished for speed."""
     sources: Sequence[Path] = ()
     """Files and folders that were read, beside the one that the user named."""
 

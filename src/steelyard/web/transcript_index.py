@@ -1,7 +1,6 @@
 """The index from which the viewer draws a run. It is built once, and kept in the user's cache.
 
     about.json        the model, and the sizes and times of the files that were read
-    context.json      what the benchmark needs to mark the answers on a page
     items.parquet     one row an item, and replies.parquet one row a reply: all that filters need
     text              every question, reply and thought, case-folded, for searching
     records           each item's whole rows, as compressed JSON
@@ -15,7 +14,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -29,13 +28,14 @@ from steelyard.core.files import StrPath, as_path, existing
 from steelyard.core.hashing import code_hash, digest
 from steelyard.core.progress import track
 from steelyard.core.transcripts import Item, Row, Transcripts
-from steelyard.humanlike.options import REPLIES
+from steelyard.humanlike import transcribing as humanlike
 from steelyard.robustness import transcribing as robustness
 from steelyard.robustness.options import PLAN, TranscriptOptions
 
 FACETS = ("dataset", "subject", "task", "variant", "verdict", "finish")
 """The columns by which replies are filtered."""
 
+SCORE = "SCORE"
 KEPT_DAYS = 14
 _OF_A_REPLY = ("item", "start", "middle", "end", "weight", *FACETS)
 _EXCERPT = 240
@@ -54,9 +54,6 @@ class TranscriptIndex:
         self.replies = pandas.read_parquet(folder / "replies.parquet")
         """A reply lies in `text` from `start` to `middle`, and its thinking from there to `end`."""
         self.text, self._records = _mapped(folder / "text"), _mapped(folder / "records")
-        self._mark: Callable[[Sequence[Row]], None] | None = None
-        if context := json.loads((folder / "context.json").read_bytes()):
-            self._mark = robustness.marker(context)
 
     def rows(self, item: int, *, marked: bool = True) -> list[Row]:
         """Read the rows of an item, by its position, under the viewer's names for the columns."""
@@ -64,8 +61,8 @@ class TranscriptIndex:
         rows: list[Row] = json.loads(
             _CODEC.decompress(self._records[start : start + packed], size, asbytes=True)
         )
-        if marked and self._mark:
-            self._mark(rows)
+        if marked and self.benchmark == SCORE:
+            robustness.mark_answers(rows)
         return rows
 
 
@@ -108,18 +105,16 @@ def folded(text: str) -> bytes:
 def _read(source: StrPath, options: TranscriptOptions, progress: bool) -> tuple[str, Transcripts]:
     if not is_humanlike(source):
         found = robustness.read_transcripts(source, options, progress=progress, to_view=True)
-        return "SCORE", found
+        return SCORE, found
     for name in filter(options.is_changed, options.model_fields_set):
         raise SteelyardError(f"{options.flag_of(name)} is for SCORE, and {source} is not its run.")
-    from steelyard.humanlike import transcribing as humanlike
-
     return "Humanlikeness", humanlike.read_transcripts(source, progress=progress)
 
 
 def is_humanlike(source: StrPath) -> bool:
     """Tell whether a path is a run of Humanlikeness. Anything else is read as one of SCORE."""
-    folder = as_path(source)
-    return (folder / REPLIES).is_file() and not (folder / PLAN).exists()
+    # A folder of SCORE's may hold an export that is named like Humanlikeness's table.
+    return humanlike.is_run(as_path(source)) and not (as_path(source) / PLAN).exists()
 
 
 def _write(transcripts: Transcripts, folder: Path, progress: bool) -> None:
@@ -152,7 +147,6 @@ def _write(transcripts: Transcripts, folder: Path, progress: bool) -> None:
     pandas.DataFrame(table).to_parquet(folder / "replies.parquet")
     numbers = {"consistency": float, "score": float}
     pandas.DataFrame(items).astype(numbers).to_parquet(folder / "items.parquet")
-    (folder / "context.json").write_text(json.dumps(transcripts.context))
 
 
 def _renamed(row: Row, transcripts: Transcripts) -> Row:

@@ -29,6 +29,7 @@ from steelyard.core.progress import note, say
 from steelyard.core.transcripts import NO_RESPONSE, Row
 from steelyard.core.view import templates
 from steelyard.robustness.options import TranscriptOptions
+from steelyard.robustness.results import VARIANTS
 from steelyard.web.browsing import Filters, Runs, Selected
 from steelyard.web.transcript_index import FACETS, is_humanlike, open_index
 
@@ -45,6 +46,7 @@ _HEADERS = {
 }
 _STYLES = ("core/templates/view.css", "web/static/site.css", "web/static/viewer.css")
 _ENDINGS = {"length": "cut off", "stop": "stopped", NO_RESPONSE: "no response"}
+_WHAT_DIFFERS = ("question", "prompt", "thinking", "reply", "verdict", "probability", "finish")
 _SHOWN_CHARACTERS = 600
 _MOST_HITS = 200
 _QUICK_RECORD = 2**20  # bytes; a list that quoted from larger items would be slow
@@ -88,6 +90,7 @@ def create_viewer(
         "labels": {name: _words(runs.indexes[0].roles.get(name, name)) for name in FACETS},
         "totals": [Counter(index.replies["verdict"].tolist()) for index in runs.indexes],
         "letters": ascii_uppercase,
+        "variant_names": VARIANTS,
     }
     app.include_router(router)
     # A site whose name is made to lead here must not be able to read private questions.
@@ -215,6 +218,11 @@ class _Cell:
     replies: tuple[dict[Any, Row], ...] = field(default_factory=lambda: ({}, {}))
     """For each run, the different replies. Each has the number of its `copies`."""
 
+    @property
+    def wordings(self) -> set[str]:
+        """Its questions. There are several where a condition is counterbalanced."""
+        return {row.get("question", "") for of_run in self.replies for row in of_run.values()}
+
 
 def _cells(runs: Runs, item: int, selected: Selected, rows: Sequence[Row] = ()) -> list[_Cell]:
     """Sort an item's replies by variant. Without `rows`, only their verdicts are counted."""
@@ -230,8 +238,9 @@ def _cells(runs: Runs, item: int, selected: Selected, rows: Sequence[Row] = ()) 
         cell.is_found |= position in found
         cell.verdicts[run][verdict or "missing"] += weight
         if rows:
-            same = tuple(rows[at].get(name) for name in ("reply", "thinking", "prompt", "verdict"))
-            cell.replies[run].setdefault(same, {**rows[at], "copies": 0})["copies"] += 1
+            same = tuple(rows[at].get(name) for name in _WHAT_DIFFERS)
+            first = {**rows[at], "copies": 0, "is_found": position in found}
+            cell.replies[run].setdefault(same, first)["copies"] += 1
     return list(cells.values())
 
 
@@ -260,7 +269,8 @@ def _line(runs: Runs, item: int, selected: Selected, filters: Filters) -> Row:
         rows, first = _rows(runs, item, marked=False), runs.replies_of(item)[0]
         texts = (rows[at - first].get(n, "") for at in selected.replies_of(item) for n in fields)
         if hit := next(filter(None, map(_pattern(filters.search).search, texts)), None):
-            line["quote"] = hit.string[max(hit.start() - 70, 0) : hit.end() + 90]
+            text, start, end = hit.string, max(hit.start() - 70, 0), hit.end() + 90
+            line["quote"] = "…" * (start > 0) + text[start:end] + "…" * (end < len(text))
     return line
 
 
@@ -304,7 +314,8 @@ class _Folded(NamedTuple):
 
 def _folded(text: str, answer: Sequence[int] | None) -> _Folded:
     """Keep in sight the lines around the answer, or else the end. No word is cut in two."""
-    low, high = answer or (len(text), len(text))
+    blank, text = len(text) - len(text.lstrip("\n")), text.lstrip("\n")
+    low, high = (max(edge - blank, 0) for edge in answer) if answer else (len(text), len(text))
     end = high + _SHOWN_CHARACTERS // 4
     start = min(low, min(end, len(text)) - _SHOWN_CHARACTERS)
     if start < _SHOWN_CHARACTERS // 4:
