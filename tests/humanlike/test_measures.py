@@ -1,5 +1,6 @@
 """Both measures on local models, against plain transformers."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -130,3 +131,16 @@ def test_a_stored_reply_that_this_coder_would_not_have_ended_is_drawn_again():
     result = humanlike.run(model, "starter", out="run", **options)
     assert cells(result, "E1") == [[0, 1, 0], [1, 0, 0]]
     assert len(model.asked) == 1
+
+
+def test_exact_probabilities_are_those_under_the_reasoning_options(talker):
+    tokenizer = copy.deepcopy(talker.tokenizer)
+    tokenizer.chat_template += "{% if enable_thinking is false %}Yes {% endif %}"
+    options = {"experiments": "E1", "limit": 1, "measure": "exact", "progress": False}
+    usual, off = (
+        humanlike.run(LocalModel(talker.module, tokenizer=tokenizer, **told), "starter", **options)
+        for told in ({}, {"thinking": "off"})
+    )
+    assert cells(usual, "E1") != cells(off, "E1")
+    assert off.provenance.settings["thinking"] == "off"
+    assert len(list(Path("steelyard-runs").iterdir())) == 2

@@ -46,7 +46,7 @@ from steelyard.humanlike.results import (
 from steelyard.humanlike.transcribing import as_replies, is_export
 from steelyard.humanlike.trials import experiment_order, text_of
 from steelyard.humanlike.views import view
-from steelyard.models.options import CPU_PARAMETERS
+from steelyard.models.options import CPU_PARAMETERS, run_title
 
 JOB = "all experiments"
 """The one job of a submission, since the overall score and its interval need every experiment."""
@@ -217,7 +217,8 @@ def _unnamed(name: str, record: Mapping[str, Any]) -> dict[str, Any]:
 
 def _ours(result: Result, file: Path) -> Iterator[Row]:
     if not isinstance(result, HumanlikeComparison) and OVERALL in result.scores:
-        yield Row(public_name(result.provenance.model or file.stem), [result])
+        source = result.provenance
+        yield Row(run_title(public_name(source.model or file.stem), source.settings), [result])
 
 
 def _published(record: Mapping[str, Any], file: Path) -> Iterator[Row]:

@@ -75,6 +75,7 @@ from steelyard.models.generation.backend import ModelLike
 from steelyard.models.generation.running import backend_from, thinking_notes
 from steelyard.models.generation.spending import RunStoppedError
 from steelyard.models.generation.store import RunStores
+from steelyard.models.options import run_title
 
 
 @accepts(HumanlikeOptions)
@@ -105,8 +106,10 @@ def run(
         backend = backend_from(options, workers)
         respondent = Respondent(backend, stimuli.trials, options, progress)
         description, label = backend.describe(), f"{BENCHMARK}-{options.measure}"
-        folder = RunFolder.choose(options.out, label, description.model, stimuli.name)
-        folder.claim(description.model, folder.saved_model(BENCHMARK))
+        title = run_title(description.model, description.settings)
+        folder = RunFolder.choose(options.out, label, title, stimuli.name)
+        earlier = folder.saved_run(BENCHMARK)
+        folder.claim(title, run_title(earlier.model, earlier.settings) if earlier else None)
         check_outputs([folder.path / name for name in (*kept, RESULT)], _input_files(options))
         if progress:
             note(f"Keeping this run in {folder.path}. If it stops, the same command resumes it.")
