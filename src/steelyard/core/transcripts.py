@@ -6,7 +6,8 @@ A benchmark names its own columns. The viewer shows these, where a benchmark has
     of a reply    task, variant, system, shots, prompt, thinking, reply, answer_read, verdict,
                   probability, finish, error, prompt_tokens, thinking_tokens, answer_tokens
 
-A row may also hold `span`, the place of the answer in `reply`, which is not exported.
+A row may also hold `span`, the place of the answer in `reply`, and `wording`, a paraphrase of its
+question. These are not exported.
 """
 
 import json

@@ -32,7 +32,7 @@ from steelyard.robustness.marks import Judge, Marks, ReplyText, Responses, mark,
 from steelyard.robustness.options import PLAN, RescoreOptions, TranscriptOptions
 from steelyard.robustness.plan import RunPlan
 from steelyard.robustness.questions import Question, QuestionSet
-from steelyard.robustness.rescoring import _located, read_responses
+from steelyard.robustness.rescoring import located, read_responses
 from steelyard.robustness.results import MISSING, RIGHT, UNREADABLE, WRONG, RobustnessScores
 from steelyard.robustness.variants import Template, Variant
 
@@ -97,7 +97,7 @@ def read_transcripts(
     if progress:
         note(f"Reading {table_name(source)}")
     protocol, saved, sources = options.protocol or "corrected", {}, []
-    if isinstance(folder := _located(source), Path) and (folder / PLAN).is_file():
+    if isinstance(folder := located(source), Path) and (folder / PLAN).is_file():
         plan = RunPlan.read(folder)
         protocol = options.protocol or plan.provenance.protocol
         sources = [folder, folder / plan.store]
@@ -189,6 +189,8 @@ def _row(responses: Responses, index: int, column: int) -> Row:
     is_swap = exchange.keys() <= {question.gold, row["answer"]}
     if not is_swap or sorted(options) != sorted(question.options):  # as in another program's log
         row["original_options"] = question.options
+    if variant.task == "paraphrase" and question.paraphrases and not row["padding"]:
+        row["wording"] = question.wordings[int(variant.label)]
     if request := responses.request(index, column):
         row |= {"system": request.system, "shots": request.turns, "prompt": request.prompt}
     outcome = responses.outcomes[index][column] if responses.outcomes else None

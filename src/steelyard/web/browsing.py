@@ -1,7 +1,7 @@
 """Choosing what the viewer shows of one run or two: filters, searches and what flipped."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Literal
 
@@ -14,10 +14,11 @@ from steelyard.core.errors import SteelyardError
 from steelyard.web.transcript_index import FACETS, TranscriptIndex, folded
 
 VERDICTS = ("right", "wrong", "unreadable", "missing")
-SEARCH_SECONDS = 0.6
+SEARCH_SECONDS = 0.5
 """How long a page may search. It then shows what it has, and the next one carries on."""
 
 _TINY = 1e-9
+_PARTS = {"": (0, 2), "reply": (0, 1), "thinking": (1, 2)}  # of a reply's start, middle and end
 
 Mask = NDArray[np.bool_]
 Places = NDArray[np.intp]
@@ -46,9 +47,6 @@ class Runs:
     """
 
     def __init__(self, indexes: Sequence[TranscriptIndex]) -> None:
-        if len({index.benchmark for index in indexes}) > 1:
-            kinds = " and ".join(f"{index.name} of {index.benchmark}" for index in indexes)
-            raise SteelyardError(f"The runs are of different benchmarks: {kinds}.")
         self.indexes, self.is_pair = indexes, len(indexes) == 2
         every = pandas.concat([index.items for index in indexes]).drop_duplicates("key")
         self.items = every.set_index("key")[["dataset", "subject", "id", "question"]]
@@ -58,11 +56,18 @@ class Runs:
         if self.is_pair and not (self.places >= 0).all(axis=0).any():
             raise SteelyardError("The runs have nothing in common. View one at a time.")
         self.replies = self._joined_replies()
+        self.reply_spans = self.replies[["run", "start", "middle", "end"]].to_numpy()
+        spans = [index.items[["start", "middle", "end"]].to_numpy().tolist() for index in indexes]
+        self.item_spans = [
+            [of_run[at] if at >= 0 else None for of_run, at in zip(spans, places, strict=True)]
+            for places in self.places.T.tolist()
+        ]
+        """[items][runs]: the place of each item in a run's text."""
         self.is_graded = "verdict" not in indexes[0].roles
         """Whether replies are right or wrong, rather than coded."""
         self._item = self.replies["item"].to_numpy()
         self._cell = self.replies["cell"].to_numpy()
-        self._first_reply = np.searchsorted(self._item, np.arange(len(self.items) + 1))
+        self._first_reply = np.searchsorted(self._item, np.arange(len(self.items) + 1)).tolist()
         self._cell_item = np.zeros(self._cell.max() + 1, np.intp)
         self._cell_item[self._cell] = self._item
         self.consistency, self.score = self._of_items("consistency"), self._of_items("score")
@@ -81,9 +86,9 @@ class Runs:
             return [verdict for verdict in VERDICTS if verdict in values]
         return sorted(values) if facet in ("subject", "verdict", "finish") else values
 
-    def replies_of(self, item: int) -> Places:
+    def replies_of(self, item: int) -> range:
         """Give the positions of an item's replies, run after run."""
-        return np.arange(self._first_reply[item], self._first_reply[item + 1])
+        return range(self._first_reply[item], self._first_reply[item + 1])
 
     def matching(self, filters: Filters) -> Mask:
         """Find the replies that pass the filters, short of the search and the kind of change."""
@@ -168,8 +173,6 @@ class Selected:
         self._candidates, self._passes = lists[self.show]
         self._looked_at = 0 if self._needle else len(self._candidates)
         self.items: list[int] = self._candidates[: self._looked_at].tolist()
-        self._of_replies = runs.replies[["run", "start", "middle", "end"]].to_numpy()
-        self._of_items = [index.items[["start", "end"]].to_numpy() for index in runs.indexes]
 
     @property
     def searched(self) -> float:
@@ -181,37 +184,31 @@ class Selected:
         due = time.monotonic() + SEARCH_SECONDS
         for item in self._candidates[self._looked_at :].tolist():
             self._looked_at += 1
-            if self.replies_of(item, first_only=True):
+            if next(self._found(item), None) is not None:
                 self.items.append(item)
             if time.monotonic() > due:
                 return
 
-    def replies_of(self, item: int, *, first_only: bool = False) -> list[int]:
+    def replies_of(self, item: int) -> list[int]:
         """Give the positions of an item's replies that pass the filters and the search."""
-        every = self._runs.replies_of(item)
-        passing = every[self._passes[every]]
-        if not self._needle or self._is_in_question(item):
-            return list(passing.tolist())
-        within, found = self._filters.within, []
-        places = self._of_replies[passing].tolist() if within not in ("question", "id") else []
-        for reply, (run, start, middle, end) in zip(passing.tolist(), places, strict=False):
-            span = {"reply": (start, middle), "thinking": (middle, end)}.get(within, (start, end))
-            if self._runs.indexes[run].text.find(self._needle, *span) >= 0:
-                found.append(reply)
-                if first_only:
-                    break
-        return found
+        return list(self._found(item))
 
-    def _is_in_question(self, item: int) -> bool:
-        within, runs = self._filters.within, self._runs
-        if within in ("", "id") and runs.ids[item] == self._filters.search.strip():
-            return True
-        run = 0 if runs.places[0, item] >= 0 else 1
-        start, end = self._of_items[run][runs.places[run, item]].tolist()
-        return (
-            within in ("", "question")
-            and runs.indexes[run].text.find(self._needle, start, end) >= 0
-        )
+    def _found(self, item: int) -> Iterator[int]:
+        runs, needle, within = self._runs, self._needle, self._filters.within
+        texts = [index.text for index in runs.indexes]
+        held = [(text, *at) for text, at in zip(texts, runs.item_spans[item], strict=True) if at]
+        is_named = within in ("", "id") and runs.ids[item] == self._filters.search.strip()
+        text, start, end, _ = held[0]
+        is_asked = within in ("", "question") and text.find(needle, start, end) >= 0
+        if not needle or is_named or is_asked:
+            yield from (reply for reply in runs.replies_of(item) if self._passes[reply])
+        # One look through all of an item's replies passes over most items.
+        elif within in _PARTS and any(text.find(needle, *at[1:]) >= 0 for text, *at in held):
+            for reply in runs.replies_of(item):
+                if self._passes[reply]:
+                    run, *edges = runs.reply_spans[reply].tolist()
+                    if texts[run].find(needle, *(edges[edge] for edge in _PARTS[within])) >= 0:
+                        yield reply
 
 
 def _places(keys: "pandas.Series | pandas.Index", wanted: "pandas.Series | pandas.Index") -> Places:

@@ -50,9 +50,9 @@ class TranscriptIndex:
         self.name, self.model, self.benchmark = name, about["model"], about["benchmark"]
         self.roles: dict[str, str] = about["roles"]
         self.items = pandas.read_parquet(folder / "items.parquet")
-        """Its columns `start` and `end` give the place of the question in `text`."""
+        """In `text`, a question lies from `start` to `middle`, and its replies up to `end`."""
         self.replies = pandas.read_parquet(folder / "replies.parquet")
-        """A reply lies in `text` from `start` to `middle`, and its thinking from there to `end`."""
+        """In `text`, a reply lies from `start` to `middle`, and its thinking up to `end`."""
         self.text, self._records = _mapped(folder / "text"), _mapped(folder / "records")
 
     def rows(self, item: int, *, marked: bool = True) -> list[Row]:
@@ -69,8 +69,6 @@ class TranscriptIndex:
 def open_index(source: StrPath, options: TranscriptOptions, progress: bool) -> TranscriptIndex:
     """Open a run's index, and build it first unless it is there and the run has not changed."""
     name, path, home = os.fspath(source), as_path(source).resolve(), _home()
-    if not existing(name):
-        raise SteelyardError(f"There is no folder {name!r}.")
     folder = home / digest([str(path), repr(options)])
     # A function's code may have changed, so a grader that is named grades afresh.
     if options.grader is None and _is_current(folder):
@@ -106,8 +104,8 @@ def _read(source: StrPath, options: TranscriptOptions, progress: bool) -> tuple[
     if not is_humanlike(source):
         found = robustness.read_transcripts(source, options, progress=progress, to_view=True)
         return SCORE, found
-    for name in filter(options.is_changed, options.model_fields_set):
-        raise SteelyardError(f"{options.flag_of(name)} is for SCORE, and {source} is not its run.")
+    if given := [options.flag_of(name) for name, _ in options if options.is_changed(name)]:
+        raise SteelyardError(f"{given[0]} is for SCORE, and {source} is a run of Humanlikeness.")
     return "Humanlikeness", humanlike.read_transcripts(source, progress=progress)
 
 
@@ -128,17 +126,25 @@ def _write(transcripts: Transcripts, folder: Path, progress: bool) -> None:
         for item in transcripts.items:
             rows = [_renamed(row, transcripts) for row in item.rows]
             first = rows[0]
-            wordings = dict.fromkeys(str(row.get("question", "")) for row in rows)
-            start, end = _append(text, [*wordings, *first.get("options", ())])
+            wordings = dict.fromkeys(
+                row.get(n, "") for row in rows for n in ("question", "wording")
+            )
+            start, middle = _append(text, [*wordings, *first.get("options", ())])
             record = json.dumps(rows).encode()
             at, packed = records.tell(), records.write(_CODEC.compress(record, asbytes=True))
-            places = {"start": start, "end": end, "at": at, "packed": packed, "size": len(record)}
+            places = {
+                "start": start,
+                "middle": middle,
+                "at": at,
+                "packed": packed,
+                "size": len(record),
+            }
             for row in rows:
                 start, middle = _append(text, [row.get("reply", "")])
                 end = _append(text, [row.get("thinking", "")])[1]
                 facets = (row.get(name, "") for name in FACETS)
                 replies.append((len(items), start, middle, end, row.get("probability", 1), *facets))
-            items.append(_summary(item, first) | places)
+            items.append(_summary(item, first) | places | {"end": text.tell()})
             advance(1)
     if not items:
         raise SteelyardError(f"The run of {transcripts.model} has no replies.")

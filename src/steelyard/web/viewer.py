@@ -1,11 +1,13 @@
 """The pages of `steelyard view`, which shows the transcripts of one run or two on loopback."""
 
+import gc
+import os
 import re
 import signal
 import socket
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from importlib.resources import files
 from itertools import islice, pairwise
@@ -24,7 +26,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from steelyard.core.errors import SteelyardError, count, explain, printable
-from steelyard.core.files import StrPath
+from steelyard.core.files import StrPath, existing
 from steelyard.core.progress import note, say
 from steelyard.core.transcripts import NO_RESPONSE, Row
 from steelyard.core.view import templates
@@ -61,13 +63,15 @@ def serve_runs(sources: Sequence[StrPath], options: TranscriptOptions, port: int
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0]
         raise SteelyardError(f"Cannot listen on port {port}: {cause}. Leave out --port.") from error
-    with listener:
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so no half index is left
+    with listener, ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGTERM, usual)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         app = create_viewer(sources, options)
+        gc.freeze()  # or a page would now and then wait for a collection of all that was loaded
         say(f"http://{HOST}:{listener.getsockname()[1]}/")
         note("Open that address in a browser. Ctrl-C stops the viewer.")
         config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=2)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
 
@@ -77,6 +81,10 @@ def create_viewer(
 ) -> FastAPI:
     """Index the runs, and build the site that shows them."""
     app = FastAPI(openapi_url=None)
+    if absent := [os.fspath(source) for source in sources if not existing(source)]:
+        raise SteelyardError(f"There is no folder or file {absent[0]!r}.")
+    if len(set(map(is_humanlike, sources))) > 1:
+        raise SteelyardError(f"{sources[0]} and {sources[1]} are of different benchmarks.")
     if len(sources) > 1 and not is_humanlike(sources[0]):
         # As in `compare`. Under two protocols, equal replies could seem to have flipped.
         options = options.replace(protocol=options.protocol or "corrected")
@@ -131,7 +139,8 @@ async def _item(request: Request, asked: Annotated[_ItemAddress, Query()]) -> Re
     if asked.key not in runs.items.index:
         raise HTTPException(404)
     item, filters = cast(int, runs.items.index.get_loc(asked.key)), _filters(asked)
-    selected = runs.select(filters)
+    if item not in (selected := runs.select(filters)).items:
+        selected.search_on()
     place = selected.items.index(item) if item in selected.items else None
     before, after = (
         runs.items.index[selected.items[place + step]]
@@ -228,9 +237,9 @@ def _cells(runs: Runs, item: int, selected: Selected, rows: Sequence[Row] = ()) 
     """Sort an item's replies by variant. Without `rows`, only their verdicts are counted."""
     positions, found = runs.replies_of(item), set(selected.replies_of(item))
     columns = ["cell", "run", "task", "variant", "verdict", "weight"]
-    replies = runs.replies.iloc[positions[0] : positions[-1] + 1]
+    replies = runs.replies.iloc[positions.start : positions.stop]
     cells: dict[int, _Cell] = {}
-    facts = zip(positions.tolist(), *(replies[name].tolist() for name in columns), strict=True)
+    facts = zip(positions, *(replies[name].tolist() for name in columns), strict=True)
     for at, (position, key, run, task, variant, verdict, weight) in enumerate(facts):
         if key not in cells:
             cells[key] = _Cell(len(cells), task, variant, runs.drop[key], runs.moved[key] > 1e-9)
