@@ -54,7 +54,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         content = self.rfile.read(length := int(self.headers["Content-Length"]))
-        answer = self._answer(json.loads(content)) if len(content) == length else Answer(None)
+        self._send(self._answer(json.loads(content)) if len(content) == length else Answer(None))
+
+    def do_GET(self):
+        self._send(self._answer_elsewhere(None))
+
+    def _send(self, answer):
         if answer.body is None:
             self.close_connection = True
             return
@@ -71,11 +76,15 @@ class _Handler(BaseHTTPRequestHandler):
         server.bodies.append(body)
         server.times.append(time.monotonic())
         if self.path != "/v1/chat/completions":
-            return Answer({"detail": "Not Found"}, 404)
+            return self._answer_elsewhere(body)
         if server.key and sent != f"Bearer {server.key}":
             return error(401, f"Incorrect API key provided: {sent}", code="invalid_api_key")
         answer = server.script(body)
         return answer if isinstance(answer, Answer) else completion(answer)
+
+    def _answer_elsewhere(self, body):
+        route = self.server.routes.get(self.path)
+        return route(body) if route else Answer({"detail": "Not Found"}, 404)
 
     def log_message(self, *arguments):
         pass
@@ -87,9 +96,11 @@ class _Server(ThreadingHTTPServer):
 
 @contextmanager
 def serve_chat(script=prompt_of, key=None):
-    """By default it echoes. `server.script` may be changed while it runs."""
+    """By default it echoes. `server.script` may be changed while it runs, and `server.routes` may
+    be given scripts for other paths."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.script, server.key, server.bodies, server.times = script, key, [], []
+        server.routes = {}
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -165,11 +165,8 @@ class Ollama(Dialect):
 
     def body(self, fields: Fields, spelled: Fields) -> Fields:
         spelled, names = _with_repeat_penalty(spelled), (*self._OPTIONS, *_NO_PENALTIES)
-        for name in spelled.keys() - {*names, *self._OWN_FIELDS, _EFFORT, _VARIABLES}:
-            raise SteelyardError(
-                f"Ollama would pass over {quote(name)} in --extra-body. Its own settings go under "
-                '"options", such as {"options": {"num_ctx": 32768}}.'
-            )
+        advice = 'Its own settings go under "options", as in {"options": {"num_ctx": 32768}}.'
+        _refuse_unheard(spelled, {*names, *self._OWN_FIELDS, _EFFORT, _VARIABLES}, advice)
         given = _NO_PENALTIES | fields | spelled
         options = {name: given[name] for name in names if name in given}
         options["num_predict"] = given.get(wire.LIMIT_NAME) or given[wire.OTHER_LIMIT_NAME]
@@ -211,7 +208,9 @@ class Ollama(Dialect):
     def render(self, client: httpx.Client, fields: Fields, variables: Fields) -> Any:
         spelled = {_VARIABLES: variables} | {k: v for k, v in variables.items() if k == _EFFORT}
         asked = self.body(fields | {wire.LIMIT_NAME: 1}, spelled) | {"_debug_render_only": True}
-        return self._own(client, "/api/chat", asked).get("_debug_info")
+        # It refuses to tell a model to think if that model never does.
+        shown = self._own(client, "/api/chat", asked)
+        return (shown or self._own(client, "/api/chat", asked | {"think": None})).get("_debug_info")
 
     def longer(self, request: Request, response: Response) -> Request | None:
         return None
@@ -222,9 +221,15 @@ class IndirectOllama(Dialect):
 
     unheard = ("top_k", "repeat_penalty")
 
+    def body(self, fields: Fields, spelled: Fields) -> Fields:
+        heard = {_EFFORT, _VARIABLES, "reasoning", "response_format", "stop", *_NO_PENALTIES}
+        _refuse_unheard(spelled, heard, "Only its own API takes that, from version 0.12.6 on.")
+        return fields | _NO_PENALTIES | spelled
+
     def render(self, client: httpx.Client, fields: Fields, variables: Fields) -> Any:
         # All that can reach its template is whether, and how hard, to think.
-        return [variables.get(name) for name in (_EFFORT, "thinking")]
+        is_switched = {"thinking", "enable_thinking"} <= variables.keys()
+        return [variables.get(_EFFORT), is_switched]
 
     def longer(self, request: Request, response: Response) -> Request | None:
         # A reply that outgrows the context pushes the prompt out too, so there must be room for it.
@@ -232,6 +237,11 @@ class IndirectOllama(Dialect):
 
     def was_cut(self, response: Response, n_longer: int) -> bool:
         return n_longer <= (response.prompt_tokens or 0) + (response.new_tokens or 0)
+
+
+def _refuse_unheard(spelled: Fields, heard: set[str], advice: str) -> None:
+    for name in sorted(spelled.keys() - heard):
+        raise SteelyardError(f"Ollama would pass over {quote(name)} in --extra-body. {advice}")
 
 
 def _padded(request: Request, n_tokens: int) -> Request:
