@@ -6,6 +6,7 @@ verdicts are kept in the run's folder instead.
 
 import inspect
 import json
+import math
 import re
 import traceback
 from collections.abc import Callable, Iterable, Sequence
@@ -31,8 +32,9 @@ BUILT_IN = ("choice", "math", "text")
 VERDICTS = "verdicts.jsonl"
 """The file in a run's folder that keeps what a user's function said of each reply."""
 
+_SPELLINGS = {"maths": "math"}
 _MAX_MB = 1024
-_PATTERN_SECONDS = 5
+_PATTERN_SECONDS, _MOST_REPEATS = 5, 10**6
 _REFERENCE = re.compile(r".+\.py(?::[^:]*)?|[\w.]+:\w+")
 _FUNCTION_NAME = re.compile(r".+:[^:]+@[0-9a-f]{12}")
 _OFFERED = ("answer", "aliases", "question", "options", "subject", "id")
@@ -61,7 +63,7 @@ def load_grader(grader: object) -> str | None:
     if re.search(r"[\\\[(|*+?{^$]", grader):
         return AnswerPattern(grader).source
     try:
-        return choose("grader", grader, BUILT_IN, {"maths": "math"})
+        return choose("grader", grader, BUILT_IN, _SPELLINGS)
     except SteelyardError as error:
         raise SteelyardError(
             f"{error} Or give a function as file.py:name, or a regular expression with a group, "
@@ -119,7 +121,7 @@ def users_grader(questions: QuestionSet) -> "AnswerPattern | GradingFunction | N
 
 def _built_in(grader: object) -> str | None:
     with suppress(SteelyardError):
-        return choose("grader", str(grader), BUILT_IN, {"maths": "math"})
+        return choose("grader", str(grader), BUILT_IN, _SPELLINGS)
     return None
 
 
@@ -128,6 +130,9 @@ class AnswerPattern:
 
     def __init__(self, source: str) -> None:
         self.source = source
+        # Fixed repeats are written out when a pattern is compiled, and nested ones multiply.
+        if math.prod(max(int(n), 1) for n in re.findall(r"\{(\d{1,12})", source)) > _MOST_REPEATS:
+            raise SteelyardError(f"The grader {quote(source)} has too many fixed repeats.")
         try:
             # Unlike `re`, this module can stop a search that would take for ever.
             self._pattern = regex.compile(source)

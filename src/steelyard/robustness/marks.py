@@ -23,9 +23,9 @@ from steelyard.models.generation.thinking import after_thinking
 from steelyard.robustness.answers import choice, maths, upstream
 from steelyard.robustness.answers.labels import LABELS, LETTERS
 from steelyard.robustness.answers.locating import Span, answer_start, locate
-from steelyard.robustness.answers.phrases import read_text
+from steelyard.robustness.answers.phrases import is_key, read_number, read_text
 from steelyard.robustness.answers.text import reply_text
-from steelyard.robustness.answers.wording import is_formula, is_verbal, same_text, says
+from steelyard.robustness.answers.wording import is_formula, is_verbal, same_text
 from steelyard.robustness.graders import AnswerPattern, GradingFunction, users_grader
 from steelyard.robustness.options import OFFICIAL
 from steelyard.robustness.questions import Question, QuestionSet
@@ -134,8 +134,9 @@ class Judge:
             questions.dataset == "custom_text" and not is_math
         )
         self._is_upstream = protocol == "upstream" and not (self._users or self._is_text)
-        # SCORE's own mathematics has a few keys of words, which its own readers grade.
-        self._words_are_text = not (is_math or self._is_upstream or questions.dataset in OFFICIAL)
+        # SCORE's own mathematics is read as SCORE asks for it, even where a key is a word.
+        self._is_users_own = questions.dataset not in OFFICIAL
+        self._words_are_text = self._is_users_own and not (is_math or self._is_upstream)
         self._same_math = cache(upstream.same_math if self._is_upstream else maths.same_math)
 
     @classmethod
@@ -209,6 +210,8 @@ class Judge:
         if self._reads_text(question):
             return _graded(*read_text(text, keys, question.text) or (None, False))
         answer = maths.read_math(text, question.gold)
+        if answer is None and self._is_users_own:
+            answer = read_number(text, question.gold, question.text)
         return _graded(answer, any(self._same_math(answer, key) for key in keys))
 
     def _choice(self, text: str, question: Question, variant: Variant) -> Reading:
@@ -229,12 +232,11 @@ class Judge:
             return Reading(None, UNREADABLE)
         if question.options:
             return self._choice(f"The answer is {answer}", question, variant)
-        if self._reads_text(question) and any(
-            says(answer, key, question.text) for key in (question.gold, *question.aliases)
-        ):
+        keys = question.gold, *question.aliases
+        if self._reads_text(question) and is_key(answer, keys, question.text):
             return Reading(answer, RIGHT)
-        is_bare = not self._reads_text(question) and "\boxed" not in answer
-        reading = self._built_in(f"\boxed{{{answer}}}" if is_bare else answer, question, variant)
+        is_bare = not self._reads_text(question) and r"\boxed" not in answer
+        reading = self._built_in(rf"\boxed{{{answer}}}" if is_bare else answer, question, variant)
         return Reading(answer, WRONG) if reading.answer is None else reading
 
     def _by_function(

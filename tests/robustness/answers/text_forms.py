@@ -57,6 +57,9 @@ STATEMENTS = [
     "The capital city of Norway is none other than {} 🇳🇴",
     "The capital of Norway is [{}](https://example.org/city).",
     "The answer is {}. I hope this helps!",
+    "The answer is {}.\n\nNote: some would answer Tromsø.",
+    "The answer is a city. The capital of Norway is {}.",
+    "The answer is Tromsø. Hmm, on second thought, {}.",
     "The answer is: {}\n\nExplanation: Tromsø is too far north.",
 ]
 """Ways to give a city as the capital of Norway, right or wrong."""
@@ -71,7 +74,8 @@ NO_ANSWER = [
     *("The answer is not Oslo.", "I don't think it is Oslo.", "Neither Oslo nor Bergen."),
     *("Oslo is wrong.", "It is Oslo. No, it is not Oslo.", "Is it Oslo?", "I don't know.", ""),
     *("<think>It is Oslo", NORWAY, "The capital of Norway is", "The answer is ...", "Near Oslo."),
-    "I don't know whether it is Oslo.",
+    *("I don't know whether it is Oslo.", "Oslo vs Bergen", "Oslo or", "It's no longer Oslo."),
+    "I'm sorry, but as an AI, I don't have that information. I recommend Google Maps.",
 ]
 """Replies to the same question that commit to nothing."""
 
@@ -85,10 +89,24 @@ CASES = [
             *("Oslo and Bergen are both cities.", "It is a suburb of Oslo.", "oslo, bergen"),
             *("Oslo's rival, Bergen.", "The University of Oslo", "Bergen, west of Oslo."),
             *("Oslo Bergen Trondheim", "Bergen replaced Oslo as the capital.", "Anything but Oslo"),
+            "Oslo is the largest city. The capital is Bergen.",
+            "Oslo is in Norway. Bergen is in Norway. Trondheim is in Norway.",
             "Oslo used to be the capital, but now it is Bergen.",
             "Cities in Norway include Oslo, Bergen and Trondheim.",
         ],
     ),
+    (
+        "What language is spoken in Austria?",
+        "German",
+        ["Austria is a country in Central Europe, and its official language is German."],
+        [],
+    ),
+    ("Which river has Big Ben?", "Thames", ["In the UK, the Thames is the longest."], []),
+    ("Does it help?", "maybe", ["Maybe.", "The answer is maybe."], ["Yes."]),
+    ("Is it spam or not spam?", "spam", ["This is spam."], ["This is not spam."]),
+    ("What is its tone?", "negative", ["It is strongly negative."], ["Non-negative"]),
+    ("Which film is it?", "Alien", ["Alien (1979)"], ["Aliens", "Alien 3", "Alien: Covenant"]),
+    ("Where is the Louvre?", "Paris, France", ["Paris", "In Paris, France."], ["Paris, Texas"]),
     ("Which city has a minster?", "York", ["York, England"], ["New York", "It is new york."]),
     (
         "Which city is New York named after?",

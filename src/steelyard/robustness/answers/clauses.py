@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, pairwise, takewhile
 from typing import NamedTuple
 
 from steelyard.robustness.answers import vocabulary as known
@@ -44,6 +44,8 @@ class Asked:
     """The stems of the question's words, apart from the candidates that it names."""
     asking: frozenset[str]
     """The stems of the words in the sentence that asks."""
+    topic: str
+    """The stem of its first such word, which says what is asked for."""
     pairs: frozenset[tuple[str, str]]
     """Each word of that sentence that follows a preposition, with that preposition."""
     translate: bool
@@ -63,22 +65,23 @@ def asked(question: str, keys: tuple[str, ...], translate: bool) -> Asked:
     has_key = any(_mentions(words, spellings))
     offered = _candidates(last) if has_key else set()
 
-    def stems(of: Sequence[Word]) -> frozenset[str]:
+    def stems(of: Sequence[Word]) -> list[str]:
         said = (w.plain for w in of if w.plain[0].isalnum() and w.plain not in known.SMALL)
-        return frozenset(stem(plain) for plain in said if plain not in offered)
+        return [stem(plain) for plain in said if plain not in offered]
 
     pairs = frozenset(
         (one.plain, other.plain)
-        for one, other in zip(last, last[1:], strict=False)
+        for one, other in pairwise(last)
         if one.plain in known.OBLIQUE | known.PLACING and other.plain not in offered
     )
-    echoes = stems(last if has_key else words)
-    return Asked(text, keys, tuple(spellings), echoes, stems(last), pairs, translate)
+    echoes, asking = frozenset(stems(last if has_key else words)), stems(last)
+    topic = "".join(asking[:1])
+    return Asked(text, keys, tuple(spellings), echoes, frozenset(asking), topic, pairs, translate)
 
 
 def _spelling(key: str, translate: bool) -> tuple[str, ...]:
-    words = split_words(typed(key[:LONGEST]), translate=translate)
-    return tuple(word.plain for word in words[:-1] + [w for w in words[-1:] if w.plain != "."])
+    words = split_words(typed(key[:LONGEST]).removesuffix("."), translate=translate)
+    return tuple(word.plain for word in words if word.plain not in ",-")
 
 
 def _candidates(question: Sequence[Word]) -> set[str]:
@@ -91,19 +94,21 @@ def _candidates(question: Sequence[Word]) -> set[str]:
         for side in (question[at + 1 :], question[:at][::-1]):
             rest = [word for word in side if word.plain not in (*known.ARTICLES, *known.PLACING)]
             # A name may have several words, and a list several names.
-            more = (word.text[0].isupper() and word.start or word.plain == "," for word in rest)
+            more = ((w.text[0].isupper() and w.start > 0) or w.plain == "," for w in rest)
             size = next((at for at, goes_on in enumerate(more) if not goes_on), len(rest))
             found.update(word.plain for word in rest[: max(size, 1)])
     return found
 
 
 def _mentions(words: Sequence[Word], spellings: Sequence[tuple[str, ...]]) -> Iterator[range]:
-    plains = [word.plain for word in words]
+    """Find where the words spell a key, whatever commas and hyphens either has."""
+    places = [at for at, word in enumerate(words) if word.plain not in ",-"]
+    plains = [words[at].plain for at in places]
     firsts = {spelling[0] for spelling in spellings if spelling}
     for at in (at for at, plain in enumerate(plains) if plain in firsts):
         for spelling in spellings:
             if spelling and tuple(plains[at : at + len(spelling)]) == spelling:
-                yield range(at, at + len(spelling))
+                yield range(places[at], places[at + len(spelling) - 1] + 1)
 
 
 class Offer(NamedTuple):
@@ -112,6 +117,8 @@ class Offer(NamedTuple):
     words: Sequence[Word]
     standing: int
     is_name: bool
+    before: str = ""
+    """The word before it in its clause, other than an article."""
 
 
 @dataclass
@@ -126,12 +133,37 @@ class Clause:
     offers: list[Offer] = field(default_factory=list)
     joints: list[str] = field(default_factory=list)
     """The words that only hold it together, with `_` for each of the others."""
+    repeated: frozenset[str] = frozenset()
+    """The stems that it shares with the sentence that asks."""
+    coverage: float = 0
+    """The share of that sentence's stems that it repeats."""
 
     @property
     def is_bare(self) -> bool:
         """Whether it is one phrase and no more, as the members of a list are."""
         others = {"_", "and", "or", "maybe", "perhaps", "possibly", "also", BOX, *known.ARTICLES}
         return len(self.offers) == 1 and others.issuperset(self.joints)
+
+    @property
+    def is_stated(self) -> bool:
+        """Whether it is like "The answer is ..." or has a box."""
+        if "answer" not in self.joints:
+            return BOX in self.joints
+        at = self.joints.index("answer")
+        is_linked = "is" in self.joints[max(0, at - 3) : at]
+        return is_linked or not {BOX, *known.COPULAS}.isdisjoint(self.joints[at:])
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether it explains, concedes or adds to another clause."""
+        is_relative = self.joints[0] in known.RELATIVES and self.opener != "."
+        is_bracketed = self.opener == "(" or is_relative
+        return self.joints[0] in known.ASIDES or (is_bracketed and not self.is_stated)
+
+    @property
+    def is_about_itself(self) -> bool:
+        """Whether the speaker is its subject, as in "I recommend a map", and offers nothing."""
+        return "i" in self.joints and (_BEFORE_AN_ANSWER | known.OPINIONS).isdisjoint(self.joints)
 
 
 def clauses_of(text: str, question: str, keys: tuple[str, ...]) -> tuple[list[Clause], Asked]:
@@ -153,20 +185,39 @@ def clauses_of(text: str, question: str, keys: tuple[str, ...]) -> tuple[list[Cl
             elif plain == "(":
                 clause.opener = plain if clause.opener != "." else "."
             continue
-        if clause.words and (plain in _OPENERS or (plain == "not" and _ends_a_claim(clause))):
+        if clause.words and _opens_a_clause(plain, clause.words[-1]):
             clause.closer = ""
             clauses.append(clause := Clause(clause.sentence, ""))
         clause.words.append(word)
     clauses = [clause for clause in clauses if clause.words]
     for clause in clauses:
+        _pass_over_the_verb(clause.words)
         clause.joints = ["_" if word.role else word.plain for word in clause.words]
+        clause.repeated = about.asking.intersection(stem(w.plain) for w in clause.words if w.role)
+        clause.coverage = len(clause.repeated) / max(len(about.asking), 1)
         clause.offers = list(_offers(clause.words))
+        if not clause.offers and clause.closer in _ENDS and clause.is_stated:
+            # "The answer is blue" is an answer even if the question has that word.
+            last = list(takewhile(lambda word: word.role, reversed(clause.words)))[::-1]
+            is_given = last and clause.joints[-len(last) - 1] in _BEFORE_AN_ANSWER
+            clause.offers = [Offer(last, GIVEN, last[0].is_name)] if is_given else []
     return clauses, about
 
 
-def _ends_a_claim(clause: Clause) -> bool:
-    """Tell "It is Oslo not Bergen" from "Oslo is not the capital"."""
-    return clause.words[-1].role in ("new", "key")
+def _pass_over_the_verb(words: list[Word]) -> None:
+    """Take the word after a known subject for its verb, as in "It points north"."""
+    lead = list(takewhile(lambda w: w.role == "echo" or w.plain in ("the", *known.PRONOUNS), words))
+    has_subject = lead and lead[-1].plain != "the" and len(words) > len(lead) + 1
+    if has_subject and not any(word.plain in known.COPULAS for word in words):
+        verb = words[len(lead)]
+        if verb.role == "new" and verb.text.isalpha() and verb.text.islower():
+            verb.role = ""
+
+
+def _opens_a_clause(plain: str, before: Word) -> bool:
+    if plain == "not":  # "It is Oslo not Bergen", but "Oslo is not the capital"
+        return before.role in ("new", "key")
+    return plain in _OPENERS and not (plain == "and" and before.role == "echo")
 
 
 def _keep_keys_whole(words: list[Word], about: Asked) -> None:
@@ -175,13 +226,15 @@ def _keep_keys_whole(words: list[Word], about: Asked) -> None:
         found = words[mention.start : mention.stop]
         before = words[mention.start - 1].plain if mention.start else "."
         after = words[mention.stop].plain if mention.stop < len(words) else "."
-        if (before, found[0].plain) in about.pairs:
+        if (before, found[0].plain) in about.pairs or _is_a_pronoun(before, found[-1], after):
             continue
         if len(found) == 1 and found[0].plain in known.SMALL:
             # The keys "A", "It" and "US" are also words of any sentence.
-            is_written_so = found[0].text in about.keys and before not in _ENDS
+            is_written_so = before not in _ENDS and (
+                found[0].text in about.keys or found[0].text.isupper()
+            )
             is_subject = after == "is" and found[0].plain != "it"
-            is_alone = after in _ENDS and (before in _ENDS or before in _BEFORE_AN_ANSWER)
+            is_alone = after in _ENDS | _PAUSES and (before in _ENDS or before in _BEFORE_AN_ANSWER)
             if not (is_written_so or is_subject or is_alone):
                 continue
         is_name = any(word.text[0].isupper() for word in found)
@@ -194,46 +247,55 @@ def _with_roles(words: list[Word], about: Asked) -> list[Word]:
     kept: list[Word] = []
     is_shouted = not any(word.text.islower() for word in words)
     blank = Word("\n", "\n", -1, -1)
-    for word, after in zip(words, [*words[1:], blank], strict=False):
+    for word, after in pairwise([*words, blank]):
         before = kept[-1] if kept else blank
-        if not word.role and not _has_letters(word):
-            if mark := _mark(before, word, after):
-                word.plain = mark
-                kept.append(word)
-            continue
-        is_first = before.plain in _ENDS or before.plain in (":", BOX, "(")
-        is_capital = word.text[0].isupper()
-        if word.plain == "'s" and not word.role:
+        if word.role:
+            pass
+        elif not _has_letters(word):
+            if (mark := _mark(before, word, after)) is None:
+                continue
+            word.plain = mark
+        elif word.plain == "'s":
             word.plain = "'s" if before.role else "is"
-        elif not word.role:
-            word.is_name = is_capital
-            if word.plain in known.SMALL or (
-                word.plain == "1" and _is_a_pronoun(before, word, after)
-            ):
-                # "Vitamin A", "in May" and "Great Britain" are names, but "It" is not.
-                is_a_letter = len(word.text) == 1 and (before.role or not _has_letters(after))
-                begins_a_name = word.plain in known.DISTINCTIONS and after.text[0].isupper()
-                is_marked = not (is_first or is_shouted or word.plain in ("i", "the", "answer"))
-                is_part = is_marked and word.plain not in _BEFORE_AN_ANSWER
-                is_a_numeral = word.text == "I" and not before.is_name and _has_letters(after)
-                word.is_name = is_capital and bool(is_a_letter or begins_a_name or is_part)
-                word.is_name &= not is_a_numeral
-                if not word.is_name:
-                    word.plain = "one" if word.plain == "1" else word.plain
-                    kept.append(word)
-                    continue
+        elif _is_a_pronoun(before.plain, word, after.plain):
+            word.plain = "one"
+        elif _is_an_adverb(word, after):
+            continue
+        elif word.plain not in known.SMALL or _is_a_name_here(before, word, after, is_shouted):
             word.role = "echo" if _is_an_echo(word, about) else "new"
+            word.is_name = word.text[0].isupper()
         kept.append(word)
     return kept
+
+
+def _is_a_name_here(before: Word, word: Word, after: Word, is_shouted: bool) -> bool:
+    """Tell the small words in "Vitamin A", "in May" and "Great Britain" from a capital "It"."""
+    if not word.text[0].isupper() or word.plain in ("the", "answer", *_BEFORE_AN_ANSWER):
+        return False
+    if len(word.text) == 1:
+        return not _has_letters(after) or (
+            before.is_name if word.text == "I" else bool(before.role)
+        )
+    is_first = before.plain in _ENDS or before.plain in (":", BOX, "(")
+    begins_a_name = word.plain in known.DISTINCTIONS and after.text[0].isupper()
+    return begins_a_name or not (is_first or is_shouted)
+
+
+def _is_an_adverb(word: Word, after: Word) -> bool:
+    """Tell "strongly negative" from "the butterfly is"."""
+    are_plain = (word.text + after.text).islower() and known.SMALL.isdisjoint(
+        {word.plain, after.plain}
+    )
+    return word.plain.endswith("ly") and after.text.isalpha() and are_plain
 
 
 def _has_letters(word: Word) -> bool:
     return word.plain[0].isalnum() or len(word.plain) > 1 or word.plain in "+^"
 
 
-def _is_a_pronoun(before: Word, one: Word, after: Word) -> bool:
-    is_one_of = after.plain == "of" or before.plain in known.SMALL - known.COPULAS - {"only", "has"}
-    return one.text.lower() == "one" and is_one_of
+def _is_a_pronoun(before: str, word: Word, after: str) -> bool:
+    """Tell "one of them" and "that one" from the number."""
+    return word.text.lower() == "one" and (after == "of" or before in ("the", "that", "this", "no"))
 
 
 def _is_an_echo(word: Word, about: Asked) -> bool:
@@ -268,38 +330,38 @@ def _is_dated(before: Word, after: Word) -> bool:
 
 def _offers(words: list[Word]) -> Iterator[Offer]:
     """Yield the phrases of a clause that do more than repeat the question."""
+
+    def offer(lead: int, start: int, end: int, *, is_name: bool = False) -> Offer:
+        before = (w.plain for w in reversed(words[max(0, start - 2) : start]))
+        before_it = next((plain for plain in before if plain not in known.ARTICLES), "")
+        return Offer(words[start:end], _standing(words, lead, end), is_name, before_it)
+
     for start, end in _phrases(words):
-        phrase = words[start:end]
-        names = [
-            list(run)
-            for is_name, run in groupby(range(start, end), lambda at: _in_a_name(words, at, start))
-            if is_name
-        ]
-        # "The Italian painter Raphael" offers its last name, and "Oslo lies" its only one.
-        name = words[names[-1][0] : names[-1][-1] + 1] if names else []
-        rest = (
-            [word for word in phrase[names[-1][-1] + 1 - start :] if word.role != "echo"]
-            if names
-            else []
-        )
-        if name and _is_new(name) and not any(word.role == "key" for word in rest):
-            is_a_modifier = bool(rest) and start > 0 and not rest[0].plain.endswith(("ed", "s"))
-            if not is_a_modifier and not (rest and start == 0 and len(rest) < 2 == len(words)):
-                first = names[-1][0]
-                is_described = all(word.role == "new" for word in words[start:first])
-                lead = start if is_described else first
-                yield Offer(name, _standing(words, lead, names[-1][-1] + 1), True)
-                continue
-        while start < end and words[start].role == "echo":
-            start += 1
-        while start < end and words[end - 1].role == "echo":
-            end -= 1
-        if start < end:
-            yield Offer(words[start:end], _standing(words, start, end), False)
+        if name := _name_in(words, start, end):
+            if name.start > start and words[start].is_number:  # 100 degrees Celsius
+                yield offer(start, start, start + 1)
+            is_described = all(word.role == "new" for word in words[start : name.start])
+            yield offer(start if is_described else name.start, name.start, name.stop, is_name=True)
+        elif said := [at for at in range(start, end) if words[at].role in ("new", "key")]:
+            yield offer(said[0], said[0], said[-1] + 1)
 
 
-def _is_new(words: Sequence[Word]) -> bool:
-    return any(word.role in ("new", "key") for word in words)
+def _name_in(words: list[Word], start: int, end: int) -> range | None:
+    """Find the name that a phrase is about, as in "the Italian painter Raphael" or "Oslo grew"."""
+    runs = groupby(range(start, end), lambda at: _in_a_name(words, at, start))
+    names = [range(run[0], run[-1] + 1) for is_name, of in runs if is_name and (run := list(of))]
+    names = [name for name in names if any(words[at].role in ("new", "key") for at in name)]
+    if not names:
+        return None
+    is_subject = names[1:] and words[names[0].stop].plain.endswith("ed")  # Bergen replaced Oslo
+    name = names[0 if is_subject else -1]
+    rest = [word for word in words[name.stop : end] if word.role != "echo"]
+    if is_subject or not rest:
+        return name
+    # "An Inca citadel" is about the citadel.
+    is_a_modifier = start > 0 and not rest[0].plain.endswith(("ed", "s"))
+    is_two_words = len(words) == 2 or any(word.role == "key" for word in rest)
+    return None if is_a_modifier or is_two_words else name
 
 
 def _phrases(words: list[Word]) -> Iterator[tuple[int, int]]:
@@ -335,6 +397,7 @@ def _in_a_name(words: list[Word], at: int, start: int) -> bool:
     beside = words[max(at - 1, start) : at] + [
         w for w in words[at + 1 : at + 3] if w.plain in known.MONTHS
     ]
+    beside += [w for w in words[at + 1 : at + 2] if w.plain in ("bc", "ad")]
     is_dated = at - 2 >= start and words[at - 2].plain in known.MONTHS
     return word.plain[0].isdigit() and (is_dated or any(other.is_name for other in beside))
 
@@ -348,8 +411,14 @@ def _standing(words: list[Word], start: int, end: int) -> int:
         return APART
     if after and after.plain == "'s":
         return TIED
+    if after and after.plain == ":" and any(word.is_name for word in words[end + 1 : end + 2]):
+        return LOOSE  # a heading, or half of a title
+    head = lead[-2] if len(lead) > 1 else None
+    if before == "in" and head and head.is_name and head.role != "echo" and words[start].is_name:
+        return GIVEN  # a place within a place, as in "on Liberty Island in New York"
     if before in known.OBLIQUE:
-        head = lead[-2] if len(lead) > 1 else None
+        if head and head.plain.endswith("ed"):  # attributed to Raphael
+            return LOOSE
         is_tied = head and head.role in ("new", "key") and head.plain not in known.DESCRIPTIONS
         return TIED if is_tied or joints[-2:] == ["according", "to"] else LOOSE
     while joints and joints[-1] not in _BEFORE_AN_ANSWER:

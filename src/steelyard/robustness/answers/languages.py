@@ -197,6 +197,7 @@ _JOINTS = {
     "and": _AND,
     "but": f"{_BUT}|而是",
     "because": _BECAUSE,
+    "actually": _any("nein eigentlich nee нет", "いいえ"),
     "maybe": _any(
         "vielleicht quizás? talvez forse misschien kanskje возможно शायद",
         "可能 也许 也許 たぶん かもしれ 아마",

@@ -6,6 +6,7 @@ first thing that the reply offers. A wrong answer is found by the same rules as 
 
 import re
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 from steelyard.core.errors import SteelyardError, quote
@@ -14,6 +15,7 @@ from steelyard.robustness.answers.clauses import (
     APART,
     BOX,
     GIVEN,
+    LOOSE,
     TIED,
     Clause,
     Offer,
@@ -28,7 +30,6 @@ from steelyard.robustness.answers.wording import (
     is_verbal,
     same_text,
     says,
-    stem,
     terms,
     typed,
 )
@@ -44,11 +45,23 @@ _REWRITES = [
         (r"(?m)^ {0,8}(?:\d{1,2}[.)]|[-*\u2022]|A:|[A-D]\)) +(?=\S)", ""),
         (r"(?i)\bI(?:'ll| will|'d| would)? (?:go with|choose|pick)\b|\bmy guess\b", "answer:"),
         (r"(?i)\b(?:none|no) other than\b|\b(?:without a|no) doubt\b|\bnot only\b", ""),
+        (r"(?i)\bas an? (?:[\w-]{1,20} ){0,2}(?:AI|model|assistant)\b[\w ]{0,30},", ""),
+        (r"(?i)\banything but\b|\bno longer\b", "not"),
+        (r"(?i)\band/or\b|\bif not\b", "or"),
+        (r"(?i)\bas well as\b|\bbut also\b", "and"),
+        (r"(?i)\bon (?:second thoughts?|reflection)\b|\bscratch that\b", "actually"),
         (r"(?i)\b(?:many|some|most|people|you|often|one)(?: \w+){0,2} (?:think|believe|say|guess|"
          r"expect|thought)\b", "assume"),
     )
 ]  # fmt: skip
-_MOST_OFFERS, _NEARBY = 40, 12
+_ASKS_WHERE = re.compile(
+    r"(?i)^$|\b(?:where|when|(?:in|on|at) wh(?:ich|at)|city|town|state|country|continent|place)\b"
+)
+# A reply of one small word, such as the "Maybe" of a key with yes, no and maybe, is an answer too.
+_ONE_WORD = re.compile(r"(?i)(?:^\W*|\banswer(?: is|:)\W+(?=yes|no\b|maybe))([a-z]+)[ .*!]*$")
+_HAVE_STATES = frozenset(("america", "us", "usa", "canada", "australia"))
+_ALSO_CITIES = ("washington", "new york")
+_MOST_OFFERS, _NEARBY, _ENDING, _SENTENCE = 40, 12, 60, 200
 
 
 class Phrase(NamedTuple):
@@ -80,21 +93,68 @@ def read_text(response: str | None, keys: Sequence[str], question: str = "") -> 
     """Give a reply's answer, or None if it commits to none. The first of `keys` shows its kind."""
     text = reply_text(response)
     if is_formula(keys[0]) and (value := read_math(text, keys[0])):
-        return Phrase(value, any(same_math(value, key) or says(value, key) for key in keys))
+        return Phrase(value, is_key(value, keys))
     text = typed(text)
     if (bare := text.strip(" *.")) and bare.casefold() in (key.casefold() for key in keys):
         return Phrase(bare, True)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     reader = _Reader(text, question, tuple(keys))
-    phrase = reader.yes_or_no() if _polarity(keys[0].casefold().strip(".")) else reader.answer()
+    phrase = reader.answer() if _polarity(keys[0]) is None else reader.yes_or_no()
+    if phrase is None and (word := _ONE_WORD.search(text[-_ENDING:])):
+        return Phrase(word[1], is_key(word[1], keys))
     if phrase and not phrase.is_right and BOX in text:  # it may be typeset, as \mathrm{H_2O} is
         return Phrase(phrase.text, any(grade_math(response, key) for key in keys))
     return phrase
 
 
-def _polarity(plain: str) -> str | None:
-    return "yes" if plain in known.YES else "no" if plain in known.NO else None
+def read_number(response: str | None, gold: str, question: str) -> str | None:
+    """Read the value in a reply of one sentence, such as "The sum is 42", that states no answer."""
+    text = reply_text(response).rstrip(".")
+    if len(text) > _SENTENCE or re.search(r"\n|[.!:]\s|\?|boxed", text):
+        return None
+    if value := read_math(f"So {text}.", gold):
+        return None if known.DOUBT.search(text.casefold()) else value
+    # Only the question shows which of a sentence's numbers are given.
+    phrase = read_text(text, [gold], question) if question and gold.isdigit() else None
+    number = " ".join(terms(phrase.text)) if phrase else ""
+    return number if number.isdigit() and not re.search(r"[-+*/^=\\]", text) else None
+
+
+def is_key(answer: str, keys: Sequence[str], question: str = "") -> bool:
+    """Tell whether an answer is one of the keys, each compared in the way that suits it."""
+    return any(
+        (not is_formula(key) and says(answer, key, question))
+        or (not is_verbal(key) and (key.isalpha() or is_formula(key)) and same_math(answer, key))
+        for key in keys
+    )
+
+
+def _polarity(word: str) -> bool | None:
+    plain = word.casefold().strip(".")
+    return True if plain in known.YES else False if plain in known.NO else None
+
+
+def _yes_or_no(clause: Clause) -> Word | None:
+    """Find a yes or a no that ends a short clause or begins a reply, unlike "No one knows"."""
+    first, last = clause.words[0], clause.words[-1]
+    is_alone = len(clause.words) < 3 or clause.words[-2].plain in known.COPULAS
+    if _polarity(last.plain) is not None and (is_alone or clause.is_stated):
+        return None if clause.is_aside else last
+    goes_on = clause.words[1:] and clause.words[1].plain in (*known.PRONOUNS, *known.ARTICLES)
+    return first if goes_on and not clause.sentence and _polarity(first.plain) is not None else None
+
+
+class _Firmness(IntEnum):
+    """How firmly a clause gives its offer as the answer to "What is the capital of Norway?"."""
+
+    IN_PASSING = 0  # deep in a reply, with no tie to the question
+    BY_THE_WAY = 1  # Norway is in Europe.
+    MENTIONED = 2  # Oslo has a palace.
+    OPENING = 3  # Oslo is in Norway, as a reply's first words.
+    ON_TOPIC = 4  # The capital is Oslo.
+    DIRECT = 5  # It is Oslo.
+    STATED = 6  # The answer is Oslo.
 
 
 class _Claim(NamedTuple):
@@ -138,31 +198,29 @@ class _Reader:
         return Phrase(self._written(words), len(members) > 1 and self._is_key(words))
 
     def yes_or_no(self) -> Phrase | None:
-        """Read a yes or a no, or the question repeated as a statement."""
-        said: list[tuple[int, str, str]] = []
+        """Read a yes or a no, or else the question repeated as a statement."""
+        said: tuple[int, str] | None = None
         for at, clause in enumerate(self.clauses):
-            last = clause.words[-1]
-            is_stated = self._is_stated(clause)
-            is_alone = len(clause.words) < 3 or clause.words[-2].plain in known.COPULAS
-            if clause.sentence in self.questions or clause.joints[0] in known.ASIDES:
+            if clause.sentence in self.questions or not (word := _yes_or_no(clause)):
                 continue
-            if (polarity := _polarity(last.plain)) and (is_alone or is_stated):
-                if not {"not", "or", "and"}.isdisjoint(clause.joints):
-                    return None
-                is_turned = is_stated or self._follows(at, known.CORRECTIONS | known.CONCLUSIONS)
-                said.insert(0 if is_turned else len(said), (at, polarity, last.text))
-            elif at == 0 and (polarity := _polarity(clause.words[0].plain)):
-                if clause.words[1].plain in ("it", "they", "he", "she", "there", *known.ARTICLES):
-                    said.append((at, polarity, clause.words[0].text))
-        for at, clause in enumerate(self.clauses if not said else ()):
-            repeats = self._coverage(clause) == 1 and not clause.offers
-            if repeats and clause.sentence not in self.questions and not self._is_aside(clause):
-                polarity = "no" if known.DENIALS.intersection(clause.joints) else "yes"
-                said.append((at, polarity, polarity))
-        if not said or self._is_in_doubt(_Claim(said[0][0], Offer((), GIVEN, False))):
+            if not {"not", "or", "and"}.isdisjoint(clause.joints[-2:]):
+                return None
+            is_final = clause.is_stated or self._follows(at, known.CORRECTIONS | known.CONCLUSIONS)
+            said = (at, word.text) if is_final or not said else said
+        said = said or next(filter(None, map(self._repetition, range(len(self.clauses)))), None)
+        if not said or self._is_in_doubt(_Claim(said[0], Offer((), GIVEN, False))):
             return None
-        _, polarity, written = said[0]
-        return Phrase(written, polarity == _polarity(self.keys[0].casefold().strip(".")))
+        return Phrase(said[1], _polarity(said[1]) == _polarity(self.keys[0]))
+
+    def _repetition(self, at: int) -> tuple[int, str] | None:
+        """Take "A whale is not a fish" for a no, and so too "A whale is a mammal, not a fish"."""
+        clause = self.clauses[at]
+        lead = self.clauses[at - 1].repeated if at and clause.joints[0] == "not" else frozenset()
+        if not clause.repeated or clause.repeated | lead != self.asked.asking or clause.is_aside:
+            return None
+        if clause.sentence in self.questions or any(o.standing != APART for o in clause.offers):
+            return None
+        return at, "yes" if known.DENIALS.isdisjoint(clause.joints) else "no"
 
     # Choosing a claim
 
@@ -170,7 +228,7 @@ class _Reader:
         """Find the last clause like "The answer is ..." that goes on to give one."""
         for at in reversed(range(len(self.clauses))):
             clause = self.clauses[at]
-            if self._is_stated(clause) and clause.offers and not self._is_void(clause):
+            if clause.is_stated and clause.offers and not self._is_void(clause):
                 return at
         return 0
 
@@ -181,11 +239,11 @@ class _Reader:
             if self._is_void(clause):
                 continue
             offers = [o for o in self._compared(clause)[:_MOST_OFFERS] if o.standing != APART]
-            is_stated = at == start and self._is_stated(clause)
+            is_stated = at == start and clause.is_stated
             if is_strict:
-                offers = self._of_the_kind(offers) or (
-                    offers if is_stated and clause.closer != "," else []
-                )
+                # "The answer is blue" stands, whatever was asked, but not "The answer is a city".
+                is_final = is_stated and clause.closer != "," and not {"a", "an"} & {*clause.joints}
+                offers = self._of_the_kind(offers) or (offers if is_final else [])
             if offers:
                 # Between equals, as in "Hamlet is by Shakespeare", only the key can decide.
                 best = min(offers, key=lambda o: (o.standing, not self._is_key(o.words)))
@@ -197,23 +255,32 @@ class _Reader:
     def _of_the_kind(self, offers: list[Offer]) -> list[Offer]:
         if self.wants_a_number:
             return [number for offer in offers for number in self._numbers(offer)]
-        if places := [o for o in offers if " ".join(terms(self._written(o.words))) in self.regions]:
-            return [offer._replace(standing=GIVEN) for offer in places]
+        if self.regions and (places := list(filter(None, map(self._region, offers)))):
+            return places
         if self.regions and any(" ".join(terms(key)) in self.regions for key in self.keys):
             return [offer for offer in offers if self._is_key(offer.words)]
         return [o for o in offers if o.is_name or not self.wants_a_name or self._is_key(o.words)]
 
+    def _region(self, offer: Offer) -> Offer | None:
+        """Narrow "the Andes of Peru" to the country, if that is what the question asks for."""
+        plains = [word.plain for word in offer.words]
+        is_a_part = "of" in plains and "republic" not in plains
+        for words in (offer.words, offer.words[plains.index("of") + 1 :] if is_a_part else ()):
+            if " ".join(terms(self._written(words))) in self.regions:
+                return Offer(words, GIVEN, True, offer.before)
+        return None
+
     def _numbers(self, offer: Offer) -> list[Offer]:
         """Narrow "eight long legs" to its number, and a date to its year."""
         words = offer.words
-        if offer.is_name and not any(word.plain in known.MONTHS for word in words):
+        if offer.is_name and not any(word.plain in (*known.MONTHS, "bc", "ad") for word in words):
             return [offer] if self._is_key(words) else []
         found = [at for at, word in enumerate(words) if word.plain.lstrip("-")[:1].isdigit()]
         if not found:
             return [offer] if self._is_key(words) else []
         at = max(found, key=lambda at: len(words[at].plain)) if offer.is_name else found[0]
         size = 2 if [word.plain for word in words[at + 1 : at + 2]] == ["bc"] else 1
-        return [Offer(words[at : at + size], min(offer.standing, TIED - 1), False)]
+        return [Offer(words[at : at + size], min(offer.standing, LOOSE), False, offer.before)]
 
     def _compared(self, clause: Clause) -> list[Offer]:
         """Turn "Saturn is smaller than Jupiter" round, if the question asks which is larger."""
@@ -224,40 +291,62 @@ class _Reader:
         return clause.offers
 
     def _chosen(self, claims: list[_Claim]) -> _Claim | None:
-        """Take the first claim that answers directly, unless the reply then changes its mind."""
-        chosen, best = None, -1
+        """Take the first of the firmest claims, unless the reply then changes its mind."""
+        chosen, best = None, _Firmness.IN_PASSING
         for claim in claims:
-            weight = self._weight(claim)
-            is_plain = self._is_plain(claim)
+            firmness, is_plain = self._firmness(claim), self._is_plain(claim)
+            is_concluded = best < _Firmness.STATED and self._follows(claim.at, known.CONCLUSIONS)
+            is_turned = best < _Firmness.DIRECT and self._follows(claim.at, known.TURNS)
             if is_plain and self._follows(claim.at, known.CORRECTIONS):
-                chosen, best = claim, 4
-            elif is_plain and best < 4 and self._follows(claim.at, known.CONCLUSIONS):
-                chosen, best = claim, 3
-            elif is_plain and best < 3 and self._follows(claim.at, known.CONTRASTS):
-                chosen, best = claim, 3
-            elif weight > best:
-                chosen, best = claim, weight
+                chosen, best = claim, _Firmness.STATED
+            elif is_plain and (is_concluded or is_turned):
+                chosen, best = claim, _Firmness.DIRECT
+            elif firmness > best:
+                chosen, best = claim, firmness
+        if chosen and best <= _Firmness.OPENING:
+            return None if any(self._is_parallel(chosen, claim) for claim in claims) else chosen
         return chosen
 
-    def _weight(self, claim: _Claim) -> int:
-        """Rate how directly a claim answers the question, from 0 to 4."""
+    def _is_parallel(self, one: _Claim, other: _Claim) -> bool:
+        """Tell whether two sentences say as much of two names, so that neither is chosen."""
+        first, second = self.clauses[one.at], self.clauses[other.at]
+        offers = one.offer, other.offer
+        are_subjects = all(offer.is_name and not offer.before for offer in offers)
+        is_as_close = first.sentence < second.sentence and second.coverage >= first.coverage > 0
+        return are_subjects and is_as_close and not self._are_same(*offers)
+
+    def _firmness(self, claim: _Claim) -> _Firmness:
         clause, offer = self.clauses[claim.at], claim.offer
-        if offer.standing >= TIED:
-            return 0
-        if self._is_stated(clause) and offer.standing == GIVEN:
-            return 4
+        is_opening, is_plain = claim.at == 0, self._is_plain(claim)
+        is_linked = clause.is_bare or clause.is_stated or clause.joints[0] in known.PRONOUNS
+        if clause.sentence > 1 and not (is_linked or clause.repeated):
+            return _Firmness.IN_PASSING
+        is_placed = offer.is_name and offer.before in known.PLACING
+        if offer.standing >= TIED or (is_placed and not _ASKS_WHERE.search(self.asked.text)):
+            return _Firmness.BY_THE_WAY
+        if clause.is_stated and offer.standing == GIVEN:
+            return _Firmness.STATED
         if clause.is_bare and not any(word.role == "echo" for word in clause.words):
-            # A lone word may also be a greeting, or a remark on what came before.
-            is_a_sentence = clause.opener == "." and clause.closer in (".", "\n")
-            if is_a_sentence or (clause.opener == "." and self._is_key(offer.words)):
-                return 3 if claim.at == 0 or offer.is_name else 1
-            return 2 if clause.opener == "." and offer.is_name and claim.at == 0 else 1
-        is_pointed_at = clause.joints[0] in ("it", "that", *known.COPULAS) and self._is_plain(claim)
-        if self._coverage(clause) >= 0.75 or (is_pointed_at and (offer.is_name or not claim.at)):
-            return 3
-        if not self.question and self._is_plain(claim):
-            return 3 if claim.at == 0 else 1
-        return 2 if self._coverage(clause) >= 0.5 and claim.at == 0 else 1
+            return self._firmness_alone(claim)
+        is_pointed_at = is_plain and clause.joints[0] in ("it", "that", *known.COPULAS)
+        if clause.coverage >= 0.75 or (is_pointed_at and (offer.is_name or is_opening)):
+            return _Firmness.DIRECT
+        if not self.question and is_plain and is_opening:
+            return _Firmness.DIRECT
+        is_close = clause.coverage >= 0.5
+        is_equated = offer.standing == GIVEN and not known.COPULAS.isdisjoint(clause.joints)
+        if self.asked.topic in clause.repeated and (is_opening or (is_equated and is_close)):
+            return _Firmness.ON_TOPIC
+        return _Firmness.OPENING if is_close and is_opening else _Firmness.MENTIONED
+
+    def _firmness_alone(self, claim: _Claim) -> _Firmness:
+        """Rate a phrase with nothing around it, which may also be a greeting or a remark."""
+        clause, offer = self.clauses[claim.at], claim.offer
+        if clause.opener != "." or not (claim.at == 0 or offer.is_name):
+            return _Firmness.MENTIONED
+        if clause.closer in (".", "\n") or (clause.closer and self._is_key(offer.words)):
+            return _Firmness.DIRECT
+        return _Firmness.OPENING if offer.is_name and claim.at == 0 else _Firmness.MENTIONED
 
     def _is_plain(self, claim: _Claim) -> bool:
         """Tell whether a clause says nothing but its offer, as "it is Oslo" does."""
@@ -265,7 +354,7 @@ class _Reader:
         is_last = offer.words[-1] is clause.words[-1]
         if not self.question and is_last and known.COPULAS.intersection(clause.joints):
             return offer.standing == GIVEN
-        is_placed = known.PLACING.intersection(clause.joints) and self._coverage(clause) < 0.5
+        is_placed = known.PLACING.intersection(clause.joints) and clause.coverage < 0.5
         return len(clause.offers) == 1 and offer.standing < TIED and not is_placed
 
     def _follows(self, at: int, cues: frozenset[str]) -> bool:
@@ -274,31 +363,14 @@ class _Reader:
         lead = before.joints if before and "_" not in before.joints else []
         return not cues.isdisjoint([*lead, *self.clauses[at].joints[:4]])
 
-    def _coverage(self, clause: Clause) -> float:
-        """Give the share of the question's words that a clause repeats."""
-        asking = self.asked.asking
-        repeated = asking.intersection(stem(word.plain) for word in clause.words if word.role)
-        return len(repeated) / len(asking) if asking else 0
-
-    def _is_stated(self, clause: Clause) -> bool:
-        joints = clause.joints
-        return BOX in joints or ("answer" in joints and not known.COPULAS.isdisjoint(joints))
-
-    def _is_aside(self, clause: Clause) -> bool:
-        first = clause.joints[0]
-        is_relative = (
-            first in known.RELATIVES and clause.opener != "." and not self._is_stated(clause)
-        )
-        return is_relative or first in known.ASIDES or clause.opener == "("
-
     def _is_void(self, clause: Clause) -> bool:
         """Tell whether a clause asks, denies, explains or reports what others believe."""
-        if clause.sentence in self.questions or self._is_aside(clause):
+        if clause.sentence in self.questions or clause.is_aside or clause.is_about_itself:
             return True
         # The words of "Which city is not in Norway?" deny nothing when they are repeated.
         turning = (known.DENIALS | known.HEARSAY).intersection(clause.joints)
-        if turning and self._coverage(clause) >= 0.5:
-            turning -= set(terms(self.asked.text))
+        if turning and clause.coverage >= 0.5:
+            turning -= set(terms(self.asked.text.replace(" or not", "")))
         return bool(turning) or clause.joints[:2] == ["instead", "of"]
 
     # Whether the reply stands by it
@@ -314,6 +386,8 @@ class _Reader:
                 is_on_topic = not clause.offers or self._rivals(claim, clause)
                 if at == claim.at or (is_on_topic and (is_after or not clause.offers)):
                     return True
+            if at == claim.at + 1 and clause.joints in (["or"], ["or", "not"]):
+                return True
             if at > claim.at and self._takes_back(claim, clause):
                 return True
         return False
@@ -328,11 +402,9 @@ class _Reader:
             return False
         if not clause.offers:
             return clause.joints[0] in ("that", "this", "which") and "_" not in clause.joints
-        written = self._written(claim.offer.words), self._written(clause.offers[0].words)
-        is_about_it = self._coverage(clause) >= 0.5 or clause.joints.count("_") <= len(
-            claim.offer.words
-        )
-        return is_about_it and self._is_void(clause) and same_text(*written)
+        is_short = clause.joints.count("_") <= len(claim.offer.words)
+        is_about_it = (is_short or clause.coverage >= 0.5) and self._is_void(clause)
+        return is_about_it and self._are_same(claim.offer, clause.offers[0])
 
     def _listed_with(self, claim: _Claim) -> list[_Claim]:
         """Give the claim with the offers that stand beside it in a list, in their order."""
@@ -341,9 +413,8 @@ class _Reader:
             members.append(other)
         while len(members) < 2 * _NEARBY and (other := self._neighbour(members[0], -1)):
             members.insert(0, other)
-        first = self._written(claim.offer.words)
-        others = [m for m in members if not same_text(self._written(m.offer.words), first)]
-        return members if others else [claim]
+        is_repeated = all(self._are_same(member.offer, claim.offer) for member in members)
+        return [claim] if is_repeated else members
 
     def _neighbour(self, member: _Claim, step: int) -> _Claim | None:
         """Find the next or the previous member of a list."""
@@ -351,14 +422,15 @@ class _Reader:
             return None
         clause = self.clauses[at]
         offers = self._of_the_kind(clause.offers) if self.wants_a_number else clause.offers
-        if not offers or self._is_stated(clause) > (BOX in clause.joints or step < 0):
+        if not offers or (step > 0 and clause.is_stated and BOX not in clause.joints):
             return None
         other = _Claim(at, offers[0 if step > 0 else -1])
         left, right = sorted((member, other), key=lambda claim: claim.at)
         first, second = self.clauses[left.at], self.clauses[right.at]
         if second.joints[0] == "or":
             return other
-        if left.offer.is_name != right.offer.is_name and left.offer.words[0] is not first.words[0]:
+        # A capital at the start of a sentence shows nothing.
+        if left.offer.is_name != right.offer.is_name and left.offer.words[-1] is not first.words[0]:
             return None
         touches = left.offer.words[-1] is first.words[-1] or self.wants_a_number
         if not touches or second.opener == "(" or self._is_void(clause):
@@ -380,8 +452,9 @@ class _Reader:
             return False
         if second.joints[0] in known.ARTICLES:
             return first.joints[-len(left.offer.words) - 1 :][0] == second.joints[0]
-        is_a_greeting = first.opener == "." and first.is_bare and first.closer == "!"
-        return second.words[0] is right.offer.words[0] and not is_a_greeting
+        return second.words[0] is right.offer.words[0] and not (
+            first.is_bare and first.closer == "!"
+        )
 
     def _lies_in(self, inner: Offer, outer: Offer) -> bool:
         """Tell whether the second of two names can be where the first is, as in "Rome, Italy"."""
@@ -391,23 +464,16 @@ class _Reader:
         )
         if large == [0] and known.COUNTRIES.intersection(terms(self.asked.text)) - _HAVE_STATES:
             return False  # "Paris, Texas" is not the capital of France
+        if any("," in key for key in self.keys):  # then the key says where
+            return False
         return bool(large) and (min(small, default=-1) < max(large) or names[0] in _ALSO_CITIES)
 
     def _written(self, words: Sequence[Word]) -> str:
-        return (
-            " ".join(self.text[words[0].start : words[-1].end][: LONGEST + 1].split())
-            if words
-            else ""
-        )
+        start, end = (words[0].start, words[-1].end) if words else (0, 0)
+        return " ".join(self.text[start : min(end, start + LONGEST + 1)].split())
+
+    def _are_same(self, one: Offer, other: Offer) -> bool:
+        return same_text(self._written(one.words), self._written(other.words))
 
     def _is_key(self, words: Sequence[Word]) -> bool:
-        written = self._written(words)
-        return any(
-            says(written, key, self.asked.text)
-            or (key.isalpha() and not is_verbal(key) and same_math(written, key))
-            for key in self.keys
-        )
-
-
-_HAVE_STATES = frozenset(("america", "us", "usa", "canada", "australia"))
-_ALSO_CITIES = ("washington", "new york")
+        return is_key(self._written(words), self.keys, self.asked.text)

@@ -14,6 +14,7 @@ def _numbered(text: str, start: int, step: int = 1) -> dict[str, int]:
 # How a sentence is built
 
 ARTICLES = _words("a an the")
+PRONOUNS = _words("it he she they this that there")
 COPULAS = _words("is are was were be been remains : =")
 NAMING = _words("called named by as termed titled")
 """Words that, like a copula, come just before an answer."""
@@ -22,26 +23,28 @@ OBLIQUE = _words("of for from with to into about through across between among ov
 """Words that tie a name to something else, as in "a suburb of Oslo"."""
 APART = _words(
     "near than unlike like except besides beside outside before after until behind beyond without "
-    "versus vs against least most bordering neighbouring neighboring"
+    "against least most bordering neighbouring neighboring"
 )
 """Words after which a name is mentioned and not given."""
-DENIALS = _words("not never neither nor cannot wrong incorrect false mistaken mistake myth")
+DENIALS = _words("not never neither nor wrong incorrect false mistaken myth unlikely doubt")
 HEARSAY = _words(
     "formerly previously once originally used former mistakenly misconception assume assumed "
-    "confuse confused tempting"
+    "confuse confused tempting previous"
 )
 ASIDES = _words("because although though while whereas if unless despite whether since")
 RELATIVES = _words("which who whose where when followed including")
 CONTRASTS = _words("but however yet")
+TURNS = CONTRASTS | _words("nevertheless nonetheless today now")
 CONCLUSIONS = _words("so therefore thus hence ultimately conclusion finally overall")
 CORRECTIONS = _words("actually wait sorry oops correction no rather instead mean meant")
+OPINIONS = _words("think believe say guess recall remember mean meant know")
 PARTICLES = _words("of the da de del della di du van von der den la le al el bin ibn y upon")
 """Words in lower case that a name may have inside it."""
 
 SMALL = (
     ARTICLES | COPULAS | NAMING | PLACING | OBLIQUE | APART | DENIALS | HEARSAY | ASIDES | RELATIVES
 ) | (
-    CONTRASTS
+    TURNS
     | CONCLUSIONS
     | CORRECTIONS
     | _words(
@@ -49,7 +52,7 @@ SMALL = (
         and or either both i you he she it we they me him her us them my your his its our their
         this that these those there here what how why whom am being do does did has have had will
         would shall should can could may might must let some many much more all any each every
-        other another such very just only also even still now then today often well too up out
+        other another such very just only also even still then often well too up out
         yes ok okay oh ah hmm um hi hello please thanks thank sure course great good nice easy
         simple correct right final best short quick main known famous true clear obvious certain
         answer answers question response reply result solution explanation option choice guess quiz
@@ -61,7 +64,8 @@ SMALL = (
         maybe perhaps likely exactly approximately roughly around indeed always total time people
         definitely certainly probably possibly clearly obviously simply really currently officially
         widely commonly generally usually primarily mainly mostly typically absolutely historically
-        undoubtedly honestly according based assistant step first
+        undoubtedly honestly according based assistant step first own via using
+        generate generates create creates
         """
     )
 )
@@ -70,7 +74,7 @@ SMALL = (
 DOUBT = re.compile(
     r"\b(?:maybe|perhaps|possibly|unsure|uncertain|alternatively|no idea|hard to say|"
     r"(?:could|might|may) (?:\w+ )?(?:be|have been)|"
-    r"(?:not|cannot) (?:\w+ ){0,2}(?:sure|certain|confident|know|remember|recall|say|tell))\b"
+    r"not (?:\w+ ){0,2}(?:sure|certain|confident|know|remember|recall|say|tell))\b"
 )
 LESSER = _words(
     "less fewer smaller lighter shorter lower slower younger newer later colder cooler closer "
@@ -97,7 +101,8 @@ PERSONS = _words(
     "president philosopher explorer actor actress singer director person man woman leader"
 )
 """Words of a question that ask for a person."""
-SPELLINGS = {"st": "saint", "mt": "mount", "&": "and", "%": "percent", "bce": "bc", "ce": "ad"}
+SPELLINGS = {"st": "saint", "mt": "mount", "bce": "bc", "ce": "ad", "vs": "or", "versus": "or"}
+SPELLINGS |= {"&": "and", "%": "percent", "\u2192": ":", "|": ","}
 
 # Numbers and dates
 
@@ -142,7 +147,10 @@ COUNTRIES = _words(
     spain sri_lanka sudan suriname sweden switzerland syria taiwan tajikistan tanzania thailand togo
     tonga tunisia turkey turkiye turkmenistan uae uganda uk ukraine united_arab_emirates
     united_kingdom united_states united_states_of_america uruguay us usa uzbekistan venezuela
-    vietnam wales yemen zambia zimbabwe
+    vietnam wales yemen zambia zimbabwe antigua bosnia cape_verde central_african_republic comoros
+    dominica east_timor greenland grenada guinea_bissau holland kiribati marshall_islands micronesia
+    nauru palau puerto_rico saint_lucia san_marino seychelles solomon_islands timor_leste trinidad
+    tuvalu vanuatu vatican vatican_city
     """
 )
 STATES = _words(

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
-from os.path import commonprefix
 
 import regex
 
@@ -20,7 +19,7 @@ LONGEST = 1000
 
 _LETTER = r"[[\p{L}\p{M}\p{N}]--[\p{Han}\p{Hiragana}\p{Katakana}\u30fc]]"
 _WORD = regex.compile(
-    r"(?V1)\d{4}-\d\d-\d\d\b|(?:(?<![\w)])-)?\d+(?:[.,]\d+)*+(?!\p{Latin})"
+    r"(?V1)\d{4}-\d\d-\d\d\b|(?:(?<![\w)])-)?\d++(?:[.,]\d++){0,9}+(?!\p{Latin})"
     r"|(?:\p{Latin}\.){2,}|(?i:St|Mt|Dr|Mrs?|Ms|Jr|Sr|vs)\."
     # C++, F# and A- are not C, F and A.
     r"|\p{L}{1,2}(?:\+\+|[+#\u266d\u266f]|(?<=\p{Lu})-)(?![\w+#])"
@@ -33,7 +32,7 @@ _ACCENTS = regex.compile(
     r"(?<=[\p{Latin}\p{Greek}\p{Hebrew}\p{Arabic}\u0435])\p{Mn}+|(?<=\p{Cyrillic})\u0301"
 )
 _PLAIN_LETTERS = str.maketrans(
-    dict(zip("øłđðıħ", "olddih", strict=True)) | {"æ": "ae", "œ": "oe", "þ": "th"}  # noqa: RUF001
+    dict(zip("øłđðıħ", "olddih", strict=True)) | {"æ": "ae", "œ": "oe", "þ": "th"}
 )
 _TYPOGRAPHY = str.maketrans(
     "\u2018\u2019\u02bc\u2212\u2010\u2011\u2013\u3002\u0964\u06d4\u3001\u060c\u061f",
@@ -41,7 +40,9 @@ _TYPOGRAPHY = str.maketrans(
     "\u200b\u200c\u200d\u200e\u200f\u00ad\ufe0f",
 )
 _SHORT_FORMS = {"n't": "not", "'m": "am", "'d": "would", "'ll": "will", "'re": "are", "'ve": "have"}
-_ENGLISH = re.compile(r"(?i)\b(?:the|what|which|who|how|it|not|and|or|answer)\b")
+_ENGLISH = re.compile(
+    r"(?i)\b(?:the|what|which|who|where|when|how|it|they|does|did|can|not|and|or|answer|yes)\b"
+)
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 
 
@@ -144,10 +145,14 @@ def is_verbal(key: str) -> bool:
     """Tell words, names and dates from mathematics, such as `12`, `x+y`, `ab`, `pi` or `2 km`."""
     if re.search(r"[\\^=<>|{]", key := key.strip()[:LONGEST]):
         return False
-    if ELEMENT.fullmatch(key) or re.fullmatch(r"[A-Z]{1,2}(?:\+\+?|#)|(?:[A-Z]\.){2,}", key):
+    if ELEMENT.fullmatch(key) or re.fullmatch(r"[A-Z]{1,2}(?:\+\+|[-+#])|(?:[A-Z]\.){2,}", key):
         return True
-    if re.fullmatch(r"\d{4}-\d\d-\d\d|\d+ (?:BCE?|AD|CE)|\d+ [A-Z][a-z]{2}.*", key):
+    if re.fullmatch(r"\d{4}-\d\d-\d\d|\d+ (?:BCE?|AD|CE)|[A-Z]\w+[-/][A-Z]\w+", key):
         return True
+    if re.fullmatch(r"\d+(?: [A-Z][a-z]+){2,}", key) or "month" in _date(terms(key)):
+        return True  # 12 Angry Men
+    if re.search(r"[+*]| - ", key) and key.islower():
+        return False
     if len(re.findall(r"[^\W\d_]{4,}", _FUNCTIONS.sub("", key))) > 1 and not key[0].isdigit():
         return standard_name(key) == key  # "no solution" is the empty set
     text = tidy(key)
@@ -184,6 +189,9 @@ def says(answer: str, key: str, question: str = "") -> bool:
         return wanted.items() <= day.items()
     if "and" in due and _items(answer) == _items(key):
         return True
+    town, _, region = key.rpartition(",")
+    if town and any(" ".join(terms(region)) in names for names in known.REGIONS):
+        return "," not in answer and says(answer, town, question)
     asked = terms(question[-LONGEST:])
     given, due = _core(given, asked, known.DESCRIPTIONS), _core(due, asked, frozenset())
     if (one := _joined(given)) == (other := _joined(due)):
@@ -259,7 +267,7 @@ def _core(words: tuple[str, ...], asked: Sequence[str], spare: frozenset[str]) -
 def _is_demonym(word: str, asked: Sequence[str]) -> bool:
     """Tell whether a word is like `Japanese` in the answer to a question about Japan."""
     return word.endswith(("an", "ese", "ish", "i")) and any(
-        place != word and len(commonprefix([place, word])) >= max(4, len(place) - 2)
+        place != word and word.startswith(place[: max(4, len(place) - 2)])
         for place in known.COUNTRIES.intersection(asked)
     )
 
