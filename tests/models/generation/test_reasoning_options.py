@@ -77,6 +77,8 @@ def test_a_local_model_that_thinks_all_the_same_gets_no_score():
     model = LocalModel(module, tokenizer=tokenizer, thinking="off")
     with pytest.raises(SteelyardError, match="thinks although it was told not to"):
         describe(model, generate([Request("?")], model))
+    with pytest.raises(SteelyardError, match="thinks although it was told not to"):
+        generate([Request(f"{n}?") for n in range(9)], model)
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ _IGNORED = {
     "repeat_penalty": ": it may have penalised repetition",
     "system": ": the system message was put in front of the user's",
 }
+_THOUGHTS_AT_FIRST = 4  # replies that show that thinking cannot be turned off
 _EMPTY_THOUGHT = 8  # tokens that the marks alone may take
 
 
@@ -294,10 +295,10 @@ def describe(backend: Backend | Description, outcomes: Iterable[Outcome]) -> Des
         notes.append(f"{stated.model} got the bare prompt, with no chat template.")
     ignored = Counter(name for response in responses for name in response.ignored)
     is_told = responses and settings.keys() & {"thinking", "reasoning_effort"}
-    if is_thinking_off(settings):
+    if _is_thinking_off(settings):
         n_thought = sum(response.has_thought for response in responses)
         if 2 * n_thought > len(responses):
-            raise still_thinks(stated.model)
+            raise _still_thinks(stated.model)
         ignored += Counter(thinking=n_thought)
     elif is_told and not any(response.has_thought for response in responses):
         notes.append(f"{stated.model} was told to think, and no reply shows any thinking.")
@@ -318,16 +319,29 @@ def describe(backend: Backend | Description, outcomes: Iterable[Outcome]) -> Des
     return replace(stated, settings=settings, notes=tuple(notes))
 
 
-def is_thinking_off(settings: Mapping[str, Any]) -> bool:
-    """Tell whether a back end's settings ask for replies without thinking."""
+class ThinkingWatch:
+    """Stops a run whose first replies all think, if thinking was turned off."""
+
+    def __init__(self, description: Description) -> None:
+        self._model, self._n_thought = description.model, 0
+        self._is_watching = _is_thinking_off(description.settings)
+
+    def see(self, response: Response) -> None:
+        """Count a reply. One without thinking shows that the switch works."""
+        self._is_watching = self._is_watching and response.has_thought
+        self._n_thought += 1
+        if self._is_watching and self._n_thought >= _THOUGHTS_AT_FIRST:
+            raise _still_thinks(self._model)
+
+
+def _is_thinking_off(settings: Mapping[str, Any]) -> bool:
     return settings.get("thinking") == "off" or settings.get("reasoning_effort") == "none"
 
 
-def still_thinks(model: str) -> SteelyardError:
-    """Word the error for a model whose thinking could not be turned off."""
+def _still_thinks(model: str) -> SteelyardError:
     return SteelyardError(
-        f"{model} thinks although it was told not to. Leave that option out, or give the server's "
-        "own switch in --extra-body or --chat-template-kwargs."
+        f"{model} thinks although it was told not to. Leave that option out, or give its own "
+        "switch in --chat-template-kwargs or --extra-body."
     )
 
 

@@ -29,8 +29,7 @@ from steelyard.models.generation.backend import (
     Outcome,
     Request,
     Response,
-    is_thinking_off,
-    still_thinks,
+    ThinkingWatch,
 )
 from steelyard.models.generation.dialects import ROUTE, Dialect, Fields, spellings
 from steelyard.models.options import ReasoningOptions
@@ -45,7 +44,6 @@ _CONNECT_SECONDS = 10.0
 _GRACE_SECONDS = 2.0
 _RATE_LIMIT_PATIENCE = 4  # so many answers of 429 count as one retry
 _FAILURES_IN_A_ROW = 16
-_THOUGHTS_AT_FIRST = 4  # replies that show that thinking cannot be turned off
 _LEAST_SECRET = 8  # shorter keys are placeholders, and may be ordinary words
 
 
@@ -101,7 +99,9 @@ class Endpoint:
         self.address, self.model, self.key_variable = _base_address(address), model, key_variable
         self.concurrency, self.requests_per_minute = concurrency, requests_per_minute
         self.timeout, self.retries = timeout, retries
-        self._known = _Known(Dialect(self.address), is_spelling_settled=not self.reasoning.stated())
+        self._known = _Known(
+            Dialect(self.address), ThinkingWatch(self.describe()), not self.reasoning.stated()
+        )
 
     def identity(self) -> Mapping[str, Any]:
         return {"endpoint": str(self.address), "model": self.model, **self.reasoning.stated()}
@@ -160,6 +160,7 @@ class _Known:
     """What has been learned of a server. It outlives one `generate`, since a run may make many."""
 
     dialect: Dialect
+    thinking: ThinkingWatch
     is_spelling_settled: bool
     spelled: Fields = field(default_factory=dict)
     """The fields that give the reasoning options to this server."""
@@ -170,8 +171,6 @@ class _Known:
     longest_answered: Counter[int] = field(default_factory=Counter)  # characters, by token limit
     next_turn: float = -math.inf
     n_failed: int = 0
-    n_replies: int = 0
-    n_thought: int = 0
     has_answered: bool = False
     has_served: bool = False
     has_noted_wait: bool = False
@@ -208,7 +207,7 @@ class _Session:
         except (ValueError, httpx.InvalidURL) as error:
             raise SteelyardError(f"Cannot reach {address} ({network_cause(error)}).") from None
         self.ended, self._lock = threading.Event(), threading.Lock()
-        # Each is held by one thread: that tries settings, tries spellings, or has a crowded server.
+        # One thread at a time tries settings, tries spellings, or asks a crowded server.
         self._trying, self._spelling, self._alone = (threading.Lock() for _ in range(3))
 
     def ask(self, request: Request) -> Outcome:
@@ -218,12 +217,8 @@ class _Session:
         answer = answer or self._answer(request)
         if isinstance(answer, _Refusal):
             return answer.failure
-        if is_thinking_off(self._endpoint.reasoning.stated()):
-            with self._lock:
-                self._known.n_replies += 1
-                self._known.n_thought += answer.has_thought
-                if self._known.n_thought == self._known.n_replies >= _THOUGHTS_AT_FIRST:
-                    raise still_thinks(self._endpoint.model)
+        with self._lock:
+            self._known.thinking.see(answer)
         return self._unless_cut(request, answer)
 
     def watch(self, request: Request, outcome: Outcome) -> None:
@@ -257,6 +252,10 @@ class _Session:
                 fields = wire.body(request, endpoint.model, self._known.refused)[0]
                 render = partial(self._known.dialect.render, self.client, fields)
                 endpoint.reasoning.check_effect(render, endpoint.model)
+                if endpoint.reasoning.chat_template_kwargs and render({}) is None:
+                    note(
+                        f"{endpoint.address} does not show whether it uses --chat-template-kwargs."
+                    )
                 self._known.is_spelling_settled = True
             if isinstance(answer, Response) or not _may_blame_settings(answer):
                 return answer
@@ -277,9 +276,7 @@ class _Session:
         if isinstance(trial, _Refusal):
             return trial.failure if trial.failure.kind == "unavailable" else response
         if trial.prompt_tokens and dialect.was_cut(response, trial.prompt_tokens):
-            return Failure(
-                "too_long", "The server cut the prompt to fit its context. Enlarge that."
-            )
+            return Failure("too_long", "The server cut the prompt to fit its context.")
         return response
 
     def _may_blame_limit(self, request: Request, error: wire.ServerError) -> bool:

@@ -29,6 +29,7 @@ from steelyard.models.generation.backend import (
     Outcome,
     Query,
     Request,
+    ThinkingWatch,
     Tokens,
 )
 from steelyard.models.generation.fallback import TransformersEngine
@@ -117,6 +118,7 @@ class LocalModel:
             settings=reasoning.stated(),
             reloadable=reloadable,
         )
+        self._thinking = ThinkingWatch(self._description)
 
     @property
     def context_length(self) -> int | None:
@@ -171,6 +173,7 @@ class LocalModel:
                     for index, response in engine.write(own):
                         if not response.is_cut_off or replies[index].is_full:
                             del replies[index]
+                            self._thinking.see(response)
                             yield index, response
                 for reply in replies.values():
                     reply.begin_round()
