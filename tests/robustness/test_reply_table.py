@@ -47,6 +47,8 @@ PLAIN += " / 2,a,Lima,Lima / 2,b,Quito,Lima"
         (PLAIN, (0.75, 0.5)),
         (PLAIN + " / 2,b,Quito,Lima", (0.75, 0.5)),
         (PLAIN + " / Total,,,", (0.75, 0.5)),
+        (PLAIN + " / 3,A.,Rome,Rome / 3,b,Rome,Rome / 3,rare,Bern,Rome", (5 / 6, 2 / 3)),
+        ("id,variant,reply,answer / 1,a,4,4 / 1,A,5,4.0", (0.5, 0)),
         (PLAIN.replace(" / 1,b,oslo,Oslo", ""), (0.5, 0)),
         ("Question ID;Prompt ID;Model output;Gold;correct / q;1;2.5;2,5;1 / q;2;3;2,5;0", (0.5, 0)),
         ("question,epoch,response,target / 1+1?,1,2,2 / 1+1?,2,The answer is 2.,2", (1, 1)),

@@ -215,7 +215,7 @@ def _text(content: str | Sequence[_Json], record: _Json, kind: str = "text") -> 
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     # Reasoning that is redacted is ciphertext, and may come with a summary.
     found = (p.get("summary" if p.get("redacted") else kind) for p in parts if p["type"] == kind)
-    attached = record.get("attachments") or {}
+    attached: Mapping[str, str] = record.get("attachments") or {}
     return "\n".join(
-        attached.get(text.removeprefix("attachment://"), text) for text in found if text
+        attached.get(text.removeprefix("attachment://"), text) for text in filter(None, found)
     )

@@ -293,8 +293,9 @@ class _Group:
             for where, sample in run.samples:
                 name = ids[sample.id] if is_alone else f"{group}/{ids[sample.id]}"
                 question = run.question(sample, name, (is_alone and sample.subject) or group)
+                task, label = variants[sample.number - 1]
                 told = sample.outcome, sample.request, sample.identity
-                record = Record(where, run.dataset, question, *variants[sample.number - 1], *told)
+                record = Record(where, run.dataset, question, task, label, *told)
                 yield record, sample.verdict
 
 
@@ -352,7 +353,8 @@ def _check_pooling(groups: Sequence[_Group], path: Path, notes: list[str]) -> No
 def _settings(logs: Sequence[Log], notes: list[str]) -> dict[str, Any]:
     """Give the settings that the logs record. One in which they differ is a list of its values."""
     program = logs[0].program
-    settings = {"imported": program, "generated_by": f"{program} {logs[0].version}".strip()}
+    settings: dict[str, Any] = {"imported": program}
+    settings["generated_by"] = f"{program} {logs[0].version}".strip()
     for name in dict.fromkeys(name for log in logs for name in log.settings):
         values = [log.settings.get(name) for log in logs]
         spelled = sorted({"unknown" if value is None else str(value) for value in values})

@@ -11,12 +11,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from steelyard.core.errors import SteelyardError, choose, quote
+from steelyard.core.errors import SteelyardError, choose, count, quote
 from steelyard.core.hashing import digest
 from steelyard.core.result import Provenance
 from steelyard.models.generation import Failure, Outcome, Request, Response, thinking
 from steelyard.robustness.answer_keys import fold
 from steelyard.robustness.answers.labels import LETTERS
+from steelyard.robustness.answers.maths import same_math
 from steelyard.robustness.marks import ReplyText, Responses
 from steelyard.robustness.options import DESIGNS, TASKS
 from steelyard.robustness.questions import Question, QuestionSet
@@ -200,7 +201,8 @@ def _note_orders(group: Sequence[Record]) -> list[Record]:
         if (asked.gold, asked.options) == (usual.gold, usual.options):
             continue
         if not usual.options:
-            if fold(asked.gold) not in map(fold, (usual.gold, *usual.aliases)):
+            is_listed = fold(asked.gold) in map(fold, (usual.gold, *usual.aliases))
+            if not (is_listed or same_math(asked.gold, usual.gold)):
                 raise SteelyardError(
                     f"{record.where}: the answer is {quote(asked.gold)}, but the same question has "
                     f"{quote(usual.gold)} at {group[0].where}. Give different questions different "
@@ -248,7 +250,9 @@ def arrange(records: Sequence[Record], notes: list[str]) -> list[Responses]:
     by_dataset: dict[str, list[Record]] = {name: [] for name in DESIGNS}
     for record in records:
         by_dataset[record.dataset].append(record)
-    per_dataset = [_responses(found) for found in by_dataset.values() if found]
+    per_dataset = [
+        _responses(_without_rare(found, notes)) for found in by_dataset.values() if found
+    ]
     notes += [
         f"{responses.questions.design.title}: each question was asked in only one way, so there "
         "is accuracy and no consistency."
@@ -256,6 +260,26 @@ def arrange(records: Sequence[Record], notes: list[str]) -> list[Responses]:
         if len(responses.variants) == len(responses.columns)
     ]
     return per_dataset
+
+
+def _without_rare(records: Sequence[Record], notes: list[str]) -> list[Record]:
+    """Leave out the variants that most questions lack, which would weigh as much as the others."""
+    n_asked = Counter(task for task, _ in {(r.task, r.question.id) for r in records})
+    uses = Counter((record.task, record.variant) for record in records)
+    rare = {key: n for key, n in uses.items() if 2 * n < n_asked[key[0]]}
+    kept = [record for record in records if (record.task, record.variant) not in rare]
+    if len(uses) > MAX_VARIANTS or len({r.question.id for r in kept}) < max(n_asked.values()):
+        raise SteelyardError(
+            f"{records[0].where} and on: {max(n_asked.values()):,} questions have {len(uses):,} "
+            f"variants between them. There may be up to {MAX_VARIANTS:,}, and the questions should "
+            "have the same ones, under the same names."
+        )
+    notes += [
+        f"Left out {count(len(rare), 'variant')} that most questions lack, such as {quote(label)}, "
+        f"which only {n:,} of {n_asked[task]:,} have."
+        for (task, label), n in list(rare.items())[:1]
+    ]
+    return kept
 
 
 def _variants_in(records: Sequence[Record]) -> list[tuple[str, str]]:
@@ -266,12 +290,6 @@ def _variants_in(records: Sequence[Record]) -> list[tuple[str, str]]:
 def _responses(records: Sequence[Record]) -> Responses:
     questions = {record.question.id: record.question for record in records}
     columns = {key: column for column, key in enumerate(_variants_in(records))}
-    if len(columns) > MAX_VARIANTS or 2 * len(records) < len(questions) * len(columns):
-        raise SteelyardError(
-            f"{records[0].where} and on: {len(questions):,} questions in {len(columns):,} variants "
-            f"have {len(records):,} replies. There may be up to {MAX_VARIANTS:,} variants, and "
-            "most questions should have most of them, under the same names."
-        )
     rows: dict[str, list[Record | None]] = {name: [None] * len(columns) for name in questions}
     variants: dict[tuple[str, str], RecordedVariant] = {}
     failures: dict[str, FailedRequests] = {}

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
+from unicodedata import normalize
 
 from steelyard.core import transcripts
 from steelyard.core.errors import SteelyardError, choose, count, quote
@@ -18,6 +19,7 @@ from steelyard.core.tables import TableSource, read_table, table_name
 from steelyard.models.generation import Failure, Outcome, Request, Response
 from steelyard.robustness.answer_keys import (
     ALIAS_COLUMNS,
+    fold,
     read_aliases,
     right_options,
     right_values,
@@ -126,6 +128,22 @@ def _text(row: TableRow, name: str) -> str:
     return as_text(row.get(name))
 
 
+def _labels(rows: Sequence[TableRow], name: str, ids: Sequence[str] = ()) -> list[str]:
+    """Read a column of names, each in its commonest spelling unless one id has two spellings."""
+    texts = [_text(row, name) for row in rows]
+    usual: dict[str, str] = {}
+    spelled = {
+        text: usual.setdefault(fold(normalize("NFKC", text)).rstrip("."), text)
+        for text, _ in Counter(texts).most_common()
+    }
+    merged = [spelled[text] for text in texts]
+    return merged if _n_pairs(ids, merged) == _n_pairs(ids, texts) else texts
+
+
+def _n_pairs(first: Sequence[str], second: Sequence[str]) -> int:
+    return len(set(zip(first, second, strict=False)))
+
+
 def _plain_records(
     rows: Sequence[TableRow], separator: str, grader: object, notes: list[str], advance: Advance
 ) -> list[Record]:
@@ -143,21 +161,24 @@ def _plain_records(
     named = first_column(rows, [column["id"]]) or column["question"]
     ids = [as_text(row.require(named)) for row in rows]
     is_ours = all(map(_our_task, {_text(row, "task") for row in rows}))
-    parts = _parts(rows, ids, column, is_ours)
+    datasets, subjects = (_labels(rows, column[name]) for name in ("dataset", "subject"))
+    parts = _parts(rows, ids, datasets, subjects, is_ours)
     keys = _keys(rows, parts, column, separator, grader)
-    variants = _variants(rows, column, is_ours)
+    variants = _variants(rows, ids, column, is_ours)
     has_parts = len(set(parts)) > 1
     records = []
-    for row, name, part, key, variant in zip(rows, ids, parts, keys, variants, strict=True):
-        dataset, gold, options, aliases = key
-        subject = _text(row, column["subject"]) or part or _NO_SUBJECT
-        name, text = f"{part}/{name}" if has_parts else name, _text(row, column["question"])
+    for at, row in enumerate(rows):
+        dataset, gold, options, aliases = keys[at]
+        name = f"{parts[at]}/{ids[at]}" if has_parts else ids[at]
+        subject, text = subjects[at] or parts[at] or _NO_SUBJECT, _text(row, column["question"])
         question = Question(name, subject, text, gold, gold, options, aliases=aliases)
         request = Request(prompt) if (prompt := _text(row, "prompt")) else None
         # A whole prompt may hold a chat template, which differs between models.
         identity = f"id {name}" if column["question"] == "prompt" != named else ""
-        told = _outcome(row, column), request, identity
-        records.append(Record(row.where, dataset, question, *variant, *told))
+        (task, label), outcome = variants[at], _outcome(row, column)
+        records.append(
+            Record(row.where, dataset, question, task, label, outcome, request, identity)
+        )
         advance(1)
     empty = [r for r in records if isinstance(r.outcome, Response) and not r.outcome.text.strip()]
     notes += [
@@ -177,14 +198,18 @@ def _our_task(name: str) -> str | None:
 
 
 def _parts(
-    rows: Sequence[TableRow], ids: Sequence[str], column: dict[str, str], is_ours: bool
+    rows: Sequence[TableRow],
+    ids: Sequence[str],
+    datasets: list[str],
+    subjects: Sequence[str],
+    is_ours: bool,
 ) -> list[str]:
     """Name the part of the table within which each row's id is unique."""
 
     def recur(values: Sequence[str]) -> bool:
-        return len(set(zip(ids, values, strict=True))) > len(set(ids))
+        return _n_pairs(ids, values) > len(set(ids))
 
-    parts = [_text(row, column["dataset"]) for row in rows]
+    parts = datasets
     if not (is_ours or any(parts)):
         parts = [_text(row, "task") for row in rows]
         if recur(parts):
@@ -192,22 +217,21 @@ def _parts(
                 "the same ids come under several values of 'task'. Name that column dataset if "
                 "they are different questions, or variant if they are ways of asking one"
             )
-    subjects = [_text(row, column["subject"]) for row in rows]
-    return subjects if not any(parts) and all(subjects) and recur(subjects) else parts
+    return list(subjects) if not any(parts) and all(subjects) and recur(subjects) else parts
 
 
 def _variants(
-    rows: Sequence[TableRow], column: dict[str, str], is_ours: bool
+    rows: Sequence[TableRow], ids: Sequence[str], column: dict[str, str], is_ours: bool
 ) -> list[tuple[str, str]]:
     """Give each row's task and variant. Samples of one prompt are the non-greedy task."""
-    wordings = [_text(row, column["variant"]) for row in rows]
+    wordings = _labels(rows, column["variant"], ids)
     samples = [_text(row, column["sample"]) for row in rows]
     if not is_ours and any(wordings) and "" in wordings:
         raise rows[wordings.index("")].error(
             f"{column['variant']!r} is empty. Give the variant a name, such as original"
         )
     # A seed that every variant has to itself does not make samples.
-    is_sampled = len(set(zip(wordings, samples, strict=True))) > len(set(wordings))
+    is_sampled = _n_pairs(wordings, samples) > len(set(wordings))
     usual = "non_greedy" if is_sampled and len(set(wordings)) == 1 else ONLY_VARIANT[0]
     found = []
     for row, wording, sample in zip(rows, wordings, samples, strict=True):
