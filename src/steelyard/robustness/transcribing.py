@@ -122,15 +122,12 @@ def mark_answers(rows: Sequence[Row]) -> None:
         if "answer_read" in row or row["verdict"] not in ("right", "wrong"):
             continue
         # The question as it was shown, so that no exchange of options has to be undone.
-        question = Question(
-            *(row[name] for name in ("id", "subject", "question", "answer", "upstream_answer")),
-            options=tuple(row["options"]),
-            aliases=tuple(row["aliases"]),
-        )
+        asked = row["id"], row["subject"], row["question"], row["answer"], row["upstream_answer"]
+        question = Question(*asked, tuple(row["options"]), aliases=tuple(row["aliases"]))
         variant = Variant("prompt", "0", Template("", row["options_format"]))
         questions = QuestionSet(row["dataset"], (question,), {}, row.get("grader"))
         judge = Judge.of(Responses(questions, [variant], []), row["protocol"])
-        text = row.get("raw_reply", row["reply"])
+        text: str = row.get("raw_reply") or row["reply"]
         text = row.get("upstream_reply", text) if row["protocol"] == "upstream" else text
         row["answer_read"] = judge.read(ReplyText(text, None), question, variant).answer
         row["span"] = _span(judge, text, row["reply"], question, variant)

@@ -14,7 +14,7 @@ from steelyard.core.errors import SteelyardError
 from steelyard.web.transcript_index import FACETS, TranscriptIndex, folded
 
 VERDICTS = ("right", "wrong", "unreadable", "missing")
-SEARCH_SECONDS = 0.5
+SEARCH_SECONDS = 0.4
 """How long a page may search. It then shows what it has, and the next one carries on."""
 
 _TINY = 1e-9
@@ -97,15 +97,15 @@ class Runs:
             if value := getattr(filters, facet):
                 passes &= (self.replies[facet] == value).to_numpy()
         if filters.inconsistent:
-            passes &= (self.consistency < 1).any(axis=0)[self._item]
+            passes &= (self.consistency[:, self._item] < 1).any(axis=0)
         return passes
 
     def ranked(self, passes: Mask) -> dict[str, tuple[Places, Mask]]:
         """List the items that have such replies, with those replies, for each kind of change."""
-        cells = np.bincount(self._cell, passes) > 0
+        cells = _sums(self._cell, passes) > 0
 
         def by_item(values: NDArray[np.float64] | Mask) -> NDArray[np.float64]:
-            return np.bincount(self._cell_item, values * cells, len(self.items)).round(9)
+            return _sums(self._cell_item, values * cells).round(9)
 
         present = by_item(cells) > 0
         if not self.is_pair:
@@ -147,16 +147,16 @@ class Runs:
             return np.zeros(n_cells), np.zeros(n_cells)
         run = self.replies["run"].to_numpy()
         weight = self.replies["weight"].to_numpy() * ~verdict.isin(["missing", ""]).to_numpy()
-        totals = np.array([np.bincount(self._cell, weight * (run == at)) for at in (0, 1)])
-        share = weight / totals[run, self._cell].clip(_TINY) * totals.all(axis=0)[self._cell]
+        totals = np.array([_sums(self._cell, weight * (run == at)) for at in (0, 1)])
+        share = weight / totals[run, self._cell].clip(_TINY) * totals[:, self._cell].all(axis=0)
         lost = np.where(run == 0, share, -share)
         if self.is_graded:
-            drop = np.bincount(self._cell, lost * (verdict == "right").to_numpy())
+            drop = _sums(self._cell, lost * (verdict == "right").to_numpy())
             return abs(drop), drop
         by_code = pandas.Series(lost).groupby([self._cell, verdict.cat.codes]).sum()
         moved = by_code.abs().groupby(level=0).sum().to_numpy() / 2
         # An item's loss of score is shared among its cells, by how far each moved.
-        part = moved / np.bincount(self._cell_item, moved).clip(_TINY)[self._cell_item]
+        part = moved / _sums(self._cell_item, moved).clip(_TINY)[self._cell_item]
         return moved, part * np.nan_to_num(self.score[0] - self.score[1])[self._cell_item]
 
 
@@ -196,19 +196,24 @@ class Selected:
     def _found(self, item: int) -> Iterator[int]:
         runs, needle, within = self._runs, self._needle, self._filters.within
         texts = [index.text for index in runs.indexes]
-        held = [(text, *at) for text, at in zip(texts, runs.item_spans[item], strict=True) if at]
+        held = [(text, at) for text, at in zip(texts, runs.item_spans[item], strict=True) if at]
         is_named = within in ("", "id") and runs.ids[item] == self._filters.search.strip()
-        text, start, end, _ = held[0]
+        text, (start, end, _) = held[0]
         is_asked = within in ("", "question") and text.find(needle, start, end) >= 0
         if not needle or is_named or is_asked:
             yield from (reply for reply in runs.replies_of(item) if self._passes[reply])
         # One look through all of an item's replies passes over most items.
-        elif within in _PARTS and any(text.find(needle, *at[1:]) >= 0 for text, *at in held):
+        elif within in _PARTS and any(text.find(needle, *at[1:]) >= 0 for text, at in held):
             for reply in runs.replies_of(item):
                 if self._passes[reply]:
                     run, *edges = runs.reply_spans[reply].tolist()
                     if texts[run].find(needle, *(edges[edge] for edge in _PARTS[within])) >= 0:
                         yield reply
+
+
+def _sums(groups: Places, values: NDArray[np.float64] | Mask) -> NDArray[np.float64]:
+    """Add up the values of each group. The groups are numbered from 0."""
+    return np.bincount(groups, values).astype(np.float64)
 
 
 def _places(keys: "pandas.Series | pandas.Index", wanted: "pandas.Series | pandas.Index") -> Places:
