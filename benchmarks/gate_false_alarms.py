@@ -1,6 +1,6 @@
 """How often the gate fails two runs of equal quality, and how often it catches a planted drop.
 
-    python -m benchmarks.gate_false_alarms [--runs 500]
+    python -m benchmarks.gate_false_alarms [--runs 400]
 
 The replies are simulated, and the seeds are fixed. The tests make the same checks on fewer runs.
 Humanlikeness has its own in `humanlike_intervals.py`.
@@ -10,49 +10,50 @@ import argparse
 from functools import partial
 
 import numpy as np
+from numpy.random import Generator
 
 from steelyard.core.options import GateOptions
 from tests.support import gates
 
-SIZES = (10, 100, 1000)
+SIZES = (20, 100, 500)
 DROPS = {"overall": 0.03, "task": 0.05, "prompt": 0.1, "slot": 0.1, "subject": 0.15}
 
 
-def equal(noise, n, rng, datasets=1):
+def equal(noise: str, n: int, rng: Generator, datasets: int = 1) -> bool:
     pairs = [tuple(map(gates.record, gates.answers(n, noise, rng))) for _ in range(datasets)]
     return gates.score_gate(*pairs)["verdict"] == "failed"
 
 
-def at_tolerance(n, rng):
+def at_tolerance(n: int, rng: Generator) -> bool:
     first, second = gates.answers(n, "nearly deterministic", rng)
     pair = gates.record(first), gates.record(gates.spoiled(second, 0.05, rng))
     options = GateOptions(fail_if_worse=True, tolerance=0.05)
     return gates.score_gate(pair, options=options)["verdict"] == "failed"
 
 
-def cut_off(n, rng):
+def cut_off(n: int, rng: Generator) -> bool:
     runs = gates.answers(n, "noisy", rng)
     pair = [gates.record(run, rng.random(run.shape) < 0.01) for run in runs]
     return gates.score_gate(pair)["verdict"] != "passed"
 
 
-def planted(noise, where, n, rng):
+def planted(noise: str, where: str, n: int, rng: Generator) -> bool:
     first, second = gates.answers(n, noise, rng)
     pair = gates.record(first), gates.record(gates.spoiled(second, DROPS[where], rng, where))
     return gates.score_gate(pair)["verdict"] == "failed"
 
 
-def circuits(repeats, luck, n, rng):
+def circuits(repeats: int, luck: float, n: int, rng: Generator) -> bool:
     return gates.circuit_gate(n, repeats, rng, luck)["verdict"] == "failed"
 
 
-def causal(metric, n, rng):
+def causal(metric: str, n: int, rng: Generator) -> bool:
     return gates.causal_gate(n, metric, rng)["verdict"] == "failed"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=500)
+    parser.add_argument("--runs", type=int, default=400)
     runs = parser.parse_args().runs
     false_alarms = {
         **{f"SCORE, {noise}": partial(equal, noise) for noise in gates.NOISE},
@@ -71,7 +72,7 @@ def main() -> None:
             f"{noise}, the stated drop in {where}": partial(gates.catches_stated, noise, where)
             for where in ("overall", "prompt")
         }
-    for title, trials, times in (("Failed", false_alarms, runs), ("Caught", caught, runs // 5)):
+    for title, trials, times in (("Failed", false_alarms, runs), ("Caught", caught, runs // 4)):
         print(f"{title}, of {times} runs, with questions:", *SIZES, sep=" | ")
         for name, trial in trials.items():
             rng = np.random.default_rng(0)

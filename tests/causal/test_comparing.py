@@ -182,3 +182,19 @@ def test_errors_from_different_targets_get_no_verdict(swept, bias, verdict):
     for run, own in zip(runs, (0.0, bias), strict=True):
         run.details["linear_model"] = {"bias": own, "token_coeff": 1.0, "position_coeff": 2.0}
     assert ahead(causal.compare(runs))["selected"] == verdict
+
+
+@pytest.mark.parametrize(("metric", "statuses"), [("iia", [1, 0]), ("mse", [0, 1])])
+def test_the_gate_knows_that_a_lower_error_is_better(swept, cli, tmp_path, metric, statuses):
+    files = [tmp_path / "high.json", tmp_path / "low.json"]
+    for file, share in zip(files, (0.8, 0.4), strict=True):
+        scoring(swept, metric, selected=right(share, 0), best=right(share, 0)).save(file)
+    found = [cli("causal", "compare", *two, "--fail-if-worse")[0] for two in (files, files[::-1])]
+    assert found == statuses
+
+
+def test_the_gate_does_not_pass_a_run_on_fewer_pairs_or_another_metric(swept, sweep):
+    for other in (sweep(data=ROWS[:30]), scoring(swept, "mse", best=right(0.5, 0))):
+        assert (
+            causal.compare([swept, other], fail_if_worse=True).details["gate"]["exit_status"] == 3
+        )

@@ -276,3 +276,31 @@ def test_naming_the_data_alone_takes_the_default_model_as_the_command_does(
     monkeypatch.setattr(ModelSpec, "load", lambda spec: named.append(spec.name) or llama)
     compare([found["eap"], found["eap-ig-inputs"]], task="custom", data=pairs_file)
     assert named == ["openai-community/gpt2"]
+
+
+@any_warning
+def test_the_gate_fails_a_worse_circuit_and_judges_only_like_runs(runs, cli, tmp_path):
+    for name, run in runs.items():
+        run.save(tmp_path / f"{name}.json")
+    good, bad = tmp_path / "eap-ig-inputs.json", tmp_path / "random.json"
+    code, out, err = cli("circuits", "compare", good, bad, "--fail-if-worse", "--json")
+    scores = json.loads(out)["details"]["gate"]["scores"]
+    assert (code, [score["verdict"] for score in scores]) == (1, ["failed", "failed"])
+    assert scores[0]["value"] < 0 < scores[1]["value"]  # a lower CMD is better
+    assert "Without --repeats" in err
+    assert cli(*shlex.split(json.loads(out)["provenance"]["command"])[1:])[0] == 1
+    assert cli("circuits", "compare", bad, good, "--fail-if-worse")[0] == 0
+    assert cli("circuits", "compare", good, bad, "--fail-if-worse", "--tolerance", "5")[0] == 0
+    assert cli("circuits", "compare", good, bad, tmp_path / "eap.json", "--fail-if-worse")[0] == 2
+    for field in ("dtype", "data_hash"):
+        other = runs["random"].model_copy(deep=True)
+        setattr(other.provenance, field, "float16")
+        other.save(bad)
+        assert cli("circuits", "compare", good, bad, "--fail-if-worse")[0] == 3
+
+
+@any_warning
+def test_a_gate_on_circuit_files_is_in_the_command(files, inputs, cli):
+    code, out, _ = cli("circuits", "compare", *files, *inputs, "--fail-if-worse", "--json")
+    assert code == 1
+    assert json.loads(out)["provenance"]["command"].endswith(" --fail-if-worse")

@@ -25,7 +25,7 @@ def test_pairing_finds_a_lead_that_separate_intervals_hide(cli, sums):
     assert scores["custom/accuracy_difference"]["value"] == pytest.approx(0.1)
     assert scores["custom/accuracy_difference"]["low"] > 0
     assert scores["custom/consistency_difference"]["value"] == 0
-    (grid,) = robustness.view(robustness.compare(strong, weak)).summary
+    grid = robustness.view(robustness.compare(strong, weak)).summary[0]
     assert [row[-1] for row in grid.rows] == ["first", "unclear"]
 
 

@@ -74,16 +74,16 @@ def score_gate(*pairs, options=OPTIONS):
 def catches_stated(noise, where, n, rng):
     """Plant in fresh runs the drop that a gate says it could miss, and tell whether it fails there.
 
-    A drop larger than the accuracy cannot be planted, and the gate then promises nothing.
+    Where it could miss any drop, it promises nothing.
     """
-    name = "Your questions: " + {"overall": "accuracy", "prompt": "prompt 3"}[where]
+    name = {"overall": "accuracy", "prompt": "prompt 3"}[where]
 
     def tested(*runs):
         scores = score_gate(tuple(map(record, runs)))["scores"]
         return next(score for score in scores if score["score"] == name)
 
     stated = tested(*answers(n, noise, rng))
-    if stated["missed"] is None or stated["missed"] > stated["first"]:
+    if stated["missed"] is None:
         return np.nan
     first, second = answers(n, noise, rng)
     return tested(first, spoiled(second, stated["missed"], rng, where))["verdict"] == "failed"

@@ -161,10 +161,12 @@ def _judged(
 ) -> gate.Gate:
     """Test the second run's CPR and CMD against the first's."""
     first, second = (run.details.get("repeats", {}).get("samples") for run in runs.values())
+    before, after = (dict(zip(AREAS, estimates, strict=False)) for estimates in by_score.values())
     contests = [
         gate.Contest(
             name.upper(),
-            *(estimates[AREAS.index(name)] for estimates in by_score.values()),
+            before[name],
+            after[name],
             higher_wins=name == "cpr",
             paired=first == second,
         )

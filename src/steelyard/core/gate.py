@@ -15,7 +15,7 @@ import numpy as np
 from typing_extensions import TypedDict
 
 from steelyard.core.errors import IncomparableError, choose, count, quote
-from steelyard.core.intervals import ALPHA, ROUNDING, Estimate, margins, measured_difference
+from steelyard.core.intervals import ROUNDING, Estimate, margins, measured_difference
 from steelyard.core.options import GateOptions
 from steelyard.core.result import Provenance, Result, ScoreRecord
 from steelyard.core.view import Grid, View
@@ -26,16 +26,23 @@ ResultT = TypeVar("ResultT", bound=Result)
 Verdict = Literal["passed", "failed", "undecided"]
 EXIT_STATUS: dict[Verdict, int] = {"passed": 0, "failed": 1, "undecided": 3}
 
+FALSE_ALARMS = 0.04
+"""The chance of failing a run that is as good. 5% is promised, and the intervals are not exact."""
+
 POWER = 0.8
-"""How often the gate fails, at the least, on a drop larger than the one that it could miss."""
+"""How often the gate fails on a drop as large as the one that it says it could have missed."""
 
 NEGLIGIBLE = 0.005
 MOST_CANCELLED = 0.05
 """Unfinished replies count at their worst, less an allowance: the negligible part of a score, or as
 much as both runs leave open, up to this. Without it, no large run could pass."""
 
+MOST_OPEN = 0.1
+"""Unfinished replies that could make a larger drop in a whole score leave it undecided, even in a
+run too small to show that drop."""
+
 _SURE = NormalDist().inv_cdf(POWER)
-_SHOWN = 8
+_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -120,7 +127,10 @@ def judge(
         "in_points": in_points,
         "scores": scores,
     }
-    gate["message"] = f"Gate {verdict}: {_explained(gate)} {note * bool(scores)}".strip()
+    sentences = [_explained(gate), note * bool(scores)]
+    if verdict == "passed" and any(max(_spans(contest)) > ROUNDING for contest in contests):
+        sentences.insert(1, "Those sizes allow for replies that were cut off or failed.")
+    gate["message"] = f"Gate {verdict}: {' '.join(filter(None, sentences))}"
     return gate
 
 
@@ -183,7 +193,8 @@ def with_gate(view: View, gate: Gate | None) -> View:
     deciding = _ranked(scores, gate["verdict"]) if gate["verdict"] != "passed" else []
     # Where the gate passes, the whole's scores show how near it came.
     shown = deciding[:_SHOWN] or [score for score in scores if not score["part"]]
-    verdict = _grid(f"Gate {gate['verdict']}", shown, gate, gate["message"])
+    said = gate["message"].partition(": ")[2]
+    verdict = _grid(f"Gate {gate['verdict']}", shown, gate, said[:1].upper() + said[1:])
     caption = (
         "These intervals allow for the number of scores, so they are wider than the others here, "
         "and the gate may pass a score in which the first run is ahead."
@@ -195,14 +206,17 @@ def with_gate(view: View, gate: Gate | None) -> View:
 def _levels(contests: Sequence[Contest]) -> list[float]:
     """Share out the chance of a false alarm: half to the whole, and half among the kinds of part.
 
-    A hundred subjects thus cost the prompts nothing. No score gets more than one side of a 95%
+    A hundred subjects thus cost the prompts nothing. No score gets as much as one side of a 95%
     interval has, so the gate never fails a score in which that interval shows no lead.
     """
     sizes = Counter(contest.part for contest in contests)
     kinds = len(sizes.keys() - {""})
-    half = ALPHA / 2 if kinds and "" in sizes else ALPHA
-    shares = (half / (kinds if one.part else 1) / sizes[one.part] for one in contests)
-    return [min(share, ALPHA / 2) for share in shares]
+    return [FALSE_ALARMS / 2 / (kinds if one.part else 1) / sizes[one.part] for one in contests]
+
+
+def _spans(contest: Contest) -> list[float]:
+    """Measure how much of the score each run's unfinished replies leave open."""
+    return [side[0].could_fall + side[0].could_rise for side in (contest.first, contest.second)]
 
 
 def _test(contest: Contest, alpha: float, tolerance: float) -> TestedScore:
@@ -214,24 +228,25 @@ def _test(contest: Contest, alpha: float, tolerance: float) -> TestedScore:
     # How much of a drop unfinished replies could hide, and how much they could account for.
     hidden = max(good.could_rise + bad.could_fall, 0)
     excused = max(good.could_fall + bad.could_rise, 0)
-    spans = [one.could_fall + one.could_rise for one in (good, bad)]
+    spans = _spans(contest)
     allowance = max(min(sum(spans), NEGLIGIBLE), min(*spans, MOST_CANCELLED))
 
-    verdict: Verdict = "passed"
+    drop = -gap.value if contest.higher_wins else gap.value
+    at_worst = drop + hidden - allowance - tolerance
+    is_open = not contest.part and min(at_worst, max(spans)) > MOST_OPEN
+    verdict: Verdict = "undecided" if is_open else "passed"
     excess = missed = None
     if gap.low is not None and gap.high is not None:
-        drop, least = (-gap.value, -gap.high) if contest.higher_wins else (gap.value, gap.low)
-        excess = least - tolerance
+        margin = gap.high - gap.value if contest.higher_wins else gap.value - gap.low
+        excess = drop - margin - tolerance
         if excess - excused > ROUNDING:
             verdict = "failed"
-        elif excess + hidden - allowance > ROUNDING:
+        elif at_worst - margin > ROUNDING:
             verdict = "undecided"
         if good.is_rate:
             missed = _missed_in_rate(good, bad, alpha, tolerance + allowance)
         else:
-            missed = tolerance + (drop - least) * (1 + _SURE / NormalDist().inv_cdf(1 - alpha))
-    elif hidden - allowance > ROUNDING:
-        verdict = "undecided"
+            missed = tolerance + margin * (1 + _SURE / NormalDist().inv_cdf(1 - alpha))
     return {
         "score": contest.name,
         "part": contest.part,
@@ -251,7 +266,7 @@ def _missed_in_rate(good: Estimate, bad: Estimate, alpha: float, allowed: float)
     have now. That is the hardest kind to see: one that is spread over more items varies less.
     """
     residuals = good.residuals.astype(float) - bad.residuals
-    drops = np.geomspace(1e-4, 1, 400)
+    drops = np.geomspace(1e-4, max(good.value, 1e-4), 300)
     variance = residuals @ residuals + drops * (1 - drops) / good.size
     differing = np.count_nonzero(good.scores != bad.scores)
     below, _ = margins(variance, 0, np.maximum(differing, drops * good.size), good, 2 * alpha)
@@ -283,7 +298,7 @@ def _explained(gate: Gate) -> str:
     return (
         f"the second run is not shown to be worse{beyond} in {count(len(scores), 'score')}, "
         f"allowing for their number. With this much data it could have missed {', '.join(sizes)}; "
-        "larger drops are caught at least four times in five."
+        "drops of that size are caught about four times in five."
     )
 
 
@@ -320,9 +335,10 @@ def _grid(title: str, scores: Sequence[TestedScore], gate: Gate, caption: str) -
             _number(score["first"], gate),
             _number(score["second"], gate),
             _number(score["value"], gate, "+") + f" [{', '.join(ends)}]" * bool(ends),
-            "any" if score["missed"] is None else _number(score["missed"], gate),
             score["verdict"],
+            "any" if score["missed"] is None else _number(score["missed"], gate),
         ]
 
-    header = ["Score", "First", "Second", "Change [gate's interval]", "Could miss", "Gate"]
-    return Grid(title, header, list(map(row, scores)), caption)
+    header = ["Tested", "First", "Second", "Change [gate's interval]", "Gate", "Could miss"]
+    width = len(header) - (gate["verdict"] != "passed")
+    return Grid(title, header[:width], [row(score)[:width] for score in scores], caption)

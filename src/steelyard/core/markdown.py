@@ -35,12 +35,13 @@ def markdown(view: View) -> str:
         opening = [f"### {_text(view.title)}", _paragraph(view.subtitle)]
         opening += [_section(grids.pop(0))] if grids else []
     opening += [f"> {_paragraph(warning)}" for warning in view.warnings[:3]]
+    closing = []
     if view.command:
         command = printable(view.command.text)[:_MAX_PARAGRAPH]
         fence = "``" + _fence(command)
-        opening += [_paragraph(f"{view.command.purpose}:"), f"{fence}sh\n{command}\n{fence}"]
+        closing = [_paragraph(f"{view.command.purpose}:"), f"{fence}sh\n{command}\n{fence}"]
 
-    room = MAX_BYTES - len("\n\n".join(opening).encode()) - 200
+    room = MAX_BYTES - len("\n\n".join([*opening, *closing]).encode()) - 200
     folded, left_out = [], 0
     for block in [*(f"> {_paragraph(text)}" for text in view.warnings[3:]), *map(_section, grids)]:
         if (size := len(block.encode()) + 2) <= room:
@@ -52,7 +53,7 @@ def markdown(view: View) -> str:
         folded.append(f"Left out for length: {count(left_out, 'part')}. The report has them all.")
     if folded:
         folded = ["<details>\n<summary>Details</summary>", *folded, "</details>"]
-    return "\n\n".join(filter(None, [*opening, *folded])) + "\n"
+    return "\n\n".join(filter(None, [*opening, *folded, *closing])) + "\n"
 
 
 def _section(grid: Grid) -> str:

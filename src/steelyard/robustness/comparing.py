@@ -88,7 +88,7 @@ def compare(
 
     is_alike = unlike.keys().isdisjoint(conditions.SAMPLING)
     datasets = {shared.name: _compared(shared, options.seed, is_alike) for shared in paired}
-    _quote(datasets, runs)
+    _quote(datasets, runs, options.part(RescoreOptions, protocol="corrected"))
     notes = [*_remarks(one.provenance, other.provenance, unlike), *notes, *_doubts(datasets)]
     details: RobustnessComparisonDetails = {
         "compared": [one.provenance.model_dump(), other.provenance.model_dump()],
@@ -231,13 +231,16 @@ def _value(part: ComparedPart) -> float:
     return part["value"]
 
 
-def _quote(datasets: Mapping[str, ComparedDataset], runs: Sequence[_Run]) -> None:
+def _quote(
+    datasets: Mapping[str, ComparedDataset], runs: Sequence[_Run], options: RescoreOptions
+) -> None:
     """Add the text of the questions that flipped, and of the examples. A Result holds neither."""
     if not any(dataset["flipped"] for dataset in datasets.values()):
         return
     for side, run in zip(("first", "second"), runs, strict=True):
-        with quietly():
-            found = read_responses(run.replies, RescoreOptions())[1] if run.replies else []
+        found: list[Responses] = []
+        with quietly(), suppress(SteelyardError):  # a pipe cannot be read again
+            found = read_responses(run.replies, options)[1] if run.replies else []
         questions = {
             question.digest: (responses, row)
             for responses in found
@@ -254,9 +257,13 @@ def _quote(datasets: Mapping[str, ComparedDataset], runs: Sequence[_Run]) -> Non
 
 def _transcript(responses: Responses, row: int, example: LostReply, side: str) -> Any:
     """Quote a question, its key as the variant showed it, and the end of one run's reply."""
-    column = [(v.task, v.label) for v in responses.variants].index(
-        (example["task"], example["label"])
+    variants, wanted = (
+        [(v.task, v.label) for v in responses.variants],
+        (example["task"], example["label"]),
     )
+    if wanted not in variants:
+        return {}
+    column = variants.index(wanted)
     question, reply = responses.questions.questions[row], responses.replies[row][column]
     key = question.gold
     if question.options:
@@ -294,7 +301,7 @@ def _judged(
             gaps.append(f"{DESIGNS[name].title}: the runs share no reply in {parts[0]}{more}.")
     is_imported = any(run.provenance.settings.get("imported") for run in (one, other))
     return gate.judge(
-        [contest for shared in paired for contest in shared.contests()],
+        [contest for shared in paired for contest in shared.contests(is_alone=len(paired) == 1)],
         options,
         unlike=gate.advised(unlike),
         gaps=gaps,

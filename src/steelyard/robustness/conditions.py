@@ -44,8 +44,8 @@ def wordings_of(responses: Responses) -> dict[str, dict[str, Wording]]:
         if type(variant) is Variant:  # an imported one has only the prompts that were sent
             wording["start"] = _start(template.prompt)
             wording["template"] = digest([*filter(None, vars(template).values())], 12)
-        if asked and asked.prompt:
-            wording["example"] = [questions[row].digest, digest(asked.prompt, 12)]
+        if asked and asked.prompt:  # its words are sorted, since Inspect may shuffle the options
+            wording["example"] = [questions[row].digest, digest(sorted(asked.prompt.split()), 12)]
         found.setdefault(variant.task, {})[variant.label] = wording
     return found
 
@@ -79,6 +79,9 @@ def unlike(one: RobustnessScores, other: RobustnessScores, vary: Collection[str]
 
 def lacking(first: RobustnessScores, second: RobustnessScores) -> Iterator[str]:
     """Name what the first run asked and the second did not, and what the first never got to."""
+    for which, run in (("first", first), ("second", second)):
+        gaps = run.details["gaps"]
+        yield from (f"In the {which} run, {gap}." for gap in gaps if " is unfinished" in gap)
     ours, theirs = first.details["datasets"], second.details["datasets"]
     for name, design in DESIGNS.items():
         if name in ours and name in theirs:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import comb
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -54,7 +55,9 @@ class _Side:
     def variant(self, key: Key) -> Estimate:
         """Estimate the accuracy under one variant."""
         right, weights = _ratio(self.rates, key)
-        ends = (np.divide(*map(np.sum, _ratio(end, key))) for end in self._extremes)
+        ends = (
+            top.sum() / bottom.sum() for top, bottom in (_ratio(e, key) for e in self._extremes)
+        )
         return Estimate.of_mean(right / weights.clip(1e-300), self.keys, weights).within(*ends)
 
     def subject(self, rows: Sequence[int]) -> Estimate | None:
@@ -114,7 +117,9 @@ class PairedDataset:
     ) -> Self | None:
         """Match two runs. Give None if they share no response."""
         keys, ours, theirs = np.intersect1d(
-            *(item_keys(run["items"]["digest"]) for run in (one, other)), return_indices=True
+            item_keys(one["items"]["digest"]),
+            item_keys(other["items"]["digest"]),
+            return_indices=True,
         )
         if not len(keys):
             return None
@@ -123,8 +128,8 @@ class PairedDataset:
         after: Marks = {}
         for task in (task for task in first if task in second):
             if labels := [v for v in first[task].variants if v in second[task].variants]:
-                before[task] = first[task].part(ours.tolist(), labels)
-                after[task] = second[task].part(theirs.tolist(), labels)
+                before[task] = _part(first[task], ours.tolist(), labels)
+                after[task] = _part(second[task], theirs.tolist(), labels)
         subjects = [one["items"]["subject"][row] for row in ours]
         is_one_pool = one["available"] == other["available"]
         available = one["available"] if is_one_pool else Counter(subjects)
@@ -171,20 +176,20 @@ class PairedDataset:
         wordings = self.source.get("wordings", {}).get(task, {})
         return wordings.get(label, {}).get("start") if task == "prompt" else None
 
-    def contests(self) -> Iterator[Contest]:
+    def contests(self, *, is_alone: bool = True) -> Iterator[Contest]:
         """List the scores that a gate tests. A drop in one part hardly moves the whole's."""
-        title = DESIGNS[self.name].title
+        lead = "" if is_alone else f"{DESIGNS[self.name].title}, "
         for (*task, score), (a, b) in self.averages.items():
             if not task:
-                yield Contest(f"{title}: {score}", [a], [b])
+                yield Contest(lead + score, [a], [b])
             elif len(self.first.scored) > 1:
-                yield Contest(f"{title}: {TASKS[task[0]].lower()} {score}", [a], [b], "task")
+                yield Contest(f"{lead}{TASKS[task[0]].lower()} {score}", [a], [b], "task")
         for of_task, label, a, b in self.variants:
             assert of_task is not None
             name = variant_name(of_task, label, self.wording(of_task, label))
-            yield Contest(f"{title}: {name}", [a], [b], VARIANTS[of_task])
+            yield Contest(lead + name, [a], [b], VARIANTS[of_task])
         for _, subject, a, b in self.subjects:
-            yield Contest(f"{title}: subject {subject}", [a], [b], "subject")
+            yield Contest(f"{lead}subject {subject}", [a], [b], "subject")
 
     def unanswered(self) -> list[str]:
         """Name the variants and the subjects in which no question has a reply in both runs."""
@@ -240,17 +245,30 @@ class PairedDataset:
         return [(task, v) for task, marks in self.first.scored.items() for v in marks.variants]
 
 
+def _part(marks: TaskMarks, rows: Sequence[int], labels: Sequence[str]) -> TaskMarks:
+    """Take some questions and variants. Consistency stays what it was over all the variants."""
+    part, most = marks.part(rows, labels), comb(len(labels), 2)
+    if len(labels) == len(marks.variants):
+        return part
+    # The bounds on unfinished replies count answers from the pairs, so these must fit the labels.
+    counts = zip(part.agreeing, part.pairs, strict=True)
+    agreeing = [n * most / pairs if pairs > most else n for n, pairs in counts]
+    return part.model_copy(
+        update={"agreeing": agreeing, "pairs": [min(n, most) for n in part.pairs]}
+    )
+
+
 def _shared_with(marks: TaskMarks, other: TaskMarks) -> TaskMarks:
     """Drop from `marks` the responses that `other` lacks."""
     compared = [bool(pairs) for pairs in other.pairs]
-    return TaskMarks(
-        variants=marks.variants,
-        grades=[
-            "".join(MISSING if b == MISSING else a for a, b in zip(ours, theirs, strict=True))
-            if MISSING in theirs
-            else ours
-            for ours, theirs in zip(marks.grades, other.grades, strict=True)
-        ],
-        agreeing=[n * kept for n, kept in zip(marks.agreeing, compared, strict=True)],
-        pairs=[n * kept for n, kept in zip(marks.pairs, compared, strict=True)],
-    )
+    grades = [
+        "".join(MISSING if b == MISSING else a for a, b in zip(ours, theirs, strict=True))
+        if MISSING in theirs
+        else ours
+        for ours, theirs in zip(marks.grades, other.grades, strict=True)
+    ]
+    counts = {
+        name: [n * kept for n, kept in zip(getattr(marks, name), compared, strict=True)]
+        for name in ("agreeing", "pairs")
+    }
+    return marks.model_copy(update={"grades": grades, **counts})

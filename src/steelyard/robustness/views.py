@@ -292,12 +292,14 @@ def _comparison_view(result: RobustnessComparison) -> View:
         "the interval leaves out 0; no allowance is made for the number of rows."
     )
     if "gate" in details:
-        caption += " The gate makes one, so it may pass a score in which the first is ahead."
+        caption += " The gate allows for it, and so may pass a score in which the first is ahead."
     summary = [_differences("Differences", wholes, caption), _largest_drops(datasets)]
-    summary += [_flipped("Questions that flipped", datasets, _N_FLIPPED), _examples(datasets)]
+    summary += [
+        _flipped("Questions that flipped", datasets, slice(_N_FLIPPED)),
+        _examples(datasets),
+    ]
     rest = [_differences("By task", tasks), *_by_part(datasets)]
-    if sum(len(dataset.get("flipped", ())) for dataset in datasets.values()) > _N_FLIPPED:
-        rest.append(_flipped("More questions that flipped", datasets, _N_REPORTED))
+    rest.append(_flipped("More questions that flipped", datasets, slice(_N_FLIPPED, _N_REPORTED)))
     command = details.get("view_command") if summary[2].rows else None
     page = View(
         "SCORE: two models" + " (not official)" * (not details["official"]),
@@ -305,7 +307,7 @@ def _comparison_view(result: RobustnessComparison) -> View:
         [grid for grid in summary if grid.rows],
         [
             _difference_chart({label: sides(*of) for label, of in (wholes | tasks).items()}),
-            *rest,
+            *(grid for grid in rest if grid.rows),
             provenance_grid(source),
         ],
         details["warnings"],
@@ -397,7 +399,7 @@ def _largest_drops(datasets: Mapping[str, ComparedDataset]) -> Grid:
     return Grid("Where the second fell most", ["Fell most", *_DIFFERENCES], rows, caption)
 
 
-def _flipped(title: str, datasets: Mapping[str, ComparedDataset], limit: int) -> Grid:
+def _flipped(title: str, datasets: Mapping[str, ComparedDataset], shown: slice) -> Grid:
     found = [
         (name, one) for name, dataset in datasets.items() for one in dataset.get("flipped", ())
     ]
@@ -409,7 +411,7 @@ def _flipped(title: str, datasets: Mapping[str, ComparedDataset], limit: int) ->
             f"{one['first']} → {one['second']} of {one['replies']}",
             one["lost_under"],
         ]
-        for name, one in found[:limit]
+        for name, one in found[shown]
     ]
     changes = [one["second"] - one["first"] for _, one in found]
     caption = (
@@ -429,7 +431,7 @@ def _examples(datasets: Mapping[str, ComparedDataset]) -> Grid:
     rows = [
         [
             f"{one['id']}, {variant_name(one['task'], one['label'])}",
-            *(one.get(name, _ABSENT) for name in ("question", "key", "first", "second")),
+            *(str(one.get(name, _ABSENT)) for name in ("question", "key", "first", "second")),
         ]
         for one in min(datasets.values(), key=drop).get("examples", ())
         if "key" in one
