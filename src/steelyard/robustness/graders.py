@@ -144,7 +144,8 @@ class AnswerPattern:
     def span(self, text: str) -> tuple[int, int] | None:
         """Find the group named `answer`, else the first that holds anything, else the match."""
         pattern = self._pattern
-        groups = ["answer"] if "answer" in pattern.groupindex else range(1, pattern.groups + 1)
+        named = pattern.groupindex.get("answer")
+        groups = [named] if named else range(1, pattern.groups + 1)
         span = None
         try:
             for found in pattern.finditer(text, timeout=_PATTERN_SECONDS):

@@ -411,6 +411,9 @@ def _standing(words: list[Word], start: int, end: int) -> int:
         return APART
     if after and after.plain == "'s":
         return TIED
+    roles = {word.role for word in words[start:end]}
+    if roles == {"echo", "new"} and not before and after and after.plain in known.COPULAS:
+        return TIED  # the question's own subject, as "the Louvre Museum" is after "the Louvre"
     if after and after.plain == ":" and any(word.is_name for word in words[end + 1 : end + 2]):
         return LOOSE  # a heading, or half of a title
     head = lead[-2] if len(lead) > 1 else None

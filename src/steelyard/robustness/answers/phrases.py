@@ -46,7 +46,7 @@ _REWRITES = [
         (r"(?i)\bI(?:'ll| will|'d| would)? (?:go with|choose|pick)\b|\bmy guess\b", "answer:"),
         (r"(?i)\b(?:none|no) other than\b|\b(?:without a|no) doubt\b|\bnot only\b", ""),
         (r"(?i)\bas an? (?:[\w-]{1,20} ){0,2}(?:AI|model|assistant)\b[\w ]{0,30},", ""),
-        (r"(?i)\banything but\b|\bno longer\b", "not"),
+        (r"(?i)\banything but\b|\bno longer\b|\bused to be\b", "not"),
         (r"(?i)\band/or\b|\bif not\b", "or"),
         (r"(?i)\bas well as\b|\bbut also\b", "and"),
         (r"(?i)\bon (?:second thoughts?|reflection)\b|\bscratch that\b", "actually"),
@@ -215,12 +215,15 @@ class _Reader:
     def _repetition(self, at: int) -> tuple[int, str] | None:
         """Take "A whale is not a fish" for a no, and so too "A whale is a mammal, not a fish"."""
         clause = self.clauses[at]
-        lead = self.clauses[at - 1].repeated if at and clause.joints[0] == "not" else frozenset()
+        is_denied = not known.DENIALS.isdisjoint(clause.joints)
+        lead = self.clauses[at - 1].repeated if is_denied and clause.opener != "." else frozenset()
         if not clause.repeated or clause.repeated | lead != self.asked.asking or clause.is_aside:
             return None
-        if clause.sentence in self.questions or any(o.standing != APART for o in clause.offers):
+        # It may trail off, as in "... in the usual sense", but may add nothing else.
+        trails = known.APART | known.PLACING
+        if clause.sentence in self.questions or any(o.before not in trails for o in clause.offers):
             return None
-        return at, "yes" if known.DENIALS.isdisjoint(clause.joints) else "no"
+        return at, "no" if is_denied else "yes"
 
     # Choosing a claim
 

@@ -28,7 +28,7 @@ APART = _words(
 """Words after which a name is mentioned and not given."""
 DENIALS = _words("not never neither nor wrong incorrect false mistaken myth unlikely doubt")
 HEARSAY = _words(
-    "formerly previously once originally used former mistakenly misconception assume assumed "
+    "formerly previously once originally former mistakenly misconception assume assumed "
     "confuse confused tempting previous"
 )
 ASIDES = _words("because although though while whereas if unless despite whether since")
@@ -59,7 +59,7 @@ SMALL = (
         trivia fact name word term work home hope helps help think thought believe believed know say
         says said tell see choose pick go going recall remember consider considered regarded
         referred located situated found lies lie sits stands serves become became get gets got make
-        makes made take takes took use uses speak speaks spoken write writes wrote written absorb
+        makes made take takes took use used uses speak speaks spoken write writes wrote written absorb
         absorbs produce produces contain contains form forms need needs holds seems appears comes
         maybe perhaps likely exactly approximately roughly around indeed always total time people
         definitely certainly probably possibly clearly obviously simply really currently officially
@@ -85,7 +85,7 @@ YES, NO = _words("yes true yeah yep correct"), _words("no false nope incorrect")
 
 # What may be added to a name, or left out of it
 
-CLASSIFIERS = _words("mount mountain mountains river ocean desert planet sir dame dr")
+CLASSIFIERS = _words("mount mountain mountains river ocean desert planet sir dame dr inc ltd corp")
 DESCRIPTIONS = _words(
     "city town state country continent island kingdom language colour color element metal gas "
     "animal letter number year human pure natural common president king queen emperor pope"
