@@ -155,6 +155,16 @@ def test_the_figures_beside_the_score_follow_the_scale():
     assert [record["cells"][0][f"{who}_rate"] for who in ("model", "human")] == [0.5, 0.875]
 
 
+def test_the_interval_over_a_few_cells_is_as_wide_as_students():
+    rng = np.random.default_rng(0)
+    model, people = (side(dict.fromkeys("12345", 1), 8) for _ in range(2))
+    model["count"] = rng.integers(1, 30, len(model))
+    result = humanlike.score(model, people, data=stimuli(cells=8))
+    low, high = stats.ttest_1samp(result.to_frame("cells")["similarity"], 0).confidence_interval()
+    for found in result.scores.values():
+        assert 0.95 < (found.high - found.low) / (high - low) < 1.15
+
+
 def test_comparisons_and_the_board_follow_the_scale_and_keep_older_scores_apart():
     far, near = score({1: 9}), score({3: 9})
     assert humanlike.compare(far, near).scores["overall"].value == pytest.approx(0.5)

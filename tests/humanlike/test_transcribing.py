@@ -108,3 +108,8 @@ def test_a_run_of_nothing_but_other_stops_early_and_shows_its_replies(ran):
     assert Path("run/replies.1.csv").exists()
     assert run(model, stop_early=False).scores["overall"].value == pytest.approx(0)
     assert not _offered(BOARD.default).stop_early
+
+
+def test_a_code_that_any_reply_gets_does_not_keep_a_run_going():
+    with pytest.raises(SteelyardError, match="Stopped early"):
+        run(lambda _: "I cannot say.", "starter", human=None, experiments="E1,E10", limit=1)

@@ -44,6 +44,7 @@ MAX_REPLIES = 900_000
 MOST_THINKING = 0.01
 """The chance that a reply begins by thinking, above which its first words are not its answer."""
 
+_LENIENT = frozenset({"E8", "E10"})  # even nonsense or "I cannot say" gets their code 0
 _STOP_RULE = "humanlike 0.1.0"  # a part of the keys of stored replies, so it never changes
 
 # A model that continues text goes on past its answer, to the next question or the next sentence.
@@ -145,13 +146,17 @@ class Respondent:
         return planned
 
     def _readability(self) -> Readability:
+        experiments = [trial.cell.experiment for trial, _ in self.sample_requests]
+        has_others = not _LENIENT.issuperset(experiments)
+
         def is_readable(index: int, response: Response) -> bool:
             coded = self.code(self.sample_requests[index][0], self._text(response))
+            useless = (OTHER, "0") if has_others and experiments[index] in _LENIENT else (OTHER,)
             # Exact probabilities give the run a score, whatever its samples are like.
-            return bool(self.exact_trials) or any(one.code != OTHER for one in coded)
+            return bool(self.exact_trials) or any(one.code not in useless for one in coded)
 
         return Readability(
-            [trial.cell.experiment for trial, _ in self.sample_requests],
+            experiments,
             is_readable,
             limit_flag="--max-tokens",
             cure="Check that the prompts ask for one of the answers that can be coded",

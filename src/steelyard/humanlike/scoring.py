@@ -7,10 +7,11 @@ from itertools import compress, groupby
 from typing import Any, get_args
 
 import numpy as np
+from scipy.special import ndtri, stdtrit
 
 from steelyard.core.errors import SteelyardError, count, quote, warn
 from steelyard.core.hashing import digest
-from steelyard.core.intervals import Floats, bootstrap_means, bootstrap_sum_of_means
+from steelyard.core.intervals import ALPHA, Floats, bootstrap_means, bootstrap_sum_of_means
 from steelyard.core.result import Provenance, Score, ScoreRecord
 from steelyard.humanlike.coding.inputs import OTHER
 from steelyard.humanlike.data import StimulusSet
@@ -210,7 +211,7 @@ class _ExperimentScorer:
         if self.people:
             if self.name not in self.people.respondents:
                 summary["other_rate"]["human"] = _other_rate(self.human)
-            summary["similarity"] = {t: self._mean(self.defined(t)) for t in get_args(Treatment)}
+            summary["similarity"] = {t: _stored(self._score(t)) for t in get_args(Treatment)}
             summary["correlation"] = _stored(correlation(model_rates, human_rates, self.seed))
             scores = self._similarities(self.other)
             summary["baselines"] = self._baselines(self.people, np.isfinite(scores))
@@ -223,6 +224,12 @@ class _ExperimentScorer:
         """Give the similarities of the cells that have one."""
         scores = self._similarities(treatment)
         return scores[np.isfinite(scores)]
+
+    def _score(self, treatment: Treatment) -> Score | None:
+        if not len(scores := self.defined(treatment)):
+            return None
+        mean = bootstrap_sum_of_means([scores], self.seed)
+        return widened(mean, [scores]) if any(self.scales) else mean
 
     def _similarities(self, treatment: Treatment) -> Floats:
         keep = keeps_other(treatment, self.measure)
@@ -365,7 +372,7 @@ def _overall(
     columns: dict[str, Any] = {name: [found[name] for found in each] for name in each[0]}
     return {
         "similarity": {
-            treatment: _stored(_grand_mean([one.defined(treatment) for one in scorers], options))
+            treatment: _stored(_grand_mean(scorers, treatment, options))
             for treatment in get_args(Treatment)
         },
         "answered": answer_rate(records.values()),
@@ -376,16 +383,33 @@ def _overall(
     }
 
 
-def _grand_mean(by_experiment: Sequence[Floats], options: SimilarityOptions) -> Score | None:
+def _grand_mean(
+    scorers: Sequence[_ExperimentScorer], treatment: Treatment, options: SimilarityOptions
+) -> Score | None:
     """Average the cells' similarities. Only upstream's protocol resamples whole experiments."""
-    if not (strata := [values for values in by_experiment if len(values)]):
+    if not (strata := [values for one in scorers if len(values := one.defined(treatment))]):
         return None
     by_cells, total = options.averaged_over == "cells", sum(map(len, strata))
     if options.protocol == "upstream":
         strata = [np.concatenate(strata) if by_cells else np.array([s.mean() for s in strata])]
     else:
         strata = [s * len(s) / total if by_cells else s / len(strata) for s in strata]
-    return bootstrap_sum_of_means(strata, options.seed)
+    mean = bootstrap_sum_of_means(strata, options.seed)
+    return widened(mean, strata) if any(any(one.scales) for one in scorers) else mean
+
+
+def widened(score: Score, strata: Sequence[Floats]) -> Score:
+    """Widen a similarity's bootstrap interval as Student's is, or with few cells it is too narrow.
+
+    Only scores with rating scales get this. The others keep the interval that HLB publishes.
+    """
+    if score.low is None or score.high is None:
+        return score
+    cells = sum(map(len, strata))
+    freedom, value = cells - len(strata), score.value
+    factor = stdtrit(freedom, ALPHA / 2) / ndtri(ALPHA / 2) * np.sqrt(cells / freedom)
+    low, high = (value + factor * (bound - value) for bound in (score.low, score.high))
+    return Score(value=value, low=max(low, 0), high=min(high, 1))
 
 
 def _effect_scores(records: _Records, model: str) -> dict[str, Score]:
