@@ -1,6 +1,6 @@
 """How often the gate fails two runs of equal quality, and how often it catches a planted drop.
 
-    python -m benchmarks.gate_false_alarms [--runs 400]
+    python -m benchmarks.gate_false_alarms [--runs 200]
 
 The replies are simulated, and the seeds are fixed. The tests make the same checks on fewer runs.
 Humanlikeness has its own in `humanlike_intervals.py`.
@@ -15,7 +15,7 @@ from numpy.random import Generator
 from steelyard.core.options import GateOptions
 from tests.support import gates
 
-SIZES = (20, 100, 500)
+SIZES = (20, 100, 1000)
 DROPS = {"overall": 0.03, "task": 0.05, "prompt": 0.1, "slot": 0.1, "subject": 0.15}
 
 
@@ -37,8 +37,8 @@ def cut_off(n: int, rng: Generator) -> bool:
     return gates.score_gate(pair)["verdict"] != "passed"
 
 
-def planted(noise: str, where: str, n: int, rng: Generator) -> bool:
-    first, second = gates.answers(n, noise, rng)
+def planted(where: str, n: int, rng: Generator) -> bool:
+    first, second = gates.answers(n, "noisy", rng)
     pair = gates.record(first), gates.record(gates.spoiled(second, DROPS[where], rng, where))
     return gates.score_gate(pair)["verdict"] == "failed"
 
@@ -53,7 +53,7 @@ def causal(metric: str, n: int, rng: Generator) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=400)
+    parser.add_argument("--runs", type=int, default=200)
     runs = parser.parse_args().runs
     false_alarms = {
         **{f"SCORE, {noise}": partial(equal, noise) for noise in gates.NOISE},
@@ -65,19 +65,22 @@ def main() -> None:
         "Circuits of one method, no repeats": partial(circuits, 1, 0.03),
         **{f"Causal, {metric}": partial(causal, metric) for metric in ("accuracy", "mse")},
     }
-    noises, caught = list(gates.NOISE)[:2], {}
-    for noise in noises:
-        caught |= {f"{noise}, {DROPS[w]} in {w}": partial(planted, noise, w) for w in DROPS}
-        caught |= {
-            f"{noise}, the stated drop in {where}": partial(gates.catches_stated, noise, where)
+    caught = {
+        **{f"{drop} in {where}": partial(planted, where) for where, drop in DROPS.items()},
+        **{
+            f"the stated drop in {where}": partial(gates.catches_stated, "noisy", where)
             for where in ("overall", "prompt")
-        }
-    for title, trials, times in (("Failed", false_alarms, runs), ("Caught", caught, runs // 4)):
-        print(f"{title}, of {times} runs, with questions:", *SIZES, sep=" | ")
+        },
+    }
+    for title, trials, most in (("Failed", false_alarms, runs), ("Caught", caught, runs // 2)):
+        times = {n: most // (4 if n >= 1000 else 1) for n in SIZES}
+        print(title, *(f"{n} questions, {times[n]} runs" for n in SIZES), sep=" | ")
         for name, trial in trials.items():
             rng = np.random.default_rng(0)
-            shares = [np.nanmean([trial(n, rng) for _ in range(times)]) for n in SIZES]
-            print(name, *(f"{share:.1%}" for share in shares), sep=" | ", flush=True)
+            outcomes = ([trial(n, rng) for _ in range(times[n])] for n in SIZES)
+            known = ([one for one in found if one is not None] for found in outcomes)
+            shares = (f"{np.mean(found):.1%}" if found else "-" for found in known)
+            print(name, *shares, sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ def catches_stated(noise, where, n, rng):
 
     stated = tested(*answers(n, noise, rng))
     if stated["missed"] is None:
-        return np.nan
+        return None
     first, second = answers(n, noise, rng)
     return tested(first, spoiled(second, stated["missed"], rng, where))["verdict"] == "failed"
 

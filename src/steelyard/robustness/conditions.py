@@ -1,12 +1,14 @@
 """The conditions under which a run was asked and graded, and the ways in which two runs differ."""
 
+import json
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from steelyard.core.errors import count
-from steelyard.core.files import file_hash
 from steelyard.core.gate import unlike_conditions
 from steelyard.core.hashing import code_hash, digest
 from steelyard.core.result import Provenance
@@ -51,9 +53,16 @@ def wordings_of(responses: Responses) -> dict[str, dict[str, Wording]]:
 
 
 def files_hash(folder: Path, store: str, identity: Mapping[str, Any]) -> str:
-    """Hash all that a run's scores follow from: its plan, its responses and the scoring code."""
-    responses = sorted((folder / store / digest(identity)).glob("*.jsonl"))
-    return digest([code_hash(), *map(file_hash, [folder / PLAN, folder / VERDICTS, *responses])])
+    """Hash all that a run's scores follow from: its plan, its responses and the scoring code.
+
+    Equal runs have equal hashes, wherever their responses are and in whatever order they came.
+    """
+    responses = (folder / store / digest(identity)).glob("*.jsonl")
+    named, lines = f'"store": {json.dumps(store)}'.encode(), set[bytes]()
+    for path in (folder / PLAN, folder / VERDICTS, *responses):
+        with suppress(OSError), path.open("rb") as file:
+            lines.update(sha256(line.replace(named, b"")).digest() for line in file)
+    return digest([code_hash(), sha256(b"".join(sorted(lines))).hexdigest()])
 
 
 def unlike(one: RobustnessScores, other: RobustnessScores, vary: Collection[str]) -> dict[str, str]:
