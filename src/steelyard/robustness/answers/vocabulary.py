@@ -59,13 +59,13 @@ SMALL = (
         trivia fact name word term work home hope helps help think thought believe believed know say
         says said tell see choose pick go going recall remember consider considered regarded
         referred located situated found lies lie sits stands serves become became get gets got make
-        makes made take takes took use used uses speak speaks spoken write writes wrote written absorb
+        makes made take takes took use used uses speak speaks spoken write writes wrote written
         absorbs produce produces contain contains form forms need needs holds seems appears comes
         maybe perhaps likely exactly approximately roughly around indeed always total time people
         definitely certainly probably possibly clearly obviously simply really currently officially
         widely commonly generally usually primarily mainly mostly typically absolutely historically
         undoubtedly honestly according based assistant step first own via using
-        generate generates create creates
+        absorb generate generates create creates
         """
     )
 )
