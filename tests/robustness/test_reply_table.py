@@ -57,7 +57,7 @@ PLAIN += " / 2,a,Lima,Lima / 2,b,Quito,Lima"
         ("id,subject,reply,answer / 1,law,4,4 / 1,art,4,5", (0.5, None)),
         ("id,task,reply,answer / 1,gsm,4,4 / 2,aime,4,5", (0.5, None)),
         ("id,variant,reply,answer,error / 1,a,4,4, / 1,b,,4,timeout / 1,c,,4,", (0.5, 0)),
-        ("id,variant,reply,A,B,answer / 1,a,A,x,y,x / 1,b,B,y,x,x", (1, 1)),
+        ("id,variant,reply,A,B,answer / 1,a,A,x,y,x / 1,b,B,Y.,x,x", (1, 1)),
         ("id,variant,reply,options,answer / 1,en,B,cat|dog,A / 1,de,B,Katze|Hund,A", (0, 1)),
     ],
 )

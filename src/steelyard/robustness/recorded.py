@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
+from unicodedata import normalize
 
 from steelyard.core.errors import SteelyardError, choose, count, quote
 from steelyard.core.hashing import digest
@@ -150,6 +151,11 @@ def one_model(names: Iterable[str | None], wanted: str | None, where: object) ->
     return known[0] if known else wanted
 
 
+def loosely(text: str) -> str:
+    """Spell a name or an option so that case, spacing, Unicode's forms and a stop do not count."""
+    return fold(normalize("NFKC", text)).rstrip(".")
+
+
 def natural_order(label: str) -> list[tuple[int, str]]:
     """Make a key by which `p2` sorts before `p10`."""
     return [(len(part) * part.isdigit(), part) for part in re.findall(r"\d+|\D+", label)]
@@ -222,7 +228,7 @@ def _note_orders(group: Sequence[Record]) -> list[Record]:
 
 def shown_order(asked: Question, usual: Question) -> dict[str, str] | None:
     """Map each letter that was shown to the usual one by the options' texts, if they tell."""
-    shown, own = (dict(zip(LETTERS, map(fold, q.options), strict=False)) for q in (asked, usual))
+    shown, own = (dict(zip(LETTERS, map(loosely, q.options), strict=False)) for q in (asked, usual))
     if not asked.answer or shown.pop(asked.gold) != own.pop(usual.gold):
         return None
     if sorted(shown.values()) != sorted(own.values()):

@@ -8,18 +8,16 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
-from unicodedata import normalize
 
 from steelyard.core import transcripts
 from steelyard.core.errors import SteelyardError, choose, count, quote
-from steelyard.core.progress import Advance, track
+from steelyard.core.progress import Advance, note, track
 from steelyard.core.result import Provenance
 from steelyard.core.rows import TableRow, Unread, column_key, refuse_unread, without_totals
 from steelyard.core.tables import TableSource, read_table, table_name
 from steelyard.models.generation import Failure, Outcome, Request, Response
 from steelyard.robustness.answer_keys import (
     ALIAS_COLUMNS,
-    fold,
     read_aliases,
     right_options,
     right_values,
@@ -49,6 +47,7 @@ from steelyard.robustness.recorded import (
     arrange,
     finish_of,
     letter_of,
+    loosely,
     one_model,
     reconcile,
     shown_order,
@@ -56,6 +55,7 @@ from steelyard.robustness.recorded import (
 from steelyard.robustness.user_data import KEY_COLUMNS, QUESTION_COLUMNS, drop_repeats
 
 MAX_MB = 4096
+_SLOW_MB = 20
 
 # The names of each column, with the one that is preferred first.
 _NAMES = {
@@ -96,7 +96,10 @@ _Key = tuple[str, str, tuple[str, ...], tuple[str, ...]]
 
 def read_reply_table(source: TableSource, options: RescoreOptions, progress: bool) -> Source:
     """Read one model's replies from a table in any format."""
-    table, name = read_table(source, _REQUIRED, limit_mb=MAX_MB), table_name(source)
+    name = table_name(source)
+    if progress and name.is_file() and name.stat().st_size > _SLOW_MB * 2**20:
+        note(f"Opening {name}")
+    table = read_table(source, _REQUIRED, limit_mb=MAX_MB)
     rows, notes = table.rows, table.notes
     is_export = first_column(rows[:1], [transcripts.FORMAT_COLUMN]) is not None
     named = _columns(rows[:1] if is_export else rows)["model"]
@@ -133,8 +136,7 @@ def _labels(rows: Sequence[TableRow], name: str, ids: Sequence[str] = ()) -> lis
     texts = [_text(row, name) for row in rows]
     usual: dict[str, str] = {}
     spelled = {
-        text: usual.setdefault(fold(normalize("NFKC", text)).rstrip("."), text)
-        for text, _ in Counter(texts).most_common()
+        text: usual.setdefault(loosely(text), text) for text, _ in Counter(texts).most_common()
     }
     merged = [spelled[text] for text in texts]
     return merged if _n_pairs(ids, merged) == _n_pairs(ids, texts) else texts
