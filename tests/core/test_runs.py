@@ -35,13 +35,13 @@ def test_a_folder_that_is_named_like_a_file_is_still_the_folder():
 
 def test_a_folder_is_not_taken_from_another_model_or_benchmark():
     folder = RunFolder(Path("run"))
-    folder.claim("first", folder.saved_model("mine"))
+    folder.claim("first", folder.saved_run("mine"))
     folder.save(RESULT)
-    folder.claim("first", folder.saved_model("mine"))
+    folder.claim("first", folder.saved_run("mine").model)
     with pytest.raises(SteelyardError, match="holds a run of first"):
-        folder.claim("second", folder.saved_model("mine"))
+        folder.claim("second", folder.saved_run("mine").model)
     with pytest.raises(SteelyardError, match="is not this run's"):
-        folder.claim("first", folder.saved_model("another"))
+        folder.claim("first", folder.saved_run("another"))
 
 
 def test_a_report_may_go_into_a_folder_that_is_yet_to_be_made():

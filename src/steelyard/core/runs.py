@@ -53,14 +53,6 @@ class RunFolder:
     def result_file(self) -> Path:
         return self.path / RESULT
 
-    def saved_model(self, benchmark: str) -> str | None:
-        """Name the model of the Result that is saved here, if it is one of this benchmark."""
-        try:
-            result = Result.load(self.result_file)
-        except SteelyardError:
-            return None
-        return result.provenance.model if result.benchmark == benchmark else None
-
     def saved_run(self, benchmark: str) -> Provenance | None:
         """Give the provenance of the Result that is saved here, if it is one of this benchmark."""
         try:

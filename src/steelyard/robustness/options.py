@@ -110,7 +110,7 @@ DESIGNS = {
     ),
     "custom": DatasetDesign("Your questions", has_options=True, templates="mmlu_pro"),
     "custom_math": DatasetDesign("Your problems", has_options=False, templates="math"),
-    "custom_text": DatasetDesign("Your free-text questions", has_options=False, templates="text"),
+    "custom_text": DatasetDesign("Free text", has_options=False, templates="text"),
 }
 OFFICIAL = ("agieval", "mmlu_pro", "math")
 """SCORE's own datasets, in the order of the leaderboard's columns."""
