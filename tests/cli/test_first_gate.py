@@ -63,6 +63,6 @@ def test_three_commands_go_from_a_csv_to_a_failed_gate_and_the_guilty_transcript
 
 
 def test_a_checkpoint_that_only_words_its_answers_differently_passes(follow_manual):
-    *_, (code, out, err) = follow_manual(healthy)
+    *_, (code, _, err) = follow_manual(healthy)
     assert code == 0
     assert "could have missed" in err
