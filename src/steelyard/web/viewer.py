@@ -36,7 +36,7 @@ from steelyard.web.browsing import Filters, Runs, Selected
 from steelyard.web.transcript_index import FACETS, is_humanlike, open_index
 
 HOST = "127.0.0.1"
-PAGE_SIZE = 30
+PAGE_SIZE = 20
 
 _HEADERS = {
     "content-security-policy": "default-src 'none'; style-src 'self'; img-src 'self'; "
