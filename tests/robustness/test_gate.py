@@ -164,3 +164,19 @@ def test_a_paraphrase_of_a_free_text_question_can_fail_it(workplace):
     assert "paraphrase 1" in runs[1].to_markdown()
     failed = {score["score"] for score in gate(*runs)["scores"] if score["verdict"] == "failed"}
     assert failed == {"accuracy", "consistency", "paraphrase 1"}
+
+
+def test_a_run_that_got_no_reply_is_not_judged_by_the_one_before(run, workplace):
+    run("a", n=2), run("b", n=2)
+    plan = workplace / "b/run.json"
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"store": "responses.2"}))
+    assert gate()["reasons"] == ["The last run in b got no reply."]
+
+
+def test_tables_of_replies_are_judged_and_their_messages_compared(run):
+    changes = {"a": {}, "b": {"script": misled}, "c": {"system": "Hi", "wordings": WORDINGS[::-1]}}
+    for name, changed in changes.items():
+        run(name, **changed)
+        robustness.export(name, f"{name}.csv", progress=False)
+    assert [gate("a", f"{name}.csv")["exit_status"] for name in "ab"] == [0, 1]
+    assert gate("a.csv", "c.csv")["message"].endswith("--vary templates,system.")

@@ -146,6 +146,9 @@ def _load(source: Result | StrPath, options: RobustnessCompareOptions, progress:
         is_as_wanted = options.grader is None and saved and saved.provenance.protocol == "corrected"
         if saved and is_as_wanted and _is_scored(path, saved):
             return _Run(saved, path)
+        # `rescore` would fall back on the replies of the run before, perhaps another checkpoint's.
+        if options.fail_if_worse and not any((path / RunPlan.read(path).store).glob("*/*.jsonl")):
+            raise IncomparableError(f"The last run in {path} got no reply.")
     with quietly():  # its warnings are about one run's scores, which are not shown here
         scores = rescore(source, grader=options.grader, progress=progress)
     return _Run(scores, path, _unasked(scores, saved) if is_a_run else 0)

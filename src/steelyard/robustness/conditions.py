@@ -46,8 +46,13 @@ def wordings_of(responses: Responses) -> dict[str, dict[str, Wording]]:
         if type(variant) is Variant:  # an imported one has only the prompts that were sent
             wording["start"] = _start(template.prompt)
             wording["template"] = digest([*filter(None, vars(template).values())], 12)
-        if asked and asked.prompt:  # its words are sorted, since Inspect may shuffle the options
-            wording["example"] = [questions[row].digest, digest(sorted(asked.prompt.split()), 12)]
+        if asked and asked.prompt:
+            wording["question"] = questions[row].digest
+            wording["sent"] = {
+                "templates": digest(sorted(asked.prompt.split()), 12),  # options may be shuffled
+                "system": digest(asked.system, 12),
+                "shots": digest(len(asked.turns), 12),
+            }
         found.setdefault(variant.task, {})[variant.label] = wording
     return found
 
@@ -79,10 +84,14 @@ def unlike(one: RobustnessScores, other: RobustnessScores, vary: Collection[str]
     if len(limits) > 1 and None in rooms:
         ours.pop("thinking_tokens", None)  # a limit of the user's takes that room away
     found = unlike_conditions(ours, theirs, vary)
-    reworded = [name for dataset in datasets for name in _reworded(*dataset)]
-    if reworded and "templates" not in vary:
-        more = f" and {count(len(reworded) - 1, 'other variant')}" * (len(reworded) > 1)
-        found["templates"] = f"The runs differ in templates ({reworded[0]}{more})"
+    reworded: dict[str, list[str]] = {}
+    for dataset in datasets:
+        for condition, variant in _reworded(*dataset):
+            reworded.setdefault(condition, []).append(variant)
+    for condition, (variant, *others) in reworded.items():
+        if condition not in vary:
+            more = f" and {count(len(others), 'other variant')}" * bool(others)
+            found.setdefault(condition, f"The runs differ in {condition} ({variant}{more})")
     return found
 
 
@@ -121,22 +130,25 @@ def _stated(source: Provenance) -> dict[str, Any]:
     return stated
 
 
-def _reworded(name: str, one: DatasetDetails, other: DatasetDetails) -> Iterator[str]:
-    """Name the variants that share a label but not a wording, and prompts that one run lacks."""
+def _reworded(name: str, one: DatasetDetails, other: DatasetDetails) -> Iterator[tuple[str, str]]:
+    """Name each variant that the runs put in different ways, after the condition that differs."""
     ours, theirs = one.get("wordings", {}), other.get("wordings", {})
     for task in (task for task in ours if task in theirs):
         for label in ours[task] | theirs[task]:
-            a, b = ours[task].get(label), theirs[task].get(label)
-            # Consistency is over all of a run's prompts, so one more changes it.
-            if task == "prompt" if a is None or b is None else _differ(a, b):
-                yield f"{DESIGNS[name].title}, {variant_name(task, label)}"
+            if label in ours[task] and label in theirs[task]:
+                differing = _differing(ours[task][label], theirs[task][label])
+            else:  # consistency is over all of a run's prompts, so one more changes it
+                differing = ["templates"] * (task == "prompt")
+            variant = f"{DESIGNS[name].title}, {variant_name(task, label)}"
+            yield from ((condition, variant) for condition in differing)
 
 
-def _differ(one: Wording, other: Wording) -> bool:
-    if "template" in one and "template" in other:
-        return one["template"] != other["template"]
-    ours, theirs = one.get("example", []), other.get("example", [])
-    return ours[:1] == theirs[:1] and ours != theirs
+def _differing(one: Wording, other: Wording) -> list[str]:
+    if "template" in one and "template" in other:  # their settings tell the rest
+        return ["templates"] * (one["template"] != other["template"])
+    if "sent" not in one or "sent" not in other or one["question"] != other["question"]:
+        return []
+    return [name for name, sent in one["sent"].items() if sent != other["sent"].get(name)]
 
 
 def _lacking_in(one: DatasetDetails, other: DatasetDetails) -> Iterator[str]:

@@ -110,8 +110,9 @@ class Wording(TypedDict, total=False):
     """The first words of its template."""
     template: str
     """A hash of the template."""
-    example: list[str]
-    """The hashes of one question and of the prompt that asked it."""
+    question: str
+    sent: dict[str, str]
+    """For the question of that hash, hashes of the messages that asked it, by their condition."""
 
 
 class DatasetDetails(DatasetSummary):
