@@ -30,7 +30,7 @@ LLAMA_FLAGS = (
 )
 OLLAMA_FLAGS = {"top_k": 5, "min_p": 0.2, "repeat_penalty": 1.5, "presence_penalty": 1.5}
 SWITCHES = (
-    "{% if enable_thinking is defined and not enable_thinking %}<think>\n\n</think>\n\n{% endif %}"
+    "{% if thinking is defined and not thinking %}At once: {% endif %}"
     "{% if reasoning_effort is defined %}Effort: {{ reasoning_effort }}{% endif %}"
 )
 

@@ -6,7 +6,15 @@ import shlex
 import pytest
 
 from steelyard import SteelyardError, humanlike
-from steelyard.models.generation import Endpoint, LocalModel, Request, describe, generate
+from steelyard.core.executor import LocalExecutor
+from steelyard.models.generation import (
+    Endpoint,
+    LocalModel,
+    Request,
+    SpreadModel,
+    describe,
+    generate,
+)
 from steelyard.models.options import GenerationOptions, run_title
 from tests.support import quiz, talkers
 from tests.support.endpoint import completion, error, in_turn, prompt_of, serve_chat
@@ -69,6 +77,13 @@ def test_a_local_template_is_told_and_its_replies_are_kept_apart(module, options
 def test_what_a_local_template_would_pass_over_is_refused(module, template, options, message):
     with pytest.raises(SteelyardError, match=message):
         LocalModel(module, tokenizer=talkers.tokenizer(template), **options)
+
+
+def test_a_clusters_workers_are_told_too(tmp_path):
+    folder, options = talkers.save("llama", tmp_path, template=HYBRID), {"thinking": "off"}
+    models = SpreadModel(folder, LocalExecutor(), **options), LocalModel(folder, **options)
+    spread, here, plain = (generate([Request("q", max_tokens=1)], m) for m in (*models, folder))
+    assert spread == here != plain
 
 
 def test_a_local_model_that_thinks_all_the_same_gets_no_score():

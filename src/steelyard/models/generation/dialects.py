@@ -31,7 +31,7 @@ def spellings(options: ReasoningOptions) -> list[Fields]:
     """List the sets of fields that say what the options do, in the order in which to try them."""
     effort, own = options.reasoning_effort, options.stated().get(_VARIABLES)
     switched = options.switches | (own or {})
-    ways = {
+    ways: dict[str | None, list[tuple[str | None, Fields | None]]] = {
         None: [(effort, own)],
         "off": [("none", switched), ("none", own), (None, switched)],
         "on": [(effort, switched), (effort or "medium", own)],

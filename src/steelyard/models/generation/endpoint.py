@@ -58,8 +58,8 @@ class Endpoint:
         requests_per_minute: the most requests to send in a minute, retries included.
         timeout: seconds to wait for one reply, from when it is sent.
         retries: how often a request is sent again after a transient error.
-        reasoning_effort, thinking, chat_template_kwargs, extra_body: sent with every request. If
-            the server refuses one, or is seen to pass over it, the run stops.
+        reasoning: `reasoning_effort`, `thinking`, `chat_template_kwargs` and `extra_body`. If the
+            server refuses one, or is seen to pass over it, the run stops.
     """
 
     def __init__(
@@ -72,17 +72,9 @@ class Endpoint:
         requests_per_minute: float | None = None,
         timeout: float = 600.0,
         retries: int = 5,
-        reasoning_effort: str | None = None,
-        thinking: str | bool | None = None,
-        chat_template_kwargs: Mapping[str, Any] | str | None = None,
-        extra_body: Mapping[str, Any] | str | None = None,
+        **reasoning: Any,
     ) -> None:
-        self.reasoning = ReasoningOptions(
-            reasoning_effort=reasoning_effort,
-            thinking=thinking,
-            chat_template_kwargs=chat_template_kwargs,
-            extra_body=extra_body,
-        )
+        self.reasoning = ReasoningOptions(**reasoning)
         stated, key = str(self.reasoning.stated()), os.environ.get(key_variable or KEY_VARIABLE, "")
         if _redact(stated, key.strip()) != stated:
             raise SteelyardError(

@@ -63,8 +63,8 @@ class LocalModel:
         revision, device, dtype: as for `load_model`, for a model that is named.
         chat_template: False gives the bare prompt even to a model that has a template.
         cache_mb: the memory for keys and values. By default, what is free allows.
-        reasoning_effort, thinking, chat_template_kwargs: what the chat template is told. Each is
-            refused if the template does not use it.
+        reasoning: `reasoning_effort`, `thinking` and `chat_template_kwargs`. Each is refused if
+            the chat template does not use it.
     """
 
     def __init__(
@@ -77,15 +77,10 @@ class LocalModel:
         tokenizer: Any = None,
         chat_template: bool = True,
         cache_mb: int | None = None,
-        reasoning_effort: str | None = None,
-        thinking: str | bool | None = None,
-        chat_template_kwargs: Mapping[str, Any] | str | None = None,
+        **reasoning: Any,
     ) -> None:
-        reasoning = ReasoningOptions(
-            reasoning_effort=reasoning_effort,
-            thinking=thinking,
-            chat_template_kwargs=chat_template_kwargs,
-        )
+        if (told := ReasoningOptions(**reasoning)).extra_body:
+            raise SteelyardError("--extra-body needs an --endpoint.")
         require_at_least("cache budget in MB", cache_mb, 1)
         source = spec_if_named(model, revision, device, dtype, tokenizer) or merged(model)
         self._source = source = refreshed(source) if isinstance(source, Model) else source
@@ -106,16 +101,14 @@ class LocalModel:
         if tokenizer is None:
             raise SteelyardError(f"{self.name} has no tokenizer, so it cannot generate text.")
         self.tokenizer, self._dtype, self._cache_mb = tokenizer, str(dtype), cache_mb
-        self._prompter = Prompter(
-            tokenizer, self.name, chat_template=chat_template, reasoning=reasoning
-        )
+        self._prompter = Prompter(tokenizer, self.name, chat_template=chat_template, reasoning=told)
         self._description = Description(
             model=self.name,
             commit=commit,
             dtype=self._dtype.removeprefix("torch."),
             device=str(device),
             chat_template=bool(self._prompter.template),
-            settings=reasoning.stated(),
+            settings=told.stated(),
             reloadable=reloadable,
         )
         self._thinking = ThinkingWatch(self._description)

@@ -292,7 +292,7 @@ def wait_asked(headers: httpx.Headers) -> float | None:
 
 def object_in(answer: httpx.Response) -> dict[str, Any]:
     """Return the JSON object of an answer, or an empty one."""
-    return body if isinstance(body := _json(answer), dict) else {}
+    return parsed if isinstance(parsed := _json(answer), dict) else {}
 
 
 def _json(answer: httpx.Response) -> Any:
