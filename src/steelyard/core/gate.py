@@ -295,11 +295,16 @@ def _explained(gate: Gate) -> str:
         f"{where}"
         for where, found in missed.items()
     ]
-    return (
-        f"the second run is not shown to be worse{beyond} in {count(len(scores), 'score')}, "
-        f"allowing for their number. With this much data it could have missed {', '.join(sizes)}; "
-        "drops of that size are caught about four times in five."
-    )
+    tested = scores[0]["score"]
+    if len(scores) > 1:
+        tested = f"any of {len(scores):,} scores, allowing for their number"
+    power = "With this little data it could have missed any drop."
+    if any(None not in found for found in missed.values()):
+        power = (
+            f"With this much data it could have missed {', '.join(sizes)}; drops of that size are "
+            "caught about four times in five."
+        )
+    return f"the second run is not shown to be worse{beyond} in {tested}. {power}"
 
 
 def _ranked(scores: Sequence[TestedScore], verdict: Verdict) -> list[TestedScore]:
