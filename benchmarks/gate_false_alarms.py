@@ -1,6 +1,6 @@
 """How often the gate fails two runs of equal quality, and how often it catches a planted drop.
 
-    python -m benchmarks.gate_false_alarms [--runs 200]
+    python -m benchmarks.gate_false_alarms [--runs 400]
 
 The replies are simulated, and the seeds are fixed. The tests make the same checks on fewer runs.
 Humanlikeness has its own in `humanlike_intervals.py`.
@@ -53,13 +53,15 @@ def causal(metric: str, n: int, rng: Generator) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--runs", type=int, default=400)
     runs = parser.parse_args().runs
     false_alarms = {
         **{f"SCORE, {noise}": partial(equal, noise) for noise in gates.NOISE},
         "SCORE, noisy, three datasets": partial(equal, "noisy", datasets=3),
         "SCORE, a drop as large as the tolerance": at_tolerance,
         "SCORE, 1% cut off in each (any exit but 0)": cut_off,
+    }
+    of_estimates = {
         "Circuits, equal": partial(circuits, 1, 0),
         "Circuits of one method, 5 repeats": partial(circuits, 5, 0.03),
         "Circuits of one method, no repeats": partial(circuits, 1, 0.03),
@@ -72,7 +74,12 @@ def main() -> None:
             for where in ("overall", "prompt")
         },
     }
-    for title, trials, most in (("Failed", false_alarms, runs), ("Caught", caught, runs // 2)):
+    groups = [
+        ("Failed", false_alarms, runs),
+        ("Failed", of_estimates, 2 * runs),
+        ("Caught", caught, runs // 2),
+    ]
+    for title, trials, most in groups:
         times = {n: most // (4 if n >= 1000 else 1) for n in SIZES}
         print(title, *(f"{n} questions, {times[n]} runs" for n in SIZES), sep=" | ")
         for name, trial in trials.items():

@@ -228,15 +228,30 @@ class PairedDataset:
         return found
 
     def examples(self) -> list[LostReply]:
-        """Pick the questions that lost most, among those lost under the variant that lost most."""
+        """Pick replies that went wrong: of the worst questions, and under the worst variant.
+
+        A question that is lost in many ways is quoted under another variant, which is not to blame.
+        """
         changes = self.second.where(RIGHT).astype(int) - self.first.where(RIGHT)
-        column, items = int(changes.sum(axis=0).argmin()), self.source["items"]
+        lost, worst = changes < 0, int(changes.sum(axis=0).argmin())
         order = np.lexsort([self.rows, changes.sum(axis=1)])
-        rows = [self.rows[at] for at in order[changes[order, column] < 0][:_N_EXAMPLES]]
-        task, label = self._columns[column]
+        order, picked = order[lost[order].any(axis=1)], dict[int, int]()
+        if len(under_worst := order[lost[order, worst]]):
+            picked[under_worst[lost[under_worst].sum(axis=1).argmin()]] = worst
+        for at in [at for at in order[:_N_EXAMPLES] if at not in picked][
+            : _N_EXAMPLES - len(picked)
+        ]:
+            picked[at] = min(np.flatnonzero(lost[at]).tolist(), key=[*picked.values()].count)
+        items = self.source["items"]
         return [
-            {"id": items["id"][row], "digest": items["digest"][row], "task": task, "label": label}
-            for row in rows
+            {
+                "id": items["id"][self.rows[at]],
+                "digest": items["digest"][self.rows[at]],
+                "task": self._columns[picked[at]][0],
+                "label": self._columns[picked[at]][1],
+            }
+            for at in order
+            if at in picked
         ]
 
     @cached_property
