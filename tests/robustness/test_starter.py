@@ -11,6 +11,7 @@ from steelyard.core.errors import SteelyardError
 from steelyard.robustness import starter
 from steelyard.robustness.answers.choice import read_choice
 from steelyard.robustness.answers.maths import read_math, same_math
+from steelyard.robustness.wordings import starter_templates
 
 CHOICE = {"mmlu_pro": range(3, 11), "agieval": range(4, 6)}
 DATASETS = [*CHOICE, "math"]
@@ -67,7 +68,7 @@ def test_answers_solve_their_problems():
 
 @pytest.mark.parametrize("dataset", DATASETS)
 def test_templates(dataset):
-    tasks = starter.templates(dataset)
+    tasks = starter_templates(dataset)
     assert ("option_order_robustness" in tasks) == (dataset != "math")
     fields = {"question": "<question>", "options": "\n<options>", "category": "law"}
     prompts = {template["prompt"].format(**fields) for template in tasks["prompt_robustness"]}

@@ -7,15 +7,15 @@ import pytest
 
 from steelyard import robustness
 from steelyard.core import DownloadError, SteelyardError
-from steelyard.robustness import starter
 from steelyard.robustness.data import TEMPLATES
 from steelyard.robustness.variants import load_templates
+from steelyard.robustness.wordings import starter_templates
 from tests.support import quiz
 
 
 @pytest.fixture
 def wording():
-    return json.dumps(starter.templates("math")).encode()
+    return json.dumps(starter_templates("math")).encode()
 
 
 def test_a_list_of_strings_is_a_template_file(tmp_path):

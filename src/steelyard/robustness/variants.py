@@ -10,11 +10,11 @@ from typing import Any
 
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.files import StrPath, as_path, file_hash, is_folder, read_json
-from steelyard.robustness import starter
 from steelyard.robustness.answers.labels import LABELS, LETTERS, LabelStyle
 from steelyard.robustness.data import TEMPLATES, find_pinned
 from steelyard.robustness.options import DESIGNS, SEEDS
 from steelyard.robustness.questions import Question, QuestionSet
+from steelyard.robustness.wordings import starter_templates
 
 MAX_MB = 4
 MAX_PROMPTS = 1000
@@ -152,7 +152,7 @@ def load_templates(dataset: str, source: StrPath, near: Path | None = None) -> T
     """Read official, starter or a user's templates. The official ones may also lie in `near`."""
     design = DESIGNS[dataset]
     if source == "starter":
-        return _parse(starter.templates(design.templates), "starter", dataset)
+        return _parse(starter_templates(design.templates), "starter", dataset)
     pinned = TEMPLATES.get(design.templates)
     if source == "official":
         if pinned is None:
