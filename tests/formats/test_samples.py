@@ -107,6 +107,30 @@ def test_a_run_is_scored_as_it_was(sample, name, open_):
     assert values(open_(sample)) == pytest.approx(stored)
 
 
+def since(name):
+    return sorted(path.parent.name for path in SAMPLES.glob(f"*/{name}"))
+
+
+@pytest.mark.parametrize("sample", since("transcripts.csv"), indirect=True)
+def test_an_export_gives_the_scores_of_its_run(sample):
+    exported = robustness.rescore(sample / "transcripts.csv", progress=False)
+    assert exported.scores == open_robustness(sample).scores
+
+
+@pytest.mark.parametrize("sample", since("graded"), indirect=True)
+def test_a_functions_verdicts_are_kept_with_shots_and_paraphrases(sample):
+    frame = robustness.transcripts(sample / "graded", progress=False)
+    assert set(frame.task) == {"prompt", "non_greedy", "paraphrase"}
+    assert list(frame.verdict == "right") == list(frame.task == "non_greedy")
+    assert frame.shots.notna().all()
+
+
+def test_a_run_gives_its_transcripts(sample):
+    assert set(humanlike.transcripts(sample / "humanlike").reply) == {"Round"}
+    replies = robustness.transcripts(sample / "robustness", progress=False).reply
+    assert {reply[-1] for reply in replies} == {"A", "B"}
+
+
 @pytest.mark.parametrize("open_", [open_home, open_backup])
 def test_a_server_keeps_its_rows_accounts_and_queue(sample, open_):
     boards, scores, accounts, health = open_(sample)

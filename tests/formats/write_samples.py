@@ -66,6 +66,22 @@ def write_runs():
     result.save("robustness/result.json")
     options = {"experiments": "E1", "limit": 2, "samples": 2, "progress": False}
     humanlike.run(Scripted(), "starter", out="humanlike", **options)
+    robustness.export("robustness", "transcripts.csv", progress=False)
+
+
+def is_sampled(reply):
+    return reply.endswith("B")
+
+
+def write_graded_run():
+    rows = "id,question,answer,aliases,system_prompt\n1,Capital of Peru?,Lima,Rimac,Be brief.\n"
+    Path("own.csv").write_text(rows + "1,Peru's capital?,,,\n2,Capital of Cuba?,Havana,,\n")
+    result = robustness.run(
+        Scripted(), "own.csv", out="graded", shots=1, grader=is_sampled, progress=False
+    )
+    result.details["folder"] = "graded"
+    result.save("graded/result.json")
+    Path("own.csv").unlink()
 
 
 def write_server():
@@ -87,6 +103,7 @@ if __name__ == "__main__":
         write_circuits(llama)
         write_featurizers(llama)
         write_runs()
+        write_graded_run()
         write_server()
         shutil.rmtree("tiny")
         target = SAMPLES / steelyard.__version__
