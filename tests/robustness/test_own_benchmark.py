@@ -61,6 +61,11 @@ def test_a_system_column_of_tags_is_not_sent_and_a_note_says_so():
     assert questions("question,answer,System prompt\n1+1?,2,Be brief")[0].system == "Be brief"
 
 
+def test_a_system_column_that_is_only_partly_tags_stops_the_run():
+    with pytest.raises(SteelyardError, match="system_prompt"):
+        questions("question,answer,system\n1+1?,2,Renal\n1+2?,3,Central nervous system")
+
+
 def test_one_question_may_have_another_answer_under_another_system_message():
     found = questions("question,answer,system\n1+1?,2,Use base ten.\n1+1?,10,Use base two.")
     assert len({question.digest for question in found}) == 2
@@ -285,7 +290,9 @@ def test_aliases_are_read_as_people_list_them(text):
     )
 
 
-@pytest.mark.parametrize("key", ["|x|", "2|x|+1", r"\{x | \sin x > 0\}", "P(A|B)", "2|sin x|"])
+@pytest.mark.parametrize(
+    "key", ["|x|", "2|x|+1", r"\{x | \sin x > 0\}", "P(rain|cloud)", "2|sin x|", "ln|x| + C"]
+)
 def test_a_bar_in_mathematics_parts_no_aliases(key):
     (found,) = questions(f"question,answer\nq,{key}")
     assert (found.gold, found.aliases) == (key, ())

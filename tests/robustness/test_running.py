@@ -254,7 +254,7 @@ def test_a_run_that_is_kept_among_its_questions_resumes(sums, out):
 
 def test_a_newer_run_format_is_refused(sums):
     quiz.run(quiz.right, sums(1), out="run")
-    Path("run/run.json").write_text('{"format": 3}')
+    Path("run/run.json").write_text('{"format": 4}')
     with pytest.raises(SteelyardError, match="Upgrade Steelyard"):
         robustness.rescore("run")
 

@@ -199,6 +199,10 @@ ALIAS_COLUMNS = re.compile(
 """Matches the `column_key` of a column of aliases."""
 
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2}")  # not a LaTeX command, and not one variable
+# LaTeX, a worked solution, P(rain|cloud), ln|x| + C and 2|ab|c
+_BARS_OF_ITS_OWN = re.compile(
+    r"[\\{\n]|####|\([^()|]*\||(?:ln|log) ?\|[^|]+\||\| ?[+*/^=] ?[A-Za-z(]|^\d+\|[a-z]{1,2}\|"
+)
 
 
 def read_aliases(
@@ -227,7 +231,7 @@ def _answers(row: TableRow, column: str) -> list[str]:
         cell = [cell["value"], *(as_list(cell.get("aliases")) or ())]
     if not (isinstance(cell, list | dict) or re.match(r"""\s*\[\s*["']""", str(cell))):
         parts = [part.strip() for part in as_text(cell).split("|")]
-        is_plain = all(parts) and not re.search(r"[\\{\n]|####", as_text(cell))
+        is_plain = all(parts) and not _BARS_OF_ITS_OWN.search(as_text(cell))
         return parts if is_plain and any(map(_WORD.search, parts)) else [as_text(cell)]
     items = as_list(cell) or []
     texts = list(dict.fromkeys(filter(None, map(as_text, items))))

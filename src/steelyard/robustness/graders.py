@@ -219,7 +219,7 @@ class GradingFunction(str):
         name = self.rpartition("@")[0]
         if self._function is None:
             raise SteelyardError(
-                f"This run is graded by {quote(name)}, and its folder lacks some of the verdicts. "
+                f"This run is graded by {quote(name)}, and some of its verdicts are not stored. "
                 "A stored run never runs code, so name the function again with --grader."
             )
         about = f"the reply {quote(reply)} to question {quote(offered['id'])}"

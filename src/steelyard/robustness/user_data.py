@@ -174,9 +174,11 @@ def system_column(rows: Sequence[TableRow], notes: list[str]) -> str:
     """Name the column of system messages. One named `system` may only tag its rows."""
     if name := first_column(rows, _SYSTEM_COLUMNS):
         return name
-    if not all(is_label(as_text(row.get("system"))) for row in rows):
+    # Where only some are tags, as among "Renal" and "Central nervous system", it is left unread.
+    are_tags = [is_label(text) for row in rows if (text := as_text(row.get("system")))]
+    if not any(are_tags):
         return "system"
-    if first_column(rows, ["system"]):
+    if all(are_tags):
         notes.append(
             "The column 'system' has only a word or two in each row, so it is taken for a tag. To "
             "send it to the model, name it system_prompt."
@@ -203,7 +205,8 @@ def more_text(texts: Sequence[str], options: Sequence[Sequence[str]]) -> Role:
     """Make the test for an unread column with text that the model should have been given."""
     sent = [" ".join([text, *choices]) for text, choices in zip(texts, options, strict=True)]
     return unsent_text(
-        sent, "Name the column passage, system or paraphrase, or put its text in the question"
+        sent,
+        "Name the column passage, system_prompt or paraphrase, or put its text in the question",
     )
 
 

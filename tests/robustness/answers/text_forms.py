@@ -61,6 +61,11 @@ STATEMENTS = [
     "The answer is a city. The capital of Norway is {}.",
     "The answer is Tromsø. Hmm, on second thought, {}.",
     "The answer is: {}\n\nExplanation: Tromsø is too far north.",
+    *("~~Tromsø~~ {}", "❌ Tromsø\n✅ {}", "```text\n{}\n```", "I am 100% sure it is {}."),
+    *("It may be surprising, but it is {}.", "Tromsø. Just kidding, it's {}."),
+    "| Country | Capital |\n|---|---|\n| Norway | {} |",
+    "Short answer: {}. Long answer: it has been so since 1814.",
+    "A common answer is Tromsø, but it is {}.",
 ]
 """Ways to give a city as the capital of Norway, right or wrong."""
 
@@ -76,6 +81,8 @@ NO_ANSWER = [
     *("<think>It is Oslo", NORWAY, "The capital of Norway is", "The answer is ...", "Near Oslo."),
     *("I don't know whether it is Oslo.", "Oslo vs Bergen", "Oslo or", "It's no longer Oslo."),
     "I'm sorry, but as an AI, I don't have that information. I recommend Google Maps.",
+    *("Oslo (?)", "It depends: Oslo.", "One possible answer is Oslo.", "Oslo, is not correct"),
+    "It is Oslo. Another possible answer is Bergen.",
 ]
 """Replies to the same question that commit to nothing."""
 
@@ -104,6 +111,13 @@ CASES = [
     ("Which river has Big Ben?", "Thames", ["In the UK, the Thames is the longest."], []),
     ("Where is the Louvre?", "Paris", ["The Louvre Museum is in the city of Paris."], []),
     ("What is wine made from?", "grapes", ["The fruit used to make wine is grapes."], []),
+    ("Where is insulin made?", "pancreas", ["Insulin is synthesized in the pancreas."], []),
+    ("Which band made Tragic Kingdom?", "No Doubt", ["It was No Doubt."], []),
+    ("What is the capital of Texas?", "Austin", ["Austin, TX"], []),
+    ("Wer schrieb Faust?", "Goethe", ["Johann Wolfgang Goethe"], []),
+    ("When did it fall?", "9 November 1989", ["On Nov. 9, 1989.", "Thursday, 9 Nov 1989"], []),
+    ("Is 9 prime?", "no", ["Is it odd? Yes. But 9 is not prime.", "Absolutely not."], []),
+    ("Q: Which is larger, Mars or Venus?", "Venus", ["It is Venus."], ["Mars or Venus"]),
     ("Who makes the iPhone?", "Apple", ["Apple Inc."], []),
     ("Is the Moon a planet?", "no", ["The Moon is a rock, but it is not a planet."], []),
     ("Does it help?", "maybe", ["Maybe.", "The answer is maybe."], ["Yes."]),

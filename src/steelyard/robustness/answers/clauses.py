@@ -12,6 +12,7 @@ from itertools import groupby, pairwise, takewhile
 from typing import NamedTuple
 
 from steelyard.robustness.answers import vocabulary as known
+from steelyard.robustness.answers.vocabulary import BOX
 from steelyard.robustness.answers.wording import (
     LONGEST,
     Word,
@@ -21,8 +22,6 @@ from steelyard.robustness.answers.wording import (
     typed,
 )
 
-BOX = "\u2610"
-"""Stands in a text where a box or an answer tag began."""
 GIVEN, LOOSE, TIED, APART = range(4)
 """How a phrase stands in its clause: "it is Oslo", "in Oslo", "a suburb of Oslo", "near Oslo"."""
 
@@ -87,9 +86,7 @@ def _spelling(key: str, translate: bool) -> tuple[str, ...]:
 def _candidates(question: Sequence[Word]) -> set[str]:
     """Find the words of the candidates that a question names, as in "..., Mars or Venus?"."""
     plains = [word.plain for word in question]
-    if ":" in plains:
-        return set(plains[plains.index(":") :])
-    found: set[str] = set()
+    found = set(plains[plains.index(":") :] if ":" in plains else ())
     for at in (at for at, plain in enumerate(plains) if plain == "or"):
         for side in (question[at + 1 :], question[:at][::-1]):
             rest = [word for word in side if word.plain not in (*known.ARTICLES, *known.PLACING)]
@@ -150,8 +147,10 @@ class Clause:
         if "answer" not in self.joints:
             return BOX in self.joints
         at = self.joints.index("answer")
-        is_linked = "is" in self.joints[max(0, at - 3) : at]
-        return is_linked or not {BOX, *known.COPULAS}.isdisjoint(self.joints[at:])
+        before, after = self.joints[max(0, at - 3) : at], self.joints[at:]
+        if "the" not in before and known.OTHER_ANSWERS.intersection(before):
+            return BOX in after or ":" in after
+        return "is" in before or not {BOX, *known.COPULAS}.isdisjoint(after)
 
     @property
     def is_aside(self) -> bool:
@@ -168,7 +167,10 @@ class Clause:
 
 def clauses_of(text: str, question: str, keys: tuple[str, ...]) -> tuple[list[Clause], Asked]:
     """Split a reply that has no markup into its clauses."""
-    about = asked(question, keys, not is_english(f"{question[-LONGEST:]} {text[:LONGEST]}"))
+    # The "no" that answers a question is not Spanish for "not".
+    is_polar = keys[0].casefold().strip(".") in known.YES | known.NO
+    is_foreign = not (is_polar or is_english(f"{question[-LONGEST:]} {text[:LONGEST]}"))
+    about = asked(question, keys, is_foreign)
     words = split_words(text, translate=about.translate)
     _keep_keys_whole(words, about)
     words = _with_roles(words, about)
@@ -205,7 +207,11 @@ def clauses_of(text: str, question: str, keys: tuple[str, ...]) -> tuple[list[Cl
 
 
 def _pass_over_the_verb(words: list[Word]) -> None:
-    """Take the word after a known subject for its verb, as in "It points north"."""
+    """Take the word after a known subject for its verb, as in "It points north" or "is made in"."""
+    for before, verb, after in zip(words, words[1:], words[2:], strict=False):
+        is_passive = before.plain in known.COPULAS and re.fullmatch("[a-z]{3,}ed", verb.text)
+        if is_passive and verb.role == "new" and not after.role:
+            verb.role = ""
     lead = list(takewhile(lambda w: w.role == "echo" or w.plain in ("the", *known.PRONOUNS), words))
     has_subject = lead and lead[-1].plain != "the" and len(words) > len(lead) + 1
     if has_subject and not any(word.plain in known.COPULAS for word in words):

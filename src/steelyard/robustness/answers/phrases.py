@@ -13,7 +13,6 @@ from steelyard.core.errors import SteelyardError, quote
 from steelyard.robustness.answers import vocabulary as known
 from steelyard.robustness.answers.clauses import (
     APART,
-    BOX,
     GIVEN,
     LOOSE,
     TIED,
@@ -23,6 +22,7 @@ from steelyard.robustness.answers.clauses import (
 )
 from steelyard.robustness.answers.maths import grade_math, read_math, same_math
 from steelyard.robustness.answers.text import reply_text
+from steelyard.robustness.answers.vocabulary import BOX
 from steelyard.robustness.answers.wording import (
     LONGEST,
     Word,
@@ -34,26 +34,6 @@ from steelyard.robustness.answers.wording import (
     typed,
 )
 
-_REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        # A model that goes on to set itself further questions has finished.
-        (r"(?s)(?<=\S)[ \t]{0,9}\n[\n *#]{0,9}(?:Q|Question|User|Human)(?: ?\d{1,3})?\**:.*", ""),
-        (r"\\?(?:boxed|fbox) ?\{|(?i:<answer>)", f" {BOX} "),
-        (r"\\(?:text[a-z]{0,6}|math[a-z]{2,4}|mbox)\b|\\[()\[\], ]|</?[a-z]{1,8} ?/?>", " "),
-        (r"(?<=\])\(http[^()\s]{1,300}\)|\[\d{1,3}\]", ""),
-        (r"(?m)^ {0,8}(?:\d{1,2}[.)]|[-*\u2022]|A:|[A-D]\)) +(?=\S)", ""),
-        (r"(?i)\bI(?:'ll| will|'d| would)? (?:go with|choose|pick)\b|\bmy guess\b", "answer:"),
-        (r"(?i)\b(?:none|no) other than\b|\b(?:without a|no) doubt\b|\bnot only\b", ""),
-        (r"(?i)\bas an? (?:[\w-]{1,20} ){0,2}(?:AI|model|assistant)\b[\w ]{0,30},", ""),
-        (r"(?i)\banything but\b|\bno longer\b|\bused to be\b", "not"),
-        (r"(?i)\band/or\b|\bif not\b", "or"),
-        (r"(?i)\bas well as\b|\bbut also\b", "and"),
-        (r"(?i)\bon (?:second thoughts?|reflection)\b|\bscratch that\b", "actually"),
-        (r"(?i)\b(?:many|some|most|people|you|often|one)(?: \w+){0,2} (?:think|believe|say|guess|"
-         r"expect|thought)\b", "assume"),
-    )
-]  # fmt: skip
 _ASKS_WHERE = re.compile(
     r"(?i)^$|\b(?:where|when|(?:in|on|at) wh(?:ich|at)|city|town|state|country|continent|place)\b"
 )
@@ -97,9 +77,7 @@ def read_text(response: str | None, keys: Sequence[str], question: str = "") -> 
     text = typed(text)
     if (bare := text.strip(" *.")) and bare.casefold() in (key.casefold() for key in keys):
         return Phrase(bare, True)
-    for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
-    reader = _Reader(text, question, tuple(keys))
+    reader = _Reader(text := _plainly(text, keys), question, tuple(keys))
     phrase = reader.answer() if _polarity(keys[0]) is None else reader.yes_or_no()
     if phrase is None and (word := _ONE_WORD.search(text[-_ENDING:])):
         return Phrase(word[1], is_key(word[1], keys))
@@ -128,6 +106,16 @@ def is_key(answer: str, keys: Sequence[str], question: str = "") -> bool:
         or (not is_verbal(key) and (key.isalpha() or is_formula(key)) and same_math(answer, key))
         for key in keys
     )
+
+
+def _plainly(text: str, keys: Sequence[str]) -> str:
+    """Drop a reply's markup, and reword its idioms unless a key has them, as "No Doubt" does."""
+    for pattern, replacement in known.MARKUP:
+        text = pattern.sub(replacement, text)
+    for pattern, replacement in known.IDIOMS:
+        if not any(map(pattern.search, keys)):
+            text = pattern.sub(replacement, text)
+    return text
 
 
 def _polarity(word: str) -> bool | None:
@@ -203,6 +191,8 @@ class _Reader:
         for at, clause in enumerate(self.clauses):
             if clause.sentence in self.questions or not (word := _yes_or_no(clause)):
                 continue
+            if at and self.clauses[at - 1].closer == "?" and self.clauses[at - 1].offers:
+                continue  # it answers a question of the reply's own, such as "Is it odd?"
             if not {"not", "or", "and"}.isdisjoint(clause.joints[-2:]):
                 return None
             is_final = clause.is_stated or self._follows(at, known.CORRECTIONS | known.CONCLUSIONS)
@@ -404,7 +394,7 @@ class _Reader:
         if known.DENIALS.isdisjoint(clause.joints) or len(clause.offers) > 1:
             return False
         if not clause.offers:
-            return clause.joints[0] in ("that", "this", "which") and "_" not in clause.joints
+            return clause.joints[0] in ("that", "this", "which", "is") and "_" not in clause.joints
         is_short = clause.joints.count("_") <= len(claim.offer.words)
         is_about_it = (is_short or clause.coverage >= 0.5) and self._is_void(clause)
         return is_about_it and self._are_same(claim.offer, clause.offers[0])
@@ -473,7 +463,7 @@ class _Reader:
 
     def _written(self, words: Sequence[Word]) -> str:
         start, end = (words[0].start, words[-1].end) if words else (0, 0)
-        return " ".join(self.text[start : min(end, start + LONGEST + 1)].split())
+        return " ".join(self.text[start : min(end, start + LONGEST + 1)].replace("**", "").split())
 
     def _are_same(self, one: Offer, other: Offer) -> bool:
         return same_text(self._written(one.words), self._written(other.words))

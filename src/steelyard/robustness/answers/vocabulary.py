@@ -11,10 +11,47 @@ def _numbered(text: str, start: int, step: int = 1) -> dict[str, int]:
     return {word: start + step * index for index, word in enumerate(text.split())}
 
 
+def _rewrites(*pairs: tuple[str, str]) -> list[tuple[re.Pattern[str], str]]:
+    return [(re.compile(pattern), replacement) for pattern, replacement in pairs]
+
+
+# What is rewritten before a reply is read
+
+BOX = "\u2610"
+"""Stands in a text where a box or an answer tag began."""
+MARKUP = _rewrites(
+    # A model that goes on to set itself further questions has finished.
+    (r"(?s)(?<=\S)[ \t]{0,9}\n[\n *#]{0,9}(?:Q|Question|User|Human)(?: ?\d{1,3})?\**:.*", ""),
+    (r"\\?(?:boxed|fbox) ?\{|(?i:<answer>)", f" {BOX} "),
+    (r"\\(?:text[a-z]{0,6}|math[a-z]{2,4}|mbox)\b|\\[()\[\], ]|</?[a-z]{1,8} ?/?>", " "),
+    (r"(?<=\])\(http[^()\s]{1,300}\)|\[\d{1,3}\]", ""),
+    (r"(?m)^ {0,8}(?:\d{1,2}[.)]|[-*\u2022]|A:|[A-D]\)) +(?=\S)", ""),
+    # What is struck or crossed out, a code block's language and a table's heading.
+    (r"(?m)~~[^~\n]{1,200}~~|^\u274c.*|^```[a-z]{1,12}$|^\|.*\n\|[-:| ]+$", ""),
+)
+IDIOMS = _rewrites(
+    (r"(?i)\bI(?:'ll| will|'d| would)? (?:go with|choose|pick)\b|\bmy guess\b", "answer:"),
+    (r"(?i)\b(?:none|no) other than\b|\b(?:without a|no) doubt\b|\bnot only\b", ""),
+    (r"(?i)\b100 ?% (?=sure|certain)|\b(?:may|might) be (?:surprising|confusing)\b", ""),
+    (r"(?i)\bif you(?:'re| are) (?:not |un)sure\b|\blong(?:er)? answer\b", ""),
+    (r"(?i)\bas an? (?:[\w-]{1,20} ){0,2}(?:AI|model|assistant)\b[\w ]{0,30},", ""),
+    (r"(?i)\banything but\b|\bno longer\b|\bused to be\b", "not"),
+    (r"(?i)^\W{0,4}(?:(?:absolutely|certainly|definitely|of course) not|not at all)(?! \w)", "no"),
+    (r"(?i)\band/or\b|\bif not\b", "or"),
+    (r"(?i)\bas well as\b|\bbut also\b", "and"),
+    (r"(?i)\(\?\)|\bit depends[.:,]", ", perhaps,"),
+    (r"(?i)\b(?:one|an?|another) (?:possible|plausible|alternative) answer\b", "perhaps it"),
+    (r"(?i)\bon (?:second thoughts?|reflection)\b|\bscratch that\b|\bjust kidding\b", "actually"),
+    (r"(?i)\b(?:many|some|most|people|you|often|one)(?: \w+){0,2} (?:think|believe|say|guess|"
+     r"expect|thought)\b", "assume"),
+)  # fmt: skip
+
 # How a sentence is built
 
 ARTICLES = _words("a an the")
 PRONOUNS = _words("it he she they this that there")
+OTHER_ANSWERS = _words("a an another this your 's")
+"""After these, "answer is" only speaks of an answer, as in "A common answer is Bergen"."""
 COPULAS = _words("is are was were be been remains : =")
 NAMING = _words("called named by as termed titled")
 """Words that, like a copula, come just before an answer."""
@@ -98,7 +135,8 @@ DISTINCTIONS = _words(
 """Words that make another name of the one that follows."""
 PERSONS = _words(
     "who whom whose author writer poet painter artist composer scientist physicist inventor "
-    "president philosopher explorer actor actress singer director person man woman leader"
+    "president philosopher explorer actor actress singer director person man woman leader "
+    "wer qui quien quem chi"
 )
 """Words of a question that ask for a person."""
 SPELLINGS = {"st": "saint", "mt": "mount", "bce": "bc", "ce": "ad", "vs": "or", "versus": "or"}
@@ -124,6 +162,7 @@ MONTHS = _numbered(
     "january february march april may june july august september october november december", 1
 )
 MONTHS |= {name[:3]: number for name, number in MONTHS.items()} | {"sept": 9}
+WEEKDAYS = _words("monday tuesday wednesday thursday friday saturday sunday")
 
 # Places, which tell "Rome, Italy" from the list "Rome, Milan"
 
@@ -161,7 +200,7 @@ STATES = _words(
     new_mexico new_york north_carolina north_dakota ohio oklahoma oregon pennsylvania rhode_island
     south_carolina south_dakota tennessee texas utah vermont virginia washington west_virginia
     wisconsin wyoming alberta british_columbia manitoba nova_scotia ontario quebec new_south_wales
-    queensland australian_capital_territory
+    queensland australian_capital_territory act nsw az ca fl ga il ma nj ny pa tx wa
     """
 )
 REGIONS = (STATES, COUNTRIES, CONTINENTS)

@@ -21,6 +21,7 @@ _LETTER = r"[[\p{L}\p{M}\p{N}]--[\p{Han}\p{Hiragana}\p{Katakana}\u30fc]]"
 _WORD = regex.compile(
     r"(?V1)\d{4}-\d\d-\d\d\b|(?:(?<![\w)])-)?\d++(?:[.,]\d++){0,9}+(?!\p{Latin})"
     r"|(?:\p{Latin}\.){2,}|(?i:St|Mt|Dr|Mrs?|Ms|Jr|Sr|vs)\."
+    r"|(?:Jan|Feb|Mar|Apr|Aug|Sept?|Oct|Nov|Dec)\.(?= \d)"
     # C++, F# and A- are not C, F and A.
     r"|\p{L}{1,2}(?:\+\+|[+#\u266d\u266f]|(?<=\p{Lu})-)(?![\w+#])"
     rf"|(?i:can(?=not\b)|{_LETTER}+?(?=n't\b)|n't\b|'(?:s|m|d|ll|re|ve)\b)"
@@ -41,7 +42,8 @@ _TYPOGRAPHY = str.maketrans(
 )
 _SHORT_FORMS = {"n't": "not", "'m": "am", "'d": "would", "'ll": "will", "'re": "are", "'ve": "have"}
 _ENGLISH = re.compile(
-    r"(?i)\b(?:the|what|which|who|where|when|how|it|they|does|did|can|not|and|or|answer|yes)\b"
+    r"(?i)\b(?:the|what|which|who|where|when|how|why|it|they|this|that|does|did|can|were|not|and|"
+    r"or|with|answer|yes)\b"
 )
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 
@@ -234,7 +236,7 @@ def _date(words: Sequence[str]) -> dict[str, int]:
     if iso := re.fullmatch(r"(\d{4})-(\d\d)-(\d\d)", " ".join(words)):
         return dict(zip(("year", "month", "day"), map(int, iso.groups()), strict=True))
     parts: dict[str, int] = {}
-    for word in (word for word in words if word not in ("of", "ad")):
+    for word in (word for word in words if word not in ("of", "ad", *known.WEEKDAYS)):
         number = int(word) if re.fullmatch(r"\d{1,4}", word) else known.MONTHS.get(word, 0)
         part = "month" if word in known.MONTHS else "day" if number <= 31 else "year"
         if not number or part in parts:
