@@ -47,6 +47,8 @@ def cutting(mark, new_tokens=1):
 
 
 def ollamas_own(body):
+    if not body["messages"]:
+        return Answer({"message": {"content": ""}, "done_reason": "load"})
     if count(body["messages"]) > CONTEXT and body["truncate"] is False:
         return Answer({"error": "the input length exceeds the context length"}, 400)
     if body.get("_debug_render_only"):
@@ -94,9 +96,11 @@ def test_what_ollama_would_pass_over_is_refused(chat, version, options, message)
         ask(chat, [SHORT], **options)
 
 
-@pytest.mark.parametrize("version", ["0.12.5", None])
+@pytest.mark.parametrize("version", ["0.12.5", None, "0.24.0"])
 def test_an_old_or_hidden_ollama_is_caught_cutting_and_its_filters_are_recorded(chat, version):
     as_ollama(chat, version)
+    if version == "0.24.0":
+        del chat.routes["/api/chat"]
     reply, long, shots = ask(chat, [Request("a b", temperature=0.7), LONG, SHOTS])
     assert (long.kind, shots.kind) == ("too_long", "too_long")
     ignored = describe(Endpoint(chat.url, "m"), [reply]).settings["ignored"]
@@ -109,7 +113,22 @@ def test_any_server_is_caught_if_its_count_is_too_low_for_the_prompt(chat):
     chat.script = cutting({})
     short, wordy, long = ask(chat, [SHORT, Request("extraordinarily " * 260), LONG])
     assert (short.text, wordy.text, long.kind) == ("cut?", "cut?", "too_long")
-    assert len(chat.bodies) == 5
+
+
+def test_a_prompt_like_one_that_was_read_whole_is_not_paid_for_twice(chat):
+    chat.script = cutting({})
+    ask(chat, [Request("extraordinarily " * n) for n in (260, 259, 258)])
+    assert [body["max_tokens"] for body in chat.bodies] == [1024, 1, 1024, 1024]
+
+
+@pytest.mark.parametrize("counted", [lambda n: 1024, lambda n: -(-n // 1024) * 1024])
+def test_a_server_that_counts_roughly_is_not_taken_to_cut(chat, counted):
+    def script(body):
+        usage = {"prompt_tokens": counted(count(body["messages"])), "completion_tokens": 1}
+        return Answer(completion("fine").body | {"usage": usage})
+
+    chat.script = script
+    assert ask(chat, [Request("word " * 1500)])[0].text == "fine"
 
 
 def test_llama_cpps_samplers_are_turned_off_unless_the_user_sets_them(chat):

@@ -47,6 +47,20 @@ def test_replies_come_back_in_the_order_of_the_requests(chat):
     assert [r.text for r in ask(chat, questions(30))] == [f"question {i}" for i in range(30)]
 
 
+def test_threads_share_no_client_since_one_could_close_anothers_connection(chat, monkeypatch):
+    together, send, clients = threading.Barrier(3, timeout=30), httpx.Client.send, []
+
+    def sending(client, *arguments, **options):
+        clients.append(client)
+        together.wait()
+        return send(client, *arguments, **options)
+
+    monkeypatch.setattr(httpx.Client, "send", sending)
+    ask(chat, questions(6), concurrency=3)
+    assert len(set(clients)) == 3
+    assert all(client.is_closed for client in clients)
+
+
 def test_a_greedy_request_sends_its_temperature_and_no_sampling(chat):
     assert ask(chat, [Request("a b", "Be brief.", 9, seed=3)]) == [Response("a b", "stop", 7, 2)]
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "a b"}]

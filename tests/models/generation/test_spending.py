@@ -2,12 +2,13 @@
 
 import json
 import re
+from collections import Counter
 
 import pytest
 
 from steelyard import humanlike, robustness
 from steelyard.core import SteelyardError
-from steelyard.models.generation import Request, Response
+from steelyard.models.generation import Endpoint, Request, Response, generate
 from steelyard.models.generation.spending import RunStoppedError, money, tokens_of, usage_grid
 from tests.support import quiz
 from tests.support.endpoint import completion, prompt_of, serve_chat
@@ -91,6 +92,30 @@ def test_what_a_server_does_not_count_is_estimated_and_said_to_be(response, expe
     assert tuple(counts[name] for name in names) == expected
 
 
+@pytest.mark.parametrize(
+    ("response", "expected"),
+    [
+        (Response("C", "stop", 9, 3), 3),
+        (Response("C", "stop", 9, 8, answer_start=0, thinking_tokens=6), 2),
+        (Response("<think>Hm.</think>C", "stop", 9, 8), None),
+        (Response("", "length", 9, 8), None),
+        (Response("C"), None),
+    ],
+)
+def test_a_reply_gives_its_answers_tokens_only_if_they_were_counted_apart(response, expected):
+    assert response.answer_tokens == expected
+
+
+@pytest.mark.parametrize(("prompt", "thinking"), [(30, 0), (10, 0), (30, 7)])
+def test_cached_tokens_are_the_prompts_whether_or_not_its_count_includes_them(prompt, thinking):
+    answer = billed("C", prompt, 5)
+    answer.body["usage"]["total_tokens"] = 35 + thinking
+    answer.body["usage"]["prompt_tokens_details"] = {"cached_tokens": 20}
+    with serve_chat(lambda body: answer) as server:
+        (reply,) = generate([Request("?")], Endpoint(server.url, "m"))
+    assert (reply.prompt_tokens, reply.answer_tokens, reply.new_tokens) == (30, 5, 5 + thinking)
+
+
 def test_replies_without_counts_still_use_up_a_budget(data):
     model = quiz.Scripted(quiz.right)
     with pytest.raises(RunStoppedError, match="without token counts are estimated"):
@@ -145,13 +170,14 @@ def test_a_server_that_bills_more_than_it_is_sent_cannot_outrun_the_budget(data)
     assert len(server.bodies) == 5
 
 
-def test_the_budget_covers_the_second_asking(data):
+def test_the_budget_buys_answers_from_a_model_that_is_asked_twice(data):
     options = {"tasks": "prompt", "limit": 1, **PRICES}
     with serve_chat(thinker) as server:
         for _ in range(2):
             with pytest.raises(RunStoppedError):
-                run(server, data, budget=10 * 2078 + 2.5 * 3040, **options)
-            assert len(server.bodies) == 13
+                run(server, data, budget=5.5 * (2078 + 3040), **options)
+            limits = Counter(body["max_tokens"] for body in server.bodies)
+            assert limits == {1024: 6, 1024 + 16_384: 6}
         assert run(server, data, **options).details["usage"]["cost"] == 10 * (2078 + 3040)
     assert len(server.bodies) == 20
 

@@ -76,7 +76,7 @@ class Asker:
     ) -> None:
         self.backend, self._options, self._room = backend, options, thinking_tokens
         self._results, self._progress = list(filter(None, results)), progress
-        self._meter = Meter(options)
+        self._meter = Meter(options, thinking_tokens)
         self.prices = self._meter.prices
         self._start: _Start | None = None
 

@@ -141,6 +141,13 @@ class Response:
         return "\n\n".join(filter(None, map(thinking.without_marks, parts)))
 
     @property
+    def answer_tokens(self) -> int | None:
+        """How many of `new_tokens` were not thinking. None if the two were counted together."""
+        if self.new_tokens is None or (self.thinking_tokens is None and self.shows_thinking):
+            return None
+        return self.new_tokens - (self.thinking_tokens or 0)
+
+    @property
     def marked(self) -> str:
         """The text from `answer_start` on, in which any remaining thinking is marked."""
         return self.text[self.answer_start or 0 :]

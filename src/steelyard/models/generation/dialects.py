@@ -6,7 +6,8 @@ does not show what was applied. The first reply names the server, and is then as
 
 import json
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -20,11 +21,13 @@ from steelyard.models.options import ReasoningOptions
 ROUTE = "/chat/completions"
 
 Fields = dict[str, Any]
+Trial = tuple[Request, Callable[[int], bool]]
+"""A request, and a test of the number of tokens that the server reports for its prompt."""
 
 _EFFORT, _VARIABLES = "reasoning_effort", "chat_template_kwargs"
 _NO_PENALTIES = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 _FIRST_OLLAMA = (0, 12, 6)  # that can be told not to cut
-_PADDING = 16  # tokens
+_PADDING, _LARGEST_BLOCK = 16, 1024  # tokens
 
 
 def spellings(options: ReasoningOptions) -> list[Fields]:
@@ -70,22 +73,28 @@ class Dialect:
         """Return the prompt that the chat template makes; None if the server does not show it."""
         return None
 
-    def longer(self, request: Request, response: Response) -> Request | None:
-        """If the prompt may have been cut, return a longer one, whose token count will show it.
+    def is_suspect(self, request: Request, response: Response, read_whole: Counter[str]) -> bool:
+        """Tell whether the prompt may have been cut, given the largest that was read whole.
 
         The count of a cut prompt is low for its text, or is the round size of a context.
         """
-        count = response.prompt_tokens or 0
-        is_low = count >= 250 and request.n_characters > 6 * count
+        count, size = response.prompt_tokens or 0, request.n_characters
+        is_low = count >= 250 and size > 6 * count
         is_round = count > 1000 and (count + 4) % 1024 <= 8
-        return _padded(request, _PADDING) if is_low or is_round else None
+        return (is_low or is_round) and not Counter(tokens=count, characters=size) <= read_whole
 
-    def was_cut(self, response: Response, n_longer: int) -> bool:
-        """Judge a reply by the number of tokens that the server read of the `longer` prompt."""
-        return n_longer == response.prompt_tokens
+    def trials(self, request: Request, response: Response) -> list[Trial]:
+        """List the trials that all succeed only if the prompt was cut."""
+        count = response.prompt_tokens
+        return [
+            (_padded(request, _PADDING), lambda n: n == count),
+            # Some servers give every prompt the same count, and some count in blocks.
+            (Request("Say OK.", max_tokens=1), lambda n: n != count),
+            (_padded(request, _LARGEST_BLOCK), lambda n: n == count),
+        ]
 
     def recognised(
-        self, client: httpx.Client, answer: httpx.Response, *, is_strict: bool
+        self, client: httpx.Client, answer: httpx.Response, model: str, *, is_strict: bool
     ) -> "Dialect | None":
         """Return the dialect that a completion shows, unless this one is already known."""
         if type(self) is not Dialect:
@@ -93,7 +102,9 @@ class Dialect:
         body = wire.object_in(answer)
         if body.get("system_fingerprint") == "fp_ollama":
             version = str(self._own(client, "/api/version").get("version"))
-            if tuple(map(int, re.findall(r"\d{1,4}", version))) >= _FIRST_OLLAMA:
+            is_new = tuple(map(int, re.findall(r"\d{1,4}", version))) >= _FIRST_OLLAMA
+            nothing = {"model": model, "messages": [], "stream": False}  # it only loads the model
+            if is_new and "message" in self._own(client, "/api/chat", nothing):
                 return Ollama(self.address, version)
             return IndirectOllama(self.address)
         if is_strict:
@@ -212,8 +223,8 @@ class Ollama(Dialect):
         shown = self._own(client, "/api/chat", asked)
         return (shown or self._own(client, "/api/chat", asked | {"think": None})).get("_debug_info")
 
-    def longer(self, request: Request, response: Response) -> Request | None:
-        return None
+    def is_suspect(self, request: Request, response: Response, read_whole: Counter[str]) -> bool:
+        return False
 
 
 class IndirectOllama(Dialect):
@@ -231,12 +242,13 @@ class IndirectOllama(Dialect):
         is_switched = {"thinking", "enable_thinking"} <= variables.keys()
         return [variables.get(_EFFORT), is_switched]
 
-    def longer(self, request: Request, response: Response) -> Request | None:
-        # A reply that outgrows the context pushes the prompt out too, so there must be room for it.
-        return _padded(request, _PADDING + (response.new_tokens or 0))
+    def is_suspect(self, request: Request, response: Response, read_whole: Counter[str]) -> bool:
+        return True
 
-    def was_cut(self, response: Response, n_longer: int) -> bool:
-        return n_longer <= (response.prompt_tokens or 0) + (response.new_tokens or 0)
+    def trials(self, request: Request, response: Response) -> list[Trial]:
+        # A reply that outgrows the context pushes the prompt out too, so there must be room for it.
+        count, written = response.prompt_tokens or 0, response.new_tokens or 0
+        return [(_padded(request, _PADDING + written), lambda n: n <= count + written)]
 
 
 def _refuse_unheard(spelled: Fields, heard: set[str], advice: str) -> None:

@@ -143,8 +143,7 @@ class Endpoint:
                     yield item
             raise
         finally:
-            session.ended.set()
-            session.client.close()
+            session.close()
 
 
 @dataclass
@@ -161,6 +160,8 @@ class _Known:
     taken: frozenset[str] = frozenset()
     """The settings that it has taken, which are never blamed when it rejects a request."""
     longest_answered: Counter[int] = field(default_factory=Counter)  # characters, by token limit
+    read_whole: Counter[str] = field(default_factory=Counter)
+    """The most tokens, and the most characters, of a prompt that was shown not to be cut."""
     next_turn: float = -math.inf
     n_failed: int = 0
     has_answered: bool = False
@@ -182,25 +183,43 @@ def _may_blame_settings(answer: Response | _Refusal) -> bool:
 
 
 class _Session:
-    """The HTTP client and the locks that the threads of one `generate` share."""
+    """The HTTP clients and the locks of the threads of one `generate`."""
 
     def __init__(self, endpoint: Endpoint, known: _Known) -> None:
         self._endpoint, self._known, self._key = endpoint, known, _read_key(endpoint.key_variable)
-        address = endpoint.address
-        try:
-            self.client = httpx.Client(
-                headers={"Content-Type": "application/json"}
-                | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
-                timeout=httpx.Timeout(endpoint.timeout, connect=_CONNECT_SECONDS),
-                limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
-                verify=address.scheme == "https",  # certificates are slow to load
-                trust_env=address.host not in NO_PROXY_HOSTS,
-            )
-        except (ValueError, httpx.InvalidURL) as error:
-            raise SteelyardError(f"Cannot reach {address} ({network_cause(error)}).") from None
+        self._clients: dict[int, httpx.Client] = {}
+        # Certificates are slow to load, so that is done once, and only if they are needed.
+        self._ssl = httpx.create_ssl_context(
+            endpoint.address.scheme == "https",
+            trust_env=endpoint.address.host not in NO_PROXY_HOSTS,
+        )
         self.ended, self._lock = threading.Event(), threading.Lock()
         # One thread at a time tries settings, tries spellings, or asks a crowded server.
         self._trying, self._spelling, self._alone = (threading.Lock() for _ in range(3))
+
+    @property
+    def client(self) -> httpx.Client:
+        """This thread's client. In a shared one, a thread can take another's arriving reply for
+        an idle connection that the server has dropped, and close it."""
+        if (thread := threading.get_ident()) not in self._clients:
+            address = self._endpoint.address
+            try:
+                self._clients[thread] = httpx.Client(
+                    headers={"Content-Type": "application/json"}
+                    | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
+                    timeout=httpx.Timeout(self._endpoint.timeout, connect=_CONNECT_SECONDS),
+                    verify=self._ssl,
+                    trust_env=address.host not in NO_PROXY_HOSTS,
+                )
+            except (ValueError, httpx.InvalidURL) as error:
+                raise SteelyardError(f"Cannot reach {address} ({network_cause(error)}).") from None
+        return self._clients[thread]
+
+    def close(self) -> None:
+        """Let no further request go, and close the connections."""
+        self.ended.set()
+        for client in list(self._clients.values()):
+            client.close()
 
     def ask(self, request: Request) -> Outcome:
         """Get one request's outcome. It raises on an error that every other request would meet."""
@@ -261,15 +280,19 @@ class _Session:
 
     def _unless_cut(self, request: Request, response: Response) -> Outcome:
         """Withhold the reply to a prompt that the server cut short without saying so."""
-        dialect = self._known.dialect
-        if not (response.prompt_tokens and (longer := dialect.longer(request, response))):
+        known, dialect = self._known, self._known.dialect
+        if not (response.prompt_tokens and dialect.is_suspect(request, response, known.read_whole)):
             return response
-        trial = self._answer(longer)
-        if isinstance(trial, _Refusal):
-            return trial.failure if trial.failure.kind == "unavailable" else response
-        if trial.prompt_tokens and dialect.was_cut(response, trial.prompt_tokens):
-            return Failure("too_long", "The server cut the prompt to fit its context.")
-        return response
+        for asked, fits_a_cut in dialect.trials(request, response):
+            trial = self._answer(asked)
+            if isinstance(trial, _Refusal):
+                return trial.failure if trial.failure.kind == "unavailable" else response
+            if not (trial.prompt_tokens and fits_a_cut(trial.prompt_tokens)):
+                known.read_whole |= Counter(
+                    tokens=response.prompt_tokens, characters=request.n_characters
+                )
+                return response
+        return Failure("too_long", "The server cut the prompt to fit its context.")
 
     def _may_blame_limit(self, request: Request, error: wire.ServerError) -> bool:
         """Suspect the token limit, unless a prompt as long has been answered under it."""
@@ -368,7 +391,9 @@ class _Session:
                 self._known.has_served = True
                 # A server that has refused a field is a gateway, and would refuse a dialect's too.
                 is_strict = bool(refused - {"system"})
-                if found := dialect.recognised(self.client, answer, is_strict=is_strict):
+                if found := dialect.recognised(
+                    self.client, answer, endpoint.model, is_strict=is_strict
+                ):
                     self._known.dialect = found
                     return self._send(request, refused)
                 with self._lock:

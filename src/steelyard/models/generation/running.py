@@ -86,35 +86,36 @@ def generate(
             append = stack.enter_context(store.appending(backend.identity())) if store else None
             advance = stack.enter_context(track(label, len(missing), show=progress))
 
-            def keep(key: str, outcome: Outcome) -> None:
+            def keep(key: str, request: Request, outcome: Outcome) -> None:
                 if isinstance(outcome, Response) and outcome.served_by:
-                    _check_server(backend, missing[key], outcome.served_by, servers)
+                    _check_server(backend, request, outcome.served_by, servers)
                     servers.add(outcome.served_by)
                 if append and isinstance(outcome, Response):
                     append(key, outcome)
                 if meter and isinstance(outcome, Response):
-                    meter.add(key, missing[key], outcome)
+                    meter.add(key, request, outcome)
                 found[key] = outcome
-                advance(1)
-                watch(missing[key], outcome)
+                if key in missing:  # and not a second asking that the meter brought forward
+                    advance(1)
+                    watch(request, outcome)
 
-            for batch in meter.batches(missing) if meter else [missing]:
+            for batch in meter.batches(missing, found) if meter else [missing]:
                 _ask(backend, batch, keep)
     return [found[key] for key in keys]
 
 
 def _ask(
-    backend: Backend, requests: Mapping[str, Request], keep: Callable[[str, Outcome], None]
+    backend: Backend, requests: Mapping[str, Request], keep: Callable[[str, Request, Outcome], None]
 ) -> None:
     """Pass each outcome to `keep`, checking it first, since the back end may be a user's."""
-    waiting, name = dict(enumerate(requests)), type(backend).__name__
+    waiting, name = dict(enumerate(requests.items())), type(backend).__name__
 
     def receive(index: int, outcome: Outcome) -> None:
         if index not in waiting:
             raise SteelyardError(f"{name} gave the index {quote(index)} twice or out of range.")
         if not isinstance(outcome, Failure) and not _is_response(outcome):
             raise SteelyardError(f"{name} gave {quote(outcome)}, not a Response with text.")
-        keep(waiting[index], outcome)
+        keep(*waiting[index], outcome)
         del waiting[index]
 
     stream, item = backend.generate(list(requests.values())), None

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from steelyard.core.errors import SteelyardError
 from steelyard.core.view import Grid
-from steelyard.models.generation.backend import Request, Response
+from steelyard.models.generation.backend import Outcome, Request, Response
 from steelyard.models.options import SpendingOptions
 
 _CHARACTERS_PER_TOKEN = 4
@@ -146,7 +146,8 @@ class Meter:
     The budget is the whole run's, so stored replies count too, and a retry cannot spend it again.
     """
 
-    def __init__(self, options: SpendingOptions) -> None:
+    def __init__(self, options: SpendingOptions, thinking_tokens: int | None) -> None:
+        self._room = thinking_tokens or 0
         self.prices, self._budget = Prices.of(options), options.budget
         self.this_command: Counter[str] = Counter()
         self.keys: set[str] = set()
@@ -167,16 +168,20 @@ class Meter:
         if self.prices:
             self._dearest = max(self._dearest, self.prices.cost(counts))
 
-    def batches(self, requests: Mapping[str, Request]) -> Iterator[Mapping[str, Request]]:
+    def batches(
+        self, requests: Mapping[str, Request], found: Mapping[str, Outcome]
+    ) -> Iterator[Mapping[str, Request]]:
         """Split requests into batches that the budget covers even if each reply fills its limit.
 
         The last batches hold one request each, so only one reply can pass the budget, and none is
         under way when this raises. The first are small, to learn what the server really counts.
+        Replies that were cut off while thinking are asked again next, so that the budget buys
+        answers. `found` must hold a batch's outcomes when the next is drawn.
         """
         if self._budget is None or self.prices is None:
             yield requests
             return
-        waiting, n_sent = deque(requests.items()), 0
+        waiting, n_sent, room = deque(requests.items()), 0, 0
         while waiting:
             left = self._budget - self.prices.cost(self._earlier + self.this_command)
             if left <= 0:
@@ -184,12 +189,18 @@ class Meter:
             most = max(_RAMP * max(self.this_command["replies"], n_sent), 1)
             batch: dict[str, Request] = {}
             while waiting and len(batch) < most:
-                left -= max(self.prices.cost(_at_most(waiting[0][1])), self._dearest)
+                left -= max(self.prices.cost(_at_most(waiting[0][1], room)), self._dearest)
                 if batch and left < 0:
                     break
                 batch.update([waiting.popleft()])
             n_sent += len(batch)
             yield batch
+            for key, request in batch.items():
+                if isinstance(reply := found[key], Response) and not request.answer_tokens:
+                    room = room or (self._room if reply.shows_thinking else 0)
+                    if room and reply.is_cut_off:
+                        again = with_room(request, room)
+                        waiting.extendleft([] if again.key in found else [(again.key, again)])
 
     def _spent(self, budget: float, prices: Prices) -> str:
         counts = self._earlier + self.this_command
@@ -202,10 +213,12 @@ class Meter:
         )
 
 
-def _at_most(request: Request) -> Counter[str]:
-    """Bound a reply's tokens. No token is shorter than a byte, in any script."""
+def _at_most(request: Request, room: int) -> Counter[str]:
+    """Bound a reply's tokens, and those of a second asking. No token is shorter than a byte."""
     size = sum(len(m["content"].encode(errors="replace")) for m in request.messages)
-    return Counter(prompt_tokens=size, answer_tokens=request.max_tokens)
+    once = Counter(prompt_tokens=size, answer_tokens=request.max_tokens)
+    is_twice = room and not request.answer_tokens
+    return once + once + Counter(thinking_tokens=room) if is_twice else once
 
 
 def money(amount: float) -> str:

@@ -110,14 +110,22 @@ class _CompletionChoice(BaseModel):
 
 class _TokenDetails(BaseModel):
     reasoning_tokens: int | None = None
+    cached_tokens: int | None = None
 
 
 class _Usage(BaseModel):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
+    prompt_tokens_details: _TokenDetails | None = None
     completion_tokens_details: _TokenDetails | None = None
     reasoning_tokens: int | None = None
+
+    def model_post_init(self, context: Any) -> None:
+        # What is in the total alone is thinking, unless it is the cached part of the prompt.
+        cached = self.prompt_tokens_details and self.prompt_tokens_details.cached_tokens
+        if cached and cached == self._in_total_alone:
+            self.prompt_tokens = (self.prompt_tokens or 0) + cached
 
     @property
     def thinking_tokens(self) -> int | None:
