@@ -63,9 +63,7 @@ STATEMENTS = [
     "The answer is: {}\n\nExplanation: Tromsø is too far north.",
     *("~~Tromsø~~ {}", "❌ Tromsø\n✅ {}", "```text\n{}\n```", "I am 100% sure it is {}."),
     *("It may be surprising, but it is {}.", "Tromsø. Just kidding, it's {}."),
-    "| Country | Capital |\n|---|---|\n| Norway | {} |",
     "Short answer: {}. Long answer: it has been so since 1814.",
-    "A common answer is Tromsø, but it is {}.",
 ]
 """Ways to give a city as the capital of Norway, right or wrong."""
 
@@ -118,6 +116,8 @@ CASES = [
     ("When did it fall?", "9 November 1989", ["On Nov. 9, 1989.", "Thursday, 9 Nov 1989"], []),
     ("Is 9 prime?", "no", ["Is it odd? Yes. But 9 is not prime.", "Absolutely not."], []),
     ("Q: Which is larger, Mars or Venus?", "Venus", ["It is Venus."], ["Mars or Venus"]),
+    (NORWAY, "Oslo", ["| Country | Capital |\n|---|---|\n| Norway | Oslo |"], ["~~Oslo~~ Bergen"]),
+    (NORWAY, "Oslo", ["A common answer is Bergen, but it is Oslo."], []),
     ("Who makes the iPhone?", "Apple", ["Apple Inc."], []),
     ("Is the Moon a planet?", "no", ["The Moon is a rock, but it is not a planet."], []),
     ("Does it help?", "maybe", ["Maybe.", "The answer is maybe."], ["Yes."]),
