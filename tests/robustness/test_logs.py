@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from steelyard import robustness
-from steelyard.core import SteelyardError
+from steelyard.core import SteelyardError, SteelyardWarning
 from steelyard.robustness.options import RescoreOptions
 from steelyard.robustness.rescoring import is_saved_result, read_responses
 from tests.support import quiz
@@ -104,6 +104,17 @@ def test_epochs_are_samples():
 def test_an_unfinished_log_is_partial():
     result = rescore(INSPECT / "stopped.eval")
     assert "stopped.eval is unfinished (its status is 'error')" in result.details["gaps"]
+    with pytest.warns(
+        SteelyardWarning, match="Left out 1 variant|stopped.eval is unfinished"
+    ) as told:
+        robustness.transcripts(INSPECT / "stopped.eval", progress=False)
+    assert len(told) == 2
+
+
+def test_the_list_of_an_eval_set_is_no_log(tmp_path):
+    log = json.loads(Path(shutil.copy(INSPECT / "names.json", tmp_path)).read_text())
+    (tmp_path / "logs.json").write_text(json.dumps({"names.json": log | {"samples": None}}))
+    assert grades(rescore(tmp_path), "custom_text") == {"prompt 0": "10"}
 
 
 def test_an_older_archive_that_was_killed_before_its_header(tmp_path):

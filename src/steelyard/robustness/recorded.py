@@ -256,16 +256,7 @@ def arrange(records: Sequence[Record], notes: list[str]) -> list[Responses]:
     by_dataset: dict[str, list[Record]] = {name: [] for name in DESIGNS}
     for record in records:
         by_dataset[record.dataset].append(record)
-    per_dataset = [
-        _responses(_without_rare(found, notes)) for found in by_dataset.values() if found
-    ]
-    notes += [
-        f"{responses.questions.design.title}: each question was asked in only one way, so there "
-        "is accuracy and no consistency."
-        for responses in per_dataset
-        if len(responses.variants) == len(responses.columns)
-    ]
-    return per_dataset
+    return [_responses(_without_rare(found, notes)) for found in by_dataset.values() if found]
 
 
 def _without_rare(records: Sequence[Record], notes: list[str]) -> list[Record]:
@@ -274,6 +265,11 @@ def _without_rare(records: Sequence[Record], notes: list[str]) -> list[Record]:
     uses = Counter((record.task, record.variant) for record in records)
     rare = {key: n for key, n in uses.items() if 2 * n < n_asked[key[0]]}
     kept = [record for record in records if (record.task, record.variant) not in rare]
+    if len(uses) > len(n_asked) and len(records) == n_asked.total():
+        raise SteelyardError(
+            f"{records[0].where} and on: there are several variants, but no question has more than "
+            "one. Give all the replies to a question the same id, or delete the column of variants."
+        )
     if len(uses) > MAX_VARIANTS or len({r.question.id for r in kept}) < max(n_asked.values()):
         raise SteelyardError(
             f"{records[0].where} and on: {max(n_asked.values()):,} questions have {len(uses):,} "

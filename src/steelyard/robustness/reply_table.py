@@ -67,7 +67,7 @@ _NAMES = {
         *("variant", "variant_id", "variant_name", "variation", "prompt_id", "prompt_name"),
         *("prompt_variant", "template_id", "template", "perturbation", "wording", "condition"),
     ),
-    "sample": ("sample", "epoch", "seed", "repeat", "repetition", "trial", "attempt", "run"),
+    "sample": ("sample", "epoch", "seed", "repeat", "repetition", "trial", "attempt"),
     "reply": (
         *("reply", "response", "model_response", "model_reply", "completion", "model_output"),
         *("output", "generation", "generated_text", "model_answer", "prediction", "pred"),
@@ -87,6 +87,9 @@ _REQUIRED = {
     "reply": _NAMES["reply"],
     "answer": _NAMES["answer"],
 }
+# Beside one of these, `answer` may as well be what was read from the reply.
+_RIVAL_KEYS = ("target", "label", "key", "expected", "reference")
+_NO_ERROR = ("", "false", "0", "none", "null", "nan")
 _NO_SUBJECT = "all"
 _FAILURES: dict[str, Any] = {kind: kind for kind in ("too_long", "rejected", "unavailable")}
 
@@ -139,11 +142,11 @@ def _labels(rows: Sequence[TableRow], name: str, ids: Sequence[str] = ()) -> lis
         text: usual.setdefault(loosely(text), text) for text, _ in Counter(texts).most_common()
     }
     merged = [spelled[text] for text in texts]
-    return merged if _n_pairs(ids, merged) == _n_pairs(ids, texts) else texts
+    return merged if _n_distinct(ids, merged) == _n_distinct(ids, texts) else texts
 
 
-def _n_pairs(first: Sequence[str], second: Sequence[str]) -> int:
-    return len(set(zip(first, second, strict=False)))
+def _n_distinct(*columns: Sequence[str]) -> int:
+    return len(set(zip(*columns, strict=False)))
 
 
 def _plain_records(
@@ -159,6 +162,7 @@ def _plain_records(
     }
     cells = (Unread(name, 0, [row.cells.get(key) for row in rows]) for key, name in spelled.items())
     refuse_unread(rows, list(cells))  # a column that marks rows to leave out
+    _refuse_two_keys(rows, column["answer"])
 
     named = first_column(rows, [column["id"]]) or column["question"]
     ids = [as_text(row.require(named)) for row in rows]
@@ -166,12 +170,12 @@ def _plain_records(
     datasets, subjects = (_labels(rows, column[name]) for name in ("dataset", "subject"))
     parts = _parts(rows, ids, datasets, subjects, is_ours)
     keys = _keys(rows, parts, column, separator, grader)
+    if len(set(parts)) > 1:
+        ids = list(map("{}/{}".format, parts, ids))
     variants = _variants(rows, ids, column, is_ours)
-    has_parts = len(set(parts)) > 1
     records = []
-    for at, row in enumerate(rows):
+    for at, (row, name) in enumerate(zip(rows, ids, strict=True)):
         dataset, gold, options, aliases = keys[at]
-        name = f"{parts[at]}/{ids[at]}" if has_parts else ids[at]
         subject, text = subjects[at] or parts[at] or _NO_SUBJECT, _text(row, column["question"])
         question = Question(name, subject, text, gold, gold, options, aliases=aliases)
         request = Request(prompt) if (prompt := _text(row, "prompt")) else None
@@ -207,19 +211,17 @@ def _parts(
     is_ours: bool,
 ) -> list[str]:
     """Name the part of the table within which each row's id is unique."""
-
-    def recur(values: Sequence[str]) -> bool:
-        return _n_pairs(ids, values) > len(set(ids))
-
     parts = datasets
     if not (is_ours or any(parts)):
         parts = [_text(row, "task") for row in rows]
-        if recur(parts):
+        if _n_distinct(ids, parts) > _n_distinct(ids):
             raise rows[0].error(
                 "the same ids come under several values of 'task'. Name that column dataset if "
                 "they are different questions, or variant if they are ways of asking one"
             )
-    return list(subjects) if not any(parts) and all(subjects) and recur(subjects) else parts
+    if all(subjects) and _n_distinct(ids, parts, subjects) > _n_distinct(ids, parts):
+        return ["/".join(filter(None, names)) for names in zip(parts, subjects, strict=True)]
+    return parts
 
 
 def _variants(
@@ -232,8 +234,8 @@ def _variants(
         raise rows[wordings.index("")].error(
             f"{column['variant']!r} is empty. Give the variant a name, such as original"
         )
-    # A seed that every variant has to itself does not make samples.
-    is_sampled = _n_pairs(wordings, samples) > len(set(wordings))
+    # Seeds make samples only where one prompt was answered under several.
+    is_sampled = _n_distinct(ids, wordings, samples) > _n_distinct(ids, wordings)
     usual = "non_greedy" if is_sampled and len(set(wordings)) == 1 else ONLY_VARIANT[0]
     found = []
     for row, wording, sample in zip(rows, wordings, samples, strict=True):
@@ -281,6 +283,18 @@ def _keys(
     return [keys[sign] for sign in signs]
 
 
+def _refuse_two_keys(rows: Sequence[TableRow], answered: str) -> None:
+    """Stop where the replies might be graded against the answers that were read from them."""
+    if answered != "answer" or not (rival := first_column(rows, _RIVAL_KEYS)):
+        return
+    for row in rows:
+        if loosely(_text(row, rival)) != loosely(_text(row, answered)):
+            raise row.error(
+                f"'answer' and {row.spelled(rival)!r} differ, and either could be the key. Name "
+                "the key's column correct_answer"
+            )
+
+
 def _refuse_positions(
     rows: Sequence[TableRow], column: dict[str, str], keys: Sequence[str]
 ) -> None:
@@ -312,7 +326,7 @@ def _outcome(row: TableRow, column: dict[str, str]) -> Outcome | None:
     text = reply if isinstance(reply, str) else as_text(reply)
     if not text.strip():
         error = _text(row, "error")
-        if error.casefold() not in ("", "false", "0", "none") or finish.casefold() == "error":
+        if error.casefold() not in _NO_ERROR or finish.casefold() == "error":
             return Failure("rejected", error.partition("\n")[0][:300] or "error")
         if _text(row, "verdict") == "missing":
             return None

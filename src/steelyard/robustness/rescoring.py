@@ -69,6 +69,8 @@ def read_responses(
     source = located(folder)
     if not (isinstance(source, Path) and (source / PLAN).is_file()):
         read = _read(source, options, progress, imports=True)
+        for remark in (*read.notes, *(f"{gap}." for gap in read.gaps)):
+            warn(remark)
         return read.provenance, read.per_dataset
     plan, stored = _stored(source, options)
     found = [part.responses(o) for part, o in zip(plan.parts, _replay(plan, stored), strict=True)]
@@ -212,7 +214,8 @@ def _by_kind(
 
 
 def _is_inspect_log(file: Path) -> bool:
-    is_json_log = re.search(r'"eval"\s*:\s*\{', _json_object(file))
+    # Only at the top level: the list that `inspect eval-set` leaves holds the logs' headers too.
+    is_json_log = re.match(r'[^{]*"eval"\s*:\s*\{', _json_object(file))
     return file.suffix.lower() == ".eval" or bool(is_json_log)
 
 
@@ -223,6 +226,12 @@ def _is_lm_eval_log(file: Path) -> bool:
 def _score(source: Source, options: RescoreOptions, progress: bool) -> RobustnessScores:
     origin = source.provenance.settings.get("imported")
     kind = "a table" if origin == "table" else f"the logs of {origin}"
+    source.notes += [
+        f"{responses.questions.design.title}: each question was asked in only one way, so there "
+        "is accuracy and no consistency."
+        for responses in source.per_dataset
+        if origin and len(responses.variants) == len(responses.columns)
+    ]
     result = score_responses(
         source.per_dataset,
         source.provenance,
