@@ -9,6 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import httpx
 import pandas
@@ -163,6 +164,12 @@ def test_a_table_of_replies_beside_a_run(runs, tmp_path):
     visitor = Visitor(runs[0], tmp_path / "replies.csv")
     assert visitor.listed() == "q5 q2 q1"
     assert visitor.first().count('<mark class="answer">') == 2 * 19
+
+
+def test_a_run_with_another_shuffle_says_where_its_key_is():
+    logs = Path(__file__).parents[1] / "robustness/logs/inspect"
+    page = Visitor(logs / "choices/plain.eval", logs / "other_model.eval").first()
+    assert re.findall(r"the key is (\w) here", page) == ["C"]
 
 
 def test_humanlikeness(runs, tmp_path):

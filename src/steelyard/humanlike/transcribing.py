@@ -201,16 +201,14 @@ def unfinished(ended: Iterable[tuple[str, bool, bool]]) -> dict[str, Any]:
 
 
 def _response_cells(response: Response) -> Row:
-    thinking, written, thought = response.thinking, response.new_tokens, response.thinking_tokens
-    is_split = thought is not None or not thinking  # some servers count the two only together
     return {
-        "thinking": thinking or None,
+        "thinking": response.thinking or None,
         "reply": response.answer,
         "finish": response.finish,
         "cut_off": response.is_cut_off,
         "prompt_tokens": response.prompt_tokens,
-        "thinking_tokens": thought,
-        "answer_tokens": written - (thought or 0) if is_split and written is not None else None,
+        "thinking_tokens": response.thinking_tokens,
+        "answer_tokens": response.answer_tokens,
     }
 
 

@@ -126,7 +126,7 @@ def mark_answers(rows: Sequence[Row]) -> None:
         question = Question(*asked, tuple(row["options"]), aliases=tuple(row["aliases"]))
         variant = Variant("prompt", "0", Template("", row["options_format"]))
         questions = QuestionSet(row["dataset"], (question,), {}, row.get("grader"))
-        judge = Judge.of(Responses(questions, [variant], []), row["protocol"])
+        judge = Judge(questions, row["protocol"])
         text: str = row.get("raw_reply") or row["reply"]
         text = row.get("upstream_reply", text) if row["protocol"] == "upstream" else text
         row["answer_read"] = judge.read(ReplyText(text, None), question, variant).answer
@@ -136,7 +136,7 @@ def mark_answers(rows: Sequence[Row]) -> None:
 def _items(provenance: Provenance, responses: Responses, marks: Marks | None) -> Iterator[Item]:
     """Give each question's rows. With `marks` they are for the viewer, and need no grading."""
     questions, protocol, columns = responses.questions, provenance.protocol, responses.columns
-    judge, is_users = Judge.of(responses, protocol), users_grader(questions) is not None
+    judge, is_users = Judge(questions, protocol), users_grader(questions) is not None
     is_upstream = protocol == "upstream" and not is_users
     of_run: Row = {"model": provenance.model, "dataset": questions.dataset, "seed": provenance.seed}
     of_run |= {"protocol": protocol, "grader": grader_name([questions])}
@@ -210,15 +210,12 @@ def _reply_cells(reply: ReplyText | None, outcome: Outcome | None) -> Row:
     if reply.first:
         cells |= {"upstream_reply": reply.first.text, "upstream_cut_off": reply.first.cut_off}
     if isinstance(outcome, Response):
-        thinking, written, thought = outcome.thinking, outcome.new_tokens, outcome.thinking_tokens
-        # Some servers count thinking and answer only together.
-        is_split = thought is not None or not thinking
         cells |= {
-            "thinking": thinking or None,
+            "thinking": outcome.thinking or None,
             "finish": outcome.finish or None,
             "prompt_tokens": outcome.prompt_tokens,
-            "thinking_tokens": thought,
-            "answer_tokens": written - (thought or 0) if is_split and written is not None else None,
+            "thinking_tokens": outcome.thinking_tokens,
+            "answer_tokens": outcome.answer_tokens,
         }
     return cells | {"finish": "length"} if reply.cut_off else cells
 
