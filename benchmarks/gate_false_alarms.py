@@ -1,4 +1,4 @@
-"""How often the gate fails two runs of equal quality, and how often it catches a planted drop.
+"""How often the gate fails two runs of equal quality, and catches the drop that it states.
 
     python -m benchmarks.gate_false_alarms [--runs 400]
 
@@ -16,7 +16,6 @@ from steelyard.core.options import GateOptions
 from tests.support import gates
 
 SIZES = (20, 100, 1000)
-DROPS = {"overall": 0.03, "task": 0.05, "prompt": 0.1, "slot": 0.1, "subject": 0.15}
 
 
 def equal(noise: str, n: int, rng: Generator, datasets: int = 1) -> bool:
@@ -35,12 +34,6 @@ def cut_off(n: int, rng: Generator) -> bool:
     runs = gates.answers(n, "noisy", rng)
     pair = [gates.record(run, rng.random(run.shape) < 0.01) for run in runs]
     return gates.score_gate(pair)["verdict"] != "passed"
-
-
-def planted(where: str, n: int, rng: Generator) -> bool:
-    first, second = gates.answers(n, "noisy", rng)
-    pair = gates.record(first), gates.record(gates.spoiled(second, DROPS[where], rng, where))
-    return gates.score_gate(pair)["verdict"] == "failed"
 
 
 def circuits(repeats: int, luck: float, n: int, rng: Generator) -> bool:
@@ -64,15 +57,11 @@ def main() -> None:
     of_estimates = {
         "Circuits, equal": partial(circuits, 1, 0),
         "Circuits of one method, 5 repeats": partial(circuits, 5, 0.03),
-        "Circuits of one method, no repeats": partial(circuits, 1, 0.03),
         **{f"Causal, {metric}": partial(causal, metric) for metric in ("accuracy", "mse")},
     }
     caught = {
-        **{f"{drop} in {where}": partial(planted, where) for where, drop in DROPS.items()},
-        **{
-            f"the stated drop in {where}": partial(gates.catches_stated, "noisy", where)
-            for where in ("overall", "prompt")
-        },
+        f"The stated drop, {where}": partial(gates.catches_stated, "noisy", where)
+        for where in ("overall", "prompt", "subject")
     }
     groups = [
         ("Failed", false_alarms, runs),

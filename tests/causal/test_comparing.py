@@ -193,8 +193,7 @@ def test_the_gate_knows_that_a_lower_error_is_better(swept, cli, tmp_path, metri
     assert found == statuses
 
 
-def test_the_gate_does_not_pass_a_run_on_fewer_pairs_or_another_metric(swept, sweep):
-    for other in (sweep(data=ROWS[:30]), scoring(swept, "mse", best=right(0.5, 0))):
-        assert (
-            causal.compare([swept, other], fail_if_worse=True).details["gate"]["exit_status"] == 3
-        )
+def test_the_gate_does_not_pass_a_run_on_fewer_pairs_or_another_metric_or_seed(swept, sweep):
+    for other in (sweep(data=ROWS[:30]), scoring(swept, "mse", best=right(0.5, 0)), sweep(seed=1)):
+        gate = causal.compare([swept, other], fail_if_worse=True).details["gate"]
+        assert gate["exit_status"] == 3

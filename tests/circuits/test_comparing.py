@@ -300,6 +300,13 @@ def test_the_gate_fails_a_worse_circuit_and_judges_only_like_runs(runs, cli, tmp
 
 
 @any_warning
+def test_the_luck_of_a_sample_does_not_fail_the_gate(llama, pairs, found):
+    sampled = [replace(found[m], found_with=frozenset([m])) for m in ("eap-ig-inputs", "random")]
+    gate = compare(sampled, llama, pairs, fail_if_worse=True).details["gate"]
+    assert (gate["exit_status"], "--repeats" in gate["message"]) == (3, True)
+
+
+@any_warning
 def test_a_gate_on_circuit_files_is_in_the_command(files, inputs, cli):
     code, out, _ = cli("circuits", "compare", *files, *inputs, "--fail-if-worse", "--json")
     assert code == 1

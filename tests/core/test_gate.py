@@ -18,7 +18,7 @@ def rate(right, n=1000, cut_off=0):
 
 def judged(first, second, tolerance=None, **obstacles):
     options = GateOptions(fail_if_worse=True, tolerance=tolerance)
-    return judge([Contest("accuracy", [first], [second])], options, **obstacles)
+    return judge([Contest("accuracy", [first], [second])], options, in_points=True, **obstacles)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,11 @@ def test_runs_that_agree_on_every_item_get_the_rule_of_three():
     assert [gap.low, gap.high] == pytest.approx([-0.03, 0.03], abs=0.001)
 
 
+def test_items_that_all_change_alike_leave_room_for_one_that_does_not():
+    gap = difference(mean([1] * 100), mean([0.5] * 100))
+    assert [gap.low, gap.high] == pytest.approx([-0.5 * 1.03, -0.5 * 0.97], abs=0.002)
+
+
 @pytest.mark.parametrize("n", [1, 2, 4])
 def test_a_few_items_show_no_lead(n):
     assert outcome([mean([0] * n)], [mean([1] * n)]) == "tie"

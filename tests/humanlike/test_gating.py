@@ -53,8 +53,10 @@ def test_a_planted_drop_fails_and_is_located(first, cli):
     assert "steelyard view" in out
     assert Path("comment.md").read_text().startswith("### Gate failed")
     result = humanlike.compare(first, "second", fail_if_worse=True)
-    verdicts = {one["score"]: one["verdict"] for one in result.details["gate"]["scores"]}
-    assert verdicts == {"overall": "failed", "a": "passed", "b": "failed"}
+    verdicts = [one["verdict"] for one in result.details["gate"]["scores"]]
+    assert verdicts == ["failed", "passed", "failed"]
+    said = f"{-result.scores['b'].value:.3f}, in b similarity."  # in the units of its tables
+    assert result.details["gate"]["message"].endswith(said)
     worst = result.to_frame("moved").iloc[0]
     assert (worst["experiment"], worst["second_codes"]) == ("b", "No: 100%")
     assert gate(first, "second", tolerance=0.7)["verdict"] == "passed"

@@ -1,8 +1,11 @@
 """The gate on scripted runs with planted faults."""
 
 import json
+import random
 import shlex
 import shutil
+from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -68,6 +71,32 @@ def test_a_planted_fault_fails_the_gate_and_is_named(run, cli, workplace, monkey
     assert cli("robustness", "compare", "a", "b")[0] == 0
     code, _, err = cli("robustness", "compare", "b", "a", "--fail-if-worse", "--json")
     assert (code, "could have missed" in err) == (0, True)
+
+
+@pytest.mark.parametrize("part", ["prompt 1", "subject odd"])
+def test_the_guilty_replies_are_quoted_and_not_the_noise(run, part):
+    def noisy(name, prompt):
+        is_inside = prompt.startswith("@") if part == "prompt 1" else quiz.number(prompt) % 2
+        is_noise = random.Random(name + prompt).random() < 0.15
+        return quiz.choosing(prompt, 2 if name == "b" and is_inside else is_noise)
+
+    runs = [run(name, partial(noisy, name), tasks="prompt,choice-order") for name in "ab"]
+    result = quiz.quietly(robustness.compare, *runs)
+    places = [
+        {f"{one['task']} {one['label']}", f"subject {one['id'].partition('/')[0]}"}
+        for one in result.details["datasets"]["custom"]["examples"]
+    ]
+    assert [part in place for place in places[:2]] == [True, True]
+    assert result.view().command.purpose.endswith(part)
+
+
+def test_a_key_that_the_runs_showed_under_two_letters_has_both():
+    logs = Path(__file__).with_name("logs") / "inspect"
+    result = quiz.quietly(
+        robustness.compare, logs / "choices/plain.eval", logs / "other_model.eval"
+    )
+    keys = [one["key"] for one in result.details["datasets"]["custom"]["examples"]]
+    assert "B for the first, then C: Lima" in keys
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def answers(n, noise, rng):
 def spoiled(given, drop, rng, where="overall"):
     """Turn whole questions wrong, so that accuracy falls by about `drop` in one place."""
     rows = np.arange(len(given)) % SUBJECTS == 0 if where == "subject" else slice(None)
-    columns = {"prompt": [3], "slot": [11], "task": range(14, 19)}.get(where, range(WIDTH))
+    columns = [3] if where == "prompt" else range(WIDTH)
     inside = np.zeros(given.shape, bool)
     inside[np.ix_(np.arange(len(given))[rows], columns)] = True
     is_hit = rng.random((len(given), 1)) < drop / (given[inside] == 0).mean()
@@ -76,7 +76,7 @@ def catches_stated(noise, where, n, rng):
 
     Where it could miss any drop, it promises nothing.
     """
-    name = {"overall": "accuracy", "prompt": "prompt 3"}[where]
+    name = {"overall": "accuracy", "prompt": "prompt 3", "subject": "subject s0"}[where]
 
     def tested(*runs):
         scores = score_gate(tuple(map(record, runs)))["scores"]

@@ -127,11 +127,11 @@ def _judged(
         for name in names
         if name != "best" or "selected" not in names  # which has to bear out a lead in it
     ]
-    note = (
-        "This is about these featurizers: another seed of their training may give another verdict."
-    )
+    note = "This is about these featurizers, and not their methods."
     is_trained = any(run.result.details["method"] != FULL_VECTOR for run in (first, second))
     unlike = _unfairness(first.result, second.result)
+    if first.result.provenance.seed != second.result.provenance.seed:
+        unlike.append("The runs differ in --seed, whose luck the intervals do not cover.")
     return gate.judge(contests, options, unlike=unlike, gaps=gaps, note=note * is_trained)
 
 

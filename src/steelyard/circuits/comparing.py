@@ -150,13 +150,14 @@ def _comparison(
         result.details["models"] = dict(models)
         result.scores |= _model_scores(runs, {name: t[0][:, 1] for name, t in tables.items()})
     if gating.fail_if_worse:
-        result.details["gate"] = _judged(runs, by_score, gating)
+        result.details["gate"] = _judged(runs, by_score, ranked, gating)
     return result
 
 
 def _judged(
     runs: Mapping[str, Result],
     by_score: Mapping[str, Sequence[Sequence[Estimate]]],
+    ranked: Mapping[str, Mapping[str, Circuit]],
     options: GateOptions,
 ) -> gate.Gate:
     """Test the second run's CPR and CMD against the first's."""
@@ -183,10 +184,13 @@ def _judged(
     unlike = [f"{reason}." for reason in gate.unlike_conditions(*conditions).values()]
     note = ""
     if not (first and second):
-        note = (
-            "Without --repeats this is about these circuits alone: one method's circuits from two "
-            "samples often fail it."
-        )
+        note = "Without --repeats this is about these circuits, and not their methods."
+        # One method's circuits from two samples would fail far more often than is promised.
+        if len({circuits["cpr"].found_with for circuits in ranked.values()} - {frozenset()}) > 1:
+            unlike.append(
+                "The circuits were found with different pairs, so a drop could be the luck of the "
+                "sample. Find both with the same pairs, or both with --repeats."
+            )
     return gate.judge(contests, options, unlike=unlike, note=note)
 
 

@@ -83,7 +83,7 @@ class Gate(TypedDict):
     reasons: list[str]
     """A sentence on each thing that keeps the runs from being judged."""
     in_points: bool
-    """Whether the scores are rates, which are shown in percentage points."""
+    """Whether the scores are shown in percentage points."""
     scores: list[TestedScore]
 
 
@@ -91,6 +91,7 @@ def judge(
     contests: Sequence[Contest],
     options: GateOptions,
     *,
+    in_points: bool = False,
     unlike: Sequence[str] = (),
     gaps: Sequence[str] = (),
     note: str = "",
@@ -98,13 +99,13 @@ def judge(
     """Decide whether the second run is shown to be worse than the first.
 
     Args:
+        in_points: whether the benchmark shows its scores as percentages.
         unlike: a sentence on each condition in which the runs differ. Any of them stops the tests.
         gaps: a sentence on each thing that the second run lacks. A gap keeps the gate from passing,
             but a drop in the rest still fails it.
         note: what else a reader must know of a verdict, such as what it does not cover.
     """
-    in_points = all(contest.first[0].is_rate for contest in contests)
-    if contests and in_points:
+    if contests and all(contest.first[0].is_rate for contest in contests):
         options.check_is_share()
     tolerance, reasons = options.tolerance or 0.0, [*unlike, *gaps]
     levels = zip(contests, _levels(contests), strict=True)
@@ -268,8 +269,8 @@ def _missed_in_rate(good: Estimate, bad: Estimate, alpha: float, allowed: float)
     residuals = good.residuals.astype(float) - bad.residuals
     drops = np.geomspace(1e-4, max(good.value, 1e-4), 300)
     variance = residuals @ residuals + drops * (1 - drops) / good.size
-    differing = np.count_nonzero(good.scores != bad.scores)
-    below, _ = margins(variance, 0, np.maximum(differing, drops * good.size), good, 2 * alpha)
+    differing = np.maximum(np.count_nonzero(good.scores != bad.scores), drops * good.size)
+    below, _ = margins(variance, 0, differing, drops, good, 2 * alpha)
     is_shown = drops - _SURE * np.sqrt(variance) - below > allowed
     return float(drops[is_shown.argmax()]) if is_shown.any() else None
 
@@ -282,8 +283,9 @@ def _explained(gate: Gate) -> str:
     if gate["verdict"] == "failed":
         n_failed = sum(score["verdict"] == "failed" for score in scores)
         worst = _ranked(scores, "failed")[0]
+        where = f" in {n_failed:,} of {len(scores):,} scores" * (len(scores) > 1)
         return (
-            f"the second run is worse{beyond} in {n_failed:,} of {count(len(scores), 'score')}. "
+            f"the second run is worse{beyond}{where}. "
             f"The clearest drop is {_amount(abs(worst['value']), gate)}, in {worst['score']}."
         )
     missed: dict[str, list[float | None]] = {}

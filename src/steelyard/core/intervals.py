@@ -280,12 +280,12 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
 
 
 def margins(
-    variance: Any, skew: Any, differing: Any, like: Estimate, alpha: float = ALPHA
+    variance: Any, skew: Any, differing: Any, gap: Any, like: Estimate, alpha: float = ALPHA
 ) -> tuple[Floats, Floats]:
     """Compute how far an interval reaches below and above a difference of scores `like` this.
 
-    The first three are numbers or arrays: the variance and the skewness of the difference, and the
-    number of items that differ. The interval misses the truth with probability `alpha`.
+    The first four are numbers or arrays: the variance and the skewness of the difference, the
+    number of items that differ, and the difference. The interval misses with probability `alpha`.
     """
     if like.freedom < 0.5:
         return np.full(np.shape(variance), np.inf), np.full(np.shape(variance), np.inf)
@@ -295,7 +295,9 @@ def margins(
     critical = -scipy.special.stdtrit(distinct, alpha / 2)[places]
     # One imagined item that rises from 0 to 1 and one that falls, fading as real ones appear.
     unseen = like.is_rate * 2 * np.clip(1 - differing / ENOUGH_DIFFERING, 0, 1) / like.size**2
-    margin = critical * np.sqrt(variance + unseen)
+    # Where all items change alike, there could still be one that does not change.
+    least = like.is_rate * 2 * (gap / like.size) ** 2
+    margin = critical * np.sqrt(np.maximum(variance + unseen, least))
     # The Cornish-Fisher term of a t-statistic at 95%, on the side of the long tail alone.
     lean = 1.45 * np.clip(skew, -MAX_SKEW, MAX_SKEW) * np.sqrt(variance)
     return margin + np.maximum(-lean, 0), margin + np.maximum(lean, 0)
@@ -382,15 +384,18 @@ def leads(estimates: Sequence[Estimate]) -> NDArray[np.bool_]:
     third = cubes.diagonal()[:, None] - cubes.diagonal() - 3 * (cubes - cubes.T)
     skew = third / (variance**1.5).clip(1e-300)
     value, fall, rise = np.array([(e.value, e.could_fall, e.could_rise) for e in estimates]).T
-    gap = value[:, None] - value - (fall[:, None] + rise).clip(0) - ROUNDING
+    gap = value[:, None] - value
+    sure = gap - (fall[:, None] + rise).clip(0) - ROUNDING
 
     # Counting the items that differ is the slow part, and most pairs are settled without it.
-    ahead = gap > margins(variance, skew, 0, like, alpha)[0]
-    close = ~ahead & (gap > margins(variance, skew, np.inf, like, alpha)[0])
+    ahead = sure > margins(variance, skew, 0, gap, like, alpha)[0]
+    close = ~ahead & (sure > margins(variance, skew, np.inf, gap, like, alpha)[0])
     scores = np.array([one.scores for one in estimates])
     differing = [(scores[rivals] != scores[row]).sum(axis=1) for row, rivals in enumerate(close)]
-    below, _ = margins(variance[close], skew[close], np.concatenate(differing), like, alpha)
-    ahead[close] = gap[close] > below
+    below, _ = margins(
+        variance[close], skew[close], np.concatenate(differing), gap[close], like, alpha
+    )
+    ahead[close] = sure[close] > below
     return ahead
 
 
@@ -427,7 +432,7 @@ def _over_repeats(groups: Sequence[Floats], like: Estimate, alpha: float = ALPHA
     freedom = 1 / sum((part / variance) ** 2 / n for part, n in parts)  # Satterthwaite's
     skew = residuals**2 @ residuals / max(variance, residuals @ residuals) ** 1.5
     like = like.model_copy(update={"freedom": freedom})
-    below, above = margins(variance, skew, np.inf, like, alpha)
+    below, above = margins(variance, skew, np.inf, value, like, alpha)
     return Score(value=value, low=float(value - below), high=float(value + above))
 
 
@@ -442,7 +447,8 @@ def _score(
     residuals = np.asarray(residuals, float)
     variance = residuals @ residuals
     skew = residuals**2 @ residuals / variance**1.5 if variance else 0
-    below, above = margins(variance, skew, differing, like, alpha)
+    gap = value if lowest < 0 else 0  # a single score is no change
+    below, above = margins(variance, skew, differing, gap, like, alpha)
     low, high = float(value - below), float(value + above)
     if like.is_rate:
         low, high = min(max(low, lowest), value), max(min(high, 1), value)

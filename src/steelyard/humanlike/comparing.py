@@ -185,7 +185,10 @@ def _judge(a: Result, b: Result, unlike: list[str], options: HumanlikeCompareOpt
     other, is_alone = a.provenance.settings["other"], len(before) == 2
     contests = [
         gate.Contest(
-            name, [before[name][other]], [after[name][other]], "experiment" * (name != OVERALL)
+            f"{name} similarity",
+            [before[name][other]],
+            [after[name][other]],
+            "experiment" * (name != OVERALL),
         )
         for name in before
         if name == OVERALL or not is_alone  # a lone experiment's score is the overall one
@@ -325,7 +328,9 @@ def _effect_change(pairs: _CellPairs, effect: ConditionEffect | None) -> Score |
         for group in groups
     ]
     change = intervals.weighted_sum(means, [1, -1])
-    return intervals.interval(change) if min(map(len, groups)) > 1 else Score(value=change.value)
+    # Items that all change alike show nothing of how others would vary.
+    varies = min(map(len, groups)) > 1 and abs(change.residuals).max() > intervals.ROUNDING
+    return intervals.interval(change) if varies else Score(value=change.value)
 
 
 def estimates(

@@ -29,6 +29,11 @@ _NO_RATING = re.compile(
     r"no (?:opinion|answer)|not sure|unsure|prefer not to \w+|refused"
 )
 _NEGATIONS = ("un", "dis", "im", "in", "il", "ir")
+# Only a word of judgement has degrees: "side" and "inside" are no ends of a scale.
+_JUDGEMENT = re.compile(
+    r"\w{3,}(?:ble|al|ly|ied|[ae]nt|ate|ful|ive|iar|ous|ing)|"
+    r"agree|approve|like|sure|certain|correct|true|clear|fair|happy|polite|safe|interested"
+)
 _POLES = (
     *(("never", "always"), ("poor", "excellent"), ("poor", "good"), ("bad", "good")),
     *(("low", "high"), ("negative", "positive"), ("not", "extremely"), ("not", "very")),
@@ -131,7 +136,9 @@ def _number(code: str) -> float | None:
 def _are_opposites(first: str, last: str) -> bool:
     ends = set(words(first)), set(words(last))
     return any(
-        any(prefix + word in low for word in high - low for prefix in _NEGATIONS)
+        any(
+            p + word in low for word in filter(_JUDGEMENT.fullmatch, high - low) for p in _NEGATIONS
+        )
         or any(one in low and other in high for one, other in _POLES)
         for low, high in (ends, ends[::-1])
     )

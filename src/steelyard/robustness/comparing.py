@@ -38,6 +38,7 @@ from steelyard.robustness.results import (
     RobustnessComparison,
     RobustnessComparisonDetails,
     RobustnessScores,
+    to_blame,
 )
 from steelyard.robustness.scoring import is_greedy, nested
 
@@ -216,22 +217,20 @@ def _compared(shared: PairedDataset, seed: int, is_alike: bool) -> ComparedDatas
 
     averages = {key: judged(*both) for key, both in shared.averages.items()}
     variants = list(map(record, shared.variants))
-    return {
+    fallen = [part for part in variants if part["value"] < 0]
+    dataset: ComparedDataset = {
         "questions": len(shared.rows),
         "first": nested(shared.first.rates.scores(seed)),
         "second": nested(shared.second.rates.scores(seed)),
         "difference": nested({key: gap for key, (gap, _) in averages.items()}),
         "ahead": {"/".join(key): ahead for key, (_, ahead) in averages.items()},
         "variants": variants,
-        "worst_variant": min((v for v in variants if v["value"] < 0), key=_value, default=None),
+        "worst_variant": min(fallen, key=lambda part: part["value"], default=None),
         "subjects": list(map(record, shared.subjects)),
         "flipped": shared.flipped(),
-        "examples": shared.examples(),
     }
-
-
-def _value(part: ComparedPart) -> float:
-    return part["value"]
+    dataset["examples"] = shared.examples(to_blame(dataset))
+    return dataset
 
 
 def _quote(
@@ -272,6 +271,8 @@ def _transcript(responses: Responses, row: int, example: LostReply, side: str) -
     if question.options:
         shown = {own: at for at, own in responses.variants[column].exchange(question).items()}
         key = f"{shown.get(key, key)}: {question.answer}".rstrip(": ")
+        if example.get("key", _brief(key)) != _brief(key):  # the runs shuffled the options apart
+            key = f"{example['key'].partition(':')[0]} for the first, then {key}"
     text = " ".join(after_thinking(reply.text).split()) if reply else ""
     ending = text if len(text) <= _EXCERPT else "…" + text[-_EXCERPT:]
     ending += " (cut off)" * bool(reply and reply.cut_off)
@@ -306,6 +307,7 @@ def _judged(
     return gate.judge(
         [contest for shared in paired for contest in shared.contests(is_alone=len(paired) == 1)],
         options,
+        in_points=True,
         unlike=gate.advised(unlike),
         gaps=gaps,
         note="Conditions that an imported run does not record were not checked." * is_imported,

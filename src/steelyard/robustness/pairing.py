@@ -19,6 +19,7 @@ from steelyard.robustness.results import (
     MISSING,
     RIGHT,
     VARIANTS,
+    ComparedPart,
     DatasetDetails,
     FlippedQuestion,
     LostReply,
@@ -227,31 +228,38 @@ class PairedDataset:
             )
         return found
 
-    def examples(self) -> list[LostReply]:
-        """Pick replies that went wrong: of the worst questions, and under the worst variant.
+    def examples(self, part: ComparedPart | None) -> list[LostReply]:
+        """Pick replies that went wrong in the `part` that is to blame, or else anywhere.
 
-        A question that is lost in many ways is quoted under another variant, which is not to blame.
+        The last place goes to a question that is lost under most variants, if there is one.
         """
         changes = self.second.where(RIGHT).astype(int) - self.first.where(RIGHT)
-        lost, worst = changes < 0, int(changes.sum(axis=0).argmin())
-        order = np.lexsort([self.rows, changes.sum(axis=1)])
-        order, picked = order[lost[order].any(axis=1)], dict[int, int]()
-        if len(under_worst := order[lost[order, worst]]):
-            picked[under_worst[lost[under_worst].sum(axis=1).argmin()]] = worst
-        for at in [at for at in order[:_N_EXAMPLES] if at not in picked][
-            : _N_EXAMPLES - len(picked)
-        ]:
-            picked[at] = min(np.flatnonzero(lost[at]).tolist(), key=[*picked.values()].count)
+        lost, inside = changes < 0, np.ones(changes.shape, bool)
+        if part and part["task"]:
+            inside &= [column == (part["task"], part["label"]) for column in self._columns]
+        elif part:
+            inside &= np.c_[[subject == part["label"] for subject in self.first.weighting.subjects]]
+        # A question that is lost elsewhere too says less about the part.
+        order = np.lexsort(
+            [self.rows, (lost & ~inside).sum(axis=1), (changes * inside).sum(axis=1)]
+        )
+        picked = {at: lost[at] & inside[at] for at in order[(lost & inside).any(axis=1)[order]]}
+        worst, shown = changes.sum(axis=1).argmin(), [*picked][:_N_EXAMPLES]
+        if worst not in shown and changes[worst].mean() < -0.5:
+            picked[worst], shown[_N_EXAMPLES - 1 :] = lost[worst], [worst]
+        columns: list[int] = []
+        for at in shown:  # under the variants that fell most, and each under another if it can be
+            worst_first = sorted(np.flatnonzero(picked[at]), key=changes.sum(axis=0).__getitem__)
+            columns.append(min(worst_first, key=columns.count))
         items = self.source["items"]
         return [
             {
                 "id": items["id"][self.rows[at]],
                 "digest": items["digest"][self.rows[at]],
-                "task": self._columns[picked[at]][0],
-                "label": self._columns[picked[at]][1],
+                "task": self._columns[column][0],
+                "label": self._columns[column][1],
             }
-            for at in order
-            if at in picked
+            for at, column in zip(shown, columns, strict=True)
         ]
 
     @cached_property

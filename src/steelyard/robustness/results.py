@@ -409,6 +409,14 @@ def ahead_in(dataset: ComparedDataset, task: str | None, score: Headline) -> str
     return dataset.get("ahead", {}).get(f"{task}/{score}" if task else score)
 
 
+def to_blame(dataset: ComparedDataset) -> ComparedPart | None:
+    """Find the variant or subject that is shown to fall furthest, if further than the whole."""
+    whole = dataset["difference"]["accuracy"]["high"] or 0
+    parts = (*dataset.get("variants", ()), *dataset.get("subjects", ()))
+    fallen = [part for part in parts if part["ahead"] == "first" and (part["high"] or 0) < whole]
+    return min(fallen, key=lambda part: part["high"] or 0, default=None)
+
+
 def _figure_tables(datasets: Mapping[str, DatasetSummary]) -> Tables:
     tables: dict[str, list[dict[str, Any]]] = {"datasets": [], "tasks": [], "variants": []}
 

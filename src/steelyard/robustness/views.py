@@ -33,6 +33,7 @@ from steelyard.robustness.results import (
     ahead_in,
     kind_of,
     sides,
+    to_blame,
     variant_name,
 )
 
@@ -293,14 +294,18 @@ def _comparison_view(result: RobustnessComparison) -> View:
     )
     if "gate" in details:
         caption += " The gate allows for it, and so may pass a score in which the first is ahead."
+    worst = min(datasets.values(), key=_shown_change)
     summary = [_differences("Differences", wholes, caption), _largest_drops(datasets)]
     summary += [
         _flipped("Questions that flipped", datasets, slice(_N_FLIPPED)),
-        _examples(datasets),
+        _examples(worst),
     ]
     rest = [_differences("By task", tasks), *_by_part(datasets)]
     rest.append(_flipped("More questions that flipped", datasets, slice(_N_FLIPPED, _N_REPORTED)))
     command = details.get("view_command") if summary[2].rows else None
+    purpose = "To read the questions that flipped"
+    if part := to_blame(worst):
+        purpose += f", run this and filter by {_part_name(part | {'wording': None})}"
     page = View(
         "SCORE: two models" + " (not official)" * (not details["official"]),
         " · ".join(filter(None, parts)),
@@ -311,7 +316,7 @@ def _comparison_view(result: RobustnessComparison) -> View:
             provenance_grid(source),
         ],
         details["warnings"],
-        command=Command("To read the questions that flipped", command) if command else None,
+        command=Command(purpose, command) if command else None,
     )
     return with_gate(page, details.get("gate"))
 
@@ -361,12 +366,13 @@ def _parts(dataset: ComparedDataset) -> dict[str, dict[str, ComparedPart]]:
     """Name each variant and subject, by its kind."""
     found: dict[str, dict[str, ComparedPart]] = {}
     for part in (*dataset.get("variants", ()), *dataset.get("subjects", ())):
-        if task := part["task"]:
-            kind, name = VARIANTS[task], variant_name(task, part["label"], part["wording"])
-        else:
-            kind, name = "subject", f"subject {part['label']}"
-        found.setdefault(kind, {})[name] = part
+        found.setdefault(VARIANTS.get(part["task"] or "", "subject"), {})[_part_name(part)] = part
     return found
+
+
+def _part_name(part: ComparedPart) -> str:
+    task, label = part["task"], part["label"]
+    return variant_name(task, label, part["wording"]) if task else f"subject {label}"
 
 
 def _by_part(datasets: Mapping[str, ComparedDataset]) -> Iterator[Grid]:
@@ -415,25 +421,26 @@ def _flipped(title: str, datasets: Mapping[str, ComparedDataset], shown: slice) 
     ]
     changes = [one["second"] - one["first"] for _, one in found]
     caption = (
-        f"{count(len(found), 'question')} flipped: {sum(n < 0 for n in changes):,} for the worse "
-        f"and {sum(n > 0 for n in changes):,} for the better."
+        f"{count(len(found), 'question')} flipped: {sum(n < 0 for n in changes):,} for the worse, "
+        f"{sum(n > 0 for n in changes):,} for the better and {changes.count(0):,} both ways alike."
     )
     header = ["Flipped", "Question", "Right replies", "Lost under"]
     return Grid(title, header, rows, caption, numeric=False)
 
 
-def _examples(datasets: Mapping[str, ComparedDataset]) -> Grid:
-    """Quote replies that went wrong, from the dataset that has the largest drop in a variant."""
+def _shown_change(dataset: ComparedDataset) -> float:
+    """Give the upper bound on the change of accuracy, in the part that is to blame or in all."""
+    change = to_blame(dataset) or dataset["difference"]["accuracy"]
+    return change["value"] if change["high"] is None else change["high"]
 
-    def drop(dataset: ComparedDataset) -> float:
-        return (dataset.get("worst_variant") or dataset["difference"]["accuracy"])["value"]
 
+def _examples(dataset: ComparedDataset) -> Grid:
     rows = [
         [
             f"{one['id']}, {variant_name(one['task'], one['label'])}",
             *(str(one.get(name, _ABSENT)) for name in ("question", "key", "first", "second")),
         ]
-        for one in min(datasets.values(), key=drop).get("examples", ())
+        for one in dataset.get("examples", ())
         if "key" in one
     ]
     header = ["Went wrong", "Question", "Key", "First's reply", "Second's reply"]
