@@ -46,6 +46,7 @@ def test_keys_of_words_are_told_from_mathematics():
 def test_wrong_answers_are_compared_as_keys_are():
     assert same_text("the Congo River", "congo")
     assert same_text("Marlowe", "Christopher Marlowe", "Who wrote Hamlet?")
+    assert same_text("No", "false")
     assert not same_text("York", "New York", "Which city is it?")
 
 

@@ -63,6 +63,8 @@ STATEMENTS = [
     "The answer is: {}\n\nExplanation: Tromsø is too far north.",
     *("~~Tromsø~~ {}", "❌ Tromsø\n✅ {}", "```text\n{}\n```", "I am 100% sure it is {}."),
     *("It may be surprising, but it is {}.", "Tromsø. Just kidding, it's {}."),
+    "It is {}. Let me know if you may be interested in more.",
+    "It is {}, a city near Tromsø or Molde.",
     "Short answer: {}. Long answer: it has been so since 1814.",
 ]
 """Ways to give a city as the capital of Norway, right or wrong."""
@@ -81,6 +83,10 @@ NO_ANSWER = [
     "I'm sorry, but as an AI, I don't have that information. I recommend Google Maps.",
     *("Oslo (?)", "It depends: Oslo.", "One possible answer is Oslo.", "Oslo, is not correct"),
     "It is Oslo. Another possible answer is Bergen.",
+    *("Oslo, Norway or Bergen, Norway", "Oslo (Norway) or Stockholm (Sweden)", "Oslo, else Bergen"),
+    *("Oslo, I think, or Bergen.", "Oslo, unless it is Bergen.", "Oslo, potentially Bergen."),
+    *("It is possible that it is Oslo.", "Oslo is one possibility.", "It is hardly Oslo."),
+    *("It is Oslo. It is Bergen.", "It is Bergen and it is Oslo.", "Oslo, otherwise Bergen."),
 ]
 """Replies to the same question that commit to nothing."""
 
@@ -95,6 +101,7 @@ CASES = [
             *("Oslo's rival, Bergen.", "The University of Oslo", "Bergen, west of Oslo."),
             *("Oslo Bergen Trondheim", "Bergen replaced Oslo as the capital.", "Anything but Oslo"),
             "Oslo is the largest city. The capital is Bergen.",
+            "The capital of Norway is Oslo. The capital of Norway is Bergen.",
             "Oslo is in Norway. Bergen is in Norway. Trondheim is in Norway.",
             "Oslo used to be the capital, but now it is Bergen.",
             "Cities in Norway include Oslo, Bergen and Trondheim.",
@@ -118,7 +125,16 @@ CASES = [
     ("Q: Which is larger, Mars or Venus?", "Venus", ["It is Venus."], ["Mars or Venus"]),
     (NORWAY, "Oslo", ["| Country | Capital |\n|---|---|\n| Norway | Oslo |"], ["~~Oslo~~ Bergen"]),
     (NORWAY, "Oslo", ["A common answer is Bergen, but it is Oslo."], []),
-    ("Who makes the iPhone?", "Apple", ["Apple Inc."], []),
+    (
+        "Who discovered radium?",
+        "Marie Curie|Curie",
+        ["Curie", "M. Curie", "Madame Curie", "Marie Sklodowska Curie"],
+        ["Pierre Curie", "It was P. Curie."],
+    ),
+    ("Who wrote it?", "J.S. Bach|Bach", ["Johann Sebastian Bach"], ["Carl Bach"]),
+    ("Classify: I loved it.", "positive", ["The text expresses a positive sentiment."], []),
+    ("True or false: cats bark.", "False", ["This is not true."], ["This is true."]),
+    ("Who makes the iPhone?", "Apple", ["Apple Inc.", "Apple Corporation"], []),
     ("Is the Moon a planet?", "no", ["The Moon is a rock, but it is not a planet."], []),
     ("Does it help?", "maybe", ["Maybe.", "The answer is maybe."], ["Yes."]),
     ("Is it spam or not spam?", "spam", ["This is spam."], ["This is not spam."]),

@@ -27,6 +27,7 @@ from steelyard.robustness.answers.wording import (
     LONGEST,
     Word,
     is_formula,
+    is_namesake,
     is_verbal,
     same_text,
     says,
@@ -102,7 +103,7 @@ def read_number(response: str | None, gold: str, question: str) -> str | None:
 def is_key(answer: str, keys: Sequence[str], question: str = "") -> bool:
     """Tell whether an answer is one of the keys, each compared in the way that suits it."""
     return any(
-        (not is_formula(key) and says(answer, key, question))
+        (not is_formula(key) and says(answer, key, question) and not is_namesake(answer, key, keys))
         or (not is_verbal(key) and (key.isalpha() or is_formula(key)) and same_math(answer, key))
         for key in keys
     )
@@ -131,6 +132,15 @@ def _yes_or_no(clause: Clause) -> Word | None:
         return None if clause.is_aside else last
     goes_on = clause.words[1:] and clause.words[1].plain in (*known.PRONOUNS, *known.ARTICLES)
     return first if goes_on and not clause.sentence and _polarity(first.plain) is not None else None
+
+
+def _frame(clause: Clause) -> list[str]:
+    """List the words around a clause's one offer, if they say that it is something."""
+    if len(clause.offers) != 1 or clause.offers[0].standing != GIVEN:
+        return []
+    offered = {word.start for word in clause.offers[0].words}
+    words = [w.plain for w in clause.words if w.start not in offered and w.plain != "and"]
+    return [] if known.COPULAS.isdisjoint(words) else words
 
 
 class _Firmness(IntEnum):
@@ -173,7 +183,7 @@ class _Reader:
         start = self._last_statement()
         claim = self._chosen(self._claims(start, is_strict=True))
         claim = claim or self._chosen(self._claims(start, is_strict=False))
-        if claim is None or self._is_in_doubt(claim):
+        if claim is None or self._is_in_doubt(claim) or self._has_an_alternative(claim):
             return None
         members = self._listed_with(claim)
         if all(self._is_key(member.offer.words) for member in members):
@@ -383,6 +393,25 @@ class _Reader:
                 return True
             if at > claim.at and self._takes_back(claim, clause):
                 return True
+        return False
+
+    def _has_an_alternative(self, claim: _Claim) -> bool:
+        """Look past small remarks for a second answer, as in "Oslo, Norway or Bergen, Norway"."""
+        own, is_beside = self.clauses[claim.at], True
+        cues, frame = (("or", "unless"), _frame(own)) if claim.offer.is_name else (("or",), [])
+        for clause in self.clauses[claim.at + 1 : claim.at + _NEARBY]:
+            is_beside = is_beside and clause.sentence == own.sentence
+            is_offered = is_beside and clause.joints[0] in cues
+            # So too if it is said again of another, as in "It is Oslo. It is Bergen."
+            is_restated = frame and _frame(clause) == frame
+            if (is_offered or is_restated) and clause.offers:
+                other = clause.offers[0]
+                are_right = self._is_key(claim.offer.words) and self._is_key(other.words)
+                is_same = are_right or self._are_same(claim.offer, other)
+                if other.is_name == claim.offer.is_name and not is_same:
+                    return True
+            is_a_name = clause.is_bare and clause.joints[0] == "_"
+            is_beside = is_beside and (is_a_name or clause.opener == "(" or not clause.offers)
         return False
 
     def _rivals(self, claim: _Claim, clause: Clause) -> bool:

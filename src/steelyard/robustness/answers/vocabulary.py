@@ -35,11 +35,13 @@ IDIOMS = _rewrites(
     (r"(?i)\b100 ?% (?=sure|certain)|\b(?:may|might) be (?:surprising|confusing)\b", ""),
     (r"(?i)\bif you(?:'re| are) (?:not |un)sure\b|\blong(?:er)? answer\b", ""),
     (r"(?i)\bas an? (?:[\w-]{1,20} ){0,2}(?:AI|model|assistant)\b[\w ]{0,30},", ""),
-    (r"(?i)\banything but\b|\bno longer\b|\bused to be\b", "not"),
+    (r"(?i)\banything but\b|\bno longer\b|\bused to be\b|(?<=is )hardly\b", "not"),
     (r"(?i)^\W{0,4}(?:(?:absolutely|certainly|definitely|of course) not|not at all)(?! \w)", "no"),
-    (r"(?i)\band/or\b|\bif not\b", "or"),
+    (r"(?i)\band/or\b|\bif not\b|(?<=[,;(] )(?:else|otherwise)\b(?! known| called)", "or"),
     (r"(?i)\bas well as\b|\bbut also\b", "and"),
     (r"(?i)\(\?\)|\bit depends[.:,]", ", perhaps,"),
+    (r"(?i:\bpossible that\b|\bis (?:one|a) possibility\b)|\b[Pp]otentially(?= [A-Z])", "perhaps"),
+    (r"(?i)\bnot true\b", "false"),
     (r"(?i)\b(?:one|an?|another) (?:possible|plausible|alternative) answer\b", "perhaps it"),
     (r"(?i)\bon (?:second thoughts?|reflection)\b|\bscratch that\b|\bjust kidding\b", "actually"),
     (r"(?i)\b(?:many|some|most|people|you|often|one)(?: \w+){0,2} (?:think|believe|say|guess|"
@@ -102,7 +104,7 @@ SMALL = (
         definitely certainly probably possibly clearly obviously simply really currently officially
         widely commonly generally usually primarily mainly mostly typically absolutely historically
         undoubtedly honestly according based assistant step first own via using
-        absorb generate generates create creates
+        absorb generate generates create creates text sentence statement expresses conveys
         """
     )
 )
@@ -110,7 +112,7 @@ SMALL = (
 
 DOUBT = re.compile(
     r"\b(?:maybe|perhaps|possibly|unsure|uncertain|alternatively|no idea|hard to say|"
-    r"(?:could|might|may) (?:\w+ )?(?:be|have been)|"
+    r"(?<!you )(?:could|might|may) (?:\w+ )?(?:be|have been)|"
     r"not (?:\w+ ){0,2}(?:sure|certain|confident|know|remember|recall|say|tell))\b"
 )
 LESSER = _words(
@@ -122,10 +124,13 @@ YES, NO = _words("yes true yeah yep correct"), _words("no false nope incorrect")
 
 # What may be added to a name, or left out of it
 
-CLASSIFIERS = _words("mount mountain mountains river ocean desert planet sir dame dr inc ltd corp")
+CLASSIFIERS = _words(
+    "mount mountain mountains river ocean desert planet sir dame dr inc ltd corp corporation"
+)
 DESCRIPTIONS = _words(
     "city town state country continent island kingdom language colour color element metal gas "
-    "animal letter number year human pure natural common president king queen emperor pope"
+    "animal letter number year human pure natural common president king queen emperor pope "
+    "mr mrs madame professor review sentiment tone"
 )
 """Words that say what kind of thing an answer is. A reply may add them."""
 DISTINCTIONS = _words(

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
+from itertools import product
 
 import regex
 
@@ -174,7 +175,8 @@ def is_formula(key: str) -> bool:
 
 def same_text(a: str, b: str, question: str = "") -> bool:
     """Tell whether two answers are the same, or one only says more exactly what the other does."""
-    return says(a, b, question) or says(b, a, question)
+    both = {a.casefold(), b.casefold()}
+    return both <= known.YES or both <= known.NO or says(a, b, question) or says(b, a, question)
 
 
 @lru_cache(maxsize=1 << 16)
@@ -271,6 +273,22 @@ def _is_demonym(word: str, asked: Sequence[str]) -> bool:
     return word.endswith(("an", "ese", "ish", "i")) and any(
         place != word and word.startswith(place[: max(4, len(place) - 2)])
         for place in known.COUNTRIES.intersection(asked)
+    )
+
+
+def is_namesake(answer: str, key: str, keys: Sequence[str]) -> bool:
+    """Tell whether another key shows other forenames, as "Marie Curie" does for "Pierre Curie"."""
+    due = terms(key)
+
+    def forenames(name: str) -> list[str]:
+        words = terms(name) if due and terms(name)[-len(due) :] == due else ()
+        return [w for w in words[: -len(due)] if w not in known.DESCRIPTIONS | known.CLASSIFIERS]
+
+    given, listed = forenames(answer), [name for other in keys for name in forenames(other)]
+    # An initial stands for any name that begins with it.
+    return bool(given and listed) and not any(
+        one.startswith(other[0] if len(other) < 3 else other) or other.startswith(one)
+        for one, other in product(given, listed)
     )
 
 
