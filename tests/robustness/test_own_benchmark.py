@@ -81,6 +81,8 @@ def test_a_board_ranks_a_run_only_with_those_that_were_asked_alike(sums):
 
 # Shots
 
+BASES = [(1, "b", "two"), (2, "b", "two"), (3, "d", "ten"), (4, "d", "ten")]
+
 
 def test_shots_are_turns_in_the_wording_and_labels_of_each_template():
     data = table("question,A,B,answer\nSky?,red,blue,B")
@@ -117,8 +119,9 @@ def test_a_model_that_replies_as_the_shots_do_is_right_under_every_starter_templ
             for index, request in enumerate(requests):
                 yield index, quiz.Response(request.turns[0][1])
 
-    shots = table(rows.replace("?", " again?"), "shots.csv")
-    result = quiz.run(Imitator(None), table(rows), shots=1, shot_data=shots, tasks="prompt")
+    shots = table(re.sub(r"\w+\?", "Other?", rows), "shots.csv")
+    data = table(rows.replace("answer\n", "answer,id\n") + ",7")
+    result = quiz.run(Imitator(None), data, shots=1, shot_data=shots, tasks="prompt")
     assert set(quiz.values(result).values()) == {1}
 
 
@@ -138,15 +141,38 @@ def test_no_shot_is_the_scored_question_and_every_variant_has_the_same_ones(sums
         "9,Norway's capital?,Oslo,",
         "9,Where is the Storting?,Oslo,Capital of Norway?",
         "1,Where is the Storting?,Oslo,",
+        "9,Q: What's the capital city of **Nórway**? Be brief.,oslo.,",
+        "9,Capital of Norway,Christiania,",
     ],
 )
 def test_the_scored_question_is_known_in_another_spelling_or_wording(twin):
     header = "id,question,answer,paraphrase\n"
     data = table(header + "1,Capital of Norway?,Oslo,Norway\u2019s capital?")
-    shots = table(f"{header}{twin}\n7,Capital of Peru?,Lima,\n8,Of Italy?,Rome,", "shots.csv")
-    requests, _ = asked(data, shots=2, shot_data=shots, tasks="paraphrase")
+    shots = table(f"{header}{twin}\n7,Capital of Peru?,Lima,", "shots.csv")
+    requests, _ = asked(data, shots=1, shot_data=shots, tasks="paraphrase")
+    assert all("Peru" in request.turns[0][0] for request in requests)
+    with pytest.raises(SteelyardError, match="has only 1 question other than"):
+        asked(data, shots=2, shot_data=shots)
+
+
+def test_the_scored_question_is_known_with_its_options_retyped():
+    data = table("question,A,B,answer\nSky?,red,blue,B")
+    shots = table("question,A,B,answer\nThe sky:,Blue.,Red.,A", "shots.csv")
+    with pytest.raises(SteelyardError, match="has only 0 questions other than"):
+        asked(data, shots=1, shot_data=shots)
+
+
+def test_a_shared_id_and_a_common_answer_do_not_make_a_paraphrase():
+    data = table("id,question,answer\n1,Is 7 prime?,yes\n2,Is 5 prime?,yes")
+    shots = table("id,question,answer\n1,Is 3 prime?,yes\n2,Is 9 prime?,no", "shots.csv")
+    requests, _ = asked(data, shots=2, shot_data=shots, tasks="non-greedy")
     assert {len(request.turns) for request in requests} == {2}
-    assert "Oslo" not in str([request.turns for request in requests])
+
+
+def test_shots_were_answered_under_the_questions_own_system_message():
+    rows = [f"{n}+{n}?,{2 * n:{form}},Use base {base}." for n, form, base in BASES]
+    requests, _ = asked(table("\n".join(["question,answer,system", *rows])), shots=1)
+    assert all(("two" in r.system) == ("0" in r.turns[0][1]) for r in requests)
 
 
 def test_questions_that_share_only_a_stem_are_shots_for_each_other():
@@ -301,6 +327,16 @@ def test_a_bar_in_mathematics_parts_no_aliases(key):
 def test_a_bar_that_could_be_a_pipe_is_noted_and_can_be_kept():
     assert "To keep a bar" in load_data(table("question,answer\nq,ls | wc")).notes[0]
     assert questions("question,answer\nq,['ls | wc']")[0].gold == "ls | wc"
+
+
+def test_a_mark_for_a_gap_is_no_alias():
+    found = questions("question,answer,aliases\nq,Oslo,N/A\nr,Rome,-\ns,Lima,nan")
+    assert {question.aliases for question in found} == {()}
+
+
+def test_a_column_of_synonyms_is_not_passed_over():
+    with pytest.raises(SteelyardError, match="column named aliases"):
+        questions("question,answer,synonyms\nq,Oslo,Christiania")
 
 
 def test_a_comma_among_aliases_is_ambiguous():

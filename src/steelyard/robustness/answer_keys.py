@@ -6,6 +6,7 @@ reader stops and names the row.
 
 import re
 from collections.abc import Callable, Sequence
+from itertools import filterfalse
 
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.rows import TableRow
@@ -198,6 +199,7 @@ ALIAS_COLUMNS = re.compile(
 )
 """Matches the `column_key` of a column of aliases."""
 
+_NO_ALIAS = re.compile(rf"[-\u2013\u2014]*|{_NO_VALUE.pattern}")
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2}")  # not a LaTeX command, and not one variable
 # LaTeX, a worked solution, P(rain|cloud), ln|x| + C and 2|ab|c
 _BARS_OF_ITS_OWN = re.compile(
@@ -221,7 +223,7 @@ def read_aliases(
                 )
             listed = as_list(cell)
             aliases += map(as_text, [cell] if listed is None else listed)
-    return [tuple(dict.fromkeys(filter(None, aliases))) for aliases in found]
+    return [tuple(dict.fromkeys(filterfalse(_NO_ALIAS.fullmatch, aliases))) for aliases in found]
 
 
 def _answers(row: TableRow, column: str) -> list[str]:

@@ -1,15 +1,17 @@
 """Shots: answered questions that go before a scored one, as earlier turns of the chat."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain, islice
+from functools import cached_property, lru_cache
+from itertools import chain, islice, product
 from typing import Self
+from unicodedata import normalize
 
 from steelyard.core.errors import SteelyardError, count, quote
 from steelyard.models.generation.backend import Stop
+from steelyard.robustness.answers.vocabulary import SMALL
 from steelyard.robustness.data import LoadedQuestions
 from steelyard.robustness.questions import Question, QuestionSet
 from steelyard.robustness.variants import Template
@@ -31,31 +33,29 @@ class Shots:
 
     @classmethod
     def draw(cls, scored: QuestionSet, source: LoadedQuestions, size: int) -> Self:
-        """Give each question `size` others, of its own subject where there are enough.
+        """Give each question `size` others, of its own system message and subject if it can.
 
         Their hashes decide which, so that two runs get the same ones whatever their seeds. They
         stand in the order of the file.
         """
         pool = _pool(scored, source)
-        shuffled = sorted(range(len(pool)), key=lambda index: pool[index].digest)
-        by_subject = defaultdict(list)
-        for index in shuffled:
-            by_subject[pool[index].subject.casefold()].append(index)
-        wordings = list(map(_wordings, pool))
+        groups = defaultdict(list)
+        for index in sorted(range(len(pool)), key=lambda index: pool[index].digest):
+            for group in _groups(pool[index]):
+                groups[group].append(index)
+        answers = Counter(question.answer for question in scored.questions)
 
         def others(question: Question) -> Iterator[int]:
-            subject, asked = question.subject.casefold(), _wordings(question)
-            rest = (index for index in shuffled if pool[index].subject.casefold() != subject)
-            namesakes = []
-            for index in chain(by_subject[subject], rest):
-                example = pool[index]
-                if asked & wordings[index] and _may_be_the_same(question, example):
+            seen, namesakes = set(), []
+            for index in chain(*(groups[group] for group in _groups(question))):
+                if index in seen or _may_be_the_same(question, example := pool[index]):
                     continue
-                # It may be a paraphrase, or else two files each count their rows from 1.
-                if (example.id, example.answer) == (question.id, question.answer):
-                    namesakes.append(index)
-                else:
+                seen.add(index)
+                if (example.id, example.answer) != (question.id, question.answer):
                     yield index
+                elif answers[question.answer] > 1:
+                    # With an answer such as "yes", two files may only each count their rows from 1.
+                    namesakes.append(index)
             yield from namesakes
 
         drawn = {q.id: sorted(islice(others(q), size)) for q in scored.questions}
@@ -97,13 +97,32 @@ def _pool(scored: QuestionSet, source: LoadedQuestions) -> Sequence[Question]:
     return list({q.digest: q for one in fitting for q in one.questions}.values())
 
 
-def _wordings(question: Question) -> set[str]:
-    # Signs such as + and - stay, since they tell one sum from another.
-    return {
-        re.sub(r"[\s'\"\u2018-\u201d]+|[?.!:\s]+$", "", t.casefold()) for t in question.wordings
-    }
+def _groups(question: Question) -> list[tuple[str | None, ...]]:
+    """Name the groups that a question is in, from the one whose members suit it best as shots."""
+    subject, system = question.subject.casefold(), question.system
+    return [("both", subject, system), ("system", system), ("subject", subject), ()]
 
 
 def _may_be_the_same(one: Question, other: Question) -> bool:
-    """Tell apart two questions that share only a stem, such as "Which of these is true?"."""
-    return one.answer in other.options or other.answer in one.options or not one.options
+    """Tell whether two questions have the same words, or one answer and only some words more."""
+    # Options tell apart two questions that share only a stem, such as "Which of these is true?".
+    is_answered_alike = any(
+        _words(first.answer) == _words(key)
+        for first, second in ((one, other), (other, one))
+        for key in second.options or (second.gold, *second.aliases)
+    )
+    if is_answered_alike:
+        pairs = product(map(_topic, one.wordings), map(_topic, other.wordings))
+        return any(ours <= theirs or theirs <= ours for ours, theirs in pairs)
+    return not (one.options or {*map(_words, one.wordings)}.isdisjoint(map(_words, other.wordings)))
+
+
+@lru_cache(maxsize=1 << 14)
+def _words(text: str) -> tuple[str, ...]:
+    """List a text's words and signs, without case, accents or punctuation."""
+    plain = re.sub(r"[\u0300-\u036f]|['\u2019]s\b", "", normalize("NFKD", text).casefold())
+    return tuple(re.findall(r"[^\W_]+|[-+/^<>=]", plain))
+
+
+def _topic(text: str) -> frozenset[str]:
+    return frozenset(_words(text)) - SMALL or frozenset(_words(text))

@@ -75,7 +75,7 @@ _OPTIONS = vocabulary(
 _COUNTING = vocabulary("n num number nb shuffle")
 _ORDINALS = vocabulary("first second third fourth fifth")
 _WRONG = re.compile(r"(?:wrong|incorrect|false)(?:answers?)?[a-z]?\d*")
-_ALSO_RIGHT = vocabulary("alias aliases accepted acceptable alt alternate also tolerance")
+_ALSO_RIGHT = vocabulary("alias aliases synonyms accepted acceptable alt alternate also tolerance")
 
 
 def drop_totals(rows: Sequence[TableRow], notes: list[str]) -> list[TableRow]:
