@@ -78,10 +78,12 @@ def test_the_export_gives_the_runs_scores_and_replies(ran, cli, suffix):
     assert frame_of(file)[kept].equals(frame_of("run")[kept])
 
 
-def test_an_export_overwrites_no_input(ran):
+def test_an_export_overwrites_no_input(ran, workplace):
     robustness.export("run", "replies.csv", progress=False)
-    with pytest.raises(SteelyardError, match="also reads"):
-        robustness.export("replies.csv", "replies.csv")
+    (stored,) = workplace.glob("run/responses/*/*.jsonl")
+    for source, out in (("replies.csv", "replies.csv"), ("run", stored)):
+        with pytest.raises(SteelyardError, match="also reads"):
+            robustness.export(source, out)
 
 
 def viewed(source, **options):

@@ -56,6 +56,7 @@ COLUMNS: Columns = {
     **dict.fromkeys(("padding", "cut_off", "upstream_cut_off"), bool),
     **dict.fromkeys(("level", "subject_size", "seed"), int),
 }
+_READ = (VERDICTS, "responses*/*/*.jsonl", "**/samples_*.jsonl")  # that an export could replace
 _VERDICTS = {RIGHT: "right", WRONG: "wrong", UNREADABLE: "unreadable", MISSING: "missing"}
 
 
@@ -82,7 +83,9 @@ def export(
         out: a .csv, .parquet or .jsonl file.
     """
     check_export(out)
-    check_outputs([out], [table_name(folder), table_name(folder) / VERDICTS])
+    source = table_name(folder)
+    stored = (file for pattern in _READ for file in source.glob(pattern))
+    check_outputs([out], [source, *stored])
     read_transcripts(folder, options, progress=progress).write(out, progress=progress)
 
 
