@@ -1,6 +1,6 @@
 """How often the gate fails two runs of equal quality, and catches the drop that it states.
 
-    python -m benchmarks.gate_false_alarms [--runs 400]
+    python -m benchmarks.gate_false_alarms [--runs 200]
 
 The replies are simulated, and the seeds are fixed. The tests make the same checks on fewer runs.
 Humanlikeness has its own in `humanlike_intervals.py`.
@@ -15,7 +15,7 @@ from numpy.random import Generator
 from steelyard.core.options import GateOptions
 from tests.support import gates
 
-SIZES = (20, 100, 1000)
+SIZES = (20, 100, 500)
 
 
 def equal(noise: str, n: int, rng: Generator, datasets: int = 1) -> bool:
@@ -46,11 +46,11 @@ def causal(metric: str, n: int, rng: Generator) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=400)
+    parser.add_argument("--runs", type=int, default=200)
     runs = parser.parse_args().runs
     false_alarms = {
         **{f"SCORE, {noise}": partial(equal, noise) for noise in gates.NOISE},
-        "SCORE, noisy, three datasets": partial(equal, "noisy", datasets=3),
+        "SCORE, noisy, two datasets": partial(equal, "noisy", datasets=2),
         "SCORE, a drop as large as the tolerance": at_tolerance,
         "SCORE, 1% cut off in each (any exit but 0)": cut_off,
     }
@@ -69,7 +69,7 @@ def main() -> None:
         ("Caught", caught, runs // 2),
     ]
     for title, trials, most in groups:
-        times = {n: most // (4 if n >= 1000 else 1) for n in SIZES}
+        times = {n: most // (2 if n > 100 else 1) for n in SIZES}
         print(title, *(f"{n} questions, {times[n]} runs" for n in SIZES), sep=" | ")
         for name, trial in trials.items():
             rng = np.random.default_rng(0)

@@ -96,13 +96,15 @@ def simulate(study: Study, trials: int, spoilt: float) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=500)
+    parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--spoilt", type=float, default=0.4, help="the worse model's fault")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", SteelyardWarning)
     print("| Study | Drop | Covers score | Covers drop | False alarm | Caught | Undecided |")
-    for study in (Study(1, 12, 5, 20), Study(1, 40, 7, 100), Study(4, 20, 2, 20)):
-        print(simulate(study, arguments.trials, arguments.spoilt), flush=True)
+    # Redraws give the ceilings, and a cost of sampling that is the same for both runs.
+    with patch("steelyard.humanlike.similarity.DRAWS", 2):
+        for study in (Study(1, 12, 5, 20), Study(1, 40, 7, 100), Study(4, 20, 2, 20)):
+            print(simulate(study, arguments.trials, arguments.spoilt), flush=True)
 
 
 if __name__ == "__main__":
