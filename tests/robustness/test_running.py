@@ -98,9 +98,11 @@ def test_requests_without_a_response_fail_the_command_and_are_asked_again(sums):
         return Failure("unavailable", "Down.") if quiz.number(prompt) else quiz.right(prompt)
 
     with pytest.raises(SteelyardError, match="19 requests got no response"):
-        robustness.check_finished(quiz.run(flaky, sums(2)))
+        robustness.check_finished(quiz.run(flaky, sums(2), out="run"))
+    assert set(RunPlan.read(Path("run")).failures.values()) == {Failure("unavailable", "Down.")}
     model = quiz.Scripted(quiz.right)
-    result = quiz.run(model, sums(2))
+    result = quiz.run(model, sums(2), out="run")
+    assert not RunPlan.read(Path("run")).failures
     assert {quiz.number(request.prompt) for request in model.asked} == {1}
     assert not result.details["partial"]
 

@@ -168,6 +168,8 @@ class RunPlan(BaseModel):
     notes: list[str]
     parts: list[DatasetPlan]
     prices: Prices | None = None
+    failures: dict[str, Failure] = {}
+    """Why the last command's requests got no reply, by their keys."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -1,8 +1,8 @@
 """Running SCORE on a model: load the questions, plan their variants, ask, and score the replies."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,7 +13,7 @@ from steelyard.core.options import DECLARED, accepts
 from steelyard.core.progress import note
 from steelyard.core.runs import RunFolder, check_run_outputs
 from steelyard.core.tables import TableSource
-from steelyard.models.generation import Request, Response, estimate
+from steelyard.models.generation import Failure, Outcome, Request, Response, estimate
 from steelyard.models.generation.asking import Asker, Readability
 from steelyard.models.generation.backend import ModelLike
 from steelyard.models.generation.running import backend_from, confirm_server
@@ -194,7 +194,13 @@ class _Drawer:
         Each size follows from the responses so far, so a resumed run takes the same steps.
         """
         margin, title = self.options.margin, plan.parts[index].questions.design.title
-        ask = partial(self.asker.ask, label=title)
+
+        def ask(requests: Sequence[Request]) -> Sequence[Outcome | None]:
+            outcomes = self.asker.ask(requests, label=title)
+            pairs = zip(requests, outcomes, strict=True)
+            plan.failures = plan.failures | {r.key: o for r, o in pairs if isinstance(o, Failure)}
+            return outcomes
+
         while True:
             plan.write(self.folder)  # first, so that even a killed run can be rescored
             part = plan.parts[index]
