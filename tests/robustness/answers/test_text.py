@@ -22,6 +22,10 @@ def test_hedges_denials_and_echoes_are_no_answer():
     assert [reply for reply in NO_ANSWER if grade_text(reply, "Oslo")] == []
 
 
+def test_a_word_of_the_question_can_be_the_wrong_answer():
+    assert read_text("It is 7.", ["28"], "What is 7 plus 21?") == ("7", False)
+
+
 def test_grades():
     def grade(reply, keys, question):
         gold, *aliases = keys.split("|")

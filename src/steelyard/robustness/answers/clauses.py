@@ -198,8 +198,9 @@ def clauses_of(text: str, question: str, keys: tuple[str, ...]) -> tuple[list[Cl
         clause.repeated = about.asking.intersection(stem(w.plain) for w in clause.words if w.role)
         clause.coverage = len(clause.repeated) / max(len(about.asking), 1)
         clause.offers = list(_offers(clause.words))
-        if not clause.offers and clause.closer in _ENDS and clause.is_stated:
-            # "The answer is blue" is an answer even if the question has that word.
+        is_said = clause.is_stated or clause.joints == ["it", "is", "_"]
+        if not clause.offers and clause.closer in _ENDS and is_said:
+            # "The answer is blue" and "It is blue" are answers even if the question has that word.
             last = list(takewhile(lambda word: word.role, reversed(clause.words)))[::-1]
             is_given = last and clause.joints[-len(last) - 1] in _BEFORE_AN_ANSWER
             clause.offers = [Offer(last, GIVEN, last[0].is_name)] if is_given else []
