@@ -6,9 +6,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from steelyard import humanlike
+from steelyard import SteelyardError, humanlike
 from steelyard.models.generation import Failure, Response
-from tests.support.endpoint import serve_chat
+from tests.support.endpoint import error, serve_chat
 from tests.support.quiz import Scripted, quietly
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.core.errors.SteelyardWarning")
@@ -101,6 +101,24 @@ def test_reasoning_settings_are_sent_recorded_and_compared():
     assert [body["reasoning_effort"] for body in chat.bodies] == ["low"] * 2 + ["high"] * 2
     assert "reasoning effort ('low' and 'high')" in gate("low", "high")["message"]
     assert gate("low", humanlike.score("high", PEOPLE))["exit_status"] == 3
+
+
+def test_a_baseline_that_never_got_to_some_cells_buys_no_pass():
+    verdict = gate(run("partial", Failure("rejected", "Blocked.")), run("second", "No"))
+    assert verdict["reasons"] == ["The first run got no reply in 24 cells, such as 0_b."]
+
+
+def test_a_run_that_broke_off_is_not_judged_by_the_one_before():
+    with serve_chat(lambda body: "Yes") as chat:
+        options = {"endpoint": chat.url, "human": PEOPLE, "samples": 1, "out": "new"}
+        last = quietly(humanlike.run, "m", STIMULI, **options)
+        chat.script = lambda body: error(400)
+        with pytest.raises(SteelyardError):
+            quietly(humanlike.run, "m", STIMULI, **options)
+        assert gate(last, "new")["reasons"] == ["The last run in new has not finished."]
+        chat.script = lambda body: "No"
+        quietly(humanlike.run, "m", STIMULI, **options)
+    assert gate(last, "new")["verdict"] == "failed"
 
 
 def test_effects_alone_cannot_be_judged():

@@ -19,7 +19,7 @@ from steelyard.core.intervals import Estimate, Floats, item_keys
 from steelyard.core.options import accepts
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.core.runs import RESULT
-from steelyard.humanlike.options import ASKING, HumanlikeCompareOptions
+from steelyard.humanlike.options import ASKING, OUTDATED, HumanlikeCompareOptions
 from steelyard.humanlike.results import (
     BENCHMARK,
     OVERALL,
@@ -66,7 +66,7 @@ def compare(
     passed.
     """
     vary = gate.choose_conditions(options.vary, (*ASKING, "prompts"))
-    a, b = _load(first), _load(second)
+    a, b = (_load(given, is_gated=options.fail_if_worse) for given in (first, second))
     settings = _shared_settings(a, b)
     details: HumanlikeComparisonDetails = {"kind": "comparison", "models": [], "warnings": []}
     try:
@@ -99,13 +99,15 @@ def compare(
     )
 
 
-def _load(given: Result | StrPath) -> Result:
+def _load(given: Result | StrPath, *, is_gated: bool) -> Result:
     if isinstance(given, Result):
         result, name = given.typed(), "One of the results"
     else:
         path = as_path(given) / RESULT if is_folder(as_path(given)) else as_path(given)
         if is_run(path.parent) and path.name == RESULT and not path.exists():
             raise IncomparableError(f"The run in {given} has not finished with any scores.")
+        if is_gated and path.name == RESULT and path.with_name(OUTDATED).exists():
+            raise IncomparableError(f"The last run in {path.parent} has not finished.")
         if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl"):
             raise SteelyardError(f"{path} is a table. Score it with --out, and compare that file.")
         result, name = (read_upstream if is_results_file(path) else Result.load)(path), str(path)
@@ -193,10 +195,15 @@ def _judge(a: Result, b: Result, unlike: list[str], options: HumanlikeCompareOpt
         for name in before
         if name == OVERALL or not is_alone  # a lone experiment's score is the overall one
     ]
-    gaps = []
-    if lacking := sorted(first - second):
-        cells = f"{count(len(lacking), 'cell')} of the first, such as {lacking[0]}"
-        gaps.append(f"The second run lacks {cells}.")
+    lacking = {
+        "The second run lacks {} of the first": first - second,
+        "The first run got no reply in {}": a.details.get("unfinished", {}).keys() & second - first,
+    }
+    gaps = [
+        f"{sentence.format(count(len(cells), 'cell'))}, such as {min(cells)}."
+        for sentence, cells in lacking.items()
+        if cells
+    ]
     note = "A table of replies does not state its settings, so those were not compared."
     is_stated = bool(_asking(a) and _asking(b))
     return gate.judge(contests, options, unlike=unlike, gaps=gaps, note="" if is_stated else note)

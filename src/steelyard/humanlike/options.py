@@ -24,6 +24,8 @@ REPLIES = "replies.csv"
 """The file in a run's folder that has every reply with its code."""
 TRANSCRIPTS = "transcripts.parquet"
 """The file beside it that has each reply's prompt, thinking, ending and tokens."""
+OUTDATED = "result.outdated"
+"""A file that is there while a later run in the folder has yet to replace the Result."""
 
 ASKING = (
     *("temperature", "top_p", "samples", "max_tokens", "thinking_tokens", "chat_template"),

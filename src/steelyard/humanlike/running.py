@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from steelyard.core.cluster import remote
 from steelyard.core.errors import SteelyardError, count, quote, warn
 from steelyard.core.executor import Executor
-from steelyard.core.files import check_name, check_outputs, is_folder
+from steelyard.core.files import check_name, check_outputs, is_folder, write_atomically
 from steelyard.core.hashing import digest
 from steelyard.core.options import DECLARED, accepts
 from steelyard.core.progress import note
@@ -31,6 +31,7 @@ from steelyard.humanlike.data import (
 from steelyard.humanlike.measures import Measured, Respondent
 from steelyard.humanlike.options import (
     ASKING,
+    OUTDATED,
     REPLIES,
     TRANSCRIPTS,
     HumanlikeOptions,
@@ -121,6 +122,8 @@ def run(
         def ask_model() -> Measured:
             return respondent.measure(stores.path, asker)  # `fill` may move `path` to a fresh store
 
+        if earlier:  # a gate must not take one checkpoint's scores for the next one's
+            write_atomically(folder.path / OUTDATED, "A later run here has not finished.\n")
         try:
             measured = stores.fill(ask_model, respondent.confirm, progress=progress)
         except RunStoppedError:
@@ -133,6 +136,7 @@ def run(
         if respondent.sample_requests:
             result.details["usage"] = asker.usage(respondent.requests)
         folder.save(result, progress=progress)
+        (folder.path / OUTDATED).unlink(missing_ok=True)
     if options.upstream_json:
         write_upstream(result, options.upstream_json)
     return result
