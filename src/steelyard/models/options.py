@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -42,11 +43,17 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _SWITCHES = ("enable_thinking", "thinking")  # as Qwen's and DeepSeek's templates name it
 _LONGEST_JSON, _DEEPEST_JSON = 100_000, 32
-_SECRET = re.compile(
-    r"(api.?key|secret|secret.\w*key|password|authorization|credentials?"
-    r"|(^|access|auth|api|bearer|hf|session).?token)$",
+_SECRET_NAME = re.compile(
+    r"((?<!cache.)key(.?id)?|token|secret|pass(word|wd|phrase)|auth(ori[sz]ation)?|credential"
+    r"|cookie|signature|salt|connection.?string)s?$",
     re.IGNORECASE,
 )
+# A header's value, an address or setting that holds a password, or a key of a well-known form.
+_SECRET_TEXT = re.compile(
+    r"(?i:^(bearer|basic) \S{12,}$|://[^/\s:]*:[^/\s]+@|[?&;][\w-]*(key|token|sig|password)=)"
+    r"|PRIVATE KEY-|\b(sk[-_]|hf_|gsk_|gh[pos]_|xai-|nvapi-|AIza|AKIA|eyJ)[\w-]{16}"
+)
+_MARK = re.compile(r"<.*>|\[.*\]")  # such as the value of eos_token
 # Fields that say what is asked, or how the reply is drawn and sent, under any server's name.
 _RESERVED = re.compile(
     r"model|messages|prompt|n|stream|temperature|top_p|top_k|seed|max_(completion_)?tokens"
@@ -223,12 +230,12 @@ def _object_text(value: Any, flag: str) -> str | None:
             raise ValueError(f"it has more than {_LONGEST_JSON:,} characters")
         if not isinstance(parsed := json.loads(text or "{}"), dict):
             raise ValueError("it does not begin with a brace")
-        text, names = json.dumps(parsed, allow_nan=False), list(_names_in(parsed))
+        text, secrets = json.dumps(parsed, allow_nan=False), list(_secrets_in(parsed))
     except (TypeError, ValueError, RecursionError) as error:
         raise SteelyardError(
             f"""{flag} should be a JSON object, such as '{{"name": true}}' ({first_line(error)})."""
         ) from None
-    for name in filter(_SECRET.search, names):
+    for name in secrets:
         raise SteelyardError(
             f"{flag} is saved with the results, so it may not hold {quote(name)}. A server's key "
             "goes in the variable that --key-variable names."
@@ -236,15 +243,16 @@ def _object_text(value: Any, flag: str) -> str | None:
     return text if parsed else None
 
 
-def _names_in(value: Any, depth: int = 0) -> Iterator[str]:
-    """Yield the name of every field that holds text, at any depth."""
+def _secrets_in(value: Any, name: str = "", depth: int = 0) -> Iterator[str]:
+    """Yield the name of each field, at any depth, that its name or text shows to be a secret."""
     if depth > _DEEPEST_JSON:
         raise ValueError(f"it is nested more than {_DEEPEST_JSON} deep")
-    if isinstance(value, dict):
-        yield from (name for name, member in value.items() if isinstance(member, str))
-        value = list(value.values())
-    for member in value if isinstance(value, list) else []:
-        yield from _names_in(member, depth + 1)
+    if isinstance(value, str):
+        if _SECRET_TEXT.search(value) or (_SECRET_NAME.search(name) and not _MARK.fullmatch(value)):
+            yield name
+    elif isinstance(value, dict | list):
+        for inner, member in value.items() if isinstance(value, dict) else product([name], value):
+            yield from _secrets_in(member, inner, depth + 1)
 
 
 def reasoning_texts(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from functools import partial
 
 import pytest
 
@@ -15,13 +16,13 @@ from steelyard.models.generation import (
     describe,
     generate,
 )
-from steelyard.models.options import GenerationOptions, run_title
+from steelyard.models.options import GenerationOptions, ReasoningOptions, run_title
 from tests.support import quiz, talkers
 from tests.support.endpoint import completion, error, in_turn, prompt_of, serve_chat
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.SteelyardWarning")
 
-KEY = "sk-test-0123456789abcdef"
+SECRET = "0123456789abcdef"
 OFF = {"enable_thinking": False, "thinking": False}
 HYBRID = talkers.TEMPLATE + (
     "{{ reasoning_effort or 'medium' }},{{ tone }}{% if enable_thinking is false %}!{% endif %}"
@@ -77,6 +78,22 @@ def test_a_local_template_is_told_and_its_replies_are_kept_apart(module, options
 def test_what_a_local_template_would_pass_over_is_refused(module, template, options, message):
     with pytest.raises(SteelyardError, match=message):
         LocalModel(module, tokenizer=talkers.tokenizer(template), **options)
+
+
+def test_both_benchmarks_keep_a_local_models_runs_apart_by_its_options(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(LocalModel, "context_length", 1024)
+    folder = talkers.save("llama", tmp_path / "model", template=HYBRID)
+    data = quiz.write(tmp_path / "q.jsonl", quiz.rows(1))
+    runs = [
+        partial(quiz.run, folder, data, tasks="choice-order", max_new_tokens=1),
+        partial(humanlike.run, folder, "starter", experiments="E1", limit=1, measure="exact"),
+    ]
+    for number, run in enumerate(runs):
+        result = run(thinking="off", out=f"run{number}")
+        assert "--thinking off" in result.provenance.command
+        with pytest.raises(SteelyardError, match=r"holds a run of .*\(thinking off\)"):
+            run(out=f"run{number}")
 
 
 def test_a_clusters_workers_are_told_too(tmp_path):
@@ -178,7 +195,6 @@ def test_a_stray_thought_is_counted_and_empty_marks_are_not(chat):
             for n in ("messages", "model", "top_p", "n")
         ),
         ({"extra_body": {"options": {"temperature": 1}}}, "may not set temperature"),
-        ({"extra_body": {"headers": [{"X-Api-Key": KEY}]}}, "may not hold 'X-Api-Key'"),
         ({"chat_template_kwargs": {"messages": []}}, "may not set messages"),
         ({"chat_template_kwargs": OFF, "thinking": "on"}, "and so does --thinking"),
         ({"thinking": "off", "reasoning_effort": "high"}, "contradicts"),
@@ -187,15 +203,51 @@ def test_a_stray_thought_is_counted_and_empty_marks_are_not(chat):
     ],
 )
 def test_bad_options_are_refused_before_any_request(chat, options, message):
-    with pytest.raises(SteelyardError, match=message) as refusal:
+    with pytest.raises(SteelyardError, match=message):
         GenerationOptions(**{"endpoint": chat.url} | options)
-    assert KEY not in str(refusal.value)
+
+
+@pytest.mark.parametrize("option", ["extra_body", "chat_template_kwargs"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"headers": [{"X-Api-Key": SECRET}]},
+        {"headers": {"Ocp-Apim-Subscription-Key": SECRET}},
+        {"headers": {"Cookie": SECRET}},
+        {"headers": {"X-Proxy": f"Bearer {SECRET}"}},
+        {"data_sources": [{"authentication": {"type": "api_key", "key": SECRET}}]},
+        {"vertex_credentials": {"private_key": SECRET}},
+        {"azure_ad_token": SECRET},
+        {"aws_access_key_id": SECRET},
+        {"api_keys": [SECRET]},
+        {"cache_salt": SECRET},
+        {"api_base": f"https://me:{SECRET}@host.invalid/v1"},
+        {"api_base": f"https://host.invalid/v1?key={SECRET}"},
+        {"user": f"hf_{SECRET}"},
+    ],
+)
+def test_a_secret_is_refused_since_it_would_be_published(option, fields):
+    with pytest.raises(SteelyardError, match="saved with the results") as refusal:
+        ReasoningOptions(**{option: fields})
+    assert SECRET not in str(refusal.value)
+
+
+def test_fields_that_only_sound_like_secrets_are_kept():
+    fields = {
+        "prompt_cache_key": "nightly",
+        "eos_token": "<|im_end|>",
+        "reasoning": {"max_tokens": 9},
+        "schema": {"properties": {"key": {"type": "string"}}, "required": ["key"]},
+        "style": "Basic English",
+        "lora": "task-specific-adapter-number-two",
+    }
+    assert ReasoningOptions(extra_body=fields).stated() == {"extra_body": fields}
 
 
 def test_the_key_is_refused_under_any_name(chat, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("OPENAI_API_KEY", SECRET)
     with pytest.raises(SteelyardError, match="none may hold the key"):
-        Endpoint(chat.url, "m", extra_body={"user": KEY})
+        Endpoint(chat.url, "m", extra_body={"user": SECRET})
 
 
 def test_the_identity_changes_only_with_what_is_given(chat):
