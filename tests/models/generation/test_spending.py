@@ -43,6 +43,13 @@ def thinker(body):
     return billed("The best answer is A", 30, 1505, 1500)
 
 
+def unmarked_thinker(body):
+    """As `thinker`, but its template opens the thinking and the server does not count it apart."""
+    if body["max_tokens"] == 1024:
+        return billed("hmm " * 1024, 30, 1024, finish="length")
+    return billed("hmm " * 1500 + "</think>The best answer is A", 30, 1505)
+
+
 def run(server, data, **options):
     return quiz.run("served", data, endpoint=server.url, out="run", **options)
 
@@ -64,8 +71,9 @@ def test_equal_requests_count_once_and_rescoring_gives_the_same_totals(data):
     assert quiz.quietly(robustness.rescore, "run").details["usage"] == result.details["usage"]
 
 
-def test_a_reply_that_was_asked_again_is_paid_for_twice(data):
-    with serve_chat(thinker) as server:
+@pytest.mark.parametrize("script", [thinker, unmarked_thinker])
+def test_a_reply_that_was_asked_again_is_paid_for_twice(data, script):
+    with serve_chat(script) as server:
         usage = run(server, data, tasks="prompt", limit=1).details["usage"]
     assert (usage["replies"], usage["prompt_tokens"]) == (20, 600)
     assert (usage["thinking_tokens"], usage["answer_tokens"]) == (10 * (1024 + 1500), 50)
@@ -141,7 +149,7 @@ def test_the_cost_is_bounded_before_and_shown_after(data, cli):
 
         _, out, err = cli(*words.split())
     assert "The stored replies have cost 1,200.00" in err
-    assert re.search(r"This command got 10 replies.* cost of 400\.00", err)
+    assert "got 10 responses, with 300 prompt and 50 new tokens, at a cost of 400.00" in err
     assert "1,600.00" in out
 
 
@@ -180,6 +188,13 @@ def test_the_budget_buys_answers_from_a_model_that_is_asked_twice(data):
             assert limits == {1024: 6, 1024 + 16_384: 6}
         assert run(server, data, **options).details["usage"]["cost"] == 10 * (2078 + 3040)
     assert len(server.bodies) == 20
+
+
+def test_the_budget_buys_answers_though_only_a_second_asking_shows_thinking(data):
+    quiz.write(data, quiz.rows(12))
+    with serve_chat(unmarked_thinker) as server, pytest.raises(RunStoppedError, match="budget"):
+        run(server, data, tasks="prompt", budget=40 * (2078 + 3040), **PRICES)
+    assert Counter(body["max_tokens"] for body in server.bodies) == {1024: 40, 1024 + 16_384: 40}
 
 
 def test_the_budget_covers_the_draws_of_a_margin(data):

@@ -326,6 +326,23 @@ def describe(backend: Backend | Description, outcomes: Iterable[Outcome]) -> Des
     return replace(stated, settings=settings, notes=tuple(notes))
 
 
+def with_unmarked_thinking(outcomes: Sequence[Outcome | None]) -> list[Outcome | None]:
+    """Treat unmarked cut-off replies as thinking if most finished replies began by thinking."""
+    replies = [outcome for outcome in outcomes if isinstance(outcome, Response)]
+    if not any(reply.is_cut_off for reply in replies):
+        return list(outcomes)
+    known = [reply for reply in replies if not reply.is_cut_off or reply.shows_thinking]
+    n_opened = sum(r.answer_start == 0 or thinking.begins_in_thinking(r.text) for r in known)
+    if 2 * n_opened <= len(known):
+        return list(outcomes)
+    return [
+        replace(o, answer_start=len(o.text))
+        if isinstance(o, Response) and o.is_cut_off and not o.shows_thinking
+        else o
+        for o in outcomes
+    ]
+
+
 class ThinkingWatch:
     """Stops a run whose first replies all think, if thinking was turned off."""
 

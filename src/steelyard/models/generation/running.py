@@ -20,10 +20,11 @@ from steelyard.models.generation.backend import (
     Request,
     Response,
     model_served,
+    with_unmarked_thinking,
 )
 from steelyard.models.generation.spending import Meter, guess_tokens, with_room
 from steelyard.models.generation.store import ELSEWHERE, ModelChangedError, ResponseStore
-from steelyard.models.generation.thinking import THINKING_TOKENS, begins_in_thinking
+from steelyard.models.generation.thinking import THINKING_TOKENS
 from steelyard.models.options import ANY_BACKEND, ENDPOINT_ONLY, LOCAL_ONLY, GenerationOptions
 
 _POOL_TRIES = 12  # requests within which an earlier system fingerprint must come back
@@ -251,7 +252,7 @@ def past_thinking(
     replies = {i: o for i, o in enumerate(outcomes) if isinstance(o, Response)}
     cut_off = [index for index, reply in replies.items() if reply.is_cut_off]
     if not (cut_off and thinking_tokens):
-        return _with_unmarked_thinking(graded)
+        return with_unmarked_thinking(graded)
     thinks = any(reply.shows_thinking for reply in replies.values())
     if not thinks and len(cut_off) == len(replies) and description.chat_template is None:
         # A server's template may have opened the thinking, and only a closing mark can show it.
@@ -269,7 +270,7 @@ def past_thinking(
             again |= ask_again([i for i in replies if i not in again and not requests[i].is_greedy])
         for index, outcome in again.items():
             graded[index] = _within_limit(outcome, requests[index].max_tokens)
-    return _with_unmarked_thinking(graded)
+    return with_unmarked_thinking(graded)
 
 
 def thinking_notes(outcomes: Sequence[Outcome], thinking_tokens: int | None) -> list[str]:
@@ -297,20 +298,3 @@ def _within_limit(outcome: Outcome | None, limit: int) -> Outcome | None:
     text = outcome.text
     beyond = next(islice(_WORD.finditer(text, len(text) - len(outcome.answer)), limit, None), None)
     return replace(outcome, text=text[: beyond.start()], finish="length") if beyond else outcome
-
-
-def _with_unmarked_thinking(outcomes: Sequence[Outcome | None]) -> list[Outcome | None]:
-    """Treat unmarked cut-off replies as thinking if most finished replies began by thinking."""
-    replies = [outcome for outcome in outcomes if isinstance(outcome, Response)]
-    if not any(reply.is_cut_off for reply in replies):
-        return list(outcomes)
-    known = [reply for reply in replies if not reply.is_cut_off or reply.shows_thinking]
-    n_opened = sum(reply.answer_start == 0 or begins_in_thinking(reply.text) for reply in known)
-    if 2 * n_opened <= len(known):
-        return list(outcomes)
-    return [
-        replace(o, answer_start=len(o.text))
-        if isinstance(o, Response) and o.is_cut_off and not o.shows_thinking
-        else o
-        for o in outcomes
-    ]

@@ -7,9 +7,9 @@ from typing import NotRequired, Self, cast
 
 from typing_extensions import TypedDict
 
-from steelyard.core.errors import SteelyardError
+from steelyard.core.errors import SteelyardError, count
 from steelyard.core.view import Grid
-from steelyard.models.generation.backend import Outcome, Request, Response
+from steelyard.models.generation.backend import Outcome, Request, Response, with_unmarked_thinking
 from steelyard.models.options import SpendingOptions
 
 _CHARACTERS_PER_TOKEN = 4
@@ -129,8 +129,10 @@ def usage_of(
 ) -> Usage:
     """Total what the stored replies to a run's requests took."""
     counts: Counter[str] = Counter()
-    for request, response in paid_for(requests, stored, thinking_tokens):
-        counts.update(tokens_of(request, response))
+    paid = list(paid_for(requests, stored, thinking_tokens))
+    replies = with_unmarked_thinking([response for _, response in paid])
+    for (request, _), reply in zip(paid, replies, strict=True):
+        counts.update(tokens_of(request, cast(Response, reply)))
     return totals(counts, prices)
 
 
@@ -181,7 +183,7 @@ class Meter:
         if self._budget is None or self.prices is None:
             yield requests
             return
-        waiting, n_sent, room = deque(requests.items()), 0, 0
+        waiting, n_sent, room = deque(requests.items()), 0, self._room_for(found.values())
         while waiting:
             left = self._budget - self.prices.cost(self._earlier + self.this_command)
             if left <= 0:
@@ -195,12 +197,15 @@ class Meter:
                 batch.update([waiting.popleft()])
             n_sent += len(batch)
             yield batch
+            room = room or self._room_for(found[key] for key in batch)
             for key, request in batch.items():
-                if isinstance(reply := found[key], Response) and not request.answer_tokens:
-                    room = room or (self._room if reply.shows_thinking else 0)
-                    if room and reply.is_cut_off:
-                        again = with_room(request, room)
-                        waiting.extendleft([] if again.key in found else [(again.key, again)])
+                is_cut_off = isinstance(reply := found[key], Response) and reply.is_cut_off
+                if room and is_cut_off and not request.answer_tokens:
+                    again = with_room(request, room)
+                    waiting.extendleft([] if again.key in found else [(again.key, again)])
+
+    def _room_for(self, outcomes: Iterable[Outcome]) -> int:
+        return self._room * any(isinstance(o, Response) and o.shows_thinking for o in outcomes)
 
     def _spent(self, budget: float, prices: Prices) -> str:
         counts = self._earlier + self.this_command
@@ -244,8 +249,9 @@ def forecast_line(usage: Usage) -> str:
 def share_line(own: Tokens) -> str:
     """Word what one command took of a run whose other replies were stored."""
     cost = f", at a cost of {money(own['cost'])}" if "cost" in own else ""
-    line = "This command got {:,} replies, with {:,} prompt, {:,} answer and {:,} thinking tokens"
-    return f"{line.format(*_figures(own))}{cost}."
+    replies, prompt, *new = _figures(own)
+    tokens = f"{prompt:,} prompt and {sum(new):,} new tokens"
+    return f"This command got {count(replies, 'response')}, with {tokens}{cost}."
 
 
 def usage_grid(usage: Usage) -> Grid:

@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Self, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from pydantic import BaseModel
 
@@ -60,14 +60,6 @@ class ResponseStore:
 
     def __init__(self, folder: StrPath) -> None:
         self.folder = as_path(folder)
-
-    @classmethod
-    def default(cls) -> Self:
-        """Open the folder that STEELYARD_RESPONSES names, or else one in the user's cache."""
-        import platformdirs
-
-        named = os.environ.get(FOLDER_VARIABLE)
-        return cls(named or platformdirs.user_cache_path("steelyard") / "responses")
 
     def read(self, identity: Mapping[str, Any]) -> dict[str, Response]:
         """Read one back end's responses by `Request.key`. Of two for a key, the earlier wins."""
