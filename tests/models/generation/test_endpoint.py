@@ -12,6 +12,7 @@ from steelyard.models.generation import (
     Endpoint,
     Request,
     Response,
+    connection,
     describe,
     endpoint,
     estimate,
@@ -59,6 +60,12 @@ def test_threads_share_no_client_since_one_could_close_anothers_connection(chat,
     ask(chat, questions(6), concurrency=3)
     assert len(set(clients)) == 3
     assert all(client.is_closed for client in clients)
+
+
+@pytest.mark.parametrize("key", ["anything", "12345678"])
+def test_a_placeholder_key_does_not_change_a_reply(chat, monkeypatch, key):
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    assert ask(chat, [Request(f"It is {key}.")])[0].text == f"It is {key}."
 
 
 def test_a_greedy_request_sends_its_temperature_and_no_sampling(chat):
@@ -306,7 +313,7 @@ def test_a_limit_that_is_too_high_is_lowered_and_not_renamed(chat, message):
 @pytest.mark.parametrize("scheme", ["socks", "socks4"])
 def test_a_proxy_that_cannot_be_used_is_named(chat, monkeypatch, scheme):
     monkeypatch.setenv("ALL_PROXY", f"{scheme}://127.0.0.1:{chat.server_port}")
-    monkeypatch.setattr(endpoint, "NO_PROXY_HOSTS", ())
+    monkeypatch.setattr(connection, "NO_PROXY_HOSTS", ())
     for name in ("no_proxy", "NO_PROXY", "all_proxy"):
         monkeypatch.delenv(name, raising=False)
     with pytest.raises(SteelyardError, match=f"ALL_PROXY names a proxy of the kind '{scheme}'"):

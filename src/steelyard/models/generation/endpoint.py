@@ -6,7 +6,6 @@ import math
 import os
 import queue
 import random
-import re
 import threading
 import time
 from collections import Counter, deque
@@ -31,20 +30,17 @@ from steelyard.models.generation.backend import (
     Response,
     ThinkingWatch,
 )
-from steelyard.models.generation.dialects import ROUTE, Dialect, Fields, spellings
+from steelyard.models.generation.connection import KEY_VARIABLE, Connection, base_address, redact
+from steelyard.models.generation.dialects import Dialect, Fields, spellings
 from steelyard.models.options import ReasoningOptions
 
-KEY_VARIABLE = "OPENAI_API_KEY"
 MAX_CONCURRENCY = 1024
 FIRST_WAIT_SECONDS = 0.5
-NO_PROXY_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 _LONGEST_BACKOFF_SECONDS = 8.0
-_CONNECT_SECONDS = 10.0
 _GRACE_SECONDS = 2.0
 _RATE_LIMIT_PATIENCE = 4  # so many answers of 429 count as one retry
 _FAILURES_IN_A_ROW = 16
-_LEAST_SECRET = 8  # shorter keys are placeholders, and may be ordinary words
 
 
 class Endpoint:
@@ -76,7 +72,7 @@ class Endpoint:
     ) -> None:
         self.reasoning = ReasoningOptions(**reasoning)
         stated, key = str(self.reasoning.stated()), os.environ.get(key_variable or KEY_VARIABLE, "")
-        if _redact(stated, key.strip()) != stated:
+        if redact(stated, key.strip()) != stated:
             raise SteelyardError(
                 "The options are saved with the results, so none may hold the key."
             )
@@ -88,7 +84,7 @@ class Endpoint:
         for name, value in (("requests per minute", requests_per_minute), ("timeout", timeout)):
             if value is not None and not 0.01 <= value <= 1e6:
                 raise SteelyardError(f"The {name} must be 0.01 to 1,000,000, not {value}.")
-        self.address, self.model, self.key_variable = _base_address(address), model, key_variable
+        self.address, self.model, self.key_variable = base_address(address), model, key_variable
         self.concurrency, self.requests_per_minute = concurrency, requests_per_minute
         self.timeout, self.retries = timeout, retries
         self._known = _Known(
@@ -143,7 +139,8 @@ class Endpoint:
                     yield item
             raise
         finally:
-            session.close()
+            session.ended.set()
+            session.connection.close()
 
 
 @dataclass
@@ -183,43 +180,14 @@ def _may_blame_settings(answer: Response | _Refusal) -> bool:
 
 
 class _Session:
-    """The HTTP clients and the locks of the threads of one `generate`."""
+    """The connection and the locks that the threads of one `generate` share."""
 
     def __init__(self, endpoint: Endpoint, known: _Known) -> None:
-        self._endpoint, self._known, self._key = endpoint, known, _read_key(endpoint.key_variable)
-        self._clients: dict[int, httpx.Client] = {}
-        # Certificates are slow to load, so that is done once, and only if they are needed.
-        self._ssl = httpx.create_ssl_context(
-            endpoint.address.scheme == "https",
-            trust_env=endpoint.address.host not in NO_PROXY_HOSTS,
-        )
+        self._endpoint, self._known = endpoint, known
+        self.connection = Connection(endpoint.address, endpoint.key_variable, endpoint.timeout)
         self.ended, self._lock = threading.Event(), threading.Lock()
         # One thread at a time tries settings, tries spellings, or asks a crowded server.
         self._trying, self._spelling, self._alone = (threading.Lock() for _ in range(3))
-
-    @property
-    def client(self) -> httpx.Client:
-        """This thread's client. In a shared one, a thread can take another's arriving reply for
-        an idle connection that the server has dropped, and close it."""
-        if (thread := threading.get_ident()) not in self._clients:
-            address = self._endpoint.address
-            try:
-                self._clients[thread] = httpx.Client(
-                    headers={"Content-Type": "application/json"}
-                    | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
-                    timeout=httpx.Timeout(self._endpoint.timeout, connect=_CONNECT_SECONDS),
-                    verify=self._ssl,
-                    trust_env=address.host not in NO_PROXY_HOSTS,
-                )
-            except (ValueError, httpx.InvalidURL) as error:
-                raise SteelyardError(f"Cannot reach {address} ({network_cause(error)}).") from None
-        return self._clients[thread]
-
-    def close(self) -> None:
-        """Let no further request go, and close the connections."""
-        self.ended.set()
-        for client in list(self._clients.values()):
-            client.close()
 
     def ask(self, request: Request) -> Outcome:
         """Get one request's outcome. It raises on an error that every other request would meet."""
@@ -261,7 +229,7 @@ class _Session:
             answer = self._answer(request)
             if isinstance(answer, Response):
                 fields = wire.body(request, endpoint.model, self._known.refused)[0]
-                render = partial(self._known.dialect.render, self.client, fields)
+                render = partial(self._known.dialect.render, self.connection.client, fields)
                 endpoint.reasoning.check_effect(render, endpoint.model)
                 if endpoint.reasoning.chat_template_kwargs and render({}) is None:
                     note(
@@ -392,7 +360,7 @@ class _Session:
                 # A server that has refused a field is a gateway, and would refuse a dialect's too.
                 is_strict = bool(refused - {"system"})
                 if found := dialect.recognised(
-                    self.client, answer, endpoint.model, is_strict=is_strict
+                    self.connection.client, answer, endpoint.model, is_strict=is_strict
                 ):
                     self._known.dialect = found
                     return self._send(request, refused)
@@ -401,15 +369,10 @@ class _Session:
                     self._known.longest_answered |= Counter(
                         {request.max_tokens: request.n_characters}
                     )
-                return replace(
-                    response,
-                    text=_redact(response.text, self._key),
-                    reasoning=response.reasoning and _redact(response.reasoning, self._key),
-                    served_by=response.served_by and _redact(response.served_by, self._key),
-                )
+                return self.connection.without_key(response)
             else:
                 error = wire.ServerError.of(answer)
-                cause = f"HTTP {error.status}, {self._shown(error.message)}"
+                cause = f"HTTP {error.status}, {self.connection.shown(error.message)}"
                 if error.is_too_long:
                     message = f"The prompt is too long for the server ({cause})."
                     return _Refusal(error, Failure("too_long", message))
@@ -440,9 +403,9 @@ class _Session:
     def _post(self, dialect: Dialect, body: Fields) -> httpx.Response | str:
         """Return the HTTP answer, or the reason why there is none."""
         try:
-            answer = self.client.post(dialect.url, content=json.dumps(body))
+            answer = self.connection.client.post(dialect.url, content=json.dumps(body))
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, SOCKSError) as error:
-            cause = self._shown(network_cause(error))
+            cause = self.connection.shown(network_cause(error))
             if self._known.has_answered:
                 return cause
             raise SteelyardError(
@@ -452,7 +415,7 @@ class _Session:
         except httpx.TimeoutException:
             return f"nothing within the timeout of {self._endpoint.timeout:g} s"
         except httpx.RequestError as error:
-            return self._shown(first_line(error))
+            return self.connection.shown(first_line(error))
         self._known.has_answered = True
         return dialect.translated(answer)
 
@@ -462,7 +425,8 @@ class _Session:
         if error.is_out_of_credit:
             advice = "The account has no credit left. Add some, and run again to carry on."
         elif status == 401 or (status == 403 and not self._known.has_served):
-            advice = f"Check the key in {variable}." if self._key else f"Set {variable} to a key."
+            has_key = bool(self.connection.key)
+            advice = f"Check the key in {variable}." if has_key else f"Set {variable} to a key."
         elif error.denies_access:
             advice = f"Check the model's name, {endpoint.model!r}, and the key in {variable}."
         elif status in (404, 405, 501) or 300 <= status < 400:
@@ -498,45 +462,3 @@ class _Session:
                 note(f"No reply from {self._endpoint.address} ({cause}). Waiting to try again.")
             self._known.has_noted_wait = True
         self.ended.wait(seconds)
-
-    def _shown(self, message: str) -> str:
-        printable = "".join(
-            c if c.isprintable() else " " for c in _redact(message, self._key)[:300]
-        )
-        return " ".join(printable.split()).rstrip(".")
-
-
-def _base_address(address: str) -> httpx.URL:
-    """Check an endpoint's address, and drop the route if that was given too."""
-    try:
-        url = httpx.URL(address.strip())
-    except httpx.InvalidURL:
-        url = httpx.URL()
-    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
-        raise SteelyardError("The endpoint should be an address like http://localhost:8000/v1.")
-    if url.userinfo or url.fragment or set(url.params) - {"api-version"}:
-        raise SteelyardError(
-            "The endpoint's address is saved with the results, so it may hold no password and no "
-            f"query but api-version. Put the key in {KEY_VARIABLE}."
-        )
-    return url.copy_with(path=url.path.rstrip("/").removesuffix(ROUTE))
-
-
-def _read_key(variable: str | None) -> str:
-    """Read the key. The default variable may be unset, since a private server needs no key."""
-    key = os.environ.get(variable or KEY_VARIABLE, "").strip()
-    if variable and not key:
-        if re.fullmatch(r"[A-Z]+[0-9]?(_[A-Z0-9]+)*", variable):
-            raise SteelyardError(f"The environment variable {variable} is not set.")
-        raise SteelyardError(
-            "No environment variable has the name given for the key. Give its name, not the key."
-        )
-    if not re.fullmatch(r"[!-~]*", key):
-        raise SteelyardError(
-            f"{variable or KEY_VARIABLE} holds a space or a character that no key has."
-        )
-    return key
-
-
-def _redact(text: str, key: str) -> str:
-    return text.replace(key, "[key]") if len(key) >= _LEAST_SECRET else text
