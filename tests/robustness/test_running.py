@@ -132,7 +132,7 @@ def test_a_prompt_beyond_the_context_is_reported(cli, chat, sums):
     chat.script = script
     code, out, err = cli(*chat.command, "--data", sums(3), "--json")
     assert (code, json.loads(out)["scores"]["custom/accuracy"]["value"]) == (0, 1)
-    assert "19 requests are longer than the model's context" in err
+    assert "19 requests did not fit the model's context" in err
 
 
 @pytest.mark.parametrize("samples", [True, False])

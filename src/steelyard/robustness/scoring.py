@@ -10,7 +10,7 @@ from typing import Any, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.core.errors import IncomparableError, warn
+from steelyard.core.errors import IncomparableError, count, warn
 from steelyard.core.hashing import digest
 from steelyard.core.intervals import CONFIDENCE, Estimate, Floats, Keys, bootstrap_means
 from steelyard.core.options import ProtocolName
@@ -320,8 +320,8 @@ _NOTABLE_SHARE = 0.1
 ONE_SAMPLE = " The corrected protocol counts them as one sample, which has no consistency."
 
 _FAILURES = {
-    "too_long": "are longer than the model's context",
-    "rejected": "were rejected",
+    "too_long": "did not fit the model's context",
+    "rejected": "got a rejection",
     "unavailable": "got no response",
 }
 
@@ -367,8 +367,8 @@ def _cautions(
         title = responses.questions.design.title
         for kind, failure in responses.failures.items():
             yield (
-                f"{title}: {failure['count']:,} requests {_FAILURES[kind]}. They are left out, "
-                f"not scored as wrong. The first: {failure['message']}"
+                f"{title}: {count(failure['count'], 'request')} {_FAILURES[kind]}. Such requests "
+                f"are left out, not scored as wrong. The first: {failure['message']}"
             )
         if (dataset := datasets.get(responses.questions.dataset)) is None:
             continue
