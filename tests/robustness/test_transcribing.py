@@ -60,7 +60,8 @@ def test_the_verdicts_are_those_behind_the_scores(ran, protocol):
     for task, marks in ran.details["datasets"]["custom"]["items"][protocol].items():
         assert "".join(grades[frame.task == task]) == "".join(marks["grades"])
     assert ((frame.answer_read == frame.answer) == (frame.verdict == "right")).all()
-    assert set(frame.finish[frame.verdict == "missing"]) == {"no_response"}
+    missing = frame[frame.verdict == "missing"]
+    assert set(zip(missing.finish, missing.error, strict=True)) == {("rejected", "Blocked.")}
     assert not frame.reply.str.contains("<think>").any()
 
 
@@ -72,15 +73,18 @@ def test_the_protocol_is_the_runs_own(sums):
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet", "jsonl"])
 def test_the_export_gives_the_runs_scores_and_replies(ran, cli, suffix):
-    assert cli("robustness", "export", "run", "--out", file := f"replies.{suffix}")[:2] == (0, "")
-    assert quiz.quietly(robustness.rescore, file).scores == ran.scores
+    file = f"replies.{suffix}"
+    assert cli("robustness", "export", "run", "--out", file)[:2] == (0, "")
+    for source in ("run", file):
+        again = quiz.quietly(robustness.rescore, source)
+        assert (again.scores, again.details["failures"]) == (ran.scores, ran.details["failures"])
     kept = ["id", "options", "variant", "thinking", "reply", "answer_read", "verdict", "digest"]
     assert frame_of(file)[kept].equals(frame_of("run")[kept])
 
 
 def test_an_export_overwrites_no_input(ran, workplace):
     robustness.export("run", "replies.csv", progress=False)
-    (stored,) = workplace.glob("run/responses/*/*.jsonl")
+    stored = next(workplace.glob("run/responses/*/*.jsonl"))
     for source, out in (("replies.csv", "replies.csv"), ("run", stored)):
         with pytest.raises(SteelyardError, match="also reads"):
             robustness.export(source, out)

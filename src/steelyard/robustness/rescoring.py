@@ -16,7 +16,7 @@ from steelyard.core.result import Provenance, Result, __version__
 from steelyard.core.runs import RESULT
 from steelyard.core.table_formats import DataFrameLike
 from steelyard.core.tables import TableSource, table_name
-from steelyard.models.generation import Response, ResponseStore
+from steelyard.models.generation import Outcome, Response, ResponseStore
 from steelyard.models.generation.store import latest_store
 from steelyard.robustness import lm_eval
 from steelyard.robustness.graders import grader_name, load_grader, with_grader
@@ -145,11 +145,12 @@ def _stored(folder: Path, options: RescoreOptions) -> tuple[RunPlan, Mapping[str
 
 
 def _replay(plan: RunPlan, stored: Mapping[str, Response]) -> list[Outcomes]:
-    """Look up the response to each of a plan's requests."""
+    """Look up the response to each of a plan's requests, or else why it failed."""
+    known: dict[str, Outcome] = {**plan.failures, **stored}
     if plan.provenance.protocol == "upstream":
         plan.decoding = replace(plan.decoding, thinking_tokens=None)
     return [
-        plan.outcomes(part, lambda requests: [stored.get(request.key) for request in requests])
+        plan.outcomes(part, lambda requests: [known.get(request.key) for request in requests])
         for part in plan.parts
     ]
 
