@@ -87,6 +87,8 @@ NO_ANSWER = [
     *("Oslo, I think, or Bergen.", "Oslo, unless it is Bergen.", "Oslo, potentially Bergen."),
     *("It is possible that it is Oslo.", "Oslo is one possibility.", "It is hardly Oslo."),
     *("It is Oslo. It is Bergen.", "It is Bergen and it is Oslo.", "Oslo, otherwise Bergen."),
+    *("Oslo: 60%, Bergen: 40%", "Oslo - 60%\nBergen - 40%", "Oslo (50/50 with Bergen)"),
+    "The answer is Oslo (Bergen is also possible).",
 ]
 """Replies to the same question that commit to nothing."""
 
@@ -96,6 +98,7 @@ CASES = [
         "Oslo|Christiania",
         ["oslo", "OSLO", "THE ANSWER IS OSLO", "it is oslo", "Christiania", "Oslo, or Christiania"],
         [
+            *("Oslo (60%), Bergen (40%)", "Oslo (east), Bergen (west), Molde (north)"),
             *("Oslo, Bergen", "Oslo, Bergen, Trondheim", "Bergen, Trondheim and Oslo", "Osloo"),
             *("Oslo and Bergen are both cities.", "It is a suburb of Oslo.", "oslo, bergen"),
             *("Oslo's rival, Bergen.", "The University of Oslo", "Bergen, west of Oslo."),

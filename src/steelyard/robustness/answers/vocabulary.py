@@ -41,6 +41,11 @@ IDIOMS = _rewrites(
     (r"(?i)\bas well as\b|\bbut also\b", "and"),
     (r"(?i)\(\?\)|\bit depends[.:,]", ", perhaps,"),
     (r"(?i:\bpossible that\b|\bis (?:one|a) possibility\b)|\b[Pp]otentially(?= [A-Z])", "perhaps"),
+    (r"(?i)\bis (?:also possible|also a possibility|possible too)\b", "perhaps"),
+    (r"(?i)\b(?:50[/-]50|fifty-fifty|a toss-up)(?: with| between)\b", "perhaps"),
+    # Odds, or a remark on each member, do not hide a list: "Oslo (60%), Bergen (40%)".
+    (r"[:-] ?\d\d? ?%[,;]?\s(?=[\w ]{1,40}[:-] ?\d\d? ?%)", " or "),
+    (r"\([^()]{1,30}\)(?=[,;] (?:[A-Z][\w-]{0,20} ){1,3}\()", ""),
     (r"(?i)\bnot true\b", "false"),
     (r"(?i)\b(?:one|an?|another) (?:possible|plausible|alternative) answer\b", "perhaps it"),
     (r"(?i)\bon (?:second thoughts?|reflection)\b|\bscratch that\b|\bjust kidding\b", "actually"),
