@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from steelyard.core import SteelyardError
 from steelyard.core.tables import read_table
-from steelyard.core.transcripts import Item, Transcripts, escape, unescape
+from steelyard.core.transcripts import Item, Transcripts, check_export, escape, unescape
 
 AWKWARD = [
     *("two\nlines\r\nand\rmore", "nul \0 and \x1b[31m\x1a", "half \ud83d a pair", "\ufeffmarked"),
@@ -69,4 +69,4 @@ def test_an_interrupted_export_leaves_the_old_file(tmp_path):
 )
 def test_a_name_that_cannot_be_written(tmp_path, name, message):
     with pytest.raises(SteelyardError, match=message):
-        of([]).write(tmp_path / name)
+        check_export(tmp_path / name)

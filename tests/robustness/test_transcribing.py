@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pandas
 import pytest
 
 from steelyard import SteelyardError, robustness
@@ -48,7 +49,8 @@ def test_a_row_is_as_the_model_saw_it(sums):
     expected = {"question": "What is 1 + 100?", "options": '["101", "3101", "1101", "2101"]'}
     expected |= {"task": "choice_order", "variant": "A", "system": "Be brief.", "thinking": "Hm."}
     expected |= {"answer_read": "A", "answer": "A", "original_answer_read": "B", "verdict": "right"}
-    expected |= {"finish": "stop", "prompt_tokens": 9, "thinking_tokens": 3, "answer_tokens": 5}
+    expected |= {"finish": "stop", "prompt_tokens": 9, "new_tokens": 8}
+    expected |= {"thinking_tokens": 3, "answer_tokens": 5}
     assert {name: row[name] for name in expected} == expected
 
 
@@ -79,15 +81,20 @@ def test_the_export_gives_the_runs_scores_and_replies(ran, cli, suffix):
         again = quiz.quietly(robustness.rescore, source)
         assert (again.scores, again.details["failures"]) == (ran.scores, ran.details["failures"])
     kept = ["id", "options", "variant", "thinking", "reply", "answer_read", "verdict", "digest"]
-    assert frame_of(file)[kept].equals(frame_of("run")[kept])
+    kept += ["new_tokens", "answer_tokens"]
+    pandas.testing.assert_frame_equal(frame_of(file)[kept], frame_of("run")[kept])
 
 
 def test_an_export_overwrites_no_input(ran, workplace):
     robustness.export("run", "replies.csv", progress=False)
-    stored = next(workplace.glob("run/responses/*/*.jsonl"))
-    for source, out in (("replies.csv", "replies.csv"), ("run", stored)):
-        with pytest.raises(SteelyardError, match="also reads"):
-            robustness.export(source, out)
+    with pytest.raises(SteelyardError, match="also reads"):
+        robustness.export("replies.csv", "replies.csv")
+    frame_of("run")[["question"]].to_parquet("questions.parquet")
+    for out in (*workplace.glob("run/responses/*/*.jsonl"), "questions.parquet"):
+        with pytest.raises(SteelyardError, match="would be lost"):
+            robustness.export("run", out)
+    for out in ["again.csv", "again.jsonl", "again.parquet"] * 2:
+        robustness.export("run", out, progress=False)
 
 
 def viewed(source, **options):

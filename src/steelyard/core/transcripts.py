@@ -4,7 +4,8 @@ A benchmark names its own columns. The viewer shows these, where a benchmark has
 
     of an item    dataset, subject, id, question, options, answer, aliases
     of a reply    task, variant, system, shots, prompt, thinking, reply, answer_read, verdict,
-                  probability, finish, error, prompt_tokens, thinking_tokens, answer_tokens
+                  probability, finish, error, prompt_tokens, new_tokens, thinking_tokens,
+                  answer_tokens
 
 A row may also hold `span`, the place of the answer in `reply`, and `wording`, a paraphrase of its
 question. These are not exported.
@@ -37,7 +38,7 @@ Row = dict[str, Any]
 Columns = Mapping[str, type]
 """Each column's type: str, int, float, bool or list. A list is written as JSON."""
 
-_BATCH_ROWS = 2000
+_BATCH_ROWS, _NAMES_BYTES = 2000, 1 << 24
 # Parquet and UTF-8 cannot hold half a surrogate pair, and readers of CSV drop or refuse the rest.
 _CODE = r"u(00[01][0-9a-f]|005c|feff|d[89a-f][0-9a-f]{2})"
 _UNWRITABLE = re.compile(
@@ -87,7 +88,6 @@ class Transcripts:
 
     def write(self, path: StrPath, *, progress: bool = False) -> None:
         """Write a .csv, .parquet or .jsonl file, whole or not at all, a few rows at a time."""
-        check_export(path)
         with drafting(path) as draft, draft.open("xb") as file:
             _WRITERS[Path(path).suffix.lower()](file, self.columns, self._batches(progress))
             file.flush()
@@ -108,10 +108,23 @@ class Transcripts:
 
 
 def check_export(path: StrPath) -> None:
-    """Refuse, before any work, a file that `Transcripts.write` could not write."""
+    """Refuse, before any work, a file that `Transcripts.write` could not or should not write."""
     if Path(path).suffix.lower() not in _WRITERS:
         raise SteelyardError(f"Cannot write {path}: end the name in .csv, .parquet or .jsonl.")
     check_writable(path)
+    if Path(path).is_file() and Path(path).stat().st_size and not _is_export(Path(path)):
+        raise SteelyardError(
+            f"Cannot write {path}: it is not an earlier export, and would be lost."
+        )
+
+
+def _is_export(path: Path) -> bool:
+    """Look for the last column's name in the first line, or in a Parquet file's footer."""
+    with path.open("rb") as file:
+        if path.suffix.lower() == ".parquet":
+            file.seek(max(path.stat().st_size - _NAMES_BYTES, 0))
+            return FORMAT_COLUMN.encode() in file.read()
+        return FORMAT_COLUMN.encode() in file.readline(_NAMES_BYTES)
 
 
 def escape(text: str) -> str:

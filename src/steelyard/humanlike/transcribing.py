@@ -39,7 +39,7 @@ COLUMNS: Columns = {
     **dict.fromkeys(("code", "second_code"), str),
     "probability": float,
     **dict.fromkeys(("finish", "error"), str),
-    **dict.fromkeys(("prompt_tokens", "thinking_tokens", "answer_tokens"), int),
+    **dict.fromkeys(("prompt_tokens", "new_tokens", "thinking_tokens", "answer_tokens"), int),
     "people": str,
     "similarity": float,
     # With the rest, `score` gives the run's own scores from the table.
@@ -66,7 +66,7 @@ def transcripts(folder: StrPath, *, progress: bool = True) -> "pandas.DataFrame"
 def export(folder: StrPath, out: StrPath, *, progress: bool = True) -> None:
     """Write the table that `transcripts` gives as .csv, .parquet or .jsonl. `score` reads it."""
     exports.check_export(out)
-    check_outputs([out], [as_path(folder) / name for name in (REPLIES, TRANSCRIPTS)])
+    check_outputs([out], [as_path(folder) / TRANSCRIPTS])
     read_transcripts(folder, progress=progress).write(out, progress=progress)
 
 
@@ -207,6 +207,7 @@ def _response_cells(response: Response) -> Row:
         "finish": response.finish,
         "cut_off": response.is_cut_off,
         "prompt_tokens": response.prompt_tokens,
+        "new_tokens": response.new_tokens,
         "thinking_tokens": response.thinking_tokens,
         "answer_tokens": response.answer_tokens,
     }

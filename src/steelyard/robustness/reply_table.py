@@ -440,10 +440,9 @@ def _exported_reply(row: TableRow) -> tuple[Outcome | None, ReplyText | None]:
     was_cut_off = _flag(row, "upstream_cut_off")
     has_first = was_cut_off is not None or row.get("upstream_reply") is not None
     first = ReplyText(_cell(row, "upstream_reply"), was_cut_off) if has_first else None
-    asked, thought, written = (
-        whole_number(row.get(f"{part}_tokens")) for part in ("prompt", "thinking", "answer")
+    asked, total, thought = (
+        whole_number(row.get(f"{part}_tokens")) for part in ("prompt", "new", "thinking")
     )
-    total = None if written is None else written + (thought or 0)
     reasoning = _cell(row, "thinking") or None
     response = Response(text, finish, asked, total, reasoning=reasoning, thinking_tokens=thought)
     return response, ReplyText(_cell(row, "raw_reply") or text, _flag(row, "cut_off"), first)

@@ -27,7 +27,7 @@ from steelyard.core.transcripts import (
 from steelyard.models.generation import Failure, Outcome, Response
 from steelyard.models.generation.thinking import after_thinking, without_marks
 from steelyard.robustness.conditions import files_hash
-from steelyard.robustness.graders import VERDICTS, grader_name, users_grader
+from steelyard.robustness.graders import grader_name, users_grader
 from steelyard.robustness.marks import Judge, Marks, ReplyText, Responses, mark, stored_marks
 from steelyard.robustness.options import PLAN, RescoreOptions, TranscriptOptions
 from steelyard.robustness.plan import RunPlan
@@ -47,7 +47,7 @@ COLUMNS: Columns = {
     **dict.fromkeys(("prompt", "thinking", "reply", "answer_read", "answer"), str),
     "aliases": list,
     **dict.fromkeys(("verdict", "finish", "error"), str),
-    **dict.fromkeys(("prompt_tokens", "thinking_tokens", "answer_tokens"), int),
+    **dict.fromkeys(("prompt_tokens", "new_tokens", "thinking_tokens", "answer_tokens"), int),
     # With the rest, `rescore` gives the run's own scores from the table.
     **dict.fromkeys(("original_answer_read", "original_answer", "upstream_answer"), str),
     "original_options": list,
@@ -56,7 +56,6 @@ COLUMNS: Columns = {
     **dict.fromkeys(("padding", "cut_off", "upstream_cut_off"), bool),
     **dict.fromkeys(("level", "subject_size", "seed"), int),
 }
-_READ = (VERDICTS, "responses*/*/*.jsonl", "**/samples_*.jsonl")  # that an export could replace
 _VERDICTS = {RIGHT: "right", WRONG: "wrong", UNREADABLE: "unreadable", MISSING: "missing"}
 
 
@@ -83,9 +82,7 @@ def export(
         out: a .csv, .parquet or .jsonl file.
     """
     check_export(out)
-    source = table_name(folder)
-    stored = (file for pattern in _READ for file in source.glob(pattern))
-    check_outputs([out], [source, *stored])
+    check_outputs([out], [table_name(folder)])
     read_transcripts(folder, options, progress=progress).write(out, progress=progress)
 
 
@@ -217,6 +214,7 @@ def _reply_cells(reply: ReplyText | None, outcome: Outcome | None) -> Row:
             "thinking": outcome.thinking or None,
             "finish": outcome.finish or None,
             "prompt_tokens": outcome.prompt_tokens,
+            "new_tokens": outcome.new_tokens,
             "thinking_tokens": outcome.thinking_tokens,
             "answer_tokens": outcome.answer_tokens,
         }

@@ -143,7 +143,8 @@ class Response:
     @property
     def answer_tokens(self) -> int | None:
         """How many of `new_tokens` were not thinking. None if the two were counted together."""
-        if self.new_tokens is None or (self.thinking_tokens is None and self.shows_thinking):
+        is_unsplit = self.thinking_tokens is None and (self.shows_thinking or self.reasoning)
+        if self.new_tokens is None or is_unsplit:
             return None
         return self.new_tokens - (self.thinking_tokens or 0)
 
