@@ -247,7 +247,7 @@ class PairedDataset:
         worst, shown = changes.sum(axis=1).argmin(), [*picked][:_N_EXAMPLES]
         if worst not in shown and changes[worst].mean() < -0.5:
             picked[worst], shown[_N_EXAMPLES - 1 :] = lost[worst], [worst]
-        columns: list[int] = []
+        columns: list[np.intp] = []
         for at in shown:  # under the variants that fell most, and each under another if it can be
             worst_first = sorted(np.flatnonzero(picked[at]), key=changes.sum(axis=0).__getitem__)
             columns.append(min(worst_first, key=columns.count))
