@@ -112,7 +112,7 @@ def test_failed_replies_give_no_verdict_that_they_could_account_for(server):
     result = robustness.compare(first, second)
     assert result.scores["custom/accuracy_difference"].value == pytest.approx(0.25)
     assert result.details["datasets"]["custom"]["ahead"]["accuracy"] == "unfinished"
-    assert robustness.view(result).summary[0].rows[0][-1] == "unclear"
+    assert robustness.view(result).summary[0].rows[0][-1] == "unfinished"
     assert on_the_site(server, first, second, "custom/accuracy")[0].verdict == "incomparable"
 
 
@@ -120,7 +120,7 @@ def test_a_run_that_was_not_greedy_is_not_set_against_one_that_was(server):
     first = ask(worse_on(range(30)), 40, "a")
     second = ask(lambda p: Response(quiz.right(p), ignored=("temperature",)), 40, "b")
     result = robustness.compare(first, second)
-    assert {row[-1] for row in robustness.view(result).summary[0].rows} == {"unclear"}
+    assert {row[-1] for row in robustness.view(result).summary[0].rows} == {"incomparable"}
     assert result.scores["custom/accuracy_difference"].low is None
     line, ranks = on_the_site(server, first, second, "custom/accuracy")
     assert (line.verdict, ranks) == ("incomparable", [{0: 1}, {1: 1}])

@@ -90,6 +90,16 @@ def test_the_guilty_replies_are_quoted_and_not_the_noise(run, part):
     assert result.view().command.purpose.endswith(part)
 
 
+def test_what_an_import_leaves_out_is_said(run, workplace):
+    run("a", n=4)
+    robustness.export("a", "a.csv", progress=False)
+    table = workplace / "a.csv"
+    table.write_text(table.read_text().replace("The best answer is", "Hmm"))
+    alone = quiz.quietly(robustness.rescore, table).details["warnings"]
+    said = quiz.quietly(robustness.compare, "a", table).details["warnings"]
+    assert said == [f"Second run: {note}" for note in alone] != []
+
+
 def test_a_key_that_the_runs_showed_under_two_letters_has_both():
     logs = Path(__file__).with_name("logs") / "inspect"
     result = quiz.quietly(

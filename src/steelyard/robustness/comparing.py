@@ -91,6 +91,9 @@ def compare(
     datasets = {shared.name: _compared(shared, options.seed, is_alike) for shared in paired}
     _quote(datasets, runs, options.part(RescoreOptions, protocol="corrected"))
     notes = [*_remarks(one.provenance, other.provenance, unlike), *notes, *_doubts(datasets)]
+    for which, run in (("First", one), ("Second", other)):
+        if run.provenance.settings.get("imported"):  # its reader may have left replies out
+            notes += [f"{which} run: {note}" for note in run.details["warnings"]]
     details: RobustnessComparisonDetails = {
         "compared": [one.provenance.model_dump(), other.provenance.model_dump()],
         "official": one.details["official"] and other.details["official"],
