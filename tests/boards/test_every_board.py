@@ -107,7 +107,9 @@ def test_a_redacted_result_is_drawn_as_the_whole_one_is(case, results, tmp_path)
     expected = {"circuits": 2, "causal": 0, "robustness": 1, "humanlike": 2}[case.board.name]
     assert charts[1] == charts[0][:expected]
     assert len(charts[1]) == expected
-    assert [grid.title for grid in redacted.summary] == [grid.title for grid in whole.summary]
+    # What a run cost, and how long the private prompts are, is the organiser's to know.
+    public = [grid.title for grid in whole.summary if grid.title != "Tokens used"]
+    assert [grid.title for grid in redacted.summary] == public
     write_report(redacted, tmp_path / "report.html")
 
 
