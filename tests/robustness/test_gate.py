@@ -151,6 +151,40 @@ def test_what_the_second_run_lacks_stops_a_pass(run, workplace):
     assert "answer key" in gate("c", "d")["message"]
 
 
+def test_a_steadier_model_may_reach_the_margin_with_fewer_questions(run):
+    def noisy(prompt):
+        return quiz.choosing(prompt, quiz.number(prompt) % 2 == 0)
+
+    runs = run("a", noisy, n=60, margin=0.1), run("b", n=60, margin=0.1)
+    assert [one.details["datasets"]["custom"]["questions"] for one in runs] == [60, 50]
+    assert gate()["verdict"] == "passed"
+    run("wider", n=60, margin=0.2), run("fewer", n=50, margin=0.1)
+    assert gate("a", "wider")["verdict"] == gate("a", "fewer")["verdict"] == "undecided"
+
+
+def test_a_result_that_another_version_graded_is_no_baseline(run):
+    old, _ = run("a", n=4), run("b", n=4)
+    old.provenance.versions["steelyard"] = "0.1.0"
+    assert gate(old)["verdict"] == "undecided"
+    assert "Steelyard 0.1.0 graded the first run" in gate(old)["message"]
+    assert gate(old, vary="version")["verdict"] == "passed"
+
+
+def test_room_for_thinking_is_a_condition_only_if_a_model_thinks(run):
+    def thinker(prompt):
+        return f"<think>Hmm.</think>{quiz.right(prompt)}"
+
+    run("a", n=4, max_new_tokens=1024), run("b", n=4), run("c", thinker, n=4)
+    assert gate()["verdict"] == "passed"
+    assert gate("a", "c")["message"].endswith("add --vary thinking-tokens.")
+
+
+def test_runs_of_other_datasets_are_told_which(run, workplace):
+    words = quiz.write(workplace / "words.jsonl", [{"question": "Capital?", "answer": "Oslo"}])
+    run("a", n=2), run("b", lambda prompt: "Oslo", ["{question}"], data=words)
+    assert "asked as custom and the second as custom_text" in gate()["message"]
+
+
 def test_runs_with_nothing_in_common_still_get_their_markdown(run, cli, workplace):
     run("a", n=2), run("b", n=2, tasks="non-greedy")
     flags = (
@@ -176,9 +210,21 @@ def test_a_saved_result_serves_only_while_it_is_current(run, workplace, monkeypa
     (store,) = (workplace / "b").glob("responses/*/*.jsonl")
     lines = store.read_text().splitlines(keepends=True)
     store.write_text("".join(lines[:-1]))
-    assert "second run is unfinished" in gate()["message"]
+    for stopped in ("b", quiz.quietly(robustness.rescore, "b")):
+        assert "second run is unfinished, with 1 request" in gate("a", stopped)["message"]
     store.write_text("".join(lines).replace("is A", "is B").replace("is C", "is D"))
     assert gate()["verdict"] == "failed"
+
+
+def test_a_run_whose_plan_records_no_failures_is_finished_if_its_result_does(run, workplace):
+    refusal = Failure("rejected", "No.")
+    old = run("a", lambda prompt: refusal if quiz.number(prompt) == 3 else quiz.right(prompt))
+    run("b")
+    plan = workplace / "a" / "run.json"
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"failures": {}}))
+    del old.details["files_hash"]
+    old.save("a/result.json")
+    assert gate()["verdict"] == "passed"
 
 
 def test_a_kept_result_is_not_shown_with_the_replies_of_a_later_run(run, workplace):

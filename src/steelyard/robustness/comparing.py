@@ -31,7 +31,6 @@ from steelyard.robustness.rescoring import is_saved_result, read_responses, resc
 from steelyard.robustness.results import (
     BENCHMARK,
     HEADLINES,
-    MISSING,
     ComparedDataset,
     ComparedPart,
     LostReply,
@@ -53,8 +52,6 @@ class _Run:
     scores: RobustnessScores
     replies: StrPath | None
     """Where the very replies behind the scores are, if they can still be found."""
-    unasked: int = 0
-    """How many requests of a folder's plan have neither a reply nor a recorded failure."""
 
 
 @accepts(RobustnessCompareOptions)
@@ -85,6 +82,12 @@ def compare(
         reason = (
             "The runs have no question and task in common. Give both the same --data and --seed"
         )
+        ours, theirs = (run.details["datasets"].keys() for run in (one, other))
+        if ours.isdisjoint(theirs):
+            reason = (
+                f"The runs have no dataset in common: the first was asked as {', '.join(ours)} "
+                f"and the second as {', '.join(theirs)}. Run both with one --data and --grader"
+            )
         raise IncomparableError(". ".join([reason, *unlike.values()]) + ".")
 
     is_alike = unlike.keys().isdisjoint(conditions.SAMPLING)
@@ -142,8 +145,8 @@ def _load(source: Result | StrPath, options: RobustnessCompareOptions, progress:
         if options.grader is None or folder is None:
             return _Run(result, folder)
         source = path = folder
-    is_a_run, saved = path is not None and (path / PLAN).is_file(), None
-    if path and is_a_run:
+    saved = None
+    if path and (path / PLAN).is_file():
         with suppress(SteelyardError):
             saved = RobustnessScores.load(path / RESULT)
         # A server's copies of one sample count as one under the corrected protocol alone.
@@ -155,17 +158,12 @@ def _load(source: Result | StrPath, options: RobustnessCompareOptions, progress:
             raise IncomparableError(f"The last run in {path} got no reply.")
     with quietly():  # its warnings are about one run's scores, which are not shown here
         scores = rescore(source, grader=options.grader, progress=progress)
-    return _Run(scores, path, _unasked(scores, saved) if is_a_run else 0)
-
-
-def _unasked(scores: RobustnessScores, saved: RobustnessScores | None) -> int:
-    """Count the missing replies, less those that failed when the run last came to its end."""
-    failures = saved.details["failures"].values() if saved else ()
-    n_failed = sum(failure["count"] for kinds in failures for failure in kinds.values())
-    marks = (
-        m for d in scores.details["datasets"].values() for m in d["items"]["corrected"].values()
-    )
-    return max(sum(row.count(MISSING) for one in marks for row in one["grades"]) - n_failed, 0)
+    # In 0.1.0 only the Result recorded failed requests, which leave a run finished.
+    if saved and "files_hash" not in saved.details:
+        gaps = [gap for gap in scores.details["gaps"] if not gap.startswith(conditions.UNFINISHED)]
+        if gaps == saved.details["gaps"]:
+            scores.details["gaps"] = gaps
+    return _Run(scores, path)
 
 
 def _is_scored(folder: Path, result: RobustnessScores) -> bool:
@@ -295,12 +293,7 @@ def _judged(
     options: RobustnessCompareOptions,
 ) -> gate.Gate:
     one, other = (run.scores for run in runs)
-    gaps = [
-        f"The {which} run is unfinished: it has no reply to {count(run.unasked, 'request')}."
-        for which, run in zip(("first", "second"), runs, strict=True)
-        if run.unasked
-    ]
-    gaps += conditions.lacking(one, other)
+    gaps = list(conditions.lacking(one, other))
     unanswered = {shared.name: shared.unanswered() for shared in paired}
     for name in sorted(one.details["datasets"].keys() & other.details["datasets"].keys()):
         if parts := unanswered.get(name, ["any variant"]):

@@ -28,9 +28,13 @@ SAMPLING = ("temperature", "top_p", "top_k")
 _OPTIONAL = ("system", "shots", "grader", *REASONING)
 """The settings that a run of ours lacks if they were not given. An imported run may not know."""
 _LIMITS = ("max_new_tokens", "thinking_tokens")
+_DRAW = ("margin", "limit")
 
-CONDITIONS = ("templates", *_OPTIONAL, *SAMPLING, *_LIMITS, "chat_template")
+CONDITIONS = ("templates", *_OPTIONAL, *SAMPLING, *_LIMITS, "chat_template", "version")
 """What two runs must share for a gate to judge them, unless the user means it to vary."""
+
+UNFINISHED = "unfinished"
+"""The first word of the gap in the Result of a run that was stopped."""
 
 _START = 48
 
@@ -81,9 +85,16 @@ def unlike(one: RobustnessScores, other: RobustnessScores, vary: Collection[str]
     if all("wordings" in a and "wordings" in b for _, a, b in datasets):
         ours.pop("templates", None)  # two files may hold the same ones
     limits, rooms = ({ours.get(name), theirs.get(name)} for name in _LIMITS)
-    if len(limits) > 1 and None in rooms:
-        ours.pop("thinking_tokens", None)  # a limit of the user's takes that room away
+    usages = [run.details["usage"] for run in (one, other) if "usage" in run.details]
+    # A limit of the user's takes the room for thinking away, and only a model that thinks needs it.
+    if None in rooms and (len(limits) > 1 or not any(u["thinking_tokens"] for u in usages)):
+        ours.pop("thinking_tokens", None)
     found = unlike_conditions(ours, theirs, vary)
+    if "version" in found:
+        found["version"] = (
+            f"Steelyard {ours['version']} graded the first run and {theirs['version']} the second "
+            "(a run's folder is graded again, but a saved Result is not)"
+        )
     reworded: dict[str, list[str]] = {}
     for dataset in datasets:
         for condition, variant in _reworded(*dataset):
@@ -99,11 +110,14 @@ def lacking(first: RobustnessScores, second: RobustnessScores) -> Iterator[str]:
     """Name what the first run asked and the second did not, and what the first never got to."""
     for which, run in (("first", first), ("second", second)):
         gaps = run.details["gaps"]
+        yield from (f"The {which} run is {gap}." for gap in gaps if gap.startswith(UNFINISHED))
         yield from (f"In the {which} run, {gap}." for gap in gaps if " is unfinished" in gap)
     ours, theirs = first.details["datasets"], second.details["datasets"]
+    draws = [[run.provenance.settings.get(name) for name in _DRAW] for run in (first, second)]
+    is_one_margin = draws[0] == draws[1] and bool(first.provenance.settings.get("margin"))
     for name, design in DESIGNS.items():
         if name in ours and name in theirs:
-            for what in _lacking_in(ours[name], theirs[name]):
+            for what in _lacking_in(ours[name], theirs[name], is_one_margin):
                 yield f"{design.title}: the second run lacks {what}."
         elif name in ours:
             yield f"{design.title}: the second run has no replies."
@@ -127,6 +141,8 @@ def _stated(source: Provenance) -> dict[str, Any]:
         stated["shots"] = f"{stated['shots']} from set {settings['shots_hash']}"
     if "chat_template" in stated:  # an endpoint's is None, and applies one of its own
         stated["chat_template"] = stated["chat_template"] is not False
+    if version := source.versions.get("steelyard"):  # its rules read the answers
+        stated["version"] = version
     return stated
 
 
@@ -151,13 +167,15 @@ def _differing(one: Wording, other: Wording) -> list[str]:
     return [name for name, sent in one["sent"].items() if sent != other["sent"].get(name)]
 
 
-def _lacking_in(one: DatasetDetails, other: DatasetDetails) -> Iterator[str]:
+def _lacking_in(one: DatasetDetails, other: DatasetDetails, is_one_margin: bool) -> Iterator[str]:
     ours, theirs = one["items"], other["items"]
     digests, ids = set(theirs["digest"]), set(theirs["id"])
     lost = [
         id_ for id_, held in zip(ours["id"], ours["digest"], strict=True) if held not in digests
     ]
-    if lost:
+    # A steadier model reaches the margin sooner, with the first part of the same draw.
+    is_same_draw = one["available"] == other["available"] and digests <= set(ours["digest"])
+    if lost and not (is_one_margin and is_same_draw):
         n_changed = sum(id_ in ids for id_ in lost)
         changed = f", and has another text, answer key or column under {count(n_changed, 'id')}"
         yield f"{len(lost):,} of the first's {count(len(ours['id']), 'question')}" + changed * bool(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel
 
-from steelyard.core.errors import SteelyardError
+from steelyard.core.errors import SteelyardError, count
 from steelyard.core.files import as_path, is_folder, load_record, write_atomically
 from steelyard.core.hashing import digest
 from steelyard.core.result import Provenance
@@ -32,7 +32,7 @@ from steelyard.models.generation.running import (
     thinking_notes,
 )
 from steelyard.models.generation.spending import Prices, Usage, usage_of
-from steelyard.robustness.conditions import files_hash
+from steelyard.robustness.conditions import UNFINISHED, files_hash
 from steelyard.robustness.data import LoadedQuestions, load_shots
 from steelyard.robustness.graders import grader_name, keep_verdicts, load_grader, with_grader
 from steelyard.robustness.marks import ReplyText, Responses
@@ -217,10 +217,11 @@ class RunPlan(BaseModel):
                 settings["ignored"] = {"temperature": n_copies, **settings.get("ignored", {})}
             per_dataset = [r.as_sampled(self.provenance.protocol) for r in per_dataset]
         notes = [*self.notes, *model.notes, *unsampled, *thinking_notes(graded, room)]
-        if (n_asked := sum(len(part.graded) for part in outcomes)) > len(graded):
+        n_asked = sum(len(part.graded) for part in outcomes)
+        if n_left := n_asked - len(graded):
             notes.insert(
                 0,
-                f"This run has not finished: {n_asked - len(graded):,} of {n_asked:,} requests "
+                f"This run has not finished: {n_left:,} of {n_asked:,} requests "
                 "have no response yet. Questions are asked in order, so those that were answered "
                 "are not a fair sample, and these scores do not stand for the whole run.",
             )
@@ -231,6 +232,8 @@ class RunPlan(BaseModel):
             notes=notes,
             progress=progress,
         )
+        if n_left:
+            result.details["gaps"].append(f"{UNFINISHED}, with {count(n_left, 'request')} to ask")
         result.details["folder"] = str(folder.absolute())
         result.details["files_hash"] = files_hash(folder, self.store, self.identity)
         return result
