@@ -6,7 +6,7 @@ import pytest
 
 import steelyard
 from tests.support import talkers
-from tests.support.endpoint import error, serve_chat
+from tests.support.endpoint import completion, error, serve_chat
 
 pytestmark = pytest.mark.usefixtures("offline")
 SMALL = ("--limit", 1, "--samples", 1, "--max-new-tokens", 2, "--json")
@@ -136,3 +136,32 @@ def test_a_budget_is_for_the_whole_report(cli):
     spent, why, _ = report(14)
     assert spent == 14
     assert why["humanlike"] == "SCORE has not left any of the budget."
+
+
+@pytest.mark.parametrize("beyond_score", [0, 7])
+def test_a_larger_budget_resumes_the_whole_report(cli, beyond_score):
+    def report(budget):
+        server.bodies.clear()
+        prices = ("--input-price", 1e6, "--output-price", 0, "--budget", budget)  # 7 a request
+        code, out, _ = cli("report", "mine", "--endpoint", server.url, *prices, *SMALL)
+        return code, len(server.bodies), json.loads(out)["details"]["parts"]
+
+    with serve_chat(lambda body: "The best answer is A") as server:
+        _, whole, parts = report(10_000)
+        score = next(part["result"] for part in parts if part["result"])["details"]["usage"]["cost"]
+        code, first, _ = report(score + beyond_score)
+        assert (code, 7 * first) == (2, score + beyond_score)
+        assert report(10_000)[:2] == (0, whole - first)
+        assert report(10_000)[:2] == (0, whole)
+
+
+def test_a_benchmark_that_fails_for_good_keeps_no_earlier_scores(cli):
+    def accuracy(reply):
+        endless = completion("<think>Hm", "length")  # to Humanlikeness, whose temperature is 1
+        server.script = lambda body: endless if body["temperature"] == 1 else reply
+        code, out, _ = cli("report", "mine", "--endpoint", server.url, *SMALL)
+        assert (code, reasons(out)["robustness"]) == (2, None)
+        return json.loads(out)["scores"]["robustness/agieval/accuracy"]["value"]
+
+    with serve_chat() as server:
+        assert accuracy("The best answer is A") > accuracy("No.") == 0

@@ -31,6 +31,8 @@ from steelyard.humanlike.measures import ThinksFirstError
 from steelyard.models.generation import THINKING_TOKENS, Backend, ProbabilityBackend
 from steelyard.models.generation.backend import ModelLike
 from steelyard.models.generation.running import backend_from
+from steelyard.models.generation.spending import RunStoppedError
+from steelyard.models.generation.store import RunStores
 from steelyard.models.identity import Pinned, pin
 from steelyard.models.loading import ModelSpec
 from steelyard.models.options import MODEL, GenerationOptions, SpendingOptions
@@ -80,11 +82,13 @@ class StepRunner:
         """The options that every benchmark gets."""
         return {"seed": self.survey.seed, "protocol": self.survey.protocol}
 
+    def home(self, step: SurveyStep) -> Path:
+        """Name the folder of a step's files."""
+        return self.folder / step.benchmark / _folder_name(step.label, step.key)
+
     def run(self, *steps: SurveyStep) -> list[SurveyPart]:
         """Run the steps that the folder does not hold yet. One that fails stops no other."""
-        homes = [
-            self.folder / step.benchmark / _folder_name(step.label, step.key) for step in steps
-        ]
+        homes = list(map(self.home, steps))
         units = [
             Unit(f"{step.benchmark}: {step.label}", {"step": home.name}, partial(_run, step, home))
             for step, home in zip(steps, homes, strict=True)
@@ -245,7 +249,7 @@ def report_model(
     is_starter = data == "starter"
     samples = options.samples or (STARTER_SAMPLES if is_starter else OFFICIAL_SAMPLES)
     options = options.replace(samples=samples)
-    parts, notes = [], []
+    parts, notes, whole = [], [], _WholeReport(options)
     with remote(executor, options.cluster) as executor:
         backend = backend_from(options, executor if options.cluster else None)
         about = backend.describe()
@@ -263,9 +267,14 @@ def report_model(
                 runner = replace(runner, spending=_left_to_spend(options, parts))
                 step = _report_step(runner, name, backend, source, options)
             except SteelyardError as error:
-                parts.append(SurveyPart(benchmark=name, reason=str(error)))
+                is_spent = isinstance(error, RunStoppedError)
+                parts.append(SurveyPart(benchmark=name, reason=str(error), failed=is_spent))
+                whole.is_stopped |= is_spent
             else:
                 parts += runner.run(step)
+                if about.is_endpoint:
+                    whole.add(runner.home(step), has_result=parts[-1].result is not None)
+    whole.finish()
     reason = "It tests a benchmark across many models, and says nothing of a single one."
     parts.append(SurveyPart(benchmark="agreement", reason=reason))
 
@@ -276,6 +285,31 @@ def report_model(
     return _gather("report", parts, provenance, notes)
 
 
+@dataclass
+class _WholeReport:
+    """Keeps an endpoint's runs unfinished until all have ended, so that they resume together."""
+
+    options: ModelReportOptions
+    ended: list[RunStores] = field(default_factory=list)
+    is_stopped: bool = False
+
+    def add(self, home: Path, *, has_result: bool) -> None:
+        """Take note of a run that has just ended or stopped."""
+        stores = partial(RunStores, home, self.options.responses, renews=True)
+        if has_result:
+            self.ended.append(kept := stores(reuse=True))
+            kept.fill(lambda: None, lambda _: None, progress=False)  # which marks it unfinished
+        elif path := stores(reuse=False).path:
+            # A run that would not resume has failed for good, and must keep no other's replies.
+            self.is_stopped |= path.exists()
+
+    def finish(self) -> None:
+        """Mark the runs finished, unless one of them has stopped."""
+        for stores in () if self.is_stopped else self.ended:
+            with stores.marking_finished(()):
+                pass
+
+
 def _left_to_spend(options: ModelReportOptions, earlier: Sequence[SurveyPart]) -> SpendingOptions:
     """Take what SCORE spent from the budget, which is the whole report's."""
     budget = options.budget
@@ -283,7 +317,7 @@ def _left_to_spend(options: ModelReportOptions, earlier: Sequence[SurveyPart]) -
         if budget and part.benchmark == "robustness" and (part.result or part.failed):
             budget -= part.result.details["usage"]["cost"] if part.result else budget
             if budget <= 0:
-                raise SteelyardError("SCORE has not left any of the budget.")
+                raise RunStoppedError("SCORE has not left any of the budget.")
     return options.part(SpendingOptions, budget=budget)
 
 
