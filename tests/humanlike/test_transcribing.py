@@ -65,6 +65,13 @@ def test_an_export_scores_as_its_run_did(ran, cli, name):
             assert again.details[detail] == ran.details[detail] != {}
 
 
+def test_the_viewer_asks_for_the_folder_of_a_table(ran, cli):
+    humanlike.export("run", "all.csv", progress=False)
+    for file in ("all.csv", "run/replies.csv"):
+        status, _, error = cli("view", file)
+        assert (status, "Name the folder of its run" in error) == (2, True)
+
+
 def test_corrections_reach_the_export_and_are_never_overwritten(ran, cli):
     rows = read_csv(file := Path("run/replies.csv"))
     rows[0]["Coding"] = "0"

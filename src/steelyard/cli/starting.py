@@ -14,7 +14,7 @@ import steelyard
 from steelyard.app.options import DemoOptions, ModelReportOptions
 from steelyard.cli.output import JsonOutput, ReportOutput, SavedOutput
 from steelyard.core.downloads import DATA_VARIABLE
-from steelyard.core.errors import warn
+from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.files import as_path, is_folder
 from steelyard.core.options import Options
 from steelyard.core.progress import note, say
@@ -168,6 +168,16 @@ def view(
             reads.
         second: A later run. The viewer then opens on the questions that flipped, worst first.
     """
+    from steelyard.core.tables import MissingColumnsError
+    from steelyard.humanlike.transcribing import is_run_table
     from steelyard.web.viewer import serve_runs
 
-    serve_runs([first] if second is None else [first, second], options, output.port)
+    sources = [first] if second is None else [first, second]
+    try:
+        serve_runs(sources, options, output.port)
+    except MissingColumnsError:
+        for file in filter(is_run_table, sources):
+            raise SteelyardError(
+                f"{file} is a table of Humanlikeness replies. Name the folder of its run instead."
+            ) from None
+        raise

@@ -75,6 +75,14 @@ def is_run(folder: Path) -> bool:
     return any((folder / name).is_file() for name in (REPLIES, TRANSCRIPTS))
 
 
+def is_run_table(file: Path) -> bool:
+    """Tell whether a file is a run's table of replies, or an export of one."""
+    columns = {"experiment": (), FORMAT_COLUMN: (exports.FORMAT_COLUMN,)}
+    with suppress(SteelyardError):
+        return bool(read_table(file, columns, limit_mb=_MAX_MB))
+    return False
+
+
 def read_transcripts(source: StrPath, *, progress: bool = False) -> Transcripts:
     """Read a run's folder, with any corrections that were made in its table of replies."""
     folder = as_path(source)
