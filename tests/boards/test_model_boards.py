@@ -5,15 +5,18 @@ import shutil
 
 import pytest
 
-from steelyard import humanlike
+from steelyard import humanlike, robustness
 from steelyard.core import downloads
 from steelyard.core.board import Entry, Offer, Workplace
 from steelyard.core.errors import DownloadError, SteelyardError, SteelyardWarning
 from steelyard.humanlike.board import BOARD as HLB
 from steelyard.robustness import starter
 from steelyard.robustness.board import BOARD as SCORE
+from steelyard.server import Server
+from steelyard.server.standings import Boards, Selection, select
 from tests.support import quiz
 from tests.support.boards import SEED
+from tests.support.endpoint import serve_chat
 from tests.support.humanlike import official_files
 
 both = pytest.mark.parametrize("board", [SCORE, HLB], ids=["SCORE", "HLB"])
@@ -75,6 +78,14 @@ def test_a_model_is_asked_generated_questions(models, workplace):
     )
 
 
+def test_words_graded_as_text_stand_apart_from_rows_graded_as_mathematics(models, tmp_path):
+    (tmp_path / "custom_math.csv").write_text("question,answer\nNorway's capital?,Oslo\n")
+    offer = offer_of(models[0], max_new_tokens=1).model_copy(update={"cells": ["custom_math"]})
+    entry, place = Entry("model", address=str(models[0])), Workplace(SEED, tmp_path, tmp_path / "s")
+    result = SCORE.run(entry, "custom_math", offer, place)
+    assert SCORE.conditions(SCORE.redact(result)).endswith("words graded as text")
+
+
 def test_uploaded_responses_are_graded_here(tmp_path, workplace):
     folder = tmp_path / "upload" / "run"
     direct = quiz.run(
@@ -92,6 +103,18 @@ def test_uploaded_responses_are_graded_here(tmp_path, workplace):
     (folder / "responses").rename(tmp_path / "outside")
     (folder / "run.json").write_text(json.dumps(plan | {"store": str(tmp_path / "outside")}))
     assert "outside the run's folder" in SCORE.verify(entry, SCORE.default).problems[0].found
+
+
+def test_a_board_has_only_hashes_of_a_system_message_and_request_fields(tmp_path, workplace):
+    options = {"system": "unshown", "extra_body": {"user": "unshown"}, "out": tmp_path / "run"}
+    with serve_chat(lambda _: "The best answer is A") as server:
+        options |= {"endpoint": server.url, "limit": 1, "datasets": "agieval"}
+        quiz.quietly(robustness.run, "mine", "starter", **options)
+    uploaded = SCORE.run(Entry("responses", tmp_path / "run"), "agieval", SCORE.default, workplace)
+    (row,) = SCORE.read(tmp_path / "run")
+    for result in (uploaded, row.results[0]):
+        assert "unshown" not in result.to_json()
+        assert f"system message {result.provenance.settings['system']}" in SCORE.conditions(result)
 
 
 def test_a_run_with_fewer_tasks_has_other_conditions(tmp_path):
@@ -186,6 +209,39 @@ def test_uploaded_replies_rank_with_a_run_here(shared, monkeypatch, tmp_path, wo
     result = HLB.run(entry, HLB.verify(entry, HLB.default).cells[0], HLB.default, workplace)
     assert HLB.measures(result) == HLB.measures(direct)
     assert HLB.conditions(result) == HLB.conditions(direct)
+
+
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [
+        ({"thinking": "off"}, "thinking off"),
+        ({"reasoning_effort": "low"}, "reasoning effort low"),
+        ({"extra_body": {"user": "unshown"}}, "request fields"),
+        ({"temperature": 0.3}, "temperature 0.3"),
+        ({"top_p": 0.5}, "top p 0.5"),
+    ],
+)
+def test_replies_that_were_asked_for_otherwise_stand_apart(
+    option, words, shared, monkeypatch, tmp_path, workplace
+):
+    monkeypatch.setenv("STEELYARD_DATA", str(shared / "data"))
+    options = {"experiments": "E9", "limit": 3, "samples": 2, "out": tmp_path / "run"} | option
+    with serve_chat(lambda _: "she was kind.") as server:
+        quiz.quietly(humanlike.run, "mine", "open", endpoint=server.url, **options)
+    uploaded = HLB.run(Entry("responses", tmp_path / "run"), "", HLB.default, workplace)
+    (row,) = HLB.read(tmp_path / "run")
+    assert f"2 samples a cell, {words}" in HLB.conditions(uploaded)
+    assert HLB.conditions(uploaded) == HLB.conditions(row.results[0])
+    assert "unshown" not in row.name + row.results[0].to_json() + uploaded.to_json()
+
+
+def test_an_address_may_name_an_experiment_as_hlb_does(tmp_path):
+    scores = {f"E{n}": n / 10 for n in range(1, 11)} | {"overall_js_divergence": 0.55}
+    template(tmp_path / "results.json", scores)
+    with Server(tmp_path / "home", {HLB.name: HLB}) as server:
+        server.admin.import_rows(HLB.name, HLB.read(tmp_path / "results.json"))
+        ((table, _),) = select(Boards(server)[HLB.name], Selection(task=["Word-1"])).parts
+    assert [column.key for column in table.columns] == ["E3"]
 
 
 def test_replies_that_nobody_can_be_compared_with(tmp_path):

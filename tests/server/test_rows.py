@@ -107,8 +107,12 @@ def test_cells_of_an_earlier_release_are_measured_again_from_their_whole_results
     with server.database.write() as session:
         for cell in session.scalars(select(DbCell)):
             cell.version = 1
-            cell.measures = [record | {"items": "old"} for record in cell.measures]
+            cell.measures = [
+                record | {"items": "old", "column": record["column"] | {"label": "Old"}}
+                for record in cell.measures
+            ]
     again, kept = host().rows("guesses")
     assert (again.cells[0].id, again.measures) == (submitted.cells[0].id, submitted.measures)
     assert MARKER not in server.result(again.cells[0].id).to_json()
     assert (kept.measures[0].items, kept.measures[0].draws) == ("old", imported.measures[0].draws)
+    assert kept.measures[0].column == imported.measures[0].column

@@ -20,14 +20,15 @@ from steelyard.core.board import (
 )
 from steelyard.core.downloads import DATA_VARIABLE
 from steelyard.core.errors import DownloadError, SteelyardError, choose, count
+from steelyard.core.hashing import digest
 from steelyard.core.intervals import items_hash
 from steelyard.core.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape, public_name
 from steelyard.core.result import Result
 from steelyard.core.tables import SUFFIXES
 from steelyard.humanlike.columns import FORMAT_COLUMN, REPLY_COLUMNS
-from steelyard.humanlike.comparing import estimates
+from steelyard.humanlike.comparing import asking_of, estimates
 from steelyard.humanlike.data import experiment_names, load_stimuli
-from steelyard.humanlike.experiments import EXPERIMENTS
+from steelyard.humanlike.experiments import ALIASES, EXPERIMENTS
 from steelyard.humanlike.open_data import STUDIES
 from steelyard.humanlike.options import REPLIES, HumanlikeOffer
 from steelyard.humanlike.replies import read_replies
@@ -46,7 +47,7 @@ from steelyard.humanlike.results import (
 from steelyard.humanlike.transcribing import as_replies, is_export
 from steelyard.humanlike.trials import experiment_order, text_of
 from steelyard.humanlike.views import view
-from steelyard.models.options import CPU_PARAMETERS, run_title
+from steelyard.models.options import CPU_PARAMETERS
 
 JOB = "all experiments"
 """The one job of a submission, since the overall score and its interval need every experiment."""
@@ -71,8 +72,8 @@ scores.""",
 Name a model on the Hugging Face hub, and a revision. It must load without remote code.
 
 For any other model, run `steelyard humanlike run --data open --out FOLDER`, or with --data \
-official, and upload the folder or its replies.csv. The replies are coded and scored here and the \
-row is marked self-reported. It is ranked only with rows of the same stimuli and settings.""",
+official, and upload the folder. The replies are coded and scored here and the row is marked \
+self-reported. It is ranked only with rows of the same stimuli and settings.""",
     citation="""\
 @article{duan2024hlb,
   title = {{HLB}: Benchmarking {LLMs}' Humanlikeness in Language Use},
@@ -93,6 +94,8 @@ METRICS = (
         digits=1,
     ),
 )
+
+_HASHED = {"chat_template_kwargs": "template arguments", "extra_body": "request fields"}
 
 # What may be published of a run on private stimuli.
 _DIGITS = 3
@@ -178,7 +181,6 @@ def _conditions(result: Result) -> str:
     records = list(result.details.get("experiments", {}).values())
     sampled = [one for one in records if one["measure"] == "sampled"]
     replies = max((sum(cell["model"]) for one in sampled for cell in one["cells"]), default=0)
-    temperature = settings.get("temperature", 1)
     return hosting.conditions(
         source.protocol,
         hosting.PUBLISHED if result.details["kind"] == "published" else source.data,
@@ -187,11 +189,35 @@ def _conditions(result: Result) -> str:
         count(sum(len(one["cells"]) for one in records), "cell") if records else None,
         "exact probabilities" if len(sampled) < len(records) else None,
         f"{count(round(replies), 'sample')} a cell" if sampled else None,
-        None if temperature == 1 else f"temperature {temperature}",
+        *_departures(result),
         "ordered rating scales" if any(map(has_ratings, records)) else None,
         None if settings["other"] == "keep" else "Other dropped",
         None if settings["overall"] == "experiments" else "averaged over cells",
     )
+
+
+def _departures(result: Result) -> Iterator[str]:
+    """Name what a run changed in the usual way of asking. A hash stands for each JSON option."""
+    asked = asking_of(result)
+    for name in ("temperature", "top_p", "reasoning_effort", "thinking"):
+        if asked.get(name) not in (None, 1):
+            yield f"{name.replace('_', ' ')} {asked[name]}"
+    for name, title in _HASHED.items():
+        if asked.get(name):
+            yield f"{title} {_hash_of(asked[name])}"
+
+
+def _hash_of(option: object) -> str:
+    return option if isinstance(option, str) else digest(option, 6)  # text is a hash already
+
+
+def _withheld(result: Result) -> Result:
+    """Put hashes in place of the JSON options, which may be confidential."""
+    source = result.provenance
+    asked = source.settings.get("run", source.settings)
+    for name in filter(asked.get, _HASHED):
+        asked[name], source.command = _hash_of(asked[name]), None
+    return result
 
 
 def _redact(result: Result) -> Result:
@@ -217,8 +243,7 @@ def _unnamed(name: str, record: Mapping[str, Any]) -> dict[str, Any]:
 
 def _ours(result: Result, file: Path) -> Iterator[Row]:
     if not isinstance(result, HumanlikeComparison) and OVERALL in result.scores:
-        source = result.provenance
-        yield Row(run_title(public_name(source.model or file.stem), source.settings), [result])
+        yield Row(public_name(result.provenance.model or file.stem), [_withheld(result)])
 
 
 def _published(record: Mapping[str, Any], file: Path) -> Iterator[Row]:
@@ -294,7 +319,7 @@ def _scored(entry: Entry, offer: Offer) -> Result:
         )
     if result.provenance.model == str(file):
         result.provenance.model = None
-    return result
+    return _withheld(result)
 
 
 def _tables(folder: Path, pattern: str) -> list[Path]:
@@ -317,7 +342,11 @@ def _needing_people() -> Iterator[None]:
         ) from error
 
 
-BOARD = hosting.AssembledBoard(
+class _HumanlikeBoard(hosting.AssembledBoard):
+    task_aliases = ALIASES  # so that an address may name an experiment as HLB's own board does
+
+
+BOARD = _HumanlikeBoard(
     name="humanlike",
     title="Humanlikeness",
     subject="model",

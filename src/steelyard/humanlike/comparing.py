@@ -122,7 +122,7 @@ def _model(result: Result, compared: Iterable[str]) -> ComparedHumanlikeModel:
     scores = {name: score.record() for name, score in result.scores.items()}
     shown = [name for name in compared if name in result.scores and not name.endswith("/effect")]
     return {
-        "model": result.provenance.model and run_title(result.provenance.model, _asking(result)),
+        "model": result.provenance.model and run_title(result.provenance.model, asking_of(result)),
         "scores": scores | model_effects(result.details.get("experiments", {})),
         "beside": {name: beside(result, name) for name in shown},
     }
@@ -149,7 +149,7 @@ def _shared_settings(a: Result, b: Result) -> dict[str, object]:
     return {name: first[name] for name in ("other", "overall")}
 
 
-def _asking(result: Result) -> dict[str, object]:
+def asking_of(result: Result) -> dict[str, object]:
     """Give the settings under which a run's replies were asked for. A bare table states none."""
     settings = result.provenance.settings
     asked = settings.get("run", settings)
@@ -163,7 +163,7 @@ def _asking(result: Result) -> dict[str, object]:
 
 def _unlike(a: Result, b: Result, vary: Collection[str]) -> dict[str, str]:
     """Say how two runs were asked differently, apart from the ways that are meant to `vary`."""
-    unlike = gate.unlike_conditions(_asking(a), _asking(b), vary)
+    unlike = gate.unlike_conditions(asking_of(a), asking_of(b), vary)
     first, second = (one.details.get("prompts", {}) for one in (a, b))
     reworded = [cell for cell in first if second.get(cell, first[cell]) != first[cell]]
     if reworded and "prompts" not in vary:
@@ -205,7 +205,7 @@ def _judge(a: Result, b: Result, unlike: list[str], options: HumanlikeCompareOpt
         if cells
     ]
     note = "A table of replies does not state its settings, so those were not compared."
-    is_stated = bool(_asking(a) and _asking(b))
+    is_stated = bool(asking_of(a) and asking_of(b))
     return gate.judge(contests, options, unlike=unlike, gaps=gaps, note="" if is_stated else note)
 
 

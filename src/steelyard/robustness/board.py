@@ -24,6 +24,7 @@ from steelyard.core.board import (
     Workplace,
 )
 from steelyard.core.errors import SteelyardError, choose, quote
+from steelyard.core.hashing import digest
 from steelyard.core.intervals import Estimate, item_keys, items_hash
 from steelyard.core.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape
 from steelyard.core.result import Result, Score
@@ -31,6 +32,7 @@ from steelyard.core.tables import SUFFIXES
 from steelyard.models.generation.thinking import THINKING_TOKENS
 from steelyard.models.options import CPU_PARAMETERS
 from steelyard.robustness.data import LoadedQuestions, load_data, secret_data
+from steelyard.robustness.graders import dataset_for
 from steelyard.robustness.marks import stored_marks
 from steelyard.robustness.options import (
     DESIGNS,
@@ -112,6 +114,8 @@ DEFAULT = Offer(
 _FIGURES = {"accuracy": "Mean (Min, Max)", "consistency": "CR"}
 _NOT_GREEDY = "not greedy"
 _LOCAL = ("folder", "files_hash")
+_WITHHELD = ("system", "chat_template_kwargs", "extra_body")
+"""The settings that may be confidential. A board has only their hashes."""
 
 # What may be published of a run on private questions
 _DIGITS = 3
@@ -193,7 +197,7 @@ def run(entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
         return _by_dataset(_rescored(entry, offer))[dataset]
     result = robustness.run(
         models.admission.open_submitted(entry, offer, settings.max_parameters),
-        _questions(dataset, offer, workplace),
+        data := _questions(dataset, offer, workplace),
         options=settings,
         out=workplace.scratch / dataset,
         responses=workplace.scratch / dataset / "responses",
@@ -206,7 +210,12 @@ def run(entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
         progress=False,
     )
     result.check()
-    return _by_dataset(result)[dataset]
+    share = _by_dataset(result)[dataset]
+    if dataset == "custom_math" and offer.protocol != "upstream" and not isinstance(data, str):
+        keys = [question.gold for question in data.sets[0].questions]
+        if dataset_for(keys) == "custom_text":  # a board's older rows graded them as mathematics
+            share.details["conditions"] += ", words graded as text"
+    return share
 
 
 def _offered(offer: Offer) -> tuple[tuple[str, ...], RobustnessOffer]:
@@ -291,7 +300,9 @@ def _conditions(result: Result) -> str:
 def _by_dataset(result: Result) -> dict[str, Result]:
     """Split a run into one Result for each dataset. The run's folder is left out."""
     details = {name: part for name, part in result.details.items() if name not in _LOCAL}
-    details["conditions"] = conditions(result)
+    details["conditions"], settings = conditions(result), result.provenance.settings
+    hashes = {name: digest(settings[name], 6) for name in _WITHHELD if settings.get(name)}
+    withheld = {"settings": settings | hashes, "command": None} if hashes else {}
 
     def share(name: str) -> Result:
         others = tuple(f"{design.title}:" for other, design in DESIGNS.items() if other != name)
@@ -304,7 +315,7 @@ def _by_dataset(result: Result) -> dict[str, Result]:
             "partial": bool(gaps),
         }
         scores = {key: s for key, s in result.scores.items() if key.startswith(f"{name}/")}
-        source = result.provenance.model_copy()
+        source = result.provenance.model_copy(update=withheld)
         return result.model_copy(
             update={"scores": scores, "details": details | changes, "provenance": source}
         )

@@ -68,7 +68,8 @@ def publish_submission(session: Session, submission: DbSubmission, board: Board)
 def remeasure(session: Session, boards: Mapping[str, Board]) -> None:
     """Measure again what an earlier release stored, so that old rows can be paired with new ones.
 
-    Ids stay the same. A cell that was imported as private has no whole Result, and is left alone.
+    Ids stay the same. A cell that was imported as private has no whole Result, so it keeps its
+    figures, and only its columns are named again.
     """
     stale = select(DbCell.id, DbRow).join(DbRow).where(DbCell.version < MEASURES_VERSION)
     for id, row in session.execute(stale.where(DbRow.board.in_(boards))).all():
@@ -78,6 +79,8 @@ def remeasure(session: Session, boards: Mapping[str, Board]) -> None:
             fresh = _encode_cell(row.id, measured)
             cell.measures, cell.draws, cell.result = fresh.measures, fresh.draws, fresh.result
             row.conditions = measured.conditions
+        else:
+            cell.measures = _renamed(cell, boards[row.board])
         cell.version = MEASURES_VERSION
         session.flush()
         bump_revision(session)
@@ -146,6 +149,16 @@ def _whole_result(session: Session, row: DbRow, cell: DbCell) -> Result | None:
     stored = session.scalars(select(DbJob.outcome).where(DbJob.submission_id == row.submission_id))
     outcomes = (MeasuredResult.model_validate_json(outcome) for outcome in stored if outcome)
     return next((outcome.whole for outcome in outcomes if outcome.public == public), None)
+
+
+def _renamed(cell: DbCell, board: Board) -> list[dict[str, Any]]:
+    shown = board.measures(Result.model_validate_json(cell.result))
+    columns = {(m.column.metric, m.column.key): m.column.model_dump(mode="json") for m in shown}
+    return [
+        old | {"column": columns.get((column["metric"], column["key"]), column)}
+        for old in cell.measures
+        for column in [old["column"]]
+    ]
 
 
 def _encode_cell(row_id: str, measured: MeasuredResult) -> DbCell:

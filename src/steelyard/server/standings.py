@@ -258,10 +258,11 @@ def select(standings: Standings, asked: Selection) -> Listing:
     """Apply a visitor's selection to a board, spelling each name in it as the board does."""
     metric = standings.metric(asked.view)
     keys = [column.key for column in standings.columns if column.metric == metric.key]
+    aliases = getattr(standings.board, "task_aliases", {})
     sorts = ("rank", "name", "average", "score", *FACTS, *keys)
     chosen = asked.but(
         view="" if metric == standings.metric() else metric.key,
-        task=_spelled("task", asked.task, standings.tasks(metric)),
+        task=_spelled("task", asked.task, standings.tasks(metric), aliases),
         model=_spelled("model", asked.model, standings.models(metric)),
         origin=_spelled("origin", asked.origin, get_args(Origin)),
         show=_spelled("fact", asked.show, list(FACTS)),
@@ -326,8 +327,11 @@ def _sort_key(standings: Standings, table: BoardTable, sort: str) -> Callable[[B
     return lambda line: value(line.squashed if sort == "score" else line.average)
 
 
-def _spelled(kind: str, names: Iterable[str], known: Sequence[str]) -> tuple[str, ...]:
-    found = (name if name in known else choose(kind, name, known) for name in names if name)
+def _spelled(
+    kind: str, names: Iterable[str], known: Sequence[str], aliases: Mapping[str, str] | None = None
+) -> tuple[str, ...]:
+    usable = {alias: name for alias, name in (aliases or {}).items() if name in known}
+    found = (name if name in known else choose(kind, name, known, usable) for name in names if name)
     return tuple(dict.fromkeys(found))
 
 
