@@ -298,7 +298,7 @@ class _WholeReport:
         stores = partial(RunStores, home, self.options.responses, renews=True)
         if has_result:
             self.ended.append(kept := stores(reuse=True))
-            kept.fill(lambda: None, lambda _: None, progress=False)  # which marks it unfinished
+            kept.mark(finished=False)
         elif path := stores(reuse=False).path:
             # A run that would not resume has failed for good, and must keep no other's replies.
             self.is_stopped |= path.exists()
@@ -306,8 +306,7 @@ class _WholeReport:
     def finish(self) -> None:
         """Mark the runs finished, unless one of them has stopped."""
         for stores in () if self.is_stopped else self.ended:
-            with stores.marking_finished(()):
-                pass
+            stores.mark(finished=True)
 
 
 def _left_to_spend(options: ModelReportOptions, earlier: Sequence[SurveyPart]) -> SpendingOptions:

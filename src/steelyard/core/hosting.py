@@ -6,7 +6,7 @@ import urllib.parse
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
@@ -100,6 +100,8 @@ class AssembledBoard:
     readers: Readers
     jobs: str
     """The name of the module that has the functions `verify` and `run`."""
+    task_aliases: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Other names by which an address may ask for a task."""
 
     def is_private(self, offer: Offer, form: Form) -> bool:
         """Tell whether a run sees private items. Uploaded responses are to public ones."""

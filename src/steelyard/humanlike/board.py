@@ -342,14 +342,11 @@ def _needing_people() -> Iterator[None]:
         ) from error
 
 
-class _HumanlikeBoard(hosting.AssembledBoard):
-    task_aliases = ALIASES  # so that an address may name an experiment as HLB's own board does
-
-
-BOARD = _HumanlikeBoard(
+BOARD = hosting.AssembledBoard(
     name="humanlike",
     title="Humanlikeness",
     subject="model",
+    task_aliases=ALIASES,
     about=ABOUT,
     metrics=METRICS,
     forms=("model", "responses"),

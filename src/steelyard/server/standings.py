@@ -258,7 +258,7 @@ def select(standings: Standings, asked: Selection) -> Listing:
     """Apply a visitor's selection to a board, spelling each name in it as the board does."""
     metric = standings.metric(asked.view)
     keys = [column.key for column in standings.columns if column.metric == metric.key]
-    aliases = getattr(standings.board, "task_aliases", {})
+    aliases = getattr(standings.board, "task_aliases", {})  # a plug-in's board may have none
     sorts = ("rank", "name", "average", "score", *FACTS, *keys)
     chosen = asked.but(
         view="" if metric == standings.metric() else metric.key,

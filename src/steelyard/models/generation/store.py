@@ -150,7 +150,7 @@ class RunStores:
             return ask()
         if self._is_afresh and progress:
             note("The last run here finished, so the endpoint is asked afresh. See --reuse.")
-        self._record(finished=False)
+        self.mark(finished=False)
         files = set(self.path.glob("*/*.jsonl"))
         try:
             found = ask()
@@ -160,7 +160,7 @@ class RunStores:
         except ModelChangedError as change:
             note(f"{str(change).removesuffix(ELSEWHERE)} Asking afresh.")
         self.path = _next_store(self.path)
-        self._record(finished=False)
+        self.mark(finished=False)
         return ask()
 
     @contextmanager
@@ -170,9 +170,9 @@ class RunStores:
         try:
             yield
         except SteelyardError:
-            self._record(finished=finished)
+            self.mark(finished=finished)
             raise
-        self._record(finished=finished)
+        self.mark(finished=finished)
 
     def _has_finished(self) -> bool:
         if self.path is None or not self.path.exists():
@@ -182,7 +182,8 @@ class RunStores:
                 return state.read_bytes().strip() == b"finished"
         return self.path.with_name(RESULT).exists()
 
-    def _record(self, *, finished: bool) -> None:
+    def mark(self, *, finished: bool) -> None:
+        """Record whether the run has finished, and so whether the next one asks afresh."""
         if self._renews and self.path is not None:
             make_folder(self.path)
             write_atomically(self.path / _STATE, "finished\n" if finished else "unfinished\n")
