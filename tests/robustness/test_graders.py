@@ -195,7 +195,7 @@ def test_a_functions_verdicts_are_kept_and_a_stored_run_runs_no_code(workplace):
     ],
 )
 def test_the_answer_is_located(questions, variant, reply):
-    judge = Judge.of(Responses(questions, [variant], []), "corrected")
+    judge = Judge(questions, "corrected")
     text = ReplyText(re.sub("[«»]", "", reply), False)
     expected = (reply.index("«"), reply.index("»") - 1) if "«" in reply else None
     assert judge.locate(text, questions.questions[0], variant) == expected

@@ -33,6 +33,8 @@ FORMAT_COLUMN = "transcript_format"
 """The last column of every export. It tells a reader to `unescape` the text."""
 NO_RESPONSE = "no_response"
 """How a request ended that has no stored reply: it failed, or it has not been asked yet."""
+TOKENS = ("prompt_tokens", "new_tokens", "thinking_tokens", "answer_tokens")
+"""The columns that count a reply's tokens. A `Response` has them under the same names."""
 
 Row = dict[str, Any]
 Columns = Mapping[str, type]

@@ -47,7 +47,7 @@ from steelyard.humanlike.results import (
 from steelyard.humanlike.transcribing import as_replies, is_export
 from steelyard.humanlike.trials import experiment_order, text_of
 from steelyard.humanlike.views import view
-from steelyard.models.options import CPU_PARAMETERS
+from steelyard.models.options import CPU_PARAMETERS, JSON_OPTIONS
 
 JOB = "all experiments"
 """The one job of a submission, since the overall score and its interval need every experiment."""
@@ -94,8 +94,6 @@ METRICS = (
         digits=1,
     ),
 )
-
-_HASHED = {"chat_template_kwargs": "template arguments", "extra_body": "request fields"}
 
 # What may be published of a run on private stimuli.
 _DIGITS = 3
@@ -202,7 +200,7 @@ def _departures(result: Result) -> Iterator[str]:
     for name in ("temperature", "top_p", "reasoning_effort", "thinking"):
         if asked.get(name) not in (None, 1):
             yield f"{name.replace('_', ' ')} {asked[name]}"
-    for name, title in _HASHED.items():
+    for name, title in JSON_OPTIONS.items():
         if asked.get(name):
             yield f"{title} {_hash_of(asked[name])}"
 
@@ -215,7 +213,7 @@ def _withheld(result: Result) -> Result:
     """Put hashes in place of the JSON options, which may be confidential."""
     source = result.provenance
     asked = source.settings.get("run", source.settings)
-    for name in filter(asked.get, _HASHED):
+    for name in filter(asked.get, JSON_OPTIONS):
         asked[name], source.command = _hash_of(asked[name]), None
     return result
 

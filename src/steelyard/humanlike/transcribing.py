@@ -39,7 +39,7 @@ COLUMNS: Columns = {
     **dict.fromkeys(("code", "second_code"), str),
     "probability": float,
     **dict.fromkeys(("finish", "error"), str),
-    **dict.fromkeys(("prompt_tokens", "new_tokens", "thinking_tokens", "answer_tokens"), int),
+    **dict.fromkeys(exports.TOKENS, int),
     "people": str,
     "similarity": float,
     # With the rest, `score` gives the run's own scores from the table.
@@ -214,10 +214,7 @@ def _response_cells(response: Response) -> Row:
         "reply": response.answer,
         "finish": response.finish,
         "cut_off": response.is_cut_off,
-        "prompt_tokens": response.prompt_tokens,
-        "new_tokens": response.new_tokens,
-        "thinking_tokens": response.thinking_tokens,
-        "answer_tokens": response.answer_tokens,
+        **{name: getattr(response, name) for name in exports.TOKENS},
     }
 
 

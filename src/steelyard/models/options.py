@@ -38,6 +38,8 @@ ANY_BACKEND = ("reasoning_effort", "thinking", "chat_template_kwargs")
 """The options that both kinds of back end take."""
 REASONING = (*ANY_BACKEND, "extra_body")
 """The options that make a model's replies those of another model, in all but name."""
+JSON_OPTIONS = {"chat_template_kwargs": "template arguments", "extra_body": "request fields"}
+"""Those that hold JSON, and what each is called where only its hash may be shown."""
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -166,7 +168,7 @@ class ReasoningOptions(Options):
             raise SteelyardError("Give chat_template_kwargs as --chat-template-kwargs.")
         if not isinstance(nested := extra.get("options", {}), dict):
             raise SteelyardError("The field options in --extra-body should be a JSON object.")
-        for option in ("chat_template_kwargs", "extra_body"):
+        for option in JSON_OPTIONS:
             flag, names = self.flag_of(option), [*stated.get(option, {})]
             for name in filter(_RESERVED.fullmatch, names + [*nested] * (option == "extra_body")):
                 raise SteelyardError(f"{flag} may not set {name}, which is the benchmark's to set.")

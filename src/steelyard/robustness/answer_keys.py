@@ -143,7 +143,6 @@ def right_values(rows: Sequence[TableRow], column: str, separator: str) -> list[
 
 
 def _value(row: TableRow, column: str) -> str:
-    """Read one answer. A worked solution has its value in a box, or after GSM8K's `####`."""
     answer = _answers(row, column)[0]
     if _NO_VALUE.fullmatch(answer):
         raise row.error(f"{column!r} is {quote(answer)}, which is no answer")
@@ -153,6 +152,11 @@ def _value(row: TableRow, column: str) -> str:
             f"{column!r} is {quote(answer)}, which could be a negative number. "
             f"Write -{number} or {number}"
         )
+    return final_value(answer)
+
+
+def final_value(answer: str) -> str:
+    """Take the value from a worked solution: it is in a box, or after GSM8K's `####`."""
     boxed = read_math(answer) if "\\boxed" in answer else None
     return boxed or answer.rpartition("####")[2].strip()
 

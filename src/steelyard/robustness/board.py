@@ -30,7 +30,7 @@ from steelyard.core.redaction import ANY, EXACT, ROUNDED, SCORE, WORDS, Shape
 from steelyard.core.result import Result, Score
 from steelyard.core.tables import SUFFIXES
 from steelyard.models.generation.thinking import THINKING_TOKENS
-from steelyard.models.options import CPU_PARAMETERS
+from steelyard.models.options import CPU_PARAMETERS, JSON_OPTIONS
 from steelyard.robustness.data import LoadedQuestions, load_data, secret_data
 from steelyard.robustness.graders import dataset_for
 from steelyard.robustness.marks import stored_marks
@@ -114,7 +114,7 @@ DEFAULT = Offer(
 _FIGURES = {"accuracy": "Mean (Min, Max)", "consistency": "CR"}
 _NOT_GREEDY = "not greedy"
 _LOCAL = ("folder", "files_hash")
-_WITHHELD = ("system", "chat_template_kwargs", "extra_body")
+_WITHHELD = ("system", *JSON_OPTIONS)
 """The settings that may be confidential. A board has only their hashes."""
 
 # What may be published of a run on private questions

@@ -270,8 +270,9 @@ def _transcript(responses: Responses, row: int, example: LostReply, side: str) -
     question, reply = responses.questions.questions[row], responses.replies[row][column]
     key = question.gold
     if question.options:
-        shown = {own: at for at, own in responses.variants[column].exchange(question).items()}
-        key = f"{shown.get(key, key)}: {question.answer}".rstrip(": ")
+        key = f"{responses.variants[column].as_shown(key, question)}: {question.answer}".rstrip(
+            ": "
+        )
         if example.get("key", _brief(key)) != _brief(key):  # the runs shuffled the options apart
             key = f"{example['key'].partition(':')[0]} for the first, then {key}"
     text = " ".join(after_thinking(reply.text).split()) if reply else ""

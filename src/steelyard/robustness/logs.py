@@ -19,8 +19,8 @@ from steelyard.core.hashing import digest
 from steelyard.core.progress import Advance, track
 from steelyard.core.result import Provenance
 from steelyard.models.generation import Outcome, Request
+from steelyard.robustness.answer_keys import final_value
 from steelyard.robustness.answers.labels import LETTERS
-from steelyard.robustness.answers.maths import read_math
 from steelyard.robustness.graders import dataset_for
 from steelyard.robustness.options import RescoreOptions
 from steelyard.robustness.questions import Question
@@ -175,7 +175,7 @@ class _Run:
         if self.dataset == "custom":
             gold = str(letter_of(sample.targets[0]))
             return Question(name, subject, sample.text, gold, gold, sample.options or UNLISTED)
-        gold, *aliases = map(_value, sample.targets)
+        gold, *aliases = map(final_value, sample.targets)
         return Question(name, subject, sample.text, gold, gold, aliases=tuple(aliases))
 
 
@@ -220,13 +220,7 @@ def _dataset_of(samples: Sequence[Sample], grader: object) -> str:
             f"the target of sample {odd.id} is {quote(', '.join(odd.targets))}, and not the letter "
             "of one option"
         )
-    return dataset_for([_value(s.targets[0]) for s in samples], grader) if odd else "custom"
-
-
-def _value(target: str) -> str:
-    """Take the value from a worked solution: it is in a box, or after GSM8K's `####`."""
-    boxed = read_math(target) if "\\boxed" in target else None
-    return boxed or target.rpartition("####")[2].strip()
+    return dataset_for([final_value(s.targets[0]) for s in samples], grader) if odd else "custom"
 
 
 class _Group:

@@ -3,8 +3,9 @@
 Every score is computed from these marks alone.
 """
 
+import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import combinations
@@ -18,11 +19,10 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError, model_validator
 from steelyard.core.errors import SteelyardError, explain
 from steelyard.core.options import ProtocolName
 from steelyard.core.progress import Advance
-from steelyard.models.generation.backend import Outcome, Request
-from steelyard.models.generation.thinking import after_thinking
+from steelyard.models.generation.backend import Failure, Outcome, Request
+from steelyard.models.generation.thinking import after_thinking, last_mark
 from steelyard.robustness.answers import choice, maths, upstream
 from steelyard.robustness.answers.labels import LABELS, LETTERS
-from steelyard.robustness.answers.locating import Span, answer_start, locate
 from steelyard.robustness.answers.phrases import is_key, read_number, read_text
 from steelyard.robustness.answers.text import reply_text
 from steelyard.robustness.answers.wording import is_formula, is_verbal, same_text
@@ -42,6 +42,13 @@ from steelyard.robustness.variants import Variant
 LONG_SAMPLE = 100  # characters; a confident model may well repeat a shorter reply
 _ENOUGH_QUESTIONS = 20  # and it may repeat a few long ones
 _USUAL_OPTIONS = 10
+
+Span = tuple[int, int]
+
+_SEARCHED, _MOST_TRIED, _LONGEST, _LEAD = 20_000, 30, 300, 200
+_MARKUP = r"[\s*_`$\"'{}]{0,6}"
+_SENTENCE_END = re.compile(r"[.!?](?=\s|$)|\n|$")
+_SENTENCE_START = re.compile(r"(?s).*(?:[.!?]\s|[^\s:][ *]*\n)")
 
 
 class ReplyText(NamedTuple):
@@ -112,6 +119,16 @@ class Responses:
         )
 
 
+def count_failures(outcomes: Iterable[Outcome | None]) -> dict[str, FailedRequests]:
+    """Count the requests that failed by kind, each with the message of its first."""
+    failures: dict[str, FailedRequests] = {}
+    for outcome in outcomes:
+        if isinstance(outcome, Failure):
+            failures.setdefault(outcome.kind, {"count": 0, "message": outcome.message})
+            failures[outcome.kind]["count"] += 1
+    return failures
+
+
 class Reading(NamedTuple):
     """What a protocol takes one response to say."""
 
@@ -139,11 +156,6 @@ class Judge:
         self._words_are_text = self._is_users_own and not (is_math or self._is_upstream)
         self._same_math = cache(upstream.same_math if self._is_upstream else maths.same_math)
 
-    @classmethod
-    def of(cls, responses: Responses, protocol: ProtocolName) -> Self:
-        """Make the judge of some responses."""
-        return cls(responses.questions, protocol)
-
     def read(self, reply: ReplyText | None, question: Question, variant: Variant) -> Reading:
         """Read and grade one reply."""
         if reply is None:
@@ -164,14 +176,14 @@ class Judge:
         text = reply.under(self._protocol).text
         if isinstance(self._users, AnswerPattern):
             graded = reply_text(text)
-            start, span = text.find(graded, answer_start(text)), self._users.span(graded)
+            start, span = text.find(graded, _answer_start(text)), self._users.span(graded)
             return (start + span[0], start + span[1]) if span and start >= 0 else None
         spellings = [answer]
         if question.options and answer in tuple(LETTERS[: len(question.options)]):
-            shown = LETTERS.index(_as_shown(answer, question, variant))
+            shown = LETTERS.index(variant.as_shown(answer, question))
             label = LABELS[variant.template.labels][shown]
             spellings = [label, label.lower(), variant.options(question)[shown]]
-        return locate(
+        return _mention(
             text, spellings, lambda part: self._built_in(part, question, variant) == reading
         )
 
@@ -246,7 +258,7 @@ class Judge:
             return Reading(None, UNREADABLE)
         shown = question
         if question.options:
-            gold = _as_shown(question.gold, question, variant)
+            gold = variant.as_shown(question.gold, question)
             shown = replace(question, gold=gold, options=tuple(variant.options(question)))
         answer, is_right = function.verdict(text, shown)
         if is_right is None:
@@ -260,19 +272,51 @@ class Judge:
         return _graded(answer, is_right)
 
 
+def _answer_start(reply: str) -> int:
+    """Give the position at which a reply's thinking is over."""
+    mark = last_mark(reply)
+    return mark.end if mark else 0
+
+
+def _mention(reply: str, spellings: Sequence[str], says_it: Callable[[str], bool]) -> Span | None:
+    """Find the last mention of the answer whose sentence, read alone, gives that answer.
+
+    Failing that, a mention is taken if it is the only one. `spellings` are in order of preference.
+    """
+    start = max(_answer_start(reply), len(reply) - _SEARCHED)
+    only = None
+    for spelling in spellings:
+        mentions = [found.span() for found in _loosely(spelling).finditer(reply, start)]
+        for begins, ends in reversed(mentions[-_MOST_TRIED:]):
+            earliest = max(start, begins - _LEAD)
+            before = _SENTENCE_START.match(reply, earliest, begins)
+            after = _SENTENCE_END.search(reply, ends, ends + _LEAD)
+            if after and says_it(reply[before.end() if before else earliest : after.end()]):
+                return begins, ends
+        if len(mentions) == 1:
+            only = only or mentions[0]
+    return only
+
+
+def _loosely(spelling: str) -> re.Pattern[str]:
+    """Match an answer as a whole word, with any spacing and markup between its parts."""
+    parts = re.findall(r"\w+|\S", spelling) if len(spelling) <= _LONGEST else []
+    if not parts:
+        return re.compile("(?!)")
+    escaped = ("['\u2019]" if part == "'" else re.escape(part) for part in parts)
+    before = r"(?<![A-Za-z0-9])" if re.match("[A-Za-z0-9]", parts[0]) else ""
+    after = r"(?![A-Za-z0-9])" if re.match("[A-Za-z0-9]", parts[-1][-1]) else ""
+    return re.compile(before + _MARKUP.join(escaped) + after)
+
+
 def _graded(answer: str | None, is_right: bool) -> Reading:
     return Reading(answer, UNREADABLE if answer is None else RIGHT if is_right else WRONG)
-
-
-def _as_shown(letter: str, question: Question, variant: Variant) -> str:
-    """Give the letter under which a variant shows one of the question's options."""
-    return next((at for at, own in variant.exchange(question).items() if own == letter), letter)
 
 
 def _upstream_choice(text: str, question: Question, variant: Variant) -> Reading:
     word = upstream.read_choice(text, variant.template.options_format)
     grade = WRONG if len(word) == 1 and word in LETTERS[: len(question.options)] else UNREADABLE
-    is_right = word == _as_shown(question.gold, question, variant)
+    is_right = word == variant.as_shown(question.gold, question)
     # Upstream maps the slot back to the right option, but not the option that it displaced.
     is_slot = variant.task == "choice_order" and word == variant.label
     return Reading(question.gold if is_slot else word, RIGHT if is_right else grade)
@@ -352,7 +396,8 @@ Marks = dict[str, TaskMarks]
 
 def mark(responses: Responses, protocol: ProtocolName, advance: Advance = lambda n: None) -> Marks:
     """Read and grade every response under one protocol."""
-    judge, variants, columns = Judge.of(responses, protocol), responses.variants, responses.columns
+    judge = Judge(responses.questions, protocol)
+    variants, columns = responses.variants, responses.columns
     is_known = all(reply.cut_off is not None for row in responses.replies for reply in row if reply)
     marks = {
         task: TaskMarks(variants=[variants[i].label for i in of], cut_off=[] if is_known else None)

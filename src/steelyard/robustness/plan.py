@@ -32,10 +32,11 @@ from steelyard.models.generation.running import (
     thinking_notes,
 )
 from steelyard.models.generation.spending import Prices, Usage, usage_of
+from steelyard.models.options import JSON_OPTIONS
 from steelyard.robustness.conditions import UNFINISHED, files_hash
 from steelyard.robustness.data import LoadedQuestions, load_shots
 from steelyard.robustness.graders import grader_name, keep_verdicts, load_grader, with_grader
-from steelyard.robustness.marks import ReplyText, Responses
+from steelyard.robustness.marks import ReplyText, Responses, count_failures
 from steelyard.robustness.options import (
     MAX_NEW_TOKENS,
     OFFICIAL,
@@ -46,7 +47,6 @@ from steelyard.robustness.options import (
 )
 from steelyard.robustness.questions import QuestionSet
 from steelyard.robustness.results import (
-    FailedRequests,
     RobustnessScores,
 )
 from steelyard.robustness.scoring import sampling_remarks, score_responses
@@ -59,8 +59,7 @@ _HASHED = {
     "shots_hash": "shot set",
     "system": "system message",
     "grader": "grader",
-    "chat_template_kwargs": "template arguments",
-    "extra_body": "request fields",
+    **JSON_OPTIONS,
 }
 
 MAX_MB = 1024
@@ -123,11 +122,7 @@ class DatasetPlan:
 
     def responses(self, outcomes: Outcomes) -> Responses:
         """Arrange the outcomes by question and variant, and count the failures."""
-        failures: dict[str, FailedRequests] = {}
-        for outcome in outcomes.graded:
-            if isinstance(outcome, Failure):
-                failures.setdefault(outcome.kind, {"count": 0, "message": outcome.message})
-                failures[outcome.kind]["count"] += 1
+        failures = count_failures(outcomes.graded)
         replies = self._by_question(list(map(_reply, *outcomes)))
         graded = self._by_question(outcomes.graded)
         return Responses(self.questions, self.variants, replies, failures, graded, self.request)

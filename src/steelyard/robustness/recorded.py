@@ -15,14 +15,13 @@ from unicodedata import normalize
 from steelyard.core.errors import SteelyardError, choose, count, quote
 from steelyard.core.hashing import digest
 from steelyard.core.result import Provenance
-from steelyard.models.generation import Failure, Outcome, Request, Response, thinking
+from steelyard.models.generation import Outcome, Request, Response, thinking
 from steelyard.robustness.answer_keys import fold
 from steelyard.robustness.answers.labels import LETTERS
 from steelyard.robustness.answers.maths import same_math
-from steelyard.robustness.marks import ReplyText, Responses
+from steelyard.robustness.marks import ReplyText, Responses, count_failures
 from steelyard.robustness.options import DESIGNS, TASKS
 from steelyard.robustness.questions import Question, QuestionSet
-from steelyard.robustness.results import FailedRequests
 from steelyard.robustness.variants import OPTIONS_FORMAT, Template, Variant
 
 MAX_VARIANTS = 2000
@@ -294,7 +293,6 @@ def _responses(records: Sequence[Record]) -> Responses:
     columns = {key: column for column, key in enumerate(_variants_in(records))}
     rows: dict[str, list[Record | None]] = {name: [None] * len(columns) for name in questions}
     variants: dict[tuple[str, str], RecordedVariant] = {}
-    failures: dict[str, FailedRequests] = {}
     for record in records:
         row, key = rows[record.question.id], (record.task, record.variant)
         if earlier := row[columns[key]]:
@@ -308,15 +306,12 @@ def _responses(records: Sequence[Record]) -> Responses:
             variants[key] = RecordedVariant(*key, Template("", record.options_format))
         if record.shown != _AS_USUAL:
             variants[key].shown[record.question.id] = record.shown
-        if isinstance(failure := record.outcome, Failure):
-            failures.setdefault(failure.kind, {"count": 0, "message": failure.message})
-            failures[failure.kind]["count"] += 1
     grid = list(rows.values())
     return Responses(
         QuestionSet.whole(records[0].dataset, list(questions.values())),
         [variants[key] for key in columns],
         _replies(grid),
-        failures,
+        count_failures(record.outcome for record in records),
         [[record.outcome if record else None for record in row] for row in grid],
         lambda row, column: record.request if (record := grid[row][column]) else None,
     )

@@ -100,7 +100,7 @@ def _readability(plan: RunPlan) -> Readability:
     asked = [
         (judge, question, variant)
         for part in plan.parts
-        for judge in [Judge.of(Responses(part.questions, part.variants, []), protocol)]
+        for judge in [Judge(part.questions, protocol)]
         for question in part.questions.questions
         for variant in part.variants
     ]

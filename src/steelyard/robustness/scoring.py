@@ -436,7 +436,7 @@ def _least_stable(
 
 def _answers(responses: Responses, index: int, protocol: ProtocolName) -> list[AnswerGroup]:
     """Group a question's responses by their answer, with the commonest first."""
-    question, judge = responses.questions.questions[index], Judge.of(responses, protocol)
+    question, judge = responses.questions.questions[index], Judge(responses.questions, protocol)
     groups: dict[str | None, AnswerGroup] = {}
     for variant, reply in zip(responses.variants, responses.replies[index], strict=True):
         if reply is None:

@@ -1,7 +1,7 @@
 """A run's replies with their questions and verdicts, to export or to look through."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, repeat
@@ -18,6 +18,7 @@ from steelyard.core.runs import RESULT
 from steelyard.core.tables import TableSource, table_name
 from steelyard.core.transcripts import (
     NO_RESPONSE,
+    TOKENS,
     Columns,
     Item,
     Row,
@@ -47,7 +48,7 @@ COLUMNS: Columns = {
     **dict.fromkeys(("prompt", "thinking", "reply", "answer_read", "answer"), str),
     "aliases": list,
     **dict.fromkeys(("verdict", "finish", "error"), str),
-    **dict.fromkeys(("prompt_tokens", "new_tokens", "thinking_tokens", "answer_tokens"), int),
+    **dict.fromkeys(TOKENS, int),
     # With the rest, `rescore` gives the run's own scores from the table.
     **dict.fromkeys(("original_answer_read", "original_answer", "upstream_answer"), str),
     "original_options": list,
@@ -174,7 +175,7 @@ def _row(responses: Responses, index: int, column: int) -> Row:
         "level": question.level,
         "question": question.text,
         "options": options,
-        "answer": _as_shown(question.gold, exchange),
+        "answer": variant.as_shown(question.gold, question),
         "aliases": question.aliases,
         "original_answer": question.gold,
         "upstream_answer": question.upstream_gold,
@@ -213,10 +214,7 @@ def _reply_cells(reply: ReplyText | None, outcome: Outcome | None) -> Row:
         cells |= {
             "thinking": outcome.thinking or None,
             "finish": outcome.finish or None,
-            "prompt_tokens": outcome.prompt_tokens,
-            "new_tokens": outcome.new_tokens,
-            "thinking_tokens": outcome.thinking_tokens,
-            "answer_tokens": outcome.answer_tokens,
+            **{name: getattr(outcome, name) for name in TOKENS},
         }
     return cells | {"finish": "length"} if reply.cut_off else cells
 
@@ -230,13 +228,9 @@ def _reading(
 ) -> Row:
     answer, grade = judge.read(reply, question, variant)
     # Upstream undoes the exchange for the right option only.
-    exchange = {} if is_upstream and grade != RIGHT else variant.exchange(question)
-    shown = _as_shown(answer, exchange)
+    is_undone = grade == RIGHT or not is_upstream
+    shown = variant.as_shown(answer, question) if answer and is_undone else answer
     return {"answer_read": shown, "original_answer_read": answer, "verdict": _VERDICTS[grade]}
-
-
-def _as_shown(answer: str | None, exchange: Mapping[str, str]) -> str | None:
-    return next((shown for shown, original in exchange.items() if original == answer), answer)
 
 
 def _span(

@@ -115,6 +115,10 @@ class Variant:
             return {}
         return {self.label: question.gold, question.gold: self.label}
 
+    def as_shown(self, letter: str, question: Question) -> str:
+        """Give the letter under which this variant shows one of the question's options."""
+        return next((at for at, own in self.exchange(question).items() if own == letter), letter)
+
     def options(self, question: Question) -> list[str]:
         """List the options in the order in which they are shown."""
         options = list(question.options)

@@ -46,7 +46,7 @@ class TranscriptIndex:
     """One run, ready to be filtered, searched and shown."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        about = json.loads((folder / "about.json").read_bytes())
+        about = _about(folder)
         self.name, self.model, self.benchmark = name, about["model"], about["benchmark"]
         self.roles: dict[str, str] = about["roles"]
         self.items = pandas.read_parquet(folder / "items.parquet")
