@@ -3,16 +3,9 @@ import csv
 import pytest
 
 from steelyard import SteelyardError
-from steelyard.agreement.names import (
-    alias_targets,
-    benchmark_key,
-    full_names,
-    match_names,
-    near_misses,
-    november_model_key,
-    parse,
-    read_aliases,
-)
+from steelyard.agreement.aliases import alias_targets, read_aliases
+from steelyard.agreement.names import benchmark_key, match_names, november_model_key, parse
+from steelyard.agreement.short_names import full_names, near_misses
 
 # Model-written pairs.
 SAME = [

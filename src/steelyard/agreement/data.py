@@ -12,19 +12,13 @@ from typing import Any, cast
 
 import numpy as np
 
+from steelyard.agreement.aliases import alias_targets, read_aliases
 from steelyard.agreement.catalogs import Catalog, load_catalog
 from steelyard.agreement.correlation import Floats, Mask
-from steelyard.agreement.names import (
-    alias_targets,
-    benchmark_key,
-    full_names,
-    match_names,
-    near_misses,
-    plain,
-    read_aliases,
-)
+from steelyard.agreement.names import benchmark_key, match_names, plain
 from steelyard.agreement.options import DEFAULT_CATALOG, CatalogOptions, ReadOptions
 from steelyard.agreement.results import BenchmarkRecord, DroppedColumn, JoinDetails
+from steelyard.agreement.short_names import full_names, near_misses
 from steelyard.agreement.tables.reading import EXAMPLE, read_scores, require_directions
 from steelyard.agreement.tables.table import (
     Column,

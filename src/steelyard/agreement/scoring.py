@@ -13,7 +13,6 @@ import numpy as np
 from steelyard.agreement.aggregates import ENOUGH, Aggregator, peers, pick_models
 from steelyard.agreement.correlation import Floats, agree, agree_both_ways, midranks, overlaps
 from steelyard.agreement.data import ScoreInputs, find_all, find_repeats
-from steelyard.agreement.names import spelling_hint
 from steelyard.agreement.options import (
     AggregateKind,
     CorrelationOptions,
@@ -29,6 +28,7 @@ from steelyard.agreement.results import (
     UntestedBenchmark,
     nulls,
 )
+from steelyard.agreement.short_names import spelling_hint
 from steelyard.agreement.tables.headings import summaries
 from steelyard.agreement.tables.table import listing
 from steelyard.core.errors import SteelyardError, count, quote

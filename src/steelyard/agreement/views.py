@@ -7,7 +7,6 @@ from typing import TypeVar, cast
 from steelyard.agreement import charts
 from steelyard.agreement.aggregates import ENOUGH, TIERS
 from steelyard.agreement.charts import interval, marked
-from steelyard.agreement.names import spelling_hint
 from steelyard.agreement.results import (
     MAX_MAPPED,
     AgreementMatrix,
@@ -25,6 +24,7 @@ from steelyard.agreement.results import (
     kind_of,
     pair_record,
 )
+from steelyard.agreement.short_names import spelling_hint
 from steelyard.agreement.tables.table import listing
 from steelyard.core.errors import SteelyardError
 from steelyard.core.result import Result, provenance_grid
