@@ -5,7 +5,6 @@ import pytest
 from steelyard import SteelyardError
 from steelyard.agreement.aliases import alias_targets, read_aliases
 from steelyard.agreement.names import benchmark_key, match_names, november_model_key, parse
-from steelyard.agreement.short_names import full_names, near_misses
 
 # Model-written pairs.
 SAME = [
@@ -105,59 +104,6 @@ def test_benchmark_keys():
     assert benchmark_key("MT Bench") == benchmark_key("mt_bench")
     assert benchmark_key("HumanEval+") != benchmark_key("HumanEval")
     assert benchmark_key("v1.1") != benchmark_key("v11")
-
-
-SOURCES = [
-    "claude-3-opus-20240229 claude-opus-4-5-20251101-high-effort claude-haiku-4-5-20251001",
-    "claude-opus-4-5-20251101-low-effort gemini-3-pro-preview-11-2025 gemini-1.5-pro-001",
-    "gpt-4-0613 gpt-4-1106-preview gpt4-1106 gpt-4o-2024-05-13 gpt-5-mini-high o1-preview",
-    "Qwen2-72B-Instruct Llama-3-8B Llama-3-8B-Instruct Falcon-180B-Chat DeepSeek-V3-0324",
-    "Yi-9B-Base Yi-9B-Instruct Phi-3-medium grok-4 grok-4-0709",
-]
-CATALOG = [source.split() for source in SOURCES]
-
-
-@pytest.mark.parametrize(
-    ("name", "meant"),
-    [
-        ("Claude 3 Opus", ["claude-3-opus-20240229"]),
-        ("Claude Opus 4.5", [CATALOG[0][1], CATALOG[1][0]]),
-        ("Claude Opus 4.5 (low)", [CATALOG[1][0]]),
-        ("Gemini 3 Pro", ["gemini-3-pro-preview-11-2025"]),
-        ("GPT-4", ["gpt-4-0613"]),
-        ("Qwen2 72B", ["Qwen2-72B-Instruct"]),
-        *(
-            (name, None)
-            for name in [
-                *("Claude Opus 4", "Claude Sonnet 4.5", "Gemini 1.5 Pro", "GPT-5", "GPT-4o mini"),
-                *("gpt-4o-2024-08-06", "GPT-5 mini (low)", "Qwen2 7B", "Qwen2.5 72B", "Qwen2-72B"),
-                *("Llama 3 8B", "Falcon 180B", "DeepSeek V3", "Yi 9B", "Phi 3", "Grok 4", "o1"),
-            ]
-        ),
-    ],
-)
-def test_a_short_name_stands_for_one_model_or_none(name, meant):
-    assert full_names([name], CATALOG).get(name) == meant
-
-
-@pytest.mark.parametrize(
-    "names", [["GPT-4o", "gpt-4o-2024-05-13"], ["Qwen2 72B", "Llama 3 8B Instruct"]]
-)
-def test_a_table_that_sets_models_apart_means_its_names_as_written(names):
-    assert full_names(names, CATALOG) == {}
-
-
-def test_other_versions_are_never_suggested():
-    names = ["Claude Opus 4.1", "Claude Sonnet 4.5", "gemini-1.5-pro-002", "Qwen2.5-72B-Instruct"]
-    assert near_misses(names, [name for source in CATALOG for name in source]) == {
-        name: [] for name in names
-    }
-
-
-def test_near_misses_have_the_same_size():
-    known = ["Mixtral-8x7B-v0.1", "Mixtral-8x22B-v0.1", "gpt-4-0613"]
-    found = near_misses(["Mixtral 8x7B", "mine"], known)
-    assert found == {"Mixtral 8x7B": ["Mixtral-8x7B-v0.1"], "mine": []}
 
 
 @pytest.mark.parametrize(

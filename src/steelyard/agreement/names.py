@@ -51,8 +51,8 @@ MAKERS["codellama"] |= {"codellama"}
 MAKERS["gpt"] |= {"eleutherai"}
 
 HOSTS = vocabulary(
-    "accounts anyscale azure bedrock chutes deepinfra fireworks fireworksai groq hf "
-    "huggingface huggingfaceco models openrouter replicate together togetherai vertex "
+    "accounts anyscale azure bedrock chutes deepinfra fireworks fireworksai gemini groq hf "
+    "huggingface huggingfaceco models ollama openrouter replicate together togetherai vertex "
     "vertexai vllm"
 )
 """Services that offer other makers' models under the makers' names."""
@@ -143,7 +143,7 @@ def plain(name: str) -> str:
 
 def parse(name: str) -> ModelName:
     """Take a model's name apart into its stem, owner and date."""
-    text = _respell(name)
+    text = respell(name)
     owners: list[str] = []
     if "/" in text and (path := _OWNER.match(text)):
         owners, text = re.sub(r"[-_.]", "", path[1]).split("/")[:-1], text[path.end() :]
@@ -160,7 +160,8 @@ def parse(name: str) -> ModelName:
     return ModelName("-".join([_stem(words), *sizes, *tunings]), owner, year, day, lookalike)
 
 
-def _respell(name: str) -> str:
+def respell(name: str) -> str:
+    """Write a name in lower case and plain signs, without footnotes or known misspellings."""
     text = name.strip()
     if not text[-1:].isascii() or text.endswith(("*", "]")):
         text = _FOOTNOTE.sub("", text)
