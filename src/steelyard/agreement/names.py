@@ -92,6 +92,8 @@ _SIGNS = str.maketrans(
     | dict.fromkeys(map(chr, range(0x2010, 0x2016)), "-")
 )
 _WORDS = {"it": "instruct", "ins": "instruct", "inst": "instruct", "+": "plus", "hf": ""}
+# Ollama's plain tags are those of the chat models.
+_OLLAMA_CHAT = r"^(?:ollama/)?(?:llama|gemma|qwen2|mi[sx]tral)[\w.-]*:(?:[\dx.]+b|scout|maverick)$"
 _RESPELLINGS = [
     (hint, re.compile(pattern), spelling)
     for hint, pattern, spelling in [
@@ -103,6 +105,7 @@ _RESPELLINGS = [
         ("p", r"(?<=\d)p(?=\d(?!\d))", "."),  # v3p1, where a host allows no point
         ("_", r"(?<=-\d)_(?=\db(?![a-z]))", "."),  # Qwen-1_8B
         ("c4ai", r"c4ai[-_ ](?=command|aya)", ""),
+        (":", _OLLAMA_CHAT, r"\g<0>-instruct"),
         ("__", r"^([a-z\d-]+)__(?=[a-z])", r"\1/"),  # as harnesses name their folders
     ]
 ]
