@@ -38,6 +38,7 @@ _OPEN_PARTS = _words(
     r"(?P<detail>(?:(?<=\db.)|(?<=\db \())a\d+b|\d+e|(?:(?<=scout.)|(?<=maverick.))17b)",
     r"(?:v0[._:]|(?<=mini.)|(?<=small.)|(?<=medium.))(?P<edition>(?<=0.)\d|\d+k)",
 )
+# What Bedrock, Vertex and OpenRouter add. Bedrock's deepseek.v3-v1:0 is V3.1, so it stays whole.
 _HOSTING = re.compile(
     r"^(?:bedrock/)?(?:us|eu|apac|global)\.|(?<!\.v3)(?<!claude)-v[12](?::0$|(?=@))|-1:0$|:free$"
 )
@@ -125,7 +126,7 @@ def _parts(name: str) -> _Parts:
     if served and core.startswith("nova"):
         core = core.removesuffix("-1")
     if core in ("gpt-4", "gpt-4-turbo") and date in ("1106", "0125"):
-        core, said["preview"] = "gpt-4-turbo", {"preview"}
+        core, said["preview"] = "gpt-4-turbo", {"preview"}  # as gpt-4-1106-preview is
     preview, edition = (" ".join(sorted(said[kind])) for kind in ("preview", "edition"))
     others = preview[:3], frozenset(effort), frozenset(said["detail"]), edition
     return _Parts(core, model.owner, served, tuning, year, date, *others)
@@ -179,12 +180,15 @@ class _Habits(NamedTuple):
         tunings = [
             parts.tuning
             for parts in models
-            if parts.tuning or (parts.family in MAKERS and _SIZE.search(parts.core))
+            if parts.tuning in (*_CHAT, "base")
+            or (parts.family in MAKERS and _SIZE.search(parts.core))
         ]
+        # Half are enough, unless served models show that the table is one of chat models.
+        needed = (len(tunings) + 1 + bool(dated)) // 2
         return cls(
             2 * sum(dated) >= len(dated) > 0,
             bool(dated),
-            "base" in tunings or 2 * tunings.count("") <= len(tunings) > 0,
+            "base" in tunings or sum(map(bool, tunings)) >= needed > 0,
             {parts.family for parts in models if parts.tuning},
         )
 
@@ -246,7 +250,7 @@ def _fitting(
 def _set_apart(short: _Parts, entry: _Parts, rivals: Collection[_Parts]) -> bool:
     """Say whether the table has a row of its own for an effort or a snapshot that `entry` adds."""
     return any(
-        (rival.effort - short.effort) & (entry.run if rival.effort != short.run else entry.effort)
+        (rival.effort - short.effort) & entry.run
         or (entry.date and rival.date and not short.date and rival.effort == short.effort)
         for rival in rivals
     )
@@ -274,7 +278,8 @@ def same_runs(sources: Sequence[Sequence[str]]) -> dict[str, str]:
 
     One of the two leaves out the model's only date or `preview`, or spells the effort differently.
     """
-    held, links = [set(source) for source in sources], {}
+    held = [set(source) for source in sources]
+    links: dict[str, str] = {}
     for kin in _by_core(chain(*sources)).values():
         if len(kin) == 1:
             continue
