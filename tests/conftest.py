@@ -21,6 +21,14 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_added_tables(tmp_path_factory):
+    """Tables that a developer has added to a catalog must not change a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("user-data")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Upstream's values and other people's data, which are not in the repository."""

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from scipy import optimize, special, stats
 
-from steelyard.agreement.aggregates import Aggregator, peers
+from steelyard.agreement.aggregates import Aggregator
 from steelyard.agreement.analyses import diversity, separability
+from steelyard.agreement.scoring import peers
 
 
 def table(members=5, models=14, empty=0.35, seed=0):
@@ -54,6 +55,33 @@ def test_bradley_terry_maximises_the_likelihood_of_the_games(without):
     best[np.setdiff1d(range(14), i)] = np.nan
     found = Aggregator(scores, 2).aggregate("bradley-terry", without)
     np.testing.assert_allclose(found, best, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["mean-win-rate", "bradley-terry"])
+def test_copies_that_share_a_vote_count_as_one_member_and_leave_together(kind):
+    scores = table()
+    copied = np.vstack([scores, scores[:1], scores[:1]])
+    votes = np.array([1 / 3, *[1] * (len(scores) - 1), 1 / 3, 1 / 3])
+    one, three = Aggregator(scores), Aggregator(copied, votes=votes)
+    for without, copies in ((None, None), (1, 1), (0, [0, len(scores), len(scores) + 1])):
+        found = three.aggregate(kind, copies)
+        np.testing.assert_allclose(found, one.aggregate(kind, without), atol=1e-6)
+
+
+def test_generations_that_meet_in_a_few_models_are_put_on_one_scale():
+    generator = np.random.default_rng(0)
+    ability = np.linspace(0, 10, 300)
+    scores = np.full((12, 300), np.nan)
+    for row, start in enumerate([*range(0, 150, 15), 0]):
+        scores[row, start : start + 90] = 0
+    scores[-1, [*range(205, 225, 3), *range(225, 300)]] = 0  # the newest has one source
+    scores += ability + generator.normal(0, 0.5, scores.shape)
+
+    def tau(**how):
+        found = Aggregator(scores, **how).aggregate("bradley-terry")
+        return stats.kendalltau(found[150:], ability[150:]).statistic
+
+    assert tau() < 0.6 < 0.75 < tau(spans_years=True)
 
 
 @pytest.mark.parametrize("empty", [0, 0.9])

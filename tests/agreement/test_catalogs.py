@@ -12,12 +12,6 @@ from steelyard.core.downloads import WebFile
 from steelyard.core.errors import DownloadError
 
 
-@pytest.fixture
-def data(shared, monkeypatch):
-    monkeypatch.setenv("STEELYARD_DATA", str(shared / "data"))
-    return shared / "data" / "agreement"
-
-
 @pytest.mark.parametrize("name", ["2024-07", "2024-11"])
 def test_the_upstream_protocol_gives_upstreams_table(shared, data, name):
     own = [read_scores(data / "examples" / "my_bench.csv")] if name == "2024-11" else []
@@ -46,6 +40,7 @@ def test_the_upstream_protocol_gives_upstreams_table(shared, data, name):
         ("holistic", 9, 19, 937),
         ("epoch", 45, 45, 2038),
         ("livebench", 1, 23, 2918),
+        ("recent", 47, 69, 2038 + 2918 + 209),
     ],
 )
 def test_each_catalog_is_read_whole(data, name, sources, benchmarks, scores):

@@ -106,6 +106,10 @@ def test_intervals_cover_the_true_correlation(method, rho, n):
     found = correlate(*draw(n, rho, batch=3000), method)
     covered = ((found.low <= truth) & (truth <= found.high)).mean()
     assert 0.938 < covered <= (0.98 if n == 50 else 1)
+    assert (found.at_least > truth).mean() < 0.065
+    # A sample's rho is a little below the true one, which shows where that is near 1.
+    assert (found.at_most < truth).mean() < (0.08 if method == "spearman" else 0.065)
+    assert (found.low <= found.at_least).all()
 
 
 def test_five_models_in_the_same_order_leave_doubt():
@@ -144,7 +148,9 @@ def test_each_strategy_takes_its_models_from_the_reference(method, k):
     for strategy, value in wanted.items():
         found = agree(scores, PAIR, CorrelationOptions(correlation=method, strategy=strategy, k=k))
         assert found.value == pytest.approx(value), strategy
-        assert found.p == pytest.approx(SCIPY[method](x, y)[1])
+        at = {"top": 0, "middle": 3, "bottom": 11 - k}.get(strategy)
+        used = slice(None) if at is None else slice(at, at + k)
+        assert found.p == pytest.approx(correlate(x[None, used], y[None, used], method).p)
         assert found.low <= found.value <= found.high
 
 
@@ -153,6 +159,7 @@ def test_with_no_reference_the_two_orders_are_averaged():
     one, other = agree(scores, np.array([[0, 1], [1, 0]]), measure).value
     assert one != other
     assert agree_both_ways(scores, PAIR, measure).value == pytest.approx((one + other) / 2)
+    assert agree_both_ways(scores, PAIR, measure).p == pytest.approx(SCIPY["kendall"](*scores)[1])
 
 
 @pytest.mark.parametrize("method", ["pearson", "spearman"])

@@ -74,5 +74,5 @@ def test_only_allowed_models_are_recommended(tmp_path):
 
 
 def test_a_matrix_with_too_few_shared_models_says_which_to_add():
-    with pytest.raises(SteelyardError, match=r"at most 3 models .* Add scores for 'net-0"):
+    with pytest.raises(SteelyardError, match=r"at most 3 models .* have not run.*'net-0"):
         agreement.matrix(simulate({"mine": 0.5}, models=3), catalog=catalog())

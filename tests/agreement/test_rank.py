@@ -11,7 +11,6 @@ import pytest
 from scipy import stats
 
 from steelyard import Result, SteelyardError, SteelyardWarning, agreement
-from steelyard.agreement import board
 from tests.support.scores import catalog, save, simulate
 
 SUITE = {"a": 0.3, "b": 0.4, "c": 0.5, "d": 0.5, "e": 0.6, "noise": 50}
@@ -28,7 +27,6 @@ def test_a_benchmark_of_noise_disagrees():
     assert found["a"]["firm"]
     assert found["a"]["p"] < 1e-9 < 0.01 < found["noise"]["p"]
     values = [score.value for score in result.scores.values()]
-    assert values == sorted(values, reverse=True)
     assert [row["z"] for row in found.values()] == pytest.approx(stats.zscore(values, ddof=1))
     assert Result(**json.loads(result.to_json())) == result
 
@@ -103,13 +101,6 @@ def test_all_means_the_catalogs_benchmarks():
     assert set(result.details["aggregate"]["members"]) == set(result.scores) - {"mine"}
 
 
-def test_one_vote_per_source():
-    result = agreement.rank(catalog=catalog(), one_vote_per_source=True)
-    values = {name: score.value for name, score in result.scores.items()}
-    suite = np.mean([values.pop(f"sub{i}") for i in range(4)])
-    assert result.details["peers"]["mean"] == pytest.approx(np.mean([suite, *values.values()]))
-
-
 def test_lower_is_better_turns_a_benchmark_round(tmp_path):
     table = simulate({"errors, per 100": 0.5, **SUITE})
     turned = replace(table, scores=table.scores * [-1, *[1] * 6])
@@ -170,7 +161,7 @@ def test_two_columns_have_a_correlation_but_no_z_score():
         result = agreement.rank(simulate({"a": 1, "b": 1}), catalog="none", analyses=True)
     assert result.scores["a"].value == result.scores["b"].value
     assert rows(result)["a"]["z"] is None
-    assert agreement.view(result).summary[0].rows[0][2:4] == ["-", "-"]
+    assert agreement.view(result).summary[0].rows[0][3:5] == ["-", "-"]
 
 
 @pytest.mark.parametrize(
@@ -216,7 +207,7 @@ def test_the_example_runs_offline_and_says_that_it_is_simulated(cli):
     code, out, _ = cli("agreement", "rank", "--data", "starter")
     assert code == 0
     assert "simulated" in out
-    assert [line.split()[0] for line in out.splitlines() if "disagrees" in line] == ["Puns"]
+    assert [line.split()[0] for line in out.splitlines() if "  disagrees" in line] == ["Puns"]
 
 
 def test_the_command_loads_nothing_heavy():
@@ -227,25 +218,3 @@ def test_the_command_loads_nothing_heavy():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
     assert done.stdout.splitlines()[-1] == b"only"
-
-
-@pytest.mark.filterwarnings("ignore:The z-scores compare only")
-@pytest.mark.parametrize(
-    ("noises", "verdicts"),
-    [((0.2, 0.2, 0.3), {"agrees", None}), ((50, 50, 50), {"disagrees", None})],
-)
-def test_a_few_benchmarks_get_no_verdict_that_their_correlations_belie(noises, verdicts):
-    table = simulate(dict(zip("abc", noises, strict=True)))
-    found = {row["verdict"] for row in rows(agreement.rank(table, catalog="none")).values()}
-    assert None in found
-    assert found <= verdicts
-
-
-def test_equal_benchmarks_seldom_show_a_lead_on_the_board():
-    def ranks(noises, seed):
-        result = agreement.rank(simulate(noises, seed=seed), catalog="none")
-        return {row["name"]: row["rank"] for row in board.standings(result)}
-
-    equal = {f"b{i}": 0.7 for i in range(50)}
-    assert sum(max(ranks(equal, seed).values()) > 1 for seed in range(34)) <= 2
-    assert ranks({"good": 0.1, **equal, "noise": 50}, 0)["noise"] > 1

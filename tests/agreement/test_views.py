@@ -22,7 +22,11 @@ def test_the_report_is_drawn_from_a_saved_result_and_keeps_names_as_text(open_re
     page = open_report(tmp_path / "report.html")
     charts = {chart.get_attribute("aria-label"): chart for chart in page.locator(".chart").all()}
     assert len(charts) == 8
-    assert page.inner_text("h1").startswith(MARKUP)
+    assert MARKUP in page.inner_text("h1")
+    headings = page.locator("h2").all_inner_texts()
+    assert headings[:2] == ["Your benchmarks", "Your models"]
+    assert "All benchmarks" in headings
+    assert "30 of your 30 models were used" in page.locator("section").first.inner_text()
     assert f"{MARKUP} (yours)" in page.locator("tr.marked").inner_text()
     assert (
         MARKUP in charts["Agreement with the aggregate"].locator(".yaxislayer-above").text_content()

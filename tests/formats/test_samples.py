@@ -11,6 +11,7 @@ import torch
 
 import steelyard
 from steelyard import Result, SteelyardError, causal, circuits, humanlike, robustness
+from steelyard.agreement.additions import added_tables
 from steelyard.circuits.ablations import read_vectors
 from steelyard.models.generation import ResponseStore
 from steelyard.server import Server, restore
@@ -109,6 +110,16 @@ def test_a_run_is_scored_as_it_was(sample, name, open_):
 
 def since(name):
     return sorted(path.parent.name for path in SAMPLES.glob(f"*/{name}"))
+
+
+@pytest.mark.parametrize("sample", since("added-table.json"), indirect=True)
+def test_a_table_that_was_added_to_a_catalog(sample):
+    path = sample / "added-table.json"
+    (table,) = added_tables([path])[0].tables()
+    assert (table.models, table.oriented.tolist()) == (("net-a", "net-b"), [[-0.25], [-3]])
+    path.write_text(path.read_text().replace('"format": 1', '"format": 99'))
+    with pytest.raises(SteelyardError, match="Upgrade Steelyard"):
+        added_tables([path])
 
 
 @pytest.mark.parametrize("sample", since("transcripts.csv"), indirect=True)

@@ -9,10 +9,13 @@ from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import torch
 
 import steelyard
 from steelyard import causal, circuits, humanlike, robustness
+from steelyard.agreement import Column, ScoreTable
+from steelyard.agreement.additions import AddedTable
 from steelyard.models.generation import Description, Request, Response, generate
 from steelyard.server import Draft, Server, Upload, back_up
 from tests.support import tiny
@@ -22,6 +25,9 @@ GRAPH = circuits.Graph(1, 2, 4)
 EDGE_SCORES = torch.arange(GRAPH.shape[0])[:, None] - torch.arange(GRAPH.shape[1]) / 8
 ROTATION = torch.eye(24)[:, [3, 5]]
 REQUESTS = [Request("Name a colour."), Request("Name a city.", temperature=0.7, seed=3)]
+
+
+ADDED_SCORES = np.array([[0.25], [3.0]])
 
 
 class Scripted:
@@ -84,6 +90,14 @@ def write_graded_run():
     Path("own.csv").unlink()
 
 
+def write_added_table():
+    """Made-up scores, stored as `agreement add` stores them."""
+    table = ScoreTable(("net-a", "net-b"), (Column("errors", "", "made up", True),), ADDED_SCORES)
+    source = {"name": "sample", "date": "2026-12-31", "licence": "CC0", "credit": "Simulated"}
+    added = AddedTable.of(source | {"added": True}, [table])
+    Path("added-table.json").write_text(added.model_dump_json(indent=1) + "\n")
+
+
 def write_server():
     with Server("home", steelyard.app.boards()) as server:
         server.admin.import_rows("circuits", server.board("circuits").read(Path("result.json")))
@@ -105,6 +119,7 @@ if __name__ == "__main__":
         write_runs()
         write_graded_run()
         write_server()
+        write_added_table()
         shutil.rmtree("tiny")
         target = SAMPLES / steelyard.__version__
         shutil.rmtree(target, ignore_errors=True)

@@ -4,6 +4,7 @@ from .catalogs import load_catalog as load_catalog
 from .options import Settings as Settings
 from .results import AgreementMatrix as AgreementMatrix
 from .results import BenchmarkRanking as BenchmarkRanking
+from .results import CatalogSources as CatalogSources
 from .results import CleanedTable as CleanedTable
 from .results import Recommendation as Recommendation
 from .running import clean as clean
@@ -13,5 +14,8 @@ from .running import recommend as recommend
 from .tables.reading import read_scores as read_scores
 from .tables.table import Column as Column
 from .tables.table import ScoreTable as ScoreTable
+from .updating import add as add
+from .updating import remove as remove
+from .updating import sources as sources
 from .views import remarks as remarks
 from .views import view as view

@@ -1,7 +1,7 @@
-"""Merge benchmarks into one ranking of models, and judge benchmarks and choose models by it."""
+"""Merge benchmarks into one ranking of models, by mean win rate or by Bradley-Terry."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,11 +9,14 @@ import numpy as np
 from numpy.polynomial import chebyshev
 from numpy.typing import NDArray
 
-from steelyard.agreement.correlation import Floats, Ints, Mask, midranks, runs
+from steelyard.agreement.correlation import Floats, Ints, Mask, runs
 from steelyard.agreement.options import AggregateKind
-from steelyard.agreement.results import PeerRecord
 
 RIDGE = 0.01
+"""The pull towards 0 that keeps the strength of a model that wins every game finite."""
+UPSETS, SLIGHT_RIDGE = 0.1, 1e-4
+"""Where sources meet in only a few models, that pull drags the newest generation down among the
+older ones. There this share of every game goes to the loser, which keeps strengths finite too."""
 FEW_MODELS = 500
 """Up to this many models, a table of every two of them is small and is the quickest way."""
 _LAST_STEP = 1e-7
@@ -25,24 +28,26 @@ Games = Callable[[Floats], tuple[Floats, Product]]
 """Maps strengths to expected wins, and to a function that multiplies by the games' variances."""
 
 
-def bradley_terry(present: Mask, wins: Floats, start: Floats) -> Floats:
+def bradley_terry(
+    present: Mask, votes: Floats, wins: Floats, start: Floats, ridge: float
+) -> Floats:
     """Fit strengths s [models], by which model i beats j with the chance sigmoid(s[i] - s[j]).
 
-    Every two of a benchmark's N models play one game of weight 1 / (N - 1), and a tie counts half.
-    So a model's `wins` are the sum of its win rates, and nothing else about the scores matters. The
-    fit maximises the log likelihood less RIDGE / 2 times the squared strengths, by Newton's method
-    with conjugate gradients.
+    Every two of a benchmark's N models play one game of weight vote / (N - 1), and a tie counts
+    half. So a model's `wins` are the weighted sum of its win rates, and nothing else about the
+    scores matters. The fit maximises the log likelihood less `ridge` / 2 times the squared
+    strengths, by Newton's method with conjugate gradients.
 
     `present` [benchmarks, models] says which models a benchmark scores; `start` is a first guess.
     """
-    plays = present / np.sqrt(present.sum(1, keepdims=True) - 1)
+    plays = present * np.sqrt(votes / (present.sum(1) - 1))[:, None]
     games = _tabulated(plays) if len(wins) <= FEW_MODELS else _interpolated(plays)
     # The sums include each model's game against itself, which is a draw.
     wins = wins + (plays * plays).sum(0) / 2
     strengths = start.copy()
     for _ in range(_STEPS):
         expected, coupling = games(strengths)
-        step = _newton_step(coupling, wins - expected - RIDGE * strengths)
+        step = _newton_step(coupling, wins - expected - ridge * strengths, ridge)
         reach = float(np.ptp(step))
         # This much of a step is sure to raise a logistic likelihood.
         strengths += step * (math.log1p(reach) / reach if reach > 0.1 else 1)
@@ -52,8 +57,8 @@ def bradley_terry(present: Mask, wins: Floats, start: Floats) -> Floats:
     raise ArithmeticError("The Bradley-Terry fit did not converge.")
 
 
-def _newton_step(coupling: Product, gradient: Floats) -> Floats:
-    diagonal = coupling(np.ones_like(gradient)) + RIDGE
+def _newton_step(coupling: Product, gradient: Floats, ridge: float) -> Floats:
+    diagonal = coupling(np.ones_like(gradient)) + ridge
     step, residual = np.zeros_like(gradient), gradient.copy()
     direction = residual / diagonal
     size, error = residual @ direction, np.abs(direction).max()
@@ -118,33 +123,36 @@ def _against_all(series: _Array, basis: _Array, rivals: _Array, plays: _Array) -
     return np.einsum("tm,tm->m", basis, series @ (rivals @ plays.T) @ plays).astype(float)
 
 
-THRESHOLD = -1.0
-"""The paper calls a benchmark in agreement when its z-score is above this."""
-ENOUGH = 10
-"""The paper's least number of shared models for a correlation worth reading."""
-TIERS = 5
-
-
 class _WinCounts(NamedTuple):
     models: Mask
     """The models that have scores in enough members."""
     sizes: Ints
     """How many of those models each member scores; 0 for a member that does not count."""
     wins: Floats
-    """Each model's win rates, summed over the members."""
+    """Each model's win rates, each times its member's vote, summed over the members."""
     played: Floats
-    """How many win rates each of those sums holds."""
+    """The votes in each of those sums."""
 
 
 class Aggregator:
-    """Builds the aggregate of several benchmarks, its members, with any one of them left out.
+    """Builds the aggregate of several benchmarks, its members, with any of them left out.
 
     `scores` [members, models] are sorted once for all these variants. A model needs scores in
     `least` members, or in all if there are fewer; that is settled before any win is counted.
-    A tie earns `tie` of a win.
+    A tie earns `tie` of a win. `votes` [members] are the members' weights, by default all 1.
     """
 
-    def __init__(self, scores: Floats, least: int = 1, tie: float = 0.5) -> None:
+    def __init__(
+        self,
+        scores: Floats,
+        least: int = 1,
+        tie: float = 0.5,
+        votes: Floats | None = None,
+        *,
+        spans_years: bool = False,
+    ) -> None:
+        self._votes = np.ones(len(scores)) if votes is None else votes
+        self._upsets, self._ridge = (UPSETS, SLIGHT_RIDGE) if spans_years else (0.0, RIDGE)
         self._present = ~np.isnan(scores)
         self._least, self._tie = max(least, 1), tie
         order = np.argsort(scores, axis=1)
@@ -173,9 +181,9 @@ class Aggregator:
         cells = self._present[self.counted][:, self.models]
         return 1 - float(cells.mean()) if cells.size else 0.0
 
-    def aggregate(self, kind: AggregateKind, without: int | None = None) -> Floats:
-        """Score each model, `without` one member if given. Models outside the aggregate get NaN."""
-        entered = self._all if without is None else self._enter(without)
+    def aggregate(self, kind: AggregateKind, without: int | Sequence[int] | None = None) -> Floats:
+        """Score each model, `without` these members. Models outside the aggregate get NaN."""
+        entered = self._all if without is None else self._enter(np.atleast_1d(without))
         if kind == "bradley-terry":
             whole = self._strengths
             return _settled(whole if without is None else self._fit(entered, whole), 1e-9)
@@ -184,38 +192,39 @@ class Aggregator:
 
     @cached_property
     def _all(self) -> _WinCounts:
-        return self._enter(None)
+        return self._enter(np.array([], dtype=np.int64))
 
     @cached_property
     def _strengths(self) -> Floats:
         return self._fit(self._all, np.zeros(self._present.shape[1]))
 
-    def _enter(self, without: int | None) -> _WinCounts:
-        used = np.arange(len(self._present)) != without
+    def _enter(self, without: Ints) -> _WinCounts:
+        used = np.ones(len(self._present), dtype=bool)
+        used[without] = False
         models = self._present[used].sum(0) >= max(1, min(self._least, used.sum()))
-        if without is not None and (models == self._all.models).all():
+        if len(without) == 1 and (models == self._all.models).all():
             # The others' win rates stand, so this member's are simply taken off.
-            sizes, wins, played = self._count(models, without, without + 1)
+            sizes, wins, played = self._count(models, without[0], without[0] + 1, ~used)
             whole = self._all
             left = whole.played - played
             return _WinCounts(models, whole.sizes * used, (whole.wins - wins) * (left > 0), left)
-        sizes, wins, played = self._count(models, 0, len(used), without)
+        sizes, wins, played = self._count(models, 0, len(used), used)
         return _WinCounts(models, sizes, wins, played)
 
     def _count(
-        self, models: Mask, first: int, stop: int, without: int | None = None
+        self, models: Mask, first: int, stop: int, used: Mask
     ) -> tuple[Ints, Floats, Floats]:
-        """Count sizes, wins and games of the members from `first` to `stop`, among `models`."""
+        """Count sizes, wins and votes of the `used` members from `first` to `stop`."""
         begin = self._edges[first]
         part = slice(begin, self._edges[stop])
         model, member = self._model[part], self._member[part] - first
-        active = models[model] if without is None else models[model] & (member != without)
+        active = models[model] & used[first:stop][member]
         before = np.concatenate([[0], active.cumsum()])
         edges = before[self._edges[first : stop + 1] - begin]
         sizes = np.where(np.diff(edges) > 1, np.diff(edges), 0)
         lower = before[self._first_equal[part] - begin]
         level = before[self._next_better[part] - begin] - lower - 1
-        counts = active & (sizes > 0)[member]
+        counts = active * (self._votes[first:stop] * (sizes > 0))[member]
         rates = (lower - edges[member] + self._tie * level) / np.maximum(sizes - 1, 1)[member]
         wins, played = (np.bincount(model, v, len(models)) for v in (rates * counts, counts))
         return sizes, wins.astype(float), played.astype(float)
@@ -224,9 +233,11 @@ class Aggregator:
         rated = entered.played > 0
         strengths = np.full(len(rated), np.nan)
         if rated.any():
-            present = self._present[entered.sizes > 0][:, rated]
+            counted = entered.sizes > 0
+            present, votes = self._present[counted][:, rated], self._votes[counted]
             guess = np.nan_to_num(start[rated])
-            strengths[rated] = bradley_terry(present, entered.wins[rated], guess)
+            wins = entered.wins + self._upsets * (entered.played - 2 * entered.wins)
+            strengths[rated] = bradley_terry(present, votes, wins[rated], guess, self._ridge)
         return strengths
 
 
@@ -238,45 +249,3 @@ def _settled(values: Floats, tolerance: float) -> Floats:
     settled = np.empty_like(values)
     settled[order] = ordered[opens][opens.cumsum() - 1]
     return settled
-
-
-def peers(values: Floats, weights: Floats | None = None) -> PeerRecord | None:
-    """Summarise correlations. Under two values, or equal ones, have no z-scores and give None."""
-    if len(values) < 2 or np.ptp(values) < 1e-12:
-        return None
-    mean = float(np.average(values, weights=weights))
-    sd = float(np.sqrt(np.cov(values, aweights=weights)))
-    return {"mean": mean, "sd": sd, "cut": mean + THRESHOLD * sd}
-
-
-def tiers(aggregate: Floats) -> Floats:
-    """Find which fifth of the aggregate each model is in: 0 for the best, NaN outside it."""
-    held = ~np.isnan(aggregate)
-    found = np.full(len(aggregate), np.nan)
-    if held.any():
-        found[held] = (midranks(-aggregate[held]) - 0.5) * TIERS // held.sum()
-    return found
-
-
-def pick_models(
-    present: Mask, aggregate: Floats, evaluated: Mask, allowed: Mask, count: int
-) -> list[int]:
-    """Pick models that span the aggregate and give many references `ENOUGH` shared models.
-
-    `present` is [references, models]. Each pick comes from a tier with the fewest models so far,
-    and is the one that most helps the references still short, those nearest to enough first.
-    """
-    tier = tiers(aggregate)
-    chosen, free = evaluated.copy(), allowed & ~evaluated & ~np.isnan(tier)
-    place = np.nan_to_num(tier, nan=TIERS).astype(int)
-    scored, picks = present.astype(float), []
-    breadth = scored.sum(0)
-    for left in range(min(count, int(free.sum())), 0, -1):
-        shared = scored @ chosen
-        in_reach = (shared < ENOUGH) & (shared + np.minimum(scored @ free, left) >= ENOUGH)
-        gain = (in_reach * (1 + shared)) @ scored
-        crowd = np.bincount(place[chosen], minlength=TIERS + 1)[place]
-        pick = int(np.lexsort((-breadth, -gain, crowd, ~free))[0])
-        chosen[pick], free[pick] = True, False
-        picks.append(pick)
-    return picks

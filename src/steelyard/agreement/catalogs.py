@@ -1,23 +1,24 @@
 """Load the catalogs: published tables of scores that a benchmark can be tested against.
 
-Their files are pinned by checksum in `downloads`, so nothing about their layout is inferred.
+Their files are pinned by checksum. Only `recent` ever changes, by the tables that a user adds.
 """
 
-import csv
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import date
 from pathlib import Path
 
-import numpy as np
-
-from steelyard.agreement.names import july_model_key, november_model_key, scenario_key
-from steelyard.agreement.tables.table import Column, ScoreEntries, ScoreTable, gather, numbered
+from steelyard.agreement import published
+from steelyard.agreement.additions import AddedTable, added_tables, merge
+from steelyard.agreement.names import july_model_key, november_model_key, parse
+from steelyard.agreement.results import SourceRecord
+from steelyard.agreement.short_names import same_runs
+from steelyard.agreement.tables.table import ScoreTable
 from steelyard.core.downloads import Dataset, WebFile, fetch_all
 from steelyard.core.errors import choose
 
 _PINS = json.loads((Path(__file__).parent / "pins.json").read_bytes())
-_BENCHBENCH = "BenchBench (Perlitz et al., 2024), Apache-2.0 licence"
 
 
 def _files(*folders: str) -> list[WebFile]:
@@ -28,21 +29,32 @@ def _files(*folders: str) -> list[WebFile]:
     ]
 
 
+def _source(name: str, day: str, licence: str, credit: str) -> SourceRecord:
+    return {"name": name, "date": day, "licence": licence, "credit": credit, "added": False}
+
+
+def _benchbench(day: str) -> tuple[SourceRecord]:
+    return (_source("benchbench", day, "Apache-2.0", "BenchBench (Perlitz et al., 2024)"),)
+
+
+_LIVEBENCH = _source("livebench", "2026-07-01", "CC BY-SA 4.0", "LiveBench (White et al., 2024)")
+_EPOCH = _source("epoch", "2025-11-17", "MIT", "Epoch AI's benchmark-stitching data")
+_ARENA = _source(
+    "lmarena", "2025-02-27", "MIT", "LMArena (Chiang et al., 2024), from nakasyou/lmarena-history"
+)
+RECENT_SOURCES = (_LIVEBENCH, _EPOCH, _ARENA)
+*_EPOCH_SCORES, _EPOCH_RELEASES = _files("epoch-2025-12")
+
 FILES = {
     "2024-11": _files("catalog-2024-11", "meta"),
+    "recent": [*_files("livebench-2026", "lmarena-2025-05"), _EPOCH_RELEASES, *_EPOCH_SCORES],
     "2024-07": _files("catalog-2024-07"),
     "holistic": _files("holistic"),
-    "epoch": _files("epoch-2025-12"),
+    "epoch": _EPOCH_SCORES,
     "livebench": _files("livebench-2026"),
 }
-CREDITS = {
-    "2024-11": _BENCHBENCH,
-    "2024-07": _BENCHBENCH,
-    "holistic": _BENCHBENCH,
-    "epoch": "Epoch AI's benchmark-stitching data, MIT licence",
-    "livebench": "LiveBench (White et al., 2024), CC BY-SA 4.0",
-}
-DATASETS = {f"catalog-{name}": Dataset(files, CREDITS[name]) for name, files in FILES.items()}
+CANDIDATES = ("2024-11", "recent")
+"""The catalogs that a table is matched to. The others hold older or partial copies of these."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +71,11 @@ class Catalog:
     upstream_key: Callable[[str], str] = november_model_key
     """How BenchBench matches models' names in this catalog."""
     credit: str = ""
+    sources: tuple[SourceRecord, ...] = ()
+    spans_years: bool = False
+    """Whether its sources score different generations of models, and meet in only a few."""
+    released: Mapping[str, date] = field(default_factory=dict)
+    """The first day on which each model is known to have existed."""
 
     def as_published(self) -> "Catalog":
         """Give the catalog as BenchBench reads it: no lvbench, and AirBench not reversed."""
@@ -68,138 +85,6 @@ class Catalog:
             if not table.columns[0].source.startswith("lvbench")
         )
         return replace(self, tables=tables)
-
-
-_JULY_LABELS = {
-    "arena_elo": "LMSys Arena",
-    "alpacav1": "AlpacaEval V1",
-    "alpacav2": "AlpacaEval V2",
-    "alpacaeval2_lc": "AlpacaEval V2 Length Adjusted",
-    "hugging_6": "HF OpenLLM V1",
-}
-# Every other file of Epoch's calls its headline column `Score`.
-_EPOCH_HEADLINES = {
-    "aider_polyglot": "Percent correct",
-    "arc_ai2": "Challenge score",
-    "balrog": "Average progress",
-    "bbh": "Average",
-    "cadeval": "Overall pass (%)",
-    "cybench": "Unguided % Solved",
-    "deepresearch": "Average score",
-    "factorio_learning_environment": "Lab Success %",
-    "fictionlivebench": "16k token score",
-    "geobench": "ACW Country %",
-    "gsm8k": "EM",
-    "gso_bench": "Score OPT@1",
-    "hellaswag": "Overall accuracy",
-    "lech_mazur_writing": "Mean score",
-    "livebench": "Global average",
-    "mcbench": "ELO",
-    "metr": "Time horizon",
-    "mmlu": "EM",
-    "openbookqa": "Accuracy",
-    "osuniverse": "Weighted Score",
-    "simple_bench": "Score (AVG@5)",
-    "terminal_bench": "Accuracy mean",
-    "the_agent_company": "% Resolved",
-    "triviaqa": "EM",
-    "videomme": "Overall (no subtitles)",
-    "vpct": "Correct",
-    "weirdml": "Accuracy",
-    "winogrande": "Accuracy",
-}
-
-_ScoreRow = tuple[str, str, str]  # model, benchmark, score
-
-
-def _read_november(paths: Sequence[Path]) -> list[ScoreTable]:
-    *tables, labels_file = paths
-    labels = json.loads(labels_file.read_bytes())
-
-    def column(name: str, path: Path) -> Column:
-        key = scenario_key(name)
-        if key == "average":  # of which benchmark, only the file's name says
-            key = f"{path.stem.partition('_')[0]}_average"
-        tag, refusals = path.stem.rpartition("_")[2], path.name.startswith("helm_airbench")
-        return Column(labels.get(key, key), path.name, tag, refusals, aliases=(key,))
-
-    read = [(path, _wide(path)) for path in tables]
-    return [
-        _table(scores, {name: column(name, path) for name in names}, path.name)
-        for path, (names, scores) in read
-    ]
-
-
-def _read_july(paths: Sequence[Path]) -> list[ScoreTable]:
-    sources: dict[str, list[dict[str, str]]] = {}
-    for path in paths:
-        for row in _records(path):
-            sources.setdefault(row["source"], []).append(row)
-
-    def column(name: str, source: str, tag: str) -> Column:
-        key = scenario_key(name)
-        return Column(key, source, tag, aliases=(_JULY_LABELS.get(key, key),))
-
-    tables = []
-    for source, rows in sorted(sources.items()):
-        tags = {row["scenario"]: row.get("tag", "holistic") for row in rows}
-        scores = [(row["model"], row["scenario"], row["score"]) for row in rows]
-        tables.append(
-            _table(scores, {n: column(n, source, tag) for n, tag in tags.items()}, source)
-        )
-    return tables
-
-
-def _read_epoch(paths: Sequence[Path]) -> list[ScoreTable]:
-    tables = []
-    for path in paths:
-        if path.name == "benchmarks_runs.csv":
-            headline = "Best score (across scorers)"
-            scores = [(row["model"], row["task"], row[headline]) for row in _records(path)]
-        else:
-            name = path.stem.removeprefix("external_benchmark_")
-            headline = _EPOCH_HEADLINES.get(name, "Score")
-            scores = [(row["Model version"], name, row[headline]) for row in _records(path)]
-        # Each of Epoch's own runs is a benchmark in its own right, not a sub-score.
-        for name in dict.fromkeys(score[1] for score in scores):
-            scored = [score for score in scores if score[1] == name]
-            source = f"epoch/{name}"
-            tables.append(_table(scored, {name: Column(name, source)}, source))
-    return tables
-
-
-def _read_livebench(paths: Sequence[Path]) -> list[ScoreTable]:
-    categories, path = paths
-    tags = {
-        task: tag for tag, tasks in json.loads(categories.read_bytes()).items() for task in tasks
-    }
-    names, scores = _wide(path)
-    source = "livebench_2026_01_08"
-    return [_table(scores, {name: Column(name, source, tags[name]) for name in names}, source)]
-
-
-def _records(path: Path) -> list[dict[str, str]]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def _wide(path: Path) -> tuple[list[str], list[_ScoreRow]]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        (_, *names), *rows = csv.reader(file)
-    return names, [(row[0], *cell) for row in rows for cell in zip(names, row[1:], strict=False)]
-
-
-def _table(scores: Sequence[_ScoreRow], columns: Mapping[str, Column], source: str) -> ScoreTable:
-    given = [score for score in scores if score[2].strip() not in ("", "-")]
-    named = [score for score in given if score[0].strip()]
-    nameless = len(given) - len(named)
-    notes = [f"{source}: {nameless} scores name no model and were left out."] if nameless else []
-    models, rows = numbered(score[0].strip() for score in named)
-    place = {name: i for i, name in enumerate(columns)}
-    values = np.array([float(score[2].rstrip("%")) for score in named])
-    places = np.array([place[score[1]] for score in named])
-    entries = ScoreEntries(rows, places, values, np.full(len(values), np.nan))
-    return gather(models, list(columns.values()), entries, source, notes)
 
 
 _HOLISTIC = (
@@ -212,17 +97,37 @@ _NOVEMBER = (
     *("AlphacaEval v2lc", "Helm Classic", "Helm Lite", "HF OpenLLM v2", "LMSys Arena"),
     "OpenCompass Academic",
 )
-_FileReader = Callable[[Sequence[Path]], list[ScoreTable]]
-_KNOWN: list[tuple[Catalog, _FileReader]] = [
-    (Catalog("2024-11", members=_NOVEMBER, min_members=2), _read_november),
-    (Catalog("2024-07", (), _HOLISTIC, 5, july_model_key), _read_july),
-    (Catalog("holistic", (), (*_HOLISTIC, "biggen_mwr"), 5, july_model_key), _read_july),
-    (Catalog("epoch"), _read_epoch),
-    (Catalog("livebench"), _read_livebench),
-]
-CATALOGS = (*(catalog.name for catalog, _ in _KNOWN), "none")
+_KNOWN = {
+    catalog.name: replace(
+        catalog, credit="; ".join("{credit}, {licence}".format_map(s) for s in catalog.sources)
+    )
+    for catalog in (
+        Catalog("2024-11", (), _NOVEMBER, 2, sources=_benchbench("2024-11-26")),
+        Catalog("recent", sources=RECENT_SOURCES, spans_years=True),
+        Catalog("2024-07", (), _HOLISTIC, 5, july_model_key, sources=_benchbench("2024-07-25")),
+        Catalog(
+            "holistic",
+            (),
+            (*_HOLISTIC, "biggen_mwr"),
+            5,
+            july_model_key,
+            sources=_benchbench("2024-07-08"),
+        ),
+        Catalog("epoch", sources=(_EPOCH,)),
+        Catalog("livebench", sources=(_LIVEBENCH,)),
+    )
+}
+_READERS: dict[str, Callable[[Sequence[Path]], list[ScoreTable]]] = {
+    "2024-11": published.read_november,
+    "2024-07": published.read_july,
+    "holistic": lambda paths: published.read_july(paths[1:], are_sub_scores=False),
+    "epoch": published.read_epoch,
+    "livebench": published.read_livebench,
+}
+CATALOGS = (*_KNOWN, "none")
+DATASETS = {f"catalog-{name}": Dataset(FILES[name], _KNOWN[name].credit) for name in _KNOWN}
 _ALIASES = {
-    **{f"{prefix}-{name}": name for prefix in ("catalog", "benchbench") for name in CATALOGS[:3]},
+    **{f"{prefix}-{name}": name for prefix in ("catalog", "benchbench") for name in _KNOWN},
     "november": "2024-11",
     "july": "2024-07",
     "epoch-2025-12": "epoch",
@@ -235,8 +140,44 @@ def load_catalog(name: str) -> Catalog:
     name = choose("catalog", name, CATALOGS, _ALIASES)
     if name == "none":
         return Catalog(name)
-    catalog, layout = _KNOWN[CATALOGS.index(name)]
-    paths = fetch_all(FILES[name], "test your columns against each other with --catalog none")
-    if name == "holistic":
-        paths = [path for path in paths if path.stem.endswith("20240708")]
-    return replace(catalog, tables=tuple(layout(paths)), credit=CREDITS[name])
+    if name == "recent":
+        return recent_catalog(added_tables())
+    return replace(_KNOWN[name], tables=tuple(_READERS[name](_fetch(name))))
+
+
+def _fetch(name: str) -> list[Path]:
+    return fetch_all(FILES[name], "test your columns against each other with --catalog none")
+
+
+def recent_catalog(added: Sequence[AddedTable], *, keep_older: bool = False) -> Catalog:
+    """Join the pinned sources and these tables. `keep_older` keeps superseded editions too."""
+    categories, tasks, history, releases, *epoch = _fetch("recent")
+    arena, first_rated = published.read_arena(history)
+    pinned = [published.read_livebench([categories, tasks]), published.read_epoch(epoch), [arena]]
+    editions = [*zip(RECENT_SOURCES, pinned, strict=True), *((a.source, a.tables()) for a in added)]
+    names = [list(dict.fromkeys(n for t in tables for n in t.models)) for _, tables in editions]
+    same = same_runs(names)
+    days = first_rated | published.epoch_releases(releases)
+    released: dict[str, date] = {}
+    for (source, _), models in zip(editions, names, strict=True):
+        for name in models:
+            day = days.get(name) or _day_in(name) or date.fromisoformat(source["date"])
+            model = same.get(name, name)
+            released[model] = min(day, released.get(model, day))
+    linked = [
+        (source, [replace(t, models=tuple(same.get(n, n) for n in t.models)) for t in tables])
+        for source, tables in editions
+    ]
+    every = [table for _, tables in linked for table in tables]
+    return replace(
+        _KNOWN["recent"],
+        tables=tuple(merge(linked) if added and not keep_older else every),
+        sources=tuple(source for source, _ in editions),
+        released=released,
+    )
+
+
+def _day_in(name: str) -> date | None:
+    """Take the middle of the month that a model's name gives. Its day may not exist."""
+    model = parse(name)
+    return date(int(model.year), int(model.day[:2]), 15) if model.year and model.day else None

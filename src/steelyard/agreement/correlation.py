@@ -8,7 +8,7 @@ of every pair.
 import math
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
-from itertools import combinations, permutations
+from itertools import chain, combinations, permutations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -189,7 +189,10 @@ def standardised(values: Floats, method: CorrelationName) -> Floats:
 # steady with few models, and the jackknife's, which notices outliers and ties. Resampling alone
 # would give five models in the same order the interval [1, 1].
 
-Z = 1.959963984540054
+Z, ONE_SIDED_Z = 1.959963984540054, 1.6448536269514722
+_REACH = np.array([[-Z], [Z], [-ONE_SIDED_Z], [ONE_SIDED_Z]])
+"""How many standard deviations lie between a value and each of its four ends: those of the 95%
+interval, and the bounds that it is above, or below, with 95% confidence."""
 EXACT_UP_TO = 33
 """SciPy's limit for Kendall's exact test, kept so that the p-values are the published ones."""
 PERMUTED_UP_TO = 8
@@ -198,11 +201,13 @@ _PARTS, _ROUNDS = 8, 5
 
 
 class Correlation(NamedTuple):
-    """Correlations with their 95% intervals and two-sided p-values, each [batch]."""
+    """Correlations with their four ends and two-sided p-values, each [batch]."""
 
     value: Floats
     low: Floats
     high: Floats
+    at_least: Floats
+    at_most: Floats
     p: Floats
 
 
@@ -217,17 +222,17 @@ def correlate(
     if method == "kendall":
         counts = concordance(x, y)
         value = counts.tau
-        low, high = kendall_interval(value, n, jackknife(counts.tau_without_each()))
+        ends = kendall_interval(value, n, jackknife(counts.tau_without_each()))
         p = kendall_p(counts)
     else:
         a, b = standardised(x, method), standardised(y, method)
         value = np.clip((a * b).sum(-1), -1, 1)
         variance = jackknife(fisher_z(_without_each(a, b, value)))
-        low, high = fisher_interval(value, n, variance, ranked=method == "spearman")
+        ends = fisher_interval(value, n, variance, ranked=method == "spearman")
         p = student_p(value, n)
     if permute and method != "pearson" and n <= PERMUTED_UP_TO:
         p = permutation_p(x, y, value, kendall=method == "kendall")
-    return Correlation(value, low, high, np.maximum(p, np.finfo(float).tiny))
+    return Correlation._make([value, *ends, np.maximum(p, np.finfo(float).tiny)])
 
 
 def _without_each(a: Floats, b: Floats, value: Floats) -> Floats:
@@ -245,52 +250,64 @@ def jackknife(without_each: Floats) -> Floats:
 
 
 def kendall_interval(
-    tau: Floats, n: int, variance: Floats | None = None, sets: float | Floats = 1
+    tau: Floats, n: int | Ints, variance: Floats | None = None, sets: float | Floats = 1
 ) -> Floats:
-    """Find the ends [2, batch] of tau's interval, by inverting a normal test.
+    """Find the ends [4, batch] of tau's intervals, by inverting a normal test.
 
-    The interval holds every true value from which `tau` lies within 1.96 of that value's standard
+    An interval holds every true value from which `tau` lies within reach, in that value's standard
     deviations. With `sets`, `tau` is a mean over that many independent sets of n models.
     """
     usual = np.maximum(_normal_variance(tau, n), 1e-12)
     excess = 0 if variance is None else np.maximum(variance / usual - 1, 0)
-    inside = np.stack([tau, tau])
-    step = np.array([[-1.0], [1.0]]) - inside
+    inside = np.tile(tau, (len(_REACH), 1))
+    step = np.sign(_REACH) - inside
     multiples = np.arange(1, _PARTS)[:, None, None]
     for _ in range(_ROUNDS):
         step /= _PARTS
-        trial = inside + multiples * step  # [parts, 2, batch]
+        trial = inside + multiples * step  # [parts, 4, batch]
         normal = _normal_variance(trial, n)
         # Under independence the shape of the scores hardly matters, so the excess fades towards 0.
         faded = normal * np.clip(trial * tau / np.maximum(tau**2, 1e-12), 0, 1)
         added = excess * np.maximum(faded, np.minimum(normal, usual))
-        near = (trial - tau) ** 2 <= Z**2 * (normal + added) / sets
+        near = (trial - tau) ** 2 <= _REACH**2 * (normal + added) / sets
         inside += step * (multiples * near).max(0)
     return inside
 
 
-def _normal_variance(tau: Floats, n: int) -> Floats:
+def _normal_variance(tau: Floats, n: int | Ints) -> Floats:
     """Give Esscher's variance of tau on n draws from a bivariate normal."""
     triples = 1 / 9 - (2 / np.pi * np.arcsin(np.sin(np.pi / 2 * tau) / 2)) ** 2
     return 2 * (1 - tau**2 + 2 * (n - 2) * triples) / (n * (n - 1))
 
 
 def fisher_interval(
-    r: Floats, n: int, variance: Floats | None = None, sets: float | Floats = 1, *, ranked: bool
+    r: Floats,
+    n: int | Ints,
+    variance: Floats | None = None,
+    sets: float | Floats = 1,
+    *,
+    ranked: bool,
 ) -> Floats:
-    """Find the ends [2, batch] of an interval for r, or for rho if `ranked`.
+    """Find the ends [4, batch] of the intervals for r, or for rho if `ranked`.
 
     `variance` is on the scale of Fisher's z. Ranks take Bonett and Wright's variance.
     """
-    if n <= 3:
-        return np.full((2, len(r)), np.nan)
+    if np.min(n) <= 3:
+        return np.full((len(_REACH), len(r)), np.nan)
     normal = (1 + ranked * r**2 / 2) / (n - 3) / sets
-    width = Z * np.sqrt(normal if variance is None else np.maximum(normal, variance))
+    width = _REACH * np.sqrt(normal if variance is None else np.maximum(normal, variance))
     # Rho moves in steps, and half a step's allowance keeps a rho of 1 from seeming certain.
     allowance = ranked * 6 / (n**3 - n) / sets
-    low = np.tanh(fisher_z(r - allowance) - width)
-    high = np.tanh(fisher_z(r + allowance) + width)
-    return np.stack([np.minimum(low, r), np.maximum(high, r)])
+    ends = np.tanh(fisher_z(r + np.sign(_REACH) * allowance) + width)
+    return np.where(_REACH < 0, np.minimum(ends, r), np.maximum(ends, r))
+
+
+def usual_interval(value: float, sizes: Ints, method: CorrelationName) -> Floats:
+    """Give the ends [4, sizes] that a correlation would have on so many normal scores."""
+    values = np.full(len(sizes), value)
+    if method == "kendall":
+        return kendall_interval(values, sizes)
+    return fisher_interval(values, sizes, ranked=method == "spearman")
 
 
 def fisher_z(r: Floats) -> Floats:
@@ -373,7 +390,8 @@ def _null(x: tuple[float, ...], y: tuple[float, ...], kendall: bool) -> tuple[Fl
 
 @cache
 def _orders(n: int) -> Ints:
-    return np.array(list(permutations(range(n)))).T.copy()  # [n, n!]
+    orders = np.fromiter(chain.from_iterable(permutations(range(n))), np.int64)
+    return orders.reshape(-1, n).T.copy()  # [n, n!]
 
 
 @cache
@@ -442,8 +460,10 @@ class PairCorrelations(NamedTuple):
     value: Floats
     low: Floats
     high: Floats
+    at_least: Floats
+    at_most: Floats
     p: Floats
-    """Always from one test on all the shared models."""
+    """From one test: on the top, middle or bottom k, or else on all the shared models."""
     subset_sd: Floats
     """The standard deviation over subsets, where `value` is their mean."""
     sampling_error: Floats
@@ -487,7 +507,7 @@ def agree(
     advance: Callable[[float], None] = lambda pairs: None,
 ) -> PairCorrelations:
     """Correlate each benchmark with its reference. `batches` describes the arrays."""
-    found = np.full((6, len(pairs)), np.nan)
+    found = np.full((len(PairCorrelations._fields) - 1, len(pairs)), np.nan)
     for which, x, y in batches(scores, pairs, options.models_needed, best_first=options.is_ordered):
         found[:, which] = _correlate_batch(x, y, options)
         advance(len(which))
@@ -506,7 +526,12 @@ def agree_both_ways(
         return agree(scores, pairs, options, advance)
     both = agree(scores, np.concatenate([pairs, pairs[:, ::-1]]), options, lambda n: advance(n / 2))
     means = (spread(field.reshape(2, -1).T).mean for field in both[1:])
-    return PairCorrelations(both.shared[: len(pairs)], *means)
+    found = PairCorrelations(both.shared[: len(pairs)], *means)
+    if not options.is_window:
+        return found
+    # A mean of two p-values tests nothing.
+    p = agree(scores, pairs, options.replace(k=0, min_shared=options.models_needed)).p
+    return found._replace(p=np.where(np.isnan(found.value), np.nan, p))
 
 
 def _correlate_batch(x: Floats, y: Floats, options: CorrelationOptions) -> tuple[Floats, ...]:
@@ -518,10 +543,10 @@ def _correlate_batch(x: Floats, y: Floats, options: CorrelationOptions) -> tuple
     if options.strategy == "random" and method == "kendall":
         # Every pair of models is as likely as any other to be drawn, so k leaves the mean alone.
         return *whole, np.sqrt(subset_variance(concordance(x, y), k)), none
-    if options.strategy not in ("random", "adjacent"):
+    if options.is_window:
         start = window_start(options.strategy, n, k)
-        part = correlate(x[:, start : start + k], y[:, start : start + k], method, permute=False)
-        return *part[:3], whole.p, none, none
+        part = correlate(x[:, start : start + k], y[:, start : start + k], method)
+        return *part[:-1], whole.p if options.upstream else part.p, none, none
 
     at_random = options.strategy == "random"
     chosen = random_subsets(n, k, options.seed) if at_random else windows(n, k)
@@ -529,8 +554,8 @@ def _correlate_batch(x: Floats, y: Floats, options: CorrelationOptions) -> tuple
     # The mean over all subsets varies no more than one over n / k that share no model.
     sets = np.maximum(1, n / k * defined / len(chosen))
     if method == "kendall":
-        low, high = kendall_interval(mean, k, sets=sets)
+        ends = kendall_interval(mean, k, sets=sets)
     else:
-        low, high = fisher_interval(mean, k, sets=sets, ranked=method == "spearman")
+        ends = fisher_interval(mean, k, sets=sets, ranked=method == "spearman")
     drawn = at_random and len(chosen) < math.comb(n, k)
-    return mean, low, high, whole.p, sd, sd / np.sqrt(np.maximum(defined, 1)) if drawn else none
+    return mean, *ends, whole.p, sd, sd / np.sqrt(np.maximum(defined, 1)) if drawn else none

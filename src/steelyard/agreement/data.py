@@ -5,21 +5,21 @@ import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, starmap
+from itertools import chain
 from typing import Any, cast
 
 import numpy as np
 
 from steelyard.agreement.aliases import alias_targets, read_aliases
-from steelyard.agreement.catalogs import Catalog, load_catalog
+from steelyard.agreement.catalogs import Catalog
 from steelyard.agreement.correlation import Floats, Mask
 from steelyard.agreement.names import benchmark_key, match_names, plain
-from steelyard.agreement.options import DEFAULT_CATALOG, CatalogOptions, ReadOptions
+from steelyard.agreement.options import CatalogOptions, ReadOptions
 from steelyard.agreement.results import BenchmarkRecord, DroppedColumn, JoinDetails
-from steelyard.agreement.short_names import full_names, near_misses
-from steelyard.agreement.tables.reading import EXAMPLE, read_scores, require_directions
+from steelyard.agreement.short_names import chat_twins, full_names, near_misses
+from steelyard.agreement.tables.reading import read_scores, require_directions
 from steelyard.agreement.tables.table import (
     Column,
     ScoreEntries,
@@ -65,6 +65,14 @@ class JoinedTable:
         return near_misses(models[yours & ~known].tolist(), models[known & ~yours].tolist())
 
 
+@dataclass
+class CatalogChoice:
+    """How a catalog was chosen. It stays empty if the user named one."""
+
+    overlaps: dict[str, int] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
 @dataclass(frozen=True, eq=False)
 class ScoreInputs:
     """The user's tables and a catalog, and the joined scores that every command works on."""
@@ -75,6 +83,7 @@ class ScoreInputs:
     """The files of the user's tables, or None if one of them exists only in memory."""
     catalog: Catalog
     aliases: Mapping[str, str]
+    choice: CatalogChoice = field(default_factory=CatalogChoice, init=False)
 
     @cached_property
     def short_names(self) -> dict[str, list[str]]:
@@ -118,6 +127,28 @@ class ScoreInputs:
         """Which benchmarks are the user's."""
         return np.array([column.from_user for column in self.table.columns])
 
+    @cached_property
+    def your_models(self) -> Mask:
+        """Which models have a score in one of the user's benchmarks."""
+        return np.any(~np.isnan(self.scores[self.yours]), axis=0)
+
+    @cached_property
+    def matches(self) -> dict[str, list[str]]:
+        """The catalog's entries for each of the user's models that it has, one spelling of each."""
+        if self.yours.all():
+            return {}
+        known = {name for table in self.catalog.tables for name in table.models}
+        found = {}
+        for model in np.compress(self.your_models, self.table.models).tolist():
+            spellings = self.joined.merged.get(model, [model])
+            entries = [full for name in spellings for full in self.short_names.get(name, ())]
+            entries = entries or [name for name in spellings if name in known]
+            key = match_names(entries)
+            shortest_last = sorted(entries, key=lambda name: (name == model, -len(name), name))
+            if entries and model not in self.joined.unmatched:
+                found[model] = sorted({key[name]: name for name in shortest_last}.values())
+        return found
+
     def describe(self, place: int) -> BenchmarkRecord:
         """Describe a benchmark for a Result's details."""
         column = self.table.columns[place]
@@ -131,15 +162,25 @@ class ScoreInputs:
 
     def record(self, notes: list[str], cautions: list[str]) -> JoinDetails:
         """Record how the tables were joined, with further notes, and issue the cautions."""
+        twins = self._chat_twins()
+        if twins:
+            notes = [
+                *notes,
+                f"Taken for base models, as written: {listing(twins)}. If you ran the chat "
+                f"models, name them so, as in {quote(next(iter(twins.values())))}.",
+            ]
         return {
-            "notes": [*self.table.notes, *starmap(_taken_for, self.short_names.items()), *notes],
-            "short_names": self.short_names,
+            "notes": [*self.table.notes, *notes],
+            "chat_twins": twins,
+            "matches": self.matches,
+            "overlaps": self.choice.overlaps,
+            "sources": list(self.catalog.sources),
             "unmatched": self.joined.unmatched,
             "merged": self.joined.merged,
             "dropped": self.joined.dropped,
             "catalog_notes": list(self.joined.catalog_notes),
             "credit": self.catalog.credit,
-            "warnings": [warn(text) for text in cautions],
+            "warnings": [*self.choice.warnings, *map(warn, cautions)],
         }
 
     def provenance(
@@ -150,6 +191,9 @@ class ScoreInputs:
         digest.update(np.nan_to_num(self.scores + 0.0, nan=np.inf).tobytes())
         paths = self.paths if in_files else None
         sources = dict.fromkeys(table.columns[0].source for table in self.user_tables)
+        # The command names a catalog that was chosen, since a later choice may be another.
+        is_chosen = self.choice.overlaps and self.options.command([]) is not None
+        chosen = {"catalog": self.catalog.name} if is_chosen else {}
         return Provenance.of(
             None if paths is None else ["agreement", command, *paths],
             self.options,
@@ -157,7 +201,16 @@ class ScoreInputs:
             data_hash=digest.hexdigest(),
             seed=getattr(self.options, "seed", 0),
             settings={"catalog": self.catalog.name, **used},
+            **chosen,
         )
+
+    def _chat_twins(self) -> dict[str, str]:
+        if self.options.upstream or not self.matches:
+            return {}
+        yours = [name for table in self.user_tables for name in table.models]
+        found = chat_twins(yours, [name for table in self.catalog.tables for name in table.models])
+        stated = set(map(plain, self.aliases))
+        return {name: found[name] for name in sorted(found) if plain(name) not in stated}
 
     def _join(self, *, keep_repeats: bool) -> JoinedTable:
         return join_tables(
@@ -182,26 +235,19 @@ class ScoreInputs:
         return replace(table, columns=columns).select(order)
 
 
-def load_inputs(tables: UserTables, options: CatalogOptions) -> ScoreInputs:
-    """Read the user's tables and aliases, and load the catalog."""
+def read_inputs(tables: UserTables, options: CatalogOptions) -> ScoreInputs:
+    """Read the user's tables and aliases, with no catalog yet."""
     is_one = isinstance(tables, str | os.PathLike | ScoreTable | DataFrameLike)
     given: list[Any] = [tables] if is_one else list(cast(Any, tables) or ())
     if options.is_changed("data"):
         given.append(options.data)
     read = [table if isinstance(table, ScoreTable) else _read(table, options) for table in given]
     paths = [os.fspath(table) for table in given if isinstance(table, str | os.PathLike)]
-    aliases, catalog = {} if options.aliases is None else options.aliases, options.catalog
+    aliases = {} if options.aliases is None else options.aliases
     if not isinstance(aliases, Mapping):
         aliases = read_aliases(aliases)
-    if catalog is None:
-        # The example's models are made up, so no catalog has them.
-        simulated = any(table.columns[0].source == EXAMPLE.name for table in read)
-        catalog = "none" if simulated else DEFAULT_CATALOG
-    if not isinstance(catalog, Catalog):
-        catalog = load_catalog(catalog)
-    if not read and not catalog.tables:
-        raise SteelyardError("Without a catalog there is nothing to test. Give a table of scores.")
-    return ScoreInputs(options, read, paths if len(paths) == len(read) else None, catalog, aliases)
+    files = paths if len(paths) == len(read) else None
+    return ScoreInputs(options, read, files, Catalog("none"), aliases)
 
 
 def _read(source: TableSource, options: CatalogOptions) -> ScoreTable:
@@ -234,13 +280,6 @@ def _split(names: Sequence[str], table: ScoreTable) -> Iterator[str]:
             if name := ",".join(parts[:stop]).strip():
                 yield name
             del parts[:stop]
-
-
-def _taken_for(name: str, longer: list[str]) -> str:
-    key = match_names([name, *longer])
-    models = {key[other]: other for other in longer if key[other] != key[name]}
-    how = "the mean of " * (len(models) > 1)
-    return f"{quote(name)} was taken for {how}{listing(models.values())}."
 
 
 def join_tables(
@@ -403,7 +442,8 @@ def _without(
             DroppedColumn(benchmark=lost.name, source=lost.source, kept_source=winner.source)
         )
         if winner.from_user:
-            columns[kept] = replace(winner, aliases=(*winner.aliases, lost.name, *lost.aliases))
+            names = (*winner.aliases, lost.name, *lost.aliases)
+            columns[kept] = replace(winner, aliases=names, suite=lost.peer)
             notes.append(
                 f"Your {quote(winner.name)} replaces the catalog's {quote(lost.name)} from "
                 f"{lost.source}. Rename your column to keep both."

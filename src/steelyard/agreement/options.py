@@ -1,7 +1,9 @@
-"""Declare the options of `rank`, `matrix`, `recommend` and `clean`."""
+"""Declare the options of the `agreement` commands."""
 
+import datetime
 from typing import Annotated, Any, Literal, Self
 
+from cyclopts import Parameter
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from steelyard.core.errors import SteelyardError
@@ -15,8 +17,15 @@ from steelyard.core.options import (
 )
 
 DEFAULT_CATALOG = "2024-11"
+"""The catalog that is ranked when there is no table to fit one to, and under `upstream`."""
 MIN_SHARED = 5
+ENOUGH = 10
+"""The paper's least number of shared models for a correlation worth reading."""
+FEW_PEERS = 5
+TIERS = 5
+MAX_MORE_MODELS = 500
 MAX_K = 200
+_VOTE_PER_COLUMN = "--no-one-vote-per-source"
 _USUAL_K = 5  # the granularity of BenchBench's leaderboard
 
 AggregateKind = Literal["mean-win-rate", "bradley-terry"]
@@ -83,6 +92,19 @@ class ReadOptions(AgreementOptions):
     """The decimal mark of the table's numbers."""
 
 
+class AddOptions(ReadOptions):
+    """The options of `add`, which say where a table is from."""
+
+    heading = "Source"
+
+    date: datetime.date | None = None
+    """The day of the table, as YYYY-MM-DD. Default: today."""
+    licence: Annotated[str, flag("--licence", "--license")] = "not stated"
+    """The table's licence, which reports show."""
+    credit: str | None = None
+    """Who made the table, which reports show. Default: the file's name."""
+
+
 class CatalogOptions(ReadOptions):
     """Which scores are tested, and how their models are matched."""
 
@@ -91,8 +113,8 @@ class CatalogOptions(ReadOptions):
     data: Annotated[NameOrObject, UNRECORDED] = "official"
     """A further table to test, or starter for a simulated one."""
     catalog: NameOrObject | None = None
-    """The scores to test against: 2024-11 (the default), 2024-07, holistic, epoch, livebench
-    or none."""
+    """The scores to test against: recent, 2024-11, 2024-07, holistic, epoch, livebench or none.
+    Default: whichever of the first two has more of your models."""
     aliases: Annotated[NameOrObject | None, COMMAND_ONLY] = None
     """A table with the columns alias and model, for models' names that do not match."""
 
@@ -133,6 +155,11 @@ class CorrelationOptions(SeedOptions, AgreementOptions):
         return max(self.subset_size, self.min_shared)
 
     @property
+    def is_window(self) -> bool:
+        """Whether one run of k models is correlated: the top, the middle or the bottom."""
+        return self.is_ordered and self.strategy != "adjacent"
+
+    @property
     def is_ordered(self) -> bool:
         """Whether it matters which of two rankings is the reference."""
         return self.subset_size > 0 and self.strategy != "random"
@@ -162,8 +189,13 @@ class MemberOptions(AgreementOptions):
 class Settings(MemberOptions, CorrelationOptions, CatalogOptions):
     """The options of `rank`."""
 
-    one_vote_per_source: bool = False
-    """Count all of a source's sub-scores as one benchmark when computing z-scores."""
+    one_vote_per_source: Annotated[bool | None, Parameter(negative=_VOTE_PER_COLUMN)] = None
+    """Count a source's sub-scores as one benchmark in z-scores. Default: yes, among 5 sources or
+    more."""
+
+    def flags(self) -> dict[str, Any]:
+        """Give the changed options by their flags, with the negative one if it was given."""
+        return super().flags() | {_VOTE_PER_COLUMN: self.one_vote_per_source is False}
 
 
 class MatrixOptions(CorrelationOptions, CatalogOptions):

@@ -1,4 +1,4 @@
-"""Define the Results of `rank`, `matrix`, `recommend` and `clean`, and the details of each."""
+"""Define the Results of the `agreement` commands, and the details of each."""
 
 from collections.abc import Iterator
 from itertools import combinations
@@ -14,6 +14,7 @@ from steelyard.core.tables import to_csv
 MAX_MAPPED = 80
 """More benchmarks than this cannot be read on a heat map."""
 
+Verdict = Literal["agrees", "disagrees", "unclear"]
 Cells = list[list[float | None]]
 
 
@@ -41,9 +42,12 @@ class IntervalRecord(TypedDict):
 
 
 class CorrelatedBenchmark(BenchmarkRecord, IntervalRecord):
-    """A benchmark's correlation with the aggregate; see `stats.pairs.PairCorrelations`."""
+    """A benchmark's correlation with the aggregate; see `correlation.PairCorrelations`."""
 
     shared: int
+    # 0.1.0 did not record these one-sided 95% bounds.
+    at_least: NotRequired[float | None]
+    at_most: NotRequired[float | None]
     p: float
     subset_sd: float | None
     sampling_error: float | None
@@ -71,8 +75,16 @@ class RankedBenchmark(CorrelatedBenchmark):
 
     member: bool
     z: float | None
-    verdict: Literal["agrees", "disagrees"] | None
+    verdict: Verdict | None
     firm: bool | None
+    # 0.1.0 did not record the next five.
+    models: NotRequired[int]
+    """How many of the shared models enter the correlation."""
+    more_models: NotRequired[int | None]
+    """How many more would settle an unclear verdict, if the correlation stayed as it is."""
+    rank: NotRequired[int]
+    best_rank: NotRequired[int]
+    worst_rank: NotRequired[int]
     disagreements: list[Disagreement]
     ranks: NotRequired[ModelRanks]
 
@@ -91,6 +103,8 @@ class PeerRecord(TypedDict):
     mean: float
     sd: float
     cut: float
+    sources: NotRequired[int | None]
+    """How many sources had a vote, or None if every benchmark had one."""
 
 
 class AggregateRanking(TypedDict):
@@ -176,11 +190,28 @@ class DroppedColumn(TypedDict):
     kept_source: str
 
 
+class SourceRecord(TypedDict):
+    """Where some of a catalog's scores come from. `date` is the day of the table, as YYYY-MM-DD."""
+
+    name: str
+    date: str
+    licence: str
+    credit: str
+    added: bool
+
+
 class JoinDetails(TypedDict):
     """All that was inferred, merged or dropped while the tables were read and joined."""
 
     notes: list[str]
-    short_names: NotRequired[dict[str, list[str]]]  # 0.1.0 did not record them
+    # 0.1.0 did not record the next four.
+    chat_twins: NotRequired[dict[str, str]]
+    """The user's names that match a base model, each with the chat model that it might mean."""
+    matches: NotRequired[dict[str, list[str]]]
+    """The catalog's entries for each of the user's models that it has."""
+    overlaps: NotRequired[dict[str, int]]
+    """How many of the user's models each catalog's aggregate holds, if one had to be chosen."""
+    sources: NotRequired[list[SourceRecord]]
     unmatched: dict[str, list[str]]
     merged: dict[str, list[str]]
     dropped: list[DroppedColumn]
@@ -198,7 +229,7 @@ class SuiteDetails(JoinDetails):
 
 
 class RankingDetails(SuiteDetails):
-    """The details of `rank`. Benchmarks come in the order of their correlations."""
+    """The details of `rank`. Benchmarks come in the order of their ranks."""
 
     kind: Literal["rank"]
     benchmarks: list[RankedBenchmark]
@@ -244,11 +275,20 @@ class CleanedDetails(TypedDict):
     notes: list[str]
 
 
+class SourcesDetails(TypedDict):
+    """The details of `add`, `remove` and `sources`. `folder` holds the added tables."""
+
+    kind: Literal["sources"]
+    sources: list[SourceRecord]
+    folder: str
+    notes: list[str]
+
+
 class BenchmarkRanking(Result[RankingDetails]):
     """The Result of `rank`. Each benchmark's score is its correlation with the aggregate."""
 
     def tables(self) -> Tables:
-        """Add `benchmarks`, `ranks`, `disagreements`, `aggregate` and `untested`."""
+        """Add `benchmarks`, `ranks`, `disagreements`, `aggregate`, `untested` and `models`."""
         rows, aggregate = self.details["benchmarks"], self.details["aggregate"]["scores"]
         return super().tables() | {
             "benchmarks": [_flat(row) for row in rows],
@@ -265,6 +305,12 @@ class BenchmarkRanking(Result[RankingDetails]):
             ],
             "aggregate": [{"model": model, "value": value} for model, value in aggregate.items()],
             "untested": [_flat(row) for row in self.details["untested"]],
+            "models": [
+                {"model": model, "fate": fate, "taken_for": entry}
+                for fate, models in self.details.get("your_models", {}).items()
+                for model in models
+                for entry in self.details.get("matches", {}).get(model, [None])
+            ],
         }
 
 
@@ -316,6 +362,14 @@ class CleanedTable(Result[CleanedDetails]):
         return to_csv(self.wide_rows())
 
 
+class CatalogSources(Result[SourcesDetails]):
+    """The Result of `add`, `remove` and `sources`: what the catalog `recent` now holds."""
+
+    def tables(self) -> Tables:
+        """Give `sources`, with a row for each table."""
+        return {"sources": self.details["sources"]}
+
+
 def kind_of(result: Result) -> type[Result] | None:
     """Tell which subclass a stored Result of this benchmark belongs to."""
     if result.benchmark == "agreement-table":
@@ -324,6 +378,7 @@ def kind_of(result: Result) -> type[Result] | None:
         "rank": BenchmarkRanking,
         "matrix": AgreementMatrix,
         "recommend": Recommendation,
+        "sources": CatalogSources,
     }
     return kinds.get(str(result.details.get("kind")))
 

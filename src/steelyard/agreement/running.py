@@ -4,13 +4,19 @@ import os
 
 import numpy as np
 
-from steelyard.agreement import scoring
-from steelyard.agreement.aggregates import ENOUGH, pick_models, tiers
+from steelyard.agreement import advice, scoring
 from steelyard.agreement.analyses import analyse, separabilities, suite_diversity
 from steelyard.agreement.correlation import Mask
-from steelyard.agreement.data import ScoreInputs, UserTable, UserTables, find_all, load_inputs
+from steelyard.agreement.data import ScoreInputs, UserTable, UserTables, find_all
 from steelyard.agreement.names import match_names
-from steelyard.agreement.options import MatrixOptions, ReadOptions, RecommendOptions, Settings
+from steelyard.agreement.options import (
+    ENOUGH,
+    MatrixOptions,
+    ReadOptions,
+    RecommendOptions,
+    Settings,
+)
+from steelyard.agreement.reference import build_reference, load_inputs
 from steelyard.agreement.results import (
     AgreementMatrix,
     BenchmarkRanking,
@@ -45,17 +51,17 @@ def rank(
     Result also holds the heat maps and the paper's analyses that a report shows.
     """
     inputs = load_inputs(table, options)
-    reference = scoring.build_reference(inputs, options)
+    reference = build_reference(inputs, options)
     references = reference.for_each_benchmark(progress=progress)
     correlated, untested = scoring.correlate_with(inputs, references, options, progress=progress)
-    models = scoring.account_for_models(inputs, references, list(correlated))
-    scoring.require_a_result(inputs, list(correlated.values()), untested, models)
+    models = advice.account_for_models(inputs, references, list(correlated))
+    advice.require_a_result(inputs, list(correlated.values()), untested, models)
     judged, peers = scoring.judge(inputs, correlated, references, reference.places, options)
     ranked, notes = list(judged.values()), reference.notes
     if opposed := [row["name"] for row in ranked if row["yours"] and (row["high"] or 0) < 0]:
-        advice = "Check which direction is better."
-        notes = [*notes, f"Weaker models score better in {listing(opposed)}. {advice}"]
-    cautions = scoring.ranking_cautions(ranked, untested, peers)
+        check = "Check which direction is better."
+        notes = [*notes, f"Weaker models score better in {listing(opposed)}. {check}"]
+    cautions = advice.ranking_cautions(ranked, untested, peers)
     suite = np.flatnonzero(inputs.yours).tolist() or reference.places
     details: RankingDetails = {
         "kind": "rank",
@@ -100,8 +106,8 @@ def matrix(
         for j, value in enumerate(row)
         if i < j and value is not None
     }
-    untested = scoring.unpaired(inputs, places, squares, options.models_needed)
-    reasons = [scoring.explanation(row) for row in untested if row["yours"]]
+    untested = advice.unpaired(inputs, places, squares, options.models_needed)
+    reasons = [advice.explanation(row) for row in untested if row["yours"]]
     yours = [place for place in places if inputs.yours[place]]
     if not scores or 0 < len(yours) == len(reasons):
         no_pair = f"no two benchmarks share {options.models_needed} models that they tell apart."
@@ -127,19 +133,22 @@ def recommend(table: UserTables = None, *, options: RecommendOptions) -> Recomme
     `table` is as in `rank`. `allowed` may also be a list of names.
     """
     inputs = load_inputs(table, options)
-    reference = scoring.build_reference(inputs, options)
+    reference = build_reference(inputs, options)
     # Upstream counts a benchmark once for every source that repeats it.
     source = inputs.with_repeats if options.upstream else inputs.table
     yours = np.array([column.from_user for column in source.columns]) & bool(inputs.catalog.tables)
     scored = ~np.isnan(source.scores.T)  # [benchmarks, models]
     present, evaluated = scored[~yours], scored[yours].any(0)
     may_run, cautions = _allowed_models(inputs, options)
-    breadth = present.sum(0)
+    breadth, aggregate, notes = present.sum(0), reference.whole, reference.notes
     if options.upstream:
         order = np.argsort(-breadth, kind="stable")
         picks = order[(may_run & ~evaluated)[order]][: options.count].tolist()
     else:
-        picks = pick_models(present, reference.whole, evaluated, may_run, options.count)
+        if options.allowed is None and (era := advice.same_era(inputs)) is not None:
+            aggregate = np.where(era, aggregate, np.nan)
+            notes = [*notes, "Only models that came out at about the time of yours are chosen."]
+        picks = advice.pick_models(present, aggregate, evaluated, may_run, options.count)
     if not picks:
         raise SteelyardError(
             "There is no model to recommend: each one in the aggregate is already in your table"
@@ -150,7 +159,7 @@ def recommend(table: UserTables = None, *, options: RecommendOptions) -> Recomme
 
     shared = present[:, evaluated].sum(1, keepdims=True)
     reached = (np.hstack([shared, shared + present[:, picks].cumsum(1)]) >= ENOUGH).sum(0).tolist()
-    tier = nulls(tiers(reference.whole) + 1)
+    tier = nulls(advice.tiers(aggregate) + 1)
     rows: list[RecommendedModel] = [
         {
             "name": source.models[pick],
@@ -167,7 +176,7 @@ def recommend(table: UserTables = None, *, options: RecommendOptions) -> Recomme
         "references_reached": reached[0],
         "evaluated": int((evaluated & (breadth > 0)).sum()),
         "aggregate": reference.record(),
-        **inputs.record(reference.notes, cautions),
+        **inputs.record(notes, cautions),
     }
     in_files = isinstance(options.allowed, str | os.PathLike | None)
     return Recommendation(

@@ -1,24 +1,28 @@
 """Lay out this benchmark's Results as tables, and choose the charts of their reports."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import TypeVar, cast
 
 from steelyard.agreement import charts
-from steelyard.agreement.aggregates import ENOUGH, TIERS
 from steelyard.agreement.charts import interval, marked
+from steelyard.agreement.options import ENOUGH, MAX_MORE_MODELS, TIERS
 from steelyard.agreement.results import (
     MAX_MAPPED,
     AgreementMatrix,
     BenchmarkRanking,
     BenchmarkRecord,
+    CatalogSources,
     CleanedTable,
     JoinDetails,
     PairSquares,
+    PeerRecord,
     RankedBenchmark,
     RankingDetails,
     Recommendation,
     RecommendationDetails,
+    SourceRecord,
     SuiteDetails,
     UntestedBenchmark,
     kind_of,
@@ -26,7 +30,7 @@ from steelyard.agreement.results import (
 )
 from steelyard.agreement.short_names import spelling_hint
 from steelyard.agreement.tables.table import listing
-from steelyard.core.errors import SteelyardError
+from steelyard.core.errors import SteelyardError, count, quote
 from steelyard.core.result import Result, provenance_grid
 from steelyard.core.view import Chart, Grid, View
 
@@ -40,18 +44,23 @@ _NONE = "-"
 _SINGLED_OUT = 3
 _SQUARE_UP_TO = 8
 _MOST_ROWS = 300
-_MOST_NAMES = 48
-_NAMES_A_LINE = 3
+_MOST_NAMES = 50
 _FATES = {
-    "used": "Used",
-    "untested": "Only in benchmarks that were not tested",
-    "outside": "Known, but outside the aggregate",
-    "unknown": "Unknown to the catalog",
+    "used": "used",
+    "untested": "only in benchmarks that were not tested",
+    "outside": "known, but outside the aggregate",
+    "unknown": "unknown",
+}
+_SAID = {
+    "agrees": "{} agrees with the other benchmarks",
+    "disagrees": "{} disagrees with the other benchmarks",
+    "unclear": "It is unclear whether {} agrees with the other benchmarks",
+    None: "{} has no verdict",
 }
 
 
 def view(result: Result) -> View:
-    """Lay out the Result of `rank`, `matrix`, `recommend` or `clean` as tables and charts."""
+    """Lay out the Result of any `agreement` command as tables and charts."""
     match result.typed():
         case BenchmarkRanking() as ranking:
             return _ranking_view(ranking)
@@ -59,6 +68,9 @@ def view(result: Result) -> View:
             return _matrix_view(matrix)
         case Recommendation(details=details):
             return _page(result, "Models to evaluate next", [_recommended_grid(details)], [])
+        case CatalogSources(details=listed):
+            kept = f"Tables that you add are kept in {listed['folder']}."
+            return View("The catalog recent", kept, [sources_grid(listed["sources"])])
         case CleanedTable() as table:
             header, *rows = table.wide_rows()
             caption = f"The first {_MOST_ROWS} of {len(rows):,} models." * (len(rows) > _MOST_ROWS)
@@ -78,16 +90,28 @@ def _page(result: Result, title: str, summary: list[Grid], figures: list[Chart |
 def joining_grids(result: Result) -> list[Grid]:
     """Tabulate what could not be tested or matched, and how the tables were read."""
     untested = _untested_grid(result.details.get("untested", ()))
-    return _filled([untested, _unmatched_grid(result.details), _notes_grid(result.details)])
+    sources = sources_grid(result.details.get("sources", ()), catalog_choice(result))
+    grids = [untested, _unmatched_grid(result.details), _notes_grid(result.details), sources]
+    return _filled(grids)
 
 
 def remarks(result: Result) -> list[str]:
     """Say briefly, for a terminal, what was inferred and what was left out."""
     details = result.details
     lines = list(details["notes"])
+    if kind_of(result) is CatalogSources:
+        return lines
     if kind_of(result) is CleanedTable:
         models, benchmarks = len(details["models"]), len(details["benchmarks"])
         return [*lines, f"Read {models:,} x {benchmarks:,} (models x benchmarks)."]
+    if chosen := catalog_choice(result):
+        lines.append(chosen)
+    if added := [source for source in details.get("sources", ()) if source["added"]]:
+        named = ", ".join("{name} of {date}".format_map(source) for source in added)
+        lines.append(f"The catalog includes the tables that you added: {named}.")
+    if kind_of(result) is not BenchmarkRanking:  # which has a table of them
+        matches = details.get("matches", {}).items()
+        lines += [f"{quote(name)} was taken for {_entries(to)}." for name, to in matches if to[1:]]
     if unmatched := details["unmatched"]:
         lines.append(f"In no other table: {listing(unmatched, 5)}.{spelling_hint(unmatched)}")
     if theirs := [row["name"] for row in details.get("untested", ()) if not row["yours"]]:
@@ -95,6 +119,20 @@ def remarks(result: Result) -> list[str]:
     if dropped := [row["benchmark"] for row in details["dropped"]]:
         lines.append(f"Kept from only one of several sources: {listing(dropped, 3)}.")
     return lines
+
+
+def catalog_choice(result: Result) -> str:
+    """Say which catalog was chosen and why, or nothing if there was no choice."""
+    overlaps = dict(result.details.get("overlaps", {}))
+    if len(overlaps) < 2:
+        return ""
+    name = result.provenance.settings["catalog"]
+    shared = overlaps.pop(name)
+    others = ", ".join(f"{n:,} in {other}" for other, n in overlaps.items())
+    return (
+        f"The catalog {name} was chosen because its aggregate holds {shared:,} of your models, "
+        f"against {others}."
+    )
 
 
 def _filled(blocks: Iterable[_Block]) -> list[_Block]:
@@ -107,6 +145,8 @@ def _subtitle(result: Result) -> str:
     parts.append(
         "no catalog" if settings["catalog"] == "none" else f"catalog {settings['catalog']}"
     )
+    if catalog_choice(result):
+        parts[-1] = f"{parts[-1]}, which has most of your models"
     if aggregate := result.details.get("aggregate"):
         parts.append(
             f"{_AGGREGATES[settings['aggregate']]} aggregate of {len(aggregate['members'])} "
@@ -125,11 +165,13 @@ def _ranking_view(result: BenchmarkRanking) -> View:
     details, correlation = result.details, correlation_name(result)
     rows, peers = _unmarked_if_all_yours(details["benchmarks"]), details["peers"]
     yours = [row for row in rows if row["yours"]]
+    everyone = standings_grid("All benchmarks", rows, correlation, standings_caption(result))
+    said = [verdict_sentence(result, row) for row in yours[:_SINGLED_OUT]]
+    said.append(models_used(details))
     summary = [
-        standings_grid("All benchmarks", rows, correlation, standings_caption(details)),
-        standings_grid("Your benchmarks", yours, correlation),
+        standings_grid("Your benchmarks", yours, correlation, " ".join(filter(None, said))),
         your_models_grid(details),
-        disagreements_grid(yours[-_SINGLED_OUT:] or rows[-1:]),
+        disagreements_grid(sorted(yours or rows, key=_value)[: _SINGLED_OUT if yours else 1]),
         _suite_grid(details),
     ]
     choices = sorted(rows, key=lambda row: (not row["yours"], row["value"]))
@@ -142,12 +184,133 @@ def _ranking_view(result: BenchmarkRanking) -> View:
         squares = _unmarked_squares(analyses["matrix"])
         figures += charts.heat_maps(squares, range(len(squares["benchmarks"])), correlation)
         figures += charts.analysis_charts(analyses)
-    title = "Benchmark agreement"
-    if len(yours) == 1 and (row := yours[0])["verdict"]:
-        doubt = "" if row["firm"] else ", but not beyond doubt"
-        title = f"{row['name']} {row['verdict']} with the other benchmarks{doubt}"
-        title += f" (z = {row['z']:+z.2f})"
-    return _page(result, title, summary, [*figures, _subsets_grid(rows), _sources_grid(rows)])
+    title = _headline(yours[0]) if len(yours) == 1 else "Benchmark agreement"
+    figures += [_subsets_grid(rows), _origins_grid(rows)]
+    page = _page(result, title, summary if yours else [everyone, *summary], figures)
+    # A terminal shows the end of a long output, and a report its beginning.
+    return replace(page, background=[everyone] if yours else ())
+
+
+def _value(row: RankedBenchmark) -> float:
+    return row["value"]
+
+
+def _headline(row: RankedBenchmark) -> str:
+    is_doubtful = row["verdict"] in ("agrees", "disagrees") and not row["firm"]
+    return _SAID[row["verdict"]].format(row["name"]) + ", but not beyond doubt" * is_doubtful
+
+
+def verdict_sentence(result: Result, row: RankedBenchmark) -> str:
+    """Give a benchmark's verdict with its evidence, and say what would settle an unclear one."""
+    settings, models = result.provenance.settings, row.get("models", row["shared"])
+    on = f"{row['shared']:,} models"
+    if models < row["shared"]:
+        on = f"the {settings['strategy']} {models} of {on}"
+    elif 0 < settings["k"] < models:
+        on = f"average over sets of {settings['k']} of {on}"
+    text = f"{_headline(row)}: {correlation_name(result)} is {interval(row)} on {on}"
+    is_mean = 0 < settings["k"] < models and settings["strategy"] != "random"
+    on_all = is_mean or (models < row["shared"] and result.provenance.protocol == "upstream")
+    text += f" (p = {p_value(row['p'])}{' on all of them' * on_all})"
+    text += "."
+    if peers := result.details["peers"]:
+        text += f" Agreeing takes more than {_line(result, peers):z.2f}"
+        least, most = row.get("at_least"), row.get("at_most")
+        if least is not None and most is not None and result.provenance.protocol != "upstream":
+            is_above = row["value"] > _line(result, peers)
+            bound = f"least {least:z.2f}" if is_above else f"most {most:z.2f}"
+            text += f", and with 95% confidence it is at {bound}"
+        text += "."
+    if "rank" in row:
+        text += f" It ranks {row['rank']} of {len(result.details['benchmarks'])}"
+        best, worst = row["best_rank"], row["worst_rank"]
+        text += f" (the data allow {best} to {worst})." if best < worst else "."
+    if more := row.get("more_models"):
+        text += f" About {count(more, 'more model')} would settle it, if the correlation held."
+    elif row["verdict"] == "unclear" and not (settings["k"] and models == settings["k"]):
+        text += f" It is so near the line that {MAX_MORE_MODELS} more models would not settle it."
+    return text
+
+
+def _line(result: Result, peers: PeerRecord) -> float:
+    """Give the correlation that a benchmark must exceed to agree."""
+    return peers["cut"] if result.provenance.protocol == "upstream" else max(peers["cut"], 0)
+
+
+def standings_caption(result: Result) -> str:
+    """Explain the table of correlations, with the correlation at which the verdict changes."""
+    rows, peers = result.details["benchmarks"], result.details["peers"]
+    by_interval = result.provenance.protocol != "upstream" and "rank" in rows[0]
+    text = "In brackets: 95% intervals over the models. p tests for any relation at all."
+    if by_interval:
+        text += " Ranks follow the interval's lower end, so that a few lucky models cannot lead."
+    if peers is None:
+        return text
+    voters = f"{len(rows)} benchmarks"
+    if sources := peers.get("sources"):
+        voters += f", with one vote for each of their {sources} sources,"
+    spread = (
+        f"The {voters} have a mean of {peers['mean']:z.2f} and a standard deviation of "
+        f"{peers['sd']:.2f}, so z = -1 is a correlation of {peers['cut']:z.2f}."
+    )
+    rule = "A benchmark agrees above that."
+    if by_interval:
+        rule = (
+            f"A benchmark agrees if a one-sided test at 5% puts it above "
+            f"{_line(result, peers):z.2f}, and disagrees if one puts it below. After unclear "
+            "stand the further models that would settle it."
+        )
+    return f"{spread} {rule} A question mark means that the interval reaches the line. {text}"
+
+
+def models_used(details: RankingDetails) -> str:
+    """Count the user's models that entered a correlation."""
+    groups = details.get("your_models", {})
+    if not (total := sum(map(len, groups.values()))):
+        return ""
+    used = len(groups["used"])
+    return f"{used:,} of your {count(total, 'model')} {'was' if used == 1 else 'were'} used."
+
+
+def your_models_grid(details: RankingDetails) -> Grid:
+    """Tabulate what became of each of the user's models."""
+    groups, matches = details.get("your_models", {}), details.get("matches", {})
+
+    def as_what(name: str) -> str:
+        if near := details["unmatched"].get(name):
+            return f"perhaps {' or '.join(near)}"
+        is_base = name in details.get("chat_twins", ())
+        return _entries(matches.get(name, ())) + ", the base model" * is_base
+
+    lines = [
+        [name, _FATES[fate], as_what(name)]
+        for fate, names in groups.items()
+        if fate != "used" or matches  # with no catalog, a used model is simply itself
+        for name in names[:_MOST_NAMES]
+    ]
+    caption = ""
+    if groups.get("outside"):
+        caption += " The aggregate holds only models that enough of its members score."
+    if any(entries[1:] for entries in matches.values()):
+        caption += " A mean is taken on each benchmark, over the entries that it scores."
+    if any(names[_MOST_NAMES:] for names in groups.values()):
+        caption += f" Up to {_MOST_NAMES} of each kind are named here, and all in the JSON."
+    header = ["Your model", "Was", "In the catalog"]
+    return Grid("Your models", header, lines, caption.strip(), numeric=False)
+
+
+def _entries(names: Sequence[str]) -> str:
+    return "the mean of " * (len(names) > 1) + ", ".join(names)
+
+
+def sources_grid(sources: Sequence[SourceRecord], caption: str = "") -> Grid:
+    """Tabulate a catalog's sources, with their dates and licences."""
+    lines = [
+        [one["name"] + " (added)" * one["added"], one["date"], one["licence"], one["credit"]]
+        for one in sources
+    ]
+    header = ["Source", "Date", "Licence", "Credit"]
+    return Grid("The catalog's sources", header, lines, caption, numeric=False)
 
 
 def _matrix_view(result: AgreementMatrix) -> View:
@@ -189,30 +352,18 @@ def standings_grid(
     lines = [
         [
             marked(row),
+            str(row.get("rank", _NONE)),
             interval(row),
             _NONE if row["z"] is None else f"{row['z']:+z.2f}",
             verdict(row),
-            f"{row['shared']:,}",
+            f"{row.get('models', row['shared']):,}",
             p_value(row["p"]),
         ]
         for row in rows
     ]
-    header = ["Benchmark", correlation, "z", "Verdict", "Models", "p"]
+    header = ["Benchmark", "Rank", correlation, "z", "Verdict", "Models", "p"]
     yours = [i for i, row in enumerate(rows) if row["yours"]]
     return Grid(title, header, lines, caption, marked=yours if len(yours) < len(rows) else ())
-
-
-def standings_caption(details: RankingDetails) -> str:
-    """Explain the table of correlations, with the correlation at which the verdict changes."""
-    text = "In brackets: 95% intervals over the models. p tests for any relation at all."
-    if (peers := details["peers"]) is None:
-        return text
-    return (
-        f"A benchmark agrees if z > -1, which here is a correlation above {peers['cut']:.2f} (the "
-        f"{len(details['benchmarks'])} benchmarks have a mean of {peers['mean']:.2f} and a "
-        f"standard deviation of {peers['sd']:.2f}). A question mark means that its interval "
-        f"reaches the other side, or 0. {text}"
-    )
 
 
 def disagreements_grid(rows: Sequence[RankedBenchmark]) -> Grid:
@@ -261,7 +412,7 @@ def _subsets_grid(rows: Sequence[RankedBenchmark]) -> Grid:
     return Grid("Subsets of models", header, lines, caption)
 
 
-def _sources_grid(rows: Sequence[RankedBenchmark]) -> Grid:
+def _origins_grid(rows: Sequence[RankedBenchmark]) -> Grid:
     lines = [
         [
             marked(row),
@@ -277,23 +428,6 @@ def _sources_grid(rows: Sequence[RankedBenchmark]) -> Grid:
 def _untested_grid(rows: Sequence[UntestedBenchmark]) -> Grid:
     lines = [[marked(row), f"It {row['reason']}.", ", ".join(row["add"])] for row in rows]
     return Grid("Not tested", ["Benchmark", "Why", "Models to add"], lines, numeric=False)
-
-
-def your_models_grid(details: RankingDetails) -> Grid:
-    """Tabulate what became of each of the user's models."""
-    groups = {key: names for key, names in details.get("your_models", {}).items() if names}
-    lines = [
-        ["" if at else f"{_FATES[key]} ({len(names):,})", ", ".join(names[at : at + _NAMES_A_LINE])]
-        for key, names in groups.items()
-        for at in range(0, min(len(names), _MOST_NAMES), _NAMES_A_LINE)
-    ]
-    total = sum(map(len, groups.values()))
-    caption = f"{len(groups.get('used', ())):,} of your {total:,} models were used."
-    if "outside" in groups:
-        caption += " The aggregate holds only models that enough of its members score."
-    if any(names[_MOST_NAMES:] for names in groups.values()):
-        caption += f" Up to {_MOST_NAMES} of each kind are named here, and all in the JSON."
-    return Grid("Your models", ["Your models", "Names"], lines, caption, numeric=False)
 
 
 def _unmatched_grid(details: JoinDetails) -> Grid:
@@ -317,7 +451,7 @@ def _notes_grid(details: JoinDetails) -> Grid:
         lines.append(["Matched", text])
     if said := len(details["catalog_notes"]):
         lines.append(["Catalog", f"The JSON has {said:,} notes on it under catalog_notes."])
-    if details["credit"]:
+    if details["credit"] and not details.get("sources"):
         lines.append(["Credit", details["credit"]])
     return Grid("How the tables were read", (), lines, numeric=False)
 
@@ -393,5 +527,7 @@ def p_value(p: float) -> str:
 
 
 def verdict(row: RankedBenchmark) -> str:
-    """Write a benchmark's verdict, with a question mark if it is not firm."""
+    """Write a benchmark's verdict, with a question mark or the models that would make it firm."""
+    if row["verdict"] == "unclear":
+        return f"unclear (+{more})" if (more := row.get("more_models")) else "unclear"
     return _NONE if row["verdict"] is None else row["verdict"] + "?" * (not row["firm"])

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from steelyard.agreement import charts
-from steelyard.agreement.aggregates import peers
 from steelyard.agreement.results import nulls
+from steelyard.agreement.scoring import peers
 from steelyard.core.errors import SteelyardError, quote, warn
 from steelyard.core.files import StrPath, as_path
 from steelyard.core.progress import note

@@ -1,11 +1,18 @@
 """The `steelyard agreement` commands."""
 
+import datetime
 from pathlib import Path
 
 from cyclopts import App
 
 from steelyard import agreement
-from steelyard.agreement.options import MatrixOptions, ReadOptions, RecommendOptions, Settings
+from steelyard.agreement.options import (
+    AddOptions,
+    MatrixOptions,
+    ReadOptions,
+    RecommendOptions,
+    Settings,
+)
 from steelyard.cli.output import PrintedOutput, SavedOutput
 from steelyard.core.files import check_name, check_outputs, write_atomically
 from steelyard.core.progress import note, say
@@ -84,7 +91,44 @@ def clean(
     say(result.to_json() + "\n" if output.as_json else result.wide_csv(), end="")
 
 
-def _show(result: Result, output: SavedOutput) -> None:
+@app.command
+def add(
+    source: str,
+    table: Path,
+    /,
+    *,
+    options: AddOptions = AddOptions(),
+    output: PrintedOutput = PrintedOutput(),
+) -> None:
+    """Add a newer table of a source to your copy of the catalog recent.
+
+    Args:
+        source: Whose table it is: livebench, epoch, lmarena, or the name of a new source.
+        table: The table of scores, as the source publishes it or in any layout that rank reads.
+    """
+    _show(agreement.add(source, table, options=options), output)
+
+
+@app.command
+def remove(
+    source: str, /, *, date: datetime.date | None = None, output: PrintedOutput = PrintedOutput()
+) -> None:
+    """Take the tables that you added to a source out of the catalog recent.
+
+    Args:
+        source: The source, as you named it when you added them.
+        date: Remove only the table of this day.
+    """
+    _show(agreement.remove(source, date=date), output)
+
+
+@app.command
+def sources(*, output: PrintedOutput = PrintedOutput()) -> None:
+    """List the sources of the catalog recent, with their dates and licences."""
+    _show(agreement.sources(), output)
+
+
+def _show(result: Result, output: PrintedOutput) -> None:
     for remark in agreement.remarks(result):
         note(remark)
     output.show(result)

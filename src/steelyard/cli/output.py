@@ -193,7 +193,7 @@ def print_view(view: View) -> None:
         console.width = 400  # a pipe gets whole lines
     console.print(_line(view.title), style="bold")
     console.print(_line(view.subtitle))
-    for grid in view.summary:
+    for grid in (*view.background, *view.summary):
         console.print()
         console.print(_table(grid))
         if grid.caption:

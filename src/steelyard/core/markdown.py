@@ -25,7 +25,7 @@ def markdown(view: View) -> str:
     grids = [
         block
         for part in (view, *view.sections)
-        for block in (*part.summary, *part.details)
+        for block in (*part.summary, *part.background, *part.details)
         if isinstance(block, Grid)
     ]
     if view.verdict:

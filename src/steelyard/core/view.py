@@ -103,6 +103,8 @@ class View:
     """A gate's verdict, which comes first. Its caption is the sentence, and its rows the scores."""
     command: Command | None = None
     """What to run next. It follows the summary."""
+    background: Sequence[Grid] = ()
+    """Long tables. The terminal prints them before the summary, and a report after it."""
 
     def figures(self) -> dict[str, Chart]:
         """Give every chart by its name, with the main one first.

@@ -33,6 +33,13 @@ class Column:
     from_user: bool = False
     direction_known: bool = True
     """False where the name may mean either direction and nothing settles it."""
+    suite: str = ""
+    """The benchmark that this is a sub-score or an edition of, if its source does not say."""
+
+    @property
+    def peer(self) -> str:
+        """The name that this benchmark shares with all those that count as one with it."""
+        return self.suite or self.source
 
     @property
     def keys(self) -> list[str]:
