@@ -11,6 +11,7 @@ import pytest
 from steelyard import SteelyardError, SteelyardWarning, agreement
 from steelyard.agreement import load_catalog, read_scores
 from steelyard.agreement.tables.values import ScoreCells, check_scale
+from steelyard.agreement.views import models_used
 from steelyard.bat import Benchmark
 from tests.support.scores import wide_csv, workbook
 
@@ -50,8 +51,8 @@ def test_the_controls_result_with_every_model_accounted_for(catalogs, case):
     groups = result.details["your_models"]
     assert [len(groups[key]) for key in ("used", "outside", "unknown")] == [16, 5, 3]
     grid = next(grid for grid in agreement.view(result).summary if grid.title == "Your models")
-    assert sorted(", ".join(row[1] for row in grid.rows).split(", ")) == sorted(CONTROL.index)
-    assert "16 of your 24 models were used" in grid.caption
+    assert sorted(row[0] for row in grid.rows) == sorted(CONTROL.index)
+    assert models_used(result.details) == "16 of your 24 models were used."
 
 
 @pytest.mark.parametrize(
@@ -345,8 +346,8 @@ def test_names_as_papers_write_them(catalogs):
     with pytest.warns(SteelyardWarning, match="Under 10"):
         result = agreement.rank(path, catalog="livebench")
     assert yours(result)["shared"] == 9
-    assert "'Grok 4' was taken for 'grok-4-0709'." in result.details["notes"]
-    with pytest.raises(SteelyardError, match=r"Unknown to the catalog.*livebench") as refusal:
-        agreement.rank(path)
-    assert "Add scores" not in str(refusal.value)
-    assert "may be" not in str(refusal.value)
+    assert result.details["matches"]["Grok 4"] == ["grok-4-0709"]
+    with pytest.raises(SteelyardError, match="12 of your 12") as refusal:
+        agreement.rank(path, catalog="2024-11")
+    assert "have not run" not in str(refusal.value)
+    assert "may be '" not in str(refusal.value)

@@ -10,6 +10,7 @@ import pytest
 from steelyard import SteelyardError
 from steelyard.agreement import read_scores
 from steelyard.agreement.tables import table as score_table
+from steelyard.agreement.tables.values import AmbiguousTableError
 from steelyard.core import rows, table_formats
 from tests.support.scores import wide_csv, workbook
 
@@ -370,3 +371,24 @@ def test_columns_that_look_like_models_are_remarked_on(read):
 
 def test_a_model_is_not_taken_for_a_description_by_its_owner(read):
     assert read("benchmark,org/net,gpt-4\nfirst,1,2\nsecond,3,5\n").models == ("org/net", "gpt-4")
+
+
+@pytest.mark.parametrize(
+    ("content", "option", "choices"),
+    [
+        ("who,lab,x\np,u,1\nq,v,3", "model_column", ["who", "lab", "x"]),
+        ("model,votes\na,10\nb,30", "column", ["votes"]),
+        ("model;x\na;1,234\nb;2,345", "decimal", ["point", "comma"]),
+    ],
+)
+def test_an_ambiguity_names_the_option_that_settles_it(read, content, option, choices):
+    with pytest.raises(AmbiguousTableError) as raised:
+        read(content)
+    assert (raised.value.option, raised.value.choices) == (option, choices)
+    assert read(content, **{option: choices[0]}).scores.shape == (2, 1)
+
+
+def test_a_chosen_column_may_be_a_benchmark_of_several_runs_or_one_run(read):
+    content = "model,x seed 1,x seed 2,y\na,10,20,1\nb,30,50,2"
+    assert wide_csv(read(content, column=["x"])) == "model,x\na,15\nb,40\n"
+    assert wide_csv(read(content, column=["x seed 2"])) == "model,x seed 2\na,20\nb,50\n"

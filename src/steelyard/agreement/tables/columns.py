@@ -10,7 +10,7 @@ from statistics import median
 from steelyard.agreement.tables import headings
 from steelyard.agreement.tables.header import TextTable
 from steelyard.agreement.tables.table import listing
-from steelyard.agreement.tables.values import is_number, is_text
+from steelyard.agreement.tables.values import AmbiguousTableError, is_number, is_text
 from steelyard.core.errors import SteelyardError, quote
 
 MOST_NAMELESS = 0.1
@@ -31,7 +31,7 @@ _WHY = {
 }
 
 
-class NoScoresError(SteelyardError):
+class NoScoresError(AmbiguousTableError):
     """The table is about something else. Another table of the same file may hold the scores."""
 
 
@@ -254,12 +254,11 @@ def _no_scores(table: TextTable, others: dict[str, list[str]]) -> SteelyardError
             f"{table.place(row)}, column {quote(texts[-1])}: {quote(cells[row])} is not a number, "
             "and no other column holds scores."
         )
-    hint = (
-        f" If {listing(numeric)} does, name it with `steelyard agreement clean --column`."
-        if numeric
-        else ""
-    )
-    return NoScoresError(f"{table.sheet.where} has no column that holds scores.{hint}")
+    message = f"{table.sheet.where} has no column that holds scores."
+    if not numeric:
+        return NoScoresError(message)
+    hint = f"If {listing(numeric)} does, name it with --column."
+    return NoScoresError(f"{message} {hint}", "column", numeric)
 
 
 def model_rows(table: TextTable, names: Sequence[str], scores: Collection[int]) -> list[int]:

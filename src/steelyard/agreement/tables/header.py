@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Self
 
@@ -34,6 +34,8 @@ class TextTable:
     lines: list[int]
     """Each row's number in the file."""
     say: Say
+    numeric: list[str] = field(default_factory=list)
+    """Gathers the names that the option `column` can make benchmarks of."""
 
     def place(self, row: int) -> str:
         """Name a row's place in the file, for messages."""

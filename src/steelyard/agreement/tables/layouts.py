@@ -64,7 +64,9 @@ def no_model_column(where: str, names: list[str]) -> SteelyardError:
     """Make the error for a table in which no column names models."""
     return NoScoresError(
         f"{where} has no model column; found {listing(names)}. Call the column of models' names "
-        "'model', or name it with `steelyard agreement clean --model-column`."
+        "'model'. Or name it with --model-column.",
+        "model_column",
+        filter(None, names),
     )
 
 
@@ -92,7 +94,10 @@ def _label(table: TextTable, *, settled: bool) -> tuple[int, bool]:
         # Papers put `Model` in the corner of a table whose columns are the models, too.
         transposed = len(heads) > 1 and across > _CLEAR and down(models) < 0
         if len(heads) > 1 and across - down(models) > _CLEAR and not (transposed or settled):
-            table.say("the rows were taken for models; if they are not, use --layout transposed")
+            table.say(
+                "the rows were taken for models, though the headings look more like models' names. "
+                "If each row is a benchmark, use --layout transposed"
+            )
         return models, transposed
     questions = headings.first_of(table.names, headings.QUESTION)
     if questions is not None and headings.model_likeness(table.names) > _CLEAR:
@@ -126,6 +131,11 @@ def _label(table: TextTable, *, settled: bool) -> tuple[int, bool]:
 
 
 def _read_wide(table: TextTable, label: int, source: str, wanted: Collection[str]) -> NamedCells:
+    table.numeric.extend(
+        name
+        for place, name in enumerate(table.names)
+        if place != label and not headings.is_nameless(name) and table.kind(place) == "numbers"
+    )
     scores = score_columns(table, [label], wanted)
     names = distinct_names(table, label, headings.EDITION + headings.STAGE)
     kept = model_rows(table, names, scores)
@@ -174,7 +184,10 @@ def _read_transposed(
             is_other = bool(headings.summaries([name]))
         else:
             is_other = headings.describes_models(name, cells) or headings.is_statistic(name, cells)
-        if (is_other and name.casefold() not in forced) or not any(map(is_number, cells)):
+        has_numbers = any(map(is_number, cells))
+        if name and has_numbers and not of_questions:
+            table.numeric.append(name)
+        if (is_other and name.casefold() not in forced) or not has_numbers:
             others.append(name)
         elif not name:
             raise SteelyardError(f"{table.place(row)} has scores and names no benchmark.")

@@ -5,9 +5,9 @@ A sheet goes through `header` (where the header is), `layouts` (wide, long or tr
 """
 
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +29,7 @@ from steelyard.agreement.tables.table import (
 )
 from steelyard.agreement.tables.values import (
     MEAN,
+    AmbiguousTableError,
     Say,
     ScoreCells,
     as_one,
@@ -51,6 +52,17 @@ _ONE_RUN = re.compile(r"(|.*?[\W_])(?:seed|run|trial|fold|repeat)[\W_]*\d+\W*", 
 _MANY_QUESTIONS = 10
 
 
+@dataclass
+class Choices:
+    """What the options `sheet`, `model_column` and `column` could name in a file."""
+
+    sheets: list[str] = field(default_factory=list)
+    headings: list[str] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)
+    benchmarks: list[str] = field(default_factory=list)
+    """Those of the columns that were taken."""
+
+
 @dataclass(frozen=True)
 class _Attempt:
     """What came of reading one sheet of a workbook, or one table of a document."""
@@ -60,6 +72,8 @@ class _Attempt:
     remarks: list[str]
     likelihood: int
     """0 if it holds no scores, 1 if it may, and 2 if it also speaks of models."""
+    headings: Sequence[str] = ()
+    numeric: Sequence[str] = ()
 
 
 @accepts(ReadOptions)
@@ -72,7 +86,13 @@ def read_scores(
     Under the `upstream` protocol a repeated model keeps its best score, and only marks such as
     ↓ and % say what a column's direction and scale are.
     """
-    options = options.replace(column=columns) if columns else options
+    return read_with_choices(
+        path, options.replace(column=columns) if columns else options, Choices()
+    )
+
+
+def read_with_choices(path: TableSource, options: ReadOptions, choices: Choices) -> ScoreTable:
+    """Read as `read_scores` does, and fill in `choices` on the way, even if an error follows."""
     if isinstance(path, DataFrameLike) and not (options.layout or options.model_column):
         # As after `set_index("model").T`, only the name of the columns' axis may say so.
         levels = [str(name) for name in path.columns.names]
@@ -88,20 +108,24 @@ def read_scores(
     def say(what: str) -> None:
         notes.append(f"{file.name}: {what}.")
 
+    choices.sheets = [one.name for one in sheets if one.name]
     if options.sheet is not None:
         if not sheets[0].name:
             raise SteelyardError(f"{sheets[0].where} is not a workbook, so it has no sheets.")
         name = choose("sheet", options.sheet, [one.name for one in sheets])
         sheets = [one for one in sheets if one.name == name]
     chosen = _choose([_attempt(one, file.name, options) for one in sheets], file, say)
+    choices.headings = list(dict.fromkeys(n for one in chosen for n in one.headings if n))
+    choices.columns = list(dict.fromkeys(name for one in chosen for name in one.numeric))
     models, written = _combined(chosen, file, say)
-    if options.column:
-        wanted = _named(options.column, written)
-        written = [one for one in written if one.column.name in wanted]
-    written = _by_benchmark(written, say, pool=not (options.column or options.upstream))
+    pooled = {} if options.upstream else _pooled(written)
+    names = [*choices.columns, *(one.column.name for one in written)]
+    choices.columns = list(dict.fromkeys(pooled.get(name, name) for name in names))
+    written = _by_benchmark(written, pooled, options.column, say)
+    names = choices.benchmarks = [one.column.name for one in written]
     _check(models, written, chosen[0].sheet.where)
-    asked = dict.fromkeys(_named(options.higher_is_better, written), False)
-    asked |= dict.fromkeys(_named(options.lower_is_better, written), True)
+    asked = dict.fromkeys(_named(options.higher_is_better, names), False)
+    asked |= dict.fromkeys(_named(options.lower_is_better, names), True)
     numbers, described = read_numbers(written, _DECIMALS.get(options.decimal or ""), say), []
     for one, (scores, _) in zip(written, numbers, strict=True):
         stated = replace(one, lower=asked.get(one.column.name, one.lower))
@@ -123,18 +147,22 @@ def _attempt(sheet: Sheet, source: str, options: ReadOptions) -> _Attempt:
     header, *rows = (cells for _, cells in sheet.lines[at or 0 :][:20])
     names = list(map(visible, header))
     is_headed = headings.first_of(names, headings.MODEL + headings.MODEL_OR_NOT[1:]) is not None
+    has_numbers = any(is_number(cell) for row in rows for cell in row)
     if at is None:
         missing = NoScoresError(f"{sheet.where} has no column that holds scores.")
-        return _Attempt(sheet, missing if is_headed else no_model_column(sheet.where, names), [], 0)
+        problem = missing if is_headed else no_model_column(sheet.where, names)
+        return _Attempt(sheet, problem, [], 0, names if has_numbers else ())
+    names, numeric = [], []
     try:
-        cells = read_layout(text_table(sheet, at, remarks.append), source, options)
+        table = text_table(sheet, at, remarks.append)
+        names, numeric = table.names, table.numeric
+        cells = read_layout(table, source, options)
     except SteelyardError as error:
         # A mistake in the table that is wanted must not make way for another.
-        has_numbers = any(is_number(cell) for row in rows for cell in row)
         may_score = has_numbers and not isinstance(error, NoScoresError)
-        return _Attempt(sheet, error, [], may_score * (1 + is_headed))
+        return _Attempt(sheet, error, [], may_score * (1 + is_headed), names, numeric)
     of_models = is_headed or headings.model_likeness(cells[0]) > 0
-    return _Attempt(sheet, cells, remarks, bool(cells[1]) * (1 + of_models))
+    return _Attempt(sheet, cells, remarks, bool(cells[1]) * (1 + of_models), names, numeric)
 
 
 def _choose(attempts: Sequence[_Attempt], file: Path, say: Say) -> list[_Attempt]:
@@ -142,10 +170,13 @@ def _choose(attempts: Sequence[_Attempt], file: Path, say: Say) -> list[_Attempt
     best = max(attempt.likelihood for attempt in attempts)
     chosen = [attempt for attempt in attempts if attempt.likelihood == best][: None if best else 1]
     is_workbook = chosen[0].sheet.unit == "row"
+    names = [attempt.sheet.name for attempt in chosen]
     if is_workbook:
-        only_sheet([attempt.sheet for attempt in chosen], file, "--sheet")
+        try:
+            only_sheet([attempt.sheet for attempt in chosen], file, "--sheet")
+        except SteelyardError as error:
+            raise AmbiguousTableError(str(error), "sheet", names) from None
     if len(attempts) > 1:
-        names = [attempt.sheet.name for attempt in chosen]
         others = [attempt.sheet.name for attempt in attempts if attempt.sheet.name not in names]
         what = "the sheet" if is_workbook else "the table"
         say(f"read {what} {listing(names)}{', and not ' * bool(others)}{listing(others)}")
@@ -174,29 +205,41 @@ def _combined(chosen: Sequence[_Attempt], file: Path, say: Say) -> NamedCells:
                 key = (models[row].casefold(), one.column.name.casefold())
                 table, first = earlier.setdefault(key, (attempt.sheet.name, cell))
                 if table != attempt.sheet.name and first != cell:
-                    raise SteelyardError(
+                    raise AmbiguousTableError(
                         f"{file}: the tables {listing([table, attempt.sheet.name])} give "
                         f"{quote(models[row])} different scores on {quote(one.column.name)}. "
-                        "Choose one with --sheet, or give their columns different names."
+                        "Choose one with --sheet, or give their columns different names.",
+                        "sheet",
+                        (one.sheet.name for one in chosen),
                     )
     return list(row_of), written
 
 
-def _by_benchmark(written: Sequence[ScoreCells], say: Say, *, pool: bool) -> list[ScoreCells]:
-    """Join cells by benchmark. `pool` also joins `seed 1` and `seed 2`, or single questions."""
+def _pooled(written: Sequence[ScoreCells]) -> dict[str, str]:
+    """Map columns such as `seed 1` and `seed 2`, or single questions, to their benchmark."""
     names = [one.column.name for one in written]
-    if pool:
-        runs = [_ONE_RUN.fullmatch(name[:MAX_NAME_LENGTH]) for name in names]
-        stems = [run and (run[1].strip(" _-(,/") or MEAN) for run in runs]
-        pooled = [s if s and stems.count(s) > 1 else n for s, n in zip(stems, names, strict=True)]
-        if len(names) >= _MANY_QUESTIONS and all(map(_is_one_question, written)):
-            pooled = [MEAN] * len(names)
-        if parts := [name for name, new in zip(names, pooled, strict=True) if name != new]:
-            say(f"taken for runs or questions of a benchmark: {listing(parts)}")
-        names = pooled
-    groups = defaultdict(list)
-    for name, one in zip(names, written, strict=True):
-        groups[name].append(one)
+    if len(names) >= _MANY_QUESTIONS and all(map(_is_one_question, written)):
+        return dict.fromkeys(names, MEAN)
+    runs = [(name, _ONE_RUN.fullmatch(name[:MAX_NAME_LENGTH])) for name in names]
+    stems = [(name, run[1].strip(" _-(,/") or MEAN) for name, run in runs if run]
+    sizes = Counter(stem for _, stem in stems)
+    return {name: stem for name, stem in stems if sizes[stem] > 1}
+
+
+def _by_benchmark(
+    written: Sequence[ScoreCells], pooled: Mapping[str, str], only: Collection[str], say: Say
+) -> list[ScoreCells]:
+    """Join cells by benchmark. `only` may name whole benchmarks, or single runs of one."""
+    wanted = _named(only, [*(one.column.name for one in written), *pooled.values()])
+    groups, parts = defaultdict(list), []
+    for one in written:
+        own = one.column.name
+        name = own if own in wanted else pooled.get(own, own)
+        if name in wanted or not only:
+            groups[name].append(one)
+            parts += [own] * (name != own)
+    if parts:
+        say(f"taken for runs or questions of a benchmark: {listing(parts)}")
     return [as_one(group, name) for name, group in groups.items()]
 
 
@@ -216,14 +259,13 @@ def _check(models: Sequence[str], written: Sequence[ScoreCells], where: str) -> 
         )
 
 
-def _named(names: Collection[str], written: Sequence[ScoreCells]) -> set[str]:
+def _named(names: Collection[str], known: Sequence[str]) -> set[str]:
     """Find the benchmarks that an option names, as the table spells them."""
-    known = [one.column.name for one in written]
     by_key = {benchmark_key(name): name for name in known}
     return {
         name
         if name in known
-        else by_key.get(benchmark_key(name)) or choose("benchmark", name, known)
+        else by_key.get(benchmark_key(name)) or choose("benchmark", name, dict.fromkeys(known))
         for name in names
     }
 
@@ -248,9 +290,11 @@ def checked_column(
 def require_directions(columns: Iterable[Column], other_ways: str = "") -> None:
     """Refuse columns whose direction is unknown. `other_ways` ends the advice on stating one."""
     if unknown := [column.name for column in columns if not column.direction_known]:
-        raise SteelyardError(
+        raise AmbiguousTableError(
             f"Either the lowest or the highest score may be best in {listing(unknown)}. Put ↓ or "
-            f"↑ after the name{other_ways}."
+            f"↑ after the name{other_ways}.",
+            "lower_is_better",
+            unknown,
         )
 
 

@@ -38,6 +38,14 @@ Say = Callable[[str], None]
 """Takes note of something that the reader inferred."""
 
 
+class AmbiguousTableError(SteelyardError):
+    """The table leaves something open, which one of `choices` for a reading `option` may settle."""
+
+    def __init__(self, message: str, option: str = "", choices: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.option, self.choices = option, list(choices)
+
+
 class ParsedCell(NamedTuple):
     """One score cell, taken apart. Its column decides what its commas and points mean."""
 
@@ -196,7 +204,10 @@ class _NumberReader:
                 values[cell] = self._cell(cell, mark)
         except ValueError as problem:
             what = quote(cell) if cells is written.cells else f"the standard error {quote(cell)}"
-            raise SteelyardError(f"{written.place(cells.index(cell))}: {what} {problem}.") from None
+            message = f"{written.place(cells.index(cell))}: {what} {problem}."
+            if isinstance(problem, AmbiguousTableError):
+                raise AmbiguousTableError(message, problem.option, problem.choices) from None
+            raise SteelyardError(message) from None
         numbers = np.array([values[cell] for cell in cells]).reshape(len(cells), 2)
         return numbers[:, 0], numbers[:, 1]
 
@@ -233,9 +244,11 @@ class _NumberReader:
             return float(number or "nan")
         mark = self.decimal or _decimal_mark(number) or mark
         if not mark:
-            raise ValueError(
+            raise AmbiguousTableError(
                 f"may be {number.replace(',', '.')} or {re.sub('[.,]', '', number)}. Say which "
-                "with `steelyard agreement clean --decimal point` or `--decimal comma`"
+                "with --decimal point or --decimal comma",
+                "decimal",
+                ("point", "comma"),
             )
         grouped = _GROUPED.fullmatch(number)
         if number.count(mark) > 1 or (
