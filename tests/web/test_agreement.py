@@ -1,5 +1,7 @@
 import csv
+import gc
 import io
+from pathlib import Path
 
 import httpx
 import openpyxl
@@ -8,10 +10,12 @@ import pytest
 from steelyard import agreement
 from steelyard.agreement import board
 from steelyard.server import Server
+from steelyard.web.agreement.uploads import for_visitors
 from tests.support.board import BOARDS
 from tests.support.site import hosted, names, send_form
 
 MINE = "My benchmark (simulated scores)"
+WORKBOOK = Path(__file__).parents[1] / "cases" / "table_libreoffice.xlsx"
 
 
 def send(client, content, name="mine.csv", path="/agreement"):
@@ -104,7 +108,54 @@ def test_an_upload_is_read_as_a_file_is_and_all_its_models_are_accounted_for(cli
     found = scores(client, reply.url.query.decode())
     assert found["Error rate"] == scores(client, control.url.query.decode())[MINE]
     assert f"{len(example)} of your {len(example) + 1} models were used" in reply.text
-    assert "Unknown to the catalog (1)" in reply.text
+    assert "unknown to the catalog: 1" in reply.text
+
+
+def test_the_api_asks_what_the_page_asks_and_takes_the_same_answers(client):
+    def post(**answers):
+        file = {"file": (WORKBOOK.name, WORKBOOK.read_bytes())}
+        return client.post("/api/agreement", params=answers, files=file).json()
+
+    assert (post()["option"], post()["choices"]) == ("sheet", ["Pilot", "Final"])
+    asked = post(sheet="Final")
+    assert (asked["option"], asked["choices"]) == ("lower_is_better", ["Toxicity"])
+    assert "--" not in asked["error"]
+    answers = {"sheet": "Final", "column": ["Solved", "Toxicity"], "lower_is_better": ["Toxicity"]}
+    found = post(**answers, alias="Our model", model="sim-hazel-30b")["scores"]
+    aliases, catalog = {"Our model": "sim-hazel-30b"}, board.catalog(board.SIMULATED)
+    expected = agreement.rank(WORKBOOK, catalog=catalog, aliases=aliases, **answers).scores
+    assert {n: s["value"] for n, s in found.items()} == {n: s.value for n, s in expected.items()}
+    assert "sim-rowan-8b" in post(**answers, k=20)["unmatched"]["Sim Rowan 8B AWQ"]
+    assert "one model for each alias" in post(alias="Our model")["error"]
+
+
+def test_a_removed_table_leaves_the_servers_memory(client):
+    def held():
+        gc.collect()
+        tables = (one for one in gc.get_objects() if type(one) is agreement.ScoreTable)
+        return any("Secret" in table.benchmarks for table in tables)
+
+    table = client.get("/agreement/example.csv").text.replace(MINE, "Secret")
+    page = send(client, table)
+    remove = page.url.copy_with(path="/agreement/remove")
+    assert (client.post(remove).status_code, held()) == (403, True)
+    client.post(remove, data={"csrf": client.cookies["steelyard_visitor"]})
+    assert (client.get(page.url).status_code, held()) == (404, False)
+
+
+def test_answers_that_cannot_hold_are_explained_and_can_be_undone(client):
+    address = send(client, client.get("/agreement/example.csv").content).url
+    circle = {"alias": ["sim-alder-1b", "sim-alder-3b"], "model": ["sim-alder-3b", "sim-alder-1b"]}
+    page = client.get(address.copy_merge_params(circle)).text
+    assert ("go round in a circle" in page, page.count("Undo my answer")) == (True, 2)
+    form = {"csrf": client.cookies["steelyard_visitor"], "offered": MINE, "better": ""}
+    page = client.post(address.copy_with(path="/agreement/answers"), data=form).text
+    assert ("Tick at least one column" in page, MINE in names(page)) == (True, True)
+
+
+def test_only_advice_for_a_terminal_is_left_out():
+    kept = "The catalog's 'a --b' and \"it's `x y`\" are org--model. Is it?"
+    assert for_visitors(f"{kept} Give --k 5. `steelyard agreement recommend` says which.") == kept
 
 
 def test_the_servers_own_columns_can_be_tested(client, add):
@@ -135,4 +186,11 @@ def test_a_real_catalog(client, add, shared, monkeypatch):
     assert MINE in names(send(client, client.get("/agreement/example.csv").content).text)
     add("meta-llama/Meta-Llama-3-70B-Instruct", 0.5, board="guessers")
     assert "LMSys Arena" in client.get("/models?name=meta-llama/Meta-Llama-3-70B-Instruct").text
+    table = shared / "cases" / "table_paper_names_2026.csv"
+    found, expected = (
+        client.post("/api/agreement", files={"file": table.read_bytes()}).json(),
+        agreement.rank(table),
+    )
+    assert found["provenance"]["settings"]["catalog"] == "recent"
+    assert found["scores"]["MyBench"]["low"] == expected.scores["MyBench"].low
     assert board.catalogs_here()[0] == "2024-11"

@@ -3,14 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
-from statistics import NormalDist
-from typing import Any
 
 import numpy as np
 
 from steelyard.agreement import charts, views
-from steelyard.agreement.catalogs import FILES, Catalog, load_catalog
+from steelyard.agreement.catalogs import CANDIDATES, FILES, Catalog, load_catalog
 from steelyard.agreement.data import join_tables
 from steelyard.agreement.names import match_names
 from steelyard.agreement.options import DEFAULT_CATALOG
@@ -20,7 +17,7 @@ from steelyard.agreement.tables.reading import EXAMPLE, read_scores
 from steelyard.agreement.tables.table import Column, ScoreTable
 from steelyard.core.board import About
 from steelyard.core.downloads import DATA_VARIABLE, locate_all
-from steelyard.core.errors import SteelyardError, choose
+from steelyard.core.errors import choose
 from steelyard.core.result import Result, format_score
 from steelyard.core.view import Chart, Grid, View
 
@@ -52,9 +49,10 @@ benchmark is correlated with the aggregate on the models that they share; a memb
 the aggregate that it is tested against. Intervals are 95% intervals over the models.
 
 A correlation alone has no pass mark, so it is set among those of all the other benchmarks: \
-z = (its correlation - their mean) / their standard deviation. A benchmark agrees if z > -1. \
-Its rank is 1 + the number of benchmarks that are clearly ahead of it, allowing for how many \
-pairs are compared.
+z = (its correlation - their mean) / their standard deviation, with one vote for each source. The \
+line is at z = -1, or at a correlation of 0 if that is higher. A benchmark agrees if a one-sided \
+test at 5% puts it above the line, and disagrees if one puts it below. Otherwise the verdict is \
+unclear. Ranks follow the interval's lower end, so that a few lucky models cannot lead.
 
 BenchBench names four pitfalls. There is no standard method, so published tests cannot be \
 compared. A single reference is an arbitrary choice, and another one often gives another verdict; \
@@ -66,10 +64,11 @@ Low agreement need not be a fault. It may mean that a benchmark measures somethi
     submitting=f"""\
 Upload a table of your benchmark's scores: CSV or xlsx, a row for each model and a column for each \
 benchmark, with up to {MAX_UPLOAD_MODELS:,} models and {MAX_UPLOAD_BENCHMARKS} benchmarks in \
-{MAX_UPLOAD_MB} MB. Put ↓ after the name of a column in which lower is better, unless it is called \
-an error rate, a loss or the like. It needs 5 models \
-in common with the aggregate, and 10 or more for a verdict worth having. The table is scored at \
-once, is shown to your browser alone, and joins neither the aggregate nor the public board.
+{MAX_UPLOAD_MB} MB. It is tested against the catalog that holds most of its models, unless you \
+choose another. It needs 5 models in common with the aggregate, and 10 or more for a verdict \
+worth having. The page shows how it read the table and matched its names, and you can correct \
+both there. The table is shown to your browser alone, joins neither the aggregate nor the public \
+board, and stays in the server's memory until you remove it or newer uploads push it out.
 
 On your own machine, `pip install .` in a copy of Steelyard and `steelyard agreement rank \
 scores.csv --report report.html` give the same test with every option, and `steelyard agreement \
@@ -101,32 +100,21 @@ def catalog(name: str) -> Catalog:
     return Catalog(name, (replace(table, columns=columns),), credit="Simulated data")
 
 
-def catalog_for(tables: Sequence[ScoreTable], name: str) -> Catalog:
+def candidates(here: Sequence[str]) -> tuple[str, ...]:
+    """Name the catalogs among which overlap chooses: the command's, or else all the real ones."""
+    if {*CANDIDATES} <= {*here}:
+        return CANDIDATES
+    return tuple(name for name in here if name != SIMULATED) or (SIMULATED,)
+
+
+def catalog_for(tables: Sequence[ScoreTable], name: str, aliases: Mapping[str, str]) -> Catalog:
     """Choose the catalog for these tables. Real models cannot be tested on the simulated one."""
     chosen = catalog(name)
     if name == SIMULATED and tables:
         models = {model for table in tables for model in table.models}
-        if models <= join_tables(tables, chosen).unmatched.keys():
+        if models <= join_tables(tables, chosen, aliases=aliases).unmatched.keys():
             return load_catalog("none")
     return chosen
-
-
-def read_upload(path: Path) -> ScoreTable:
-    """Read a visitor's table, within the page's limits. No message gives the file's path."""
-    try:
-        table = read_scores(path)
-    except SteelyardError as error:
-        raise SteelyardError(str(error).replace(str(path), path.name)) from None
-    for size, limit, what in (
-        (len(table.models), MAX_UPLOAD_MODELS, "models"),
-        (len(table.columns), MAX_UPLOAD_BENCHMARKS, "benchmarks"),
-    ):
-        if size > limit:
-            raise SteelyardError(
-                f"{path.name} has {size:,} {what}, and this page takes up to {limit:,}. "
-                "`steelyard agreement rank` takes larger tables."
-            )
-    return replace(table, notes=tuple(n.replace(str(path), path.name) for n in table.notes))
 
 
 def table_of(columns: Mapping[Column, Mapping[str, float]]) -> ScoreTable:
@@ -146,23 +134,6 @@ def example(result: Result) -> str:
     return clean(table).wide_csv()
 
 
-def standings(result: Result) -> list[dict[str, Any]]:
-    """List a ranking's benchmarks, best first, each with its rank on the board."""
-    rows = result.details["benchmarks"]
-    value, low, high = (
-        np.array([row[key] for row in rows], dtype=float) for key in ("value", "low", "high")
-    )
-    # Bonferroni's correction, so that equal benchmarks show a lead on 5% of boards at most.
-    pairs, normal = max(1, len(rows) * (len(rows) - 1)), NormalDist()
-    stretch = normal.inv_cdf(0.05 / pairs) / normal.inv_cdf(0.025)
-    margin = stretch * np.hypot((value - low)[:, None], high - value)  # [leaders, followers]
-    ranks = (1 + (value[:, None] - value > margin).sum(axis=0)).tolist()
-    return [
-        row | {"rank": rank, "tied": ranks.count(rank) > 1}
-        for row, rank in zip(rows, ranks, strict=True)
-    ]
-
-
 def histogram(result: Result, name: str) -> Chart:
     """Plot the other benchmarks' correlations, with a line at that of the named one."""
     rows, chosen = result.details["benchmarks"], _benchmark(result, name)
@@ -179,7 +150,7 @@ def benchmark_view(result: Result, name: str) -> View:
         blocks.append(_fixed(charts.scatter([row])))
     if row["disagreements"]:
         blocks.append(views.disagreements_grid([row]))
-    correlation, caption = views.correlation_name(result), views.standings_caption(result.details)
+    correlation, caption = views.correlation_name(result), views.standings_caption(result)
     summary = views.standings_grid("Against the aggregate", [row], correlation, caption)
     return View(row["name"], f"From {row['source']}", [summary], blocks)
 
@@ -195,7 +166,7 @@ def pair_grid(matrix: Result) -> Grid:
 
 def model_scores(model: str, name: str) -> Grid:
     """Tabulate a model's scores in the named catalog, under any spelling."""
-    table = _joined(name)
+    table = joined(name)
     keys = match_names([*table.models, model])
     lines = []
     for row in (i for i, known in enumerate(table.models) if keys[known] == keys[model]):
@@ -210,7 +181,8 @@ def model_scores(model: str, name: str) -> Grid:
 
 
 @cache
-def _joined(name: str) -> ScoreTable:
+def joined(name: str) -> ScoreTable:
+    """Give a catalog as one table, with a column for each benchmark."""
     return join_tables([], catalog(name)).table
 
 

@@ -22,7 +22,9 @@ from steelyard.server.client import ErrorBody
 from steelyard.server.config import NO_SPACE
 from steelyard.server.records import QuotaExceeded, Refusal
 from steelyard.server.service import Server
-from steelyard.web import agreement, api, boards, submissions
+from steelyard.web import api, boards, submissions
+from steelyard.web.agreement import routes as agreement
+from steelyard.web.agreement.rankings import AgreementBoard
 from steelyard.web.guards import RequestGuard
 from steelyard.web.rendering import Links, WebSite
 
@@ -38,7 +40,7 @@ def create_app(server: Server, links: Links | None = None) -> FastAPI:
     )
     site = app.state.site = WebSite(server, links or Links())
     app.state.models = boards.KnownModels(server, site.boards)
-    app.state.agreement = agreement.AgreementBoard(site.boards) if server.config.agreement else None
+    app.state.agreement = AgreementBoard(site.boards) if server.config.agreement else None
     app.add_middleware(RequestGuard)
     # A board can have any name, so its routes come last.
     for part in (api, *[agreement] * server.config.agreement, submissions, boards):

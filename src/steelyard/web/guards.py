@@ -72,7 +72,12 @@ def visitor(request: Request) -> str:
 
 @asynccontextmanager
 async def read_form(
-    request: Request, megabytes: int = 0, files: int = 0, *, check_csrf: bool = True
+    request: Request,
+    megabytes: int = 0,
+    files: int = 0,
+    *,
+    fields: int = 200,
+    check_csrf: bool = True,
 ) -> AsyncIterator[FormData]:
     """Read a form within these limits, and delete its files afterwards.
 
@@ -90,7 +95,7 @@ async def read_form(
     request.state.limits = megabytes, files
     async with AsyncExitStack() as stack:
         with request.app.state.site.server.disks.writing("an upload") if files else nullcontext():
-            form = await stack.enter_async_context(request.form(max_files=files, max_fields=200))
+            form = await stack.enter_async_context(request.form(max_files=files, max_fields=fields))
         sent = str(form.get("csrf", "")).encode(errors="replace")
         if check_csrf and not secrets.compare_digest(sent, visitor(request).encode()):
             raise forged

@@ -180,6 +180,7 @@ _FILTERS: dict[str, Callable[..., Any]] = {
     for function in (_scale, _span, _number, _two_lines, _with_code, _paragraphs, p_value, verdict)
 } | {
     "counted": count,
+    "twice": lambda value: (value, value),
     "size": lambda n: f"{n / 1e9:.3g}B" if n >= 999.5e6 else f"{n / 1e6:.3g}M",
     "when": lambda moment: f"{moment:%Y-%m-%d %H:%M} UTC",
 }
