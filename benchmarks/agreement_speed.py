@@ -28,6 +28,7 @@ from steelyard.core.tables import to_csv
 JOBS = {
     "leaderboard": rank,
     "leaderboard, upstream protocol": partial(rank, protocol="upstream"),
+    "leaderboard, recent catalog": partial(rank, catalog="recent"),
     "all against all": matrix,
     "all against all, upstream protocol": partial(matrix, protocol="upstream"),
 }
@@ -81,6 +82,7 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     load_catalog("2024-11")  # any download is not timed
+    recent = load_catalog("recent")
     for name, job in JOBS.items():
         times = np.array([(seconds(job), seconds(unit)) for _ in range(options.repeats)])
         ratios = times[:, 0] / times[:, 1]
@@ -92,6 +94,11 @@ def main() -> None:
         walls, _, torch = zip(*(command(verb) for _ in range(5)), strict=True)
         print(f"{verb}: {statistics.median(walls):.2f} s, torch: {any(torch)}")
     with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "dozen.csv")
+        newest = sorted(recent.released, key=recent.released.__getitem__)[-120::10]
+        path.write_text(to_csv([["model", "mine"], *zip(newest, range(12), strict=True)]))
+        walls = tuple(command("rank", path)[0] for _ in range(5))
+        print(f"rank, a dozen new models, choosing the catalog: {statistics.median(walls):.2f} s")
         path = Path(scratch, "large.csv")
         for verb, empty in (("rank", 0), ("rank", 0.7), ("matrix", 0)):
             write_table(path, options.models, options.benchmarks, empty)

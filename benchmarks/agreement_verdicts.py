@@ -65,7 +65,7 @@ def main() -> None:
             ]
             median = np.median(list(asked.values()))
             print(
-                f"    adding those asked for ({median:.0f} in the median) settled {np.mean(settled):.0%}"
+                f"    adding those asked for (median {median:.0f}) settled {np.mean(settled):.0%}"
             )
 
 

@@ -7,7 +7,7 @@ import pytest
 from steelyard import SteelyardError
 from steelyard.agreement import read_scores
 from steelyard.agreement.catalogs import FILES, load_catalog
-from steelyard.agreement.data import join_tables
+from steelyard.agreement.joining import join_tables
 from steelyard.core.downloads import WebFile
 from steelyard.core.errors import DownloadError
 

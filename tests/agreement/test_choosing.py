@@ -67,7 +67,7 @@ def test_upstream_and_options_that_name_its_benchmarks_keep_the_catalog_of_2024(
     for result in (
         agreement.rank(),
         agreement.rank(path, protocol="upstream"),
-        agreement.rank(path, members="Helm Lite,LMSys Arena"),
+        agreement.rank(path, members="Helm Lite,LMSys Arena", min_members=1),
         agreement.matrix(path, only="LegalQA,HF OpenLLM v2"),
     ):
         assert result.provenance.settings["catalog"] == "2024-11"

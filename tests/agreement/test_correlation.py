@@ -6,16 +6,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from steelyard.agreement.correlation import (
-    agree,
-    agree_both_ways,
-    coefficient,
-    concordance,
-    correlate,
-    random_subsets,
-    subset_variance,
-)
+from steelyard.agreement.correlation import coefficient, concordance, correlate, subset_variance
 from steelyard.agreement.options import CorrelationOptions
+from steelyard.agreement.pairs import agree, agree_both_ways, random_subsets
 
 SCIPY = {"kendall": stats.kendalltau, "pearson": stats.pearsonr, "spearman": stats.spearmanr}
 PAIR = np.array([[0, 1]])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from steelyard.agreement import Catalog, Column, ScoreTable
-from steelyard.agreement.data import join_tables
+from steelyard.agreement.joining import join_tables
 
 
 def table(source, benchmark, scores, **about):

@@ -138,9 +138,9 @@ def test_too_few_shared_models_are_counted_and_the_advice_works():
 
 def test_misspelt_models_are_pointed_out_and_aliases_mend_them():
     table = simulate({"mine": 0.5})
-    names = {f"{model}-x": model for model in table.models}
+    names = {f"{model}-fp8": model for model in table.models}
     table = replace(table, models=tuple(names))
-    with pytest.raises(SteelyardError, match=r"shares 0 models.*'net-000-x' may be 'net-000'"):
+    with pytest.raises(SteelyardError, match=r"shares 0 models.*'net-000-fp8' may be 'net-000'"):
         agreement.rank(table, catalog=catalog())
     assert rows(agreement.rank(table, catalog=catalog(), aliases=names))["mine"]["shared"] == 30
 

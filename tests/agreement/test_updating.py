@@ -9,7 +9,7 @@ import pytest
 
 from steelyard import Result, SteelyardError, agreement
 from steelyard.agreement import additions, catalogs
-from steelyard.agreement.data import join_tables
+from steelyard.agreement.joining import join_tables
 from steelyard.core.tables import to_csv
 
 FUTURE = [f"future-{letter}" for letter in "abcdefghijkl"]

@@ -6,8 +6,9 @@ import pytest
 
 from steelyard import agreement
 from steelyard.agreement.aggregates import Aggregator
-from steelyard.agreement.correlation import agree, concordance, subset_variance
+from steelyard.agreement.correlation import concordance, subset_variance
 from steelyard.agreement.options import CorrelationOptions
+from steelyard.agreement.pairs import agree
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.core.errors.SteelyardWarning")
 

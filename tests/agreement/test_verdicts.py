@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from steelyard import Result, agreement
-from steelyard.agreement import Catalog, Column, ScoreTable, views
+from steelyard.agreement import Catalog, Column, ScoreTable, wording
 from tests.support.scores import catalog, save, simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore::steelyard.SteelyardWarning")
@@ -101,7 +101,7 @@ def test_the_top_ten_are_said_to_be_ten():
     (row,), (whole,) = yours(result), yours(agreement.rank(table, catalog=catalog()))
     assert (row["models"], row["shared"], row["more_models"]) == (10, 16, None)
     assert row["p"] > whole["p"]
-    assert "on the top 10 of 16 models" in views.verdict_sentence(result, row)
+    assert "on the top 10 of 16 models" in wording.verdict_sentence(result, row)
 
 
 @pytest.mark.parametrize("noises", [(0.2, 0.2, 0.3), (50, 50, 50)])

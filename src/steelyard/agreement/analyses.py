@@ -15,21 +15,23 @@ from steelyard.agreement.correlation import (
     Floats,
     Ints,
     Z,
-    agree,
-    batches,
     coefficient,
     concordance,
     jackknife,
     midranks,
-    on_subsets,
-    overlaps,
-    spread,
     subset_variance,
-    window_start,
-    windows,
 )
 from steelyard.agreement.data import ScoreInputs
 from steelyard.agreement.options import MIN_SHARED, CorrelationName, CorrelationOptions
+from steelyard.agreement.pairs import (
+    agree,
+    batches,
+    on_subsets,
+    overlaps,
+    spread,
+    window_start,
+    windows,
+)
 from steelyard.agreement.results import (
     MAX_MAPPED,
     Granularity,

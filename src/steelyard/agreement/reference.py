@@ -15,9 +15,9 @@ from steelyard.agreement.data import (
     ScoreInputs,
     UserTables,
     find_all,
-    find_repeats,
     read_inputs,
 )
+from steelyard.agreement.joining import find_repeats
 from steelyard.agreement.options import (
     DEFAULT_CATALOG,
     MIN_SHARED,

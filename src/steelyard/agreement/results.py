@@ -42,7 +42,7 @@ class IntervalRecord(TypedDict):
 
 
 class CorrelatedBenchmark(BenchmarkRecord, IntervalRecord):
-    """A benchmark's correlation with the aggregate; see `correlation.PairCorrelations`."""
+    """A benchmark's correlation with the aggregate; see `pairs.PairCorrelations`."""
 
     shared: int
     # 0.1.0 did not record these one-sided 95% bounds.

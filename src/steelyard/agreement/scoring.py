@@ -11,17 +11,10 @@ from typing import cast
 import numpy as np
 
 from steelyard.agreement.advice import why_untested
-from steelyard.agreement.correlation import (
-    Floats,
-    Z,
-    agree,
-    agree_both_ways,
-    midranks,
-    overlaps,
-    usual_interval,
-)
+from steelyard.agreement.correlation import Floats, Z, midranks, usual_interval
 from steelyard.agreement.data import ScoreInputs
 from steelyard.agreement.options import FEW_PEERS, MAX_MORE_MODELS, CorrelationOptions, Settings
+from steelyard.agreement.pairs import agree, agree_both_ways, overlaps
 from steelyard.agreement.reference import votes
 from steelyard.agreement.results import (
     CorrelatedBenchmark,

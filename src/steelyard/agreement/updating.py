@@ -12,7 +12,8 @@ import numpy as np
 from steelyard.agreement import additions
 from steelyard.agreement.additions import AddedTable, added_tables
 from steelyard.agreement.catalogs import RECENT_SOURCES, recent_catalog
-from steelyard.agreement.data import UserTable, join_tables
+from steelyard.agreement.data import UserTable
+from steelyard.agreement.joining import join_tables
 from steelyard.agreement.names import benchmark_key
 from steelyard.agreement.options import MIN_SHARED, AddOptions, ReadOptions
 from steelyard.agreement.published import (

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from steelyard.agreement.correlation import Floats, Ints, Mask, agree, agree_both_ways
+from steelyard.agreement.correlation import Floats, Ints, Mask
 from steelyard.agreement.options import CorrelationOptions
+from steelyard.agreement.pairs import agree, agree_both_ways
 from steelyard.bat.benchmark import PARTS, Benchmark, rows_of, to_scores
 from steelyard.bat.reporter import SETTINGS
 from steelyard.core.errors import SteelyardError, choose, quote
