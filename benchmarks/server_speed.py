@@ -4,7 +4,8 @@
 
 The rows are simulated: 12 columns on four tasks of 1,000 items, close enough for many ties. The
 server is the one of `steelyard serve`, in a process of its own on SQLite. Each client asks again as
-soon as it has read and unpacked a reply. The job scores a circuit on GPT-2.
+soon as it has read and unpacked a reply. The job scores a circuit on GPT-2. Before that, one client
+tries new filters, which is all that `--seconds 0` times.
 """
 
 import argparse
@@ -58,6 +59,12 @@ ADDRESSES: dict[str, Callable[[int], str]] = {
     "a new search every time": lambda n: f"/simulated?q={'+' * (n // ROWS % 190)}{n % ROWS:03}",
     "CSV": lambda n: "/simulated.csv",
 }
+
+
+FILTERS = [  # each is asked once, by one client, so that nothing of it is in a cache
+    *("model=x", "model=x&model=y", "task=a", "task=a&task=b&task=c", "task=a&model=x"),
+    *("model=y&sort=score", "model=z&page=all", "sort=name", "origin=imported", "q=12"),
+]
 
 
 def measures(result: Result) -> list[Measure]:
@@ -163,6 +170,14 @@ def run(folder: Path, seconds: float) -> None:
     try:
         wait_until(lambda: any(c.status == "LISTEN" for c in web.net_connections()))
         time.sleep(1)
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            for query in ("", *FILTERS):
+                name = f"a new filter, {query}" if query else "the first view"
+                before, wall = sum(web.cpu_times()[:2]), get(connection, f"/simulated?{query}")
+                busy = 1000 * (sum(web.cpu_times()[:2]) - before)
+                print(f"{name:36} {wall:5.0f} ms, and {busy:5.0f} ms of CPU time", flush=True)
+        if not seconds:
+            return
         measure(port, "idle", seconds, turns)
         with open_server(folder) as server:
             token, draft = server.accounts.issue("timer"), hosting.Draft(board="circuits", name="a")
@@ -185,7 +200,7 @@ def run(folder: Path, seconds: float) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="keeps the filled server for the next run")
-    parser.add_argument("--seconds", type=float, default=3, help="for each kind of address")
+    parser.add_argument("--seconds", type=float, default=3, help="for each address; 0 for none")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         kept = arguments.folder or Path(scratch)

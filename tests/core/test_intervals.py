@@ -91,6 +91,17 @@ def test_all_pairs_at_once_get_the_outcomes_of_each_pair_alone(n, monkeypatch):
     assert 0 < together.sum() < comb(20, 2)
 
 
+@pytest.mark.parametrize("n", [41, 600])
+def test_bounds_settle_no_pair_of_skewed_or_seldom_differing_rows_wrongly(n, monkeypatch):
+    rng = np.random.default_rng(n)
+    changes = rng.lognormal(0, 1.5, (40, n)) * rng.choice([-1, 1], (40, 1))
+    changes -= changes.mean(axis=1, keepdims=True) + rng.normal(0, 15 / n**0.5, (40, 1))
+    changes[::2, : n * 3 // 4] = 0  # these rows differ only in their last items
+    rows = [mean(scores, is_rate=False) for scores in changes]
+    monkeypatch.setattr(intervals, "ALPHA", intervals.ALPHA * comb(40, 2))
+    assert leads(rows).tolist() == [[outcome([a], [b]) == "first" for b in rows] for a in rows]
+
+
 @pytest.mark.parametrize(("n", "wordings"), [(10, 1), (40, 10), (300, 1)])
 def test_fifty_equal_rows_seldom_show_a_lead(n, wordings):
     assert false_leads(n, 200, wordings) <= 0.06

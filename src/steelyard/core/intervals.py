@@ -24,6 +24,7 @@ from pydantic import BaseModel, PlainSerializer, PlainValidator
 from steelyard.core.result import Score
 
 Floats = NDArray[np.float64]
+_Pairs = tuple[NDArray[np.intp], ...]
 
 CONFIDENCE = 0.95
 RESAMPLES = 2000
@@ -37,6 +38,9 @@ MAX_SKEW = 0.5
 
 _ITEMS_BEHIND_DRAWS = 30
 """Bootstrap draws do not tell how many items they came from, so assume few."""
+
+_FIRST_ITEMS = 256
+"""Rows that differ on most of so many items have nearly the narrowest margin already."""
 
 ROUNDING = 1e-12
 """Sums of the same numbers in another order may differ by this much."""
@@ -238,33 +242,49 @@ def item_keys(names: Iterable[object]) -> Keys:
     return np.frombuffer(b"".join(hashes), "<i8")
 
 
+class _LongKey(bytes):
+    """Bytes that a cache compares without hashing them, which would take ten times as long."""
+
+    __hash__ = bytes.__len__
+
+
 @lru_cache(8)  # every row of a table asks for the same one
 def _union(keys: bytes) -> tuple[Keys, NDArray[np.intp]]:
     """Give the distinct keys, and the position of each given one among them."""
     return np.unique(np.frombuffer(keys, "<i8"), return_inverse=True)
 
 
+@lru_cache(8)
+def _pooled(parts: tuple[tuple[float, int, float, float], ...]) -> tuple[Floats, float, float]:
+    """Give each item's weight, and the size and the freedom of a weighted sum.
+
+    A part is its weight, its number of items, its size and its freedom.
+    """
+    weights, lengths, sizes, freedoms = np.array(parts).T
+    # Satterthwaite's rule, for items that vary alike in every part.
+    shares, known = weights**2 / sizes, freedoms > 0
+    freedom = shares.sum() ** 2 / (shares[known] ** 2 / freedoms[known]).sum() if known.any() else 0
+    return np.repeat(weights, lengths.astype(int)), 1 / shares.sum(), freedom
+
+
 def weighted_sum(estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
     """Add up scores on the same, different or overlapping items, matched by their keys."""
-    keys, places = _union(b"".join(one.keys.tobytes() for one in estimates))
+    keys, places = _union(_LongKey(b"".join(one.keys.tobytes() for one in estimates)))
     parts = list(zip(estimates, weights, strict=True))
-    item_weights = np.repeat(weights, [len(one.keys) for one in estimates])
+    item_weights, size, freedom = _pooled(
+        tuple((weight, len(one.keys), one.size, one.freedom) for one, weight in parts)
+    )
 
     def by_item(field: str) -> Floats:
         values = np.concatenate([getattr(one, field) for one in estimates])
         return np.asarray(np.bincount(places, values * item_weights), float)
 
-    # Satterthwaite's rule, for items that vary alike in every part.
-    shares = np.array([weight**2 / one.size for one, weight in parts])
-    freedoms = np.array([one.freedom for one in estimates])
-    known = freedoms > 0
-    freedom = shares.sum() ** 2 / (shares[known] ** 2 / freedoms[known]).sum() if known.any() else 0
     return Estimate(
         value=sum(weight * one.value for one, weight in parts),
         keys=keys,
         scores=by_item("scores").astype("<f4"),
         residuals=by_item("residuals").astype("<f4"),
-        size=min(1 / shares.sum(), len(keys)),
+        size=min(size, len(keys)),
         freedom=min(freedom, len(keys) - 1),
         is_rate=all(one.is_rate for one in estimates),
         could_fall=sum(weight * one.could_fall for one, weight in parts),
@@ -291,10 +311,10 @@ def margins(
         return np.full(np.shape(variance), np.inf), np.full(np.shape(variance), np.inf)
     # Items on which the runs agree say little about how much the others vary.
     freedom = np.minimum(like.freedom, np.maximum(differing, ENOUGH_DIFFERING) - 1)
-    distinct, places = np.unique(freedom, return_inverse=True)
+    distinct, places = np.unique(freedom, return_inverse=True) if freedom.ndim else (freedom, ())
     critical = -scipy.special.stdtrit(distinct, alpha / 2)[places]
     # One imagined item that rises from 0 to 1 and one that falls, fading as real ones appear.
-    unseen = like.is_rate * 2 * np.clip(1 - differing / ENOUGH_DIFFERING, 0, 1) / like.size**2
+    unseen = like.is_rate * 2 * np.maximum(1 - differing / ENOUGH_DIFFERING, 0) / like.size**2
     # Where all items change alike, there could still be one that does not change.
     least = like.is_rate * 2 * (gap / like.size) ** 2
     margin = critical * np.sqrt(np.maximum(variance + unseen, least))
@@ -305,7 +325,8 @@ def margins(
 
 def interval(estimate: Estimate) -> Score:
     """Give one score its interval, as its difference from a run that is constant over items."""
-    differing = np.count_nonzero(estimate.scores != np.median(estimate.scores))
+    ordered, n = np.sort(estimate.scores), len(estimate.scores)  # quicker than np.median
+    differing = np.count_nonzero(ordered != (ordered[(n - 1) // 2] + ordered[n // 2]) / 2)
     return _score(estimate.value, estimate.residuals, int(differing), estimate, lowest=0)
 
 
@@ -379,24 +400,38 @@ def leads(estimates: Sequence[Estimate]) -> NDArray[np.bool_]:
     like, alpha = estimates[0], ALPHA / comb(len(estimates), 2)
     residuals = np.array([one.residuals for one in estimates], float)  # [rows, items]
     residuals -= residuals.mean(axis=0)  # what all rows share would only cost precision
-    squares, cubes = residuals @ residuals.T, residuals**2 @ residuals.T
-    variance = (squares.diagonal()[:, None] + squares.diagonal() - 2 * squares).clip(0)
-    third = cubes.diagonal()[:, None] - cubes.diagonal() - 3 * (cubes - cubes.T)
-    skew = third / (variance**1.5).clip(1e-300)
+    squares = residuals @ residuals.T
+    spread = (squares.diagonal()[:, None] + squares.diagonal() - 2 * squares).clip(0)
     value, fall, rise = np.array([(e.value, e.could_fall, e.could_rise) for e in estimates]).T
-    gap = value[:, None] - value
-    sure = gap - (fall[:, None] + rise).clip(0) - ROUNDING
+    sure = value[:, None] - value - (fall[:, None] + rise).clip(0) - ROUNDING
+    ahead = sure > -scipy.special.ndtri(alpha / 2) * np.sqrt(spread)  # no margin is narrower
 
-    # Counting the items that differ is the slow part, and most pairs are settled without it.
-    ahead = sure > margins(variance, skew, 0, gap, like, alpha)[0]
-    close = ~ahead & (sure > margins(variance, skew, np.inf, gap, like, alpha)[0])
+    def clears(pairs: _Pairs, skew: Any, differing: Any) -> NDArray[np.bool_]:
+        gap = value[pairs[0]] - value[pairs[1]]
+        return sure[pairs] > margins(spread[pairs], skew, differing, gap, like, alpha)[0]
+
+    # Going through a pair's items is the slow part, and bounds settle most pairs without it.
+    pairs = np.nonzero(ahead)
+    ahead[pairs] = clears(pairs, 0, np.inf)
     scores = np.array([one.scores for one in estimates])
-    differing = [(scores[rivals] != scores[row]).sum(axis=1) for row, rivals in enumerate(close)]
-    below, _ = margins(
-        variance[close], skew[close], np.concatenate(differing), gap[close], like, alpha
-    )
-    ahead[close] = sure[close] > below
+    largest = np.maximum(residuals.max(axis=1), -residuals.min(axis=1))
+    for seen in (0, _FIRST_ITEMS, None):
+        differing = _by_pair(scores[:, :seen], pairs, lambda a, b: (a != b).sum(axis=1, dtype="i4"))
+        most_skew = (largest[pairs[0]] + largest[pairs[1]]) / np.sqrt(spread[pairs]).clip(1e-100)
+        close = ahead[pairs] & ~clears(pairs, -most_skew, differing)
+        pairs, differing = (pairs[0][close], pairs[1][close]), differing[close]
+    third = _by_pair(residuals, pairs, lambda a, b: np.vecdot((gaps := a - b) ** 2, gaps))
+    ahead[pairs] = clears(pairs, third / (spread[pairs] ** 1.5).clip(1e-300), differing)
     return ahead
+
+
+def _by_pair(table: Any, pairs: _Pairs, measure: Callable[[Any, Any], Any]) -> Floats:
+    """Apply `measure` to each row [items] and its rivals [rivals, items]. `pairs` is by row."""
+    if not table.size or not len(pairs[0]):
+        return np.zeros(len(pairs[0]))
+    rows, starts = np.unique(pairs[0], return_index=True)
+    rivals = zip(rows, np.split(pairs[1], starts[1:]), strict=True)
+    return np.concatenate([measure(table[row], table[others]) for row, others in rivals])
 
 
 def _judged(first: Estimate, second: Estimate, alpha: float = ALPHA) -> tuple[Score, Outcome]:

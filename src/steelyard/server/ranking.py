@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 from typing import Literal, NamedTuple, Self
 
@@ -55,7 +56,7 @@ class Figure(NamedTuple):
         return cls(shown(score.value), low, high, least, most, others)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class BoardCell:
     """One row's measure in one column. Its numbers are unrounded, so only `figure` is shown."""
 
@@ -65,6 +66,7 @@ class BoardCell:
     private: bool
     result: str
     """The id of the Result that it came from."""
+    _shown: tuple[Metric, Figure] | None = None
 
     @classmethod
     def of(cls, measure: Measure, conditions: str, *, private: bool, result: str) -> Self:
@@ -77,9 +79,11 @@ class BoardCell:
         return cls(measure, estimates, terms, private, result)
 
     def figure(self, metric: Metric) -> Figure:
-        """Give the cell's public numbers."""
-        measure = self.measure
-        return Figure.of(measure.score, metric, self.private, measure.beside, measure.spread)
+        """Give the cell's public numbers, which every choice of columns shares."""
+        if self._shown is None or self._shown[0] is not metric:
+            one = self.measure
+            self._shown = metric, Figure.of(one.score, metric, self.private, one.beside, one.spread)
+        return self._shown[1]
 
 
 Cells = Mapping[str, BoardCell]
@@ -91,7 +95,7 @@ class CellMean:
 
     def __init__(self, cells: Sequence[BoardCell]) -> None:
         self.cells, self.private = cells, any(cell.private for cell in cells)
-        self.value = fmean(cell.measure.score.value for cell in cells)
+        self.value = fmean([cell.measure.score.value for cell in cells])
         by_kind = zip(*(cell.estimates for cell in cells), strict=False)
         self.estimates = [intervals.mean_of(parts) for parts in by_kind]
         besides = [cell.measure.beside for cell in cells]
@@ -105,30 +109,38 @@ class CellMean:
         score = intervals.interval(self.estimates[0]) if self.estimates else Score(value=self.value)
         return Figure.of(score, metric, self.private, self.beside)
 
-    def squashed(self, metric: Metric) -> Figure:
-        """Give MIB's Score, the mean of 1 / (1 + e^-x), with an interval by the delta method."""
-        squashed = expit([cell.measure.score.value for cell in self.cells])
-        score = Score(value=fmean(squashed))
-        if self.estimates:
-            slopes = (squashed * (1 - squashed) / len(self.cells)).clip(1e-30).tolist()
-            linear = intervals.weighted_sum([cell.estimates[0] for cell in self.cells], slopes)
-            centred = linear.model_copy(update={"value": score.value, "is_rate": False})
-            score = intervals.interval(centred)
-        return Figure.of(score, metric, self.private, {})
-
 
 @dataclass(frozen=True, eq=False)
 class BoardLine:
     """A row's place in a table, with a figure or a gap for each of the table's columns."""
 
     row: str
+    metric: Metric
     figures: Sequence[Figure | None]
     covered: int
     """How many of the table's `counted` columns the row has. It needs them all for a rank."""
     rank: int | None = None
     tied: bool = False
     average: Figure | None = None
-    squashed: Figure | None = None
+    averaged: Sequence[BoardCell] = ()
+
+    @cached_property
+    def squashed(self) -> Figure | None:
+        """MIB's Score with its interval, which is worked out only for the lines that are shown."""
+        return self.score(with_interval=True)
+
+    def score(self, *, with_interval: bool = False) -> Figure | None:
+        """Give MIB's Score, the mean of 1 / (1 + e^-x). Its interval is by the delta method."""
+        if not (cells := self.averaged) or not self.metric.squashed:
+            return None
+        squashed = expit([cell.measure.score.value for cell in cells])
+        score = Score(value=fmean(squashed))
+        if with_interval and all(cell.estimates for cell in cells):
+            slopes = (squashed * (1 - squashed) / len(cells)).clip(1e-30).tolist()
+            linear = intervals.weighted_sum([cell.estimates[0] for cell in cells], slopes)
+            centred = linear.model_copy(update={"value": score.value, "is_rate": False})
+            score = intervals.interval(centred)
+        return Figure.of(score, self.metric, any(cell.private for cell in cells), {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -241,10 +253,11 @@ def _table(
 ) -> BoardTable:
     counted = _counted([overall] if overall and not columns else columns)
     basis = [overall] if overall else counted
+    needed = {column.key for column in (*counted, *basis)}
     means = {
         row: CellMean([cells[column.key] for column in basis])
         for row, cells in rows.items()
-        if all(column.key in cells for column in (*counted, *basis))
+        if cells.keys() >= needed
     }
     higher_wins = basis[0].better == "higher"
     ranks = dict(zip(means, _ranks(list(means.values()), higher_wins), strict=True))
@@ -255,10 +268,9 @@ def _table(
         figures = [cells[c.key].figure(metric) if c.key in cells else None for c in columns]
         covered = sum(column.key in cells for column in counted)
         if row not in means:
-            return BoardLine(row, figures, covered)
+            return BoardLine(row, metric, figures, covered)
         tied, average = sharing[ranks[row]] > 1, means[row].figure(metric)
-        squashed = means[row].squashed(metric) if metric.squashed else None
-        return BoardLine(row, figures, covered, ranks[row], tied, average, squashed)
+        return BoardLine(row, metric, figures, covered, ranks[row], tied, average, means[row].cells)
 
     def place(line: BoardLine) -> tuple[bool, float, float]:
         if line.rank is None:

@@ -324,7 +324,7 @@ def _sort_key(standings: Standings, table: BoardTable, sort: str) -> Callable[[B
         return lambda line: standings.rows[line.row].name.casefold()
     if sort in ("", "rank"):
         return lambda line: line.rank
-    return lambda line: value(line.squashed if sort == "score" else line.average)
+    return lambda line: value(line.score() if sort == "score" else line.average)
 
 
 def _spelled(
