@@ -10,7 +10,8 @@ import pytest
 from steelyard import agreement
 from steelyard.agreement import board
 from steelyard.server import Server
-from steelyard.web.agreement.uploads import for_visitors
+from steelyard.server.records import NotFound
+from steelyard.web.agreement import uploads
 from tests.support.board import BOARDS
 from tests.support.site import hosted, names, send_form
 
@@ -20,6 +21,12 @@ WORKBOOK = Path(__file__).parents[1] / "cases" / "table_libreoffice.xlsx"
 
 def send(client, content, name="mine.csv", path="/agreement"):
     return send_form(client, path, files={"file": (name, content)}, follow_redirects=True)
+
+
+def answer(client, address, **form):
+    form["csrf"] = client.cookies["steelyard_visitor"]
+    address = address.copy_with(path="/agreement/answers")
+    return client.post(address, data=form, follow_redirects=True)
 
 
 def scores(client, query=""):
@@ -132,11 +139,18 @@ def test_the_api_asks_what_the_page_asks_and_takes_the_same_answers(client):
 def test_a_removed_table_leaves_the_servers_memory(client):
     def held():
         gc.collect()
-        tables = (one for one in gc.get_objects() if type(one) is agreement.ScoreTable)
-        return any("Secret" in table.benchmarks for table in tables)
+        seen, found = set(), gc.get_objects()
+        for one in found:  # tuples and dicts of plain text are untracked, so look inside them
+            for part in gc.get_referents(one):
+                if type(part) is str and part.startswith("Secret") and part.endswith("77"):
+                    return True
+                if type(part) in (tuple, dict) and not gc.is_tracked(part) and id(part) not in seen:
+                    seen.add(id(part))
+                    found.append(part)
+        return False
 
-    table = client.get("/agreement/example.csv").text.replace(MINE, "Secret")
-    page = send(client, table)
+    table = client.get("/agreement/example.csv").text.replace(MINE, "Secret 77")
+    page = send(client, f"{table}Secret-model-77,5\n")
     remove = page.url.copy_with(path="/agreement/remove")
     assert (client.post(remove).status_code, held()) == (403, True)
     client.post(remove, data={"csrf": client.cookies["steelyard_visitor"]})
@@ -145,17 +159,45 @@ def test_a_removed_table_leaves_the_servers_memory(client):
 
 def test_answers_that_cannot_hold_are_explained_and_can_be_undone(client):
     address = send(client, client.get("/agreement/example.csv").content).url
-    circle = {"alias": ["sim-alder-1b", "sim-alder-3b"], "model": ["sim-alder-3b", "sim-alder-1b"]}
-    page = client.get(address.copy_merge_params(circle)).text
+    pair = ["sim-alder-1b", "sim-alder-3b"]
+    page = answer(client, address, alias=pair, picked=["", ""], typed=pair[::-1]).text
     assert ("go round in a circle" in page, page.count("Undo my answer")) == (True, 2)
-    form = {"csrf": client.cookies["steelyard_visitor"], "offered": MINE, "better": ""}
-    page = client.post(address.copy_with(path="/agreement/answers"), data=form).text
+    page = answer(client, address, offered=MINE, better="").text
     assert ("Tick at least one column" in page, MINE in names(page)) == (True, True)
 
 
+def test_many_answers_leave_the_address_short_and_belong_to_their_browser(client):
+    known = agreement.read_scores("starter").models
+    mine = [f"our-lab/private-checkpoint-{number}" for number in range(200)]
+    first = send(client, "\n".join(["model,Quiz", *(f"{m},{i}" for i, m in enumerate(mine))]))
+    typed = [*known, *(f"another-lab/their-checkpoint-{n}" for n in range(200 - len(known)))]
+    page = answer(client, first.url, alias=mine, picked=[""] * 200, typed=typed)
+    assert f"{len(known)} of your 200 models were used" in page.text
+    assert len(page.url.query) == len("upload=") + 16
+    assert "Undo my answer" not in client.get(first.url).text  # as after Back
+
+    client.cookies.clear()
+    client.get("/agreement")
+    other = answer(client, page.url.copy_add_param("k", 10), layout="wide")
+    assert (other.status_code, "checkpoint" in other.text) == (404, False)
+    assert "10 at a time" in other.text
+
+
+def test_the_uploads_last_used_are_kept_within_a_limit(monkeypatch):
+    monkeypatch.setattr(uploads, "KEPT_BYTES", 2_500_000)
+    store, big = uploads.UploadStore(), uploads.Upload(uploads.UploadedFile("a", bytes(10**6)))
+    ids = {visitor: store.keep(visitor, big) for visitor in ("ada", "bo")}
+    store.find("ada", ids["ada"])
+    store.keep("cy", big)
+    assert store.find("ada", ids["ada"]) == big
+    with pytest.raises(NotFound):
+        store.find("bo", ids["bo"])
+
+
 def test_only_advice_for_a_terminal_is_left_out():
-    kept = "The catalog's 'a --b' and \"it's `x y`\" are org--model. Is it?"
-    assert for_visitors(f"{kept} Give --k 5. `steelyard agreement recommend` says which.") == kept
+    kept = "In my --old.csv, 'a --k' and \"it's `x y`\" are org--k. Is it?"
+    said = f"{kept} Give --k 5. `steelyard agreement recommend` says which."
+    assert uploads.for_visitors(said) == kept
 
 
 def test_the_servers_own_columns_can_be_tested(client, add):
@@ -185,7 +227,8 @@ def test_a_real_catalog(client, add, shared, monkeypatch):
     assert scores(client) == {name: s.value for name, s in agreement.rank().scores.items()}
     assert MINE in names(send(client, client.get("/agreement/example.csv").content).text)
     add("meta-llama/Meta-Llama-3-70B-Instruct", 0.5, board="guessers")
-    assert "LMSys Arena" in client.get("/models?name=meta-llama/Meta-Llama-3-70B-Instruct").text
+    page = client.get("/models?name=meta-llama/Meta-Llama-3-70B-Instruct").text
+    assert ("LMSys Arena" in page, page.count("GPQA diamond")) == (True, 1)
     table = shared / "cases" / "table_paper_names_2026.csv"
     found, expected = (
         client.post("/api/agreement", files={"file": table.read_bytes()}).json(),

@@ -213,6 +213,8 @@ def test_an_upload_and_its_settings_outlast_all_that_is_refused(author):
     author.run(k="20")
     assert "shares 16 models with the aggregate, and 20 are needed" in author.text(".error")
     assert author.settings() == [*settings[:-1], "20"]
+    author.upload(scores_csv(models=2), "second.csv")
+    assert (author.text(".file"), author.settings()[-1]) == ("mine.csv", "20")
     author.run(k="10")
     author.press("recent", "link")
     assert "shares 0 models" in author.text(".error")
@@ -239,8 +241,9 @@ def test_an_upload_and_its_settings_outlast_all_that_is_refused(author):
         assert (author.settings(), author.text(".verdict")) == (settings, "")
 
 
-def test_run_changes_only_what_was_changed(author):
-    author.upload(scores_csv("model,logic"))
+@pytest.mark.parametrize("prefix", ["sim-", "new-"], ids=["first catalog", "chosen by overlap"])
+def test_run_changes_only_what_was_changed(author, prefix):
+    author.upload(scores_csv("model,logic").replace("sim-", prefix))
     assert "replaces the catalog's 'Logic'" in author.text(".verdict")
     author.press("Benchmark", "link")
     address, table = author.page.url, author.text(".board")
@@ -248,7 +251,7 @@ def test_run_changes_only_what_was_changed(author):
     assert (author.page.url, author.text(".board")) == (address, table)
 
     author.open("Settings")
-    for member in ("Logic", "Sums", "Reading"):
+    for member in author.settings()[:-3]:
         author.page.get_by_role("checkbox", name=member, exact=True).uncheck()
     author.press("Run")
     assert "Tick at least one" in author.text(".error")
@@ -268,6 +271,7 @@ def test_every_column_gets_the_commands_verdict_in_the_catalog_that_fits(author,
         "Used",
     )
     assert "Flat was not tested. It is constant" in author.text(".verdict.untested")
+    assert author.text(".findings").count("is constant") == 1
     assert "lower is better" in author.text(".verdict:has(b:text('Error rate'))")
     with pytest.warns(SteelyardWarning):
         rows = agreement.rank(file, catalog=board.catalog("recent")).details["benchmarks"]
@@ -277,6 +281,7 @@ def test_every_column_gets_the_commands_verdict_in_the_catalog_that_fits(author,
         said = author.text(f".verdict:has(b:text('{name} {row['verdict']}'))")
         assert f"[{row['low']:.2f}, {row['high']:.2f}] on 16 models" in said
         assert f"ranks {row['rank']} of {len(rows)}" in said
+        assert said.count("with the other benchmarks") == 1
         page.get_by_label(f"See the row of {name}").click()
         expect(page.locator("tr:target th a")).to_have_text(name)
 
@@ -285,6 +290,7 @@ def test_a_sheet_a_direction_a_column_and_names_are_confirmed_on_the_page(author
     page = author.page
     author.upload(WORKBOOK.read_bytes(), WORKBOOK.name)
     assert "'Pilot', 'Final'" in author.text(".error")
+    assert "Choose a sheet under Your columns" in author.text(".note")
     author.choose("Sheet", "Final")
     author.press("Read again")
     assert "lowest or the highest score may be best in 'Toxicity'" in author.text(".error")
@@ -333,6 +339,11 @@ def test_a_table_that_gives_no_result_is_saved_by_answers(author):
         author.page.get_by_label(f"Catalog's name for {name}").fill(model)
     author.press("Confirm names")
     assert "5 of your 5 models were used" in author.text("aside")
+
+    author.press("Remove my table")
+    author.upload(scores_csv("model,A,B", "{model},{score},{rest}").replace("sim-", "own-x"))
+    author.press("test its columns against each other", "link")
+    assert "Kendall's tau is -1.00" in author.text(".verdict")
 
     across = [
         ",".join(cells)

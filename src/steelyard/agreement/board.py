@@ -6,13 +6,14 @@ from functools import cache
 
 import numpy as np
 
-from steelyard.agreement import charts, views
+from steelyard.agreement import charts, short_names, views, wording
 from steelyard.agreement.catalogs import CANDIDATES, FILES, Catalog, load_catalog
-from steelyard.agreement.data import join_tables
+from steelyard.agreement.joining import join_tables
 from steelyard.agreement.names import match_names
 from steelyard.agreement.options import DEFAULT_CATALOG
 from steelyard.agreement.results import RankedBenchmark
 from steelyard.agreement.running import clean
+from steelyard.agreement.tables import headings
 from steelyard.agreement.tables.reading import EXAMPLE, read_scores
 from steelyard.agreement.tables.table import Column, ScoreTable
 from steelyard.core.board import About
@@ -27,8 +28,8 @@ PAPER = "https://arxiv.org/abs/2407.13696"
 SIMULATED = "simulated"
 NO_CATALOG = (
     "No catalog of real benchmarks is on this server, and a visit never makes it download one. "
-    f"Its operator can run `steelyard data fetch catalog-{DEFAULT_CATALOG}`, or set "
-    f"{DATA_VARIABLE} to a folder that holds the files."
+    f"Its operator can run `steelyard data fetch catalog-{DEFAULT_CATALOG}`, and the same for "
+    f"`catalog-recent`, or set {DATA_VARIABLE} to a folder that holds the files."
 )
 STRATEGIES = {
     "random": "Random models",
@@ -44,15 +45,22 @@ MAX_UPLOAD_BENCHMARKS = 50
 ABOUT = About(
     question="Does a benchmark rank models as the others do?",
     method="""\
+A catalog is a set of published scores. The catalog 2024-11 is BenchBench's own, and the catalog \
+recent joins LiveBench, Epoch AI and LMArena. The others hold older or partial copies of these. A \
+server shows those that its operator has fetched, with their dates and licences below the table.
+
 Several benchmarks, the members, are merged into one ranking of models, the aggregate. Every \
 benchmark is correlated with the aggregate on the models that they share; a member is left out of \
 the aggregate that it is tested against. Intervals are 95% intervals over the models.
 
 A correlation alone has no pass mark, so it is set among those of all the other benchmarks: \
-z = (its correlation - their mean) / their standard deviation, with one vote for each source. The \
-line is at z = -1, or at a correlation of 0 if that is higher. A benchmark agrees if a one-sided \
-test at 5% puts it above the line, and disagrees if one puts it below. Otherwise the verdict is \
-unclear. Ranks follow the interval's lower end, so that a few lucky models cannot lead.
+z = (its correlation - their mean) / their standard deviation. Among five sources or more, \
+a source's sub-scores share one vote. The line is at z = -1, or at a correlation of 0 if that is \
+higher. A benchmark agrees if a one-sided test at 5% puts it above the line, and disagrees if one \
+puts it below; a question mark means that its interval still reaches the line. Otherwise the \
+verdict is unclear, and "+4" means that about four more models would settle it. Ranks follow the \
+interval's lower end, so that a few lucky models cannot lead. Neighbouring ranks seldom differ for \
+certain.
 
 BenchBench names four pitfalls. There is no standard method, so published tests cannot be \
 compared. A single reference is an arbitrary choice, and another one often gives another verdict; \
@@ -138,7 +146,7 @@ def histogram(result: Result, name: str) -> Chart:
     """Plot the other benchmarks' correlations, with a line at that of the named one."""
     rows, chosen = result.details["benchmarks"], _benchmark(result, name)
     others = [row for row in rows if row is not chosen]
-    correlation = views.correlation_name(result)
+    correlation = wording.correlation_name(result)
     return _fixed(charts.histogram(others, [chosen], result.details["peers"], correlation))
 
 
@@ -150,7 +158,7 @@ def benchmark_view(result: Result, name: str) -> View:
         blocks.append(_fixed(charts.scatter([row])))
     if row["disagreements"]:
         blocks.append(views.disagreements_grid([row]))
-    correlation, caption = views.correlation_name(result), views.standings_caption(result)
+    correlation, caption = wording.correlation_name(result), wording.standings_caption(result)
     summary = views.standings_grid("Against the aggregate", [row], correlation, caption)
     return View(row["name"], f"From {row['source']}", [summary], blocks)
 
@@ -159,13 +167,24 @@ def pair_grid(matrix: Result) -> Grid:
     """Tabulate the correlation in a matrix of two benchmarks."""
     [(name, score)] = matrix.scores.items()
     shared, p = (matrix.details[key][0][1] for key in ("shared", "p"))
-    line = [name, format_score(score, 2), f"{shared:,}", views.p_value(p)]
-    header = ["Pair", views.correlation_name(matrix), "Models", "p"]
+    line = [name, format_score(score, 2), f"{shared:,}", wording.p_value(p)]
+    header = ["Pair", wording.correlation_name(matrix), "Models", "p"]
     return Grid("Against each other", header, [line])
 
 
-def model_scores(model: str, name: str) -> Grid:
-    """Tabulate a model's scores in the named catalog, under any spelling."""
+def model_scores(model: str, here: Sequence[str]) -> list[Grid]:
+    """Tabulate a model's scores in each of these catalogs that has it, under any spelling."""
+    repeated = ("epoch", "livebench") if "recent" in here else ()
+    return [grid for one in here if one not in repeated and (grid := _scores_in(one, model)).rows]
+
+
+def forget_names() -> None:
+    """Empty the caches that hold the names of visitors' columns and models."""
+    headings.terms.cache_clear()
+    short_names._parts.cache_clear()
+
+
+def _scores_in(name: str, model: str) -> Grid:
     table = joined(name)
     keys = match_names([*table.models, model])
     lines = []

@@ -63,7 +63,7 @@ def _models(site: ThisSite, request: Request, name: str = "") -> Response:
     if not name:
         return site.page("models", models=models.every())
     name, listings = models.listings(name)
-    grids = [grid for one in _catalogs(request) if (grid := agreement.model_scores(name, one)).rows]
+    grids = agreement.model_scores(name, _catalogs(request))
     return site.page("model", name=name, listings=listings, grids=grids)
 
 

@@ -14,7 +14,7 @@ from fastapi.responses import HTMLResponse
 from markupsafe import Markup
 
 from steelyard.agreement import board as agreement
-from steelyard.agreement.views import p_value, verdict
+from steelyard.agreement.wording import p_value, verdict
 from steelyard.core.board import Column, Metric
 from steelyard.core.errors import count
 from steelyard.core.result import __version__

@@ -1,77 +1,13 @@
-"""The agreement board's address, which holds every setting and every answer about an upload."""
+"""The agreement board's address, which holds every setting and names the upload."""
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
-from starlette.datastructures import FormData
+from pydantic import Field
 
-from steelyard.agreement.options import ReadOptions
-from steelyard.server.records import BadInput
 from steelyard.server.standings import Address, Order
 
-NO_MATCH = "-"
-"""As the model that a name stands for, this refuses every match."""
 
-
-class UploadAnswers(Address, frozen=True):
-    """What a visitor says of an upload: how to read it, and which models its names mean."""
-
-    sheet: str = Field(default="", description="The workbook's sheet, or the document's table.")
-    model_column: str = Field(default="", description="The column of the models' names.")
-    layout: str = Field(default="", description="wide, long or transposed.")
-    decimal: str = Field(default="", description="point or comma.")
-    column: tuple[str, ...] = Field(default=(), description="Only these columns are benchmarks.")
-    lower_is_better: tuple[str, ...] = ()
-    higher_is_better: tuple[str, ...] = ()
-    alias: tuple[str, ...] = Field(default=(), description="A model's name in the upload.")
-    model: tuple[str, ...] = Field(
-        default=(), description=f"For each alias, the catalog's name, or {NO_MATCH} for no match."
-    )
-
-    @model_validator(mode="after")
-    def _check_pairs(self) -> Self:
-        if len(self.alias) != len(self.model):
-            raise ValueError("Give one model for each alias")
-        return self
-
-    @property
-    def meant(self) -> dict[str, str]:
-        """The model that the visitor says each name stands for."""
-        return {name: model for name, model in zip(self.alias, self.model, strict=True) if model}
-
-    def read_options(self) -> ReadOptions:
-        """Give the answers that the reader takes."""
-        return ReadOptions(**{k: v for k, v in self if v and k in ReadOptions.model_fields})
-
-    def answered(self, form: FormData) -> Self:
-        """Take in one of the page's forms: about the layout, the names or the columns."""
-
-        def rows(*fields: str) -> list[Any]:
-            return list(zip(*(map(str, form.getlist(name)) for name in fields), strict=False))
-
-        if "layout" in form:
-            shape = {name: str(form.get(name, "")) for name in ("sheet", "model_column", "layout")}
-            said = self.but(**shape, decimal=str(form.get("decimal", "")))
-            if self == self.but(**shape):
-                return said
-            return said.but(
-                column=(), lower_is_better=(), higher_is_better=()
-            )  # they are others now
-        if names := rows("alias", "picked", "typed"):
-            meant = {name: typed.strip() or picked for name, picked, typed in names}
-            meant = {name: model for name, model in meant.items() if model}
-            return self.but(alias=tuple(meant), model=tuple(meant.values()))
-        ticked, better = tuple(map(str, form.getlist("column"))), dict(rows("offered", "better"))
-        if not ticked:
-            raise BadInput("Tick at least one column as a benchmark.")
-        return self.but(
-            column=ticked,
-            lower_is_better=tuple(name for name in ticked if better.get(name) == "lower"),
-            higher_is_better=tuple(name for name in ticked if better.get(name) == "higher"),
-        )
-
-
-class AgreementSetup(UploadAnswers, frozen=True):
+class AgreementSetup(Address, frozen=True):
     """The part of the page's address that decides what is computed."""
 
     catalog: str = Field(
@@ -90,7 +26,7 @@ class AgreementSetup(UploadAnswers, frozen=True):
         return bool(self.members) and "all" not in self.members
 
     def members_in(self, catalog: str) -> tuple[str, ...]:
-        """Give the members that are asked for in a catalog. None stands for its usual ones."""
+        """Give the members that are asked for in a catalog, or none for its usual ones."""
         if "all" in self.members:
             return ("all",)
         return self.members if self.members_of in ("", catalog) else ()
@@ -116,8 +52,8 @@ class AgreementQuery(AgreementSetup, frozen=True):
         return self.query(**{name: _DEFAULTS[name] for name in names})
 
     def with_upload(self, upload: str = "") -> Self:
-        """Keep the settings for another upload or for none, and drop what was said of this one."""
-        return self.but(**dict(UploadAnswers()), upload=upload, benchmark="")
+        """Keep the settings for another upload, or for none."""
+        return self.but(upload=upload, benchmark="")
 
     def tab(self, catalog: str, shown: str) -> dict[str, Any]:
         """Give the query of a catalog's tab. The members ticked in `shown` stay its own."""

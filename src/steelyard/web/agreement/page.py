@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from fastapi import Request, Response
 
-from steelyard.agreement import Column, ScoreTable, board, views
+from steelyard.agreement import Column, ScoreTable, board, views, wording
 from steelyard.agreement.advice import NothingToTest
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.view import Grid
 from steelyard.server.records import BadInput
-from steelyard.web.agreement.address import NO_MATCH, AgreementQuery, usual_order
+from steelyard.web.agreement.address import AgreementQuery, usual_order
 from steelyard.web.agreement.rankings import REFUSED, SERVER_SOURCE, AgreementBoard, TestedCatalog
-from steelyard.web.agreement.uploads import for_visitors
+from steelyard.web.agreement.uploads import NO_MATCH, UploadAnswers, for_visitors
 from steelyard.web.guards import visitor
 from steelyard.web.rendering import WebSite
 
@@ -64,20 +64,20 @@ def board_page(
     refused: Refused | None = None,
 ) -> Response:
     """Draw the board. Whatever cannot be tested, the upload and the settings stay on the page."""
-    errors = [refused.error] if refused else []
-    file = reading = tested = failure = None
+    errors: list[SteelyardError] = []
+    upload = reading = tested = failure = None
     try:
-        file = agreement.uploads.find(visitor(request), choice.upload)
+        upload = agreement.uploads.find(visitor(request), choice.upload)
     except SteelyardError as error:
         choice, errors = choice.with_upload(), [*errors, error]
     try:
-        catalog = agreement.catalog(choice.catalog)
+        catalog = agreement.catalog(choice.catalog or choice.members_of)
     except SteelyardError as error:
-        choice, errors = choice.but(catalog=""), [*errors, error]
+        choice, errors = choice.but(catalog="", members_of=""), [*errors, error]
         catalog = agreement.catalog("")
     try:
-        reading = file and agreement.read(file, choice)
-        tested = agreement.test(choice, file)
+        reading = agreement.read(upload) if upload else None
+        tested = agreement.test(choice, upload)
     except SteelyardError as error:
         failure = error
         errors.append(error)
@@ -85,15 +85,18 @@ def board_page(
     used = outcome.catalog if outcome else catalog
     usual = agreement.usual(catalog if used == "none" else used)
     table = reading.table if reading else None
+    file, answers = upload or (None, UploadAnswers())
     columns, notes = _your_columns(tested) if tested and file else ([], [])
+    has_names = answers.alias or (outcome and used != "none")
+    first = refused.error if refused else next(iter(errors), None)
     return site.form(
         request,
         "agreement",
-        getattr(errors[0], "status", BadInput.status) if errors else 200,
+        getattr(first, "status", BadInput.status) if first else 200,
         board=board,
-        views=views,
+        wording=wording,
         choice=choice,
-        errors=[site.server.pathless(for_visitors(error)) for error in errors],
+        errors=errors,
         refused=refused,
         open_option=getattr(failure, "option", ""),
         catalogs=agreement.catalogs(),
@@ -104,13 +107,14 @@ def board_page(
         tested=tested,
         grids=_closing_grids(tested, shown_above=bool(file)) if tested else [],
         file=file,
+        answers=answers,
         reading=reading,
         directions=_directions(table.columns if table else ()),
         columns=columns,
         models_used=_models_used(tested) if tested and file else "",
         notes=notes,
-        models=_your_models(table, choice, outcome) if table and (outcome or choice.alias) else [],
-        for_visitors=for_visitors,
+        models=_your_models(table, answers.meant, outcome) if table and has_names else [],
+        for_visitors=lambda text: site.server.pathless(for_visitors(text)),
         usual_order=usual_order,
         most=MOST_OFFERED,
         no_match=NO_MATCH,
@@ -133,10 +137,10 @@ def _members(usual: TestedCatalog, choice: AgreementQuery) -> dict[str, bool]:
     """List what can be a member, ticked ones first. An upload changes none of these names."""
     table, asked = board.joined(usual.catalog), choice.members_in(usual.catalog)
     ticked = [name if (at := table.find(name)) is None else table.benchmarks[at] for name in asked]
-    if not asked and choice.members_of != usual.catalog:
+    if "all" in asked or (not asked and choice.members_of != usual.catalog):
         ticked = usual.members
     names = sorted({*ticked, *table.benchmarks}, key=lambda n: (n not in ticked, n.casefold()))
-    return {name: name in ticked for name in names if name != "all"}
+    return {name: name in ticked for name in names}
 
 
 def _directions(columns: Sequence[Column]) -> dict[str, str]:
@@ -150,7 +154,7 @@ def _models_used(tested: TestedCatalog) -> str:
     """Count the upload's models, without those that only the server's own columns have."""
     details, uploaded = tested.result.details, set(tested.tables[0].models)
     fates = {fate: [*uploaded & {*names}] for fate, names in details["your_models"].items()}
-    return views.models_used(details | {"your_models": fates})
+    return wording.models_used(details | {"your_models": fates})
 
 
 def _your_columns(tested: TestedCatalog) -> tuple[list[YourColumn], list[str]]:
@@ -170,7 +174,7 @@ def _your_columns(tested: TestedCatalog) -> tuple[list[YourColumn], list[str]]:
 
 
 def _your_models(
-    table: ScoreTable, choice: AgreementQuery, outcome: TestedCatalog | NothingToTest | None
+    table: ScoreTable, meant: Mapping[str, str], outcome: TestedCatalog | NothingToTest | None
 ) -> list[YourModel]:
     """List the upload's models, with those that most need an answer first."""
     details = outcome.result.details if isinstance(outcome, TestedCatalog) else {}
@@ -182,7 +186,7 @@ def _your_models(
         name: fate for fate, names in details.get("your_models", {}).items() for name in names
     }
     first = {name: one for one, names in details.get("merged", {}).items() for name in names}
-    meant, models = choice.meant, []
+    models = []
     for name in table.models:
         is_refused = meant.get(name) == NO_MATCH
         row = name + REFUSED if is_refused else first.get(name, name)

@@ -15,10 +15,12 @@ from steelyard.core.result import Result
 from steelyard.core.tables import to_csv
 from steelyard.core.view import Grid
 from steelyard.server.standings import Boards, Standings, in_order, matching
-from steelyard.web.agreement.address import NO_MATCH, AgreementQuery, AgreementSetup, usual_order
+from steelyard.web.agreement.address import AgreementQuery, AgreementSetup, usual_order
 from steelyard.web.agreement.uploads import (
+    NO_MATCH,
     Reading,
-    UploadedFile,
+    Upload,
+    UploadAnswers,
     UploadStore,
     for_visitors,
     read_upload,
@@ -118,7 +120,7 @@ class AgreementBoard:
         self._read = lru_cache(16)(read_upload)
         self._tested = lru_cache(32)(_tested)
         self._usual = lru_cache(None)(
-            lambda name, analyses: _tested(AgreementSetup(), (name,), None, None, analyses)
+            lambda name, analyses: _tested(AgreementSetup(), (name,), analyses=analyses)
         )
 
     def catalogs(self) -> list[str]:
@@ -133,10 +135,10 @@ class AgreementBoard:
         """Give the columns of the server's model boards as a table, if there are any."""
         return self._ours(*(one for one in self._boards.every() if one.board.subject == "model"))
 
-    def read(self, file: UploadedFile, asked: AgreementSetup) -> Reading:
-        """Read an upload as the address says."""
+    def read(self, upload: Upload) -> Reading:
+        """Read an upload as its visitor says."""
         with self._lock:
-            return self._read(file, asked.read_options())
+            return self._read(upload.file, upload.answers.read_options())
 
     def remove(self, visitor: str) -> None:
         """Delete a visitor's uploads, and all that was computed from them."""
@@ -144,21 +146,22 @@ class AgreementBoard:
         with self._lock:
             self._read.cache_clear()
             self._tested.cache_clear()
+            board.forget_names()
 
-    def test(self, asked: AgreementSetup, file: UploadedFile | None = None) -> TestedCatalog:
+    def test(self, asked: AgreementSetup, upload: Upload | None = None) -> TestedCatalog:
         """Rank the benchmarks of a catalog, with those of the server or an upload."""
-        upload = self.read(file, asked).require() if file else None
+        table = self.read(upload).require() if upload else None
         ours = self.server_columns() if asked.ours else None
         if asked.ours and ours is None:
             raise SteelyardError("No model has finished on this server's boards yet.")
         names: tuple[str, ...] = (self.catalog(asked.catalog),)
         if asked.members_of and not asked.members:
             raise SteelyardError("The aggregate needs a member. Tick at least one under Settings.")
-        if file and not (asked.catalog or asked.names_members):
+        if upload and not (asked.catalog or asked.names_members):
             names = board.candidates(self.catalogs())
         setup = AgreementSetup.model_validate(dict(asked))  # without what only filters the table
         with self._lock:
-            return self._tested(setup, names, upload, ours)
+            return self._tested(setup, names, ours, table, upload.answers if upload else None)
 
     def usual(self, catalog: str, *, analyses: bool = False) -> TestedCatalog:
         """Rank a catalog on its own with the default settings, and if asked run the analyses."""
@@ -179,11 +182,14 @@ class AgreementBoard:
 def _tested(
     setup: AgreementSetup,
     names: tuple[str, ...],
-    upload: ScoreTable | None,
-    ours: ScoreTable | None,
+    ours: ScoreTable | None = None,
+    upload: ScoreTable | None = None,
+    answers: UploadAnswers | None = None,
+    *,
     analyses: bool = False,
 ) -> TestedCatalog:
-    meant = setup.meant if upload else {}
+    """Rank the named catalog, or of several the one that best fits the tables."""
+    meant = answers.meant if answers else {}
     if upload:
         models = (name + REFUSED * (meant.get(name) == NO_MATCH) for name in upload.models)
         upload = replace(upload, models=tuple(models))

@@ -15,11 +15,11 @@ from steelyard.agreement.charts import analysis_charts
 from steelyard.agreement.tables.values import AmbiguousTableError
 from steelyard.core.errors import SteelyardError
 from steelyard.core.result import Result
-from steelyard.server.records import BadInput, TooLarge
+from steelyard.server.records import BadInput, NotFound, TooLarge
 from steelyard.web.agreement.address import AgreementQuery, AgreementSetup
 from steelyard.web.agreement.page import Refused, board_page, tidied
 from steelyard.web.agreement.rankings import AgreementBoard, TestedCatalog
-from steelyard.web.agreement.uploads import UploadedFile, for_visitors
+from steelyard.web.agreement.uploads import Upload, UploadAnswers, UploadedFile, for_visitors
 from steelyard.web.api import FILE_SCHEMA
 from steelyard.web.guards import read_form, visitor
 from steelyard.web.rendering import PackedReply, ThisSite, WebSite
@@ -35,6 +35,10 @@ _MOST_ANSWERS = 3 * board.MAX_UPLOAD_MODELS + 1  # three fields for each model, 
 
 class _TwoBenchmarks(AgreementQuery, frozen=True):
     row: tuple[str, ...] = ()
+
+
+class _SetupAndAnswers(AgreementSetup, UploadAnswers, frozen=True):
+    """The API's query, which has no page to take the answers."""
 
 
 async def _take_slot(request: Request) -> AsyncIterator[AgreementBoard]:
@@ -65,7 +69,7 @@ async def _upload(site: ThisSite, agreement: _Board, request: Request, choice: _
     except SteelyardError as error:
         refused = Refused(error, is_upload=True)
         return await run_in_threadpool(board_page, site, agreement, request, choice, refused)
-    return await run_in_threadpool(_take_upload, site, agreement, request, choice, file)
+    return await run_in_threadpool(_take_upload, site, agreement, request, choice, Upload(file))
 
 
 def _take_upload(
@@ -73,19 +77,20 @@ def _take_upload(
     agreement: AgreementBoard,
     request: Request,
     choice: AgreementQuery,
-    file: UploadedFile,
+    upload: Upload,
 ) -> Response:
-    """Go on with a new upload, unless it gives no result and the visitor would lose one by it."""
-    keep = partial(agreement.uploads.keep, visitor(request), file)
+    """Go on with a new upload, unless it gives no result and would take the place of another."""
+    keep = partial(agreement.uploads.keep, visitor(request), upload)
     try:
-        agreement.test(choice.with_upload(), file)
+        agreement.test(choice, upload)
     except SteelyardError as error:
-        choices = agreement.read(file, choice.with_upload()).choices
+        choices = agreement.read(upload).choices
         if not (choices.headings or choices.sheets[1:]):  # no answer could save it
             return board_page(site, agreement, request, choice, Refused(error, is_upload=True))
-        if choice.upload and _has_result(agreement, request, choice):
-            address = site.links("/agreement", **choice.with_upload(keep()).query())
-            return board_page(site, agreement, request, choice, Refused(error, True, address))
+        with suppress(NotFound):
+            if _upload_of(agreement, request, choice):
+                address = site.links("/agreement", **choice.with_upload(keep()).query())
+                return board_page(site, agreement, request, choice, Refused(error, True, address))
     return _go_to(site, choice.with_upload(keep()))
 
 
@@ -93,8 +98,12 @@ def _take_upload(
 async def _answer(site: ThisSite, agreement: _Board, request: Request, choice: _Asked) -> Response:
     async with read_form(request, board.MAX_UPLOAD_MB, fields=_MOST_ANSWERS) as form:
         try:
-            return _go_to(site, choice.answered(form))
-        except SteelyardError as error:
+            with suppress(NotFound):  # the page will say that the upload is gone
+                if upload := _upload_of(agreement, request, choice):
+                    upload = upload._replace(answers=upload.answers.answered(form))
+                    choice = choice.with_upload(agreement.uploads.keep(visitor(request), upload))
+            return _go_to(site, choice)
+        except BadInput as error:
             refused = Refused(error)
     return await run_in_threadpool(board_page, site, agreement, request, choice, refused)
 
@@ -108,12 +117,12 @@ async def _remove(site: ThisSite, agreement: _Board, request: Request, choice: _
 
 @router.post("/api/agreement", openapi_extra=_UPLOAD, response_model=Result)
 async def test_a_table(
-    agreement: _Board, request: Request, setup: Annotated[AgreementSetup, Query()]
+    agreement: _Board, request: Request, setup: Annotated[_SetupAndAnswers, Query()]
 ) -> Result | Response:
     """Test a table of scores, as CSV or xlsx, against the aggregate. It needs no token."""
-    file = await _sent_file(request, check_csrf=False)
+    upload = Upload(await _sent_file(request, check_csrf=False), setup)
     try:
-        return (await run_in_threadpool(agreement.test, setup, file)).result
+        return (await run_in_threadpool(agreement.test, setup, upload)).result
     except (AmbiguousTableError, NothingToTest) as error:
         facts = {name: fact for name, fact in vars(error).items() if fact}
         return JSONResponse({"error": for_visitors(error), **facts}, BadInput.status)
@@ -181,8 +190,12 @@ async def _sent_file(request: Request, *, check_csrf: bool = True) -> UploadedFi
         raise TooLarge(error.detail) from None
 
 
+def _upload_of(agreement: AgreementBoard, request: Request, asked: AgreementQuery) -> Upload | None:
+    return agreement.uploads.find(visitor(request), asked.upload)
+
+
 def _test(agreement: AgreementBoard, request: Request, choice: AgreementQuery) -> TestedCatalog:
-    return agreement.test(choice, agreement.uploads.find(visitor(request), choice.upload))
+    return agreement.test(choice, _upload_of(agreement, request, choice))
 
 
 def _has_result(agreement: AgreementBoard, request: Request, choice: AgreementQuery) -> bool:

@@ -1,28 +1,92 @@
-"""Keep visitors' files in memory, and read each as its visitor says."""
+"""Keep visitors' files and their answers about them in memory, and read each file as told."""
 
+import hashlib
 import re
-import secrets
 import threading
 from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Self
+from typing import Any, NamedTuple, Self
 
+from pydantic import Field, model_validator
 from starlette.datastructures import FormData
 
 from steelyard.agreement import ScoreTable, board
-from steelyard.agreement.options import ReadOptions
-from steelyard.agreement.tables.reading import Choices, read_with_choices
+from steelyard.agreement.options import ReadOptions, Settings
+from steelyard.agreement.tables.reading import MAX_NAME_LENGTH, Choices, read_with_choices
 from steelyard.core.downloads import UNPRINTABLE
 from steelyard.core.errors import SteelyardError
 from steelyard.server.records import BadInput, NotFound
+from steelyard.server.standings import Address
 from steelyard.web.api import uploads_of
 
-UPLOADS_KEPT = 64
+NO_MATCH = "-"
+"""As the model that a name stands for, this refuses every match."""
+KEPT_BYTES = 128 * 2**20
+_LEAST_BYTES = 2**17  # so that the number of uploads has a limit too
+_FLAGS = "|".join(name.replace("_", "-") for name in Settings.model_fields)
 _SENTENCE_END = re.compile(r"""(?<=[.?]) (?=[A-Z`'"])""")
 _QUOTED = re.compile(r"""(?<!\w)(['"]).*?\1(?!\w)""")
-_FOR_A_TERMINAL = re.compile(r"(?<![\w-])--[a-z]|`[a-z]+ [a-z]|alias file")
+_FOR_A_TERMINAL = re.compile(rf"(?<![\w-])--({_FLAGS})\b|`[a-z]+ [a-z]|alias file")
+
+
+class UploadAnswers(Address, frozen=True):
+    """What a visitor says of an upload: how to read it, and which models its names mean."""
+
+    sheet: str = Field(default="", description="The workbook's sheet, or the document's table.")
+    model_column: str = Field(default="", description="The column of the models' names.")
+    layout: str = Field(default="", description="wide, long or transposed.")
+    decimal: str = Field(default="", description="point or comma.")
+    column: tuple[str, ...] = Field(default=(), description="Only these columns are benchmarks.")
+    lower_is_better: tuple[str, ...] = ()
+    higher_is_better: tuple[str, ...] = ()
+    alias: tuple[str, ...] = Field(default=(), description="A model's name in the upload.")
+    model: tuple[str, ...] = Field(
+        default=(), description=f"For each alias, the catalog's name, or {NO_MATCH} for no match."
+    )
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        if len(self.alias) != len(self.model):
+            raise ValueError("Give one model for each alias")
+        return self
+
+    @property
+    def meant(self) -> dict[str, str]:
+        """The model that the visitor says each name stands for."""
+        return {name: model for name, model in zip(self.alias, self.model, strict=True) if model}
+
+    def read_options(self) -> ReadOptions:
+        """Give the answers that the reader takes."""
+        return ReadOptions(**{k: v for k, v in self if v and k in ReadOptions.model_fields})
+
+    def answered(self, form: FormData) -> Self:
+        """Take in one of the page's forms: about the layout, the names or the columns."""
+
+        def rows(*fields: str) -> list[Any]:
+            said = ([str(one)[:MAX_NAME_LENGTH] for one in form.getlist(name)] for name in fields)
+            return list(zip(*said, strict=False))
+
+        if "layout" in form:
+            shape = {name: str(form.get(name, "")) for name in ("sheet", "model_column", "layout")}
+            said = self.but(**shape, decimal=str(form.get("decimal", "")))
+            if self == self.but(**shape):
+                return said
+            # Another sheet or layout has other columns.
+            return said.but(column=(), lower_is_better=(), higher_is_better=())
+        if names := rows("alias", "picked", "typed"):
+            meant = {name: typed.strip() or picked for name, picked, typed in names}
+            meant = {name: model for name, model in meant.items() if model}
+            return self.but(alias=tuple(meant), model=tuple(meant.values()))
+        ticked, better = tuple(map(str, form.getlist("column"))), dict(rows("offered", "better"))
+        if not ticked:
+            raise BadInput("Tick at least one column as a benchmark.")
+        return self.but(
+            column=ticked,
+            lower_is_better=tuple(name for name in ticked if better.get(name) == "lower"),
+            higher_is_better=tuple(name for name in ticked if better.get(name) == "higher"),
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,38 +105,48 @@ class UploadedFile:
         raise BadInput("Choose a file of scores to upload.")
 
 
+class Upload(NamedTuple):
+    """A file with its visitor's answers, which are too long and too private for an address."""
+
+    file: UploadedFile
+    answers: UploadAnswers = UploadAnswers()
+
+
 class UploadStore:
-    """The files that were last used, each of which only its own visitor can find."""
+    """The uploads that were last used, each of which only its own visitor can find."""
 
     def __init__(self) -> None:
-        self._files: dict[tuple[str, str], UploadedFile] = {}
+        self._kept: dict[tuple[str, str], tuple[Upload, int]] = {}
         self._lock = threading.Lock()
 
-    def keep(self, visitor: str, file: UploadedFile) -> str:
-        """Keep a file until others push it out, and give its id."""
-        name = secrets.token_hex(8)
+    def keep(self, visitor: str, upload: Upload) -> str:
+        """Keep an upload and give its id. Other answers get another id, so Back undoes them."""
+        whole = repr((visitor, upload)).encode() + upload.file.content
+        name = hashlib.sha256(whole).hexdigest()[:16]
         with self._lock:
-            self._files[visitor, name] = file
-            if len(self._files) > UPLOADS_KEPT:
-                del self._files[next(iter(self._files))]
+            self._kept.pop((visitor, name), None)
+            self._kept[visitor, name] = upload, max(len(whole), _LEAST_BYTES)
+            while sum(size for _, size in self._kept.values()) > KEPT_BYTES:
+                del self._kept[next(iter(self._kept))]
         return name
 
-    def find(self, visitor: str, name: str) -> UploadedFile | None:
-        """Find the file that this visitor uploaded under an id. No id names no file."""
+    def find(self, visitor: str, name: str) -> Upload | None:
+        """Find this visitor's upload by its id. An empty id gives None."""
         with self._lock:
-            if found := self._files.pop((visitor, name), None):
-                self._files[visitor, name] = found  # now the last to be pushed out
-        if name and found is None:
+            if found := self._kept.pop((visitor, name), None):
+                self._kept[visitor, name] = found  # now the last to be pushed out
+                return found[0]
+        if name:
             raise NotFound(
                 "This address names an upload of another browser, or one that is no longer kept. "
                 "Upload the table again."
             )
-        return found
+        return None
 
     def remove(self, visitor: str) -> None:
-        """Delete a visitor's files, with those that later uploads took the place of."""
+        """Delete a visitor's uploads, with those that later ones took the place of."""
         with self._lock:
-            self._files = {key: file for key, file in self._files.items() if key[0] != visitor}
+            self._kept = {key: kept for key, kept in self._kept.items() if key[0] != visitor}
 
 
 @dataclass(frozen=True, eq=False)
