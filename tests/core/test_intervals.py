@@ -107,6 +107,18 @@ def test_fifty_equal_rows_seldom_show_a_lead(n, wordings):
     assert false_leads(n, 200, wordings) <= 0.06
 
 
+@pytest.mark.parametrize("n", [7, 601])
+def test_rates_and_means_get_scipys_intervals(n):
+    for successes in (0, 3, n):
+        score = intervals.proportion(successes, n)
+        expected = stats.binomtest(successes, n).proportion_ci(method="wilson")
+        assert [score.low, score.high] == pytest.approx(expected, abs=1e-14)
+    values = np.sort(np.random.default_rng(n).random(n))
+    [score] = intervals.bootstrap_means(values[:, None], lambda means: means, seed=1)
+    found = stats.bootstrap([values], np.mean, n_resamples=2000, method="percentile", rng=1)
+    assert [score.low, score.high] == pytest.approx(found.confidence_interval, abs=1e-14)
+
+
 def test_a_sum_of_means_gets_scipys_bca_interval_whatever_the_order():
     values = np.random.default_rng(0).random(40)
     score = intervals.bootstrap_sum_of_means([values, np.ones(3)], 0)

@@ -1,13 +1,16 @@
 """The `steelyard` command: its subcommands, its messages and its exit status."""
 
+import atexit
+import gc
 import io
 import logging
+import os
 import re
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -37,6 +40,8 @@ app = App(
     ),
 )
 
+_SPINS = "3000"
+
 # Each module is imported only when its command runs or shows its help.
 _COMMANDS = {
     "demo": "starting:demo",
@@ -65,12 +70,37 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     Only a gate exits with 1 or 3, so a bug exits with 70 and a closed pipe with 141.
     """
+    if arguments is None:  # so the process is the command's own
+        _tune_process()
     words = sys.argv[1:] if arguments is None else list(arguments)
     with plain_messages():
         parse(words)()
     _, groups, rest = app.parse_commands(words)
     lacks_command = groups[-1].default_command is None and not rest  # so it printed only its help
     raise SystemExit(2 if lacks_command else 0)
+
+
+def _tune_process() -> None:
+    """Cut what a command spends beside its work. This must come before torch is imported."""
+    # GNU OpenMP's threads spin for milliseconds after each operation. On a busy machine that takes
+    # the core from the very thread that they wait for.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
+    # Importing torch and transformers makes 400,000 lasting objects, and each full collection
+    # goes through them all. So the first is put off, and the last is left out.
+    usual = gc.get_threshold()
+    gc.set_threshold(*usual[:2], 200)
+    gc.callbacks.append(lambda _, about: gc.set_threshold(*usual) if about["generation"] > 1 else 0)
+    atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    """Leave the objects to the system, unless a user's code has a file that is still to flush."""
+    import psutil
+
+    with suppress(psutil.Error, OSError):
+        if all(file.fd in (0, 1, 2) for file in psutil.Process().open_files()):
+            gc.freeze()
 
 
 def parse(words: Sequence[str]) -> Callable[[], object]:
