@@ -14,8 +14,8 @@ from steelyard.agreement.results import (
     RankedBenchmark,
     UntestedBenchmark,
 )
-from steelyard.agreement.short_names import spelling_hint
-from steelyard.agreement.tables.table import listing
+from steelyard.agreement.short_names import lineage, spelling_hint
+from steelyard.agreement.tables.table import listing, numbered
 from steelyard.core.errors import SteelyardError, count, quote
 
 _ERA_MARGIN_DAYS = 183
@@ -97,19 +97,15 @@ def require_a_result(
 
 def _account_for_too_few(inputs: ScoreInputs, models: dict[str, list[str]]) -> list[str]:
     """Tell the names that matched nothing from the models that are known but too few."""
-    name, total = inputs.catalog.name, sum(map(len, models.values()))
-    unknown, outside = models["unknown"], models["outside"]
+    name, outside = inputs.catalog.name, models["outside"]
     said = []
     if others := [f"{n} in {one}" for one, n in inputs.choice.overlaps.items() if one != name]:
         shared = inputs.choice.overlaps[name]
-        said.append(f"No catalog has more of your models: {shared} in {name}, {', '.join(others)}.")
-    if unknown:
         said.append(
-            f"Names that match no model of the catalog {name} ({len(unknown):,} of your "
-            f"{total:,}): {listing(unknown, 12)}.{spelling_hint(inputs.joined.unmatched)}"
+            f"The aggregates hold few of your models: {shared} in {name}, {', '.join(others)}."
         )
-    else:
-        said.append(f"Every name in your table matches a model of the catalog {name}.")
+    all_match = f"Every name in your table matches a model of the catalog {name}."
+    said += unknown_names(inputs) or [all_match]
     if outside:
         said.append(f"Known, but scored by too few of the aggregate's members: {listing(outside)}.")
     if _are_mostly_unknown(inputs):
@@ -118,6 +114,16 @@ def _account_for_too_few(inputs: ScoreInputs, models: dict[str, list[str]]) -> l
         if inputs.yours.sum() > 1:
             said.append("To test your columns against each other, give --catalog none.")
     return said
+
+
+def unknown_names(inputs: ScoreInputs) -> list[str]:
+    """Write a sentence on the user's names that the catalog lacks, if there are any."""
+    if not (unknown := inputs.joined.unmatched):
+        return []
+    return [
+        f"Names that match no model of the catalog {inputs.catalog.name} ({len(unknown):,} of your "
+        f"{inputs.your_models.sum():,}): {listing(unknown, 12)}.{spelling_hint(unknown)}"
+    ]
 
 
 def _advice(add: Sequence[str]) -> str:
@@ -143,7 +149,7 @@ def why_untested(
         reason = "has no other benchmark to be tested against"
     elif n < needed:
         reason = f"shares {count(n, 'model')} with the aggregate, and {needed} are needed"
-        if advise and inputs.yours[place] and not _are_mostly_unknown(inputs):
+        if advise and inputs.yours[place]:
             add = _models_to_add(inputs, place, reference, max(needed, ENOUGH) - n)
     elif np.ptp(scores[both]) == 0:
         reason = f"is constant on the {n} models that it shares with the aggregate"
@@ -184,6 +190,8 @@ def _are_mostly_unknown(inputs: ScoreInputs) -> bool:
 
 
 def _models_to_add(inputs: ScoreInputs, place: int, reference: Floats, wanted: int) -> list[str]:
+    if _are_mostly_unknown(inputs):
+        return []
     present = ~np.isnan(inputs.scores)
     era = same_era(inputs)
     if era is None:
@@ -195,7 +203,7 @@ def _models_to_add(inputs: ScoreInputs, place: int, reference: Floats, wanted: i
     suggested = [name for near in inputs.joined.unmatched.values() for name in near]
     allowed = ~np.isin(inputs.table.models, suggested)
     others, reference = np.delete(present, place, 0), np.where(era, reference, np.nan)
-    picks = pick_models(others, reference, present[place], allowed, wanted)
+    picks = pick_models(inputs.table.models, others, reference, present[place], allowed, wanted)
     return [inputs.table.models[pick] for pick in picks]
 
 
@@ -207,7 +215,7 @@ def same_era(inputs: ScoreInputs) -> Mask | None:
     """
     released, days = inputs.catalog.released, np.full(len(inputs.table.models), np.nan)
     for row, model in enumerate(inputs.table.models if released else ()):
-        names = inputs.matches.get(model) or inputs.joined.merged.get(model, [model])
+        names = [*inputs.matches.get(model, ()), *inputs.joined.merged.get(model, [model])]
         days[row] = min((released[n].toordinal() for n in names if n in released), default=np.nan)
     yours = days[inputs.your_models & ~np.isnan(days)]
     if not len(yours):
@@ -226,24 +234,30 @@ def tiers(aggregate: Floats) -> Floats:
 
 
 def pick_models(
-    present: Mask, aggregate: Floats, evaluated: Mask, allowed: Mask, count: int
+    names: Sequence[str],
+    present: Mask,
+    aggregate: Floats,
+    evaluated: Mask,
+    allowed: Mask,
+    count: int,
 ) -> list[int]:
     """Pick models that span the aggregate and give many references `ENOUGH` shared models.
 
     `present` is [references, models]. Each pick comes from a tier with the fewest models so far,
     and is the one that most helps the references still short, those nearest to enough first.
+    Another effort or snapshot of a chosen model says little that is new, so it comes last.
     """
     tier = tiers(aggregate)
     chosen, free = evaluated.copy(), allowed & ~evaluated & ~np.isnan(tier)
     place = np.nan_to_num(tier, nan=TIERS).astype(int)
     scored, picks = present.astype(float), []
-    breadth = scored.sum(0)
+    breadth, (_, kin) = scored.sum(0), numbered(map(lineage, names))
     for left in range(min(count, int(free.sum())), 0, -1):
         shared = scored @ chosen
         in_reach = (shared < ENOUGH) & (shared + np.minimum(scored @ free, left) >= ENOUGH)
         gain = (in_reach * (1 + shared)) @ scored
         crowd = np.bincount(place[chosen], minlength=TIERS + 1)[place]
-        pick = int(np.lexsort((-breadth, -gain, crowd, ~free))[0])
+        pick = int(np.lexsort((-breadth, -gain, crowd, np.isin(kin, kin[chosen]), ~free))[0])
         chosen[pick], free[pick] = True, False
         picks.append(pick)
     return picks

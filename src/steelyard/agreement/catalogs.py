@@ -7,18 +7,20 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
+from itertools import chain
 from pathlib import Path
 
 from steelyard.agreement import published
 from steelyard.agreement.additions import AddedTable, added_tables, merge
 from steelyard.agreement.names import july_model_key, november_model_key, parse
 from steelyard.agreement.results import SourceRecord
-from steelyard.agreement.short_names import same_runs
+from steelyard.agreement.short_names import lineage, same_runs
 from steelyard.agreement.tables.table import ScoreTable
 from steelyard.core.downloads import Dataset, WebFile, fetch_all
 from steelyard.core.errors import choose
 
 _PINS = json.loads((Path(__file__).parent / "pins.json").read_bytes())
+_MANY_UNDATED = 0.25
 
 
 def _files(*folders: str) -> list[WebFile]:
@@ -75,7 +77,7 @@ class Catalog:
     spans_years: bool = False
     """Whether its sources score different generations of models, and meet in only a few."""
     released: Mapping[str, date] = field(default_factory=dict)
-    """The first day on which each model is known to have existed."""
+    """The first day on which each model is known to have existed. A few models have none."""
 
     def as_published(self) -> "Catalog":
         """Give the catalog as BenchBench reads it: no lvbench, and AirBench not reversed."""
@@ -157,17 +159,15 @@ def recent_catalog(added: Sequence[AddedTable], *, keep_older: bool = False) -> 
     editions = [*zip(RECENT_SOURCES, pinned, strict=True), *((a.source, a.tables()) for a in added)]
     names = [list(dict.fromkeys(n for t in tables for n in t.models)) for _, tables in editions]
     same = same_runs(names)
-    days = first_rated | published.epoch_releases(releases)
-    released: dict[str, date] = {}
-    for (source, _), models in zip(editions, names, strict=True):
-        for name in models:
-            day = days.get(name) or _day_in(name) or date.fromisoformat(source["date"])
-            model = same.get(name, name)
-            released[model] = min(day, released.get(model, day))
     linked = [
         (source, [replace(t, models=tuple(same.get(n, n) for n in t.models)) for t in tables])
         for source, tables in editions
     ]
+    days = first_rated | published.epoch_releases(releases)
+    released: dict[str, date] = {}
+    for name, day in _release_days(names, [source for source, _ in editions], days).items():
+        model = same.get(name, name)
+        released[model] = min(day, released.get(model, day))
     every = [table for _, tables in linked for table in tables]
     return replace(
         _KNOWN["recent"],
@@ -175,6 +175,21 @@ def recent_catalog(added: Sequence[AddedTable], *, keep_older: bool = False) -> 
         sources=tuple(source for source, _ in editions),
         released=released,
     )
+
+
+def _release_days(
+    names: Sequence[Sequence[str]], sources: Sequence[SourceRecord], days: Mapping[str, date]
+) -> dict[str, date]:
+    """Date each source's models by the `days` known, by their names, or by their other runs."""
+    found = {name: day for name in chain(*names) if (day := days.get(name) or _day_in(name))}
+    first = {lineage(name): found[name] for name in sorted(found, key=found.__getitem__)[::-1]}
+    found |= {n: first[lineage(n)] for n in chain(*names) if n not in found and lineage(n) in first}
+    for source, models in sorted(zip(sources, names, strict=True), key=lambda one: one[0]["date"]):
+        # Many models without a date are newer than the lists of dates. A few are merely obscure.
+        undated = [name for name in models if name not in found]
+        if len(undated) >= _MANY_UNDATED * len(models):
+            found |= dict.fromkeys(undated, date.fromisoformat(source["date"]))
+    return found
 
 
 def _day_in(name: str) -> date | None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,18 +15,13 @@ from steelyard.agreement.aliases import alias_targets, read_aliases
 from steelyard.agreement.catalogs import Catalog
 from steelyard.agreement.correlation import Floats, Mask
 from steelyard.agreement.joining import JoinedTable, join_tables
+from steelyard.agreement.meanings import Meanings, find_meanings
 from steelyard.agreement.names import match_names, plain
 from steelyard.agreement.options import CatalogOptions, ReadOptions
 from steelyard.agreement.results import BenchmarkRecord, JoinDetails
-from steelyard.agreement.short_names import chat_twins, full_names
+from steelyard.agreement.short_names import chat_twins
 from steelyard.agreement.tables.reading import read_scores, require_directions
-from steelyard.agreement.tables.table import (
-    ScoreEntries,
-    ScoreTable,
-    gather,
-    listing,
-    numbered,
-)
+from steelyard.agreement.tables.table import ScoreTable, listing
 from steelyard.core.errors import warn
 from steelyard.core.files import as_path
 from steelyard.core.result import Provenance
@@ -57,21 +53,11 @@ class ScoreInputs:
     choice: CatalogChoice = field(default_factory=CatalogChoice, init=False)
 
     @cached_property
-    def short_names(self) -> dict[str, list[str]]:
-        """The user's names that are short for a model of the catalog, each with its names there."""
-        if self.options.upstream or not self.user_tables or not self.catalog.tables:
-            return {}
-        targets = alias_targets(self.aliases)
-        written = dict.fromkeys(name for table in self.user_tables for name in table.models)
-        names = [targets.get(plain(name), name) for name in written]
-        found = full_names(names, [table.models for table in self.catalog.tables])
-        # A name that the user's aliases mention is taken as it is.
-        stated = {*targets, *map(plain, targets.values())}
-        return {
-            name: longer
-            for name, longer in found.items()
-            if stated.isdisjoint(map(plain, (name, *longer)))
-        }
+    def meanings(self) -> Meanings:
+        """What the user's short names stand for in the catalog."""
+        if self.options.upstream or not self.catalog.tables:
+            return Meanings()
+        return find_meanings([t.models for t in self.user_tables], self.catalog, self.aliases)
 
     @cached_property
     def joined(self) -> JoinedTable:
@@ -109,11 +95,12 @@ class ScoreInputs:
         if self.yours.all():
             return {}
         known = {name for table in self.catalog.tables for name in table.models}
-        found = {}
+        targets, found = alias_targets(self.aliases), {}
         for model in np.compress(self.your_models, self.table.models).tolist():
             spellings = self.joined.merged.get(model, [model])
-            entries = [full for name in spellings for full in self.short_names.get(name, ())]
-            entries = entries or [name for name in spellings if name in known]
+            meant = [targets.get(plain(name), name) for name in spellings]
+            entries = [full for name in meant for full in self.meanings.entries.get(name, ())]
+            entries = entries or [name for name in meant if name in known]
             key = match_names(entries)
             shortest_last = sorted(entries, key=lambda name: (name == model, -len(name), name))
             if entries and model not in self.joined.unmatched:
@@ -178,17 +165,18 @@ class ScoreInputs:
     def _chat_twins(self) -> dict[str, str]:
         if self.options.upstream or not self.matches:
             return {}
-        yours = [name for table in self.user_tables for name in table.models]
-        found = chat_twins(yours, [name for table in self.catalog.tables for name in table.models])
+        known = [name for table in self.catalog.tables for name in table.models]
+        found = ChainMap(*(chat_twins(table.models, known) for table in self.user_tables))
         stated = set(map(plain, self.aliases))
         return {name: found[name] for name in sorted(found) if plain(name) not in stated}
 
     def _join(self, *, keep_repeats: bool) -> JoinedTable:
         return join_tables(
             self.user_tables,
-            _with_short_names(self.catalog, self.short_names),
+            self.meanings.applied_to(self.catalog),
             protocol=self.options.protocol,
             aliases=self.aliases,
+            same=self.meanings.same,
             keep_repeats=keep_repeats,
         )
 
@@ -251,17 +239,3 @@ def _split(names: Sequence[str], table: ScoreTable) -> Iterator[str]:
             if name := ",".join(parts[:stop]).strip():
                 yield name
             del parts[:stop]
-
-
-def _with_short_names(catalog: Catalog, meant: Mapping[str, Sequence[str]]) -> Catalog:
-    """Give each short name one row in the catalog, with the mean of the models that it means."""
-    short = {name: new for new, names in meant.items() for name in names}
-
-    def renamed(table: ScoreTable) -> ScoreTable:
-        if short.keys().isdisjoint(table.models):
-            return table
-        models, rows = numbered(short.get(name, name) for name in table.models)
-        entries = ScoreEntries.of_table(table, rows)
-        return replace(gather(models, table.columns, entries, "", means=True), notes=table.notes)
-
-    return replace(catalog, tables=tuple(map(renamed, catalog.tables)))

@@ -10,6 +10,7 @@ import numpy as np
 
 from steelyard.agreement.aliases import alias_targets
 from steelyard.agreement.catalogs import Catalog
+from steelyard.agreement.correlation import Mask
 from steelyard.agreement.names import benchmark_key, match_names, plain
 from steelyard.agreement.results import DroppedColumn
 from steelyard.agreement.short_names import near_misses
@@ -38,15 +39,17 @@ class JoinedTable:
     dropped: list[DroppedColumn]
     catalog_notes: tuple[str, ...]
     """What was merged, kept apart or left out within the catalog."""
+    known: Mask
+    """Which models the catalog has, if only in a benchmark that gave way."""
 
     @cached_property
     def unmatched(self) -> dict[str, list[str]]:
         """The user's models that the catalog lacks, each with its near misses there."""
-        from_user = np.array([column.from_user for column in self.table.columns])
-        if from_user.all():
+        if not self.known.any():
             return {}
-        present, models = ~np.isnan(self.table.scores), np.array(self.table.models, dtype=object)
-        yours, known = present[:, from_user].any(axis=1), present[:, ~from_user].any(axis=1)
+        from_user = [column.from_user for column in self.table.columns]
+        yours = ~np.isnan(self.table.scores[:, from_user]).all(axis=1)
+        models, known = np.array(self.table.models, dtype=object), self.known
         return near_misses(models[yours & ~known].tolist(), models[known & ~yours].tolist())
 
 
@@ -56,9 +59,13 @@ def join_tables(
     *,
     protocol: ProtocolName = "corrected",
     aliases: Mapping[str, str] | None = None,
+    same: Mapping[str, str] | None = None,
     keep_repeats: bool = False,
 ) -> JoinedTable:
-    """Join the user's `tables`, which may be none, to each other and to a catalog."""
+    """Join the user's `tables`, which may be none, to each other and to a catalog.
+
+    `same` maps names, exactly as written or as `aliases` give them, to the names that they mean.
+    """
     catalog = catalog or Catalog("none")
     upstream = protocol == "upstream"
     if upstream:
@@ -66,34 +73,50 @@ def join_tables(
     sources = [*tables, *catalog.tables]
     if not sources:
         raise SteelyardError("There is neither a table nor a catalog.")
-    keys, notes = _keys(sources, aliases or {}, catalog.upstream_key if upstream else None)
+    aliases, same = aliases or {}, same or {}
+    meant = [[same.get(n, n) for n in names] for names in _meant(tables, catalog, aliases)]
+    keys, notes = _keys(sources, meant, catalog.upstream_key if upstream else None)
     spellings = _spellings(sources, keys)
-    first_spellings = _distinct([names[0] for names in spellings.values()])
-    models = dict(zip(spellings, first_spellings, strict=True))
-    user_notes = [*chain(*notes[: len(tables)]), *_unused(aliases or {}, sources)]
+    # If two models are spelt alike, the user's keeps its name.
+    yours = set(chain(*keys[: len(tables)]))
+    order = sorted(spellings, key=lambda key: key not in yours)
+    models = dict(sorted(zip(order, _distinct([spellings[key][0] for key in order]), strict=True)))
+    user_notes = [*chain(*notes[: len(tables)]), *_unused(aliases, sources)]
     stacked = replace(_stack(sources, keys, models, upstream), notes=tuple(user_notes))
     repeats = {} if keep_repeats else find_repeats(stacked, catalog.members)
     joined, dropped = _without(stacked, repeats)
     merged = {models[key]: names for key, names in spellings.items() if len(names) > 1}
-    return JoinedTable(joined, tuple(models), merged, dropped, tuple(chain(*notes[len(tables) :])))
+    theirs, held = tuple(chain(*notes[len(tables) :])), set(chain(*keys[len(tables) :]))
+    known = np.array([key in held for key in models], dtype=bool)
+    return JoinedTable(joined, tuple(models), merged, dropped, theirs, known)
+
+
+def _meant(
+    tables: Sequence[ScoreTable], catalog: Catalog, aliases: Mapping[str, str]
+) -> list[list[str]]:
+    """Follow each table's aliases. One for a name of the user's leaves the catalog's as it is."""
+    if not aliases:
+        return [list(table.models) for table in (*tables, *catalog.tables)]
+    targets = alias_targets(aliases)
+    yours = {plain(name) for table in tables for name in table.models}
+    theirs = {alias: model for alias, model in targets.items() if alias not in yours}
+    return [
+        [used.get(plain(name), name) for name in table.models]
+        for group, used in ((tables, targets), (catalog.tables, theirs))
+        for table in group
+    ]
 
 
 def _keys(
-    tables: Sequence[ScoreTable],
-    aliases: Mapping[str, str],
-    upstream_key: Callable[[str], str] | None,
+    tables: Sequence[ScoreTable], meant: list[list[str]], upstream_key: Callable[[str], str] | None
 ) -> tuple[list[list[str]], list[list[str]]]:
-    """Give, for each table, its models' keys and its notes."""
-    names = list(dict.fromkeys(name for table in tables for name in table.models))
-    targets = alias_targets(aliases)
-    meant = [targets.get(plain(name), name) for name in names] if targets else names
-    found = {name: upstream_key(name) for name in meant} if upstream_key else match_names(meant)
-    key_of = {name: found[model] for name, model in zip(names, meant, strict=True)}
-
-    def identity(name: str) -> str:
-        return key_of[name] if upstream_key else plain(targets.get(plain(name), name))
-
-    within = [_keys_within(table, key_of, identity, bool(upstream_key)) for table in tables]
+    """Give, for each table, its models' keys and its notes. `meant` holds their true names."""
+    names = dict.fromkeys(chain(*meant))
+    key = {name: upstream_key(name) for name in names} if upstream_key else match_names(names)
+    within = [
+        _keys_within(table, models, key, bool(upstream_key))
+        for table, models in zip(tables, meant, strict=True)
+    ]
     notes = [[*table.notes, *said] for table, (_, said) in zip(tables, within, strict=True)]
     return [keys for keys, _ in within], notes
 
@@ -114,15 +137,16 @@ def _unused(aliases: Mapping[str, str], tables: Sequence[ScoreTable]) -> list[st
 
 
 def _keys_within(
-    table: ScoreTable, key_of: Mapping[str, str], identity: Callable[[str], str], upstream: bool
+    table: ScoreTable, meant: list[str], key_of: Mapping[str, str], upstream: bool
 ) -> tuple[list[str], list[str]]:
     """Key one table's models. Two spellings with different scores are two models.
 
-    Names of one `identity` are merged whatever their scores.
+    Names that are `meant` alike are merged whatever their scores, as all are under upstream.
     """
-    keys = [key_of[name] for name in table.models]
+    keys = [key_of[name] for name in meant]
     if len(set(keys)) == len(keys):
         return keys, []
+    identity = dict(zip(table.models, keys if upstream else map(plain, meant), strict=True))
     groups = defaultdict(list)
     for row, key in enumerate(keys):
         groups[key].append(row)
@@ -133,15 +157,15 @@ def _keys_within(
         names = [table.models[row] for row in rows]
         scores = table.scores[rows]
         differ = (np.fmax.reduce(scores) > np.fmin.reduce(scores)).any()
-        if not differ or len(set(map(identity, names))) == 1:
+        if not differ or len({identity[name] for name in names}) == 1:
             kept = "mean" if table.columns[0].from_user and not upstream else "best"
             how = f"; the {kept} score was kept" if differ else ""
             notes.append(f"{source}: {listing(names, 50)} were taken for one model{how}.")
             continue
         first = min(names, key=lambda name: (len(name), name))
         for row, name in zip(rows, names, strict=True):
-            if identity(name) != identity(first):
-                keys[row] = f"{key} as {identity(name)}"
+            if identity[name] != identity[first]:
+                keys[row] = f"{key} as {identity[name]}"
         notes.append(
             f"{source}: {listing(names, 50)} look like one model but have different scores, so "
             f"they were kept apart. Other tables' scores go with {quote(first, 80)}."

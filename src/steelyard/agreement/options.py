@@ -98,7 +98,7 @@ class AddOptions(ReadOptions):
     heading = "Source"
 
     date: datetime.date | None = None
-    """The day of the table, as YYYY-MM-DD. Default: today."""
+    """The day of the table, as YYYY-MM-DD. Default: the day in the file's name, or else today."""
     licence: Annotated[str, flag("--licence", "--license")] = "not stated"
     """The table's licence, which reports show."""
     credit: str | None = None

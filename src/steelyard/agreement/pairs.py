@@ -134,6 +134,17 @@ def agree(
     return PairCorrelations(overlaps(scores)[pairs[:, 0], pairs[:, 1]], *found)
 
 
+def agree_in_turn(
+    scores: Floats,
+    references: Floats,
+    options: CorrelationOptions,
+    advance: Callable[[float], None] = lambda pairs: None,
+) -> PairCorrelations:
+    """Correlate each row of `scores` [benchmarks, models] with the same row of `references`."""
+    pairs = np.arange(2 * len(scores)).reshape(2, -1).T
+    return agree(np.vstack([scores, references]), pairs, options, advance)
+
+
 def agree_both_ways(
     scores: Floats,
     pairs: Ints,

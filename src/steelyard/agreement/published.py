@@ -60,7 +60,7 @@ _EPOCH_HEADLINES = {
 
 # LiveBench comes in two editions, and OpenCompass has a file for each of its sub-scores.
 _IN_SEVERAL_FILES = re.compile(r"livebench|opencompass(?!_academic|_arena)")
-_ARENA_NAMES = ("LMSys Arena", "Chatbot Arena", "Arena Elo")
+_ARENA_NAMES = ("LMSys Arena", "Chatbot Arena", "Arena Elo", "Arena Score", "LMSys")
 
 _ScoreRow = tuple[str, str, str]  # model, benchmark, score
 

@@ -1,9 +1,10 @@
 """Choose what a table is tested against: the catalog, and the members of its aggregate."""
 
-from collections import Counter
-from collections.abc import Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from steelyard.agreement.data import (
     read_inputs,
 )
 from steelyard.agreement.joining import find_repeats
+from steelyard.agreement.names import benchmark_key
 from steelyard.agreement.options import (
     DEFAULT_CATALOG,
     MIN_SHARED,
@@ -34,6 +36,7 @@ from steelyard.core.progress import track
 
 SPARSE = 0.5
 """Past this share of empty cells, a win rate says more of a model's rivals than of the model."""
+_ROUNDING = 0.051
 
 
 def load_inputs(tables: UserTables, options: CatalogOptions) -> ScoreInputs:
@@ -113,24 +116,65 @@ class Reference:
         return self.aggregator.aggregate(self.kind)
 
     def for_each_benchmark(self, *, progress: bool) -> Floats:
-        """Give each benchmark's reference [benchmarks, models]: the aggregate of the others.
-
-        Under the upstream protocol a member stays in the aggregate that tests it.
-        """
+        """Give each benchmark's reference [benchmarks, models]: the aggregate of the others."""
         references = np.tile(self.whole, (len(self.inputs.scores), 1))
-        if self.inputs.options.upstream:
-            return references
-        peers = np.array([column.peer for column in self.inputs.table.columns])
-        if not self.inputs.catalog.spans_years or len(set(peers[self.places])) == 1:
-            peers = np.arange(len(peers))
-        # Where sub-scores share a vote they leave together, or each would be tested on its twins.
-        groups = dict.fromkeys(peers[self.places].tolist())
-        with track("Leaving each member out", len(groups), show=progress) as advance:
-            for peer in groups:
-                without = np.flatnonzero(peers[self.places] == peer).tolist()
-                references[peers == peer] = self.aggregator.aggregate(self.kind, without)
+        with track("Leaving each member out", len(self._left_out), show=progress) as advance:
+            for place, rows in self._left_out.items():
+                references[place] = self._without(rows)
                 advance(1)
         return references
+
+    def replaced(self) -> list[tuple[str, Floats, Floats]]:
+        """Give the peer, scores and reference of each benchmark that one of the user's replaces."""
+        columns = self.inputs.table.columns
+        places = [i for i in _replacing(self.inputs) if columns[i].from_user]
+        return [
+            (columns[place].peer, scores, self._without(self._rows(place, {columns[place].peer})))
+            for place, scores in zip(places, _member_scores(self.inputs, places), strict=True)
+        ]
+
+    def notes_on_copies(self) -> list[str]:
+        """Say which of the user's benchmarks are tested without others of the catalog."""
+        columns, named = self.inputs.table.columns, defaultdict(list)
+        for place, rows in self._left_out.items():
+            members = [columns[self.places[row]] for row in rows]
+            if columns[place].from_user and not all(one.from_user for one in members):
+                sizes = Counter(one.peer for one in members)
+                theirs = listing(one.peer if sizes[one.peer] > 1 else one.name for one in members)
+                named[theirs].append(columns[place].name)
+        return [
+            f"The aggregate that tests {listing(yours)} leaves out {theirs}, which may be a copy."
+            for theirs, yours in named.items()
+        ]
+
+    @cached_property
+    def _left_out(self) -> dict[int, tuple[int, ...]]:
+        """The members to leave out for each benchmark that is a member, or a copy of one."""
+        copies = _copies(self.inputs) if self._leave_together else {}
+        found = {
+            place: self._rows(place, copies.get(place, {column.peer}))
+            for place, column in enumerate(self.inputs.table.columns)
+        }
+        return {place: rows for place, rows in found.items() if rows}
+
+    @cached_property
+    def _leave_together(self) -> bool:
+        """Whether sub-scores share a vote. Left in, they would test each other on their twins."""
+        peers = {self.inputs.table.columns[place].peer for place in self.places}
+        return self.inputs.catalog.spans_years and len(peers) > 1
+
+    def _rows(self, place: int, peers: Collection[str]) -> tuple[int, ...]:
+        """Find the members to leave out for a benchmark. Upstream leaves out none."""
+        columns = self.inputs.table.columns
+        return tuple(
+            row
+            for row, member in enumerate(() if self.inputs.options.upstream else self.places)
+            if (columns[member].peer in peers if self._leave_together else member == place)
+        )
+
+    @cached_property
+    def _without(self) -> Callable[[tuple[int, ...]], Floats]:
+        return cache(lambda rows: self.aggregator.aggregate(self.kind, rows or None))
 
     def settings(self) -> dict[str, Any]:
         """Give what the options that were left open came to, for the provenance."""
@@ -191,7 +235,7 @@ def _members(inputs: ScoreInputs, options: MemberOptions) -> tuple[list[int], li
     if not everything and (places := find_all(table, options.members)):
         return sorted(places), []
     if everything or not inputs.catalog.members:
-        known = [table.find(dropped["benchmark"]) for dropped in inputs.joined.dropped]
+        known = _replacing(inputs)
         if not inputs.yours.all():
             return [i for i, yours in enumerate(inputs.yours) if not yours or i in known], []
         # A column of averages would bring each benchmark into the aggregate that tests it.
@@ -204,6 +248,39 @@ def _members(inputs: ScoreInputs, options: MemberOptions) -> tuple[list[int], li
     absent = [name for name, place in found.items() if place is None]
     notes = [f"The catalog lacks the usual members {listing(absent)}."] if absent else []
     return sorted({place for place in found.values() if place is not None}), notes
+
+
+def _replacing(inputs: ScoreInputs) -> list[int]:
+    """Find the benchmarks that a catalog's copy gave way to."""
+    return sorted({inputs.table.index(dropped["benchmark"]) for dropped in inputs.joined.dropped})
+
+
+def _copies(inputs: ScoreInputs) -> dict[int, set[str]]:
+    """Name, for each of the user's benchmarks, its own source and the peers that hold a copy of it.
+
+    One name must begin with the words of the other, as `MMLU (5-shot)` does with `mmlu`. A source's
+    task can have a name as common as `python`, so there most scores must be the same too.
+    """
+    table = inputs.table
+    full = inputs.with_repeats if inputs.joined.dropped else table
+    theirs = {i: column for i, column in enumerate(full.columns) if not column.from_user}
+    sizes = Counter(column.peer for column in theirs.values())
+    found = {i: {column.source} for i, column in enumerate(table.columns) if column.from_user}
+    names = {i: (table.columns[i].keys[0], _beginnings(table.columns[i].name)) for i in found}
+    for copy, column in theirs.items():
+        keys, beginnings = column.keys, _beginnings(column.name)
+        is_task = sizes[column.peer] > 1 and not keys[0].startswith(column.peer)
+        for place, (key, starts) in names.items():
+            if key in beginnings or not starts.isdisjoint(keys):
+                gaps = np.abs(table.scores[:, place] - full.scores[:, copy])
+                if not is_task or 2 * (gaps < _ROUNDING).sum() > (~np.isnan(gaps)).sum():
+                    found[place].add(column.peer)
+    return found
+
+
+def _beginnings(name: str) -> set[str]:
+    """Give the keys of a name's first word, its first two words, and so on."""
+    return {benchmark_key(name[: word.end()]) for word in re.finditer(r"[^\W_]+", name)}
 
 
 def _member_scores(inputs: ScoreInputs, places: list[int]) -> Floats:

@@ -103,6 +103,8 @@ class PeerRecord(TypedDict):
     mean: float
     sd: float
     cut: float
+    benchmarks: NotRequired[int]
+    """How many benchmarks these figures are of: the catalog's, or all that were tested."""
     sources: NotRequired[int | None]
     """How many sources had a vote, or None if every benchmark had one."""
 

@@ -1,6 +1,8 @@
 """Run the four commands: `rank`, `matrix`, `recommend` and `clean`."""
 
 import os
+from collections import Counter
+from itertools import chain
 
 import numpy as np
 
@@ -8,6 +10,7 @@ from steelyard.agreement import advice, scoring
 from steelyard.agreement.analyses import analyse, separabilities, suite_diversity
 from steelyard.agreement.correlation import Mask
 from steelyard.agreement.data import ScoreInputs, UserTable, UserTables, find_all
+from steelyard.agreement.meanings import find_meanings
 from steelyard.agreement.names import match_names
 from steelyard.agreement.options import (
     ENOUGH,
@@ -56,8 +59,8 @@ def rank(
     correlated, untested = scoring.correlate_with(inputs, references, options, progress=progress)
     models = advice.account_for_models(inputs, references, list(correlated))
     advice.require_a_result(inputs, list(correlated.values()), untested, models)
-    judged, peers = scoring.judge(inputs, correlated, references, reference.places, options)
-    ranked, notes = list(judged.values()), reference.notes
+    judged, peers = scoring.judge(correlated, references, reference, options)
+    ranked, notes = list(judged.values()), [*reference.notes, *reference.notes_on_copies()]
     if opposed := [row["name"] for row in ranked if row["yours"] and (row["high"] or 0) < 0]:
         check = "Check which direction is better."
         notes = [*notes, f"Weaker models score better in {listing(opposed)}. {check}"]
@@ -111,7 +114,8 @@ def matrix(
     yours = [place for place in places if inputs.yours[place]]
     if not scores or 0 < len(yours) == len(reasons):
         no_pair = f"no two benchmarks share {options.models_needed} models that they tell apart."
-        raise SteelyardError(f"Nothing to test: {' '.join(reasons[:3]) or no_pair}")
+        said = [*(reasons[:3] or [no_pair]), *advice.unknown_names(inputs)]
+        raise SteelyardError(f"Nothing to test: {' '.join(said)}")
     details: MatrixDetails = {
         "kind": "matrix",
         **squares,
@@ -148,7 +152,9 @@ def recommend(table: UserTables = None, *, options: RecommendOptions) -> Recomme
         if options.allowed is None and (era := advice.same_era(inputs)) is not None:
             aggregate = np.where(era, aggregate, np.nan)
             notes = [*notes, "Only models that came out at about the time of yours are chosen."]
-        picks = advice.pick_models(present, aggregate, evaluated, may_run, options.count)
+        picks = advice.pick_models(
+            source.models, present, aggregate, evaluated, may_run, options.count
+        )
     if not picks:
         raise SteelyardError(
             "There is no model to recommend: each one in the aggregate is already in your table"
@@ -217,11 +223,13 @@ def _allowed_models(inputs: ScoreInputs, options: RecommendOptions) -> tuple[Mas
         file = as_path(allowed)
         allowed = decode(read_bytes(file, limit_mb=_ALLOWED_MB), file)[0].splitlines()
     names = [inputs.aliases.get(name.strip(), name.strip()) for name in allowed if name.strip()]
+    longer = {} if options.upstream else find_meanings([names], inputs.catalog, {}).entries
+    tables = Counter(name for table in inputs.catalog.tables for name in table.models)
+    meant = [*names, *(max(entries, key=tables.__getitem__) for entries in longer.values())]
     spellings = [inputs.joined.merged.get(model, [model]) for model in models]
-    key = match_names([*names, *(name for known in spellings for name in known)])
-    wanted = {key[name] for name in names}
-    held = {key[name] for known in spellings for name in known}
-    unknown = [name for name in names if key[name] not in held]
+    key = match_names(chain(meant, *spellings))
+    wanted, held = {key[name] for name in meant}, {key[name] for name in chain(*spellings)}
+    unknown = [name for name in names if key[name] not in held and name not in longer]
     return (
         np.array([any(key[name] in wanted for name in known) for known in spellings]),
         [f"No table has these allowed models: {listing(unknown)}."] if unknown else [],

@@ -4,7 +4,7 @@ Benchmarks are given by their `place`, the index of their row in `ScoreInputs.sc
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from statistics import NormalDist
 from typing import cast
 
@@ -14,8 +14,8 @@ from steelyard.agreement.advice import why_untested
 from steelyard.agreement.correlation import Floats, Z, midranks, usual_interval
 from steelyard.agreement.data import ScoreInputs
 from steelyard.agreement.options import FEW_PEERS, MAX_MORE_MODELS, CorrelationOptions, Settings
-from steelyard.agreement.pairs import agree, agree_both_ways, overlaps
-from steelyard.agreement.reference import votes
+from steelyard.agreement.pairs import agree_both_ways, agree_in_turn, overlaps
+from steelyard.agreement.reference import Reference, votes
 from steelyard.agreement.results import (
     CorrelatedBenchmark,
     PairSquares,
@@ -41,9 +41,8 @@ def correlate_with(
     inputs: ScoreInputs, references: Floats, options: CorrelationOptions, *, progress: bool
 ) -> tuple[dict[int, CorrelatedBenchmark], list[UntestedBenchmark]]:
     """Correlate each benchmark with its reference, and explain those that cannot be."""
-    pairs = np.arange(2 * len(references)).reshape(2, -1).T
     with track("Testing", len(references), show=progress) as advance:
-        found = agree(np.vstack([inputs.scores, references]), pairs, options, advance)
+        found = agree_in_turn(inputs.scores, references, options, advance)
     correlated: dict[int, CorrelatedBenchmark] = {}
     untested: list[UntestedBenchmark] = []
     for place, values in enumerate(zip(*map(nulls, found), strict=True)):
@@ -84,20 +83,13 @@ def peers(values: Floats, weights: Floats | None = None) -> PeerRecord | None:
 
 
 def judge(
-    inputs: ScoreInputs,
     rows: dict[int, CorrelatedBenchmark],
     references: Floats,
-    members: Collection[int],
+    reference: Reference,
     options: Settings,
 ) -> tuple[dict[int, RankedBenchmark], PeerRecord | None]:
     """Give each benchmark its z-score, verdict and rank, and sort the best first."""
-    sources = [inputs.table.columns[place].peer for place in rows]
-    by_source = options.one_vote_per_source
-    if by_source is None:  # a few sources have no spread worth measuring against
-        by_source = not options.upstream and len(set(sources)) >= FEW_PEERS
-    values = np.array([row["value"] for row in rows.values()])
-    if group := peers(values, votes(sources) if by_source else None):
-        group["sources"] = len(set(sources)) if by_source else None
+    inputs, group = reference.inputs, _voters(rows, reference, options)
     ranked: dict[int, RankedBenchmark] = {}
     room = _RANKS_KEPT
     for place in sorted(rows, key=lambda place: not inputs.yours[place]):
@@ -107,7 +99,7 @@ def judge(
         ranked[place] = {
             **row,  # type: ignore[typeddict-item]  # mypy wants the optional keys here
             "models": options.subset_size if options.is_window else row["shared"],
-            "member": place in members,
+            "member": place in reference.places,
             "z": (row["value"] - group["mean"]) / group["sd"] if group else None,
             "verdict": verdict,
             "firm": firm,
@@ -125,6 +117,29 @@ def judge(
     ranked = {place: ranked[place] for place in sorted(rows, key=merit, reverse=True)}
     _add_standings(list(ranked.values()), list(map(merit, ranked)))
     return ranked, group
+
+
+def _voters(
+    rows: dict[int, CorrelatedBenchmark], reference: Reference, options: Settings
+) -> PeerRecord | None:
+    """Summarise the correlations that set the line."""
+    columns, by_source = reference.inputs.table.columns, options.one_vote_per_source
+    voters = [(columns[place].peer, row["value"]) for place, row in rows.items()]
+    if by_source or (by_source is None and not options.upstream):
+        # The catalog's alone do, or a user's other columns would move the line for each of them.
+        theirs = [one for one, row in zip(voters, rows.values(), strict=True) if not row["yours"]]
+        if replaced := reference.replaced():
+            names, scores, references = zip(*replaced, strict=True)
+            found = agree_in_turn(np.array(scores), np.array(references), options).value
+            theirs += [one for one in zip(names, found, strict=True) if not np.isnan(one[1])]
+        voters = theirs if len(theirs) >= FEW_PEERS else voters
+    sources, values = [peer for peer, _ in voters], np.array([value for _, value in voters])
+    if by_source is None:  # a few sources have no spread worth measuring against
+        by_source = not options.upstream and len(set(sources)) >= FEW_PEERS
+    if group := peers(values, votes(sources) if by_source else None):
+        group["benchmarks"] = len(voters)
+        group["sources"] = len(set(sources)) if by_source else None
+    return group
 
 
 def _verdict(row: CorrelatedBenchmark, cut: float, options: Settings) -> tuple[Verdict, bool]:

@@ -132,6 +132,12 @@ def _parts(name: str) -> _Parts:
     return _Parts(core, model.owner, served, tuning, year, date, *others)
 
 
+def lineage(name: str) -> tuple[str, str, str]:
+    """Give a key that is equal for all efforts and snapshots of one model."""
+    parts = _parts(name)
+    return parts.core, parts.owner, parts.tuning
+
+
 def _take_parts(text: str, stem: str, parts: re.Pattern[str]) -> tuple[str, dict[str, set[str]]]:
     """Take the words that `parts` finds out of a name, and give them by kind."""
     said: dict[str, set[str]] = defaultdict(set)

@@ -5,13 +5,14 @@ import os
 import re
 import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from steelyard.agreement import additions
 from steelyard.agreement.additions import AddedTable, added_tables
-from steelyard.agreement.catalogs import RECENT_SOURCES, recent_catalog
+from steelyard.agreement.catalogs import FILES, RECENT_SOURCES, recent_catalog
 from steelyard.agreement.data import UserTable
 from steelyard.agreement.joining import join_tables
 from steelyard.agreement.names import benchmark_key
@@ -43,7 +44,7 @@ def add(source: str, table: UserTable, *, options: AddOptions) -> CatalogSources
     file = "a table in memory" if isinstance(table, ScoreTable) else table_name(table).name
     record: SourceRecord = {
         "name": name,
-        "date": (options.date or datetime.date.today()).isoformat(),
+        "date": (options.date or _day_of(file)).isoformat(),
         "licence": options.licence,
         "credit": options.credit or f"Added from {file}",
         "added": True,
@@ -88,6 +89,15 @@ def remove(source: str, *, date: datetime.date | str | None = None) -> CatalogSo
 def sources() -> CatalogSources:
     """List the sources of the catalog `recent`, with their dates and licences."""
     return _listing([])
+
+
+def _day_of(file: str) -> datetime.date:
+    """Take the day in a file's name, or else today. LiveBench keeps adding to its pinned table."""
+    day = re.search(r"(20\d\d)[-_]?(\d\d)[-_]?(\d\d)(?!\d)", file)
+    if day and not any(pinned.url.endswith(f"/{file}") for pinned in FILES["livebench"]):
+        with suppress(ValueError):
+            return datetime.date(*map(int, day.groups()))
+    return datetime.date.today()
 
 
 def _listing(notes: list[str]) -> CatalogSources:

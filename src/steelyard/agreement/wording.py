@@ -67,7 +67,7 @@ def verdict_sentence(result: Result, row: RankedBenchmark) -> str:
     if more := row.get("more_models"):
         text += f" About {count(more, 'more model')} would settle it, if the correlation held."
     elif row["verdict"] == "unclear" and not (settings["k"] and models == settings["k"]):
-        text += f" It is so near the line that {MAX_MORE_MODELS} more models would not settle it."
+        text += f" If the correlation held, {MAX_MORE_MODELS} more models would not settle it."
     return text
 
 
@@ -85,7 +85,8 @@ def standings_caption(result: Result) -> str:
         text += " Ranks follow the interval's lower end, so that a few lucky models cannot lead."
     if peers is None:
         return text
-    voters = f"{len(rows)} benchmarks"
+    voting = peers.get("benchmarks", len(rows))
+    voters = f"{voting} benchmarks" if voting == len(rows) else f"catalog's {voting} benchmarks"
     if sources := peers.get("sources"):
         voters += f", with one vote for each of their {sources} sources,"
     spread = (
