@@ -1,6 +1,7 @@
 import csv
 import gc
 import io
+import sys
 from pathlib import Path
 
 import httpx
@@ -139,7 +140,10 @@ def test_the_api_asks_what_the_page_asks_and_takes_the_same_answers(client):
 def test_a_removed_table_leaves_the_servers_memory(client):
     def held():
         gc.collect()
-        seen, found = set(), gc.get_objects()
+        # The modules' own caches are frozen, so the collector does not list them.
+        modules = [module for name, module in sys.modules.items() if name.startswith("steelyard.")]
+        caches = [f for one in modules for f in vars(one).values() if type(f) is type(board.joined)]
+        seen, found = set(), [*caches, *gc.get_objects()]
         for one in found:  # tuples and dicts of plain text are untracked, so look inside them
             for part in gc.get_referents(one):
                 if type(part) is str and part.startswith("Secret") and part.endswith("77"):

@@ -6,10 +6,9 @@ from functools import cache
 
 import numpy as np
 
-from steelyard.agreement import charts, short_names, views, wording
+from steelyard.agreement import charts, names, short_names, views, wording
 from steelyard.agreement.catalogs import CANDIDATES, FILES, Catalog, load_catalog
 from steelyard.agreement.joining import join_tables
-from steelyard.agreement.names import match_names
 from steelyard.agreement.options import DEFAULT_CATALOG
 from steelyard.agreement.results import RankedBenchmark
 from steelyard.agreement.running import clean
@@ -53,7 +52,7 @@ Several benchmarks, the members, are merged into one ranking of models, the aggr
 benchmark is correlated with the aggregate on the models that they share; a member is left out of \
 the aggregate that it is tested against. Intervals are 95% intervals over the models.
 
-A correlation alone has no pass mark, so it is set among those of all the other benchmarks: \
+A correlation alone has no pass mark, so it is set among those of the catalog's benchmarks: \
 z = (its correlation - their mean) / their standard deviation. Among five sources or more, \
 a source's sub-scores share one vote. The line is at z = -1, or at a correlation of 0 if that is \
 higher. A benchmark agrees if a one-sided test at 5% puts it above the line, and disagrees if one \
@@ -180,13 +179,15 @@ def model_scores(model: str, here: Sequence[str]) -> list[Grid]:
 
 def forget_names() -> None:
     """Empty the caches that hold the names of visitors' columns and models."""
-    headings.terms.cache_clear()
-    short_names._parts.cache_clear()
+    for module in (headings, names, short_names):
+        for function in vars(module).values():
+            if hasattr(function, "cache_clear"):
+                function.cache_clear()
 
 
 def _scores_in(name: str, model: str) -> Grid:
     table = joined(name)
-    keys = match_names([*table.models, model])
+    keys = names.match_names([*table.models, model])
     lines = []
     for row in (i for i, known in enumerate(table.models) if keys[known] == keys[model]):
         for column, written, scores in zip(

@@ -22,7 +22,6 @@ from steelyard.web.agreement.uploads import (
     Upload,
     UploadAnswers,
     UploadStore,
-    for_visitors,
     read_upload,
 )
 
@@ -174,8 +173,8 @@ class AgreementBoard:
         try:
             with self._lock, quietly():
                 found = matrix(tested.tables, only=names, **tested.settings)
-        except SteelyardError as error:
-            return for_visitors(error)
+        except SteelyardError:
+            return "These two share too few models with different scores to be correlated."
         return board.pair_grid(found)
 
 
