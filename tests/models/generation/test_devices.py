@@ -63,12 +63,12 @@ def test_no_reply_is_lost_or_changed_when_memory_runs_out_within_a_step(
     family, failing, monkeypatch
 ):
     model = local(talkers.module(family))
-    wanted, calls, advance = generate(REQUESTS, model), iter(range(99)), sampling.Writer.advance
+    wanted, calls, add = generate(REQUESTS, model), iter(range(99)), sampling.Writer.add
 
-    def failing_advance(*arguments):
+    def failing_add(*arguments):
         if next(calls) in failing:
             raise torch.OutOfMemoryError
-        return advance(*arguments)
+        return add(*arguments)
 
-    monkeypatch.setattr(sampling.Writer, "advance", failing_advance)
+    monkeypatch.setattr(sampling.Writer, "add", failing_add)
     assert generate(REQUESTS, model) == wanted

@@ -13,7 +13,8 @@ from scipy import stats
 import steelyard
 from steelyard import SteelyardError
 from steelyard.models.generation import LocalModel, Request, Stop, describe, estimate, generate
-from steelyard.models.generation.sampling import draw, log_distribution, random_stream
+from steelyard.models.generation.prompts import Prompt
+from steelyard.models.generation.sampling import Reply, choose, log_distribution
 from tests.support import talkers
 
 BOTH_PATHS = pytest.mark.parametrize("family", ["llama", talkers.HYBRID])
@@ -119,6 +120,11 @@ def test_logits_that_are_not_finite_are_never_a_reply():
         generate([Request("a")], LocalModel(module, tokenizer=talkers.tokenizer()))
 
 
+def drawn(logits, requests):
+    prompt = Prompt("a", (1,), (), opens_thinking=False)
+    return choose(logits[None], [[Reply(0, request, prompt, 1) for request in requests]])[0]
+
+
 def test_the_distribution_is_that_of_transformers_and_draws_follow_it():
     logits = 2 * torch.randn(1, 45, generator=torch.Generator().manual_seed(0))
     request = Request("a", temperature=1.3, top_k=20, top_p=0.9)
@@ -129,8 +135,8 @@ def test_the_distribution_is_that_of_transformers_and_draws_follow_it():
     ]
     wanted = transformers.LogitsProcessorList(warpers)(None, logits)[0].double().softmax(0)
     torch.testing.assert_close(log_distribution(logits[0], request).exp(), wanted.float())
-    streams = [random_stream(Request("a", seed=seed)) for seed in range(5000)]
-    counts = np.bincount(draw(logits[0], request, streams), minlength=45)
+    requests = [Request(**vars(request) | {"seed": seed}) for seed in range(5000)]
+    counts = np.bincount(drawn(logits[0], requests), minlength=45)
     possible = wanted.numpy() > 0
     assert not counts[~possible].any()
     assert stats.chisquare(counts[possible], 5000 * wanted.numpy()[possible]).pvalue > 0.001
@@ -138,20 +144,13 @@ def test_the_distribution_is_that_of_transformers_and_draws_follow_it():
 
 def test_rounding_in_the_logits_does_not_change_a_draw():
     logits, noise = torch.randn(2, 50_000, generator=torch.Generator().manual_seed(0))
-    first, second = (
-        draw(
-            x,
-            Request("a", temperature=1),
-            [random_stream(Request("a", seed=s)) for s in range(500)],
-        )
-        for x in (logits, logits + 1e-4 * noise)
-    )
-    assert first == second
+    requests = [Request("a", temperature=1, seed=seed) for seed in range(500)]
+    assert drawn(logits, requests) == drawn(logits + 1e-4 * noise, requests)
 
 
 def test_one_seed_does_not_tie_the_samples_of_different_prompts():
-    streams = [random_stream(Request(str(i), seed=0)) for i in range(200)]
-    assert 70 < sum(draw(torch.zeros(2), Request("a", temperature=1), streams)) < 130
+    requests = [Request(str(i), temperature=1, seed=0) for i in range(200)]
+    assert 70 < sum(drawn(torch.zeros(2), requests)) < 130
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "mistral", talkers.HYBRID])

@@ -4,9 +4,11 @@ import random
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from steelyard import SteelyardError
 from steelyard.models.generation import LocalModel, Request, Stop, generate, scheduler, step
+from steelyard.models.generation.packing import packed_product, uses_fbgemm
 from steelyard.models.generation.scheduler import Drafter
 from steelyard.models.layers import prepacked
 from tests.support import talkers, tiny
@@ -75,6 +77,8 @@ def mixed_requests():
 @pytest.mark.parametrize("family", tiny.CONFIGS)
 def test_samples_are_the_same_through_transformers(family, monkeypatch):
     fast = generate(mixed_requests(), local(family))
+    monkeypatch.setenv("STEELYARD_MATMUL", "torch")  # attention then runs as on an accelerator
+    assert generate(mixed_requests(), local(family)) == fast
     monkeypatch.setattr(LocalModel, "_decoder", None)
     assert generate(mixed_requests(), local(family)) == fast
     assert len({response.text for response in fast}) > 15
@@ -174,3 +178,58 @@ def test_a_packed_weight_serves_any_number_of_rows(route, monkeypatch):
         pytest.skip("this build of torch cannot pack weights")
     for n in (1, 2, 129, 700):
         torch.testing.assert_close(product(x[:n]), x[:n] @ weight.T + bias, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "size", "is_halved"),
+    [
+        (torch.float16, 1, True),
+        (torch.bfloat16, 0.1, True),
+        (torch.bfloat16, 1e-4, True),
+        (torch.bfloat16, 1e-9, False),
+        (torch.bfloat16, 1e5, False),
+        (torch.float32, 1, False),
+    ],
+)
+def test_weights_are_kept_in_16_bits_only_if_that_loses_nothing(
+    saved_as, size, is_halved, monkeypatch
+):
+    weight = (size * torch.randn(600, 203)).to(saved_as).float().T
+    bias, x = size * torch.randn(203), torch.randn(130, 600)
+    if not uses_fbgemm(weight):
+        pytest.skip("this build of torch has no FBGEMM")
+    for n in (1, 7, 130):
+        wanted = x[:n].double() @ weight.double().T + bias
+        assert (packed_product(weight, bias)(x[:n]) - wanted).norm() < 1e-6 * wanted.norm()
+    monkeypatch.setattr("steelyard.models.generation.packing.prepacked", lambda *_: None)
+    assert bool(packed_product(weight, bias)) == is_halved
+
+
+def test_a_checkpoint_of_16_bits_gives_its_own_replies_in_float32():
+    module = talkers.module("qwen2")
+    for weight in module.parameters():
+        weight.data = weight.data.bfloat16().float()
+    model, requests = (
+        LocalModel(module, tokenizer=TOKENIZER),
+        [Request(p, max_tokens=9) for p in prompts(4)],
+    )
+    for request, response in zip(requests, generate(requests, model), strict=True):
+        reply = talkers.greedy(module, tokens_of(model, request), 9)
+        assert response.text == TOKENIZER.decode(reply, skip_special_tokens=True)
+
+
+def test_a_step_waits_for_its_device_only_once(steps, monkeypatch):
+    monkeypatch.setenv("STEELYARD_MATMUL", "torch")
+    waiting = {"tolist", "item", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
+    model, waits = local("llama"), []
+    generate([Request("a", max_tokens=1)], model)
+    steps.clear()
+
+    class Counting(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            waits.append(function.__name__ in waiting)
+            return function(*args, **kwargs or {})
+
+    with Counting():
+        generate(mixed_requests(), model)
+    assert sum(waits) == len(steps)

@@ -9,10 +9,12 @@ changes only in a near tie. To save draws, it picks a block of the vocabulary fi
 import math
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -20,8 +22,12 @@ from steelyard.core.errors import SteelyardError
 from steelyard.core.hashing import digest
 from steelyard.models.generation.backend import Request, Response, Stop
 from steelyard.models.generation.prompts import Prompt, Prompter
+from steelyard.models.generation.step import sent
 from steelyard.models.generation.thinking import after_thinking, without_marks
 from steelyard.models.layers import wide
+
+_NOT_FINITE = -1  # in place of a token; it is an error only if a reply takes it
+_CPU_ROWS = 8  # sampled at once, so that their logits stay in the processor's cache
 
 
 def random_stream(request: Request) -> np.random.Generator:
@@ -39,21 +45,28 @@ def log_distribution(logits: Tensor, request: Request) -> Tensor:
         least = scaled.topk(request.top_k).values[..., -1:]
         scaled = scaled.masked_fill(scaled < least, -torch.inf)
     if request.top_p < 1:
-        ordered = scaled.sort(descending=True).values
+        if scaled.is_cpu:  # NumPy sorts many times faster
+            ordered = torch.from_numpy(np.sort(scaled.numpy())).flip(-1)
+        else:
+            ordered = scaled.sort(descending=True).values
         n_short = (ordered.softmax(-1).cumsum(-1) < request.top_p).sum(-1, keepdim=True)
         least = ordered.gather(-1, n_short.clamp(max=scaled.shape[-1] - 1))
         scaled = scaled.masked_fill(scaled < least, -torch.inf)
     return scaled.log_softmax(-1)
 
 
-def draw(logits: Tensor, request: Request, streams: Sequence[np.random.Generator]) -> list[int]:
-    """Sample one token for each random stream, from logits [vocabulary]."""
-    width = math.isqrt(len(logits) - 1) + 1
-    probabilities = log_distribution(logits, request).exp()
-    blocks = functional.pad(probabilities, (0, width**2 - len(logits))).view(width, -1).cpu()
-    times = -np.log(np.stack([stream.random((2, width)) for stream in streams]))
-    block = (blocks.sum(1).numpy() / times[:, 0]).argmax(1)
-    return (block * width + (blocks.numpy()[block] / times[:, 1]).argmax(1)).tolist()
+def draw(logits: Tensor, request: Request, rows: Tensor, times: Tensor) -> Tensor:
+    """Sample a token from each of these `rows` of logits [rows, vocabulary].
+
+    `times` are the exponential draws for each sample's block and its token, [samples, 2, width].
+    """
+    width = times.shape[-1]
+    probabilities = log_distribution(logits, request).exp_()
+    blocks = functional.pad(probabilities, (0, width**2 - logits.shape[1])).unflatten(
+        1, (width, -1)
+    )
+    block = (blocks.sum(-1)[rows] / times[:, 0]).argmax(1)
+    return block * width + (blocks[rows, block] / times[:, 1]).argmax(1)
 
 
 @dataclass(eq=False)
@@ -77,10 +90,23 @@ class Reply:
     def __post_init__(self) -> None:
         self.is_thinking = self.prompt.opens_thinking
         self.round_end = min(self.limit, 2 * (self.request.answer_tokens or self.limit))
+        self._times: dict[int, NDArray[np.float32]] = {}
 
     @cached_property
     def stream(self) -> np.random.Generator:
         return random_stream(self.request)
+
+    def times(self, width: int) -> NDArray[np.float32]:
+        """Return the draws for the next token. A step that is run again gets the same ones."""
+        if (n := len(self.tokens)) not in self._times:
+            self._times = {n: -np.log(self.stream.random((2, width))).astype(np.float32)}
+        return self._times[n]
+
+    @property
+    def sampling(self) -> tuple[float, float, int | None] | None:
+        """The settings under which its tokens are drawn, or None if it is greedy."""
+        request = self.request
+        return None if request.is_greedy else (request.temperature, request.top_p, request.top_k)
 
     @property
     def context(self) -> tuple[int, ...]:
@@ -103,26 +129,53 @@ class Reply:
         self.round_end = min(self.limit, 2 * self.round_end)
 
 
+def choose(logits: Tensor, readers: Sequence[Sequence[Reply]]) -> list[list[int]]:
+    """Choose a next token for the replies that read each row of logits [rows, vocabulary].
+
+    A row's readers share their sampling settings. An accelerator is waited for only once.
+    """
+    alike: dict[object, list[int]] = {}
+    for row, replies in enumerate(readers):
+        if replies:
+            alike.setdefault(replies[0].sampling, []).append(row)
+    width = math.isqrt(logits.shape[1] - 1) + 1
+    size = _CPU_ROWS if logits.is_cpu else len(logits)
+    batches = [rows[i : i + size] for rows in alike.values() for i in range(0, len(rows), size)]
+    on_device = partial(sent, device=logits.device)
+    found = []
+    for rows in batches:
+        own = logits.index_select(0, on_device(np.array(rows)))
+        places = on_device(np.repeat(np.arange(len(rows)), [len(readers[row]) for row in rows]))
+        if (request := readers[rows[0]][0].request).is_greedy:
+            top, best = own.max(1)
+            tokens = best[places]
+        else:
+            times = [reply.times(width) for row in rows for reply in readers[row]]
+            top, tokens = own.amax(1), draw(own, request, places, on_device(np.stack(times)))
+        found.append(tokens.where(top.isfinite()[places], _NOT_FINITE))
+    in_turn = iter(torch.cat(found).tolist() if found else [])
+    chosen = {row: list(islice(in_turn, len(readers[row]))) for rows in batches for row in rows}
+    return [chosen.get(row, []) for row in range(len(readers))]
+
+
 @dataclass(frozen=True)
 class Writer:
-    """Chooses each reply's next token, and decides when the reply ends."""
+    """Adds tokens to replies, and decides when a reply ends."""
 
     prompter: Prompter
     end_tokens: Set[int]
 
     def advance(self, replies: Sequence[Reply], logits: Tensor) -> list[Response | None]:
-        """Add a token to replies that share their logits [vocabulary] and sampling settings.
+        """Choose a token for replies that share their logits [vocabulary], and `add` it."""
+        return self.add(replies, choose(logits[None], [replies])[0])
+
+    def add(self, replies: Sequence[Reply], tokens: Sequence[int]) -> list[Response | None]:
+        """Add a token to each of some replies that are the same so far.
 
         Returns the response of each reply that ends, and None for one that goes on in this round.
         """
-        request = replies[0].request
-        top, best = logits.max(0)
-        if not top.isfinite():
+        if _NOT_FINITE in tokens:
             raise SteelyardError("The model gives logits that are not finite. Try --dtype float32.")
-        if request.is_greedy:
-            tokens = [int(best)] * len(replies)
-        else:
-            tokens = draw(logits, request, [reply.stream for reply in replies])
         texts: dict[int, str] = {}
         verdicts: dict[tuple[int, Stop], bool] = {}
 

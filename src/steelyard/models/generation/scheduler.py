@@ -23,8 +23,9 @@ from torch import Tensor
 from steelyard.core.errors import SteelyardError
 from steelyard.models.decoder import Decoder
 from steelyard.models.generation.backend import Response, Tokens
-from steelyard.models.generation.sampling import Reply, Writer
-from steelyard.models.generation.step import Chunk, PrefixCopy, packed, run_step, stepping
+from steelyard.models.generation.packing import packed
+from steelyard.models.generation.sampling import Reply, Writer, choose
+from steelyard.models.generation.step import Chunk, PrefixCopy, run_step, stepping, whole_blocks
 from steelyard.models.memory import is_out_of_memory, not_even_one, zeros
 
 CPU_ROWS, ACCELERATOR_ROWS = 512, 2048  # tokens in one step
@@ -44,6 +45,13 @@ Item = TypeVar("Item")
 
 EntryPath = list[int]
 """The entries of a slot that lead from the end of its prompt to a token."""
+
+
+class Reading(NamedTuple):
+    """The logits after one token, and the next token that each of their readers chose."""
+
+    logits: Tensor
+    tokens: list[int]
 
 
 class SlotJob(ABC, Generic[T]):
@@ -86,8 +94,12 @@ class SlotJob(ABC, Generic[T]):
     def next_chunk(self, n_rows: int) -> Chunk:
         """Return the next tokens to compute after the prompt, within `n_rows` if it can."""
 
+    def readers(self, n_read: int) -> Sequence[Sequence[Reply]]:
+        """For each row of logits that the last chunk asked for, list the replies that read it."""
+        return [[]] * n_read
+
     @abstractmethod
-    def take(self, logits: Sequence[Tensor]) -> Iterator[T]:
+    def take(self, readings: Sequence[Reading]) -> Iterator[T]:
         """Use the logits that the last chunk asked for, and yield whatever is finished."""
 
 
@@ -112,11 +124,14 @@ class SamplingJob(SlotJob[tuple[int, Response]]):
         tokens = [branch.replies[0].tokens[-1] for branch in self._branches]
         return self._extend(tokens, [branch.path for branch in self._branches])
 
-    def take(self, logits: Sequence[Tensor]) -> Iterator[tuple[int, Response]]:
+    def readers(self, n_read: int) -> Sequence[Sequence[Reply]]:
+        return [branch.replies for branch in self._branches[:n_read]]
+
+    def take(self, readings: Sequence[Reading]) -> Iterator[tuple[int, Response]]:
         branches, self._branches = self._branches, []
-        for branch, row in zip(branches, logits, strict=True):
+        for branch, reading in zip(branches, readings, strict=True):
             forks: dict[int, list[Reply]] = {}
-            responses = self._writer.advance(branch.replies, row)
+            responses = self._writer.add(branch.replies, reading.tokens)
             for reply, response in zip(branch.replies, responses, strict=True):
                 if response:
                     yield reply.index, response
@@ -175,10 +190,13 @@ class GreedyJob(SlotJob[tuple[int, Response]]):
         visible = np.tri(len(tokens), end, len(text) - 1, dtype=np.bool_)
         return Chunk(self._slot, tokens, self._positions[:end], visible, len(tokens))
 
-    def take(self, logits: Sequence[Tensor]) -> Iterator[tuple[int, Response]]:
+    def readers(self, n_read: int) -> Sequence[Sequence[Reply]]:
+        return [[self._reply]] * n_read
+
+    def take(self, readings: Sequence[Reading]) -> Iterator[tuple[int, Response]]:
         reply = self._reply
-        for row, guessed in zip(logits, [*self._guess, None], strict=True):
-            if response := self._writer.advance([reply], row)[0]:
+        for reading, guessed in zip(readings, [*self._guess, None], strict=True):
+            if response := self._writer.add([reply], reading.tokens)[0]:
                 self.is_done = True
                 self._drafter.remember([*reply.prompt.tokens[-2:], *reply.tokens])
                 yield reply.index, response
@@ -202,8 +220,8 @@ class ScoringJob(SlotJob[tuple[int, dict[Tokens, Tensor]]]):
         due = self._prefixes[self._n_entries - len(self.prompt) :][:n_rows]
         return self._extend([tokens[-1] for tokens in due], [paths[tokens] for tokens in due])
 
-    def take(self, logits: Sequence[Tensor]) -> Iterator[tuple[int, dict[Tokens, Tensor]]]:
-        self._logits += [row.clone() for row in logits]  # a view would keep the whole step's
+    def take(self, readings: Sequence[Reading]) -> Iterator[tuple[int, dict[Tokens, Tensor]]]:
+        self._logits += [row.clone() for row, _ in readings]  # a view would keep the whole step's
         self.is_done = len(self._logits) > len(self._prefixes)
         if self.is_done:
             found, self._logits = self._logits, []
@@ -247,10 +265,9 @@ class BatchingEngine:
         jobs: list[SlotJob[tuple[int, Response]]] = []
         alike: dict[object, list[Reply]] = {}
         for reply in replies.values():
-            if (request := reply.request).is_greedy:
+            if (sampling := reply.sampling) is None:
                 jobs.append(GreedyJob(reply, self._writer, drafter))
             else:
-                sampling = (request.temperature, request.top_p, request.top_k)
                 alike.setdefault((reply.prompt.tokens, *reply.tokens, sampling), []).append(reply)
         for samples in alike.values():
             entries = min(_TREE_ENTRIES, limits.entries - len(samples[0].context))
@@ -275,7 +292,8 @@ class BatchingEngine:
             size = max(job.size for job in jobs)
             similar = [job for job in jobs if job.size * _SIZE_SPREAD >= size]
             jobs = [job for job in jobs if job.size * _SIZE_SPREAD < size]
-            n_slots = min(len(similar), max(limits.entries // size, 1), most_slots(decoder.device))
+            n_fitting = max(limits.entries // whole_blocks(size), 1)
+            n_slots = min(len(similar), n_fitting, most_slots(decoder.device))
             cache = None  # frees the last one first
             try:
                 cache = self._cache(n_slots, size)
@@ -298,7 +316,8 @@ class BatchingEngine:
                 f"A prompt and its reply come to {size:,} tokens, more than the cache holds. "
                 f"Give --cache-mb at least {size * self._entry_bytes // 2**20 + 1}, or {SHORTER}."
             )
-        shape = (2, decoder.n_layers, n_slots, decoder.n_kv_heads, size, decoder.d_head)
+        slot = (decoder.n_kv_heads, whole_blocks(size), decoder.d_head)
+        shape = (2, decoder.n_layers, n_slots, *slot)
         return zeros(shape, decoder.dtype, decoder.device)
 
 
@@ -334,13 +353,20 @@ class _Scheduler(Generic[T]):
         self, chunks: Sequence[Chunk], copies: Sequence[PrefixCopy], finished: list[T]
     ) -> None:
         residual = run_step(self._decoder, self._cache, chunks, copies)
-        logits = (row for rows in residual.split(_LOGIT_ROWS) for row in self._decoder.logits(rows))
+        readers = [r for chunk in chunks for r in self._running[chunk.slot].readers(chunk.n_read)]
+        readings = self._readings(residual, readers)
         for chunk in chunks:
             job = self._running[chunk.slot]
             if chunk.n_read:
-                finished.extend(job.take(list(islice(logits, chunk.n_read))))
+                finished.extend(job.take(list(islice(readings, chunk.n_read))))
             if job.is_done:
                 del self._running[chunk.slot]
+
+    def _readings(self, residual: Tensor, readers: Sequence[Sequence[Reply]]) -> Iterator[Reading]:
+        for start in range(0, len(readers), _LOGIT_ROWS):
+            rows = slice(start, start + _LOGIT_ROWS)
+            logits = self._decoder.logits(residual[rows])
+            yield from map(Reading, logits, choose(logits, readers[rows]))
 
     def _plan(self) -> tuple[list[Chunk], list[PrefixCopy]]:
         """Choose the next step's tokens. Only the newest job can be midway through its prompt."""

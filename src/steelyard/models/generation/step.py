@@ -1,10 +1,12 @@
 """One pass of the decoder over new tokens of many texts, each with a slot in one cache."""
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,14 +16,19 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from steelyard.models.attention import Attention, Context, KeysValues, Packing, Rotary
-from steelyard.models.decoder import Block, Decoder
-from steelyard.models.layers import MLP, Linear, Product, prepacked, soft_cap
-from steelyard.models.memory import available_memory
+from steelyard.models.decoder import Decoder
+from steelyard.models.generation.packing import uses_fbgemm
+from steelyard.models.layers import soft_cap
 
 # What one more call of the attention kernel costs, in pairs of a query and a key.
 _CALL_COST = {"cpu": 400}
 _ACCELERATOR_CALL_COST = 200_000
 _CPU_TILE_ROWS = 64
+_MOST_BAG_QUERIES = 12  # for one head of keys; with more, a matrix product is faster
+_BLOCK = 64  # keys whose scores are one bag's sum, which then stays in registers
+
+_Kernel = Callable[[Attention, int], Tensor]
+"""Attends in a layer, and gives a result for each query: [cells, kv_heads, group, d_head]."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +67,23 @@ def stepping(device: torch.device) -> Iterator[None]:
         yield
 
 
+def sent(numbers: NDArray[Any], device: torch.device) -> Tensor:
+    """Copy numbers to a device. CUDA takes them at once, without finishing its work first."""
+    return torch.from_numpy(numbers).to(device, non_blocking=device.type == "cuda")
+
+
+def whole_blocks(n_entries: int) -> int:
+    """Round a number of entries up to what a slot of the cache can have."""
+    return n_entries + -n_entries % _BLOCK
+
+
 def run_step(
     decoder: Decoder, cache: Tensor, chunks: Sequence[Chunk], copies: Sequence[PrefixCopy]
 ) -> Tensor:
     """Run the chunks, sorted by slot, and return the final residual of the tokens that are read.
 
-    `cache` is [2, layers, slots, kv_heads, entries, d_head]: keys, then values.
+    `cache` is [2, layers, slots, kv_heads, entries, d_head]: keys, then values. Its entries must be
+    `whole_blocks`.
     """
     residual = decoder.forward(_CachedContext(decoder, cache, chunks, copies), last_only=True)
     return residual[: sum(chunk.n_read for chunk in chunks)]
@@ -88,63 +106,186 @@ class _Tile(NamedTuple):
         return self.chunk.start + self.rows.stop
 
 
-class _AttentionCall:
-    """One call of the attention kernel: tiles of nearby slots, padded to a common shape."""
-
-    def __init__(self, tile: _Tile) -> None:
-        self.tiles, self.width, self.n_keys = [tile], tile.width, tile.n_keys
-        self.first, self.n_slots = tile.chunk.slot, 1
-
-    def absorb(self, tile: _Tile, call_cost: int) -> bool:
-        """Add the tile if the padding costs less than a separate call, and say whether it did."""
-        n_slots = tile.chunk.slot - self.first + 1
-        width, n_keys = max(self.width, tile.width), max(self.n_keys, tile.n_keys)
-        apart = _cost(self.n_slots, self.width, self.n_keys) + _cost(1, tile.width, tile.n_keys)
-        if n_slots == self.n_slots or _cost(n_slots, width, n_keys) > apart + call_cost:
-            return False
-        self.tiles.append(tile)
-        self.n_slots, self.width, self.n_keys = n_slots, width, n_keys
-        return True
-
-    def visible(self, window: int | None) -> NDArray[np.bool_]:
-        """Return the mask [slots, width, keys]. Padding sees every key, to keep softmax finite."""
-        visible = np.ones((self.n_slots, self.width, self.n_keys), dtype=np.bool_)
-        for tile in self.tiles:
-            chunk, rows = tile.chunk, visible[tile.chunk.slot - self.first, : tile.width]
-            rows[:, : tile.n_keys], rows[:, tile.n_keys :] = (
-                chunk.visible[tile.rows, : tile.n_keys],
-                0,
-            )
-        return visible if window is None else visible & (self.distances() < window)
-
-    def distances(self) -> NDArray[np.int32]:
-        """Return how many tokens each key lies before each query, [slots, width, keys]."""
-        distances = np.zeros((self.n_slots, self.width, self.n_keys), dtype=np.int32)
-        for tile in self.tiles:
-            positions, start = tile.chunk.positions, tile.chunk.start
-            rows = distances[tile.chunk.slot - self.first, : tile.width, : tile.n_keys]
-            rows[:] = positions[start:][tile.rows, None] - positions[: tile.n_keys]
-        return distances
-
-
-def _cost(n_slots: int, width: int, n_keys: int) -> int:
-    return n_slots * (width + 4) * n_keys  # fetching a key costs about as much as four uses of it
-
-
-def _calls(chunks: Sequence[Chunk], device: torch.device) -> list[_AttentionCall]:
-    call_cost = _CALL_COST.get(device.type, _ACCELERATOR_CALL_COST)
-    calls: list[_AttentionCall] = []
+def _tiles(chunks: Sequence[Chunk], device: torch.device) -> Iterator[_Tile]:
     row = 0
     for chunk in chunks:
         # Early rows of a prompt see few keys, and a CPU's kernel would go through all of them.
         length = len(chunk.tokens)
         size = _CPU_TILE_ROWS if device.type == "cpu" else length
         for start in range(0, length, size):
-            tile = _Tile(chunk, slice(start, min(start + size, length)), row + start)
-            if not calls or not calls[-1].absorb(tile, call_cost):
-                calls.append(_AttentionCall(tile))
+            yield _Tile(chunk, slice(start, min(start + size, length)), row + start)
         row += length
-    return calls
+
+
+class _Call(ABC):
+    """Attention for some tiles at once. Their queries lie in `n_cells` cells, some of them padding.
+
+    A group's heads count as further queries, so that their keys are fetched once.
+    """
+
+    tiles: dict[int, _Tile]  # by the cell of their first token
+    n_cells: int
+    n_keys: int
+
+    @abstractmethod
+    def kernel(
+        self, attention: Attention, queries: Tensor, keys: Tensor, values: Tensor
+    ) -> _Kernel:
+        """Prepare for all layers with this window and these slopes.
+
+        `queries` is [cells, kv_heads, group, d_head], and each layer fills it anew. The keys and
+        the values are [layers, slots, kv_heads, entries, d_head].
+        """
+
+    def _bias(self, attention: Attention, like: Tensor) -> Tensor:
+        """Return what the scores gain, [cells, kv_heads or 1, group or 1, keys]."""
+        visible = np.ones((self.n_cells, self.n_keys), dtype=np.bool_)  # keeps padding finite
+        for cell, tile in self.tiles.items():
+            rows = visible[cell : cell + tile.width]
+            rows[:, : tile.n_keys] = tile.chunk.visible[tile.rows, : tile.n_keys]
+            rows[:, tile.n_keys :] = False
+        if attention.window is not None:
+            visible &= self._distances() < attention.window
+        bias = torch.where(sent(visible, like.device), 0.0, -torch.inf)
+        bias = bias[:, None, None]
+        if attention.slopes is not None:
+            distances = sent(self._distances(), like.device)[:, None, None]
+            bias = bias - attention.slopes.view(*like.shape[1:3], 1) * distances
+        return bias.to(like.dtype)
+
+    def _distances(self) -> NDArray[np.int32]:
+        """Return how many tokens each key lies before each query, [cells, keys]."""
+        distances = np.zeros((self.n_cells, self.n_keys), dtype=np.int32)
+        for cell, tile in self.tiles.items():
+            positions, start = tile.chunk.positions, tile.chunk.start
+            rows = distances[cell : cell + tile.width, : tile.n_keys]
+            rows[:] = positions[start:][tile.rows, None] - positions[: tile.n_keys]
+        return distances
+
+
+class _MatrixCall(_Call):
+    """Tiles of nearby slots, padded to a common shape."""
+
+    def __init__(self, tiles: Sequence[_Tile]) -> None:
+        self._slots = slice(tiles[0].chunk.slot, tiles[-1].chunk.slot + 1)
+        self._width = max(tile.width for tile in tiles)
+        self.tiles = {(t.chunk.slot - self._slots.start) * self._width: t for t in tiles}
+        self.n_cells, self.n_keys = max(self.tiles) + self._width, max(t.n_keys for t in tiles)
+
+    def kernel(
+        self, attention: Attention, queries: Tensor, keys: Tensor, values: Tensor
+    ) -> _Kernel:
+        def by_slot(x: Tensor) -> Tensor:  # to [slots, kv_heads, width, group, ...]
+            return x.unflatten(0, (-1, self._width)).transpose(1, 2)
+
+        rows = (self._width, queries.shape[2])
+        bias = by_slot(self._bias(attention, queries))
+        mask = bias.expand(-1, -1, *rows, -1).flatten(2, 3) if keys.stride(-1) == 1 else None
+        ks, vs = (half[:, self._slots, :, : self.n_keys].unbind() for half in (keys, values))
+        queries = by_slot(queries)
+
+        def attend(attention: Attention, layer: int) -> Tensor:
+            q, k, v = queries.flatten(2, 3), ks[layer], vs[layer]
+            if attention.cap is None and attention.sinks is None and mask is not None:
+                z = functional.scaled_dot_product_attention(q, k, v, mask, scale=attention.scale)
+            else:
+                z = _pattern(attention, (q @ k.mT).unflatten(2, rows), bias).flatten(2, 3) @ v
+            return z.unflatten(2, rows).transpose(1, 2).flatten(0, 1)
+
+        return attend
+
+
+def _matrix_calls(tiles: Iterable[_Tile], device: torch.device) -> list[_Call]:
+    """Let a tile join the one before it if the padding costs less than a separate call."""
+    call_cost = _CALL_COST.get(device.type, _ACCELERATOR_CALL_COST)
+    calls: list[list[_Tile]] = []
+    shape = (0, 0, 0)  # of the last call: slots, width and keys
+    for tile in tiles:
+        alone = (1, tile.width, tile.n_keys)
+        n_slots = tile.chunk.slot - calls[-1][0].chunk.slot + 1 if calls else 0
+        joined = (n_slots, max(shape[1], tile.width), max(shape[2], tile.n_keys))
+        if n_slots == shape[0] or _cost(*joined) > _cost(*shape) + _cost(*alone) + call_cost:
+            calls.append([])
+            joined = alone
+        calls[-1].append(tile)
+        shape = joined
+    return [_MatrixCall(call) for call in calls]
+
+
+def _cost(n_slots: int, width: int, n_keys: int) -> int:
+    return n_slots * (width + 4) * n_keys  # fetching a key costs about as much as four uses of it
+
+
+class _BagCall(_Call):
+    """Tiles of a few tokens each, on which a CPU's matrix kernels are slow.
+
+    A query's scores for a block of keys are a weighted sum of rows of the transposed keys, and its
+    result is a weighted sum of values. `embedding_bag` computes all such sums in one call, and
+    reads only the blocks that a query sees.
+    """
+
+    def __init__(self, tiles: Sequence[_Tile]) -> None:
+        *cells, self.n_cells = accumulate([0, *(tile.width for tile in tiles)])
+        self.tiles = dict(zip(cells, tiles, strict=True))
+        self.n_keys = whole_blocks(max(tile.n_keys for tile in tiles))
+
+    def kernel(
+        self, attention: Attention, queries: Tensor, keys: Tensor, values: Tensor
+    ) -> _Kernel:
+        n_cells, n_kv_heads, group, d_head = queries.shape
+        n_layers, n_entries = len(keys), keys.shape[3]
+        bias = self._bias(attention, queries).transpose(0, 1)
+        is_seen = (bias[0, :, :1].unflatten(-1, (-1, _BLOCK)).amax(-1) > -torch.inf).numpy()
+        is_seen = np.broadcast_to(is_seen, (n_kv_heads, n_cells, group, is_seen.shape[-1]))
+        kv_head, cell, head, block = is_seen.nonzero()
+        slots = np.array([t.chunk.slot for t in self.tiles.values() for _ in range(t.width)])
+        first = (slots[cell] * n_kv_heads + kv_head) * n_entries  # of the head's entries
+        query = (cell * n_kv_heads + kv_head) * group + head
+        seen, askers, key_starts, value_starts, key_bags, value_bags = (
+            torch.from_numpy(numbers.astype(np.int32))
+            for numbers in (
+                np.flatnonzero(is_seen),
+                query,
+                first // _BLOCK * d_head + block,
+                first + block * _BLOCK,
+                np.append(0, is_seen.cumsum() * d_head),
+                np.append(0, is_seen.sum(-1).cumsum() * _BLOCK),
+            )
+        )
+        arange = partial(torch.arange, dtype=torch.int32, device="cpu")
+        key_rows = (key_starts[:, None] + arange(d_head) * (n_entries // _BLOCK)).flatten()
+        value_rows = (value_starts[:, None] + arange(_BLOCK)).flatten()
+        ks = keys.mT.view(n_layers, -1, _BLOCK).unbind()
+        vs = values.view(n_layers, -1, d_head).unbind()
+        queries = queries.view(-1, d_head)
+
+        def attend(attention: Attention, layer: int) -> Tensor:
+            scores = _sums(ks[layer], key_rows, key_bags, queries.index_select(0, askers))
+            pattern = _pattern(attention, scores.view(n_kv_heads, n_cells, group, -1), bias)
+            weights = pattern.reshape(-1, _BLOCK).index_select(0, seen)
+            z = _sums(vs[layer], value_rows, value_bags, weights)
+            return z.view(n_kv_heads, n_cells, group, d_head).transpose(0, 1)
+
+        return attend
+
+
+def _sums(table: Tensor, rows: Tensor, bounds: Tensor, weights: Tensor) -> Tensor:
+    """Add up the weighted `rows` of a table that lie between each two `bounds`."""
+    return torch.embedding_bag(
+        table, rows, bounds, per_sample_weights=weights.view(-1), include_last_offset=True
+    )[0]
+
+
+def _pattern(attention: Attention, products: Tensor, bias: Tensor) -> Tensor:
+    """Turn the products of queries and keys [..., kv_heads, cells, group, keys] into weights."""
+    if attention.cap is None:
+        scores = torch.add(bias, products, alpha=attention.scale, out=products)
+    else:
+        scores = soft_cap(products * attention.scale, attention.cap) + bias
+    sinks = attention.sinks
+    return attention.pattern(
+        scores, sinks if sinks is None else sinks.view(-1, 1, scores.shape[-2], 1)
+    )
 
 
 class _CachedContext(Context):
@@ -153,20 +294,26 @@ class _CachedContext(Context):
     def __init__(
         self, decoder: Decoder, cache: Tensor, chunks: Sequence[Chunk], copies: Sequence[PrefixCopy]
     ) -> None:
-        self._calls, self._copies = _calls(chunks, decoder.device), copies
-        self._cache, self._layers = cache, iter(range(decoder.n_layers))
-        self._group = decoder.n_heads // decoder.n_kv_heads
-        self._biases: dict[tuple[int | None, bool], list[Tensor]] = {}
+        self._keys, self._values = cache
+        tiles = list(_tiles(chunks, decoder.device))
+        most_rows = 0
+        if uses_fbgemm(cache):
+            most_rows = _MOST_BAG_QUERIES * decoder.n_kv_heads // decoder.n_heads
+            self._keys = self._keys.view(self._keys.mT.shape).mT  # bags need them transposed
+        self._calls = _matrix_calls((t for t in tiles if t.width > most_rows), decoder.device)
+        if narrow := [tile for tile in tiles if tile.width <= most_rows]:
+            self._calls.append(_BagCall(narrow))
+        self._kernels: dict[tuple[int | None, bool], list[_Kernel]] = {}
+        self._copies, self._layers = copies, iter(range(decoder.n_layers))
 
         # A Packing's rows begin with those that are read.
         is_read = [i >= len(p.tokens) - p.n_read for p in chunks for i in range(len(p.tokens))]
         order = np.argsort(np.logical_not(is_read), kind="stable")
-        sizes = [call.n_slots * call.width for call in self._calls]
+        self._sizes = [call.n_cells for call in self._calls]
         cells = np.zeros_like(order)  # each token's place among the calls' padded queries
-        for call, start in zip(self._calls, accumulate([0, *sizes]), strict=False):
-            for tile in call.tiles:
-                first = start + (tile.chunk.slot - call.first) * call.width
-                cells[tile.row : tile.row + tile.width] = range(first, first + tile.width)
+        for call, start in zip(self._calls, accumulate([0, *self._sizes]), strict=False):
+            for cell, tile in call.tiles.items():
+                cells[tile.row : tile.row + tile.width] = np.arange(tile.width) + start + cell
         columns = [
             [token for chunk in chunks for token in chunk.tokens],
             np.concatenate([chunk.positions[chunk.start :] for chunk in chunks]),
@@ -174,25 +321,12 @@ class _CachedContext(Context):
             [entry for chunk in chunks for entry in range(chunk.start, len(chunk.positions))],
             cells,
         ]
-        table = torch.from_numpy(np.array(columns)[:, order].copy()).to(decoder.device)
+        table = sent(np.array(columns)[:, order].copy(), decoder.device)
         tokens, positions, self._slots, self._entries, self._cells = table
         read = torch.arange(max(sum(is_read), 1), device=decoder.device)
         packing = Packing(tokens, positions, read[:, None], self._cells, positions[read])
         super().__init__(packing)
-
-        # A group's heads count as further queries, so that their keys are fetched once.
-        heads = (decoder.n_kv_heads, decoder.d_head)
-        self._queries = cache.new_zeros(sum(sizes), self._group, *heads)
-        self._operands = [
-            (
-                queries.view(call.n_slots, -1, *heads).transpose(1, 2),
-                *(
-                    half[:, call.first : call.first + call.n_slots, :, : call.n_keys].unbind()
-                    for half in cache
-                ),
-            )
-            for call, queries in zip(self._calls, self._queries.split(sizes), strict=True)
-        ]
+        self._queries = cache.new_zeros(sum(self._sizes), decoder.n_heads, decoder.d_head)
 
     def turn(self, x: Tensor, rotary: Rotary, cos: Tensor, sin: Tensor) -> Tensor:
         """Rotate in place, which halves the passes over memory, since no gradient is needed."""
@@ -206,91 +340,18 @@ class _CachedContext(Context):
         self, attention: Attention, q: Tensor, k: Tensor, v: Tensor, past: KeysValues | None
     ) -> Tensor:
         layer = next(self._layers)
-        cache = self._cache[:, layer]  # [2, slots, kv_heads, entries, d_head]
-        for half, new in zip(cache, (self.prepare(k, attention, attention.k_norm), v), strict=True):
+        k = self.prepare(k, attention, attention.k_norm)
+        for half, new in ((self._keys[layer], k), (self._values[layer], v)):
             half[self._slots, :, self._entries] = new.transpose(0, 1)
-        for source, target, length in self._copies:
-            cache[:, target, :, :length] = cache[:, source, :, :length]
-        grouped = self.prepare(q, attention, attention.q_norm).unflatten(0, (-1, self._group))
-        self._queries[self._cells] = grouped.permute(2, 1, 0, 3)
-        parts = [
-            _attend(attention, queries, keys[layer], values[layer], bias)
-            .transpose(1, 2)
-            .flatten(0, 1)
-            for (queries, keys, values), bias in zip(
-                self._operands, self._bias(attention), strict=True
-            )
-        ]
-        z = torch.cat(parts).view_as(self._queries).transpose(1, 2).index_select(0, self._cells)
-        return z.flatten(1, 2).transpose(0, 1)
-
-    def _bias(self, attention: Attention) -> list[Tensor]:
-        """For each call, what its scores gain: [slots, kv_heads or 1, width * group, keys]."""
-        key, device = (attention.window, attention.slopes is None), self._cache.device
-        if key not in self._biases:
-            self._biases[key] = []
-            for call in self._calls:
-                visible = torch.from_numpy(call.visible(attention.window)).to(device)
-                bias = torch.where(visible, 0.0, -torch.inf)[:, None, :, None]
-                if attention.slopes is not None:
-                    distances = torch.from_numpy(call.distances()).to(device)[:, None, :, None]
-                    bias = bias - attention.slopes.view(-1, 1, self._group, 1) * distances
-                bias = bias.to(self._cache.dtype).expand(-1, -1, -1, self._group, -1)
-                self._biases[key].append(bias.flatten(2, 3))
-        return self._biases[key]
-
-
-def _attend(attention: Attention, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-    """Attend with q [slots, kv_heads, width * group, d_head], a group's heads side by side."""
-    if attention.cap is None and attention.sinks is None:
-        return functional.scaled_dot_product_attention(q, k, v, bias, scale=attention.scale)
-    scores = soft_cap(q @ k.mT * attention.scale, attention.cap) + bias
-    if (sinks := attention.sinks) is not None:
-        sinks = sinks.view(q.shape[1], -1, 1)  # [kv_heads, group, 1]
-        sinks = sinks.repeat(1, q.shape[2] // sinks.shape[1], 1)
-    return attention.pattern(scores, sinks) @ v
-
-
-@dataclass(frozen=True)
-class _PackedLinear(Linear):
-    product: Product = field(kw_only=True)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.product(x)
-
-
-def packed(decoder: Decoder) -> Decoder:
-    """Copy the weights into the CPU kernel's layout, if there is one and memory allows."""
-    if decoder.device.type != "cpu" or decoder.n_bytes > available_memory() // 3:
-        return decoder
-    return replace(
-        decoder,
-        blocks=[_packed_block(block) for block in decoder.blocks],
-        unembedding=_packed_linear(decoder.unembedding),
-    )
-
-
-def _packed_linear(part: Linear) -> Linear:
-    product = prepacked(part.weight, part.bias)
-    return _PackedLinear(part.weight, part.bias, product=product) if product else part
-
-
-def _packed_block(block: Block) -> Block:
-    block = replace(block, out=_packed_linear(block.out))
-    if isinstance(mlp := block.mlp, MLP):
-        up, down = _packed_linear(mlp.up), _packed_linear(mlp.down)
-        gate = mlp.gate and _packed_linear(mlp.gate)
-        block = replace(block, mlp=replace(mlp, up=up, down=down, gate=gate))
-    parts = list(block.qkv.values())
-    biases = [p.weight.new_zeros(p.weight.shape[:2]) if p.bias is None else p.bias for p in parts]
-    bias = None if all(part.bias is None for part in parts) else torch.cat(biases).flatten()
-    weight = torch.cat([part.weight for part in parts])  # [heads of q, k and v, d_head, d_model]
-    if (product := prepacked(weight.flatten(0, 1), bias)) is None:
-        return block
-    n_heads, d_head = [len(part.weight) for part in parts], weight.shape[1]
-
-    def project(x: Tensor) -> list[Tensor]:
-        results = product(x).view(len(x), -1, d_head).transpose(0, 1).split(n_heads)
-        return [part.finish(result) for part, result in zip(parts, results, strict=True)]
-
-    return replace(block, fused_qkv=project)
+            for source, target, length in self._copies:
+                half[target, :, :length] = half[source, :, :length]
+        q = self.prepare(q, attention, attention.q_norm)
+        self._queries.index_copy_(0, self._cells, q.transpose(0, 1))
+        if (kind := (attention.window, attention.slopes is None)) not in self._kernels:
+            shares = self._queries.unflatten(1, (len(k), -1)).split(self._sizes)
+            self._kernels[kind] = [
+                call.kernel(attention, queries, self._keys, self._values)
+                for call, queries in zip(self._calls, shares, strict=True)
+            ]
+        z = torch.cat([kernel(attention, layer) for kernel in self._kernels[kind]])
+        return z.index_select(0, self._cells).flatten(1, 2).transpose(0, 1)
