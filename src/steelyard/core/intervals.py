@@ -24,7 +24,6 @@ from pydantic import BaseModel, PlainSerializer, PlainValidator
 from steelyard.core.result import Score
 
 Floats = NDArray[np.float64]
-_Pairs = tuple[NDArray[np.intp], ...]
 
 CONFIDENCE = 0.95
 RESAMPLES = 2000
@@ -398,40 +397,50 @@ def leads(estimates: Sequence[Estimate]) -> NDArray[np.bool_]:
     pairs. So rows of equal quality show any lead on at most one board in twenty.
     """
     like, alpha = estimates[0], ALPHA / comb(len(estimates), 2)
+    if like.freedom < 0.5:
+        return np.zeros((len(estimates), len(estimates)), bool)
     residuals = np.array([one.residuals for one in estimates], float)  # [rows, items]
     residuals -= residuals.mean(axis=0)  # what all rows share would only cost precision
     squares = residuals @ residuals.T
-    spread = (squares.diagonal()[:, None] + squares.diagonal() - 2 * squares).clip(0)
+    variance = (squares.diagonal()[:, None] + squares.diagonal() - 2 * squares).clip(0)
     value, fall, rise = np.array([(e.value, e.could_fall, e.could_rise) for e in estimates]).T
     sure = value[:, None] - value - (fall[:, None] + rise).clip(0) - ROUNDING
-    ahead = sure > -scipy.special.ndtri(alpha / 2) * np.sqrt(spread)  # no margin is narrower
+    narrowest, _ = margins(1, 0, np.inf, 0, like, alpha)  # in standard errors
+    ahead = sure > narrowest * np.sqrt(variance)
+    rows, rivals = np.nonzero(ahead)
 
-    def clears(pairs: _Pairs, skew: Any, differing: Any) -> NDArray[np.bool_]:
-        gap = value[pairs[0]] - value[pairs[1]]
-        return sure[pairs] > margins(spread[pairs], skew, differing, gap, like, alpha)[0]
+    def clears(skew: Any, differing: Any) -> NDArray[np.bool_]:
+        gap = value[rows] - value[rivals]
+        below, _ = margins(variance[rows, rivals], skew, differing, gap, like, alpha)
+        return sure[rows, rivals] > below
 
-    # Going through a pair's items is the slow part, and bounds settle most pairs without it.
-    pairs = np.nonzero(ahead)
-    ahead[pairs] = clears(pairs, 0, np.inf)
+    # Going through a pair's items is the slow part. So a lead that would survive the worst skew
+    # and the fewest differing items is settled, and only the other pairs go on to the next step.
+    close = ~clears(-MAX_SKEW, 0)
     scores = np.array([one.scores for one in estimates])
     largest = np.maximum(residuals.max(axis=1), -residuals.min(axis=1))
-    for seen in (0, _FIRST_ITEMS, None):
-        differing = _by_pair(scores[:, :seen], pairs, lambda a, b: (a != b).sum(axis=1, dtype="i4"))
-        most_skew = (largest[pairs[0]] + largest[pairs[1]]) / np.sqrt(spread[pairs]).clip(1e-100)
-        close = ahead[pairs] & ~clears(pairs, -most_skew, differing)
-        pairs, differing = (pairs[0][close], pairs[1][close]), differing[close]
-    third = _by_pair(residuals, pairs, lambda a, b: np.vecdot((gaps := a - b) ** 2, gaps))
-    ahead[pairs] = clears(pairs, third / (spread[pairs] ** 1.5).clip(1e-300), differing)
+    for seen in (_FIRST_ITEMS, None):
+        rows, rivals = rows[close], rivals[close]
+        differing = _by_pair(_n_differing, scores[:, :seen], rows, rivals)
+        error = np.sqrt(variance[rows, rivals]).clip(1e-100)
+        close = ~clears(-(largest[rows] + largest[rivals]) / error, differing)
+    ahead[rows, rivals] = clears(0, differing)
+    close &= ahead[rows, rivals]
+    rows, rivals = rows[close], rivals[close]
+    third = _by_pair(lambda a, b: np.vecdot((gaps := a - b) ** 2, gaps), residuals, rows, rivals)
+    ahead[rows, rivals] = clears(third / error[close] ** 3, differing[close])
     return ahead
 
 
-def _by_pair(table: Any, pairs: _Pairs, measure: Callable[[Any, Any], Any]) -> Floats:
-    """Apply `measure` to each row [items] and its rivals [rivals, items]. `pairs` is by row."""
-    if not table.size or not len(pairs[0]):
-        return np.zeros(len(pairs[0]))
-    rows, starts = np.unique(pairs[0], return_index=True)
-    rivals = zip(rows, np.split(pairs[1], starts[1:]), strict=True)
-    return np.concatenate([measure(table[row], table[others]) for row, others in rivals])
+def _by_pair(measure: Callable[[Any, Any], Any], table: Any, rows: Any, rivals: Any) -> Floats:
+    """Measure pairs of a table's rows, a row with all its rivals at a time. `rows` ascends."""
+    distinct, starts = np.unique(rows, return_index=True)
+    groups = zip(distinct, np.split(rivals, starts)[1:], strict=True)
+    return np.concatenate([[], *(measure(table[row], table[others]) for row, others in groups)])
+
+
+def _n_differing(row: Singles, others: Singles) -> Any:
+    return (row != others).sum(axis=1, dtype=np.int32)
 
 
 def _judged(first: Estimate, second: Estimate, alpha: float = ALPHA) -> tuple[Score, Outcome]:
