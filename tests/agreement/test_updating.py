@@ -166,3 +166,19 @@ def test_a_mistake_gets_one_message(cli, arguments, message):
         archive.write("t.csv")
     code, out, err = cli("agreement", *arguments)
     assert (code, out, message in err) == (2, "", True)
+
+
+def test_a_table_has_the_day_in_its_name_so_an_older_one_stays_older():
+    agreement.add(
+        "livebench", write("table_2025_05_30.csv", ["model", "sums"], old("abcde") + FUTURE)
+    )
+    assert (benchmarks()["sums"], benchmarks()["sums (2025-05-30)"]) == (20, 17)
+
+
+def test_a_short_name_in_an_added_table_hides_no_pinned_entry(tmp_path):
+    efforts = ["gpt-5-2025-08-07_high", "gpt-5-2025-08-07_low"]
+    pinned = tmp_path / "external_benchmark_weirdml.csv"
+    write(pinned, ["Model version", "Accuracy"], [*old("abcde"), *efforts])
+    agreement.add("ours", write("t.csv", ["model", "x"], [*old("abcde"), "GPT-5"]))
+    mine = write("mine.csv", ["model", "mine"], [*old("abcde"), "GPT-5"])
+    assert agreement.matrix(mine, catalog="recent").details["matches"]["GPT-5"] == efforts

@@ -95,6 +95,11 @@ def test_the_models_that_are_asked_for_settle_most_but_not_all_such_benchmarks(n
     assert all(row["more_models"] is None for row in later if row["verdict"] != "unclear")
 
 
+def test_no_number_of_models_is_promised_for_subsets_without_an_interval():
+    result = agreement.rank(simulate({"mine": 0.5}), catalog=catalog(), correlation="spearman", k=2)
+    assert [(row["verdict"], row["more_models"]) for row in yours(result)] == [("unclear", None)]
+
+
 def test_the_top_ten_are_said_to_be_ten():
     table = simulate({"mine": 0.5}, 16)
     result = agreement.rank(table, catalog=catalog(), strategy="top", k=10)
@@ -141,7 +146,7 @@ def test_a_ranking_without_the_newer_details_opens_and_is_shown(tmp_path):
     stored = json.loads(agreement.rank(simulate({"mine": 1}), catalog=catalog()).to_json())
     for key in ("your_models", "matches", "overlaps", "sources", "chat_twins"):
         del stored["details"][key]
-    del stored["details"]["peers"]["sources"]
+    del stored["details"]["peers"]["sources"], stored["details"]["peers"]["benchmarks"]
     for row in stored["details"]["benchmarks"]:
         for key in ("at_least", "at_most", "models", "more_models"):
             del row[key]

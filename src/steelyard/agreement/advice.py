@@ -101,9 +101,7 @@ def _account_for_too_few(inputs: ScoreInputs, models: dict[str, list[str]]) -> l
     said = []
     if others := [f"{n} in {one}" for one, n in inputs.choice.overlaps.items() if one != name]:
         shared = inputs.choice.overlaps[name]
-        said.append(
-            f"The aggregates hold few of your models: {shared} in {name}, {', '.join(others)}."
-        )
+        said.append(f"Your models in each aggregate: {shared} in {name}, {', '.join(others)}.")
     all_match = f"Every name in your table matches a model of the catalog {name}."
     said += unknown_names(inputs) or [all_match]
     if outside:

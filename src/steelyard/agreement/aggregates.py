@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +40,11 @@ def bradley_terry(
 
     `present` [benchmarks, models] says which models a benchmark scores; `start` is a first guess.
     """
+    # Benchmarks of the same models hold the same games, so one of them takes all their votes.
+    first: dict[bytes, int] = {}
+    alike = [first.setdefault(row.tobytes(), i) for i, row in enumerate(present)]
+    kept = list(first.values())
+    present, votes = present[kept], np.bincount(alike, votes)[kept].astype(float)
     plays = present * np.sqrt(votes / (present.sum(1) - 1))[:, None]
     games = _tabulated(plays) if len(wins) <= FEW_MODELS else _interpolated(plays)
     # The sums include each model's game against itself, which is a draw.
@@ -92,7 +97,7 @@ def _tabulated(plays: Floats) -> Games:
 
 
 def _interpolated(plays: Floats) -> Games:
-    """Give the expected wins to rounding error, in time and memory linear in the models.
+    """Give the expected wins to ten digits, in time and memory linear in the models.
 
     The sigmoid is smooth, so over the range of the strengths it is a short Chebyshev series in
     each of its two arguments.
@@ -102,14 +107,13 @@ def _interpolated(plays: Floats) -> Games:
     def games(strengths: Floats) -> tuple[Floats, Product]:
         centre, half = (strengths.max() + strengths.min()) / 2, max(np.ptp(strengths) / 2, 1)
         # The sigmoid's poles lie pi from the real line, which sets how fast the terms shrink.
-        terms = math.ceil(30 / math.asinh(math.pi / half))
-        nodes = chebyshev.chebpts1(terms)
-        to_series = np.linalg.inv(chebyshev.chebvander(nodes, terms - 1))
+        terms = math.ceil(26 / math.asinh(math.pi / half))
+        nodes, to_series = _chebyshev(terms)
         basis = chebyshev.chebvander((strengths - centre) / half, terms - 1).T  # [terms, models]
         chances = 1 / (1 + np.exp(half * (nodes - nodes[:, None])))
         wins, variances = (to_series @ f @ to_series.T for f in (chances, chances * (1 - chances)))
-        # The variances only steer the steps, so five digits of them are plenty.
-        few = math.ceil(terms * 0.45)
+        # The variances only steer the steps, so four digits of them are plenty.
+        few = math.ceil(terms * 0.36)
         short, rough = (part.astype(np.float32) for part in (variances[:few, :few], basis[:few]))
         return (
             _against_all(wins, basis, basis, plays),
@@ -117,6 +121,13 @@ def _interpolated(plays: Floats) -> Games:
         )
 
     return games
+
+
+@cache
+def _chebyshev(terms: int) -> tuple[Floats, _Array]:
+    """Give the nodes, and the matrix that turns a function's values there into its series."""
+    nodes = chebyshev.chebpts1(terms)
+    return nodes, np.linalg.inv(chebyshev.chebvander(nodes, terms - 1))
 
 
 def _against_all(series: _Array, basis: _Array, rivals: _Array, plays: _Array) -> Floats:

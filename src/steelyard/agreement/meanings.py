@@ -50,9 +50,9 @@ def find_meanings(
         return Meanings()
     # A name has one row, so where two tables mean different things by it the narrower counts.
     readings = defaultdict(list)
-    for names, longer in zip(tables, found, strict=True):
+    for names, short in zip(tables, found, strict=True):
         for name in names:
-            readings[parse(name)].append(longer.get(name, []))
+            readings[parse(name)].append(short.get(name, []))
     written = sorted(set(chain(*tables)))
     meant = {n: min(readings[parse(n)], key=lambda one: (len(one), one)) for n in written}
     entries = {name: longer for name, longer in meant.items() if longer}
@@ -78,7 +78,8 @@ def _in_catalog(
     if added := {"{name}_{date}".format_map(one) for one in catalog.sources if one["added"]}:
         # A short name stays short when an added table writes it too.
         pinned = [table.models for table in catalog.tables if table.columns[0].source not in added]
-        found = full_names(names, pinned) | found
+        for name, longer in full_names(names, pinned).items():
+            found[name] = sorted({*longer, *found.get(name, ())})
     # An alias of itself, and an entry that an alias names, are taken as they are.
     stated = {*targets, *map(plain, targets.values())}
     return {

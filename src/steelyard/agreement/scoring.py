@@ -165,7 +165,8 @@ def _more_models(row: CorrelatedBenchmark, cut: float, options: Settings) -> int
     Ties and outliers make an interval as wide as the usual one of fewer models. They are assumed to
     go on doing so in the same proportion.
     """
-    if options.is_window:  # the top 10 are 10 however many there are
+    # The top 10 are 10 however many there are, and subsets too small for an interval stay so.
+    if options.is_window or (row["low"] is None and options.subset_size):
         return None
     line = max(cut, 0)
     is_above = row["value"] > line
@@ -175,7 +176,7 @@ def _more_models(row: CorrelatedBenchmark, cut: float, options: Settings) -> int
     enough = sizes[usual > line if is_above else usual < line]
     if not len(enough):
         return None
-    worth = sizes[np.abs(usual - _ends(row)[end]).argmin()]
+    worth = sizes[np.abs(usual - _ends(row)[end]).argmin()] if row["shared"] > 3 else 3
     more = max(1, math.ceil(row["shared"] * (enough[0] / worth - 1) - 1e-9))
     return more if more <= MAX_MORE_MODELS else None
 

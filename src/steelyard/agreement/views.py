@@ -29,7 +29,6 @@ from steelyard.agreement.results import (
 )
 from steelyard.agreement.short_names import spelling_hint
 from steelyard.agreement.tables.table import listing
-from steelyard.agreement.wording import CORRELATIONS as CORRELATIONS
 from steelyard.agreement.wording import (
     catalog_choice,
     correlation_name,

@@ -50,12 +50,11 @@ def verdict_sentence(result: Result, row: RankedBenchmark) -> str:
     text = f"{headline(row)}: {correlation_name(result)} is {interval(row)} on {on}"
     is_mean = 0 < settings["k"] < models and settings["strategy"] != "random"
     on_all = is_mean or (models < row["shared"] and result.provenance.protocol == "upstream")
-    text += f" (p = {p_value(row['p'])}{' on all of them' * on_all})"
-    text += "."
+    text += f" (p = {p_value(row['p'])}{' on all of them' * on_all})."
     if peers := result.details["peers"]:
         text += f" Agreeing takes more than {_line(result, peers):z.2f}"
         least, most = row.get("at_least"), row.get("at_most")
-        if least is not None and most is not None and result.provenance.protocol != "upstream":
+        if least is not None and most is not None and _is_by_interval(result):
             is_above = row["value"] > _line(result, peers)
             bound = f"least {least:z.2f}" if is_above else f"most {most:z.2f}"
             text += f", and with 95% confidence it is at {bound}"
@@ -73,13 +72,18 @@ def verdict_sentence(result: Result, row: RankedBenchmark) -> str:
 
 def _line(result: Result, peers: PeerRecord) -> float:
     """Give the correlation that a benchmark must exceed to agree."""
-    return peers["cut"] if result.provenance.protocol == "upstream" else max(peers["cut"], 0)
+    return max(peers["cut"], 0) if _is_by_interval(result) else peers["cut"]
+
+
+def _is_by_interval(result: Result) -> bool:
+    """Tell whether verdicts allow for the number of models. Those of 0.1.0 and upstream do not."""
+    return result.provenance.protocol != "upstream" and "rank" in result.details["benchmarks"][0]
 
 
 def standings_caption(result: Result) -> str:
     """Explain the table of correlations, with the correlation at which the verdict changes."""
     rows, peers = result.details["benchmarks"], result.details["peers"]
-    by_interval = result.provenance.protocol != "upstream" and "rank" in rows[0]
+    by_interval = _is_by_interval(result)
     text = "In brackets: 95% intervals over the models. p tests for any relation at all."
     if by_interval:
         text += " Ranks follow the interval's lower end, so that a few lucky models cannot lead."
