@@ -10,7 +10,8 @@ import steelyard
 from steelyard import circuits, tasks
 from steelyard.circuits import Circuit, Graph
 from steelyard.circuits.engine.batch import PatchSetup
-from steelyard.circuits.engine.patching import CircuitPlan, prepare, run_circuits
+from steelyard.circuits.engine.patching import prepare, run_circuits
+from steelyard.circuits.engine.plans import CircuitPlan
 from steelyard.tasks.tokens import tokenise
 from tests.support.curves import assert_curve
 

@@ -10,6 +10,7 @@ Torch cannot forget a device, so outside `simulated` it still knows the name, bu
 
 import ctypes
 import weakref
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -30,6 +31,7 @@ _VIEWS |= {"set_", "is_set_to"}
 # These have no CPU kernel of their own, and ask any other device for one.
 _ALSO = ["aten::_copy_from", "aten::convolution", "aten::convolution_backward"]
 _TAKE_CPU_INDICES = {"index", "_index_put_impl_"}
+_SHAPED_BY_DATA = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "repeat_interleave"}
 _TAKE_CPU_SCALARS = {"_index_put_impl_", "fill_", "masked_fill_", "index_fill_", "where"}
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -51,6 +53,10 @@ class Cards:
     peak: list = field(default_factory=lambda: [0, 0])
     refusals: int = 0
     """How often memory has run out."""
+    launches: int = 0
+    """How many operations have run on a card, not counting views."""
+    waits: Counter = field(default_factory=Counter)
+    """By operation, how often a real card would have made the host wait for it."""
     first: torch.device = field(default_factory=lambda: torch.device(KIND, 0))
     second: torch.device = field(default_factory=lambda: torch.device(KIND, 1))
 
@@ -162,6 +168,9 @@ def _kernel(name, overload, *args, **kwargs):
         return op.redispatch(_CPU_KERNEL, *args, **kwargs)
     if name in cards.missing:
         raise NotImplementedError(f"The operator 'aten::{name}' is not implemented for {KIND}.")
+    cards.launches += not name.startswith(("empty", "resize"))
+    if _makes_the_host_wait(name, args):
+        cards.waits[name] += 1
     if name == "_copy_from":
         cards.check_dtype(args[1])  # MPS cannot convert to float64 on the way to the CPU either
         _on_cpu(args[1]).copy_(_on_cpu(args[0]))
@@ -191,6 +200,15 @@ def _kernel(name, overload, *args, **kwargs):
         args = [torch.as_tensor(x) if next(types) == "Tensor" else x for x in args]
     kwargs = {k: CPU if k == "device" else _each_tensor(unwrap, v) for k, v in kwargs.items()}
     return _each_tensor(wrap, op(*_each_tensor(unwrap, args), **kwargs))
+
+
+def _makes_the_host_wait(name, args):
+    """A copy to or from the host does, and so does a result whose shape depends on the data."""
+    if name in ("_copy_from", "copy_"):
+        return args[0].is_cpu != args[1].is_cpu
+    if name in _TAKE_CPU_INDICES:
+        return any(i is not None and (i.is_cpu or i.dtype == torch.bool) for i in args[1])
+    return name in _SHAPED_BY_DATA
 
 
 def _device_of(name, op, args, kwargs):

@@ -27,7 +27,8 @@ from steelyard.circuits.engine.metrics import (
     TaskMetric,
     choose_metric,
 )
-from steelyard.circuits.engine.patching import CircuitPlan, prepare, run_circuits
+from steelyard.circuits.engine.patching import prepare, run_circuits
+from steelyard.circuits.engine.plans import CircuitPlan
 from steelyard.circuits.graph import Graph, Subgraph
 from steelyard.circuits.options import PatchOptions, TaskOptions
 from steelyard.core.cluster import remote

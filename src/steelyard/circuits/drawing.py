@@ -14,7 +14,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.optimize import isotonic_regression
+import scipy  # which loads `optimize` on first use
 
 from steelyard.circuits.results import ScoredEdge, ScoredNode
 from steelyard.core.view import GREY, PALETTE, RED, Chart
@@ -424,6 +424,8 @@ def _place(row: list[_Slot], wanted: list[float], width: float) -> None:
     """Put the slots as near to `wanted` as they can be, in order and within `width`."""
     widths = np.array([slot.width for slot in row])
     packed = widths.cumsum() - widths / 2
-    slack = isotonic_regression(np.array(wanted) - packed).x.clip(0, width - widths.sum())
+    slack = scipy.optimize.isotonic_regression(np.array(wanted) - packed).x.clip(
+        0, width - widths.sum()
+    )
     for slot, x in zip(row, (packed + slack).tolist(), strict=True):
         slot.x = x

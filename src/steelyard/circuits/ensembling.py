@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 
+import scipy  # which loads `stats` on first use
 import torch
-from scipy.stats import rankdata
 from torch import Tensor
 
 from steelyard.circuits.circuit import Circuit, node_totals
@@ -86,7 +86,9 @@ def _mean(raw: Tensor, shares: Tensor, scale: str) -> Tensor:
     if scale == "magnitude":
         return mean
     # Signed ranks would cancel on a strong edge whose sign is in dispute, and lose it.
-    ranks = torch.from_numpy(rankdata(raw.abs(), axis=1, nan_policy="omit")) * (raw != 0)
+    ranks = torch.from_numpy(scipy.stats.rankdata(raw.abs(), axis=1, nan_policy="omit")) * (
+        raw != 0
+    )
     return mean.sign() * over_members(ranks / (~raw.isnan()).sum(1, keepdim=True))
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special, stats
+from scipy import special
 
 from steelyard.core.errors import SteelyardError
 from steelyard.core.intervals import (
@@ -159,7 +159,7 @@ def score_moments(means: Floats, squares: Floats, n: int) -> list[Score]:
     if n < 2:
         return [Score(value=mean) for mean in means]
     errors = np.sqrt((squares - means**2).clip(min=0) / (n - 1))
-    margins = errors * stats.t.ppf((1 + CONFIDENCE) / 2, n - 1)
+    margins = errors * special.stdtrit(n - 1, (1 + CONFIDENCE) / 2)
     return [Score(value=m, low=m - d, high=m + d) for m, d in zip(means, margins, strict=True)]
 
 
@@ -310,7 +310,8 @@ class RocCurve:
         if variance == 0:
             return Score(value=value)
         spread = np.sqrt(variance) / (value * (1 - value))
-        low, high = special.expit(stats.norm.interval(CONFIDENCE, special.logit(value), spread))
+        margin = special.ndtri((1 + CONFIDENCE) / 2) * spread
+        low, high = special.expit(special.logit(value) + np.array([-margin, margin]))
         return Score(value=value, low=low, high=high)
 
 

@@ -14,6 +14,7 @@ from steelyard.models.attention import Attention, Context, KeysValues, Packing
 from steelyard.models.hooked import HookedModel
 from steelyard.models.layers import (
     MLP,
+    Heads,
     Linear,
     Norm,
     OwnMLP,
@@ -90,7 +91,7 @@ class Block:
         return self._scaled(self.out(z.transpose(0, 1).flatten(1)))
 
     def write_each(
-        self, z: Tensor, heads: Tensor | None = None, out: Tensor | None = None
+        self, z: Tensor, heads: Heads | None = None, out: Tensor | None = None
     ) -> Tensor:
         """Give each head's part [heads, rows, d_model] of that. z may hold only some `heads`."""
         weight = self.out.weight.T.unflatten(0, self.q.weight.shape[:2])

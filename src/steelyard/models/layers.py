@@ -30,6 +30,7 @@ _TYPICAL_ROWS = 128
 # oneDNN compiles a kernel for each number of rows, and it and torch keep 1,024 of them: 0.5 GB.
 _KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 
+Heads = Tensor | slice
 Product = Callable[[Tensor], Tensor]
 Operation = Callable[..., Tensor]
 """A step that is not linear, and so one whose backward pass a circuit method may replace."""
@@ -143,9 +144,11 @@ def _works(x: Tensor, weight: Tensor) -> bool:
 
 def _is_faster(x: Tensor, weight: Tensor) -> bool:
     onednn = default = math.inf
-    for _ in range(5):
+    for trial in range(5):
         onednn = min(onednn, _seconds(_onednn, x, weight))
         default = min(default, _seconds(functional.linear, x, weight))
+        if trial and onednn > default:  # the first round also pays for compiling its kernel
+            return False
     return onednn * _MARGIN < default
 
 
@@ -165,11 +168,13 @@ def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     return x if cap is None else torch.tanh(x / cap) * cap
 
 
-def select_heads(weight: Tensor, heads: Tensor) -> Tensor:
-    """Copy some heads of a weight [heads, d_head, d_model]."""
+def select_heads(weight: Tensor, heads: Heads) -> Tensor:
+    """Take some heads of a weight [heads, ...]. Only a slice of them needs no copy."""
+    if isinstance(heads, slice):
+        return weight[heads]
     heads = heads.to(weight.device)
     # Copy along the stored order; a transposing copy is four times slower.
-    if weight.stride(2) == 1:
+    if weight.stride(-1) == 1:
         return weight.index_select(0, heads)
     return weight.mT.index_select(0, heads).mT
 
@@ -230,9 +235,9 @@ class Projection:
         """Carry each query head's gradient back to the input x, into [heads, rows, d_model]."""
         head_product(gradients.to(out.dtype), per_query_head(self.weight, len(out)), out)
 
-    def select(self, heads: Tensor) -> Self:
-        """Copy the projection of some heads."""
-        bias = None if self.bias is None else self.bias[heads.to(self.bias.device)]
+    def select(self, heads: Heads) -> Self:
+        """Take the projection of some heads."""
+        bias = None if self.bias is None else select_heads(self.bias, heads)
         return type(self)(select_heads(self.weight, heads), bias)
 
 
@@ -258,6 +263,12 @@ class Norm:
         centred = self.centre(x.to(wide(x.dtype))) if self.centred else x
         scaled = centred * self.inverse_scale(centred) * gain
         return (scaled if self.bias is None else scaled + self.bias).to(x.dtype)
+
+    def overwriting(self, x: Tensor) -> Tensor:
+        """Apply the norm to an x that is not needed again, and that takes no gradient."""
+        if self.centred or self.bias is not None or x.dtype != wide(x.dtype):
+            return self(x)
+        return x.mul_(self.inverse_scale(x)).mul_(self.gain)
 
     def centre(self, x: Tensor) -> Tensor:
         """Subtract the mean, if this norm does."""
@@ -333,7 +344,9 @@ class JointProjection(Projection):
             head = projected[index * len(projected) // len(gradients)]
             out[index] = torch.autograd.grad(head, x, gradient, retain_graph=True)[0]
 
-    def select(self, heads: Tensor) -> Self:
+    def select(self, heads: Heads) -> Self:
+        if isinstance(heads, slice):
+            heads = torch.arange(len(self.weight))[heads]
         return replace(self, chosen=heads)
 
 

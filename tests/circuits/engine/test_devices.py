@@ -7,6 +7,10 @@ import pytest
 import torch
 
 from steelyard import SteelyardError, circuits
+from steelyard.circuits.engine.batch import PatchSetup
+from steelyard.circuits.engine.patching import prepare, run_circuits
+from steelyard.circuits.engine.plans import CircuitPlan
+from steelyard.tasks.tokens import TokenPair
 from tests.support import devices, engines
 
 pytestmark = pytest.mark.filterwarnings("ignore:CARD reports")  # about forking random states
@@ -104,3 +108,18 @@ def test_a_method_that_makes_its_own_batch_is_not_tried_again(cards):
     leave_room(cards, 3000)
     with pytest.raises(SteelyardError, match="outside any batch"):
         circuits.discover(model, subject.pairs, lambda problem: problem.masked(problem.pairs))
+
+
+def test_a_card_is_not_waited_for_while_circuits_run(cards):
+    model = subject_of("llama").on(cards.first)
+    graph, generator = circuits.Graph.of(model), torch.Generator().manual_seed(0)
+    edges = graph.real & (torch.rand(graph.shape, generator=generator) < 0.5)
+    plans = [CircuitPlan.of(graph, edges), CircuitPlan.of(graph, graph.real & ~edges)]
+    pairs = [TokenPair((1, 2, 3, 4), (1, 2, 5, 4), 6, 7)]
+    batch = prepare(PatchSetup(model.decoder), pairs)
+    first = run_circuits(batch, plans, lambda share: None).cpu()
+    assert cards.waits.total() > 0
+    cards.waits.clear()
+    again = run_circuits(batch, plans, lambda share: None)
+    assert cards.waits.total() == 0
+    assert torch.equal(again.cpu(), first)

@@ -5,7 +5,8 @@ from steelyard import load_model
 from steelyard.circuits import Graph, discover
 from steelyard.circuits.engine import patching
 from steelyard.circuits.engine.batch import PatchSetup
-from steelyard.circuits.engine.patching import CircuitPlan, prepare, run_circuits
+from steelyard.circuits.engine.patching import prepare, run_circuits
+from steelyard.circuits.engine.plans import CircuitPlan
 from steelyard.circuits.engine.problem import MaskedModel
 from steelyard.tasks import Pairs
 from steelyard.tasks.tokens import tokenise

@@ -386,16 +386,14 @@ def ablated_losses(
 
 # With this many rows under way, a CPU's matrix products are near their full rate.
 CPU_ROWS = 340
+_FEW_ROWS, _MOST_AT_ONCE = 170, 8
 # Roughly how many passes run a token that follows the prefix; a prefix token gets one.
 _PASSES = 15
 
 
-def runs_in_a_pass(decoder: Decoder) -> int:
-    """Decide how many runs of a batch go through the model together.
-
-    A CPU's batches are small, and its products are faster with more rows.
-    """
-    return 2 if decoder.device.type == "cpu" and sums_runs(decoder) else 1
+def runs_in_a_pass(decoder: Decoder, n_rows: int) -> int:
+    """Decide how many runs of a batch of so many rows go through the model together."""
+    return circuits_at_once(decoder, n_rows) if sums_runs(decoder) else 1
 
 
 def sums_runs(decoder: Decoder) -> bool:
@@ -412,9 +410,12 @@ def has_factored_gradients(block: Block) -> bool:
     return is_linear and type(block.attention_norm) is Norm
 
 
-def circuits_at_once(decoder: Decoder) -> int:
-    """Decide how many full-size circuits run together. A CPU is faster with more rows."""
-    return 2 if decoder.device.type == "cpu" else 1
+def circuits_at_once(decoder: Decoder, n_rows: int) -> int:
+    """Decide how many full-size circuits run together on a batch of so many rows.
+
+    With few rows a CPU spends its time fetching the weights, so a small batch takes more.
+    """
+    return max(2, min(_FEW_ROWS // n_rows, _MOST_AT_ONCE)) if decoder.device.type == "cpu" else 1
 
 
 @dataclass(frozen=True)
@@ -488,7 +489,7 @@ def _bytes(
     cache += 4 * reads * len(decoder.unembedding.weight)  # for the metrics that need all logits
     per_row = (sources + 6 * heads) * d_model
     if gradient_passes:
-        runs = min(gradient_passes, runs_in_a_pass(decoder))
+        runs = min(gradient_passes, runs_in_a_pass(decoder, rows))
         mlp = decoder.blocks[-1].mlp
         n_saved = 1 if isinstance(mlp, MLP) and mlp.gate is None else 3
         # What the backward pass needs is freed before the sources' changes are expanded.
@@ -496,7 +497,7 @@ def _bytes(
         per_row += layers * (4 * d_heads + (2 + gradient_passes) * d_model)
         cache += runs * reads * width * layers * (3 * d_heads + 2 * heads * length)
     else:
-        circuits = circuits_at_once(decoder)
+        circuits = circuits_at_once(decoder, rows)
         per_row += (circuits - 1) * sources * d_model + layers * (3 * d_model + 4 * d_heads)
         if decoder.has_post_norms:
             per_row += circuits * sources * layers * (3 * heads + 1)

@@ -32,9 +32,9 @@ from steelyard.circuits.engine.gradients import (
     StackedRuns,
     refuse_kl,
 )
-from steelyard.circuits.engine.patching import SingleAblations
 from steelyard.circuits.engine.problem import Problem
 from steelyard.circuits.engine.rules import Rules
+from steelyard.circuits.engine.single import SingleAblations
 from steelyard.circuits.graph import INPUT, LOGITS, Graph
 from steelyard.core.progress import Advance
 from steelyard.models.attention import Packing
@@ -109,7 +109,7 @@ def along_inputs(
         context = batch.stacked(len(fractions))
         return batch.decoder.forward(context, embedded.requires_grad_(), tap=record, last_only=True)
 
-    passes = [StackedRuns(len(part), partial(run, part)) for part in _in_passes(problem, path)]
+    passes = [StackedRuns(len(part), partial(run, part)) for part in _in_passes(batch, path)]
     everything, share = range(len(problem.graph.sublayers)), 1 / (len(path) + 1)
     return _scores(problem, changes, everything, passes, advance, share) / len(path)
 
@@ -133,7 +133,7 @@ def along_activations(problem: Problem, pairs: Sequence[TokenPair], advance: Adv
     # Every sublayer's last step is the clean run, so one serves them all.
     unchanged, everything = [StackedRuns(1, partial(run, 0, [1.0]))], range(n_sublayers)
     scores = _scores(problem, clean.changes, everything, unchanged, advance, n_sublayers / cost)
-    parts = _in_passes(problem, [k / steps for k in range(1, steps)])
+    parts = _in_passes(batch, [k / steps for k in range(1, steps)])
     for sublayer in range(n_sublayers if parts else 0):
         passes = [StackedRuns(len(part), partial(run, sublayer, part)) for part in parts]
         only, share = range(sublayer, sublayer + 1), (n_sublayers - sublayer) / cost
@@ -141,8 +141,10 @@ def along_activations(problem: Problem, pairs: Sequence[TokenPair], advance: Adv
     return scores / steps
 
 
-def _in_passes(problem: Problem, path: Sequence[float]) -> list[Sequence[float]]:
-    n = runs_in_a_pass(problem.setup.decoder)
+def _in_passes(batch: PairBatch, path: Sequence[float]) -> list[Sequence[float]]:
+    """Divide a path into as few passes as may be, of like sizes."""
+    n_passes = -(-len(path) // runs_in_a_pass(batch.decoder, batch.n_rows))
+    n = -(-len(path) // n_passes) if path else 1
     return [path[i : i + n] for i in range(0, len(path), n)]
 
 
