@@ -148,3 +148,12 @@ def test_a_base_model_is_said_to_be_one(cases):
     assert result.details["chat_twins"]["Llama 3 70B"].casefold().endswith("70b-instruct")
     (line,) = (row for row in result.view().summary[1].rows if row[0] == "Llama 3 70B")
     assert line[1:] == ["used", "Meta-Llama-3-70B, the base model"]
+
+
+def test_confirming_one_chat_model_changes_no_other_match(cases):
+    path, aliases = cases / "table_paper_names_2024.csv", {"Llama 3 70B": "Llama-3-70B-Instruct"}
+    before, after = (
+        agreement.recommend(path, catalog="recent", aliases=given).details["matches"]
+        for given in ({}, aliases)
+    )
+    assert after == before | {"Llama 3 70B": ["llama-3-70b-instruct"]}

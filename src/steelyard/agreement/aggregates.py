@@ -19,7 +19,7 @@ UPSETS, SLIGHT_RIDGE = 0.1, 1e-4
 older ones. There this share of every game goes to the loser, which keeps strengths finite too."""
 FEW_MODELS = 500
 """Up to this many models, a table of every two of them is small and is the quickest way."""
-_LAST_STEP = 1e-7
+_LAST_STEP = 1e-4  # the error that it leaves is about its square
 _STEPS = 200
 
 _Array = NDArray[np.floating[Any]]

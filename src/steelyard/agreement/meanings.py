@@ -44,8 +44,8 @@ def find_meanings(
 ) -> Meanings:
     """Find what each table's names stand for. Each table has its own habits of naming."""
     targets = alias_targets(aliases)
-    tables = [[targets.get(plain(name), name) for name in names] for names in tables]
     found = [_in_catalog(names, catalog, targets) for names in tables]
+    tables = [[targets.get(plain(name), name) for name in names] for names in tables]
     if not any(found):
         return Meanings()
     # A name has one row, so where two tables mean different things by it the narrower counts.
@@ -72,13 +72,14 @@ def find_meanings(
 
 
 def _in_catalog(
-    names: Sequence[str], catalog: Catalog, targets: Mapping[str, str]
+    written: Sequence[str], catalog: Catalog, targets: Mapping[str, str]
 ) -> dict[str, list[str]]:
-    found = full_names(names, [table.models for table in catalog.tables])
+    names = [targets.get(plain(name), name) for name in written]
+    found = full_names(names, [table.models for table in catalog.tables], written)
     if added := {"{name}_{date}".format_map(one) for one in catalog.sources if one["added"]}:
         # A short name stays short when an added table writes it too.
         pinned = [table.models for table in catalog.tables if table.columns[0].source not in added]
-        for name, longer in full_names(names, pinned).items():
+        for name, longer in full_names(names, pinned, written).items():
             found[name] = sorted({*longer, *found.get(name, ())})
     # An alias of itself, and an entry that an alias names, are taken as they are.
     stated = {*targets, *map(plain, targets.values())}

@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from steelyard.core.rows import vocabulary
@@ -144,6 +145,7 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "-", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
+@lru_cache(4096)  # a catalog's names are asked for several times
 def parse(name: str) -> ModelName:
     """Take a model's name apart into its stem, owner and date."""
     text = respell(name)

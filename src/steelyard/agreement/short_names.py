@@ -206,15 +206,18 @@ class _Habits(NamedTuple):
         return not (gives_tuning or _HUB_ID.search(name))
 
 
-def full_names(names: Sequence[str], sources: Sequence[Sequence[str]]) -> dict[str, list[str]]:
+def full_names(
+    names: Sequence[str], sources: Sequence[Sequence[str]], written: Sequence[str] = ()
+) -> dict[str, list[str]]:
     """Map each of a user's `names` that is short for a model in `sources` to its names there.
 
     A short name leaves out the date, `preview`, the reasoning effort, `Instruct` or the detail of
-    a mixture of experts. It never stands for an entry that another of `names` means.
+    a mixture of experts. It never stands for an entry that another of `names` means. If aliases
+    have changed some names, the table's habits are read from those that were `written`.
     """
     known = _by_core(chain(*sources))
     yours = _by_core(_related(names, known))
-    habits, found = _Habits.of(yours), {}
+    habits, found = _Habits.of(_by_core(_related(written, known)) if written else yours), {}
     for core in yours.keys() & known.keys():
         key, rivals = match_names([*yours[core], *known[core]]), set(yours[core].values())
         entries, meant = {key[entry] for entry in known[core]}, {}
