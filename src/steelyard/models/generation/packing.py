@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from steelyard.models.decoder import Block, Decoder
-from steelyard.models.layers import BACKEND_VARIABLE, MLP, Linear, Product, prepacked
+from steelyard.models.layers import BACKEND_VARIABLE, MLP, Linear, Product, Projection, prepacked
 from steelyard.models.memory import available_memory
 
 _ROUNDING = 2.0**-24  # of float32
@@ -80,7 +80,8 @@ def _packed_block(block: Block) -> Block:
         gate = mlp.gate and _packed_linear(mlp.gate)
         in_place = Tensor.mul_ if mlp.product is torch.mul else mlp.product
         block = replace(block, mlp=replace(mlp, up=up, down=down, gate=gate, product=in_place))
-    parts = list(block.qkv.values())
+    paired = _with_neighbouring_pairs(block)
+    parts = list(paired.qkv.values())
     biases = [p.weight.new_zeros(p.weight.shape[:2]) if p.bias is None else p.bias for p in parts]
     bias = None if all(part.bias is None for part in parts) else torch.cat(biases).flatten()
     weight = torch.cat([part.weight for part in parts])  # [heads of q, k and v, d_head, d_model]
@@ -92,4 +93,21 @@ def _packed_block(block: Block) -> Block:
         results = product(x).view(len(x), -1, d_head).transpose(0, 1).split_with_sizes(n_heads)
         return [part.finish(result) for part, result in zip(parts, results, strict=True)]
 
-    return replace(block, fused_qkv=project)
+    return replace(block, fused_qkv=project, attention=paired.attention)
+
+
+def _with_neighbouring_pairs(block: Block) -> Block:
+    """Reorder the coordinates of queries and keys alike, so that they turn as complex numbers."""
+    attention, rotary = block.attention, block.attention.rotary
+    has_norms = attention.q_norm or attention.k_norm or type(block.q) is not Projection
+    if rotary is None or rotary.interleaved or has_norms or not block.q.weight.is_cpu:
+        return block
+    order = torch.arange(block.q.weight.shape[1], device="cpu")
+    n_pairs = rotary.angles(order[:1], torch.float32)[0].shape[1]
+    order[: 2 * n_pairs] = torch.stack([*rotary.pairs(order, n_pairs)], 1).flatten()
+    q, k = (
+        Projection(part.weight[:, order], None if part.bias is None else part.bias[:, order])
+        for part in (block.q, block.k)
+    )
+    attention = replace(attention, rotary=replace(rotary, interleaved=True))
+    return replace(block, q=q, k=k, attention=attention)

@@ -304,6 +304,7 @@ class _CachedContext(Context):
         if narrow := [tile for tile in tiles if tile.width <= most_rows]:
             self._calls.append(_BagCall(narrow))
         self._kernels: dict[tuple[int | None, bool], list[_Kernel]] = {}
+        self._turns: dict[Rotary, Tensor] = {}
         self._copies, self._layers = copies, iter(range(decoder.n_layers))
 
         # A Packing's rows begin with those that are read.
@@ -330,6 +331,11 @@ class _CachedContext(Context):
 
     def turn(self, x: Tensor, rotary: Rotary, cos: Tensor, sin: Tensor) -> Tensor:
         """Rotate in place, which halves the passes over memory, since no gradient is needed."""
+        if rotary.interleaved and x.is_cpu and x.dtype == torch.float32:
+            if rotary not in self._turns:
+                self._turns[rotary] = torch.complex(cos, sin)
+            x[..., : 2 * cos.shape[1]].view(torch.complex64).mul_(self._turns[rotary])
+            return x
         first, second = rotary.pairs(x, cos.shape[1])
         carried = first * sin
         first.mul_(cos).addcmul_(second, sin, value=-1)
