@@ -15,6 +15,8 @@ def main() -> None:
     parser.add_argument("--data", default="starter", help="IOI rows to train on; 100 are used")
     parser.add_argument("--split", default="test", help="of the 128 starter pairs to score on")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, help="of the mask; by default the method's own")
+    parser.add_argument("--objectives", nargs="+", default=("cpr", "cmd"))
     args = parser.parse_args()
 
     model = steelyard.load_model("openai-community/gpt2")
@@ -22,10 +24,11 @@ def main() -> None:
     held_out = tasks.load("ioi", "starter", split=args.split, limit=128)
     print("| Score | Method | Seconds | Value | Faithfulness from 0.1% to 50% |")
     print("|---|---|---|---|---|")
-    for method, objective in (("eap-ig-inputs", None), ("mask", "cpr"), ("mask", "cmd")):
+    for method, objective in (("eap-ig-inputs", None), *(("mask", o) for o in args.objectives)):
+        steps = args.steps if objective else None
         start = time.perf_counter()
         circuit = circuits.discover(
-            model, train, method, objective=objective, seed=args.seed, progress=False
+            model, train, method, objective=objective, steps=steps, seed=args.seed, progress=False
         )
         seconds = time.perf_counter() - start
         result = circuits.evaluate(model, held_out, circuit, progress=False)

@@ -1,6 +1,6 @@
 """Time and memory of discovery and evaluation on a random-weight model of a real model's shape.
 
-Nothing is downloaded: the prompts are starter IOI's, with one token a word. Each job is timed
+Nothing is downloaded: the prompts are a task's starter ones, with one token a word. Each job is timed
 between two plain transformers passes over the same prompts. Run it on an otherwise idle machine.
 """
 
@@ -70,7 +70,7 @@ def random_model(shape: str, dtype: torch.dtype, device: torch.device, **changes
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
-def word_pairs(n: int) -> list[Pair]:
+def word_pairs(n: int, task: str = "ioi") -> list[Pair]:
     vocabulary = {"<unk>": 0, "<s>": 1, "</s>": 2}
 
     def ids(text: object) -> list[int]:
@@ -79,7 +79,7 @@ def word_pairs(n: int) -> list[Pair]:
 
     return [
         Pair([1, *ids(p.clean)], [1, *ids(p.counterfactual)], *ids(p.correct), *ids(p.incorrect))
-        for p in steelyard.tasks.load("ioi", "starter")[:n]
+        for p in steelyard.tasks.load(task, "starter")[:n]
     ]
 
 
@@ -142,6 +142,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="qwen2.5")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
     parser.add_argument("--device", type=torch.device, default="cpu", help="cpu or a CUDA card")
+    parser.add_argument("--task", choices=("ioi", "mcqa"), default="ioi")
     parser.add_argument("--pairs", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
@@ -150,7 +151,7 @@ def main() -> None:
 
     module, pairs = (
         random_model(args.shape, getattr(torch, args.dtype), device),
-        word_pairs(args.pairs),
+        word_pairs(args.pairs, args.task),
     )
     model = steelyard.load_model(module)
     release_freed_memory()

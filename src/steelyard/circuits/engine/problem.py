@@ -20,7 +20,8 @@ from steelyard.circuits.graph import Graph
 from steelyard.circuits.options import Level
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.models.batching import BatchRunner
-from steelyard.models.decoder import Model, Site
+from steelyard.models.decoder import Block, Model, Site
+from steelyard.models.layers import Projection
 from steelyard.models.memory import is_out_of_memory, not_even_one
 from steelyard.tasks.spans import PromptParts
 from steelyard.tasks.tokens import TokenPair
@@ -153,8 +154,8 @@ class MaskedModel:
         stream.add((batch.clean - batch.ablated)[:, None])
         for layer, block in enumerate(decoder.blocks):
             normed = block.read(stream.read(ablated["attention_in"][layer]))
-            inputs = normed.transpose(0, 1).chunk(3)
-            q, k, v = (p.each(x) for p, x in zip(block.qkv.values(), inputs, strict=True))
+            is_linear = all(type(one) is Projection for one in block.qkv.values())
+            q, k, v = _ProjectEach.apply(normed, block) if is_linear else _each(normed, block)
             past = batch.context.past[layer] if batch.context.past else None
             z = batch.context.attend(block.attention, q, k, v, past)
             n_rows = batch.n_reads if layer == graph.n_layers - 1 else batch.n_rows
@@ -168,6 +169,30 @@ class MaskedModel:
             mlp = block.feed_forward(stream.read(ablated["mlp_in"][layer])[:, 0])
             stream.add((mlp - ablated["mlp_out"][layer])[:, None])
         return batch.metric(stream.read(batch.residual)[:, 0])
+
+
+def _each(normed: Tensor, block: Block) -> tuple[Tensor, ...]:
+    """Project q, k and v [heads, rows, d_head] from their own inputs [rows, 3 * heads, d_model]."""
+    inputs = normed.transpose(0, 1).chunk(3)
+    return tuple(one.each(x) for one, x in zip(block.qkv.values(), inputs, strict=True))
+
+
+class _ProjectEach(torch.autograd.Function):
+    """`_each` for plain projections. Autograd would join its gradients and then transpose them."""
+
+    @staticmethod
+    def forward(ctx: Any, normed: Tensor, block: Block) -> tuple[Tensor, ...]:
+        ctx.block, ctx.shape = block, normed.shape
+        return _each(normed, block)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        out = gradients[0].new_empty(ctx.shape)
+        parts = zip(ctx.block.qkv.values(), gradients, out.transpose(0, 1).chunk(3), strict=True)
+        for projection, gradient, part in parts:
+            projection.pull_back(part, gradient, part)  # a linear map ignores its input
+        return out, None
 
 
 class _Stream:
