@@ -1,6 +1,6 @@
 """Time and memory of discovery and evaluation on a random-weight model of a real model's shape.
 
-Nothing is downloaded: the prompts are a task's starter ones, with one token a word. Each job is timed
+Nothing is downloaded: the prompts are starter ones, with one token a word. Each job is timed
 between two plain transformers passes over the same prompts. Run it on an otherwise idle machine.
 """
 

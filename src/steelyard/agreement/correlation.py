@@ -230,7 +230,9 @@ def correlate(
         ends = fisher_interval(value, n, variance, ranked=method == "spearman")
         p = student_p(value, n)
     if permute and method != "pearson" and n <= PERMUTED_UP_TO:
-        p = permutation_p(x, y, value, kendall=method == "kendall")
+        # Without ties, Kendall's p is exact already.
+        rows = (counts.apart_both < n - 1).any(1) if method == "kendall" else slice(None)
+        p[rows] = permutation_p(x[rows], y[rows], value[rows], kendall=method == "kendall")
     return Correlation._make([value, *ends, np.maximum(p, np.finfo(float).tiny)])
 
 
@@ -362,6 +364,8 @@ def student_p(r: Floats, n: int) -> Floats:
 
 def permutation_p(x: Floats, y: Floats, value: Floats, *, kendall: bool) -> Floats:
     """Find the share of all orders of y that correlate as strongly. This is exact with ties."""
+    if not len(value):
+        return value
     ranks_x, ranks_y = (np.sort(midranks(side), axis=1).tolist() for side in (x, y))
     p = np.full(len(value), np.nan)
     for row in np.flatnonzero(~np.isnan(value)):
