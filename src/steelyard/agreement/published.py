@@ -116,8 +116,8 @@ def read_epoch(paths: Sequence[Path]) -> list[ScoreTable]:
             headline = "Best score (across scorers)"
             scores += [(row["model"], row["task"], row[headline]) for row in _records(path)]
         else:
-            name = path.stem.removeprefix("external_benchmark_")
-            headline = _EPOCH_HEADLINES.get(name, "Score")
+            name, column = epoch_benchmark(path)
+            headline = column or "Score"
             scores += [(row["Model version"], name, row[headline]) for row in _records(path)]
     return _epoch_tables(scores)
 

@@ -35,6 +35,7 @@ def catalog_choice(result: Result) -> str:
 
 
 def headline(row: RankedBenchmark) -> str:
+    """Give a benchmark's verdict as a sentence, without its evidence."""
     is_doubtful = row["verdict"] in ("agrees", "disagrees") and not row["firm"]
     return _SAID[row["verdict"]].format(row["name"]) + ", but not beyond doubt" * is_doubtful
 
@@ -124,7 +125,7 @@ def p_value(p: float) -> str:
 
 
 def verdict(row: RankedBenchmark) -> str:
-    """Write a benchmark's verdict, with a question mark or the models that would make it firm."""
+    """Write a benchmark's verdict, with a question mark or the models that would settle it."""
     if row["verdict"] == "unclear":
         return f"unclear (+{more})" if (more := row.get("more_models")) else "unclear"
     return "-" if row["verdict"] is None else row["verdict"] + "?" * (not row["firm"])

@@ -27,7 +27,6 @@ Floats = NDArray[np.float64]
 
 CONFIDENCE = 0.95
 RESAMPLES = 2000
-_DRAWN_AT_ONCE = 2**20
 ALPHA = 1 - CONFIDENCE
 
 ENOUGH_DIFFERING = 20
@@ -66,15 +65,12 @@ def bootstrap_means(
     if n < 2:
         return [Score(value=value) for value in estimates]
 
-    # These are the draws of scipy.stats.bootstrap, which takes most of a second to import.
-    rng, batch, found = np.random.default_rng(seed), max(1, _DRAWN_AT_ONCE // n), []
-    for start in range(0, RESAMPLES, batch):
-        rows = rng.integers(n, size=(min(batch, RESAMPLES - start), n))
-        counts = np.apply_along_axis(np.bincount, 1, rows, minlength=n)  # [resamples, examples]
-        with np.errstate(divide="ignore", invalid="ignore"):
-            scores = statistic(counts @ values / n)
-        found.append(np.where(np.isfinite(scores), scores, np.nan))
-    low, high = np.quantile(np.concatenate(found), [ALPHA / 2, 1 - ALPHA / 2], axis=0)
+    def resampled(rows: NDArray[np.int64], axis: int) -> Floats:
+        counts = np.apply_along_axis(np.bincount, axis, rows, minlength=n)  # [resamples, examples]
+        scores = statistic(counts @ values / n).T
+        return np.where(np.isfinite(scores), scores, np.nan)
+
+    low, high = _bootstrap([np.arange(n)], resampled, "percentile", RESAMPLES, seed)
     # Resampling only pushes a distance such as |1 - f| up, which can leave the estimate outside.
     return [
         Score(value=value, low=min(lower, value), high=max(upper, value))
@@ -101,29 +97,33 @@ def bootstrap_sum_of_means(strata: Sequence[Floats], seed: int) -> Score:
 
     # BCa's bounds settle slowly for a few values, where resamples are also cheap.
     resamples = int(np.clip(500_000 // size, 10_000, 50_000))
-    with np.errstate(divide="ignore", invalid="ignore"), warnings.catch_warnings():
-        warnings.simplefilter("ignore", scipy.stats.DegenerateDataWarning)
-        low, high = scipy.stats.bootstrap(
-            varying,
-            total,
-            vectorized=True,
-            n_resamples=resamples,
-            batch=max(1, _DRAWN_AT_ONCE // size),
-            confidence_level=CONFIDENCE,
-            method="BCa",
-            rng=np.random.default_rng(seed),
-        ).confidence_interval
+    low, high = _bootstrap(varying, total, "BCa", resamples, seed)
     if not np.isfinite([low, high]).all():
         return Score(value=value)
     return Score(value=value, low=value + low, high=value + high)
 
 
+def _bootstrap(
+    samples: Sequence[Any], statistic: Callable[..., Any], method: str, resamples: int, seed: int
+) -> Any:
+    with np.errstate(divide="ignore", invalid="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", scipy.stats.DegenerateDataWarning)
+        return scipy.stats.bootstrap(
+            samples,
+            statistic,
+            vectorized=True,
+            n_resamples=resamples,
+            batch=max(1, 2**20 // sum(map(len, samples))),
+            confidence_level=CONFIDENCE,
+            method=method,
+            rng=np.random.default_rng(seed),
+        ).confidence_interval
+
+
 def proportion(successes: int, n: int) -> Score:
     """Score a rate with Wilson's interval, which unlike resampling holds at 0 and at 1."""
-    z, rate = scipy.special.ndtri(1 - ALPHA / 2), successes / n
-    centre, reach = 2 * successes + z**2, z * np.sqrt(4 * successes * (1 - rate) + z**2)
-    low, high = np.array([centre - reach, centre + reach]) / (2 * (n + z**2))
-    return Score(value=rate, low=low if successes else 0, high=high if successes < n else 1)
+    low, high = scipy.stats.binomtest(successes, n).proportion_ci(CONFIDENCE, method="wilson")
+    return Score(value=successes / n, low=low, high=high)
 
 
 def _decoded(text: str, dtype: str) -> NDArray[Any]:

@@ -77,6 +77,11 @@ class Block:
     def qkv(self) -> dict[Site, Projection]:
         return {"q": self.q, "k": self.k, "v": self.v}
 
+    @property
+    def has_linear_qkv(self) -> bool:
+        """Whether nothing, such as a norm over all heads, follows the products of q, k and v."""
+        return all(type(projection) is Projection for projection in self.qkv.values())
+
     def read(self, residual: Tensor) -> Tensor:
         """Turn a residual [..., d_model] into what the heads project."""
         return normed(self.attention_norm, residual)

@@ -24,7 +24,7 @@ from steelyard.circuits.graph import INPUT, Graph
 from steelyard.models.attention import Context, KeysValues, Packing, on_grid
 from steelyard.models.batching import BatchRunner, Split, batch_budget, n_workers
 from steelyard.models.decoder import Block, Decoder, Model, Site, Tap
-from steelyard.models.layers import MLP, Norm, Projection, wide
+from steelyard.models.layers import MLP, Norm, wide
 from steelyard.tasks.spans import PromptParts
 from steelyard.tasks.tokens import TokenPair
 
@@ -406,8 +406,7 @@ def sums_runs(decoder: Decoder) -> bool:
 
 def has_factored_gradients(block: Block) -> bool:
     """Tell whether a block's q, k and v are a plain norm and then a linear map."""
-    is_linear = all(type(projection) is Projection for projection in block.qkv.values())
-    return is_linear and type(block.attention_norm) is Norm
+    return block.has_linear_qkv and type(block.attention_norm) is Norm
 
 
 def circuits_at_once(decoder: Decoder, n_rows: int) -> int:

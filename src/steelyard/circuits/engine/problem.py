@@ -21,7 +21,6 @@ from steelyard.circuits.options import Level
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.models.batching import BatchRunner
 from steelyard.models.decoder import Block, Model, Site
-from steelyard.models.layers import Projection
 from steelyard.models.memory import is_out_of_memory, not_even_one
 from steelyard.tasks.spans import PromptParts
 from steelyard.tasks.tokens import TokenPair
@@ -154,8 +153,8 @@ class MaskedModel:
         stream.add((batch.clean - batch.ablated)[:, None])
         for layer, block in enumerate(decoder.blocks):
             normed = block.read(stream.read(ablated["attention_in"][layer]))
-            is_linear = all(type(one) is Projection for one in block.qkv.values())
-            q, k, v = _ProjectEach.apply(normed, block) if is_linear else _each(normed, block)
+            project = _ProjectEach.apply if block.has_linear_qkv else _each
+            q, k, v = project(normed, block)
             past = batch.context.past[layer] if batch.context.past else None
             z = batch.context.attend(block.attention, q, k, v, past)
             n_rows = batch.n_reads if layer == graph.n_layers - 1 else batch.n_rows
