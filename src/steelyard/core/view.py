@@ -105,6 +105,8 @@ class View:
     """What to run next. It follows the summary."""
     background: Sequence[Grid] = ()
     """Long tables. The terminal prints them before the summary, and a report after it."""
+    findings: Sequence[tuple[str, str]] = ()
+    """What the results show, each as a heading and a sentence. A report begins with them."""
 
     def figures(self) -> dict[str, Chart]:
         """Give every chart by its name, with the main one first.
