@@ -65,11 +65,26 @@ class Metric:
     key: str
     label: str
     caption: str
+    """How the scores are made. Pages add the unit and the direction of the columns they show."""
     percent: bool = False
     digits: int = 2
     """The decimals shown, which are all that is ever published of a score on private data."""
     squashed: bool = False
     """Also show the mean of 1 / (1 + e^-x), which is MIB's "Score"."""
+    references: tuple[str, ...] = ()
+    """The labels in `Measure.beside` that depend on the items and not on the row, such as the
+    score of guessing. A table shows each as a line of its own, without a rank."""
+    chart: str = ""
+    """The name of the chart on which a cell's page opens, if that is not `key`."""
+
+    def unit(self, columns: Sequence["Column"]) -> str:
+        """Say what the numbers of these columns are, as in "accuracy in percent"."""
+        units = dict.fromkeys(column.unit or self.label for column in columns)
+        return " and ".join(units) + " in percent" * self.percent
+
+    def meaning(self, columns: Sequence["Column"]) -> str:
+        """Give the unit and the direction of columns that have one direction."""
+        return f"{self.unit(columns)}, {columns[0].better} is better"
 
 
 class Column(BaseModel, frozen=True):
@@ -85,6 +100,8 @@ class Column(BaseModel, frozen=True):
     role: Literal["averaged", "apart", "overall"] = "averaged"
     """A row's average leaves out columns that stand `apart`, such as an error among accuracies.
     An `overall` column stands for the average while no filter hides a column."""
+    unit: str = ""
+    """What its numbers are, such as "accuracy". By default it is the metric's label."""
 
 
 class Measure(BaseModel, frozen=True):

@@ -1,0 +1,55 @@
+"""The filters with which templates draw a board's tables."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from markupsafe import Markup, escape
+
+from steelyard.core.board import Column, Metric
+from steelyard.server.ranking import BoardTable, Figure
+
+
+class _TableScale(NamedTuple):
+    best: Sequence[float | None]
+    """The best value of each column that has more than one."""
+    ends: tuple[float, float]
+    """The range that the averages' intervals cover."""
+
+
+@lru_cache(64)
+def _scale(table: BoardTable) -> _TableScale:
+    best = []
+    for place, column in enumerate(table.columns):
+        values = [figure.value for line in table.lines if (figure := line.figures[place])]
+        best.append((max if column.better == "higher" else min)(values) if values[1:] else None)
+    ends = [n for line in table.lines if line.average for n in line.average[:3] if n is not None]
+    return _TableScale(best, (min(ends, default=0), max(ends, default=0)))
+
+
+def _span(figure: Sequence[Any], ends: tuple[float, float]) -> str:
+    """Write the style that places a value and its interval on a bar between two ends."""
+    (value, low, high), (least, most) = figure[:3], ends
+
+    def place(number: float | None) -> str:
+        number = value if number is None else number
+        return f"{(number - least) / (most - least) if most > least else 0.5:.1%}"
+
+    return f"--low:{place(low)};--at:{place(value)};--high:{place(high)}"
+
+
+def _number(value: float, metric: Metric, sign: str = "") -> str:
+    return f"{value * (100 if metric.percent else 1):{sign}z.{metric.digits}f}"
+
+
+def _two_lines(column: Column) -> tuple[str, str]:
+    """Split a heading below its task, which keeps the column narrow."""
+    above, _, below = column.label.partition(" - ")
+    if not below and column.task and above.startswith(f"{column.task} "):
+        return column.task, above.removeprefix(f"{column.task} ")
+    return above, below
+
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    function.__name__.lstrip("_"): function for function in (_scale, _span, _number, _two_lines)
+}
