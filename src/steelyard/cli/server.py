@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 admin = App(name="admin", help="Look after a leaderboard that you host.")
 
 AccountName = Annotated[str, Parameter(help="The account's public name.")]
+AccountNames = Annotated[list[str], Parameter(help="The accounts, as `admin waiting` names them.")]
 BoardName = Annotated[str, Parameter(help="The board: circuits, causal, robustness or humanlike.")]
 SubmissionId = Annotated[str, Parameter(help="The submission's id.")]
 RowId = Annotated[str, Parameter(help="A row's id, or a finished submission's for all its rows.")]
@@ -193,16 +194,22 @@ def add_account(
 
 
 @admin.command
-def token(name: AccountName, /, *, options: AdminOptions = AdminOptions()) -> None:
-    """Print one more token for an account."""
+def token(
+    name: AccountName, /, *, replace: bool = False, options: AdminOptions = AdminOptions()
+) -> None:
+    """Print one more token for an account.
+
+    Args:
+        replace: Revoke the account's other tokens, and sign its browsers out.
+    """
     with _open_server(options) as server:
-        issued = server.accounts.issue(name)
+        issued = server.accounts.issue(name, replace=replace)
     options.reply({"name": name, "token": issued}, issued)
 
 
 @admin.command
 def revoke(name: AccountName, /, *, options: AdminOptions = AdminOptions()) -> None:
-    """Revoke every token of an account."""
+    """Revoke every token of an account, and sign its browsers out."""
     with _open_server(options) as server:
         revoked = server.accounts.revoke(name)
     options.reply({"name": name, "revoked": revoked})
@@ -211,9 +218,36 @@ def revoke(name: AccountName, /, *, options: AdminOptions = AdminOptions()) -> N
 
 @admin.command
 def accounts(*, options: AdminOptions = AdminOptions()) -> None:
-    """List the accounts."""
+    """List the approved accounts."""
     with _open_server(options) as server:
         options.table(server.accounts.listing())
+        if asked := server.accounts.waiting().rows:
+            note(f"`steelyard admin waiting` lists {count(len(asked), 'account')} to approve.")
+
+
+@admin.command
+def waiting(*, options: AdminOptions = AdminOptions()) -> None:
+    """List the accounts that wait for your approval."""
+    with _open_server(options) as server:
+        options.table(server.accounts.waiting())
+
+
+@admin.command
+def approve(names: AccountNames, /, *, options: AdminOptions = AdminOptions()) -> None:
+    """Let waiting accounts submit."""
+    with _open_server(options) as server:
+        server.accounts.approve(*names)
+    options.reply({"approved": names})
+    note(f"Approved {', '.join(names)}. No e-mail is sent; the site shows it to them.")
+
+
+@admin.command
+def decline(names: AccountNames, /, *, options: AdminOptions = AdminOptions()) -> None:
+    """Delete waiting accounts, with their tokens and e-mail addresses."""
+    with _open_server(options) as server:
+        server.accounts.decline(*names)
+    options.reply({"declined": names})
+    note(f"Declined {', '.join(names)}.")
 
 
 @admin.command

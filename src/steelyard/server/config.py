@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, Literal
 
 import tomlkit
 from filelock import FileLock
@@ -71,7 +71,9 @@ class BoardConfig(Offer, frozen=True):
         settings = {
             name: value
             for name, value in self.settings.items()
-            if isinstance(value, int | float) or re.fullmatch(r"[a-z]{1,16}", str(value))
+            if isinstance(value, int | float)
+            or re.fullmatch(r"[a-z]{1,16}", str(value))
+            or name == "tasks"  # which the board has checked
         }
         public = {
             "cells": [_public_cell(cell)[0] for cell in self.cells],
@@ -102,6 +104,10 @@ class Config(_ConfigTable, frozen=True):
 
     format: int = FORMAT
     title: str = "Steelyard"
+    contact: str = ""
+    signup: Literal["closed", "approval", "open"] = "closed"
+    signups_per_address: int = Field(default=3, ge=1)
+    signups_per_day: int = Field(default=100, ge=1)
     database: str | None = None
     agreement: bool = True
     limits: UploadLimits = UploadLimits()
@@ -234,7 +240,7 @@ class DiskSpace:
 
 
 def _default_config(boards: Mapping[str, Board], database: str | None) -> str:
-    record = Config(database=database).model_dump(exclude_none=True)
+    record = Config(database=database, signup="approval").model_dump(exclude_none=True)
     record["boards"] = {name: _default_table(board) for name, board in boards.items()}
     return (
         "# Read when the server starts. docs/hosting.md explains every setting.\n"

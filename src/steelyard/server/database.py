@@ -115,12 +115,15 @@ class DbStatus(DbTable):
 
 
 class DbAccount(DbTable):
-    """An account that may submit."""
+    """An account, which may submit unless it is waiting for approval."""
 
     __tablename__ = "accounts"
     name: Mapped[str] = mapped_column(primary_key=True)
     email: Mapped[str | None]
     created: Mapped[datetime] = mapped_column(default=now)
+    waiting: Mapped[bool] = mapped_column(server_default=sqlalchemy.false())
+    note: Mapped[str | None]
+    """What its owner told the operator on signing up."""
 
 
 class DbToken(DbTable):
@@ -129,6 +132,25 @@ class DbToken(DbTable):
     __tablename__ = "tokens"
     digest: Mapped[str] = mapped_column(primary_key=True)
     account: Mapped[str] = mapped_column(ForeignKey("accounts.name"))
+    created: Mapped[datetime] = mapped_column(default=now)
+
+
+class DbSignIn(DbTable):
+    """The hash of a signed-in browser's secret. It is deleted with the token that made it."""
+
+    __tablename__ = "sign_ins"
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    token: Mapped[str] = mapped_column(ForeignKey("tokens.digest", ondelete="CASCADE"))
+    created: Mapped[datetime] = mapped_column(default=now)
+
+
+class DbSignup(DbTable):
+    """A recent sign-up, which counts towards the limits whatever becomes of its account."""
+
+    __tablename__ = "signups"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    network: Mapped[str]
+    """A keyed hash of the address that it came from."""
     created: Mapped[datetime] = mapped_column(default=now)
 
 

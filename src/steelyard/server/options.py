@@ -1,12 +1,15 @@
 """The options of the leaderboard's commands. Importing them loads no database or HTTP library."""
 
+import ipaddress
+import re
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 from platformdirs import user_data_path
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 
+from steelyard.core.errors import quote
 from steelyard.core.files import as_path
 from steelyard.core.options import Options
 
@@ -41,6 +44,33 @@ class ServeOptions(Options):
     """Run the queue's jobs as well as serving pages."""
     cluster: str | None = None
     """Run the jobs on the workers of this Dask scheduler, such as tcp://10.0.0.1:8786."""
+    root_path: str | None = None
+    """The path, such as /mib, under which a proxy shows the site and which that proxy strips."""
+    proxy: str | None = None
+    """The addresses or networks of the proxies that may say who a visitor is, with commas between.
+    By default, only a proxy on this machine may."""
+
+    @field_validator("root_path")
+    @classmethod
+    def _plain_path(cls, given: str | None) -> str | None:
+        path = f"/{(given or '').strip('/')}".rstrip("/")
+        if not re.fullmatch(r"(/[\w~-][\w.~-]*)*", path, re.ASCII):
+            raise ValueError(
+                "--root-path takes a path such as /mib, in letters, digits, dots, hyphens and "
+                f"underscores, not {quote(given)}."
+            )
+        return path or None
+
+    @field_validator("proxy")
+    @classmethod
+    def _networks(cls, given: str | None) -> str | None:
+        try:
+            found = [ipaddress.ip_network(one.strip()) for one in given.split(",")] if given else []
+        except ValueError:
+            raise ValueError(
+                f"--proxy takes IP addresses, or networks such as 10.0.0.0/24, not {quote(given)}."
+            ) from None
+        return ",".join(map(str, found)) or None
 
 
 class ImportOptions(Options):
@@ -70,7 +100,7 @@ class ClientOptions(Options):
     server: Annotated[str | None, Parameter(env_var="STEELYARD_SERVER")] = None
     """The server's address. By default, http://127.0.0.1:8000."""
     token: Annotated[str | None, Parameter(env_var="STEELYARD_TOKEN")] = None
-    """Your account's token, which the server's operator issues."""
+    """Your account's token, from the site's /signup page or from its operator."""
 
 
 class SubmitOptions(ClientOptions):

@@ -18,13 +18,13 @@ from sqlalchemy.exc import SQLAlchemyError
 from steelyard.core.board import Board, Offer
 from steelyard.core.cluster import executors_at
 from steelyard.core.downloads import data_folder
-from steelyard.core.errors import SteelyardError, choose, first_line, quote
+from steelyard.core.errors import SteelyardError, choose, count, first_line, quote
 from steelyard.core.files import StrPath, as_path
 from steelyard.core.options import accepts
 from steelyard.core.redaction import Pathless
 from steelyard.core.result import Result, __version__
-from steelyard.server import admission, records
-from steelyard.server.accounts import Accounts, account_of, find_own_submission
+from steelyard.server import admission, records, signup
+from steelyard.server.accounts import Accounts, Credential, account_of, find_own_submission
 from steelyard.server.admin import Admin, write_backup
 from steelyard.server.config import NO_SPACE, DiskSpace, Home, read_config
 from steelyard.server.database import Database, DbCell, DbJob, DbRow, DbSubmission
@@ -127,8 +127,16 @@ class Server(AbstractContextManager["Server"]):
             offer=table.public_offer,
         )
 
-    def authenticate(self, token: str | None) -> records.Account:
-        """Give the account that a token belongs to, with its quotas."""
+    def sign_up(self, form: signup.Application, address: str) -> str:
+        """Open an account for a visitor at a network address, if the config allows it.
+
+        Give its token, which is stored only as a hash.
+        """
+        with self.disks.writing("the database"):
+            return signup.sign_up(self.database, self.config, self.key("signup"), form, address)
+
+    def authenticate(self, token: Credential) -> records.Account:
+        """Give the account that a token or a browser's sign-in belongs to, with its quotas."""
         with self.database.read() as session:
             name = account_of(session, token)
             quotas = {
@@ -138,7 +146,7 @@ class Server(AbstractContextManager["Server"]):
         return records.Account(name=name, quotas=quotas)
 
     def submit(
-        self, token: str | None, draft: records.Draft, uploads: Sequence[Upload] = ()
+        self, token: Credential, draft: records.Draft, uploads: Sequence[Upload] = ()
     ) -> records.Admitted:
         """Accept a submission from the token's account, and queue its check."""
         with self.database.read() as session:
@@ -154,7 +162,7 @@ class Server(AbstractContextManager["Server"]):
         return records.Admitted(submission=self.submission(id), receipt=receipt)
 
     def withdraw(
-        self, id: str, *, token: str | None = None, receipt: str | None = None
+        self, id: str, *, token: Credential = None, receipt: str | None = None
     ) -> records.Submission:
         """Withdraw an open submission, by its owner's token or by its receipt."""
         if not (token or receipt):
@@ -233,12 +241,20 @@ def serve(
         executors = executors_at(options.cluster)
     host, log_file = options.host, server.home.logs / "server.log"
     with _listen(host, options.port) as listener, _logging_to(log_file):
-        address = f"[{host}]" if ":" in host else host
+        address, root = f"[{host}]" if ":" in host else host, options.root_path or ""
         log.info("Home %s, database %s", server.home.folder, server.database)
-        if not server.accounts.listing().rows:
-            log.info("Nobody can submit yet. Issue a token with: steelyard admin add-account NAME")
+        _log_how_to_join(server)
         log.info("Serving at http://%s:%d", address, listener.getsockname()[1])
-        config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=5)
+        if root:
+            log.info("Links begin with %s, so open the site through the proxy that strips it", root)
+        config = uvicorn.Config(
+            app,
+            root_path=root,
+            forwarded_allow_ips=options.proxy,
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=5,
+        )
         # uvicorn raises the signal again once it has stopped, which would skip `server.stop`.
         usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
@@ -250,6 +266,16 @@ def serve(
             server.stop()
             signal.signal(signal.SIGTERM, usual)
             log.info("Stopped")
+
+
+def _log_how_to_join(server: Server) -> None:
+    if server.config.signup == "closed" and not server.accounts.listing().rows:
+        log.info("Nobody can submit yet. Issue a token with: steelyard admin add-account NAME")
+    if (waiting := server.accounts.waiting().rows) or server.config.signup == "approval":
+        accounts = count(len(waiting), "account")
+        log.info("%s to approve. List them at any time with: steelyard admin waiting", accounts)
+    if not server.config.contact.strip():
+        log.info("Visitors cannot reach you until you set `contact` in %s", server.home.config)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -18,11 +18,12 @@ from starlette.exceptions import HTTPException
 from steelyard.core.errors import SteelyardError, explain
 from steelyard.core.files import StrPath, as_path, make_folder, ran_out_of_room, write_atomically
 from steelyard.core.result import __version__
+from steelyard.server.accounts import NotApproved
 from steelyard.server.client import ErrorBody
-from steelyard.server.config import NO_SPACE
+from steelyard.server.config import NO_SPACE, Config
 from steelyard.server.records import QuotaExceeded, Refusal
 from steelyard.server.service import Server
-from steelyard.web import api, boards, submissions
+from steelyard.web import accounts, api, boards, submissions
 from steelyard.web.agreement import routes as agreement
 from steelyard.web.agreement.rankings import AgreementBoard
 from steelyard.web.guards import RequestGuard
@@ -43,12 +44,14 @@ def create_app(server: Server, links: Links | None = None) -> FastAPI:
     app.state.agreement = AgreementBoard(site.boards) if server.config.agreement else None
     app.add_middleware(RequestGuard)
     # A board can have any name, so its routes come last.
-    for part in (api, *[agreement] * server.config.agreement, submissions, boards):
+    for part in (api, *[agreement] * server.config.agreement, accounts, submissions, boards):
         app.include_router(part.router)
 
     def refuse(request: Request, error: Exception) -> Response:
         status, message, headers = _describe(error)
-        path, message = request.url.path, server.pathless(message)
+        path, message = site.path(request), server.pathless(message)
+        if status == 401 or isinstance(error, NotApproved):
+            message += _how_to_join(server.config, site.address(request), has_account=status != 401)
         if path.startswith("/api/") or path.endswith(".json"):
             body = ErrorBody(error=message, next_slot=getattr(error, "next_slot", None))
             return JSONResponse(body.model_dump(mode="json"), status, headers)
@@ -59,6 +62,16 @@ def create_app(server: Server, links: Links | None = None) -> FastAPI:
     for kind in (SteelyardError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, refuse)
     return app
+
+
+def _how_to_join(config: Config, address: str, *, has_account: bool) -> str:
+    """Tell a caller who may not submit where to turn."""
+    contact = f" Contact: {config.contact.strip()}" if config.contact.strip() else ""
+    if has_account:
+        return contact
+    if config.signup == "closed":
+        return f" The server's operator issues tokens.{contact}"
+    return f" Sign up at {address}/signup to get a token.{contact}"
 
 
 def _describe(error: Exception) -> tuple[int, str, dict[str, str]]:

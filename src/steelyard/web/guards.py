@@ -1,5 +1,6 @@
 """The checks on every request: size limits, security headers and the defence against CSRF."""
 
+import hashlib
 import re
 import secrets
 from collections.abc import AsyncIterator
@@ -8,6 +9,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from fastapi import HTTPException, Request
 from starlette.datastructures import FormData
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from steelyard.server.accounts import Credential, SignIn
 
 COOKIE = "steelyard_visitor"
 SMALL_BODY = 64 * 1024
@@ -37,6 +40,8 @@ class RequestGuard:
             return await self._app(scope, receive, send)
         announced = dict(scope["headers"]).get(b"content-length", b"")
         state, read = scope.setdefault("state", {}), 0
+        # The ASGI server knows the root, and one site has only one.
+        scope["app"].state.site.links.root = scope.get("root_path", "")
         if scope["method"] == "HEAD":  # uvicorn drops the body
             scope = {**scope, "method": "GET"}
 
@@ -70,6 +75,33 @@ def visitor(request: Request) -> str:
     return known
 
 
+def browser_sign_in(request: Request) -> SignIn | None:
+    """Give the sign-in that the browser holds. Only a route that changes nothing may act on it."""
+    secret = request.cookies.get(request.app.state.site.sign_in_cookie)
+    return SignIn(secret) if secret else None
+
+
+def csrf_token(request: Request) -> str:
+    """Write what a form must repeat: the browser's secret, and a proof of its sign-in if any."""
+    if (browser := browser_sign_in(request)) is None:
+        return visitor(request)
+    # A neighbouring site can plant a secret that it knows, but cannot make this proof.
+    proof = hashlib.sha256(f"form {browser.secret}".encode(errors="replace"))
+    return f"{visitor(request)}.{proof.hexdigest()}"
+
+
+def form_sign_in(request: Request, form: FormData) -> SignIn | None:
+    """Give the browser's sign-in, if the form was drawn under it."""
+    sent = str(form.get("csrf", "")).encode(errors="replace")
+    is_proved = secrets.compare_digest(sent, csrf_token(request).encode())
+    return browser_sign_in(request) if is_proved else None
+
+
+def credential(request: Request, form: FormData) -> Credential:
+    """Give what a form was sent with: a token that was typed, or else the browser's sign-in."""
+    return str(form.get("token", "")).strip() or form_sign_in(request, form)
+
+
 @asynccontextmanager
 async def read_form(
     request: Request,
@@ -96,7 +128,7 @@ async def read_form(
     async with AsyncExitStack() as stack:
         with request.app.state.site.server.disks.writing("an upload") if files else nullcontext():
             form = await stack.enter_async_context(request.form(max_files=files, max_fields=fields))
-        sent = str(form.get("csrf", "")).encode(errors="replace")
+        sent = str(form.get("csrf", "")).partition(".")[0].encode(errors="replace")
         if check_csrf and not secrets.compare_digest(sent, visitor(request).encode()):
             raise forged
         yield form

@@ -2,10 +2,11 @@
 
 import gzip
 import hashlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import lru_cache
+import re
+import shlex
+from collections.abc import Callable, Hashable, Iterable
 from threading import Lock
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 from urllib.parse import quote, urlencode
 from weakref import WeakKeyDictionary
 
@@ -15,14 +16,14 @@ from markupsafe import Markup
 
 from steelyard.agreement import board as agreement
 from steelyard.agreement.wording import p_value, verdict
-from steelyard.core.board import Column, Metric
 from steelyard.core.errors import count
 from steelyard.core.result import __version__
 from steelyard.core.view import templates
-from steelyard.server.ranking import BoardTable
+from steelyard.server.accounts import Entrant
 from steelyard.server.service import Server
 from steelyard.server.standings import Boards
-from steelyard.web.guards import COOKIE, visitor
+from steelyard.web import tables
+from steelyard.web.guards import COOKIE, browser_sign_in, csrf_token, visitor
 
 _CACHE_BYTES = 64 * 2**20
 
@@ -32,10 +33,13 @@ class Links:
 
     live = True
     """Whether there is a server behind the pages to take forms and filters."""
+    root = ""
+    """The path under which a proxy shows the site, such as /mib."""
 
     def __call__(self, path: str, **query: str | int | Iterable[str] | None) -> str:
         given = [(name, value) for name, value in query.items() if value]
-        return quote(path) + (f"?{urlencode(given, doseq=True, safe='/')}" if given else "")
+        ending = f"?{urlencode(given, doseq=True, safe='/')}" if given else ""
+        return quote(self.root + path) + ending
 
 
 class PackedReply:
@@ -66,17 +70,21 @@ class WebSite:
 
     def __init__(self, server: Server, links: Links) -> None:
         self.server, self.links, self.boards = server, links, Boards(server)
+        # Browsers share cookies between the ports of a host, where another board may run.
+        self.sign_in_cookie = f"steelyard_session_{server.key('cookie name')[:4].hex()}"
         self._replies: dict[Hashable, PackedReply] = {}
         self._lock = Lock()
         self._fragments: WeakKeyDictionary[object, dict[Hashable, Markup]] = WeakKeyDictionary()
         menu = {name: board.title for name, board in server.boards.items()}
         self.templates = templates("steelyard.web")
-        self.templates.filters |= _FILTERS
+        self.templates.filters |= _FILTERS | tables.FILTERS
         self.templates.globals |= {
             "link": links,
             "live": links.live,
             "menu": menu | ({agreement.NAME: agreement.TITLE} if server.config.agreement else {}),
             "site_title": server.config.title,
+            "contact": _with_links(server.config.contact.strip()),
+            "signup": server.config.signup,
             "version": __version__,
             "once": self._once,
         }
@@ -91,11 +99,38 @@ class WebSite:
 
     def form(self, request: Request, template: str, status: int, /, **context: Any) -> Response:
         """Answer with a page that holds the visitor's CSRF token, and so is never cached."""
-        secret, secure = visitor(request), request.url.scheme == "https"
-        page = self.page(template, status, csrf=secret, **context)
-        page.set_cookie(COOKIE, secret, httponly=True, samesite="lax", secure=secure)
-        page.headers["cache-control"] = "no-store"
+        personal = {
+            "csrf": csrf_token(request),
+            "entrant": self.entrant(request),
+            "site_address": self.address(request),
+            "here": self.path(request),
+        }
+        page = self.page(template, status, **personal | context)
+        self.set_cookie(request, page, COOKIE, visitor(request))
         return page
+
+    def set_cookie(
+        self, request: Request, reply: Response, name: str, value: str, seconds: int | None = None
+    ) -> None:
+        """Set a cookie that only this site's server gets, in a reply that nobody keeps."""
+        path, secure = self.links.root or "/", request.url.scheme == "https"
+        reply.set_cookie(
+            name, value, seconds, path=path, secure=secure, httponly=True, samesite="lax"
+        )
+        reply.headers["cache-control"] = "no-store"
+
+    def entrant(self, request: Request) -> Entrant | None:
+        """Give the account that the browser is signed in to."""
+        browser = browser_sign_in(request)
+        return self.server.accounts.entrant(browser) if browser else None
+
+    def address(self, request: Request) -> str:
+        """Give the site's address as the visitor knows it, without a final slash."""
+        return f"{request.url.scheme}://{request.url.netloc}{self.links.root}"
+
+    def path(self, request: Request) -> str:
+        """Give a request's path below the root, as `links` takes it."""
+        return request.scope["path"].removeprefix(self.links.root)
 
     def cached(self, key: Hashable, media_type: str, make: Callable[[], str]) -> PackedReply:
         """Make a reply once for its key, which must hold all that the text depends on."""
@@ -125,50 +160,20 @@ async def _site_of(request: Request) -> WebSite:
 ThisSite = Annotated[WebSite, Depends(_site_of)]
 
 
-class _TableScale(NamedTuple):
-    best: Sequence[float | None]
-    """The best value of each column that has more than one."""
-    ends: tuple[float, float]
-    """The range that the averages' intervals cover."""
-
-
-@lru_cache(64)
-def _scale(table: BoardTable) -> _TableScale:
-    best = []
-    for place, column in enumerate(table.columns):
-        values = [figure.value for line in table.lines if (figure := line.figures[place])]
-        best.append((max if column.better == "higher" else min)(values) if values[1:] else None)
-    ends = [n for line in table.lines if line.average for n in line.average[:3] if n is not None]
-    return _TableScale(best, (min(ends, default=0), max(ends, default=0)))
-
-
-def _span(figure: Sequence[Any], ends: tuple[float, float]) -> str:
-    """Write the style that places a value and its interval on a bar between two ends."""
-    (value, low, high), (least, most) = figure[:3], ends
-
-    def place(number: float | None) -> str:
-        number = value if number is None else number
-        return f"{(number - least) / (most - least) if most > least else 0.5:.1%}"
-
-    return f"--low:{place(low)};--at:{place(value)};--high:{place(high)}"
-
-
-def _number(value: float, metric: Metric, sign: str = "") -> str:
-    return f"{value * (100 if metric.percent else 1):{sign}z.{metric.digits}f}"
-
-
-def _two_lines(column: Column) -> tuple[str, str]:
-    """Split a heading below its task, which keeps the column narrow."""
-    above, _, below = column.label.partition(" - ")
-    if not below and column.task and above.startswith(f"{column.task} "):
-        return column.task, above.removeprefix(f"{column.task} ")
-    return above, below
-
-
 def _with_code(text: str) -> Markup:
     """Set the text between backticks as code."""
     parts = enumerate(text.split("`"))
     return Markup().join(Markup("<code>%s</code>") % part if i % 2 else part for i, part in parts)
+
+
+def _with_links(text: str) -> Markup:
+    """Make links of the web and e-mail addresses in a text."""
+    pattern = r"(https?://[^\s<>]*[^\s<>.,;:)]|[\w.+-]+@[\w-]+(?:\.[\w-]+)+)"
+    link = Markup('<a href="{0}{1}">{1}</a>').format
+    return Markup().join(
+        link("" if "://" in part else "mailto:", part) if i % 2 else part
+        for i, part in enumerate(re.split(pattern, text))
+    )
 
 
 def _paragraphs(text: str) -> Markup:
@@ -177,9 +182,10 @@ def _paragraphs(text: str) -> Markup:
 
 _FILTERS: dict[str, Callable[..., Any]] = {
     function.__name__.lstrip("_"): function
-    for function in (_scale, _span, _number, _two_lines, _with_code, _paragraphs, p_value, verdict)
+    for function in (_with_code, _paragraphs, p_value, verdict)
 } | {
     "counted": count,
+    "shell": shlex.quote,
     "twice": lambda value: (value, value),
     "size": lambda n: f"{n / 1e9:.3g}B" if n >= 999.5e6 else f"{n / 1e6:.3g}M",
     "when": lambda moment: f"{moment:%Y-%m-%d %H:%M} UTC",
