@@ -196,7 +196,8 @@ def _as_seen(name: str) -> str:
 
 def _find_token(session: Session, credential: Credential) -> DbToken:
     if isinstance(credential, SignIn):
-        query = select(DbToken).join(DbSignIn).filter_by(digest=_hash_secret(credential.secret))
+        is_held = DbSignIn.digest == _hash_secret(credential.secret)
+        query = select(DbToken).join(DbSignIn).where(is_held)
         found = session.scalar(query.where(DbSignIn.created > now() - SIGN_IN_LASTS))
         cause = "Your sign-in has ended. Give your token again."
     else:
