@@ -38,9 +38,10 @@ def home(tmp_path):
 def host(home, database):
     """Opens a server on the test's home, after writing these settings of the `guesses` board."""
 
-    def open_(jobs=None, limits=None, **board):
+    def open_(jobs=None, limits=None, site=None, **board):
         config = {
             "format": 1,
+            **(site or {}),
             **({"database": database} if database else {}),
             "jobs": {"retry_seconds": 0, **(jobs or {})},
             "limits": limits or {},

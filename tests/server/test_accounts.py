@@ -3,7 +3,8 @@ from contextlib import closing
 
 import pytest
 
-from steelyard.server import State
+from steelyard.server import State, accounts
+from steelyard.server.database import now
 from steelyard.server.records import BadInput, Conflict, Forbidden, Unauthorised
 from tests.support.board import submit
 from tests.support.postgresql import on_both
@@ -46,9 +47,36 @@ def test_tokens_are_issued_and_revoked(host):
 def test_tokens_and_receipts_are_stored_only_as_hashes(host, home):
     server = host()
     token = server.accounts.add("ada")
-    admitted = submit(server, token)
+    admitted, browser = submit(server, token), server.accounts.sign_in(token)
     with closing(sqlite3.connect(home / "steelyard.db")) as connection:
         stored = "".join(connection.iterdump())
     assert admitted.submission.id in stored
     assert token[-20:] not in stored
+    assert browser.secret[-20:] not in stored
     assert admitted.receipt[-20:] not in stored
+
+
+@on_both
+def test_a_sign_in_ends_with_its_token_or_with_age(host, monkeypatch):
+    server = host()
+    keeper, token = server.accounts, server.accounts.add("ada")
+    first, bos = keeper.sign_in(token), keeper.sign_in(keeper.add("bo"))
+    keeper.issue("ada")
+    assert host().authenticate(first).name == "ada"
+    second = keeper.sign_in(keeper.issue("ada", replace=True))
+    assert [keeper.entrant(one) for one in (token, first, second)] == [None, None, ("ada", False)]
+    keeper.revoke("ada")
+    with pytest.raises(Unauthorised, match="sign-in has ended"):
+        submit(server, second)
+    assert keeper.entrant(bos).name == "bo"
+    monkeypatch.setattr(accounts, "now", lambda: now() + accounts.SIGN_IN_LASTS)
+    assert keeper.entrant(bos) is None
+
+
+@on_both
+def test_a_token_keeps_only_its_newest_browsers(host, monkeypatch):
+    monkeypatch.setattr(accounts, "BROWSERS_PER_TOKEN", 2)
+    keeper = host().accounts
+    ada, bo = keeper.add("ada"), keeper.add("bo")
+    browsers = [keeper.sign_in(token) for token in (bo, ada, ada, ada)]
+    assert [bool(keeper.entrant(one)) for one in browsers] == [True, False, True, True]

@@ -6,7 +6,7 @@ import pytest
 
 from steelyard.app import registry
 from steelyard.core.executor import LocalExecutor
-from steelyard.server import Server, State, client, dry_run
+from steelyard.server import Application, Server, State, client, dry_run
 from steelyard.server.config import read_config
 from tests.support.board import BOARDS, MARKER, result, settled, submit
 from tests.support.site import hosted
@@ -138,6 +138,22 @@ def test_accounts(admin, home):
     ]
     assert "Revoked 2 tokens" in admin("revoke", "ada")[2]
     assert admin("revoke", "bo")[0] == 2
+
+
+def test_those_who_wait_are_listed_approved_and_declined(admin, home):
+    def listed(command):
+        return [row["name"] for row in json.loads(admin(command, "--json")[1])]
+
+    with Server(home, BOARDS) as server:
+        for name in ("Ada L", "bo", "cy"):
+            server.sign_up(Application(name=name, email="a@example.org", note="[b]Hi"), "::1")
+    assert "3 accounts to approve" in admin("accounts")[2]
+    assert "[b]Hi" in admin("waiting")[1]
+    assert (admin("approve", "Ada L", "cy")[0], listed("waiting")) == (0, ["bo"])
+    assert (admin("decline", "cy")[0], admin("decline", "bo")[0]) == (2, 0)
+    assert (listed("waiting"), listed("accounts")) == ([], ["Ada L", "cy"])
+    admin("token", "cy", "--replace")
+    assert "Revoked 1 token." in admin("revoke", "cy")[2]
 
 
 def test_the_home_and_the_database_come_from_the_environment(cli, home, small_boards, monkeypatch):

@@ -1,17 +1,64 @@
+import hashlib
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import alembic.command
+import alembic.config
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import text
+from sqlalchemy import MetaData, create_engine, text
 
+import steelyard
 from steelyard.core.errors import SteelyardError
 from steelyard.core.executor import LocalExecutor
-from steelyard.server import Server
+from steelyard.server import Application, Server
 from steelyard.server.database import DbTable
 from steelyard.server.records import NotFound
 from tests.support.board import BOARDS, settled, submit
 from tests.support.postgresql import on_both
+
+RELEASED = Path(__file__).parents[1] / "formats" / "samples" / "0.1.0"
+
+
+def copy_into_revision_0001(source, address):
+    engine = create_engine(address.replace("postgresql:", "postgresql+psycopg:"))
+    config, tables = alembic.config.Config(), MetaData()
+    config.set_main_option("script_location", "steelyard.server:migrations")
+    with engine.begin() as target:
+        config.attributes["connection"] = target
+        alembic.command.upgrade(config, "0001")
+        tables.reflect(source)
+        for table in tables.sorted_tables:
+            target.execute(table.delete())
+            target.execute(table.insert(), source.execute(table.select()).mappings().all())
+    engine.dispose()
+
+
+@on_both
+def test_the_released_database_keeps_its_accounts_and_takes_new_ones(home, database):
+    home.mkdir()
+    for name in ("config.toml", "steelyard.db"):
+        shutil.copy(RELEASED / name, home)
+    old = create_engine(f"sqlite:///{home / 'steelyard.db'}")
+    with old.begin() as source:
+        assert source.scalar(text("SELECT version_num FROM alembic_version")) == "0001"
+        known = {"digest": hashlib.sha256(b"token_old").hexdigest()}
+        source.execute(text("UPDATE tokens SET digest = :digest"), known)
+        if database:
+            copy_into_revision_0001(source, database)
+    old.dispose()
+
+    with Server(home, steelyard.app.boards(), database=database) as server:
+        assert server.config.signup == "closed"
+        account = server.authenticate(server.accounts.sign_in("token_old"))
+        assert [sent.owner for sent in server.queue().open] == [account.name] == ["sample"]
+        assert len(server.rows("circuits")) == 1
+    (home / "config.toml").write_text('format = 1\nsignup = "approval"\n')
+    with Server(home, {}, database=database) as server:
+        server.sign_up(Application(name="new", email="new@example.org"), "127.0.0.1")
+        assert [row[0] for row in server.accounts.waiting().rows] == ["new"]
 
 
 @on_both

@@ -47,19 +47,30 @@ def hosted(server):
         runner.should_exit = True  # it closes the socket, within a tenth of a second
 
 
+def form_fields(client, path):
+    """Load a page, and give the secrets that its form repeats."""
+    return dict(re.findall(r'name="(csrf|nonce)" value="([^"]+)"', client.get(path).text))
+
+
+def sign_up(client, name, root="", **fields):
+    fields = form_fields(client, f"{root}/signin") | form_fields(client, f"{root}/signup") | fields
+    return client.post(
+        f"{root}/signup", data={"name": name, "email": f"{name}@example.org"} | fields
+    )
+
+
 def send_form(client, path, fields=(), **options):
     """Load a page, and post its form as a browser would."""
-    csrf = re.search(r'name="csrf" value="([^"]+)"', client.get(path).text)[1]
-    return client.post(path, data={"csrf": csrf, **dict(fields)}, **options)
+    return client.post(path, data=form_fields(client, path) | dict(fields), **options)
 
 
 def links(text):
     return {html.unescape(link) for link in re.findall(r'(?:href|src)="([^"#]+)', text)}
 
 
-def crawl(client, *also):
+def crawl(client, *also, start="/"):
     """Every reply that links lead to, following no link that combines more than one choice."""
-    replies, waiting = {}, {"/", *also}
+    replies, waiting = {}, {start, *also}
     while waiting:
         address = waiting.pop()
         reply = replies[address] = client.get(address)

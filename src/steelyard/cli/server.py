@@ -110,13 +110,14 @@ def submit(
         source: A folder, an archive, a file of responses, or an id on the hub.
     """
     output.check([source])
-    if options.dry_run:
-        return _dry_run(board, source, options, output)
-    if options.data or options.limit:
+    if (options.data or options.limit) and not options.dry_run:
         raise SteelyardError("--data and --limit go with --dry-run. A server chooses its own.")
+    if options.dry_run or options.check:
+        return _dry_run(board, source, options, output)
     named = options.model_dump(include={"name", "description", "revision"}, exclude_none=True)
     with _connect(options) as client:
-        admitted = client.submit(steelyard.server.Draft(board=board, **named), source)
+        draft = steelyard.server.Draft(board=board, **named)
+        admitted = client.submit(draft, source, steelyard.app.boards())
         found = admitted.submission
         if admitted.receipt:
             note(f"Submitted as {found.id}. Its receipt, shown only now: {admitted.receipt}")

@@ -18,4 +18,5 @@ from .records import Submission as Submission
 from .service import Server as Server
 from .service import back_up as back_up
 from .service import serve as serve
+from .signup import Application as Application
 from .uploads import Upload as Upload

@@ -179,9 +179,9 @@ def open_account(
     return _issue_token(session, account.name, token)
 
 
-def new_secret(kind: str) -> tuple[str, str]:
+def new_secret(kind: str, key: bytes | None = None) -> tuple[str, str]:
     """Make a token or a receipt, and the hash that is stored in its place."""
-    secret = f"{kind}_{secrets.token_hex(24)}"
+    secret = f"{kind}_{(key or secrets.token_bytes(24))[:24].hex()}"
     return secret, _hash_secret(secret)
 
 

@@ -112,6 +112,8 @@ class SubmitOptions(ClientOptions):
     """A description to show with the row."""
     revision: FreeText = None
     """The branch, tag or commit to take from the hub."""
+    check: bool = False
+    """Send nothing, but make the server's check on this machine, and list every problem."""
     dry_run: bool = False
     """Send nothing, but check and score the submission on this machine, on public data."""
     data: str | None = None

@@ -125,6 +125,7 @@ class Server(AbstractContextManager["Server"]):
             forms=board.forms,
             quota=table.quota,
             offer=table.public_offer,
+            limits=self.config.limits.model_dump(),
         )
 
     def sign_up(self, form: signup.Application, address: str) -> str:

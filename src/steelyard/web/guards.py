@@ -19,6 +19,7 @@ SMALL_BODY = 64 * 1024
 # Plotly writes style elements, and a table's bars are placed by style attributes.
 _POLICY = (
     b"default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
+    b"connect-src 'self'; "
     b"img-src 'self' data: blob:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
 )
 _HEADERS = [

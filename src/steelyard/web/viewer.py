@@ -192,6 +192,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
         status, message = error.status_code, "There is no such page."
     elif isinstance(error, RequestValidationError):
         message = f"The address is not valid ({explain(cast(ValidationError, error))})."
+        if error.errors()[0]["loc"][-1] == "page":
+            message = "There is no such page. Pages are numbered from 1."
     return _page(request, "viewer_base", Filters(), status, problem=message)
 
 
