@@ -58,7 +58,7 @@ layer. The best-layer view takes the highest, which is biased upward and favours
 lead there counts only if the selected sites show it too.
 
 IOI is scored on attention heads, by the mean squared error (MSE) of the logit difference. Lower \
-is better there, so it stands apart from a row's average.
+is better there, so a row's average leaves IOI out, unless a table has no other columns.
 
 Intervals are 95% bootstrap intervals over the rows of the data.""",
     submitting="""\
@@ -68,35 +68,31 @@ with a folder such as ioi_task_GPT2LMHeadModel_output_token for each cell. A sub
 method for each cell.
 
 Python featurizers and token positions are accepted only where the operator allows them, and then \
-run in a sandbox.
-
-`steelyard causal verify FOLDER --cells CELLS` is the check that this server makes, and \
-`steelyard causal evaluate FOLDER --data starter` is a dry run on public data.""",
+run in a sandbox.""",
     citation=CITATION,
 )
 
 _DIGITS = 3
-_APART = "IOI's columns are errors, where lower is better, and stay out of the average."
 
 METRICS = (
     Metric(
         "selected",
         "Selected site",
-        "Interchange intervention accuracy at a layer and position that were chosen on other "
-        f"rows. {_APART}",
+        "Each cell is scored at a site that was chosen on other rows.",
         digits=_DIGITS,
     ),
     Metric(
         "average",
         "Averaged over layers",
-        f"Interchange intervention accuracy, for cells that cover every layer. {_APART}",
+        "Each cell is the mean over the layers, and must cover all of them.",
         digits=_DIGITS,
+        chart="layers",
     ),
     Metric(
         "best",
         "Best layer",
-        "Interchange intervention accuracy at the best layer and position. They are chosen on "
-        f"the scored rows, which flatters a method with many sites. {_APART}",
+        "Each cell is scored at its best site. That is chosen on the scored rows, which flatters "
+        "a method with many sites.",
         digits=_DIGITS,
     ),
 )
@@ -184,6 +180,7 @@ def _column(view: str, cell: OfferedCell, metric: str) -> Column:
         model=model,
         better="lower" if is_error else "higher",
         role="apart" if is_error else "averaged",
+        unit="mean squared error (MSE)" if is_error else "interchange accuracy (IIA)",
     )
 
 
@@ -370,4 +367,5 @@ BOARD: Board = hosting.AssembledBoard(
     view=view,
     readers=hosting.Readers("causal", _our_rows, _published_rows),
     jobs=__name__,
+    guides="steelyard.causal.guide",
 )

@@ -31,11 +31,14 @@ class Problem:
     file: str
     """The file or the folder, from the top of the submission."""
     expected: str
+    """Empty if `found` says it all, in whole sentences."""
     found: str
     rule: bool = False
     """Whether it only breaks a leaderboard's rule, so that the submission can still be scored."""
 
     def __str__(self) -> str:
+        if not self.expected:
+            return self.found if self.file == "." else f"{self.file}: {self.found}"
         where = "The folder" if self.file == "." else self.file
         return f"{where}: expected {self.expected}; found {self.found}."
 

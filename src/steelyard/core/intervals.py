@@ -241,61 +241,50 @@ def item_keys(names: Iterable[object]) -> Keys:
     return np.frombuffer(b"".join(hashes), "<i8")
 
 
-class _LongKey(bytes):
-    """Bytes that a cache compares without hashing them, which would take ten times as long."""
+class ItemPool:
+    """The items of several scores, matched by their keys. A table's rows all share one pool."""
 
-    __hash__ = bytes.__len__
+    def __init__(self, like: Sequence[Estimate]) -> None:
+        every = np.concatenate([one.keys for one in like])
+        self._keys, self._places = np.unique(every, return_inverse=True)
+        self._lengths = np.array([len(one.keys) for one in like])
 
+    def weighted_sum(self, estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
+        """Add up scores, each of which has the items of the pool's score at its place."""
+        parts = list(zip(estimates, weights, strict=True))
+        item_weights = np.array(weights, float).repeat(self._lengths)
 
-@lru_cache(8)  # every row of a table asks for the same one
-def _union(keys: bytes) -> tuple[Keys, NDArray[np.intp]]:
-    """Give the distinct keys, and the position of each given one among them."""
-    return np.unique(np.frombuffer(keys, "<i8"), return_inverse=True)
+        def by_item(values: list[Singles]) -> Singles:
+            return np.bincount(self._places, np.concatenate(values) * item_weights).astype("<f4")
 
-
-@lru_cache(8)
-def _pooled(parts: tuple[tuple[float, int, float, float], ...]) -> tuple[Floats, float, float]:
-    """Give each item's weight, and the size and the freedom of a weighted sum.
-
-    A part is its weight, its number of items, its size and its freedom.
-    """
-    weights, lengths, sizes, freedoms = np.array(parts).T
-    # Satterthwaite's rule, for items that vary alike in every part.
-    shares, known = weights**2 / sizes, freedoms > 0
-    freedom = shares.sum() ** 2 / (shares[known] ** 2 / freedoms[known]).sum() if known.any() else 0
-    return np.repeat(weights, lengths.astype(int)), 1 / shares.sum(), freedom
+        # Satterthwaite's rule, for items that vary alike in every part.
+        shares = [(weight**2 / one.size, one.freedom) for one, weight in parts]
+        total = sum(share for share, _ in shares)
+        spread = sum(share**2 / freedom for share, freedom in shares if freedom > 0)
+        return Estimate(
+            value=sum(weight * one.value for one, weight in parts),
+            keys=self._keys,
+            scores=by_item([one.scores for one in estimates]),
+            residuals=by_item([one.residuals for one in estimates]),
+            size=min(1 / total, len(self._keys)),
+            freedom=min(total**2 / spread if spread else 0, len(self._keys) - 1),
+            is_rate=all(one.is_rate for one in estimates),
+            could_fall=sum(weight * one.could_fall for one, weight in parts),
+            could_rise=sum(weight * one.could_rise for one, weight in parts),
+        )
 
 
 def weighted_sum(estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
     """Add up scores on the same, different or overlapping items, matched by their keys."""
-    keys, places = _union(_LongKey(b"".join(one.keys.tobytes() for one in estimates)))
-    parts = list(zip(estimates, weights, strict=True))
-    item_weights, size, freedom = _pooled(
-        tuple((weight, len(one.keys), one.size, one.freedom) for one, weight in parts)
-    )
-
-    def by_item(field: str) -> Floats:
-        values = np.concatenate([getattr(one, field) for one in estimates])
-        return np.asarray(np.bincount(places, values * item_weights), float)
-
-    return Estimate(
-        value=sum(weight * one.value for one, weight in parts),
-        keys=keys,
-        scores=by_item("scores").astype("<f4"),
-        residuals=by_item("residuals").astype("<f4"),
-        size=min(size, len(keys)),
-        freedom=min(freedom, len(keys) - 1),
-        is_rate=all(one.is_rate for one in estimates),
-        could_fall=sum(weight * one.could_fall for one, weight in parts),
-        could_rise=sum(weight * one.could_rise for one, weight in parts),
-    )
+    return ItemPool(estimates).weighted_sum(estimates, weights)
 
 
-def mean_of(estimates: Sequence[Estimate]) -> Estimate:
-    """Average several scores with equal weights."""
+def mean_of(estimates: Sequence[Estimate], pool: ItemPool | None = None) -> Estimate:
+    """Average several scores with equal weights. `pool` spares matching their items again."""
     if len(estimates) == 1:
         return estimates[0]
-    return weighted_sum(estimates, [1 / len(estimates)] * len(estimates))
+    weights = [1 / len(estimates)] * len(estimates)
+    return (pool or ItemPool(estimates)).weighted_sum(estimates, weights)
 
 
 def margins(
@@ -324,8 +313,9 @@ def margins(
 
 def interval(estimate: Estimate) -> Score:
     """Give one score its interval, as its difference from a run that is constant over items."""
-    ordered, n = np.sort(estimate.scores), len(estimate.scores)  # quicker than np.median
-    differing = np.count_nonzero(ordered != (ordered[(n - 1) // 2] + ordered[n // 2]) / 2)
+    n = len(estimate.scores)
+    halves = np.partition(estimate.scores, n // 2)  # np.median takes five times as long
+    differing = np.count_nonzero(halves != (halves[: (n + 1) // 2].max() + halves[n // 2]) / 2)
     return _score(estimate.value, estimate.residuals, int(differing), estimate, lowest=0)
 
 

@@ -33,6 +33,7 @@ from steelyard.humanlike.open_data import STUDIES
 from steelyard.humanlike.options import REPLIES, HumanlikeOffer
 from steelyard.humanlike.replies import read_replies
 from steelyard.humanlike.results import (
+    COIN_FLIP,
     MEAN_RATING,
     OVERALL,
     OVERALL_KEY,
@@ -71,9 +72,9 @@ scores.""",
     submitting="""\
 Name a model on the Hugging Face hub, and a revision. It must load without remote code.
 
-For any other model, run `steelyard humanlike run --data open --out FOLDER`, or with --data \
-official, and upload the folder. The replies are coded and scored here and the row is marked \
-self-reported. It is ranked only with rows of the same stimuli and settings.""",
+For any other model, upload the folder of a run of `steelyard humanlike run`. The replies are \
+coded and scored here and the row is marked self-reported. It is ranked only with rows of the same \
+stimuli and settings.""",
     citation="""\
 @article{duan2024hlb,
   title = {{HLB}: Benchmarking {LLMs}' Humanlikeness in Language Use},
@@ -83,15 +84,16 @@ self-reported. It is ranked only with rows of the same stimuli and settings.""",
 }""",
 )
 
+_CEILING, _UNIT = "Ceiling", "similarity to people from 0 to 1"
 METRICS = (
     Metric(
         "similarity",
         "Humanlikeness",
-        "How alike the model's replies and people's are, in percent. Higher is better. A model "
-        "ranks above another only if it also leads when answered: among the replies that take the "
-        "asked form. A coin flip is what guessing would score.",
-        percent=True,
-        digits=1,
+        "How alike the model's replies and people's are. A model ranks above another only if it "
+        "also leads when answered: among the replies that take the asked form. The coin flip is "
+        "what guessing would score, and the ceiling what people's own distribution would.",
+        digits=3,
+        references=(COIN_FLIP, _CEILING),
     ),
 )
 
@@ -146,8 +148,8 @@ def _columns(offer: Offer) -> list[Column]:
 def _column(name: str) -> Column:
     metric = METRICS[0].key
     if name == OVERALL:
-        return Column(metric=metric, key=name, label="Overall", role="overall")
-    return Column(metric=metric, key=name, label=name, task=name)
+        return Column(metric=metric, key=name, label="Overall", role="overall", unit=_UNIT)
+    return Column(metric=metric, key=name, label=name, task=name, unit=_UNIT)
 
 
 def _measures(result: Result) -> list[Measure]:
@@ -165,10 +167,16 @@ def _measures(result: Result) -> list[Measure]:
             score=score,
             items=items.get(name),
             estimates=list(by_cell.get(name, {}).values()),
-            beside=beside(result, name),
+            beside=beside(result, name) | _ceiling(result.details, name),
         )
         for name, score in result.scores.items()
     ]
+
+
+def _ceiling(details: Mapping[str, Any], name: str) -> dict[str, float]:
+    record = details.get(OVERALL) if name == OVERALL else details.get("experiments", {}).get(name)
+    ceiling = record["baselines"].get("ceiling") if record else None
+    return {} if ceiling is None else {_CEILING: ceiling}
 
 
 def _conditions(result: Result) -> str:
@@ -358,4 +366,5 @@ BOARD = hosting.AssembledBoard(
     view=view,
     readers=hosting.Readers("humanlike", _ours, _published),
     jobs=__name__,
+    guides="steelyard.humanlike.guide",
 )

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import fmean
+from statistics import fmean, median
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from scipy.special import expit
 
 from steelyard.core import intervals
 from steelyard.core.board import Column, Measure, Metric
-from steelyard.core.intervals import Estimate, Outcome
+from steelyard.core.intervals import Estimate, ItemPool, Outcome
 from steelyard.core.result import Score
 
 
@@ -91,13 +91,17 @@ Cells = Mapping[str, BoardCell]
 
 
 class CellMean:
-    """The average of some of a row's cells. It has estimates only if every cell has."""
+    """The average of some of a row's cells. It has estimates only if every cell has.
 
-    def __init__(self, cells: Sequence[BoardCell]) -> None:
+    Means on the same items share `pools`, to which the first adds one for each kind of estimate.
+    """
+
+    def __init__(self, cells: Sequence[BoardCell], pools: list[ItemPool]) -> None:
         self.cells, self.private = cells, any(cell.private for cell in cells)
         self.value = fmean([cell.measure.score.value for cell in cells])
-        by_kind = zip(*(cell.estimates for cell in cells), strict=False)
-        self.estimates = [intervals.mean_of(parts) for parts in by_kind]
+        by_kind = list(zip(*(cell.estimates for cell in cells), strict=False))
+        pools += map(ItemPool, by_kind[len(pools) :])
+        self.estimates = list(map(intervals.mean_of, by_kind, pools))
         besides = [cell.measure.beside for cell in cells]
         shared = [label for label in besides[0] if all(label in beside for beside in besides)]
         self.beside = {label: fmean(beside[label] for beside in besides) for label in shared}
@@ -123,6 +127,7 @@ class BoardLine:
     tied: bool = False
     average: Figure | None = None
     averaged: Sequence[BoardCell] = ()
+    pools: Sequence[ItemPool] = ()
 
     @cached_property
     def squashed(self) -> Figure | None:
@@ -137,10 +142,18 @@ class BoardLine:
         score = Score(value=fmean(squashed))
         if with_interval and all(cell.estimates for cell in cells):
             slopes = (squashed * (1 - squashed) / len(cells)).clip(1e-30).tolist()
-            linear = intervals.weighted_sum([cell.estimates[0] for cell in cells], slopes)
+            linear = self.pools[0].weighted_sum([cell.estimates[0] for cell in cells], slopes)
             centred = linear.model_copy(update={"value": score.value, "is_rate": False})
             score = intervals.interval(centred)
         return Figure.of(score, self.metric, any(cell.private for cell in cells), {})
+
+
+class Reference(NamedTuple):
+    """A score to read the rows by, such as that of guessing, in each of a table's columns."""
+
+    label: str
+    average: Figure | None
+    figures: Sequence[Figure | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,6 +170,14 @@ class BoardTable:
     private: bool
     paired: bool
     """Whether every rank rests on paired intervals, and none on the plain order."""
+    references: Sequence[Reference]
+    superseded: bool = False
+    """Whether its rows were run here, with another limit, data or protocol than is now on offer."""
+
+    @property
+    def basis(self) -> Sequence[Column]:
+        """The columns whose unit and direction the average has."""
+        return [self.overall] if self.overall else self.counted
 
 
 def rank(
@@ -254,8 +275,9 @@ def _table(
     counted = _counted([overall] if overall and not columns else columns)
     basis = [overall] if overall else counted
     needed = {column.key for column in (*counted, *basis)}
+    pools: list[ItemPool] = []
     means = {
-        row: CellMean([cells[column.key] for column in basis])
+        row: CellMean([cells[column.key] for column in basis], pools)
         for row, cells in rows.items()
         if cells.keys() >= needed
     }
@@ -269,8 +291,9 @@ def _table(
         covered = sum(column.key in cells for column in counted)
         if row not in means:
             return BoardLine(row, metric, figures, covered)
-        tied, average = sharing[ranks[row]] > 1, means[row].figure(metric)
-        return BoardLine(row, metric, figures, covered, ranks[row], tied, average, means[row].cells)
+        mean, standing = means[row], (ranks[row], sharing[ranks[row]] > 1)
+        average = mean.figure(metric)
+        return BoardLine(row, metric, figures, covered, *standing, average, mean.cells, pools)
 
     def place(line: BoardLine) -> tuple[bool, float, float]:
         if line.rank is None:
@@ -280,7 +303,24 @@ def _table(
     lines = sorted(map(line, rows), key=place)
     private = any(cell.private for cells in rows.values() for cell in cells.values())
     paired = all(mean.estimates for mean in means.values())
-    return BoardTable(conditions, columns, counted, overall, lines, private, paired)
+
+    def reference(label: str, averaged: Sequence[Column]) -> Figure | None:
+        """Take the median over the rows, since a simulated score varies a little between runs."""
+        found = [
+            [cells[c.key].measure.beside.get(label) for cells in rows.values() if c.key in cells]
+            for c in averaged
+        ]
+        known = [[value for value in values if value is not None] for values in found]
+        if not all(known):
+            return None
+        return Figure.of(Score(value=fmean(map(median, known))), metric, private, {})
+
+    references = [
+        Reference(label, reference(label, basis), [reference(label, [c]) for c in columns])
+        for label in metric.references
+    ]
+    references = [one for one in references if one.average or any(one.figures)]
+    return BoardTable(conditions, columns, counted, overall, lines, private, paired, references)
 
 
 def _ranks(means: Sequence[CellMean], higher_wins: bool) -> list[int]:
@@ -309,33 +349,51 @@ class RowDifference(NamedTuple):
     """The first less the second, with its paired interval."""
     verdict: Outcome | Literal["untested", "incomparable", "missing"]
     """Which row is better. `untested` has no interval, and `incomparable` unequal terms."""
+    basis: Sequence[Column]
+    """The column itself, or those that are averaged."""
+
+    @property
+    def leader(self) -> int | None:
+        """The place of the row with the better value, shown or not: 0, 1, or None if equal."""
+        if not self.difference or abs(self.difference.value) <= intervals.ROUNDING:
+            return None
+        return int((self.difference.value > 0) != (self.basis[0].better == "higher"))
 
 
 def compare(metric: Metric, first: Cells, second: Cells) -> list[RowDifference]:
-    """Compare two rows column by column, led by their average over the comparable columns."""
+    """Compare two rows column by column.
+
+    The first line sums the others up. It is the overall column, or else the average of the
+    comparable columns, or else the only one of them that counts.
+    """
     columns = {key: cell.measure.column for cells in (first, second) for key, cell in cells.items()}
     lines, comparable = [], []
     for key, column in columns.items():
         a, b = first.get(key), second.get(key)
         if a and b and a.terms == b.terms:
             comparable.append(column)
-            lines.append(_difference(metric, column, CellMean([a]), CellMean([b])))
+            lines.append(_difference(metric, [column], first, second))
         else:
             shown = a.figure(metric) if a else None, b.figure(metric) if b else None, None
-            lines.append(RowDifference(column, *shown, "incomparable" if a and b else "missing"))
-    counted = _counted(comparable)
-    if len(counted) > 1 and not any(column.role == "overall" for column in comparable):
-        means = (CellMean([cells[column.key] for column in counted]) for cells in (first, second))
-        lines.insert(0, _difference(metric, None, *means))
-    return lines
+            lines.append(
+                RowDifference(column, *shown, "incomparable" if a and b else "missing", [column])
+            )
+    main = [column for column in comparable if column.role == "overall"] or _counted(comparable)
+    if len(main) > 1:
+        return [_difference(metric, main, first, second), *lines]
+    return sorted(lines, key=lambda line: line.column not in main)
 
 
-def _difference(metric: Metric, column: Column | None, a: CellMean, b: CellMean) -> RowDifference:
+def _difference(metric: Metric, basis: Sequence[Column], *rows: Cells) -> RowDifference:
+    a, b = (CellMean([cells[column.key] for column in basis], []) for cells in rows)
     lead, verdict = Score(value=a.value - b.value), None
     if a.estimates and b.estimates:
-        higher_wins = a.cells[0].measure.column.better == "higher"
         lead = intervals.difference(b.estimates[0], a.estimates[0])
+        higher_wins = basis[0].better == "higher"
         verdict = intervals.outcome(a.estimates, b.estimates, higher_wins=higher_wins)
-    beside = {k: x - b.beside[k] for k, x in a.beside.items() if b.beside.get(k, x) != x}
-    gap = Figure.of(lead, metric, a.private or b.private, beside)
-    return RowDifference(column, a.figure(metric), b.figure(metric), gap, verdict or "untested")
+    others = (label for label in a.beside if label in b.beside and label not in metric.references)
+    beside = {label: gap for label in others if (gap := a.beside[label] - b.beside[label])}
+    figures = a.figure(metric), b.figure(metric)
+    gap_figure = Figure.of(lead, metric, a.private or b.private, beside)
+    column = None if basis[1:] else basis[0]
+    return RowDifference(column, *figures, gap_figure, verdict or "untested", basis)

@@ -69,7 +69,7 @@ def remeasure(session: Session, boards: Mapping[str, Board]) -> None:
     """Measure again what an earlier release stored, so that old rows can be paired with new ones.
 
     Ids stay the same. A cell that was imported as private has no whole Result, so it keeps its
-    figures, and only its columns are named again.
+    figures. Its columns are named again, and it gains what is now shown beside them.
     """
     stale = select(DbCell.id, DbRow).join(DbRow).where(DbCell.version < MEASURES_VERSION)
     for id, row in session.execute(stale.where(DbRow.board.in_(boards))).all():
@@ -153,12 +153,15 @@ def _whole_result(session: Session, row: DbRow, cell: DbCell) -> Result | None:
 
 def _renamed(cell: DbCell, board: Board) -> list[dict[str, Any]]:
     shown = board.measures(Result.model_validate_json(cell.result))
-    columns = {(m.column.metric, m.column.key): m.column.model_dump(mode="json") for m in shown}
-    return [
-        old | {"column": columns.get((column["metric"], column["key"]), column)}
-        for old in cell.measures
-        for column in [old["column"]]
-    ]
+    by_column = {(measure.column.metric, measure.column.key): measure for measure in shown}
+
+    def renamed(old: dict[str, Any]) -> dict[str, Any]:
+        if (new := by_column.get((old["column"]["metric"], old["column"]["key"]))) is None:
+            return old
+        beside = {**new.beside, **old.get("beside", {})}
+        return old | {"column": new.column.model_dump(mode="json"), "beside": beside}
+
+    return list(map(renamed, cell.measures))
 
 
 def _encode_cell(row_id: str, measured: MeasuredResult) -> DbCell:

@@ -1,19 +1,19 @@
-"""A board as visitors see it: ranked once, then filtered, sorted and exported on request."""
+"""A board as visitors see it: ranked once, then filtered and sorted on request."""
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
+from math import inf
 from typing import Any, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, Field
 
-from steelyard.core.board import Board, Column, Metric
-from steelyard.core.errors import choose, quote
-from steelyard.core.tables import to_csv
-from steelyard.server.ranking import BoardCell, BoardLine, BoardTable, Figure, rank
+from steelyard.core.board import Board, Column, Metric, Offer
+from steelyard.core.errors import SteelyardError, choose, quote
+from steelyard.core.hosting import PRIVATE, is_private
+from steelyard.server.ranking import BoardCell, BoardLine, BoardTable, Figure, Reference, rank
 from steelyard.server.records import NotFound, Origin, PublishedRow
 from steelyard.server.service import Server
 
@@ -23,16 +23,21 @@ Order = Literal["", "asc", "desc"]
 FACTS = {"size": "parameters", "licence": "licence", "dtype": "dtype", "commit": "commit"}
 """The extra columns that a model's row can show, each with its field in `PublishedRow`."""
 
-EXPORT_FORMAT = 1
 _RANKINGS_KEPT = 32
-_ENDS = (" low", " high", " min", " max")
 
 
 class Standings:
-    """One board at one moment, ranked once for each choice of columns. Threads may share it."""
+    """One board at one moment, ranked once for each choice of columns. Threads may share it.
+
+    `is_superseded` tells whether a row that was run here would now be run on other terms.
+    """
 
     def __init__(
-        self, board: Board, offered: Sequence[Column], published: Sequence[PublishedRow]
+        self,
+        board: Board,
+        offered: Sequence[Column],
+        published: Sequence[PublishedRow],
+        is_superseded: Callable[[PublishedRow], bool],
     ) -> None:
         self.board, self.offered, self.published = board, offered, published
         self.rows = {row.id: row for row in published}
@@ -49,7 +54,7 @@ class Standings:
         self.cells = {metric.key: by_metric[metric.key] for metric in board.metrics}
         """The cells by metric, by row and by column."""
         self._row_models = sorted({row.model or row.name for row in published}, key=str.casefold)
-        self._lock = threading.Lock()
+        self._is_superseded, self._lock = is_superseded, threading.Lock()
         self._ranked = lru_cache(_RANKINGS_KEPT)(self._rank)
 
     @cached_property
@@ -67,6 +72,19 @@ class Standings:
             id: " ".join(filter(None, (row.name, row.description, row.owner, row.model))).casefold()
             for id, row in self.rows.items()
         }
+
+    @cached_property
+    def distinctions(self) -> dict[str, list[str]]:
+        """What tells each row from the others of its name or its model, if there are any."""
+        found: dict[str, dict[str, None]] = {id: {} for id in self.rows}
+        namesakes = defaultdict(list)
+        for row in self.published:
+            namesakes["name", row.name.casefold()].append(row)
+            namesakes["model", (row.model or row.id).casefold()].append(row)
+        for rows in (rows for rows in namesakes.values() if rows[1:]):
+            for row, words in zip(rows, _told_apart(rows), strict=True):
+                found[row.id] |= dict.fromkeys(words)
+        return {id: list(words) for id, words in found.items()}
 
     def metric(self, key: str = "") -> Metric:
         """Find a metric by its key. The default is the first metric that a row has."""
@@ -108,9 +126,35 @@ class Standings:
     def _rank(
         self, metric: Metric, tasks: frozenset[str], models: frozenset[str]
     ) -> list[BoardTable]:
-        run_here = {row.id for row in self.published if row.origin == "run here"}
+        """Rank the rows, and put first the table that a new entry would join."""
+        run_here = {row.id: at for at, row in enumerate(self.published) if row.origin == "run here"}
+
+        def newest(table: BoardTable) -> int:
+            return max(run_here.get(line.row, -1) for line in table.lines)
+
         rows = self.cells[metric.key]
-        return rank(metric, rows, self.offered, run_here=run_here, tasks=tasks, models=models)
+        found = rank(metric, rows, self.offered, run_here=run_here, tasks=tasks, models=models)
+        tables = [
+            replace(table, superseded=at >= 0 and self._is_superseded(self.published[at]))
+            for table in found
+            for at in [newest(table)]
+        ]
+        return sorted(tables, key=lambda t: (newest(t) < 0, t.superseded, -newest(t)))
+
+
+def _told_apart(rows: Sequence[PublishedRow]) -> list[list[str]]:
+    """List the facts in which the rows differ, and their days and ids while some are alike."""
+    facts = [
+        [row.model if row.model != row.name else None for row in rows],
+        [row.commit and f"commit {row.commit[:8]}" for row in rows],
+        [row.dtype for row in rows],
+    ]
+    facts = [values for values in facts if len(set(values)) > 1]
+    shown = [(row.name, row.origin, row.owner, row.conditions) for row in rows]
+    for values in ([f"{r.published:%Y-%m-%d}" for r in rows], [f"row {r.id[:6]}" for r in rows]):
+        if len(set(zip(shown, *facts, strict=True))) < len(rows) and len(set(values)) > 1:
+            facts.append(values)
+    return [[text for values in facts if (text := values[at])] for at in range(len(rows))]
 
 
 class Boards:
@@ -119,6 +163,7 @@ class Boards:
     def __init__(self, server: Server) -> None:
         self._server, self._lock = server, threading.Lock()
         self._known: dict[str, Standings] = {}
+        self._provenance = lru_cache(256)(lambda cell: server.result(cell).provenance)
 
     def __getitem__(self, name: str) -> Standings:
         if name not in self._server.boards:
@@ -126,14 +171,25 @@ class Boards:
         with self._lock:
             rows, known = self._server.rows(name), self._known.get(name)
             if known is None or (known.published is not rows and known.published != rows):
-                board = self._server.boards[name]
-                known = Standings(board, board.columns(self._server.offers[name]), rows)
+                board, offer = self._server.boards[name], self._server.offers[name]
+                known = Standings(board, board.columns(offer), rows, partial(self._differs, offer))
             known.published, self._known[name] = rows, known
             return known
 
     def every(self) -> list[Standings]:
         """Give the standings of every offered board."""
         return [self[name] for name in self._server.boards]
+
+    def _differs(self, offer: Offer, row: PublishedRow) -> bool:
+        """Tell whether a row was run with another limit, data or protocol than the offer's."""
+        sources = (self._provenance(cell.id) for cell in row.cells)
+        try:
+            source = next(one for one in sources if one.data_hash and "limit" in one.settings)
+        except (StopIteration, NotFound):  # it does not say, or has just been hidden
+            return False
+        same_data = source.data == offer.data or (source.data == PRIVATE and is_private(offer))
+        terms = source.settings["limit"], source.protocol
+        return not same_data or terms != (offer.limit, offer.protocol)
 
 
 class Address(BaseModel, frozen=True):
@@ -190,68 +246,22 @@ class Listing:
         parts = [(table, [line for line in every if line in kept]) for table, every in self.parts]
         return replace(self, parts=[part for part in parts if part[1]])
 
-    def to_json(self) -> str:
-        """Write the tables as an `Export`."""
-        tables = [
-            RankedTable(
-                conditions=table.conditions,
-                private=table.private,
-                paired=table.paired,
-                columns=list(table.columns),
-                counted=[column.key for column in table.counted],
-                overall=table.overall,
-                rows=[self._json_row(table, line) for line in lines],
-            )
-            for table, lines in self.parts
-        ]
-        name = self.standings.board.name
-        return Export(board=name, view=self.metric.key, tables=tables).model_dump_json()
+    def with_references(
+        self, table: BoardTable, lines: Sequence[BoardLine]
+    ) -> list[BoardLine | Reference]:
+        """Put a table's references among its lines by their value, or first in any other order."""
+        sort, order = self.selection.sort, self.selection.order
+        best_first = sort in ("", "rank", "average") and order in ("", usual_order(table, sort))
+        sign = 1 if table.basis[0].better == "higher" else -1
 
-    def to_csv(self) -> str:
-        """Write the tables as one CSV, with a line for each row."""
-        records = [
-            dict(self._csv_fields(number, table, line))
-            for number, (table, lines) in enumerate(self.parts, 1)
-            for line in lines
-        ]
-        first = ("Rank", self.standings.board.subject.capitalize())
-        header = dict.fromkeys([*first, *(name for record in records for name in record)])
-        # A table without intervals or spreads gets no columns for them.
-        filled = {name for record in records for name in record if record[name] is not None}
-        names = [name for name in header if name in filled or not name.endswith(_ENDS)]
-        return to_csv([names, *([record.get(name) for name in names] for record in records)])
+        def merit(line: BoardLine | Reference) -> float:
+            return sign * line.average.value if line.average else -inf
 
-    def _json_row(self, table: BoardTable, line: BoardLine) -> "RankedRow":
-        row, cells = self.standings.rows[line.row], self.standings.cells[self.metric.key][line.row]
-        return RankedRow(
-            **{name: value for name, value in vars(row).items() if name != "cells"},
-            rank=line.rank,
-            covered=line.covered,
-            average=_exported(line.average),
-            score=_exported(line.squashed),
-            cells={c.key: _exported(f) for c, f in zip(table.columns, line.figures, strict=True)},
-            results={key: cell.result for key, cell in cells.items()},
-        )
-
-    def _csv_fields(
-        self, number: int, table: BoardTable, line: BoardLine
-    ) -> Iterator[tuple[str, Any]]:
-        board, row = self.standings.board, self.standings.rows[line.row]
-        yield from (("Rank", line.rank), (board.subject.capitalize(), row.name))
-        figures = [(table.overall.label if table.overall else "Average", line.average)]
-        figures += [("Score", line.squashed)] * self.metric.squashed
-        figures += zip((column.label for column in table.columns), line.figures, strict=True)
-        for label, figure in figures:
-            names = [label, *(label + end for end in _ENDS)]
-            yield from zip(names, figure[:-1] if figure else [None] * len(names), strict=True)
-            if figure:
-                yield from ((f"{label} {name.lower()}", x) for name, x in figure.beside.items())
-        yield "Coverage", f"{line.covered} of {len(table.counted)}"
-        yield from (("Origin", row.origin), ("Baseline", row.baseline), ("Owner", row.owner))
-        if board.subject == "model":
-            yield from ((name.capitalize(), fact(row, name)) for name in FACTS)
-        yield from (("Flag", row.flag), ("Table", number), ("Conditions", table.conditions))
-        yield "Id", row.id
+        merged: list[BoardLine | Reference] = list(lines)
+        for reference in sorted(table.references, key=merit):
+            ahead = (at for at, line in enumerate(lines, 1) if merit(line) > merit(reference))
+            merged.insert(max(ahead, default=0) * best_first, reference)
+        return merged
 
 
 def select(standings: Standings, asked: Selection) -> Listing:
@@ -287,7 +297,7 @@ def usual_order(table: BoardTable, sort: str) -> Order:
     column = next((column for column in table.columns if column.key == sort), None)
     if column is None and sort in ("", "rank", "name", *FACTS):
         return "desc" if sort == "size" else "asc"
-    return "desc" if (column or table.overall or table.counted[0]).better == "higher" else "asc"
+    return "desc" if (column or table.basis[0]).better == "higher" else "asc"
 
 
 def matching(words: str, texts: Mapping[Item, str]) -> list[Item]:
@@ -328,8 +338,10 @@ def _sort_key(standings: Standings, table: BoardTable, sort: str) -> Callable[[B
 
 
 def _spelled(
-    kind: str, names: Iterable[str], known: Sequence[str], aliases: Mapping[str, str] | None = None
+    kind: str, names: Sequence[str], known: Sequence[str], aliases: Mapping[str, str] | None = None
 ) -> tuple[str, ...]:
+    if not known and any(names):
+        raise SteelyardError(f"This view has no {kind}s to choose from. Leave that filter out.")
     usable = {alias: name for alias, name in (aliases or {}).items() if name in known}
     found = (name if name in known else choose(kind, name, known, usable) for name in names if name)
     return tuple(dict.fromkeys(found))
@@ -337,64 +349,3 @@ def _spelled(
 
 def _distinct(names: Iterable[str | None]) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
-
-
-class Number(BaseModel):
-    """A score with its 95% interval. Rates are fractions, and private numbers are rounded."""
-
-    value: float
-    low: float | None
-    high: float | None
-    min: float | None = Field(description="The least of the numbers that the value is a mean of.")
-    max: float | None
-    beside: dict[str, float] = Field(description="Figures that are shown with it, by their labels.")
-
-
-class RankedRow(BaseModel):
-    """A row with its rank and its scores."""
-
-    id: str
-    rank: int | None = Field(description="Null if the row lacks a counted column.")
-    name: str
-    description: str
-    origin: Origin
-    baseline: bool
-    flag: str | None
-    owner: str | None
-    submission: str | None
-    published: datetime
-    model: str | None
-    parameters: int | None
-    licence: str | None
-    dtype: str | None
-    commit: str | None
-    covered: int
-    average: Number | None
-    score: Number | None = Field(description="MIB's mean of 1 / (1 + e^-x).")
-    cells: dict[str, Number | None] = Field(description="The scores, by column key.")
-    results: dict[str, str] = Field(description="The ID of /BOARD/cells/ID.json, by column key.")
-
-
-class RankedTable(BaseModel):
-    """Rows that were measured on equal terms. Ranks hold only within one table."""
-
-    conditions: str
-    private: bool
-    paired: bool = Field(description="False where the ranks are the plain order.")
-    columns: list[Column]
-    counted: list[str]
-    overall: Column | None = Field(description="The column that `average` holds, if any.")
-    rows: list[RankedRow]
-
-
-class Export(BaseModel):
-    """One view of a board, as `/BOARD.json` gives it."""
-
-    format: int = EXPORT_FORMAT
-    board: str
-    view: str
-    tables: list[RankedTable]
-
-
-def _exported(figure: Figure | None) -> Number | None:
-    return figure and Number.model_validate(dict(zip(Number.model_fields, figure, strict=True)))

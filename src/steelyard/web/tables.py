@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from markupsafe import Markup, escape
 
+from steelyard.core.axes import side_by_side
 from steelyard.core.board import Column, Metric
 from steelyard.server.ranking import BoardTable, Figure
 
@@ -23,7 +24,8 @@ def _scale(table: BoardTable) -> _TableScale:
     for place, column in enumerate(table.columns):
         values = [figure.value for line in table.lines if (figure := line.figures[place])]
         best.append((max if column.better == "higher" else min)(values) if values[1:] else None)
-    ends = [n for line in table.lines if line.average for n in line.average[:3] if n is not None]
+    averages = [line.average for line in table.lines] + [one.average for one in table.references]
+    ends = [n for average in averages if average for n in average[:3] if n is not None]
     return _TableScale(best, (min(ends, default=0), max(ends, default=0)))
 
 
@@ -42,6 +44,24 @@ def _number(value: float, metric: Metric, sign: str = "") -> str:
     return f"{value * (100 if metric.percent else 1):{sign}z.{metric.digits}f}"
 
 
+def _figure(shown: Figure, metric: Metric, sign: str = "", references: bool = False) -> Markup:
+    """Write a score with its spread, its interval and the figures beside it.
+
+    A page has thousands, and a template's macro takes five times as long.
+    """
+    value, low, high, least, most, beside = shown
+    text = _number(value, metric, sign)
+    if least is not None and most is not None:
+        text += f' <span class="blank">({_number(least, metric)}, {_number(most, metric)})</span>'
+    if low is not None and high is not None:
+        text += f" <small>[{_number(low, metric)}, {_number(high, metric)}]</small>"
+    for label, number in beside.items():
+        if references or label not in metric.references:
+            words = f"{escape(label.lower())} {_number(number, metric, sign)}"
+            text += f' <small class="beside">{words}</small>'
+    return Markup(text)
+
+
 def _two_lines(column: Column) -> tuple[str, str]:
     """Split a heading below its task, which keeps the column narrow."""
     above, _, below = column.label.partition(" - ")
@@ -51,5 +71,6 @@ def _two_lines(column: Column) -> tuple[str, str]:
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
-    function.__name__.lstrip("_"): function for function in (_scale, _span, _number, _two_lines)
+    function.__name__.lstrip("_"): function
+    for function in (_scale, _span, _number, _figure, _two_lines, side_by_side)
 }
