@@ -117,7 +117,7 @@ def browser():
 
 @pytest.fixture
 def open_report(browser):
-    """Opens a report, and afterwards checks that it fetched nothing and logged no error."""
+    """Opens and unfolds a report, and afterwards checks that it fetched and logged nothing."""
     page, problems = browser.new_page(offline=True), []
     page.on("pageerror", lambda error: problems.append(error))
     page.on("console", lambda line: line.type == "error" and problems.append(line.text))
@@ -127,7 +127,8 @@ def open_report(browser):
 
     def open_(path):
         page.goto(path.as_uri())
-        page.wait_for_function("[...document.querySelectorAll('.chart')].every(c => c.data)")
+        page.locator("details").evaluate_all("folds => folds.forEach(fold => fold.open = true)")
+        page.wait_for_selector(".chart:not([data-drawn])", state="detached")
         return page
 
     yield open_

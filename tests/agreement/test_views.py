@@ -24,20 +24,19 @@ def test_the_report_is_drawn_from_a_saved_result_and_keeps_names_as_text(open_re
     assert len(charts) == 8
     assert MARKUP in page.inner_text("h1")
     headings = page.locator("h2").all_inner_texts()
-    assert headings[:2] == ["Your benchmarks", "Your models"]
-    assert "All benchmarks" in headings
+    assert headings[:3] == ["Contents", "Your benchmarks", "Your models"]
+    assert "All benchmarks" in page.locator("summary").all_inner_texts()
     assert "30 of your 30 models were used" in page.locator("section").first.inner_text()
     assert f"{MARKUP} (yours)" in page.locator("tr.marked").inner_text()
     assert (
         MARKUP in charts["Agreement with the aggregate"].locator(".yaxislayer-above").text_content()
     )
     assert charts["Shared models"].evaluate("c => c.data[0].z") == [[30] * 8] * 8
-    assert page.locator("img, a").count() == 0
+    assert page.locator("img, a:not(nav a)").count() == 0
 
     scatter = charts["Rank against rank"]
     assert scatter.locator(".point").count() == 30
-    scatter.locator(".updatemenu-header").click()
-    scatter.locator(".updatemenu-dropdown-button", has_text="essay").click()
+    page.get_by_label('What "Rank against rank" shows').select_option("essay")
     essay = next(row for row in result.details["benchmarks"] if row["name"] == "essay")
     assert scatter.evaluate("c => c.data[1].y") == essay["ranks"]["own"]
 

@@ -79,7 +79,7 @@ def _menu(names: Sequence[str], updates: Sequence[list[Any]]) -> list[dict[str, 
         {"label": _label(name, 50), "method": "update", "args": update}
         for name, update in zip(names, updates, strict=True)
     ]
-    return [{"buttons": buttons, "x": 0, "xanchor": "left", "y": 1.02, "yanchor": "bottom"}]
+    return [{"buttons": buttons}]
 
 
 def forest(rows: Sequence[RankedBenchmark], peers: PeerRecord | None, correlation: str) -> Chart:
@@ -157,9 +157,12 @@ def scatter(rows: Sequence[RankedBenchmark]) -> Chart:
     def data(row: RankedBenchmark) -> dict[str, Any]:
         ranks, named = row["ranks"], {far["model"] for far in row["disagreements"]}
         ends = [1, row["shared"]]
+        # A name points to the middle, or the edge of a narrow chart would cut it.
+        sides = ["top left" if 2 * at <= ends[1] else "top right" for at in ranks["aggregate"]]
         return {
             "x": [ends, ranks["aggregate"]],
             "y": [ends, ranks["own"]],
+            "textposition": ["top center", sides],
             "hovertext": ["", [_label(model) for model in ranks["models"]]],
             "text": [
                 "",
@@ -175,7 +178,6 @@ def scatter(rows: Sequence[RankedBenchmark]) -> Chart:
     }
     points: dict[str, Any] = {
         "mode": "markers+text",
-        "textposition": "top center",
         "textfont": {"size": 11},
         "cliponaxis": False,
         "marker": {"color": OTHERS, "size": 8, "opacity": 0.8},
@@ -288,7 +290,6 @@ def _top(tops: dict[str, TopModels]) -> Chart:
     layout = {
         "height": 380,
         "yaxis": axis("Kendall's tau with the aggregate"),
-        "legend": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1.02, "yanchor": "bottom"},
         "updatemenus": _menu(list(tops), shown),
     }
     caption = (

@@ -273,7 +273,9 @@ def _submission_view(result: CausalSubmissionResult) -> View:
 
     blocks: list[Chart | Grid] = []
     if failures := list(details["failures"].items()):
-        blocks.append(Grid("Cells that failed", ["Cell", "Reason"], failures, numeric=False))
+        blocks.append(
+            Grid("Cells that failed", ["Cell", "Reason"], failures, numeric=False, urgent=True)
+        )
     for name, cell_result in scored.items():
         for part in _cell_blocks(cell_result):
             blocks += [replace(block, title=f"{name}: {block.title}") for block in part]
@@ -343,7 +345,7 @@ def _aggregate_view(result: CausalAggregate) -> View:
         plain = (" ".join(printable(name).split()) for name in names)
         rows.append([*plain, str(cell["layers"]), *_figures(cell)])
     header = ["Method", "Model", "Task", "Variable", "Layers", "Selected", "Mean (best)"]
-    caption = "IIA in percent; for IOI the MSE, where lower is better. The best is biased upward."
+    caption = "IIA; for IOI the MSE, where lower is better. The best is biased upward."
     if not all(cell.get("selected") for cell in cells):
         caption += " A site cannot be selected from the scores of one split."
     subtitle = "private sets" if result.provenance.settings["private"] else "public sets"
@@ -354,7 +356,8 @@ def _aggregate_view(result: CausalAggregate) -> View:
 def latex_table(result: Result) -> str:
     """Write an aggregate as a LaTeX table with a row for each method: "selected / mean (best)".
 
-    If no file allows a site to be selected, each entry is MIB's "mean (best)".
+    If no file allows a site to be selected, each entry is MIB's "mean (best)". As in MIB's paper,
+    IIA is in percent.
     """
     cells = result.details["aggregated"]
     keys = ("task_name", "model_name", "target_variables")
@@ -365,7 +368,7 @@ def latex_table(result: Result) -> str:
         return f"{selected} / {overall}" if selects else overall
 
     entries = {
-        (cell["method_name"], *(cell[key] for key in keys)): entry(*_figures(cell))
+        (cell["method_name"], *(cell[key] for key in keys)): entry(*_figures(cell, percent=True))
         for cell in cells
     }
     corner = ["Selected / mean (best)" if selects else "Mean (best)", "", "Method"]
@@ -383,10 +386,12 @@ def latex_table(result: Result) -> str:
     return "\n".join([opening, *rules, r"\end{tabular}", ""])
 
 
-def _figures(cell: AggregatedCell) -> tuple[str, str]:
+def _figures(cell: AggregatedCell, *, percent: bool = False) -> tuple[str, str]:
     """Format the selected site's score, and "mean (best)". IOI has no layers to average."""
 
     def number(value: float) -> str:
+        if not percent:
+            return f"{value:.3f}"
         return f"{value:.2f}" if cell["metric"] == "mse" else f"{100 * value:.1f}"
 
     selected, best = cell.get("selected"), number(cell["highest_accuracy"])

@@ -32,6 +32,7 @@ from steelyard.circuits.scoring import (
     percent,
     seen_sentence,
 )
+from steelyard.core.axes import same_axes
 from steelyard.core.result import Result, Score, format_score
 from steelyard.core.view import GREY, PALETTE, Chart, Grid, View
 from steelyard.tasks.mib import verdict_view
@@ -62,7 +63,7 @@ def _evaluation_view(result: results.Evaluation | results.PublishedCurves) -> Vi
     if "repeats" in details:
         own = {key: value for key, value in details.items() if key != "repeats"}
         runs = {"Mean circuit": result.model_copy(update={"details": own}), "Repeats": result}
-    charts = [curve_chart(ranking, runs) for ranking in details.get("curves", ())]
+    charts = same_axes([curve_chart(ranking, runs) for ranking in details.get("curves", ())])
     sizes = _curve_grid(result) if charts else _edge_count_grid(details)
     summary = [*task_grids(details.get("task")), _score_grid(result), sizes, *_size_grids(result)]
     drawn = pictures(result) if "strongest_edges" in details else []

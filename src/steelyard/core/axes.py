@@ -17,7 +17,7 @@ def side_by_side(views: Sequence[View]) -> list[View]:
     for side, details in enumerate(blocks):
         for place, block in enumerate(details):
             if isinstance(block, Chart):
-                namesakes.setdefault(block.name or block.title, []).append((side, place, block))
+                namesakes.setdefault(block.kind, []).append((side, place, block))
     for found in namesakes.values():
         shared = same_axes([chart for *_, chart in found])
         for (side, place, _), chart in zip(found, shared, strict=True):
@@ -90,6 +90,8 @@ def _trace_values(trace: Mapping[str, Any], direction: str) -> Iterator[Any]:
     if points is None and kind == "scatter":  # Plotly counts them off
         first = trace.get(f"{direction}0", 0)
         points = range(first, first + len(trace["y" if direction == "x" else "x"]))
+    if bins := trace.get(f"{direction}bins"):
+        yield from (bins["start"], bins["end"])
     if kind == "bar" and direction == ("x" if trace.get("orientation") == "h" else "y"):
         yield 0
     yield from (point for point in points or () if point is not None)

@@ -33,6 +33,7 @@ def markdown(view: View) -> str:
         opening += [_table(view.verdict), _paragraph(f"{view.title} · {view.subtitle}".strip(" ·"))]
     else:
         opening = [f"### {_text(view.title)}", _paragraph(view.subtitle)]
+        opening += [_paragraph(": ".join(finding)) for finding in view.findings]
         opening += [_section(grids.pop(0))] if grids else []
     opening += [f"> {_paragraph(warning)}" for warning in view.warnings[:3]]
     closing = []

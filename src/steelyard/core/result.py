@@ -313,12 +313,11 @@ def write_report(view: Result | View, path: StrPath) -> None:
         _written(path, "HTML", report_html(view))
 
 
-def format_score(score: Score, digits: int = 3) -> str:
-    """Write a score as "0.512 [0.480, 0.544]"."""
-    value = f"{score.value:z.{digits}f}"
-    if score.low is None or score.high is None:
-        return value
-    return f"{value} [{score.low:z.{digits}f}, {score.high:z.{digits}f}]"
+def format_score(score: Score, digits: int = 3, *, percent: bool = False) -> str:
+    """Write a score as "0.512 [0.480, 0.544]", or in percent as "51.2 [48.0, 54.4]"."""
+    ends = score.value, score.low, score.high
+    shown = [f"{end * (100 if percent else 1):z.{digits}f}" for end in ends if end is not None]
+    return "{} [{}, {}]".format(*shown) if len(shown) == 3 else shown[0]
 
 
 def provenance_grid(provenance: Provenance) -> Grid:

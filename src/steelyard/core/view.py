@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 GREY = "#6b7280"
 RED = "#d92b2b"
+_OPEN_CHARTS = 4
 
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
@@ -43,6 +44,13 @@ class Grid:
     numeric: bool = True
     marked: Collection[int] = ()
     """The indices of the rows to highlight."""
+    urgent: bool = False
+    """Whether a page must show it, even among details that it folds."""
+
+    @property
+    def kind(self) -> str:
+        """What this table has in common with its like in another View."""
+        return self.title
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,11 @@ class Chart:
     """A short word by which users ask for this figure. By default it is made from the title."""
     hint: str = ""
     """What a reader can do with the chart in a browser. A saved figure leaves this out."""
+
+    @property
+    def kind(self) -> str:
+        """What this chart has in common with its like in another View."""
+        return self.name or self.title
 
     def save(self, path: StrPath, *, bare: bool = False) -> None:
         """Write the chart as SVG, PDF or PNG, by the suffix. `bare` omits title and caption."""
@@ -108,13 +121,26 @@ class View:
     findings: Sequence[tuple[str, str]] = ()
     """What the results show, each as a heading and a sentence. A report begins with them."""
 
+    def blocks(self, lead: str | None = None) -> tuple[list[Chart | Grid], list[Chart | Grid]]:
+        """Give the blocks that a page shows at once, and those that it folds.
+
+        With a `lead`, the page begins with the chart of that name, or else with its main chart.
+        """
+        charts = [block for block in self.details if isinstance(block, Chart)]
+        charts = sorted(charts, key=lambda chart: not lead or chart.name != lead)[:_OPEN_CHARTS]
+        first = 0 if lead is None else 1
+        urgent = [block for block in self.details if isinstance(block, Grid) and block.urgent]
+        shown: list[Chart | Grid] = [*charts[:first], *self.summary, *urgent, *charts[first:]]
+        rest = [block for block in self.details if not any(block is one for one in shown)]
+        return shown, [*self.background, *rest]
+
     def figures(self) -> dict[str, Chart]:
         """Give every chart by its name, with the main one first.
 
         A figure travels without its page, so its caption also says what it was measured on.
         """
         found = [
-            (_slug(block.name or block.title), part, block)
+            (_slug(block.kind), part, block)
             for part in (self, *self.sections)
             for block in part.details
             if isinstance(block, Chart)
@@ -195,8 +221,12 @@ def _render(template: str, view: View) -> str:
     views = [view, *view.sections]
     charts = [block for part in views for block in part.details if isinstance(block, Chart)]
     plotly = get_plotlyjs() if charts else ""
+    contents: dict[str, list[tuple[int, str]]] = {}
+    for number, section in enumerate(view.sections, 1):
+        group, colon, label = section.title.partition(": ")
+        contents.setdefault(group if colon else "Parts", []).append((number, label or group))
     page = templates().get_template(template)
-    return page.render(view=view, views=views, charts=charts, plotly=plotly)
+    return page.render(view=view, views=views, charts=charts, plotly=plotly, contents=contents)
 
 
 def latex_text(text: str) -> str:

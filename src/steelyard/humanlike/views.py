@@ -391,6 +391,7 @@ def _points(label: str, values: Mapping[str, ScoreRecord], colour: str) -> dict[
         "name": label,
         "mode": "markers",
         "marker": {"color": colour, "size": 9},
+        "cliponaxis": False,
     }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from html import escape
 from typing import Any, Literal
 
+from steelyard.core.axes import same_axes
 from steelyard.core.errors import SteelyardError, count
 from steelyard.core.gate import with_gate
 from steelyard.core.intervals import ROUNDING
@@ -94,6 +95,7 @@ def _points(scores: Sequence[ScoreRecord], axis: str, colour: str) -> dict[str, 
         },
         "mode": "markers",
         "marker": {"color": colour, "size": 8},
+        "cliponaxis": False,
     }
 
 
@@ -139,7 +141,7 @@ def _scores_view(result: RobustnessScores) -> View:
         "SCORE" + (f" ({', '.join(marks)})" if marks else ""),
         " · ".join(filter(None, parts)),
         summary,
-        [*charts, *subjects, *unstable, provenance_grid(source)],
+        [*same_axes(charts, "y"), *subjects, *unstable, provenance_grid(source)],
         details["warnings"],
     )
 

@@ -20,6 +20,7 @@ from steelyard.circuits.layouts.pages import (
 )
 from steelyard.circuits.records import CircuitDifference
 from steelyard.circuits.scoring import NOT_HELD_OUT, SIZES, marked, percent
+from steelyard.core.axes import same_axes
 from steelyard.core.gate import with_gate
 from steelyard.core.result import Result, Score, format_score
 from steelyard.core.view import GREY, Chart, Grid, View
@@ -37,7 +38,7 @@ def comparison_view(result: results.CircuitComparison) -> View:
     if models:
         summary.insert(0, model_grid({label: runs[name] for name, label in models.items()}))
         facts[0] = ", ".join(dict.fromkeys(models.values()))
-    rest: list[Chart | Grid] = [curve_chart(ranking, runs) for ranking in OBJECTIVES]
+    rest: list[Chart | Grid] = [*same_axes([curve_chart(ranking, runs) for ranking in OBJECTIVES])]
     overlaps = {
         f"{pair['first']} and {pair['second']}": pair["overlap"]["cmd"]
         for pair in differences

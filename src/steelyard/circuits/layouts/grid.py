@@ -23,6 +23,7 @@ from steelyard.circuits.layouts.pages import (
 )
 from steelyard.circuits.results import GridResult, score_name
 from steelyard.circuits.scoring import REPEATED, chance_areas
+from steelyard.core.axes import same_axes
 from steelyard.core.result import Score, format_score
 from steelyard.core.view import Chart, Grid, View
 
@@ -43,11 +44,11 @@ def grid_view(result: GridResult) -> View:
         title, summary = "Circuit submission", _submission_grids(result, scored, known)
         facts.insert(0, details["submission"]["source"] if "submission" in details else None)
     rows = [[score_name(f["method"], Cell.of(f)), f["reason"]] for f in details["failures"]]
-    failed = [Grid("Failed", ["Cell", "Reason"], rows, numeric=False)] if rows else []
-    charts = list(_cell_charts(result, cells))
+    failed = [Grid("Failed", ["Cell", "Reason"], rows, numeric=False, urgent=True)] if rows else []
+    charts = same_axes(list(_cell_charts(result, cells)))
     if "revisions" in details and (runs := {str(c): run for _, c, run in result.cells()}):
         summary.append(model_grid({str(c): runs[str(c)] for c in cells if str(c) in runs}))
-        charts[:0] = _revision_charts(result, cells)
+        charts[:0] = same_axes(list(_revision_charts(result, cells)), "y")
     return page(result, title, facts, summary, [*failed, *charts])
 
 
