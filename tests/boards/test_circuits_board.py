@@ -54,6 +54,23 @@ def test_the_server_and_the_command_line_find_the_same_problems(offer, tmp_path,
     assert "one of the offered cells (ioi_first, " in verdict.problems[0].expected
 
 
+@pytest.mark.parametrize("path", ["importances.pt", "my method/importances.pt", "abs-True/a.pt"])
+def test_where_one_cell_is_offered_its_file_needs_no_folder(path, models, tmp_path, workplace, cli):
+    offer = Offer(cells=[f"ioi/{models[0]}"], limit=4)
+    named = write_circuits(tmp_path / "named", ["ioi_first"])
+    (file := tmp_path / "upload" / path).parent.mkdir(parents=True)
+    file.write_bytes((named.folder / "ioi_first" / "scores.pt").read_bytes())
+    entry = Entry("files", tmp_path / "upload")
+    assert BOARD.verify(entry, offer).cells == ["ioi/first"]
+    lone, usual = (BOARD.run(one, "ioi/first", offer, workplace) for one in (entry, named))
+    assert BOARD.measures(lone) == BOARD.measures(usual)[path.startswith("abs") :]
+    assert BOARD.conditions(lone) == BOARD.conditions(usual)
+    for source in (file, entry.folder, named.folder):
+        assert not cli("circuits", "verify", source, "--cells", offer.cells[0])[0]
+    file.rename(file.with_stem("mcqa"))
+    assert "such as ioi_first" in BOARD.verify(entry, offer).problems[0].expected
+
+
 def test_generated_items_follow_the_seed(offer, tmp_path):
     entry = write_circuits(tmp_path / "entry", ["ioi_first", "mcqa_second"])
 

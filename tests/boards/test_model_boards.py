@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 
 import pytest
 
@@ -17,6 +18,7 @@ from steelyard.server.standings import Boards, Selection, select
 from tests.support import quiz
 from tests.support.boards import SEED
 from tests.support.endpoint import serve_chat
+from tests.support.entering import offering, type_in
 from tests.support.humanlike import official_files
 
 both = pytest.mark.parametrize("board", [SCORE, HLB], ids=["SCORE", "HLB"])
@@ -103,6 +105,70 @@ def test_uploaded_responses_are_graded_here(tmp_path, workplace):
     (folder / "responses").rename(tmp_path / "outside")
     (folder / "run.json").write_text(json.dumps(plan | {"store": str(tmp_path / "outside")}))
     assert "outside the run's folder" in SCORE.verify(entry, SCORE.default).problems[0].found
+
+
+def test_submit_gathers_a_runs_own_responses_from_outside_it(tmp_path, cli):
+    options = {"limit": 1, "responses": tmp_path / "shared"}
+    quiz.run(lambda _: "unsent", "starter", out=tmp_path / "other", datasets="math", **options)
+    run = tmp_path / "run"
+    direct = quiz.run(lambda _: "A", "starter", out=run, datasets="agieval", **options)
+    with offering(tmp_path / "home", "robustness") as (server, client):
+        to = f"--server {client.base_url} --token {server.accounts.add('ada')}"
+        type_in(cli, f"steelyard submit robustness {run} {to} --check")
+        type_in(cli, f"steelyard submit robustness {run} {to} --wait")
+        assert "sent this content before" in type_in(
+            cli, f"steelyard submit robustness {run / 'result.json'} {to}"
+        )
+        (row,) = server.rows("robustness")
+        with zipfile.ZipFile(server.home.upload(row.submission)) as sent:
+            text = b"".join(map(sent.read, sent.namelist())).decode()
+    assert row.measures[0].score == direct.scores["agieval/accuracy"]
+    assert "unsent" not in text
+    assert str(tmp_path) not in text
+
+
+def test_every_problem_of_an_upload_is_listed_in_plain_words(tmp_path):
+    top, questions = tmp_path / "upload", quiz.write(tmp_path / "q.jsonl", quiz.rows(1))
+    own = {"grader": r"is (\w)", "responses": tmp_path / "elsewhere"}
+    quiz.run(quiz.right, questions, out=top / "a", **own)
+    quiz.run(lambda _: "A", "starter", out=top / "b", limit=1, datasets="math")
+    shutil.rmtree(top / "b" / "responses")
+    quiz.write(top / "c" / "run.json", [{"format": 1}])
+    said = list(map(str, SCORE.verify(Entry("responses", top), SCORE.default).problems))
+    beginnings = [
+        "The upload holds 3 runs: a/run.json, b/run.json, c/run.json.",
+        "The responses are to custom, and this board takes agieval, mmlu_pro, math.",
+        "a/run.json: The run has a grader of its own",
+        "a/run.json: The responses lie outside",
+        "b/run.json: No responses came with it.",
+        "c/run.json",
+    ]
+    assert [text[: len(start)] for text, start in zip(said, beginnings, strict=True)] == beginnings
+
+
+def test_every_damaged_samples_file_is_named(tmp_path):
+    names = [f"samples_prompt_robustness_{name}.jsonl" for name in ("agieval", "math")]
+    for name in names:
+        (tmp_path / name).write_text("{broken\n")
+    problems = SCORE.verify(Entry("responses", tmp_path), SCORE.default).problems
+    assert [str(problem).partition(",")[0] for problem in problems] == names
+
+
+def test_runs_share_a_table_only_if_their_own_prompts_are_the_same(tmp_path):
+    wordings = {"a": "Solve {question}", "b": "Solve {question}", "c": "Please solve {question}"}
+    with Server(tmp_path / "home", {SCORE.name: SCORE}) as server:
+        for name, wording in wordings.items():
+            (file := tmp_path / f"{name}.json").write_text(json.dumps([wording, "{question}"]))
+            options = {"templates": file, "limit": 1, "datasets": "math", "out": tmp_path / name}
+            quiz.run(quiz.Scripted(lambda _: "1", name), "starter", **options)
+            server.admin.import_rows(SCORE.name, SCORE.read(tmp_path / name))
+        standings = Boards(server)[SCORE.name]
+    tables = standings.tables(standings.metric())
+    assert [[standings.rows[line.row].name for line in t.lines] for t in tables] == [
+        ["a", "b"],
+        ["c"],
+    ]
+    assert tables[0].conditions != tables[1].conditions
 
 
 def test_a_board_has_only_hashes_of_a_system_message_and_request_fields(tmp_path, workplace):

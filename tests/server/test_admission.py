@@ -4,9 +4,11 @@ from datetime import timedelta
 
 import pytest
 
+from steelyard.core.board import Verdict
 from steelyard.core.executor import LocalExecutor
 from steelyard.server import Draft, QuotaExceeded
 from steelyard.server.database import DbSubmission
+from steelyard.server.queue import JobQueue
 from steelyard.server.records import BadInput, Forbidden, TooLarge
 from tests.support.board import settled, submit
 from tests.support.postgresql import on_both
@@ -68,6 +70,27 @@ def test_the_quota_rolls_over_168_hours_for_each_account_and_board(host):
     assert 0 < refusal.value.retry_after <= 3600
     age_first(timedelta(hours=168))
     assert submit(server, ada, 4).receipt
+
+
+def test_a_refusal_says_when_a_check_or_a_withdrawal_may_free_a_slot(host):
+    server = host(quota=1)
+    token, jobs = (
+        server.accounts.add("ada"),
+        JobQueue(server.database, server.config, server.boards),
+    )
+    id = submit(server, token).submission.id
+
+    def wait_after(words):
+        with pytest.raises(QuotaExceeded, match=words) as refusal:
+            submit(server, token, 0.1)
+        return refusal.value.retry_after
+
+    assert wait_after("held by 1 unchecked submission.* try again after the check") == 60
+    jobs.close(jobs.claim(check=True), Verdict(["north"]))
+    assert wait_after("Withdrawing an open submission") > 167 * 3600
+    server.start(LocalExecutor)
+    settled(server, id)
+    assert wait_after(r"7 days\. Your next slot opens") > 167 * 3600
 
 
 def test_a_quota_of_0_closes_the_board(host):

@@ -1,7 +1,9 @@
 import io
+import re
 import stat
 import tarfile
 import zipfile
+import zlib
 
 import pytest
 from hypothesis import given, settings
@@ -128,6 +130,17 @@ def test_a_zip_that_understates_its_size_is_refused():
 def test_what_cannot_be_unpacked_is_explained(uploads, message):
     with pytest.raises(BadInput, match=message):
         packed(uploads)
+
+
+def test_one_refusal_lists_every_fault():
+    files = {"../up": b"1", "/root": b"1", "a": b"1", "./a": b"2", "a/b": b"3", "bad": b"x" * 99}
+    whole = archive(files)
+    damaged = whole.replace(zlib.crc32(files["bad"]).to_bytes(4, "little"), bytes(4))
+    links = tar({"one": b"", "two": b""}, type=tarfile.SYMTYPE, linkname="a")
+    with pytest.raises(BadInput, match="has 8 problems") as refusal:
+        packed({"x.zip": damaged, "y.rar": b"Rar!", "z.tgz": links})
+    named = [re.search("'(.*?)'", line)[1] for line in str(refusal.value).splitlines()[1:]]
+    assert named == ["../up", "/root", "./a", "bad", "y.rar", "one", "two", "a"]
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)

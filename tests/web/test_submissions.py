@@ -4,12 +4,14 @@ import re
 
 import httpx
 
+from steelyard.core.board import Verdict
 from steelyard.core.executor import LocalExecutor
 from steelyard.server import Server, State
 from steelyard.server.client import ACCOUNT, HEALTH, QUEUE, SUBMISSION, SUBMISSIONS, WITHDRAW
+from steelyard.server.queue import JobQueue
 from steelyard.web import export_site
 from tests.support.board import BOARDS, MARKER, Guesses, archive, settled, submit
-from tests.support.site import crawl, hosted, names, send_form
+from tests.support.site import crawl, form_fields, hosted, names, send_form
 
 
 def upload(guess=0.5, name="north.json"):
@@ -31,7 +33,7 @@ def test_the_api_admits_repeats_refuses_and_withdraws(client, host, token):
     assert post(client, token, upload(0.6)).status_code == 201
     refused = post(client, token, upload(0.7))
     assert (refused.status_code, bool(refused.json()["next_slot"])) == (429, True)
-    assert 167 * 3600 < int(refused.headers["retry-after"]) <= 168 * 3600
+    assert refused.headers["retry-after"] == "60"  # neither has been checked yet
 
     address = WITHDRAW.format(id=first.json()["submission"]["id"])
     assert client.post(address).status_code == 401
@@ -75,6 +77,38 @@ def test_the_form_gives_a_receipt_once_and_only_the_owner_withdraws(client, host
     assert host.submission(sent.id).state == State.PREVALIDATION
     assert send_form(client, address, {"receipt": receipt}).status_code == 303
     assert "WITHDRAWN" in client.get("/queue").text
+
+
+def test_a_form_that_is_sent_twice_gives_its_receipt_twice(client, host, token):
+    fields = form_fields(client, "/guesses/submit") | {"token": token, "name": "Mine"}
+    first, second, other = (
+        re.search(r"receipt_\w+", client.post("/guesses/submit", data=fields, files=files).text)[0]
+        for files in (upload(), upload(), upload(0.6))
+    )
+    assert first == second != other
+    one, _ = host.queue().open
+    assert host.withdraw(one.id, receipt=second).state == State.WITHDRAWN
+
+
+def test_a_refused_form_says_why_and_keeps_what_was_typed(client, token):
+    fields = {"token": token, "name": "Mine", "description": "Two\nlines", "revision": "v1"}
+    page = send_form(client, "/guesses/submit", fields, files={"files": ("", b"")})
+    assert (page.status_code, "You gave neither" in page.text) == (422, True)
+    assert all(value in page.text for value in fields.values())
+    wrong = send_form(client, "/guesses/submit", fields | {"token": "token_0"}, files=upload())
+    assert "token_0" not in wrong.text
+    assert client.get("/guesses/example.zip").status_code == 404
+
+
+def test_each_state_shows_its_place_and_nothing_waits_once_withdrawn(client, host, token):
+    first, second = (submit(host, token, n).submission for n in (1, 2))
+    assert second.progress().startswith("PREVALIDATION, number 2 in the queue for checks")
+    jobs = JobQueue(host.database, host.config, host.boards)
+    jobs.close(jobs.claim(check=True), Verdict(["north"]))
+    assert [one.position for one in host.queue().open] == [1, 1]
+    assert "waiting" in client.get(f"/submissions/{first.id}").text
+    assert host.withdraw(first.id, token=token).jobs == []
+    assert "waiting" not in client.get(f"/submissions/{first.id}").text
 
 
 def test_a_forged_form_does_nothing(client, host, token):

@@ -61,11 +61,8 @@ Intervals are 95% bootstrap intervals over the prompts.""",
 Send a folder, an archive of one, or a folder in a public model repository on the Hugging Face \
 hub. It holds a folder for each cell, named for the task and the model, as in ioi_gpt2. Each of \
 those holds one file of scores, or nine files of membership flags, as .json or .pt. Cells under a \
-folder abs-False count for CPR alone, and those under abs-True for CMD alone.
-
-`steelyard circuits run` writes such a folder for each method. `steelyard circuits verify FOLDER \
---cells CELLS` is the check that this server makes, and `steelyard circuits evaluate FOLDER --data \
-starter` is a dry run on public data.""",
+folder abs-False count for CPR alone, and those under abs-True for CMD alone. Where only one \
+cell is offered, its file may be sent by itself.""",
     citation=CITATION,
 )
 
@@ -82,17 +79,17 @@ METRICS = (
     Metric(
         "cpr",
         "CPR",
-        "The area under the faithfulness curve, ranked by signed score. Higher is better.",
+        "The area under the faithfulness curve, ranked by signed score.",
         squashed=True,
     ),
     Metric(
         "cmd",
         "CMD",
-        "The area between the faithfulness curve and 1, ranked by magnitude. Lower is better.",
+        "The area between the faithfulness curve and 1, ranked by magnitude.",
         digits=3,
         squashed=True,
     ),
-    Metric("auroc", "AUROC", "How well InterpBench's known edges are found. Higher is better."),
+    Metric("auroc", "AUROC", "How well InterpBench's known edges are found."),
 )
 
 
@@ -241,6 +238,7 @@ def run(entry: Entry, name: str, offer: Offer, workplace: Workplace) -> Result:
         task=cell.task,
         data="starter" if is_known else hosting.locate_data(offer, workplace, generate),
         labels=models,
+        only=None if cells[1:] else cell,
         progress=False,
     )
     scored.check()
@@ -391,4 +389,5 @@ BOARD: Board = hosting.AssembledBoard(
     view=view,
     readers=hosting.Readers("circuits", _rows_of_result, _rows_of_mib_file),
     jobs=__name__,
+    guides="steelyard.circuits.guide",
 )

@@ -95,6 +95,12 @@ def read_cell(name: str, models: Collection[str] = ()) -> Cell:
     return Cell(_named("task", name, tasks), _named("model", name, known, default))
 
 
+def names_another(name: str, cell: Cell) -> bool:
+    """Tell whether a name mentions one of MIB's tasks or models that this cell does not have."""
+    known = {*TRACK, *SHAPES}
+    return any(_mentions(name, word) and not _mentions(cell.folder, word) for word in known)
+
+
 def cell_for(path: str, task: str | None, model: str | None) -> Cell:
     """Choose a lone folder's cell: as asked, or else as it is named, or else IOI on GPT-2."""
     name = last_name(path)

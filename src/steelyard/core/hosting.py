@@ -5,7 +5,7 @@ import shlex
 import urllib.parse
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from itertools import islice
@@ -46,6 +46,7 @@ from steelyard.core.files import (
     read_json,
     write_atomically,
 )
+from steelyard.core.guides import Guide
 from steelyard.core.options import BOARD, OptionsT
 from steelyard.core.result import MAX_MB, Provenance, Result
 from steelyard.core.runs import RESULT
@@ -100,6 +101,8 @@ class AssembledBoard:
     readers: Readers
     jobs: str
     """The name of the module that has the functions `verify` and `run`."""
+    guides: str | None = None
+    """The name of the module that has `guide` and `write_example`, and perhaps `gather`."""
     task_aliases: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Other names by which an address may ask for a task."""
 
@@ -111,20 +114,17 @@ class AssembledBoard:
         """Check a submission. The server's own faults are raised, and its paths left out."""
         if entry.form not in self.forms:
             return Verdict((), [Problem(".", " or ".join(self.forms), entry.form)])
-        try:
-            with quietly():
-                verdict: Verdict = import_module(self.jobs).verify(entry, offer)
-        except SteelyardError as error:
-            if isinstance(error, DownloadError) or ran_out_of_room(error):
-                raise
-            found = f"a fault. {str(error).rstrip('.')}"
-            verdict = Verdict((), [Problem(".", "a submission that can be read", found)])
+        faults: list[Problem] = []
+        verdict = Verdict((), faults)
+        with collecting(faults), quietly():
+            verdict = import_module(self.jobs).verify(entry, offer)
 
         def public(text: str) -> str:
             if entry.folder is None:
                 return text
             folder = source_of(entry)
-            return text.replace(f"{folder}/", "").replace(folder, "the submission")
+            name = "The submission" if text.startswith(folder) else "the submission"
+            return text.replace(f"{folder}/", "").replace(folder, name)
 
         return replace(
             verdict,
@@ -159,6 +159,32 @@ class AssembledBoard:
             )
         return _merged(self, rows)
 
+    def guide(self, offer: Offer) -> Guide:
+        """Explain how to enter under a public offer."""
+        return import_module(self.guides).guide(offer) if self.guides else Guide()
+
+    def write_example(self, offer: Offer, folder: Path) -> None:
+        """Write an upload that `verify` accepts."""
+        with quietly():
+            import_module(str(self.guides)).write_example(offer, folder)
+
+    def gather(self, source: Path, scratch: Path) -> Path:
+        """Give what to send for a file or a folder."""
+        gather = getattr(import_module(self.guides), "gather", None) if self.guides else None
+        return gather(source, scratch) if gather else source
+
+
+@contextmanager
+def collecting(problems: list[Problem]) -> Iterator[None]:
+    """Let a submission's fault end the block and join `problems`. The server's own is raised."""
+    try:
+        yield
+    except SteelyardError as error:
+        if isinstance(error, DownloadError) or ran_out_of_room(error):
+            raise
+        if (problem := Problem(".", "", str(error))) not in problems:
+            problems.append(problem)
+
 
 def read_settings(kind: type[OptionsT], offer: Offer, **defaults: Any) -> OptionsT:
     """Make options from an offer's settings, which may name only the fields marked `BOARD`.
@@ -176,6 +202,13 @@ def read_settings(kind: type[OptionsT], offer: Offer, **defaults: Any) -> Option
 def is_private(offer: Offer) -> bool:
     """Tell whether an offer's items are secret."""
     return offer.data not in PUBLIC
+
+
+def public_data(offer: Offer, available: Collection[str]) -> str | None:
+    """Choose the data to prepare an entry on: the offer's if it is public, or else the cheapest."""
+    return next(
+        (name for name in (offer.data, *PUBLIC) if name in PUBLIC and name in available), None
+    )
 
 
 def data_kind(offer: Offer) -> str:

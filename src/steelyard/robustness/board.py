@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from steelyard.core.board import (
     Row,
     Verdict,
     Workplace,
+    refuse,
 )
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.hashing import digest
@@ -31,6 +33,8 @@ from steelyard.core.result import Result, Score
 from steelyard.core.tables import SUFFIXES
 from steelyard.models.generation.thinking import THINKING_TOKENS
 from steelyard.models.options import CPU_PARAMETERS, JSON_OPTIONS
+from steelyard.robustness import uploads
+from steelyard.robustness.conditions import SAMPLING
 from steelyard.robustness.data import LoadedQuestions, load_data, secret_data
 from steelyard.robustness.graders import dataset_for
 from steelyard.robustness.marks import stored_marks
@@ -38,13 +42,13 @@ from steelyard.robustness.options import (
     DESIGNS,
     MAX_NEW_TOKENS,
     OFFICIAL,
-    PLAN,
     TASKS,
     TEMPERATURE,
     RobustnessOffer,
+    RobustnessOptions,
     choose_datasets,
 )
-from steelyard.robustness.plan import RunPlan, own_conditions
+from steelyard.robustness.plan import own_conditions
 from steelyard.robustness.results import (
     BENCHMARK,
     CHECKS,
@@ -53,7 +57,6 @@ from steelyard.robustness.results import (
     PROTOCOLS,
     DatasetDetails,
     PublishedRobustness,
-    RobustnessScores,
 )
 from steelyard.robustness.scoring import Key, Weighting, is_greedy
 from steelyard.robustness.views import view
@@ -77,9 +80,9 @@ Name a model on the Hugging Face hub, and a revision. It must be public, load wi
 classes and without remote code, and have safetensors weights, an open licence and a model card. \
 `steelyard robustness check MODEL` makes the same checks.
 
-For any other model, run `steelyard robustness run --out FOLDER` or lm-eval's SCORE tasks with \
---log_samples, and upload the folder. The responses are graded here and the row is marked \
-self-reported. It is ranked only with rows that have the same questions and settings.""",
+For any other model, upload the folder of a run of `steelyard robustness run`, or of lm-eval's \
+SCORE tasks with --log_samples. The responses are graded here and the row is marked self-reported. \
+It is ranked only with rows that have the same questions and settings.""",
     citation="""\
 @inproceedings{nalbandyan2025score,
   title = {{SCORE}: Systematic {CO}nsistency and Robustness Evaluation for Large Language Models},
@@ -97,7 +100,7 @@ METRICS = (
         "score",
         "SCORE",
         "Accuracy in percent, as the mean with the lowest and the highest variant, and the "
-        "consistency rate (CR). Higher is better.",
+        "consistency rate (CR).",
         percent=True,
         digits=1,
     ),
@@ -113,6 +116,7 @@ DEFAULT = Offer(
 )
 _FIGURES = {"accuracy": "Mean (Min, Max)", "consistency": "CR"}
 _NOT_GREEDY = "not greedy"
+_ASKED = ("limit", "tasks", "templates", "shots", "max_new_tokens", *SAMPLING, "system")
 _LOCAL = ("folder", "files_hash")
 _WITHHELD = ("system", *JSON_OPTIONS)
 """The settings that may be confidential. A board has only their hashes."""
@@ -173,7 +177,7 @@ def verify(entry: Entry, offer: Offer) -> Verdict:
     """Check a submitted model, or an upload of responses."""
     datasets, settings = _offered(offer)
     if entry.form == "responses":
-        return _verify_responses(_rescored(entry, offer), datasets)
+        return _verify_responses(Path(hosting.source_of(entry)), offer)
     if problems := models.admission.naming_problems(entry, offer):
         return Verdict((), problems)
     name, notes = str(entry.address), []
@@ -181,11 +185,11 @@ def verify(entry: Entry, offer: Offer) -> Verdict:
         if check["status"] == "review":
             notes.append(check["message"])
         elif check["status"] == "failed":
-            expected = f"a model that {CHECKS[key][0].lower()}{CHECKS[key][1:]}"
-            problems.append(
-                Problem(name, expected, f"otherwise. {check['message'].rstrip('.')}", True)
-            )
-    problems = problems or models.admission.loading_problems(entry, offer, settings.max_parameters)
+            rule = f"This board takes only a model that {CHECKS[key][0].lower()}{CHECKS[key][1:]}."
+            problems.append(Problem(name, "", f"{rule} {check['message']}", True))
+    # A model that does not load has been told so above.
+    with suppress(SteelyardError) if problems else nullcontext():
+        problems += models.admission.loading_problems(entry, offer, settings.max_parameters)
     return Verdict(datasets, problems, notes)
 
 
@@ -194,20 +198,16 @@ def run(entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
     datasets, settings = _offered(offer)
     dataset = choose("dataset", cell, datasets)
     if entry.form == "responses":
-        return _by_dataset(_rescored(entry, offer))[dataset]
+        top = Path(hosting.source_of(entry))
+        refuse("The submission", uploads.run_problems(top, datasets))
+        return _by_dataset(uploads.rescored(top, offer.protocol))[dataset]
     result = robustness.run(
         models.admission.open_submitted(entry, offer, settings.max_parameters),
         data := _questions(dataset, offer, workplace),
-        options=settings,
         out=workplace.scratch / dataset,
         responses=workplace.scratch / dataset / "responses",
-        templates=settings.templates or ("official" if offer.data == "official" else "starter"),
-        datasets=dataset,
-        limit=offer.limit,
-        thinking_tokens=None if offer.protocol == "upstream" else settings.thinking_tokens,
-        protocol=offer.protocol,
-        stop_early=False,
         progress=False,
+        **asking(offer) | {"datasets": dataset},
     )
     result.check()
     share = _by_dataset(result)[dataset]
@@ -218,18 +218,38 @@ def run(entry: Entry, cell: str, offer: Offer, workplace: Workplace) -> Result:
     return share
 
 
+def asking(offer: Offer) -> dict[str, Any]:
+    """Give the options of a run, less its model and its data, that asks as this board does."""
+    datasets, settings = _offered(offer)
+    return settings.model_dump(exclude={"max_parameters"}, exclude_defaults=True) | {
+        "datasets": datasets,
+        "limit": offer.limit,
+        "templates": settings.templates or ("official" if offer.data == "official" else "starter"),
+        "thinking_tokens": None if offer.protocol == "upstream" else settings.thinking_tokens,
+        "protocol": offer.protocol,
+        "stop_early": False,
+    }
+
+
 def _offered(offer: Offer) -> tuple[tuple[str, ...], RobustnessOffer]:
     datasets = choose_datasets(offer.cells or DEFAULT.cells)
     for name in datasets:
         available = ("official", "starter", "generated") if name in OFFICIAL else ()
         hosting.require_data(offer, available, f"The dataset {name}")
-    return datasets, hosting.read_settings(RobustnessOffer, offer)
+    settings = hosting.read_settings(RobustnessOffer, offer)
+    # Both enter a cell's conditions in words that depend on its dataset.
+    if (settings.tasks or settings.shots) and len(datasets) > 1:
+        raise SteelyardError("The settings tasks and shots need a board with one dataset in cells.")
+    for task in settings.tasks or ():
+        choose(f"task of {datasets[0]}", task, DESIGNS[datasets[0]].tasks)
+    return datasets, settings
 
 
 def _column(dataset: str, figure: str) -> Column:
     title = DESIGNS[dataset].title
     label = f"{title} {_FIGURES[figure]}"
-    return Column(metric=METRICS[0].key, key=f"{dataset}/{figure}", label=label, task=title)
+    key = f"{dataset}/{figure}"
+    return Column(metric=METRICS[0].key, key=key, label=label, task=title, unit=figure)
 
 
 def _marked_datasets(result: Result) -> dict[str, DatasetDetails]:
@@ -267,8 +287,19 @@ def _by_question(result: Result, name: str) -> tuple[str | None, dict[Key, Estim
         for row, place in np.argwhere(marked.where(MISSING)).tolist()
     )
     weighting = Weighting(name, dataset["items"]["subject"], dataset["available"], protocol)
-    items = items_hash(sorted(digests), variants, *missing)
+    own = [_templates(dataset)] if _has_own_prompts(result) else []
+    items = items_hash(sorted(digests), variants, *missing, *own)
     return items, weighting.estimates(marks, marks, item_keys(digests))
+
+
+def _has_own_prompts(result: Result) -> bool:
+    return (result.provenance.settings.get("templates") or "starter") not in hosting.PUBLIC
+
+
+def _templates(dataset: DatasetDetails) -> list[str]:
+    """List the hashes of a dataset's templates, variant by variant."""
+    tasks = sorted(dataset.get("wordings", {}).items())
+    return [one.get("template", "") for _, task in tasks for _, one in sorted(task.items())]
 
 
 def _conditions(result: Result) -> str:
@@ -279,8 +310,11 @@ def _conditions(result: Result) -> str:
     if (temperature := settings.get("temperature", TEMPERATURE)) != TEMPERATURE:
         others.append(f"temperature {temperature}")
     usual = "official" if source.data == "official" else "starter"
-    if (templates := settings.get("templates") or usual) != usual:
-        others.append(f"{templates if templates in hosting.PUBLIC else 'own'} prompts")
+    if _has_own_prompts(result):  # by what they say, since two files may have one name
+        held = {one for dataset in _marked_datasets(result).values() for one in _templates(dataset)}
+        others.append(f"own prompts {digest(sorted(held) or settings['templates'], 6)}")
+    elif (templates := settings.get("templates") or usual) != usual:
+        others.append(f"{templates} prompts")
     for name, default in (("top_p", 1), ("top_k", None)):
         if settings.get(name) not in (None, default):
             others.append(f"{name} {settings[name]}")
@@ -377,37 +411,32 @@ def _questions(dataset: str, offer: Offer, workplace: Workplace) -> LoadedQuesti
     return LoadedQuestions(hosting.PRIVATE, [replace(data.sets[0], dataset=dataset)], data.notes)
 
 
-def _verify_responses(result: RobustnessScores, offered: tuple[str, ...]) -> Verdict:
+def _verify_responses(top: Path, offer: Offer) -> Verdict:
+    offered = _offered(offer)[0]
+    if problems := uploads.run_problems(top, offered):
+        return Verdict((), problems)
+    with hosting.collecting(problems):
+        result = uploads.rescored(top, offer.protocol)
+    if problems:  # reading stops at the first damaged file, so each is now read by itself
+        return Verdict((), list(dict.fromkeys([*problems, *uploads.samples_problems(top)])))
     held = list(result.details["datasets"])
-    if not (cells := [name for name in offered if name in held]):
-        return Verdict((), [Problem(".", f"responses to {', '.join(offered)}", ", ".join(held))])
-    extra = [name for name in held if name not in cells]
+    extra = [name for name in held if name not in offered]
     notes = [f"This board does not offer {name}, so it is left out." for name in extra]
-    return Verdict(cells, (), [*notes, *result.details["warnings"]])
+    notes += [*_unlike_the_form(result, offer), *result.details["warnings"]]
+    return Verdict([n for n in offered if n in held], uploads.unoffered(held, offered), notes)
 
 
-def _rescored(entry: Entry, offer: Offer) -> RobustnessScores:
-    top = Path(hosting.source_of(entry))
-    runs = [file.parent for file in sorted(top.rglob(PLAN))]
-    if len(runs) > 1:
-        raise SteelyardError(f"{top} holds {len(runs)} runs. Send one.")
-    for folder in runs:
-        plan = RunPlan.read(folder)
-        if any(part.questions.grader for part in plan.parts):
-            raise SteelyardError(
-                f"{folder / PLAN} has a grader of its own, and this board grades all rows alike. "
-                "Run it without --grader."
-            )
-        # An uploaded plan can name any folder for its responses.
-        if not (folder / plan.store).resolve().is_relative_to(top.resolve()):
-            raise SteelyardError(
-                f"{folder / PLAN} keeps its responses outside the run's folder. Run it without "
-                "--responses."
-            )
-    # The seed affects only the intervals, and those of all rows should be drawn alike.
-    return robustness.rescore(
-        runs[0] if runs else top, protocol=offer.protocol, seed=0, progress=False, imports=False
-    )
+def _unlike_the_form(result: Result, offer: Offer) -> Iterator[str]:
+    """Warn that a run will not be ranked with those that the form's command makes."""
+    source, data = result.provenance, hosting.public_data(offer, ("starter", "official"))
+    usual = RobustnessOptions(model="", **asking(offer))
+    wanted = usual.replace(max_new_tokens=usual.max_new_tokens or MAX_NEW_TOKENS).settings()
+    names = [name for name in _ASKED if source.settings.get(name, wanted[name]) != wanted[name]]
+    if flags := list(map(usual.flag_of, ["data"] * (source.data != data) + names)):
+        yield (
+            f"This run differs in {', '.join(flags)} from the command on the board's form, so its "
+            "row will not be ranked with the rows that were made by that command."
+        )
 
 
 BOARD: Board = hosting.AssembledBoard(
@@ -425,4 +454,5 @@ BOARD: Board = hosting.AssembledBoard(
     view=view,
     readers=hosting.Readers(BENCHMARK, _read_ours, _read_published),
     jobs=__name__,
+    guides="steelyard.robustness.guide",
 )

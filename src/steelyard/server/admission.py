@@ -25,6 +25,7 @@ from steelyard.core.board import Board, Entry, Form, Offer, Verdict, refuse
 from steelyard.core.downloads import UNPRINTABLE
 from steelyard.core.errors import SteelyardError, choose, count
 from steelyard.core.files import StrPath, ran_out_of_room
+from steelyard.core.hashing import digest
 from steelyard.core.hosting import PUBLIC
 from steelyard.core.options import accepts
 from steelyard.core.progress import note
@@ -64,7 +65,7 @@ def admit(
     draft: Draft,
     uploads: Sequence[Upload],
 ) -> tuple[str, str | None]:
-    """Store a submission. Give its id, and its receipt unless the owner has sent it before."""
+    """Store a submission. Give its id, and its receipt unless an earlier request had that."""
     table = config.boards[board.name]
     if table.quota == 0:
         raise records.Forbidden(f"The {board.name} board takes no submissions.")
@@ -79,7 +80,6 @@ def admit(
         form=form,
         offer_digest=_sha256(table.offer.model_dump_json(exclude={"models", "device"})),
     )
-    receipt, new.receipt_digest = new_secret("receipt")
     with ExitStack() as stack:
         if uploads:
             packed, new.digest = _stage(stack, home, config.limits, form, uploads)
@@ -87,10 +87,14 @@ def admit(
             pinned = pin_address(form, address, draft.revision.strip(), config.limits)
             new.address, new.commit, new.parameters, new.licence = pinned
             new.name, new.digest = new.name or new.address, _sha256(f"{new.address}@{new.commit}")
+        # A double click sends a form twice, and only the second reply is shown.
+        key = home.key(f"receipt of {digest([owner, new.board, new.digest, draft.nonce], 64)}")
+        receipt, new.receipt_digest = new_secret("receipt", key if draft.nonce else None)
         try:
             with database.write() as session:
                 if earlier := _insert(session, new, table.quota):
-                    return earlier, None
+                    is_twin = earlier.receipt_digest == new.receipt_digest
+                    return earlier.id, receipt if is_twin else None
                 if uploads:  # before the commit, so that no accepted submission lacks its files
                     shutil.move(packed, home.upload(new.id))
         except Exception as error:
@@ -102,15 +106,20 @@ def admit(
 
 def quota_of(session: Session, owner: str, board: str, limit: int) -> records.Quota:
     """Count the slots that an account has used on a board, and find when the next one opens."""
-    times = session.scalars(
-        select(DbSubmission.submitted)
+    used = session.execute(
+        select(DbSubmission.submitted, DbSubmission.state, DbSubmission.saw_private)
         .where(DbSubmission.owner == owner, DbSubmission.board == board)
         .where(DbSubmission.submitted > now() - QUOTA_WINDOW)
         .where(or_(DbSubmission.state.in_(_USING_A_SLOT), DbSubmission.saw_private))
         .order_by(DbSubmission.submitted)
     ).all()
-    next_slot = times[-limit] + QUOTA_WINDOW if 0 < limit <= len(times) else None
-    return records.Quota(limit=limit, used=len(times), next_slot=next_slot)
+    return records.Quota(
+        limit=limit,
+        used=len(used),
+        next_slot=used[-limit].submitted + QUOTA_WINDOW if 0 < limit <= len(used) else None,
+        unchecked=sum(one.state == State.PREVALIDATION for one in used),
+        withdrawable=sum(one.state in OPEN and not one.saw_private for one in used),
+    )
 
 
 def clean_name(name: str) -> str:
@@ -133,7 +142,8 @@ def clean_text(what: str, text: str, limit: int = MAX_DESCRIPTION) -> str:
 
 def _choose_form(board: Board, *, uploaded: bool, addressed: bool) -> Form:
     if uploaded == addressed:
-        raise BadInput("Send either files or an address on the hub, and not both.")
+        given = "both" if uploaded else "neither"
+        raise BadInput(f"Choose either files or an address on the hub. You gave {given}.")
     kinds = ("files", "responses") if uploaded else ("repository", "model")
     for form in board.forms:
         if form in kinds:
@@ -148,7 +158,7 @@ def _stage(
     try:
         folder = stack.enter_context(TemporaryDirectory(prefix="incoming-", dir=home.scratch))
         with (packed := Path(folder, "upload.zip")).open("wb") as file:
-            digest = pack(uploads, file, form, limits)
+            content = pack(uploads, file, form, limits)
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
@@ -157,11 +167,11 @@ def _stage(
         log.error("Cannot store an upload: %s", error)
         message = f"The server cannot store the upload: {error.strerror}."
         raise records.Unavailable(message) from error
-    return packed, digest
+    return packed, content
 
 
-def _insert(session: Session, new: DbSubmission, limit: int) -> str | None:
-    """Add a submission within its quota, or give the id under which its owner sent it before."""
+def _insert(session: Session, new: DbSubmission, limit: int) -> DbSubmission | None:
+    """Add a submission within its quota, or give the one that its owner sent before."""
     copies = session.scalars(
         select(DbSubmission)
         .where(DbSubmission.board == new.board, DbSubmission.digest == new.digest)
@@ -171,13 +181,13 @@ def _insert(session: Session, new: DbSubmission, limit: int) -> str | None:
     for copy in copies:
         is_repeat = (copy.owner, copy.offer_digest) == (new.owner, new.offer_digest)
         if is_repeat and copy.state in _USING_A_SLOT:
-            return copy.id
-    if opens := quota_of(session, new.owner, new.board, limit).next_slot:
-        raise records.QuotaExceeded(
-            f"The {new.board} board takes {count(limit, 'submission')} from an account in 7 days. "
-            f"Your next slot opens at {opens + timedelta(seconds=1):%Y-%m-%d %H:%M:%S} UTC.",
-            opens,
+            return copy
+    if (quota := quota_of(session, new.owner, new.board, limit)).next_slot:
+        rule = (
+            f"The {new.board} board takes {count(limit, 'submission')} from an account in 7 days."
         )
+        message = f"{rule} {quota.advice()}"
+        raise records.QuotaExceeded(message, quota.next_slot, soon=quota.may_open_soon)
     if copies and copies[0].owner != new.owner:
         new.duplicate_of = copies[0].id
     new.jobs.append(DbJob(number=0))
@@ -200,8 +210,10 @@ def describe(
     session: Session, stored: Sequence[DbSubmission], offered: Container[str]
 ) -> list[Submission]:
     """Give the public records of stored submissions. Only the `offered` boards have workers."""
-    pending = select(DbSubmission.id).where(DbSubmission.state == State.PENDING)
-    places = {id: n for n, id in enumerate(session.scalars(pending.order_by(*OLDEST_FIRST)), 1)}
+    # Checks have a worker of their own, and so a queue of their own.
+    place = func.row_number().over(partition_by=DbSubmission.state, order_by=OLDEST_FIRST)
+    waits = DbSubmission.state.in_((State.PREVALIDATION, State.PENDING))
+    places = dict(session.execute(select(DbSubmission.id, place).where(waits)).all())
     alive, described = is_worker_alive(session), []
     for sent in stored:
         jobs = [job for job in sent.jobs if job.cell]
@@ -211,7 +223,7 @@ def describe(
             "worker_alive": alive and sent.board in offered,
             "cells_done": sum(job.state == "done" for job in jobs),
             "cells_total": len(jobs),
-            "jobs": jobs,
+            "jobs": [job for job in jobs if job.state == "done" or sent.state != State.WITHDRAWN],
             "rows": [row.id for row in sent.rows if row.hidden is None],
             "flag": next((row.flag for row in sent.rows if row.flag), None),
             "hidden": next((row.hidden for row in sent.rows if row.hidden), None),
@@ -258,12 +270,8 @@ class DryRunReport(BaseModel):
     results: Sequence[Result]
 
 
-def _public_offer(board: Board, options: SubmitOptions) -> Offer:
-    """Move the server's offer, or the default one, to the first public data that can serve it."""
-    offer = board.default
-    if options.server:
-        with Client(options.server) as client:
-            offer = client.board(board.name).offer
+def _public_offer(board: Board, offer: Offer, options: SubmitOptions) -> Offer:
+    """Move an offer to the first public data that can serve it."""
     offer = offer.model_copy(update={"limit": options.limit or offer.limit})
     wanted = choose("public data", options.data, PUBLIC) if options.data else offer.data
     *others, last = [wanted] if wanted in PUBLIC else PUBLIC
@@ -277,23 +285,32 @@ def _public_offer(board: Board, options: SubmitOptions) -> Offer:
 
 @accepts(SubmitOptions)
 def dry_run(board: Board, source: StrPath, *, options: SubmitOptions) -> DryRunReport:
-    """Run a server's check and jobs in this process. One error lists every problem found."""
-    offer, revision = _public_offer(board, options), options.revision or ""
-    source = os.fspath(source)
+    """Run a server's check and jobs in this process. One error lists every problem found.
+
+    With `check`, no job is run, and the report has only the warnings.
+    """
+    offer, limits = board.default, UploadLimits()
+    if options.server:
+        with Client(options.server) as client:
+            rules = client.board(board.name)
+        offer, limits = rules.offer, UploadLimits(**rules.limits)
+    offer = offer if options.check else _public_offer(board, offer, options)
+    source, revision = os.fspath(source), options.revision or ""
+    blank = Draft(board=board.name, revision=revision)
     with TemporaryDirectory() as folder:
-        with open_source(Draft(board=board.name, revision=revision), source) as (draft, uploads):
+        with open_source(blank, source, board) as (draft, uploads):
             form = _choose_form(board, uploaded=bool(uploads), addressed=not uploads)
             call = JobCall(board, offer, Entry(form), "", Path(folder, "check"))
             if uploads:
-                digest = pack(uploads, packed := io.BytesIO(), form, UploadLimits())
-                call = replace(call, digest=digest, upload=packed.getvalue())
+                content = pack(uploads, packed := io.BytesIO(), form, limits)
+                call = replace(call, digest=content, upload=packed.getvalue())
             else:
-                pinned = pin_address(form, draft.address, revision, UploadLimits())
+                pinned = pin_address(form, draft.address, revision, limits)
                 call = replace(call, entry=Entry(form, None, pinned.address, pinned.commit))
         verdict, results = _run_here(call), []
         assert isinstance(verdict, Verdict)
         refuse(source, verdict.problems)
-        for number, cell in enumerate(verdict.cells, 1):
+        for number, cell in enumerate(() if options.check else verdict.cells, 1):
             note(f"{cell} on {offer.data} data ({number} of {len(verdict.cells)})")
             measured = _run_here(replace(call, cell=cell, scratch=Path(folder, str(number))))
             assert isinstance(measured, MeasuredResult)

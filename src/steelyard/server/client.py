@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ import httpx
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from socksio import SOCKSError
 
+from steelyard.core.board import Board
 from steelyard.core.errors import SteelyardError, choose, network_cause
 from steelyard.core.files import StrPath
 from steelyard.server.records import OPEN, Account, Admitted, BoardInfo, Draft, Queue, Submission
@@ -82,10 +83,14 @@ class Client(AbstractContextManager["Client"]):
         """Fetch the submissions of one account, or of all."""
         return self._ask(Queue, "GET", QUEUE, params={"owner": owner} if owner else {})
 
-    def submit(self, draft: Draft, source: StrPath) -> Admitted:
-        """Send a folder, an archive, a file of responses or an address on the hub."""
+    def submit(self, draft: Draft, source: StrPath, boards: Mapping[str, Board] = {}) -> Admitted:
+        """Send a folder, an archive, a file of responses or an address on the hub.
+
+        If its board is among `boards`, what the source keeps elsewhere is sent with it.
+        """
         self.account()  # a wrong token should not cost an upload
-        with open_source(draft, os.fspath(source)) as (draft, uploads):
+        board = boards.get(self.board(draft.board).name) if boards else None
+        with open_source(draft, os.fspath(source), board) as (draft, uploads):
             files = [("files", (upload.name, upload.file)) for upload in uploads] or None
             return self._ask(Admitted, "POST", SUBMISSIONS, data=draft.model_dump(), files=files)
 

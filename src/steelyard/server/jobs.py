@@ -22,7 +22,7 @@ from steelyard.core.files import is_disk_full, ran_out_of_room
 from steelyard.core.result import Result
 from steelyard.server.uploads import unpack
 
-MEASURES_VERSION = 4
+MEASURES_VERSION = 5
 """Raise this when boards measure a Result in another way, so that stored measures are redone."""
 
 DISK_FULL = "a disk is full"

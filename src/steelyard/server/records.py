@@ -6,14 +6,14 @@ None of them holds an e-mail address or a private item.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from typing import Literal
 
 from pydantic import BaseModel
 
 from steelyard.core.board import Form, Measure, Offer, Problem
-from steelyard.core.errors import SteelyardError
+from steelyard.core.errors import SteelyardError, count
 from steelyard.core.view import Grid, View
 
 Origin = Literal["run here", "imported", "self-reported"]
@@ -46,6 +46,8 @@ class Draft(BaseModel, frozen=True):
     address: str = ""
     """A hub model's id, or the id or page of a hub repository or of a folder in one."""
     revision: str = ""
+    nonce: str = ""
+    """Any random text. A request that repeats it with the same content gets the receipt again."""
 
 
 class Event(BaseModel, frozen=True):
@@ -83,12 +85,13 @@ class Submission(BaseModel, frozen=True):
     state: State
     reason: str
     position: int | None
-    """Its place in the queue, counted from 1, while it is PENDING."""
+    """Its place, counted from 1, among those that are PENDING, or in PREVALIDATION, as it is."""
     worker_alive: bool
     """Whether any server would take its jobs now."""
     cells_done: int
     cells_total: int
     jobs: Sequence[Job]
+    """A withdrawn submission has only those that were done."""
     problems: Sequence[Problem]
     warnings: Sequence[str]
     history: Sequence[Event]
@@ -105,16 +108,21 @@ class Submission(BaseModel, frozen=True):
         text = str(self.state)
         if self.position is not None:
             text += f", number {self.position} in the queue"
+            text += " for checks" if self.state == State.PREVALIDATION else ""
         if self.state == State.RUNNING:
             text += f", {self.cells_done} of {self.cells_total} cells done"
         if self.state in OPEN and not self.worker_alive:
             text += "; no worker is running"
         return text
 
+    def state_of(self, job: Job) -> str:
+        """Word a job's state. Once another job has failed, no worker will take a waiting one."""
+        return "stopped" if job.state == "waiting" and self.state not in OPEN else job.state
+
     def view(self) -> View:
         """Lay out the history, the jobs and the problems as tables."""
         history = [(_time(event.at), event.state, event.reason) for event in self.history]
-        jobs = [(job.cell, job.state, job.error or "") for job in self.jobs]
+        jobs = [(job.cell, self.state_of(job), job.error or "") for job in self.jobs]
         remarks = [("Problem", str(problem)) for problem in self.problems]
         remarks += [("Warning", warning) for warning in self.warnings]
         remarks += [("Flag", self.flag)] if self.flag else []
@@ -132,7 +140,8 @@ class Admitted(BaseModel, frozen=True):
 
     submission: Submission
     receipt: str | None
-    """A secret that withdraws it, shown only once. It is null for content that was sent before."""
+    """A secret that withdraws it, shown only once. It is null for content that was sent before,
+    unless with the same nonce."""
 
 
 class Quota(BaseModel, frozen=True):
@@ -141,7 +150,31 @@ class Quota(BaseModel, frozen=True):
     limit: int
     used: int
     next_slot: datetime | None
-    """Null while a slot is free, and on a board that is closed."""
+    """The latest time at which a slot opens. Null while one is free, and on a closed board."""
+    unchecked: int = 0
+    """How many of the used slots are held by submissions that their check may yet reject."""
+    withdrawable: int = 0
+    """How many of the used slots a withdrawal would free."""
+
+    @property
+    def may_open_soon(self) -> bool:
+        """Whether a slot would open if the unchecked submissions were rejected."""
+        return self.used - self.unchecked < self.limit
+
+    def advice(self) -> str:
+        """Say when the next slot opens, or nothing if one is free."""
+        if self.next_slot is None:
+            return ""
+        opens = f"next slot opens at {_time(self.next_slot + timedelta(seconds=1))} UTC."
+        if self.may_open_soon:
+            return (
+                f"Your quota is held by {count(self.unchecked, 'unchecked submission')}. One that "
+                "is rejected or withdrawn frees its slot at once, so try again after the check. "
+                f"Otherwise your {opens}"
+            )
+        if self.used - self.withdrawable < self.limit:
+            return f"Withdrawing an open submission frees its slot at once. Otherwise your {opens}"
+        return f"Your {opens}"
 
 
 class Account(BaseModel, frozen=True):
@@ -168,12 +201,12 @@ class Queue(BaseModel, frozen=True):
             for sent in (*self.open, *self.closed)
         ]
         quotas = [
-            (board, f"{quota.used} of {quota.limit}", _time(quota.next_slot))
+            (board, f"{quota.used} of {quota.limit}", quota.advice())
             for board, quota in (account.quotas.items() if account else ())
         ]
         grids = _grids(
             (("Id", "Submitted (UTC)", "Board", "Name", "Owner", "State"), entries),
-            (("Board", "Used in 7 days", "Next slot (UTC)"), quotas),
+            (("Board", "Used in 7 days", "Next slot"), quotas),
         )
         title = f"Submissions of {account.name}" if account else "Submissions"
         return View(title, f"{len(self.open)} open, {self.closed_total} closed", grids)
@@ -189,6 +222,8 @@ class BoardInfo(BaseModel, frozen=True):
     """How many valid submissions an account may make in 168 hours. 0 closes the board."""
     offer: Offer
     """The operator's offer, without paths, addresses or keys."""
+    limits: Mapping[str, int] = {}
+    """The limits of one submission: `upload_mb`, `unpacked_mb` and `files`."""
 
 
 class Health(BaseModel, frozen=True):
@@ -290,18 +325,19 @@ class Unavailable(Refusal):
 
 
 class QuotaExceeded(Refusal):
-    """The account has no free slot on the board until `next_slot`."""
+    """The account has no free slot on the board until `next_slot`, or a check that ends sooner."""
 
     status = 429
 
-    def __init__(self, message: str, next_slot: datetime) -> None:
+    def __init__(self, message: str, next_slot: datetime, *, soon: bool = False) -> None:
         super().__init__(message)
-        self.next_slot = next_slot
+        self.next_slot, self._soon = next_slot, soon
 
     @property
     def retry_after(self) -> int:
-        """The seconds until the next slot, for the header of that name."""
-        return max(1, math.ceil((self.next_slot - datetime.now(UTC)).total_seconds()))
+        """The seconds after which it is worth trying again, for the header of that name."""
+        seconds = max(1, math.ceil((self.next_slot - datetime.now(UTC)).total_seconds()))
+        return min(seconds, 60) if self._soon else seconds
 
 
 def _grids(*tables: tuple[Sequence[str], Sequence[Sequence[str]]]) -> list[Grid]:

@@ -13,16 +13,17 @@ import tarfile
 import zipfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from tempfile import TemporaryFile
+from tempfile import TemporaryDirectory
 from typing import IO, NamedTuple, Self
 
 from steelyard.core import downloads
-from steelyard.core.board import Form
+from steelyard.core.board import Board, Form
 from steelyard.core.downloads import UNPRINTABLE, hub_address, is_hidden, list_source
-from steelyard.core.errors import SteelyardError, first_line, quote
+from steelyard.core.errors import SteelyardError, count, first_line, quote
 from steelyard.core.files import as_path, file_hash, is_folder
+from steelyard.core.guides import Guided
 from steelyard.core.hashing import digest
 from steelyard.server.config import UploadLimits
 from steelyard.server.records import BadInput, Draft, Refusal, TooLarge, Unavailable
@@ -30,7 +31,8 @@ from steelyard.server.records import BadInput, Draft, Refusal, TooLarge, Unavail
 MB = 2**20
 _TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 _OTHER_ARCHIVES = (".7z", ".rar", ".tar.zst")
-_FILE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".json", ".jsonl", ".csv", ".xlsx")
+_FILE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".json", ".jsonl", ".csv", ".xlsx", ".pt")
+_FAULTS_SHOWN = 100
 _JUNK = ("thumbs.db", "desktop.ini", "__pycache__")
 
 _Members = Iterator[tuple[str, Iterator[bytes]]]
@@ -46,7 +48,9 @@ class Upload:
 
 
 @contextmanager
-def open_source(draft: Draft, source: str) -> Iterator[tuple[Draft, list[Upload]]]:
+def open_source(
+    draft: Draft, source: str, board: Board | None = None
+) -> Iterator[tuple[Draft, list[Upload]]]:
     """Turn the folder, file or hub address that a submitter names into a draft and its uploads."""
     path = as_path(source)
     if not (source and os.path.lexists(path)):
@@ -61,11 +65,13 @@ def open_source(draft: Draft, source: str) -> Iterator[tuple[Draft, list[Upload]
         raise SteelyardError(f"{source} is on this machine, so it has no revision to choose.")
     draft = draft.model_copy(update={"name": draft.name or path.resolve().name})
     try:
-        with TemporaryFile() if is_folder(path) else path.open("rb") as file:
-            if is_folder(path):
-                pack_folder(path, file)
-                file.seek(0)
-            yield draft, [Upload("folder.zip" if is_folder(path) else path.name, file)]
+        with TemporaryDirectory() as scratch:
+            path = board.gather(path, Path(scratch)) if isinstance(board, Guided) else path
+            if is_folder(folder := path):
+                with (path := Path(scratch, "folder.zip")).open("wb") as file:
+                    pack_folder(folder, file)
+            with path.open("rb") as opened:
+                yield draft, [Upload(path.name, opened)]
     except OSError as error:
         message = f"Cannot read {error.filename or source}: {error.strerror}."
         raise SteelyardError(message) from error
@@ -79,27 +85,32 @@ def write_zip(target: IO[bytes]) -> zipfile.ZipFile:
 
 
 def pack(uploads: Sequence[Upload], target: IO[bytes], form: Form, limits: UploadLimits) -> str:
-    """Check uploads and write them as one zip. Give a digest that ignores how they were sent."""
+    """Check uploads and write them as one zip. Give a digest that ignores how they were sent.
+
+    One refusal lists every fault, unless a limit ends the reading.
+    """
     if sum(upload.file.seek(0, os.SEEK_END) for upload in uploads) > limits.upload_mb * MB:
         raise TooLarge(f"The upload is larger than this server's limit of {limits.upload_mb} MB.")
     hashes: dict[PurePosixPath, str] = {}
+    reading = _Reading(limits)
     with write_zip(target) as packed:
-        for name, chunks in _members(uploads, _SizeBudget(limits)):
-            path = _safe_path(name)
-            if is_hidden(path) or any(part.lower() in _JUNK for part in path.parts):
-                continue
-            if path in hashes:
-                raise BadInput(f"The upload has {quote(name)} twice.")
-            running = hashlib.sha256()
-            with packed.open(str(path), "w", force_zip64=True) as file:
-                for chunk in chunks:
-                    running.update(chunk)
-                    file.write(chunk)
-            hashes[path] = running.hexdigest()
-    if not hashes:
-        raise BadInput("The upload holds no files.")
-    if both := {parent for path in hashes for parent in path.parents} & hashes.keys():
-        raise BadInput(f"The upload has {quote(str(min(both)))} as a file and as a folder.")
+        for name, chunks in _members(uploads, reading):
+            with reading.noting():
+                path = _safe_path(name)
+                if is_hidden(path) or any(part.lower() in _JUNK for part in path.parts):
+                    continue
+                if path in hashes:
+                    raise BadInput(f"The upload has {quote(name)} twice.")
+                running, hashes[path] = hashlib.sha256(), ""
+                with packed.open(str(path), "w", force_zip64=True) as file:
+                    for chunk in chunks:
+                        running.update(chunk)
+                        file.write(chunk)
+                hashes[path] = running.hexdigest()
+    for both in sorted({parent for path in hashes for parent in path.parents} & hashes.keys()):
+        reading.faults.append(f"The upload has {quote(str(both))} as a file and as a folder.")
+    if reading.faults or not hashes:
+        raise BadInput(reading.listed() if reading.faults else "The upload holds no files.")
     return _content_digest(hashes, form)
 
 
@@ -136,55 +147,75 @@ def _content_digest(hashes: Mapping[PurePosixPath, str], form: Form | None) -> s
 
 
 @dataclass
-class _SizeBudget:
-    """Counts the sizes in the headers before anything is inflated. Readers stop at those sizes."""
+class _Reading:
+    """The faults and the sizes that the reading of an upload has met so far."""
 
     limits: UploadLimits
     files: int = 0
     size: int = 0
+    faults: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """Let a fault end the block, and go on to look for others."""
+        try:
+            yield
+        except BadInput as error:
+            self.faults.append(str(error))
+
+    def listed(self, *last: str) -> str:
+        """Word every fault in one message."""
+        faults = list(dict.fromkeys([*self.faults, *last]))
+        if len(faults) == 1:
+            return faults[0]
+        shown = f", of which these are the first {_FAULTS_SHOWN}" * (len(faults) > _FAULTS_SHOWN)
+        heading = f"The upload has {count(len(faults), 'problem')}{shown}:"
+        return "\n  ".join([heading, *faults[:_FAULTS_SHOWN]])
 
     def charge(self, size: int) -> None:
+        """Count a header's size before anything is inflated. Readers stop at that size."""
         self.files += 1
         self.size += max(size, 0)
         if self.files > self.limits.files:
             limit = f"{self.limits.files:,} files"
-            raise TooLarge(f"The upload has more than this server's limit of {limit}.")
+            raise TooLarge(self.listed(f"The upload has more than this server's limit of {limit}."))
         if self.size > self.limits.unpacked_mb * MB:
-            limit = f"{self.limits.unpacked_mb:,} MB"
-            raise TooLarge(f"Unpacked, the upload is larger than this server's limit of {limit}.")
+            limit = f"this server's limit of {self.limits.unpacked_mb:,} MB"
+            raise TooLarge(self.listed(f"Unpacked, the upload is larger than {limit}."))
 
 
-def _members(uploads: Sequence[Upload], budget: _SizeBudget) -> _Members:
+def _members(uploads: Sequence[Upload], reading: _Reading) -> _Members:
     for upload in uploads:
         size, name = upload.file.seek(0, os.SEEK_END), upload.name.lower()
         upload.file.seek(0)
         # Archives are told by name, since .pt and .xlsx files are zips too, and only at the top.
         if "/" not in name and name.endswith(_OTHER_ARCHIVES):
             message = f"{quote(upload.name)} is an archive of another kind. Send a zip or tar."
-            raise BadInput(message)
-        if "/" not in name and name.endswith((".zip", *_TARS)):
-            with _refusing_damage(upload):
-                yield from (_zip_members if name.endswith(".zip") else _tar_members)(upload, budget)
+            reading.faults.append(message)
+        elif "/" not in name and name.endswith((".zip", *_TARS)):
+            members = _zip_members if name.endswith(".zip") else _tar_members
+            with reading.noting(), _refusing_damage(upload.name):
+                yield from members(upload, reading)
         else:
-            budget.charge(size)
-            yield upload.name, _chunks(upload, upload.file)
+            reading.charge(size)
+            yield upload.name, _chunks(upload.name, upload.file)
 
 
-def _zip_members(upload: Upload, budget: _SizeBudget) -> _Members:
+def _zip_members(upload: Upload, reading: _Reading) -> _Members:
     with zipfile.ZipFile(upload.file) as archive:
         for member in archive.infolist():
-            budget.charge(member.file_size)
+            reading.charge(member.file_size)
         for member in archive.infolist():
             if stat.S_IFMT(member.external_attr >> 16) not in (0, stat.S_IFREG, stat.S_IFDIR):
-                raise _not_a_file(member.filename)
-            if member.flag_bits & 1:
-                raise BadInput(f"{quote(upload.name)} is locked with a password.")
-            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                reading.faults.append(_not_a_file(member.filename))
+            elif member.flag_bits & 1:
+                reading.faults.append(f"{quote(upload.name)} is locked with a password.")
+            elif member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 # zipfile inflates the other methods without a bound on memory.
-                raise BadInput(f"{quote(upload.name)} should be compressed with Deflate.")
-            if not member.filename.endswith(("/", "\\")):
-                with archive.open(member) as file:
-                    yield member.filename, _chunks(upload, file)
+                reading.faults.append(f"{quote(upload.name)} should be compressed with Deflate.")
+            elif not (name := member.filename).endswith(("/", "\\")):
+                with reading.noting(), _refusing_damage(name), archive.open(member) as file:
+                    yield name, _chunks(name, file)
 
 
 class _StrictTarHeader(tarfile.TarInfo):
@@ -206,36 +237,36 @@ class _StrictTarHeader(tarfile.TarInfo):
         return super()._proc_member(archive)  # type: ignore[misc]
 
 
-def _tar_members(upload: Upload, budget: _SizeBudget) -> _Members:
+def _tar_members(upload: Upload, reading: _Reading) -> _Members:
     with tarfile.open(fileobj=upload.file, mode="r:*", tarinfo=_StrictTarHeader) as archive:
         for member in archive:
-            budget.charge(member.size)
+            reading.charge(member.size)
             if member.isfile() and (file := archive.extractfile(member)):
-                yield member.name, _chunks(upload, file)
+                yield member.name, _chunks(upload.name, file)
             elif not member.isdir():
-                raise _not_a_file(member.name)
+                reading.faults.append(_not_a_file(member.name))
         archive.fileobj.read(MB)  # a compressed stream's checksum comes after the padding
 
 
-def _chunks(upload: Upload, file: IO[bytes]) -> Iterator[bytes]:
-    with _refusing_damage(upload):
+def _chunks(name: str, file: IO[bytes]) -> Iterator[bytes]:
+    with _refusing_damage(name):
         while chunk := file.read(MB):
             yield chunk
 
 
 @contextmanager
-def _refusing_damage(upload: Upload) -> Iterator[None]:
+def _refusing_damage(name: str) -> Iterator[None]:
     try:
         yield
     except Refusal:
         raise
     except Exception as error:  # zipfile, tarfile and their codecs share no base class
-        name, cause = quote(upload.name), first_line(error).rstrip(":.")
-        raise BadInput(f"{name} is damaged, or not what its name says: {cause}.") from error
+        cause = first_line(error).rstrip(":.")
+        raise BadInput(f"{quote(name)} is damaged, or not what its name says: {cause}.") from error
 
 
-def _not_a_file(name: str) -> BadInput:
-    return BadInput(f"{quote(name)} is a link or a device. Send only files and folders.")
+def _not_a_file(name: str) -> str:
+    return f"{quote(name)} is a link or a device. Send only files and folders."
 
 
 def _safe_path(name: str) -> PurePosixPath:

@@ -1,19 +1,26 @@
-"""The pages of submissions: the form, the receipt, the queue and withdrawal."""
+"""The pages of submissions: the form and its downloads, the receipt, the queue and withdrawal."""
 
+import asyncio
+import secrets
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import RedirectResponse
+from fastapi.responses import FileResponse, RedirectResponse
 
-from steelyard.server.records import OPEN, Draft, QuotaExceeded, Refusal
+from steelyard.server import handouts
+from steelyard.server.records import OPEN, Draft, QuotaExceeded, Refusal, Unauthorised
 from steelyard.web.api import draft_of, uploads_of
-from steelyard.web.guards import read_form
+from steelyard.web.guards import browser_sign_in, credential, read_form
 from steelyard.web.rendering import ThisSite, WebSite
 
 router = APIRouter(include_in_schema=False)
 
 PAGE_SIZE = 50
+
+# Anyone may ask for an example, so they are made one at a time, and hold up no page.
+_EXAMPLES = ThreadPoolExecutor(1, "examples")
 
 
 @router.get("/queue")
@@ -40,12 +47,25 @@ def _offer_withdrawal(site: ThisSite, request: Request, id: str) -> Response:
 @router.post("/submissions/{id}/withdraw")
 async def _withdraw(site: ThisSite, request: Request, id: str) -> Response:
     async with read_form(request) as form:
-        token, receipt = (str(form.get(name, "")) for name in ("token", "receipt"))
+        token, receipt = credential(request, form), str(form.get("receipt", ""))
     try:
         found = await run_in_threadpool(site.server.withdraw, id, token=token, receipt=receipt)
     except Refusal as refusal:
         return await run_in_threadpool(_withdrawal_form, site, request, id, refusal)
     return RedirectResponse(site.links(f"/submissions/{found.id}"), 303)
+
+
+@router.get(f"/install/{handouts.WHEEL}")
+def _wheel() -> Response:
+    return Response(handouts.wheel(), media_type="application/zip")
+
+
+@router.get("/{board}/example.zip")
+async def _example(site: ThisSite, board: str) -> Response:
+    found = site.server.board(board)
+    table, home = site.server.config.boards[found.name], site.server.home
+    file = await asyncio.wrap_future(_EXAMPLES.submit(handouts.example_of, found, table, home))
+    return FileResponse(file, filename=f"{found.name}-example.zip")
 
 
 @router.get("/{board}/submit")
@@ -57,20 +77,37 @@ def _offer_submission(site: ThisSite, request: Request, board: str) -> Response:
 async def _submit(site: ThisSite, request: Request, board: str) -> Response:
     limits = site.server.config.limits
     async with read_form(request, limits.upload_mb, limits.files) as form:
-        token, draft = str(form.get("token", "")), draft_of({**form, "board": board})
+        token, draft = credential(request, form), draft_of({**form, "board": board})
         try:
             admitted = await run_in_threadpool(site.server.submit, token, draft, uploads_of(form))
         except Refusal as refusal:
-            return await run_in_threadpool(_submission_form, site, request, draft, refusal)
-    return site.form(request, "receipt", 201 if admitted.receipt else 200, **dict(admitted))
+            typed = token if isinstance(token, str) else ""
+            return await run_in_threadpool(_submission_form, site, request, draft, refusal, typed)
+    status = 201 if admitted.receipt else 200
+    return await run_in_threadpool(site.form, request, "receipt", status, **dict(admitted))
 
 
 def _submission_form(
-    site: WebSite, request: Request, draft: Draft, error: Refusal | None = None
+    site: WebSite, request: Request, draft: Draft, error: Refusal | None = None, token: str = ""
 ) -> Response:
-    rules = {"standings": site.boards[draft.board], "info": site.server.board_info(draft.board)}
-    status, limits = error.status if error else 200, site.server.config.limits
-    page = site.form(request, "submit", status, draft=draft, error=error, limits=limits, **rules)
+    server, standings, quota = site.server, site.boards[draft.board], None
+    if (entrant := site.entrant(request)) and not entrant.waiting:
+        quota = server.authenticate(browser_sign_in(request)).quotas[draft.board]
+    page = site.form(
+        request,
+        "submit",
+        error.status if error else 200,
+        draft=draft,
+        nonce=draft.nonce or secrets.token_urlsafe(),
+        token="" if isinstance(error, Unauthorised) else token,
+        error=error,
+        quota=quota,
+        standings=standings,
+        info=server.board_info(draft.board),
+        guide=handouts.guide_to(standings.board, server.config.boards[draft.board]),
+        limits=server.config.limits,
+        wheel=handouts.WHEEL,
+    )
     if isinstance(error, QuotaExceeded):
         page.headers["retry-after"] = str(error.retry_after)
     return page

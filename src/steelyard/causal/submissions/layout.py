@@ -376,7 +376,7 @@ def narrow(layout: CausalLayout, choice: CausalVerifyOptions, revision: str | No
                 ) from None
             cells = [cell for cell in cells if getattr(cell, kind) == name]
     if choice.cells and choice.model is not None:
-        cells = [cell for cell in cells if cell.model.name == _read_model(choice.model).name]
+        cells = [cell for cell in cells if cell.model.name == read_model(choice.model).name]
     elif cells and choice.model is not None:
         cells = _for_model(layout, cells, os.fspath(choice.model))
     if revision is not None:
@@ -411,7 +411,7 @@ def score_names(cells: Sequence[SubmittedCell]) -> list[str]:
 
 def _match_offered(layout: CausalLayout, offered: Sequence[OfferedCell]) -> None:
     """Give each cell a server's model. What a submission says of its model only picks one."""
-    models = {name: _read_model(name) for name in {offer.model for offer in offered}}
+    models = {name: read_model(name) for name in {offer.model for offer in offered}}
     taken: dict[OfferedCell, SubmittedCell] = {}
     for cell in layout.cells:
         with layout.collecting():
@@ -441,7 +441,7 @@ def _for_model(
     layout: CausalLayout, cells: Sequence[SubmittedCell], name: str
 ) -> list[SubmittedCell]:
     """Keep the cells that name this model. Failing those, it stands in for those of its class."""
-    model = _read_model(name)
+    model = read_model(name)
     exact = [cell for cell in cells if _identity(cell.model) == _identity(model)]
     alike = [cell for cell in cells if cell.model.architecture == model.architecture]
     if not exact and not alike:
@@ -458,7 +458,7 @@ def _for_model(
     return [cell if cell in exact else replace(cell, model=model) for cell in chosen]
 
 
-def _read_model(name: str) -> CellModel:
+def read_model(name: str) -> CellModel:
     if not is_folder(as_path(name)) and (known := implied_model(name)) and known.name:
         return known
     spec = ModelSpec(name, track="causal")

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from steelyard.circuits.cells import (
+    Cell,
     as_names,
     cell_for,
     cell_of_file,
@@ -38,6 +39,7 @@ def evaluate_submission(
     *,
     options: SubmissionOptions,
     labels: Collection[str] = (),
+    only: Cell | None = None,
     executor: Executor | None = None,
     progress: bool = True,
 ) -> Result:
@@ -50,6 +52,7 @@ def evaluate_submission(
         source: a folder, a hub repository's id, or the address of a folder in one. One circuit's
             file, or one cell's folder with its files at the top, gives the Result of `evaluate`.
         labels: further models that have folders here, which are then passed over.
+        only: the one cell that a server offers, whose files then need no folder of its name.
     """
     is_submission = verification.is_submission(source)
     if options.members and (is_submission or options.selection != "top-n"):
@@ -62,8 +65,10 @@ def evaluate_submission(
 
     models, tasks = read_models(options.model), list(map(choose_task, split_names(options.task)))
     opened, known = verification.open_source(source), [*models, *labels]
-    alone = verification.is_one_cell(opened, known)
-    layout = _lone_cell(opened, models, tasks) if alone else verification.read_layout(opened, known)
+    if alone := not only and verification.is_one_cell(opened, known):
+        layout = _lone_cell(opened, models, tasks)
+    else:
+        layout = verification.read_layout(opened, known, [only] if only else [])
     layout = _restrict(layout, models, tasks, opened.name)
     sources = {entry.cell.model: entry.cell.model for entry in layout.entries} | models
     if options.revision is not None and len(sources) > 1:

@@ -15,6 +15,7 @@ from steelyard.circuits.cells import (
     in_order,
     is_mibs,
     last_name,
+    names_another,
     read_cell,
     read_cells,
     read_models,
@@ -49,7 +50,10 @@ def is_circuit_file(path: Path | PurePosixPath) -> bool:
 
 
 def open_source(source: StrPath) -> Source:
-    """List the files of a folder or of a hub repository."""
+    """List the files of a folder or of a hub repository. A circuit file is a folder of one."""
+    if is_circuit_file(path := as_path(source)) and path.is_file():
+        entries = {PurePosixPath(path.name): path.stat().st_size}
+        return Source(os.fspath(source), entries, path.parent.joinpath)
     return list_source(source, is_circuit_file)
 
 
@@ -148,14 +152,20 @@ def read_layout(
 ) -> CellFolders:
     """Find the cell folders. `offered` are a server's cells, in place of the track's."""
     layout, folders = CellFolders(), _circuit_files(source)
+    if cell := _only_cell(folders, models, offered):
+        for folder in filter(folders.get, folders):
+            layout.add(cell, folder, folders[folder], _objectives(folder))
+        layout.warnings += _half_cells(layout.entries)
+        return layout
     loose = folders.pop(TOP)
+    example = ", ".join(cell.folder for cell in offered) or "ioi_gpt2"
     parents = {parent for folder, files in folders.items() if files for parent in folder.parents}
     for folder, files in folders.items():
         if files:
             try:
                 layout.add(read_cell(folder.name, models), folder, files, _objectives(folder))
             except SteelyardError as error:
-                expected = "a folder named for one task and one model, such as ioi_gpt2"
+                expected = f"a folder named for one task and one model, such as {example}"
                 layout.problems.append(Problem(str(folder), expected, str(error)))
         elif folder not in parents:
             with suppress(SteelyardError):  # an empty folder matters only if it names a cell
@@ -163,7 +173,7 @@ def read_layout(
 
     if not layout.entries:
         found = f"{count(len(loose), 'circuit file')} at the top" if loose else "none"
-        expected = "a folder of circuits for each task and model, such as ioi_gpt2"
+        expected = f"a folder of circuits for each task and model, such as {example}"
         layout.problems.append(Problem(str(TOP), expected, found))
     elif loose:
         names = ", ".join(file.name for file in loose[:5])
@@ -173,13 +183,31 @@ def read_layout(
     return layout
 
 
+def _only_cell(
+    folders: Mapping[PurePosixPath, Sequence[PurePosixPath]],
+    models: Collection[str],
+    offered: Collection[Cell],
+) -> Cell | None:
+    """Give the one cell on offer, if no folder names a cell and no path suggests another."""
+    files = [file for held in folders.values() for file in held]
+    if len(offered) != 1 or not files:
+        return None
+    (cell,) = offered
+    is_named = any(named_cell(file.parent.name, models) for file in files if file.parent != TOP)
+    return None if is_named or any(names_another(str(file), cell) for file in files) else cell
+
+
 def coverage(
     cells: Collection[Cell], offered: Collection[Cell] = (), min_tasks: int = 2, min_models: int = 2
 ) -> Iterator[Problem]:
     """Check that the valid cells which a leaderboard scores span enough tasks and models."""
-    scored = [cell for cell in offered if cell.model != INTERPBENCH] or offered
+    scored = _scored(offered)
     counted = [cell for cell in cells if (cell in scored if offered else cell.on_leaderboard)]
     return hosting.coverage(counted, "circuits", min_tasks, min_models)
+
+
+def _scored(offered: Collection[Cell]) -> Collection[Cell]:
+    return [cell for cell in offered if cell.model != INTERPBENCH] or offered
 
 
 def meant_for_one(name: str) -> Iterator[str]:
@@ -283,7 +311,7 @@ def verify_submission(
 
     Nothing is raised for the problems: they are in `details["problems"]`, and the Result's `check`
     turns them into an error. `source` is a folder, a hub repository's id, or the address of a
-    folder in one.
+    folder in one. Where `cells` names only one, its file needs no folder.
     """
     cells, stand_ins = split_names(options.cells), read_models(options.model)
     offered, models = read_cells(cells)
@@ -293,7 +321,11 @@ def verify_submission(
         layout = one_cell(opened, cell)
     found = examine(opened, layout, graphs_of(models), options.level, progress)
     valid = [item.entry.cell for item in found.valid]
-    short = coverage(valid, offered, options.min_tasks, options.min_models)
+    # A server never asks for more tasks or models than it offers.
+    least = [options.min_tasks, options.min_models]
+    most = [len({cell[part] for cell in _scored(offered)}) for part in (0, 1)]
+    capped = map(min, least, most) if offered else least
+    short = coverage(valid, offered, *capped)
     notes = [*layout.warnings, *(() if offered else _back_end_warnings(layout, found.valid))]
     usual = {name: None for name in ("min_tasks", "min_models") if not options.is_changed(name)}
     command = options.repeat(
