@@ -4,7 +4,7 @@ from scipy import stats
 
 from steelyard.core.board import DRAWS, Column, Measure, Metric
 from steelyard.core.result import Score
-from steelyard.server.ranking import BoardCell, compare, rank
+from steelyard.server.ranking import BoardCell, compare, rank, squash
 from tests.support.replies import equal_rows
 
 METRIC = Metric("m", "M", "", digits=2, squashed=True)
@@ -46,6 +46,7 @@ def test_averages_and_ranks_follow_the_filters():
     assert ranks(table) == [("p", 1), ("q", 2)]
     [table] = rank(METRIC, rows, models=["y"])
     assert [line.average.value for line in table.lines] == pytest.approx([0.7, 0.6])
+    squash(METRIC, table.lines)
     assert table.lines[0].squashed.value == pytest.approx(
         (1 / (1 + np.exp(-0.4)) + 1 / (1 + np.exp(-1))) / 2
     )
@@ -145,6 +146,7 @@ def test_private_numbers_are_averaged_unrounded_and_published_rounded():
     line = table.lines[1]
     assert [figure.value for figure in line.figures] == [0.01, 0.01, 0.02]
     assert line.average.value == 0.02
+    squash(METRIC, table.lines)
     figures = [line.average, line.squashed]
     figures += [f for one in compare(METRIC, *rows.values()) for f in one[1:4]]
     assert all(n is None or n == round(n, 2) for figure in figures for n in figure[:5])

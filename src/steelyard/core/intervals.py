@@ -11,14 +11,15 @@ import hashlib
 import json
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
-from math import comb
-from typing import Annotated, Any, Literal, Self
+from math import comb, isfinite
+from operator import attrgetter
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import scipy  # which loads `stats` on first use
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, PlainSerializer, PlainValidator
 
 from steelyard.core.result import Score
@@ -40,6 +41,9 @@ _ITEMS_BEHIND_DRAWS = 30
 
 _FIRST_ITEMS = 256
 """Rows that differ on most of so many items have nearly the narrowest margin already."""
+
+_SINGLE_ROUNDING = 2.0**-22
+"""Four times the most by which one operation in single precision is off, as a share."""
 
 ROUNDING = 1e-12
 """Sums of the same numbers in another order may differ by this much."""
@@ -241,62 +245,136 @@ def item_keys(names: Iterable[object]) -> Keys:
     return np.frombuffer(b"".join(hashes), "<i8")
 
 
-class ItemPool:
-    """The items of several scores, matched by their keys. A table's rows all share one pool."""
+class Sample(NamedTuple):
+    """The fields of an `Estimate` that a margin depends on, as numbers or arrays."""
 
-    def __init__(self, like: Sequence[Estimate]) -> None:
-        every = np.concatenate([one.keys for one in like])
-        self._keys, self._places = np.unique(every, return_inverse=True)
-        self._lengths = np.array([len(one.keys) for one in like])
+    size: Any
+    freedom: Any
+    is_rate: Any
 
-    def weighted_sum(self, estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
-        """Add up scores, each of which has the items of the pool's score at its place."""
-        parts = list(zip(estimates, weights, strict=True))
-        item_weights = np.array(weights, float).repeat(self._lengths)
 
-        def by_item(values: list[Singles]) -> Singles:
-            return np.bincount(self._places, np.concatenate(values) * item_weights).astype("<f4")
+class EstimateStack(NamedTuple):
+    """The `Estimate`s of a table's rows, on the same items in any order, as [rows, ...] arrays."""
+
+    keys: Keys
+    value: Floats
+    size: Floats
+    freedom: Floats
+    is_rate: NDArray[np.bool_]
+    could_fall: Floats
+    could_rise: Floats
+    scores: Singles
+    residuals: Singles
+
+    @classmethod
+    def of(cls, rows: Sequence[Estimate]) -> Self:
+        """Stack one estimate of each row."""
+        fields = (np.array(list(map(attrgetter(name), rows))) for name in cls._fields[1:])
+        return cls(rows[0].keys, *fields)
+
+    @classmethod
+    def of_sums(cls, rows: Sequence[Sequence[Estimate]], weights: ArrayLike) -> Self:
+        """Add up each row's scores, whose items are matched by their keys.
+
+        `weights` is a number, [scores] or [rows, scores].
+        """
+        columns = list(zip(*rows, strict=True))
+        factors = np.broadcast_to(np.asarray(weights, float), (len(rows), len(columns))).T
+        keys, places = _matched([column[0].keys for column in columns])
+
+        def of_each(name: str) -> Any:  # [scores, rows]
+            return np.array([list(map(attrgetter(name), column)) for column in columns])
+
+        def by_item(name: str) -> Singles:
+            found = np.empty((len(rows), len(keys)), "<f4")
+            for block in _blocks(len(rows)):
+                total = np.zeros(found[block].shape)
+                for column, where, factor in zip(columns, places, factors, strict=True):
+                    values = np.array(list(map(attrgetter(name), column[block])), float)
+                    total[:, where] += np.multiply(values, factor[block, None], out=values)
+                found[block] = total
+            return found
 
         # Satterthwaite's rule, for items that vary alike in every part.
-        shares = [(weight**2 / one.size, one.freedom) for one, weight in parts]
-        total = sum(share for share, _ in shares)
-        spread = sum(share**2 / freedom for share, freedom in shares if freedom > 0)
-        return Estimate(
-            value=sum(weight * one.value for one, weight in parts),
-            keys=self._keys,
-            scores=by_item([one.scores for one in estimates]),
-            residuals=by_item([one.residuals for one in estimates]),
-            size=min(1 / total, len(self._keys)),
-            freedom=min(total**2 / spread if spread else 0, len(self._keys) - 1),
-            is_rate=all(one.is_rate for one in estimates),
-            could_fall=sum(weight * one.could_fall for one, weight in parts),
-            could_rise=sum(weight * one.could_rise for one, weight in parts),
+        shares, freedoms = factors**2 / of_each("size"), of_each("freedom")
+        spread = sum(shares**2 / np.where(freedoms > 0, freedoms, np.inf))
+        freedom = sum(shares) ** 2 / np.where(spread > 0, spread, np.inf)
+        return cls(
+            keys=keys,
+            value=sum(factors * of_each("value")),
+            size=np.minimum(1 / sum(shares), len(keys)),
+            freedom=np.minimum(freedom, len(keys) - 1),
+            is_rate=of_each("is_rate").all(axis=0),
+            could_fall=sum(factors * of_each("could_fall")),
+            could_rise=sum(factors * of_each("could_rise")),
+            scores=by_item("scores"),
+            residuals=by_item("residuals"),
         )
+
+    @classmethod
+    def of_means(cls, rows: Sequence[Sequence[Estimate]]) -> Self:
+        """Average each row's scores with equal weights."""
+        count = len(rows[0])
+        return cls.of_sums(rows, 1 / count) if count > 1 else cls.of([row[0] for row in rows])
+
+    def row(self, place: int) -> Estimate:
+        """Give one row's estimate."""
+        order = np.argsort(self.keys)
+        by_item = {name: getattr(self, name)[place, order] for name in ("scores", "residuals")}
+        numbers = {name: getattr(self, name)[place].item() for name in self._fields[1:-2]}
+        return Estimate(keys=self.keys[order], **by_item, **numbers)
+
+    def intervals(self) -> list[Score]:
+        """Give each row its interval, as its difference from a run that is constant over items."""
+        n, differing, moments = len(self.keys), [], []
+        for block in _blocks(len(self.value)):
+            halves = np.partition(self.scores[block], n // 2)  # np.median takes five times as long
+            medians = (halves[:, : (n + 1) // 2].max(axis=1) + halves[:, n // 2]) / 2
+            differing.append(_n_differing(medians[:, None], halves))
+            moments.append(_moments(self.residuals[block].astype(float)))
+        like = Sample(self.size, self.freedom, self.is_rate)
+        return _scores(self.value, np.concatenate(moments), np.concatenate(differing), like, 0)
+
+
+def _blocks(n_rows: int) -> Iterator[slice]:
+    """Cut rows into blocks whose items stay in the processor's cache."""
+    return (slice(start, start + 16) for start in range(0, n_rows, 16))
+
+
+def _matched(parts: Sequence[Keys]) -> tuple[Keys, list[Any]]:
+    """List the distinct keys as they first appear, and where each part's keys are among them."""
+    every = np.concatenate(parts)
+    _, firsts, kinds = np.unique(every, return_index=True, return_inverse=True)
+    ends = np.cumsum([len(part) for part in parts])
+    places = np.split(firsts.argsort().argsort()[kinds], ends[:-1])
+    # Parts on equal or on separate items get slices, which are far quicker than lists of places.
+    quick = [slice(at[0], at[-1] + 1) if (np.diff(at) == 1).all() else at for at in places]
+    return every[np.sort(firsts)], quick
 
 
 def weighted_sum(estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
     """Add up scores on the same, different or overlapping items, matched by their keys."""
-    return ItemPool(estimates).weighted_sum(estimates, weights)
+    return EstimateStack.of_sums([estimates], weights).row(0)
 
 
-def mean_of(estimates: Sequence[Estimate], pool: ItemPool | None = None) -> Estimate:
-    """Average several scores with equal weights. `pool` spares matching their items again."""
-    if len(estimates) == 1:
-        return estimates[0]
-    weights = [1 / len(estimates)] * len(estimates)
-    return (pool or ItemPool(estimates)).weighted_sum(estimates, weights)
+def mean_of(estimates: Sequence[Estimate]) -> Estimate:
+    """Average several scores with equal weights."""
+    return EstimateStack.of_means([estimates]).row(0)
 
 
 def margins(
-    variance: Any, skew: Any, differing: Any, gap: Any, like: Estimate, alpha: float = ALPHA
+    variance: Any,
+    skew: Any,
+    differing: Any,
+    gap: Any,
+    like: Estimate | Sample,
+    alpha: float = ALPHA,
 ) -> tuple[Floats, Floats]:
     """Compute how far an interval reaches below and above a difference of scores `like` this.
 
     The first four are numbers or arrays: the variance and the skewness of the difference, the
     number of items that differ, and the difference. The interval misses with probability `alpha`.
     """
-    if like.freedom < 0.5:
-        return np.full(np.shape(variance), np.inf), np.full(np.shape(variance), np.inf)
     # Items on which the runs agree say little about how much the others vary.
     freedom = np.minimum(like.freedom, np.maximum(differing, ENOUGH_DIFFERING) - 1)
     distinct, places = np.unique(freedom, return_inverse=True) if freedom.ndim else (freedom, ())
@@ -306,6 +384,7 @@ def margins(
     # Where all items change alike, there could still be one that does not change.
     least = like.is_rate * 2 * (gap / like.size) ** 2
     margin = critical * np.sqrt(np.maximum(variance + unseen, least))
+    margin = np.where(like.freedom < 0.5, np.inf, margin)
     # The Cornish-Fisher term of a t-statistic at 95%, on the side of the long tail alone.
     lean = 1.45 * np.clip(skew, -MAX_SKEW, MAX_SKEW) * np.sqrt(variance)
     return margin + np.maximum(-lean, 0), margin + np.maximum(lean, 0)
@@ -313,10 +392,7 @@ def margins(
 
 def interval(estimate: Estimate) -> Score:
     """Give one score its interval, as its difference from a run that is constant over items."""
-    n = len(estimate.scores)
-    halves = np.partition(estimate.scores, n // 2)  # np.median takes five times as long
-    differing = np.count_nonzero(halves != (halves[: (n + 1) // 2].max() + halves[n // 2]) / 2)
-    return _score(estimate.value, estimate.residuals, int(differing), estimate, lowest=0)
+    return EstimateStack.of([estimate]).intervals()[0]
 
 
 def difference(first: Estimate, second: Estimate) -> Score:
@@ -358,9 +434,9 @@ def measured_difference(
         a, b = _stacked(first), _stacked(second)
         return _over_repeats([b - a] if paired else [b, -a], first[0], alpha)
     (one,), (other,) = first, second
-    residuals = other.residuals.astype(float) - one.residuals
-    differing = int(np.count_nonzero(other.scores != one.scores))
-    return _score(other.value - one.value, residuals, differing, one, lowest=-1, alpha=alpha)
+    moments = _moments(other.residuals.astype(float)[None] - one.residuals)
+    differing = np.count_nonzero(other.scores != one.scores)
+    return _scores(np.array([other.value - one.value]), moments, differing, one, -1, alpha)[0]
 
 
 def outcome(
@@ -380,45 +456,53 @@ def outcome(
     return main if higher_wins else "second" if main == "first" else "first"
 
 
-def leads(estimates: Sequence[Estimate]) -> NDArray[np.bool_]:
+def leads(estimates: Sequence[Estimate] | EstimateStack) -> NDArray[np.bool_]:
     """Tell for each pair of rows [rows, rows] whether the first is shown to be higher.
 
     Each pair is judged as `outcome` judges it, with Bonferroni's correction for the number of
     pairs. So rows of equal quality show any lead on at most one board in twenty.
     """
-    like, alpha = estimates[0], ALPHA / comb(len(estimates), 2)
+    stack = estimates if isinstance(estimates, EstimateStack) else EstimateStack.of(estimates)
+    value, scores, residuals = stack.value, stack.scores, stack.residuals
+    like = Sample(stack.size[0], stack.freedom[0], stack.is_rate[0])
+    alpha = ALPHA / comb(len(value), 2)
     if like.freedom < 0.5:
-        return np.zeros((len(estimates), len(estimates)), bool)
-    residuals = np.array([one.residuals for one in estimates], float)  # [rows, items]
-    residuals -= residuals.mean(axis=0)  # what all rows share would only cost precision
-    squares = residuals @ residuals.T
-    variance = (squares.diagonal()[:, None] + squares.diagonal() - 2 * squares).clip(0)
-    value, fall, rise = np.array([(e.value, e.could_fall, e.could_rise) for e in estimates]).T
-    sure = value[:, None] - value - (fall[:, None] + rise).clip(0) - ROUNDING
+        return np.zeros((len(value), len(value)), bool)
+    centred = residuals - residuals.mean(axis=0)  # what all rows share would only cost precision
+    # Single precision is twice as fast, and `slack` bounds what its rounding does to a variance.
+    products = centred @ centred.T
+    squares = products.diagonal()[:, None] + products.diagonal()
+    variance, slack = squares - 2 * products, (len(stack.keys) + 8) * _SINGLE_ROUNDING
+    unfinished = (stack.could_fall[:, None] + stack.could_rise).clip(0)
+    sure = value[:, None] - value - unfinished - ROUNDING
     narrowest, _ = margins(1, 0, np.inf, 0, like, alpha)  # in standard errors
-    ahead = sure > narrowest * np.sqrt(variance)
+    least = (variance - slack * squares).clip(0)
+    ahead = sure > narrowest * np.sqrt(least, dtype=float)
     rows, rivals = np.nonzero(ahead)
 
-    def clears(skew: Any, differing: Any) -> NDArray[np.bool_]:
-        gap = value[rows] - value[rivals]
-        below, _ = margins(variance[rows, rivals], skew, differing, gap, like, alpha)
+    def clears(variance: Floats, skew: Any, differing: Any) -> NDArray[np.bool_]:
+        below, _ = margins(variance, skew, differing, value[rows] - value[rivals], like, alpha)
         return sure[rows, rivals] > below
+
+    def bound(variances: Singles) -> Floats:
+        return variances[rows, rivals].astype(float)
 
     # Going through a pair's items is the slow part. So a lead that would survive the worst skew
     # and the fewest differing items is settled, and only the other pairs go on to the next step.
-    close = ~clears(-MAX_SKEW, 0)
-    scores = np.array([one.scores for one in estimates])
-    largest = np.maximum(residuals.max(axis=1), -residuals.min(axis=1))
+    most = variance + slack * squares
+    close = ~clears(bound(most), -MAX_SKEW, 0)
+    largest = np.maximum(centred.max(axis=1), -centred.min(axis=1)) * (1 + slack)
     for seen in (_FIRST_ITEMS, None):
         rows, rivals = rows[close], rivals[close]
         differing = _by_pair(_n_differing, scores[:, :seen], rows, rivals)
-        error = np.sqrt(variance[rows, rivals]).clip(1e-100)
-        close = ~clears(-(largest[rows] + largest[rivals]) / error, differing)
-    ahead[rows, rivals] = clears(0, differing)
+        skew = -(largest[rows] + largest[rivals]) / np.sqrt(bound(least)).clip(1e-100)
+        close = ~clears(bound(most), skew, differing)
+    ahead[rows, rivals] = clears(bound(least), 0, differing)
     close &= ahead[rows, rivals]
     rows, rivals = rows[close], rivals[close]
-    third = _by_pair(lambda a, b: np.vecdot((gaps := a - b) ** 2, gaps), residuals, rows, rivals)
-    ahead[rows, rivals] = clears(third / error[close] ** 3, differing[close])
+    moments = _by_pair(lambda a, b: _moments(a.astype(float) - b), residuals, rows, rivals)
+    second, third = moments.reshape(-1, 2).T
+    ahead[rows, rivals] = clears(second, _skew(second, third), differing[close])
     return ahead
 
 
@@ -426,11 +510,17 @@ def _by_pair(measure: Callable[[Any, Any], Any], table: Any, rows: Any, rivals: 
     """Measure pairs of a table's rows, a row with all its rivals at a time. `rows` ascends."""
     distinct, starts = np.unique(rows, return_index=True)
     groups = zip(distinct, np.split(rivals, starts)[1:], strict=True)
-    return np.concatenate([[], *(measure(table[row], table[others]) for row, others in groups)])
+    found = (measure(table[row], table[others]) for row, others in groups)
+    return np.concatenate([[], *found], axis=None)
 
 
 def _n_differing(row: Singles, others: Singles) -> Any:
-    return (row != others).sum(axis=1, dtype=np.int32)
+    return np.bitwise_count(np.packbits(row != others, axis=1)).sum(axis=1, dtype=np.int32)
+
+
+def _moments(residuals: Floats) -> Floats:
+    """Sum the squares and the cubes of each row's residuals, as [rows, 2]."""
+    return np.array([np.vecdot(residuals, residuals), np.vecdot(residuals**2, residuals)]).T
 
 
 def _judged(first: Estimate, second: Estimate, alpha: float = ALPHA) -> tuple[Score, Outcome]:
@@ -470,20 +560,25 @@ def _over_repeats(groups: Sequence[Floats], like: Estimate, alpha: float = ALPHA
     return Score(value=value, low=float(value - below), high=float(value + above))
 
 
-def _score(
-    value: float,
-    residuals: Any,
-    differing: int,
-    like: Estimate,
+def _scores(
+    values: Floats,
+    moments: Floats,
+    differing: Any,
+    like: Estimate | Sample,
     lowest: float,
     alpha: float = ALPHA,
-) -> Score:
-    residuals = np.asarray(residuals, float)
-    variance = residuals @ residuals
-    skew = residuals**2 @ residuals / variance**1.5 if variance else 0
-    gap = value if lowest < 0 else 0  # a single score is no change
-    below, above = margins(variance, skew, differing, gap, like, alpha)
-    low, high = float(value - below), float(value + above)
-    if like.is_rate:
-        low, high = min(max(low, lowest), value), max(min(high, 1), value)
-    return Score(value=value, low=low, high=high) if np.isfinite(low) else Score(value=value)
+) -> list[Score]:
+    variance, third = moments.T
+    gap = values if lowest < 0 else 0  # a single score is no change
+    below, above = margins(variance, _skew(variance, third), differing, gap, like, alpha)
+    lows, highs = values - below, values + above
+    lows = np.where(like.is_rate, np.minimum(np.maximum(lows, lowest), values), lows)
+    highs = np.where(like.is_rate, np.maximum(np.minimum(highs, 1), values), highs)
+    return [
+        Score(value=value, low=low, high=high) if isfinite(low) else Score(value=value)
+        for value, low, high in np.array([values, lows, highs]).T.tolist()
+    ]
+
+
+def _skew(variance: Floats, third: Floats) -> Floats:
+    return third / variance.clip(1e-100) ** 1.5

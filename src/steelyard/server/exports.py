@@ -98,7 +98,7 @@ def as_json(listing: Listing) -> str:
             better=table.basis[0].better,
             rows=[_json_row(listing, table, line) for line in lines],
         )
-        for table, lines in listing.parts
+        for table, lines in listing.scored().parts
     ]
     name, metric = listing.standings.board.name, listing.metric
     return Export(board=name, view=metric.key, metric=metric.label, tables=tables).model_dump_json()
@@ -122,7 +122,7 @@ def as_csv(listing: Listing) -> str:
     """Write the tables as one CSV, with a line for each row."""
     records = [
         dict(_csv_fields(listing, number, table, line))
-        for number, (table, lines) in enumerate(listing.parts, 1)
+        for number, (table, lines) in enumerate(listing.scored().parts, 1)
         for line in lines
     ]
     first = ("Rank", listing.standings.board.subject.capitalize())

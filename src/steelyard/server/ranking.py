@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from statistics import fmean, median
 from typing import Literal, NamedTuple, Self
 
@@ -12,7 +11,7 @@ from scipy.special import expit
 
 from steelyard.core import intervals
 from steelyard.core.board import Column, Measure, Metric
-from steelyard.core.intervals import Estimate, ItemPool, Outcome
+from steelyard.core.intervals import Estimate, EstimateStack, Outcome
 from steelyard.core.result import Score
 
 
@@ -91,35 +90,29 @@ Cells = Mapping[str, BoardCell]
 
 
 class CellMean:
-    """The average of some of a row's cells. It has estimates only if every cell has.
+    """The average of some of a row's cells."""
 
-    Means on the same items share `pools`, to which the first adds one for each kind of estimate.
-    """
-
-    def __init__(self, cells: Sequence[BoardCell], pools: list[ItemPool]) -> None:
+    def __init__(self, cells: Sequence[BoardCell]) -> None:
         self.cells, self.private = cells, any(cell.private for cell in cells)
         self.value = fmean([cell.measure.score.value for cell in cells])
-        by_kind = list(zip(*(cell.estimates for cell in cells), strict=False))
-        pools += map(ItemPool, by_kind[len(pools) :])
-        self.estimates = list(map(intervals.mean_of, by_kind, pools))
+        self.parts = list(zip(*(cell.estimates for cell in cells), strict=False))
+        """The cells' estimates of each kind that all of them have."""
         besides = [cell.measure.beside for cell in cells]
         shared = [label for label in besides[0] if all(label in beside for beside in besides)]
         self.beside = {label: fmean(beside[label] for beside in besides) for label in shared}
 
-    def figure(self, metric: Metric) -> Figure:
-        """Give the average's public numbers."""
+    def figure(self, metric: Metric, score: Score | None) -> Figure:
+        """Give the average's public numbers. `score` has its interval, if there is one."""
         if len(self.cells) == 1:
             return self.cells[0].figure(metric)
-        score = intervals.interval(self.estimates[0]) if self.estimates else Score(value=self.value)
-        return Figure.of(score, metric, self.private, self.beside)
+        return Figure.of(score or Score(value=self.value), metric, self.private, self.beside)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class BoardLine:
     """A row's place in a table, with a figure or a gap for each of the table's columns."""
 
     row: str
-    metric: Metric
     figures: Sequence[Figure | None]
     covered: int
     """How many of the table's `counted` columns the row has. It needs them all for a rank."""
@@ -127,25 +120,37 @@ class BoardLine:
     tied: bool = False
     average: Figure | None = None
     averaged: Sequence[BoardCell] = ()
-    pools: Sequence[ItemPool] = ()
+    squashed: Figure | None = None
+    """MIB's Score, once `squash` has been given the line."""
 
-    @cached_property
-    def squashed(self) -> Figure | None:
-        """MIB's Score with its interval, which is worked out only for the lines that are shown."""
-        return self.score(with_interval=True)
 
-    def score(self, *, with_interval: bool = False) -> Figure | None:
-        """Give MIB's Score, the mean of 1 / (1 + e^-x). Its interval is by the delta method."""
-        if not (cells := self.averaged) or not self.metric.squashed:
-            return None
-        squashed = expit([cell.measure.score.value for cell in cells])
-        score = Score(value=fmean(squashed))
-        if with_interval and all(cell.estimates for cell in cells):
-            slopes = (squashed * (1 - squashed) / len(cells)).clip(1e-30).tolist()
-            linear = self.pools[0].weighted_sum([cell.estimates[0] for cell in cells], slopes)
-            centred = linear.model_copy(update={"value": score.value, "is_rate": False})
-            score = intervals.interval(centred)
-        return Figure.of(score, self.metric, any(cell.private for cell in cells), {})
+def squashed_value(metric: Metric, line: BoardLine) -> float | None:
+    """Give MIB's Score, the mean of 1 / (1 + e^-x), as `squash` would but without its interval."""
+    if not (line.averaged and metric.squashed):
+        return None
+    score = Score(value=fmean(expit([cell.measure.score.value for cell in line.averaged])))
+    return Figure.of(score, metric, any(cell.private for cell in line.averaged), {}).value
+
+
+def squash(metric: Metric, lines: Sequence[BoardLine]) -> None:
+    """Give lines of one table MIB's Score, the mean of 1 / (1 + e^-x), if the metric has it.
+
+    Its interval is by the delta method. That is slow, so only lines that are shown should get one.
+    """
+    lines = [line for line in lines if line.averaged and line.squashed is None]
+    if not (lines and metric.squashed):
+        return
+    squashed = expit([[cell.measure.score.value for cell in line.averaged] for line in lines])
+    values, scores = np.array([fmean(row) for row in squashed.tolist()]), {}
+    if paired := [at for at, line in enumerate(lines) if all(c.estimates for c in line.averaged)]:
+        slopes = (squashed * (1 - squashed) / squashed.shape[1]).clip(1e-30)[paired]
+        parts = [[cell.estimates[0] for cell in lines[at].averaged] for at in paired]
+        linear = EstimateStack.of_sums(parts, slopes)
+        centred = linear._replace(value=values[paired], is_rate=np.zeros(len(paired), bool))
+        scores = dict(zip(paired, centred.intervals(), strict=True))
+    for at, line in enumerate(lines):
+        private = any(cell.private for cell in line.averaged)
+        line.squashed = Figure.of(scores.get(at) or Score(value=values[at]), metric, private, {})
 
 
 class Reference(NamedTuple):
@@ -233,7 +238,7 @@ def _group_rows(rows: Mapping[str, Cells], run_here: Collection[str]) -> list[_R
     alike = defaultdict(list)
     for row, cells in rows.items():
         if cells:
-            alike[frozenset((key, cell.terms) for key, cell in cells.items())].append(row)
+            alike[frozenset([(key, cell.terms) for key, cell in cells.items()])].append(row)
     groups: list[_RowGroup] = []
     for terms, same in sorted(alike.items(), key=lambda item: (-len(item[0]), -len(item[1]))):
         new = _RowGroup({key: cell.terms for key, cell in rows[same[0]].items()}, same)
@@ -249,8 +254,10 @@ def _group_rows(rows: Mapping[str, Cells], run_here: Collection[str]) -> list[_R
 
 
 def _columns(offered: Sequence[Column], rows: Iterable[Cells]) -> list[Column]:
-    fullest_first = sorted(rows, key=len, reverse=True)
-    found = {key: cell.measure.column for cells in fullest_first for key, cell in cells.items()}
+    last: dict[str, BoardCell] = {}
+    for cells in sorted(rows, key=len, reverse=True):
+        last |= cells
+    found = {key: cell.measure.column for key, cell in last.items()}
     asked = {column.key for column in offered}
     if asked.isdisjoint(found):
         return list(found.values())
@@ -275,25 +282,26 @@ def _table(
     counted = _counted([overall] if overall and not columns else columns)
     basis = [overall] if overall else counted
     needed = {column.key for column in (*counted, *basis)}
-    pools: list[ItemPool] = []
     means = {
-        row: CellMean([cells[column.key] for column in basis], pools)
+        row: CellMean([cells[column.key] for column in basis])
         for row, cells in rows.items()
         if cells.keys() >= needed
     }
+    tested = [row for row, mean in means.items() if mean.parts]
+    kinds = zip(*(means[row].parts for row in tested), strict=False)
+    stacks = list(map(EstimateStack.of_means, kinds))
+    scores = dict(zip(tested, stacks[0].intervals(), strict=True)) if stacks and basis[1:] else {}
     higher_wins = basis[0].better == "higher"
-    ranks = dict(zip(means, _ranks(list(means.values()), higher_wins), strict=True))
-    sharing = Counter(ranks.values())
+    ranks = dict(zip(means, _ranks(list(means.values()), stacks, higher_wins), strict=True))
+    sharing, keys = Counter(ranks.values()), [column.key for column in columns]
 
     def line(row: str) -> BoardLine:
         cells = rows[row]
-        figures = [cells[c.key].figure(metric) if c.key in cells else None for c in columns]
-        covered = sum(column.key in cells for column in counted)
+        figures = [cells[key].figure(metric) if key in cells else None for key in keys]
         if row not in means:
-            return BoardLine(row, metric, figures, covered)
-        mean, standing = means[row], (ranks[row], sharing[ranks[row]] > 1)
-        average = mean.figure(metric)
-        return BoardLine(row, metric, figures, covered, *standing, average, mean.cells, pools)
+            return BoardLine(row, figures, sum(column.key in cells for column in counted))
+        tied, average = sharing[ranks[row]] > 1, means[row].figure(metric, scores.get(row))
+        return BoardLine(row, figures, len(counted), ranks[row], tied, average, means[row].cells)
 
     def place(line: BoardLine) -> tuple[bool, float, float]:
         if line.rank is None:
@@ -302,7 +310,7 @@ def _table(
 
     lines = sorted(map(line, rows), key=place)
     private = any(cell.private for cells in rows.values() for cell in cells.values())
-    paired = all(mean.estimates for mean in means.values())
+    paired = len(tested) == len(means)
 
     def reference(label: str, averaged: Sequence[Column]) -> Figure | None:
         """Take the median over the rows, since a simulated score varies a little between runs."""
@@ -323,19 +331,21 @@ def _table(
     return BoardTable(conditions, columns, counted, overall, lines, private, paired, references)
 
 
-def _ranks(means: Sequence[CellMean], higher_wins: bool) -> list[int]:
+def _ranks(
+    means: Sequence[CellMean], stacks: Sequence[EstimateStack], higher_wins: bool
+) -> list[int]:
     """Give each mean the rank 1 + the number of others that are better.
 
     One is better than another if it leads in all of their estimates. Where either has none, the
-    better value is enough.
+    better value is enough. `stacks` has each kind of estimate, of the means that have any.
     """
     values = np.array([mean.value if higher_wins else -mean.value for mean in means])
     better = values[:, None] > values + intervals.ROUNDING  # [rows, rows]
-    paired = [place for place, mean in enumerate(means) if mean.estimates]
+    paired = [place for place, mean in enumerate(means) if mean.parts]
     if len(paired) > 1:
-        for estimates in zip(*(means[place].estimates for place in paired), strict=False):
-            higher = intervals.leads(estimates)
-            better[np.ix_(paired, paired)] &= higher if higher_wins else higher.T
+        among = np.ix_(paired, paired) if len(paired) < len(means) else ...
+        for higher in map(intervals.leads, stacks):
+            better[among] &= higher if higher_wins else higher.T
     return (1 + better.sum(axis=0)).tolist()
 
 
@@ -385,15 +395,18 @@ def compare(metric: Metric, first: Cells, second: Cells) -> list[RowDifference]:
 
 
 def _difference(metric: Metric, basis: Sequence[Column], *rows: Cells) -> RowDifference:
-    a, b = (CellMean([cells[column.key] for column in basis], []) for cells in rows)
+    a, b = (CellMean([cells[column.key] for column in basis]) for cells in rows)
+    first, second = (list(map(intervals.mean_of, mean.parts)) for mean in (a, b))
     lead, verdict = Score(value=a.value - b.value), None
-    if a.estimates and b.estimates:
-        lead = intervals.difference(b.estimates[0], a.estimates[0])
-        higher_wins = basis[0].better == "higher"
-        verdict = intervals.outcome(a.estimates, b.estimates, higher_wins=higher_wins)
+    if first and second:
+        lead = intervals.difference(second[0], first[0])
+        verdict = intervals.outcome(first, second, higher_wins=basis[0].better == "higher")
     others = (label for label in a.beside if label in b.beside and label not in metric.references)
     beside = {label: gap for label in others if (gap := a.beside[label] - b.beside[label])}
-    figures = a.figure(metric), b.figure(metric)
+    figures = [
+        mean.figure(metric, intervals.interval(estimates[0]) if estimates else None)
+        for mean, estimates in ((a, first), (b, second))
+    ]
     gap_figure = Figure.of(lead, metric, a.private or b.private, beside)
     column = None if basis[1:] else basis[0]
-    return RowDifference(column, *figures, gap_figure, verdict or "untested", basis)
+    return RowDifference(column, figures[0], figures[1], gap_figure, verdict or "untested", basis)

@@ -13,7 +13,16 @@ from pydantic import BaseModel, Field
 from steelyard.core.board import Board, Column, Metric, Offer
 from steelyard.core.errors import SteelyardError, choose, quote
 from steelyard.core.hosting import PRIVATE, is_private
-from steelyard.server.ranking import BoardCell, BoardLine, BoardTable, Figure, Reference, rank
+from steelyard.server.ranking import (
+    BoardCell,
+    BoardLine,
+    BoardTable,
+    Figure,
+    Reference,
+    rank,
+    squash,
+    squashed_value,
+)
 from steelyard.server.records import NotFound, Origin, PublishedRow
 from steelyard.server.service import Server
 
@@ -246,6 +255,12 @@ class Listing:
         parts = [(table, [line for line in every if line in kept]) for table, every in self.parts]
         return replace(self, parts=[part for part in parts if part[1]])
 
+    def scored(self) -> Self:
+        """Give the lines MIB's Score, which is worked out only for those that are shown."""
+        for _, lines in self.parts:
+            squash(self.metric, lines)
+        return self
+
     def with_references(
         self, table: BoardTable, lines: Sequence[BoardLine]
     ) -> list[BoardLine | Reference]:
@@ -288,7 +303,9 @@ def select(standings: Standings, asked: Selection) -> Listing:
     for table in standings.tables(metric, chosen.task, () if rows_are_models else chosen.model):
         if lines := [line for line in table.lines if line.row in wanted]:
             order = chosen.order or usual_order(table, chosen.sort)
-            parts.append((table, in_order(lines, _sort_key(standings, table, chosen.sort), order)))
+            parts.append(
+                (table, in_order(lines, _sort_key(standings, metric, table, chosen.sort), order))
+            )
     return Listing(standings, chosen, metric, parts)
 
 
@@ -321,7 +338,9 @@ def fact(row: PublishedRow, name: str) -> Any:
     return getattr(row, FACTS[name])
 
 
-def _sort_key(standings: Standings, table: BoardTable, sort: str) -> Callable[[BoardLine], Any]:
+def _sort_key(
+    standings: Standings, metric: Metric, table: BoardTable, sort: str
+) -> Callable[[BoardLine], Any]:
     def value(figure: Figure | None) -> float | None:
         return None if figure is None else figure.value
 
@@ -334,7 +353,7 @@ def _sort_key(standings: Standings, table: BoardTable, sort: str) -> Callable[[B
         return lambda line: standings.rows[line.row].name.casefold()
     if sort in ("", "rank"):
         return lambda line: line.rank
-    return lambda line: value(line.score() if sort == "score" else line.average)
+    return partial(squashed_value, metric) if sort == "score" else lambda line: value(line.average)
 
 
 def _spelled(

@@ -1,5 +1,6 @@
 """The filters with which templates draw a board's tables."""
 
+import html
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -8,7 +9,8 @@ from markupsafe import Markup, escape
 
 from steelyard.core.axes import side_by_side
 from steelyard.core.board import Column, Metric
-from steelyard.server.ranking import BoardTable, Figure
+from steelyard.server.ranking import BoardLine, BoardTable, Figure, Reference
+from steelyard.server.standings import Listing
 
 
 class _TableScale(NamedTuple):
@@ -45,10 +47,7 @@ def _number(value: float, metric: Metric, sign: str = "") -> str:
 
 
 def _figure(shown: Figure, metric: Metric, sign: str = "", references: bool = False) -> Markup:
-    """Write a score with its spread, its interval and the figures beside it.
-
-    A page has thousands, and a template's macro takes five times as long.
-    """
+    """Write a score with its spread, its interval and the figures beside it."""
     value, low, high, least, most, beside = shown
     text = _number(value, metric, sign)
     if least is not None and most is not None:
@@ -62,6 +61,35 @@ def _figure(shown: Figure, metric: Metric, sign: str = "", references: bool = Fa
     return Markup(text)
 
 
+def _scores(
+    line: BoardLine | Reference, table: BoardTable, listing: Listing, link: Callable[..., str]
+) -> Markup:
+    """Write a line's cells, from its average on. A template would take three times as long."""
+    metric, board, (best, ends) = listing.metric, listing.standings.board, _scale(table)
+    view = "" if metric is board.metrics[0] else metric.key
+    row = line if isinstance(line, BoardLine) else None
+    cells = listing.standings.cells[metric.key][row.row] if row else {}
+
+    def cell(shown: Figure | None, kind: str, column: Column | None = None) -> str:
+        text = str(_figure(shown, metric)) if shown else ""
+        if column and column.key in cells:
+            address = link(f"/{board.name}/cells/{cells[column.key].result}", view=view)
+            text = f'<a href="{html.escape(address)}">{text}</a>'
+        return f'<td class="{kind}">{text}</td>' if kind else f"<td>{text}</td>"
+
+    parts = [cell(line.average, "lead", table.overall)]
+    if row and not row.average:
+        coverage = f"{row.covered} of {len(table.counted)}"
+        parts = [f'<td class="blank">{coverage} <small>unranked</small></td>']
+    bar = f'<i style="{_span(line.average, ends)}"></i>' if line.average else ""
+    parts.append(f'<td class="span{"" if metric.squashed else " last"}">{bar}</td>')
+    if metric.squashed:
+        parts.append(cell(row.squashed if row else None, "last"))
+    for shown, top, column in zip(line.figures, best, table.columns, strict=True):
+        parts.append(cell(shown, "best" if row and shown and shown.value == top else "", column))
+    return Markup("".join(parts))
+
+
 def _two_lines(column: Column) -> tuple[str, str]:
     """Split a heading below its task, which keeps the column narrow."""
     above, _, below = column.label.partition(" - ")
@@ -72,5 +100,5 @@ def _two_lines(column: Column) -> tuple[str, str]:
 
 FILTERS: dict[str, Callable[..., Any]] = {
     function.__name__.lstrip("_"): function
-    for function in (_scale, _span, _number, _figure, _two_lines, side_by_side)
+    for function in (_span, _number, _figure, _scores, _two_lines, side_by_side)
 }
