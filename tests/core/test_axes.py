@@ -41,6 +41,13 @@ def test_each_kind_of_axis_keeps_its_sense(axis, wanted):
     assert ranges(charts, "yaxis") == [wanted and pytest.approx(wanted)] * 2
 
 
+def test_histograms_share_their_counts_also_with_one_that_shared_before():
+    bins = {"type": "histogram", "xbins": {"start": 0, "end": 2, "size": 1}}
+    few, many = (chart(bins | {"x": [0.5, 1.5] * n}) for n in (1, 50))
+    shared = same_axes([same_axes([few, few])[0], many])
+    assert ranges(shared, "yaxis") == [pytest.approx([-3, 53])] * 2
+
+
 def test_categories_line_up_and_other_measures_stay_apart():
     first, second = same_axes(
         [

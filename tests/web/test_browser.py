@@ -19,6 +19,7 @@ from steelyard.web import export_site
 from tests.support.board import wait_for
 from tests.support.boards import MARKER, case_of, save_model
 from tests.support.hosting import serving
+from tests.support.phone import PHONE, chart_faults, swipe_scrolls
 from tests.support.site import crawl, links, send_form
 
 # soffice --headless --convert-to xlsx table_libreoffice.fods
@@ -38,7 +39,7 @@ def visit(browser):
     def visit(address, **options):
         contexts.append(browser.new_context(**options))
         page = contexts[-1].new_page()
-        home = (str(address).rpartition("/")[0] + "/", "data:", "blob:")
+        home = (re.match(r"http://[^/]+/|.*/", str(address))[0], "data:", "blob:")
         page.on("request", lambda sent: sent.url.startswith(home) or problems.append(sent.url))
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda line: is_fault(line) and problems.append(line.text))
@@ -135,6 +136,14 @@ def test_an_upload_is_highlighted_in_the_browser(client, visit):
         page.get_by_label(f"Compare {name}").check()
     page.get_by_role("button", name="Compare two").click()
     page.get_by_role("heading", name="Against each other").wait_for()
+
+    phone = visit(page.url, storage_state=page.context.storage_state(), **PHONE)
+    assert chart_faults(phone) == []
+    peers = phone.get_by_role("figure", name="Among its peers")
+    first, second = peers.evaluate_all("cs => cs.map(c => [c.layout.xaxis, c.layout.yaxis])")
+    assert first == second
+    assert [axis["autorange"] for axis in first] == [False, False]
+    assert swipe_scrolls(peers.first)
 
 
 def scores_csv(header="model,Quiz", row="{model},{score}", models=16):

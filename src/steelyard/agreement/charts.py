@@ -243,7 +243,7 @@ def _heat_map(
     if most <= _ANNOTATED_UP_TO:
         trace["text"] = [["" if v is None else format(v, digits) for v in row] for row in values]
         trace["texttemplate"] = "%{text}"
-    size = 12 if most <= 40 else 8
+    size = 12 if most <= 40 else 9
     layout = {
         "height": min(760, 40 + 36 * len(rows)) + _room(columns, size),
         "plot_bgcolor": "#b0b0b0",

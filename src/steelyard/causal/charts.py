@@ -58,7 +58,7 @@ def heat_map(runs: Sequence[Any], variable: str, metric: str) -> Chart | None:
         "zmin": 0,
         "zmax": 1,
         "colorscale": [[0, "#f3f6fa"], [1, "#08467a"]],
-        "colorbar": {"title": {"text": "IIA"}, "thickness": 12},
+        "colorbar": {"title": {"text": "IIA", "side": "right"}, "thickness": 12},
         "xgap": 2,
         "ygap": 2,
         "texttemplate": "%{z:.2f}" if len(columns) <= 16 else "",

@@ -1,6 +1,7 @@
 """Puts charts that a reader compares on the same axes, so that equal heights mean equal values."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -36,7 +37,7 @@ def same_axes(charts: Sequence[Chart], directions: str = "xy") -> list[Chart]:
             is_axis = key[0] in directions and key[1:5] == "axis" and spec.get("visible", True)
             # A menu swaps the values, so a fixed range could hide them.
             if is_axis and "updatemenus" not in chart.layout:
-                kind = [spec.get(part) for part in ("title", "type", "ticktext", "autorange")]
+                kind = [spec.get(part) for part in ("title", "type", "ticktext")]
                 alike.setdefault((key[0], repr(kind)), []).append((index, key))
     layouts = [dict(chart.layout) for chart in charts]
     for axes in (axes for axes in alike.values() if len(axes) > 1):
@@ -51,7 +52,8 @@ def _covering(axes: Sequence[tuple[Chart, str]]) -> dict[str, Any]:
     specs = [chart.layout[key] for chart, key in axes]
     values = [value for chart, key in axes for value in _values(chart, key)]
     shared: dict[str, Any] = {"autorange": False}
-    is_reversed = specs[0].get("autorange") == "reversed"
+    start, end = specs[0].get("range", (0, 1))
+    is_reversed = start > end or specs[0].get("autorange") == "reversed"
     if specs[0].get("type") == "category" or any(isinstance(value, str) for value in values):
         names = list(dict.fromkeys(map(str, values)))
         if all(name.isdecimal() for name in names):  # such as layers
@@ -60,7 +62,6 @@ def _covering(axes: Sequence[tuple[Chart, str]]) -> dict[str, Any]:
         ends = [-0.5, len(names) - 0.5]
     elif all("range" in spec for spec in specs):
         ends = [end for spec in specs for end in spec["range"]]
-        is_reversed = ends[0] > ends[1]
     else:
         if specs[0].get("type") == "log":
             values = [math.log10(value) for value in values if value > 0]
@@ -90,8 +91,9 @@ def _trace_values(trace: Mapping[str, Any], direction: str) -> Iterator[Any]:
     if points is None and kind == "scatter":  # Plotly counts them off
         first = trace.get(f"{direction}0", 0)
         points = range(first, first + len(trace["y" if direction == "x" else "x"]))
-    if bins := trace.get(f"{direction}bins"):
-        yield from (bins["start"], bins["end"])
+    if bins := trace.get("xbins"):  # of a histogram
+        counts = Counter((at - bins["start"]) // bins["size"] for at in trace["x"])
+        yield from (bins["start"], bins["end"]) if direction == "x" else (0, *counts.values())
     if kind == "bar" and direction == ("x" if trace.get("orientation") == "h" else "y"):
         yield 0
     yield from (point for point in points or () if point is not None)

@@ -115,7 +115,7 @@ def _scores_view(result: RobustnessScores) -> View:
         source.model,
         data_label(source.data),
         f"{protocol} protocol",
-        f"{sum(dataset['questions'] for dataset in datasets.values()):,} questions",
+        count(sum(dataset["questions"] for dataset in datasets.values()), "question"),
         f"{sum(dataset['responses'] for dataset in datasets.values()):,} responses",
     )
     leads = {

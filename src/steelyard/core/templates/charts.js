@@ -66,9 +66,11 @@ function fitRows(figure, plot, width) {
   const { layout } = figure, axis = layout.yaxis, rows = names(figure, "y");
   if (!rows.length) return;
   const size = Math.max(11, axis.tickfont?.size ?? 12);
-  if (width >= NARROW && widest(rows, size) < 0.4 * width) return;
+  const isSquare = String(rows) === String(layout.xaxis.ticktext);
+  const columns = isSquare ? rows.length * (axis.tickfont?.size ?? 12) + layout.margin.l + 90 : 0;
+  if (width >= Math.max(NARROW, columns) && widest(rows, size) < 0.4 * width) return;
   // The columns of a square table have no room for names, so they take the rows' numbers.
-  if (String(rows) === String(layout.xaxis.ticktext)) {
+  if (isSquare) {
     axis.ticktext = rows.map((name, index) => `${index + 1}. ${name}`);
     Object.assign(layout.xaxis, { ticktext: rows.map((_, index) => `${index + 1}`), tickangle: 0 });
     layout.xaxis.tickfont = { size };
@@ -149,7 +151,7 @@ function fit(figure, width) {
     for (const axis of axesOf(layout, key).map((name) => layout[name])) {
       // Plotly takes a drag on an axis for a pan, which would keep a finger from scrolling.
       Object.assign(axis, { automargin: !layout.width, fixedrange: hasTouch });
-      axis.autotickangles = [0, 90];
+      Object.assign(axis, { autotickangles: [0, 90], ticklabelstandoff: axis.ticklabelstandoff ?? 3 });
       if (axis.title) axis.title = { text: wrap(axis.title.text, room, 13), font: { size: 13 }, standoff: 8 };
     }
   }
