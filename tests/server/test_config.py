@@ -47,6 +47,7 @@ def test_as_windows_saves_it(tmp_path, mark, encoding):
         ("format = 1\n[jobs]\nrun_minutes = nan", r"jobs\.run_minutes"),
         ("format = 1\n[boards.guess]", "Did you mean 'guesses'"),
         ("format = 1\nsignup = true", "signup.*'closed', 'approval' or 'open'"),
+        ("format = 1\n[notices]\nguess = 'Closes in May'", "Did you mean 'guesses'"),
         ("format = 1\nboards = 3", "boards"),
         ("format = 1\n[boards.guesses]\nquota = -1", r"boards\.guesses\.quota"),
         ("format = 1\n[boards.guesses]\ncells = ['east']", r"\[boards.guesses\].*no task east"),

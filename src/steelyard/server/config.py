@@ -110,6 +110,7 @@ class Config(_ConfigTable, frozen=True):
     signups_per_day: int = Field(default=100, ge=1)
     database: str | None = None
     agreement: bool = True
+    notices: Mapping[str, str] = Field(default_factory=dict)
     limits: UploadLimits = UploadLimits()
     jobs: JobsConfig = JobsConfig()
     boards: Mapping[str, BoardConfig] = Field(default_factory=dict)
@@ -127,6 +128,9 @@ def read_config(path: Path, boards: Mapping[str, Board]) -> Config:
     if written > FORMAT:
         raise files.too_new(path, "config", written, FORMAT)
     try:
+        if isinstance(texts := record.get("notices"), dict):
+            known = [*boards, "agreement"]
+            record["notices"] = {choose("board", name, known): text for name, text in texts.items()}
         if isinstance(tables := record.get("boards"), dict):
             named = ((choose("board", name, boards), table) for name, table in tables.items())
             record["boards"] = {n: _with_defaults(boards[n], t, path.parent) for n, t in named}

@@ -84,6 +84,7 @@ class WebSite:
             "menu": menu | ({agreement.NAME: agreement.TITLE} if server.config.agreement else {}),
             "site_title": server.config.title,
             "contact": _with_links(server.config.contact.strip()),
+            "notices": server.config.notices,
             "signup": server.config.signup,
             "version": __version__,
             "once": self._once,
