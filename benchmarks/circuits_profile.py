@@ -12,7 +12,7 @@ import torch
 from circuits_speed import arguments, jobs, seconds
 from torch.profiler import ProfilerActivity, profile
 
-from steelyard.models.layers import linear
+from steelyard.models.products import linear
 
 KINDS = {
     "Weight products": ("mm", "addmm", "_linear_pointwise"),

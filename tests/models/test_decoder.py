@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 
 import steelyard
-from steelyard.models import Packing, layers
+from steelyard.models import Packing
 from steelyard.models.layers import gelu_tanh
 from tests.support import tiny
 
@@ -81,30 +81,3 @@ def test_gelu_equals_torchs_in_value_and_gradient():
     theirs = value_and_gradient(lambda x: functional.gelu(x, approximate="tanh"), x)
     torch.testing.assert_close(value_and_gradient(gelu_tanh, x), theirs)
     torch.testing.assert_close(gelu_tanh(x), theirs[0])
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("transposed", [False, True])
-def test_onednn_equals_the_plain_product(monkeypatch, transposed):
-    monkeypatch.setenv(layers.BACKEND_VARIABLE, "onednn")
-    torch.manual_seed(0)
-    weight = torch.randn(20, 30).T if transposed else torch.randn(90, 20)[30:60]
-    x, bias = torch.randn(7, 40)[:, ::2], torch.randn(30)
-    ours = value_and_gradient(lambda x: layers.linear(x, weight, bias), x)
-    assert "OneDnn" in ours[0].grad_fn.name()
-    torch.testing.assert_close(ours, value_and_gradient(lambda x: x @ weight.T + bias, x))
-
-
-def test_a_slice_with_gaps_is_kept_from_onednn(monkeypatch):
-    monkeypatch.setenv(layers.BACKEND_VARIABLE, "onednn")
-    x, wide = torch.ones(7, 20, requires_grad=True), torch.ones(20, 90)
-    for weight in (wide[:, :30].T, wide[:, :20]):
-        assert "OneDnn" not in layers.linear(x, weight).grad_fn.name()
-
-
-def test_without_the_private_operator_the_plain_product_is_used(monkeypatch):
-    def missing(*arguments):
-        raise AttributeError("_linear_pointwise")
-
-    monkeypatch.setattr(layers, "_onednn", missing)
-    assert layers._onednn_layouts.__wrapped__("onednn") == frozenset()

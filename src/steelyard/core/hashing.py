@@ -22,7 +22,8 @@ def code_hash() -> str:
     Resumable work is keyed by this, since the version stays the same while a checkout changes.
     """
     # An editor's lock file may be a broken link that is named like a module.
-    paths = filter(Path.is_file, sorted(Path(__file__).parents[1].rglob("*.py")))
+    files = sorted(Path(__file__).parents[1].rglob("*.[pch]*"))
+    paths = (path for path in files if path.suffix in (".py", ".c", ".h") and path.is_file())
     return digest([hashlib.sha256(path.read_bytes()).hexdigest() for path in paths], 64)
 
 

@@ -19,13 +19,13 @@ from steelyard.models.layers import (
     Norm,
     OwnMLP,
     Projection,
-    head_product,
     normed,
     select_heads,
     soft_cap,
     wide,
 )
 from steelyard.models.memory import spelled
+from steelyard.models.products import batched_product
 
 Site = Literal["attention_in", "q", "k", "v", "z", "attention_out", "mlp_in", "mlp_out", "residual"]
 """Where a block's activations can be read or replaced, in the order they are reached.
@@ -101,7 +101,7 @@ class Block:
         """Give each head's part [heads, rows, d_model] of that. z may hold only some `heads`."""
         weight = self.out.weight.T.unflatten(0, self.q.weight.shape[:2])
         chosen = weight if heads is None else select_heads(weight, heads)
-        return head_product(self._scaled(z), chosen, out)
+        return batched_product(self._scaled(z), chosen, out)
 
     def feed_forward(self, residual: Tensor) -> Tensor:
         """Compute the MLP's output with its norms, [rows, d_model]."""

@@ -10,7 +10,7 @@ from steelyard import SteelyardError
 from steelyard.models.generation import LocalModel, Request, Stop, generate, scheduler, step
 from steelyard.models.generation.packing import packed_product, uses_fbgemm
 from steelyard.models.generation.scheduler import Drafter
-from steelyard.models.layers import prepacked
+from steelyard.models.products import prepacked
 from tests.support import talkers, tiny
 
 TOKENIZER = talkers.tokenizer()

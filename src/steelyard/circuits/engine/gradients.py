@@ -30,8 +30,9 @@ from steelyard.circuits.engine.metrics import KL, TaskMetric
 from steelyard.circuits.graph import LOGITS, Graph
 from steelyard.core.errors import SteelyardError
 from steelyard.models.decoder import Block, Site, Tap
-from steelyard.models.layers import head_product, per_query_head, wide
+from steelyard.models.layers import per_query_head, wide
 from steelyard.models.memory import release_freed_memory, scratch
+from steelyard.models.products import batched_product
 from steelyard.tasks.spans import PromptParts
 
 
@@ -175,13 +176,14 @@ class HeadGradients:
         for (site, linear), part in zip(self.block.qkv.items(), out.chunk(3), strict=True):
             gain = norm.gain.to(linear.weight.device)
             weight = per_query_head(linear.weight.to(out.dtype) * gain, len(part))
-            head_product(self._scaled[site], weight, part)
-            total = head_product(self._scaled[site], weight.sum(-1, keepdim=True)) * norm.centred
+            batched_product(self._scaled[site], weight, part)
+            total = self._scaled[site] @ weight.sum(-1, keepdim=True).to(out.device) * norm.centred
             shares.append(torch.cat([*self._along[site], total], dim=2))
         # Centring takes off a multiple of the ones, as each run does of its n.
         directions = torch.cat([*self._normalised, out.new_ones(out.shape[1], 1, d_model)], dim=1)
         amounts = torch.cat(shares).transpose(0, 1)  # [rows, 3 * heads, runs + 1]
-        out.transpose(0, 1).baddbmm_(amounts, directions, alpha=-1 / d_model)
+        by_row = out.transpose(0, 1)
+        batched_product(amounts / -d_model, directions, by_row, start=by_row)
         return out
 
 

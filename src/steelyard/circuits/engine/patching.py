@@ -23,6 +23,7 @@ from steelyard.circuits.graph import INPUT, Graph
 from steelyard.core.progress import Advance
 from steelyard.models.attention import KeysValues
 from steelyard.models.decoder import Site
+from steelyard.models.kernels import calls
 from steelyard.models.layers import Norm, wide
 from steelyard.models.memory import scratch
 from steelyard.tasks.tokens import TokenPair
@@ -67,19 +68,28 @@ class Differences:
         """Record heads whose sum passes a norm; `total` is their ablated sum."""
         self._append(*through_post_norm(differences, total, self._kept[sources].T, norm))
 
-    def read(self, receivers: Nodes, residual: Tensor, rows: slice) -> Tensor:
+    def read(
+        self, receivers: Nodes, residual: Tensor, rows: slice, norm: Norm | None = None
+    ) -> Tensor:
         """Compute the receivers' inputs [rows, receivers, d_model] from an ablated residual."""
-        values = self._values[rows]
-        values[:, 0] = residual[rows]
-        by_token = len(self._weights) > 1
+        values, by_token = self._values[rows], len(self._weights) > 1
         weights = self._weights[rows if by_token else slice(1), receivers, : self._used]
+        scaling = norm and calls.Scaling(norm.gain, norm.bias, norm.eps, norm.centred)
+        if calls.takes(values, residual, *(scaling or ())[:2]):
+            out = values.new_empty(len(values), weights.shape[1], values.shape[2])
+            sources = values[:, 1 : self._used]
+            calls.mix(weights[..., 1:], sources, residual[rows, None], scaling, out)
+            return out
+        values[:, 0] = residual[rows]
         if (
             values.is_cpu
             and not by_token
             and weights.count_nonzero() < _SPARSE_BELOW * weights.numel()
         ):
-            return _sparse_mix(weights[0], values)
-        return torch.bmm(weights.expand(len(values), -1, -1), values[:, : self._used])
+            sums = _sparse_mix(weights[0], values)
+        else:
+            sums = torch.bmm(weights.expand(len(values), -1, -1), values[:, : self._used])
+        return sums if norm is None else norm.overwriting(sums)
 
     def _append(self, values: Tensor, weights: Tensor) -> None:
         n_rows, n_new, _ = values.shape
@@ -255,9 +265,7 @@ class _PatchedRun:
         size = max(16, -(-len(residual) // n_chunks))
         for start in range(0, len(residual), size):
             rows = slice(start, start + size)
-            inputs = self.differences.read(step.reading, residual, rows)
-            if block.attention_norm is not None:
-                inputs = block.attention_norm.overwriting(inputs)
+            inputs = self.differences.read(step.reading, residual, rows, block.attention_norm)
             parts = inputs.transpose(0, 1).split([piece.size for _, piece, _ in products])
             for x, (output, piece, projection) in zip(parts, products, strict=True):
                 output[piece.places, rows] = projection.each(x)

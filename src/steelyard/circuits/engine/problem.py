@@ -22,6 +22,7 @@ from steelyard.core.errors import SteelyardError, quote
 from steelyard.models.batching import BatchRunner
 from steelyard.models.decoder import Block, Model, Site
 from steelyard.models.memory import is_out_of_memory, not_even_one
+from steelyard.models.products import batched_product
 from steelyard.tasks.spans import PromptParts
 from steelyard.tasks.tokens import TokenPair
 
@@ -276,7 +277,7 @@ class _Read(torch.autograd.Function):
         ctx.buffers = buffers
         ctx.save_for_backward(weights)
         values = buffers.values[: len(weights), : weights.shape[2]]
-        return torch.baddbmm(residual[:, None], weights, values)
+        return batched_product(weights, values, start=residual[:, None])
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -284,5 +285,6 @@ class _Read(torch.autograd.Function):
         (weights,) = ctx.saved_tensors
         read = slice(len(weights)), slice(weights.shape[2])
         gradient, values = gradient.contiguous(), ctx.buffers.values[read]
-        ctx.buffers.gradients[read].baddbmm_(weights.mT, gradient)
-        return gradient.new_zeros(()), gradient @ values.mT, None, None
+        pending = ctx.buffers.gradients[read]
+        batched_product(weights.mT, gradient, pending, start=pending)
+        return gradient.new_zeros(()), batched_product(gradient, values.mT), None, None

@@ -5,7 +5,6 @@ bits, so their float32 weights fit in half the bytes. FBGEMM reads those, and wi
 goes: the activations, the products and the sums are all float32.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -13,8 +12,10 @@ import torch
 from torch import Tensor
 
 from steelyard.models.decoder import Block, Decoder
-from steelyard.models.layers import BACKEND_VARIABLE, MLP, Linear, Product, Projection, prepacked
+from steelyard.models.kernels import calls
+from steelyard.models.layers import MLP, Linear, Projection
 from steelyard.models.memory import available_memory
+from steelyard.models.products import Product, prepacked
 
 _ROUNDING = 2.0**-24  # of float32
 # float16 holds a bfloat16 exactly only between 0.00001 and 65,504, so small weights are scaled up.
@@ -24,7 +25,7 @@ _CHECKED_WEIGHTS = 2**18  # at once, so that they stay in the processor's cache
 
 def uses_fbgemm(x: Tensor) -> bool:
     """Whether torch's FBGEMM kernels, which are for x86 processors, should take such tensors."""
-    is_free = (os.environ.get(BACKEND_VARIABLE) or "auto") == "auto"
+    is_free = calls.backend() in ("auto", "compiled")
     is_present = torch.backends.quantized.engine in ("x86", "fbgemm")
     return is_free and is_present and x.is_cpu and x.dtype == torch.float32
 

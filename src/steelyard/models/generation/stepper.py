@@ -21,8 +21,8 @@ from steelyard.core.errors import SteelyardError, first_line
 from steelyard.models.copies import home_device, moved, working_copy
 from steelyard.models.generation.backend import Tokens
 from steelyard.models.generation.step import stepping
-from steelyard.models.layers import Product, prepacked
 from steelyard.models.memory import available_memory, is_out_of_memory
+from steelyard.models.products import Product, prepacked
 from steelyard.models.trial import relative_error
 
 # The lengths of the trial's prompts, and how many tokens follow each. Much padding shows best.
