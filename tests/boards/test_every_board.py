@@ -18,6 +18,7 @@ from steelyard.core.intervals import interval
 from steelyard.core.result import Result, write_report
 from steelyard.core.view import Chart
 from steelyard.server import Server
+from steelyard.server.standings import Boards
 from tests.support.boards import MARKER, NAMES, SEED, case_of
 
 
@@ -190,6 +191,19 @@ def test_a_stored_row_is_shown_even_if_its_details_no_longer_fit(
     with Server(tmp_path, {case.board.name: case.board}) as server:
         for row in server.rows(case.board.name):
             assert case.board.view(server.result(row.cells[0].id)).summary
+
+
+def test_a_table_is_superseded_once_the_limit_changes(case, results, tmp_path):
+    name = case.board.name
+    with Server(tmp_path, {name: case.board}) as server:
+        server.admin.import_rows(name, [Row("a", results[:1])], origin="run here", private=True)
+    offer = f"data = {case.offer.data!r}\ncells = {list(case.offer.cells)}\n"
+    offer += "min_models = 1\nmin_tasks = 1\n"
+    for limit in ("", "limit = 7"):
+        server.home.config.write_text(f"format = 1\n[boards.{name}]\n{offer}{limit}")
+        with Server(tmp_path, {name: case.board}) as server:
+            standings = Boards(server)[name]
+            assert [t.superseded for t in standings.tables(standings.metric())] == [bool(limit)]
 
 
 def test_a_missing_private_folder_is_an_error(case, tmp_path):

@@ -184,7 +184,7 @@ def test_how_often_a_model_answered_stands_beside_its_score(server, tmp_path):
     on_the_site(server, first, second, "overall")
     with hosted(server) as site:
         for page in ("/", "/humanlike", "/models?name=first"):
-            assert "answered 37.0" in site.get(page).text
+            assert "answered 0.370" in site.get(page).text
         rows = json.loads(site.get("/humanlike.json?q=first").text)["tables"][0]["rows"]
         assert list(rows[0]["average"]["beside"].values()) == pytest.approx(beside)
         (record,) = csv.DictReader(io.StringIO(site.get("/humanlike.csv?q=first").text))

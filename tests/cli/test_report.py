@@ -81,6 +81,7 @@ def test_a_report_folds_its_parts_and_draws_them_when_opened(browser, tmp_path):
         page.get_by_role("link", name="model 7").click()
         page.wait_for_selector("article:has(h2:text-is('Circuits: model 7')) [data-drawn]")
         assert page.locator(".chart:has(svg)").count() == 2
+        assert page.locator("#part-8").bounding_box()["y"] == pytest.approx(0, abs=1)
 
 
 def hard_charts():

@@ -1,5 +1,6 @@
 """The intervals, by seeded simulation and against SciPy."""
 
+from collections import Counter
 from math import comb
 
 import numpy as np
@@ -72,6 +73,36 @@ def test_columns_that_share_items_are_not_counted_twice():
     )
     errors = [np.linalg.norm(e.residuals) for e in (mean_of([one, same]), mean_of([one, other]))]
     assert errors == pytest.approx(stats.sem(scores) / np.sqrt([1, 2]))
+
+
+@pytest.mark.parametrize(
+    "names", ["abcd abcd efg", "abcde cdefg bdf"], ids=["apart", "overlapping"]
+)
+def test_rows_that_are_added_up_together_get_the_sums_of_their_items(names):
+    rng, parts = np.random.default_rng(0), list(map(item_keys, names.split()))
+    rows = [[Estimate.of_mean(rng.random(len(keys)), keys) for keys in parts] for _ in range(20)]
+    weights = rng.random((20, 3))
+    stack = intervals.EstimateStack.of_sums(rows, weights)
+    for place, (row, score) in enumerate(zip(rows, stack.intervals(), strict=True)):
+        expected = Counter()
+        for one, weight in zip(row, weights[place], strict=True):
+            expected.update(dict(zip(one.keys, weight * one.residuals, strict=True)))
+        total = stack.row(place)
+        assert total.keys.tolist() == sorted(expected)
+        assert total.residuals == pytest.approx([expected[key] for key in total.keys])
+        alone = intervals.interval(intervals.weighted_sum(row, weights[place]))
+        assert score.record() == pytest.approx(alone.record(), abs=1e-12)
+
+
+def test_rounding_settles_no_pair_of_nearly_equal_rows(monkeypatch):
+    rng = np.random.default_rng(0)
+    families = np.repeat(rng.normal(0, 1, (2, 300)), 15, axis=0)
+    small = rng.normal(0, 1e-4, (30, 300)) + rng.normal(0, 2e-5, (30, 1))
+    rows = [mean(scores, is_rate=False) for scores in families + small]
+    monkeypatch.setattr(intervals, "ALPHA", intervals.ALPHA * comb(30, 2))
+    together = leads(rows)
+    assert together.tolist() == [[outcome([a], [b]) == "first" for b in rows] for a in rows]
+    assert 0 < together[:15, :15].sum() < comb(15, 2)
 
 
 def test_a_repeated_item_has_a_key_of_its_own():

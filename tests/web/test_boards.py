@@ -5,9 +5,10 @@ import re
 import pytest
 
 from steelyard.core.board import Row
-from steelyard.server import standings
-from tests.support.board import result
-from tests.support.site import crawl, links, names
+from steelyard.server import Server, standings
+from tests.support.board import Guesses, result
+from tests.support.pages import words
+from tests.support.site import crawl, hosted, links, names
 
 
 def table(client, query=""):
@@ -110,7 +111,7 @@ def test_model_rows_show_their_facts_and_have_a_page(client, add):
 
 
 @pytest.mark.parametrize(
-    ("address", "status", "words"),
+    ("address", "status", "message"),
     [
         ("/nothing", 404, "no board"),
         ("/guesses/a/b/c", 404, "no such page"),
@@ -118,11 +119,86 @@ def test_model_rows_show_their_facts_and_have_a_page(client, add):
         ("/models?name=0", 404, "No board has"),
         ("/guesses?task=nort", 422, "Did you mean"),
         ("/guesses?view=<b>", 422, "&lt;b&gt;"),
-        ("/guesses?page=0", 422, "page"),
+        ("/guesses?page=0", 422, "Pages are numbered from 1"),
         ("/guesses.json?sort=x", 422, '{"error":"Unknown column'),
         ("/static/..%2Fsite.py", 404, "no such page"),
     ],
 )
-def test_a_wrong_address_is_explained(client, address, status, words):
+def test_a_wrong_address_is_explained(client, address, status, message):
     reply = client.get(address)
-    assert (reply.status_code, words in reply.text) == (status, True)
+    assert (reply.status_code, message in reply.text) == (status, True)
+
+
+def test_the_front_page_marks_its_rows(client, host, rows):
+    host.admin.mark(rows["steady"], "flag", "Trained on the test.")
+    card = words(re.search("<section.*?</section>", client.get("/").text, re.S)[0])
+    assert "average Nearness, higher is better" in card
+    assert re.search(r"1 steady imported · flagged: Trained on the test\. 0\.\d\d \[0\.", card)
+    assert "2 southern self-reported" in card
+    assert "untested" not in card
+
+
+def test_rows_without_items_are_marked_untested_wherever_they_meet(client, host):
+    bare = [Row(str(x), [result("north", x).model_copy(update={"details": {}})]) for x in (2, 0.5)]
+    ids = host.admin.import_rows("guesses", bare)
+    for address in ("/", "/guesses", f"/guesses/rows/{ids[0]}"):
+        assert "untested The ranks are in plain order" in words(client.get(address).text)
+    page = words(client.get("/guesses/compare", params={"row": ids}).text)
+    assert "Nearness: Untested: 0.5 has the better score." in page
+    assert {row["Ranks tested"] for row in table(client)} == {"False"}
+
+
+def test_a_comparison_begins_with_its_verdict(client, rows, add):
+    def opening(*ids):
+        page = client.get("/guesses/compare", params={"row": ids}).text
+        return words(page.partition("</h1>")[2])
+
+    assert opening(rows["southern"], rows["steady"]).startswith("Nearness: steady is better.")
+    elsewhere = add("elsewhere", 9, 9, data="theirs")
+    assert opening(rows["steady"], elsewhere).startswith("Nearness: not comparable.")
+    ids = list(rows.values())
+    for n, chosen in ((0, "none was"), (1, "only one was"), (3, "3 were")):
+        assert opening(*ids[:n]).startswith(f"A comparison needs two rows, and {chosen} chosen.")
+    assert opening(ids[0], ids[0]).startswith("The same row was chosen twice.")
+
+
+def test_spellings_of_a_model_share_a_page_that_tells_its_rows_apart(client, host):
+    short, long = "meta-llama/Llama-3.1-8B-Instruct", "meta-llama/Meta-Llama-3.1-8B-Instruct"
+    base, copy = "meta-llama/Llama-3.1-8B", "stranger/Llama-3.1-8B-Instruct"
+    models = [(long, None), (short, "float16"), (short, "bfloat16"), (base, None), (copy, None)]
+    for model, dtype in models:
+        run = result("north", 0.5, board="guessers", model=model, dtype=dtype)
+        host.admin.import_rows("guessers", [Row(model, [run])])
+    assert names(client.get("/models").text) == [base, short, copy]
+    for name in (long, short, "llama 3.1 8b instruct"):
+        assert names(client.get("/models", params={"name": name}).text) == [long, short, short]
+    for address in ("/", "/guessers"):
+        page = words(client.get(address).text)
+        assert all(f"{short} imported · {dtype}" in page for dtype in ("float16", "bfloat16"))
+
+
+def test_the_table_on_offer_comes_first(tmp_path):
+    class Limited(Guesses):
+        def conditions(self, result):
+            return f"limit {result.provenance.settings['limit']}"
+
+    def run_here(server, name, limit):
+        run = result("north", 0.5, settings={"limit": limit}, data_hash="0")
+        server.admin.import_rows("guesses", [Row(name, [run])], origin="run here")
+
+    def shown(limit, *new):
+        config = f'format = 1\n[boards.guesses]\ndata = "starter"\nlimit = {limit}\n'
+        home.config.write_text(config)
+        with Server(tmp_path, boards) as server, hosted(server) as client:
+            for name in new:
+                run_here(server, name, limit)
+            page = client.get("/guesses").text
+        return names(page), page.count("earlier rules")
+
+    boards = {"guesses": Limited()}
+    with Server(tmp_path, boards) as server:
+        home = server.home
+    assert shown(8, "a", "b") == (["a", "b"], 0)
+    assert shown(16) == (["a", "b"], 1)
+    assert shown(16, "c") == (["c", "a", "b"], 1)
+    assert shown(8) == (["a", "b", "c"], 1)

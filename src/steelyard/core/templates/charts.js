@@ -206,9 +206,15 @@ document.addEventListener("toggle", drawAll, true);
 
 function unfoldTarget() {
   const fold = document.getElementById(location.hash.slice(1));
-  if (fold instanceof HTMLDetailsElement) fold.open = true;
+  if (!fold?.matches("details.fold")) return;
+  fold.open = true;
+  fold.scrollIntoView(); // which the page was too short for while it was folded
 }
 addEventListener("hashchange", unfoldTarget);
+// A second click on one link changes no address.
+document.querySelector(".contents")?.addEventListener("click", ({ target }) => {
+  if (target.hash && target.hash === location.hash) unfoldTarget();
+});
 addEventListener("beforeprint", () => {
   for (const fold of document.querySelectorAll("details.fold")) fold.open = true;
   drawAll();
