@@ -9,11 +9,13 @@ import pytest
 from steelyard.app.registry import boards
 from steelyard.cli.main import parse
 from steelyard.core.board import Entry, Offer, Row, Workplace
+from steelyard.models.options import CHAT_MODEL
 from steelyard.server import Server
 from steelyard.server.config import read_config
 from steelyard.server.handouts import guide_to
 from tests.formats.interface import ROOT
 from tests.support.boards import NAMES, SEED
+from tests.support.endpoint import serve_chat
 from tests.support.entering import offering, type_in, ways_in
 from tests.support.site import hosted
 
@@ -74,6 +76,23 @@ def test_the_example_is_valid_and_names_no_folder(name, offer, monkeypatch, tmp_
     assert board.measures(board.run(entry, verdict.cells[-1], full, Workplace(1, None, tmp_path)))
     for file in (path for path in folder.rglob("*") if path.is_file()):
         assert str(tmp_path.parent) not in file.read_text(), file
+
+
+def test_on_private_questions_the_forms_runs_share_one_table(cli, monkeypatch, tmp_path):
+    offer = {"cells": ["agieval"], "limit": 2, "settings": {"tasks": "choice-order", "shots": 1}}
+    with (
+        offering(tmp_path / "home", "robustness", **offer) as (server, client),
+        serve_chat(lambda _: "The best answer is A") as api,
+    ):
+        monkeypatch.setenv("STEELYARD_TOKEN", server.accounts.add("ada"))
+        way = ways_in(client.get("/robustness/submit").text)[-1]
+        for model in ("one", "other"):
+            (tmp_path / model).mkdir()
+            monkeypatch.chdir(tmp_path / model)
+            type_in(cli, way["make"].replace(CHAT_MODEL, f"{model} --endpoint {api.url}"))
+            assert "will not be ranked" not in type_in(cli, way["send"])
+        (table,) = client.get("/robustness.json").json()["tables"]
+    assert [row["rank"] for row in table["rows"]] == [1, 1]
 
 
 def test_the_default_forms_state_their_limits_and_serve_an_example(tmp_path, cli):

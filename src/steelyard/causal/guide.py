@@ -7,11 +7,11 @@ from steelyard.causal.cells import SHAPES, OfferedCell, read_cells
 from steelyard.causal.options import FULL_VECTOR, CodePolicy
 from steelyard.causal.tasks.registry import known_task
 from steelyard.core.board import Offer
-from steelyard.core.guides import ENTRY, Guide, Way
+from steelyard.core.guides import Guide, Way
 from steelyard.core.options import command_line
 from steelyard.tasks.guides import data_flag, own_rows
 
-_ROWS = 16
+_ENTRY, _ROWS = "causal-entry", 16
 
 
 def guide(offer: Offer) -> Guide:
@@ -22,7 +22,7 @@ def guide(offer: Offer) -> Guide:
     commands = [
         command_line(
             ["causal", "train"],
-            {**cell._asdict(), "data": data[cell.task], **usual, **_heads(cell), "out": ENTRY},
+            {**cell._asdict(), "data": data[cell.task], **usual, **_heads(cell), "out": _ENTRY},
         )
         for cell in cells
     ]
@@ -30,8 +30,9 @@ def guide(offer: Offer) -> Guide:
         "Make an entry",
         "These enter the baseline that swaps the whole vector, which needs no training. To learn "
         "a subspace, write `--method das` and leave out `--limit` and `--no-filter`. Your own "
-        f"method is `--method file.py:NAME`.{own_rows(data)}",
-        ENTRY,
+        "method is `--method file.py:NAME`. An entry has one method for each cell, so give each "
+        f"method its own `--out`.{own_rows(data)}",
+        _ENTRY,
         commands,
     )
     kept = "Only those that the model answers" if settings.get("filter", True) else "All"
@@ -46,7 +47,7 @@ def guide(offer: Offer) -> Guide:
         "`featurizer`, such as `identity` or `subspace`, the `indices` of the features to swap, "
         "and the name of its safetensors file if it has weights. An IOI cell also has the "
         "`coefficients` of its linear model.",
-        f"{ENTRY}/TASK_MODEL_VARIABLE/METHOD/\n  cell.json\n  SITE.safetensors",
+        f"{_ENTRY}/TASK_MODEL_VARIABLE/METHOD/\n  cell.json\n  SITE.safetensors",
         "It swaps the whole vector at arbitrary sites of each cell.",
         [way],
     )

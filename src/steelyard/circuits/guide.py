@@ -8,19 +8,19 @@ from pathlib import Path
 from steelyard.circuits.board import DEFAULT
 from steelyard.circuits.cells import SHAPES, Cell, read_cells
 from steelyard.core.board import Offer
-from steelyard.core.guides import ENTRY, Guide, Way
+from steelyard.core.guides import Guide, Way
 from steelyard.core.options import command_line
 from steelyard.tasks.guides import data_flag, own_rows
 from steelyard.tasks.loading import TASKS
 
-_PAIRS = 16
+_ENTRY, _PAIRS = "circuits-entry", 16
 
 
 def guide(offer: Offer) -> Guide:
     """Explain how to enter under a public offer."""
     cells, models = read_cells(offer.cells or DEFAULT.cells)
     data = {cell.task: data_flag(offer, cell.task, TASKS[cell.task].built_in) for cell in cells}
-    commands = [shlex.join(["mkdir", "-p", *(f"{ENTRY}/{cell.folder}" for cell in cells)])]
+    commands = [shlex.join(["mkdir", "-p", *(f"{_ENTRY}/{cell.folder}" for cell in cells)])]
     for cell in cells:
         flags = {"task": cell.task, "model": models[cell.model], "data": data[cell.task]}
         usual = {"method": "eap", "limit": _PAIRS, "protocol": offer.protocol, "out": _file(cell)}
@@ -30,7 +30,7 @@ def guide(offer: Offer) -> Guide:
         f"These score every edge by attribution patching, on {_PAIRS} pairs. For your own method, "
         "write `--method file.py:function`, or write the files yourself. A row needs every cell "
         f"for a rank.{own_rows(data)}",
-        ENTRY,
+        _ENTRY,
         commands,
     )
     return Guide(
@@ -64,4 +64,4 @@ def write_example(offer: Offer, folder: Path) -> None:
 
 
 def _file(cell: Cell) -> str:
-    return f"{ENTRY}/{cell.folder}/importances.pt"
+    return f"{_ENTRY}/{cell.folder}/importances.pt"

@@ -7,9 +7,6 @@ from typing import Protocol, runtime_checkable
 
 from steelyard.core.board import Offer
 
-ENTRY = "entry"
-"""The folder in which a guide's commands make an entry."""
-
 
 @dataclass(frozen=True)
 class Way:

@@ -5,11 +5,13 @@ from pathlib import Path
 from steelyard import humanlike
 from steelyard.core import hosting
 from steelyard.core.board import Offer
-from steelyard.core.guides import ENTRY, Guide, Way
+from steelyard.core.guides import Guide, Way
 from steelyard.core.options import command_line
 from steelyard.humanlike.measures import MAX_TOKENS
 from steelyard.humanlike.options import REPLIES, HumanlikeOffer
 from steelyard.models.guides import FixedReply, example_model, hub_way, model_rules
+
+_ENTRY = "humanlike-entry"
 
 
 def guide(offer: Offer) -> Guide:
@@ -31,7 +33,7 @@ def guide(offer: Offer) -> Guide:
         **options.model_dump(exclude={"max_parameters"}, exclude_defaults=True),
         "protocol": offer.protocol,
         "no_stop_early": True,
-        "out": ENTRY,
+        "out": _ENTRY,
     }
     place = (
         "This server's stimuli are private, so yours are the open ones. The row is ranked with all "
@@ -47,7 +49,7 @@ def guide(offer: Offer) -> Guide:
     replies = Way(
         "Or run any model yourself",
         f"The row is marked self-reported. {place} Change only `--model`. {api}",
-        ENTRY,
+        _ENTRY,
         [command_line(["humanlike", "run"], flags)],
     )
     return Guide(
@@ -55,7 +57,7 @@ def guide(offer: Offer) -> Guide:
         f"`{REPLIES}` has a line for each reply, with its `Experiment`, `Question_ID` and "
         "`Response`, or for each answer's `Probability`. `result.json` says how they were asked "
         "for. Without it the table counts as a run with the default settings.",
-        f"{ENTRY}/\n  {REPLIES}\n  result.json",
+        f"{_ENTRY}/\n  {REPLIES}\n  result.json",
         "It is the table of a run of two items an experiment, with a fixed text for every reply.",
         [hub_way(offer), replies],
     )

@@ -6,7 +6,7 @@ from typing import Any
 from steelyard import robustness
 from steelyard.core import hosting
 from steelyard.core.board import Offer
-from steelyard.core.guides import ENTRY, Guide, Way
+from steelyard.core.guides import Guide, Way
 from steelyard.core.options import command_line
 from steelyard.core.runs import RESULT
 from steelyard.models.guides import FixedReply, example_model, hub_way, model_rules
@@ -16,6 +16,8 @@ from steelyard.robustness.plan import RunPlan
 from steelyard.robustness.uploads import gather
 
 __all__ = ["gather", "guide", "write_example"]
+
+_ENTRY = "score-entry"
 
 
 def guide(offer: Offer) -> Guide:
@@ -31,7 +33,7 @@ def guide(offer: Offer) -> Guide:
     if not (public := _public(offer))["datasets"]:
         return Guide(rules, ways=[hub_way(offer)])
     flags = {name: ",".join(v) if isinstance(v, tuple | list) else v for name, v in public.items()}
-    flags = {"model": example_model(offer), **flags, "no_stop_early": True, "out": ENTRY}
+    flags = {"model": example_model(offer), **flags, "no_stop_early": True, "out": _ENTRY}
     place = (
         "This server's questions are private, so yours are the public starter ones. The row is "
         "ranked with all that were made by this command, in a table apart from the models run here."
@@ -42,7 +44,7 @@ def guide(offer: Offer) -> Guide:
         "Or run any model yourself",
         f"The row is marked self-reported. {place} Change only `--model`, and add `--endpoint URL` "
         "for a model behind an API.",
-        ENTRY,
+        _ENTRY,
         [command_line(["robustness", "run"], flags)],
     )
     return Guide(
@@ -50,7 +52,7 @@ def guide(offer: Offer) -> Guide:
         f"`{PLAN}` says which questions were asked, and how. Each line under `responses` after a "
         "file's first is one reply as JSON, with the key of its request. A folder of lm-eval's "
         "samples of SCORE's tasks is read too.",
-        f"{ENTRY}/\n  {PLAN}\n  responses/MODEL-HASH/TIME.jsonl",
+        f"{_ENTRY}/\n  {PLAN}\n  responses/MODEL-HASH/TIME.jsonl",
         "It is a run of one question a dataset, with a fixed text for every reply.",
         [hub_way(offer), responses],
     )

@@ -78,7 +78,7 @@ def run_problems(top: Path, offered: Collection[str]) -> list[Problem]:
             # An uploaded plan can name any folder for its responses.
             if not _is_inside(run / plan.store, top):
                 fault = "The responses lie outside the run's folder."
-                cure = "Send it with `steelyard submit`, which gathers them."
+                cure = "Give the folder itself to `steelyard submit`, which gathers them."
                 problems.append(Problem(file, "", f"{fault} {cure}"))
             elif not any(
                 ResponseStore(store).read(plan.identity)

@@ -77,7 +77,7 @@ def queue(
     client.SUBMISSIONS, status_code=201, openapi_extra={"requestBody": {"content": _BODIES}}
 )
 async def submit(site: ThisSite, request: Request, response: Response, token: Token) -> Admitted:
-    """Send files or a hub address. Content that was sent before gets 200 and no receipt."""
+    """Send files or a hub address. Content sent before gets 200, unless with the same nonce."""
     server, limits = site.server, site.server.config.limits
     await run_in_threadpool(server.authenticate, token)  # before a byte of the upload is taken
     if request.headers.get("content-type", "").startswith("application/json"):
