@@ -51,7 +51,8 @@ def test_from_an_empty_browser_to_a_ranked_row(page, cli, monkeypatch, tmp_path)
 
         # A refusal leaves the form as it was, with the chosen file in it.
         page.get_by_label("Name").fill("Mine")
-        page.get_by_label("Archive or files").set_input_files("entry/ioi_first/importances.pt")
+        (lone,) = tmp_path.rglob("importances.pt")
+        page.get_by_label("Archive or files").set_input_files(lone)
         page.get_by_role("button", name="Submit").click()
         expect(page.get_by_role("alert")).to_contain_text("approv")
         type_in(cli, shlex.join(["steelyard", "admin", "approve", "ada", "--home", str(home)]))
@@ -85,6 +86,21 @@ def test_the_queue_changes_under_the_keyboards_focus(page, client, host, token):
     settled(host, second.id)
     page.clock.fast_forward(10_000)
     expect(page.get_by_role("link", name="See its scores")).to_be_visible()
+
+
+def test_a_form_outlives_the_sign_in_that_it_was_drawn_under(page, client, host, token):
+    page.goto(f"{client.base_url}/signin?next=/guesses/submit")
+    page.get_by_label("Token").fill(token)
+    page.get_by_role("button", name="Sign in").click()
+    page.get_by_label("Name").fill("Mine")
+    file = {"name": "north.json", "mimeType": "application/json", "buffer": b"{}"}
+    page.get_by_label("Archive or files").set_input_files(file)
+    replaced = host.accounts.issue("ada", replace=True)
+    page.get_by_role("button", name="Submit").click()
+    expect(page.get_by_role("alert")).to_contain_text("Give your token again")
+    page.get_by_label("Token").fill(replaced)
+    page.get_by_role("button", name="Submit").click()
+    expect(page.get_by_role("heading", name="Mine was received")).to_be_visible()
 
 
 def test_a_file_past_the_limit_is_refused_before_it_is_sent(page, client, token):

@@ -128,8 +128,8 @@ def test_a_browser_signs_up_uploads_and_withdraws(site, browser):
     page.get_by_role("link", name="Submit to").click()
     page.locator("[name=name]").fill("Mine")
     page.locator("[type=file]").first.set_input_files(SAMPLE / "circuit.json")
-    with page.expect_navigation():
-        page.get_by_role("button", name="Submit", exact=True).click()
+    page.get_by_role("button", name="Submit", exact=True).click()
+    page.get_by_role("heading", name="Mine was received").wait_for()
     page.get_by_role("navigation", name="Site").get_by_text("Your entries").click()
     page.get_by_role("link", name="Withdraw Mine").click()
     page.get_by_role("button", name="Withdraw").click()

@@ -23,6 +23,9 @@ function answered(request) {
     main.focus({ preventScroll: true });
     scrollTo(0, 0);
   } else {
+    // A sign-in may have begun or ended since the form was drawn.
+    const sender = main?.querySelector("#sender");
+    if (sender) document.getElementById("sender").replaceWith(sender);
     const said = main?.querySelector("[role=alert]");
     const cause = request.status ? `The server answered ${request.status} ${request.statusText}` : "The connection broke";
     refuse(said?.textContent ?? `${cause}. Press Submit again: the same entry never uses two slots.`);
