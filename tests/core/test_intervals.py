@@ -105,6 +105,19 @@ def test_rounding_settles_no_pair_of_nearly_equal_rows(monkeypatch):
     assert 0 < together[:15, :15].sum() < comb(15, 2)
 
 
+@pytest.mark.parametrize("wild", [1e9, 1e30])
+def test_a_wild_row_changes_no_verdict(wild, monkeypatch):
+    rng = np.random.default_rng(0)
+    table = rng.normal(0, 1, (12, 100)) + rng.normal(0, 0.5, (12, 1))
+    table[0] = wild * (3 + table[0])
+    rows = [mean(scores, is_rate=False) for scores in table]
+    monkeypatch.setattr(intervals, "ALPHA", intervals.ALPHA * comb(12, 2))
+    together = leads(rows)
+    assert together.tolist() == [[outcome([a], [b]) == "first" for b in rows] for a in rows]
+    assert together[0, 1:].all()
+    assert 0 < together[1:, 1:].sum() < comb(11, 2)
+
+
 def test_a_repeated_item_has_a_key_of_its_own():
     assert len(set(item_keys("aab"))) == 3
     assert set(item_keys("aab")) == set(item_keys("baa"))

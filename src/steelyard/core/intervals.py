@@ -468,15 +468,10 @@ def leads(estimates: Sequence[Estimate] | EstimateStack) -> NDArray[np.bool_]:
     alpha = ALPHA / comb(len(value), 2)
     if like.freedom < 0.5:
         return np.zeros((len(value), len(value)), bool)
-    centred = residuals - residuals.mean(axis=0)  # what all rows share would only cost precision
-    # Single precision is twice as fast, and `slack` bounds what its rounding does to a variance.
-    products = centred @ centred.T
-    squares = products.diagonal()[:, None] + products.diagonal()
-    variance, slack = squares - 2 * products, (len(stack.keys) + 8) * _SINGLE_ROUNDING
+    least, most, largest = _pair_bounds(residuals)
     unfinished = (stack.could_fall[:, None] + stack.could_rise).clip(0)
     sure = value[:, None] - value - unfinished - ROUNDING
     narrowest, _ = margins(1, 0, np.inf, 0, like, alpha)  # in standard errors
-    least = (variance - slack * squares).clip(0)
     ahead = sure > narrowest * np.sqrt(least, dtype=float)
     rows, rivals = np.nonzero(ahead)
 
@@ -489,14 +484,13 @@ def leads(estimates: Sequence[Estimate] | EstimateStack) -> NDArray[np.bool_]:
 
     # Going through a pair's items is the slow part. So a lead that would survive the worst skew
     # and the fewest differing items is settled, and only the other pairs go on to the next step.
-    most = variance + slack * squares
     close = ~clears(bound(most), -MAX_SKEW, 0)
-    largest = np.maximum(centred.max(axis=1), -centred.min(axis=1)) * (1 + slack)
     for seen in (_FIRST_ITEMS, None):
         rows, rivals = rows[close], rivals[close]
         differing = _by_pair(_n_differing, scores[:, :seen], rows, rivals)
         skew = -(largest[rows] + largest[rivals]) / np.sqrt(bound(least)).clip(1e-100)
         close = ~clears(bound(most), skew, differing)
+    # A lead that fails even in the best case is settled too. The rest get their exact moments.
     ahead[rows, rivals] = clears(bound(least), 0, differing)
     close &= ahead[rows, rivals]
     rows, rivals = rows[close], rivals[close]
@@ -504,6 +498,26 @@ def leads(estimates: Sequence[Estimate] | EstimateStack) -> NDArray[np.bool_]:
     second, third = moments.reshape(-1, 2).T
     ahead[rows, rivals] = clears(second, _skew(second, third), differing[close])
     return ahead
+
+
+def _pair_bounds(residuals: Singles) -> tuple[Singles, Singles, Floats]:
+    """Bound the variance of each pair's difference [rows, rows] from below and from above.
+
+    Single precision is twice as fast, so the bounds allow for its rounding and its overflow. Third
+    comes a bound [rows] on a row's share in any one residual of a difference.
+    """
+    # What all rows share would only cost precision. Unlike a mean, a median ignores a wild row.
+    centred = residuals - np.median(residuals[:: len(residuals) // 16 + 1], axis=0)
+    slack = (residuals.shape[1] + 8) * _SINGLE_ROUNDING
+    with np.errstate(over="ignore", invalid="ignore"):
+        products = centred @ centred.T
+        squares = products.diagonal()[:, None] + products.diagonal()
+        variance = squares - 2 * products
+        least, most = (variance - slack * squares).clip(0), variance + slack * squares
+    overflowed = ~np.isfinite(most)
+    least[overflowed], most[overflowed] = 0, np.inf
+    largest = np.maximum(centred.max(axis=1), -centred.min(axis=1)).astype(float)
+    return least, most, largest * (1 + slack)
 
 
 def _by_pair(measure: Callable[[Any, Any], Any], table: Any, rows: Any, rivals: Any) -> Floats:
