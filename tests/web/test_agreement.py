@@ -198,10 +198,21 @@ def test_the_uploads_last_used_are_kept_within_a_limit(monkeypatch):
         store.find("bo", ids["bo"])
 
 
-def test_only_advice_for_a_terminal_is_left_out():
-    kept = "In my --old.csv, 'a --k' and \"it's `x y`\" are org--k. Is it?"
-    said = f"{kept} Give --k 5. `steelyard agreement recommend` says which."
-    assert uploads.for_visitors(said) == kept
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("alias file.csv", "", "alias file.csv is empty"),
+        ("my --k.csv", "", "my --k.csv is empty"),
+        ("mine.csv", "model,Toxicity\na,1\nb,2", "Put ↓ or ↑ after the name."),
+        ("mine.csv", 'model,A\na,"1,234"\nb,"2,345"', "Say which mark is the decimal one"),
+        ("mine.xlsx", WORKBOOK.read_bytes(), "Choose one, or hide or delete the others."),
+    ],
+    ids=["like advice", "like a flag", "direction", "decimal", "sheet"],
+)
+def test_a_refusal_keeps_its_cause_and_a_cure_that_needs_no_flag(client, name, content, said):
+    error = client.post("/api/agreement", files={"file": (name, content)}).json()["error"]
+    assert said in error
+    assert "--" not in error.replace(name, "")
 
 
 def test_the_servers_own_columns_can_be_tested(client, add):

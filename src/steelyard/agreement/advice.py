@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from steelyard.agreement import cures
 from steelyard.agreement.correlation import Floats, Mask, midranks
 from steelyard.agreement.data import ScoreInputs
 from steelyard.agreement.options import ENOUGH, FEW_PEERS, TIERS
@@ -59,7 +60,7 @@ def ranking_cautions(
     if few := [row["name"] for row in rows if row["yours"] and row["shared"] < ENOUGH]:
         cautions.append(
             f"Under {ENOUGH} models are shared with the aggregate by {listing(few)}, which "
-            "is few. `steelyard agreement recommend` says which models to add."
+            f"is few.{cures.MORE_MODELS}"
         )
     if group is None:
         cautions.append(
@@ -108,9 +109,9 @@ def _account_for_too_few(inputs: ScoreInputs, models: dict[str, list[str]]) -> l
         said.append(f"Known, but scored by too few of the aggregate's members: {listing(outside)}.")
     if _are_mostly_unknown(inputs):
         if inputs.options.catalog is not None or inputs.options.upstream:
-            said.append("Newer models may be in --catalog recent." * (name != "recent"))
+            said.append(cures.RECENT * (name != "recent"))
         if inputs.yours.sum() > 1:
-            said.append("To test your columns against each other, give --catalog none.")
+            said.append(cures.NO_CATALOG.strip())
     return said
 
 

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from steelyard.agreement import cures
 from steelyard.agreement.aliases import alias_targets, read_aliases
 from steelyard.agreement.catalogs import Catalog
 from steelyard.agreement.correlation import Floats, Mask
@@ -189,7 +190,7 @@ class ScoreInputs:
             else column
             for i, column in enumerate(table.columns)
         )
-        require_directions(columns, ", or give it to --lower-is-better or --higher-is-better")
+        require_directions(columns, cures.DIRECTION)
         order = sorted(range(len(columns)), key=lambda i: (columns[i].name, columns[i].source))
         return replace(table, columns=columns).select(order)
 

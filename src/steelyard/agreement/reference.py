@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from steelyard.agreement import cures
 from steelyard.agreement.aggregates import Aggregator
 from steelyard.agreement.catalogs import CANDIDATES, Catalog, load_catalog
 from steelyard.agreement.correlation import Floats
@@ -217,7 +218,7 @@ def build_reference(inputs: ScoreInputs, options: MemberOptions) -> Reference:
     if not aggregator.counted.any():
         raise SteelyardError(
             f"The aggregate is empty: {aggregator.models.sum()} models have scores in {least} of "
-            f"its {len(places)} members. Lower --min-members, or choose other --members."
+            f"its {len(places)} members. {cures.MEMBERS}"
         )
     if idle := [names[place] for place in np.compress(~aggregator.counted, places)]:
         notes.append(f"Members with under two of the aggregate's models: {listing(idle)}.")

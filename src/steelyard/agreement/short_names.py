@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 from itertools import chain
 from typing import NamedTuple
 
+from steelyard.agreement import cures
 from steelyard.agreement.names import MAKERS, match_names, parse, respell
 from steelyard.core.errors import quote
 
@@ -390,4 +391,4 @@ def spelling_hint(unmatched: dict[str, list[str]]) -> str:
     near = [f"{quote(name)} may be {quote(known[0])}" for name, known in unmatched.items() if known]
     if not near:
         return ""
-    return f" Among the unmatched names, {'; '.join(near[:3])}. Confirm a name with --aliases."
+    return f" Among the unmatched names, {'; '.join(near[:3])}.{cures.ALIASES}"

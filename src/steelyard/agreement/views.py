@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import TypeVar, cast
 
-from steelyard.agreement import charts
+from steelyard.agreement import charts, cures
 from steelyard.agreement.charts import interval, marked
 from steelyard.agreement.options import ENOUGH, TIERS
 from steelyard.agreement.results import (
@@ -339,7 +339,7 @@ def _untested_grid(rows: Sequence[UntestedBenchmark]) -> Grid:
 def _unmatched_grid(details: JoinDetails) -> Grid:
     names = list(details["unmatched"].items())
     lines = [[name, ", ".join(near) or _NONE] for name, near in names[:_MOST_ROWS]]
-    caption = "These are in no other table. If one is, under another name, give an alias file."
+    caption = f"These are in no other table.{cures.ALIAS_FILE}"
     if names[_MOST_ROWS:]:
         caption += f" The JSON lists all {len(names):,}."
     header = ["Your model", "Similar names"]

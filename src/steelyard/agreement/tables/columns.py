@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from statistics import median
 
+from steelyard.agreement import cures
 from steelyard.agreement.tables import headings
 from steelyard.agreement.tables.header import TextTable
 from steelyard.agreement.tables.table import listing
@@ -257,7 +258,7 @@ def _no_scores(table: TextTable, others: dict[str, list[str]]) -> SteelyardError
     message = f"{table.sheet.where} has no column that holds scores."
     if not numeric:
         return NoScoresError(message)
-    hint = f"If {listing(numeric)} does, name it with --column."
+    hint = f"If {listing(numeric)} does, {cures.COLUMN}"
     return NoScoresError(f"{message} {hint}", "column", numeric)
 
 

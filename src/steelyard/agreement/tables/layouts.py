@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from steelyard.agreement import cures
 from steelyard.agreement.names import plain
 from steelyard.agreement.options import ReadOptions
 from steelyard.agreement.tables import headings
@@ -64,7 +65,7 @@ def no_model_column(where: str, names: list[str]) -> SteelyardError:
     """Make the error for a table in which no column names models."""
     return NoScoresError(
         f"{where} has no model column; found {listing(names)}. Call the column of models' names "
-        "'model'. Or name it with --model-column.",
+        f"'model'.{cures.MODEL_COLUMN}",
         "model_column",
         filter(None, names),
     )
@@ -96,7 +97,7 @@ def _label(table: TextTable, *, settled: bool) -> tuple[int, bool]:
         if len(heads) > 1 and across - down(models) > _CLEAR and not (transposed or settled):
             table.say(
                 "the rows were taken for models, though the headings look more like models' names. "
-                "If each row is a benchmark, use --layout transposed"
+                f"If each row is a benchmark, {cures.LAYOUT}"
             )
         return models, transposed
     questions = headings.first_of(table.names, headings.QUESTION)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from steelyard.agreement import cures
 from steelyard.agreement.correlation import Floats
 from steelyard.agreement.names import benchmark_key
 from steelyard.agreement.options import ReadOptions
@@ -208,7 +209,7 @@ def _combined(chosen: Sequence[_Attempt], file: Path, say: Say) -> NamedCells:
                     raise AmbiguousTableError(
                         f"{file}: the tables {listing([table, attempt.sheet.name])} give "
                         f"{quote(models[row])} different scores on {quote(one.column.name)}. "
-                        "Choose one with --sheet, or give their columns different names.",
+                        f"{cures.SHEET}, or give their columns different names.",
                         "sheet",
                         (one.sheet.name for one in chosen),
                     )

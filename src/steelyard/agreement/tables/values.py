@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from steelyard.agreement import cures
 from steelyard.agreement.correlation import Floats
 from steelyard.agreement.tables.table import Column, Indices, listing
 from steelyard.core.errors import SteelyardError, quote
@@ -245,8 +246,8 @@ class _NumberReader:
         mark = self.decimal or _decimal_mark(number) or mark
         if not mark:
             raise AmbiguousTableError(
-                f"may be {number.replace(',', '.')} or {re.sub('[.,]', '', number)}. Say which "
-                "with --decimal point or --decimal comma",
+                f"may be {number.replace(',', '.')} or {re.sub('[.,]', '', number)}. "
+                + cures.DECIMAL,
                 "decimal",
                 ("point", "comma"),
             )

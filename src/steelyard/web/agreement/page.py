@@ -9,12 +9,13 @@ from fastapi import Request, Response
 
 from steelyard.agreement import Column, ScoreTable, board, views, wording
 from steelyard.agreement.advice import NothingToTest
+from steelyard.agreement.cures import for_visitors
 from steelyard.core.errors import SteelyardError, quote
 from steelyard.core.view import Grid
 from steelyard.server.records import BadInput
 from steelyard.web.agreement.address import AgreementQuery, usual_order
 from steelyard.web.agreement.rankings import REFUSED, SERVER_SOURCE, AgreementBoard, TestedCatalog
-from steelyard.web.agreement.uploads import NO_MATCH, UploadAnswers, for_visitors
+from steelyard.web.agreement.uploads import NO_MATCH, UploadAnswers
 from steelyard.web.guards import visitor
 from steelyard.web.rendering import WebSite
 
@@ -167,7 +168,7 @@ def _your_columns(tested: TestedCatalog) -> tuple[list[YourColumn], list[str]]:
     ]
     warnings = (text for text in details["warnings"] if not text.startswith("Not tested"))
     general: list[str] = []
-    for note in filter(None, map(for_visitors, (*warnings, *details["notes"]))):
+    for note in map(for_visitors, (*warnings, *details["notes"])):
         named = [column for column in columns if quote(column.row["name"]) in note]
         (named[0].notes if len(named) == 1 else general).append(note)
     return columns, general

@@ -12,6 +12,7 @@ from fastapi.responses import JSONResponse, RedirectResponse
 from steelyard.agreement import board
 from steelyard.agreement.advice import NothingToTest
 from steelyard.agreement.charts import analysis_charts
+from steelyard.agreement.cures import for_visitors
 from steelyard.agreement.tables.values import AmbiguousTableError
 from steelyard.core.errors import SteelyardError
 from steelyard.core.result import Result
@@ -19,7 +20,7 @@ from steelyard.server.records import BadInput, NotFound, TooLarge
 from steelyard.web.agreement.address import AgreementQuery, AgreementSetup
 from steelyard.web.agreement.page import Refused, board_page, tidied
 from steelyard.web.agreement.rankings import AgreementBoard, TestedCatalog
-from steelyard.web.agreement.uploads import Upload, UploadAnswers, UploadedFile, for_visitors
+from steelyard.web.agreement.uploads import Upload, UploadAnswers, UploadedFile
 from steelyard.web.api import FILE_SCHEMA
 from steelyard.web.guards import read_form, visitor
 from steelyard.web.rendering import PackedReply, ThisSite, WebSite

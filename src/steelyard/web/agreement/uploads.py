@@ -1,7 +1,6 @@
 """Keep visitors' files and their answers about them in memory, and read each file as told."""
 
 import hashlib
-import re
 import threading
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ from pydantic import Field, model_validator
 from starlette.datastructures import FormData
 
 from steelyard.agreement import ScoreTable, board
-from steelyard.agreement.options import ReadOptions, Settings
+from steelyard.agreement.options import ReadOptions
 from steelyard.agreement.tables.reading import MAX_NAME_LENGTH, Choices, read_with_choices
 from steelyard.core.downloads import UNPRINTABLE
 from steelyard.core.errors import SteelyardError
@@ -25,10 +24,6 @@ NO_MATCH = "-"
 """As the model that a name stands for, this refuses every match."""
 KEPT_BYTES = 128 * 2**20
 _LEAST_BYTES = 2**17  # so that the number of uploads has a limit too
-_FLAGS = "|".join(name.replace("_", "-") for name in Settings.model_fields)
-_SENTENCE_END = re.compile(r"""(?<=[.?]) (?=[A-Z`'"])""")
-_QUOTED = re.compile(r"""(?<!\w)(['"]).*?\1(?!\w)""")
-_FOR_A_TERMINAL = re.compile(rf"(?<![\w-])--({_FLAGS})\b|`[a-z]+ [a-z]|alias file")
 
 
 class UploadAnswers(Address, frozen=True):
@@ -192,9 +187,3 @@ def _check_size(table: ScoreTable, name: str) -> None:
             raise SteelyardError(
                 f"{name} has {size:,} {what}, and this page takes up to {limit:,}."
             )
-
-
-def for_visitors(text: object) -> str:
-    """Leave out a message's sentences about flags and commands, which a visitor cannot use."""
-    sentences = _SENTENCE_END.split(str(text))
-    return " ".join(one for one in sentences if not _FOR_A_TERMINAL.search(_QUOTED.sub("", one)))
