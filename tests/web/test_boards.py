@@ -177,6 +177,20 @@ def test_spellings_of_a_model_share_a_page_that_tells_its_rows_apart(client, hos
         assert all(f"{short} imported · {dtype}" in page for dtype in ("float16", "bfloat16"))
 
 
+def test_a_notice_stands_on_its_board_and_on_the_front_page(tmp_path):
+    with Server(tmp_path, {"guesses": Guesses()}) as server:
+        notices = '[notices]\nguesses = "Closed <b>soon."\nagreement = "New catalog."\n'
+        server.home.config.write_text(f"format = 1\n{notices}[boards.guesses]\n")
+    with Server(tmp_path, {"guesses": Guesses()}) as server, hosted(server) as client:
+        for address, expected in {
+            "/": ["Closed <b>soon.", "New catalog."],
+            "/guesses": ["Closed <b>soon."],
+            "/agreement": ["New catalog."],
+        }.items():
+            found = re.findall('<p class="finding">.*?</p>', client.get(address).text)
+            assert list(map(words, found)) == expected
+
+
 def test_the_table_on_offer_comes_first(tmp_path):
     class Limited(Guesses):
         def conditions(self, result):
