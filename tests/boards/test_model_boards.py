@@ -171,6 +171,19 @@ def test_runs_share_a_table_only_if_their_own_prompts_are_the_same(tmp_path):
     assert tables[0].conditions != tables[1].conditions
 
 
+def test_stored_rows_that_say_only_own_prompts_are_told_apart_by_their_files(tmp_path):
+    (file := tmp_path / "a.json").write_text(json.dumps(["Solve {question}", "{question}"]))
+    result = quiz.run(lambda _: "1", "starter", templates=file, limit=1, datasets="math")
+    del result.details["datasets"]["math"]["wordings"]
+    result.details["conditions"] = "corrected protocol, starter data, own prompts, top_k 5"
+    named = []
+    for name in ("a.json", "a.json", "b.json"):
+        result.provenance.settings["templates"] = name
+        named.append(SCORE.conditions(result))
+    assert named[0] == named[1] != named[2]
+    assert named[0].endswith(", top_k 5")
+
+
 def test_a_board_has_only_hashes_of_a_system_message_and_request_fields(tmp_path, workplace):
     options = {"system": "unshown", "extra_body": {"user": "unshown"}, "out": tmp_path / "run"}
     with serve_chat(lambda _: "The best answer is A") as server:

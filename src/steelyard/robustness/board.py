@@ -1,6 +1,7 @@
 """SCORE as a leaderboard: its columns, what it publishes, what it imports, and its jobs."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -159,6 +160,8 @@ def measures(result: Result) -> list[Measure]:
 def conditions(result: Result) -> str:
     """Name the conditions of a run. One dataset's share of a run keeps those of the whole run."""
     stated = str(result.details.get("conditions") or _conditions(result))
+    if _has_own_prompts(result):  # an earlier release did not say which
+        stated = re.sub(r"own prompts(?=,|$)", _own_prompts(result), stated)
     if is_greedy(result.provenance) or _NOT_GREEDY in stated:
         return stated
     return f"{stated}, {_NOT_GREEDY}"
@@ -296,6 +299,12 @@ def _has_own_prompts(result: Result) -> bool:
     return (result.provenance.settings.get("templates") or "starter") not in hosting.PUBLIC
 
 
+def _own_prompts(result: Result) -> str:
+    """Name a run's prompts by what they say, or by their file if it did not record that."""
+    held = {one for dataset in _marked_datasets(result).values() for one in _templates(dataset)}
+    return f"own prompts {digest(sorted(held) or result.provenance.settings['templates'], 6)}"
+
+
 def _templates(dataset: DatasetDetails) -> list[str]:
     """List the hashes of a dataset's templates, variant by variant."""
     tasks = sorted(dataset.get("wordings", {}).items())
@@ -310,9 +319,8 @@ def _conditions(result: Result) -> str:
     if (temperature := settings.get("temperature", TEMPERATURE)) != TEMPERATURE:
         others.append(f"temperature {temperature}")
     usual = "official" if source.data == "official" else "starter"
-    if _has_own_prompts(result):  # by what they say, since two files may have one name
-        held = {one for dataset in _marked_datasets(result).values() for one in _templates(dataset)}
-        others.append(f"own prompts {digest(sorted(held) or settings['templates'], 6)}")
+    if _has_own_prompts(result):
+        others.append(_own_prompts(result))
     elif (templates := settings.get("templates") or usual) != usual:
         others.append(f"{templates} prompts")
     for name, default in (("top_p", 1), ("top_k", None)):
