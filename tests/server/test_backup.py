@@ -5,7 +5,8 @@ import pytest
 from steelyard.core.board import Row
 from steelyard.core.errors import SteelyardError
 from steelyard.core.executor import LocalExecutor
-from steelyard.server import Server, State, back_up, restore
+from steelyard.server import Application, Server, State, back_up, restore
+from steelyard.server.accounts import NotApproved
 from tests.support.board import BOARDS, archive, result, settled, submit
 from tests.support.postgresql import on_both
 
@@ -15,8 +16,10 @@ from tests.support.postgresql import on_both
 def test_a_restored_server_carries_on(host, home, tmp_path, request, target):
     (home / "private").mkdir(parents=True)
     (home / "private" / "north.json").write_text('{"a": 0.25, "b": 0.75}')
-    server = host(data="private")
+    server = host(data="private", site={"signup": "approval"})
     token = server.accounts.add("ada", "ada@example.org")
+    browser = server.accounts.sign_in(token)
+    asked = server.sign_up(Application(name="bo", email="bo@example.org", note="Hello"), "::1")
     server.admin.import_rows("guesses", [Row("Baseline", [result("north", 0.2)])])
     server.start(LocalExecutor)
     settled(server, submit(server, token).submission.id)
@@ -33,6 +36,10 @@ def test_a_restored_server_carries_on(host, home, tmp_path, request, target):
         assert restored.rows("guesses") == server.rows("guesses")
         assert restored.queue() == server.queue()
         assert restored.authenticate(token) == server.authenticate(token)
+        assert restored.authenticate(browser).name == "ada"
+        assert restored.accounts.waiting() == server.accounts.waiting()
+        with pytest.raises(NotApproved):
+            restored.authenticate(asked)
         restored.start(LocalExecutor)
         settled(restored, waiting)
         assert restored.rows("guesses")[-1].measures[0].score.value == 0.5

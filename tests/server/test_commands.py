@@ -63,7 +63,7 @@ def test_submit_status_withdraw(user, tmp_path, monkeypatch):
     assert status == 0
     assert admitted["receipt"] in err
     assert f"before, as {id}" in user("submit", "guesses", one)[2]
-    assert "PREVALIDATION; no worker is running" in user("status", id)[1]
+    assert "number 1 in the queue for checks; no worker is running" in user("status", id)[1]
 
     assert user("submit", "guesses", two)[0] == 0
     status, _, err = user("submit", "guesses", three)

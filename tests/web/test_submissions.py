@@ -111,6 +111,11 @@ def test_each_state_shows_its_place_and_nothing_waits_once_withdrawn(client, hos
     assert "waiting" not in client.get(f"/submissions/{first.id}").text
 
 
+def test_a_wrong_page_of_the_queue_gets_a_plain_message(client):
+    for page in ("0", "x"):
+        assert "Pages are numbered from 1." in client.get(f"/queue?page={page}").text
+
+
 def test_a_forged_form_does_nothing(client, host, token):
     id = submit(host, token, 0.1).submission.id
     for path in ("/guesses/submit", f"/submissions/{id}/withdraw", "/agreement"):

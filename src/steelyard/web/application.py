@@ -86,6 +86,8 @@ def _describe(error: Exception) -> tuple[int, str, dict[str, str]]:
         case HTTPException():
             message = "There is no such page." if error.status_code == 404 else error.detail
             return error.status_code, message, dict(error.headers or {})
+        case RequestValidationError() if error.errors()[0]["loc"] == ("query", "page"):
+            return 422, "There is no such page. Pages are numbered from 1.", {}
         case RequestValidationError():
             return 422, f"The request is not valid ({explain(cast(ValidationError, error))}).", {}
     if ran_out_of_room(error):
