@@ -183,13 +183,16 @@ def test_a_link_is_written_through(tmp_path):
     assert (tmp_path / "target").read_text() == "text"
 
 
-def test_progress_in_a_log_gives_the_time_left(capsys, monkeypatch):
-    clock = iter([0, 1, 30])
+@pytest.mark.parametrize(("open_ended", "left"), [(False, ", 0:01:15 left"), (True, "")])
+def test_the_time_left_in_a_log_is_not_misled_by_a_slow_start(
+    capsys, monkeypatch, open_ended, left
+):
+    clock = iter([0, 30, 31, 40, 60])  # loading takes 30 s, and from 40 s on an item takes one
     monkeypatch.setattr(progress, "monotonic", lambda: next(clock))
-    with progress.track("Working", 100) as advance:
-        advance(5)
-        advance(20)
-    assert capsys.readouterr() == ("", "Working: 25%, 0:01:30 left\n")
+    with progress.track("Working", 100, open_ended=open_ended) as advance:
+        for amount in (1, 1, 3, 20):
+            advance(amount)
+    assert capsys.readouterr() == ("", f"Working: 5%\nWorking: 25%{left}\n")
 
 
 def test_progress_in_a_terminal_is_a_bar(capsys, monkeypatch):

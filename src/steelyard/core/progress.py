@@ -28,8 +28,13 @@ def say(text: str, end: str = "\n") -> None:
 
 
 @contextmanager
-def track(description: str, total: float, *, show: bool = True) -> Iterator[Advance]:
-    """Show progress towards `total`. Yields the function to call with each amount done."""
+def track(
+    description: str, total: float, *, show: bool = True, open_ended: bool = False
+) -> Iterator[Advance]:
+    """Show progress towards `total`. Yields the function to call with each amount done.
+
+    Work that is `open_ended` may stop at any point, so no time left is given for it.
+    """
     console = Console(stderr=True)
     if not show:
         yield lambda amount: None
@@ -38,7 +43,7 @@ def track(description: str, total: float, *, show: bool = True) -> Iterator[Adva
             TextColumn("{task.description}", markup=False),
             BarColumn(),
             TaskProgressColumn(),
-            TimeRemainingColumn(elapsed_when_finished=True),
+            *([] if open_ended else [TimeRemainingColumn(elapsed_when_finished=True)]),
             console=console,
             refresh_per_second=4,
             redirect_stdout=False,
@@ -47,23 +52,33 @@ def track(description: str, total: float, *, show: bool = True) -> Iterator[Adva
             yield lambda amount: bar.advance(task, amount)
             bar.update(task, completed=total)
     else:
-        yield _log_lines(description, total)
+        yield _log_lines(description, total, open_ended)
 
 
-def _log_lines(description: str, total: float) -> Advance:
-    started = logged = monotonic()
-    done = 0.0
+def _log_lines(description: str, total: float, open_ended: bool) -> Advance:
+    """Log the share that is done and, from the second line on, the time left.
+
+    The pace is measured from the first line. What comes before it is no guide: a model is loaded,
+    caches are filled, and many items are begun at once.
+    """
+    started, done = monotonic(), 0.0
+    logged: float | None = None
+    first_line: tuple[float, float] | None = None
     lock = threading.Lock()
 
     def advance(amount: float) -> None:
-        nonlocal done, logged
+        nonlocal done, logged, first_line
         with lock:
-            done += amount
-        now = monotonic()
-        # Lines thin out as the run grows long, so that hours of work do not flood a log.
-        if 0 < done < total and now - logged >= max(LOG_EVERY_SECONDS, (now - started) / 10):
-            logged = now
-            left = timedelta(seconds=round((now - started) * (total - done) / done))
-            note(f"{description}: {done / total:.0%}, {left} left")
+            done, now = done + amount, monotonic()
+            logged = now if logged is None else logged
+            # Lines thin out as the run grows long, so that hours of work do not flood a log.
+            if not 0 < done < total or now - logged < max(LOG_EVERY_SECONDS, (now - started) / 10):
+                return
+            logged, line = now, f"{description}: {done / total:.0%}"
+            since, before = first_line = first_line or (now, done)
+            if done > before and not open_ended:
+                left = (now - since) * (total - done) / (done - before)
+                line += f", {timedelta(seconds=round(left))} left"
+            note(line)
 
     return advance

@@ -119,7 +119,8 @@ class TrainingLoop:
                 # A search has no known end, so its progress is shown a stretch at a time.
                 todo = range(step, step + _STEPS_SHOWN if self._searches else last)
                 stretch = f", steps {step + 1:,} to {todo.stop:,}" * self._searches
-                with track(description + stretch, len(todo), show=self._runner.progress) as advance:
+                show, title = self._runner.progress, description + stretch
+                with track(title, len(todo), show=show, open_ended=self._searches) as advance:
                     while step < todo.stop and self._running:
                         self._step_and_record(step)
                         step += 1

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, runtime_checkable
 
@@ -17,6 +18,10 @@ from steelyard.models.options import reasoning_texts
 
 if TYPE_CHECKING:
     from steelyard.models.decoder import Model
+
+UNDER_WAY: ContextVar[Callable[[float], None]] = ContextVar("under_way", default=lambda _: None)
+"""A back end that writes many replies at once calls this with the sum of the shares that it has
+written of the unfinished ones. They end together, so their count alone gives no pace."""
 
 # What a setting that the back end did not take means for the replies.
 _IGNORED = {

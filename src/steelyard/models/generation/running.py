@@ -9,9 +9,10 @@ from itertools import chain, islice
 from steelyard.core.errors import SteelyardError, quote, require_at_least
 from steelyard.core.executor import Executor
 from steelyard.core.files import StrPath
-from steelyard.core.progress import note, track
+from steelyard.core.progress import Advance, note, track
 from steelyard.models import generation  # lazy, so that scoring stored replies loads no torch
 from steelyard.models.generation.backend import (
+    UNDER_WAY,
     Backend,
     Description,
     Failure,
@@ -85,7 +86,8 @@ def generate(
     if missing:
         with ExitStack() as stack:
             append = stack.enter_context(store.appending(backend.identity())) if store else None
-            advance = stack.enter_context(track(label, len(missing), show=progress))
+            tally = _Tally(stack.enter_context(track(label, len(missing), show=progress)))
+            stack.callback(UNDER_WAY.reset, UNDER_WAY.set(tally.show))
 
             def keep(key: str, request: Request, outcome: Outcome) -> None:
                 if isinstance(outcome, Response) and outcome.served_by:
@@ -97,12 +99,31 @@ def generate(
                     meter.add(key, request, outcome)
                 found[key] = outcome
                 if key in missing:  # and not a second asking that the meter brought forward
-                    advance(1)
+                    tally.add_finished()
                     watch(request, outcome)
 
             for batch in meter.batches(missing, found) if meter else [missing]:
                 _ask(backend, batch, keep)
     return [found[key] for key in keys]
+
+
+class _Tally:
+    """Shows as progress the replies that are finished, and the written shares of the others."""
+
+    def __init__(self, advance: Advance) -> None:
+        self._advance = advance
+        self._finished = self._under_way = self._shown = 0.0
+
+    def add_finished(self) -> None:
+        self._finished += 1
+        self.show(self._under_way)
+
+    def show(self, under_way: float) -> None:
+        self._under_way = under_way
+        # A reply leaves those under way just before it is counted as finished.
+        if (gain := self._finished + under_way - self._shown) > 0:
+            self._shown += gain
+            self._advance(gain)
 
 
 def _ask(

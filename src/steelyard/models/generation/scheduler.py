@@ -22,7 +22,7 @@ from torch import Tensor
 
 from steelyard.core.errors import SteelyardError
 from steelyard.models.decoder import Decoder
-from steelyard.models.generation.backend import Response, Tokens
+from steelyard.models.generation.backend import UNDER_WAY, Response, Tokens
 from steelyard.models.generation.packing import packed
 from steelyard.models.generation.sampling import Reply, Writer, choose
 from steelyard.models.generation.step import Chunk, PrefixCopy, run_step, stepping, whole_blocks
@@ -60,17 +60,32 @@ class SlotJob(ABC, Generic[T]):
     def __init__(self, prompt: Tokens, n_more: int) -> None:
         self.prompt, self.size = prompt, len(prompt) + n_more
         self.is_done = False
-        self._slot = self._n_entries = 0
+        self._slot = self._n_entries = self._n_shared = 0
         self._positions: NDArray[np.int64]  # each entry's position in its text
 
     def begin(self, slot: int, n_shared: int) -> None:
         """Start in a slot that already holds the first `n_shared` tokens of the prompt."""
-        self._slot, self._n_entries = slot, n_shared
+        self._slot, self._n_entries, self._n_shared = slot, n_shared, n_shared
         self._positions = np.arange(self.size, dtype=np.int64)
 
     @property
     def is_reading(self) -> bool:
         return self._n_entries < len(self.prompt)
+
+    @property
+    def unfinished(self) -> Sequence[Reply]:
+        """The replies that it is still writing."""
+        return ()
+
+    def shares_done(self) -> float:
+        """Sum, over the unfinished replies, the share of their tokens that has been computed."""
+        if not (replies := self.unfinished):
+            return 0
+        read, to_read = (
+            (n - self._n_shared) / len(replies)
+            for n in (min(self._n_entries, len(self.prompt)), len(self.prompt))
+        )
+        return sum((read + len(r.tokens)) / (to_read + r.round_end) for r in replies)
 
     def read_prompt(self, n_rows: int) -> Chunk:
         """Return the prompt's next tokens to compute, at most `n_rows` of them."""
@@ -117,6 +132,10 @@ class SamplingJob(SlotJob[tuple[int, Response]]):
     def __init__(self, replies: list[Reply], writer: Writer) -> None:
         super().__init__(replies[0].context, sum(reply.room - 1 for reply in replies))
         self._writer, self._branches = writer, [_Branch(replies, [])]
+
+    @property
+    def unfinished(self) -> Sequence[Reply]:
+        return [reply for branch in self._branches for reply in branch.replies]
 
     def next_chunk(self, n_rows: int) -> Chunk:
         for entry, branch in enumerate(self._branches, self._n_entries):
@@ -182,6 +201,10 @@ class GreedyJob(SlotJob[tuple[int, Response]]):
         super().__init__(reply.context, reply.room - 1)
         self._reply, self._writer, self._drafter = reply, writer, drafter
         self._guess: list[int] = []
+
+    @property
+    def unfinished(self) -> Sequence[Reply]:
+        return [self._reply]
 
     def next_chunk(self, n_rows: int) -> Chunk:
         text = self._reply.context
@@ -347,6 +370,7 @@ class _Scheduler(Generic[T]):
                 with stepping(self._cache.device):
                     self._step(chunks, copies, finished)
             finally:  # memory may run out when some replies of the step have already ended
+                UNDER_WAY.get()(sum(job.shares_done() for job in self._running.values()))
                 yield from finished
 
     def _step(
