@@ -31,7 +31,7 @@ def test_an_endpoint_gets_the_benchmarks_that_need_no_weights(cli, open_report):
     assert page.inner_text("h1") == "Report on <b>mine"
     assert page.locator("article").count() == 2
     text = page.inner_text("body")
-    assert all(words in text for words in ("needs the weights", why["agreement"], "human data"))
+    assert all(words in text for words in ("needs the weights", why["agreement"], "Left out"))
 
 
 def test_another_checkpoint_under_the_same_name_gets_its_own_scores(cli):

@@ -1,3 +1,4 @@
+from .demo import run_demo as run_demo
 from .doctor import examine as examine
 from .doctor import fetch_data as fetch_data
 from .doctor import list_data as list_data
@@ -7,5 +8,4 @@ from .results import MachineCheck as MachineCheck
 from .results import Survey as Survey
 from .results import check_finished as check_finished
 from .survey import report_model as report_model
-from .survey import run_demo as run_demo
 from .views import view as view

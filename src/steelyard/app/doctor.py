@@ -1,5 +1,6 @@
 """What this machine has, and the datasets that Steelyard can download to it."""
 
+import logging
 import platform
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,7 @@ from steelyard.core import downloads
 from steelyard.core.downloads import Dataset, RemoteFile, WebFile, data_folder, locate
 from steelyard.core.errors import DownloadError, choose
 from steelyard.core.files import is_folder
+from steelyard.core.progress import track
 from steelyard.core.result import Provenance
 from steelyard.humanlike import data as humanlike
 from steelyard.robustness import data as robustness
@@ -99,17 +101,28 @@ def fetch_data(names: Sequence[str] = ()) -> DataListing:
     return _listing(chosen, downloads.store)
 
 
-def why_missing(name: str) -> str | None:
-    """Fetch a dataset, and say why if that fails. It gives up at the first failed download."""
+def can_fetch(name: str) -> bool:
+    """Fetch a dataset, and tell whether that worked. It gives up at the first failed download."""
+    import pooch
+
     absent = [file for file in DATASETS[name].files if locate(file) is None]
     if absent and huggingface_hub.is_offline_mode():
-        return f"{absent[0].name} is not on this machine, and HF_HUB_OFFLINE is set"
+        return False
+    pooch.get_logger().addFilter(_is_problem)  # or it logs two paths for each of many small files
     try:
-        for file in absent:
-            downloads.fetch(file)
-    except DownloadError as error:
-        return f"{file.url} cannot be reached ({downloads.explain(error)})"
-    return None
+        with track(f"Downloading {name}", len(absent), show=bool(absent)) as advance:
+            for file in absent:
+                downloads.fetch(file)
+                advance(1)
+    except DownloadError:
+        return False
+    finally:
+        pooch.get_logger().removeFilter(_is_problem)
+    return True
+
+
+def _is_problem(record: logging.LogRecord) -> bool:
+    return record.levelno > logging.INFO
 
 
 def _listing(names: Sequence[str], find: Callable[[RemoteFile], Path | None]) -> DataListing:

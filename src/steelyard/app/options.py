@@ -29,7 +29,7 @@ class DemoOptions(ProtocolOptions, SeedOptions, ModelOptions):
     model: NameOrObject = MODEL
     """GPT-2, or a model with as many layers and heads, since the causal track names its heads."""
     chat_model: NameOrObject = CHAT_MODEL
-    """A second model for SCORE and Humanlikeness. It runs with and without its chat template."""
+    """A second model for SCORE and Humanlikeness, and the one that their findings are about."""
     limit: PositiveInt = 32
     """The number of pairs in the circuit and causal tracks. The other benchmarks grow with it."""
 

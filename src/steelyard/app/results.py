@@ -31,11 +31,20 @@ class SurveyPartRecord(TypedDict):
     failed: bool
 
 
+class Finding(TypedDict):
+    """A sentence on one benchmark. If its claim is not `shown` by the data, it says so."""
+
+    benchmark: str
+    shown: bool
+    sentence: str
+
+
 class SurveyDetails(TypedDict):
-    """The runs of a survey. Only the demo has a `home` and a `site`."""
+    """The runs of a survey. Only the demo has `findings`, a `home` and a `site`."""
 
     warnings: list[str]
     parts: list[SurveyPartRecord]
+    findings: NotRequired[list[Finding]]
     home: NotRequired[str]
     site: NotRequired[str]
 

@@ -1,53 +1,45 @@
-"""Surveys, which run several benchmarks at once: the demo, and a report on one model."""
+"""Surveys, which run several benchmarks at once as resumable steps, and the report on one model."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from steelyard import agreement, causal, circuits, humanlike, robustness
-from steelyard.agreement.board import table_of
-from steelyard.app.doctor import why_missing
+from steelyard import causal, circuits, humanlike, robustness
+from steelyard.app.doctor import can_fetch
 from steelyard.app.options import BENCHMARKS, DemoOptions, ModelReportOptions
-from steelyard.app.registry import boards
 from steelyard.app.results import Survey, SurveyDetails, SurveyPart, SurveyPartRecord
 from steelyard.causal.upstream import method_title
 from steelyard.circuits.options import DISCOVERY_PAIRS
 from steelyard.core.cluster import remote
-from steelyard.core.downloads import DATA_VARIABLE
 from steelyard.core.errors import SteelyardError, warn
 from steelyard.core.executor import Executor, LocalExecutor
-from steelyard.core.files import StrPath, as_path, make_folder
+from steelyard.core.files import as_path, make_folder
 from steelyard.core.hashing import digest, safe_name
-from steelyard.core.hosting import AssembledBoard, quietly
 from steelyard.core.options import DECLARED, accepts
 from steelyard.core.result import Provenance, Result, Score
 from steelyard.core.runs import DEFAULT_PARENT, RESULT
 from steelyard.core.units import Output, Store, Unit, run_units
 from steelyard.humanlike.measures import ThinksFirstError
-from steelyard.models.generation import THINKING_TOKENS, Backend, ProbabilityBackend
+from steelyard.models.generation import Backend, ProbabilityBackend
 from steelyard.models.generation.backend import ModelLike
 from steelyard.models.generation.running import backend_from
 from steelyard.models.generation.spending import RunStoppedError
 from steelyard.models.generation.store import RunStores
 from steelyard.models.identity import Pinned, pin
 from steelyard.models.loading import ModelSpec
-from steelyard.models.options import MODEL, GenerationOptions, SpendingOptions
-from steelyard.server.service import Server
+from steelyard.models.options import MODEL, SpendingOptions
 
 STARTER_LIMITS = {"circuits": 64, "causal": 64, "robustness": 4, "humanlike": 12}
 """A report's sizes on starter data, which a small model gets through in minutes on a CPU."""
 STARTER_SAMPLES, OFFICIAL_SAMPLES = 10, 100
 
-_IOI = {"task": "ioi", "variable": "output_position"}
+PEOPLE = "humanlike-open"
+"""The dataset that has people's replies."""
+IOI = {"task": "ioi", "variable": "output_position"}
 _RAVEL = {"task": "ravel", "variable": "Country"}
-_DEMO_CATALOG = "2024-11"
-_DEMO_NEW_TOKENS = 24
-_DEMO_EXPERIMENTS = ("E1", "E2", "E3", "E9")
-"""The starter experiments that need no sampling."""
 
 
 @dataclass(frozen=True)
@@ -189,49 +181,6 @@ def _run(step: SurveyStep, folder: Path) -> Output:
     return Output(result.model_dump())
 
 
-@accepts(DemoOptions)
-def run_demo(
-    home: StrPath = DECLARED,
-    model: str = DECLARED,
-    chat_model: str = DECLARED,
-    *,
-    options: DemoOptions,
-    progress: bool = True,
-) -> Survey:
-    """Run all five benchmarks on small samples, and fill the boards of a server's home.
-
-    The runs are kept in the home too, and a second call does not repeat them.
-    """
-    spec = ModelSpec(model, options.revision, options.device, options.dtype)
-    spec.check()
-    chat_spec = ModelSpec(chat_model, None, options.device, options.dtype)
-    chat_spec.config()
-    folder = _make_home(options) / "demo"
-    no_people = _warn_without_people()
-    no_catalog = _warn_if_missing(
-        f"catalog-{_DEMO_CATALOG}",
-        "BenchBench's catalog",
-        "So agreement is tested only among the demo's own scores, on too few models to mean much.",
-    )
-    # Samples this small draw many warnings. Each Result keeps its own, and its page shows them.
-    with quietly(), remote(None, options.cluster) as executor:
-        runner = StepRunner(folder, options, executor, progress)
-        parts = runner.run(*_demo_mib_steps(runner, spec, options.limit))
-        for label, backend in _demo_backends([spec, chat_spec], executor):
-            parts += runner.run(*_demo_reply_steps(runner, backend, label, options, not no_people))
-        parts += runner.run(_demo_agreement_step(parts, not no_catalog, runner.shared))
-    with Server(home, boards()) as server:
-        for part in parts:
-            _publish(server, part)
-
-    names = {"model": spec.name, "model_commit": spec.commit, "chat_model": chat_spec.name}
-    provenance = Provenance.of(["demo"], options, data="starter", **names)
-    provenance.device = spec.device_name
-    result = _gather("demo", parts, provenance, no_people + no_catalog)
-    result.details["home"] = str(folder.parent)
-    return result
-
-
 @accepts(ModelReportOptions)
 def report_model(
     model: ModelLike,
@@ -261,7 +210,8 @@ def report_model(
                 continue
             source = data
             if name == "humanlike" and is_starter:
-                notes = _warn_without_people()
+                lacking = "people's replies (Humanlikeness has only effects)"
+                notes = warn_left_out({} if can_fetch(PEOPLE) else {PEOPLE: lacking})
                 source = data if notes else "open"
             try:
                 runner = replace(runner, spending=_left_to_spend(options, parts))
@@ -282,7 +232,7 @@ def report_model(
     words = ["report", about.model] if about.reloadable else None
     settings |= about.settings
     provenance = Provenance.of(words, options, **about.facts(), settings=settings)
-    return _gather("report", parts, provenance, notes)
+    return gather("report", parts, provenance, notes)
 
 
 @dataclass
@@ -343,120 +293,21 @@ def _report_step(
         given["discovery_limit"] = limit and min(limit, DISCOVERY_PAIRS)
         step = runner.circuits(pin(spec), ["eap-ig-inputs", "random"], **given)
     else:  # IOI's sites are heads of GPT-2, whereas every model has a residual stream
-        given |= _IOI if spec.name == MODEL else _RAVEL
+        given |= IOI if spec.name == MODEL else _RAVEL
         step = runner.causal(pin(spec), "full_vector", **given)
     return replace(step, needed=False)
 
 
-def _make_home(options: DemoOptions) -> Path:
-    """Make a home that offers what the demo runs, so that its rows are complete."""
-    questions, items = _demo_sizes(options.limit)
-    offered = dict(boards())
-    pairs = {"data": "starter", "limit": options.limit, "min_models": 1, "min_tasks": 1}
-    settings = {**offered["robustness"].default.settings, "max_new_tokens": _DEMO_NEW_TOKENS}
-    changes: dict[str, dict[str, Any]] = {
-        "circuits": {"cells": ["ioi/gpt2"], "settings": {"split": "validation"}, **pairs},
-        "causal": {"cells": ["{task}/{variable}/gpt2".format_map(_IOI)], **pairs},
-        "robustness": {"data": "starter", "limit": questions, "settings": settings},
-        "humanlike": {"limit": items},
-    }
-    for name, change in changes.items():
-        board = cast(AssembledBoard, offered[name])
-        offer = board.default.model_copy(update=change | {"protocol": options.protocol})
-        offered[name] = replace(board, default=offer)
-    with Server(options.home, offered) as server:
-        return server.home.folder
-
-
-def _demo_sizes(limit: int) -> tuple[int, int]:
-    """Give the number of questions in each dataset, and of items in each experiment."""
-    return math.ceil(limit / 16), math.ceil(limit / 4)
-
-
-def _demo_mib_steps(runner: StepRunner, spec: ModelSpec, limit: int) -> Iterator[SurveyStep]:
-    model, pairs = pin(spec), {"data": "starter", "limit": limit}
-    yield runner.circuits(model, ("eap-ig-inputs", "eap", "random"), discovery_limit=limit, **pairs)
-    for method in ("full_vector", "das", "dbm"):
-        yield replace(runner.causal(model, method, **_IOI, **pairs), needed=spec.name == MODEL)
-
-
-def _demo_backends(
-    specs: Sequence[ModelSpec], executor: Executor | None
-) -> Iterator[tuple[str, Backend]]:
-    """Yield labelled back ends one at a time, since each keeps its weights."""
-    for spec in {spec.name: spec for spec in specs}.values():
-        options = GenerationOptions(
-            model=spec.name, revision=spec.commit, device=spec.device, dtype=spec.dtype
-        )
-        backend = backend_from(options, executor)
-        yield spec.name, backend
-        if backend.describe().chat_template:
-            backend = backend_from(options.replace(chat_template=False), executor)
-            yield f"{spec.name} (no chat template)", backend
-
-
-def _demo_reply_steps(
-    runner: StepRunner, model: Backend, label: str, options: DemoOptions, has_people: bool
-) -> Iterator[SurveyStep]:
-    questions, items = _demo_sizes(options.limit)
-    tokens = {"max_new_tokens": _DEMO_NEW_TOKENS}
-    if options.protocol != "upstream":
-        tokens["thinking_tokens"] = THINKING_TOKENS
-    yield runner.robustness(model, label, data="starter", limit=questions, **tokens)
-    starter = {"data": "starter", "experiments": _DEMO_EXPERIMENTS}
-    yield runner.humanlike(model, label, limit=items, **{"data": "open"} if has_people else starter)
-
-
-def _demo_agreement_step(
-    parts: Sequence[SurveyPart], has_catalog: bool, shared: dict[str, Any]
-) -> SurveyStep:
-    scores: dict[str, dict[str, float]] = {}
-
-    def run(folder: Path) -> Result:
-        if has_catalog:
-            return agreement.rank(catalog=_DEMO_CATALOG, **shared)
-        columns = {agreement.Column(name, "demo", from_user=True): scores[name] for name in scores}
-        return agreement.rank(table_of(columns), catalog="none", min_shared=3, **shared)
-
-    if has_catalog:
-        return SurveyStep("agreement", f"catalog {_DEMO_CATALOG}", shared, run)
-    for part in parts:
-        if part.result and part.benchmark in ("robustness", "humanlike"):
-            for name, score in part.result.scores.items():
-                if name.endswith(("/accuracy", "/consistency")) or name == "overall":
-                    scores.setdefault(f"{part.benchmark}/{name}", {})[part.label] = score.value
-    return SurveyStep("agreement", "the demo's scores", shared | scores, run, needed=False)
-
-
-def _publish(server: Server, part: SurveyPart) -> None:
-    board = server.boards.get(part.benchmark)
-    if board is None or part.file is None or part.result is None:
-        return
-    if part.benchmark == "humanlike" and "overall" not in part.result.scores:
-        return
-    rows = board.read(Path(part.file))
-    if board.subject == "model":
-        rows = [replace(row, name=Path(part.label).name) for row in rows]
-    server.admin.import_rows(board.name, rows, origin="run here")
-
-
-def _warn_without_people() -> list[str]:
-    instead = "So humanlikeness has effects on starter stimuli, and no similarity to people."
-    return _warn_if_missing("humanlike-open", "The open human data", instead)
-
-
-def _warn_if_missing(dataset: str, title: str, instead: str) -> list[str]:
-    """Fetch a dataset. If that fails, warn, and give the warning for the Result to keep."""
-    if (reason := why_missing(dataset)) is None:
+def warn_left_out(missing: Mapping[str, str]) -> list[str]:
+    """Say in one line what these datasets would have added, and give that line for the Result."""
+    if not missing:
         return []
-    advice = (
-        f"To have it, run `steelyard data fetch {dataset}` where there is a network, and name that "
-        f"folder in {DATA_VARIABLE}."
-    )
-    return [warn(f"{title} could not be had: {reason}. {instead} {advice}")]
+    command = " ".join(["steelyard data fetch", *missing])
+    what = " and ".join(missing.values())
+    return [warn(f"Left out, as no download came from GitHub: {what}. Try `{command}`.")]
 
 
-def _gather(
+def gather(
     name: str, parts: Sequence[SurveyPart], provenance: Provenance, notes: list[str]
 ) -> Survey:
     """Name each score `<benchmark>/<name>`, with the label between if the benchmark ran twice."""

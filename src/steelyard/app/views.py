@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from steelyard.app.results import DataListing, MachineCheck, MachineDetails, Survey
 from steelyard.circuits.scoring import marked
+from steelyard.core.axes import side_by_side
 from steelyard.core.downloads import DATA_VARIABLE
 from steelyard.core.result import Result, Score, format_score, provenance_grid
 from steelyard.core.view import Grid, View, data_label
-from steelyard.humanlike.results import beside
+from steelyard.humanlike.results import ANSWERED, beside
 
 _TITLES = {
     "circuits": "Circuits",
@@ -19,13 +20,17 @@ _TITLES = {
 }
 _CAPTIONS = {
     "circuits": "The task is IOI. CPR: higher is better. CMD: lower is better.",
-    "causal": "MSE: lower is better. IIA, the share of swaps that work: higher is better.",
-    "robustness": "Over rewordings, reorderings and resamplings of the same questions.",
-    "humanlike": "1 is people's own distribution of replies. When answered counts only the "
-    "replies in the asked form. An effect is a difference of rates.",
-    "agreement": "With the aggregate of the benchmarks; the five highest.",
+    "causal": "IIA is the share of swaps that work. Higher is better.",
+    "robustness": "In percent, over the variants of each question. Consistency is the share of "
+    "pairs of answers that agree.",
+    "humanlike": "A similarity of 1 is people's own distribution of replies. When answered is the "
+    "similarity of only the replies in the asked form.",
+    "agreement": "With the aggregate of the other benchmarks: the first and the last ranks.",
+    "MSE": "MSE is the mean squared error of the logit difference. Lower is better.",
+    "Effect": "An effect is the difference between two conditions in the rate of a reply.",
 }
-_BENCHMARKS_SHOWN = 5
+"""A table's caption, by the last word of its first score or else by its benchmark."""
+_BENCHMARKS_SHOWN = 3
 
 _Line = tuple[str, Mapping[str, Score]]
 
@@ -45,7 +50,8 @@ def _survey_view(result: Survey) -> View:
     summary, sections = [], []
     for benchmark, title in _TITLES.items():
         runs = [(p.label, p.result) for p in parts if p.benchmark == benchmark and p.result]
-        sections += [replace(run.view(), title=f"{title}: {label}") for label, run in runs]
+        views = [replace(run.view(), title=f"{title}: {label}") for label, run in runs]
+        sections += side_by_side(views)
         if lines := [line for label, run in runs for line in _lines(benchmark, label, run)]:
             summary.append(_headline(benchmark, lines, runs[0][1].provenance.data))
     absent = [
@@ -59,17 +65,23 @@ def _survey_view(result: Survey) -> View:
     subtitle = f"{source.protocol} protocol · 95% intervals in brackets"
     subtitle += " · not comparable with published scores" * (source.data == "starter")
     warnings = result.details["warnings"]
-    return View(title, subtitle, summary, [provenance_grid(source)], warnings, sections)
+    found = [(_TITLES[f["benchmark"]], f["sentence"]) for f in result.details.get("findings", ())]
+    details = [provenance_grid(source)]
+    return View(title, subtitle, summary, details, warnings, sections, findings=found)
 
 
 def _headline(benchmark: str, lines: Sequence[_Line], data: str | None) -> Grid:
     on = "open data (other studies' participants)" if data == "open" else data_label(data)
-    caption = f"On {on}. " * bool(on and benchmark != "agreement") + _CAPTIONS[benchmark]
     names = list(dict.fromkeys(name for _, scores in lines for name in scores))
-    rows = [
-        [label, *(format_score(scores[name], 2) if name in scores else "-" for name in names)]
-        for label, scores in lines
-    ]
+    caption = f"On {on}. " * bool(on and benchmark != "agreement")
+    caption += _CAPTIONS.get("".join(names[:1]).rpartition(" ")[2], _CAPTIONS[benchmark])
+
+    def text(name: str, score: Score | None) -> str:
+        percent = name.endswith("(%)")
+        digits = 1 if percent else 3 if benchmark == "humanlike" else 2
+        return format_score(score, digits, percent=percent) if score else "-"
+
+    rows = [[label, *(text(name, scores.get(name)) for name in names)] for label, scores in lines]
     return Grid(_TITLES[benchmark], [_TITLES[benchmark], *names], rows, caption)
 
 
@@ -88,16 +100,20 @@ def _lines(benchmark: str, label: str, result: Result) -> Iterator[_Line]:
         yield label, {name: scores[key]}
     elif benchmark == "robustness":
         for dataset in details["datasets"]:
-            keys = {name: f"{dataset}/{name.lower()}" for name in ("Accuracy", "Consistency")}
+            keys = {f"{n} (%)": f"{dataset}/{n.lower()}" for n in ("Accuracy", "Consistency")}
             yield f"{label}, {dataset}", {n: scores[k] for n, k in keys.items() if k in scores}
     elif benchmark == "humanlike" and "overall" in scores:
-        others = {name: Score(value=n) for name, n in beside(result, "overall").items()}
+        others = {
+            name + " (%)" * (name == ANSWERED): Score(value=value)
+            for name, value in beside(result, "overall").items()
+        }
         yield label, {"Similarity to people": scores["overall"], **others}
     elif benchmark == "humanlike":
         yield from ((f"{label}, {n.partition('/')[0]}", {"Effect": s}) for n, s in scores.items())
     else:
-        for row in details["benchmarks"][:_BENCHMARKS_SHOWN]:
-            yield row["name"], {f"Correlation, in {label}": scores[row["name"]]}
+        names = [row["name"] for row in details["benchmarks"]]
+        for name in dict.fromkeys(names[:_BENCHMARKS_SHOWN] + names[-_BENCHMARKS_SHOWN:]):
+            yield name, {f"Correlation, in {label}": scores[name]}
 
 
 def _doctor_view(result: MachineCheck) -> View:

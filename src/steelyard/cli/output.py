@@ -187,7 +187,7 @@ class _Console(Console):
 
 
 def print_view(view: View) -> None:
-    """Print a View's title and summary tables, and its verdict and command if it has them."""
+    """Print a View's title and summary tables, and any findings, verdict and command."""
     console = _Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 400  # a pipe gets whole lines
@@ -198,6 +198,9 @@ def print_view(view: View) -> None:
         console.print(_table(grid))
         if grid.caption:
             console.print(printable(grid.caption), style="dim")
+    for heading, sentence in view.findings:  # last, where a long output leaves the reader
+        console.print()
+        console.print(Text.assemble((f"{heading}. ", "bold"), _line(sentence)))
     if view.verdict and view.verdict.rows:  # its sentence follows on stderr, as with --json
         console.print()
         console.print(_table(view.verdict))

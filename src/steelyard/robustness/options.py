@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeInt,
     PositiveFloat,
@@ -139,6 +140,11 @@ def choose_task(name: str) -> str:
     return choose("task", name.removesuffix("_robustness"), TASKS, _TASK_ALIASES)
 
 
+def _choose_tasks(names: Any) -> tuple[str, ...] | None:
+    listed = split_names(names if isinstance(names, Sequence | None) else [names])
+    return tuple(sorted(set(map(choose_task, listed)), key=list(TASKS).index)) or None
+
+
 class GraderOptions(Options):
     """How replies are graded."""
 
@@ -176,7 +182,7 @@ class QuestionOptions(GraderOptions):
         value = [value] if isinstance(value, Integral) else value
         names = split_names(value if isinstance(value, str | None) else list(value))
         if info.field_name == "tasks":
-            names = sorted(set(map(choose_task, names)), key=list(TASKS).index)
+            return _choose_tasks(names)
         return (choose_datasets(names) if info.field_name == "datasets" else names) or None
 
 
@@ -265,6 +271,10 @@ class RobustnessOffer(DecodingOptions):
     """Tokens that a reasoning model may spend on thinking, beside the limit of its answer."""
     templates: Annotated[Literal["official", "starter"] | None, BOARD] = None
     """The wordings of the prompt. By default official data gets the official ones."""
+    tasks: Annotated[tuple[str, ...] | None, BeforeValidator(_choose_tasks), BOARD] = None
+    """Run only these tasks: prompt, choice-order or non-greedy."""
+    shots: Annotated[int, Field(ge=0, le=MAX_SHOTS), BOARD] = 0
+    """Put this many answered questions before each question."""
     max_parameters: Annotated[PositiveInt | None, BOARD] = None
     """The most parameters that a submitted model may have."""
 
