@@ -49,9 +49,9 @@ def is_circuit_file(path: Path | PurePosixPath) -> bool:
     return path.suffix.lower() in (".json", ".pt")
 
 
-def open_source(source: StrPath) -> Source:
-    """List the files of a folder or of a hub repository. A circuit file is a folder of one."""
-    if is_circuit_file(path := as_path(source)) and path.is_file():
+def open_source(source: StrPath, *, or_file: bool = False) -> Source:
+    """List the files of a folder or of a hub repository, or with `or_file` a lone circuit file."""
+    if or_file and is_circuit_file(path := as_path(source)) and path.is_file():
         entries = {PurePosixPath(path.name): path.stat().st_size}
         return Source(os.fspath(source), entries, path.parent.joinpath)
     return list_source(source, is_circuit_file)
@@ -315,7 +315,7 @@ def verify_submission(
     """
     cells, stand_ins = split_names(options.cells), read_models(options.model)
     offered, models = read_cells(cells)
-    opened, models = open_source(source), models | stand_ins
+    opened, models = open_source(source, or_file=len(offered) == 1), models | stand_ins
     layout = read_layout(opened, models, offered)
     if is_one_cell(opened, models) and (cell := named_cell(opened.name, models)):
         layout = one_cell(opened, cell)
