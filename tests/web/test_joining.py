@@ -124,7 +124,9 @@ def test_the_forms_install_command_names_a_whole_wheel(page, client, tmp_path):
         packed.extractall(tmp_path)
     package = Path(steelyard.__file__).parent
     files = (f for f in package.rglob("*") if f.is_file() and f.suffix not in (".pyc", ".so"))
-    assert {file.relative_to(package.parent).as_posix() for file in files} <= names
+    assert {file.relative_to(package.parent).as_posix() for file in files} == {
+        name for name in names if name.startswith("steelyard/")
+    }
     script = (
         "from importlib.metadata import distribution; found = distribution('steelyard');"
         "print(found.locate_file(''), len(found.files), *found.entry_points.names)"
