@@ -97,6 +97,20 @@ def test_a_view_without_columns_says_so(site, circuits):
     )
 
 
+def test_a_view_says_how_many_rows_it_leaves_out(tmp_path):
+    def method(name, *metrics):
+        curve = {"edge_counts": list(range(10)), "faithfulness": [0.5] * 10}
+        scores = {"ioi": dict.fromkeys(metrics, curve)}
+        record = {"method_name": name, "results": [{"model_id": "gpt2", "scores": scores}]}
+        imported(server, "circuits", tmp_path / "method.json", record)
+
+    with Server(tmp_path / "home", boards()) as server, hosted(server) as site:
+        method("both", "CPR", "CMD")
+        method("one", "CPR")
+        assert "1 more method has results only in other" in site.get("/circuits?view=cmd").text
+        assert "only in other" not in site.get("/circuits?view=cpr").text
+
+
 def test_a_board_on_generated_data_says_that_its_templates_are_public(site):
     assert "generated from public templates" in site.get("/robustness").text
     assert "public templates" not in site.get("/humanlike").text

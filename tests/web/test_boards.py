@@ -196,16 +196,16 @@ def test_the_table_on_offer_comes_first(tmp_path):
         def conditions(self, result):
             return f"limit {result.provenance.settings['limit']}"
 
-    def run_here(server, name, limit):
+    def enter(server, name, limit, origin):
         run = result("north", 0.5, settings={"limit": limit}, data_hash="0")
-        server.admin.import_rows("guesses", [Row(name, [run])], origin="run here")
+        server.admin.import_rows("guesses", [Row(name, [run])], origin=origin)
 
-    def shown(limit, *new):
+    def shown(limit, *new, origin="run here"):
         config = f'format = 1\n[boards.guesses]\ndata = "starter"\nlimit = {limit}\n'
         home.config.write_text(config)
         with Server(tmp_path, boards) as server, hosted(server) as client:
             for name in new:
-                run_here(server, name, limit)
+                enter(server, name, limit, origin)
             page = client.get("/guesses").text
         return names(page), page.count("earlier rules")
 
@@ -216,3 +216,5 @@ def test_the_table_on_offer_comes_first(tmp_path):
     assert shown(16) == (["a", "b"], 1)
     assert shown(16, "c") == (["c", "a", "b"], 1)
     assert shown(8) == (["a", "b", "c"], 1)
+    assert shown(32, "d", origin="self-reported") == (["d", "c", "a", "b"], 2)
+    assert shown(16) == (["c", "a", "b", "d"], 1)

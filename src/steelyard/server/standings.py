@@ -1,11 +1,13 @@
 """A board as visitors see it: ranked once, then filtered and sorted on request."""
 
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from math import inf
+from operator import itemgetter
 from typing import Any, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, Field
@@ -38,7 +40,7 @@ _RANKINGS_KEPT = 32
 class Standings:
     """One board at one moment, ranked once for each choice of columns. Threads may share it.
 
-    `is_superseded` tells whether a row that was run here would now be run on other terms.
+    `is_on_offer` tells whether a row has the terms that a new entry would get, if that is known.
     """
 
     def __init__(
@@ -46,7 +48,7 @@ class Standings:
         board: Board,
         offered: Sequence[Column],
         published: Sequence[PublishedRow],
-        is_superseded: Callable[[PublishedRow], bool],
+        is_on_offer: Callable[[PublishedRow], bool | None],
     ) -> None:
         self.board, self.offered, self.published = board, offered, published
         self.rows = {row.id: row for row in published}
@@ -63,7 +65,7 @@ class Standings:
         self.cells = {metric.key: by_metric[metric.key] for metric in board.metrics}
         """The cells by metric, by row and by column."""
         self._row_models = sorted({row.model or row.name for row in published}, key=str.casefold)
-        self._is_superseded, self._lock = is_superseded, threading.Lock()
+        self._is_on_offer, self._lock = is_on_offer, threading.Lock()
         self._ranked = lru_cache(_RANKINGS_KEPT)(self._rank)
 
     @cached_property
@@ -136,19 +138,26 @@ class Standings:
         self, metric: Metric, tasks: frozenset[str], models: frozenset[str]
     ) -> list[BoardTable]:
         """Rank the rows, and put first the table that a new entry would join."""
-        run_here = {row.id: at for at, row in enumerate(self.published) if row.origin == "run here"}
-
-        def newest(table: BoardTable) -> int:
-            return max(run_here.get(line.row, -1) for line in table.lines)
-
+        run_here = {row.id for row in self.published if row.origin == "run here"}
         rows = self.cells[metric.key]
         found = rank(metric, rows, self.offered, run_here=run_here, tasks=tasks, models=models)
-        tables = [
-            replace(table, superseded=at >= 0 and self._is_superseded(self.published[at]))
-            for table in found
-            for at in [newest(table)]
-        ]
-        return sorted(tables, key=lambda t: (newest(t) < 0, t.superseded, -newest(t)))
+        return [table for _, table in sorted(map(self._placed, found), key=itemgetter(0))]
+
+    def _placed(self, table: BoardTable) -> tuple[tuple[int, int], BoardTable]:
+        """Give a table its place among the others, and mark it if its terms are no longer offered.
+
+        First come rows that were run here on today's terms, then self-reported ones on those terms,
+        then rows that were run here on other terms. The newest table of each kind is on top.
+        """
+        members = {line.row for line in table.lines}
+        newest = {row.origin: at for at, row in enumerate(self.published) if row.id in members}
+        if (at := newest.get("run here")) is not None:
+            superseded = self._is_on_offer(self.published[at]) is False
+            return (2 if superseded else 0, -at), replace(table, superseded=superseded)
+        at = newest.get("self-reported")
+        if at is not None and self._is_on_offer(self.published[at]):
+            return (1, -at), table
+        return (3, 0), table
 
 
 def _told_apart(rows: Sequence[PublishedRow]) -> list[list[str]]:
@@ -172,7 +181,7 @@ class Boards:
     def __init__(self, server: Server) -> None:
         self._server, self._lock = server, threading.Lock()
         self._known: dict[str, Standings] = {}
-        self._provenance = lru_cache(256)(lambda cell: server.result(cell).provenance)
+        self._provenance = lru_cache(4096)(lambda cell: server.result(cell).provenance)
 
     def __getitem__(self, name: str) -> Standings:
         if name not in self._server.boards:
@@ -181,7 +190,7 @@ class Boards:
             rows, known = self._server.rows(name), self._known.get(name)
             if known is None or (known.published is not rows and known.published != rows):
                 board, offer = self._server.boards[name], self._server.offers[name]
-                known = Standings(board, board.columns(offer), rows, partial(self._differs, offer))
+                known = Standings(board, board.columns(offer), rows, partial(self._is_on, offer))
             known.published, self._known[name] = rows, known
             return known
 
@@ -189,16 +198,19 @@ class Boards:
         """Give the standings of every offered board."""
         return [self[name] for name in self._server.boards]
 
-    def _differs(self, offer: Offer, row: PublishedRow) -> bool:
-        """Tell whether a row was run with another limit, data or protocol than the offer's."""
+    def _is_on(self, offer: Offer, row: PublishedRow) -> bool | None:
+        """Tell whether a row has the offer's limit, data and protocol. None if it does not say."""
         sources = (self._provenance(cell.id) for cell in row.cells)
         try:
             source = next(one for one in sources if one.data_hash and "limit" in one.settings)
-        except (StopIteration, NotFound):  # it does not say, or has just been hidden
-            return False
+        except (StopIteration, NotFound):  # it has just been hidden
+            return None
+        limits = [source.settings["limit"]]
+        # A circuit's Result counts the pairs that there were. Its conditions have the limit asked.
+        if stated := re.search(r" split(?:, limit (\d+))?", row.conditions):
+            limits.append(stated[1] and int(stated[1]))
         same_data = source.data == offer.data or (source.data == PRIVATE and is_private(offer))
-        terms = source.settings["limit"], source.protocol
-        return not same_data or terms != (offer.limit, offer.protocol)
+        return same_data and source.protocol == offer.protocol and offer.limit in limits
 
 
 class Address(BaseModel, frozen=True):
