@@ -1,4 +1,6 @@
 import os
+from itertools import accumulate
+from math import inf
 
 import pytest
 import torch
@@ -6,8 +8,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from steelyard.models import products
+from steelyard.models.attention import Attention
 from steelyard.models.kernels import calls
-from steelyard.models.layers import Norm
+from steelyard.models.layers import Norm, soft_cap
 
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
 PROCESSORS = {"AVX512": ["AVX512", "AVX2"], "AVX2": ["AVX2"]}.get(CAPABILITY, [])
@@ -128,6 +131,47 @@ class TestCompiledKernels:
         calls.mix(weights, values, residual, scaling, out := laid_out("rows", *wanted.shape))
         near(out, wanted, 10)
         assert is_contained(out)
+
+    @pytest.mark.parametrize("centred", [False, True])
+    def test_a_norm_is_the_plain_one(self, centred):
+        x, gain, bias = laid_out("gaps", 1, 9, 77)[0], torch.randn(77), torch.randn(77)
+        norm = Norm(gain, bias if centred else None, 1e-2, centred, offset=1)
+        near(calls.normalise(x, norm.scaling), norm(x.double()), 1)
+
+    @seeded
+    @given(
+        st.lists(st.tuples(st.integers(1, 7), st.integers(1, 150)), min_size=1, max_size=4),
+        st.tuples(st.integers(1, 2), st.integers(1, 3), st.sampled_from([5, 16, 24, 64, 80])),
+        st.sampled_from([0.1, 3]),
+        st.sampled_from([None, 2.0]),
+        st.booleans(),
+    )
+    @example([(32, 700), (1, 2100), (3, 1)], (3, 3, 64), 0.125, None, False)
+    def test_attention_is_a_masked_softmax_of_its_own_slot(self, sizes, heads, scale, cap, sinks):
+        torch.manual_seed(0)
+        (n_kv_heads, group, d_head), (widths, lengths) = heads, zip(*sizes, strict=True)
+        firsts = accumulate(widths, initial=0)
+        tiles = [*map(calls.Tile, reversed(range(len(sizes))), firsts, widths, lengths)]
+        cache = torch.full((2, 2, len(sizes), n_kv_heads, max(lengths), d_head), torch.nan)
+        queries = torch.randn(sum(widths), *heads)
+        sinks = torch.randn(n_kv_heads * group) if sinks else None
+        bias = torch.randn(sum(widths), n_kv_heads * group, max(lengths))
+        bias[..., 1:] = bias[..., 1:].where(
+            torch.rand(sum(widths), 1, 1) * bias[..., 1:] < 0.3, -inf
+        )
+        wanted = []
+        for slot, first, width, n_keys in tiles:
+            rows = slice(first, first + width)
+            bias[rows, :, n_keys:] = -inf
+            k, v = cache[:, 1, slot, :, :n_keys].normal_().double()
+            scores = soft_cap(queries[rows].double() @ k.mT * scale, cap).flatten(1, 2)
+            scores, sink = (
+                scores + bias[rows, :, :n_keys],
+                None if sinks is None else sinks[:, None],
+            )
+            wanted.append(Attention(scale).pattern(scores, sink).unflatten(1, heads[:2]) @ v)
+        attend = calls.attention(tiles, queries, *cache, bias)
+        near(attend(1, scale, cap, sinks), torch.cat(wanted), 2 + scale * d_head / 4)
 
 
 @pytest.mark.parametrize("setting", ["torch", "onednn"])

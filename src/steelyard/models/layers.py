@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from steelyard.models.kernels import calls
 from steelyard.models.products import batched_product, linear
 
 Heads = Tensor | slice
@@ -109,10 +110,16 @@ class Norm:
     def gain(self) -> Tensor:
         return self.weight.to(wide(self.weight.dtype)) + self.offset if self.offset else self.weight
 
+    @property
+    def scaling(self) -> calls.Scaling:
+        return calls.Scaling(self.gain, self.bias, self.eps, self.centred)
+
     def __call__(self, x: Tensor) -> Tensor:
         gain = self.gain
         if self.centred and gain.dim() == 1 and gain.dtype == x.dtype:
             return functional.layer_norm(x, gain.shape, gain, self.bias, self.eps)
+        if x.dim() == 2 and gain.dim() == 1 and calls.takes(x, gain, self.bias):
+            return calls.normalise(x, self.scaling)
         centred = self.centre(x.to(wide(x.dtype))) if self.centred else x
         scaled = centred * self.inverse_scale(centred) * gain
         return (scaled if self.bias is None else scaled + self.bias).to(x.dtype)

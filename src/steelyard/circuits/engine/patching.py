@@ -74,7 +74,7 @@ class Differences:
         """Compute the receivers' inputs [rows, receivers, d_model] from an ablated residual."""
         values, by_token = self._values[rows], len(self._weights) > 1
         weights = self._weights[rows if by_token else slice(1), receivers, : self._used]
-        scaling = calls.Scaling(norm.gain, norm.bias, norm.eps, norm.centred) if norm else None
+        scaling = norm.scaling if norm else None
         if calls.takes(values, residual, *(scaling or ())[:2]):
             out = values.new_empty(len(values), weights.shape[1], values.shape[2])
             sources = values[:, 1 : self._used]

@@ -25,7 +25,7 @@ from steelyard.models.decoder import Decoder
 from steelyard.models.generation.backend import UNDER_WAY, Response, Tokens
 from steelyard.models.generation.packing import packed
 from steelyard.models.generation.sampling import Reply, Writer, choose
-from steelyard.models.generation.step import Chunk, PrefixCopy, run_step, stepping, whole_blocks
+from steelyard.models.generation.step import Chunk, PrefixCopy, run_step, stepping
 from steelyard.models.memory import is_out_of_memory, not_even_one, zeros
 
 CPU_ROWS, ACCELERATOR_ROWS = 512, 2048  # tokens in one step
@@ -315,7 +315,7 @@ class BatchingEngine:
             size = max(job.size for job in jobs)
             similar = [job for job in jobs if job.size * _SIZE_SPREAD >= size]
             jobs = [job for job in jobs if job.size * _SIZE_SPREAD < size]
-            n_fitting = max(limits.entries // whole_blocks(size), 1)
+            n_fitting = max(limits.entries // size, 1)
             n_slots = min(len(similar), n_fitting, most_slots(decoder.device))
             cache = None  # frees the last one first
             try:
@@ -339,7 +339,7 @@ class BatchingEngine:
                 f"A prompt and its reply come to {size:,} tokens, more than the cache holds. "
                 f"Give --cache-mb at least {size * self._entry_bytes // 2**20 + 1}, or {SHORTER}."
             )
-        slot = (decoder.n_kv_heads, whole_blocks(size), decoder.d_head)
+        slot = (decoder.n_kv_heads, size, decoder.d_head)
         shape = (2, decoder.n_layers, n_slots, *slot)
         return zeros(shape, decoder.dtype, decoder.device)
 

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -17,15 +16,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from steelyard.models.attention import Attention, Context, KeysValues, Packing, Rotary
 from steelyard.models.decoder import Decoder
-from steelyard.models.generation.packing import uses_fbgemm
+from steelyard.models.kernels import calls
 from steelyard.models.layers import soft_cap
 
 # What one more call of the attention kernel costs, in pairs of a query and a key.
 _CALL_COST = {"cpu": 400}
 _ACCELERATOR_CALL_COST = 200_000
-_CPU_TILE_ROWS = 64
-_MOST_BAG_QUERIES = 12  # for one head of keys; with more, a matrix product is faster
-_BLOCK = 64  # keys whose scores are one bag's sum, which then stays in registers
+_CPU_TILE_ROWS = 32
 
 _Kernel = Callable[[Attention, int], Tensor]
 """Attends in a layer, and gives a result for each query: [cells, kv_heads, group, d_head]."""
@@ -72,18 +69,12 @@ def sent(numbers: NDArray[Any], device: torch.device) -> Tensor:
     return torch.from_numpy(numbers).to(device, non_blocking=device.type == "cuda")
 
 
-def whole_blocks(n_entries: int) -> int:
-    """Round a number of entries up to what a slot of the cache can have."""
-    return n_entries + -n_entries % _BLOCK
-
-
 def run_step(
     decoder: Decoder, cache: Tensor, chunks: Sequence[Chunk], copies: Sequence[PrefixCopy]
 ) -> Tensor:
     """Run the chunks, sorted by slot, and return the final residual of the tokens that are read.
 
-    `cache` is [2, layers, slots, kv_heads, entries, d_head]: keys, then values. Its entries must be
-    `whole_blocks`.
+    `cache` is [2, layers, slots, kv_heads, entries, d_head]: keys, then values.
     """
     residual = decoder.forward(_CachedContext(decoder, cache, chunks, copies), last_only=True)
     return residual[: sum(chunk.n_read for chunk in chunks)]
@@ -180,13 +171,13 @@ class _MatrixCall(_Call):
 
         rows = (self._width, queries.shape[2])
         bias = by_slot(self._bias(attention, queries))
-        mask = bias.expand(-1, -1, *rows, -1).flatten(2, 3) if keys.stride(-1) == 1 else None
+        mask = bias.expand(-1, -1, *rows, -1).flatten(2, 3)
         ks, vs = (half[:, self._slots, :, : self.n_keys].unbind() for half in (keys, values))
         queries = by_slot(queries)
 
         def attend(attention: Attention, layer: int) -> Tensor:
             q, k, v = queries.flatten(2, 3), ks[layer], vs[layer]
-            if attention.cap is None and attention.sinks is None and mask is not None:
+            if attention.cap is None and attention.sinks is None:
                 z = functional.scaled_dot_product_attention(q, k, v, mask, scale=attention.scale)
             else:
                 z = _pattern(attention, (q @ k.mT).unflatten(2, rows), bias).flatten(2, 3) @ v
@@ -198,82 +189,40 @@ class _MatrixCall(_Call):
 def _matrix_calls(tiles: Iterable[_Tile], device: torch.device) -> list[_Call]:
     """Let a tile join the one before it if the padding costs less than a separate call."""
     call_cost = _CALL_COST.get(device.type, _ACCELERATOR_CALL_COST)
-    calls: list[list[_Tile]] = []
+    groups: list[list[_Tile]] = []
     shape = (0, 0, 0)  # of the last call: slots, width and keys
     for tile in tiles:
         alone = (1, tile.width, tile.n_keys)
-        n_slots = tile.chunk.slot - calls[-1][0].chunk.slot + 1 if calls else 0
+        n_slots = tile.chunk.slot - groups[-1][0].chunk.slot + 1 if groups else 0
         joined = (n_slots, max(shape[1], tile.width), max(shape[2], tile.n_keys))
         if n_slots == shape[0] or _cost(*joined) > _cost(*shape) + _cost(*alone) + call_cost:
-            calls.append([])
+            groups.append([])
             joined = alone
-        calls[-1].append(tile)
+        groups[-1].append(tile)
         shape = joined
-    return [_MatrixCall(call) for call in calls]
+    return [_MatrixCall(group) for group in groups]
 
 
 def _cost(n_slots: int, width: int, n_keys: int) -> int:
     return n_slots * (width + 4) * n_keys  # fetching a key costs about as much as four uses of it
 
 
-class _BagCall(_Call):
-    """Tiles of a few tokens each, on which a CPU's matrix kernels are slow.
-
-    A query's scores for a block of keys are a weighted sum of rows of the transposed keys, and its
-    result is a weighted sum of values. `embedding_bag` computes all such sums in one call, and
-    reads only the blocks that a query sees.
-    """
+class _CompiledCall(_Call):
+    """All tiles, with no padding, for the compiled kernel."""
 
     def __init__(self, tiles: Sequence[_Tile]) -> None:
-        *cells, self.n_cells = accumulate([0, *(tile.width for tile in tiles)])
-        self.tiles = dict(zip(cells, tiles, strict=True))
-        self.n_keys = whole_blocks(max(tile.n_keys for tile in tiles))
+        self.tiles = {tile.row: tile for tile in tiles}
+        self.n_cells, self.n_keys = sum(t.width for t in tiles), max(t.n_keys for t in tiles)
 
     def kernel(
         self, attention: Attention, queries: Tensor, keys: Tensor, values: Tensor
     ) -> _Kernel:
-        n_cells, n_kv_heads, group, d_head = queries.shape
-        n_layers, n_entries = len(keys), keys.shape[3]
-        bias = self._bias(attention, queries).transpose(0, 1)
-        is_seen = (bias[0, :, :1].unflatten(-1, (-1, _BLOCK)).amax(-1) > -torch.inf).numpy()
-        is_seen = np.broadcast_to(is_seen, (n_kv_heads, n_cells, group, is_seen.shape[-1]))
-        kv_head, cell, head, block = is_seen.nonzero()
-        slots = np.array([t.chunk.slot for t in self.tiles.values() for _ in range(t.width)])
-        first = (slots[cell] * n_kv_heads + kv_head) * n_entries  # of the head's entries
-        query = (cell * n_kv_heads + kv_head) * group + head
-        seen, askers, key_starts, value_starts, key_bags, value_bags = (
-            torch.from_numpy(numbers.astype(np.int32))
-            for numbers in (
-                np.flatnonzero(is_seen),
-                query,
-                first // _BLOCK * d_head + block,
-                first + block * _BLOCK,
-                np.append(0, is_seen.cumsum() * d_head),
-                np.append(0, is_seen.sum(-1).cumsum() * _BLOCK),
-            )
+        tiles = [calls.Tile(t.chunk.slot, t.row, t.width, t.n_keys) for t in self.tiles.values()]
+        bias = self._bias(attention, queries).flatten(1, 2)
+        attend = calls.attention(tiles, queries, keys, values, bias)
+        return lambda attention, layer: attend(
+            layer, attention.scale, attention.cap, attention.sinks
         )
-        arange = partial(torch.arange, dtype=torch.int32, device="cpu")
-        key_rows = (key_starts[:, None] + arange(d_head) * (n_entries // _BLOCK)).flatten()
-        value_rows = (value_starts[:, None] + arange(_BLOCK)).flatten()
-        ks = keys.mT.view(n_layers, -1, _BLOCK).unbind()
-        vs = values.view(n_layers, -1, d_head).unbind()
-        queries = queries.view(-1, d_head)
-
-        def attend(attention: Attention, layer: int) -> Tensor:
-            scores = _sums(ks[layer], key_rows, key_bags, queries.index_select(0, askers))
-            pattern = _pattern(attention, scores.view(n_kv_heads, n_cells, group, -1), bias)
-            weights = pattern.reshape(-1, _BLOCK).index_select(0, seen)
-            z = _sums(vs[layer], value_rows, value_bags, weights)
-            return z.view(n_kv_heads, n_cells, group, d_head).transpose(0, 1)
-
-        return attend
-
-
-def _sums(table: Tensor, rows: Tensor, bounds: Tensor, weights: Tensor) -> Tensor:
-    """Add up the weighted `rows` of a table that lie between each two `bounds`."""
-    return torch.embedding_bag(
-        table, rows, bounds, per_sample_weights=weights.view(-1), include_last_offset=True
-    )[0]
 
 
 def _pattern(attention: Attention, products: Tensor, bias: Tensor) -> Tensor:
@@ -296,13 +245,9 @@ class _CachedContext(Context):
     ) -> None:
         self._keys, self._values = cache
         tiles = list(_tiles(chunks, decoder.device))
-        most_rows = 0
-        if uses_fbgemm(cache):
-            most_rows = _MOST_BAG_QUERIES * decoder.n_kv_heads // decoder.n_heads
-            self._keys = self._keys.view(self._keys.mT.shape).mT  # bags need them transposed
-        self._calls = _matrix_calls((t for t in tiles if t.width > most_rows), decoder.device)
-        if narrow := [tile for tile in tiles if tile.width <= most_rows]:
-            self._calls.append(_BagCall(narrow))
+        self._calls: list[_Call] = (
+            [_CompiledCall(tiles)] if calls.takes(cache) else _matrix_calls(tiles, decoder.device)
+        )
         self._kernels: dict[tuple[int | None, bool], list[_Kernel]] = {}
         self._turns: dict[Rotary, Tensor] = {}
         self._copies, self._layers = copies, iter(range(decoder.n_layers))
@@ -359,5 +304,6 @@ class _CachedContext(Context):
                 call.kernel(attention, queries, self._keys, self._values)
                 for call, queries in zip(self._calls, shares, strict=True)
             ]
-        z = torch.cat([kernel(attention, layer) for kernel in self._kernels[kind]])
+        parts = [kernel(attention, layer) for kernel in self._kernels[kind]]
+        z = parts[0] if len(parts) == 1 else torch.cat(parts)
         return z.index_select(0, self._cells).flatten(1, 2).transpose(0, 1)

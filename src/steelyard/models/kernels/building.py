@@ -14,7 +14,14 @@ FOLDER = Path(__file__).parent
 FLAGS = {"AVX2": ["-mavx2", "-mfma"], "AVX512": ["-mavx512f", "-mfma"]}
 """For each kind of processor, by torch's name for it."""
 
-_COMMON_FLAGS = ["-O2", "-fPIC", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno"]
+_COMMON_FLAGS = [
+    "-O2",
+    "-ftree-vectorize",
+    "-fPIC",
+    "-fopenmp",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+]
 
 
 def library_path(processor: str) -> Path:

@@ -2,18 +2,21 @@
 
 import ctypes
 import os
+from collections.abc import Callable, Sequence
 from ctypes import c_float, c_int, c_long, c_void_p
 from functools import cache
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from steelyard.core.errors import choose
 from steelyard.models.kernels.building import FLAGS, library_path
 
 BACKEND_VARIABLE = "STEELYARD_MATMUL"
 
+_MOST_LANES = 16  # floats in a vector
 _LEAST_WORK = 2**19  # multiplications that repay the waking of a thread
 
 
@@ -49,6 +52,7 @@ def library(processor: str | None = None) -> ctypes.CDLL | None:
     shared = [c_int, *[c_long] * 4, *[_Matrices] * 4]
     loaded.product.argtypes = shared
     loaded.mix.argtypes = [*shared, c_void_p, c_void_p, c_float, c_int]
+    loaded.attend.argtypes = [*shared, _Matrices, _Matrices, c_void_p, c_void_p, c_float, c_float]
     return loaded
 
 
@@ -124,6 +128,75 @@ def mix(
         *(None if x is None else x.data_ptr() for x in vectors),
         *(eps, centred),
     )
+
+
+def normalise(x: Tensor, norm: Scaling) -> Tensor:
+    """Apply a norm to the rows of x [rows, width]."""
+    (n_rows, width), out = x.shape, torch.empty_like(x, memory_format=torch.contiguous_format)
+    assert norm.gain.shape == (width,)
+    x, gain = x.contiguous(), norm.gain.contiguous()
+    bias = None if norm.bias is None else norm.bias.expand(width).contiguous()
+    rows = (_Matrices(part.data_ptr(), width, 0, 1) for part in (x, out))
+    _kernels().mix(
+        *(_n_threads(16 * out.numel()), n_rows, 1, 0, width, _Matrices(), _Matrices(), *rows),
+        *(gain.data_ptr(), None if bias is None else bias.data_ptr(), norm.eps, norm.centred),
+    )
+    return out
+
+
+class Tile(NamedTuple):
+    """Neighbouring tokens that look at the first keys of one slot of a cache."""
+
+    slot: int
+    first: int
+    n_tokens: int
+    n_keys: int
+
+
+def attention(
+    tiles: Sequence[Tile], queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor
+) -> Callable[[int, float, float | None, Tensor | None], Tensor]:
+    """Prepare attention for all layers. The function takes a layer, its scale, cap and sinks.
+
+    It gives the weighted values, in the shape of `queries`.
+
+    Args:
+        tiles: between them, they hold each token once.
+        queries: [tokens, kv_heads, group, d_head], which the caller fills anew for each layer.
+        keys, values: [layers, slots, kv_heads, entries, d_head].
+        bias: [tokens, heads or 1, keys], added to the scores. It hides all keys past a tile's own.
+    """
+    (n_tokens, n_kv_heads, group, d_head), table = queries.shape, torch.tensor(tiles, device="cpu")
+    slots, ends, widths, n_keys = zip(
+        *((t.slot, t.first + t.n_tokens, t.n_tokens, t.n_keys) for t in tiles), strict=True
+    )
+    assert keys.shape == values.shape == (*keys.shape[:2], n_kv_heads, keys.shape[3], d_head)
+    assert all(x.is_contiguous() for x in (queries, keys, values))
+    assert max(slots) < keys.shape[1]
+    assert max(ends) == n_tokens
+    assert max(n_keys) <= min(keys.shape[3], bias.shape[2])
+    bias = functional.pad(bias, (0, -bias.shape[2] % _MOST_LANES), value=-torch.inf).contiguous()
+    shape = (n_tokens, n_kv_heads * group, d_head)
+    by_token = (shape[1] * d_head, d_head, 1)
+    by_slot = (keys.shape[3] * d_head, d_head, 1)
+    n_threads = _n_threads(queries.numel() * max(n_keys) * 8)
+    room = queries.new_empty(1, n_threads, max(widths) * group * (d_head + bias.shape[2]))
+
+    def attend(layer: int, scale: float, cap: float | None, sinks: Tensor | None) -> Tensor:
+        out = torch.empty_like(queries)
+        sinks = None if sinks is None else sinks.to(queries).expand(shape[1]).contiguous()
+        _kernels().attend(
+            *(n_threads, len(tiles), n_kv_heads, group, d_head),
+            _Matrices(queries.data_ptr(), *by_token),
+            *(_Matrices(half[layer].data_ptr(), *by_slot) for half in (keys, values)),
+            _Matrices.of(bias, *shape[:2], bias.shape[2]),
+            _Matrices(out.data_ptr(), *by_token),
+            _Matrices.of(room, *room.shape),
+            *(table.data_ptr(), None if sinks is None else sinks.data_ptr(), scale, cap or 0),
+        )
+        return out
+
+    return attend
 
 
 def _kernels() -> ctypes.CDLL:

@@ -52,8 +52,8 @@ void mix(int n_threads, long n_rows, long n_receivers, long n_slots, long width,
     {
         const float *chosen[n_slots + 1];
         float kept[n_slots + 1];
-        Range rows = my_share(n_rows);
-        for (long row = rows.first; row < rows.stop; row++)
+#pragma omp for
+        for (long row = 0; row < n_rows; row++)
             for (long receiver = 0; receiver < n_receivers; receiver++) {
                 long n_chosen = 0, n = 0;
                 for (long slot = 0; slot < n_slots; slot++) {

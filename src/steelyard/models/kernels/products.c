@@ -143,39 +143,49 @@ INLINE Piece take(Axis axis, long *number) {
     return (Piece){first, MIN(axis.size, axis.length - first)};
 }
 
-// Compute out [batches, n_rows, width] = start + x [batches, n_rows, depth] times w.
-// The rows of `out` and `start` are contiguous, and so are either the rows or the columns of w.
-// `start` may be `out` itself, or have no data.
-void product(int n_threads, long n_batches, long n_rows, long depth, long width, Matrices x,
-             Matrices w, Matrices start, Matrices out) {
+// Do one thread's part of `product`.
+static void product_part(int thread, int n_threads, long n_batches, long n_rows, long depth,
+                         long width, Matrices x, Matrices w, Matrices start, Matrices out) {
+    static _Thread_local float room[BLOCK + LINE];
+    float *panels = room + -((uintptr_t)room / 4) % LINE;
     Axis deep = cut(depth, MOST_DEPTH, 16);
     Axis across = cut(width, MIN(BLOCK / deep.size / 64 * 64, MOST_COLUMNS), 64);
     // Threads share out the columns, and the rows too where there would be too few shares.
     long n_shares = ceiling(n_threads, n_batches * across.count);
     Axis down = cut(n_rows, MIN(MOST_ROWS, ceiling(n_rows, n_shares)), TILE_ROWS);
     long n_parts = n_batches * down.count * across.count;
-#pragma omp parallel num_threads(n_threads)
-    {
-        static _Thread_local float room[BLOCK + LINE];
-        float *panels = room + -((uintptr_t)room / 4) % LINE;
-        Range parts = my_share(n_parts);
-        for (long step = parts.first * deep.count; step < parts.stop * deep.count; step++) {
-            long b = step, next_b = step + 1;
-            Piece k = take(deep, &b), n = take(across, &b), m = take(down, &b);
-            Fetch next = {};
-            if (next_b < parts.stop * deep.count) {
-                Piece next_k = take(deep, &next_b), next_n = take(across, &next_b);
-                float *first = at(w, next_b / down.count, next_k.first, next_n.first).data;
-                next = w.column == 1 ? (Fetch){first, next_n.size, w.row, next_k.size}
-                                     : (Fetch){first, next_k.size, w.column, next_n.size};
-                long n_tiles = ceiling(m.size, TILE_ROWS) * ceiling(n.size, TILE_COLUMNS);
-                next.lines_at_once = ceiling(next.n_runs * ceiling(next.length, LINE),
-                                             n_tiles * ceiling(k.size, FETCH_EVERY));
-            }
-            Matrices to = at(out, b, m.first, n.first), from = {(float *)ZEROS};
-            if (k.first || start.data) from = k.first ? to : at(start, b, m.first, n.first);
-            pack(panels, at(w, b, k.first, n.first), k.size, n.size);
-            multiply(m.size, k.size, n.size, at(x, b, m.first, k.first), panels, from, to, &next);
+    long stop = n_parts * (thread + 1) / n_threads * deep.count;
+    for (long step = n_parts * thread / n_threads * deep.count; step < stop; step++) {
+        long b = step, next_b = step + 1;
+        Piece k = take(deep, &b), n = take(across, &b), m = take(down, &b);
+        Fetch next = {};
+        if (next_b < stop) {
+            Piece next_k = take(deep, &next_b), next_n = take(across, &next_b);
+            float *first = at(w, next_b / down.count, next_k.first, next_n.first).data;
+            next = w.column == 1 ? (Fetch){first, next_n.size, w.row, next_k.size}
+                                 : (Fetch){first, next_k.size, w.column, next_n.size};
+            long n_tiles = ceiling(m.size, TILE_ROWS) * ceiling(n.size, TILE_COLUMNS);
+            next.lines_at_once = ceiling(next.n_runs * ceiling(next.length, LINE),
+                                         n_tiles * ceiling(k.size, FETCH_EVERY));
         }
+        Matrices to = at(out, b, m.first, n.first), from = {(float *)ZEROS};
+        if (k.first || start.data) from = k.first ? to : at(start, b, m.first, n.first);
+        pack(panels, at(w, b, k.first, n.first), k.size, n.size);
+        multiply(m.size, k.size, n.size, at(x, b, m.first, k.first), panels, from, to, &next);
     }
+}
+
+// Compute out [batches, n_rows, width] = start + x [batches, n_rows, depth] times w.
+// The rows of `out` and `start` are contiguous, and so are either the rows or the columns of w.
+// `start` may be `out` itself, or have no data.
+void product(int n_threads, long n_batches, long n_rows, long depth, long width, Matrices x,
+             Matrices w, Matrices start, Matrices out) {
+#pragma omp parallel num_threads(n_threads)
+    product_part(omp_get_thread_num(), omp_get_num_threads(), n_batches, n_rows, depth, width, x, w,
+                 start, out);
+}
+
+void product_alone(long n_rows, long depth, long width, Matrices x, Matrices w, Matrices start,
+                   Matrices out) {
+    product_part(0, 1, 1, n_rows, depth, width, x, w, start, out);
 }

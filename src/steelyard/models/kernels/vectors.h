@@ -41,12 +41,6 @@ INLINE Matrices at(Matrices view, long batch, long row, long column) {
     return view;
 }
 
-typedef struct {
-    long first, stop;
-} Range;
-
-// Give this thread its share of n things.
-INLINE Range my_share(long n) {
-    long thread = omp_get_thread_num(), team = omp_get_num_threads();
-    return (Range){n * thread / team, n * (thread + 1) / team};
-}
+// Compute one matrix of `product` on this thread.
+void product_alone(long n_rows, long depth, long width, Matrices x, Matrices w, Matrices start,
+                   Matrices out);
