@@ -177,6 +177,7 @@ def test_how_often_a_model_answered_stands_beside_its_score(server, tmp_path):
     first, second = talker(tmp_path, PEOPLE, 37, 1), talker(tmp_path, PEOPLE, 100, 2)
     overall = first.details["overall"]
     beside = [0.37, overall["similarity"]["drop"]["value"], overall["baselines"]["coin_flip"]]
+    beside.append(overall["baselines"]["ceiling"])
     assert overall["answered"] == pytest.approx(0.37)
     row = humanlike.view(first).summary[0].rows[-1]
     assert [row[2], row[3][:5], row[4]] == ["37%", f"{beside[1]:.3f}", f"{beside[2]:.3f}"]
@@ -184,9 +185,9 @@ def test_how_often_a_model_answered_stands_beside_its_score(server, tmp_path):
     on_the_site(server, first, second, "overall")
     with hosted(server) as site:
         for page in ("/", "/humanlike", "/models?name=first"):
-            assert "answered 0.370" in site.get(page).text
+            assert "answered 37.0%" in site.get(page).text
         rows = json.loads(site.get("/humanlike.json?q=first").text)["tables"][0]["rows"]
         assert list(rows[0]["average"]["beside"].values()) == pytest.approx(beside)
         (record,) = csv.DictReader(io.StringIO(site.get("/humanlike.csv?q=first").text))
-    labels = ("answered", "when answered", "coin flip")
+    labels = ("answered", "when answered", "coin flip", "ceiling")
     assert [float(record[f"Overall {label}"]) for label in labels] == pytest.approx(beside)

@@ -77,7 +77,8 @@ def crawl(client, *also, start="/"):
         assert reply.status_code == 200, (address, reply.text)
         if "html" in reply.headers["content-type"] and "sort=" not in address:
             local = (link for link in links(reply.text) if link.startswith("/"))
-            simple = (link for link in local if "&" not in link)
+            # An example entry takes a job to make, and may need a download.
+            simple = (link for link in local if "&" not in link and "example.zip" not in link)
             # One sorted table and one benchmark stand for the rest.
             waiting |= set({_MANY.sub("", link): link for link in sorted(simple)}.values())
             waiting -= replies.keys()

@@ -77,6 +77,8 @@ class Metric:
     references: tuple[str, ...] = ()
     """The labels in `Measure.beside` that depend on the items and not on the row, such as the
     score of guessing. A table shows each as a line of its own, without a rank."""
+    shares: tuple[str, ...] = ()
+    """The labels in `Measure.beside` that are shown in percent, whatever the score's unit."""
     chart: str = ""
     """The name of the chart on which a cell's page opens, if that is not `key`."""
 
@@ -123,7 +125,7 @@ class Measure(BaseModel, frozen=True):
     """In place of `estimates`, the score on `DRAWS` resamples of the items. The same `items` must
     give the same resamples, so that draws are paired across rows."""
     beside: Mapping[str, float] = Field(default_factory=dict)
-    """Figures in the score's unit that are shown wherever it is, by their labels."""
+    """Figures that are shown wherever the score is, by label. As a rule they have its unit."""
 
 
 class Offer(BaseModel, frozen=True, extra="forbid"):

@@ -33,6 +33,7 @@ from steelyard.humanlike.open_data import STUDIES
 from steelyard.humanlike.options import REPLIES, HumanlikeOffer
 from steelyard.humanlike.replies import read_replies
 from steelyard.humanlike.results import (
+    ANSWERED,
     COIN_FLIP,
     MEAN_RATING,
     OVERALL,
@@ -94,6 +95,7 @@ METRICS = (
         "what guessing would score, and the ceiling what people's own distribution would.",
         digits=3,
         references=(COIN_FLIP, _CEILING),
+        shares=(ANSWERED,),
     ),
 )
 
@@ -342,9 +344,10 @@ def _needing_people() -> Iterator[None]:
         yield
     except DownloadError as error:
         raise DownloadError(
-            "This server lacks the human data that Humanlikeness is scored against. Its operator "
-            f"can get it with `steelyard data fetch` and set {DATA_VARIABLE}, or offer a folder of "
-            f"their own. {str(error).partition(' Without a network')[0]}"
+            "The machine that ran this lacks the human data that Humanlikeness is scored against. "
+            f"Get it there with `steelyard data fetch` and set {DATA_VARIABLE}. A server's "
+            "operator may offer a folder instead. "
+            f"{str(error).partition(' Without a network')[0]}"
         ) from error
 
 

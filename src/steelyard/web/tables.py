@@ -56,8 +56,9 @@ def _figure(shown: Figure, metric: Metric, sign: str = "", references: bool = Fa
         text += f" <small>[{_number(low, metric)}, {_number(high, metric)}]</small>"
     for label, number in beside.items():
         if references or label not in metric.references:
-            words = f"{escape(label.lower())} {_number(number, metric, sign)}"
-            text += f' <small class="beside">{words}</small>'
+            is_share = label in metric.shares
+            amount = f"{number:{sign}z.1%}" if is_share else _number(number, metric, sign)
+            text += f' <small class="beside">{escape(label.lower())} {amount}</small>'
     return Markup(text)
 
 
