@@ -118,6 +118,7 @@ def test_the_forms_install_command_names_a_whole_wheel(page, client, tmp_path):
     page.goto(f"{client.base_url}/guesses/submit")
     *words, address = shlex.split(page.locator("#install").inner_text().splitlines()[-1])
     assert words == ["pip", "install"]
+    assert client.get("/install/steelyard-0.0.1-py3-none-any.whl").status_code == 404
     (wheel := tmp_path / Path(address).name).write_bytes(client.get(address).content)
     with zipfile.ZipFile(wheel) as packed:
         names = set(packed.namelist())

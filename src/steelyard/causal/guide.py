@@ -61,11 +61,12 @@ def write_example(offer: Offer, folder: Path) -> None:
 
     for cell in read_cells(offer.cells or DEFAULT.cells):
         task, model = known_task(cell.task), read_model(cell.model)
+        assert model.shape is not None  # only a bare class has none
         record = cell_format.ModelRecord(
             name=public_name(cell.model), architecture=model.architecture, shape=model.shape
         )
-        layers, last = range(record.shape.n_layers), list(task.positions)[-1:]
-        sites = [Site(0, head=0)] if task.heads else [Site(layer, *last) for layer in layers]
+        layers, positions = range(record.shape.n_layers), list(task.positions)
+        sites = [Site(0, head=0)] if task.heads else [Site(n, positions[-1]) for n in layers]
         written = cell_format.save_cell(
             folder,
             task=cell.task,

@@ -10,7 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, RedirectResponse
 
 from steelyard.server import handouts
-from steelyard.server.records import OPEN, Draft, QuotaExceeded, Refusal, Unauthorised
+from steelyard.server.records import OPEN, Draft, NotFound, QuotaExceeded, Refusal, Unauthorised
 from steelyard.web.api import draft_of, uploads_of
 from steelyard.web.guards import browser_sign_in, credential, read_form
 from steelyard.web.rendering import ThisSite, WebSite
@@ -55,8 +55,10 @@ async def _withdraw(site: ThisSite, request: Request, id: str) -> Response:
     return RedirectResponse(site.links(f"/submissions/{found.id}"), 303)
 
 
-@router.get(f"/install/{handouts.WHEEL}")
-def _wheel() -> Response:
+@router.get("/install/{name}")
+def _wheel(name: str) -> Response:
+    if name != handouts.WHEEL:
+        raise NotFound(f"This server hands out only the version that it runs, {handouts.WHEEL}.")
     return Response(handouts.wheel(), media_type="application/zip")
 
 
