@@ -285,6 +285,9 @@ class EstimateStack(NamedTuple):
         def of_each(name: str) -> Any:  # [scores, rows]
             return np.array([list(map(attrgetter(name), column)) for column in columns])
 
+        def weighted(name: str) -> Any:  # [rows]
+            return sum(factors * of_each(name))
+
         def by_item(name: str) -> Singles:
             found = np.empty((len(rows), len(keys)), "<f4")
             for block in _blocks(len(rows)):
@@ -301,12 +304,12 @@ class EstimateStack(NamedTuple):
         freedom = sum(shares) ** 2 / np.where(spread > 0, spread, np.inf)
         return cls(
             keys=keys,
-            value=sum(factors * of_each("value")),
+            value=weighted("value"),
             size=np.minimum(1 / sum(shares), len(keys)),
             freedom=np.minimum(freedom, len(keys) - 1),
             is_rate=of_each("is_rate").all(axis=0),
-            could_fall=sum(factors * of_each("could_fall")),
-            could_rise=sum(factors * of_each("could_rise")),
+            could_fall=weighted("could_fall"),
+            could_rise=weighted("could_rise"),
             scores=by_item("scores"),
             residuals=by_item("residuals"),
         )

@@ -162,7 +162,7 @@ class Standings:
 
 def _told_apart(rows: Sequence[PublishedRow]) -> list[list[str]]:
     """List the facts in which the rows differ, and their days and ids while some are alike."""
-    facts = [
+    facts: list[Sequence[str | None]] = [
         [row.model if row.model != row.name else None for row in rows],
         [row.commit and f"commit {row.commit[:8]}" for row in rows],
         [row.dtype for row in rows],
