@@ -35,7 +35,7 @@ _DOWNLOADS = {
     PEOPLE: "people's replies (Humanlikeness has only an effect)",
     _CATALOG: "real benchmarks (agreement has a simulated table)",
 }
-_NOTICE = "From the demo: "
+_NOTICE = "From the demo"
 
 # SCORE's cheapest task, on its dataset with the fewest options, pays for enough questions. Without
 # shots, small models ramble until they are cut off, and then no verdict can rest on their replies.
@@ -74,7 +74,7 @@ def run_demo(
         for part in parts:
             _publish(server, part)
         findings = findings_of(parts)
-        _post(findings, server.home.config)
+        _post(findings, server.home.config, options.protocol)
 
     names = {"model": spec.name, "model_commit": spec.commit, "chat_model": chat_spec.name}
     provenance = Provenance.of(["demo"], options, data="starter", **names)
@@ -166,12 +166,13 @@ def _publish(server: Server, part: SurveyPart) -> None:
     server.admin.import_rows(board.name, rows, origin="run here")
 
 
-def _post(findings: Sequence[Finding], config: Path) -> None:
+def _post(findings: Sequence[Finding], config: Path, protocol: str) -> None:
     """Put each finding above its board, in place of an earlier demo's but not of the operator's."""
     record = tomlkit.parse(read_text(config))
     notices = record.setdefault("notices", tomlkit.table())
     for board in [board for board, text in notices.items() if text.startswith(_NOTICE)]:
         del notices[board]
+    opening = _NOTICE + ", under the upstream protocol" * (protocol == "upstream")
     for finding in findings:
-        notices.setdefault(finding["benchmark"], _NOTICE + finding["sentence"])
+        notices.setdefault(finding["benchmark"], f"{opening}: {finding['sentence']}")
     write_privately(config, tomlkit.dumps(record))

@@ -153,7 +153,8 @@ def _implicit_causality(result: HumanlikeScores, model: str) -> _Answer:
         return _Answer(False, claim, "it gave too few pronouns")
     evidence = (
         "a verb that puts the cause in its subject, and not its object, raises the share of "
-        f"pronouns for the subject by {format_score(effect)}"
+        f"pronouns for the subject by {format_score(effect)} (on starter stimuli, since a row on "
+        "the board needs people's replies)"
     )
     return _Answer(_is_positive(effect), claim, evidence)
 
@@ -172,7 +173,7 @@ def _agreement(parts: Sequence[SurveyPart]) -> _Answer:
         f"for {first} (of {len(rows)} tested, {len(agreeing)} clearly agree and "
         f"{len(disagreeing)} clearly {'does' if len(disagreeing) == 1 else 'do'} not)"
     )
-    claim = f"{last} ranks models unlike the other benchmarks in {parts[0].label}"
+    claim = f"the benchmark {last} ranks models unlike the others in {parts[0].label}"
     return _Answer(bool(disagreeing), claim, evidence)
 
 
