@@ -9,6 +9,8 @@ import pytest
 from steelyard.app.registry import boards
 from steelyard.cli.main import parse
 from steelyard.core.board import Entry, Offer, Row, Workplace
+from steelyard.humanlike import open_data
+from steelyard.humanlike.replies import read_replies
 from steelyard.models.options import CHAT_MODEL
 from steelyard.server import Server
 from steelyard.server.config import read_config
@@ -54,6 +56,7 @@ def test_the_forms_commands_make_a_row_of_the_live_table(name, offer, cli, monke
         checked = type_in(cli, way["check"])
         assert "It is valid" in checked
         assert "will not be ranked" not in checked
+        assert "Left out" not in checked
         assert server.queue().closed_total == 0
         monkeypatch.setenv("STEELYARD_TOKEN", server.accounts.add("ada"))
         assert "FINISHED" in type_in(cli, way["send"])
@@ -76,6 +79,19 @@ def test_the_example_is_valid_and_names_no_folder(name, offer, monkeypatch, tmp_
     assert board.measures(board.run(entry, verdict.cells[-1], full, Workplace(1, None, tmp_path)))
     for file in (path for path in folder.rglob("*") if path.is_file()):
         assert str(tmp_path.parent) not in file.read_text(), file
+
+
+def test_the_example_of_replies_needs_no_human_data(monkeypatch, tmp_path):
+    monkeypatch.setattr(open_data, "fetch", lambda *_: pytest.fail("The example asked for data."))
+    board = boards()["humanlike"]
+    board.write_example(Offer(cells=[], data="open"), tmp_path)
+    assert len(read_replies(tmp_path / "replies.csv").rows) == 4
+
+
+@pytest.mark.parametrize(("tasks", "is_sampled"), [("choice-order", False), ("non-greedy", True)])
+def test_the_rules_name_a_temperature_only_where_replies_are_sampled(tasks, is_sampled):
+    offer = Offer(cells=["agieval"], data="starter", settings={"tasks": tasks})
+    assert ("temperature" in boards()["robustness"].guide(offer).rules["Questions"]) == is_sampled
 
 
 def test_on_private_questions_the_forms_runs_share_one_table(cli, monkeypatch, tmp_path):

@@ -189,6 +189,18 @@ def test_refusals_are_kept_and_explained(run, chat, tmp_path):
     assert len(read_csv(tmp_path / "run" / "replies.csv")) == 24
 
 
+def test_the_items_past_a_runs_limit_are_not_missing_from_its_table(run, chat, lab, cli, tmp_path):
+    chat.script, folder = lambda body: "Tea", tmp_path / "run"
+
+    def scored():
+        return result_of(cli("humanlike", "score", folder, *lab, "--json"))
+
+    ran, again = result_of(run(*lab, "--limit", 1)), scored()
+    assert (again["scores"], again["details"]["missing"]["model"]) == (ran["scores"], [])
+    (folder / "result.json").unlink()
+    assert scored()["details"]["missing"]["model"] == ["2_custom", "3_custom"]
+
+
 def test_replies_to_a_stimulus_that_is_not_listed_are_left_out(run, chat, lab, cli, tmp_path):
     chat.script = lambda body: "Tea"
     with lab[-1].open("a") as people:

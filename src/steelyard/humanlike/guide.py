@@ -7,11 +7,20 @@ from steelyard.core import hosting
 from steelyard.core.board import Offer
 from steelyard.core.guides import Guide, Way
 from steelyard.core.options import command_line
+from steelyard.humanlike.columns import FORMAT_COLUMN
 from steelyard.humanlike.measures import MAX_TOKENS
 from steelyard.humanlike.options import REPLIES, HumanlikeOffer
+from steelyard.humanlike.replies import FORMAT
 from steelyard.models.guides import FixedReply, example_model, hub_way, model_rules
 
 _ENTRY = "humanlike-entry"
+_OPEN_EXAMPLE = f"""\
+Experiment,Question_ID,Response,Data,{FORMAT_COLUMN}
+E2,Ashley_1_E2,she set the table.,open,{FORMAT}
+E2,Ashley_1_E2,she took a shower.,open,{FORMAT}
+E2,Blair_1_E2,he read a book.,open,{FORMAT}
+E2,Blair_1_E2,she set an alarm.,open,{FORMAT}
+"""
 
 
 def guide(offer: Offer) -> Guide:
@@ -58,18 +67,21 @@ def guide(offer: Offer) -> Guide:
         "`Response`, or for each answer's `Probability`. `result.json` says how they were asked "
         "for. Without it the table counts as a run with the default settings.",
         f"{_ENTRY}/\n  {REPLIES}\n  result.json",
-        "It is the table of a run of two items an experiment, with a fixed text for every reply.",
+        "It has made-up replies to a few items, so its row stands in a table of its own.",
         [hub_way(offer), replies],
     )
 
 
 def write_example(offer: Offer, folder: Path) -> None:
-    """Write a table of replies that no model made."""
-    is_private, run = hosting.is_private(offer), folder.with_name("run")
+    """Write a table of replies that no model made. Only the official stimuli need a download."""
+    if offer.data != "official":
+        (folder / REPLIES).write_text(_OPEN_EXAMPLE, encoding="utf-8")
+        return
+    run = folder.with_name("run")
     humanlike.run(
         FixedReply("She did."),
-        "open" if is_private else offer.data,
-        experiments=None if is_private else offer.cells,
+        offer.data,
+        experiments=offer.cells,
         protocol=offer.protocol,
         limit=2,
         samples=1,

@@ -254,6 +254,12 @@ def _score_table(
     if stimuli.people:
         reader.know(stimuli.people)
     tallies = reader.read(str(path), table, recode=options.recode)
+    ran = _run_beside(path, _only(table, "Model")) if is_from_run and of_run is None else None
+    if ran and isinstance(limit := ran.provenance.settings.get("limit"), int):
+        # The items past a run's limit were never asked, so they are not missing.
+        asked = stimuli.select(None, limit)
+        if asked.people and tallies.cells.keys() <= {trial.cell for trial in asked.trials}:
+            stimuli = asked
     provenance = Provenance.of(
         None if _frames(options) else words,
         options,
@@ -265,8 +271,8 @@ def _score_table(
     result = score_tallies(tallies, stimuli, options, provenance)
     if of_run is not None:
         _add_details(result, of_run)
-    elif is_from_run and path.name == REPLIES:
-        _add_from_run(result, path.with_name(RESULT))
+    elif ran:
+        _add_from_run(result, ran, path.with_name(RESULT))
     return result
 
 
@@ -296,10 +302,15 @@ def _stimuli_of(
     return load_stimuli(data, experiments, options.protocol), human
 
 
-def _add_from_run(result: HumanlikeScores, file: Path) -> None:
+def _run_beside(table: Path, model: str) -> Result | None:
+    """Load the Result of the run that wrote a model's table, if it is still there."""
+    if table.name != REPLIES or not (file := table.with_name(RESULT)).is_file():
+        return None
+    return ran if (ran := Result.load(file)).provenance.model == model else None
+
+
+def _add_from_run(result: HumanlikeScores, ran: Result, file: Path) -> None:
     """Copy from a run's Result what its table lacks: failed requests, tokens and settings."""
-    if not file.is_file() or (ran := Result.load(file)).provenance.model != result.provenance.model:
-        return
     _add_details(result, {"unfinished": {}} | ran.details)
     result.provenance.settings["run"] = {name: ran.provenance.settings.get(name) for name in ASKING}
     try:

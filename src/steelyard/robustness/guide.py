@@ -24,10 +24,11 @@ def guide(offer: Offer) -> Guide:
     """Explain how to enter under a public offer."""
     asked = asking(offer)
     tokens = asked.get("max_new_tokens", MAX_NEW_TOKENS)
-    rules = model_rules(offer, tokens, asked["thinking_tokens"]) | {
-        "Questions": f"{offer.limit or 'All'} of each dataset, under the {asked['templates']} "
-        f"prompts, with the non-greedy task at temperature {asked.get('temperature', TEMPERATURE)}"
-    }
+    questions = f"{offer.limit or 'All'} of each dataset, under the {asked['templates']} prompts"
+    if not asked.get("tasks") or "non_greedy" in asked["tasks"]:
+        temperature = asked.get("temperature", TEMPERATURE)
+        questions += f", with the non-greedy task at temperature {temperature}"
+    rules = model_rules(offer, tokens, asked["thinking_tokens"]) | {"Questions": questions}
     rules |= {"Tasks": ", ".join(asked["tasks"])} if asked.get("tasks") else {}
     rules |= {"Shots": str(asked["shots"])} if asked.get("shots") else {}
     if not (public := _public(offer))["datasets"]:
