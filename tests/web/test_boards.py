@@ -105,7 +105,7 @@ def test_model_rows_show_their_facts_and_have_a_page(client, add):
     assert "135M" not in client.get("/guessers").text
     page = client.get("/guessers?show=size&show=licence&sort=size").text
     assert names(page) == ["acme/large", "acme/small"]
-    assert all(f"<td>{fact}</td>" in page for fact in ("135M", "8.03B", "mit"))
+    assert all(f">{fact}</td>" in page for fact in ("135M", "8.03B", "mit"))
     assert names(client.get("/guessers?model=acme/large").text) == ["acme/large"]
     assert names(client.get("/models?name=ACME/small").text) == ["acme/small"]
 
@@ -160,6 +160,7 @@ def test_a_comparison_begins_with_its_verdict(client, rows, add):
     for n, chosen in ((0, "none was"), (1, "only one was"), (3, "3 were")):
         assert opening(*ids[:n]).startswith(f"A comparison needs two rows, and {chosen} chosen.")
     assert opening(ids[0], ids[0]).startswith("The same row was chosen twice.")
+    assert "Too close to call" not in opening(ids[0], ids[0])
 
 
 def test_spellings_of_a_model_share_a_page_that_tells_its_rows_apart(client, host):

@@ -366,6 +366,15 @@ def test_a_table_that_gives_no_result_is_saved_by_answers(author):
     assert "Quiz agrees" in author.text(".verdict")
 
 
+def test_a_phone_shows_a_models_score_and_the_whole_of_each_route(client, add, visit):
+    facts = {"parameters": 135_000_000, "licence": "apache-2.0"}
+    add("acme/a-model-with-a-long-name", 0.5, 0.5, board="guessers", **facts)
+    for path, cell in (("/models?name=acme/a-model-with-a-long-name", ".lead"), ("/api", ".wrap")):
+        page = visit(f"{client.base_url}{path}", **PHONE)
+        box, frame = (page.locator(one).first.bounding_box() for one in (f"tbody {cell}", ".boxed"))
+        assert box["x"] + box["width"] <= frame["x"] + frame["width"], path
+
+
 def test_an_export_works_from_disk_and_forgets_hidden_rows(host, rows, visit, tmp_path):
     index = export_site(host, tmp_path / "site")
     for file in index.parent.glob("*.html"):

@@ -116,6 +116,13 @@ def test_a_wrong_page_of_the_queue_gets_a_plain_message(client):
         assert "Pages are numbered from 1." in client.get(f"/queue?page={page}").text
 
 
+def test_the_queue_is_called_empty_only_if_it_is(client, host, token):
+    assert "No submissions yet" in client.get("/queue?page=9").text
+    host.withdraw(submit(host, token, 0.1, name="Early").submission.id, token=token)
+    assert "Early" in client.get("/queue?page=9").text
+    assert "No submission matches" in client.get("/queue?board=guessers").text
+
+
 def test_a_forged_form_does_nothing(client, host, token):
     id = submit(host, token, 0.1).submission.id
     for path in ("/guesses/submit", f"/submissions/{id}/withdraw", "/agreement"):

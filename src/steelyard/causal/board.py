@@ -84,7 +84,7 @@ METRICS = (
     Metric(
         "average",
         "Averaged over layers",
-        "Each cell is the mean over the layers, and must cover all of them.",
+        "A cell is the mean over all the layers, unless it is scored at one set of heads.",
         digits=_DIGITS,
         chart="layers",
     ),

@@ -210,7 +210,7 @@ def _compare(
     rows, differences, asked = [standings.row(id) for id in row], [], standings.metric(view)
     shared: dict[tuple[str, str], Column] = {}  # one column for each pair of Results
     metrics = sorted(standings.board.metrics, key=lambda metric: metric != asked)
-    for metric in metrics if len(rows) == 2 else ():
+    for metric in metrics if len(rows) == len(set(row)) == 2 else ():
         first, second = (standings.cells[metric.key].get(id, {}) for id in row)
         if lines := compare(metric, first, second):
             differences.append((metric, lines))

@@ -29,7 +29,9 @@ def _queue(
 ) -> Response:
     offset, offered = (page - 1) * PAGE_SIZE, site.server.boards
     queue = site.server.queue(board=board, owner=owner, offset=offset, limit=PAGE_SIZE)
-    paging = {"page": page, "pages": -(-queue.closed_total // PAGE_SIZE)}
+    if page > (pages := max(1, -(-queue.closed_total // PAGE_SIZE))):
+        return _queue(site, board, owner, pages)
+    paging = {"page": page, "pages": pages}
     return site.page("queue", queue=queue, boards=offered, board=board, owner=owner, **paging)
 
 
