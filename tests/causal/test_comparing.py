@@ -147,6 +147,23 @@ def test_a_trained_featurizer_is_ahead_of_the_full_vector(saved_adder, swept, cl
     assert json.loads(again)["scores"] == result.model_dump()["scores"]
 
 
+@pytest.mark.parametrize("positions", [["last"], ["op2_last", "last"]])
+@pytest.mark.parametrize("validation", [False, True])
+def test_a_baseline_has_the_intervals_of_its_own_run_and_of_compare(
+    saved_adder, sweep, tmp_path, positions, validation
+):
+    for seed, split in enumerate(["train", "test", *["validation"] * validation]):
+        (tmp_path / f"{split}.json").write_text(json.dumps(planted.sum_rows(24, seed)))
+    experiment = causal.Experiment("arithmetic", data=tmp_path, new_tokens=1)
+    sites = {"layers": [0], "positions": positions}
+    learnt = causal.train(saved_adder, experiment, epochs=1, progress=False, **sites).result
+    whole = sweep(data=tmp_path, **sites)
+    compared = causal.compare({"whole": whole, "learnt": learnt}).scores
+    for name in ("selected", "best"):
+        assert learnt.scores[f"full_vector/{name}"] == whole.scores[name]
+        assert learnt.scores[f"{name}_minus_full_vector"] == compared[f"learnt - whole/{name}"]
+
+
 def test_scores_on_trained_pairs_get_no_verdict(swept):
     trained, crossed, older = (scoring(swept, best=right(0.9, 0)) for _ in range(3))
     trained.details["trained_on"] = 0.5

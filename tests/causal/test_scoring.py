@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from steelyard.causal.scoring import ScoredPairs, selected_scores, summarise
+from steelyard.causal.scoring import MethodFigures, ScoredPairs, selected_score, summarise
 
 
 def two_sets(n_rows):
@@ -31,7 +31,7 @@ def test_choosing_on_other_pairs_removes_the_winners_luck():
     for seed in range(40):
         scores = (rng.random((50, 12)) < 0.5).astype(float)
         best.append(items.means(scores).max())
-        honest.append(selected_scores(items, scores, "iia", baselines={}, seed=seed)["selected"])
+        honest.append(selected_score(items, scores, "iia", seed=seed))
         chosen = scores[np.arange(50), items.cross_selected(scores, "iia", seed)]
         assert honest[-1].value == pytest.approx(chosen.mean())
     assert np.mean(best) > 0.6
@@ -41,10 +41,12 @@ def test_choosing_on_other_pairs_removes_the_winners_luck():
 
 def test_a_baseline_selects_its_own_site():
     scores = np.tile([1.0, 0.0], (8, 1))
-    found = selected_scores(
-        two_sets(4), scores, "iia", baselines={"x": scores[:, ::-1] / 2}, seed=0
+    own, other = (
+        MethodFigures.of(two_sets(4), one, one, layers=[0, 1], metric="iia", seed=0)
+        for one in (scores, scores[:, ::-1] / 2)
     )
-    assert {name: score.value for name, score in found.items()} == {
+    found = own.beside({"x": other})
+    assert {name: score.value for name, score in found.items() if "selected" in name} == {
         "selected": 1,
         "x/selected": 0.5,
         "selected_minus_x": 0.5,

@@ -19,8 +19,15 @@ from steelyard.causal.results import Coefficients
 from steelyard.causal.tasks.task import Setting
 from steelyard.core.errors import SteelyardError, explain, quote
 from steelyard.core.files import StrPath, as_path, read_json
-from steelyard.core.intervals import Estimate, Floats, bootstrap_means, item_keys, proportion
-from steelyard.core.result import Score
+from steelyard.core.intervals import (
+    Estimate,
+    Floats,
+    bootstrap_means,
+    difference,
+    item_keys,
+    proportion,
+)
+from steelyard.core.result import Score, ScoreRecord
 
 Ints = NDArray[np.int64]
 
@@ -114,19 +121,20 @@ def estimates(
     # Where training saw the scored pairs, `selected` alone is cross-validated.
     names = ["selected"] if details.get("unseen") else ["selected", "average", "best"]
     found = {name: estimate(pairs[name]) for name in names if name in pairs}
-    if "selected" in found and selection.get("on") == "other half" and _is_close(details):
-        # Each half's luck also picks the other's site, which at worst doubles the variance.
-        residuals = found["selected"].residuals * 2**0.5
-        found["selected"] = found["selected"].model_copy(update={"residuals": residuals})
+    if "selected" in found and selection.get("on") == "other half":
+        sites = details.get("unseen") or details["sites"]
+        found["selected"] = _cross_selected(found["selected"], sites, details["metric"])
     return found
 
 
-def _is_close(details: Mapping[str, Any]) -> bool:
-    """Say whether another site's interval overlaps the best one's, so that luck may choose."""
-    sites = details.get("unseen") or details["sites"]
+def _cross_selected(estimate: Estimate, sites: Sequence[ScoreRecord], metric: str) -> Estimate:
+    """Allow for the choice of a site, if another's interval overlaps the best one's."""
     ends = np.array([[site["low"], site["high"]] for site in sites], float)
-    low, high = ends[best_index(np.array([site["value"] for site in sites]), details["metric"])]
-    return bool(np.count_nonzero(~((ends[:, 1] < low) | (ends[:, 0] > high))) > 1)
+    low, high = ends[best_index(np.array([site["value"] for site in sites]), metric)]
+    if np.count_nonzero(~((ends[:, 1] < low) | (ends[:, 0] > high))) < 2:
+        return estimate
+    # Each half's luck also picks the other's site, which at worst doubles the variance.
+    return estimate.model_copy(update={"residuals": estimate.residuals * 2**0.5})
 
 
 def deciding(name: str, found: Mapping[str, Estimate]) -> list[Estimate]:
@@ -146,62 +154,101 @@ class ScoreSummary(NamedTuple):
 
 
 def summarise(
-    scored: ScoredPairs,
-    scores: Floats,
-    layers: Sequence[Hashable],
-    metric: str,
-    *,
-    baselines: Mapping[str, Floats] | None = None,
-    seed: int = 0,
+    scored: ScoredPairs, scores: Floats, layers: Sequence[Hashable], metric: str, *, seed: int = 0
 ) -> ScoreSummary:
-    """Compute `best`, `average` and each site's score. `scores` and baselines are [pairs, sites].
+    """Compute `best`, `average` and each site's score from `scores` [pairs, sites].
 
     Whole rows are resampled, since a row's pairs share their base, and the best position and layer
     are chosen again in each resample.
     """
-    baselines, n_sites = baselines or {}, scores.shape[1]
 
-    def statistics(sums: Floats) -> dict[str, Floats]:
-        sites, *others = np.split(_mean_of_sets(sums), 1 + len(baselines), -1)
-        best, average = aggregate(sites, layers, metric)
-        found = {"best": best, "average": average}
-        for name, other in zip(baselines, others, strict=True):
-            theirs = aggregate(other, layers, metric)
-            found |= {f"{name}/best": theirs[0], f"{name}/average": theirs[1]}
-            found[f"best_minus_{name}"] = best - theirs[0]
-        return found | {str(site): sites[..., site] for site in range(n_sites)}
+    def statistics(sums: Floats) -> Floats:
+        sites = _mean_of_sets(sums)
+        return np.concatenate([np.stack(aggregate(sites, layers, metric), -1), sites], -1)
 
-    table = scored.sums(np.hstack([scores, *baselines.values()]))
-    found = _with_intervals(table, statistics, metric, seed)
-    return ScoreSummary(found, [found.pop(str(site)) for site in range(n_sites)])
+    best, average, *sites = _with_intervals(scored.sums(scores), statistics, metric, seed)
+    return ScoreSummary({"best": best, "average": average}, sites)
 
 
-def selected_scores(
-    scored: ScoredPairs, scores: Floats, metric: str, *, baselines: Mapping[str, Floats], seed: int
-) -> dict[str, Score]:
+def selected_score(scored: ScoredPairs, scores: Floats, metric: str, *, seed: int) -> Score:
     """Compute `selected`, by scoring each half of the rows at the other half's best site.
 
-    `scores` and each baseline are [pairs, sites]; a site that is already chosen is given alone.
-    The sites are chosen again in each resample, since the luck of the choice moves both halves.
+    `scores` is [pairs, sites]; a site that is already chosen is given alone. The sites are chosen
+    again in each resample, since the luck of the choice moves both halves.
     """
-    columns, halves = np.hstack([scores, *baselines.values()]), scored.halves(seed)
-    whole = scored.sums(columns)
-    in_second = np.bincount(scored.clusters, halves)[:, None, None] > 0
+    whole = scored.sums(scores)
+    in_second = np.bincount(scored.clusters, scored.halves(seed))[:, None, None] > 0
     table = np.stack([whole * ~in_second, whole * in_second], 1)  # [rows, halves, sets, columns]
 
-    def statistics(sums: Floats) -> dict[str, Floats]:
-        values = []
-        for part in np.split(sums[..., :-1], 1 + len(baselines), -1):
-            counts = sums[..., -1:]
-            best = _best_indices(_mean_of_sets(np.concatenate([part, counts], -1)), metric)
-            crossed = np.take_along_axis(part, best[..., ::-1, None, None], -1)
-            values.append(_mean_of_sets(np.concatenate([crossed, counts], -1).sum(-3))[..., 0])
-        found = {"selected": values[0]}
-        for name, theirs in zip(baselines, values[1:], strict=True):
-            found |= {f"{name}/selected": theirs, f"selected_minus_{name}": values[0] - theirs}
-        return found
+    def statistics(sums: Floats) -> Floats:
+        best = _best_indices(_mean_of_sets(sums), metric)
+        crossed = np.take_along_axis(sums[..., :-1], best[..., ::-1, None, None], -1)
+        return _mean_of_sets(np.concatenate([crossed, sums[..., -1:]], -1).sum(-3))
 
-    return _with_intervals(table, statistics, metric, seed)
+    return _with_intervals(table, statistics, metric, seed)[0]
+
+
+class MethodFigures(NamedTuple):
+    """Holds the figures of a method, or of one of its baselines."""
+
+    scores: dict[str, Score]
+    sites: list[Score]
+    unseen: list[Score] | None
+    """Each site's cross-validated score, if training saw the scored pairs."""
+    pairs: dict[str, Floats]
+    """Each pair's part in each of the `scores`."""
+    estimates: dict[str, Estimate]
+
+    @classmethod
+    def of(
+        cls,
+        scored: ScoredPairs,
+        scores: Floats,
+        candidates: Floats | None,
+        unseen: Floats | None = None,
+        *,
+        layers: Sequence[Hashable],
+        metric: str,
+        seed: int,
+    ) -> Self:
+        """Summarise `scores` [pairs, sites]. `selected` comes from a column of `candidates`."""
+        overall, sites = summarise(scored, scores, layers, metric, seed=seed)
+        crossed = None
+        if unseen is not None:
+            crossed = summarise(scored, unseen, layers, metric, seed=seed).sites
+        means, pairs = scored.means(scores), {}
+        if candidates is not None:
+            is_best = len(sites) == 1 and unseen is None  # there is nothing to choose
+            selected = (
+                overall["best"]
+                if is_best
+                else selected_score(scored, candidates, metric, seed=seed)
+            )
+            overall = {"selected": selected} | overall
+            is_open = candidates.shape[1] > 1
+            chosen = scored.cross_selected(candidates, metric, seed) if is_open else 0
+            pairs["selected"] = candidates[np.arange(len(candidates)), chosen]
+        by_layer = ([i for i, at in enumerate(layers) if at == layer] for layer in set(layers))
+        winners = [indices[best_index(means[indices], metric)] for indices in by_layer]
+        pairs["best"] = scores[:, best_index(means, metric)]
+        pairs["average"] = scores[:, winners].mean(1)
+        found = {name: scored.estimate(values, metric) for name, values in pairs.items()}
+        if candidates is not None and candidates.shape[1] > 1:
+            records = [site.record() for site in crossed or sites]
+            found["selected"] = _cross_selected(found["selected"], records, metric)
+        return cls(overall, sites, crossed, pairs, found)
+
+    def beside(self, baselines: Mapping[str, Self]) -> dict[str, Score]:
+        """Name every score. A difference from a baseline gets the interval of `compare`."""
+        found = {}
+        for key, score in self.scores.items():
+            found[key] = score
+            for name, other in baselines.items():
+                found[f"{name}/{key}"] = other.scores[key]
+                if key != "average":
+                    gap = difference(other.estimates[key], self.estimates[key])
+                    found[f"{key}_minus_{name}"] = gap
+        return found
 
 
 def _mean_of_sets(sums: Floats) -> Floats:
@@ -215,20 +262,16 @@ def _mean_of_sets(sums: Floats) -> Floats:
 
 
 def _with_intervals(
-    table: Floats, statistics: Callable[[Floats], dict[str, Floats]], metric: str, seed: int
-) -> dict[str, Score]:
+    table: Floats, statistics: Callable[[Floats], Floats], metric: str, seed: int
+) -> list[Score]:
     """Compute statistics of the mean of `table` [rows, ...], resampling its rows for intervals."""
 
-    def stacked(means: Floats) -> Floats:
-        sums = means.reshape(*means.shape[:-1], *table.shape[1:])
-        return np.stack(list(statistics(sums).values()), -1)
+    def of_flat(means: Floats) -> Floats:
+        return statistics(means.reshape(*means.shape[:-1], *table.shape[1:]))
 
-    scores = bootstrap_means(table.reshape(len(table), -1), stacked, seed=seed)
+    scores = bootstrap_means(table.reshape(len(table), -1), of_flat, seed=seed)
     has_rates = metric == "iia" and len(table) > 1
-    return {
-        name: _widened(score, len(table)) if has_rates and "_minus_" not in name else score
-        for name, score in zip(statistics(table.mean(0)), scores, strict=True)
-    }
+    return [_widened(score, len(table)) if has_rates else score for score in scores]
 
 
 def _widened(rate: Score, n_rows: int) -> Score:

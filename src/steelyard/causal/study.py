@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -33,14 +33,7 @@ from steelyard.causal.results import (
     SiteScore,
     SiteSelection,
 )
-from steelyard.causal.scoring import (
-    LinearModel,
-    ScoredPairs,
-    best_index,
-    packed,
-    selected_scores,
-    summarise,
-)
+from steelyard.causal.scoring import LinearModel, MethodFigures, ScoredPairs, best_index, packed
 from steelyard.causal.sites import Site, layer_of, runs_of
 from steelyard.causal.tasks.task import BUILT_IN_CHECKERS
 from steelyard.core.errors import SteelyardError, warn
@@ -226,23 +219,12 @@ class Study:
         metric, scored, seed = self.task.metric, self.test.scored, self.experiment.seed
         every = [*runs, *(run for others in baselines.values() for run in others)]
         scores, *others = np.hsplit(self._scores(self.test, every), 1 + len(baselines))
-        by_baseline = dict(zip(baselines, others, strict=True))
         layers = [layer_of([item.site for item in run]) for run in runs]
         held_out = np.transpose(unseen) if unseen else scores
         candidates, selection = self._select(every, [held_out, *others])
-        summary = summarise(scored, scores, layers, metric, baselines=by_baseline, seed=seed)
-        selected: dict[str, Score] = {}
-        by_pair = PairScores(row=scored.rows.tolist(), set=scored.sets.tolist())
-        if len(runs) == 1 and not unseen:  # with nothing to choose, `selected` is `best`
-            names = [name for name in summary.scores if "best" in name]
-            selected = {name.replace("best", "selected"): summary.scores[name] for name in names}
-            by_pair["selected"] = scores[:, 0].tolist()
-        elif candidates:
-            first, *rest = candidates
-            rivals = dict(zip(baselines, rest, strict=True))
-            selected = selected_scores(scored, first, metric, baselines=rivals, seed=seed)
-            chosen = scored.cross_selected(first, metric, seed) if first.shape[1] > 1 else 0
-            by_pair["selected"] = first[np.arange(len(first)), chosen].tolist()
+        figures_of = partial(MethodFigures.of, scored, layers=layers, metric=metric, seed=seed)
+        own = figures_of(scores, candidates[0], held_out if unseen else None)
+        rivals = dict(zip(baselines, map(figures_of, others, candidates[1:]), strict=True))
 
         def with_sets(table: Floats, overall: Sequence[Score]) -> list[SiteScore]:
             names, by_set = self.test.pairs.totals, scored.set_means(table).T.tolist()
@@ -251,11 +233,7 @@ class Study:
                 for score, means in zip(overall, by_set, strict=True)
             ]
 
-        figures, means, crossed = with_sets(scores, summary.sites), scored.means(scores), None
-        if unseen:
-            crossed = with_sets(
-                held_out, summarise(scored, held_out, layers, metric, seed=seed).sites
-            )
+        figures = with_sets(scores, own.sites)
         sites: list[PatchedRun] = [
             {
                 "sites": [str(item.site) for item in run],
@@ -271,16 +249,17 @@ class Study:
             for run, layer, figure in zip(runs, layers, figures, strict=True)
         ]
         for baseline in BASELINES:
-            if baseline in by_baseline:
-                for site, mean in zip(sites, scored.means(by_baseline[baseline]), strict=True):
-                    site[baseline] = float(mean)
-        by_layer = ([i for i, at in enumerate(layers) if at == layer] for layer in set(layers))
-        winners = [indices[best_index(means[indices], metric)] for indices in by_layer]
-        best = best_index(means, metric)
-        by_pair["best"] = scores[:, best].tolist()
-        by_pair["average"] = scores[:, winners].mean(1).tolist()
-        by_pair["pair"] = [example.digest for example in self.test.examples]
-        return selected | summary.scores, CellDetails(
+            if baseline in rivals:
+                for site, score in zip(sites, rivals[baseline].sites, strict=True):
+                    site[baseline] = score.value
+        by_pair = {
+            "row": scored.rows.tolist(),
+            "set": scored.sets.tolist(),
+            **{name: values.tolist() for name, values in own.pairs.items()},
+            "pair": [example.digest for example in self.test.examples],
+        }
+        n_layers = self.model.network.n_layers
+        return own.beside(rivals), CellDetails(
             method=method,
             variable=self.variable,
             metric=metric,
@@ -288,12 +267,12 @@ class Study:
             sets=self.test.counts(),
             rows_outside_the_task=self.test.pairs.outside,
             sites=sites,
-            best=best,
+            best=best_index(scored.means(scores), metric),
             selection=selection,
-            unseen=crossed,
-            covers_every_layer=layers[0] is None or len(winners) == self.model.network.n_layers,
+            unseen=with_sets(held_out, own.unseen) if own.unseen else None,
+            covers_every_layer=layers[0] is None or len(set(layers)) == n_layers,
             linear_model=self.linear_model.record() if self.linear_model else None,
-            items=by_pair,
+            items=cast(PairScores, by_pair),
             items_by_site=[packed(column, metric) for column in held_out.T],
             warnings=self.warnings,
         )
@@ -312,7 +291,7 @@ class Study:
 
     def _select(
         self, runs: Sequence[JointPatch], tables: list[Floats]
-    ) -> tuple[list[Floats], SiteSelection | None]:
+    ) -> tuple[Sequence[Floats | None], SiteSelection | None]:
         """Find the columns that `selected` may come from, and record how its site is chosen.
 
         The method and each baseline have a table [pairs, sites], and choose their sites apart.
@@ -322,7 +301,7 @@ class Study:
             return tables, {"on": None, "sites": [0]}
         if self.validation is None:
             if not scored.clusters.any():  # a single row has no other half
-                return [], None
+                return [None] * len(tables), None
             chosen = scored.cross_selected(tables[0], metric, self.experiment.seed)
             return tables, {"on": "other half", "sites": np.unique(chosen).tolist()}
         means = self.validation.scored.means(self._scores(self.validation, runs))
