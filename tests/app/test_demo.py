@@ -92,7 +92,7 @@ def test_the_demo_fills_the_boards_and_later_adds_what_it_lacked(
     assert "talker scores below a coin flip" in people["sentence"]
     assert f"against {coin:.3f}," in people["sentence"]
     assert catalog["shown"]
-    assert catalog["sentence"].startswith("The benchmark Holmes ranks models unlike")
+    assert catalog["sentence"].startswith("The benchmark Helm MMLU ranks models as the others")
     assert rows() == filled | {"humanlike": models}
     assert people["sentence"] in site_page("humanlike")
     assert findings["humanlike"]["sentence"] not in site_page("humanlike")

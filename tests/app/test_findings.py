@@ -1,7 +1,12 @@
 """The demo's sentences, on scripted models whose figures can be worked out on paper."""
 
+from string import ascii_lowercase
+
+import numpy as np
+import pandas as pd
 import pytest
 
+from steelyard import agreement
 from steelyard.app.findings import findings_of
 from steelyard.app.results import SurveyPart
 from steelyard.core.board import Offer
@@ -47,6 +52,21 @@ def test_replies_that_were_cut_off_show_nothing(tmp_path):
     shown, sentence = finding(lambda _: reply, tmp_path, max_new_tokens=5)
     assert not shown
     assert "96 of its replies ran out of tokens" in sentence
+
+
+@pytest.mark.filterwarnings("ignore::steelyard.SteelyardWarning")
+@pytest.mark.parametrize(("signal", "least", "most"), [(0, 0, 2), (3, 20, 20)])
+def test_the_luckiest_of_many_benchmarks_is_no_finding(signal, least, most):
+    rng, shown, lucky = np.random.default_rng(0), 0, 0
+    for _ in range(20):
+        scores = rng.normal(size=(25, 40)) + signal * rng.normal(size=(25, 1))
+        scores[:, 30:] = rng.normal(size=(25, 10))
+        table = pd.DataFrame(scores).add_prefix("bench").assign(model=list(ascii_lowercase[:25]))
+        result = agreement.rank(table, catalog="none", progress=False)
+        lucky += result.details["benchmarks"][0]["firm"]
+        shown += findings_of([SurveyPart(benchmark="agreement", result=result)])[0]["shown"]
+    assert least <= shown <= most
+    assert lucky >= 5  # by the leader's own interval, even noise often agrees
 
 
 def test_a_run_that_failed_has_no_finding():

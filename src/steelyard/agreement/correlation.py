@@ -8,6 +8,7 @@ of every pair.
 import math
 from functools import cache, lru_cache
 from itertools import chain, permutations
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -309,6 +310,11 @@ def usual_interval(value: float, sizes: Ints, method: CorrelationName) -> Floats
     if method == "kendall":
         return kendall_interval(values, sizes)
     return fisher_interval(values, sizes, ranked=method == "spearman")
+
+
+def stretch(n_tests: int) -> float:
+    """Give the factor by which Bonferroni's correction lengthens a 95% interval."""
+    return NormalDist().inv_cdf(1 - 0.025 / n_tests) / Z
 
 
 def fisher_z(r: Floats) -> Floats:

@@ -109,6 +109,12 @@ class PeerRecord(TypedDict):
     """How many sources had a vote, or None if every benchmark had one."""
 
 
+def line_of(peers: PeerRecord, *, by_interval: bool) -> float:
+    """Give the correlation that a benchmark must exceed to agree."""
+    # Among peers that are all noise, an average place is no agreement.
+    return max(peers["cut"], 0) if by_interval else peers["cut"]
+
+
 class AggregateRanking(TypedDict):
     """The aggregate's members, and its models' scores with the best first."""
 

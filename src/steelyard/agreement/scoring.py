@@ -5,13 +5,12 @@ Benchmarks are given by their `place`, the index of their row in `ScoreInputs.sc
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist
 from typing import cast
 
 import numpy as np
 
 from steelyard.agreement.advice import why_untested
-from steelyard.agreement.correlation import Floats, Z, midranks, usual_interval
+from steelyard.agreement.correlation import Floats, midranks, stretch, usual_interval
 from steelyard.agreement.data import ScoreInputs
 from steelyard.agreement.options import FEW_PEERS, MAX_MORE_MODELS, CorrelationOptions, Settings
 from steelyard.agreement.pairs import agree_both_ways, agree_in_turn, overlaps
@@ -23,6 +22,7 @@ from steelyard.agreement.results import (
     RankedBenchmark,
     UntestedBenchmark,
     Verdict,
+    line_of,
     nulls,
 )
 from steelyard.core.progress import track
@@ -91,11 +91,11 @@ def judge(
     """Give each benchmark its z-score, verdict and rank, and sort the best first."""
     inputs, group = reference.inputs, _voters(rows, reference, options)
     ranked: dict[int, RankedBenchmark] = {}
-    room = _RANKS_KEPT
+    room, line = _RANKS_KEPT, line_of(group, by_interval=not options.upstream) if group else 0
     for place in sorted(rows, key=lambda place: not inputs.yours[place]):
         row = rows[place]
-        verdict, firm = _verdict(row, group["cut"], options) if group else (None, None)
-        more = _more_models(row, group["cut"], options) if group and verdict == "unclear" else None
+        verdict, firm = _verdict(row, line, options) if group else (None, None)
+        more = _more_models(row, line, options) if verdict == "unclear" else None
         ranked[place] = {
             **row,  # type: ignore[typeddict-item]  # mypy wants the optional keys here
             "models": options.subset_size if options.is_window else row["shared"],
@@ -142,12 +142,11 @@ def _voters(
     return group
 
 
-def _verdict(row: CorrelatedBenchmark, cut: float, options: Settings) -> tuple[Verdict, bool]:
+def _verdict(row: CorrelatedBenchmark, line: float, options: Settings) -> tuple[Verdict, bool]:
     """Give a benchmark's verdict, and whether it holds over the correlation's whole interval."""
     low, high, at_least, at_most = _ends(row)
     if options.upstream:
-        return "agrees" if row["value"] > cut + 1e-12 else "disagrees", not low <= cut <= high
-    line = max(cut, 0)  # among peers that are all noise, an average place is no agreement
+        return "agrees" if row["value"] > line + 1e-12 else "disagrees", not low <= line <= high
     if at_least <= line <= at_most:
         return "unclear", False
     return "agrees" if at_least > line else "disagrees", not low <= line <= high
@@ -159,7 +158,7 @@ def _ends(row: CorrelatedBenchmark) -> tuple[float, ...]:
     return (-1, 1, -1, 1) if None in ends else cast(tuple[float, ...], ends)
 
 
-def _more_models(row: CorrelatedBenchmark, cut: float, options: Settings) -> int | None:
+def _more_models(row: CorrelatedBenchmark, line: float, options: Settings) -> int | None:
     """Count the further models that would give a verdict, if the correlation stayed as it is.
 
     Ties and outliers make an interval as wide as the usual one of fewer models. They are assumed to
@@ -168,7 +167,6 @@ def _more_models(row: CorrelatedBenchmark, cut: float, options: Settings) -> int
     # The top 10 are 10 however many there are, and subsets too small for an interval stay so.
     if options.is_window or (row["low"] is None and options.subset_size):
         return None
-    line = max(cut, 0)
     is_above = row["value"] > line
     end = 2 if is_above else 3
     sizes = _SIZES[: np.searchsorted(_SIZES, row["shared"] + MAX_MORE_MODELS) + 1]
@@ -186,8 +184,7 @@ def _add_standings(rows: Sequence[RankedBenchmark], merits: Sequence[object]) ->
     value = np.array([row["value"] for row in rows])
     low, high, *_ = np.array([_ends(row) for row in rows]).T
     # Bonferroni's correction for a benchmark's rivals, so that its range holds 95% of the time.
-    stretch = NormalDist().inv_cdf(1 - 0.025 / max(1, len(rows) - 1)) / Z
-    margin = stretch * np.hypot((value - low)[:, None], high - value)
+    margin = stretch(max(1, len(rows) - 1)) * np.hypot((value - low)[:, None], high - value)
     leads = value[:, None] - value > margin  # [leaders, followers]
     for i, row in enumerate(rows):
         row["rank"] = rank = 1 + merits.index(merits[i])

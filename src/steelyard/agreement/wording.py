@@ -2,7 +2,7 @@
 
 from steelyard.agreement.charts import interval
 from steelyard.agreement.options import MAX_MORE_MODELS
-from steelyard.agreement.results import PeerRecord, RankedBenchmark, RankingDetails
+from steelyard.agreement.results import PeerRecord, RankedBenchmark, RankingDetails, line_of
 from steelyard.core.errors import count
 from steelyard.core.result import Result
 
@@ -72,8 +72,7 @@ def verdict_sentence(result: Result, row: RankedBenchmark) -> str:
 
 
 def _line(result: Result, peers: PeerRecord) -> float:
-    """Give the correlation that a benchmark must exceed to agree."""
-    return max(peers["cut"], 0) if _is_by_interval(result) else peers["cut"]
+    return line_of(peers, by_interval=_is_by_interval(result))
 
 
 def _is_by_interval(result: Result) -> bool:

@@ -10,7 +10,10 @@ from math import comb
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from steelyard.agreement.results import RankedBenchmark
+import numpy as np
+
+from steelyard.agreement.correlation import fisher_z, stretch
+from steelyard.agreement.results import RankedBenchmark, line_of
 from steelyard.agreement.wording import correlation_name
 from steelyard.app.registry import boards
 from steelyard.app.results import Finding, SurveyPart
@@ -160,21 +163,32 @@ def _implicit_causality(result: HumanlikeScores, model: str) -> _Answer:
 
 
 def _agreement(parts: Sequence[SurveyPart]) -> _Answer:
+    """Test the benchmark that is surest to agree, allowing for its choice among them all."""
     result = cast(Result, parts[0].result)
     rows: list[RankedBenchmark] = result.details["benchmarks"]
-    agreeing, disagreeing = (
-        [row for row in rows if row["firm"] and row["verdict"] == verdict]
-        for verdict in ("agrees", "disagrees")
-    )
-    first, last = rows[0]["name"], min(disagreeing or rows, key=lambda row: row["value"])["name"]
+    ends = {row["name"]: _simultaneous_ends(row, len(rows)) for row in rows}
+    name, peers = max(ends, key=ends.__getitem__), result.details["peers"]
+    line = line_of(peers, by_interval=True) if peers else 0
+    agreeing = sum(low > line for low, _ in ends.values())
+    disagreeing = sum(high < line for _, high in ends.values())
     evidence = (
         f"its {correlation_name(result)} with their aggregate is "
-        f"{format_score(result.scores[last], 2)}, against {format_score(result.scores[first], 2)} "
-        f"for {first} (of {len(rows)} tested, {len(agreeing)} clearly agree and "
-        f"{len(disagreeing)} clearly {'does' if len(disagreeing) == 1 else 'do'} not)"
+        f"{format_score(result.scores[name], 2)}, and at least {ends[name][0]:z.2f} allowing for "
+        f"its choice among {len(rows)}, where agreeing takes {line:z.2f} (with that allowance, "
+        f"{agreeing} can be shown to agree and {disagreeing or 'none'} to disagree)"
     )
-    claim = f"the benchmark {last} ranks models unlike the others in {parts[0].label}"
-    return _Answer(bool(disagreeing), claim, evidence)
+    claim = f"the benchmark {name} ranks models as the others in {parts[0].label} do"
+    return _Answer(agreeing > 0, claim, evidence)
+
+
+def _simultaneous_ends(row: RankedBenchmark, n_rows: int) -> tuple[float, float]:
+    """Lengthen a correlation's interval, so that those of all rows hold together."""
+    if row["low"] is None or row["high"] is None:
+        return -1, 1
+    # On Fisher's scale an end cannot pass -1 or 1.
+    value, *ends = fisher_z(np.array([row["value"], row["low"], row["high"]]))
+    low, high = np.tanh(value + stretch(n_rows) * (ends - value))
+    return float(low), float(high)
 
 
 _QUESTIONS: dict[str, Callable[[Sequence[SurveyPart]], _Answer]] = {
