@@ -195,6 +195,14 @@ def test_the_time_left_in_a_log_is_not_misled_by_a_slow_start(
     assert capsys.readouterr() == ("", f"Working: 5%\nWorking: 25%{left}\n")
 
 
+def test_the_bar_of_work_that_failed_is_erased(capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    with pytest.raises(SteelyardError), progress.track("Downloading", 2):
+        raise SteelyardError("No network.")
+    assert capsys.readouterr().err.endswith("\x1b[1A\x1b[2K")  # up a line, and clear it
+
+
 def test_progress_in_a_terminal_is_a_bar(capsys, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     with progress.track("Working [hard]", 2) as advance:

@@ -49,7 +49,11 @@ def track(
             redirect_stdout=False,
         ) as bar:
             task = bar.add_task(printable(description), total=total)
-            yield lambda amount: bar.advance(task, amount)
+            try:
+                yield lambda amount: bar.advance(task, amount)
+            except Exception:
+                bar.live.transient = True  # or it would stay, as if its work still went on
+                raise
             bar.update(task, completed=total)
     else:
         yield _log_lines(description, total, open_ended)

@@ -84,6 +84,14 @@ def test_a_given_number_of_epochs_is_kept(adder, options, steps):
     assert trained(adder, **options).details["training"]["steps"] == steps
 
 
+def test_the_slow_first_epoch_has_its_own_time_left(adder, capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("COLUMNS", "200")
+    steps = trained(adder, epochs=3, batch_size=48, progress=True).details["training"]["steps"]
+    stretches = set(re.findall(r"Training das, steps (\d+) to (\d+)", capsys.readouterr().err))
+    assert stretches == {("1", str(steps // 3)), (str(steps // 3 + 1), str(steps))}
+
+
 def test_only_mibs_own_cells_are_trained_as_in_mib(tmp_path, monkeypatch):
     (tmp_path / "mib-bench/ioi").mkdir(parents=True)
     (tmp_path / "mib-bench/ioi/train.json").write_text(json.dumps(ioi.generate("train", 3)))

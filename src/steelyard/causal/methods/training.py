@@ -116,9 +116,8 @@ class TrainingLoop:
                 self._restore(state)
             step, last = max(len(curve.losses) for curve in self._curves), max(self._steps)
             while self._running:
-                # A search has no known end, so its progress is shown a stretch at a time.
-                todo = range(step, step + _STEPS_SHOWN if self._searches else last)
-                stretch = f", steps {step + 1:,} to {todo.stop:,}" * self._searches
+                todo = self._stretch(step, last)
+                stretch = f", steps {step + 1:,} to {todo.stop:,}" * (len(todo) != last)
                 show, title = self._runner.progress, description + stretch
                 with track(title, len(todo), show=show, open_ended=self._searches) as advance:
                     while step < todo.stop and self._running:
@@ -150,6 +149,15 @@ class TrainingLoop:
         self._optimiser.step()
         self._optimiser.zero_grad()
         return losses.tolist()
+
+    def _stretch(self, step: int, last: int) -> range:
+        """Give the steps that share a line of progress, which needs a known end and one pace."""
+        if self._searches:
+            return range(step, step + _STEPS_SHOWN)
+        # The first epoch is the slowest by far, since it makes the unpatched runs for all.
+        return range(
+            step, min(last, self._steps_per_epoch) if step < self._steps_per_epoch else last
+        )
 
     @property
     def _running(self) -> list[int]:
