@@ -62,7 +62,8 @@ def test_a_mistake_is_named(tmp_path, text, message):
 
 def test_the_public_offer_has_no_path_or_address(host, home):
     (home / "held-out").mkdir(parents=True)
-    server = host(data="held-out", settings={"endpoint": "http://127.0.0.1:1/key", "samples": 3})
+    settings = {"endpoint": "http://127.0.0.1:1/key", "tasks": ["held-out/a.json"], "samples": 3}
+    server = host(data="held-out", settings=settings)
     assert server.offers["guesses"].data == str(home / "held-out")
     public = server.board_info("guesses").offer
     assert (public.data, public.settings) == ("private", {"samples": 3})

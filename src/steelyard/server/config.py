@@ -73,7 +73,7 @@ class BoardConfig(Offer, frozen=True):
             for name, value in self.settings.items()
             if isinstance(value, int | float)
             or re.fullmatch(r"[a-z]{1,16}", str(value))
-            or name == "tasks"  # which the board has checked
+            or (name == "tasks" and re.fullmatch(r"[A-Za-z_ ,'\[\]-]+", str(value)))
         }
         public = {
             "cells": [_public_cell(cell)[0] for cell in self.cells],
