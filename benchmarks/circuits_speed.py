@@ -61,6 +61,7 @@ def arguments(description: str | None) -> argparse.Namespace:
         "--circuit", help="the circuit to score; by default EAP-IG-inputs finds one"
     )
     parser.add_argument("--dtype", default="float32", help="of the jobs")
+    parser.add_argument("--exact", action="store_true", help="time only `exact`, on two pairs")
     parser.add_argument("--rounds", type=int, default=5)
     return parser.parse_args()
 
@@ -73,6 +74,11 @@ def jobs(args: argparse.Namespace) -> dict[str, Callable[[], Any]]:
     warnings.simplefilter("ignore", steelyard.SteelyardWarning)
     model, pairs = steelyard.load_model(args.model, device="cpu", dtype=args.dtype), ioi(args)
     discover = partial(circuits.discover, model, pairs, progress=False)
+    if args.exact:
+        two = pairs[:2]
+        return {
+            "`exact`, two pairs": partial(circuits.discover, model, two, "exact", progress=False)
+        }
     circuit = circuits.load_circuit(args.circuit) if args.circuit else discover()
     return {
         "CPR and CMD together": partial(circuits.evaluate, model, pairs, circuit, progress=False),

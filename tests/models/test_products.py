@@ -132,6 +132,22 @@ class TestCompiledKernels:
         near(out, wanted, 10)
         assert is_contained(out)
 
+    @pytest.mark.parametrize("width", [7, 300, 768])
+    @pytest.mark.parametrize("has_norm", [False, True])
+    def test_bfloat16_is_summed_in_float32_and_rounded_once(self, width, has_norm):
+        torch.manual_seed(0)
+        weights, values = (
+            torch.randn(1, 4, 9).relu().bfloat16(),
+            torch.randn(30, 9, width).bfloat16(),
+        )
+        residual, gain = torch.randn(30, 1, width).bfloat16(), torch.randn(width).bfloat16()
+        residual[0, 0, 0], residual[1, 0, 1] = torch.nan, inf
+        scaling = calls.Scaling(gain, gain, 1e-5, True) if has_norm else None
+        ours, wanted = values.new_empty(4, 30, width).transpose(0, 1), torch.empty(30, 4, width)
+        calls.mix(weights, values, residual, scaling, ours)
+        calls.mix(weights, values.float(), residual.float(), scaling, wanted)
+        torch.testing.assert_close(ours, wanted.bfloat16(), atol=0, rtol=0, equal_nan=True)
+
     @pytest.mark.parametrize("centred", [False, True])
     def test_a_norm_is_the_plain_one(self, centred):
         x, gain, bias = laid_out("gaps", 1, 9, 77)[0], torch.randn(77), torch.randn(77)

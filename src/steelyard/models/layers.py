@@ -118,7 +118,7 @@ class Norm:
         gain = self.gain
         if self.centred and gain.dim() == 1 and gain.dtype == x.dtype:
             return functional.layer_norm(x, gain.shape, gain, self.bias, self.eps)
-        if x.dim() == 2 and gain.dim() == 1 and calls.takes(x, gain, self.bias):
+        if x.dim() == 2 and gain.dim() == 1 and calls.takes(x, gain, self.bias, bfloat16=True):
             return calls.normalise(x, self.scaling)
         centred = self.centre(x.to(wide(x.dtype))) if self.centred else x
         scaled = centred * self.inverse_scale(centred) * gain

@@ -75,10 +75,11 @@ class Differences:
         values, by_token = self._values[rows], len(self._weights) > 1
         weights = self._weights[rows if by_token else slice(1), receivers, : self._used]
         scaling = norm.scaling if norm else None
-        if calls.takes(values, residual, *(scaling or ())[:2]):
-            out = values.new_empty(len(values), weights.shape[1], values.shape[2])
-            sources = values[:, 1 : self._used]
-            calls.mix(weights[..., 1:], sources, residual[rows, None], scaling, out)
+        if calls.takes(values, residual, *(scaling or ())[:2], bfloat16=True):
+            # A receiver's rows lie together, as its projection wants them.
+            out = values.new_empty(weights.shape[1], len(values), values.shape[2]).transpose(0, 1)
+            sources, start = values[:, 1 : self._used], residual[rows, None].to(values.dtype)
+            calls.mix(weights[..., 1:], sources, start, scaling, out)
             return out
         values[:, 0] = residual[rows]
         if (

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from steelyard.core.errors import choose
 from steelyard.models.kernels.building import FLAGS, library_path
+from steelyard.models.kernels.tensors import are_plain
 
 BACKEND_VARIABLE = "STEELYARD_MATMUL"
 
@@ -51,23 +52,25 @@ def library(processor: str | None = None) -> ctypes.CDLL | None:
         return None
     shared = [c_int, *[c_long] * 4, *[_Matrices] * 4]
     loaded.product.argtypes = shared
-    loaded.mix.argtypes = [*shared, c_void_p, c_void_p, c_float, c_int]
+    loaded.mix.argtypes = [*shared, c_void_p, c_void_p, c_float, c_int, c_int]
     loaded.attend.argtypes = [*shared, _Matrices, _Matrices, c_void_p, c_void_p, c_float, c_float]
     return loaded
 
 
-def takes(*tensors: Tensor | None) -> bool:
-    """Tell whether the kernels are in use and can read these tensors. They give no gradients."""
+def takes(*tensors: Tensor | None, bfloat16: bool = False) -> bool:
+    """Tell whether the kernels are in use and can read these tensors. They give no gradients.
+
+    All kernels take float32, and `mix` and `normalise` take bfloat16 as well.
+    """
     for x in tensors:
         if x is not None and not (
             x.is_cpu
-            and x.dtype == torch.float32
+            and (x.dtype == torch.float32 or (bfloat16 and x.dtype == torch.bfloat16))
             and x.numel()
             and not (x.requires_grad and torch.is_grad_enabled())
-            and torch._C._has_storage(x)
         ):
             return False
-    return backend() in ("auto", "compiled") and library() is not None
+    return are_plain(*tensors) and backend() in ("auto", "compiled") and library() is not None
 
 
 def product(x: Tensor, weight: Tensor, start: Tensor | None, out: Tensor | None) -> Tensor:
@@ -115,9 +118,11 @@ def mix(
     shape = (n_rows, n_receivers, width)
     assert out.shape == shape
     assert out.stride(2) == 1
+    assert values.dtype == residual.dtype == out.dtype
+    weights = weights.float()
     values, residual = _in_rows(values, width), _in_rows(residual, width)
     gain, bias, eps, centred = norm or (None, None, 0.0, False)
-    vectors = [None if x is None else x.expand(width).contiguous() for x in (gain, bias)]
+    vectors = [None if x is None else x.float().expand(width).contiguous() for x in (gain, bias)]
     _kernels().mix(
         _n_threads(16 * out.numel()),
         *(n_rows, n_receivers, n_slots, width),
@@ -126,7 +131,7 @@ def mix(
         _Matrices.of(residual, *shape),
         _Matrices.of(out, *shape),
         *(None if x is None else x.data_ptr() for x in vectors),
-        *(eps, centred),
+        *(eps, centred, out.dtype == torch.bfloat16),
     )
 
 
@@ -134,12 +139,13 @@ def normalise(x: Tensor, norm: Scaling) -> Tensor:
     """Apply a norm to the rows of x [rows, width]."""
     (n_rows, width), out = x.shape, torch.empty_like(x, memory_format=torch.contiguous_format)
     assert norm.gain.shape == (width,)
-    x, gain = x.contiguous(), norm.gain.contiguous()
-    bias = None if norm.bias is None else norm.bias.expand(width).contiguous()
+    x, gain = x.contiguous(), norm.gain.float().contiguous()
+    bias = None if norm.bias is None else norm.bias.float().expand(width).contiguous()
     rows = (_Matrices(part.data_ptr(), width, 0, 1) for part in (x, out))
     _kernels().mix(
         *(_n_threads(16 * out.numel()), n_rows, 1, 0, width, _Matrices(), _Matrices(), *rows),
-        *(gain.data_ptr(), None if bias is None else bias.data_ptr(), norm.eps, norm.centred),
+        *(gain.data_ptr(), None if bias is None else bias.data_ptr()),
+        *(norm.eps, norm.centred, x.dtype == torch.bfloat16),
     )
     return out
 
