@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from steelyard.models.kernels import calls
+from steelyard.models.kernels.tensors import are_plain
 
 # A kernel must win clearly, so that noise does not change the route from run to run.
 _MARGIN = 1.25
@@ -75,6 +76,8 @@ class _Linear(torch.autograd.Function):
 
 def _kernel_for(x: Tensor, weight: Tensor, bias: Tensor | None) -> _Kernel | None:
     """Choose the kernel for a float32 product on a CPU; None for torch's own."""
+    if not are_plain(x, weight, bias):
+        return None
     if calls.takes(x.detach(), weight, bias):
         return _compiled if _prefers_compiled(calls.backend()) else None
     transposed = not weight.is_contiguous()
