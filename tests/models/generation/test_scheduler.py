@@ -11,7 +11,7 @@ from steelyard.models.generation import LocalModel, Request, Stop, generate, sch
 from steelyard.models.generation.packing import packed_product, uses_fbgemm
 from steelyard.models.generation.scheduler import Drafter
 from steelyard.models.products import prepacked
-from tests.support import talkers, tiny
+from tests.support import families, talkers, tiny
 
 TOKENIZER = talkers.tokenizer()
 
@@ -61,6 +61,30 @@ def test_greedy_replies_are_the_models_own(family, steps):
         assert (response.prompt_tokens, response.new_tokens) == (len(prompt), len(reply))
         assert response.finish == ("stop" if reply[-1] == talkers.EOS else "length")
     assert bool(steps) == (family in tiny.CONFIGS)
+
+
+def assert_own_replies(module, texts):
+    model = LocalModel(module, tokenizer=TOKENIZER)
+    requests = [Request(text, max_tokens=9) for text in texts]
+    for request, response in zip(requests, generate(requests, model), strict=True):
+        reply = talkers.greedy(module, tokens_of(model, request), 9)
+        assert response.text == TOKENIZER.decode(reply, skip_special_tokens=True)
+
+
+def test_heads_of_an_odd_width_are_turned(steps):
+    rotary = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+    sizes = {"vocab_size": len(TOKENIZER), "hidden_size": 36, "max_position_embeddings": 200}
+    assert_own_replies(families.build("gpt_neox", rope_parameters=rotary, **sizes), prompts(3))
+    assert steps
+
+
+def test_a_prompts_bias_for_each_head_is_made_a_tile_at_a_time(monkeypatch):
+    rows, bias = [], step._Call._bias
+    monkeypatch.setattr(step._Call, "_bias", lambda *a: rows.append(a[0].n_cells) or bias(*a))
+    assert_own_replies(
+        families.build("bloom", vocab_size=len(TOKENIZER)), ["abc " * 60, "cab" * 70]
+    )
+    assert max(rows) <= 2 * step._CPU_TILE_ROWS
 
 
 def mixed_requests():
@@ -211,13 +235,7 @@ def test_a_checkpoint_of_16_bits_gives_its_own_replies_in_float32():
     module = talkers.module("qwen2")
     for weight in module.parameters():
         weight.data = weight.data.bfloat16().float()
-    model, requests = (
-        LocalModel(module, tokenizer=TOKENIZER),
-        [Request(p, max_tokens=9) for p in prompts(4)],
-    )
-    for request, response in zip(requests, generate(requests, model), strict=True):
-        reply = talkers.greedy(module, tokens_of(model, request), 9)
-        assert response.text == TOKENIZER.decode(reply, skip_special_tokens=True)
+    assert_own_replies(module, prompts(4))
 
 
 def test_a_step_waits_for_its_device_only_once(steps, monkeypatch):

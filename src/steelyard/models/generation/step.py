@@ -23,6 +23,8 @@ from steelyard.models.layers import soft_cap
 _CALL_COST = {"cpu": 400}
 _ACCELERATOR_CALL_COST = 200_000
 _CPU_TILE_ROWS = 32
+# With slopes each head has its own bias, and a whole step's would be too large for one call.
+_MOST_SLOPED_ROWS = 12
 
 _Kernel = Callable[[Attention, int], Tensor]
 """Attends in a layer, and gives a result for each query: [cells, kv_heads, group, d_head]."""
@@ -208,21 +210,34 @@ def _cost(n_slots: int, width: int, n_keys: int) -> int:
 
 
 class _CompiledCall(_Call):
-    """All tiles, with no padding, for the compiled kernel."""
+    """Tiles of any slots, with no padding, for the compiled kernel."""
 
     def __init__(self, tiles: Sequence[_Tile]) -> None:
-        self.tiles = {tile.row: tile for tile in tiles}
-        self.n_cells, self.n_keys = sum(t.width for t in tiles), max(t.n_keys for t in tiles)
+        *cells, self.n_cells = accumulate([0, *(tile.width for tile in tiles)])
+        self.tiles = dict(zip(cells, tiles, strict=True))
+        self.n_keys = max(tile.n_keys for tile in tiles)
 
     def kernel(
         self, attention: Attention, queries: Tensor, keys: Tensor, values: Tensor
     ) -> _Kernel:
-        tiles = [calls.Tile(t.chunk.slot, t.row, t.width, t.n_keys) for t in self.tiles.values()]
+        tiles = [calls.Tile(t.chunk.slot, at, t.width, t.n_keys) for at, t in self.tiles.items()]
         bias = self._bias(attention, queries).flatten(1, 2)
         attend = calls.attention(tiles, queries, keys, values, bias)
         return lambda attention, layer: attend(
             layer, attention.scale, attention.cap, attention.sinks
         )
+
+
+def _calls(decoder: Decoder, cache: Tensor, chunks: Sequence[Chunk]) -> list[_Call]:
+    """Share a step's tiles between the compiled kernel and torch's."""
+    tiles, most_rows = list(_tiles(chunks, decoder.device)), 0
+    if calls.takes(cache):
+        has_slopes = any(block.attention.slopes is not None for block in decoder.blocks)
+        most_rows = _MOST_SLOPED_ROWS if has_slopes else _CPU_TILE_ROWS
+    planned = _matrix_calls((tile for tile in tiles if tile.width > most_rows), decoder.device)
+    if narrow := [tile for tile in tiles if tile.width <= most_rows]:
+        planned.append(_CompiledCall(narrow))
+    return planned
 
 
 def _pattern(attention: Attention, products: Tensor, bias: Tensor) -> Tensor:
@@ -244,10 +259,7 @@ class _CachedContext(Context):
         self, decoder: Decoder, cache: Tensor, chunks: Sequence[Chunk], copies: Sequence[PrefixCopy]
     ) -> None:
         self._keys, self._values = cache
-        tiles = list(_tiles(chunks, decoder.device))
-        self._calls: list[_Call] = (
-            [_CompiledCall(tiles)] if calls.takes(cache) else _matrix_calls(tiles, decoder.device)
-        )
+        self._calls = _calls(decoder, cache, chunks)
         self._kernels: dict[tuple[int | None, bool], list[_Kernel]] = {}
         self._turns: dict[Rotary, Tensor] = {}
         self._copies, self._layers = copies, iter(range(decoder.n_layers))
@@ -276,7 +288,7 @@ class _CachedContext(Context):
 
     def turn(self, x: Tensor, rotary: Rotary, cos: Tensor, sin: Tensor) -> Tensor:
         """Rotate in place, which halves the passes over memory, since no gradient is needed."""
-        if rotary.interleaved and x.is_cpu and x.dtype == torch.float32:
+        if rotary.interleaved and x.is_cpu and x.dtype == torch.float32 and x.shape[-1] % 2 == 0:
             if rotary not in self._turns:
                 self._turns[rotary] = torch.complex(cos, sin)
             x[..., : 2 * cos.shape[1]].view(torch.complex64).mul_(self._turns[rotary])
