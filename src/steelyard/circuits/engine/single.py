@@ -207,10 +207,7 @@ class SingleAblations:
         """
         layer, site = output_site(sublayer)
         residual = self.clean.activations["residual" if sublayer else site][layer]
-        shift = torch.zeros_like(
-            residual,
-            dtype=self.clean.changes.dtype,
-        )
+        shift = torch.zeros_like(residual, dtype=self.clean.changes.dtype)
         if not self._may_pool:
             return shift, None
         with torch.enable_grad():

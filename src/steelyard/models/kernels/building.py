@@ -26,8 +26,13 @@ _COMMON_FLAGS = [
 
 def library_path(processor: str) -> Path:
     """Name a library after its sources, so that one built from older sources is never loaded."""
-    sources = b"".join(path.read_bytes() for path in sorted(FOLDER.glob("*.[ch]")))
+    # Read as text, so that a change of line endings does not lose the library.
+    sources = "".join(path.read_text("utf-8") for path in _files("ch")).encode()
     return FOLDER / f"{processor.lower()}-{hashlib.sha256(sources).hexdigest()[:12]}.so"
+
+
+def _files(endings: str) -> list[Path]:
+    return sorted(FOLDER.glob(f"[!.]*.[{endings}]"))  # an editor's lock file is hidden
 
 
 def build() -> list[Path]:
@@ -47,7 +52,7 @@ def build() -> list[Path]:
 def _compile(processor: str) -> Path:
     compiler, library = shlex.split(os.environ.get("CC") or "gcc"), library_path(processor)
     with tempfile.TemporaryDirectory(dir=FOLDER) as work:
-        sources = sorted(FOLDER.glob("*.c"))
+        sources = _files("c")
         command = [*compiler, *_COMMON_FLAGS, *FLAGS[processor], "-c", *map(str, sources)]
         subprocess.run(command, cwd=work, check=True)
         # Linked without OpenMP, the library uses the copy that torch has loaded, and its threads.
