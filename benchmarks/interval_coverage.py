@@ -10,7 +10,8 @@ import argparse
 import numpy as np
 from scipy import stats
 
-from steelyard.core.intervals import ALPHA, ENOUGH_DIFFERING, Estimate, difference, leads
+from steelyard.core.intervals import ALPHA, ENOUGH_DIFFERING, Estimate, difference
+from steelyard.core.leads import leads
 from tests.support.replies import KINDS, equal_rows, simulate
 
 SIZES = (5, 10, 20, 50, 100, 200, 1000)

@@ -9,7 +9,8 @@ from scipy import stats
 
 from benchmarks.interval_coverage import coverage, false_leads
 from steelyard.core import intervals
-from steelyard.core.intervals import Estimate, difference, item_keys, leads, mean_of, outcome
+from steelyard.core.intervals import Estimate, difference, item_keys, mean_of, outcome
+from steelyard.core.leads import leads
 from tests.support.replies import KINDS, equal_rows
 
 

@@ -13,7 +13,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
-from math import comb, isfinite
+from math import isfinite
 from operator import attrgetter
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -38,12 +38,6 @@ MAX_SKEW = 0.5
 
 _ITEMS_BEHIND_DRAWS = 30
 """Bootstrap draws do not tell how many items they came from, so assume few."""
-
-_FIRST_ITEMS = 256
-"""Rows that differ on most of so many items have nearly the narrowest margin already."""
-
-_SINGLE_ROUNDING = 2.0**-22
-"""Four times the most by which one operation in single precision is off, as a share."""
 
 ROUNDING = 1e-12
 """Sums of the same numbers in another order may differ by this much."""
@@ -333,8 +327,8 @@ class EstimateStack(NamedTuple):
         for block in _blocks(len(self.value)):
             halves = np.partition(self.scores[block], n // 2)  # np.median takes five times as long
             medians = (halves[:, : (n + 1) // 2].max(axis=1) + halves[:, n // 2]) / 2
-            differing.append(_n_differing(medians[:, None], halves))
-            moments.append(_moments(self.residuals[block].astype(float)))
+            differing.append(n_differing(medians[:, None], halves))
+            moments.append(moments_of(self.residuals[block].astype(float)))
         like = Sample(self.size, self.freedom, self.is_rate)
         return _scores(self.value, np.concatenate(moments), np.concatenate(differing), like, 0)
 
@@ -437,7 +431,7 @@ def measured_difference(
         a, b = _stacked(first), _stacked(second)
         return _over_repeats([b - a] if paired else [b, -a], first[0], alpha)
     (one,), (other,) = first, second
-    moments = _moments(other.residuals.astype(float)[None] - one.residuals)
+    moments = moments_of(other.residuals.astype(float)[None] - one.residuals)
     differing = np.count_nonzero(other.scores != one.scores)
     return _scores(np.array([other.value - one.value]), moments, differing, one, -1, alpha)[0]
 
@@ -459,83 +453,12 @@ def outcome(
     return main if higher_wins else "second" if main == "first" else "first"
 
 
-def leads(estimates: Sequence[Estimate] | EstimateStack) -> NDArray[np.bool_]:
-    """Tell for each pair of rows [rows, rows] whether the first is shown to be higher.
-
-    Each pair is judged as `outcome` judges it, with Bonferroni's correction for the number of
-    pairs. So rows of equal quality show any lead on at most one board in twenty.
-    """
-    stack = estimates if isinstance(estimates, EstimateStack) else EstimateStack.of(estimates)
-    value, scores, residuals = stack.value, stack.scores, stack.residuals
-    like = Sample(stack.size[0], stack.freedom[0], stack.is_rate[0])
-    alpha = ALPHA / comb(len(value), 2)
-    if like.freedom < 0.5:
-        return np.zeros((len(value), len(value)), bool)
-    least, most, largest = _pair_bounds(residuals)
-    unfinished = (stack.could_fall[:, None] + stack.could_rise).clip(0)
-    sure = value[:, None] - value - unfinished - ROUNDING
-    narrowest, _ = margins(1, 0, np.inf, 0, like, alpha)  # in standard errors
-    ahead = sure > narrowest * np.sqrt(least, dtype=float)
-    rows, rivals = np.nonzero(ahead)
-
-    def clears(variance: Floats, skew: Any, differing: Any) -> NDArray[np.bool_]:
-        below, _ = margins(variance, skew, differing, value[rows] - value[rivals], like, alpha)
-        return sure[rows, rivals] > below
-
-    def bound(variances: Singles) -> Floats:
-        return variances[rows, rivals].astype(float)
-
-    # Going through a pair's items is the slow part. So a lead that would survive the worst skew
-    # and the fewest differing items is settled, and only the other pairs go on to the next step.
-    close = ~clears(bound(most), -MAX_SKEW, 0)
-    for seen in (_FIRST_ITEMS, None):
-        rows, rivals = rows[close], rivals[close]
-        differing = _by_pair(_n_differing, scores[:, :seen], rows, rivals)
-        skew = -(largest[rows] + largest[rivals]) / np.sqrt(bound(least)).clip(1e-100)
-        close = ~clears(bound(most), skew, differing)
-    # A lead that fails even in the best case is settled too. The rest get their exact moments.
-    ahead[rows, rivals] = clears(bound(least), 0, differing)
-    close &= ahead[rows, rivals]
-    rows, rivals = rows[close], rivals[close]
-    moments = _by_pair(lambda a, b: _moments(a.astype(float) - b), residuals, rows, rivals)
-    second, third = moments.reshape(-1, 2).T
-    ahead[rows, rivals] = clears(second, _skew(second, third), differing[close])
-    return ahead
-
-
-def _pair_bounds(residuals: Singles) -> tuple[Singles, Singles, Floats]:
-    """Bound the variance of each pair's difference [rows, rows] from below and from above.
-
-    Single precision is twice as fast, so the bounds allow for its rounding and its overflow. Third
-    comes a bound [rows] on a row's share in any one residual of a difference.
-    """
-    # What all rows share would only cost precision. Unlike a mean, a median ignores a wild row.
-    centred = residuals - np.median(residuals[:: len(residuals) // 16 + 1], axis=0)
-    slack = (residuals.shape[1] + 8) * _SINGLE_ROUNDING
-    with np.errstate(over="ignore", invalid="ignore"):
-        products = centred @ centred.T
-        squares = products.diagonal()[:, None] + products.diagonal()
-        variance = squares - 2 * products
-        least, most = (variance - slack * squares).clip(0), variance + slack * squares
-    overflowed = ~np.isfinite(most)
-    least[overflowed], most[overflowed] = 0, np.inf
-    largest = np.maximum(centred.max(axis=1), -centred.min(axis=1)).astype(float)
-    return least, most, largest * (1 + slack)
-
-
-def _by_pair(measure: Callable[[Any, Any], Any], table: Any, rows: Any, rivals: Any) -> Floats:
-    """Measure pairs of a table's rows, a row with all its rivals at a time. `rows` ascends."""
-    distinct, starts = np.unique(rows, return_index=True)
-    groups = zip(distinct, np.split(rivals, starts)[1:], strict=True)
-    found = (measure(table[row], table[others]) for row, others in groups)
-    return np.concatenate([[], *found], axis=None)
-
-
-def _n_differing(row: Singles, others: Singles) -> Any:
+def n_differing(row: Singles, others: Singles) -> Any:
+    """Count the items on which each of the others [rows, items] differs from a row."""
     return np.bitwise_count(np.packbits(row != others, axis=1)).sum(axis=1, dtype=np.int32)
 
 
-def _moments(residuals: Floats) -> Floats:
+def moments_of(residuals: Floats) -> Floats:
     """Sum the squares and the cubes of each row's residuals, as [rows, 2]."""
     return np.array([np.vecdot(residuals, residuals), np.vecdot(residuals**2, residuals)]).T
 
@@ -587,7 +510,7 @@ def _scores(
 ) -> list[Score]:
     variance, third = moments.T
     gap = values if lowest < 0 else 0  # a single score is no change
-    below, above = margins(variance, _skew(variance, third), differing, gap, like, alpha)
+    below, above = margins(variance, skewness(variance, third), differing, gap, like, alpha)
     lows, highs = values - below, values + above
     lows = np.where(like.is_rate, np.minimum(np.maximum(lows, lowest), values), lows)
     highs = np.where(like.is_rate, np.maximum(np.minimum(highs, 1), values), highs)
@@ -597,5 +520,6 @@ def _scores(
     ]
 
 
-def _skew(variance: Floats, third: Floats) -> Floats:
+def skewness(variance: Floats, third: Floats) -> Floats:
+    """Give the skewness of an estimate from the two `moments_of` its residuals."""
     return third / variance.clip(1e-100) ** 1.5

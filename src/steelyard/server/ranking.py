@@ -12,6 +12,7 @@ from scipy.special import expit
 from steelyard.core import intervals
 from steelyard.core.board import Column, Measure, Metric
 from steelyard.core.intervals import Estimate, EstimateStack, Outcome
+from steelyard.core.leads import leads
 from steelyard.core.result import Score
 
 
@@ -344,7 +345,7 @@ def _ranks(
     paired = [place for place, mean in enumerate(means) if mean.parts]
     if len(paired) > 1:
         among = np.ix_(paired, paired) if len(paired) < len(means) else ...
-        for higher in map(intervals.leads, stacks):
+        for higher in map(leads, stacks):
             better[among] &= higher if higher_wins else higher.T
     return (1 + better.sum(axis=0)).tolist()
 
