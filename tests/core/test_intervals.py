@@ -100,7 +100,7 @@ def test_rounding_settles_no_pair_of_nearly_equal_rows(monkeypatch):
     families = np.repeat(rng.normal(0, 1, (2, 300)), 15, axis=0)
     small = rng.normal(0, 1e-4, (30, 300)) + rng.normal(0, 2e-5, (30, 1))
     rows = [mean(scores, is_rate=False) for scores in families + small]
-    monkeypatch.setattr(intervals, "ALPHA", intervals.ALPHA * comb(30, 2))
+    monkeypatch.setattr("steelyard.core.leads.ALPHA", intervals.ALPHA * comb(30, 2))
     together = leads(rows)
     assert together.tolist() == [[outcome([a], [b]) == "first" for b in rows] for a in rows]
     assert 0 < together[:15, :15].sum() < comb(15, 2)
@@ -112,7 +112,7 @@ def test_a_wild_row_changes_no_verdict(wild, monkeypatch):
     table = rng.normal(0, 1, (12, 100)) + rng.normal(0, 0.5, (12, 1))
     table[0] = wild * (3 + table[0])
     rows = [mean(scores, is_rate=False) for scores in table]
-    monkeypatch.setattr(intervals, "ALPHA", intervals.ALPHA * comb(12, 2))
+    monkeypatch.setattr("steelyard.core.leads.ALPHA", intervals.ALPHA * comb(12, 2))
     together = leads(rows)
     assert together.tolist() == [[outcome([a], [b]) == "first" for b in rows] for a in rows]
     assert together[0, 1:].all()
@@ -130,7 +130,9 @@ def test_all_pairs_at_once_get_the_outcomes_of_each_pair_alone(n, monkeypatch):
     base = equal_rows(1, n, rng)[0]
     rows = [mean(np.where(rng.random(n) < share, 0, base)) for share in np.linspace(0, 1, 20)]
     rows[5] = rows[5].within(rows[5].value - 0.05, rows[5].value + 0.1)
-    monkeypatch.setattr(intervals, "ALPHA", intervals.ALPHA * comb(20, 2))  # undoes the correction
+    monkeypatch.setattr(
+        "steelyard.core.leads.ALPHA", intervals.ALPHA * comb(20, 2)
+    )  # undoes the correction
     together = leads(rows)
     assert together.tolist() == [[outcome([a], [b]) == "first" for b in rows] for a in rows]
     assert 0 < together.sum() < comb(20, 2)
@@ -143,7 +145,7 @@ def test_bounds_settle_no_pair_of_skewed_or_seldom_differing_rows_wrongly(n, mon
     changes -= changes.mean(axis=1, keepdims=True) + rng.normal(0, 15 / n**0.5, (40, 1))
     changes[::2, : n * 3 // 4] = 0  # these rows differ only in their last items
     rows = [mean(scores, is_rate=False) for scores in changes]
-    monkeypatch.setattr(intervals, "ALPHA", intervals.ALPHA * comb(40, 2))
+    monkeypatch.setattr("steelyard.core.leads.ALPHA", intervals.ALPHA * comb(40, 2))
     assert leads(rows).tolist() == [[outcome([a], [b]) == "first" for b in rows] for a in rows]
 
 
