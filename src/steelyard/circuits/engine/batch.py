@@ -391,9 +391,12 @@ _FEW_ROWS, _MOST_AT_ONCE = 170, 8
 _PASSES = 15
 
 
-def runs_in_a_pass(decoder: Decoder, n_rows: int) -> int:
-    """Decide how many runs of a batch of so many rows go through the model together."""
-    return circuits_at_once(decoder, n_rows) if sums_runs(decoder) else 1
+def runs_in_a_pass(decoder: Decoder) -> int:
+    """Decide how many runs of a batch go through the model together, for their gradients.
+
+    A CPU is faster with two. More are no faster, and each keeps activations for the backward pass.
+    """
+    return 2 if decoder.device.type == "cpu" and sums_runs(decoder) else 1
 
 
 def sums_runs(decoder: Decoder) -> bool:
@@ -488,7 +491,7 @@ def _bytes(
     cache += 4 * reads * len(decoder.unembedding.weight)  # for the metrics that need all logits
     per_row = (sources + 6 * heads) * d_model
     if gradient_passes:
-        runs = min(gradient_passes, runs_in_a_pass(decoder, rows))
+        runs = min(gradient_passes, runs_in_a_pass(decoder))
         mlp = decoder.blocks[-1].mlp
         n_saved = 1 if isinstance(mlp, MLP) and mlp.gate is None else 3
         # What the backward pass needs is freed before the sources' changes are expanded.

@@ -143,7 +143,7 @@ def along_activations(problem: Problem, pairs: Sequence[TokenPair], advance: Adv
 
 def _in_passes(batch: PairBatch, path: Sequence[float]) -> list[Sequence[float]]:
     """Divide a path into as few passes as may be, of like sizes."""
-    n_passes = -(-len(path) // runs_in_a_pass(batch.decoder, batch.n_rows))
+    n_passes = -(-len(path) // runs_in_a_pass(batch.decoder))
     n = -(-len(path) // n_passes) if path else 1
     return [path[i : i + n] for i in range(0, len(path), n)]
 
