@@ -394,7 +394,7 @@ _PASSES = 15
 def runs_in_a_pass(decoder: Decoder) -> int:
     """Decide how many runs of a batch go through the model together, for their gradients.
 
-    A CPU is faster with two. More are no faster, and each keeps activations for the backward pass.
+    A CPU is faster with two. More gain little, and each keeps activations for the backward pass.
     """
     return 2 if decoder.device.type == "cpu" and sums_runs(decoder) else 1
 
