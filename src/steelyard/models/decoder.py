@@ -194,6 +194,10 @@ class Decoder:
             for weight in (b.q.weight, b.k.weight, b.v.weight, b.out.weight, *b.mlp.weights)
         )
 
+    def serving(self, projection: Projection, heads: Tensor) -> Tensor:
+        """Return which head of a q, k or v projection serves each of these query heads."""
+        return heads // (self.n_heads // len(projection.weight))
+
     def embed(self, tokens: Tensor) -> Tensor:
         """Return the token embedding without positions, [rows, d_model]."""
         rows = _rows(self.embedding, tokens)

@@ -106,11 +106,12 @@ def _layer_plan(plan: CircuitPlan, decoder: Decoder, layer: int) -> LayerPlan:
     sources, receivers = graph.head_sources(layer), graph.head_receivers(layer)
     heads = plan.kept[sources].any(1).nonzero()[:, 0]
     fed = plan.kept[:, receivers].any(0)
-    groups = [decoder.n_heads // len(one.weight) for one in decoder.blocks[layer].qkv.values()]
+    projections = decoder.blocks[layer].qkv.values()
+    groups = [decoder.n_heads // len(one.weight) for one in projections]
     mlp = graph.mlp_source(layer)
     return LayerPlan(
         heads.to(device),
-        [(heads // group).to(device) for group in groups],
+        [decoder.serving(one, heads).to(device) for one in projections],
         (receivers.start + fed.nonzero()[:, 0]).to(device),
         [
             _pieces(heads.tolist(), is_fed[heads].nonzero()[:, 0].tolist(), group, device)
