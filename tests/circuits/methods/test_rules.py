@@ -109,8 +109,10 @@ def test_rules_change_no_forward_value_and_not_the_model(tiny_folder, family, dt
         return decoder.logits(decoder.forward(decoder.context(packing), embedded))
 
     before = discover(model, PAIRS, "eap").scores
+    with torch.no_grad():  # as a ruled step runs; with gradients, a norm is torch's and not ours
+        plain = logits(model.decoder)
     for rules in (RELP, GIM, nothing):
-        assert torch.equal(logits(rules.applied_to(model.decoder)), logits(model.decoder))
+        assert torch.equal(logits(rules.applied_to(model.decoder)), plain)
         scores = discover(model, PAIRS, lambda problem, rules=rules: eap(problem, rules)).scores
         assert scores.any() == (rules is not nothing)
     assert torch.equal(discover(model, PAIRS, "eap").scores, before)
