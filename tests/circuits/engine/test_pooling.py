@@ -8,6 +8,7 @@ from steelyard.circuits.engine.pooling import pooled_effects
 from tests.support import families, tiny
 
 NOISE = 1e-5
+TOLERANCE = (-3 * NOISE, 3 * NOISE)
 
 
 class Quadratic:
@@ -30,7 +31,7 @@ class Quadratic:
 
     def errors(self):
         advance = self.progress.append
-        effects = pooled_effects(self.sizes, self.linear, 3 * NOISE, self.run, 1, advance)
+        effects = pooled_effects(self.sizes, self.linear, TOLERANCE, self.run, 1, advance)
         return (effects - self.linear - self.bend).abs()
 
 
@@ -54,7 +55,7 @@ def test_a_slight_change_with_a_large_effect_is_found():
 def test_a_gradient_that_is_wrong_or_undefined_costs_only_time():
     changes = Quadratic(0)
     for linear in (changes.linear + 1, changes.linear * torch.nan):
-        effects = pooled_effects(changes.sizes, linear, 3 * NOISE, changes.run, 1, lambda _: None)
+        effects = pooled_effects(changes.sizes, linear, TOLERANCE, changes.run, 1, lambda _: None)
         assert (effects - changes.linear - changes.bend).abs().max() < 6 * NOISE
 
 
@@ -80,7 +81,11 @@ def test_gpt2s_pooled_edges_are_those_of_single_passes(gpt2, pool_sizes):
         ablations = single.SingleAblations(*given, lambda _: None)
         pooled = ablations.edges_into(11)
         ablations._may_pool = False
-        torch.testing.assert_close(pooled, ablations.edges_into(11), atol=1e-4, rtol=0)
+        alone = ablations.edges_into(11)
+        torch.testing.assert_close(pooled, alone, atol=1e-4, rtol=0)
+        # An error in the clean pass adds to a score once, as it does without pools.
+        ablations._may_pool, ablations.full = True, ablations.full + 1e-4
+        torch.testing.assert_close(ablations.edges_into(11), alone, atol=1e-4 + 1e-4, rtol=0)
         return pooled
 
     discover(gpt2, tasks.load("ioi", "starter", limit=1), last_layer)

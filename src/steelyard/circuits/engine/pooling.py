@@ -16,20 +16,27 @@ from steelyard.core.progress import Advance
 RunPools = Callable[[Tensor], Tensor]
 """Measures the effect [pools] of the changes numbered in [pools, members]. -1 is no change."""
 
+Tolerance = tuple[float, float]
+"""The least and the most that a pool's effect may be above the sum of its members' linear ones."""
+
 _LEAST_POOLS, _ROUNDS, _MOST_MEMBERS = 32, 40, 16
 # Pools grow while this share of a round is linear, and shrink when less than that share is.
 _GROW_FROM, _SHRINK_BELOW = 0.9, 0.75
 
 
 def pooled_effects(
-    sizes: Tensor, linear: Tensor, tolerance: float, run: RunPools, at_once: int, advance: Advance
+    sizes: Tensor,
+    linear: Tensor,
+    tolerance: Tolerance,
+    run: RunPools,
+    at_once: int,
+    advance: Advance,
 ) -> Tensor:
     """Measure the effect [changes] of each change alone. All tensors are on the CPU.
 
     Args:
         sizes: the squared length of each change. It only decides which changes share a pool.
         linear: the effect of each change by the gradient.
-        tolerance: how far a pool's effect may be from the sum of its members' linear ones.
         at_once: so many pools take about as long to run as one does.
     """
     effects = linear.clone()
@@ -43,7 +50,8 @@ def pooled_effects(
         pools = torch.nn.utils.rnn.pad_sequence(list(hands), padding_value=-1)
         is_member, waiting = pools >= 0, waiting[n:]
         measured = run(pools)
-        is_linear = (measured - linear[pools].where(is_member, 0).sum(1)).abs() <= tolerance
+        missed = measured - linear[pools].where(is_member, 0).sum(1)
+        is_linear = (tolerance[0] <= missed) & (missed <= tolerance[1])
         is_alone = is_member.sum(1) == 1
         effects[pools[is_alone, 0]] = measured[is_alone]
         unsettled.append(pools[is_member & (~is_linear & ~is_alone)[:, None]])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from steelyard.circuits.engine.batch import CleanRun, PatchSetup, centred, output_site
 from steelyard.circuits.engine.metrics import METRICS
-from steelyard.circuits.engine.pooling import pooled_effects
+from steelyard.circuits.engine.pooling import Tolerance, pooled_effects
 from steelyard.circuits.graph import LOGITS, Graph
 from steelyard.circuits.options import Level
 from steelyard.core.progress import Advance
@@ -108,7 +108,7 @@ class SingleAblations:
         return scores
 
     def _into_heads(
-        self, layer: int, site: Site, n_sources: int, gradient: Tensor, tolerance: float | None
+        self, layer: int, site: Site, n_sources: int, gradient: Tensor, tolerance: Tolerance | None
     ) -> Tensor:
         """Score the edges into one of q, k and v, [sources, heads]."""
         block, n_heads = self.decoder.blocks[layer], self.graph.n_heads
@@ -173,7 +173,7 @@ class SingleAblations:
         sublayer: int,
         sizes: Tensor,
         rises: Tensor,
-        tolerance: float | None,
+        tolerance: Tolerance | None,
         shifts: Callable[[Tensor, Tensor, int], Tensor],
         share: float,
     ) -> Tensor:
@@ -199,7 +199,7 @@ class SingleAblations:
         drops = pooled_effects(sizes.cpu(), linear, tolerance, run, at_once, advance)
         return drops.to(self.full)
 
-    def _tangent(self, sublayer: int) -> tuple[Tensor, float | None]:
+    def _tangent(self, sublayer: int) -> tuple[Tensor, Tolerance | None]:
         """Find the metric's gradient [rows, d_model] at a sublayer's output, and pools' tolerance.
 
         That follows what the gradient leaves unexplained when only the residual's last bits move.
@@ -217,9 +217,12 @@ class SingleAblations:
         signs = torch.randint(2, shape, generator=generator, device="cpu").to(gradient) * 2 - 1
         nudges = signs * residual * (_NUDGE * torch.finfo(residual.dtype).eps)
         drops = self._drops(sublayer, len(nudges), nudges.__getitem__)
-        rounding = (drops + (nudges * gradient).sum((1, 2))).abs().median()
-        whole = (self.full - self.batch.metric(self.batch.residual)).abs()
-        return gradient, float(torch.minimum(_MEDIANS * rounding, _MOST_MISSED * whole))
+        missed = drops + (nudges * gradient).sum((1, 2))
+        # The clean pass's rounding offsets every drop, except those too slight to round anew.
+        offset = float(missed.mean())
+        spread = _MEDIANS * float((missed - offset).abs().median())
+        most = _MOST_MISSED * float((self.full - self.batch.metric(self.batch.residual)).abs())
+        return gradient, (max(min(offset, 0) - spread, -most), min(max(offset, 0) + spread, most))
 
     def _drops(self, sublayer: int, n: int, shifts: Shifts, share: float = 0) -> Tensor:
         """Measure the fall in the metric for n shifts of a sublayer's output."""
